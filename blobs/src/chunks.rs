@@ -1,0 +1,19 @@
+use std::io::{self, SeekFrom};
+use std::path::Path;
+
+use bytes::Bytes;
+use futures::Stream;
+use tokio::io::AsyncSeekExt;
+use tokio_util::io::ReaderStream;
+
+use crate::CHUNK_BYTES;
+
+/// A file from `offset` on, in pieces that fit a message.
+pub(crate) async fn chunks(
+    path: &Path,
+    offset: u64,
+) -> io::Result<impl Stream<Item = io::Result<Bytes>> + use<>> {
+    let mut file = tokio::fs::File::open(path).await?;
+    file.seek(SeekFrom::Start(offset)).await?;
+    Ok(ReaderStream::with_capacity(file, CHUNK_BYTES))
+}

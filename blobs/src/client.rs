@@ -1,0 +1,150 @@
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use coord_proto::v1::{BlobStatus, GetRequest, PutRequest, StatRequest};
+use coord_proto::{Connection, explain, is_transient};
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use crate::chunks::chunks;
+use crate::folder::{Incoming, at};
+use crate::{Blob, BlobFolder, FolderError};
+
+/// Transfers at once: enough to hide the round trips of many small files.
+const PARALLEL: usize = 8;
+const RETRY_DELAYS: [Duration; 3] =
+    [Duration::from_millis(200), Duration::from_secs(1), Duration::from_secs(4)];
+
+#[derive(Debug, thiserror::Error)]
+pub enum TransferError {
+    #[error(transparent)]
+    Local(#[from] FolderError),
+    #[error("{}", explain(.0))]
+    Remote(Status),
+}
+
+impl From<Status> for TransferError {
+    fn from(status: Status) -> Self {
+        Self::Remote(status)
+    }
+}
+
+/// Told how many bytes of one blob are in place so far.
+type Progress<'a> = &'a (dyn Fn(&Blob, u64) + Sync);
+
+/// A coordinator's blob store. Transfers resume where they broke, and are verified on arrival.
+#[derive(Clone)]
+pub struct Remote(pub Connection);
+
+impl Remote {
+    /// Uploads those of `files` that the store lacks.
+    pub async fn upload(
+        &self,
+        files: Vec<(Blob, PathBuf)>,
+        progress: Progress<'_>,
+    ) -> Result<(), TransferError> {
+        let statuses = self.stat(files.iter().map(|(blob, _)| *blob).collect()).await?;
+        let uploads = files.into_iter().zip(statuses).map(|((blob, path), status)| async move {
+            if !status.complete {
+                with_retries(|| self.put(&blob, &path, progress)).await?;
+            }
+            progress(&blob, blob.size);
+            Ok(())
+        });
+        stream::iter(uploads).buffer_unordered(PARALLEL).try_collect().await
+    }
+
+    /// Downloads those of `blobs` that the folder lacks.
+    pub async fn fill(
+        &self,
+        folder: &BlobFolder,
+        blobs: Vec<Blob>,
+        progress: Progress<'_>,
+    ) -> Result<(), TransferError> {
+        let downloads = blobs.into_iter().map(|blob| async move {
+            with_retries(|| async { self.get(&blob, folder.receive(&blob).await?, progress).await }).await
+        });
+        stream::iter(downloads).buffer_unordered(PARALLEL).try_collect().await
+    }
+
+    /// Downloads a blob to a path of the user's, which changes only when the whole file is there.
+    pub async fn download(
+        &self,
+        blob: &Blob,
+        path: &Path,
+        progress: Progress<'_>,
+    ) -> Result<(), TransferError> {
+        let partial = path.with_file_name(format!(".{:.16}.partial", blob.sha256));
+        with_retries(|| async {
+            self.get(blob, Incoming::open(*blob, partial.clone(), path.to_owned()).await?, progress).await
+        })
+        .await
+    }
+
+    async fn stat(&self, blobs: Vec<Blob>) -> Result<Vec<BlobStatus>, Status> {
+        let count = blobs.len();
+        let request = StatRequest { blobs: blobs.into_iter().map(Into::into).collect() };
+        let mut statuses = self.0.blobs().stat(request).await?.into_inner().statuses;
+        statuses.resize(count, BlobStatus::default());
+        Ok(statuses)
+    }
+
+    async fn put(&self, blob: &Blob, path: &Path, progress: Progress<'_>) -> Result<(), TransferError> {
+        let mut offset = self.stat(vec![*blob]).await?[0].received;
+        let (sender, receiver) = mpsc::channel(2);
+        let header = PutRequest { blob: Some((*blob).into()), offset, ..Default::default() };
+        let requests = stream::iter([header]).chain(ReceiverStream::new(receiver));
+        let read = async move {
+            let mut chunks = std::pin::pin!(chunks(path, offset).await?);
+            while let Some(data) = chunks.try_next().await? {
+                let length = data.len() as u64;
+                // The store stops listening when it has the blob already or refuses it.
+                if sender.send(PutRequest { blob: None, offset, data }).await.is_err() {
+                    break;
+                }
+                offset += length;
+                progress(blob, offset);
+            }
+            Ok(())
+        };
+        let mut client = self.0.blobs();
+        let (read, sent) = tokio::join!(read, client.put(requests));
+        read.map_err(at(path))?;
+        sent?;
+        Ok(())
+    }
+
+    async fn get(
+        &self,
+        blob: &Blob,
+        incoming: Option<Incoming>,
+        progress: Progress<'_>,
+    ) -> Result<(), TransferError> {
+        if let Some(mut incoming) = incoming {
+            let request = GetRequest { blob: Some((*blob).into()), offset: incoming.received() };
+            let mut responses = self.0.blobs().get(request).await?.into_inner();
+            while let Some(response) = responses.message().await? {
+                incoming.write(incoming.received(), &response.data).await?;
+                progress(blob, incoming.received());
+            }
+            incoming.finish().await?;
+        }
+        progress(blob, blob.size);
+        Ok(())
+    }
+}
+
+async fn with_retries<F>(attempt: impl Fn() -> F) -> Result<(), TransferError>
+where
+    F: Future<Output = Result<(), TransferError>>,
+{
+    for delay in RETRY_DELAYS {
+        match attempt().await {
+            Err(TransferError::Remote(status)) if is_transient(&status) => tokio::time::sleep(delay).await,
+            outcome => return outcome,
+        }
+    }
+    attempt().await
+}

@@ -1,0 +1,275 @@
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use sha2::{Digest as _, Sha256};
+use tokio::io::AsyncWriteExt;
+
+use crate::blob::hash_to_end;
+use crate::{Blob, Digest};
+
+#[derive(Debug, thiserror::Error)]
+pub enum FolderError {
+    #[error("cannot use {}: {cause}{}", path.display(), remedy(cause))]
+    Io { path: PathBuf, cause: io::Error },
+    #[error("blob {0:.12} does not match its size or SHA-256; its file is damaged or was changed in transit")]
+    Mismatch(Digest),
+    #[error("blob {digest:.12} goes on at byte {expected}, not {offset}")]
+    Gap { digest: Digest, expected: u64, offset: u64 },
+}
+
+fn remedy(cause: &io::Error) -> &'static str {
+    if cause.kind() == io::ErrorKind::StorageFull { "; free some space on that disk" } else { "" }
+}
+
+pub(crate) fn at(path: &Path) -> impl FnOnce(io::Error) -> FolderError {
+    move |cause| FolderError::Io { path: path.to_owned(), cause }
+}
+
+/// Blobs as plain files. A file under its final name is always whole and verified, and several
+/// processes may share the folder.
+#[derive(Clone, Debug)]
+pub struct BlobFolder {
+    root: PathBuf,
+}
+
+impl BlobFolder {
+    pub fn open(root: impl Into<PathBuf>) -> Result<Self, FolderError> {
+        let root = root.into();
+        fs::create_dir_all(&root).map_err(at(&root))?;
+        Ok(Self { root })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn path(&self, blob: &Blob) -> PathBuf {
+        self.root.join(blob.sha256.to_string())
+    }
+
+    fn partial_path(&self, blob: &Blob) -> PathBuf {
+        self.path(blob).with_extension("partial")
+    }
+
+    pub fn contains(&self, blob: &Blob) -> bool {
+        fs::metadata(self.path(blob)).is_ok_and(|file| file.len() == blob.size)
+    }
+
+    pub fn list(&self) -> Result<Vec<Blob>, FolderError> {
+        let blob = |entry: fs::DirEntry| {
+            Some(Blob {
+                sha256: entry.file_name().to_str()?.parse().ok()?,
+                size: entry.metadata().ok()?.len(),
+            })
+        };
+        Ok(fs::read_dir(&self.root).map_err(at(&self.root))?.flatten().filter_map(blob).collect())
+    }
+
+    /// How much of an interrupted transfer is here.
+    pub fn received(&self, blob: &Blob) -> u64 {
+        fs::metadata(self.partial_path(blob)).map_or(0, |file| file.len().min(blob.size))
+    }
+
+    pub fn put(&self, bytes: &[u8]) -> Result<Blob, FolderError> {
+        let blob = Blob::of(bytes);
+        write_atomically(&self.path(&blob), bytes)?;
+        Ok(blob)
+    }
+
+    /// Makes a file of the user's stand for its blob, without a copy. That is sound only while the
+    /// file stays as it is, so it suits a folder that one command fills and uses.
+    #[cfg(unix)]
+    pub fn link(&self, blob: &Blob, file: &Path) -> Result<(), FolderError> {
+        let target = fs::canonicalize(file).map_err(at(file))?;
+        self.remove(blob)?;
+        std::os::unix::fs::symlink(target, self.path(blob)).map_err(at(&self.root))
+    }
+
+    /// Reads a blob that is small enough for memory, and verifies it.
+    pub fn read(&self, blob: &Blob) -> Result<Vec<u8>, FolderError> {
+        let path = self.path(blob);
+        let bytes = fs::read(&path).map_err(at(&path))?;
+        if Blob::of(&bytes) == *blob { Ok(bytes) } else { Err(FolderError::Mismatch(blob.sha256)) }
+    }
+
+    pub fn remove(&self, blob: &Blob) -> Result<(), FolderError> {
+        let path = self.path(blob);
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(at(&path)(error)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Starts or resumes receiving a blob, after anyone else who is at it. `None` if it is here.
+    pub(crate) async fn receive(&self, blob: &Blob) -> Result<Option<Incoming>, FolderError> {
+        if self.contains(blob) {
+            return Ok(None);
+        }
+        Incoming::open(*blob, self.partial_path(blob), self.path(blob)).await
+    }
+}
+
+/// Writes a file so that a crash leaves either the old content or the new.
+pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<(), FolderError> {
+    let write = || {
+        let folder = path.parent().unwrap_or(Path::new("."));
+        let create = |path: &Path| File::create_new(path);
+        let mut file = tempfile::Builder::new().make_in(folder, create)?;
+        file.write_all(bytes)?;
+        file.as_file().sync_all()?;
+        file.persist(path).map(drop).map_err(|failed| failed.error)
+    };
+    write().map_err(at(path))
+}
+
+/// A blob on its way to `destination`. What has arrived stays in `partial` if this is dropped.
+pub(crate) struct Incoming {
+    blob: Blob,
+    file: tokio::fs::File,
+    partial: PathBuf,
+    destination: PathBuf,
+    hasher: Sha256,
+    received: u64,
+}
+
+impl Incoming {
+    /// `None` if another writer finished the file while this one waited for it.
+    pub async fn open(
+        blob: Blob,
+        partial: PathBuf,
+        destination: PathBuf,
+    ) -> Result<Option<Self>, FolderError> {
+        let mut file = loop {
+            let options = OpenOptions::new().read(true).append(true).create(true).clone();
+            let file = options.open(&partial).map_err(at(&partial))?;
+            let waited = lock(&file).await.map_err(at(&partial))?;
+            if !waited {
+                break file;
+            }
+            // The writer before us may have renamed or removed the file that we have open.
+            if !partial.exists() && destination.exists() {
+                return Ok(None);
+            }
+        };
+        let resume = move || {
+            if file.metadata()?.len() > blob.size {
+                file.set_len(0)?;
+            }
+            let mut hasher = Sha256::new();
+            hash_to_end(&mut file, &mut hasher).map(|received| (file, hasher, received))
+        };
+        let resumed = tokio::task::spawn_blocking(resume).await.unwrap_or_else(|error| Err(error.into()));
+        let (file, hasher, received) = resumed.map_err(at(&partial))?;
+        Ok(Some(Self { blob, file: file.into(), partial, destination, hasher, received }))
+    }
+
+    pub fn received(&self) -> u64 {
+        self.received
+    }
+
+    /// Takes bytes that belong at `offset`, skipping any that are here already.
+    pub async fn write(&mut self, offset: u64, data: &[u8]) -> Result<(), FolderError> {
+        let digest = self.blob.sha256;
+        let gap = FolderError::Gap { digest, expected: self.received, offset };
+        let known = self.received.checked_sub(offset).ok_or(gap)?;
+        let fresh = data.get(known as usize..).unwrap_or_default();
+        if self.received + fresh.len() as u64 > self.blob.size {
+            return Err(FolderError::Mismatch(digest));
+        }
+        self.file.write_all(fresh).await.map_err(at(&self.partial))?;
+        self.hasher.update(fresh);
+        self.received += fresh.len() as u64;
+        Ok(())
+    }
+
+    pub async fn finish(mut self) -> Result<(), FolderError> {
+        self.file.flush().await.map_err(at(&self.partial))?;
+        if self.received < self.blob.size {
+            let (digest, expected) = (self.blob.sha256, self.received);
+            return Err(FolderError::Gap { digest, expected, offset: self.blob.size });
+        }
+        if Digest(self.hasher.finalize().into()) != self.blob.sha256 {
+            fs::remove_file(&self.partial).map_err(at(&self.partial))?;
+            return Err(FolderError::Mismatch(self.blob.sha256));
+        }
+        self.file.sync_all().await.map_err(at(&self.partial))?;
+        fs::rename(&self.partial, &self.destination).map_err(at(&self.destination))
+    }
+}
+
+/// Takes the file's lock, and says whether it had to wait. It polls so that it can be cancelled.
+async fn lock(file: &File) -> io::Result<bool> {
+    let mut waited = false;
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(waited),
+            Err(TryLockError::Error(error)) => return Err(error),
+            Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(20)).await,
+        }
+        waited = true;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn folder() -> (tempfile::TempDir, BlobFolder) {
+        let root = tempfile::tempdir().unwrap();
+        let folder = BlobFolder::open(root.path()).unwrap();
+        (root, folder)
+    }
+
+    #[tokio::test]
+    async fn an_interrupted_blob_stays_hidden_and_resumes() {
+        let (_root, folder) = folder();
+        let blob = Blob::of(b"0123456789");
+        let mut first = folder.receive(&blob).await.unwrap().unwrap();
+        first.write(0, b"0123").await.unwrap();
+        assert!(matches!(first.finish().await, Err(FolderError::Gap { expected: 4, .. })));
+        assert!(!folder.contains(&blob));
+        assert_eq!(folder.received(&blob), 4);
+
+        let mut second = folder.receive(&blob).await.unwrap().unwrap();
+        assert!(matches!(second.write(5, b"56789").await, Err(FolderError::Gap { .. })));
+        second.write(2, b"23456789").await.unwrap();
+        second.finish().await.unwrap();
+        assert_eq!(folder.read(&blob).unwrap(), b"0123456789");
+    }
+
+    #[tokio::test]
+    async fn wrong_bytes_are_refused_and_forgotten() {
+        let (_root, folder) = folder();
+        let blob = Blob::of(b"right");
+        let mut incoming = folder.receive(&blob).await.unwrap().unwrap();
+        assert!(matches!(incoming.write(0, b"too long").await, Err(FolderError::Mismatch(_))));
+        incoming.write(0, b"wrong").await.unwrap();
+        assert!(matches!(incoming.finish().await, Err(FolderError::Mismatch(_))));
+        assert!(!folder.contains(&blob));
+        assert_eq!(folder.received(&blob), 0);
+    }
+
+    #[tokio::test]
+    async fn a_second_writer_waits_and_finds_the_work_done() {
+        let (_root, folder) = folder();
+        let blob = Blob::of(b"once");
+        let mut first = folder.receive(&blob).await.unwrap().unwrap();
+        let finish = async {
+            first.write(0, b"once").await.unwrap();
+            first.finish().await.unwrap();
+        };
+        let (second, ()) = tokio::join!(biased; folder.receive(&blob), finish);
+        assert!(second.unwrap().is_none());
+        assert_eq!(folder.read(&blob).unwrap(), b"once");
+    }
+
+    #[test]
+    fn damage_on_disk_is_noticed_on_reading() {
+        let (_root, folder) = folder();
+        let blob = folder.put(b"sound").unwrap();
+        fs::write(folder.path(&blob), b"wound").unwrap();
+        assert!(matches!(folder.read(&blob), Err(FolderError::Mismatch(_))));
+    }
+}

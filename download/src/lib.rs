@@ -1,0 +1,175 @@
+//! HTTP downloads that resume where they broke and are verified before they get their name.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+use ureq::http::Response;
+use ureq::tls::{RootCerts, TlsConfig};
+
+/// Tries in a row that may bring no new byte.
+const FRUITLESS_TRIES: u32 = 3;
+/// The HTTP client has no idle timeout, so a stalled transfer is noticed by reopening it this often.
+const REOPEN_EVERY: Duration = Duration::from_secs(120);
+
+#[derive(Debug, thiserror::Error)]
+pub enum DownloadError {
+    #[error("{url} answered with HTTP {status}")]
+    Status { url: String, status: u16 },
+    #[error("cannot download {url}: {cause}. Check the network; what has arrived is kept for the next try")]
+    Network { url: String, cause: String },
+    #[error("{url} does not match its published SHA-256; try again, or use another mirror")]
+    Corrupt { url: String },
+    #[error("cannot write {}: {cause}", path.display())]
+    Disk { path: PathBuf, cause: io::Error },
+}
+
+/// Told a download's name, the bytes that have arrived, and their total if it is known.
+pub type Progress<'a> = &'a mut dyn FnMut(&str, u64, Option<u64>);
+
+pub struct Http {
+    agent: ureq::Agent,
+    bearer: Option<String>,
+}
+
+impl Http {
+    /// The bearer token is not sent on to where a redirect leads.
+    pub fn new(bearer: Option<String>) -> Self {
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
+            .build();
+        let config = ureq::Agent::config_builder()
+            .tls_config(tls)
+            .user_agent(concat!("coord/", env!("CARGO_PKG_VERSION")))
+            .timeout_connect(Some(Duration::from_secs(20)))
+            .timeout_recv_response(Some(Duration::from_secs(180)))
+            .timeout_recv_body(Some(REOPEN_EVERY));
+        Self { agent: config.build().into(), bearer }
+    }
+
+    pub fn text(&self, url: &str) -> Result<String, DownloadError> {
+        let mut response = self.get(url, 0)?;
+        response.body_mut().with_config().limit(64 << 20).read_to_string().map_err(|e| network(url, e))
+    }
+
+    /// Downloads to `path`, unless it exists. Several processes may ask for one file at once.
+    pub fn file(
+        &self,
+        url: &str,
+        path: &Path,
+        sha256: Option<&str>,
+        progress: Progress<'_>,
+    ) -> Result<(), DownloadError> {
+        if path.exists() {
+            return Ok(());
+        }
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let partial = path.with_file_name(format!("{name}.partial"));
+        let mut file = open_locked(&partial).map_err(disk(&partial))?;
+        if path.exists() {
+            return Ok(());
+        }
+        let mut fruitless = 0;
+        loop {
+            let before = length(&file, &partial)?;
+            match self.append(url, &mut file, &partial, &mut |done, total| progress(&name, done, total)) {
+                Err(error @ DownloadError::Network { .. }) => {
+                    fruitless = if length(&file, &partial)? > before { 0 } else { fruitless + 1 };
+                    if fruitless == FRUITLESS_TRIES {
+                        return Err(error);
+                    }
+                }
+                outcome => break outcome?,
+            }
+        }
+        if let Some(expected) = sha256
+            && !expected.eq_ignore_ascii_case(&hash(&mut file).map_err(disk(&partial))?)
+        {
+            fs::remove_file(&partial).map_err(disk(&partial))?;
+            return Err(DownloadError::Corrupt { url: url.to_owned() });
+        }
+        file.sync_all().and_then(|()| fs::rename(&partial, path)).map_err(disk(path))
+    }
+
+    fn append(
+        &self,
+        url: &str,
+        file: &mut File,
+        path: &Path,
+        progress: &mut dyn FnMut(u64, Option<u64>),
+    ) -> Result<(), DownloadError> {
+        let mut done = length(file, path)?;
+        let response = match self.get(url, done) {
+            // Nothing lies beyond what is here; whether that is the right file, only a fresh copy tells.
+            Err(DownloadError::Status { status: 416, .. }) => self.get(url, 0)?,
+            response => response?,
+        };
+        if response.status() != 206 {
+            file.set_len(0).map_err(disk(path))?;
+            done = 0;
+        }
+        let total = response.body().content_length().map(|rest| done.saturating_add(rest));
+        let mut body = response.into_body().into_reader();
+        let mut buffer = vec![0; 1 << 18];
+        loop {
+            progress(done, total);
+            let count = body.read(&mut buffer).map_err(|error| network(url, error))?;
+            if count == 0 {
+                return Ok(());
+            }
+            file.write_all(&buffer[..count]).map_err(disk(path))?;
+            done += count as u64;
+        }
+    }
+
+    fn get(&self, url: &str, from: u64) -> Result<Response<ureq::Body>, DownloadError> {
+        let mut request = self.agent.get(url);
+        if let Some(token) = &self.bearer {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        if from > 0 {
+            request = request.header("range", format!("bytes={from}-"));
+        }
+        request.call().map_err(|error| match error {
+            ureq::Error::StatusCode(status) if status < 500 => {
+                DownloadError::Status { url: url.into(), status }
+            }
+            other => network(url, other),
+        })
+    }
+}
+
+fn open_locked(path: &Path) -> io::Result<File> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let file = OpenOptions::new().read(true).append(true).create(true).open(path)?;
+    file.lock()?;
+    Ok(file)
+}
+
+fn length(file: &File, path: &Path) -> Result<u64, DownloadError> {
+    Ok(file.metadata().map_err(disk(path))?.len())
+}
+
+fn hash(file: &mut File) -> io::Result<String> {
+    file.rewind()?;
+    let mut hasher = Sha256::new();
+    let mut buffer = vec![0; 1 << 20];
+    loop {
+        match file.read(&mut buffer)? {
+            0 => return Ok(hex::encode(hasher.finalize())),
+            count => hasher.update(&buffer[..count]),
+        }
+    }
+}
+
+fn network(url: &str, cause: impl ToString) -> DownloadError {
+    DownloadError::Network { url: url.to_owned(), cause: cause.to_string() }
+}
+
+fn disk(path: &Path) -> impl FnOnce(io::Error) -> DownloadError {
+    move |cause| DownloadError::Disk { path: path.to_owned(), cause }
+}

@@ -1,0 +1,15 @@
+const FILES: [&str; 5] = [
+    "coord/v1/blobs.proto",
+    "coord/v1/fleet.proto",
+    "coord/v1/jobs.proto",
+    "coord/worker/v1/agents.proto",
+    "coord/worker/v1/trainer.proto",
+];
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=coord");
+    // protox is a protobuf compiler in Rust, so a build needs no protoc.
+    let descriptors = protox::compile(FILES, ["."])?;
+    tonic_prost_build::configure().bytes(".").build_transport(false).compile_fds(descriptors)?;
+    Ok(())
+}

@@ -1,0 +1,32 @@
+//! The wire protocol, tokens, and how a channel to a coordinator is opened.
+
+mod channel;
+mod pinning;
+mod step;
+mod text;
+mod token;
+mod values;
+
+pub use channel::{
+    ConnectError, Connection, Link, MAX_MESSAGE_BYTES, WINDOW_BYTES, connect, explain, is_transient,
+};
+pub use generated::v1;
+pub use generated::worker::v1 as worker;
+pub use pinning::{COORDINATOR_NAME, Fingerprint};
+pub use text::{printable, root_cause};
+pub use token::{Token, TokenError};
+
+/// Raised whenever agents and coordinators of different builds would misunderstand each other.
+pub const PROTOCOL_VERSION: u32 = 1;
+
+#[allow(clippy::large_enum_variant)]
+mod generated {
+    pub mod v1 {
+        tonic::include_proto!("coord.v1");
+    }
+    pub mod worker {
+        pub mod v1 {
+            tonic::include_proto!("coord.worker.v1");
+        }
+    }
+}

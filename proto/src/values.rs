@@ -1,0 +1,74 @@
+//! Small questions about the protocol's values, and the words that users see for them.
+
+use crate::v1::{Capability, JobState, Precision, PrecisionCheck, Vendor};
+use crate::worker::Savers;
+
+impl JobState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unspecified => "unknown",
+            Self::Queued => "queued",
+            Self::Preparing => "preparing",
+            Self::Running => "running",
+            Self::Paused => "paused",
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+        }
+    }
+
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed | Self::Cancelled)
+    }
+}
+
+impl Vendor {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unspecified => "unknown",
+            Self::Cpu => "cpu",
+            Self::Nvidia => "nvidia",
+            Self::Amd => "amd",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        [Self::Cpu, Self::Nvidia, Self::Amd].into_iter().find(|vendor| vendor.name() == name)
+    }
+}
+
+impl Precision {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unspecified => "unknown",
+            Self::Fp32 => "fp32",
+            Self::Bf16 => "bf16",
+            Self::Fp16 => "fp16",
+        }
+    }
+}
+
+impl Savers {
+    pub fn names(&self) -> Vec<&'static str> {
+        let savers = [
+            (self.recompute, "activation checkpointing"),
+            (self.narrow_weights, "narrow frozen weights"),
+            (self.chunked_attention, "chunked attention"),
+            (self.host_optimizer, "optimizer state in host memory"),
+            (self.unload_to_decode, "unloading for samples"),
+        ];
+        savers.into_iter().filter_map(|(on, name)| on.then_some(name)).collect()
+    }
+
+    pub fn describe(&self) -> String {
+        let micro_batch = format!("micro-batch {}", self.micro_batch);
+        [vec![micro_batch.as_str()], self.names()].concat().join(", ")
+    }
+}
+
+impl Capability {
+    /// The precisions that passed the self-test.
+    pub fn working(&self) -> impl Iterator<Item = &PrecisionCheck> {
+        self.precisions.iter().filter(|check| check.failure.is_empty())
+    }
+}

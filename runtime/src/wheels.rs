@@ -1,0 +1,106 @@
+//! Just enough of Python's packaging to find torch's wheel and the vendor libraries that it pins.
+
+use url::Url;
+
+/// `name[extras]==version`.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Pin {
+    pub project: String,
+    pub version: String,
+    pub extras: Vec<String>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Wheel {
+    pub file_name: String,
+    pub url: String,
+    pub sha256: String,
+}
+
+/// The pinned vendor libraries in a wheel's METADATA, given the extras that were asked of it.
+pub(crate) fn vendor_pins(metadata: &str, extras: &[String]) -> Vec<Pin> {
+    let pin = |line: &str| {
+        let requirement = line.strip_prefix("Requires-Dist:")?;
+        let (requirement, marker) = requirement.split_once(';').unwrap_or((requirement, ""));
+        let (name, version) = requirement.split_once("==")?;
+        let (project, own_extras) = name.trim().split_once('[').unwrap_or((name.trim(), ""));
+        let marker = marker.replace('"', "'");
+        let asked = !marker.contains("extra ==") || extras.iter().any(|e| marker.contains(&format!("'{e}'")));
+        let windows_only = marker.contains("win32") && !marker.contains("linux");
+        let vendor = project.starts_with("nvidia-") || project == "cuda-toolkit";
+        (asked && vendor && !windows_only).then(|| Pin {
+            project: project.to_owned(),
+            version: version.trim().trim_end_matches(".*").to_owned(),
+            extras: own_extras.split([',', ']']).filter(|e| !e.is_empty()).map(Into::into).collect(),
+        })
+    };
+    metadata.lines().filter_map(pin).collect()
+}
+
+/// The wheel for `pin` and this processor among the links of a project's index page (PEP 503).
+pub(crate) fn choose(page: &str, page_url: &Url, pin: &Pin, architecture: &str) -> Option<Wheel> {
+    let wheel = |link: &str| {
+        let mut url = page_url.join(&link.split('"').next()?.replace("&amp;", "&")).ok()?;
+        let sha256 = url.fragment()?.strip_prefix("sha256=")?.to_owned();
+        url.set_fragment(None);
+        let file_name = url.path_segments()?.next_back()?.replace("%2B", "+");
+        let tags: Vec<_> = file_name.strip_suffix(".whl")?.split('-').collect();
+        let (version, platform) = (tags.get(1)?.split('+').next()?, *tags.last()?);
+        let same_version =
+            version.strip_prefix(&pin.version).is_some_and(|r| r.is_empty() || r.starts_with('.'));
+        let runs_here = platform == "any" || platform.contains("linux") && platform.ends_with(architecture);
+        (same_version && runs_here).then(|| Wheel { file_name: file_name.clone(), url: url.into(), sha256 })
+    };
+    // Wheels for different Pythons hold the same libraries; the name only makes the choice stable.
+    page.split("href=\"").skip(1).filter_map(wheel).min_by(|a, b| a.file_name.cmp(&b.file_name))
+}
+
+/// Whether a wheel's member is needed to compile against libtorch or to run it.
+pub(crate) fn is_needed(member: &str) -> bool {
+    let torch = ["torch/lib/", "torch/include/", "torch/share/"].iter().any(|dir| member.starts_with(dir));
+    torch && !member.contains("libtorch_python") || member.starts_with("nvidia/") && member.contains("/lib/")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pin(project: &str, version: &str, extras: &[&str]) -> Pin {
+        Pin {
+            project: project.into(),
+            version: version.into(),
+            extras: extras.iter().map(|&e| e.into()).collect(),
+        }
+    }
+
+    #[test]
+    fn only_pinned_vendor_libraries_are_followed() {
+        let metadata = "Name: torch\n\
+            Requires-Dist: sympy>=1.13.3\n\
+            Requires-Dist: triton==3.6.0; platform_system == \"Linux\"\n\
+            Requires-Dist: cuda-toolkit[cublas,cudart]==13.0.2; platform_system == \"Linux\"\n\
+            Requires-Dist: nvidia-cublas==13.1.0.3.*; (sys_platform == 'linux') and extra == 'cublas'\n\
+            Requires-Dist: nvidia-cuda-nvcc==13.0.88.*; (sys_platform == 'linux') and extra == 'nvcc'\n";
+        assert_eq!(
+            vendor_pins(metadata, &["cublas".into()]),
+            [pin("cuda-toolkit", "13.0.2", &["cublas", "cudart"]), pin("nvidia-cublas", "13.1.0.3", &[])]
+        );
+    }
+
+    #[test]
+    fn the_wheel_matches_version_and_processor() {
+        let page = r#"
+            <a href="/w/torch-2.1.10-cp310-cp310-manylinux_2_28_x86_64.whl#sha256=aa">
+            <a href="/w/torch-2.1.1-cp310-cp310-manylinux_2_28_aarch64.whl#sha256=bb">
+            <a href="/w/torch-2.1.1-cp310-cp310-macosx_11_0_x86_64.whl#sha256=cc">
+            <a href="/w/torch-2.1.1%2Brocm7.2-cp310-cp310-manylinux_2_28_x86_64.whl#sha256=dd">"#;
+        let base = Url::parse("https://index.example/simple/torch/").unwrap();
+        let wheel = choose(page, &base, &pin("torch", "2.1.1", &[]), "x86_64").unwrap();
+        assert_eq!(wheel.sha256, "dd");
+        assert_eq!(
+            wheel.url,
+            "https://index.example/w/torch-2.1.1%2Brocm7.2-cp310-cp310-manylinux_2_28_x86_64.whl"
+        );
+        assert_eq!(choose(page, &base, &pin("torch", "2.2.0", &[]), "x86_64"), None);
+    }
+}
