@@ -1,0 +1,13 @@
+use std::io;
+
+#[derive(Debug, thiserror::Error)]
+pub enum CollectiveError {
+    #[error("the link to a peer broke: {0}")]
+    Link(#[from] io::Error),
+    #[error("a peer is out of step: {0}")]
+    Protocol(&'static str),
+    #[error("a peer cannot be reached directly, and the relay failed: {0}")]
+    Relay(String),
+    #[error("the job's ticket is not usable: {0}")]
+    Ticket(String),
+}

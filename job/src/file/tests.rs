@@ -1,0 +1,121 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::settings::{Size, Workers};
+
+const LEAST: &str = "[model]\nbase = \"base\"\n[[data]]\nimages = \"dog\"\n";
+
+fn parse(rest: &str) -> Result<JobFile, String> {
+    parse_all(rest).map(|mut jobs| jobs.remove(0))
+}
+
+fn parse_all(rest: &str) -> Result<Vec<JobFile>, String> {
+    JobFile::parse(&format!("{LEAST}{rest}"), Path::new("jobs/rex.toml")).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_model_and_a_folder_are_enough() {
+    let job = parse("").unwrap();
+    assert_eq!(job.name.to_string(), "rex");
+    assert_eq!(job.data[0].images, Path::new("jobs/dog"));
+    assert_eq!(job.base_path, Path::new("jobs/base"));
+    assert_eq!(job.settings.lora.alpha(), 16.0);
+    assert_eq!(job.settings.train.total_steps(5), 800);
+    assert_eq!(job.settings.train.text_rate(), None);
+}
+
+#[test]
+fn numbers_may_be_quoted() {
+    let plain = parse("[train]\nlearning_rate = 1e-4\nbatch = 2\nresolution = [512, 768]").unwrap();
+    let quoted = parse("[train]\nlearning_rate = \"1e-4\"\nbatch = \"2\"\nresolution = \"512,768\"").unwrap();
+    assert_eq!(plain, quoted);
+    assert_eq!(plain.settings.train.resolution, Some(Size { width: 512, height: 768 }));
+}
+
+#[test]
+fn epochs_round_up_to_whole_steps_and_a_list_of_rates_ends_the_job() {
+    let steps = |train: &str| parse(&format!("[train]\n{train}")).unwrap().settings.train.total_steps(5);
+    assert_eq!(steps("epochs = 3\nbatch = 4"), 4);
+    assert_eq!(steps("steps = 900\nlearning_rate = \"0.01:100\""), 100);
+}
+
+#[test]
+fn workers_is_auto_or_a_number() {
+    assert_eq!(parse("[cluster]\nworkers = \"auto\"").unwrap().settings.cluster.workers, Workers::Auto);
+    assert_eq!(
+        parse("[cluster]\nworkers = 3").unwrap().settings.cluster.workers,
+        Workers::Exactly(Count::of::<3>())
+    );
+}
+
+#[test]
+fn every_mistake_gets_its_line_and_a_remedy() {
+    let cases = [
+        (
+            "[train]\nlearning_rte = 1",
+            "rex.toml:6: unknown key `learning_rte`; did you mean `learning_rate`?",
+        ),
+        ("[trian]", "rex.toml:5: unknown key `trian`; did you mean `train`?"),
+        ("[lora]\nzzz = 1", "the keys here are rank, alpha, targets"),
+        ("[train]\n\nbatch = 0", "rex.toml:7: use a whole number from 1 to 4096\n    batch = 0"),
+        ("[train]\nsteps = 1.5", "rex.toml:6: use a whole number"),
+        ("[train]\nresolution = 500", "rex.toml:6: use a multiple of 8"),
+        ("[train]\nlearning_rate = nan", "rex.toml:6: use a rate"),
+        ("[train]\nsteps = 1\nepochs = 1", "rex.toml:7: give either"),
+        ("[lora]\ntargets = \"all\"", "rex.toml:6: \"all\" is not supported here; use \"transformer\" or"),
+        ("[checkpoint]\nevery = \"often\"", "rex.toml:6: use a number of steps, or a time"),
+        ("[cluster]\nworkers = \"all\"", "or \"auto\""),
+        ("[prior]\nprompt = \"a dog\"", "rex.toml:5: [prior] needs images"),
+        ("[sweep]\nlora.rank = 4", "rex.toml:5: in [sweep], lora.rank needs a list"),
+        ("[sweep]\nlora.rank = [4, 0]", "rex.toml:5: in [sweep], rank-0: use a whole number"),
+        ("[sweep]\nlora.rnak = [4]", "did you mean `rank`?"),
+        ("[sweep]\nlora.rank = [4, 4]", "two jobs would be called"),
+        ("[[data]]\nimages = \"C:\\Users\\me\"", "single quotes"),
+    ];
+    for (text, expected) in cases {
+        let error = parse(text).unwrap_err();
+        assert!(error.contains(expected), "{text:?} gave {error:?}");
+    }
+}
+
+#[test]
+fn a_sweep_makes_a_job_for_each_combination() {
+    let jobs = parse_all(
+        "[train]\nseed = 7\n[sweep]\nlora.rank = [4, 8]\n\"train.learning_rate\" = [1e-3, \"0.1:5\"]",
+    )
+    .unwrap();
+    let names: Vec<_> = jobs.iter().map(|job| job.name.to_string()).collect();
+    assert_eq!(names[0], "rex-rank-4-learning_rate-0.001");
+    assert_eq!((names.len(), names[3].as_str()), (4, "rex-rank-8-learning_rate-0.1_5"));
+    let Settings { lora, train, .. } = &jobs[2].settings;
+    assert_eq!((lora.rank.get(), train.learning_rate.at(1), train.seed), (8, 1e-3, 7));
+}
+
+#[test]
+fn a_name_cannot_leave_the_results_folder() {
+    let error = JobFile::parse(&format!("name = \"../x\"\n{LEAST}"), Path::new("j.toml")).unwrap_err();
+    assert!(error.to_string().starts_with("j.toml:1: a name becomes a file name"), "{error}");
+}
+
+#[test]
+fn notepads_encodings_read_alike() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("job.toml");
+    let text = format!("\u{feff}{LEAST}prompt = \"é\"\n").replace('\n', "\r\n");
+    for bytes in [text.clone().into_bytes(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
+        std::fs::write(&path, bytes).unwrap();
+        assert_eq!(JobFile::read(&path).unwrap()[0].data[0].prompt.as_deref(), Some("é"));
+    }
+}
+
+proptest! {
+    #[test]
+    fn any_value_is_accepted_or_refused_at_a_line(
+        key in "steps|batch|resolution|learning_rate|seed|precision",
+        value in r#"[-0-9a-z.,:"'\[\]{}é\\ ]{0,12}"#,
+    ) {
+        if let Err(error) = parse(&format!("[train]\n{key} = {value}")) {
+            prop_assert!(error.starts_with("jobs/rex.toml:6: "), "{error}");
+        }
+    }
+}

@@ -1,0 +1,45 @@
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::numbers::Loose;
+use super::{Count, MAX_STEPS};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Loose", into = "Loose")]
+pub enum Interval {
+    Steps(Count<1, MAX_STEPS>),
+    Time(Duration),
+}
+
+impl Interval {
+    pub fn is_due(self, step: u32, since_last: Duration) -> bool {
+        match self {
+            Self::Steps(every) => step.is_multiple_of(every.get()),
+            Self::Time(every) => since_last >= every,
+        }
+    }
+}
+
+impl TryFrom<Loose> for Interval {
+    type Error = &'static str;
+
+    fn try_from(value: Loose) -> Result<Self, Self::Error> {
+        let interval = match &value {
+            Loose::Text(text) if value.number().is_none() => {
+                humantime::parse_duration(text).ok().map(Self::Time)
+            }
+            _ => value.try_into().ok().map(Self::Steps),
+        };
+        interval.ok_or("use a number of steps, or a time such as \"5m\" or \"90s\"")
+    }
+}
+
+impl From<Interval> for Loose {
+    fn from(interval: Interval) -> Self {
+        match interval {
+            Interval::Steps(count) => count.into(),
+            Interval::Time(time) => Self::Text(humantime::format_duration(time).to_string()),
+        }
+    }
+}

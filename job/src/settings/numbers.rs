@@ -1,0 +1,135 @@
+use std::fmt;
+
+use serde::{Deserialize, Deserializer, Serialize, de};
+
+/// A value as people write it: `1e-4` and `"1e-4"` mean the same.
+#[derive(Clone, Debug, Serialize)]
+#[serde(untagged)]
+pub(super) enum Loose {
+    Whole(i64),
+    Real(f64),
+    Text(String),
+    List(Vec<Loose>),
+}
+
+impl Loose {
+    pub fn number(&self) -> Option<f64> {
+        match self {
+            Self::Whole(number) => Some(*number as f64),
+            Self::Real(number) => Some(*number),
+            Self::Text(text) => text.trim().parse().ok(),
+            Self::List(_) => None,
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Loose {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(LooseVisitor)
+    }
+}
+
+struct LooseVisitor;
+
+impl<'de> de::Visitor<'de> for LooseVisitor {
+    type Value = Loose;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a number")
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<Loose, E> {
+        Ok(Loose::Whole(number))
+    }
+
+    fn visit_u64<E>(self, number: u64) -> Result<Loose, E> {
+        Ok(number.try_into().map_or(Loose::Real(number as f64), Loose::Whole))
+    }
+
+    fn visit_f64<E>(self, number: f64) -> Result<Loose, E> {
+        Ok(Loose::Real(number))
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Loose, E> {
+        Ok(Loose::Text(text.to_owned()))
+    }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<Loose, A::Error> {
+        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(Loose::List)
+    }
+}
+
+/// A whole number from `MIN` to `MAX`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Loose", into = "Loose")]
+pub struct Count<const MIN: u32, const MAX: u32>(u32);
+
+impl<const MIN: u32, const MAX: u32> Count<MIN, MAX> {
+    pub const fn of<const VALUE: u32>() -> Self {
+        const { assert!(MIN <= VALUE && VALUE <= MAX) };
+        Self(VALUE)
+    }
+
+    pub fn get(self) -> u32 {
+        self.0
+    }
+}
+
+impl<const MIN: u32, const MAX: u32> TryFrom<Loose> for Count<MIN, MAX> {
+    type Error = String;
+
+    fn try_from(value: Loose) -> Result<Self, String> {
+        let fits = |number: &f64| number.fract() == 0.0 && (f64::from(MIN)..=f64::from(MAX)).contains(number);
+        let count = value.number().filter(fits).map(|number| Self(number as u32));
+        count.ok_or_else(|| format!("use a whole number from {MIN} to {MAX}"))
+    }
+}
+
+impl<const MIN: u32, const MAX: u32> From<Count<MIN, MAX>> for Loose {
+    fn from(count: Count<MIN, MAX>) -> Self {
+        Self::Whole(count.0.into())
+    }
+}
+
+/// A finite number, zero or more.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Loose")]
+pub struct NonNegative(pub(crate) f64);
+
+impl NonNegative {
+    pub const ONE: Self = Self(1.0);
+
+    pub fn get(self) -> f64 {
+        self.0
+    }
+}
+
+impl TryFrom<Loose> for NonNegative {
+    type Error = &'static str;
+
+    fn try_from(value: Loose) -> Result<Self, Self::Error> {
+        let number = value.number().filter(|number| number.is_finite() && *number >= 0.0);
+        number.map(Self).ok_or("use a number that is zero or more, such as 0.5 or 1e-4")
+    }
+}
+
+/// An amount of memory, written with its unit.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Bytes(pub u64);
+
+impl TryFrom<String> for Bytes {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        // A bare 6 is never meant as six bytes.
+        let size = text.parse::<bytesize::ByteSize>().ok().filter(|_| text.contains(char::is_alphabetic));
+        size.map(|size| Self(size.0)).ok_or("use an amount with its unit, such as 6GiB or 7500MiB")
+    }
+}
+
+impl From<Bytes> for String {
+    fn from(bytes: Bytes) -> Self {
+        format!("{} B", bytes.0)
+    }
+}

@@ -1,0 +1,44 @@
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::Count;
+use super::numbers::Loose;
+
+/// A picture's size in pixels, each side a multiple of 8 as the VAE needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "Loose", into = "Loose")]
+pub struct Size {
+    pub width: u32,
+    pub height: u32,
+}
+
+impl TryFrom<Loose> for Size {
+    type Error = &'static str;
+
+    fn try_from(value: Loose) -> Result<Self, Self::Error> {
+        let sides = match value {
+            Loose::List(sides) => sides,
+            Loose::Text(text) => text.split([',', 'x']).map(|side| Loose::Text(side.into())).collect(),
+            side => vec![side],
+        };
+        let side = |side| Count::<16, 4096>::try_from(side).ok().map(Count::get).filter(|side| side % 8 == 0);
+        match sides.into_iter().map(side).collect::<Vec<_>>()[..] {
+            [Some(side)] => Ok(Self { width: side, height: side }),
+            [Some(width), Some(height)] => Ok(Self { width, height }),
+            _ => Err("use a multiple of 8 from 16 to 4096, such as 512, or [width, height]"),
+        }
+    }
+}
+
+impl From<Size> for Loose {
+    fn from(size: Size) -> Self {
+        Self::List(vec![Self::Whole(size.width.into()), Self::Whole(size.height.into())])
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}x{}", self.width, self.height)
+    }
+}

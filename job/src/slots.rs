@@ -1,0 +1,172 @@
+//! What each slot of each step trains on. Everything here follows from the seed, the step and the
+//! slot, and nothing from who computes it: that is why the fleet does not change the training.
+
+use rand::seq::SliceRandom;
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use rand_distr::StandardNormal;
+use sha2::{Digest, Sha256};
+
+use crate::Manifest;
+
+/// Each use of chance has its own stream, so that a new one disturbs no other. The numbers are
+/// part of what a checkpoint means: never reuse or change one.
+#[derive(Clone, Copy, Debug)]
+pub enum Purpose {
+    Order = 0,
+    Timestep = 1,
+    Latent = 2,
+    Noise = 3,
+    Initialization = 4,
+    Sample = 5,
+}
+
+/// The random numbers that belong to one thing in one job.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Randomness([u8; 32]);
+
+impl Randomness {
+    /// For the thing that `label` and `number` name.
+    pub fn new(seed: u64, label: &str, number: u64) -> Self {
+        let hasher = Sha256::new().chain_update(seed.to_le_bytes()).chain_update(number.to_le_bytes());
+        Self(hasher.chain_update(label).finalize().into())
+    }
+
+    fn stream(self, purpose: Purpose) -> ChaCha8Rng {
+        let mut stream = ChaCha8Rng::from_seed(self.0);
+        stream.set_stream(purpose as u64);
+        stream
+    }
+
+    pub fn normal(self, purpose: Purpose, count: usize) -> Vec<f32> {
+        self.stream(purpose).sample_iter(StandardNormal).take(count).collect()
+    }
+
+    /// Uniform within plus and minus `bound`.
+    pub fn uniform(self, purpose: Purpose, count: usize, bound: f32) -> Vec<f32> {
+        self.stream(purpose).random_iter().take(count).map(|unit: f32| (2.0 * unit - 1.0) * bound).collect()
+    }
+
+    /// Uniform in `0..count`.
+    pub fn timestep(self, count: u32) -> u32 {
+        self.stream(Purpose::Timestep).random_range(0..count.max(1))
+    }
+}
+
+/// One picture's turn in a step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Example {
+    /// A position in [`Manifest::all_pictures`].
+    pub picture: usize,
+    /// Its part in the slot's loss.
+    pub weight: f64,
+    pub randomness: Randomness,
+}
+
+/// Pictures dealt in a new order every epoch.
+struct Deck {
+    label: &'static str,
+    weight: f64,
+    pictures: Vec<u32>,
+    shuffled: Option<(u64, Vec<u32>)>,
+}
+
+impl Deck {
+    fn deal(&mut self, seed: u64, turn: u64) -> Option<Example> {
+        let epoch = turn.checked_div(self.pictures.len() as u64)?;
+        self.shuffled.take_if(|(cached, _)| *cached != epoch);
+        let (_, order) = self.shuffled.get_or_insert_with(|| {
+            let mut order = self.pictures.clone();
+            order.shuffle(&mut Randomness::new(seed, self.label, epoch).stream(Purpose::Order));
+            (epoch, order)
+        });
+        let picture = order[(turn % order.len() as u64) as usize] as usize;
+        Some(Example { picture, weight: self.weight, randomness: Randomness::new(seed, self.label, turn) })
+    }
+}
+
+pub struct Slots {
+    seed: u64,
+    batch: u64,
+    decks: [Deck; 2],
+}
+
+impl Slots {
+    pub fn new(manifest: &Manifest) -> Self {
+        let repeated = manifest.pictures.iter().zip(0..);
+        let instances =
+            repeated.flat_map(|(picture, at)| std::iter::repeat_n(at, picture.repeats.get() as usize));
+        let classes = manifest.pictures.len() as u32..manifest.all_pictures().count() as u32;
+        let deck = |label, weight, pictures| Deck { label, weight, pictures, shuffled: None };
+        Self {
+            seed: manifest.settings.train.seed,
+            batch: manifest.settings.train.batch.get().into(),
+            decks: [
+                deck("instance", 1.0, instances.collect()),
+                deck("class", manifest.prior_weight.get(), classes.collect()),
+            ],
+        }
+    }
+
+    /// The instance picture of a slot and, under prior preservation, its class picture. Steps count from 1.
+    pub fn examples(&mut self, step: u32, slot: u32) -> Vec<Example> {
+        let turn = u64::from(step.saturating_sub(1)) * self.batch + u64::from(slot);
+        self.decks.iter_mut().filter_map(|deck| deck.deal(self.seed, turn)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use coord_blobs::Blob;
+    use serde_json::json;
+
+    use super::*;
+
+    /// Three pictures, of which the first comes twice in an epoch, and two class pictures; batch 3.
+    fn slots(seed: u64) -> Slots {
+        let picture = |repeats| json!({"name": "p", "file": Blob::of(b""), "caption": "", "size": 64, "repeats": repeats});
+        let manifest = json!({
+            "format": 1, "name": "j", "model": {"name": "m", "files": {}}, "prior_weight": 0.5,
+            "pictures": [picture(2), picture(1), picture(1)], "class_pictures": [picture(1), picture(1)],
+            "settings": {"train": {"batch": 3, "seed": seed}},
+        });
+        Slots::new(&Manifest::from_json(manifest.to_string().as_bytes()).unwrap())
+    }
+
+    fn turns() -> impl DoubleEndedIterator<Item = (u32, u32)> {
+        (1..=8).flat_map(|step| (0..3).map(move |slot| (step, slot)))
+    }
+
+    #[test]
+    fn every_epoch_holds_each_picture_as_often_as_it_repeats() {
+        let mut slots = slots(1);
+        let dealt: Vec<_> = turns().map(|(step, slot)| slots.examples(step, slot)).collect();
+        for epoch in dealt.chunks(4) {
+            let mut pictures: Vec<_> = epoch.iter().flatten().map(|example| example.picture).collect();
+            pictures.sort_unstable();
+            assert_eq!(pictures, [0, 0, 1, 2, 3, 3, 4, 4]);
+        }
+        assert!(dealt.iter().all(|slot| slot[0].weight == 1.0 && slot[1].weight == 0.5));
+        assert_ne!(dealt[0][0].randomness, dealt[0][1].randomness);
+    }
+
+    #[test]
+    fn a_slot_does_not_depend_on_what_was_asked_before() {
+        let (mut forwards, mut backwards) = (slots(1), slots(1));
+        let mut reversed: Vec<_> = turns().rev().map(|(step, slot)| backwards.examples(step, slot)).collect();
+        reversed.reverse();
+        assert_eq!(turns().map(|(step, slot)| forwards.examples(step, slot)).collect::<Vec<_>>(), reversed);
+        assert_ne!(slots(2).examples(1, 0), reversed[0]);
+    }
+
+    /// A resumed job must go on as it began, whatever an upgrade of `rand` does.
+    #[test]
+    fn the_streams_are_those_of_earlier_releases() {
+        let mut slots = slots(1);
+        let order: Vec<_> =
+            turns().take(8).map(|(step, slot)| slots.examples(step, slot)[0].picture).collect();
+        let randomness = slots.examples(1, 0)[0].randomness;
+        let drawn = (randomness.timestep(1000), randomness.normal(Purpose::Noise, 2));
+        assert_eq!((order, drawn), (vec![1, 0, 0, 2, 2, 1, 0, 0], (152, vec![0.08756335, 0.09177128])));
+    }
+}

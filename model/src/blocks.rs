@@ -1,0 +1,205 @@
+//! A network as a list of blocks with known shapes. The trainer builds from this list, and weight
+//! files, adapters and memory are all reckoned from it, so that they cannot disagree.
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BlockKind {
+    Conv {
+        kernel: u32,
+    },
+    Resnet {
+        time_width: Option<u32>,
+    },
+    Transformer {
+        heads: u32,
+        context: u32,
+    },
+    /// The VAE's one-headed self-attention.
+    Attention,
+    Downsample,
+    Upsample,
+    /// The closing norm, activation and convolution.
+    Head,
+}
+
+/// A block's part in the UNet's skip connections.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Skip {
+    None,
+    /// Its output is kept for later.
+    Keep,
+    /// The latest kept output is joined to its input.
+    Take,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Block {
+    /// The prefix of its weights' names.
+    pub path: String,
+    pub kind: BlockKind,
+    /// Channels, with those of a skip connection.
+    pub inputs: u32,
+    pub outputs: u32,
+    /// How many times its input has been halved in size.
+    pub level: u32,
+    pub skip: Skip,
+}
+
+/// Which sets of LoRA targets a layer is in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Fixed,
+    Attention,
+    Projection,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layer {
+    pub path: String,
+    /// The shape of its `weight`, outputs first.
+    pub shape: Vec<u32>,
+    pub bias: bool,
+    pub role: Role,
+}
+
+/// Joins the parts of a weight's name, either of which may be empty.
+pub fn join(prefix: &str, name: &str) -> String {
+    [prefix, name].join(".").trim_matches('.').to_owned()
+}
+
+impl Layer {
+    fn new(path: &str, shape: &[u32]) -> Self {
+        Self { path: path.to_owned(), shape: shape.to_vec(), bias: true, role: Role::Fixed }
+    }
+
+    pub(crate) fn linear(path: &str, inputs: u32, outputs: u32) -> Self {
+        Self::new(path, &[outputs, inputs])
+    }
+
+    pub(crate) fn norm(path: &str, width: u32) -> Self {
+        Self::new(path, &[width])
+    }
+
+    pub(crate) fn embedding(path: &str, rows: u32, width: u32) -> Self {
+        Self { bias: false, ..Self::new(path, &[rows, width]) }
+    }
+
+    fn conv(path: &str, inputs: u32, outputs: u32, kernel: u32) -> Self {
+        Self::new(path, &[outputs, inputs, kernel, kernel])
+    }
+
+    pub(crate) fn attention(self) -> Self {
+        Self { role: Role::Attention, ..self }
+    }
+
+    pub(crate) fn projection(self) -> Self {
+        Self { role: Role::Projection, ..self }
+    }
+
+    pub(crate) fn under(self, prefix: &str) -> Self {
+        Self { path: join(prefix, &self.path), ..self }
+    }
+
+    pub fn weights(&self) -> u64 {
+        self.shape.iter().map(|&side| u64::from(side)).product()
+    }
+}
+
+impl Block {
+    pub fn layers(&self) -> Vec<Layer> {
+        let (inputs, outputs) = (self.inputs, self.outputs);
+        let layers = match self.kind {
+            BlockKind::Conv { kernel } => vec![Layer::conv("", inputs, outputs, kernel)],
+            BlockKind::Downsample | BlockKind::Upsample => vec![Layer::conv("conv", inputs, outputs, 3)],
+            BlockKind::Head => {
+                vec![Layer::norm("conv_norm_out", inputs), Layer::conv("conv_out", inputs, outputs, 3)]
+            }
+            BlockKind::Resnet { time_width } => resnet_layers(inputs, outputs, time_width),
+            BlockKind::Transformer { context, .. } => transformer_layers(outputs, context),
+            BlockKind::Attention => {
+                let projections =
+                    ["to_q", "to_k", "to_v", "to_out.0"].map(|name| Layer::linear(name, inputs, inputs));
+                [&projections[..], &[Layer::norm("group_norm", inputs)]].concat()
+            }
+        };
+        layers.into_iter().map(|layer| layer.under(&self.path)).collect()
+    }
+}
+
+fn resnet_layers(inputs: u32, outputs: u32, time_width: Option<u32>) -> Vec<Layer> {
+    let mut layers = vec![
+        Layer::norm("norm1", inputs),
+        Layer::conv("conv1", inputs, outputs, 3),
+        Layer::norm("norm2", outputs),
+        Layer::conv("conv2", outputs, outputs, 3),
+    ];
+    layers.extend(time_width.map(|width| Layer::linear("time_emb_proj", width, outputs)));
+    layers.extend((inputs != outputs).then(|| Layer::conv("conv_shortcut", inputs, outputs, 1)));
+    layers
+}
+
+fn transformer_layers(width: u32, context: u32) -> Vec<Layer> {
+    let attention = |name: &'static str, source| {
+        let unbiased = |name, inputs| Layer { bias: false, ..Layer::linear(name, inputs, width) };
+        let out = Layer::linear("to_out.0", width, width);
+        [unbiased("to_q", width), unbiased("to_k", source), unbiased("to_v", source), out]
+            .map(|layer| layer.attention().under(name))
+    };
+    let inner = [
+        &["norm1", "norm2", "norm3"].map(|name| Layer::norm(name, width))[..],
+        &attention("attn1", width),
+        &attention("attn2", context),
+        &[Layer::linear("ff.net.0.proj", width, 8 * width).projection()],
+        &[Layer::linear("ff.net.2", 4 * width, width).projection()],
+    ];
+    let mut layers = vec![Layer::norm("norm", width)];
+    layers.extend(["proj_in", "proj_out"].map(|name| Layer::conv(name, width, width, 1).projection()));
+    layers.extend(inner.concat().into_iter().map(|layer| layer.under("transformer_blocks.0")));
+    layers
+}
+
+/// Builds a list of blocks, following the channels and the level from one to the next.
+pub(crate) struct BlockList {
+    blocks: Vec<Block>,
+    kept: Vec<u32>,
+    channels: u32,
+    level: u32,
+}
+
+impl BlockList {
+    pub fn new(channels: u32, level: u32) -> Self {
+        Self { blocks: Vec::new(), kept: Vec::new(), channels, level }
+    }
+
+    pub fn add(&mut self, path: String, kind: BlockKind, outputs: u32) {
+        self.add_with(Skip::None, path, kind, outputs);
+    }
+
+    pub fn add_with(&mut self, skip: Skip, path: String, kind: BlockKind, outputs: u32) {
+        let joined = if skip == Skip::Take { self.kept.pop().unwrap_or(0) } else { 0 };
+        self.blocks.push(Block {
+            path,
+            kind,
+            inputs: self.channels + joined,
+            outputs,
+            level: self.level,
+            skip,
+        });
+        self.channels = outputs;
+        match kind {
+            BlockKind::Downsample => self.level += 1,
+            BlockKind::Upsample => self.level -= 1,
+            _ => {}
+        }
+    }
+
+    pub fn keep_for_skip(&mut self) {
+        if let Some(last) = self.blocks.last_mut() {
+            last.skip = Skip::Keep;
+            self.kept.push(last.outputs);
+        }
+    }
+
+    pub fn finish(self) -> Vec<Block> {
+        self.blocks
+    }
+}

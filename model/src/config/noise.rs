@@ -1,0 +1,39 @@
+use serde::Deserialize;
+
+use super::Config;
+
+/// The noise schedule that the model was trained with, whichever sampler its config names.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct NoiseConfig {
+    pub num_train_timesteps: u32,
+    pub beta_start: f64,
+    pub beta_end: f64,
+}
+
+impl Config for NoiseConfig {
+    const FIXED: &[(&str, &str)] = &[
+        ("prediction_type", r#""epsilon""#),
+        ("beta_schedule", r#""scaled_linear""#),
+        ("rescale_betas_zero_snr", "false"),
+        ("trained_betas", "null"),
+    ];
+
+    fn is_sound(&self) -> bool {
+        (2..=100_000).contains(&self.num_train_timesteps)
+            && [self.beta_start, self.beta_end].iter().all(|beta| (1e-9..1.0).contains(beta))
+    }
+}
+
+impl NoiseConfig {
+    /// For each timestep, the part of the variance that is still picture (`alphas_cumprod`).
+    pub fn signal_variances(&self) -> Vec<f64> {
+        let (first, last) = (self.beta_start.sqrt(), self.beta_end.sqrt());
+        let beta =
+            |t| (first + (last - first) * f64::from(t) / f64::from(self.num_train_timesteps - 1)).powi(2);
+        let accumulate = |product: &mut f64, t| {
+            *product *= 1.0 - beta(t);
+            Some(*product)
+        };
+        (0..self.num_train_timesteps).scan(1.0, accumulate).collect()
+    }
+}

@@ -1,0 +1,137 @@
+use serde::Deserialize;
+
+use super::{Config, divides};
+use crate::blocks::{Block, BlockKind, BlockList, Layer, Skip};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct UnetConfig {
+    pub sample_size: u32,
+    pub in_channels: u32,
+    pub out_channels: u32,
+    pub block_out_channels: Vec<u32>,
+    pub down_block_types: Vec<DownBlock>,
+    pub up_block_types: Vec<UpBlock>,
+    pub layers_per_block: u32,
+    pub cross_attention_dim: u32,
+    /// The number of heads, despite its name.
+    pub attention_head_dim: u32,
+    pub norm_num_groups: u32,
+    pub norm_eps: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub enum DownBlock {
+    CrossAttnDownBlock2D,
+    DownBlock2D,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub enum UpBlock {
+    CrossAttnUpBlock2D,
+    UpBlock2D,
+}
+
+impl Config for UnetConfig {
+    const FIXED: &[(&str, &str)] = &[
+        ("_class_name", r#""UNet2DConditionModel""#),
+        ("addition_embed_type", "null"),
+        ("use_linear_projection", "false"),
+        ("act_fn", r#""silu""#),
+        ("attention_type", r#""default""#),
+        ("center_input_sample", "false"),
+        ("class_embed_type", "null"),
+        ("cross_attention_norm", "null"),
+        ("downsample_padding", "1"),
+        ("dropout", "0"),
+        ("dual_cross_attention", "false"),
+        ("encoder_hid_dim", "null"),
+        ("flip_sin_to_cos", "true"),
+        ("freq_shift", "0"),
+        ("mid_block_scale_factor", "1"),
+        ("mid_block_type", r#""UNetMidBlock2DCrossAttn""#),
+        ("num_attention_heads", "null"),
+        ("num_class_embeds", "null"),
+        ("only_cross_attention", "false"),
+        ("resnet_out_scale_factor", "1"),
+        ("resnet_skip_time_act", "false"),
+        ("resnet_time_scale_shift", r#""default""#),
+        ("time_cond_proj_dim", "null"),
+        ("time_embedding_act_fn", "null"),
+        ("time_embedding_type", r#""positional""#),
+        ("timestep_post_act", "null"),
+        ("transformer_layers_per_block", "1"),
+    ];
+
+    fn is_sound(&self) -> bool {
+        let levels = self.block_out_channels.len();
+        let splits =
+            |&width: &u32| [2, self.norm_num_groups, self.attention_head_dim].map(|by| divides(by, width));
+        (1..=8).contains(&levels)
+            && [self.down_block_types.len(), self.up_block_types.len()] == [levels; 2]
+            && (1..=8).contains(&self.layers_per_block)
+            && (2..=512).contains(&self.sample_size)
+            && self.block_out_channels.iter().flat_map(splits).all(|splits| splits)
+    }
+}
+
+impl UnetConfig {
+    /// The width of the timestep's sines and cosines.
+    pub fn time_features(&self) -> u32 {
+        self.block_out_channels[0]
+    }
+
+    fn time_width(&self) -> u32 {
+        4 * self.time_features()
+    }
+
+    pub(super) fn time_layers(&self) -> [Layer; 2] {
+        [
+            Layer::linear("time_embedding.linear_1", self.time_features(), self.time_width()),
+            Layer::linear("time_embedding.linear_2", self.time_width(), self.time_width()),
+        ]
+    }
+
+    /// The UNet in the order that it runs.
+    pub fn blocks(&self) -> Vec<Block> {
+        let resnet = BlockKind::Resnet { time_width: Some(self.time_width()) };
+        let transformer =
+            BlockKind::Transformer { heads: self.attention_head_dim, context: self.cross_attention_dim };
+        let deepest = self.block_out_channels.len() - 1;
+        let mut list = BlockList::new(self.in_channels, 0);
+        list.add("conv_in".into(), BlockKind::Conv { kernel: 3 }, self.block_out_channels[0]);
+        list.keep_for_skip();
+
+        for (level, &width) in self.block_out_channels.iter().enumerate() {
+            for layer in 0..self.layers_per_block {
+                list.add(format!("down_blocks.{level}.resnets.{layer}"), resnet, width);
+                if self.down_block_types[level] == DownBlock::CrossAttnDownBlock2D {
+                    list.add(format!("down_blocks.{level}.attentions.{layer}"), transformer, width);
+                }
+                list.keep_for_skip();
+            }
+            if level < deepest {
+                list.add(format!("down_blocks.{level}.downsamplers.0"), BlockKind::Downsample, width);
+                list.keep_for_skip();
+            }
+        }
+
+        let width = self.block_out_channels[deepest];
+        list.add("mid_block.resnets.0".into(), resnet, width);
+        list.add("mid_block.attentions.0".into(), transformer, width);
+        list.add("mid_block.resnets.1".into(), resnet, width);
+
+        for (stage, &width) in self.block_out_channels.iter().rev().enumerate() {
+            for layer in 0..=self.layers_per_block {
+                list.add_with(Skip::Take, format!("up_blocks.{stage}.resnets.{layer}"), resnet, width);
+                if self.up_block_types[stage] == UpBlock::CrossAttnUpBlock2D {
+                    list.add(format!("up_blocks.{stage}.attentions.{layer}"), transformer, width);
+                }
+            }
+            if stage < deepest {
+                list.add(format!("up_blocks.{stage}.upsamplers.0"), BlockKind::Upsample, width);
+            }
+        }
+        list.add(String::new(), BlockKind::Head, self.out_channels);
+        list.finish()
+    }
+}

@@ -1,0 +1,106 @@
+use serde::Deserialize;
+
+use super::{Config, divides};
+use crate::blocks::{Block, BlockKind, BlockList};
+
+const RESNET: BlockKind = BlockKind::Resnet { time_width: None };
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct VaeConfig {
+    pub block_out_channels: Vec<u32>,
+    pub layers_per_block: u32,
+    pub latent_channels: u32,
+    #[serde(default = "usual_groups")]
+    pub norm_num_groups: u32,
+    /// Older configs leave it out.
+    #[serde(default = "usual_scaling")]
+    pub scaling_factor: f64,
+}
+
+fn usual_groups() -> u32 {
+    32
+}
+
+fn usual_scaling() -> f64 {
+    0.18215
+}
+
+impl Config for VaeConfig {
+    const FIXED: &[(&str, &str)] = &[
+        ("_class_name", r#""AutoencoderKL""#),
+        ("act_fn", r#""silu""#),
+        ("in_channels", "3"),
+        ("latents_mean", "null"),
+        ("mid_block_add_attention", "true"),
+        ("out_channels", "3"),
+        ("shift_factor", "null"),
+        ("use_post_quant_conv", "true"),
+        ("use_quant_conv", "true"),
+    ];
+
+    fn is_sound(&self) -> bool {
+        // More than four levels would need sides that are multiples of 16.
+        (1..=4).contains(&self.block_out_channels.len())
+            && (1..=8).contains(&self.layers_per_block)
+            && (1..=64).contains(&self.latent_channels)
+            && self.scaling_factor > 0.0
+            && self.block_out_channels.iter().all(|&width| divides(self.norm_num_groups, width))
+    }
+}
+
+impl VaeConfig {
+    fn deepest(&self) -> usize {
+        self.block_out_channels.len() - 1
+    }
+
+    /// How many pixels along a side make one latent.
+    pub fn shrink(&self) -> u32 {
+        1 << self.deepest()
+    }
+
+    /// From pixels to each latent's mean and log-variance.
+    pub fn encoder(&self) -> Vec<Block> {
+        let mut list = BlockList::new(3, 0);
+        list.add("encoder.conv_in".into(), BlockKind::Conv { kernel: 3 }, self.block_out_channels[0]);
+        for (level, &width) in self.block_out_channels.iter().enumerate() {
+            for layer in 0..self.layers_per_block {
+                list.add(format!("encoder.down_blocks.{level}.resnets.{layer}"), RESNET, width);
+            }
+            if level < self.deepest() {
+                list.add(format!("encoder.down_blocks.{level}.downsamplers.0"), BlockKind::Downsample, width);
+            }
+        }
+        self.middle(&mut list, "encoder");
+        list.add("encoder".into(), BlockKind::Head, 2 * self.latent_channels);
+        list.add("quant_conv".into(), BlockKind::Conv { kernel: 1 }, 2 * self.latent_channels);
+        list.finish()
+    }
+
+    pub fn decoder(&self) -> Vec<Block> {
+        let mut list = BlockList::new(self.latent_channels, self.deepest() as u32);
+        list.add("post_quant_conv".into(), BlockKind::Conv { kernel: 1 }, self.latent_channels);
+        list.add(
+            "decoder.conv_in".into(),
+            BlockKind::Conv { kernel: 3 },
+            self.block_out_channels[self.deepest()],
+        );
+        self.middle(&mut list, "decoder");
+        for (stage, &width) in self.block_out_channels.iter().rev().enumerate() {
+            for layer in 0..=self.layers_per_block {
+                list.add(format!("decoder.up_blocks.{stage}.resnets.{layer}"), RESNET, width);
+            }
+            if stage < self.deepest() {
+                list.add(format!("decoder.up_blocks.{stage}.upsamplers.0"), BlockKind::Upsample, width);
+            }
+        }
+        list.add("decoder".into(), BlockKind::Head, 3);
+        list.finish()
+    }
+
+    fn middle(&self, list: &mut BlockList, half: &str) {
+        let width = self.block_out_channels[self.deepest()];
+        list.add(format!("{half}.mid_block.resnets.0"), RESNET, width);
+        list.add(format!("{half}.mid_block.attentions.0"), BlockKind::Attention, width);
+        list.add(format!("{half}.mid_block.resnets.1"), RESNET, width);
+    }
+}

@@ -1,0 +1,81 @@
+//! The tensors that each block holds, counted from the trainer's own forward passes.
+
+use super::{ATTENTION_CHUNK, Needs, Setup, Sized, largest};
+use crate::blocks::BlockKind;
+
+/// Bytes that one block needs.
+pub(super) struct Footprint {
+    /// From its forward pass until its backward pass.
+    pub saved: u64,
+    /// Of `saved`, the most that one checkpointed segment holds.
+    pub segment: u64,
+    /// What a checkpointed pass keeps of it.
+    pub output: u64,
+    /// For a moment, in either pass.
+    pub passing: u64,
+    /// At most, when there is no backward pass.
+    pub inference: u64,
+}
+
+impl Needs {
+    pub(super) fn footprint(&self, sized: &Sized, setup: &Setup) -> Footprint {
+        let block = &sized.block;
+        let channel = sized.pixels * u64::from(setup.micro_batch) * setup.compute_bytes;
+        let (input, output) = (channel * u64::from(block.inputs), channel * u64::from(block.outputs));
+        // A convolution copies its input, output and weight into the layout that its kernel likes.
+        let weight = largest(&sized.layers) * setup.compute_bytes;
+        let plain = |saved, output, passing: u64, inference: u64| Footprint {
+            saved,
+            segment: saved,
+            output,
+            passing: passing + weight,
+            inference: inference + weight,
+        };
+        match block.kind {
+            BlockKind::Conv { .. } => plain(input, output, input + output, 2 * (input + output)),
+            BlockKind::Downsample => plain(input, output / 4, 3 * input, 3 * input + output / 2),
+            BlockKind::Upsample => plain(4 * input, 4 * output, 12 * input, 13 * input),
+            BlockKind::Head => plain(3 * input, output, 2 * input, 3 * input),
+            BlockKind::Resnet { .. } => plain(
+                3 * (input + output),
+                output,
+                2 * input + 2 * output,
+                input + 2 * input.max(output) + output,
+            ),
+            BlockKind::Attention => plain(0, output, 0, 8 * input + self.scores(sized, 1, setup).1),
+            BlockKind::Transformer { heads, context } => {
+                let adapters = self.workload.adapters;
+                let (kept_scores, passing_scores) = self.scores(sized, heads, setup);
+                let prompt = self.tokens() * u64::from(setup.micro_batch) * setup.compute_bytes;
+                let narrow = channel * u64::from(adapters.rank);
+                let attending =
+                    11 * input + 6 * narrow + prompt * u64::from(2 * block.inputs + context) + kept_scores;
+                let feeding = 13 * input;
+                // An adapter keeps its layer's input, which a frozen layer can forget.
+                let [more_attending, more_feeding] = [input + narrow, 6 * input + 3 * narrow]
+                    .map(|bytes| if adapters.beyond_attention { bytes } else { 0 });
+                Footprint {
+                    saved: attending + more_attending + feeding + more_feeding,
+                    segment: (attending + more_attending).max(feeding + more_feeding),
+                    output: 2 * output,
+                    passing: (12 * input).max(5 * input + passing_scores),
+                    inference: (19 * input).max(8 * input + passing_scores),
+                }
+            }
+        }
+    }
+
+    /// Bytes of attention scores that are saved, and that exist for a moment. They are always fp32.
+    fn scores(&self, sized: &Sized, heads: u32, setup: &Setup) -> (u64, u64) {
+        let all = 4
+            * u64::from(setup.micro_batch)
+            * u64::from(heads)
+            * sized.pixels
+            * (sized.pixels + self.tokens());
+        match (setup.chunked_attention, setup.fused_attention) {
+            (true, _) => (0, 3 * all.min(4 * ATTENTION_CHUNK)),
+            (false, true) => (0, 0),
+            (false, false) => (all, 3 * all),
+        }
+    }
+}

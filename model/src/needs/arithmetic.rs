@@ -1,0 +1,53 @@
+use super::{Needs, Setup, Sized, weights};
+use crate::blocks::{BlockKind, Layer};
+
+/// The work of training, forwards and backwards.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Arithmetic {
+    pub flops_per_picture: f64,
+    /// However many pictures the pass holds.
+    pub operations_per_pass: f64,
+}
+
+impl Needs {
+    pub fn arithmetic(&self, setup: &Setup) -> Arithmetic {
+        let adapters = self.workload.adapters;
+        let text = if self.text_is_live() { &self.text_layers[2..] } else { &[] };
+        let products =
+            self.unet.iter().map(|block| self.products(block)).sum::<u64>() + self.tokens() * weights(text);
+        let attention: u64 = self.unet.iter().map(|block| self.attention_products(block)).sum();
+
+        // A frozen layer's backward pass costs what its forward pass did; attention's, two and a half times.
+        let again = f64::from(setup.recompute);
+        let unfused = if setup.chunked_attention || !setup.fused_attention { 2.0 } else { 1.0 };
+        let flops = 2.0 * (products as f64 * (2.0 + again) + attention as f64 * (3.5 + again) * unfused);
+
+        let layers = self.unet.iter().flat_map(|block| &block.layers).chain(text);
+        let operations = |layer: &Layer| if adapters.includes(layer) { 12.0 } else { 4.0 };
+        Arithmetic {
+            flops_per_picture: flops,
+            operations_per_pass: layers.map(operations).sum::<f64>() * (3.0 + again),
+        }
+    }
+
+    /// Multiplications in a block's layers.
+    fn products(&self, sized: &Sized) -> u64 {
+        let rows = |layer: &Layer| match sized.block.kind {
+            _ if layer.path.ends_with("time_emb_proj") => 1,
+            _ if layer.path.ends_with("attn2.to_k") || layer.path.ends_with("attn2.to_v") => self.tokens(),
+            BlockKind::Downsample => sized.pixels / 4,
+            BlockKind::Upsample => sized.pixels * 4,
+            _ => sized.pixels,
+        };
+        sized.layers.iter().map(|layer| rows(layer) * layer.weights()).sum()
+    }
+
+    fn attention_products(&self, sized: &Sized) -> u64 {
+        let is_transformer = matches!(sized.block.kind, BlockKind::Transformer { .. });
+        u64::from(is_transformer)
+            * 2
+            * sized.pixels
+            * (sized.pixels + self.tokens())
+            * u64::from(sized.block.outputs)
+    }
+}

@@ -1,0 +1,117 @@
+use super::activations::Footprint;
+use super::{Needs, OPTIMIZER_PIECE, Setup, Sized, largest, weights};
+use crate::blocks::Skip;
+
+/// Kernels' code and scratch space, the allocator's slack, and the trainer's own heap.
+const ALLOWANCE_BYTES: u64 = 200 << 20;
+
+impl Needs {
+    /// The most memory that the job's tensors and files take at once, in any of its phases.
+    pub fn peak_bytes(&self, setup: &Setup) -> u64 {
+        let phases = [self.encoding(setup), self.loading(setup), self.training(setup), self.drawing(setup)];
+        let peak = phases.into_iter().max().unwrap_or(0);
+        // A GPU's allocator keeps its blocks whole, and they do not pack perfectly.
+        peak + peak / if setup.is_host { 50 } else { 10 } + ALLOWANCE_BYTES
+    }
+
+    fn encoding(&self, setup: &Setup) -> u64 {
+        self.vae_half(&self.encoder, setup)
+    }
+
+    /// Either half runs in fp32 on one picture, with libtorch's own attention.
+    fn vae_half(&self, half: &[Sized], setup: &Setup) -> u64 {
+        let fused_attention = setup.fused_vae_attention;
+        let setup =
+            Setup { compute_bytes: 4, micro_batch: 1, chunked_attention: false, fused_attention, ..*setup };
+        let busiest = half.iter().map(|block| self.footprint(block, &setup).inference).max().unwrap_or(0);
+        busiest + 4 * half.iter().map(|block| weights(&block.layers)).sum::<u64>()
+    }
+
+    fn stored_bytes(&self, network: usize, setup: &Setup) -> u64 {
+        let saved = self.workload.weight_bytes[network];
+        if setup.narrow_weights { saved.min(setup.compute_bytes) } else { setup.compute_bytes }
+    }
+
+    fn text_encoder(&self, setup: &Setup) -> u64 {
+        weights(&self.text_layers) * self.stored_bytes(1, setup)
+    }
+
+    fn networks(&self, setup: &Setup) -> u64 {
+        let unet: u64 = self.unet.iter().map(|block| weights(&block.layers)).sum();
+        let states = self.workload.prompts as u64
+            * self.tokens()
+            * u64::from(self.workload.architecture.text.hidden_size);
+        let text = match self.text_is_live() {
+            true => self.text_encoder(setup),
+            false => u64::from(setup.is_host) * states * setup.compute_bytes,
+        };
+        unet * self.stored_bytes(0, setup) + text
+    }
+
+    /// The parameters, the sum of their gradients, the optimizer's state and, on the host, the total.
+    fn state(&self, setup: &Setup) -> u64 {
+        let optimizer =
+            if setup.host_optimizer && !setup.is_host { 0 } else { self.workload.optimizer_bytes };
+        self.parameters * (8 + optimizer + 4 * u64::from(setup.is_host))
+    }
+
+    fn loading(&self, setup: &Setup) -> u64 {
+        let converting = |largest: u64| 8 * largest;
+        let unet = self.unet.iter().map(|block| largest(&block.layers)).max().unwrap_or(0);
+        let text_alone = self.text_encoder(setup) + converting(largest(&self.text_layers));
+        self.state(setup) + text_alone.max(self.networks(setup) + converting(unet))
+    }
+
+    fn training(&self, setup: &Setup) -> u64 {
+        let updating = 5 * 4 * self.parameters.min(OPTIMIZER_PIECE);
+        // A checkpoint is put together in host memory.
+        let saving = u64::from(setup.is_host) * self.parameters * (8 + self.workload.optimizer_bytes);
+        self.state(setup) + self.networks(setup) + self.pass(setup).max(updating).max(saving)
+    }
+
+    /// The peak of one forward and backward pass comes in some block's backward pass, on top of
+    /// all that the blocks before it have kept.
+    fn pass(&self, setup: &Setup) -> u64 {
+        let mut kept = self.text_pass(setup);
+        let mut skip_gradients = 0;
+        let mut peak = 0;
+        for sized in &self.unet {
+            let Footprint { saved, segment, output, passing, .. } = self.footprint(sized, setup);
+            let own = if setup.recompute { segment + output + self.widened(sized, setup) } else { saved };
+            peak = peak.max(kept + own + passing + skip_gradients);
+            kept += if setup.recompute { output } else { saved };
+            skip_gradients += if sized.block.skip == Skip::Keep { output / 2 } else { 0 };
+        }
+        peak
+    }
+
+    fn widened(&self, sized: &Sized, setup: &Setup) -> u64 {
+        if self.stored_bytes(0, setup) < setup.compute_bytes { 4 * weights(&sized.layers) } else { 0 }
+    }
+
+    fn text_pass(&self, setup: &Setup) -> u64 {
+        let text = &self.workload.architecture.text;
+        let per_layer = if setup.recompute {
+            text.hidden_size
+        } else {
+            8 * text.hidden_size + 3 * text.intermediate_size
+        };
+        let layers = if self.workload.adapters.text_encoder { text.num_hidden_layers } else { 0 };
+        u64::from(layers * per_layer) * self.tokens() * u64::from(setup.micro_batch) * setup.compute_bytes
+    }
+
+    fn drawing(&self, setup: &Setup) -> u64 {
+        if !self.workload.draws_samples {
+            return 0;
+        }
+        let guided = Setup { micro_batch: 2, ..*setup };
+        let footprints = self.unet.iter().map(|sized| (sized, self.footprint(sized, &guided)));
+        let skips =
+            footprints.clone().filter(|(sized, _)| sized.block.skip == Skip::Keep).map(|(_, own)| own.output);
+        let busiest =
+            footprints.map(|(sized, own)| own.inference + self.widened(sized, setup)).max().unwrap_or(0);
+        let denoising = self.networks(setup) + skips.sum::<u64>() + busiest;
+        let beside = if setup.unload_to_decode { 0 } else { self.networks(setup) };
+        self.state(setup) + denoising.max(beside + self.vae_half(&self.decoder, setup))
+    }
+}
