@@ -1,0 +1,157 @@
+//! From the owner's options to devices that are known to work.
+
+use std::thread::available_parallelism;
+
+use coord_proto::v1::{Device, Vendor};
+use coord_runtime::{Hardware, Runtimes};
+
+use crate::discovery::{Discovery, Machine, host_memory, processor_name};
+use crate::launch::Launch;
+use crate::qualify::{DEADLINE, qualify, self_test};
+use crate::selection::{Candidate, select};
+use crate::{DeviceOptions, Loan, SelectionError, Trainer};
+
+/// Bounds on a GPU driver's own memory, whose measurement another program can disturb.
+const DRIVER_BYTES: (u64, u64) = (300 << 20, 1500 << 20);
+
+#[derive(Clone, Debug)]
+pub struct ReadyDevice {
+    pub description: Device,
+    pub(crate) launch: Launch,
+}
+
+/// One device's verdict.
+pub struct Checked {
+    pub id: String,
+    pub model: String,
+    pub outcome: Result<ReadyDevice, String>,
+}
+
+impl ReadyDevice {
+    /// The variables that it needs in order to work, or to work well.
+    pub fn tweaks(&self) -> impl Iterator<Item = String> {
+        self.launch.tweaks.iter().map(|(name, value)| format!("{name}={value}"))
+    }
+
+    /// What a job could have now. `found` is a fresh look at the cards.
+    pub(crate) fn usable_bytes(&self, found: &Discovery) -> u64 {
+        let Candidate { card, loan, sharers } = &self.launch.candidate;
+        let free = match card {
+            None if loan.memory.is_some() => host_memory().0,
+            None => host_memory().0 / sharers,
+            Some(card) => {
+                let now = found.cards.iter().find(|now| now.id() == card.id() && now.total_bytes > 0);
+                now.unwrap_or(card).free_bytes
+            }
+        };
+        free.min(loan.memory.unwrap_or(u64::MAX))
+    }
+}
+
+/// The machine's cards, with those that only a trainer can find.
+pub async fn survey(trainer: &Trainer) -> Discovery {
+    let machine = Machine::this();
+    let mut found = machine.discover();
+    if machine.is_wsl() {
+        found.absent.retain(|(vendor, _)| *vendor != Vendor::Amd);
+        match count_wsl_cards(&machine, trainer).await {
+            Ok(count) => found.cards.extend(machine.wsl_cards(count)),
+            Err(reason) => {
+                found.absent.push((Vendor::Amd, format!("no AMD card answers under WSL2: {reason}")))
+            }
+        }
+    }
+    found
+}
+
+async fn count_wsl_cards(machine: &Machine, trainer: &Trainer) -> Result<u32, String> {
+    let mut all = machine.wsl_cards(1).pop();
+    all.iter_mut().for_each(|card| card.isolation.retain(|(name, _)| *name != "HIP_VISIBLE_DEVICES"));
+    let launch = launch(trainer, Candidate { card: all, loan: Loan::default(), sharers: 1 })?;
+    Ok(self_test(&launch, DEADLINE).await?.cards)
+}
+
+fn launch(trainer: &Trainer, candidate: Candidate) -> Result<Launch, String> {
+    let hardware = candidate.card.as_ref().map_or(Hardware::Cpu, |card| card.hardware);
+    let runtime = Runtimes::from_environment().find(hardware).map_err(|error| error.to_string())?;
+    Ok(Launch { trainer: trainer.clone(), runtime, candidate, tweaks: Vec::new() })
+}
+
+/// Tests each device that the options ask for, one at a time so that their timings are their own.
+pub async fn check_devices(
+    trainer: &Trainer,
+    found: &Discovery,
+    options: &DeviceOptions,
+) -> Result<Vec<Checked>, SelectionError> {
+    let cores = available_parallelism().map_or(1, |cores| cores.get().min(u16::MAX.into()) as u16);
+    let mut verdicts: Vec<(Candidate, Checked)> = Vec::new();
+    for candidate in select(found, options, cores)? {
+        let model = candidate.card.as_ref().map_or_else(processor_name, |card| card.model.clone());
+        let outcome = match verdicts.iter().find(|(twin, _)| *twin == candidate) {
+            Some((_, twin)) => twin.outcome.clone(),
+            None => check(trainer, candidate.clone(), model.clone()).await,
+        };
+        let id = candidate.id();
+        verdicts.push((candidate, Checked { id, model, outcome }));
+    }
+    Ok(verdicts.into_iter().map(|(_, checked)| checked).collect())
+}
+
+async fn check(trainer: &Trainer, candidate: Candidate, model: String) -> Result<ReadyDevice, String> {
+    if let Some(obstacle) = candidate.card.as_ref().and_then(|card| card.obstacle.clone()) {
+        return Err(obstacle);
+    }
+    let mut launch = launch(trainer, candidate)?;
+    let test = qualify(&mut launch, DEADLINE).await?;
+    let mut capability = test.capability.unwrap_or_default();
+    capability.runtime = launch.runtime.name.clone();
+    if let Some(card) = &mut launch.candidate.card {
+        capability.runtime_bytes =
+            card.free_bytes.saturating_sub(test.free_bytes).clamp(DRIVER_BYTES.0, DRIVER_BYTES.1);
+        if card.total_bytes == 0 {
+            (card.total_bytes, card.free_bytes) =
+                (test.total_bytes, test.free_bytes + capability.runtime_bytes);
+        }
+    }
+    let Candidate { card, loan, .. } = &launch.candidate;
+    let description = Device {
+        id: launch.candidate.id(),
+        vendor: launch.candidate.vendor().into(),
+        model,
+        total_bytes: card.as_ref().map_or_else(|| host_memory().1, |card| card.total_bytes),
+        duty: loan.duty.unwrap_or(1.0),
+        capability: Some(capability),
+        ..Default::default()
+    };
+    let mut ready = ReadyDevice { description, launch };
+    ready.description.usable_bytes = ready.usable_bytes(&Discovery::default());
+    Ok(ready)
+}
+
+/// Every device that was named, or else every discrete GPU that works. Never the CPU unasked.
+pub async fn usable_devices(
+    trainer: &Trainer,
+    options: &DeviceOptions,
+) -> Result<Vec<ReadyDevice>, SelectionError> {
+    let only_cpus =
+        !options.requests.is_empty() && options.requests.iter().all(|one| one.vendor == Vendor::Cpu);
+    let found = if only_cpus { Discovery::default() } else { survey(trainer).await };
+    let (mut usable, mut reasons) = (Vec::new(), Vec::new());
+    for Checked { id, model, outcome } in check_devices(trainer, &found, options).await? {
+        match outcome {
+            Ok(device) => usable.push(device),
+            Err(reason) if options.requests.is_empty() => reasons.push(format!("{id} ({model}): {reason}")),
+            Err(reason) => return Err(SelectionError::Unusable { device: id, reason }),
+        }
+    }
+    if usable.is_empty() {
+        let integrated = found.cards.iter().filter(|card| card.integrated);
+        reasons.extend(
+            integrated.map(|card| format!("{0} is integrated; name it with `--device {0}`", card.id())),
+        );
+        reasons.extend(found.absent.into_iter().map(|(_, reason)| reason));
+        return Err(SelectionError::NoGpu(reasons));
+    }
+    reasons.iter().for_each(|reason| tracing::warn!("leaving out {reason}"));
+    Ok(usable)
+}

@@ -1,0 +1,113 @@
+//! Which GPUs a machine has, by their drivers' own accounts.
+
+mod amd;
+mod filter;
+mod nvidia;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use coord_proto::v1::Vendor;
+use coord_runtime::Hardware;
+
+/// Where the drivers are asked.
+pub struct Machine {
+    /// Holds `sys` and `dev`.
+    pub root: PathBuf,
+    pub nvml_library: PathBuf,
+    pub environment: HashMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Card {
+    pub vendor: Vendor,
+    /// As nvidia-smi counts, or in the order of AMD's topology. No filter changes it.
+    pub index: u32,
+    pub uuid: Option<String>,
+    pub model: String,
+    pub hardware: Hardware,
+    /// Such as `gfx1100`.
+    pub amd_target: Option<String>,
+    pub integrated: bool,
+    /// Zero where no driver says, and the trainer has to be asked.
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    /// The variables that make it a process's only card.
+    pub isolation: Vec<(&'static str, String)>,
+    /// Why it cannot be used, with the remedy.
+    pub obstacle: Option<String>,
+}
+
+impl Card {
+    pub fn id(&self) -> String {
+        format!("{}:{}", self.vendor.name(), self.index)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Discovery {
+    pub cards: Vec<Card>,
+    /// Why a vendor's cards could not be looked for.
+    pub absent: Vec<(Vendor, String)>,
+}
+
+pub use filter::FILTER_VARIABLES;
+
+impl Machine {
+    pub fn this() -> Self {
+        let variable = |name: &str| Some((name.to_owned(), std::env::var(name).ok()?));
+        Self {
+            root: "/".into(),
+            nvml_library: "libnvidia-ml.so.1".into(),
+            environment: FILTER_VARIABLES.into_iter().filter_map(variable).collect(),
+        }
+    }
+
+    pub fn discover(&self) -> Discovery {
+        let mut discovery = Discovery::default();
+        for (vendor, found) in [(Vendor::Nvidia, nvidia::cards(self)), (Vendor::Amd, amd::cards(self))] {
+            match found {
+                Ok(mut cards) => {
+                    filter::apply(vendor, &self.environment, &mut cards);
+                    discovery.cards.extend(cards);
+                }
+                Err(reason) => discovery.absent.push((vendor, reason)),
+            }
+        }
+        discovery
+    }
+
+    /// WSL2 reaches cards through Windows' driver, and has no AMD topology to read.
+    pub fn is_wsl(&self) -> bool {
+        self.root.join("dev/dxg").exists()
+    }
+
+    /// The AMD cards that a trainer has counted under WSL2.
+    pub fn wsl_cards(&self, count: u32) -> Vec<Card> {
+        let mut cards: Vec<_> = (0..count).map(amd::wsl_card).collect();
+        filter::apply(Vendor::Amd, &self.environment, &mut cards);
+        cards
+    }
+}
+
+/// Memory that the host could give without swapping, and all that it has, within any container's limit.
+pub fn host_memory() -> (u64, u64) {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    let (free, total) = (system.available_memory(), system.total_memory());
+    match system.cgroup_limits() {
+        // A group's page cache counts as used, but is given up on demand.
+        Some(limits) => {
+            (free.min(limits.total_memory.saturating_sub(limits.rss)), total.min(limits.total_memory))
+        }
+        None => (free, total),
+    }
+}
+
+pub fn processor_name() -> String {
+    let mut system = sysinfo::System::new();
+    system.refresh_cpu_list(sysinfo::CpuRefreshKind::nothing());
+    system.cpus().first().map_or("CPU", |cpu| cpu.brand().trim()).to_owned()
+}

@@ -1,0 +1,104 @@
+//! How a trainer process is started, so that it sees one runtime and one card.
+
+use std::collections::VecDeque;
+use std::env;
+use std::path::PathBuf;
+use std::process::{ExitStatus, Stdio};
+
+use coord_proto::printable;
+use coord_runtime::Runtime;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
+use tokio::process::{Child, Command};
+
+use crate::discovery::FILTER_VARIABLES;
+use crate::selection::Candidate;
+
+/// The `coord-trainer` program.
+#[derive(Clone, Debug)]
+pub struct Trainer(pub PathBuf);
+
+impl Trainer {
+    /// The one that `COORD_TRAINER` names, or else the one beside this program.
+    pub fn find() -> Self {
+        let beside = || env::current_exe().unwrap_or_default().with_file_name("coord-trainer");
+        Self(env::var_os("COORD_TRAINER").map_or_else(beside, PathBuf::from))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Launch {
+    pub trainer: Trainer,
+    pub runtime: Runtime,
+    pub candidate: Candidate,
+    /// What the self-test has shown this card to need.
+    pub tweaks: Vec<(&'static str, String)>,
+}
+
+impl Launch {
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(&self.trainer.0);
+        command.args(["--vendor", self.candidate.vendor().name()]);
+        if let Some(threads) = self.candidate.loan.threads {
+            command.arg(format!("--threads={threads}"));
+        }
+        let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        let others = env::split_paths(&inherited).filter(|path| !path.as_os_str().is_empty());
+        let libraries = [self.runtime.libraries()].into_iter().chain(others);
+        command.env("LD_LIBRARY_PATH", env::join_paths(libraries).unwrap_or_default());
+        for name in FILTER_VARIABLES.into_iter().chain(["COORD_TOKEN", "HF_TOKEN"]) {
+            command.env_remove(name);
+        }
+        command
+            .envs(self.candidate.card.iter().flat_map(|card| card.isolation.clone()))
+            .envs(self.tweaks.clone());
+        // OpenMP's idle threads otherwise spin for milliseconds, on cores that another trainer needs.
+        command.env("GOMP_SPINCOUNT", env::var_os("GOMP_SPINCOUNT").unwrap_or("10000".into()));
+        // Ctrl-C is the agent's to handle.
+        #[cfg(unix)]
+        command.process_group(0);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+        command
+    }
+
+    pub fn spawn(&self, command: &mut Command) -> Result<Child, String> {
+        command.spawn().map_err(|error| {
+            format!(
+                "{} does not start: {error}; `make build` puts it beside `coord`",
+                self.trainer.0.display()
+            )
+        })
+    }
+}
+
+/// Reads a trainer's standard error to its end, and returns the last lines.
+pub(crate) async fn last_words(stderr: impl AsyncRead + Unpin) -> String {
+    const LINES: usize = 4;
+    const LINE_BYTES: u64 = 600;
+    let mut stderr = BufReader::new(stderr);
+    let mut lines = VecDeque::new();
+    let mut line = Vec::new();
+    while let Ok(1..) = (&mut stderr).take(LINE_BYTES).read_until(b'\n', &mut line).await {
+        let text = printable(String::from_utf8_lossy(&line).trim());
+        tracing::debug!("trainer: {text}");
+        lines.extend(Some(text).filter(|text| !text.is_empty()));
+        if lines.len() > LINES {
+            lines.pop_front();
+        }
+        line.clear();
+    }
+    Vec::from(lines).join(" ")
+}
+
+/// Why a trainer ended, for someone who cannot see that machine.
+pub(crate) fn cause_of_death(status: ExitStatus, last_words: &str) -> String {
+    let status_text = status.to_string();
+    match (status.code(), last_words) {
+        (Some(_), "") => format!("the trainer ended with {status_text}"),
+        (Some(_), _) => last_words.to_owned(),
+        (None, _) if status_text.contains("SIGKILL") => {
+            "the trainer was killed (SIGKILL), by someone or by the kernel for lack of memory".into()
+        }
+        (None, "") => format!("the trainer crashed ({status_text}); `coord doctor` checks its device"),
+        (None, _) => format!("the trainer crashed ({status_text}): {last_words}"),
+    }
+}

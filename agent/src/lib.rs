@@ -1,0 +1,22 @@
+//! An agent finds a machine's devices, holds the connection to the coordinator and the blobs, and
+//! starts and watches one trainer on each device that has a job.
+
+mod control;
+mod devices;
+pub mod discovery;
+mod launch;
+mod probe;
+mod qualify;
+mod request;
+mod selection;
+mod worker;
+
+pub use control::{Agent, AttachError};
+pub use devices::{Checked, ReadyDevice, check_devices, survey, usable_devices};
+pub use launch::Trainer;
+pub use request::{DeviceOptions, DeviceRequest, Loan, parse_duty, parse_memory};
+pub use selection::SelectionError;
+
+pub fn host_name() -> String {
+    sysinfo::System::host_name().unwrap_or_else(|| "agent".into())
+}

@@ -1,0 +1,170 @@
+//! Runs a device's self-test in a child process, where a driver may crash or hang without harm.
+
+use std::time::Duration;
+
+use coord_proto::v1::{Capability, Precision, PrecisionCheck, Vendor};
+use coord_proto::worker::SelfTest;
+use prost::Message;
+
+use crate::launch::{Launch, cause_of_death, last_words};
+
+const GFX_OVERRIDE: &str = "HSA_OVERRIDE_GFX_VERSION";
+const ATTENTION_FLAG: &str = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL";
+
+/// ROCm compiles its kernels on first use, which takes minutes on a slow machine.
+pub(crate) const DEADLINE: Duration = Duration::from_secs(300);
+
+/// Tests the device as it is, then with whichever of ROCm's switches might mend what failed. A
+/// switch stays in `launch` only if it did.
+pub(crate) async fn qualify(launch: &mut Launch, deadline: Duration) -> Result<SelfTest, String> {
+    let target = launch.candidate.card.as_ref().and_then(|card| card.amd_target.clone());
+    let mut passed = match (self_test(launch, deadline).await, target.as_deref().and_then(near_target)) {
+        (Err(failure), Some(near)) => {
+            try_with(launch, (GFX_OVERRIDE, near), deadline, |_| true).await.ok_or(failure)?
+        }
+        (outcome, _) => outcome?,
+    };
+    if launch.candidate.vendor() == Vendor::Amd && !fuses_attention(&passed) {
+        let helps =
+            |test: &SelfTest| fuses_attention(test) && working(test).count() >= working(&passed).count();
+        passed = try_with(launch, (ATTENTION_FLAG, "1"), deadline, helps).await.unwrap_or(passed);
+    }
+    Ok(passed)
+}
+
+async fn try_with(
+    launch: &mut Launch,
+    (name, value): (&'static str, &str),
+    deadline: Duration,
+    helps: impl Fn(&SelfTest) -> bool,
+) -> Option<SelfTest> {
+    launch.tweaks.push((name, value.to_owned()));
+    let passed = self_test(launch, deadline).await.ok().filter(helps);
+    if passed.is_none() {
+        launch.tweaks.pop();
+    }
+    passed
+}
+
+/// The target of the same generation that every ROCm build has kernels for.
+fn near_target(target: &str) -> Option<&'static str> {
+    match target {
+        "gfx1030" | "gfx1100" => None,
+        _ if target.starts_with("gfx103") || target.starts_with("gfx101") => Some("10.3.0"),
+        _ if target.starts_with("gfx11") => Some("11.0.0"),
+        _ => None,
+    }
+}
+
+fn working(test: &SelfTest) -> impl Iterator<Item = &PrecisionCheck> {
+    test.capability.iter().flat_map(Capability::working)
+}
+
+fn fuses_attention(test: &SelfTest) -> bool {
+    working(test).any(|check| check.precision() != Precision::Fp32 && check.fused_attention)
+}
+
+pub(crate) async fn self_test(launch: &Launch, deadline: Duration) -> Result<SelfTest, String> {
+    let child = launch.spawn(launch.command().arg("self-test"))?;
+    let output = tokio::time::timeout(deadline, child.wait_with_output()).await.map_err(|_| {
+        format!("its self-test hung for {} s; reboot, or update the card's driver", deadline.as_secs())
+    })?;
+    let output = output.map_err(|error| format!("its self-test was lost: {error}"))?;
+    if !output.status.success() {
+        return Err(cause_of_death(output.status, &last_words(&output.stderr[..]).await));
+    }
+    let test = SelfTest::decode(&output.stdout[..]).unwrap_or_default();
+    // The VAE, the loss and the optimizer need fp32 whatever else works.
+    let mut checks = test.capability.iter().flat_map(|capability| &capability.precisions);
+    match checks.find(|check| check.precision() == Precision::Fp32).map(|check| check.failure.as_str()) {
+        Some("") => Ok(test),
+        Some(failure) => {
+            Err(format!("it fails in fp32: {failure}; update its driver, or undo any overclock"))
+        }
+        None => {
+            Err("the trainer's answer makes no sense; install coord and coord-trainer from one build".into())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::process::Command;
+
+    use coord_runtime::Runtime;
+
+    use super::*;
+    use crate::discovery::{Card, Machine};
+    use crate::selection::Candidate;
+    use crate::{Loan, Trainer};
+
+    /// Qualifies an AMD card whose trainer is `script`, which may call `fused`, `unfused` or `wrong`.
+    async fn outcome(target: &str, script: &str, deadline: Duration) -> Result<Vec<String>, String> {
+        let folder = tempfile::tempdir().unwrap();
+        let mut functions = String::new();
+        for (name, fused_attention, failure) in
+            [("fused", true, ""), ("unfused", false, ""), ("wrong", true, "off")]
+        {
+            let check = |precision: Precision| PrecisionCheck {
+                precision: precision.into(),
+                failure: failure.into(),
+                fused_attention,
+                flops: 1.0,
+            };
+            let precisions = [Precision::Fp32, Precision::Fp16].map(check).into();
+            let test = SelfTest {
+                capability: Some(Capability { precisions, ..Default::default() }),
+                ..Default::default()
+            };
+            let path = folder.path().join(name);
+            fs::write(&path, test.encode_to_vec()).unwrap();
+            functions += &format!("{name}() {{ exec cat {}; }}\n", path.display());
+        }
+        let (draft, trainer) = (folder.path().join("draft"), folder.path().join("trainer"));
+        fs::write(&draft, format!("#!/bin/sh\n{functions}{script}\n")).unwrap();
+        // Copied by another process: a file that this one has had open for writing may be "busy".
+        assert!(Command::new("install").args([&draft, &trainer]).status().unwrap().success());
+
+        let card = Card { amd_target: Some(target.into()), ..Machine::this().wsl_cards(1).remove(0) };
+        let mut launch = Launch {
+            trainer: Trainer(trainer),
+            runtime: Runtime { name: "test".into(), root: folder.path().into() },
+            candidate: Candidate { card: Some(card), loan: Loan::default(), sharers: 1 },
+            tweaks: Vec::new(),
+        };
+        qualify(&mut launch, deadline).await?;
+        Ok(launch.tweaks.iter().map(|(name, value)| format!("{name}={value}")).collect())
+    }
+
+    #[tokio::test]
+    async fn a_card_that_works_gets_no_switch() {
+        assert_eq!(outcome("gfx1031", "fused", DEADLINE).await, Ok(vec![]));
+    }
+
+    #[tokio::test]
+    async fn an_override_is_kept_when_it_mends_a_crash() {
+        let script = format!("[ -n \"${GFX_OVERRIDE}\" ] || kill -SEGV $$\nunfused");
+        assert_eq!(outcome("gfx1031", &script, DEADLINE).await, Ok(vec![format!("{GFX_OVERRIDE}=10.3.0")]));
+        let error = outcome("gfx1030", &script, DEADLINE).await.unwrap_err();
+        assert!(error.contains("SIGSEGV"), "{error}");
+    }
+
+    #[tokio::test]
+    async fn the_attention_flag_is_kept_only_if_results_stay_right() {
+        let script = |then| format!("[ -n \"${ATTENTION_FLAG}\" ] && {then}\nunfused");
+        assert_eq!(
+            outcome("gfx1101", &script("fused"), DEADLINE).await,
+            Ok(vec![format!("{ATTENTION_FLAG}=1")])
+        );
+        assert_eq!(outcome("gfx1101", &script("wrong"), DEADLINE).await, Ok(vec![]));
+    }
+
+    #[tokio::test]
+    async fn wrong_results_a_hang_and_a_complaint_are_each_named() {
+        let error = async |script, deadline| outcome("gfx1100", script, deadline).await.unwrap_err();
+        assert!(error("wrong", DEADLINE).await.starts_with("it fails in fp32: off"));
+        assert!(error("exec sleep 600", Duration::from_millis(50)).await.starts_with("its self-test hung"));
+        assert_eq!(error("echo no kernel image >&2; exit 1", DEADLINE).await, "no kernel image");
+    }
+}

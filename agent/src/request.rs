@@ -1,0 +1,114 @@
+//! What the owner of a machine says about its devices.
+
+use std::fmt;
+use std::str::FromStr;
+
+use bytesize::ByteSize;
+use coord_proto::v1::Vendor;
+
+/// How much of a device is lent. What is not said falls to the options for all devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Loan {
+    pub memory: Option<u64>,
+    pub duty: Option<f64>,
+    pub threads: Option<u16>,
+}
+
+impl Loan {
+    pub(crate) fn or(self, other: Self) -> Self {
+        Self {
+            memory: self.memory.or(other.memory),
+            duty: self.duty.or(other.duty),
+            threads: self.threads.or(other.threads),
+        }
+    }
+}
+
+/// One `--device`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeviceRequest {
+    pub vendor: Vendor,
+    /// A GPU's index or UUID.
+    pub which: String,
+    pub loan: Loan,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct DeviceOptions {
+    /// Empty for every discrete GPU that works.
+    pub requests: Vec<DeviceRequest>,
+    pub loan: Loan,
+}
+
+impl FromStr for DeviceRequest {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut parts = text.split(',').map(str::trim);
+        let device = parts.next().unwrap_or_default();
+        let (vendor, which) = device.split_once(':').unwrap_or((device, ""));
+        let vendor = Vendor::named(vendor).filter(|&vendor| (vendor == Vendor::Cpu) == which.is_empty());
+        let vendor =
+            vendor.ok_or("a device is cpu, nvidia:N or amd:N; `coord doctor` lists this machine's")?;
+        let mut loan = Loan::default();
+        for part in parts {
+            match part.split_once('=') {
+                Some(("memory", amount)) => loan.memory = Some(parse_memory(amount)?),
+                Some(("duty", share)) => loan.duty = Some(parse_duty(share)?),
+                Some(("threads", count)) => {
+                    loan.threads =
+                        Some(count.parse().ok().filter(|&count| count > 0).ok_or("threads is 1 or more")?);
+                }
+                _ => {
+                    return Err(format!("`{part}` is not understood; use memory=6GiB, duty=50% or threads=4"));
+                }
+            }
+        }
+        Ok(Self { vendor, which: which.to_owned(), loan })
+    }
+}
+
+impl fmt::Display for DeviceRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}{}", self.vendor.name(), if self.which.is_empty() { "" } else { ":" }, self.which)
+    }
+}
+
+pub fn parse_memory(text: &str) -> Result<u64, String> {
+    let bytes = text.parse::<ByteSize>().ok().map(|size| size.0).filter(|&bytes| bytes >= 1 << 20);
+    bytes.ok_or_else(|| "give an amount with its unit, such as 6GiB or 7500MiB".into())
+}
+
+pub fn parse_duty(text: &str) -> Result<f64, String> {
+    let percent = text.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+    let percent = percent.filter(|percent| (1.0..=100.0).contains(percent));
+    percent.map(|percent| percent / 100.0).ok_or_else(|| "give a share from 1% to 100%, such as 50%".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_may_carry_its_own_loan() {
+        let request: DeviceRequest = "nvidia:GPU-12ab,memory=6GiB,duty=50%".parse().unwrap();
+        assert_eq!(request.to_string(), "nvidia:GPU-12ab");
+        assert_eq!(request.loan, Loan { memory: Some(6 << 30), duty: Some(0.5), threads: None });
+    }
+
+    #[test]
+    fn what_could_be_misread_is_refused() {
+        for text in [
+            "cuda:0",
+            "nvidia",
+            "cpu:0",
+            "cpu,memory=6",
+            "cpu,duty=50",
+            "cpu,duty=0%",
+            "cpu,threads=0",
+            "cpu,x",
+        ] {
+            assert!(text.parse::<DeviceRequest>().is_err(), "{text}");
+        }
+    }
+}

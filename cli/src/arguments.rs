@@ -1,0 +1,222 @@
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::builder::PossibleValuesParser;
+use clap::{Args, Parser, Subcommand};
+use coord_agent::{DeviceOptions, DeviceRequest, Loan, parse_duty, parse_memory};
+
+/// Trains Stable Diffusion LoRAs on whatever GPUs you can reach.
+#[derive(Parser)]
+#[command(
+    name = "coord",
+    version,
+    after_help = "Exit status: 0 done, 1 the job or the connection failed, 2 bad input."
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Train on this machine, with no server; resumes an unchanged job
+    Run(Run),
+    /// Be the coordinator of a cluster
+    Serve(Serve),
+    /// Lend this machine's devices to a cluster
+    Agent(Agent),
+    /// Send a job to a cluster, follow it, and fetch its results; Ctrl-C detaches
+    Submit(Submit),
+    /// Show a job's pictures, and its memory, shares, time and cost, without running it
+    Plan(Plan),
+    /// List the jobs
+    Jobs(Listing),
+    /// List the connected agents and their devices
+    Agents(Listing),
+    /// Show one job
+    Status {
+        /// Its id, or its name
+        job: String,
+        #[command(flatten)]
+        listing: Listing,
+    },
+    /// Print a job's log
+    Logs {
+        /// Its id, or its name
+        job: String,
+        /// Go on until the job ends
+        #[arg(long, short)]
+        follow: bool,
+        #[command(flatten)]
+        listing: Listing,
+    },
+    /// Download what a job has made so far
+    Fetch {
+        /// Its id, or its name
+        job: String,
+        /// The results folder [default: out/NAME]
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+        #[command(flatten)]
+        access: Access,
+    },
+    /// Stop a job; what it has made can still be fetched
+    Cancel {
+        /// Its id, or its name
+        job: String,
+        #[command(flatten)]
+        access: Access,
+    },
+    /// Test this machine's devices, and say what to do about any that fail
+    Doctor(Doctor),
+    /// Install the libtorch that this machine's cards need
+    Setup(Setup),
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[arg(value_name = "JOB.toml")]
+    pub job: PathBuf,
+    /// The results folder [default: out/NAME]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Start from step 0, forgetting earlier runs in the results folder
+    #[arg(long)]
+    pub fresh: bool,
+    #[command(flatten)]
+    pub devices: Devices,
+}
+
+#[derive(Args)]
+pub struct Serve {
+    /// Where to listen
+    #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:7460", value_parser = socket_address)]
+    pub listen: SocketAddr,
+    /// The HOST:PORT that tokens carry [default: this machine's addresses]
+    #[arg(long, value_name = "ADDR", value_delimiter = ',', value_parser = host_and_port)]
+    pub advertise: Vec<String>,
+    /// Where jobs, blobs and tokens are kept [default: ~/.local/share/coord/coordinator]
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Agent {
+    /// What the cluster calls this machine [default: its host name]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// Where models and pictures are cached [default: ~/.local/share/coord/agent]
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+    /// What one of its devices costs for an hour, in any currency that the cluster shares
+    #[arg(long, value_name = "PER_DEVICE_HOUR", value_parser = price)]
+    pub price: Option<f64>,
+    #[command(flatten)]
+    pub devices: Devices,
+    #[command(flatten)]
+    pub access: Access,
+}
+
+#[derive(Args)]
+pub struct Submit {
+    #[arg(value_name = "JOB.toml")]
+    pub job: PathBuf,
+    /// The results folder [default: out/NAME]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Print the job's id and return
+    #[arg(long)]
+    pub detach: bool,
+    #[command(flatten)]
+    pub access: Access,
+}
+
+#[derive(Args)]
+#[command(after_help = "With a token and no --device it plans for the cluster; otherwise for this machine.")]
+pub struct Plan {
+    #[arg(value_name = "JOB.toml")]
+    pub job: PathBuf,
+    #[command(flatten)]
+    pub listing: Listing,
+    #[command(flatten)]
+    pub devices: Devices,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub devices: Devices,
+}
+
+#[derive(Args)]
+pub struct Setup {
+    /// Install this build instead of those that suit the cards found
+    #[arg(long, value_parser = PossibleValuesParser::new(coord_runtime::BUILDS.map(|build| build.name)))]
+    pub build: Vec<String>,
+    /// A mirror of PyTorch's wheels: a package index's URL
+    #[arg(long, value_name = "URL", env = "COORD_WHEEL_INDEX")]
+    pub index: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Listing {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub access: Access,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Coordinator")]
+pub struct Access {
+    /// A file that holds a token [default: the token in COORD_TOKEN]
+    #[arg(long, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+    /// HOST:PORT, instead of the address in the token
+    #[arg(long, value_name = "ADDR", value_parser = host_and_port)]
+    pub server: Option<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Devices")]
+pub struct Devices {
+    /// cpu, nvidia:N or amd:N, perhaps with its own ",memory=6GiB,duty=50%" [default: every discrete GPU that works]
+    #[arg(long = "device", value_name = "DEVICE")]
+    pub requests: Vec<DeviceRequest>,
+    /// Lend no more than this of each device's memory, such as 6GiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
+    memory: Option<u64>,
+    /// CPU threads for each trainer [default: the cores, split among the `cpu` devices]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// Work only this part of the time, such as 50%
+    #[arg(long, value_name = "PERCENT", value_parser = parse_duty)]
+    duty: Option<f64>,
+}
+
+impl From<Devices> for DeviceOptions {
+    fn from(Devices { requests, memory, threads, duty }: Devices) -> Self {
+        Self { requests, loan: Loan { memory, duty, threads } }
+    }
+}
+
+const ADDRESS_FORM: &str = "write it as HOST:PORT, such as 192.168.1.20:7460";
+
+fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
+    std::net::ToSocketAddrs::to_socket_addrs(text).ok().and_then(|mut found| found.next()).ok_or(ADDRESS_FORM)
+}
+
+fn host_and_port(text: &str) -> Result<String, &'static str> {
+    let address = text.trim_start_matches("https://").trim_end_matches('/');
+    let (host, port) = address.rsplit_once(':').ok_or(ADDRESS_FORM)?;
+    let is_sound = !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok();
+    is_sound.then(|| address.to_owned()).ok_or(ADDRESS_FORM)
+}
+
+fn price(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|price| (0.0..1e9).contains(price)).ok_or("give a plain number, such as 0.35")
+}

@@ -1,0 +1,111 @@
+//! `coord jobs`, `agents`, `status` and `logs`.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use coord_proto::v1::{
+    Agent, Device, Job, JobRequest, JobState, ListAgentsRequest, ListJobsRequest, LogsRequest,
+};
+
+use crate::arguments::Listing;
+use crate::failure::Outcome;
+use crate::json;
+use crate::progress::summary;
+use crate::terminal::{print, print_json, print_table, size};
+
+/// What its state alone does not say.
+fn details(job: &Job) -> String {
+    if job.state() == JobState::Running { summary(job) } else { job.reason.clone() }
+}
+
+pub async fn jobs(listing: Listing) -> Outcome {
+    let jobs = listing.access.connect().await?.jobs().list_jobs(ListJobsRequest {}).await?.into_inner().jobs;
+    if listing.json {
+        print_json(&jobs.iter().map(json::job).collect());
+        return Ok(());
+    }
+    let row = |job: &Job| {
+        [
+            job.id.clone(),
+            job.name.clone(),
+            job.state().name().into(),
+            format!("{}/{}", job.step, job.steps),
+            details(job),
+        ]
+    };
+    print_table(["ID", "NAME", "STATE", "STEP", ""], jobs.iter().map(row));
+    Ok(())
+}
+
+pub async fn agents(listing: Listing) -> Outcome {
+    let agents =
+        listing.access.connect().await?.fleet().list_agents(ListAgentsRequest {}).await?.into_inner().agents;
+    if listing.json {
+        print_json(&agents.iter().map(json::agent).collect());
+        return Ok(());
+    }
+    let row = |agent: &Agent, device: &Device| {
+        let working = device.capability.iter().flat_map(|capability| capability.working());
+        [
+            agent.name.clone(),
+            device.id.clone(),
+            device.model.clone(),
+            format!("{} of {}", size(device.usable_bytes), size(device.total_bytes)),
+            working.map(|check| check.precision().name()).collect::<Vec<_>>().join(" "),
+            if device.job.is_empty() { "idle".into() } else { device.job.clone() },
+        ]
+    };
+    let rows = agents.iter().flat_map(|agent| agent.devices.iter().map(|device| row(agent, device)));
+    print_table(["AGENT", "DEVICE", "MODEL", "USABLE MEMORY", "PRECISIONS", "JOB"], rows);
+    Ok(())
+}
+
+pub async fn status(job: String, listing: Listing) -> Outcome {
+    let job = listing.access.connect().await?.jobs().get_job(JobRequest { job }).await?.into_inner();
+    if listing.json {
+        print_json(&json::job_with_files(&job));
+        return Ok(());
+    }
+    print(format_args!("{} ({}): {}, step {}/{}", job.name, job.id, job.state().name(), job.step, job.steps));
+    let cost = if job.cost > 0.0 { format!("cost so far: {:.2}", job.cost) } else { String::new() };
+    [details(&job), cost].iter().filter(|line| !line.is_empty()).for_each(print);
+    if !job.workers.is_empty() {
+        print("");
+        let rows = job.workers.into_iter().map(|worker| {
+            let (share, samples) = (worker.share.to_string(), worker.samples.to_string());
+            [
+                worker.name,
+                worker.device,
+                share,
+                samples,
+                size(worker.predicted_bytes),
+                size(worker.peak_bytes),
+            ]
+        });
+        print_table(["AGENT", "DEVICE", "SHARE", "SAMPLES", "PREDICTED", "PEAK"], rows);
+    }
+    if !job.files.is_empty() {
+        print("");
+        print_table(
+            ["FILE", "SIZE"],
+            job.files.into_iter().map(|file| [file.path, size(file.blob.map_or(0, |blob| blob.size))]),
+        );
+    }
+    Ok(())
+}
+
+/// With `--json`, one object on each line.
+pub async fn logs(job: String, follow: bool, listing: Listing) -> Outcome {
+    let request = LogsRequest { job, follow, first_line: 0 };
+    let mut lines = listing.access.connect().await?.jobs().get_logs(request).await?.into_inner();
+    while let Some(line) = lines.message().await? {
+        if listing.json {
+            print(json::log_line(&line));
+        } else {
+            // The last moment that the format can spell.
+            let time = UNIX_EPOCH + Duration::from_millis(line.unix_millis.min(253_402_300_799_000));
+            let kind = if line.warning && !line.is_last { "warning: " } else { "" };
+            print(format_args!("{} {kind}{}", humantime::format_rfc3339_seconds(time), line.text));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,6 @@
+pub mod daemons;
+pub mod inspect;
+pub mod machine;
+pub mod plan;
+pub mod run;
+pub mod submit;

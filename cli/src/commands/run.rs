@@ -1,0 +1,78 @@
+//! `coord run`: a coordinator and an agent inside one command, talking over loopback as any others would.
+
+use std::fs::{self, File};
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use coord_agent::{Agent, Trainer, host_name, usable_devices};
+use coord_blobs::BlobFolder;
+use coord_coordinator::{Config, Coordinator, Role};
+use coord_proto::v1::{JobState, ListAgentsRequest};
+use coord_proto::{Token, connect};
+
+use super::submit::send;
+use crate::arguments::Run;
+use crate::bundle::{Bundle, Draft};
+use crate::failure::{Failure, Outcome};
+use crate::follow::follow_all;
+use crate::platform::{interrupted, try_to_link};
+use crate::results::Results;
+use crate::terminal::{start_logging, tell};
+
+pub async fn run(arguments: Run) -> Outcome {
+    // Whatever else the two have to say reaches the job's log.
+    start_logging("error,coord_agent::devices=warn");
+    let draft = Draft::read(&arguments.job)?;
+    let out = arguments.out.unwrap_or_else(|| draft.usual_out(&arguments.job));
+    let devices =
+        usable_devices(&Trainer::find(), &arguments.devices.into()).await.map_err(Failure::bad_input)?;
+    let bundles = draft.finish().await?;
+
+    Results::open(&out)?;
+    let data_dir = out.join(".coord/state");
+    let _lock = claim(&out.join(".coord"))?;
+    if arguments.fresh && data_dir.exists() {
+        fs::remove_dir_all(&data_dir).with_context(|| format!("cannot clear {}", data_dir.display()))?;
+    }
+    let blobs = BlobFolder::open(data_dir.join("blobs"))?;
+    bundles.iter().flat_map(|bundle| &bundle.files).for_each(|(blob, file)| try_to_link(&blobs, blob, file));
+
+    let listen = (Ipv4Addr::LOCALHOST, 0).into();
+    let config = Config { listen, advertise: Vec::new(), data_dir, blobs: blobs.clone(), embedded: true };
+    let mut coordinator = Coordinator::open(config).await?;
+    let agent =
+        Agent { name: host_name(), token: coordinator.temporary_token(Role::Agent), cache: blobs, devices };
+    let admin = coordinator.temporary_token(Role::Admin);
+    tokio::select! {
+        outcome = train(&admin, &bundles, &out) => outcome,
+        outcome = coordinator.serve() => Ok(outcome?),
+        error = agent.run() => Err(error.into()),
+        () = interrupted() => Err(anyhow!("interrupted; the same command goes on from the last checkpoint").into()),
+    }
+}
+
+fn claim(folder: &Path) -> Outcome<File> {
+    fs::create_dir_all(folder)?;
+    let lock = File::create(folder.join("lock"))?;
+    lock.try_lock()
+        .context("another `coord run` is using this results folder; choose another with --out")
+        .map_err(Failure::bad_input)?;
+    Ok(lock)
+}
+
+async fn train(admin: &Token, bundles: &[Bundle], out: &Path) -> Outcome {
+    let connection = connect(admin).await?;
+    while connection.fleet().list_agents(ListAgentsRequest {}).await?.get_ref().agents.is_empty() {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    let jobs = send(&connection, bundles).await?;
+    for done in jobs.iter().filter(|job| job.state() == JobState::Succeeded) {
+        tell(format_args!(
+            "{} has been trained already, and is unchanged; --fresh trains it again",
+            done.name
+        ));
+    }
+    follow_all(&connection, jobs, out).await
+}

@@ -1,0 +1,83 @@
+//! `coord submit`, `fetch` and `cancel`.
+
+use std::path::PathBuf;
+
+use anyhow::anyhow;
+use coord_proto::v1::{Job, JobRequest, JobState, ListAgentsRequest, SubmitRequest};
+use coord_proto::{Connection, printable};
+
+use crate::arguments::{Access, Submit};
+use crate::bundle::{Bundle, Draft, usual_out};
+use crate::failure::{Failure, Outcome};
+use crate::follow::follow_all;
+use crate::platform::interrupted;
+use crate::results::Results;
+use crate::terminal::{print, tell};
+
+pub async fn submit(arguments: Submit) -> Outcome {
+    let draft = Draft::read(&arguments.job)?;
+    let out = arguments.out.unwrap_or_else(|| draft.usual_out(&arguments.job));
+    let connection = arguments.access.connect().await?;
+    // A wrong token should be heard of before a model is downloaded.
+    connection.fleet().list_agents(ListAgentsRequest {}).await?;
+    let bundles = draft.finish().await?;
+    if !arguments.detach {
+        Results::open(&out)?;
+    }
+    let jobs = send(&connection, &bundles).await?;
+    if arguments.detach {
+        jobs.iter().for_each(|job| print(&job.id));
+        return Ok(());
+    }
+    jobs.iter().for_each(|job| {
+        tell(format_args!("submitted {} as job {}", printable(&job.name), printable(&job.id)))
+    });
+    tokio::select! {
+        outcome = follow_all(&connection, jobs, &out) => outcome,
+        () = interrupted() => {
+            tell("detached; training goes on. See `coord jobs`, and later `coord fetch JOB`");
+            Ok(())
+        }
+    }
+}
+
+pub async fn send(connection: &Connection, bundles: &[Bundle]) -> Outcome<Vec<Job>> {
+    let mut manifests = Vec::new();
+    for bundle in bundles {
+        manifests.push(bundle.upload(connection, |_| true).await?);
+    }
+    let mut jobs = Vec::new();
+    for manifest in manifests {
+        jobs.push(
+            connection.jobs().submit(SubmitRequest { manifest: Some(manifest.into()) }).await?.into_inner(),
+        );
+    }
+    Ok(jobs)
+}
+
+pub async fn fetch(job: String, out: Option<PathBuf>, access: Access) -> Outcome {
+    let connection = access.connect().await?;
+    let job = connection.jobs().get_job(JobRequest { job }).await?.into_inner();
+    let mut results = Results::open(&out.unwrap_or_else(|| usual_out(&job.name)))?;
+    results.fetch_files(&connection, &job).await?;
+    results.write_report(&connection, &job).await?;
+    let (files, folder, state) = (job.files.len(), results.folder.display(), job.state().name());
+    tell(format_args!(
+        "fetched report.json and {files} more into {folder} ({state}, step {}/{})",
+        job.step, job.steps
+    ));
+    Ok(())
+}
+
+pub async fn cancel(job: String, access: Access) -> Outcome {
+    let job = access.connect().await?.jobs().cancel(JobRequest { job }).await?.into_inner();
+    let name = printable(&job.name);
+    if job.state() != JobState::Cancelled {
+        return Err(Failure::bad_input(anyhow!(
+            "{name} cannot be cancelled: it has {} already",
+            job.state().name()
+        )));
+    }
+    tell(format_args!("cancelled {name} at step {}", job.step));
+    Ok(())
+}

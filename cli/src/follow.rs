@@ -1,0 +1,103 @@
+//! Shows a job until it ends, and fetches its files as they are made.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::anyhow;
+use coord_proto::v1::{Job, JobRequest, JobState, LogsRequest};
+use coord_proto::{Connection, explain, is_transient, printable};
+use tokio::sync::watch;
+use tonic::Status;
+
+use crate::failure::Outcome;
+use crate::progress::JobBar;
+use crate::results::Results;
+use crate::terminal::{tell, warning};
+
+/// Long enough for a coordinator to be restarted.
+const PATIENCE: Duration = Duration::from_secs(60);
+const RETRY: Duration = Duration::from_millis(500);
+
+/// Several jobs each get a folder of their own within `out`. Fails if any did not succeed.
+pub async fn follow_all(connection: &Connection, jobs: Vec<Job>, out: &Path) -> Outcome {
+    let several = jobs.len() > 1;
+    let mut failures = Vec::new();
+    for job in jobs {
+        let mut results = Results::open(&if several { out.join(&job.name) } else { out.to_owned() })?;
+        let job = follow(connection, job, &mut results).await?;
+        let name = printable(&job.name);
+        match job.state() {
+            JobState::Succeeded => {
+                tell(format_args!("{name} succeeded: {}/{name}.safetensors", results.folder.display()))
+            }
+            JobState::Cancelled => failures.push(format!("{name} was cancelled at step {}", job.step)),
+            _ => failures.push(format!("{name} failed at step {}: {}", job.step, printable(&job.reason))),
+        }
+    }
+    if failures.is_empty() { Ok(()) } else { Err(anyhow!(failures.join("\n")).into()) }
+}
+
+async fn follow(connection: &Connection, job: Job, results: &mut Results) -> Outcome<Job> {
+    let (latest, mut changes) = watch::channel(job);
+    let fetch = async {
+        loop {
+            let job = changes.borrow_and_update().clone();
+            results.fetch_files(connection, &job).await?;
+            if job.state().has_ended() {
+                results.write_report(connection, &job).await?;
+                return Outcome::Ok(job);
+            }
+            changes.changed().await?;
+        }
+    };
+    Ok(tokio::try_join!(show(connection, &latest), fetch)?.1)
+}
+
+async fn show(connection: &Connection, latest: &watch::Sender<Job>) -> Outcome {
+    let id = latest.borrow().id.clone();
+    let mut bar = JobBar::new(&latest.borrow());
+    let say = bar.printer();
+    // What an earlier `coord run` of the same job logged has been seen.
+    let mut first_line = latest.borrow().log_lines;
+    let mut lost_at = None;
+    loop {
+        let statuses = async {
+            let mut stream = connection.jobs().watch_job(JobRequest { job: id.clone() }).await?.into_inner();
+            while let Some(job) = stream.message().await? {
+                lost_at = None;
+                bar.show(&job);
+                latest.send_replace(job);
+            }
+            Ok::<_, Status>(())
+        };
+        let lines = async {
+            let mut stream = connection
+                .jobs()
+                .get_logs(LogsRequest { job: id.clone(), follow: true, first_line })
+                .await?
+                .into_inner();
+            while let Some(line) = stream.message().await? {
+                first_line += 1;
+                // The closing line is left to the caller, who says it with the exit status.
+                if !line.is_last {
+                    say(if line.warning { warning(&line.text) } else { printable(&line.text) });
+                }
+            }
+            Ok(())
+        };
+        let status = match tokio::try_join!(statuses, lines) {
+            Ok(_) if latest.borrow().state().has_ended() => return Ok(()),
+            Ok(_) => Status::unavailable("the coordinator has stopped"),
+            Err(status) if is_transient(&status) => status,
+            Err(status) => return Err(status.into()),
+        };
+        let since = lost_at.get_or_insert_with(|| {
+            say(warning(&format!("{}; trying again", explain(&status))));
+            Instant::now()
+        });
+        if since.elapsed() > PATIENCE {
+            return Err(anyhow!("{}. The job is not lost: see `coord status {id}`", explain(&status)).into());
+        }
+        tokio::time::sleep(RETRY).await;
+    }
+}

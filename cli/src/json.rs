@@ -1,0 +1,111 @@
+//! The shapes of `--json` and report.json. Keys may be added; none is ever renamed or removed.
+
+use coord_proto::v1::{Agent, Capability, Device, DevicePlan, Job, JobPlan, LogLine, PrecisionCheck, Worker};
+use serde_json::{Value, json};
+
+fn some(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
+pub fn job(job: &Job) -> Value {
+    json!({
+        "id": job.id,
+        "name": job.name,
+        "state": job.state().name(),
+        "step": job.step,
+        "steps": job.steps,
+        "reason": some(&job.reason),
+        "recent_loss": job.loss,
+        "seconds_per_step": Some(job.seconds_per_step).filter(|&seconds| seconds > 0.0),
+        "submitted_at": job.submitted_at,
+        "cost": job.cost,
+        "workers": job.workers.iter().map(worker).collect::<Value>(),
+    })
+}
+
+pub fn job_with_files(status: &Job) -> Value {
+    let mut value = job(status);
+    value["files"] = status.files.iter().map(|file| file.path.as_str()).collect();
+    value
+}
+
+pub fn report(status: &Job, loss: &[f32]) -> Value {
+    let mut value = job_with_files(status);
+    // By way of text, so that an fp32 number is not padded out to seventeen digits.
+    value["loss"] = loss.iter().map(|loss| loss.to_string().parse::<f64>().ok()).collect();
+    value
+}
+
+fn worker(worker: &Worker) -> Value {
+    json!({
+        "name": worker.name,
+        "device": worker.device,
+        "samples": worker.samples,
+        "share": worker.share,
+        "predicted_bytes": worker.predicted_bytes,
+        "peak_bytes": worker.peak_bytes,
+    })
+}
+
+pub fn agent(agent: &Agent) -> Value {
+    json!({"name": agent.name, "address": agent.address, "devices": agent.devices.iter().map(device).collect::<Value>()})
+}
+
+pub fn device(device: &Device) -> Value {
+    json!({
+        "device": device.id,
+        "model": device.model,
+        "total_bytes": device.total_bytes,
+        "usable_bytes": device.usable_bytes,
+        "duty": device.duty,
+        "price_per_hour": device.price_per_hour,
+        "job": some(&device.job),
+        "capability": device.capability.as_ref().map(capability),
+    })
+}
+
+fn capability(capability: &Capability) -> Value {
+    let precision = |check: &PrecisionCheck| {
+        json!({
+            "precision": check.precision().name(),
+            "failure": some(&check.failure),
+            "flops": check.flops,
+            "fused_attention": check.fused_attention,
+        })
+    };
+    json!({
+        "runtime": capability.runtime,
+        "runtime_bytes": capability.runtime_bytes,
+        "collective": some(&capability.collective),
+        "precisions": capability.precisions.iter().map(precision).collect::<Value>(),
+    })
+}
+
+pub fn log_line(line: &LogLine) -> Value {
+    json!({"time": line.unix_millis as f64 / 1e3, "text": line.text, "warning": line.warning})
+}
+
+pub fn plan(plan: &JobPlan) -> Value {
+    let device = |device: &DevicePlan| {
+        json!({
+            "name": device.agent,
+            "device": device.device,
+            "left_out": some(&device.left_out),
+            "share": device.share,
+            "precision": some(&device.precision),
+            "micro_batch": device.micro_batch,
+            "savers": device.savers,
+            "predicted_bytes": device.predicted_bytes,
+            "usable_bytes": device.usable_bytes,
+        })
+    };
+    let if_it_runs = |figure: f64| plan.obstacle.is_empty().then_some(figure);
+    json!({
+        "obstacle": some(&plan.obstacle),
+        "seconds_per_step": if_it_runs(plan.seconds_per_step),
+        "sync_seconds": if_it_runs(plan.sync_seconds),
+        "total_seconds": if_it_runs(plan.total_seconds),
+        "cost": if_it_runs(plan.cost),
+        "devices": plan.devices.iter().map(device).collect::<Value>(),
+    })
+}

@@ -1,0 +1,49 @@
+//! `coord`: the command line. It links no libtorch, so it runs on any laptop.
+
+mod arguments;
+mod bundle;
+mod client;
+mod commands;
+mod failure;
+mod follow;
+mod json;
+mod platform;
+mod progress;
+mod results;
+mod terminal;
+
+use std::process::ExitCode;
+
+use arguments::{Arguments, Command};
+use clap::Parser;
+use commands::{daemons, inspect, machine, plan, run, submit};
+use failure::Outcome;
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(dispatch(arguments.command));
+        // Drops every task, which kills any trainer, without waiting for a download in progress.
+        runtime.shutdown_timeout(std::time::Duration::from_secs(1));
+        outcome
+    });
+    outcome.map_or_else(|failure| failure.report(), |()| ExitCode::SUCCESS)
+}
+
+async fn dispatch(command: Command) -> Outcome {
+    match command {
+        Command::Run(arguments) => run::run(arguments).await,
+        Command::Serve(arguments) => daemons::serve(arguments).await,
+        Command::Agent(arguments) => daemons::agent(arguments).await,
+        Command::Submit(arguments) => submit::submit(arguments).await,
+        Command::Plan(arguments) => plan::plan(arguments).await,
+        Command::Jobs(listing) => inspect::jobs(listing).await,
+        Command::Agents(listing) => inspect::agents(listing).await,
+        Command::Status { job, listing } => inspect::status(job, listing).await,
+        Command::Logs { job, follow, listing } => inspect::logs(job, follow, listing).await,
+        Command::Fetch { job, out, access } => submit::fetch(job, out, access).await,
+        Command::Cancel { job, access } => submit::cancel(job, access).await,
+        Command::Doctor(arguments) => machine::doctor(arguments).await,
+        Command::Setup(arguments) => machine::setup(arguments).await,
+    }
+}

@@ -1,0 +1,88 @@
+//! Progress bars. Where standard error is no terminal they are hidden, and lines take their place.
+
+use std::time::{Duration, Instant};
+
+use coord_blobs::{Blob, Tally};
+use coord_proto::printable;
+use coord_proto::v1::{Job, JobState};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::terminal::{span, speed, tell};
+
+const LINE_EVERY: Duration = Duration::from_secs(10);
+const BYTES: &str = "{msg} {wide_bar:.cyan} {bytes}/{total_bytes} {bytes_per_sec}";
+const STEPS: &str = "{prefix:.bold} {bar:30.green} {pos}/{len} {wide_msg}";
+
+fn bar(template: &str, length: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::new(length).with_style(style.progress_chars("━╸─")).with_finish(ProgressFinish::AndClear)
+}
+
+/// For downloads that come one after another.
+pub fn downloads() -> impl FnMut(&str, u64, Option<u64>) {
+    let mut current: Option<(String, ProgressBar)> = None;
+    move |name, done, total| {
+        current.take_if(|(shown, _)| shown != name);
+        let (_, bar) = current.get_or_insert_with(|| {
+            let message = format!("downloading {}", printable(name));
+            let bar = bar(BYTES, total.unwrap_or(0)).with_message(message.clone());
+            if bar.is_hidden() {
+                tell(message);
+            }
+            (name.to_owned(), bar)
+        });
+        bar.set_position(done);
+    }
+}
+
+pub fn transfers(title: &'static str, blobs: Vec<Blob>) -> impl Fn(&Blob, u64) + Sync {
+    let tally = Tally::new(blobs);
+    let bar = bar(BYTES, tally.total_bytes).with_message(title);
+    move |blob, bytes| bar.set_position(tally.advance(blob, bytes))
+}
+
+/// What a job is doing, in a few words.
+pub fn summary(job: &Job) -> String {
+    match job
+        .loss
+        .filter(|_| job.state() == JobState::Running && job.reason.is_empty() && job.seconds_per_step > 0.0)
+    {
+        Some(loss) => {
+            let left = span(f64::from(job.steps.saturating_sub(job.step)) * job.seconds_per_step);
+            format!("loss {loss:.4}, {}, {left} left", speed(job.seconds_per_step))
+        }
+        None if job.reason.is_empty() => job.state().name().into(),
+        None => printable(&job.reason),
+    }
+}
+
+pub struct JobBar {
+    bar: ProgressBar,
+    last_line: Option<(Instant, JobState, String)>,
+}
+
+impl JobBar {
+    pub fn new(job: &Job) -> Self {
+        Self { bar: bar(STEPS, job.steps.into()).with_prefix(printable(&job.name)), last_line: None }
+    }
+
+    /// For printing above the bar.
+    pub fn printer(&self) -> impl Fn(String) + use<> {
+        let bar = self.bar.clone();
+        move |line| bar.suspend(|| tell(line))
+    }
+
+    pub fn show(&mut self, job: &Job) {
+        let summary = summary(job);
+        let is_news = self.last_line.as_ref().is_none_or(|(at, state, said)| {
+            *said != summary
+                && (*state != job.state() || *state == JobState::Queued || at.elapsed() > LINE_EVERY)
+        });
+        if self.bar.is_hidden() && is_news && !job.state().has_ended() {
+            tell(format_args!("{}: step {}/{}, {summary}", printable(&job.name), job.step, job.steps));
+            self.last_line = Some((Instant::now(), job.state(), summary.clone()));
+        }
+        self.bar.set_position(job.step.into());
+        self.bar.set_message(summary);
+    }
+}

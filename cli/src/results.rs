@@ -1,0 +1,59 @@
+use std::collections::HashSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow};
+use coord_blobs::{Blob, Remote, write_atomically};
+use coord_proto::Connection;
+use coord_proto::v1::{Job, JobRequest};
+
+use crate::failure::{Failure, Outcome};
+use crate::json;
+
+/// The user's folder for one job. A file in it is always whole.
+pub struct Results {
+    pub folder: PathBuf,
+    fetched: HashSet<(String, Blob)>,
+}
+
+impl Results {
+    /// Fails now, not after hours of training, if the folder cannot be written to.
+    pub fn open(folder: &Path) -> Outcome<Self> {
+        fs::create_dir_all(folder)
+            .and_then(|()| tempfile::tempfile_in(folder))
+            .with_context(|| {
+                format!("cannot write results to {}; choose another folder with --out", folder.display())
+            })
+            .map_err(Failure::bad_input)?;
+        Ok(Self { folder: folder.to_owned(), fetched: HashSet::new() })
+    }
+
+    /// Downloads the job's files that are not here yet.
+    pub async fn fetch_files(&mut self, connection: &Connection, job: &Job) -> Outcome {
+        for file in &job.files {
+            let blob = Blob::from_wire(file.blob.as_ref())?;
+            if !coord_job::is_result_path(&file.path) {
+                return Err(
+                    anyhow!("the coordinator offers a file with a forbidden name: {:?}", file.path).into()
+                );
+            }
+            let path = self.folder.join(&file.path);
+            if self.fetched.insert((file.path.clone(), blob))
+                && !Blob::of_file(&path).is_ok_and(|here| here == blob)
+            {
+                let parent = path.parent().unwrap_or(&self.folder);
+                fs::create_dir_all(parent).with_context(|| format!("cannot make {}", parent.display()))?;
+                Remote(connection.clone()).download(&blob, &path, &|_, _| ()).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn write_report(&self, connection: &Connection, job: &Job) -> Outcome {
+        let mut loss =
+            connection.jobs().get_loss(JobRequest { job: job.id.clone() }).await?.into_inner().loss;
+        loss.truncate(job.step as usize);
+        let report = format!("{:#}\n", json::report(job, &loss));
+        Ok(write_atomically(&self.folder.join("report.json"), report.as_bytes())?)
+    }
+}

@@ -1,0 +1,75 @@
+//! Answers go to standard output, and everything else to standard error.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use console::{Alignment, measure_text_width, pad_str, style};
+use coord_proto::printable;
+use tracing_subscriber::EnvFilter;
+
+// A reader that has gone, as with `| head`, is no error.
+
+pub fn print(text: impl Display) {
+    let _ = writeln!(io::stdout(), "{}", harmless(text));
+}
+
+pub fn tell(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+pub fn warning(text: &str) -> String {
+    format!("{} {}", style("warning:").for_stderr().yellow().bold(), printable(text))
+}
+
+/// Names and reasons come from other machines, and must not steer the terminal.
+fn harmless(text: impl Display) -> String {
+    text.to_string().lines().map(printable).collect::<Vec<_>>().join("\n")
+}
+
+pub fn print_json(value: &serde_json::Value) {
+    let _ = writeln!(io::stdout(), "{value:#}");
+}
+
+pub fn print_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+    let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
+    let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| measure_text_width(&row[column])).max().unwrap_or(0)
+    });
+    for row in &rows {
+        let cells: Vec<_> =
+            row.iter().zip(widths).map(|(cell, width)| pad_str(cell, width, Alignment::Left, None)).collect();
+        print(cells.join("  ").trim_end());
+    }
+}
+
+pub fn size(bytes: u64) -> String {
+    if bytes == 0 { "-".into() } else { bytesize::ByteSize(bytes).to_string() }
+}
+
+/// Its two largest units, such as `1h 20m`.
+pub fn span(seconds: f64) -> String {
+    let whole = Duration::from_secs(seconds.ceil().min(1e10) as u64);
+    humantime::format_duration(whole).to_string().split(' ').take(2).collect::<Vec<_>>().join(" ")
+}
+
+pub fn speed(seconds_per_step: f64) -> String {
+    if seconds_per_step >= 1.0 {
+        format!("{seconds_per_step:.1} s/step")
+    } else {
+        format!("{:.1} steps/s", seconds_per_step.recip())
+    }
+}
+
+/// `COORD_LOG` overrides the filter.
+pub fn start_logging(filter: &str) {
+    let filter = EnvFilter::try_from_env("COORD_LOG").unwrap_or_else(|_| EnvFilter::new(filter));
+    let is_terminal = io::stderr().is_terminal();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_ansi(is_terminal)
+        .with_writer(io::stderr)
+        .init();
+}

@@ -1,0 +1,28 @@
+//! The coordinator: a scheduler that is a pure function, and around it gRPC and the store.
+
+mod access;
+mod cluster;
+mod dispatch;
+mod fleet;
+mod jobs;
+mod rpc;
+mod run;
+pub mod scheduler;
+mod server;
+mod store;
+mod supervise;
+
+pub use access::Role;
+pub use server::{Config, Coordinator};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+/// A panic elsewhere is no reason to stop serving.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn unix_time() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}

@@ -1,0 +1,142 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use coord_blobs::Blob;
+use coord_proto::printable;
+use coord_proto::v1::jobs_server::Jobs;
+use coord_proto::v1::{
+    self, JobPlan, JobRequest, JobState, ListJobsRequest, ListJobsResponse, LogLine, LogsRequest,
+    LossHistory, SubmitRequest,
+};
+use futures::{StreamExt, TryStreamExt, stream};
+use tonic::{Request, Response, Status};
+
+use super::{Answer, Service, Stream};
+use crate::cluster::Uploaded;
+use crate::jobs::Job;
+use crate::{scheduler, supervise};
+
+/// A fast job changes a hundred times a second; nobody reads that fast.
+const WATCH_PAUSE: Duration = Duration::from_millis(50);
+
+fn internal(error: anyhow::Error) -> Status {
+    Status::internal(format!("{error:#}"))
+}
+
+fn invalid(error: anyhow::Error) -> Status {
+    Status::invalid_argument(format!("{error:#}"))
+}
+
+impl Service {
+    fn job(&self, wanted: &str) -> Result<Arc<Job>, Status> {
+        let unknown =
+            || Status::not_found(format!("there is no job `{}`; `coord jobs` lists them", printable(wanted)));
+        self.0.jobs.find(wanted).ok_or_else(unknown)
+    }
+
+    /// Inside `coord run`, the same job again means the one that is there, unless it was cancelled.
+    fn earlier_attempt(&self, manifest: Blob) -> Option<Arc<Job>> {
+        let is_same = |job: &Arc<Job>| job.record.borrow().job.manifest == Some(manifest.into());
+        let earlier = self.0.jobs.all().into_iter().rfind(is_same).filter(|_| self.0.embedded)?;
+        let has_its_files =
+            earlier.status().files.iter().all(|file| {
+                Blob::from_wire(file.blob.as_ref()).is_ok_and(|blob| self.0.blobs.contains(&blob))
+            });
+        (earlier.state() != JobState::Cancelled && has_its_files).then_some(earlier)
+    }
+}
+
+#[tonic::async_trait]
+impl Jobs for Service {
+    type WatchJobStream = Stream<v1::Job>;
+    type GetLogsStream = Stream<LogLine>;
+
+    async fn submit(&self, request: Request<SubmitRequest>) -> Answer<v1::Job> {
+        let blob = Blob::from_wire(request.get_ref().manifest.as_ref())?;
+        let (manifest, _) = self.0.read_job(blob, Uploaded::Everything).await.map_err(invalid)?;
+        let service = self.clone();
+        // A task of its own, so that a client that hangs up cannot leave a job stored but untended.
+        let accept = tokio::spawn(async move {
+            let job = match service.earlier_attempt(blob) {
+                Some(job) => job,
+                None => service.0.jobs.create(&manifest, blob).await?,
+            };
+            let log_lines = job.status().log_lines;
+            if job.state() != JobState::Succeeded {
+                supervise::adopt(&service.0, job.clone());
+            }
+            Ok(v1::Job { log_lines, ..job.status() })
+        });
+        accept.await.unwrap_or_else(|error| Err(error.into())).map(Response::new).map_err(internal)
+    }
+
+    async fn plan(&self, request: Request<SubmitRequest>) -> Answer<JobPlan> {
+        let blob = Blob::from_wire(request.get_ref().manifest.as_ref())?;
+        let (_, demand) = self.0.read_job(blob, Uploaded::Configs).await.map_err(invalid)?;
+        let offers = self.0.fleet.offers();
+        let plan = tokio::task::spawn_blocking(move || scheduler::preview(&demand, &offers)).await;
+        plan.map(Response::new).map_err(|error| internal(error.into()))
+    }
+
+    async fn list_jobs(&self, _: Request<ListJobsRequest>) -> Answer<ListJobsResponse> {
+        let jobs = self.0.jobs.all().into_iter().map(|job| v1::Job { files: Vec::new(), ..job.status() });
+        Ok(Response::new(ListJobsResponse { jobs: jobs.collect() }))
+    }
+
+    async fn get_job(&self, request: Request<JobRequest>) -> Answer<v1::Job> {
+        Ok(Response::new(self.job(&request.get_ref().job)?.status()))
+    }
+
+    async fn watch_job(&self, request: Request<JobRequest>) -> Answer<Self::WatchJobStream> {
+        let record = self.job(&request.get_ref().job)?.record.subscribe();
+        let statuses = stream::unfold(Some((record, true)), |state| async move {
+            let (mut record, is_first) = state?;
+            if !is_first {
+                tokio::time::sleep(WATCH_PAUSE).await;
+                record.changed().await.ok()?;
+            }
+            let status = record.borrow_and_update().job.clone();
+            let next = (!status.state().has_ended()).then_some((record, false));
+            Some((Ok(status), next))
+        });
+        Ok(Response::new(statuses.boxed()))
+    }
+
+    async fn get_loss(&self, request: Request<JobRequest>) -> Answer<LossHistory> {
+        let loss = self.job(&request.get_ref().job)?.loss_history().await.map_err(internal)?;
+        Ok(Response::new(LossHistory { loss }))
+    }
+
+    async fn get_logs(&self, request: Request<LogsRequest>) -> Answer<Self::GetLogsStream> {
+        let LogsRequest { job, follow, first_line } = request.into_inner();
+        let batches =
+            stream::try_unfold((self.job(&job)?, Some(first_line)), move |(job, sent)| async move {
+                let Some(sent) = sent else { return Ok(None) };
+                let (lines, is_last) = new_lines(&job, sent, follow).await.map_err(internal)?;
+                let sent = (!is_last).then_some(sent + lines.len() as u64);
+                Ok::<_, Status>(Some((stream::iter(lines).map(Ok), (job, sent))))
+            });
+        Ok(Response::new(batches.try_flatten().boxed()))
+    }
+
+    async fn cancel(&self, request: Request<JobRequest>) -> Answer<v1::Job> {
+        let job = self.job(&request.get_ref().job)?;
+        job.cancel.cancel();
+        let _ = job.record.subscribe().wait_for(|record| record.job.state().has_ended()).await;
+        Ok(Response::new(job.status()))
+    }
+}
+
+/// The lines from `first` on, waiting for some if following, and whether no more will come.
+async fn new_lines(job: &Job, first: u64, follow: bool) -> anyhow::Result<(Vec<LogLine>, bool)> {
+    let mut record = job.record.subscribe();
+    loop {
+        // Looked at before reading: a job's last line is stored before its end is announced.
+        let is_last = !follow || job.state().has_ended();
+        let lines = job.log_from(first).await?;
+        if is_last || !lines.is_empty() {
+            return Ok((lines, is_last));
+        }
+        record.wait_for(|record| record.job.log_lines > first || record.job.state().has_ended()).await?;
+    }
+}

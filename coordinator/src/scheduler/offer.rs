@@ -1,0 +1,41 @@
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use coord_blobs::Digest;
+use coord_proto::v1::Device;
+use coord_proto::worker::Link;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceKey {
+    pub agent: String,
+    /// Its position in the agent's list.
+    pub index: usize,
+}
+
+/// One device, and all that is known about it.
+#[derive(Clone, Debug)]
+pub struct Offer {
+    pub key: DeviceKey,
+    /// Equal for devices in one machine.
+    pub host: String,
+    pub device: Device,
+    pub link: Link,
+    /// The blobs that its agent need not fetch.
+    pub cached: Arc<HashSet<Digest>>,
+    /// How much slower than predicted it has been, by kind of work.
+    pub slowdowns: Arc<HashMap<Digest, f64>>,
+}
+
+impl Offer {
+    pub fn name(&self) -> String {
+        format!("{}/{}", self.key.agent, self.device.id)
+    }
+
+    pub fn runtime_bytes(&self) -> u64 {
+        self.device.capability.as_ref().map_or(0, |capability| capability.runtime_bytes)
+    }
+
+    pub(super) fn bytes_per_second(&self) -> f64 {
+        self.link.bytes_per_second.max(1e3)
+    }
+}

@@ -1,0 +1,50 @@
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+use anyhow::{Context, Result};
+use coord_blobs::{Blob, BlobFolder};
+use coord_job::{Manifest, Picture};
+use coord_model::Model;
+
+/// A failure that any device would meet, as opposed to a failure of this one.
+#[derive(Debug)]
+pub struct JobError(pub String);
+
+impl fmt::Display for JobError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for JobError {}
+
+/// A job whose manifest and model are in the agent's cache.
+pub struct Job {
+    pub id: String,
+    pub manifest: Manifest,
+    pub model: Model,
+    pub blobs: BlobFolder,
+    tokens: HashMap<String, Vec<u32>>,
+}
+
+impl Job {
+    pub fn open(id: String, manifest: &Blob, blobs: BlobFolder) -> Result<Self> {
+        let manifest = Manifest::from_json(&blobs.read(manifest)?)?;
+        let model = Model::open(&manifest.model.files_in(&blobs))?;
+        let tokenize = |prompt: &str| Ok((prompt.to_owned(), model.tokenizer.encode(prompt)?.ids));
+        let tokens = manifest.prompts().into_iter().map(tokenize).collect::<Result<_>>()?;
+        Ok(Self { id, manifest, model, blobs, tokens })
+    }
+
+    pub fn picture(&self, position: usize) -> Result<&Picture> {
+        self.manifest.picture(position).context("the job has no such picture")
+    }
+
+    pub fn tokens(&self, prompt: &str) -> Result<&[u32]> {
+        self.tokens.get(prompt).map(Vec::as_slice).context("the job has no such prompt")
+    }
+
+    pub fn all_tokens(&self) -> HashSet<Vec<u32>> {
+        self.tokens.values().cloned().collect()
+    }
+}

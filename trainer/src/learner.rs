@@ -1,0 +1,214 @@
+//! One device's work on a job: summing the gradients of slots, within its memory and precision.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use anyhow::{Context, Result, bail};
+use coord_blobs::Blob;
+use coord_job::{Example, Slots, settings};
+use coord_proto::worker::Savers;
+use coord_step::{Slot, Step};
+use tch::{Device, Kind, Tensor};
+
+use crate::diffusion::{Lesson, Schedule};
+use crate::job::{Job, JobError};
+use crate::latents::Latent;
+use crate::loss_scale::LossScale;
+use crate::networks::Networks;
+use crate::nn::{AttentionKernel, Placement};
+use crate::state::State;
+use crate::torch::{Backend, attempt, is_out_of_memory};
+
+#[derive(Debug)]
+pub enum Pass {
+    /// The first `slots` of those asked for are now in the sum.
+    Done { slots: usize, loss: f64 },
+    /// The sum was spoilt and is zero again. The next try will go differently, as this says.
+    Spoilt(String),
+}
+
+pub struct Learner {
+    pub state: State,
+    pub schedule: Schedule,
+    job: Rc<Job>,
+    backend: Backend,
+    compute: Kind,
+    savers: Savers,
+    fallbacks: VecDeque<Savers>,
+    networks: Option<Networks>,
+    slots: Slots,
+    latents: Vec<Blob>,
+    loss_scale: LossScale,
+    /// The loss scale that the sum is in at the moment.
+    sum_scale: f64,
+}
+
+impl Learner {
+    pub fn new(
+        job: Rc<Job>,
+        backend: Backend,
+        compute: Kind,
+        ladder: Vec<Savers>,
+        latents: Vec<Blob>,
+    ) -> Result<Self> {
+        let mut fallbacks = VecDeque::from(ladder);
+        let savers = fallbacks.pop_front().context("no way of running the job was planned")?;
+        let architecture = &job.model.architecture;
+        Ok(Self {
+            state: State::new(
+                &job.manifest,
+                architecture,
+                backend.device,
+                optimizer_device(backend, savers),
+            )?,
+            schedule: Schedule::new(&architecture.noise),
+            slots: Slots::new(&job.manifest),
+            job,
+            backend,
+            compute,
+            savers,
+            fallbacks,
+            networks: None,
+            latents,
+            loss_scale: LossScale::new(),
+            sum_scale: 1.0,
+        })
+    }
+
+    pub fn savers(&self) -> Savers {
+        self.savers
+    }
+
+    /// Loads the networks unless they are loaded.
+    pub fn networks(&mut self) -> Result<(&Networks, &Schedule)> {
+        let placement = Placement {
+            device: self.backend.device,
+            compute: self.compute,
+            rounding: self.job.manifest.settings.train.frozen_weights,
+            narrow_weights: self.savers.narrow_weights,
+            attention: if self.savers.chunked_attention {
+                AttentionKernel::Chunked
+            } else {
+                AttentionKernel::Fused
+            },
+        };
+        let networks = match self.networks.take() {
+            Some(networks) => networks,
+            None => Networks::load(&self.job.model, placement, &self.state.adapters, &self.job.all_tokens())?,
+        };
+        Ok((self.networks.insert(networks), &self.schedule))
+    }
+
+    pub fn unload(&mut self) -> Result<()> {
+        self.networks = None;
+        self.backend.release_cache()
+    }
+
+    /// Adds as many of `slots` to the sum as one micro-batch holds.
+    pub fn compute(&mut self, step: Step, slots: &[Slot]) -> Result<Pass> {
+        let mut examples = Vec::new();
+        let mut taken = 0;
+        for slot in slots {
+            let own = self.slots.examples(step.0, slot.0);
+            if taken > 0 && examples.len() + own.len() > self.savers.micro_batch as usize {
+                break;
+            }
+            examples.extend(own);
+            taken += 1;
+        }
+        let remedy = match attempt(|| self.learn(&examples)) {
+            Ok(loss) if loss.is_finite() => return Ok(Pass::Done { slots: taken, loss }),
+            Ok(_) => self.after_overflow(step, &examples)?,
+            Err(error) => self.after_failure(error)?,
+        };
+        self.clear();
+        Ok(Pass::Spoilt(remedy))
+    }
+
+    /// The examples' loss, or something that is not finite if any gradient is not.
+    fn learn(&mut self, examples: &[Example]) -> Result<f64> {
+        let scale = if self.compute == Kind::Half { self.loss_scale.get() } else { 1.0 };
+        self.scale_sum(scale);
+        let mut lessons = examples.iter().map(|example| self.lesson(example)).collect::<Result<Vec<_>>>()?;
+        lessons.sort_by_key(|lesson| lesson.noisy.size());
+
+        let Savers { micro_batch, recompute, .. } = self.savers;
+        let (networks, _) = self.networks()?;
+        let buckets = lessons.chunk_by(|a, b| a.noisy.size() == b.noisy.size());
+        let passes = buckets.flat_map(|bucket| bucket.chunks(micro_batch.max(1) as usize));
+        let losses = passes.map(|pass| networks.learn(pass, recompute, scale)).collect::<Result<Vec<_>>>()?;
+        // Zero times a sum is zero unless the sum is not finite: one read from the device tells both.
+        let check = self.state.adapters.sum.sum(Kind::Float) * 0.0;
+        Ok(losses.iter().fold(check, |total, loss| total + loss).double_value(&[]))
+    }
+
+    fn lesson(&self, example: &Example) -> Result<Lesson> {
+        let latent = self.latents.get(example.picture).context("a picture has not been encoded")?;
+        let latent = Latent::from_bytes(&self.job.blobs.read(latent)?)?;
+        let prompt = self.job.tokens(&self.job.picture(example.picture)?.caption)?;
+        Ok(self.schedule.lesson(example, &latent, prompt.to_vec()))
+    }
+
+    fn after_overflow(&mut self, step: Step, examples: &[Example]) -> Result<String> {
+        if self.compute == Kind::Half && self.loss_scale.overflowed() {
+            return Ok(format!(
+                "fp16 overflowed in step {step}; redoing it at loss scale {}",
+                self.loss_scale.get()
+            ));
+        }
+        let may_widen = self.job.manifest.settings.train.precision == settings::Precision::Auto;
+        if self.compute == Kind::Half && may_widen {
+            self.compute = Kind::Float;
+            self.unload()?;
+            return Ok(format!("fp16 keeps overflowing in step {step}; going on in fp32"));
+        }
+        let name = |example: &Example| Ok(self.job.picture(example.picture)?.name.as_str());
+        let names = examples.iter().map(name).collect::<Result<Vec<_>>>()?.join(", ");
+        let or_widen = if self.compute == Kind::Half { ", or set precision = \"auto\"" } else { "" };
+        bail!(JobError(format!(
+            "the loss or its gradient is not finite in step {step}, on {names}; lower `learning_rate`{or_widen}"
+        )))
+    }
+
+    /// Moves one rung down the ladder if the failure was for want of memory.
+    pub fn after_failure(&mut self, error: anyhow::Error) -> Result<String> {
+        if !is_out_of_memory(&error) {
+            return Err(error);
+        }
+        let Some(savers) = self.fallbacks.pop_front() else {
+            return Err(error.context("memory ran out with every saver on; free some, or lower `resolution`"));
+        };
+        self.savers = savers;
+        self.unload()?;
+        self.state.move_optimizer(optimizer_device(self.backend, savers));
+        Ok(format!("memory ran out; going on with {}", savers.describe()))
+    }
+
+    fn scale_sum(&mut self, scale: f64) {
+        if scale != self.sum_scale {
+            self.state.adapters.sum *= scale / self.sum_scale;
+            self.sum_scale = scale;
+        }
+    }
+
+    /// The sum of the true gradients so far. More slots may still be added.
+    pub fn sum(&mut self) -> Tensor {
+        self.scale_sum(1.0);
+        self.state.adapters.sum.shallow_clone()
+    }
+
+    pub fn clear(&mut self) {
+        let _ = self.state.adapters.sum.zero_();
+    }
+
+    pub fn apply(&mut self, total: Tensor) -> Result<()> {
+        self.state.apply(&self.job.manifest, total)?;
+        self.loss_scale.step_ended();
+        self.clear();
+        Ok(())
+    }
+}
+
+fn optimizer_device(backend: Backend, savers: Savers) -> Device {
+    if savers.host_optimizer { Device::Cpu } else { backend.device }
+}

@@ -1,0 +1,28 @@
+//! The networks, the optimizer and the step loop. Internal: only `coord-trainer` and its tests use it.
+
+pub mod diffusion;
+pub mod job;
+mod kohya;
+pub mod latents;
+pub mod learner;
+pub mod lora;
+mod loss_scale;
+pub mod networks;
+pub mod nn;
+pub mod optimizer;
+pub mod self_test;
+pub mod session;
+pub mod state;
+pub mod tensor_file;
+pub mod torch;
+
+use coord_proto::v1::Precision;
+use tch::Kind;
+
+pub fn kind_of(precision: Precision) -> Kind {
+    match precision {
+        Precision::Bf16 => Kind::BFloat16,
+        Precision::Fp16 => Kind::Half,
+        Precision::Fp32 | Precision::Unspecified => Kind::Float,
+    }
+}

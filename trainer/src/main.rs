@@ -1,0 +1,68 @@
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use coord_blobs::BlobFolder;
+use coord_proto::v1::Vendor;
+use coord_trainer::torch::{Backend, attempt, process, silence_panics};
+use coord_trainer::{self_test, session};
+use prost::Message;
+
+/// Trains on one device for a coord agent, which starts it. Its interface is internal.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    /// cpu, nvidia or amd: the first device of that vendor that this process can see.
+    #[arg(long, value_parser = vendor)]
+    vendor: Vendor,
+    #[arg(long)]
+    threads: Option<u16>,
+    #[command(subcommand)]
+    mode: Mode,
+}
+
+#[derive(Subcommand)]
+enum Mode {
+    /// Check the device, and write what it can do to standard output.
+    SelfTest,
+    /// Work on the job that arrives on standard input.
+    Serve {
+        #[arg(long)]
+        blobs: PathBuf,
+        #[arg(long, default_value_t = 1.0)]
+        duty: f64,
+        /// In bytes, for a CPU.
+        #[arg(long, default_value_t = 0)]
+        memory: u64,
+    },
+}
+
+fn vendor(name: &str) -> Result<Vendor, &'static str> {
+    Vendor::named(name).ok_or("use cpu, nvidia or amd")
+}
+
+fn main() {
+    let arguments = Arguments::parse();
+    silence_panics();
+    if let Err(error) = attempt(|| run(arguments)) {
+        eprintln!("{error:#}");
+        process::exit_now(1)
+    }
+    process::exit_now(0)
+}
+
+fn run(arguments: Arguments) -> Result<()> {
+    let mut output = process::claim_stdout()?;
+    let backend = Backend::open(arguments.vendor)?;
+    if let Some(threads) = arguments.threads {
+        tch::set_num_threads(threads.into());
+    }
+    match arguments.mode {
+        Mode::SelfTest => Ok(output.write_all(&self_test::run(backend)?.encode_to_vec())?),
+        Mode::Serve { blobs, duty, memory } => {
+            backend.limit_memory(memory);
+            session::serve(backend, BlobFolder::open(blobs)?, duty, output)
+        }
+    }
+}

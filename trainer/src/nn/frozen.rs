@@ -1,0 +1,67 @@
+use coord_job::settings::FrozenWeights;
+use tch::{Kind, Tensor};
+
+use super::Placement;
+
+/// A weight that does not train.
+pub(super) struct Frozen {
+    stored: Tensor,
+    /// For 8-bit weights: what one unit of each output's row is worth.
+    units: Option<Tensor>,
+    compute: Kind,
+}
+
+impl Frozen {
+    /// Rounds on the host, so that every vendor gets the same values.
+    pub fn new(saved: Tensor, placement: Placement) -> Self {
+        let (stored, units) = match placement.rounding {
+            FrozenWeights::Saved => (saved, None),
+            FrozenWeights::Fp16 => (saved.to_kind(Kind::Half), None),
+            FrozenWeights::Bf16 => (saved.to_kind(Kind::BFloat16), None),
+            FrozenWeights::Int8 => {
+                let mut values = saved.to_kind(Kind::Float);
+                let within_row: Vec<_> = (1..values.dim() as i64).collect();
+                let units = values.abs().amax(&within_row[..], true).clamp_min(1e-30) / 127.0;
+                values /= &units;
+                (values.round_().to_kind(Kind::Int8), Some(units.to_device(placement.device)))
+            }
+        };
+        let is_narrower = stored.kind().elt_size_in_bytes() < placement.compute.elt_size_in_bytes();
+        let narrow = Self { stored: stored.to_device(placement.device), units, compute: placement.compute };
+        if placement.narrow_weights && is_narrower {
+            narrow
+        } else {
+            Self { stored: narrow.get(), units: None, ..narrow }
+        }
+    }
+
+    /// A 1x1 convolution's weight as a linear layer's.
+    pub fn into_matrix(self) -> Self {
+        Self {
+            stored: self.stored.flatten(1, -1),
+            units: self.units.map(|units| units.flatten(1, -1)),
+            ..self
+        }
+    }
+
+    pub fn size(&self) -> Vec<i64> {
+        self.stored.size()
+    }
+
+    pub fn get(&self) -> Tensor {
+        self.widen(self.stored.shallow_clone(), self.units.as_ref())
+    }
+
+    pub fn rows(&self, indices: &Tensor) -> Tensor {
+        let units = self.units.as_ref().map(|units| units.index_select(0, indices));
+        self.widen(self.stored.index_select(0, indices), units.as_ref())
+    }
+
+    fn widen(&self, stored: Tensor, units: Option<&Tensor>) -> Tensor {
+        match units {
+            Some(units) => stored.to_kind(Kind::Float).g_mul_(units).to_kind(self.compute),
+            None if stored.kind() == self.compute => stored,
+            None => stored.to_kind(self.compute),
+        }
+    }
+}

@@ -1,0 +1,50 @@
+use anyhow::Result;
+use tch::Tensor;
+
+use super::layers::{Conv, GroupNorm, Grouping, Linear};
+use super::loader::Loader;
+
+pub(super) struct Resnet {
+    norm1: GroupNorm,
+    conv1: Conv,
+    time_emb_proj: Option<Linear>,
+    norm2: GroupNorm,
+    conv2: Conv,
+    conv_shortcut: Option<Conv>,
+}
+
+impl Resnet {
+    pub fn load(at: Loader, grouping: Grouping) -> Result<Self> {
+        Ok(Self {
+            norm1: GroupNorm::load(at.at("norm1"), grouping)?,
+            conv1: Conv::load(at.at("conv1"))?,
+            time_emb_proj: at
+                .has("time_emb_proj.weight")
+                .then(|| Linear::load(at.at("time_emb_proj")))
+                .transpose()?,
+            norm2: GroupNorm::load(at.at("norm2"), grouping)?,
+            conv2: Conv::load(at.at("conv2"))?,
+            conv_shortcut: at
+                .has("conv_shortcut.weight")
+                .then(|| Conv::load(at.at("conv_shortcut")))
+                .transpose()?,
+        })
+    }
+
+    /// `time` is the timestep's embedding, already through SiLU.
+    pub fn forward(&self, x: &Tensor, time: Option<&Tensor>) -> Tensor {
+        // Each value replaces the last, which in the VAE frees hundreds of megabytes at a time.
+        let mut hidden = self.norm1.activate(x);
+        hidden = self.conv1.forward(&hidden);
+        if let Some((projection, time)) = self.time_emb_proj.as_ref().zip(time) {
+            hidden += projection.forward(time).view([time.size()[0], -1, 1, 1]);
+        }
+        hidden = self.norm2.activate(&hidden);
+        hidden = self.conv2.forward(&hidden);
+        match &self.conv_shortcut {
+            Some(shortcut) => hidden += shortcut.forward(x),
+            None => hidden += x,
+        }
+        hidden
+    }
+}

@@ -1,0 +1,104 @@
+//! Runs a list of blocks: the UNet, or either half of the VAE.
+
+use anyhow::Result;
+use coord_model::blocks::{Block, BlockKind, Skip};
+use tch::Tensor;
+
+use super::attention::PixelAttention;
+use super::layers::{Conv, GroupNorm, Grouping};
+use super::loader::Loader;
+use super::resnet::Resnet;
+use super::tape::Tape;
+use super::transformer::Transformer;
+
+/// Which sides are padded before a picture is halved.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Padding {
+    AllRound,
+    RightAndBelow,
+}
+
+/// What the UNet is told besides the picture.
+pub(super) struct Conditioning<'t> {
+    pub time: &'t Tensor,
+    pub context: &'t Tensor,
+}
+
+enum Stage {
+    Conv(Conv),
+    PaddedConv(Conv),
+    Upsample(Conv),
+    Head(GroupNorm, Conv),
+    Resnet(Box<Resnet>),
+    Attention(Box<PixelAttention>),
+    Transformer(Box<Transformer>),
+}
+
+pub(super) struct Stages(Vec<(Stage, Skip)>);
+
+impl Stages {
+    pub fn load(root: &Loader, blocks: &[Block], grouping: Grouping, padding: Padding) -> Result<Self> {
+        let load = |block: &Block| {
+            let at = root.at(&block.path);
+            let stage = match block.kind {
+                BlockKind::Conv { .. } => Stage::Conv(Conv::load(at)?),
+                BlockKind::Downsample if padding == Padding::AllRound => {
+                    Stage::Conv(Conv::load(at.at("conv"))?.halving(1))
+                }
+                BlockKind::Downsample => Stage::PaddedConv(Conv::load(at.at("conv"))?.halving(0)),
+                BlockKind::Upsample => Stage::Upsample(Conv::load(at.at("conv"))?),
+                BlockKind::Head => Stage::Head(
+                    GroupNorm::load(at.at("conv_norm_out"), grouping)?,
+                    Conv::load(at.at("conv_out"))?,
+                ),
+                BlockKind::Resnet { .. } => Stage::Resnet(Resnet::load(at, grouping)?.into()),
+                BlockKind::Attention => Stage::Attention(PixelAttention::load(at, grouping)?.into()),
+                BlockKind::Transformer { heads, .. } => {
+                    Stage::Transformer(Transformer::load(at, grouping, heads)?.into())
+                }
+            };
+            Ok((stage, block.skip))
+        };
+        blocks.iter().map(load).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn forward<'a>(&'a self, tape: &mut Tape<'a>, mut x: Tensor, given: Option<Conditioning>) -> Tensor {
+        let mut kept: Vec<Tensor> = Vec::new();
+        for (stage, skip) in &self.0 {
+            let joined = if *skip == Skip::Take { kept.pop() } else { None };
+            x = match (stage, &given, joined) {
+                (Stage::Conv(conv), ..) => tape.segment(false, [&x], |[x]| conv.forward(x)),
+                (Stage::PaddedConv(conv), ..) => conv.forward(&x.constant_pad_nd([0, 1, 0, 1])),
+                (Stage::Upsample(conv), ..) => {
+                    // An odd side was rounded up on the way down, so doubling would overshoot.
+                    let doubled = || x.size()[2..].iter().map(|side| 2 * side).collect();
+                    let size: Vec<_> = kept.last().map_or_else(doubled, |skip| skip.size()[2..].into());
+                    tape.segment(false, [&x], move |[x]| {
+                        conv.forward(&x.upsample_nearest2d(&size[..], None, None))
+                    })
+                }
+                (Stage::Head(norm, conv), ..) => {
+                    tape.segment(false, [&x], |[x]| conv.forward(&norm.activate(x)))
+                }
+                (Stage::Attention(attention), ..) => attention.forward(&x),
+                (Stage::Resnet(resnet), None, _) => resnet.forward(&x, None),
+                (Stage::Resnet(resnet), Some(given), None) => {
+                    tape.segment(false, [&x, given.time], |[x, time]| resnet.forward(x, Some(time)))
+                }
+                (Stage::Resnet(resnet), Some(given), Some(joined)) => {
+                    tape.segment(false, [&x, &joined, given.time], |[x, joined, time]| {
+                        resnet.forward(&Tensor::cat(&[x, joined], 1), Some(time))
+                    })
+                }
+                (Stage::Transformer(transformer), Some(given), _) => {
+                    transformer.forward(tape, &x, given.context)
+                }
+                (Stage::Transformer(_), None, _) => unreachable!("only the UNet has transformers"),
+            };
+            if *skip == Skip::Keep {
+                kept.push(x.shallow_clone());
+            }
+        }
+        x
+    }
+}

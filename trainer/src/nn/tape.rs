@@ -1,0 +1,47 @@
+use tch::{Kind, Tensor};
+
+/// Activation checkpointing. A forward pass is a chain of segments; with `recompute` only their
+/// outputs are kept, and the backward pass runs each segment again, last first.
+///
+/// Every input of a segment that needs a gradient must be the output of another segment.
+pub struct Tape<'a> {
+    recompute: bool,
+    segments: Vec<(Tensor, Box<dyn FnOnce() -> Tensor + 'a>)>,
+}
+
+impl<'a> Tape<'a> {
+    pub fn new(recompute: bool) -> Self {
+        Self { recompute, segments: Vec::new() }
+    }
+
+    /// `trains` says whether `work` uses a parameter.
+    pub(crate) fn segment<const N: usize>(
+        &mut self,
+        trains: bool,
+        inputs: [&Tensor; N],
+        work: impl Fn([&Tensor; N]) -> Tensor + 'a,
+    ) -> Tensor {
+        if !self.recompute || !trains && !inputs.iter().any(|input| input.requires_grad()) {
+            return work(inputs);
+        }
+        let output = {
+            let _no_grad = tch::no_grad_guard();
+            work(inputs).detach()
+        };
+        let output = output.set_requires_grad(true);
+        let inputs = inputs.map(Tensor::shallow_clone);
+        self.segments.push((output.shallow_clone(), Box::new(move || work(inputs.each_ref()))));
+        output
+    }
+
+    pub fn backward(mut self, loss: Tensor) {
+        loss.backward();
+        drop(loss);
+        while let Some((output, again)) = self.segments.pop() {
+            let gradient = output.grad();
+            drop(output);
+            // The derivative of this sum with respect to the output is exactly `gradient`.
+            (again() * gradient).sum(Kind::Float).backward();
+        }
+    }
+}

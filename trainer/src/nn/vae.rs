@@ -1,0 +1,65 @@
+use anyhow::Result;
+use coord_model::blocks::Block;
+use coord_model::config::VaeConfig;
+use tch::{Device, Tensor};
+
+use super::layers::Grouping;
+use super::loader::{Loader, Placement};
+use super::stage::{Padding, Stages};
+use super::tape::Tape;
+use super::tiles::in_tiles;
+
+struct Half {
+    placement: Placement,
+    stages: Stages,
+    scaling: f64,
+    shrink: i64,
+}
+
+impl Half {
+    fn load(at: Loader, config: &VaeConfig, blocks: &[Block]) -> Result<Self> {
+        let grouping = Grouping { groups: config.norm_num_groups, eps: 1e-6 };
+        let stages = Stages::load(&at, blocks, grouping, Padding::RightAndBelow)?;
+        Ok(Self {
+            placement: at.placement,
+            stages,
+            scaling: config.scaling_factor,
+            shrink: config.shrink().into(),
+        })
+    }
+
+    /// `scales` are the input's and the output's cells along a side of one latent.
+    fn forward(&self, input: &Tensor, scales: [i64; 2], tiled: bool) -> Tensor {
+        let whole = |input: &Tensor| {
+            self.stages.forward(&mut Tape::new(false), self.placement.put(input), None).to_device(Device::Cpu)
+        };
+        if tiled { in_tiles(input, scales, whole) } else { whole(input) }
+    }
+}
+
+pub struct Encoder(Half);
+
+impl Encoder {
+    pub fn load(at: Loader, config: &VaeConfig) -> Result<Self> {
+        Half::load(at, config, &config.encoder()).map(Self)
+    }
+
+    /// The mean and standard deviation of the latents of pixels in [-1, 1], scaled for the UNet.
+    pub fn encode(&self, pixels: &Tensor, tiled: bool) -> [Tensor; 2] {
+        let moments = self.0.forward(pixels, [self.0.shrink, 1], tiled).chunk(2, 1);
+        let deviation = (moments[1].clamp(-30.0, 20.0) / 2.0).exp();
+        [&moments[0] * self.0.scaling, deviation * self.0.scaling]
+    }
+}
+
+pub struct Decoder(Half);
+
+impl Decoder {
+    pub fn load(at: Loader, config: &VaeConfig) -> Result<Self> {
+        Half::load(at, config, &config.decoder()).map(Self)
+    }
+
+    pub fn decode(&self, latents: &Tensor, tiled: bool) -> Tensor {
+        self.0.forward(&(latents / self.0.scaling), [1, self.0.shrink], tiled)
+    }
+}

@@ -1,0 +1,59 @@
+use coord_job::settings::Optimizer;
+use tch::{Device, Kind, Tensor};
+
+/// Values that share one scale in 8 bits.
+const BLOCK: i64 = 256;
+
+/// A running average of the gradient or of its square.
+pub(super) enum Moment {
+    Full(Tensor),
+    /// Each value is `peak * (code / 127 or 255) ^ power`, so that small values keep their digits.
+    Bytes {
+        codes: Tensor,
+        peaks: Tensor,
+        signed: bool,
+    },
+}
+
+impl Moment {
+    pub fn pair(optimizer: Optimizer, length: i64, device: Device) -> [Self; 2] {
+        let blocks = (length + BLOCK - 1) / BLOCK;
+        [(Kind::Int8, true), (Kind::Uint8, false)].map(|(kind, signed)| match optimizer {
+            Optimizer::Adamw => Self::Full(Tensor::zeros([length], (Kind::Float, device))),
+            Optimizer::Adamw8bit => Self::Bytes {
+                codes: Tensor::zeros([blocks, BLOCK], (kind, device)),
+                peaks: Tensor::zeros([blocks, 1], (Kind::Float, device)),
+                signed,
+            },
+        })
+    }
+
+    /// Moves the average towards `value`, and returns it before it is rounded for keeping.
+    pub fn blend(&mut self, value: &Tensor, weight: f64) -> Tensor {
+        let (codes, peaks, signed) = match self {
+            Self::Full(average) => return average.lerp_(value, weight),
+            Self::Bytes { codes, peaks, signed } => (codes, peaks, *signed),
+        };
+        // A square spans twice the orders of magnitude, and gets twice the power.
+        let (levels, power) = if signed { (127.0, 3) } else { (255.0, 6) };
+        let mut blocks = codes.to_kind(Kind::Float) / levels;
+        let _ = blocks.pow_(power).g_mul_(peaks);
+        let average = blocks.view([-1]).narrow(0, 0, value.size()[0]).lerp_(value, weight);
+
+        let mut ratios = blocks.abs();
+        peaks.copy_(&ratios.amax(1, true));
+        ratios /= peaks.clamp_min(f64::from(f32::MIN_POSITIVE));
+        let _ = ratios.pow_(1.0 / power as f64).g_mul_scalar_(levels).round_();
+        // A square that rounded to zero would let the next step grow without bound.
+        codes.copy_(&if signed { ratios.copysign_(&blocks) } else { ratios.clamp_min_(1) });
+        average
+    }
+
+    pub fn tensors(&mut self) -> impl Iterator<Item = (&'static str, &mut Tensor)> {
+        match self {
+            Self::Full(average) => vec![("values", average)],
+            Self::Bytes { codes, peaks, .. } => vec![("codes", codes), ("peaks", peaks)],
+        }
+        .into_iter()
+    }
+}

@@ -1,0 +1,100 @@
+use anyhow::{Context, Result, bail, ensure};
+use coord_proto::v1::Vendor;
+use tch::Device;
+
+use super::{attempt, host_pool, process, shim};
+
+/// The one device of this process. The agent has hidden every other GPU from it.
+#[derive(Clone, Copy, Debug)]
+pub struct Backend {
+    pub vendor: Vendor,
+    pub device: Device,
+}
+
+impl Backend {
+    /// Fails rather than give any other device than the vendor's. Call it before any tensor is made.
+    pub fn open(vendor: Vendor) -> Result<Self> {
+        let library = match vendor {
+            Vendor::Cpu => {
+                host_pool::install()?;
+                return Ok(Self { vendor, device: Device::Cpu });
+            }
+            Vendor::Nvidia => "libtorch_cuda.so",
+            Vendor::Amd => "libtorch_hip.so",
+            Vendor::Unspecified => bail!("no kind of device was named"),
+        };
+        // The binary links only libtorch's CPU core. Loading a back end registers its kernels there.
+        // SAFETY: it is libtorch's own library, and is never unloaded.
+        let loaded = unsafe { libloading::Library::new(library) };
+        std::mem::forget(loaded.with_context(|| {
+            format!("this libtorch has no working back end for {} cards; run `coord setup`", vendor.name())
+        })?);
+        ensure!(tch::utils::has_cudart() || vendor == Vendor::Amd, "{library} did not register itself");
+        // ROCm's devices are called CUDA too.
+        let count = attempt(|| Ok(tch::Cuda::device_count()))?;
+        ensure!(
+            count > 0,
+            "{library} loaded, but it finds no {} card; check that the driver is installed and that this \
+             user may open the card",
+            vendor.name()
+        );
+        shim::forbid_tf32()?;
+        Ok(Self { vendor, device: Device::Cuda(0) })
+    }
+
+    pub fn is_gpu(self) -> bool {
+        self.device != Device::Cpu
+    }
+
+    /// A GPU's limit is set by the agent, through the allocator's environment variable.
+    pub fn limit_memory(self, bytes: u64) {
+        host_pool::pool().limit = (!self.is_gpu() && bytes > 0).then_some(bytes);
+    }
+
+    /// On a CPU the whole process; on a GPU what libtorch has reserved, without the driver's own part.
+    pub fn peak_bytes(self) -> u64 {
+        if self.is_gpu() {
+            shim::gpu_memory().map_or(0, |memory| memory.peak_reserved)
+        } else {
+            process::peak_resident_bytes()
+        }
+    }
+
+    /// A GPU's free and total memory.
+    pub fn gpu_memory(self) -> Result<(u64, u64)> {
+        Ok(shim::gpu_memory().map(|memory| (memory.free, memory.total))?)
+    }
+
+    /// Returns memory that no tensor uses to the system.
+    pub fn release_cache(self) -> Result<()> {
+        host_pool::pool().shrink_idle_to(0);
+        if self.is_gpu() {
+            shim::gpu_empty_cache(false)?;
+        }
+        Ok(())
+    }
+
+    /// How many bytes of tensors `work` needs at once. It resets the peak.
+    pub fn measure(self, work: impl FnOnce() -> Result<()>) -> Result<u64> {
+        if self.is_gpu() {
+            shim::gpu_empty_cache(true)?;
+            let before = shim::gpu_memory()?.allocated;
+            work()?;
+            return Ok(shim::gpu_memory()?.peak_allocated.saturating_sub(before));
+        }
+        let before = {
+            let mut pool = host_pool::pool();
+            pool.peak_used_bytes = pool.used_bytes;
+            pool.used_bytes
+        };
+        work()?;
+        Ok(host_pool::pool().peak_used_bytes - before)
+    }
+
+    /// Waits for the work that has been queued.
+    pub fn synchronize(self) {
+        if self.is_gpu() {
+            tch::Cuda::synchronize(0);
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Where large host tensors live.
+//!
+//! malloc keeps freed memory in ways that nobody can predict, and knows no limit. This pool maps
+//! each tensor by itself and reuses blocks of equal size, but never holds more than was once in
+//! use together. So a CPU trainer's peak is that of its tensors, and a limit binds as on a GPU.
+
+use std::collections::{HashMap, VecDeque};
+use std::ffi::c_void;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use memmap2::MmapMut;
+use tch::TchError;
+
+use super::{process, shim};
+
+const THRESHOLD_BYTES: usize = 256 << 10;
+const PAGE_BYTES: usize = 4096;
+/// Idle blocks that may be kept above the peak, so that small models reuse all of theirs.
+const SLACK_BYTES: u64 = 32 << 20;
+
+static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(Mutex::default);
+
+#[derive(Default)]
+pub(super) struct Pool {
+    used: HashMap<usize, MmapMut>,
+    idle: VecDeque<MmapMut>,
+    idle_bytes: u64,
+    pub used_bytes: u64,
+    pub peak_used_bytes: u64,
+    /// For the whole process's resident size.
+    pub limit: Option<u64>,
+}
+
+pub(super) fn pool() -> MutexGuard<'static, Pool> {
+    POOL.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(super) fn install() -> Result<(), TchError> {
+    extern "C" fn take(bytes: usize) -> *mut c_void {
+        pool().take(bytes).unwrap_or(std::ptr::null_mut())
+    }
+    extern "C" fn give_back(data: *mut c_void) -> bool {
+        data.addr().is_multiple_of(PAGE_BYTES) && pool().give_back(data.addr())
+    }
+    // SAFETY: a block is page-aligned, and stays mapped in `used` until it is given back.
+    unsafe { shim::use_host_pool(THRESHOLD_BYTES, take, give_back) }
+}
+
+impl Pool {
+    fn take(&mut self, bytes: usize) -> Option<*mut c_void> {
+        let length = bytes.checked_next_multiple_of(PAGE_BYTES)?;
+        let mut block = match self.idle.iter().rposition(|block| block.len() == length) {
+            Some(position) => {
+                self.idle_bytes -= length as u64;
+                self.idle.remove(position)?
+            }
+            None => self.map(length)?,
+        };
+        self.used_bytes += length as u64;
+        self.peak_used_bytes = self.peak_used_bytes.max(self.used_bytes);
+        let data = block.as_mut_ptr();
+        self.used.insert(data.addr(), block);
+        Some(data.cast())
+    }
+
+    fn map(&mut self, length: usize) -> Option<MmapMut> {
+        let needed = self.used_bytes.checked_add(length as u64)?;
+        let mut may_idle = self.peak_used_bytes.saturating_sub(needed) + SLACK_BYTES;
+        if let Some(limit) = self.limit {
+            let outside = process::resident_bytes().saturating_sub(self.used_bytes + self.idle_bytes);
+            may_idle = may_idle.min(limit.checked_sub(outside.checked_add(needed)?)?);
+        }
+        self.shrink_idle_to(may_idle);
+        let block = MmapMut::map_anon(length).ok()?;
+        // Huge pages make first touches much cheaper; a kernel without them just says no.
+        #[cfg(target_os = "linux")]
+        let _ = block.advise(memmap2::Advice::HugePage);
+        Some(block)
+    }
+
+    fn give_back(&mut self, address: usize) -> bool {
+        let Some(block) = self.used.remove(&address) else { return false };
+        self.used_bytes -= block.len() as u64;
+        self.idle_bytes += block.len() as u64;
+        self.idle.push_back(block);
+        true
+    }
+
+    pub fn shrink_idle_to(&mut self, bytes: u64) {
+        while self.idle_bytes > bytes
+            && let Some(oldest) = self.idle.pop_front()
+        {
+            self.idle_bytes -= oldest.len() as u64;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn blocks_are_reused_but_do_not_pile_up() {
+        let mut pool = Pool::default();
+        let first = pool.take(100 * MIB).unwrap();
+        assert!(pool.give_back(first.addr()) && !pool.give_back(first.addr()));
+        assert_eq!(pool.take(100 * MIB), Some(first));
+        pool.give_back(first.addr());
+
+        pool.take(90 * MIB).unwrap();
+        assert_eq!((pool.idle_bytes, pool.peak_used_bytes), (0, 100 * MIB as u64));
+    }
+
+    #[test]
+    fn the_limit_refuses_what_would_pass_it() {
+        let mut pool = Pool { limit: Some(1 << 40), ..Default::default() };
+        assert!(pool.take(1 << 40).is_none());
+        assert!(pool.take(MIB).is_some());
+    }
+}

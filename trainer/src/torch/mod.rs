@@ -1,0 +1,14 @@
+//! The border with libtorch and the C library, and all of the trainer's `unsafe`.
+#![allow(unsafe_code)]
+
+mod backend;
+mod failure;
+mod host_bytes;
+mod host_pool;
+pub mod process;
+mod shim;
+
+pub use backend::Backend;
+pub use failure::{attempt, is_out_of_memory, silence_panics};
+pub use host_bytes::{with_host_bytes, with_host_floats};
+pub use shim::{chunked_attention, set_gradient};

@@ -1,0 +1,41 @@
+//! This process, as the operating system sees it.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsFd;
+
+pub fn resident_bytes() -> u64 {
+    status_bytes("VmRSS:")
+}
+
+/// Not `getrusage`, whose figure starts from that of the parent process.
+pub fn peak_resident_bytes() -> u64 {
+    status_bytes("VmHWM:")
+}
+
+fn status_bytes(key: &str) -> u64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let kib = status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok());
+    kib.unwrap_or(0u64) << 10
+}
+
+/// Takes standard output for messages to the agent. Whatever a driver prints then goes to standard error.
+pub fn claim_stdout() -> io::Result<File> {
+    let claimed = io::stdout().as_fd().try_clone_to_owned()?;
+    // SAFETY: both descriptors are open, and dup2 touches no memory.
+    match unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(claimed.into()),
+    }
+}
+
+/// Exits without running libtorch's destructors, which can crash or hang while other threads compute.
+pub fn exit_now(status: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(status) }
+}
+
+/// Whether a library whose name contains `name` is loaded.
+pub fn has_mapped(name: &str) -> bool {
+    fs::read_to_string("/proc/self/maps").is_ok_and(|maps| maps.contains(name))
+}

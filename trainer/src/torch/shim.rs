@@ -1,0 +1,96 @@
+//! The Rust side of shim.cpp.
+
+use std::ffi::{CStr, c_char, c_void};
+
+use tch::{TchError, Tensor};
+use torch_sys::C_tensor;
+
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct GpuMemory {
+    pub free: u64,
+    pub total: u64,
+    pub allocated: u64,
+    pub peak_allocated: u64,
+    pub peak_reserved: u64,
+}
+
+pub type Take = extern "C" fn(usize) -> *mut c_void;
+pub type GiveBack = extern "C" fn(*mut c_void) -> bool;
+
+unsafe extern "C" {
+    safe fn coord_forbid_tf32() -> *mut c_char;
+    safe fn coord_gpu_memory(memory: &mut GpuMemory) -> *mut c_char;
+    safe fn coord_gpu_empty_cache(reset_peak: bool) -> *mut c_char;
+    fn coord_use_host_pool(threshold: usize, take: Take, give_back: GiveBack) -> *mut c_char;
+    fn coord_set_gradient(leaf: *const C_tensor, gradient: *const C_tensor) -> *mut c_char;
+    fn coord_chunked_attention(
+        query: *const C_tensor,
+        key: *const C_tensor,
+        value: *const C_tensor,
+        chunk: i64,
+        output: &mut *mut C_tensor,
+    ) -> *mut c_char;
+}
+
+/// Takes what one of the functions above returned.
+fn outcome(error: *mut c_char) -> Result<(), TchError> {
+    if error.is_null() {
+        return Ok(());
+    }
+    // SAFETY: the shim made it with strdup, and gives it to us alone.
+    unsafe {
+        let message = CStr::from_ptr(error).to_string_lossy().into_owned();
+        libc::free(error.cast());
+        Err(TchError::Torch(message))
+    }
+}
+
+/// cuDNN's default rounds fp32 inputs to 10 bits, and an NVIDIA card would then disagree with the others.
+pub fn forbid_tf32() -> Result<(), TchError> {
+    outcome(coord_forbid_tf32())
+}
+
+pub fn gpu_memory() -> Result<GpuMemory, TchError> {
+    let mut memory = GpuMemory::default();
+    outcome(coord_gpu_memory(&mut memory)).map(|()| memory)
+}
+
+pub fn gpu_empty_cache(reset_peak: bool) -> Result<(), TchError> {
+    outcome(coord_gpu_empty_cache(reset_peak))
+}
+
+/// # Safety
+/// `take` must return null or that many bytes, 64-aligned and valid until `give_back` sees them, and
+/// `give_back` must return true for exactly those.
+pub unsafe fn use_host_pool(threshold: usize, take: Take, give_back: GiveBack) -> Result<(), TchError> {
+    // SAFETY: the caller's promise is the shim's requirement.
+    outcome(unsafe { coord_use_host_pool(threshold, take, give_back) })
+}
+
+/// Makes backward passes add the leaf's gradient into `gradient`, in place.
+pub fn set_gradient(leaf: &Tensor, gradient: &Tensor) -> Result<(), TchError> {
+    // SAFETY: both pointers are live `at::Tensor`s for the length of the call.
+    outcome(unsafe { coord_set_gradient(leaf.as_ptr(), gradient.as_ptr()) })
+}
+
+/// Differentiable attention that holds the scores of only `chunk` queries at a time.
+pub fn chunked_attention(
+    query: &Tensor,
+    key: &Tensor,
+    value: &Tensor,
+    chunk: i64,
+) -> Result<Tensor, TchError> {
+    let mut output = std::ptr::null_mut();
+    // SAFETY: the inputs are live for the call, and on success `output` is a new `at::Tensor` that we own.
+    unsafe {
+        outcome(coord_chunked_attention(
+            query.as_ptr(),
+            key.as_ptr(),
+            value.as_ptr(),
+            chunk.max(1),
+            &mut output,
+        ))?;
+        Ok(Tensor::from_ptr(output))
+    }
+}
