@@ -51,8 +51,6 @@ impl Launch {
         command
             .envs(self.candidate.card.iter().flat_map(|card| card.isolation.clone()))
             .envs(self.tweaks.clone());
-        // OpenMP's idle threads otherwise spin for milliseconds, on cores that another trainer needs.
-        command.env("GOMP_SPINCOUNT", env::var_os("GOMP_SPINCOUNT").unwrap_or("10000".into()));
         // Ctrl-C is the agent's to handle.
         #[cfg(unix)]
         command.process_group(0);

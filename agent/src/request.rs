@@ -60,7 +60,9 @@ impl FromStr for DeviceRequest {
                         Some(count.parse().ok().filter(|&count| count > 0).ok_or("threads is 1 or more")?);
                 }
                 _ => {
-                    return Err(format!("`{part}` is not understood; use memory=6GiB, duty=50% or threads=4"));
+                    return Err(format!(
+                        "`{part}` is not understood; use memory=6GiB, duty=50% or threads=4"
+                    ));
                 }
             }
         }

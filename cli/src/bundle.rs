@@ -1,5 +1,6 @@
 //! From a job.toml to its manifests and the files that they name. Only here are its paths read.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
@@ -39,10 +40,11 @@ impl Draft {
             for source in
                 data.chain(job.prior.iter().map(|prior| (prior.images.clone(), prior.prompt.clone())))
             {
-                if !scans.contains_key(&source) {
-                    let scan = dataset::scan(&source.0, source.1.as_deref()).map_err(Failure::bad_input)?;
+                if let Entry::Vacant(unseen) = scans.entry(source) {
+                    let (folder, prompt) = unseen.key();
+                    let scan = dataset::scan(folder, prompt.as_deref()).map_err(Failure::bad_input)?;
                     scan.warnings.iter().for_each(|text| tell(warning(text)));
-                    scans.insert(source, scan.pictures);
+                    unseen.insert(scan.pictures);
                 }
             }
         }

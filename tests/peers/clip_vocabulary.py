@@ -16,5 +16,11 @@ def clip_tokenizer() -> CLIPTokenizer:
     listed = Path(crate["manifest_path"]).with_name("bpe_simple_vocab_16e6.txt").read_text(encoding="utf-8")
     merges = [tuple(line.split(" ")) for line in listed.split("\n")[1 : MERGES + 1]]
     symbols = [chr(code) for code in [*range(33, 127), *range(161, 173), *range(174, 324)]]
-    tokens = [*symbols, *(s + "</w>" for s in symbols), *map("".join, merges), "<|startoftext|>", "<|endoftext|>"]
+    tokens = [
+        *symbols,
+        *(s + "</w>" for s in symbols),
+        *map("".join, merges),
+        "<|startoftext|>",
+        "<|endoftext|>",
+    ]
     return CLIPTokenizer({token: index for index, token in enumerate(tokens)}, merges, model_max_length=77)

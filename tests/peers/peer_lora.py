@@ -40,4 +40,7 @@ def kohya_tensors(network: torch.nn.Module, prefix: str) -> dict[str, torch.nn.P
 
 def all_kohya_tensors(pipeline: StableDiffusionPipeline) -> list[dict[str, torch.nn.Parameter]]:
     """The UNet's, then the text encoder's."""
-    return [kohya_tensors(pipeline.unet, "lora_unet"), kohya_tensors(pipeline.text_encoder, "lora_te_text_model")]
+    return [
+        kohya_tensors(pipeline.unet, "lora_unet"),
+        kohya_tensors(pipeline.text_encoder, "lora_te_text_model"),
+    ]

@@ -22,7 +22,9 @@ SAMPLE_STEPS, GUIDANCE = 4, 3.0
 
 def main(model: Path, out: Path, full_size: bool) -> None:
     # The small case is not square and halves to an odd size; the full one has one picture, to fit in memory.
-    rank, alpha, height, width, slots, classes = (16, 16, 512, 512, 1, 0) if full_size else (4, 6, 56, 80, 2, 2)
+    rank, alpha, height, width, slots, classes = (
+        (16, 16, 512, 512, 1, 0) if full_size else (4, 6, 56, 80, 2, 2)
+    )
     torch.manual_seed(0)
     pipeline = load_pipeline(model)
     unet, vae, text_encoder = pipeline.unet, pipeline.vae, pipeline.text_encoder
@@ -61,8 +63,14 @@ def main(model: Path, out: Path, full_size: bool) -> None:
     keep("ids", ids)
     start = torch.randn_like(latents[:1])
     drawn = pipeline(
-        PROMPTS[0], negative_prompt=PROMPTS[1], latents=start, height=height, width=width,
-        num_inference_steps=SAMPLE_STEPS, guidance_scale=GUIDANCE, output_type="latent",
+        PROMPTS[0],
+        negative_prompt=PROMPTS[1],
+        latents=start,
+        height=height,
+        width=width,
+        num_inference_steps=SAMPLE_STEPS,
+        guidance_scale=GUIDANCE,
+        output_type="latent",
     ).images
     keep("sample_noise", start)
     keep("sample_latents", drawn)
@@ -97,10 +105,19 @@ def main(model: Path, out: Path, full_size: bool) -> None:
     keep_parameters("end")
 
     train = {
-        "batch": slots, "steps": STEPS, "learning_rate": RATES[0], "text_encoder_learning_rate": RATES[1],
-        "weight_decay": WEIGHT_DECAY, "max_grad_norm": MAX_NORM,
+        "batch": slots,
+        "steps": STEPS,
+        "learning_rate": RATES[0],
+        "text_encoder_learning_rate": RATES[1],
+        "weight_decay": WEIGHT_DECAY,
+        "max_grad_norm": MAX_NORM,
     }
-    samples = {"prompts": PROMPTS[:1], "negative_prompt": PROMPTS[1], "steps": SAMPLE_STEPS, "guidance": GUIDANCE}
+    samples = {
+        "prompts": PROMPTS[:1],
+        "negative_prompt": PROMPTS[1],
+        "steps": SAMPLE_STEPS,
+        "guidance": GUIDANCE,
+    }
     case = {
         "settings": {"lora": {"rank": rank, "alpha": alpha}, "train": train, "samples": samples},
         "captions": captions,

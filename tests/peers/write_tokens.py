@@ -24,10 +24,16 @@ PROMPTS = [
 
 
 def main(shapes_sd: str, out: str) -> None:
-    tokenizers = {"shapes": CLIPTokenizer.from_pretrained(shapes_sd, subfolder="tokenizer"), "clip": clip_tokenizer()}
+    tokenizers = {
+        "shapes": CLIPTokenizer.from_pretrained(shapes_sd, subfolder="tokenizer"),
+        "clip": clip_tokenizer(),
+    }
     lines = []
     for prompt in PROMPTS:
-        ids = {name: own(prompt, padding="max_length", truncation=True).input_ids for name, own in tokenizers.items()}
+        ids = {
+            name: own(prompt, padding="max_length", truncation=True).input_ids
+            for name, own in tokenizers.items()
+        }
         lines.append(json.dumps({"prompt": prompt, **ids}, separators=(",", ":")))
     Path(out).write_text("[\n" + ",\n".join(lines) + "\n]\n")
 

@@ -1,0 +1,76 @@
+# Everything is built in one profile and as one workspace: anything else compiles torch-sys's C++ again.
+CARGO := cargo
+WHOLE := --release --locked --workspace
+BIN := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)/release
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/coord
+PEERS := $(CACHE)/peers
+PYTHON := $(PEERS)/bin/python
+SD15 := $(CACHE)/random-sd15
+PHOTOS ?= examples/demo/pictures
+DEVICE ?= cpu
+
+.PHONY: build demo test lint test-peers test-full test-gpu bench bench-memory references libtorch compile peers
+
+## Builds coord and its trainer, and installs the libtorch that this machine's cards need.
+build: compile
+	$(BIN)/coord setup > /dev/null
+
+demo: compile
+	examples/demo/run.sh $(BIN) out/demo
+
+## The CUDA build is installed to check that the trainer can load a GPU back end; no card is needed.
+test: compile
+	$(BIN)/coord setup --build cu130 > /dev/null
+	$(CARGO) test $(WHOLE) --no-fail-fast
+
+lint: libtorch peers
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy $(WHOLE) --all-targets -- -D warnings
+	$(PEERS)/bin/ruff check
+	$(PEERS)/bin/ruff format --check
+	$(PEERS)/bin/mypy --cache-dir $(CACHE)/mypy
+
+## diffusers itself loads what coord trains.
+test-peers: compile peers
+	$(PYTHON) tests/peers/check_loading.py $(BIN)/coord
+
+## Parity at SD 1.5's size: about ten minutes on two cores, and 12 GiB of memory.
+test-full: compile $(SD15)/reference.safetensors
+	COORD_TEST_SD15=$(SD15) $(CARGO) test $(WHOLE) --test numerics -- --ignored full_size --nocapture
+
+## Everything that needs a card: make test-gpu DEVICE=nvidia:0
+test-gpu: build
+	COORD_TEST_DEVICE=$(DEVICE) $(CARGO) test $(WHOLE) --test end_to_end -- --ignored gpu:: --test-threads 1
+
+bench: compile $(SD15)/model_index.json
+	$(PYTHON) benches/step.py $(BIN)/coord $(SD15) $(PHOTOS)
+
+bench-memory: compile $(SD15)/model_index.json
+	$(PYTHON) benches/memory.py $(BIN)/coord $(SD15) $(PHOTOS) --device $(DEVICE)
+
+## Rewrites the values that `make test` compares with.
+references: peers
+	$(PYTHON) tests/peers/write_reference.py models/shapes-sd trainer/tests/reference/shapes-sd.safetensors
+	$(PYTHON) tests/peers/write_tokens.py models/shapes-sd model/tests/tokens.json
+
+compile: libtorch
+	$(CARGO) build $(WHOLE)
+
+# `coord` needs no libtorch, so it is built first and fetches the one that the trainer compiles
+# against. Recording the path for cargo lets plain cargo commands and editors work afterwards.
+libtorch:
+	@command -v c++ > /dev/null || { echo "A C++ compiler is needed: install g++ (or gcc-c++)." >&2; exit 2; }
+	$(CARGO) build $(WHOLE) --bin coord
+	@mkdir -p .cargo
+	@path=$${LIBTORCH:-$$($(BIN)/coord setup --build cpu)} && printf '[env]\nLIBTORCH = "%s"\n' "$$path" > .cargo/config.toml
+
+peers:
+	@cmp -s tests/peers/requirements.txt $(PEERS)/requirements.txt || { \
+		python3 -m venv --clear $(PEERS) && $(PEERS)/bin/pip install -q -r tests/peers/requirements.txt && \
+		cp tests/peers/requirements.txt $(PEERS); }
+
+$(SD15)/model_index.json: | peers
+	$(PYTHON) tests/peers/make_random_sd15.py $(SD15)
+
+$(SD15)/reference.safetensors: $(SD15)/model_index.json tests/peers/write_reference.py
+	$(PYTHON) tests/peers/write_reference.py $(SD15) $@ --full-size

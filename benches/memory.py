@@ -1,0 +1,67 @@
+"""The planner's prediction beside the measured peak, for jobs that it has never seen run.
+
+A prediction may not be below the peak, nor above it by more than 15% or 300 MiB.
+"""
+
+import argparse
+import shutil
+import tempfile
+from pathlib import Path
+
+from cluster import job_head, submit
+
+MIB = 2**20
+SHAPES_SD = Path(__file__).parents[1] / "models/shapes-sd"
+SAMPLES = "\n[samples]\nprompts = ['a dog']\nsteps = 1\nat_start = false"
+
+# What is lent, and what follows [train]. The last two use shapes-sd.
+CASES = [
+    ("16GiB", "resolution = 512"),
+    ("16GiB", "resolution = 512\ntext_encoder_learning_rate = 5e-5\n[lora]\nrank = 64"),
+    ("16GiB", "resolution = [640, 384]\n[lora]\ntargets = 'attention'"),
+    ("16GiB", "resolution = 256\nbatch = 4"),
+    ("16GiB", "resolution = 384" + SAMPLES),
+    ("5GiB", "resolution = 512"),
+    ("3GiB", "resolution = 512"),
+    ("3GiB", "resolution = 512" + SAMPLES),
+    ("4GiB", "resolution = 768"),
+    ("3500MiB", "resolution = 384\ntext_encoder_learning_rate = 5e-5"),
+    ("3500MiB", "resolution = 256\noptimizer = 'adamw8bit'\n[lora]\nrank = 128"),
+    ("2GiB", "resolution = 512\nfrozen_weights = 'int8'\ntiled_vae = true"),
+    ("16GiB", "resolution = 64\nbatch = 32"),
+    ("16GiB", "resolution = 1024" + SAMPLES),
+]
+
+
+def main(coord: Path, model: Path, photos: Path, device: str, only: list[int]) -> None:
+    missed = 0
+    with tempfile.TemporaryDirectory() as one_photo:
+        shutil.copy(min(photos.iterdir()), one_photo)
+        for number in only or range(len(CASES)):
+            lent, train = CASES[number]
+            base = SHAPES_SD if number >= len(CASES) - 2 else model
+            batch = "" if "batch" in train else "batch = 1\n"
+            job = job_head(base, Path(one_photo))
+            job += f"[checkpoint]\nevery = 1\n[train]\nsteps = 2\n{batch}{train}"
+            report = submit(coord, job, ["--device", device, "--memory", lent])
+            predicted, peak = (report["workers"][0][key] / MIB for key in ("predicted_bytes", "peak_bytes"))
+            holds = (
+                peak <= predicted <= max(1.15 * peak, peak + 300) and "memory ran out" not in report["log"]
+            )
+            missed += not holds
+            savers = report["log"].split(": ", 1)[1].split(";")[0]
+            print(
+                f"{number:2} {'ok  ' if holds else 'MISS'} predicted {predicted:5.0f} MiB, peak {peak:5.0f} "
+                f"({predicted / peak - 1:+.1%}) | {base.name}, {lent}, {' '.join(train.split())} | {savers}",
+                flush=True,
+            )
+    raise SystemExit(f"{missed} predictions missed" if missed else None)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("coord", "model", "photos"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--only", type=int, nargs="+", default=[], help="the numbers of the cases to run")
+    main(**vars(parser.parse_args()))

@@ -1,0 +1,118 @@
+//! A real coordinator's doors: who gets in, and the relay.
+#![allow(clippy::unwrap_used)]
+
+use coord_blobs::{Blob, BlobFolder, Remote, TransferError};
+use coord_collective::{Mesh, Route, issue_ticket};
+use coord_coordinator::{Config, Coordinator, Role};
+use coord_proto::v1::{ListJobsRequest, StatRequest, SubmitRequest};
+use coord_proto::worker::{FromAgent, Hello, ProbeRequest, from_agent};
+use coord_proto::{Token, connect};
+use coord_step::{MemberId, Stamp};
+use futures::future::join_all;
+use futures::stream;
+use tonic::Code;
+
+struct Server {
+    folder: tempfile::TempDir,
+    blobs: BlobFolder,
+    admin: Token,
+    agent: Token,
+    trainer: Token,
+}
+
+async fn server() -> Server {
+    let folder = tempfile::tempdir().unwrap();
+    let blobs = BlobFolder::open(folder.path().join("blobs")).unwrap();
+    let (listen, data_dir) = (([127, 0, 0, 1], 0).into(), folder.path().into());
+    let config = Config { listen, advertise: vec![], data_dir, blobs: blobs.clone(), embedded: false };
+    let mut coordinator = Coordinator::open(config).await.unwrap();
+    let [admin, agent, trainer] =
+        [Role::Admin, Role::Agent, Role::Trainer].map(|role| coordinator.temporary_token(role));
+    tokio::spawn(coordinator.serve());
+    Server { folder, blobs, admin, agent, trainer }
+}
+
+fn code<T>(answer: Result<T, tonic::Status>) -> Code {
+    answer.map_or_else(|status| status.code(), |_| Code::Ok)
+}
+
+#[tokio::test]
+async fn each_role_opens_only_its_own_services() {
+    use Code::{Ok, PermissionDenied as Denied, Unauthenticated};
+    let server = server().await;
+    let stranger = Token { secret: "guess".into(), ..server.admin.clone() };
+    let table = [
+        (&server.admin, [Ok, Ok, Ok]),
+        (&server.agent, [Denied, Ok, Ok]),
+        (&server.trainer, [Denied; 3]),
+        (&stranger, [Unauthenticated; 3]),
+    ];
+    for (token, expected) in table {
+        let connection = connect(token).await.unwrap();
+        let jobs = code(connection.jobs().list_jobs(ListJobsRequest {}).await);
+        let blobs = code(connection.blobs().stat(StatRequest::default()).await);
+        let agents = code(connection.agents().probe(stream::empty::<ProbeRequest>()).await);
+        assert_eq!([jobs, blobs, agents], expected);
+    }
+    let relay = connect(&server.agent).await.unwrap().relay().pipe(stream::empty()).await;
+    assert_eq!(code(relay), Denied);
+}
+
+#[tokio::test]
+async fn members_that_cannot_reach_each_other_reduce_through_the_relay() {
+    let server = server().await;
+    let ticket = issue_ticket(server.trainer.secret.clone()).unwrap();
+    let members = [0, 1, 2].map(MemberId);
+    let reduce = async |me: MemberId| {
+        // No member is told where any other listens.
+        let mut mesh = Mesh::listen(me, &ticket, true, Some(server.trainer.clone())).await.unwrap();
+        let (mut ring, route) = mesh.ring(Stamp::default(), &members).await.unwrap();
+        let own: Vec<_> = (0..300_000).map(|at| (at * (me.0 + 1)) as f32).collect();
+        let mut total = vec![0.0; own.len()];
+        ring.all_reduce(1, &own, &mut total).await.unwrap();
+        (route, total, ring)
+    };
+    for (route, total, _) in join_all(members.map(reduce)).await {
+        assert_eq!(route, Route::Relay);
+        assert!(total.iter().zip(0..).all(|(&value, at)| value == (6 * at) as f32));
+    }
+}
+
+#[tokio::test]
+async fn transfers_resume_and_refuse_a_file_that_has_changed() {
+    let server = server().await;
+    let remote = Remote(connect(&server.admin).await.unwrap());
+    let bytes: Vec<u8> = (0..3_000_000u32).map(|at| (at % 251) as u8).collect();
+    let (blob, file) = (Blob::of(&bytes), server.folder.path().join("file"));
+    let upload = || remote.upload(vec![(blob, file.clone())], &|_, _| ());
+
+    std::fs::write(&file, vec![0; bytes.len()]).unwrap();
+    assert!(matches!(upload().await, Err(TransferError::Remote(status)) if status.code() == Code::DataLoss));
+
+    // The first try breaks off after a third. The second has only the rest right, so it can
+    // succeed only by resuming.
+    std::fs::write(&file, &bytes[..1_000_000]).unwrap();
+    assert!(upload().await.is_err() && !server.blobs.contains(&blob));
+    std::fs::write(&file, [&[0; 1_000_000], &bytes[1_000_000..]].concat()).unwrap();
+    upload().await.unwrap();
+
+    remote.download(&blob, &file, &|_, _| ()).await.unwrap();
+    assert!(std::fs::read(&file).unwrap() == bytes);
+}
+
+#[tokio::test]
+async fn nonsense_from_a_client_or_an_agent_is_refused_in_words() {
+    let server = server().await;
+    let connection = connect(&server.admin).await.unwrap();
+    let manifest = Some(server.blobs.put(br#"{"format": 1, "name": "../x"}"#).unwrap().into());
+    let status = connection.jobs().submit(SubmitRequest { manifest }).await.unwrap_err();
+    assert!(
+        status.code() == Code::InvalidArgument && status.message().contains("a name becomes"),
+        "{status}"
+    );
+
+    let hello = from_agent::Body::Hello(Hello { protocol: 999, ..Default::default() });
+    let status =
+        connection.agents().attach(stream::iter([FromAgent { body: Some(hello) }])).await.unwrap_err();
+    assert!(status.message().contains("speaks protocol 999"), "{status}");
+}

@@ -1,0 +1,90 @@
+//! Promises 2 and 3: it fits or says so first, and nothing falls back silently.
+
+use std::path::Path;
+use std::process::Command;
+
+use crate::support::{AGREEMENT, Daemon, Desk, Finished, disagreement};
+
+/// As on a machine without a GPU, whatever this one has.
+fn without_gpus(command: &mut Command) -> Finished {
+    Daemon::start(command.env("CUDA_VISIBLE_DEVICES", "").env("ROCR_VISIBLE_DEVICES", "")).finish()
+}
+
+#[test]
+fn the_cpu_is_never_used_unasked() {
+    let desk = Desk::new();
+    desk.job("job", "steps = 1");
+    without_gpus(&mut desk.command("run job.toml")).failed(2, &["no GPU can be used", "--device cpu"]);
+    without_gpus(&mut desk.command("run job.toml --device nvidia:0")).failed(2, &["nvidia:0 cannot be used"]);
+    without_gpus(&mut desk.command("run job.toml --device amd:0 --device cpu"))
+        .failed(2, &["amd:0 cannot be used"]);
+    assert!(!desk.path("out").exists());
+}
+
+#[test]
+fn the_trainer_loads_the_gpu_back_end_itself_and_fails_without_a_card() {
+    let trainer = Path::new(env!("CARGO_BIN_EXE_coord")).with_file_name("coord-trainer");
+    let self_test = |vendor| {
+        without_gpus(
+            Command::new(&trainer).args(["--vendor", vendor, "self-test"]).env_remove("LD_LIBRARY_PATH"),
+        )
+    };
+    let (nvidia, amd) = (self_test("nvidia"), self_test("amd"));
+    assert_eq!((nvidia.code, amd.code), (Some(1), Some(1)));
+    assert!(
+        nvidia.stderr.contains("libtorch_cuda.so loaded, but it finds no nvidia card"),
+        "{}",
+        nvidia.stderr
+    );
+    assert!(amd.stderr.contains("no working back end for amd"), "{}", amd.stderr);
+}
+
+#[test]
+fn doctor_shows_what_works_and_the_remedy_for_what_does_not() {
+    let desk = Desk::new();
+    let cpu = &desk.coord("doctor --device cpu --json").json()["devices"][0];
+    let fp32 = &cpu["capability"]["precisions"][0];
+    assert!(
+        fp32["failure"].is_null() && fp32["fused_attention"] == true && fp32["flops"].as_f64() > Some(0.0),
+        "{cpu:#}"
+    );
+
+    let broken =
+        |variable, value| Daemon::start(desk.command("doctor --device cpu").env(variable, value)).finish();
+    let shown = broken("COORD_RUNTIMES", desk.path("nowhere")).failed(1, &["1 of 1 devices"]).stdout;
+    assert!(shown.contains("is not installed; run `coord setup`"), "{shown}");
+    let shown = broken("COORD_TRAINER", desk.path("nowhere")).failed(1, &[]).stdout;
+    assert!(shown.contains("does not start"), "{shown}");
+}
+
+#[test]
+fn a_job_that_fits_nowhere_says_at_once_what_would_fit() {
+    let desk = Desk::new();
+    desk.job("big", "steps = 1\nbatch = 1\nresolution = 1024");
+    let run = || desk.coord("run big.toml --device cpu --threads 1 --memory 600MiB");
+    run().failed(1, &["failed at step 0", "and has 600.0 MiB", "It would fit with tiled_vae = true"]);
+
+    desk.edit("big.toml", "resolution = 1024", "resolution = 1024\ntiled_vae = true");
+    run().succeeded();
+    let worker = &desk.report("big")["workers"][0];
+    let [peak, predicted] = ["peak_bytes", "predicted_bytes"].map(|key| worker[key].as_u64().unwrap());
+    assert!(peak <= predicted && predicted <= 600 << 20, "{worker}");
+}
+
+#[test]
+fn running_out_of_memory_moves_down_the_ladder_and_loses_nothing() {
+    let desk = Desk::new();
+    let train = "steps = 3\nbatch = 4\nresolution = 256\nlearning_rate = 1e-3\n";
+    let roomy = desk.train_alone("roomy", train);
+    let peak = desk.report("roomy")["workers"][0]["peak_bytes"].as_u64().unwrap();
+
+    // The plan is made for 4 GiB, and then most of that turns out to be taken.
+    let limit = peak - (30 << 20);
+    let trainer = desk.wrapped_trainer(&format!("set -- \"${{@/#--memory=*/--memory={limit}}}\""));
+    desk.job("cramped", train);
+    let mut run = desk.command("run cramped.toml --device cpu --threads 1 --memory 4GiB");
+    let said = Daemon::start(run.env("COORD_TRAINER", trainer)).finish().succeeded().stderr;
+    assert!(said.contains("memory ran out; going on with"), "{said}");
+    assert_eq!(desk.samples("cramped"), [12]);
+    assert!(disagreement(&desk.untrained(false), &roomy, &desk.lora("cramped")) < AGREEMENT);
+}

@@ -1,0 +1,110 @@
+//! Models from a hub and libtorch from a package index, both played by a server on loopback.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io::{Cursor, Write};
+
+use coord_blobs::Digest;
+use serde_json::json;
+use zip::write::SimpleFileOptions;
+
+use crate::support::{Daemon, Desk, StandInServer, repository};
+
+/// `shapes-sd` as `acme/shapes`, with its UNet in two variants of which only fp16 can be had.
+fn hub(published_hash: impl Fn(&[u8]) -> Digest) -> StandInServer {
+    let mut files = HashMap::new();
+    let mut siblings = vec![json!({"rfilename": "unet/diffusion_pytorch_model.safetensors"})];
+    for (name, path) in coord_model::ModelFiles::in_folder(&repository("models/shapes-sd")).unwrap().0 {
+        let name = name.replace("unet/diffusion_pytorch_model", "unet/diffusion_pytorch_model.fp16");
+        let bytes = fs::read(path).unwrap();
+        let lfs = name.ends_with(".safetensors").then(|| json!({"sha256": published_hash(&bytes)}));
+        siblings.push(json!({"rfilename": name, "lfs": lfs}));
+        files.insert(format!("/acme/shapes/resolve/c0ffee/{name}"), bytes);
+    }
+    let listing = json!({"sha": "c0ffee", "siblings": siblings});
+    files.insert("/api/models/acme/shapes/revision/main".into(), listing.to_string().into());
+    StandInServer::start(files)
+}
+
+fn run_from(
+    desk: &Desk,
+    hub: &StandInServer,
+    id: &str,
+    variables: &[(&str, &str)],
+) -> crate::support::Finished {
+    desk.job("job", "steps = 2");
+    desk.edit("job.toml", &format!("{:?}", repository("models/shapes-sd")), &format!("{id:?}"));
+    let mut command = desk.command("run job.toml --device cpu --threads 1 --fresh");
+    Daemon::start(command.env("HF_ENDPOINT", &hub.url).env("NO_PROXY", "*").envs(variables.iter().copied()))
+        .finish()
+}
+
+#[test]
+fn a_hub_model_is_downloaded_once_through_a_broken_connection_and_trains_like_its_folder() {
+    let (desk, hub) = (Desk::new(), hub(|bytes| Digest::of(bytes)));
+    run_from(&desk, &hub, "acme/shapes", &[("HF_TOKEN", "hf_key")]).succeeded();
+    assert_eq!(desk.lora("job"), desk.train_alone("local", "steps = 2"));
+    assert!(desk.path("hub/hub/models--acme--shapes/snapshots/c0ffee/unet/config.json").exists());
+    let requests = hub.take_requests();
+    assert!(requests.iter().all(|head| head.contains("authorization: bearer hf_key")));
+    assert!(requests.iter().any(|head| head.contains("range: bytes=")));
+
+    run_from(&desk, &hub, "acme/shapes", &[]).succeeded();
+    assert_eq!(hub.take_requests().len(), 1, "only the listing");
+    run_from(&desk, &hub, "acme/shapes", &[("HF_HUB_OFFLINE", "1")]).succeeded();
+    assert_eq!(hub.take_requests(), [""; 0]);
+}
+
+#[test]
+fn a_missing_or_corrupt_hub_model_is_named() {
+    let (desk, hub) = (Desk::new(), hub(|_| Digest::of("something else")));
+    run_from(&desk, &hub, "acme/nothing", &[]).failed(2, &["`acme/nothing`", "HTTP 404", "HF_TOKEN"]);
+    run_from(&desk, &hub, "acme/shapes", &[]).failed(1, &["does not match its published SHA-256"]);
+}
+
+fn publish(files: &mut HashMap<String, Vec<u8>>, project: &str, version: &str, members: &[(&str, &str)]) {
+    let mut wheel = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    for (name, content) in members {
+        wheel
+            .start_file(
+                *name,
+                SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored),
+            )
+            .unwrap();
+        wheel.write_all(content.as_bytes()).unwrap();
+    }
+    let bytes = wheel.finish().unwrap().into_inner();
+    let path = format!("/files/{}-{version}-py3-none-any.whl", project.replace('-', "_"));
+    files.insert(
+        format!("/simple/{project}/"),
+        format!("<a href=\"{path}#sha256={}\">", Digest::of(&bytes)).into(),
+    );
+    files.insert(path, bytes);
+}
+
+#[test]
+fn setup_installs_the_pinned_wheels_libraries_and_goes_on_where_it_stopped() {
+    let (desk, version, library) = (Desk::new(), coord_runtime::LIBTORCH_VERSION, "x".repeat(200_000));
+    let setup = |server: &StandInServer| {
+        let mut command = desk.command(&format!("setup --build cu126 --index {}/simple", server.url));
+        Daemon::start(command.env("COORD_RUNTIMES", desk.path("runtimes")).env("NO_PROXY", "*")).finish()
+    };
+    let mut files = HashMap::new();
+    let metadata =
+        "Requires-Dist: sympy\nRequires-Dist: nvidia-cublas-cu12==12.6.4.1; platform_system == \"Linux\"\n";
+    let members = [
+        ("torch/lib/libtorch_cpu.so", &*library),
+        ("torch/nn.py", ""),
+        ("torch.dist-info/METADATA", metadata),
+    ];
+    publish(&mut files, "torch", version, &members);
+    setup(&StandInServer::start(files.clone())).failed(1, &["nvidia-cublas-cu12", "404"]);
+
+    publish(&mut files, "nvidia-cublas-cu12", "12.6.4.1", &[("nvidia/cublas/lib/libcublas.so.12", "blas")]);
+    let index = StandInServer::start(files);
+    let root = desk.path(&format!("runtimes/{version}-cu126/torch"));
+    assert_eq!(setup(&index).succeeded().stdout.trim(), root.to_str().unwrap());
+    assert!(index.take_requests().iter().all(|head| head.contains("cublas")), "torch was there already");
+    assert_eq!(fs::read_to_string(root.join("lib/libtorch_cpu.so")).unwrap(), library);
+    assert!(root.join("../nvidia/cublas/lib/libcublas.so.12").exists() && !root.join("nn.py").exists());
+}

@@ -1,0 +1,119 @@
+//! Jobs as a user handles them.
+
+use serde_json::json;
+
+use crate::support::{Cluster, Desk, signal, wait_for};
+
+const ENDLESS: &str = "steps = 1000000\nbatch = 1\n";
+
+#[test]
+fn a_job_waits_with_its_reason_runs_is_fetched_on_the_way_and_is_cancelled() {
+    let cluster = Cluster::start();
+    let desk = &cluster.desk;
+    desk.job("long", ENDLESS);
+    desk.edit("long.toml", "[output]", "[output]\nevery = 20");
+    let mut submit = cluster.start_coord("submit long.toml --out followed");
+    let id = submit.wait_to_say(" as job ");
+    submit.wait_to_say("no agent is connected");
+    signal(submit.id(), "INT");
+    assert!(submit.finish().succeeded().stderr.contains("detached"));
+
+    let listed = cluster.coord("jobs --json").json();
+    let keys = ["id", "name", "state", "step", "steps"].map(|key| listed[0][key].clone());
+    assert_eq!(keys, [json!(id), json!("long"), json!("queued"), json!(0), json!(1_000_000)]);
+
+    let agent = cluster.agent("rig", "--memory 2GiB");
+    cluster.wait_until("long", |status| status["files"][0] == "long-step00000020.safetensors");
+    let agents = cluster.coord("agents --json").json();
+    let device = &agents[0]["devices"][0];
+    assert_eq!(
+        (&agents[0]["name"], &device["job"], &device["usable_bytes"]),
+        (&json!("rig"), &json!(id), &json!(2u64 << 30))
+    );
+    assert!(
+        cluster.coord("jobs").succeeded().stdout.contains("steps/s")
+            || cluster.status(&id)["seconds_per_step"].as_f64() > Some(1.0)
+    );
+    cluster.coord("fetch long").succeeded();
+    assert!(desk.path("out/long/long-step00000020.safetensors").exists());
+    assert_eq!(desk.report("long")["state"], "running");
+
+    let logs = cluster.start_coord("logs long --follow");
+    cluster.coord("cancel long").succeeded();
+    assert_eq!(cluster.status(&id)["state"], "cancelled");
+    assert!(logs.finish().succeeded().stdout.ends_with(" cancelled\n"));
+    wait_for("the trainer to be killed", || agent.children().is_empty().then_some(()));
+
+    let short = cluster.detach("short", "steps = 2");
+    cluster.fetch_when_done(&short);
+    assert!(!cluster.logs(&short).contains("encoding"), "its latents were made for the first job");
+    cluster.coord("cancel short").failed(2, &["succeeded already"]);
+}
+
+#[test]
+fn a_higher_priority_goes_first_and_equals_run_side_by_side() {
+    let cluster = Cluster::start();
+    let low = cluster.detach("low", ENDLESS);
+    let high = ["x", "y"].map(|name| cluster.detach(name, &format!("{ENDLESS}[cluster]\npriority = 1")));
+    let _agent = cluster.agent("rig", "--device cpu --device cpu");
+    for job in &high {
+        assert_eq!(cluster.wait_for_state(job, "running")["workers"].as_array().unwrap().len(), 1);
+    }
+    assert_eq!(cluster.status(&low)["reason"], "waiting for a device to come free");
+    cluster.coord("cancel x").succeeded();
+    cluster.wait_for_state(&low, "running");
+}
+
+#[test]
+fn a_cost_cap_holds_a_job_back_and_a_priced_job_is_billed() {
+    let cluster = Cluster::start();
+    let _agent = cluster.agent("rented", "--price 3600");
+    let dear = cluster.detach("dear", &format!("{ENDLESS}[cluster]\nmax_cost = 1"));
+    cluster.wait_until(&dear, |status| {
+        status["reason"].as_str().is_some_and(|reason| reason.contains("raise `max_cost`"))
+    });
+    let cheap = cluster.detach("cheap", "steps = 2");
+    assert!(cluster.wait_for_state(&cheap, "succeeded")["cost"].as_f64().unwrap() > 0.0);
+
+    // Planned to cost next to nothing, but its endless samples are no part of the plan.
+    let prompts = vec!["a circle"; 100];
+    let sly = cluster.detach(
+        "sly",
+        &format!(
+            "steps = 1\nbatch = 1\n[samples]\nprompts = {prompts:?}\nsteps = 500\n[cluster]\nmax_cost = 5"
+        ),
+    );
+    assert!(
+        cluster.wait_for_state(&sly, "failed")["reason"].as_str().unwrap().contains("used up its `max_cost`")
+    );
+}
+
+#[test]
+fn a_sweep_trains_each_value_and_encodes_once() {
+    let desk = Desk::new();
+    desk.job("try", "steps = 3\n[sweep]\ntrain.learning_rate = [1e-4, 1e-3]");
+    let said = desk.coord("run try.toml --device cpu --threads 1 --out out").succeeded().stderr;
+    assert_eq!(said.matches("encoding 12 pictures").count(), 1, "{said}");
+    assert_eq!(
+        desk.lora("try-learning_rate-0.001"),
+        desk.train_alone("plain", "steps = 3\nlearning_rate = 1e-3")
+    );
+    assert_ne!(desk.lora("try-learning_rate-0.0001"), desk.lora("plain"));
+}
+
+#[test]
+fn plan_shows_the_cluster_without_uploading_pictures_or_weights() {
+    let cluster = Cluster::start();
+    let _agents =
+        [("roomy", ""), ("tiny", "--memory 64MiB")].map(|(name, options)| cluster.agent(name, options));
+    cluster.desk.job("job", "epochs = 2\nbatch = 4");
+    let plan = cluster.coord("plan job.toml --json").json();
+    assert_eq!([&plan["pictures"], &plan["steps"], &plan["devices"][0]["share"]], [12, 6, 4]);
+    assert!(plan["total_seconds"].as_f64().unwrap() > 0.0);
+    assert!(plan["devices"][1]["left_out"].as_str().unwrap().ends_with("it has 64.0 MiB"), "{plan:#}");
+    assert!(cluster.coord("plan job.toml").succeeded().stdout.contains("left out: the job needs"));
+
+    let stored = std::fs::read_dir(cluster.desk.path("server/blobs")).unwrap().count();
+    assert_eq!(stored, 7, "the manifest, four configs and the tokenizer's two files");
+    assert_eq!(cluster.coord("jobs --json").json(), json!([]));
+}

@@ -1,0 +1,110 @@
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+
+use super::{Daemon, Finished, Lora, repository};
+
+/// A user's folder, in which `coord` runs. Jobs are known by their names: `a.toml` trains into `out/a`.
+pub struct Desk(tempfile::TempDir);
+
+impl Desk {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    /// The demo's model and subject, with `train` under `[train]`, where further tables may follow.
+    pub fn job(&self, name: &str, train: &str) {
+        let [model, pictures] = ["models/shapes-sd", "examples/demo/pictures"].map(repository);
+        let head = format!(
+            "[model]\nbase = {model:?}\n[[data]]\nimages = {pictures:?}\nprompt = \"a photo of a sks circle\"\n\
+             [lora]\nrank = 8\n[output]\nprecision = \"fp32\"\n"
+        );
+        self.write(&format!("{name}.toml"), format!("{head}[train]\n{train}\n"));
+    }
+
+    pub fn edit(&self, name: &str, from: &str, to: &str) {
+        let text = fs::read_to_string(self.path(name)).unwrap();
+        assert!(text.contains(from));
+        self.write(name, text.replace(from, to));
+    }
+
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_coord"));
+        command.args(line.split_whitespace()).current_dir(self.0.path());
+        for variable in
+            ["COORD_TOKEN", "COORD_LOG", "HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "LD_LIBRARY_PATH"]
+        {
+            command.env_remove(variable);
+        }
+        command
+            .env("XDG_DATA_HOME", self.path("data"))
+            .env("HF_HOME", self.path("hub"))
+            .env("RUST_BACKTRACE", "1");
+        command
+    }
+
+    pub fn start(&self, line: &str) -> Daemon {
+        Daemon::start(&mut self.command(line))
+    }
+
+    pub fn coord(&self, line: &str) -> Finished {
+        self.start(line).finish()
+    }
+
+    /// Trains on one thread, with no server.
+    pub fn train_alone(&self, name: &str, train: &str) -> Lora {
+        self.job(name, train);
+        self.coord(&format!("run {name}.toml --device cpu --threads 1")).succeeded();
+        self.lora(name)
+    }
+
+    /// The weights before any step.
+    pub fn untrained(&self, with_text_encoder: bool) -> Lora {
+        let text = if with_text_encoder { "text_encoder_learning_rate = 1e-30" } else { "" };
+        self.train_alone("untrained", &format!("steps = 1\nlearning_rate = 0\n{text}"))
+    }
+
+    pub fn lora(&self, name: &str) -> Lora {
+        Lora::read(&self.path(&format!("out/{name}/{name}.safetensors")))
+    }
+
+    pub fn report(&self, name: &str) -> Value {
+        serde_json::from_slice(&fs::read(self.path(&format!("out/{name}/report.json"))).unwrap()).unwrap()
+    }
+
+    /// Each worker's samples, from a report.
+    pub fn samples(&self, name: &str) -> Vec<u64> {
+        self.report(name)["workers"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|worker| worker["samples"].as_u64().unwrap())
+            .collect()
+    }
+
+    /// A trainer that is the real one, started by a shell script that may first change `"$@"`.
+    pub fn wrapped_trainer(&self, script: &str) -> PathBuf {
+        let real = Path::new(env!("CARGO_BIN_EXE_coord")).with_file_name("coord-trainer");
+        self.write("draft", format!("#!/usr/bin/env bash\n{script}\nexec {real:?} \"$@\"\n"));
+        // Copied by another process: a file that this one has had open for writing may be "busy".
+        assert!(
+            Command::new("install")
+                .args([self.path("draft"), self.path("trainer")])
+                .status()
+                .unwrap()
+                .success()
+        );
+        self.path("trainer")
+    }
+}

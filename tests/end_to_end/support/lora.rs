@@ -1,0 +1,39 @@
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use safetensors::{Dtype, SafeTensors};
+
+/// The tensors of a LoRA that was saved in fp32.
+#[derive(PartialEq)]
+pub struct Lora(BTreeMap<String, Vec<f32>>);
+
+impl Lora {
+    pub fn read(path: &Path) -> Self {
+        let bytes = std::fs::read(path).unwrap();
+        let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter().map(|(name, view)| {
+            assert_eq!(view.dtype(), Dtype::F32);
+            (name, view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
+        });
+        Self(tensors.collect())
+    }
+
+    fn distance(&self, other: &Self) -> f64 {
+        assert!(self.0.keys().eq(other.0.keys()));
+        let pairs = self.0.values().flatten().zip(other.0.values().flatten());
+        pairs.map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>().sqrt()
+    }
+}
+
+impl fmt::Debug for Lora {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a LoRA whose values sum to {}", self.0.values().flatten().sum::<f32>())
+    }
+}
+
+/// ‖Δa − Δb‖ / ‖Δa‖.
+pub fn disagreement(start: &Lora, a: &Lora, b: &Lora) -> f64 {
+    let ratio = a.distance(b) / a.distance(start);
+    println!("disagreement: {ratio:.1e}");
+    ratio
+}

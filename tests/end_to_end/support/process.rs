@@ -1,0 +1,111 @@
+use std::fs;
+use std::process::{Child, Command, Stdio};
+
+use serde_json::Value;
+use tempfile::NamedTempFile;
+
+use super::wait_for;
+
+#[derive(Debug)]
+pub struct Finished {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Finished {
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        assert_eq!(self.code, Some(0), "{}", self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn json(self) -> Value {
+        serde_json::from_str(&self.succeeded().stdout).unwrap()
+    }
+
+    /// Exactly one error, with these words in it, and nothing of a crash.
+    #[track_caller]
+    pub fn failed(self, code: i32, words: &[&str]) -> Self {
+        assert_eq!(self.code, Some(code), "{}", self.stderr);
+        let [_, message] = self.stderr.split("error: ").collect::<Vec<_>>()[..] else {
+            panic!("{}", self.stderr)
+        };
+        assert!(words.iter().all(|word| message.contains(word)), "{message}");
+        assert!(
+            !["panicked", "backtrace"].iter().any(|sign| self.stderr.to_lowercase().contains(sign)),
+            "{}",
+            self.stderr
+        );
+        self
+    }
+}
+
+/// A process that is killed when the test ends.
+pub struct Daemon {
+    child: Child,
+    output: [NamedTempFile; 2],
+}
+
+impl Daemon {
+    pub fn start(command: &mut Command) -> Self {
+        let output = [(); 2].map(|()| NamedTempFile::new().unwrap());
+        command.stdin(Stdio::null()).stdout(output[0].reopen().unwrap()).stderr(output[1].reopen().unwrap());
+        Self { child: command.spawn().unwrap(), output }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn stderr(&self) -> String {
+        fs::read_to_string(&self.output[1]).unwrap()
+    }
+
+    /// The rest of the first whole line of its standard error that contains `words`.
+    pub fn wait_to_say(&mut self, words: &str) -> String {
+        wait_for(words, || {
+            let has_ended = self.child.try_wait().unwrap().is_some();
+            let rest = self
+                .stderr()
+                .split_once(words)
+                .and_then(|(_, rest)| Some(rest.split_once('\n')?.0.to_owned()));
+            assert!(rest.is_some() || !has_ended, "it ended without saying {words:?}:\n{}", self.stderr());
+            rest
+        })
+    }
+
+    pub fn finish(mut self) -> Finished {
+        let status = wait_for("a process to end", || self.child.try_wait().unwrap());
+        Finished {
+            code: status.code(),
+            stdout: fs::read_to_string(&self.output[0]).unwrap(),
+            stderr: self.stderr(),
+        }
+    }
+
+    pub fn children(&self) -> Vec<u32> {
+        let is_child = |id: &u32| {
+            let status = fs::read_to_string(format!("/proc/{id}/status")).unwrap_or_default();
+            status.lines().any(|line| line == format!("PPid:\t{}", self.id()))
+        };
+        let ids =
+            fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        ids.filter(is_child).collect()
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            eprintln!("--- process {} said:\n{}", self.id(), self.stderr());
+        }
+    }
+}
+
+pub fn signal(process: u32, name: &str) {
+    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {process}")]).status().unwrap().success());
+}

@@ -1,0 +1,48 @@
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+
+/// Serves fixed files over HTTP, as a hub or a package index does. The first answer for any large
+/// file breaks off half-way.
+pub struct StandInServer {
+    pub url: String,
+    requests: Arc<Mutex<Vec<String>>>,
+}
+
+impl StandInServer {
+    pub fn start(files: HashMap<String, Vec<u8>>) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let server =
+            Self { url: format!("http://{}", listener.local_addr().unwrap()), requests: Arc::default() };
+        let requests = server.requests.clone();
+        std::thread::spawn(move || {
+            listener.incoming().flatten().for_each(|client| answer(client, &files, &requests))
+        });
+        server
+    }
+
+    /// The heads of the requests since the last call, in lower case.
+    pub fn take_requests(&self) -> Vec<String> {
+        std::mem::take(&mut self.requests.lock().unwrap())
+    }
+}
+
+fn answer(mut client: TcpStream, files: &HashMap<String, Vec<u8>>, requests: &Mutex<Vec<String>>) {
+    let lines = BufReader::new(&client).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+    let head = lines.collect::<Vec<_>>().join("\n");
+    let file = head.split([' ', '?']).nth(1).and_then(|path| files.get(path));
+    let head = head.to_lowercase();
+    let from =
+        head.split_once("range: bytes=").and_then(|(_, rest)| rest.split('-').next()?.parse::<usize>().ok());
+    requests.lock().unwrap().push(head);
+    let (status, body) = match (file, from) {
+        (None, _) => (404, &[][..]),
+        (Some(file), None) => (200, &file[..]),
+        (Some(file), Some(from)) => (206, &file[from..]),
+    };
+    let sent = if status == 200 && body.len() > 100_000 { &body[..body.len() / 2] } else { body };
+    let _ =
+        write!(client, "HTTP/1.1 {status} -\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len());
+    let _ = client.write_all(sent);
+}

@@ -1,0 +1,122 @@
+use std::rc::Rc;
+
+use coord_blobs::BlobFolder;
+use coord_model::ModelFiles;
+use coord_proto::v1::Vendor;
+use coord_proto::worker::Savers;
+use coord_step::{Slot, Step};
+use coord_trainer::job::{Job, JobError};
+use coord_trainer::latents::Latent;
+use coord_trainer::learner::{Learner, Pass};
+use coord_trainer::torch::Backend;
+use serde_json::{Map, Value, json};
+use tch::{Device, Kind, Tensor};
+
+use crate::case::{Case, relative_error, shapes_sd};
+
+/// A job of one picture and one class picture, with batch 2.
+struct Bench {
+    learner: Learner,
+    remedies: Vec<String>,
+    _blobs: tempfile::TempDir,
+}
+
+impl Bench {
+    fn new(compute: Kind, prior_weight: f64, mut train: Value) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let blobs = BlobFolder::open(folder.path()).unwrap();
+        let store = |(name, path)| (name, json!(blobs.put(&std::fs::read(path).unwrap()).unwrap()));
+        let files: Map<_, _> =
+            ModelFiles::in_folder(&shapes_sd()).unwrap().0.into_iter().map(store).collect();
+        let [mean, deviation] =
+            ["mean", "deviation"].map(|name| Case::small().expected(name).narrow(0, 0, 1));
+        let latent = blobs.put(&Latent { mean, deviation }.to_bytes().unwrap()).unwrap();
+        let picture = |name| json!([{"name": name, "file": latent, "caption": "a circle", "size": [80, 56]}]);
+        train["batch"] = 2.into();
+        let manifest = json!({
+            "format": 1, "name": "bench", "model": {"name": "", "files": files}, "settings": {"train": train},
+            "pictures": picture("dog.png"), "class_pictures": picture("class.png"), "prior_weight": prior_weight,
+        });
+        let manifest = blobs.put(manifest.to_string().as_bytes()).unwrap();
+        let job = Rc::new(Job::open("id".into(), &manifest, blobs).unwrap());
+        let backend = Backend { vendor: Vendor::Cpu, device: Device::Cpu };
+        let ladder = vec![Savers { micro_batch: 2, ..Default::default() }];
+        Self {
+            learner: Learner::new(job, backend, compute, ladder, vec![latent; 2]).unwrap(),
+            remedies: vec![],
+            _blobs: folder,
+        }
+    }
+
+    fn sum(&mut self) -> anyhow::Result<Tensor> {
+        let mut done = 0;
+        while done < 2 {
+            match self.learner.compute(Step(self.learner.state.step + 1), &[Slot(0), Slot(1)][done..])? {
+                Pass::Done { slots, .. } => done += slots,
+                Pass::Spoilt(remedy) => {
+                    self.remedies.push(remedy);
+                    done = 0;
+                }
+            }
+            // As a survivor does: it offers its sum, and is then given more slots.
+            let _ = self.learner.sum();
+        }
+        Ok(self.learner.sum())
+    }
+
+    fn step(&mut self) {
+        let total = self.sum().unwrap();
+        self.learner.apply(total).unwrap();
+    }
+}
+
+#[test]
+fn an_fp16_overflow_is_redone_at_a_lower_scale() {
+    let mut half = Bench::new(Kind::Half, 1e4, json!({"precision": "fp16"}));
+    let error = relative_error(&half.sum().unwrap(), &Bench::new(Kind::Float, 1e4, json!({})).sum().unwrap());
+    assert!(error < 0.02, "{error:.1e}");
+    assert!(half.remedies[0].contains("redoing it at loss scale"), "{:?}", half.remedies);
+}
+
+#[test]
+fn fp16_that_keeps_overflowing_widens_if_it_may_and_else_names_the_picture() {
+    let mut auto = Bench::new(Kind::Half, 1e12, json!({}));
+    assert_eq!(auto.sum().unwrap(), Bench::new(Kind::Float, 1e12, json!({})).sum().unwrap());
+    assert!(
+        matches!(&auto.remedies[..], [_, _, _, last] if last.ends_with("going on in fp32")),
+        "{:?}",
+        auto.remedies
+    );
+
+    let error = Bench::new(Kind::Half, 1e12, json!({"precision": "fp16"})).sum().unwrap_err();
+    assert!(error.is::<JobError>() && error.to_string().contains("dog.png"), "{error}");
+}
+
+#[test]
+fn a_checkpoint_holds_all_that_either_optimizer_needs() {
+    for optimizer in ["adamw", "adamw8bit"] {
+        let bench = || {
+            Bench::new(Kind::Float, 1.0, json!({"optimizer": optimizer, "text_encoder_learning_rate": 1e-3}))
+        };
+        let (mut whole, mut resumed) = (bench(), bench());
+        (0..3).for_each(|_| whole.step());
+        resumed.learner.state.restore(&whole.learner.state.to_checkpoint("id").unwrap()).unwrap();
+        for bench in [&mut whole, &mut resumed] {
+            (0..2).for_each(|_| bench.step());
+        }
+        assert_eq!(resumed.learner.state.step, 5);
+        assert_eq!(resumed.learner.state.adapters.parameters, whole.learner.state.adapters.parameters);
+    }
+}
+
+#[test]
+fn eight_bit_adamw_moves_the_weights_nearly_as_adamw_does() {
+    let change = |optimizer| {
+        let mut bench = Bench::new(Kind::Float, 1.0, json!({"optimizer": optimizer}));
+        let start = bench.learner.state.adapters.parameters.copy();
+        (0..20).for_each(|_| bench.step());
+        &bench.learner.state.adapters.parameters - start
+    };
+    let error = relative_error(&change("adamw8bit"), &change("adamw"));
+    assert!((1e-5..0.05).contains(&error), "{error:.1e}");
+}

@@ -1,0 +1,7 @@
+//! The trainer's numbers against diffusers, PEFT and PyTorch, and against its own plainest path.
+#![allow(clippy::unwrap_used)]
+
+mod case;
+mod learner;
+mod parity;
+mod savers;

@@ -1,0 +1,73 @@
+use coord_job::settings::FrozenWeights;
+use coord_trainer::nn::{AttentionKernel, Placement, attend};
+use coord_trainer::torch::chunked_attention;
+use tch::{Device, Kind, Tensor};
+
+use crate::case::{Case, relative_error};
+
+fn plain() -> Placement {
+    Placement::plain(Device::Cpu)
+}
+
+fn gradient(placement: Placement, recompute: bool, micro_batch: usize) -> Tensor {
+    let case = Case::small();
+    let (state, networks) = case.start(placement);
+    for pass in case.lessons(0).chunks(micro_batch) {
+        let _ = networks.learn(pass, recompute, 1.0).unwrap();
+    }
+    state.adapters.sum
+}
+
+#[test]
+fn savers_that_keep_the_mathematics_give_the_plain_gradient() {
+    let expected = gradient(plain(), false, 4);
+    let narrow = Placement { narrow_weights: true, ..plain() };
+    let chunked = Placement { attention: AttentionKernel::Chunked, ..plain() };
+    let savers = [
+        ("checkpointing", gradient(plain(), true, 4)),
+        ("micro-batches", gradient(plain(), false, 3)),
+        ("narrow weights", gradient(narrow, true, 4)),
+        ("chunked attention", gradient(chunked, false, 4)),
+        ("all of them", gradient(Placement { narrow_weights: true, ..chunked }, true, 1)),
+    ];
+    for (name, gradient) in savers {
+        let error = relative_error(&gradient, &expected);
+        assert!(error < 1e-5, "{name}: {error:.1e}");
+    }
+}
+
+#[test]
+fn attention_in_uneven_chunks_has_the_fused_kernels_value_and_gradients() {
+    let random = |tokens| Tensor::randn([2, 3, tokens, 8], (Kind::Float, Device::Cpu));
+    let (inputs, direction) = ([50, 21, 21].map(|tokens| random(tokens).set_requires_grad(true)), random(50));
+    let with_gradients = |output: Tensor| {
+        let mut all = Tensor::run_backward(&[(&output * &direction).sum(Kind::Float)], &inputs, false, false);
+        all.push(output);
+        all
+    };
+    let chunked = with_gradients(chunked_attention(&inputs[0], &inputs[1], &inputs[2], 16).unwrap());
+    for (ours, fused) in chunked.iter().zip(with_gradients(attend(AttentionKernel::Fused, &inputs, false))) {
+        assert!(relative_error(ours, &fused) < 1e-5);
+    }
+}
+
+#[test]
+fn rounded_weights_change_the_gradient_a_little_and_alike_on_every_device() {
+    let expected = gradient(plain(), false, 4);
+    for rounding in [FrozenWeights::Bf16, FrozenWeights::Int8] {
+        let roomy = gradient(Placement { rounding, ..plain() }, false, 4);
+        let cramped = gradient(Placement { rounding, narrow_weights: true, ..plain() }, true, 4);
+        assert!(relative_error(&cramped, &roomy) < 1e-5, "{rounding:?}");
+        let change = relative_error(&roomy, &expected);
+        assert!((1e-4..0.1).contains(&change), "{rounding:?}: {change:.1e}");
+    }
+}
+
+#[test]
+fn sixteen_bit_arithmetic_gives_nearly_the_fp32_gradient() {
+    let expected = gradient(plain(), false, 4);
+    for compute in [Kind::BFloat16, Kind::Half] {
+        let error = relative_error(&gradient(Placement { compute, ..plain() }, true, 4), &expected);
+        assert!((1e-5..0.1).contains(&error), "{compute:?}: {error:.1e}");
+    }
+}
