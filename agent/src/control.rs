@@ -21,6 +21,7 @@ use crate::{ReadyDevice, host_name};
 
 const RETRY_DELAYS: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(5));
 const MEMORY_CHECK: Duration = Duration::from_secs(5);
+const LAST_LOOK: Duration = Duration::from_millis(500);
 /// Smaller blobs, and smaller changes in free memory, decide no plan.
 const NOTABLE_BYTES: u64 = 32 << 20;
 
@@ -40,10 +41,11 @@ impl From<Status> for AttachError {
 }
 
 impl AttachError {
-    fn is_final(&self) -> bool {
+    fn is_final(&self, was_ever_attached: bool) -> bool {
         use Code::{FailedPrecondition, InvalidArgument, PermissionDenied, Unauthenticated};
         match self {
-            Self::Connect(error) => !matches!(error, ConnectError::Unreachable { .. }),
+            // Another cluster may answer at one of the token's addresses while its own restarts.
+            Self::Connect(error) => !was_ever_attached && !matches!(error, ConnectError::Unreachable { .. }),
             Self::Call(status) => {
                 matches!(
                     status.code(),
@@ -66,11 +68,13 @@ impl Agent {
     pub async fn run(mut self) -> AttachError {
         let instance = rand::random();
         let mut delay = RETRY_DELAYS.0;
+        let mut was_ever_attached = false;
         let mut last_complaint = String::new();
         loop {
             let mut attached = false;
             let Err(error) = self.attach(instance, &mut attached).await;
-            if error.is_final() {
+            was_ever_attached |= attached;
+            if error.is_final(was_ever_attached) {
                 return error;
             }
             if attached || error.to_string() != last_complaint {
@@ -108,6 +112,8 @@ impl Agent {
         let surroundings =
             Arc::new(Surroundings { cache: self.cache.clone(), remote: Remote(bulk), coordinator, outbox });
         let mut crew = Crew { surroundings, workers: HashMap::new(), tasks: JoinSet::new() };
+        let has_cards = self.devices.iter().any(ReadyDevice::is_card);
+        let mut looks = JoinSet::new();
         let mut memory_check = tokio::time::interval(MEMORY_CHECK);
         loop {
             tokio::select! {
@@ -115,27 +121,22 @@ impl Agent {
                     let message = message?.ok_or_else(|| Status::unavailable("the coordinator has stopped"))?;
                     crew.obey(message.command.unwrap_or_default(), &self.devices);
                 }
-                Some(Ok((id, cause))) = crew.tasks.join_next() => {
+                Some(Ok((id, cause, found))) = crew.tasks.join_next() => {
                     crew.workers.remove(&id);
                     // First, so that the next job is planned with the memory that this one gave back.
-                    self.report_memory(&crew).await;
+                    self.report_memory(&crew, &found);
                     crew.surroundings.exited(id, cause);
                 }
-                _ = memory_check.tick() => self.report_memory(&crew).await,
+                _ = memory_check.tick(), if looks.is_empty() => drop(looks.spawn(look_at_cards(has_cards))),
+                Some(Ok(found)) = looks.join_next() => self.report_memory(&crew, &found),
             }
         }
     }
 
-    async fn report_memory(&mut self, crew: &Crew) {
+    fn report_memory(&mut self, crew: &Crew, found: &Discovery) {
         let is_idle = |index: usize| crew.workers.values().all(|worker| worker.device != index);
-        let has_idle_card =
-            |(index, device): (_, &ReadyDevice)| is_idle(index) && device.launch.candidate.card.is_some();
-        let found = match self.devices.iter().enumerate().any(has_idle_card) {
-            true => tokio::task::spawn_blocking(|| Machine::this().discover()).await.unwrap_or_default(),
-            false => Discovery::default(),
-        };
         for (index, device) in self.devices.iter_mut().enumerate().filter(|(index, _)| is_idle(*index)) {
-            let usable_bytes = device.usable_bytes(&found);
+            let usable_bytes = device.usable_bytes(found);
             if usable_bytes.abs_diff(device.description.usable_bytes) >= NOTABLE_BYTES {
                 device.description.usable_bytes = usable_bytes;
                 crew.surroundings
@@ -145,11 +146,17 @@ impl Agent {
     }
 }
 
+/// On a thread of its own: a driver may take long to answer, and no step should wait for it.
+async fn look_at_cards(has_cards: bool) -> Discovery {
+    let look = move || if has_cards { Machine::this().discover() } else { Discovery::default() };
+    tokio::task::spawn_blocking(look).await.unwrap_or_default()
+}
+
 /// The trainers of one connection.
 struct Crew {
     surroundings: Arc<Surroundings>,
     workers: HashMap<u64, Worker>,
-    tasks: JoinSet<(u64, String)>,
+    tasks: JoinSet<(u64, String, Discovery)>,
 }
 
 impl Crew {
@@ -159,9 +166,12 @@ impl Crew {
             && let Some(device) = devices.get(open.device as usize)
         {
             tracing::info!("{} starts on job {}", device.description.id, coord_proto::printable(&open.job));
-            let (worker, life) =
-                Worker::start(id, open.device as usize, device.clone(), self.surroundings.clone());
-            self.tasks.spawn(async move { (id, life.await) });
+            let (worker, life) = Worker::start(id, open, device.clone(), self.surroundings.clone());
+            let is_card = device.is_card();
+            self.tasks.spawn(async move {
+                let cause = life.await;
+                (id, cause, tokio::time::timeout(LAST_LOOK, look_at_cards(is_card)).await.unwrap_or_default())
+            });
             self.workers.insert(id, worker);
         }
         match self.workers.get(&id) {

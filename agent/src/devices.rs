@@ -1,7 +1,5 @@
 //! From the owner's options to devices that are known to work.
 
-use std::thread::available_parallelism;
-
 use coord_proto::v1::{Device, Vendor};
 use coord_runtime::{Hardware, Runtimes};
 
@@ -33,6 +31,10 @@ impl ReadyDevice {
         self.launch.tweaks.iter().map(|(name, value)| format!("{name}={value}"))
     }
 
+    pub(crate) fn is_card(&self) -> bool {
+        self.launch.candidate.card.is_some()
+    }
+
     /// What a job could have now. `found` is a fresh look at the cards.
     pub(crate) fn usable_bytes(&self, found: &Discovery) -> u64 {
         let Candidate { card, loan, sharers } = &self.launch.candidate;
@@ -41,7 +43,7 @@ impl ReadyDevice {
             None => host_memory().0 / sharers,
             Some(card) => {
                 let now = found.cards.iter().find(|now| now.id() == card.id() && now.total_bytes > 0);
-                now.unwrap_or(card).free_bytes
+                now.map_or(self.description.usable_bytes, |now| now.free_bytes)
             }
         };
         free.min(loan.memory.unwrap_or(u64::MAX))
@@ -83,9 +85,8 @@ pub async fn check_devices(
     found: &Discovery,
     options: &DeviceOptions,
 ) -> Result<Vec<Checked>, SelectionError> {
-    let cores = available_parallelism().map_or(1, |cores| cores.get().min(u16::MAX.into()) as u16);
     let mut verdicts: Vec<(Candidate, Checked)> = Vec::new();
-    for candidate in select(found, options, cores)? {
+    for candidate in select(found, options)? {
         let model = candidate.card.as_ref().map_or_else(processor_name, |card| card.model.clone());
         let outcome = match verdicts.iter().find(|(twin, _)| *twin == candidate) {
             Some((_, twin)) => twin.outcome.clone(),
@@ -119,6 +120,7 @@ async fn check(trainer: &Trainer, candidate: Candidate, model: String) -> Result
         vendor: launch.candidate.vendor().into(),
         model,
         total_bytes: card.as_ref().map_or_else(|| host_memory().1, |card| card.total_bytes),
+        usable_bytes: card.as_ref().map_or(0, |card| card.free_bytes),
         duty: loan.duty.unwrap_or(1.0),
         capability: Some(capability),
         ..Default::default()

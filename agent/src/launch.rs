@@ -35,12 +35,13 @@ pub(crate) struct Launch {
 }
 
 impl Launch {
-    pub fn command(&self) -> Command {
+    /// `neighbours` is how many trainers will compute on this machine's CPU, as far as is known.
+    pub fn command(&self, neighbours: u32) -> Command {
         let mut command = Command::new(&self.trainer.0);
         command.args(["--vendor", self.candidate.vendor().name()]);
-        if let Some(threads) = self.candidate.loan.threads {
-            command.arg(format!("--threads={threads}"));
-        }
+        // OpenMP's idle threads spin, so more threads than cores is not just useless but many times slower.
+        let even_share = (cores() / self.candidate.sharers.max(neighbours.into())).max(1);
+        command.arg(format!("--threads={}", self.candidate.loan.threads.map_or(even_share, u64::from)));
         let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let others = env::split_paths(&inherited).filter(|path| !path.as_os_str().is_empty());
         let libraries = [self.runtime.libraries()].into_iter().chain(others);
@@ -66,6 +67,12 @@ impl Launch {
             )
         })
     }
+}
+
+/// Physical cores, as libtorch itself would count, within any limit on this process.
+fn cores() -> u64 {
+    let allowed = std::thread::available_parallelism().map_or(1, |count| count.get());
+    sysinfo::System::physical_core_count().map_or(allowed, |physical| physical.min(allowed)) as u64
 }
 
 /// Reads a trainer's standard error to its end, and returns the last lines.

@@ -11,7 +11,7 @@ pub struct Candidate {
     /// `None` for the CPU.
     pub card: Option<Card>,
     pub loan: Loan,
-    /// How many devices share the same memory.
+    /// How many devices share the same memory and cores.
     pub sharers: u64,
 }
 
@@ -35,11 +35,7 @@ pub enum SelectionError {
     NoGpu(Vec<String>),
 }
 
-pub(crate) fn select(
-    found: &Discovery,
-    options: &DeviceOptions,
-    cores: u16,
-) -> Result<Vec<Candidate>, SelectionError> {
+pub(crate) fn select(found: &Discovery, options: &DeviceOptions) -> Result<Vec<Candidate>, SelectionError> {
     let gpu = |card: &Card, loan: Loan| Candidate {
         card: Some(card.clone()),
         loan: loan.or(options.loan),
@@ -53,16 +49,11 @@ pub(crate) fn select(
             .map(|card| gpu(card, Loan::default()))
             .collect());
     }
-    let cpus = options.requests.iter().filter(|request| request.vendor == Vendor::Cpu).count() as u16;
+    let cpus = options.requests.iter().filter(|request| request.vendor == Vendor::Cpu).count() as u64;
     let mut chosen: Vec<Candidate> = Vec::new();
     for request in &options.requests {
         if request.vendor == Vendor::Cpu {
-            let even_share = Loan { threads: Some((cores / cpus).max(1)), ..Default::default() };
-            chosen.push(Candidate {
-                card: None,
-                loan: request.loan.or(options.loan).or(even_share),
-                sharers: cpus.into(),
-            });
+            chosen.push(Candidate { card: None, loan: request.loan.or(options.loan), sharers: cpus });
             continue;
         }
         let card = find(found, request)?;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use coord_blobs::{Blob, BlobFolder, Remote, Tally};
-use coord_proto::worker::{Command, Fetching, Report, command, from_agent, report};
+use coord_proto::worker::{Command, Fetching, Open, Report, command, from_agent, report};
 use coord_proto::{Token, v1};
 use futures::{SinkExt, StreamExt};
 use prost::Message;
@@ -21,6 +21,7 @@ use crate::launch::{cause_of_death, last_words};
 /// Loading a vendor's libraries from a cold disk comes before the first heartbeat.
 const FIRST_WORD: Duration = Duration::from_secs(180);
 const SILENCE: Duration = Duration::from_secs(30);
+const DYING: Duration = Duration::from_secs(10);
 const FETCH_REPORT_BYTES: u64 = 16 << 20;
 
 /// What every worker of one connection shares.
@@ -56,22 +57,23 @@ impl Worker {
     /// The future is the process's life. It ends with the cause of death, empty if it was asked for.
     pub fn start(
         id: u64,
-        index: usize,
+        open: &Open,
         device: ReadyDevice,
         surroundings: Arc<Surroundings>,
-    ) -> (Self, impl Future<Output = String>) {
+    ) -> (Self, impl Future<Output = String> + use<>) {
         let (commands, inbox) = mpsc::unbounded_channel();
         let abort = CancellationToken::new();
-        let worker = Self { device: index, commands, abort: abort.clone() };
+        let worker = Self { device: open.device as usize, commands, abort: abort.clone() };
+        let neighbours = open.cpu_neighbours;
         let life = async move {
-            let mut child = match spawn(&device, &surroundings.cache) {
+            let mut child = match spawn(&device, neighbours, &surroundings.cache) {
                 Ok(child) => child,
                 Err(cause) => return cause,
             };
             let attendant = Attendant { id, surroundings };
             let outcome = abort.run_until_cancelled(attendant.attend(&mut child, inbox)).await;
-            // The device is free only when the process is gone.
-            let _ = child.kill().await;
+            // The device is free only when the process is gone, but one that is stuck in a driver never goes.
+            let _ = timeout(DYING, child.kill()).await;
             let cause = outcome.and_then(Result::err).unwrap_or_default();
             match cause.as_str() {
                 "" => tracing::info!("{} is free again", device.description.id),
@@ -90,9 +92,9 @@ impl Worker {
     }
 }
 
-fn spawn(device: &ReadyDevice, cache: &BlobFolder) -> Result<Child, String> {
+fn spawn(device: &ReadyDevice, neighbours: u32, cache: &BlobFolder) -> Result<Child, String> {
     let ReadyDevice { description, launch } = device;
-    let mut command = launch.command();
+    let mut command = launch.command(neighbours);
     command.arg("serve").arg("--blobs").arg(cache.root()).arg(format!("--duty={}", description.duty));
     match (launch.candidate.loan.memory, &launch.candidate.card) {
         (Some(lent), None) => drop(command.arg(format!("--memory={lent}"))),

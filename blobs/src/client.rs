@@ -1,5 +1,6 @@
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use coord_proto::v1::{BlobStatus, GetRequest, PutRequest, StatRequest};
 use coord_proto::{Connection, explain, is_transient};
@@ -14,8 +15,8 @@ use crate::{Blob, BlobFolder, FolderError};
 
 /// Transfers at once: enough to hide the round trips of many small files.
 const PARALLEL: usize = 8;
-const RETRY_DELAYS: [Duration; 3] =
-    [Duration::from_millis(200), Duration::from_secs(1), Duration::from_secs(4)];
+const PATIENCE: Duration = Duration::from_secs(60);
+const RETRY: Duration = Duration::from_millis(500);
 
 #[derive(Debug, thiserror::Error)]
 pub enum TransferError {
@@ -45,10 +46,14 @@ impl Remote {
         files: Vec<(Blob, PathBuf)>,
         progress: Progress<'_>,
     ) -> Result<(), TransferError> {
-        let statuses = self.stat(files.iter().map(|(blob, _)| *blob).collect()).await?;
+        let statuses =
+            with_retries(|| 0, || self.stat(files.iter().map(|(blob, _)| *blob).collect())).await?;
         let uploads = files.into_iter().zip(statuses).map(|((blob, path), status)| async move {
             if !status.complete {
-                with_retries(|| self.put(&blob, &path, progress)).await?;
+                let sent = AtomicU64::new(0);
+                let noting =
+                    |blob: &Blob, bytes| progress(blob, sent.fetch_max(bytes, Ordering::Relaxed).max(bytes));
+                with_retries(|| sent.load(Ordering::Relaxed), || self.put(&blob, &path, &noting)).await?;
             }
             progress(&blob, blob.size);
             Ok(())
@@ -64,7 +69,8 @@ impl Remote {
         progress: Progress<'_>,
     ) -> Result<(), TransferError> {
         let downloads = blobs.into_iter().map(|blob| async move {
-            with_retries(|| async { self.get(&blob, folder.receive(&blob).await?, progress).await }).await
+            let attempt = || async { self.get(&blob, folder.receive(&blob).await?, progress).await };
+            with_retries(|| folder.received(&blob), attempt).await
         });
         stream::iter(downloads).buffer_unordered(PARALLEL).try_collect().await
     }
@@ -77,13 +83,14 @@ impl Remote {
         progress: Progress<'_>,
     ) -> Result<(), TransferError> {
         let partial = path.with_file_name(format!(".{:.16}.partial", blob.sha256));
-        with_retries(|| async {
+        let received = || partial.metadata().map_or(0, |file| file.len());
+        with_retries(received, || async {
             self.get(blob, Incoming::open(*blob, partial.clone(), path.to_owned()).await?, progress).await
         })
         .await
     }
 
-    async fn stat(&self, blobs: Vec<Blob>) -> Result<Vec<BlobStatus>, Status> {
+    async fn stat(&self, blobs: Vec<Blob>) -> Result<Vec<BlobStatus>, TransferError> {
         let count = blobs.len();
         let request = StatRequest { blobs: blobs.into_iter().map(Into::into).collect() };
         let mut statuses = self.0.blobs().stat(request).await?.into_inner().statuses;
@@ -136,15 +143,21 @@ impl Remote {
     }
 }
 
-async fn with_retries<F>(attempt: impl Fn() -> F) -> Result<(), TransferError>
+/// Tries again for as long as a restart may take, and longer while `position` keeps advancing.
+async fn with_retries<T, F>(position: impl Fn() -> u64, attempt: impl Fn() -> F) -> Result<T, TransferError>
 where
-    F: Future<Output = Result<(), TransferError>>,
+    F: Future<Output = Result<T, TransferError>>,
 {
-    for delay in RETRY_DELAYS {
-        match attempt().await {
-            Err(TransferError::Remote(status)) if is_transient(&status) => tokio::time::sleep(delay).await,
-            outcome => return outcome,
+    let mut stalled: Option<(u64, Instant)> = None;
+    loop {
+        let outcome = attempt().await;
+        if !matches!(&outcome, Err(TransferError::Remote(status)) if is_transient(status)) {
+            return outcome;
         }
+        stalled.take_if(|(at, _)| *at < position());
+        if stalled.get_or_insert((position(), Instant::now())).1.elapsed() > PATIENCE {
+            return outcome;
+        }
+        tokio::time::sleep(RETRY).await;
     }
-    attempt().await
 }

@@ -87,11 +87,16 @@ impl BlobFolder {
         std::os::unix::fs::symlink(target, self.path(blob)).map_err(at(&self.root))
     }
 
-    /// Reads a blob that is small enough for memory, and verifies it.
+    /// Reads a blob that is small enough for memory, and verifies it. A damaged one is removed, so
+    /// that it is fetched or made again.
     pub fn read(&self, blob: &Blob) -> Result<Vec<u8>, FolderError> {
         let path = self.path(blob);
         let bytes = fs::read(&path).map_err(at(&path))?;
-        if Blob::of(&bytes) == *blob { Ok(bytes) } else { Err(FolderError::Mismatch(blob.sha256)) }
+        if Blob::of(&bytes) != *blob {
+            self.remove(blob)?;
+            return Err(FolderError::Mismatch(blob.sha256));
+        }
+        Ok(bytes)
     }
 
     pub fn remove(&self, blob: &Blob) -> Result<(), FolderError> {
@@ -271,5 +276,6 @@ mod tests {
         let blob = folder.put(b"sound").unwrap();
         fs::write(folder.path(&blob), b"wound").unwrap();
         assert!(matches!(folder.read(&blob), Err(FolderError::Mismatch(_))));
+        assert!(!folder.contains(&blob));
     }
 }

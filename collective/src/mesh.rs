@@ -145,15 +145,17 @@ async fn dial(
     while let Some(&address) = addresses.first() {
         let attempt = async {
             let socket = timeout(DIAL_TIMEOUT, TcpStream::connect(address)).await??;
-            timeout(GREETING_TIMEOUT, greet(tls, tuned(socket)?, link)).await?
+            timeout(GREETING_TIMEOUT, tls.connect(tuned(socket)?)).await?
         };
         match attempt.await {
-            Ok(stream) => return Ok((stream, Route::Direct(address))),
+            // The peer may take this stream for the link from here on, so a failure must end the epoch.
+            Ok(stream) => return Ok((greet(stream, link).await?, Route::Direct(address))),
             Err(_) => addresses.remove(0),
         };
     }
     let token = relay.ok_or_else(|| CollectiveError::Relay("there is none".into()))?;
-    Ok((greet(tls, relay::pipe(token, link.name()).await?, link).await?, Route::Relay))
+    let stream = tls.connect(relay::pipe(token, link.name()).await?).await?;
+    Ok((greet(stream, link).await?, Route::Relay))
 }
 
 async fn answer(listener: TcpListener, tls: Tls, arrivals: mpsc::UnboundedSender<(LinkId, Stream)>) {
@@ -171,8 +173,7 @@ async fn answer(listener: TcpListener, tls: Tls, arrivals: mpsc::UnboundedSender
     }
 }
 
-async fn greet(tls: &Tls, stream: Stream, link: LinkId) -> io::Result<Stream> {
-    let mut stream = tls.connect(stream).await?;
+async fn greet(mut stream: Stream, link: LinkId) -> io::Result<Stream> {
     stream.write_all(&link.0.map(u64::to_le_bytes).concat()).await?;
     stream.flush().await?;
     // In TLS 1.3 a client learns that it was refused only when it reads.

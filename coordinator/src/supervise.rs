@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use coord_blobs::Blob;
+use coord_job::settings::{Count, Workers};
 use coord_proto::v1::JobState;
 
 use crate::cluster::{Cluster, Uploaded};
@@ -38,6 +39,11 @@ async fn drive(cluster: &Cluster, job: &Arc<Job>) -> Result<()> {
     loop {
         // Read again after waiting: a long queue should not hold every job's list of pictures.
         let (_, mut demand) = cluster.read_job(blob, Uploaded::Configs).await?;
+        // A job that went on without some of its workers should not wait for them now.
+        let last_team = job.status().workers.iter().filter(|worker| worker.share > 0).count();
+        if let (Workers::Exactly(_), Some(count)) = (demand.cluster.workers, Count::new(last_team as u32)) {
+            demand.cluster.workers = Workers::Exactly(count);
+        }
         let checkpoint = checkpoints::rewind(cluster, job).await?;
         let status = job.status();
         (demand.steps, demand.spent) = (status.steps - status.step, status.cost);

@@ -143,6 +143,19 @@ impl Manifest {
         format!("{}{stage}.safetensors", self.name)
     }
 
+    /// Every file that a whole run makes.
+    pub fn due_files(&self) -> impl Iterator<Item = String> {
+        let (samples, last) = (&self.settings.samples, self.steps());
+        let steps = move |every: Option<Count<1, MAX_STEPS>>| {
+            let every = every.map_or(last, Count::get);
+            (every..last).step_by(every as usize).chain([last])
+        };
+        let drawn_at = samples.at_start.then_some(0).into_iter().chain(steps(samples.every));
+        let drawn =
+            move |step| (0..samples.prompts.len() as u32).map(move |prompt| self.sample_path(step, prompt));
+        steps(self.settings.output.every).map(|step| self.model_path(step)).chain(drawn_at.flat_map(drawn))
+    }
+
     /// Where the picture for a sample prompt, counted from 0, goes in the results folder.
     pub fn sample_path(&self, step: u32, prompt: u32) -> String {
         format!("samples/{}-step{step:08}-{prompt:02}.png", self.name)

@@ -29,7 +29,7 @@ alpha = 4
 [train]
 steps = 400
 batch = 8
-learning_rate = 2e-3
+learning_rate = 5e-3
 text_encoder_learning_rate = 1e-3
 """
 

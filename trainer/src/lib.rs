@@ -15,6 +15,7 @@ pub mod session;
 pub mod state;
 pub mod tensor_file;
 pub mod torch;
+mod watchdog;
 
 use coord_proto::v1::Precision;
 use tch::Kind;

@@ -79,7 +79,7 @@ fn xtx_beside_an_igpu() -> StandIn {
 
 fn chosen(found: &Discovery, devices: &[&str]) -> Result<Vec<String>, SelectionError> {
     let requests = devices.iter().map(|device| device.parse().unwrap()).collect();
-    let candidates = select(found, &DeviceOptions { requests, ..Default::default() }, 8)?;
+    let candidates = select(found, &DeviceOptions { requests, ..Default::default() })?;
     Ok(candidates.iter().map(|candidate| candidate.id()).collect())
 }
 

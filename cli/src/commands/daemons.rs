@@ -1,6 +1,6 @@
 //! `coord serve` and `coord agent`.
 
-use coord_agent::{Agent, Trainer, usable_devices};
+use coord_agent::{Agent, AttachError, Trainer, usable_devices};
 use coord_blobs::BlobFolder;
 use coord_coordinator::{Config, Coordinator, Role};
 
@@ -41,7 +41,10 @@ pub async fn agent(arguments: arguments::Agent) -> Outcome {
             tracing::info!("offering {}: {}, {} usable", device.id, device.model, size(device.usable_bytes));
         }
         let name = arguments.name.unwrap_or_else(coord_agent::host_name);
-        Err(Agent { name, token, cache, devices }.run().await.into())
+        match (Agent { name, token, cache, devices }).run().await {
+            AttachError::Call(status) => Err(status.into()),
+            error => Err(error.into()),
+        }
     };
     tokio::select! {
         outcome = serve => outcome,

@@ -1,6 +1,8 @@
 //! Which checkpoints a job keeps, and going back to one.
 
-use anyhow::Result;
+use std::io::ErrorKind;
+
+use anyhow::{Result, bail};
 use coord_blobs::Blob;
 use coord_proto::worker::Checkpoint;
 
@@ -15,8 +17,11 @@ pub async fn rewind(cluster: &Cluster, job: &Job) -> Result<Option<Checkpoint>> 
     while let Some(newest) = checkpoints.last() {
         let blob = Blob::from_wire(newest.state.as_ref())?;
         let path = cluster.blobs.path(&blob);
-        if tokio::task::spawn_blocking(move || Blob::of_file(&path)).await?.is_ok_and(|found| found == blob) {
-            break;
+        match tokio::task::spawn_blocking(move || Blob::of_file(&path)).await? {
+            Ok(found) if found == blob => break,
+            // Being unable to read it now is no reason to delete it.
+            Err(error) if error.kind() != ErrorKind::NotFound => bail!("cannot read a checkpoint: {error}"),
+            _ => {}
         }
         job.warn(format!("the checkpoint of step {} is damaged or gone; going back further", newest.step))
             .await;

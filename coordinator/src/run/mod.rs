@@ -6,6 +6,8 @@ mod ledger;
 mod prepare;
 mod train;
 
+use std::collections::HashSet;
+
 use anyhow::anyhow;
 use coord_job::Manifest;
 use coord_proto::v1::JobState;
@@ -65,10 +67,13 @@ pub async fn run(
     crew.share_out([task::Kind::Export(Empty {})].into_iter().chain(draws()).collect(), "saving the results")
         .await?;
     crew.dismiss_all().await?;
-    let result = manifest.model_path(manifest.steps());
-    if job.record.borrow().job.files.iter().any(|file| file.path == result) {
-        Ok(())
-    } else {
-        Err(anyhow!("no worker delivered {result}").into())
+    let made: HashSet<_> = job.status().files.into_iter().map(|file| file.path).collect();
+    let missing: Vec<_> = manifest.due_files().filter(|path| !made.contains(path)).collect();
+    if missing.contains(&manifest.model_path(manifest.steps())) {
+        return Err(anyhow!("no worker delivered the trained weights").into());
     }
+    if !missing.is_empty() {
+        job.warn(format!("never delivered: {}", missing.join(", "))).await;
+    }
+    Ok(())
 }

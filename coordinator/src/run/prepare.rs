@@ -14,7 +14,7 @@ use coord_proto::worker::{Checkpoint, Load, Open, Peer, command, task};
 use coord_step::MemberId;
 
 use super::Stop;
-use super::crew::Crew;
+use super::crew::{Crew, Participant};
 use crate::access::{LentSecret, Role};
 use crate::fleet::Lease;
 use crate::store::{Batch, key};
@@ -28,6 +28,8 @@ pub async fn open(crew: &mut Crew<'_>) -> Result<(Ports, LentSecret), Stop> {
     let manifest = Blob::from_wire(crew.job.status().manifest.as_ref())?;
     let model = || crew.manifest.model.files.values().copied();
     let leases = || crew.members.values().map(|member| &member.lease);
+    let on_cpus =
+        || crew.members.values().filter(|member| member.seat.offer.device.vendor() == v1::Vendor::Cpu);
     let loopback_only = leases().zip(leases().skip(1)).all(|(a, b)| is_same_machine(a, b));
 
     for (&member, participant) in &crew.members {
@@ -42,6 +44,9 @@ pub async fn open(crew: &mut Crew<'_>) -> Result<(Ports, LentSecret), Stop> {
             precision: seat.fit.precision.into(),
             ladder: seat.fit.ladder.clone(),
             relay_token: String::new(),
+            cpu_neighbours: on_cpus()
+                .filter(|other| is_same_machine(&participant.lease, &other.lease))
+                .count() as u32,
         };
         crew.send(member, command::Body::Open(open), model().chain([manifest]));
     }
@@ -103,7 +108,7 @@ pub async fn load(
     let state =
         checkpoint.as_ref().map(|checkpoint| Blob::from_wire(checkpoint.state.as_ref())).transpose()?;
     for (&member, from) in &crew.members {
-        let peer = |(other, to): (&MemberId, &super::crew::Participant)| {
+        let peer = |(other, to): (&MemberId, &Participant)| {
             let address = |ip| Some(SocketAddr::new(ip, *ports.get(other)?).to_string());
             Peer {
                 member: other.0,

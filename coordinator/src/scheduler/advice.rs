@@ -86,7 +86,7 @@ pub(super) fn why_left_out(demand: &Demand, placement: &Placement, outsider: Sea
     }
     let without: Vec<_> = placement.seats.iter().collect();
     let with = [&without[..], &[&outsider]].concat();
-    let now = estimate(demand, demand.batch, &with);
+    let now = estimate(demand, &with);
     if now.total_seconds < placement.estimate.total_seconds {
         return format!(
             "with it the job would cost {:.2}, more than its `max_cost`",
@@ -101,9 +101,16 @@ pub(super) fn why_left_out(demand: &Demand, placement: &Placement, outsider: Sea
         format!("exchanging gradients would take {:.2} s a step, more than it saves", now.sync_seconds)
     };
     let helps = |&batch: &u32| {
-        estimate(demand, batch, &with).total_seconds < estimate(demand, batch, &without).total_seconds
+        // A larger batch also allows larger micro-batches.
+        let demand = Demand { batch, ..demand.clone() };
+        let refit = |seat: &&Seat| Some(Seat::new(&seat.offer, fit(&demand, &seat.offer).ok()?));
+        let seats: Vec<_> = with.iter().filter_map(refit).collect();
+        let team: Vec<_> = seats.iter().collect();
+        estimate(&demand, &team).total_seconds < estimate(&demand, &team[..without.len()]).total_seconds
     };
-    match (demand.batch + 1..=LARGEST_BATCH_SUGGESTED).find(helps) {
+    let mut batches =
+        (demand.batch + 1..=LARGEST_BATCH_SUGGESTED).filter(|batch| *batch < 32 || batch % 16 == 0);
+    match batches.find(helps) {
         Some(batch) => format!("{cause}; it would help from batch = {batch}"),
         None => format!("{cause}; no batch up to {LARGEST_BATCH_SUGGESTED} would change that"),
     }

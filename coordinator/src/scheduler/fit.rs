@@ -62,6 +62,8 @@ pub fn fit(demand: &Demand, offer: &Offer) -> Result<Fit, Misfit> {
             ladder.push(rung.savers);
         }
     }
+    // For what the prediction does not foresee, such as fp16 giving way to fp32.
+    ladder.extend(ways(demand, offer).last().filter(|thriftiest| ladder.last() != Some(thriftiest)));
     Ok(Fit { precision: check.precision(), ladder, bytes, pace })
 }
 
@@ -104,7 +106,7 @@ fn precision<'a>(demand: &Demand, offer: &'a Offer) -> Result<&'a PrecisionCheck
     }
 }
 
-/// Every combination of the savers that leave the mathematics alone.
+/// Every combination of the savers that leave the mathematics alone, ending with all of them.
 fn ways(demand: &Demand, offer: &Offer) -> impl Iterator<Item = Savers> {
     let saturation = if offer.device.vendor() == Vendor::Cpu { SATURATION.0 } else { SATURATION.1 };
     let useful = (saturation / demand.needs.latent_pixels().max(1)).max(1) as u32;

@@ -64,9 +64,9 @@ pub enum Obstacle {
     TooDear { least: f64 },
 }
 
-pub(super) fn estimate(demand: &Demand, batch: u32, team: &[&Seat]) -> Estimate {
+pub(super) fn estimate(demand: &Demand, team: &[&Seat]) -> Estimate {
     let paces: Vec<_> = team.iter().map(|seat| seat.fit.pace).collect();
-    let shares = shares(&paces, batch, demand.sharing());
+    let shares = shares(&paces, demand.batch, demand.sharing());
     let others = team.len().saturating_sub(1) as f64;
     let sync_seconds = sync_seconds(demand, team);
     let seconds_per_step = compute_seconds(&paces, &shares) * (1.0 + STRAGGLING * others) + sync_seconds;
@@ -159,7 +159,7 @@ struct Search<'a> {
 
 impl<'a> Search<'a> {
     fn consider(&mut self, team: Vec<&'a Seat>) {
-        let estimate = estimate(self.demand, self.demand.batch, &team);
+        let estimate = estimate(self.demand, &team);
         let cost = self.demand.spent + estimate.cost;
         self.least_cost = self.least_cost.min(cost);
         let rank = |estimate: &Estimate| (estimate.total_seconds, estimate.cost);

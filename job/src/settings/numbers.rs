@@ -70,6 +70,10 @@ impl<const MIN: u32, const MAX: u32> Count<MIN, MAX> {
         Self(VALUE)
     }
 
+    pub fn new(value: u32) -> Option<Self> {
+        (MIN..=MAX).contains(&value).then_some(Self(value))
+    }
+
     pub fn get(self) -> u32 {
         self.0
     }

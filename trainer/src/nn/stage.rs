@@ -10,6 +10,7 @@ use super::loader::Loader;
 use super::resnet::Resnet;
 use super::tape::Tape;
 use super::transformer::Transformer;
+use crate::watchdog;
 
 /// Which sides are padded before a picture is halved.
 #[derive(Clone, Copy, PartialEq)]
@@ -39,6 +40,7 @@ pub(super) struct Stages(Vec<(Stage, Skip)>);
 impl Stages {
     pub fn load(root: &Loader, blocks: &[Block], grouping: Grouping, padding: Padding) -> Result<Self> {
         let load = |block: &Block| {
+            watchdog::progressed();
             let at = root.at(&block.path);
             let stage = match block.kind {
                 BlockKind::Conv { .. } => Stage::Conv(Conv::load(at)?),
@@ -95,6 +97,7 @@ impl Stages {
                 }
                 (Stage::Transformer(_), None, _) => unreachable!("only the UNet has transformers"),
             };
+            watchdog::progressed();
             if *skip == Skip::Keep {
                 kept.push(x.shallow_clone());
             }

@@ -8,6 +8,7 @@ use tch::{Device, Kind, Tensor};
 use tokio::runtime::Runtime;
 
 use crate::torch::with_host_floats;
+use crate::watchdog::waiting;
 
 pub enum Reduced {
     /// With the way to the next member, if a new ring was formed for it.
@@ -68,13 +69,14 @@ impl Exchange {
         };
         with_host_floats(&mut sum.to_device(Device::Cpu), |own| {
             with_host_floats(total, |total| {
-                runtime.block_on(async {
+                let reducing = async {
                     let mut reduce = reduce;
                     tokio::select! {
                         outcome = reduce(own, total) => outcome.map_or_else(Reduced::Failed, Reduced::Total),
                         () = superseded => Reduced::Abandoned,
                     }
-                })
+                };
+                waiting(|| runtime.block_on(reducing))
             })
         })?
     }

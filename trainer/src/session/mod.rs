@@ -25,6 +25,7 @@ use crate::job::{Job, JobError};
 use crate::kind_of;
 use crate::learner::{Learner, Pass};
 use crate::torch::{Backend, attempt};
+use crate::watchdog::waiting;
 
 /// Works on one job until it is told to close. `duty` is the part of the time that it may compute.
 pub fn serve(backend: Backend, blobs: BlobFolder, duty: f64, output: File) -> Result<()> {
@@ -90,7 +91,7 @@ impl Session {
             let command = match work {
                 // Whatever follows a commit expects the step to have been taken.
                 Work::Apply { .. } => None,
-                Work::Wait => self.postponed.take().or_else(|| self.commands.blocking_recv()),
+                Work::Wait => self.postponed.take().or_else(|| waiting(|| self.commands.blocking_recv())),
                 _ => self.postponed.take().or_else(|| self.commands.try_recv().ok()),
             };
             match command {
@@ -180,7 +181,7 @@ impl Session {
     /// Leaves the device to its owner for the part of the time that was not lent.
     fn rest(&self, working_since: Instant) {
         if self.duty < 1.0 {
-            std::thread::sleep(working_since.elapsed().mul_f64(1.0 / self.duty - 1.0));
+            waiting(|| std::thread::sleep(working_since.elapsed().mul_f64(1.0 / self.duty - 1.0)));
         }
     }
 

@@ -12,6 +12,7 @@ use prost::Message;
 use tokio::sync::mpsc;
 
 use crate::torch::{Backend, process};
+use crate::watchdog;
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
@@ -48,6 +49,13 @@ impl Reporter {
         thread::spawn(move || {
             loop {
                 beating.send(report::Body::Heartbeat(Empty {}));
+                if watchdog::is_stuck() {
+                    eprintln!(
+                        "the device hangs: no work has finished for {} minutes",
+                        watchdog::PATIENCE.as_secs() / 60
+                    );
+                    process::exit_now(1)
+                }
                 thread::sleep(HEARTBEAT);
             }
         });

@@ -82,6 +82,12 @@ impl Products {
         if rank == 0 && settings.output.every.is_some_and(|every| step.is_multiple_of(every.get())) {
             self.export(learner)?;
         }
+        if settings.samples.every.is_some_and(|every| step.is_multiple_of(every.get())) {
+            (rank..settings.samples.prompts.len())
+                .step_by(members)
+                .for_each(|prompt| self.draw(learner, prompt as u32));
+        }
+        // Last, since resuming from it does not come back to this step.
         if rank == 0 && settings.checkpoint.every.is_due(step, self.last_checkpoint.elapsed()) {
             let state = job.blobs.put(&learner.state.to_checkpoint(&job.id)?)?;
             self.reporter.send_with(
@@ -89,11 +95,6 @@ impl Products {
                 Some(state),
             );
             self.last_checkpoint = Instant::now();
-        }
-        if settings.samples.every.is_some_and(|every| step.is_multiple_of(every.get())) {
-            (rank..settings.samples.prompts.len())
-                .step_by(members)
-                .for_each(|prompt| self.draw(learner, prompt as u32));
         }
         Ok(())
     }
@@ -109,8 +110,12 @@ impl Products {
     /// A sample that fails is not worth a job.
     pub fn draw(&self, learner: &mut Learner, prompt: u32) {
         let path = self.job.manifest.sample_path(learner.state.step, prompt);
-        if let Err(error) = attempt(|| self.publish(path.clone(), &self.sample(learner, prompt)?)) {
-            self.reporter.send(report::Body::Warning(format!("{path} could not be drawn: {error:#}")));
+        let warn = |text| self.reporter.send(report::Body::Warning(text));
+        while let Err(error) = attempt(|| self.publish(path.clone(), &self.sample(learner, prompt)?)) {
+            match learner.after_failure(error) {
+                Ok(remedy) => warn(remedy),
+                Err(error) => return warn(format!("{path} could not be drawn: {error:#}")),
+            }
         }
     }
 

@@ -1,6 +1,6 @@
 use anyhow::{Context, Result, bail, ensure};
 use coord_proto::v1::Vendor;
-use tch::Device;
+use tch::{Device, Kind, Tensor};
 
 use super::{attempt, host_pool, process, shim};
 
@@ -39,6 +39,8 @@ impl Backend {
             vendor.name()
         );
         shim::forbid_tf32()?;
+        // Starts the allocator now, before another thread can ask for its figures.
+        drop(Tensor::f_zeros([1], (Kind::Float, Device::Cuda(0))).context("the card cannot run a kernel")?);
         Ok(Self { vendor, device: Device::Cuda(0) })
     }
 

@@ -36,11 +36,13 @@ fn first_line(panic: &(dyn Any + Send)) -> String {
 
 pub fn is_out_of_memory(error: &anyhow::Error) -> bool {
     // The allocators' words, then those of cuBLAS, cuDNN, MIOpen and oneDNN for their own workspaces.
-    const SIGNS: [&str; 5] = [
+    const SIGNS: [&str; 7] = [
         "out of memory",
         "can't allocate memory",
         "alloc_failed",
+        "allocation_failed",
         "allocfailed",
+        "unable to find an engine",
         "could not create a primitive",
     ];
     let text = format!("{error:#}").to_lowercase();
