@@ -140,7 +140,7 @@ fn read_caption(picture: &Path, warnings: &mut Vec<String>) -> Result<Option<Str
     let text = read_up_to(&path, MAX_CAPTION_BYTES).and_then(|bytes| Ok(text::decode(&bytes)?));
     let text = text.map_err(|problem| format!("{}: {problem}", path.display()))?;
     let mut lines = text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty());
-    let caption = lines.next().map(str::to_owned);
+    let caption = lines.next().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "));
     if caption.is_none() {
         warnings.push(format!("{} is empty, so its picture takes the prompt", path.display()));
     } else if lines.next().is_some() {
@@ -171,7 +171,7 @@ mod tests {
         let picture = &png(RgbImage::new(4, 4));
         let root = folder(&[
             ("a.JPG", picture),
-            ("a.txt", b"\xef\xbb\xbfa dog, asleep \r\n"),
+            ("a.txt", b"\xef\xbb\xbfa\xc2\xa0dog,  asleep \r\n"),
             ("b", picture),
             ("more/c.png", picture),
             ("more/c.caption", b"\n"),

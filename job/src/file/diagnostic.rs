@@ -38,6 +38,15 @@ pub(super) fn reword(message: &str, source: &str) -> String {
         }
         Some((key, _)) if message.starts_with("missing field") => format!("this table needs the key `{key}`"),
         _ if source == "[data]" => "write [[data]] with double brackets, once for each folder".into(),
+        _ if source.starts_with("```") => "remove the ``` lines around the text".into(),
+        _ if source.contains('\r') => {
+            "its lines end in a bare CR; save it with Unix or Windows line ends".into()
+        }
+        _ if source.contains(['\u{a0}', '“', '”', '‘', '’']) => {
+            format!(
+                "{message}. The line has curly quotes or a no-break space, as pasted text often does; retype it"
+            )
+        }
         _ if source.contains('\\') && source.contains('"') => format!(
             "{message}. In double quotes a backslash starts an escape: write a Windows path in single \
              quotes, or with forward slashes"

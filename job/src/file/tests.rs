@@ -66,6 +66,8 @@ fn every_mistake_gets_its_line_and_a_remedy() {
         ("[checkpoint]\nevery = \"often\"", "rex.toml:6: use a number of steps, or a time"),
         ("[cluster]\nworkers = \"all\"", "or \"auto\""),
         ("[prior]\nprompt = \"a dog\"", "rex.toml:5: [prior] needs images"),
+        ("[train]\nprecision = “fp16”", "curly quotes"),
+        ("```", "remove the ``` lines"),
         ("[sweep]\nlora.rank = 4", "rex.toml:5: in [sweep], lora.rank needs a list"),
         ("[sweep]\nlora.rank = [4, 0]", "rex.toml:5: in [sweep], rank-0: use a whole number"),
         ("[sweep]\nlora.rnak = [4]", "did you mean `rank`?"),

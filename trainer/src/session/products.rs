@@ -89,6 +89,7 @@ impl Products {
         }
         // Last, since resuming from it does not come back to this step.
         if rank == 0 && settings.checkpoint.every.is_due(step, self.last_checkpoint.elapsed()) {
+            self.make_room()?;
             let state = job.blobs.put(&learner.state.to_checkpoint(&job.id)?)?;
             self.reporter.send_with(
                 report::Body::Checkpoint(Checkpoint { step, state: Some(state.into()) }),
@@ -100,6 +101,7 @@ impl Products {
     }
 
     pub fn export(&self, learner: &Learner) -> Result<()> {
+        self.make_room()?;
         let (manifest, state) = (&self.job.manifest, &learner.state);
         self.publish(
             manifest.model_path(state.step),
@@ -146,6 +148,11 @@ impl Products {
         let mut png = Cursor::new(Vec::new());
         picture.context("the VAE drew another size")?.write_to(&mut png, ImageFormat::Png)?;
         Ok(png.into_inner())
+    }
+
+    /// A file is put together outside a CPU's pool of tensors, and would come on top of its idle blocks.
+    fn make_room(&self) -> Result<()> {
+        if self.backend.is_gpu() { Ok(()) } else { self.backend.release_cache() }
     }
 
     fn publish(&self, path: String, bytes: &[u8]) -> Result<()> {
