@@ -34,12 +34,13 @@ lint: libtorch peers
 test-peers: compile peers
 	$(PYTHON) tests/peers/check_loading.py $(BIN)/coord
 
-## Parity at SD 1.5's size: about ten minutes on two cores, and 12 GiB of memory.
+## Parity at SD 1.5's size: about twenty minutes on two cores, and 12 GiB of memory.
 test-full: compile $(SD15)/reference.safetensors
 	COORD_TEST_SD15=$(SD15) $(CARGO) test $(WHOLE) --test numerics -- --ignored full_size --nocapture
 
 ## Everything that needs a card: make test-gpu DEVICE=nvidia:0
 test-gpu: build
+	@test $(DEVICE) != cpu || { echo "Name a card: make test-gpu DEVICE=nvidia:0" >&2; exit 2; }
 	COORD_TEST_DEVICE=$(DEVICE) $(CARGO) test $(WHOLE) --test end_to_end -- --ignored gpu:: --test-threads 1
 
 bench: compile $(SD15)/model_index.json
@@ -62,7 +63,8 @@ libtorch:
 	@command -v c++ > /dev/null || { echo "A C++ compiler is needed: install g++ (or gcc-c++)." >&2; exit 2; }
 	$(CARGO) build $(WHOLE) --bin coord
 	@mkdir -p .cargo
-	@path=$${LIBTORCH:-$$($(BIN)/coord setup --build cpu)} && printf '[env]\nLIBTORCH = "%s"\n' "$$path" > .cargo/config.toml
+	@path=$${COORD_LIBTORCH:-$$($(BIN)/coord setup --build cpu)} && \
+		printf '[env]\nLIBTORCH = { value = "%s", force = true }\n' "$$path" > .cargo/config.toml
 
 peers:
 	@cmp -s tests/peers/requirements.txt $(PEERS)/requirements.txt || { \

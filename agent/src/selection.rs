@@ -31,7 +31,10 @@ pub enum SelectionError {
     Unusable { device: String, reason: String },
     #[error("{0} is named twice; a GPU takes one trainer")]
     Twice(String),
-    #[error("no GPU can be used:\n  {}\nTo train on the processor instead, add `--device cpu`.", .0.join("\n  "))]
+    #[error(
+        "no GPU can be used:\n  {}\nTo train on the processor instead, add `--device cpu`.",
+        .0.join("\n  ")
+    )]
     NoGpu(Vec<String>),
 }
 

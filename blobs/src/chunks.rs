@@ -1,9 +1,9 @@
 use std::io::{self, SeekFrom};
 use std::path::Path;
 
-use bytes::Bytes;
 use futures::Stream;
 use tokio::io::AsyncSeekExt;
+use tokio_util::bytes::Bytes;
 use tokio_util::io::ReaderStream;
 
 use crate::CHUNK_BYTES;

@@ -184,7 +184,8 @@ pub struct Access {
 #[derive(Args)]
 #[command(next_help_heading = "Devices")]
 pub struct Devices {
-    /// cpu, nvidia:N or amd:N, perhaps with its own ",memory=6GiB,duty=50%" [default: every discrete GPU that works]
+    /// cpu, nvidia:N or amd:N, perhaps with its own ",memory=6GiB,duty=50%"
+    /// [default: every discrete GPU that works]
     #[arg(long = "device", value_name = "DEVICE")]
     pub requests: Vec<DeviceRequest>,
     /// Lend no more than this of each device's memory, such as 6GiB

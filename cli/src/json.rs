@@ -48,7 +48,8 @@ fn worker(worker: &Worker) -> Value {
 }
 
 pub fn agent(agent: &Agent) -> Value {
-    json!({"name": agent.name, "address": agent.address, "devices": agent.devices.iter().map(device).collect::<Value>()})
+    let devices: Value = agent.devices.iter().map(device).collect();
+    json!({"name": agent.name, "address": agent.address, "devices": devices})
 }
 
 pub fn device(device: &Device) -> Value {

@@ -131,7 +131,8 @@ impl Secrets {
             let caller = Caller(Digest::of(secret));
             match secrets.role_of(secret) {
                 None => Err(Status::unauthenticated(
-                    "the coordinator does not know this token; copy admin.token or agent.token from its data folder",
+                    "the coordinator does not know this token; copy admin.token or agent.token from \
+                     its data folder",
                 )),
                 Some(role) if !roles.contains(&role) => Err(Status::permission_denied(format!(
                     "this token's role is {}, and that takes the role {}; use {1}.token",

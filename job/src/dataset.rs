@@ -33,9 +33,15 @@ pub struct Scan {
 
 #[derive(Debug, thiserror::Error)]
 pub enum DatasetError {
-    #[error("cannot read the picture folder {}: {cause}. Paths in job.toml start at its own folder", path.display())]
+    #[error(
+        "cannot read the picture folder {}: {cause}. Paths in job.toml start at its own folder",
+        path.display()
+    )]
     Folder { path: PathBuf, cause: std::io::Error },
-    #[error("{} holds no pictures; set `images` to a folder of JPEG, PNG, WebP, BMP or TIFF files", .0.display())]
+    #[error(
+        "{} holds no pictures; set `images` to a folder of JPEG, PNG, WebP, BMP or TIFF files",
+        .0.display()
+    )]
     Empty(PathBuf),
     #[error("some files cannot be used:\n  {}", .0.join("\n  "))]
     Unusable(Vec<String>),

@@ -22,7 +22,10 @@ pub enum RuntimeError {
     Unsupported(#[from] Unsupported),
     #[error("libtorch {LIBTORCH_VERSION} ({0}) is not installed; run `coord setup`")]
     NotInstalled(&'static str),
-    #[error("{variable} names {}, which has no lib/libtorch_cpu.so; point it at a libtorch folder", path.display())]
+    #[error(
+        "{variable} names {}, which has no lib/libtorch_cpu.so; point it at a libtorch folder",
+        path.display()
+    )]
     NotLibtorch { variable: &'static str, path: PathBuf },
 }
 

@@ -85,6 +85,7 @@ fn run_resumes_after_ctrl_c_and_a_crash_and_past_a_damaged_checkpoint() {
     let start = || desk.start("run job.toml --device cpu --threads 1 --duty 25%");
     let mut run = start();
     run.wait_to_say("checkpoint at step 10");
+    signal(run.children()[0], "STOP");
     desk.coord("run job.toml --device cpu").failed(2, &["another `coord run`"]);
     signal(run.id(), "INT");
     run.finish().failed(1, &["interrupted"]);

@@ -7,8 +7,7 @@ const TRAIN: &str =
     "steps = 30\nbatch = 8\nlearning_rate = 1e-3\ntext_encoder_learning_rate = 5e-4\nprecision = \"fp32\"\n";
 
 fn card() -> String {
-    let device = std::env::var("COORD_TEST_DEVICE").unwrap_or_default();
-    assert!(device.contains(':'), "name a card: make test-gpu DEVICE=nvidia:0");
+    let device = std::env::var("COORD_TEST_DEVICE").expect("name a card: make test-gpu DEVICE=nvidia:0");
     format!("--device {device}")
 }
 

@@ -30,10 +30,8 @@ fn a_job_waits_with_its_reason_runs_is_fetched_on_the_way_and_is_cancelled() {
         (&agents[0]["name"], &device["job"], &device["usable_bytes"]),
         (&json!("rig"), &json!(id), &json!(2u64 << 30))
     );
-    assert!(
-        cluster.coord("jobs").succeeded().stdout.contains("steps/s")
-            || cluster.status(&id)["seconds_per_step"].as_f64() > Some(1.0)
-    );
+    let table = cluster.coord("jobs").succeeded().stdout;
+    assert!(["running", "loss 0.", " left"].iter().all(|word| table.contains(word)), "{table}");
     cluster.coord("fetch long").succeeded();
     assert!(desk.path("out/long/long-step00000020.safetensors").exists());
     assert_eq!(desk.report("long")["state"], "running");

@@ -49,7 +49,9 @@ pub async fn run(arguments: Run) -> Outcome {
         outcome = train(&admin, &bundles, &out) => outcome,
         outcome = coordinator.serve() => Ok(outcome?),
         error = agent.run() => Err(error.into()),
-        () = interrupted() => Err(anyhow!("interrupted; the same command goes on from the last checkpoint").into()),
+        () = interrupted() => {
+            Err(anyhow!("interrupted; the same command goes on from the last checkpoint").into())
+        }
     }
 }
 

@@ -78,7 +78,8 @@ impl Agents for Service {
 fn check(hello: &Hello) -> Result<(), Status> {
     if hello.protocol != PROTOCOL_VERSION {
         return Err(Status::failed_precondition(format!(
-            "this agent speaks protocol {} and the coordinator {PROTOCOL_VERSION}; install the same coord on both",
+            "this agent speaks protocol {} and the coordinator {PROTOCOL_VERSION}; install the same \
+             coord on both",
             hello.protocol
         )));
     }

@@ -31,7 +31,8 @@ pub(super) fn explain(demand: &Demand, offers: &[&Offer], obstacle: &Obstacle) -
         Obstacle::TooFew { able: 0, .. } => fits_nowhere(demand, offers),
         Obstacle::TooFew { able, wanted } => {
             format!(
-                "it asks for {wanted} workers, and {able} of the devices can run it; add some, or lower `workers`"
+                "it asks for {wanted} workers, and {able} of the devices can run it; add some, or \
+                 lower `workers`"
             )
         }
     }
