@@ -64,12 +64,15 @@ fn jobs_and_blobs_outlast_the_coordinator() {
     let _agent = cluster.agent("rig", "--duty 25%");
     let finished = cluster.detach("finished", "steps = 2");
     cluster.wait_for_state(&finished, "succeeded");
-    let running = cluster.detach("running", &format!("{TRAIN}[checkpoint]\nevery = 5"));
+    cluster.desk.job("running", &format!("{TRAIN}[checkpoint]\nevery = 5"));
+    let mut follower = cluster.start_coord("submit running.toml");
+    let running = follower.wait_to_say(" as job ");
     let queued = cluster.detach("queued", "steps = 2");
     wait_for("a checkpoint", || cluster.logs(&running).contains("checkpoint at step 5").then_some(()));
 
     cluster.restart();
-    [&finished, &running, &queued].into_iter().for_each(|job| cluster.fetch_when_done(job));
+    follower.finish().succeeded();
+    [&finished, &queued].into_iter().for_each(|job| cluster.fetch_when_done(job));
     let desk = &cluster.desk;
     assert!(cluster.logs(&running).contains("resuming from the checkpoint"));
     assert_eq!(desk.lora("finished"), desk.lora("queued"));

@@ -80,8 +80,12 @@ fn proposal(demand: &Demand, offer: &Offer) -> Option<String> {
     })
 }
 
-/// Why a device that could run the job was not chosen.
-pub(super) fn why_left_out(demand: &Demand, placement: &Placement, outsider: Seat) -> String {
+/// Why a device was not chosen.
+pub(super) fn why_left_out(demand: &Demand, placement: &Placement, offer: &Offer) -> String {
+    let outsider = match fit(demand, offer) {
+        Ok(fit) => Seat::new(offer, fit),
+        Err(misfit) => return misfit.to_string(),
+    };
     if let Workers::Exactly(count) = demand.cluster.workers {
         return format!("the job asks for {} workers, and others are faster", count.get());
     }

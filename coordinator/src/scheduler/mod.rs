@@ -20,6 +20,9 @@ pub use offer::{DeviceKey, Offer};
 use place::place;
 pub use place::{Placement, Seat};
 
+/// A job's log explains this many of the devices that it leaves idle; `coord plan` explains all.
+const EXPLAINED_DEVICES: usize = 4;
+
 #[derive(Debug)]
 pub enum Decision {
     Start(Placement),
@@ -48,8 +51,14 @@ pub fn schedule(queue: &[&Demand], offers: &[Offer]) -> Vec<Decision> {
         };
         let rivals = decisions[turn..].iter().filter(is_rival).take(free.len().max(1)).count();
         decisions[turn].1 = Some(match place(demand, &free, free.len().div_ceil(rivals)) {
-            Ok(placement) => {
+            Ok(mut placement) => {
                 free.retain(|offer| placement.seats.iter().all(|seat| seat.offer.key != offer.key));
+                if rivals == 1 {
+                    let idle = free.iter().take(EXPLAINED_DEVICES);
+                    let explain =
+                        |offer: &&Offer| (offer.name(), advice::why_left_out(demand, &placement, offer));
+                    placement.left_out = idle.map(explain).collect();
+                }
                 Decision::Start(placement)
             }
             Err(_) => match demand.cluster.workers {
@@ -94,7 +103,7 @@ pub fn preview(demand: &Demand, offers: &[Offer]) -> JobPlan {
         match &placed {
             Ok(placement) => match placement.seats.iter().find(|seat| seat.offer.key == offer.key) {
                 Some(seat) => plan.share = seat.share,
-                None => plan.left_out = advice::why_left_out(demand, placement, Seat::new(offer, fit)),
+                None => plan.left_out = advice::why_left_out(demand, placement, offer),
             },
             Err(_) => plan.left_out = "the job cannot start yet".into(),
         }

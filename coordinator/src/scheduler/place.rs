@@ -42,11 +42,13 @@ pub struct Estimate {
 pub struct Placement {
     pub seats: Vec<Seat>,
     pub estimate: Estimate,
+    /// Devices that stay idle, each with the reason.
+    pub left_out: Vec<(String, String)>,
 }
 
 impl Placement {
     pub fn describe(&self) -> impl Iterator<Item = String> {
-        self.seats.iter().map(|Seat { offer, fit, .. }| {
+        let seated = self.seats.iter().map(|Seat { offer, fit, .. }| {
             let [needed, usable] = [fit.bytes, offer.device.usable_bytes].map(ByteSize);
             format!(
                 "{}: {}, {}; {needed} of {usable}",
@@ -54,7 +56,8 @@ impl Placement {
                 fit.precision.name(),
                 fit.ladder[0].describe()
             )
-        })
+        });
+        seated.chain(self.left_out.iter().map(|(name, reason)| format!("{name} is left out: {reason}")))
     }
 }
 
@@ -148,7 +151,7 @@ pub(super) fn place(demand: &Demand, offers: &[&Offer], most: usize) -> Result<P
     let (team, estimate) = search.best.ok_or(Obstacle::TooDear { least: search.least_cost })?;
     let seats =
         team.into_iter().zip(&estimate.shares).map(|(seat, &share)| Seat { share, ..seat.clone() }).collect();
-    Ok(Placement { seats, estimate })
+    Ok(Placement { seats, estimate, left_out: Vec::new() })
 }
 
 struct Search<'a> {

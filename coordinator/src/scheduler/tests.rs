@@ -130,6 +130,8 @@ fn a_small_batch_stays_on_the_fastest_card_and_the_batch_that_would_help_is_name
     let pair = &studio()[..2];
     let plan = preview(&batch(2), pair);
     assert_eq!(shares(&plan), [2, 0]);
+    let [Decision::Start(started)] = &schedule(&[&batch(2)], pair)[..] else { panic!() };
+    assert_eq!(started.left_out, [("xtx/amd:0".to_owned(), plan.devices[1].left_out.clone())]);
     let useful: u32 =
         plan.devices[1].left_out.split("would help from batch = ").nth(1).unwrap().parse().unwrap();
     assert!(shares(&preview(&batch(useful), pair))[1] > 0);
