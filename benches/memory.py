@@ -28,6 +28,7 @@ CASES = [
     ("3500MiB", "resolution = 384\ntext_encoder_learning_rate = 5e-5"),
     ("3500MiB", "resolution = 256\noptimizer = 'adamw8bit'\n[lora]\nrank = 128"),
     ("2GiB", "resolution = 512\nfrozen_weights = 'int8'\ntiled_vae = true"),
+    ("16GiB", "resolution = 128\nbatch = 2\n[lora]\nrank = 192"),
     ("16GiB", "resolution = 64\nbatch = 32"),
     ("16GiB", "resolution = 1024" + SAMPLES),
 ]

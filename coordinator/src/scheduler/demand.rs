@@ -1,6 +1,6 @@
 use coord_blobs::{Blob, Digest};
 use coord_job::Manifest;
-use coord_job::settings::{Cluster, Precision, Workers};
+use coord_job::settings::{Cluster, Count, Precision, Workers};
 use coord_model::Architecture;
 use coord_model::needs::Needs;
 use coord_step::Sharing;
@@ -39,6 +39,19 @@ impl Demand {
             cluster: settings.cluster.clone(),
             spent: 0.0,
         }
+    }
+
+    pub(super) fn may_be_shared(&self) -> bool {
+        match self.cluster.workers {
+            Workers::Auto => self.batch > 1,
+            Workers::Exactly(count) => count.get() > 1,
+        }
+    }
+
+    /// The same job, once it is known to have one worker.
+    pub(super) fn alone(&self) -> Self {
+        let workers = Workers::Exactly(Count::of::<1>());
+        Self { cluster: Cluster { workers, ..self.cluster.clone() }, ..self.clone() }
     }
 
     pub fn sharing(&self) -> Sharing {

@@ -126,7 +126,7 @@ fn ways(demand: &Demand, offer: &Offer) -> impl Iterator<Item = Savers> {
     micro_batches.flat_map(with_savers).filter(|savers| savers.recompute || !savers.narrow_weights)
 }
 
-fn setup(offer: &Offer, check: &PrecisionCheck, savers: Savers) -> Setup {
+fn setup(demand: &Demand, offer: &Offer, check: &PrecisionCheck, savers: Savers) -> Setup {
     let Savers {
         micro_batch,
         recompute,
@@ -142,6 +142,7 @@ fn setup(offer: &Offer, check: &PrecisionCheck, savers: Savers) -> Setup {
         fused_attention: check.fused_attention,
         fused_vae_attention: fp32.is_some_and(|check| check.fused_attention),
         is_host: offer.device.vendor() == Vendor::Cpu,
+        is_shared: demand.may_be_shared(),
         micro_batch,
         recompute,
         narrow_weights,
@@ -152,7 +153,7 @@ fn setup(offer: &Offer, check: &PrecisionCheck, savers: Savers) -> Setup {
 }
 
 fn rung(demand: &Demand, offer: &Offer, check: &PrecisionCheck, savers: Savers) -> Rung {
-    let setup = setup(offer, check, savers);
+    let setup = setup(demand, offer, check, savers);
     let work = demand.needs.arithmetic(&setup);
     let seconds_per_operation = offer.device.capability.as_ref().map_or(0.0, |own| own.seconds_per_operation);
     let passes_per_slot = demand.pictures_per_slot.div_ceil(savers.micro_batch);

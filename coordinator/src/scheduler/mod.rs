@@ -92,7 +92,9 @@ pub fn preview(demand: &Demand, offers: &[Offer]) -> JobPlan {
             usable_bytes: offer.device.usable_bytes,
             ..Default::default()
         };
-        let fit = match fit::fit(demand, offer) {
+        let seat =
+            placed.iter().flat_map(|placement| &placement.seats).find(|seat| seat.offer.key == offer.key);
+        let fit = match seat.map_or_else(|| fit::fit(demand, offer), |seat| Ok(seat.fit.clone())) {
             Ok(fit) => fit,
             Err(misfit) => return DevicePlan { left_out: misfit.to_string(), ..plan },
         };
@@ -100,12 +102,10 @@ pub fn preview(demand: &Demand, offers: &[Offer]) -> JobPlan {
         plan.micro_batch = fit.ladder[0].micro_batch;
         plan.savers = fit.ladder[0].names().into_iter().map(Into::into).collect();
         plan.predicted_bytes = fit.bytes;
-        match &placed {
-            Ok(placement) => match placement.seats.iter().find(|seat| seat.offer.key == offer.key) {
-                Some(seat) => plan.share = seat.share,
-                None => plan.left_out = advice::why_left_out(demand, placement, offer),
-            },
-            Err(_) => plan.left_out = "the job cannot start yet".into(),
+        match (seat, &placed) {
+            (Some(seat), _) => plan.share = seat.share,
+            (None, Ok(placement)) => plan.left_out = advice::why_left_out(demand, placement, offer),
+            (None, Err(_)) => plan.left_out = "the job cannot start yet".into(),
         }
         plan
     };

@@ -149,8 +149,13 @@ pub(super) fn place(demand: &Demand, offers: &[&Offer], most: usize) -> Result<P
         }
     }
     let (team, estimate) = search.best.ok_or(Obstacle::TooDear { least: search.least_cost })?;
-    let seats =
+    let mut seats: Vec<_> =
         team.into_iter().zip(&estimate.shares).map(|(seat, &share)| Seat { share, ..seat.clone() }).collect();
+    if let [only] = &mut seats[..]
+        && let Ok(leaner) = fit(&demand.alone(), &only.offer)
+    {
+        only.fit = leaner;
+    }
     Ok(Placement { seats, estimate, left_out: Vec::new() })
 }
 

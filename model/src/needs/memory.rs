@@ -52,7 +52,7 @@ impl Needs {
     fn state(&self, setup: &Setup) -> u64 {
         let optimizer =
             if setup.host_optimizer && !setup.is_host { 0 } else { self.workload.optimizer_bytes };
-        self.parameters * (8 + optimizer + 4 * u64::from(setup.is_host))
+        self.parameters * (8 + optimizer + 4 * u64::from(setup.is_host && setup.is_shared))
     }
 
     fn loading(&self, setup: &Setup) -> u64 {

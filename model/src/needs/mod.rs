@@ -45,6 +45,8 @@ pub struct Setup {
     pub fused_vae_attention: bool,
     /// Whether the device's memory is the host's, which also holds the reduced total and files on their way.
     pub is_host: bool,
+    /// Whether it has others to reduce with. A lone worker needs no buffer for the total.
+    pub is_shared: bool,
     pub micro_batch: u32,
     pub recompute: bool,
     pub narrow_weights: bool,
