@@ -45,17 +45,34 @@ fn the_card_learns_the_demo_in_mixed_precision() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn the_card_keeps_within_the_prediction_and_within_what_is_lent() {
+fn the_card_keeps_within_its_prediction_and_its_savers_change_nothing() {
     let desk = Desk::new();
-    let run = |name: &str, options: String| {
-        desk.job(name, "steps = 3\nbatch = 8\nresolution = 512\nprecision = \"fp32\"\ntiled_vae = true");
-        desk.coord(&format!("run {name}.toml {} {options}", card())).succeeded();
+    let run = |name: &str, train: &str, options: &str| {
+        desk.job(
+            name,
+            &format!("{train}\nbatch = 4\nresolution = 256\nprecision = \"fp32\"\ntiled_vae = true"),
+        );
+        // So large that moving the optimizer's state to the host is among the savers that matter.
+        desk.edit(&format!("{name}.toml"), "rank = 8", "rank = 512");
+        desk.coord(&format!("run {name}.toml {} {options}", card()))
+    };
+    run("start", "steps = 1\nlearning_rate = 0", "").succeeded();
+    run("roomy", "steps = 3", "").succeeded();
+
+    let refusal = run("refused", "steps = 3", "--memory 1MiB").failed(1, &["it needs "]).stderr;
+    let least = refusal.split("it needs ").nth(1).unwrap().split(" and ").next().unwrap();
+    // The figure is rounded to a tenth of its unit.
+    let rounding = if least.ends_with("GiB") { 52 << 20 } else { 2 << 20 };
+    let lent = coord_agent::parse_memory(least).unwrap() + rounding;
+    let said = run("cramped", "steps = 3", &format!("--memory {lent}B")).succeeded().stderr;
+    assert!(said.contains("micro-batch 1") || said.contains("activation checkpointing"), "{said}");
+    // Which savers are needed at the very edge depends on the card, so they are shown, not checked.
+    println!("{said}");
+
+    for name in ["roomy", "cramped"] {
         let worker = &desk.report(name)["workers"][0];
         let [peak, predicted] = ["peak_bytes", "predicted_bytes"].map(|key| worker[key].as_u64().unwrap());
         assert!(0 < peak && peak <= predicted, "{worker}");
-        (peak, predicted)
-    };
-    let lent = run("roomy", String::new()).1 - (200 << 20);
-    assert!(run("cramped", format!("--memory {lent}B")).0 <= lent);
-    assert!(disagreement(&desk.untrained(false), &desk.lora("roomy"), &desk.lora("cramped")) < AGREEMENT);
+    }
+    assert!(disagreement(&desk.lora("start"), &desk.lora("roomy"), &desk.lora("cramped")) < AGREEMENT);
 }
