@@ -92,7 +92,7 @@ fn running_out_of_memory_moves_down_the_ladder_and_loses_nothing() {
 #[test]
 fn a_device_that_turns_out_too_slow_is_let_go() {
     let desk = Desk::new();
-    let train = "steps = 30\nbatch = 16\nlearning_rate = 1e-3\n";
+    let train = "steps = 16\nbatch = 32\nlearning_rate = 1e-3\n";
     // The two are planned as equals, and then one gets a fiftieth of the time.
     let slow_the_first = format!(
         "[[ $* == *serve* ]] && mkdir {:?} 2> /dev/null && set -- \"${{@/#--duty=*/--duty=0.02}}\"",
@@ -104,7 +104,7 @@ fn a_device_that_turns_out_too_slow_is_let_go() {
     let said = Daemon::start(&mut run).finish().succeeded().stderr;
     assert!(said.contains("letting "), "{said}");
     let samples = desk.samples("pair");
-    assert!(samples.iter().all(|&count| count > 0) && samples.iter().sum::<u64>() == 480, "{samples:?}");
+    assert!(samples.iter().all(|&count| count > 0) && samples.iter().sum::<u64>() == 512, "{samples:?}");
     let (start, alone) = (desk.untrained(false), desk.train_alone("alone", train));
     assert!(disagreement(&start, &alone, &desk.lora("pair")) < AGREEMENT);
 }
