@@ -1,9 +1,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use coord_proto::v1::{BlobStatus, GetRequest, PutRequest, StatRequest};
-use coord_proto::{Connection, explain, is_transient};
+use coord_proto::{Connection, RETRY_PATIENCE, RETRY_PAUSE, explain, is_transient};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -15,8 +15,6 @@ use crate::{Blob, BlobFolder, FolderError};
 
 /// Transfers at once: enough to hide the round trips of many small files.
 const PARALLEL: usize = 8;
-const PATIENCE: Duration = Duration::from_secs(60);
-const RETRY: Duration = Duration::from_millis(500);
 
 #[derive(Debug, thiserror::Error)]
 pub enum TransferError {
@@ -155,9 +153,9 @@ where
             return outcome;
         }
         stalled.take_if(|(at, _)| *at < position());
-        if stalled.get_or_insert((position(), Instant::now())).1.elapsed() > PATIENCE {
+        if stalled.get_or_insert((position(), Instant::now())).1.elapsed() > RETRY_PATIENCE {
             return outcome;
         }
-        tokio::time::sleep(RETRY).await;
+        tokio::time::sleep(RETRY_PAUSE).await;
     }
 }

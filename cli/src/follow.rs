@@ -1,11 +1,11 @@
 //! Shows a job until it ends, and fetches its files as they are made.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::anyhow;
 use coord_proto::v1::{Job, JobRequest, JobState, LogsRequest};
-use coord_proto::{Connection, explain, is_transient, printable};
+use coord_proto::{Connection, RETRY_PATIENCE, RETRY_PAUSE, explain, is_transient, printable};
 use tokio::sync::watch;
 use tonic::Status;
 
@@ -13,10 +13,6 @@ use crate::failure::Outcome;
 use crate::progress::JobBar;
 use crate::results::Results;
 use crate::terminal::{tell, warning};
-
-/// Long enough for a coordinator to be restarted.
-const PATIENCE: Duration = Duration::from_secs(60);
-const RETRY: Duration = Duration::from_millis(500);
 
 /// Several jobs each get a folder of their own within `out`. Fails if any did not succeed.
 pub async fn follow_all(connection: &Connection, jobs: Vec<Job>, out: &Path) -> Outcome {
@@ -95,9 +91,9 @@ async fn show(connection: &Connection, latest: &watch::Sender<Job>) -> Outcome {
             say(warning(&format!("{}; trying again", explain(&status))));
             Instant::now()
         });
-        if since.elapsed() > PATIENCE {
+        if since.elapsed() > RETRY_PATIENCE {
             return Err(anyhow!("{}. The job is not lost: see `coord status {id}`", explain(&status)).into());
         }
-        tokio::time::sleep(RETRY).await;
+        tokio::time::sleep(RETRY_PAUSE).await;
     }
 }

@@ -37,7 +37,6 @@ pub fn adopt(cluster: &Arc<Cluster>, job: Arc<Job>) {
 async fn drive(cluster: &Cluster, job: &Arc<Job>) -> Result<()> {
     let blob = Blob::from_wire(job.status().manifest.as_ref())?;
     loop {
-        // Read again after waiting: a long queue should not hold every job's list of pictures.
         let (_, mut demand) = cluster.read_job(blob, Uploaded::Configs).await?;
         // A job that went on without some of its workers should not wait for them now.
         let last_team = job.status().workers.iter().filter(|worker| worker.share > 0).count();
@@ -49,6 +48,7 @@ async fn drive(cluster: &Cluster, job: &Arc<Job>) -> Result<()> {
         (demand.steps, demand.spent) = (status.steps - status.step, status.cost);
         let grant = cluster.queue.wait(job.clone(), demand).await.map_err(anyhow::Error::msg)?;
 
+        // Read again after waiting: a long queue should not hold every job's list of pictures.
         let (manifest, demand) = cluster.read_job(blob, Uploaded::Configs).await?;
         match run::run(cluster, job, &manifest, &demand, grant, checkpoint).await {
             Ok(()) => return Ok(()),

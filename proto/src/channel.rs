@@ -21,6 +21,10 @@ pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// HTTP/2's default of 1 MiB would cap a link with a 100 ms round trip near 84 Mbit/s.
 pub const WINDOW_BYTES: u32 = 16 << 20;
 
+/// How long transient failures are put up with: enough for a coordinator to be restarted.
+pub const RETRY_PATIENCE: Duration = Duration::from_secs(60);
+pub const RETRY_PAUSE: Duration = Duration::from_millis(500);
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The head start that each of a token's addresses has over the next.
 const STAGGER: Duration = Duration::from_millis(250);

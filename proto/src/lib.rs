@@ -8,7 +8,8 @@ mod token;
 mod values;
 
 pub use channel::{
-    ConnectError, Connection, Link, MAX_MESSAGE_BYTES, WINDOW_BYTES, connect, explain, is_transient,
+    ConnectError, Connection, Link, MAX_MESSAGE_BYTES, RETRY_PATIENCE, RETRY_PAUSE, WINDOW_BYTES, connect,
+    explain, is_transient,
 };
 pub use generated::v1;
 pub use generated::worker::v1 as worker;

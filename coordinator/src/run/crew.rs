@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use coord_blobs::Blob;
 use coord_job::Manifest;
 use coord_proto::printable;
-use coord_proto::v1::{ResultFile, Vendor};
+use coord_proto::v1::ResultFile;
 use coord_proto::worker::report::Body;
 use coord_proto::worker::{Checkpoint, Empty, Task, command, task};
 use coord_step::MemberId;
@@ -95,8 +95,11 @@ impl<'a> Crew<'a> {
         let Event::Report(report) = event else { return self.lose(member, &name, None).await };
         if report.peak_bytes > 0 {
             // A GPU's trainer cannot see its driver's part, which the self-test measured.
-            let is_gpu = seat.offer.device.vendor() != Vendor::Cpu;
-            let bytes = report.peak_bytes.saturating_add(if is_gpu { seat.offer.runtime_bytes() } else { 0 });
+            let bytes = report.peak_bytes.saturating_add(if seat.offer.is_cpu() {
+                0
+            } else {
+                seat.offer.runtime_bytes()
+            });
             self.job.update(|job| {
                 let worker = self.ledger.worker(job, member);
                 worker.peak_bytes = worker.peak_bytes.max(bytes);

@@ -28,8 +28,7 @@ pub async fn open(crew: &mut Crew<'_>) -> Result<(Ports, LentSecret), Stop> {
     let manifest = Blob::from_wire(crew.job.status().manifest.as_ref())?;
     let model = || crew.manifest.model.files.values().copied();
     let leases = || crew.members.values().map(|member| &member.lease);
-    let on_cpus =
-        || crew.members.values().filter(|member| member.seat.offer.device.vendor() == v1::Vendor::Cpu);
+    let on_cpus = || crew.members.values().filter(|member| member.seat.offer.is_cpu());
     let loopback_only = leases().zip(leases().skip(1)).all(|(a, b)| is_same_machine(a, b));
 
     for (&member, participant) in &crew.members {

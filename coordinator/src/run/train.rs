@@ -1,4 +1,5 @@
-//! Drives the step protocol's leader. Nothing here waits for the disk.
+//! Drives the step protocol's leader. A commit is made in memory; only files, checkpoints and log
+//! lines wait for the disk.
 
 use std::time::Instant;
 
@@ -27,6 +28,7 @@ pub async fn train(crew: &mut Crew<'_>, demand: &Demand) -> Result<(), Stop> {
     let mut observed = Observed::default();
     let mut last_commit = Instant::now();
     loop {
+        let mut has_committed = false;
         while let Some(action) = leader.poll() {
             match action {
                 Action::Send(member, message) => crew.send(member, message.into(), []),
@@ -34,6 +36,7 @@ pub async fn train(crew: &mut Crew<'_>, demand: &Demand) -> Result<(), Stop> {
                     let seconds = std::mem::replace(&mut last_commit, Instant::now()).elapsed().as_secs_f64();
                     observed.record(committed.shares.len(), seconds, committed.busy_seconds);
                     record(crew, committed, seconds);
+                    has_committed = true;
                 }
                 Action::Finished => {
                     remember_paces(crew, &leader, demand);
@@ -43,9 +46,9 @@ pub async fn train(crew: &mut Crew<'_>, demand: &Demand) -> Result<(), Stop> {
             }
         }
         // Only now, when it has been sent the commit of its last step.
-        let paces: Vec<_> = leader.paces().collect();
-        if demand.cluster.workers == Workers::Auto
-            && let Some((member, reason)) = observed.laggard(&paces, demand.batch)
+        if has_committed
+            && demand.cluster.workers == Workers::Auto
+            && let Some((member, reason)) = observed.laggard(&Vec::from_iter(leader.paces()), demand.batch)
             && let Some(participant) = crew.members.get(&member)
         {
             crew.job.note(format!("letting {} go: {reason}", participant.seat.offer.name())).await;

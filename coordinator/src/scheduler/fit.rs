@@ -72,7 +72,7 @@ fn admit(demand: &Demand, offer: &Offer) -> Result<(), Misfit> {
     let is_its_vendor = |vendor: &settings::Vendor| match vendor {
         settings::Vendor::Nvidia => offer.device.vendor() == Vendor::Nvidia,
         settings::Vendor::Amd => offer.device.vendor() == Vendor::Amd,
-        settings::Vendor::Cpu => offer.device.vendor() == Vendor::Cpu,
+        settings::Vendor::Cpu => offer.is_cpu(),
     };
     if !wanted.vendors.is_empty() && !wanted.vendors.iter().any(is_its_vendor) {
         Err(Misfit::Excluded("vendors"))
@@ -95,7 +95,7 @@ fn precision<'a>(demand: &Demand, offer: &'a Offer) -> Result<&'a PrecisionCheck
     match demand.precision {
         settings::Precision::Bf16 => working(Precision::Bf16),
         settings::Precision::Fp16 => working(Precision::Fp16),
-        settings::Precision::Auto if offer.device.vendor() != Vendor::Cpu => {
+        settings::Precision::Auto if !offer.is_cpu() => {
             let preferred =
                 [Precision::Bf16, Precision::Fp16, Precision::Fp32].map(working).into_iter().flatten();
             let checks: Vec<_> = preferred.collect();
@@ -108,7 +108,7 @@ fn precision<'a>(demand: &Demand, offer: &'a Offer) -> Result<&'a PrecisionCheck
 
 /// Every combination of the savers that leave the mathematics alone, ending with all of them.
 fn ways(demand: &Demand, offer: &Offer) -> impl Iterator<Item = Savers> {
-    let saturation = if offer.device.vendor() == Vendor::Cpu { SATURATION.0 } else { SATURATION.1 };
+    let saturation = if offer.is_cpu() { SATURATION.0 } else { SATURATION.1 };
     let useful = (saturation / demand.needs.latent_pixels().max(1)).max(1) as u32;
     let largest = useful.min(demand.batch * demand.pictures_per_slot);
     let micro_batches = std::iter::successors(Some(largest), |&size| (size > 1).then(|| size.div_ceil(2)));
@@ -141,7 +141,7 @@ fn setup(demand: &Demand, offer: &Offer, check: &PrecisionCheck, savers: Savers)
         compute_bytes: if check.precision() == Precision::Fp32 { 4 } else { 2 },
         fused_attention: check.fused_attention,
         fused_vae_attention: fp32.is_some_and(|check| check.fused_attention),
-        is_host: offer.device.vendor() == Vendor::Cpu,
+        is_host: offer.is_cpu(),
         is_shared: demand.may_be_shared(),
         micro_batch,
         recompute,

@@ -1,6 +1,6 @@
 use std::collections::VecDeque;
 
-use coord_step::{MemberId, Pace, Sharing, compute_seconds, shares};
+use coord_step::{MemberId, Pace, Sharing, shares};
 
 const WINDOW: usize = 9;
 /// A member is let go only if steps would take less than this part of their time without it.
@@ -46,8 +46,7 @@ impl Observed {
         }
         // Which link is slow cannot be told from here, so the exchange is assumed to vanish only
         // when one member is left. If that is faster, the others go one after another.
-        let alone =
-            paces.iter().map(|pace| compute_seconds(&[*pace], &[batch])).fold(f64::INFINITY, f64::min);
+        let alone = paces.iter().map(|pace| pace.seconds(batch)).fold(f64::INFINITY, f64::min);
         let (seconds, idle) = (self.median(0), self.median(1));
         (alone < CLEAR_GAIN * seconds).then(|| {
             let reason = format!(

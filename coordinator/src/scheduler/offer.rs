@@ -2,7 +2,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use coord_blobs::Digest;
-use coord_proto::v1::Device;
+use coord_proto::v1::{Device, Vendor};
 use coord_proto::worker::Link;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +29,10 @@ pub struct Offer {
 impl Offer {
     pub fn name(&self) -> String {
         format!("{}/{}", self.key.agent, self.device.id)
+    }
+
+    pub fn is_cpu(&self) -> bool {
+        self.device.vendor() == Vendor::Cpu
     }
 
     pub fn runtime_bytes(&self) -> u64 {
