@@ -8,8 +8,11 @@ PYTHON := $(PEERS)/bin/python
 SD15 := $(CACHE)/random-sd15
 PHOTOS ?= examples/demo/pictures
 DEVICE ?= cpu
+export PATH := $(PATH):$(CACHE)/servers/bin
+# etcd-client's build runs protoc. Where there is none, protox stands in, which cargo can install.
+export PROTOC ?= $(or $(shell command -v protoc),$(CACHE)/tools/bin/protox)
 
-.PHONY: build demo test lint test-peers test-full test-gpu bench bench-memory references libtorch compile peers
+.PHONY: build demo test lint test-root test-peers test-full test-gpu bench bench-memory references libtorch compile peers servers
 
 ## Builds coord and its trainer, and installs the libtorch that this machine's cards need.
 build: compile
@@ -19,9 +22,13 @@ demo: compile
 	examples/demo/run.sh $(BIN) out/demo
 
 ## The CUDA build is installed to check that the trainer can load a GPU back end; no card is needed.
-test: compile
+test: compile servers
 	$(BIN)/coord setup --build cu130 > /dev/null
 	$(CARGO) test $(WHOLE) --no-fail-fast
+
+## A partition between network namespaces, and full disks. It needs root and iproute2.
+test-root: compile
+	$(CARGO) test $(WHOLE) --test end_to_end -- --ignored root::
 
 lint: libtorch peers
 	$(CARGO) fmt --all --check
@@ -44,7 +51,7 @@ test-gpu: build
 	COORD_TEST_DEVICE=$(DEVICE) $(CARGO) test $(WHOLE) --test end_to_end -- --ignored gpu:: --test-threads 1
 
 bench: compile $(SD15)/model_index.json
-	$(PYTHON) benches/step.py $(BIN)/coord $(SD15) $(PHOTOS)
+	$(PYTHON) benches/step.py $(BIN)/coord $(SD15) $(PHOTOS) --device $(DEVICE)
 
 bench-memory: compile $(SD15)/model_index.json
 	$(PYTHON) benches/memory.py $(BIN)/coord $(SD15) $(PHOTOS) --device $(DEVICE)
@@ -61,10 +68,18 @@ compile: libtorch
 # against. Recording the path for cargo lets plain cargo commands and editors work afterwards.
 libtorch:
 	@command -v c++ > /dev/null || { echo "A C++ compiler is needed: install g++ (or gcc-c++)." >&2; exit 2; }
+	@command -v $(PROTOC) > /dev/null || \
+		$(CARGO) install --debug --locked --root $(CACHE)/tools --features bin protox@0.10.0
 	$(CARGO) build $(WHOLE) --bin coord
 	@mkdir -p .cargo
 	@path=$${COORD_LIBTORCH:-$$($(BIN)/coord setup --build cpu)} && \
-		printf '[env]\nLIBTORCH = { value = "%s", force = true }\n' "$$path" > .cargo/config.toml
+		printf '[env]\nLIBTORCH = { value = "%s", force = true }\nPROTOC = "%s"\n' "$$path" $(PROTOC) > .cargo/config.toml
+
+servers:
+	@{ command -v etcd && command -v etcdctl && command -v minio; } > /dev/null || { \
+		command -v micromamba > /dev/null || \
+			{ echo "The tests need etcd, etcdctl and minio. Install them, or micromamba." >&2; exit 2; }; \
+		micromamba create -q -y -p $(CACHE)/servers -c conda-forge etcd minio-server; }
 
 peers:
 	@cmp -s tests/peers/requirements.txt $(PEERS)/requirements.txt || { \

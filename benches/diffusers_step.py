@@ -1,7 +1,6 @@
 """The peer's side of step.py: diffusers and PEFT at their best, with only the UNet in memory.
 
-python diffusers_step.py encode MODEL PHOTOS CACHE
-python diffusers_step.py train MODEL CACHE STEPS TARGETS
+python diffusers_step.py encode|train ARGUMENTS_AS_JSON
 """
 
 import json
@@ -15,48 +14,60 @@ import torch
 import torch.nn.functional as F
 from cluster import peak_resident_bytes
 from diffusers import DDPMScheduler, UNet2DConditionModel
+from diffusers.training_utils import cast_training_params
 from PIL import Image, ImageOps
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/peers"))
 from peer_lora import UNET_TARGETS, load_pipeline, lora_config
 
 
-def encode(model: str, photos: str, cache: str) -> None:
-    pipeline = load_pipeline(Path(model))
+def encode(model: str, photos: str, cache: str, device: str) -> None:
+    pipeline = load_pipeline(Path(model)).to(device)
     latents = []
     for path in sorted(Path(photos).iterdir()):
         picture = ImageOps.fit(Image.open(path).convert("RGB"), (512, 512), Image.Resampling.LANCZOS)
-        pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None] / 127.5 - 1
+        pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None].to(device) / 127.5 - 1
         latents.append(pipeline.vae.encode(pixels).latent_dist.sample() * pipeline.vae.config.scaling_factor)
-    states, _ = pipeline.encode_prompt("a photo of sks dog", "cpu", 1, False)
+    states, _ = pipeline.encode_prompt("a photo of sks dog", device, 1, False)
     torch.save({"latents": torch.cat(latents).contiguous(), "states": states}, cache)
 
 
-def train(model: str, cache: str, steps: str, targets: str) -> None:
+def train(model: str, cache: str, steps: int, timed: int, batch: int, targets: str, device: str) -> None:
+    on_card = device != "cpu"
     cached = torch.load(cache)
     noising = DDPMScheduler.from_pretrained(model, subfolder="scheduler")
-    unet = UNet2DConditionModel.from_pretrained(model, subfolder="unet", dtype=torch.float32).requires_grad_(
-        False
-    )
-    unet.add_adapter(lora_config(16, 16, UNET_TARGETS[targets]))
+    frozen = torch.bfloat16 if on_card else torch.float32
+    unet = UNet2DConditionModel.from_pretrained(model, subfolder="unet", dtype=frozen).requires_grad_(False)
+    unet.to(device).add_adapter(lora_config(16, 16, UNET_TARGETS[targets]))
+    cast_training_params(unet, torch.float32)
     parameters = [parameter for parameter in unet.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, 1e-4, fused=True)
 
-    started = time.perf_counter()
-    for step in range(int(steps)):
-        latents = cached["latents"][step % len(cached["latents"])][None]
-        noise, timesteps = torch.randn_like(latents), torch.randint(1000, (1,))
-        predicted = unet(noising.add_noise(latents, noise, timesteps), timesteps, cached["states"]).sample
-        F.mse_loss(predicted, noise).backward()
+    ends = [time.perf_counter()]
+    for _ in range(steps):
+        latents = cached["latents"][torch.randint(len(cached["latents"]), (batch,))]
+        noise, timesteps = torch.randn_like(latents), torch.randint(1000, (batch,), device=device)
+        noisy, states = noising.add_noise(latents, noise, timesteps), cached["states"].expand(batch, -1, -1)
+        with torch.autocast(device, torch.bfloat16, enabled=on_card):
+            predicted = unet(noisy, timesteps, states).sample
+        loss = F.mse_loss(predicted.float(), noise)
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    seconds = (time.perf_counter() - started) / int(steps)
-    print(json.dumps({"seconds_per_step": seconds, "peak_bytes": peak_resident_bytes(os.getpid())}))
+        loss.item()
+        ends.append(time.perf_counter())
+    if on_card:
+        free, total = torch.cuda.mem_get_info()
+        peak_bytes = total - free
+    else:
+        peak_bytes = peak_resident_bytes(os.getpid())
+    print(json.dumps({"seconds_per_step": (ends[-1] - ends[-1 - timed]) / timed, "peak_bytes": peak_bytes}))
 
 
 if __name__ == "__main__":
+    arguments = json.loads(sys.argv[2])
     if sys.argv[1] == "encode":
-        encode(*sys.argv[2:])
+        encode(**arguments)
     else:
-        train(*sys.argv[2:])
+        train(**arguments)

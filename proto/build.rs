@@ -1,8 +1,9 @@
-const FILES: [&str; 5] = [
+const FILES: [&str; 6] = [
     "coord/v1/blobs.proto",
     "coord/v1/fleet.proto",
     "coord/v1/jobs.proto",
     "coord/worker/v1/agents.proto",
+    "coord/worker/v1/step.proto",
     "coord/worker/v1/trainer.proto",
 ];
 

@@ -1,29 +1,27 @@
-//! The agent's one conversation with the coordinator, kept up for as long as the agent runs.
+//! The agent's conversation with whichever coordinator leads, kept up for as long as the agent runs.
 
-use std::collections::HashMap;
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use coord_blobs::{BlobFolder, Remote};
-use coord_proto::worker::{Command, FreeMemory, FromAgent, Hello, command, from_agent};
-use coord_proto::{ConnectError, PROTOCOL_VERSION, Token, connect, explain};
+use coord_proto::worker::{Empty, FromAgent, Hello, Link, ToAgent, from_agent, to_agent};
+use coord_proto::{ConnectError, Connection, PROTOCOL_VERSION, Silence, Token, connect, explain, printable};
 use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::{Code, Status};
+use tokio_util::sync::CancellationToken;
+use tonic::{Code, Status, Streaming};
 
-use crate::discovery::{Discovery, Machine};
+use crate::crew::{Crew, NOTABLE_BYTES};
 use crate::probe::measure_link;
-use crate::worker::{Surroundings, Worker};
+use crate::surroundings::Surroundings;
 use crate::{ReadyDevice, host_name};
 
-const RETRY_DELAYS: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(5));
-const MEMORY_CHECK: Duration = Duration::from_secs(5);
-const LAST_LOOK: Duration = Duration::from_millis(500);
-/// Smaller blobs, and smaller changes in free memory, decide no plan.
-const NOTABLE_BYTES: u64 = 32 << 20;
+const RETRY_DELAYS: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(1));
+const GREETING: Duration = Duration::from_secs(10);
+/// How long trainers are kept without a coordinator: as a rule, and by an agent that is stopping.
+const ORPHANHOOD: (Duration, Duration) = (Duration::from_secs(3600), Duration::from_secs(10));
 
 /// A refusal that trying again would not change.
 #[derive(Debug, thiserror::Error)]
@@ -44,8 +42,9 @@ impl AttachError {
     fn is_final(&self, was_ever_attached: bool) -> bool {
         use Code::{FailedPrecondition, InvalidArgument, PermissionDenied, Unauthenticated};
         match self {
+            Self::Connect(ConnectError::Unreachable { .. } | ConnectError::NoLeader(_)) => false,
             // Another cluster may answer at one of the token's addresses while its own restarts.
-            Self::Connect(error) => !was_ever_attached && !matches!(error, ConnectError::Unreachable { .. }),
+            Self::Connect(_) => !was_ever_attached,
             Self::Call(status) => {
                 matches!(
                     status.code(),
@@ -60,123 +59,181 @@ pub struct Agent {
     pub name: String,
     pub token: Token,
     pub cache: BlobFolder,
+    /// `None` if the folder is the coordinator's too, which then decides what stays in it.
+    pub max_cache_bytes: Option<u64>,
     pub devices: Vec<ReadyDevice>,
 }
 
 impl Agent {
-    /// Serves the coordinator, reconnecting whenever the connection breaks. Dropping it kills its trainers.
-    pub async fn run(mut self) -> AttachError {
-        let instance = rand::random();
-        let mut delay = RETRY_DELAYS.0;
-        let mut was_ever_attached = false;
-        let mut last_complaint = String::new();
+    /// Serves until `stop` is cancelled and its trainers have left their jobs. Dropping it kills them.
+    pub async fn run(self, stop: CancellationToken) -> Result<(), AttachError> {
+        let Self { name, token, cache, max_cache_bytes, devices } = self;
+        let mut retry = Retry::default();
+        // Blobs get a connection of their own, so that no step waits behind a model.
+        let (bulk, link) = loop {
+            let first_contact = async {
+                let bulk = connect(&token).await?;
+                Ok((measure_link(&bulk).await?, bulk))
+            };
+            match stop.run_until_cancelled(first_contact).await {
+                None => return Ok(()),
+                Some(Ok((link, bulk))) => break (bulk, link),
+                Some(Err(error)) => retry.after(error).await?,
+            }
+        };
+        let surroundings = Surroundings::new(cache, max_cache_bytes, Remote(bulk), token);
+        let crew = Crew::new(devices, surroundings.clone());
+        let mut control =
+            Control { name, instance: rand::random(), link, surroundings, crew, is_draining: false, stop };
+        control.serve(retry).await
+    }
+}
+
+#[derive(Default)]
+struct Retry {
+    delay: Duration,
+    last_complaint: String,
+    was_ever_attached: bool,
+}
+
+impl Retry {
+    async fn after(&mut self, error: AttachError) -> Result<(), AttachError> {
+        if error.is_final(self.was_ever_attached) {
+            return Err(error);
+        }
+        if std::mem::replace(&mut self.last_complaint, error.to_string()) != self.last_complaint {
+            tracing::warn!("{error}; trying again");
+        }
+        self.delay = (2 * self.delay).clamp(RETRY_DELAYS.0, RETRY_DELAYS.1);
+        // A whole fleet loses its coordinator at one moment.
+        sleep(self.delay.mul_f64(rand::random_range(0.5..1.0))).await;
+        Ok(())
+    }
+}
+
+struct Control {
+    name: String,
+    instance: u64,
+    link: Link,
+    surroundings: Arc<Surroundings>,
+    crew: Crew,
+    is_draining: bool,
+    stop: CancellationToken,
+}
+
+impl Control {
+    async fn serve(&mut self, mut retry: Retry) -> Result<(), AttachError> {
+        let mut lost_at = Instant::now();
         loop {
-            let mut attached = false;
-            let Err(error) = self.attach(instance, &mut attached).await;
-            was_ever_attached |= attached;
-            if error.is_final(was_ever_attached) {
-                return error;
+            let (stop, has_trainers) = (self.stop.clone(), !self.crew.is_idle());
+            let give_up = async {
+                stop.cancelled().await;
+                tokio::time::sleep_until(lost_at + if has_trainers { ORPHANHOOD.1 } else { Duration::ZERO })
+                    .await;
+            };
+            let attached = tokio::select! { biased; () = give_up => return Ok(()), attached = self.attach() => attached };
+            let error = match attached {
+                Ok((incoming, _connection)) => {
+                    retry = Retry { was_ever_attached: true, ..Default::default() };
+                    let Err(status) = self.converse(incoming).await else { return Ok(()) };
+                    lost_at = Instant::now();
+                    status.into()
+                }
+                Err(error) => error,
+            };
+            self.surroundings.connect(None);
+            if lost_at.elapsed() > ORPHANHOOD.0 {
+                self.crew.abort_all();
             }
-            if attached || error.to_string() != last_complaint {
-                last_complaint = error.to_string();
-                tracing::warn!("{last_complaint}; trying again");
-            }
-            delay = if attached { RETRY_DELAYS.0 } else { (2 * delay).min(RETRY_DELAYS.1) };
-            tokio::time::sleep(delay).await;
+            retry.after(error).await?;
         }
     }
 
-    async fn attach(&mut self, instance: u64, attached: &mut bool) -> Result<Infallible, AttachError> {
-        // Blobs get a connection of their own, so that no step waits behind a model.
-        let (control, bulk) = tokio::try_join!(connect(&self.token), connect(&self.token))?;
+    async fn attach(&mut self) -> Result<(Streaming<ToAgent>, Connection), AttachError> {
+        let connection = connect(&self.surroundings.token()).await?;
         let cached =
-            self.cache.list().unwrap_or_default().into_iter().filter(|blob| blob.size >= NOTABLE_BYTES);
+            self.surroundings.folder().list().unwrap_or_default().into_iter().map(|entry| entry.blob);
         let hello = Hello {
             protocol: PROTOCOL_VERSION,
             name: self.name.clone(),
-            instance,
+            instance: self.instance,
             host: host_name(),
-            devices: self.devices.iter().map(|device| device.description.clone()).collect(),
-            link: Some(measure_link(&bulk).await?),
-            cached: cached.map(Into::into).collect(),
+            devices: self.crew.descriptions(),
+            link: Some(self.link),
+            cached: cached.filter(|blob| blob.size >= NOTABLE_BYTES).map(Into::into).collect(),
+            workers: self.crew.workers(),
+            draining: self.is_draining || self.stop.is_cancelled(),
         };
         let (outbox, outgoing) = mpsc::unbounded_channel();
+        self.surroundings.connect(Some(outbox));
         let bodies =
             tokio_stream::once(from_agent::Body::Hello(hello)).chain(UnboundedReceiverStream::new(outgoing));
-        let mut incoming =
-            control.agents().attach(bodies.map(|body| FromAgent { body: Some(body) })).await?.into_inner();
-        *attached = true;
-        tracing::info!("connected to {} as {}", control.address(), self.name);
+        let greet = async {
+            let mut incoming = connection
+                .agents()
+                .attach(bodies.map(|body| FromAgent { body: Some(body) }))
+                .await?
+                .into_inner();
+            Ok::<_, Status>((incoming.message().await?.and_then(|first| first.body), incoming))
+        };
+        let (first, incoming) = timeout(GREETING, greet).await.map_err(|_| silent())??;
+        let Some(to_agent::Body::Welcome(welcome)) = first else { return Err(stopped().into()) };
+        if welcome.protocol != PROTOCOL_VERSION {
+            return Err(Status::failed_precondition(coord_proto::protocol_mismatch(
+                PROTOCOL_VERSION,
+                welcome.protocol,
+            ))
+            .into());
+        }
+        self.surroundings.remote.0.learn(welcome.addresses);
+        let address = connection.addresses().into_iter().next().unwrap_or_default();
+        tracing::info!("connected to {} as {}", printable(&address), self.name);
+        Ok((incoming, connection))
+    }
 
-        let coordinator = Token { addresses: vec![control.address().to_owned()], ..self.token.clone() };
-        let surroundings =
-            Arc::new(Surroundings { cache: self.cache.clone(), remote: Remote(bulk), coordinator, outbox });
-        let mut crew = Crew { surroundings, workers: HashMap::new(), tasks: JoinSet::new() };
-        let has_cards = self.devices.iter().any(ReadyDevice::is_card);
-        let mut looks = JoinSet::new();
-        let mut memory_check = tokio::time::interval(MEMORY_CHECK);
-        loop {
+    /// Succeeds when the agent has done stopping.
+    async fn converse(&mut self, mut incoming: Streaming<ToAgent>) -> Result<(), Status> {
+        let (mut silence, mut has_said_so) = (Silence::start(), false);
+        while !(self.stop.is_cancelled() && self.crew.is_idle()) {
             tokio::select! {
                 message = incoming.message() => {
-                    let message = message?.ok_or_else(|| Status::unavailable("the coordinator has stopped"))?;
-                    crew.obey(message.command.unwrap_or_default(), &self.devices);
+                    silence.heard();
+                    match message?.ok_or_else(stopped)?.body {
+                        Some(to_agent::Body::Command(command)) => self.crew.obey(command),
+                        Some(to_agent::Body::Welcome(welcome)) => self.surroundings.remote.0.learn(welcome.addresses),
+                        Some(to_agent::Body::SetAside(order)) => self.crew.set_aside(order),
+                        Some(to_agent::Body::Drain(true)) => self.is_draining = true,
+                        Some(to_agent::Body::Drain(false)) => {
+                            (self.is_draining, has_said_so) = (false, false);
+                            self.crew.take_back_devices();
+                        }
+                        Some(to_agent::Body::Heartbeat(_)) | None => {}
+                    }
                 }
-                Some(Ok((id, cause, found))) = crew.tasks.join_next() => {
-                    crew.workers.remove(&id);
-                    // First, so that the next job is planned with the memory that this one gave back.
-                    self.report_memory(&crew, &found);
-                    crew.surroundings.exited(id, cause);
+                missed = silence.tick() => {
+                    if missed >= Silence::LIMIT {
+                        return Err(silent());
+                    }
+                    self.surroundings.send(from_agent::Body::Heartbeat(Empty {}));
                 }
-                _ = memory_check.tick(), if looks.is_empty() => drop(looks.spawn(look_at_cards(has_cards))),
-                Some(Ok(found)) = looks.join_next() => self.report_memory(&crew, &found),
+                () = self.stop.cancelled(), if !has_said_so => {
+                    has_said_so = true;
+                    self.surroundings.send(from_agent::Body::Stopping(Empty {}));
+                }
+                () = self.crew.tend() => {}
             }
         }
-    }
-
-    fn report_memory(&mut self, crew: &Crew, found: &Discovery) {
-        let is_idle = |index: usize| crew.workers.values().all(|worker| worker.device != index);
-        for (index, device) in self.devices.iter_mut().enumerate().filter(|(index, _)| is_idle(*index)) {
-            let usable_bytes = device.usable_bytes(found);
-            if usable_bytes.abs_diff(device.description.usable_bytes) >= NOTABLE_BYTES {
-                device.description.usable_bytes = usable_bytes;
-                crew.surroundings
-                    .send(from_agent::Body::FreeMemory(FreeMemory { device: index as u32, usable_bytes }));
-            }
-        }
+        // The coordinator hangs up when it has read the last report.
+        self.surroundings.connect(None);
+        let _ = timeout(GREETING, async { while let Ok(Some(_)) = incoming.message().await {} }).await;
+        Ok(())
     }
 }
 
-/// On a thread of its own: a driver may take long to answer, and no step should wait for it.
-async fn look_at_cards(has_cards: bool) -> Discovery {
-    let look = move || if has_cards { Machine::this().discover() } else { Discovery::default() };
-    tokio::task::spawn_blocking(look).await.unwrap_or_default()
+fn silent() -> Status {
+    Status::unavailable("the coordinator has gone silent")
 }
 
-/// The trainers of one connection.
-struct Crew {
-    surroundings: Arc<Surroundings>,
-    workers: HashMap<u64, Worker>,
-    tasks: JoinSet<(u64, String, Discovery)>,
-}
-
-impl Crew {
-    fn obey(&mut self, command: Command, devices: &[ReadyDevice]) {
-        let id = command.worker;
-        if let Some(command::Body::Open(open)) = &command.body
-            && let Some(device) = devices.get(open.device as usize)
-        {
-            tracing::info!("{} starts on job {}", device.description.id, coord_proto::printable(&open.job));
-            let (worker, life) = Worker::start(id, open, device.clone(), self.surroundings.clone());
-            let is_card = device.is_card();
-            self.tasks.spawn(async move {
-                let cause = life.await;
-                (id, cause, tokio::time::timeout(LAST_LOOK, look_at_cards(is_card)).await.unwrap_or_default())
-            });
-            self.workers.insert(id, worker);
-        }
-        match self.workers.get(&id) {
-            Some(worker) => worker.deliver(command),
-            None => self.surroundings.exited(id, "the agent has no such trainer".into()),
-        }
-    }
+fn stopped() -> Status {
+    Status::unavailable("the coordinator has stopped")
 }

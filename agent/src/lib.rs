@@ -2,6 +2,8 @@
 //! starts and watches one trainer on each device that has a job.
 
 mod control;
+mod courier;
+mod crew;
 mod devices;
 pub mod discovery;
 mod launch;
@@ -9,13 +11,20 @@ mod probe;
 mod qualify;
 mod request;
 mod selection;
+mod surroundings;
 mod worker;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use control::{Agent, AttachError};
 pub use devices::{Checked, ReadyDevice, check_devices, survey, usable_devices};
 pub use launch::Trainer;
 pub use request::{DeviceOptions, DeviceRequest, Loan, parse_duty, parse_memory};
 pub use selection::SelectionError;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub fn host_name() -> String {
     sysinfo::System::host_name().unwrap_or_else(|| "agent".into())

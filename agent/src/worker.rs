@@ -1,12 +1,12 @@
-//! One trainer process: feeds it commands and their blobs, and passes on its reports and products.
+//! One trainer process: feeds it commands and their blobs, and watches that it lives.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use coord_blobs::{Blob, BlobFolder, Remote, Tally};
-use coord_proto::worker::{Command, Fetching, Open, Report, command, from_agent, report};
-use coord_proto::{Token, v1};
+use coord_blobs::{Blob, BlobFolder, Tally, TransferError};
+use coord_proto::worker::{Command, Fault, Fetching, Open, Report, command, fault, report};
+use coord_proto::{RETRY_PAUSE, Silence, Token};
 use futures::{SinkExt, StreamExt};
 use prost::Message;
 use tokio::process::{Child, ChildStdin, ChildStdout};
@@ -16,79 +16,69 @@ use tokio_util::codec::LengthDelimitedCodec;
 use tokio_util::sync::CancellationToken;
 
 use crate::ReadyDevice;
+use crate::courier::Courier;
 use crate::launch::{cause_of_death, last_words};
+use crate::surroundings::Surroundings;
 
-/// Loading a vendor's libraries from a cold disk comes before the first heartbeat.
-const FIRST_WORD: Duration = Duration::from_secs(180);
-const SILENCE: Duration = Duration::from_secs(30);
+/// Heartbeats that may be missed before the first, which follows loading a vendor's libraries from
+/// a cold disk; and then while a model is loaded, which may make the whole machine swap.
+const PATIENCE: (u32, u32) = (180, 30);
 const DYING: Duration = Duration::from_secs(10);
+/// A crashed trainer's last checkpoint is worth this wait.
+const LAST_DELIVERIES: Duration = Duration::from_secs(60);
 const FETCH_REPORT_BYTES: u64 = 16 << 20;
-
-/// What every worker of one connection shares.
-pub(crate) struct Surroundings {
-    pub cache: BlobFolder,
-    pub remote: Remote,
-    pub coordinator: Token,
-    pub outbox: UnboundedSender<from_agent::Body>,
-}
-
-impl Surroundings {
-    pub fn send(&self, body: from_agent::Body) {
-        // If the connection has gone, so will this worker in a moment.
-        let _ = self.outbox.send(body);
-    }
-
-    fn report(&self, worker: u64, body: report::Body) {
-        self.send(from_agent::Body::Report(Report { worker, body: Some(body), ..Default::default() }));
-    }
-
-    pub fn exited(&self, worker: u64, cause: String) {
-        self.report(worker, report::Body::Exited(cause));
-    }
-}
 
 pub(crate) struct Worker {
     pub device: usize,
     commands: UnboundedSender<Command>,
+    courier: Arc<Courier>,
     abort: CancellationToken,
 }
 
 impl Worker {
-    /// The future is the process's life. It ends with the cause of death, empty if it was asked for.
+    /// The future is the process's life.
     pub fn start(
         id: u64,
         open: &Open,
         device: ReadyDevice,
         surroundings: Arc<Surroundings>,
-    ) -> (Self, impl Future<Output = String> + use<>) {
+    ) -> (Self, impl Future<Output = ()> + use<>) {
         let (commands, inbox) = mpsc::unbounded_channel();
-        let abort = CancellationToken::new();
-        let worker = Self { device: open.device as usize, commands, abort: abort.clone() };
+        let (courier, abort) = (Arc::new(Courier::new(id, surroundings.clone())), CancellationToken::new());
+        let worker =
+            Self { device: open.device as usize, commands, courier: courier.clone(), abort: abort.clone() };
         let neighbours = open.cpu_neighbours;
         let life = async move {
-            let mut child = match spawn(&device, neighbours, &surroundings.cache) {
-                Ok(child) => child,
-                Err(cause) => return cause,
-            };
-            let attendant = Attendant { id, surroundings };
-            let outcome = abort.run_until_cancelled(attendant.attend(&mut child, inbox)).await;
-            // The device is free only when the process is gone, but one that is stuck in a driver never goes.
-            let _ = timeout(DYING, child.kill()).await;
-            let cause = outcome.and_then(Result::err).unwrap_or_default();
-            match cause.as_str() {
-                "" => tracing::info!("{} is free again", device.description.id),
-                cause => tracing::warn!("{} stopped: {cause}", device.description.id),
+            let attendant = Attendant { id, device: device.description.id.clone(), surroundings, courier };
+            match spawn(&device, neighbours, attendant.surroundings.folder()) {
+                Ok(mut child) => {
+                    abort.run_until_cancelled(attendant.attend(&mut child, inbox)).await;
+                    // The device is free only when the process is gone, but one that is stuck in a driver never goes.
+                    let _ = timeout(DYING, child.kill()).await;
+                }
+                Err(cause) => attendant.fail(crashed(cause)),
             }
-            cause
+            attendant.surroundings.unpin_all(id);
+            let _ = attendant.surroundings.make_room(0).await;
+            tracing::info!("{} is free again", attendant.device);
         };
         (worker, life)
     }
 
     pub fn deliver(&self, command: Command) {
         match command.body {
-            Some(command::Body::Abort(_)) => self.abort.cancel(),
+            Some(command::Body::Abort(_)) => self.abort(),
+            Some(command::Body::Recap(_)) => self.recap(),
             _ => drop(self.commands.send(command)),
         }
+    }
+
+    pub fn abort(&self) {
+        self.abort.cancel();
+    }
+
+    pub fn recap(&self) {
+        self.courier.recap();
     }
 }
 
@@ -111,44 +101,70 @@ fn spawn(device: &ReadyDevice, neighbours: u32, cache: &BlobFolder) -> Result<Ch
 
 struct Attendant {
     id: u64,
+    device: String,
     surroundings: Arc<Surroundings>,
+    courier: Arc<Courier>,
 }
 
 fn framing() -> tokio_util::codec::length_delimited::Builder {
     *LengthDelimitedCodec::builder().max_frame_length(coord_proto::MAX_MESSAGE_BYTES)
 }
 
-fn blobs(listed: &[v1::Blob]) -> Result<Vec<Blob>, String> {
-    listed.iter().map(Blob::try_from).collect::<Result<_, _>>().map_err(|error| error.to_string())
+fn crashed(cause: impl ToString) -> Fault {
+    Fault { kind: fault::Kind::Crashed.into(), cause: cause.to_string() }
 }
 
 impl Attendant {
-    async fn attend(&self, child: &mut Child, inbox: UnboundedReceiver<Command>) -> Result<(), String> {
-        let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
-        let ((stdin, stdout), stderr) = pipes.ok_or("the trainer has no pipes")?;
-        let (queue, queued) = mpsc::unbounded_channel();
-        let watch = async {
-            let ((), words) =
-                tokio::try_join!(self.listen(stdout, queue), async { Ok(last_words(stderr).await) })?;
-            let status = child.wait().await.map_err(|error| format!("the trainer was lost: {error}"))?;
-            if status.success() { Ok(()) } else { Err(cause_of_death(status, &words)) }
+    fn fail(&self, fault: Fault) {
+        tracing::warn!("{} stopped: {}", self.device, fault.cause);
+        self.courier.fail(fault);
+    }
+
+    async fn attend(&self, child: &mut Child, inbox: UnboundedReceiver<Command>) {
+        let live = async {
+            let outcome = self.converse(child, inbox).await;
+            self.courier.close();
+            let Err(fault) = outcome else { return std::future::pending().await };
+            // At once: the other members are waiting to hear of it.
+            self.fail(fault);
+            let _ = child.start_kill();
+            tokio::time::sleep(LAST_DELIVERIES).await;
         };
-        // After a crash, uploads are dropped: the other members are waiting to hear of it.
         tokio::select! {
-            Err(cause) = self.feed(stdin, inbox) => Err(cause),
-            outcome = async { tokio::try_join!(watch, self.upload(queued)) } => outcome.map(drop),
+            () = live => {}
+            delivered = self.courier.deliver() => delivered.unwrap_or_else(|cause| self.fail(crashed(cause))),
         }
     }
 
-    async fn feed(&self, stdin: ChildStdin, mut inbox: UnboundedReceiver<Command>) -> Result<(), String> {
+    async fn converse(&self, child: &mut Child, inbox: UnboundedReceiver<Command>) -> Result<(), Fault> {
+        let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
+        let ((stdin, stdout), stderr) = pipes.ok_or(crashed("the trainer has no pipes"))?;
+        let watch = async {
+            let ((), words) = tokio::try_join!(self.listen(stdout), async { Ok(last_words(stderr).await) })?;
+            let status =
+                child.wait().await.map_err(|error| crashed(format!("the trainer was lost: {error}")))?;
+            if status.success() { Ok(()) } else { Err(crashed(cause_of_death(status, &words))) }
+        };
+        tokio::select! { Err(fault) = self.feed(stdin, inbox) => Err(fault), outcome = watch => outcome }
+    }
+
+    async fn feed(&self, stdin: ChildStdin, mut inbox: UnboundedReceiver<Command>) -> Result<(), Fault> {
         let mut frames = framing().new_write(stdin);
         while let Some(mut command) = inbox.recv().await {
-            self.fetch(blobs(&std::mem::take(&mut command.needs))?).await?;
+            let needs = command.needs.drain(..).map(|blob| Blob::try_from(&blob));
+            let needs: Vec<_> = needs.collect::<Result<_, _>>().map_err(crashed)?;
+            if !needs.is_empty() {
+                self.fetch(needs).await.map_err(|error| {
+                    let is_full = matches!(&error, TransferError::Local(local) if local.is_full());
+                    let kind = if is_full { fault::Kind::Unsuited } else { fault::Kind::Crashed };
+                    Fault { kind: kind.into(), cause: format!("the job's files did not arrive: {error}") }
+                })?;
+            }
             if let Some(command::Body::Open(open)) = &mut command.body
                 && let Some(ticket) = &open.ticket
             {
-                let secret = ticket.relay_secret.clone();
-                open.relay_token = Token { secret, ..self.surroundings.coordinator.clone() }.reveal();
+                open.relay_token =
+                    Token { secret: ticket.relay_secret.clone(), ..self.surroundings.token() }.reveal();
             }
             // A trainer that cannot be written to is dying, and its own words say why.
             let _ = frames.send(prost::bytes::Bytes::from(command.encode_to_vec())).await;
@@ -156,10 +172,12 @@ impl Attendant {
         Ok(())
     }
 
-    async fn fetch(&self, needs: Vec<Blob>) -> Result<(), String> {
-        let Surroundings { cache, remote, .. } = &*self.surroundings;
-        let missing: Vec<_> = needs.into_iter().filter(|blob| !cache.contains(blob)).collect();
-        let tally = Tally::new(missing.iter().copied());
+    async fn fetch(&self, mut needs: Vec<Blob>) -> Result<(), TransferError> {
+        let (cache, remote) = (self.surroundings.folder(), &self.surroundings.remote);
+        self.surroundings.pin(self.id, &needs);
+        needs.retain(|blob| !cache.touch(blob));
+        let tally = Tally::new(needs.iter().copied());
+        self.surroundings.book(tally.total_bytes).await?;
         let reported = AtomicU64::new(0);
         let progress = |blob: &Blob, bytes| {
             let done_bytes = tally.advance(blob, bytes);
@@ -170,47 +188,32 @@ impl Attendant {
                 self.surroundings.report(self.id, report::Body::Fetching(fetching));
             }
         };
-        remote
-            .fill(cache, missing, &progress)
-            .await
-            .map_err(|error| format!("the job's files did not arrive: {error}"))
-    }
-
-    /// Passes on at once whatever a step waits for. The rest keeps its order behind the uploads.
-    async fn listen(&self, stdout: ChildStdout, queue: UnboundedSender<Report>) -> Result<(), String> {
-        use report::Body::{Heartbeat, Holding, JobFailed, ReduceFailed};
-        let mut frames = framing().new_read(stdout);
-        let mut patience = FIRST_WORD;
-        let frozen =
-            |patience: Duration| format!("the trainer froze: nothing was heard for {} s", patience.as_secs());
-        while let Some(Ok(frame)) = timeout(patience, frames.next()).await.map_err(|_| frozen(patience))? {
-            patience = SILENCE;
-            let report =
-                Report::decode(frame).map_err(|error| format!("the trainer talks nonsense: {error}"))?;
-            let report = Report { worker: self.id, ..report };
-            match report.body {
-                Some(Holding(_) | ReduceFailed(_) | Heartbeat(_) | JobFailed(_)) => {
-                    self.surroundings.send(from_agent::Body::Report(report));
-                }
-                _ => drop(queue.send(report)),
+        loop {
+            match remote.fill(cache, needs.clone(), &progress).await {
+                Err(error) if error.may_pass() => tokio::time::sleep(RETRY_PAUSE).await,
+                outcome => return outcome,
             }
         }
-        Ok(())
     }
 
-    async fn upload(&self, mut queued: UnboundedReceiver<Report>) -> Result<(), String> {
-        let Surroundings { cache, remote, .. } = &*self.surroundings;
-        while let Some(report) = queued.recv().await {
-            let made: Vec<_> =
-                blobs(&report.made)?.into_iter().map(|blob| (blob, cache.path(&blob))).collect();
-            if !made.is_empty() {
-                remote
-                    .upload(made, &|_, _| ())
-                    .await
-                    .map_err(|error| format!("a result was not delivered: {error}"))?;
-            }
-            self.surroundings.send(from_agent::Body::Report(report));
+    async fn listen(&self, stdout: ChildStdout) -> Result<(), Fault> {
+        let (mut frames, mut silence, mut patience) =
+            (framing().new_read(stdout), Silence::start(), PATIENCE.0);
+        loop {
+            let frame = tokio::select! {
+                frame = frames.next() => frame,
+                missed = silence.tick() => match missed < patience {
+                    true => continue,
+                    false => return Err(crashed(format!("the trainer froze: nothing was heard for {patience} s"))),
+                },
+            };
+            let Some(Ok(frame)) = frame else { return Ok(()) };
+            let report = Report::decode(frame)
+                .map_err(|error| crashed(format!("the trainer talks nonsense: {error}")))?;
+            silence.heard();
+            let is_loaded = matches!(report.body, Some(report::Body::Loaded(_)));
+            patience = patience.min(if is_loaded { Silence::LIMIT } else { PATIENCE.1 });
+            self.courier.take(Report { worker: self.id, ..report });
         }
-        Ok(())
     }
 }

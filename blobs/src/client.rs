@@ -24,6 +24,17 @@ pub enum TransferError {
     Remote(Status),
 }
 
+impl TransferError {
+    /// Whether it may pass when the coordinator is back, or has been given room.
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Self::Remote(status) if is_transient(status)) || self.is_full()
+    }
+
+    pub fn is_full(&self) -> bool {
+        matches!(self, Self::Remote(status) if status.code() == tonic::Code::ResourceExhausted)
+    }
+}
+
 impl From<Status> for TransferError {
     fn from(status: Status) -> Self {
         Self::Remote(status)
@@ -130,7 +141,18 @@ impl Remote {
         if let Some(mut incoming) = incoming {
             let request = GetRequest { blob: Some((*blob).into()), offset: incoming.received() };
             let mut responses = self.0.blobs().get(request).await?.into_inner();
-            while let Some(response) = responses.message().await? {
+            loop {
+                let response = match responses.message().await {
+                    Ok(Some(response)) => response,
+                    Ok(None) => break,
+                    Err(status) => {
+                        // What came of a damaged file is nothing to resume from.
+                        if status.code() == tonic::Code::DataLoss {
+                            incoming.restart().await?;
+                        }
+                        return Err(status.into());
+                    }
+                };
                 incoming.write(incoming.received(), &response.data).await?;
                 progress(blob, incoming.received());
             }

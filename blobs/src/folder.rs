@@ -1,13 +1,19 @@
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use bytesize::ByteSize;
 use sha2::{Digest as _, Sha256};
 use tokio::io::AsyncWriteExt;
 
 use crate::blob::hash_to_end;
-use crate::{Blob, Digest};
+use crate::{Blob, Digest, Entry};
+
+/// Left free on a disk, so that records and logs can still be written.
+const RESERVE_BYTES: u64 = 16 << 20;
+/// A transfer that has not moved for this long will not be resumed.
+const ABANDONED: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Debug, thiserror::Error)]
 pub enum FolderError {
@@ -17,10 +23,32 @@ pub enum FolderError {
     Mismatch(Digest),
     #[error("blob {digest:.12} goes on at byte {expected}, not {offset}")]
     Gap { digest: Digest, expected: u64, offset: u64 },
+    #[error("blob {0:.12} is not there; submit its job again")]
+    Missing(Digest),
+    #[error(
+        "{wanted} more do not fit beside the {used} that are in use, within the limit of {limit}; {remedy}"
+    )]
+    OverLimit { wanted: ByteSize, used: ByteSize, limit: ByteSize, remedy: &'static str },
+    #[error("cannot use {url}: {cause}; check that the bucket is there, and the AWS_* variables")]
+    Archive { url: String, cause: String },
+}
+
+impl FolderError {
+    /// Whether making room would mend it.
+    pub fn is_full(&self) -> bool {
+        match self {
+            Self::Io { cause, .. } => is_full(cause),
+            other => matches!(other, Self::OverLimit { .. }),
+        }
+    }
+}
+
+fn is_full(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 fn remedy(cause: &io::Error) -> &'static str {
-    if cause.kind() == io::ErrorKind::StorageFull { "; free some space on that disk" } else { "" }
+    if is_full(cause) { "; free some space on that disk" } else { "" }
 }
 
 pub(crate) fn at(path: &Path) -> impl FnOnce(io::Error) -> FolderError {
@@ -57,14 +85,53 @@ impl BlobFolder {
         fs::metadata(self.path(blob)).is_ok_and(|file| file.len() == blob.size)
     }
 
-    pub fn list(&self) -> Result<Vec<Blob>, FolderError> {
-        let blob = |entry: fs::DirEntry| {
-            Some(Blob {
-                sha256: entry.file_name().to_str()?.parse().ok()?,
-                size: entry.metadata().ok()?.len(),
-            })
+    /// Whether it is here. If so, it counts as used now.
+    pub fn touch(&self, blob: &Blob) -> bool {
+        let (is_here, path) = (self.contains(blob), self.path(blob));
+        // A link leads to a file of the user's.
+        if is_here && !path.is_symlink() {
+            let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
+        }
+        is_here
+    }
+
+    fn files(&self) -> Result<impl Iterator<Item = (String, u64, SystemTime)>, FolderError> {
+        let describe = |entry: fs::DirEntry| {
+            let file = entry.metadata().ok()?;
+            Some((entry.file_name().into_string().ok()?, file.len(), file.modified().ok()?))
         };
-        Ok(fs::read_dir(&self.root).map_err(at(&self.root))?.flatten().filter_map(blob).collect())
+        Ok(fs::read_dir(&self.root).map_err(at(&self.root))?.flatten().filter_map(describe))
+    }
+
+    pub fn list(&self) -> Result<Vec<Entry>, FolderError> {
+        let entry = |(name, size, last_used): (String, _, _)| {
+            Some(Entry { blob: Blob { sha256: name.parse().ok()?, size }, last_used })
+        };
+        Ok(self.files()?.filter_map(entry).collect())
+    }
+
+    /// Deletes what broken transfers and crashed writers have left.
+    pub(crate) fn remove_leftovers(&self) -> Result<(), FolderError> {
+        for (name, _, changed) in self.files()? {
+            let is_unfinished = name.ends_with(".partial") || name.starts_with(".tmp");
+            if is_unfinished && changed.elapsed().is_ok_and(|idle| idle > ABANDONED) {
+                let _ = fs::remove_file(self.root.join(name));
+            }
+        }
+        Ok(())
+    }
+
+    /// Some network file systems cannot tell, and say that they have no size at all.
+    pub(crate) fn free_bytes(&self) -> u64 {
+        let known = fs4::statvfs(&self.root).ok().filter(|disk| disk.total_space() > 0);
+        known.map_or(u64::MAX, |disk| disk.available_space().saturating_sub(RESERVE_BYTES))
+    }
+
+    pub(crate) fn check_space(&self, bytes: u64) -> Result<(), FolderError> {
+        let cause = || {
+            io::Error::new(io::ErrorKind::StorageFull, format!("there is no room for {}", ByteSize(bytes)))
+        };
+        if bytes <= self.free_bytes() { Ok(()) } else { Err(at(&self.root)(cause())) }
     }
 
     /// How much of an interrupted transfer is here.
@@ -74,6 +141,7 @@ impl BlobFolder {
 
     pub fn put(&self, bytes: &[u8]) -> Result<Blob, FolderError> {
         let blob = Blob::of(bytes);
+        self.check_space(blob.size)?;
         write_atomically(&self.path(&blob), bytes)?;
         Ok(blob)
     }
@@ -112,6 +180,7 @@ impl BlobFolder {
         if self.contains(blob) {
             return Ok(None);
         }
+        self.check_space(blob.size - self.received(blob))?;
         Incoming::open(*blob, self.partial_path(blob), self.path(blob)).await
     }
 }
@@ -172,6 +241,12 @@ impl Incoming {
 
     pub fn received(&self) -> u64 {
         self.received
+    }
+
+    /// Forgets what has arrived.
+    pub async fn restart(&mut self) -> Result<(), FolderError> {
+        (self.hasher, self.received) = (Sha256::new(), 0);
+        self.file.set_len(0).await.map_err(at(&self.partial))
     }
 
     /// Takes bytes that belong at `offset`, skipping any that are here already.

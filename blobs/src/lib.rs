@@ -1,16 +1,24 @@
-//! Files named by their SHA-256: the folder that holds them, and their transfer over gRPC.
+//! Files named by their SHA-256: the folders and object stores that hold them, and their transfer over gRPC.
 
+mod archive;
 mod blob;
+mod cache;
 mod chunks;
 mod client;
 mod folder;
+mod quota;
 mod service;
+mod store;
 mod tally;
 
+pub use archive::ArchiveLocation;
 pub use blob::{Blob, Digest, InvalidBlob};
+pub use cache::Cache;
 pub use client::{Remote, TransferError};
 pub use folder::{BlobFolder, FolderError, write_atomically};
-pub use service::BlobService;
+pub use quota::{Entry, Limit};
+pub use service::{BlobService, Keeper};
+pub use store::BlobStore;
 pub use tally::Tally;
 
 /// Large enough to keep a link busy, and well under gRPC's message limit.

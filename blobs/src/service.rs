@@ -1,19 +1,29 @@
 use std::io::ErrorKind;
+use std::sync::Arc;
 
 use coord_proto::v1::blobs_server::Blobs;
 use coord_proto::v1::{
     BlobStatus, GetRequest, GetResponse, PutRequest, PutResponse, StatRequest, StatResponse,
 };
 use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
+use futures::{StreamExt, TryStreamExt, stream};
+use sha2::{Digest as _, Sha256};
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::chunks::chunks;
 use crate::folder::at;
-use crate::{Blob, BlobFolder, FolderError};
+use crate::{Blob, BlobStore, Digest, FolderError};
 
-/// Serves a folder. Whoever mounts it decides who may call it.
-pub struct BlobService(pub BlobFolder);
+/// The owner of a store, who knows what in it is still needed.
+#[tonic::async_trait]
+pub trait Keeper: Send + Sync + 'static {
+    fn blobs(&self) -> &BlobStore;
+    /// Calls [`BlobStore::collect`].
+    async fn make_room(&self, bytes: u64) -> Result<(), Status>;
+}
+
+/// Serves a store. Whoever mounts it decides who may call it.
+pub struct BlobService(pub Arc<dyn Keeper>);
 
 impl From<FolderError> for Status {
     fn from(error: FolderError) -> Self {
@@ -21,11 +31,11 @@ impl From<FolderError> for Status {
         match error {
             FolderError::Mismatch(_) => Self::data_loss(message),
             FolderError::Gap { .. } => Self::aborted(message),
-            FolderError::Io { cause, .. } => match cause.kind() {
-                ErrorKind::StorageFull => Self::resource_exhausted(message),
-                ErrorKind::NotFound => Self::not_found(message),
-                _ => Self::internal(message),
-            },
+            FolderError::Missing(_) => Self::not_found(message),
+            FolderError::Archive { .. } => Self::unavailable(message),
+            error if error.is_full() => Self::resource_exhausted(message),
+            FolderError::Io { cause, .. } if cause.kind() == ErrorKind::NotFound => Self::not_found(message),
+            _ => Self::internal(message),
         }
     }
 }
@@ -35,9 +45,10 @@ impl Blobs for BlobService {
     type GetStream = BoxStream<'static, Result<GetResponse, Status>>;
 
     async fn stat(&self, request: Request<StatRequest>) -> Result<Response<StatResponse>, Status> {
+        let store = self.0.blobs();
         let status = |blob| {
             let blob = Blob::try_from(blob)?;
-            Ok(BlobStatus { complete: self.0.contains(&blob), received: self.0.received(&blob) })
+            Ok(BlobStatus { complete: store.contains(&blob), received: store.folder().received(&blob) })
         };
         let statuses = request.get_ref().blobs.iter().map(status).collect::<Result<_, Status>>()?;
         Ok(Response::new(StatResponse { statuses }))
@@ -46,22 +57,41 @@ impl Blobs for BlobService {
     async fn put(&self, request: Request<Streaming<PutRequest>>) -> Result<Response<PutResponse>, Status> {
         let mut stream = request.into_inner();
         let first = stream.message().await?.unwrap_or_default();
-        if let Some(mut incoming) = self.0.receive(&Blob::from_wire(first.blob.as_ref())?).await? {
+        let (store, blob) = (self.0.blobs(), Blob::from_wire(first.blob.as_ref())?);
+        if !store.contains(&blob) && store.try_book(blob.size).await.is_err() {
+            self.0.make_room(blob.size).await?;
+        }
+        if let Some(mut incoming) = store.folder().receive(&blob).await? {
             incoming.write(first.offset, &first.data).await?;
             while let Some(chunk) = stream.message().await? {
                 incoming.write(chunk.offset, &chunk.data).await?;
             }
             incoming.finish().await?;
         }
+        store.keep(&blob).await?;
         Ok(Response::new(PutResponse {}))
     }
 
     async fn get(&self, request: Request<GetRequest>) -> Result<Response<Self::GetStream>, Status> {
-        let request = request.into_inner();
-        let path = self.0.path(&Blob::from_wire(request.blob.as_ref())?);
-        let chunks = chunks(&path, request.offset).await.map_err(at(&path))?;
-        let responses =
-            chunks.map_ok(|data| GetResponse { data }).map_err(move |error| at(&path)(error).into());
-        Ok(Response::new(responses.boxed()))
+        let GetRequest { blob, offset } = request.into_inner();
+        let (store, blob) = (self.0.blobs(), Blob::from_wire(blob.as_ref())?);
+        store.fetch(&blob).await?;
+        let (folder, path) = (store.folder().clone(), store.folder().path(&blob));
+        let chunks = chunks(&path, offset).await.map_err(at(&path))?.boxed();
+        // A file that has rotted on this disk is dropped, so that it is uploaded or fetched again.
+        let checked = stream::try_unfold((chunks, Sha256::new()), move |(mut chunks, mut hasher)| {
+            let folder = folder.clone();
+            async move {
+                match chunks.try_next().await.map_err(at(&folder.path(&blob)))? {
+                    Some(data) => {
+                        hasher.update(&data);
+                        Ok(Some((GetResponse { data }, (chunks, hasher))))
+                    }
+                    None if offset > 0 || Digest(hasher.finalize().into()) == blob.sha256 => Ok(None),
+                    None => folder.remove(&blob).and(Err(FolderError::Mismatch(blob.sha256))),
+                }
+            }
+        });
+        Ok(Response::new(checked.err_into().boxed()))
     }
 }

@@ -61,9 +61,26 @@ pub enum Command {
         access: Access,
     },
     /// Stop a job; what it has made can still be fetched
-    Cancel {
-        /// Its id, or its name
-        job: String,
+    Cancel(Target),
+    /// Save a job's state, and free its devices until it is resumed
+    Pause(Target),
+    /// Go on with a job that is paused or has ended, from its last checkpoint
+    Resume {
+        #[command(flatten)]
+        target: Target,
+        /// Train on to this total
+        #[arg(long, value_name = "N")]
+        steps: Option<u32>,
+    },
+    /// Forget a job that is paused or has ended, with its files and checkpoints
+    Rm(Target),
+    /// Have an agent leave its jobs between two steps, and take no others
+    Drain {
+        /// Its name
+        agent: String,
+        /// Have it take work again, on devices that were set aside too
+        #[arg(long)]
+        undo: bool,
         #[command(flatten)]
         access: Access,
     },
@@ -71,6 +88,14 @@ pub enum Command {
     Doctor(Doctor),
     /// Install the libtorch that this machine's cards need
     Setup(Setup),
+}
+
+#[derive(Args)]
+pub struct Target {
+    /// Its id, or its name
+    pub job: String,
+    #[command(flatten)]
+    pub access: Access,
 }
 
 #[derive(Args)]
@@ -98,6 +123,37 @@ pub struct Serve {
     /// Where jobs, blobs and tokens are kept [default: ~/.local/share/coord/coordinator]
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
+    /// Keep blobs in s3://BUCKET/PREFIX, with the AWS_* variables, or in a shared folder
+    #[arg(long, value_name = "URL")]
+    pub blobs: Option<String>,
+    /// The most that models, pictures, results and checkpoints may take
+    #[arg(long, value_name = "SIZE", default_value = "200GiB", value_parser = parse_memory)]
+    pub max_store: u64,
+    #[command(flatten)]
+    pub etcd: Etcd,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Several coordinators")]
+pub struct Etcd {
+    /// Keep the records in this etcd, and stand by while another coordinator leads
+    #[arg(long = "etcd", value_name = "URL", value_delimiter = ',', requires = "blobs", value_parser = etcd_url)]
+    pub urls: Vec<String>,
+    /// Begins every key; clusters that share an etcd each need their own
+    #[arg(long, value_name = "PREFIX", default_value = "/coord", requires = "urls")]
+    pub etcd_prefix: String,
+    /// The authority of etcd's certificates, in PEM [default: the system's]
+    #[arg(long, value_name = "FILE", requires = "urls")]
+    pub etcd_ca: Option<PathBuf>,
+    /// A client certificate for etcd, in PEM
+    #[arg(long, value_name = "FILE", requires_all = ["urls", "etcd_key"])]
+    pub etcd_cert: Option<PathBuf>,
+    /// That certificate's key, in PEM
+    #[arg(long, value_name = "FILE", requires = "etcd_cert")]
+    pub etcd_key: Option<PathBuf>,
+    /// A user of etcd, whose password is in COORD_ETCD_PASSWORD
+    #[arg(long, value_name = "NAME", requires = "urls")]
+    pub etcd_user: Option<String>,
 }
 
 #[derive(Args)]
@@ -108,6 +164,9 @@ pub struct Agent {
     /// Where models and pictures are cached [default: ~/.local/share/coord/agent]
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
+    /// The most that this cache may take
+    #[arg(long, value_name = "SIZE", default_value = "50GiB", value_parser = parse_memory)]
+    pub max_cache: u64,
     /// What one of its devices costs for an hour, in any currency that the cluster shares
     #[arg(long, value_name = "PER_DEVICE_HOUR", value_parser = price)]
     pub price: Option<f64>,
@@ -216,6 +275,11 @@ fn host_and_port(text: &str) -> Result<String, &'static str> {
     let (host, port) = address.rsplit_once(':').ok_or(ADDRESS_FORM)?;
     let is_sound = !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok();
     is_sound.then(|| address.to_owned()).ok_or(ADDRESS_FORM)
+}
+
+fn etcd_url(text: &str) -> Result<String, &'static str> {
+    let is_sound = host_and_port(text.trim_start_matches("http://")).is_ok();
+    is_sound.then(|| text.to_owned()).ok_or("write it as https://HOST:PORT or http://HOST:PORT")
 }
 
 fn price(text: &str) -> Result<f64, &'static str> {

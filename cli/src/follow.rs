@@ -1,15 +1,15 @@
 //! Shows a job until it ends, and fetches its files as they are made.
 
 use std::path::Path;
-use std::time::Instant;
 
 use anyhow::anyhow;
 use coord_proto::v1::{Job, JobRequest, JobState, LogsRequest};
-use coord_proto::{Connection, RETRY_PATIENCE, RETRY_PAUSE, explain, is_transient, printable};
+use coord_proto::{Connection, printable};
 use tokio::sync::watch;
 use tonic::Status;
 
 use crate::failure::Outcome;
+use crate::persistence::Persistence;
 use crate::progress::JobBar;
 use crate::results::Results;
 use crate::terminal::{tell, warning};
@@ -55,12 +55,12 @@ async fn show(connection: &Connection, latest: &watch::Sender<Job>) -> Outcome {
     let say = bar.printer();
     // What an earlier `coord run` of the same job logged has been seen.
     let mut first_line = latest.borrow().log_lines;
-    let mut lost_at = None;
+    let persistence = Persistence::default();
     loop {
         let statuses = async {
             let mut stream = connection.jobs().watch_job(JobRequest { job: id.clone() }).await?.into_inner();
             while let Some(job) = stream.message().await? {
-                lost_at = None;
+                persistence.reached();
                 bar.show(&job);
                 latest.send_replace(job);
             }
@@ -84,16 +84,8 @@ async fn show(connection: &Connection, latest: &watch::Sender<Job>) -> Outcome {
         let status = match tokio::try_join!(statuses, lines) {
             Ok(_) if latest.borrow().state().has_ended() => return Ok(()),
             Ok(_) => Status::unavailable("the coordinator has stopped"),
-            Err(status) if is_transient(&status) => status,
-            Err(status) => return Err(status.into()),
+            Err(status) => status,
         };
-        let since = lost_at.get_or_insert_with(|| {
-            say(warning(&format!("{}; trying again", explain(&status))));
-            Instant::now()
-        });
-        if since.elapsed() > RETRY_PATIENCE {
-            return Err(anyhow!("{}. The job is not lost: see `coord status {id}`", explain(&status)).into());
-        }
-        tokio::time::sleep(RETRY_PAUSE).await;
+        persistence.after(status, &id, &say).await?;
     }
 }

@@ -49,7 +49,7 @@ fn worker(worker: &Worker) -> Value {
 
 pub fn agent(agent: &Agent) -> Value {
     let devices: Value = agent.devices.iter().map(device).collect();
-    json!({"name": agent.name, "address": agent.address, "devices": devices})
+    json!({"name": agent.name, "address": agent.address, "draining": agent.draining, "devices": devices})
 }
 
 pub fn device(device: &Device) -> Value {
@@ -61,6 +61,7 @@ pub fn device(device: &Device) -> Value {
         "duty": device.duty,
         "price_per_hour": device.price_per_hour,
         "job": some(&device.job),
+        "set_aside": some(&device.set_aside),
         "capability": device.capability.as_ref().map(capability),
     })
 }

@@ -7,6 +7,7 @@ mod commands;
 mod failure;
 mod follow;
 mod json;
+mod persistence;
 mod platform;
 mod progress;
 mod results;
@@ -16,7 +17,7 @@ use std::process::ExitCode;
 
 use arguments::{Arguments, Command};
 use clap::Parser;
-use commands::{daemons, inspect, machine, plan, run, submit};
+use commands::{daemons, inspect, machine, plan, run, steer, submit};
 use failure::Outcome;
 
 fn main() -> ExitCode {
@@ -42,7 +43,11 @@ async fn dispatch(command: Command) -> Outcome {
         Command::Status { job, listing } => inspect::status(job, listing).await,
         Command::Logs { job, follow, listing } => inspect::logs(job, follow, listing).await,
         Command::Fetch { job, out, access } => submit::fetch(job, out, access).await,
-        Command::Cancel { job, access } => submit::cancel(job, access).await,
+        Command::Cancel(target) => steer::cancel(target).await,
+        Command::Pause(target) => steer::pause(target).await,
+        Command::Resume { target, steps } => steer::resume(target, steps).await,
+        Command::Rm(target) => steer::remove(target).await,
+        Command::Drain { agent, undo, access } => steer::drain(agent, undo, access).await,
         Command::Doctor(arguments) => machine::doctor(arguments).await,
         Command::Setup(arguments) => machine::setup(arguments).await,
     }

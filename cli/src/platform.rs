@@ -8,13 +8,36 @@ pub fn data_dir(role: &str) -> PathBuf {
     dirs::data_local_dir().unwrap_or_default().join("coord").join(role)
 }
 
-/// Ends at Ctrl-C, or when a service manager says to stop.
-pub async fn interrupted() {
+/// Ctrl-C, and a service manager's word to stop. None is missed from the moment that this exists.
+pub struct Interruptions {
     #[cfg(unix)]
-    if let Ok(mut terminate) = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate()) {
-        return tokio::select! { _ = tokio::signal::ctrl_c() => (), _ = terminate.recv() => () };
+    signals: [tokio::signal::unix::Signal; 2],
+}
+
+impl Interruptions {
+    pub fn listen() -> std::io::Result<Self> {
+        #[cfg(unix)]
+        use tokio::signal::unix::{SignalKind, signal};
+        Ok(Self {
+            #[cfg(unix)]
+            signals: [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?],
+        })
     }
-    let _ = tokio::signal::ctrl_c().await;
+
+    pub async fn next(&mut self) {
+        #[cfg(unix)]
+        {
+            let [interrupt, terminate] = &mut self.signals;
+            tokio::select! { _ = interrupt.recv() => (), _ = terminate.recv() => () }
+        }
+        #[cfg(not(unix))]
+        let _ = tokio::signal::ctrl_c().await;
+    }
+}
+
+/// Each agent has two connections, and the usual limit is 1,024 files.
+pub fn allow_many_files() {
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
 }
 
 /// Spares a copy where the file system has links. Where it has none, the upload makes one.

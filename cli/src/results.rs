@@ -9,6 +9,8 @@ use coord_proto::v1::{Job, JobRequest};
 
 use crate::failure::{Failure, Outcome};
 use crate::json;
+use crate::persistence::Persistence;
+use crate::terminal::tell;
 
 /// The user's folder for one job. A file in it is always whole.
 pub struct Results {
@@ -50,8 +52,13 @@ impl Results {
     }
 
     pub async fn write_report(&self, connection: &Connection, job: &Job) -> Outcome {
-        let mut loss =
-            connection.jobs().get_loss(JobRequest { job: job.id.clone() }).await?.into_inner().loss;
+        let persistence = Persistence::default();
+        let mut loss = loop {
+            match connection.jobs().get_loss(JobRequest { job: job.id.clone() }).await {
+                Ok(history) => break history.into_inner().loss,
+                Err(status) => persistence.after(status, &job.id, tell).await?,
+            }
+        };
         loss.truncate(job.step as usize);
         let report = format!("{:#}\n", json::report(job, &loss));
         Ok(write_atomically(&self.folder.join("report.json"), report.as_bytes())?)

@@ -28,7 +28,7 @@ fn harmless(text: impl Display) -> String {
 }
 
 pub fn print_json(value: &serde_json::Value) {
-    let _ = writeln!(io::stdout(), "{value:#}");
+    let _ = io::stdout().write_all(format!("{value:#}\n").as_bytes());
 }
 
 pub fn print_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
@@ -37,11 +37,12 @@ pub fn print_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<It
     let widths: [usize; N] = std::array::from_fn(|column| {
         rows.iter().map(|row| measure_text_width(&row[column])).max().unwrap_or(0)
     });
-    for row in &rows {
+    let line = |row: &[String; N]| {
         let cells: Vec<_> =
             row.iter().zip(widths).map(|(cell, width)| pad_str(cell, width, Alignment::Left, None)).collect();
-        print(cells.join("  ").trim_end());
-    }
+        cells.join("  ").trim_end().to_owned()
+    };
+    print(rows.iter().map(line).collect::<Vec<_>>().join("\n"));
 }
 
 pub fn size(bytes: u64) -> String {

@@ -4,6 +4,7 @@
 //! [`Ticket`]. A stream is direct where it can be, and goes through the coordinator otherwise.
 
 mod error;
+mod feed;
 mod mesh;
 mod relay;
 mod ring;
@@ -11,6 +12,7 @@ mod ticket;
 
 pub use coord_proto::worker::Ticket;
 pub use error::CollectiveError;
+pub use feed::{FeedReceiver, FeedSender};
 pub use mesh::{Mesh, Route};
 pub use ring::Ring;
 pub use ticket::{Authority, issue_ticket};

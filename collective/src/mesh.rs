@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use coord_proto::Token;
 use coord_proto::worker::Ticket;
-use coord_step::{MemberId, Stamp};
+use coord_step::{Feed, MemberId, Stamp};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -16,14 +16,14 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::ticket::Tls;
-use crate::{CollectiveError, Ring, Stream, relay};
+use crate::{CollectiveError, FeedReceiver, FeedSender, Ring, Stream, relay};
 
 /// A firewall that drops packets costs this once for each address.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 const GREETING_TIMEOUT: Duration = Duration::from_secs(20);
 /// A neighbour that dials directly does so at once, so the relay is usually never contacted.
 const RELAY_DELAY: Duration = Duration::from_millis(200);
-const DEAD_LINK: Duration = Duration::from_secs(30);
+const DEAD_LINK: Duration = Duration::from_secs(9);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
@@ -49,15 +49,14 @@ impl LinkId {
     }
 }
 
-/// One member's door to the others. It answers them in the background from the moment it exists.
+/// One member's links to the others. It answers them in the background from the moment it exists.
 pub struct Mesh {
     me: MemberId,
     tls: Tls,
     port: u16,
     relay: Option<Token>,
     peers: HashMap<MemberId, Vec<SocketAddr>>,
-    arrivals: mpsc::UnboundedReceiver<(LinkId, Stream)>,
-    early: HashMap<LinkId, Stream>,
+    door: Door,
     _listening: AbortOnDropHandle<()>,
 }
 
@@ -81,7 +80,8 @@ impl Mesh {
         let port = listener.local_addr()?.port();
         let (sender, arrivals) = mpsc::unbounded_channel();
         let _listening = AbortOnDropHandle::new(tokio::spawn(answer(listener, tls.clone(), sender)));
-        Ok(Self { me, tls, port, relay, peers: HashMap::new(), arrivals, early: HashMap::new(), _listening })
+        let door = Door { arrivals, early: HashMap::new() };
+        Ok(Self { me, tls, port, relay, peers: HashMap::new(), door, _listening })
     }
 
     pub fn port(&self) -> u16 {
@@ -106,32 +106,60 @@ impl Mesh {
         let (next, previous) = (members[(rank + 1) % size], members[(rank + size - 1) % size]);
         let (outward, inward) = (LinkId::new(stamp, self.me, next), LinkId::new(stamp, previous, self.me));
 
-        let Self { tls, relay, peers, arrivals, early, .. } = self;
-        early.retain(|link, _| !link.is_before(inward));
+        let Self { tls, relay, peers, door, .. } = self;
         let dialled = dial(tls, relay.as_ref(), peers.entry(next).or_default(), outward);
+        let ((to_next, route), from_previous) =
+            tokio::try_join!(dialled, door.accept(tls, relay.as_ref(), inward))?;
+        Ok((Ring::new(rank, size, to_next, from_previous), route))
+    }
+
+    /// Dials a follower. The future can run in the background while rings are formed.
+    pub fn feed_to(&self, feed: Feed) -> impl Future<Output = Result<FeedSender, CollectiveError>> + use<> {
+        let (tls, relay, link) =
+            (self.tls.clone(), self.relay.clone(), LinkId::new(feed.link, self.me, feed.peer));
+        let mut addresses = self.peers.get(&feed.peer).cloned().unwrap_or_default();
+        async move { Ok(FeedSender(dial(&tls, relay.as_ref(), &mut addresses, link).await?.0)) }
+    }
+
+    pub async fn feed_from(&mut self, feed: Feed) -> Result<FeedReceiver, CollectiveError> {
+        let link = LinkId::new(feed.link, feed.peer, self.me);
+        self.door.accept(&self.tls, self.relay.as_ref(), link).await.map(FeedReceiver)
+    }
+}
+
+/// The streams that peers have opened to this member.
+struct Door {
+    arrivals: mpsc::UnboundedReceiver<(LinkId, Stream)>,
+    early: HashMap<LinkId, Stream>,
+}
+
+impl Door {
+    async fn accept(
+        &mut self,
+        tls: &Tls,
+        relay: Option<&Token>,
+        wanted: LinkId,
+    ) -> Result<Stream, CollectiveError> {
+        self.early.retain(|link, _| !link.is_before(wanted));
         let direct = async {
             loop {
-                if let Some(stream) = early.remove(&inward) {
+                if let Some(stream) = self.early.remove(&wanted) {
                     return Ok(stream);
                 }
                 let (link, stream) =
-                    arrivals.recv().await.ok_or(io::Error::from(io::ErrorKind::BrokenPipe))?;
-                early.insert(link, stream);
+                    self.arrivals.recv().await.ok_or(io::Error::from(io::ErrorKind::BrokenPipe))?;
+                self.early.insert(link, stream);
             }
         };
         let relayed = async {
-            let Some(token) = relay.as_ref() else { return std::future::pending().await };
+            let Some(token) = relay else { return std::future::pending().await };
             tokio::time::sleep(RELAY_DELAY).await;
-            match welcome(tls, relay::pipe(token, inward.name()).await?).await? {
-                (link, stream) if link == inward => Ok(stream),
+            match welcome(tls, relay::pipe(token, wanted.name()).await?).await? {
+                (link, stream) if link == wanted => Ok(stream),
                 _ => Err(CollectiveError::Protocol("the relay joined the wrong members")),
             }
         };
-        let accepted = async {
-            tokio::select! { stream = direct => stream, stream = relayed => stream }
-        };
-        let ((to_next, route), from_previous) = tokio::try_join!(dialled, accepted)?;
-        Ok((Ring::new(rank, size, to_next, from_previous), route))
+        tokio::select! { stream = direct => stream, stream = relayed => stream }
     }
 }
 

@@ -82,9 +82,9 @@ impl Identity {
     }
 }
 
-/// The hash of the secret that a call came with.
+/// The hash of the secret that a call came with, and its role.
 #[derive(Clone, Copy)]
-pub struct Caller(pub Digest);
+pub struct Caller(pub Digest, pub Role);
 
 /// The secrets that are good now, by their hashes. Secrets themselves are never kept.
 #[derive(Clone, Default)]
@@ -117,7 +117,10 @@ impl Secrets {
 
     /// A secret that is good until it is dropped.
     pub fn lend(&self, role: Role) -> LentSecret {
-        let secret = new_secret();
+        self.lend_known(new_secret(), role)
+    }
+
+    pub fn lend_known(&self, secret: String, role: Role) -> LentSecret {
         lock(&self.0).insert(Digest::of(&secret), role);
         LentSecret { secret, secrets: self.clone() }
     }
@@ -128,7 +131,6 @@ impl Secrets {
         move |mut request: Request<()>| {
             let header = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
             let secret = header.and_then(|header| header.strip_prefix("Bearer ")).unwrap_or_default();
-            let caller = Caller(Digest::of(secret));
             match secrets.role_of(secret) {
                 None => Err(Status::unauthenticated(
                     "the coordinator does not know this token; copy admin.token or agent.token from \
@@ -139,7 +141,8 @@ impl Secrets {
                     role.name(),
                     roles[0].name()
                 ))),
-                Some(_) => {
+                Some(role) => {
+                    let caller = Caller(Digest::of(secret), role);
                     request.extensions_mut().insert(caller);
                     Ok(request)
                 }

@@ -1,28 +1,39 @@
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::{Result, ensure};
-use coord_blobs::{Blob, BlobFolder};
+use coord_blobs::{Blob, BlobStore, Digest};
 use coord_job::Manifest;
-use coord_model::{Architecture, Model};
+use coord_model::needs::Workload;
+use coord_model::{Architecture, Model, Network};
+use tokio::sync::{Semaphore, watch};
 
 use crate::access::Secrets;
 use crate::dispatch::Queue;
 use crate::fleet::Fleet;
 use crate::jobs::Jobs;
-use crate::scheduler::Demand;
+use crate::lock;
+use crate::scheduler::{Demand, Reckoning};
 use crate::store::Store;
 
 const MAX_MANIFEST_BYTES: u64 = 256 << 20;
+const QUEUED_JOBS_READ_AT_ONCE: usize = 4;
 
 /// Everything that a coordinator's tasks share.
 pub struct Cluster {
     pub store: Store,
-    pub blobs: BlobFolder,
+    pub blobs: Arc<BlobStore>,
     pub secrets: Secrets,
     pub jobs: Jobs,
-    pub fleet: Fleet,
+    pub fleet: Arc<Fleet>,
     pub queue: Queue,
     pub embedded: bool,
+    /// Those of every coordinator that may lead.
+    pub addresses: watch::Sender<Vec<String>>,
+    /// Keeps a long queue from crowding out the running jobs when a coordinator starts.
+    pub reading: Semaphore,
+    pub collecting: tokio::sync::Mutex<()>,
+    reckonings: Mutex<HashMap<Digest, Weak<Reckoning>>>,
 }
 
 /// How much of a job must have been uploaded.
@@ -33,43 +44,85 @@ pub enum Uploaded {
 }
 
 impl Cluster {
-    pub async fn open(store: Store, blobs: BlobFolder, embedded: bool) -> Result<Arc<Self>> {
-        let (secrets, jobs) = (Secrets::load(&store).await?, Jobs::load(&store).await?);
+    pub async fn open(
+        store: Store,
+        blobs: BlobStore,
+        addresses: Vec<String>,
+        embedded: bool,
+    ) -> Result<Arc<Self>> {
+        let blobs = Arc::new(blobs);
         Ok(Arc::new(Self {
+            secrets: Secrets::load(&store).await?,
+            jobs: Jobs::load(&store, &blobs).await?,
             store,
             blobs,
-            secrets,
-            jobs,
-            fleet: Fleet::default(),
+            fleet: Arc::default(),
             queue: Queue::default(),
             embedded,
+            addresses: watch::Sender::new(addresses),
+            reading: Semaphore::new(QUEUED_JOBS_READ_AT_ONCE),
+            collecting: Default::default(),
+            reckonings: Mutex::default(),
         }))
     }
 
+    pub async fn read_manifest(&self, manifest: Blob) -> Result<Manifest> {
+        ensure!(
+            manifest.size <= MAX_MANIFEST_BYTES,
+            "the job's manifest is over 256 MiB; use fewer pictures"
+        );
+        ensure!(
+            self.blobs.contains(&manifest),
+            "the job's manifest is not on the coordinator; submit the job again"
+        );
+        let json = self.blobs.read(&manifest).await?;
+        Ok(tokio::task::spawn_blocking(move || Manifest::from_json(&json)).await??)
+    }
+
     /// Reads and checks a job, which may come from any client.
-    pub async fn read_job(&self, manifest: Blob, uploaded: Uploaded) -> Result<(Manifest, Demand)> {
-        let blobs = self.blobs.clone();
+    pub async fn read_job(
+        self: &Arc<Self>,
+        manifest: Blob,
+        uploaded: Uploaded,
+    ) -> Result<(Manifest, Demand)> {
+        let manifest = self.read_manifest(manifest).await?;
+        for (name, blob) in &manifest.model.files {
+            if uploaded == Uploaded::Everything
+                || Network::ALL.iter().all(|network| network.weights() != name)
+            {
+                self.expect(name, blob)?;
+                self.blobs.fetch(blob).await?;
+            }
+        }
+        let cluster = self.clone();
         let read = move || {
-            ensure!(
-                manifest.size <= MAX_MANIFEST_BYTES,
-                "the job's manifest is over 256 MiB; use fewer pictures"
-            );
-            ensure!(
-                blobs.contains(&manifest),
-                "the job's manifest is not on the coordinator; submit the job again"
-            );
-            let manifest = Manifest::from_json(&blobs.read(&manifest)?)?;
-            let model = manifest.model.files_in(&blobs);
+            let model = manifest.model.files_in(cluster.blobs.folder());
             if uploaded == Uploaded::Everything {
-                let pictures = manifest.all_pictures().map(|picture| (&picture.name, &picture.file));
-                for (name, blob) in manifest.model.files.iter().chain(pictures) {
-                    ensure!(blobs.contains(blob), "{name} is not on the coordinator; submit the job again");
-                }
+                manifest
+                    .all_pictures()
+                    .try_for_each(|picture| cluster.expect(&picture.name, &picture.file))?;
                 Model::open(&model)?;
             }
-            let demand = Demand::new(&manifest, Architecture::read(&model)?);
+            let reckoning = cluster.reckoning(manifest.workload(Architecture::read(&model)?));
+            let demand = Demand::reckoned(&manifest, reckoning);
             Ok((manifest, demand))
         };
         tokio::task::spawn_blocking(read).await?
+    }
+
+    fn expect(&self, name: &str, blob: &Blob) -> Result<()> {
+        ensure!(self.blobs.contains(blob), "{name} is not on the coordinator; submit the job again");
+        Ok(())
+    }
+
+    /// Jobs with one workload share one.
+    fn reckoning(&self, workload: Workload) -> Arc<Reckoning> {
+        let (key, mut known) = (Digest::of(format!("{workload:?}")), lock(&self.reckonings));
+        known.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let reckoning = Arc::new(Reckoning::new(workload));
+            known.retain(|_, other| other.strong_count() > 0);
+            known.insert(key, Arc::downgrade(&reckoning));
+            reckoning
+        })
     }
 }

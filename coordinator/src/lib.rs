@@ -1,19 +1,27 @@
 //! The coordinator: a scheduler that is a pure function, and around it gRPC and the store.
 
 mod access;
+mod blame;
 mod cluster;
+mod collect;
 mod dispatch;
 mod fleet;
 mod jobs;
+mod lifecycle;
 mod rpc;
 mod run;
 pub mod scheduler;
 mod server;
 mod store;
+mod succession;
 mod supervise;
+mod tokens;
 
 pub use access::Role;
 pub use server::{Config, Coordinator};
+pub use store::EtcdConfig;
+pub use succession::serve_with_etcd;
+pub use tokens::TokenFiles;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};

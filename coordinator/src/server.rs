@@ -1,110 +1,160 @@
-use std::fs;
-use std::io::Write;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::convert::Infallible;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use coord_blobs::{BlobFolder, BlobService};
+use anyhow::{Context, Result, anyhow, ensure};
+use coord_blobs::{ArchiveLocation, BlobFolder, BlobService, BlobStore, Limit};
 use coord_proto::v1::blobs_server::BlobsServer;
 use coord_proto::v1::fleet_server::FleetServer;
 use coord_proto::v1::jobs_server::JobsServer;
 use coord_proto::worker::agents_server::AgentsServer;
 use coord_proto::worker::relay_server::RelayServer;
 use coord_proto::{MAX_MESSAGE_BYTES, Token, WINDOW_BYTES};
-use tokio::net::TcpListener;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Server, ServerTlsConfig};
 
 use crate::access::{Identity, LentSecret, Role};
 use crate::cluster::Cluster;
+use crate::fleet::Fleet;
 use crate::rpc::{RelayService, Service};
-use crate::store::Store;
-use crate::{dispatch, supervise};
+use crate::store::{Batch, Store, key};
+use crate::tokens::TokenFiles;
+use crate::{collect, dispatch, supervise};
 
+pub(crate) const STORE_FILE: &str = "coord.redb";
+/// Time enough to upload the rest of a job and submit it.
+const UPLOAD_GRACE: Duration = Duration::from_secs(3600);
+/// A large fleet calls all at once when a coordinator starts.
+const BACKLOG: u32 = 4096;
+
+#[derive(Clone)]
 pub struct Config {
     pub listen: SocketAddr,
     /// `host:port` for the tokens. If empty, they get this machine's own addresses.
     pub advertise: Vec<String>,
     pub data_dir: PathBuf,
+    /// With an archive, it holds only copies.
     pub blobs: BlobFolder,
+    pub archive: Option<ArchiveLocation>,
+    pub max_store_bytes: u64,
     /// Whether this is the inside of `coord run`. No other agent will ever join then, so a job that
     /// fits nowhere fails instead of waiting, and a stored job goes on only if it is submitted again.
     pub embedded: bool,
 }
 
+/// Where a coordinator listens, and what others call that.
+pub(crate) struct Door {
+    pub listener: TcpListener,
+    pub addresses: Vec<String>,
+}
+
+impl Door {
+    pub fn open(Config { listen, advertise, .. }: &Config) -> Result<Self> {
+        let bind = || {
+            let socket = if listen.is_ipv4() {
+                tokio::net::TcpSocket::new_v4()
+            } else {
+                tokio::net::TcpSocket::new_v6()
+            }?;
+            socket.set_reuseaddr(cfg!(unix))?;
+            socket.bind(*listen)?;
+            socket.listen(BACKLOG)?.into_std()
+        };
+        let listener =
+            bind().with_context(|| format!("cannot listen on {listen}; choose another with --listen"))?;
+        let addresses =
+            if advertise.is_empty() { own_addresses(listener.local_addr()?) } else { advertise.clone() };
+        Ok(Self { listener, addresses })
+    }
+
+    pub fn try_clone(&self) -> std::io::Result<Self> {
+        Ok(Self { listener: self.listener.try_clone()?, addresses: self.addresses.clone() })
+    }
+}
+
+/// Once it is dropped, the trainers are left to the next coordinator.
+pub(crate) struct Abdication(pub Arc<Fleet>);
+
+impl Drop for Abdication {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
 pub struct Coordinator {
-    cluster: Arc<Cluster>,
+    pub(crate) cluster: Arc<Cluster>,
     listener: TcpListener,
     identity: Identity,
-    addresses: Vec<String>,
     data_dir: PathBuf,
     lent: Vec<LentSecret>,
 }
 
 impl Coordinator {
+    /// The only coordinator of a cluster, whose records are in its data folder.
     pub async fn open(config: Config) -> Result<Self> {
-        let Config { listen, advertise, data_dir, blobs, embedded } = config;
-        fs::create_dir_all(&data_dir).with_context(|| format!("cannot make {}", data_dir.display()))?;
-        let store = Store::open(&data_dir.join("coord.redb")).await?;
-        let listener = TcpListener::bind(listen).await;
-        let listener =
-            listener.with_context(|| format!("cannot listen on {listen}; choose another with --listen"))?;
-        let addresses = if advertise.is_empty() { own_addresses(listener.local_addr()?) } else { advertise };
+        let data_dir = &config.data_dir;
+        std::fs::create_dir_all(data_dir).with_context(|| format!("cannot make {}", data_dir.display()))?;
+        let store = Store::in_file(&data_dir.join(STORE_FILE)).await?;
+        let door = Door::open(&config)?;
+        Self::on(store, config, door).await
+    }
+
+    pub(crate) async fn on(store: Store, config: Config, door: Door) -> Result<Self> {
+        let Config { data_dir, blobs, archive, max_store_bytes, embedded, .. } = config;
+        let remedy = "remove old jobs with `coord rm`, or raise --max-store";
+        let url = archive.as_ref().map(ToString::to_string).unwrap_or_default();
+        let blobs =
+            BlobStore::open(blobs, archive, Limit { bytes: max_store_bytes, grace: UPLOAD_GRACE, remedy })
+                .await?;
         let identity = Identity::load_or_make(&store).await?;
-        let cluster = Cluster::open(store, blobs, embedded).await?;
-        Ok(Self { cluster, listener, identity, addresses, data_dir, lent: Vec::new() })
+        let cluster = Cluster::open(store, blobs, door.addresses, embedded).await?;
+        check_move(&cluster, url).await?;
+        Ok(Self { cluster, listener: door.listener, identity, data_dir, lent: Vec::new() })
     }
 
     pub fn local_address(&self) -> std::io::Result<SocketAddr> {
         self.listener.local_addr()
     }
 
-    fn token(&self, secret: String) -> Token {
-        Token { addresses: self.addresses.clone(), authority: self.identity.fingerprint(), secret }
+    pub fn token_files(&self) -> TokenFiles {
+        TokenFiles {
+            cluster: self.cluster.clone(),
+            authority: self.identity.fingerprint(),
+            data_dir: self.data_dir.clone(),
+        }
     }
 
     /// A token that is good for as long as this process serves.
     pub fn temporary_token(&mut self, role: Role) -> Token {
         let lent = self.cluster.secrets.lend(role);
-        let token = self.token(lent.secret.clone());
+        let token = self.token_files().token(lent.secret.clone());
         self.lent.push(lent);
         token
     }
 
-    /// Writes `<role>.token` with today's addresses. It keeps the secret that the file has.
-    pub async fn write_token(&self, role: Role) -> Result<PathBuf> {
-        let Cluster { secrets, store, .. } = &*self.cluster;
-        let path = self.data_dir.join(format!("{}.token", role.name()));
-        let written = fs::read_to_string(&path).ok().and_then(|text| text.parse::<Token>().ok());
-        let secret = match written.filter(|token| secrets.role_of(&token.secret) == Some(role)) {
-            Some(token) => token.secret,
-            None => secrets.create(store, role).await?,
-        };
-        write_private(&path, &self.token(secret).reveal())
-            .with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(path)
-    }
-
-    pub async fn serve(self) -> Result<()> {
+    /// Dropping it leaves the trainers running.
+    pub async fn serve(self) -> Result<Infallible> {
         let Self { cluster, listener, identity, lent: _lent, .. } = self;
-        if !cluster.embedded {
-            for job in cluster.jobs.all().into_iter().filter(|job| !job.state().has_ended()) {
-                supervise::adopt(&cluster, job);
+        let _abdication = Abdication(cluster.fleet.clone());
+        for job in cluster.jobs.all().into_iter().filter(|job| !cluster.embedded && !job.state().is_at_rest())
+        {
+            if let Some(control) = job.take_control().await {
+                supervise::adopt(&cluster, job, control);
             }
         }
         let service = Service(cluster.clone());
         let admitting = |roles| cluster.secrets.admitting(roles);
         let people = &[Role::Admin, Role::User];
         let blobs =
-            BlobsServer::new(BlobService(cluster.blobs.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
+            BlobsServer::new(BlobService(cluster.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let serving = Server::builder()
             .tls_config(ServerTlsConfig::new().identity(identity.for_tls()).timeout(Duration::from_secs(20)))?
             .initial_stream_window_size(WINDOW_BYTES)
             .initial_connection_window_size(4 * WINDOW_BYTES)
-            // This is how a machine that vanished without closing its connection is noticed.
+            // This is how a client that vanished without closing its connection is noticed.
             .http2_keepalive_interval(Some(Duration::from_secs(5)))
             .http2_keepalive_timeout(Some(Duration::from_secs(20)))
             .add_service(JobsServer::with_interceptor(service.clone(), admitting(people)))
@@ -112,12 +162,30 @@ impl Coordinator {
             .add_service(InterceptedService::new(blobs, admitting(&[Role::Admin, Role::User, Role::Agent])))
             .add_service(AgentsServer::with_interceptor(service, admitting(&[Role::Agent, Role::Admin])))
             .add_service(RelayServer::with_interceptor(RelayService::default(), admitting(&[Role::Trainer])))
-            .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
+            .serve_with_incoming(
+                TcpIncoming::from(tokio::net::TcpListener::from_std(listener)?).with_nodelay(Some(true)),
+            );
         tokio::select! {
-            outcome = serving => Ok(outcome?),
-            never = dispatch::run(&cluster) => match never {},
+            outcome = serving => Err(outcome.map_or_else(Into::into, |()| anyhow!("the listener has closed"))),
+            never = dispatch::run(cluster.clone()) => Ok(never),
+            never = collect::regularly(&cluster) => Ok(never),
         }
     }
+}
+
+/// Refuses another `--blobs` than last time, unless the blobs have been copied there.
+async fn check_move(cluster: &Cluster, url: String) -> Result<()> {
+    let before = cluster.store.get::<String>(key::BLOBS_URL).await?.unwrap_or_default();
+    if before == url {
+        return Ok(());
+    }
+    let is_there = |job: &Arc<crate::jobs::Job>| job.manifest().is_ok_and(|blob| cluster.blobs.holds(&blob));
+    let place = if before.is_empty() { "`blobs` in the data folder" } else { &before };
+    ensure!(
+        cluster.jobs.all().iter().all(is_there),
+        "this cluster's blobs are in {place}; give the same --blobs as before, or copy them to the new place first"
+    );
+    cluster.store.write(Batch::default().put(key::BLOBS_URL, &url)).await
 }
 
 /// Loopback first, then the addresses that other machines might reach.
@@ -132,13 +200,4 @@ fn own_addresses(listening: SocketAddr) -> Vec<String> {
         interfaces.filter(|one| one.ip().is_ipv4() && !one.is_loopback() && !is_for_containers(&one.name));
     let addresses = [IpAddr::from(Ipv4Addr::LOCALHOST)].into_iter().chain(outward.map(|one| one.ip()));
     addresses.map(|ip| SocketAddr::new(ip, listening.port()).to_string()).collect()
-}
-
-/// A temporary file is made readable by its owner alone, and stays so when renamed.
-fn write_private(path: &Path, line: &str) -> std::io::Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
-    writeln!(file, "{line}")?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    Ok(())
 }

@@ -24,7 +24,15 @@ async fn server() -> Server {
     let folder = tempfile::tempdir().unwrap();
     let blobs = BlobFolder::open(folder.path().join("blobs")).unwrap();
     let (listen, data_dir) = (([127, 0, 0, 1], 0).into(), folder.path().into());
-    let config = Config { listen, advertise: vec![], data_dir, blobs: blobs.clone(), embedded: false };
+    let config = Config {
+        listen,
+        advertise: vec![],
+        data_dir,
+        blobs: blobs.clone(),
+        archive: None,
+        max_store_bytes: u64::MAX,
+        embedded: false,
+    };
     let mut coordinator = Coordinator::open(config).await.unwrap();
     let [admin, agent, trainer] =
         [Role::Admin, Role::Agent, Role::Trainer].map(|role| coordinator.temporary_token(role));

@@ -1,24 +1,34 @@
 //! The wire protocol, tokens, and how a channel to a coordinator is opened.
 
 mod channel;
+mod dial;
 mod pinning;
+mod silence;
 mod step;
 mod text;
 mod token;
 mod values;
 
 pub use channel::{
-    ConnectError, Connection, Link, MAX_MESSAGE_BYTES, RETRY_PATIENCE, RETRY_PAUSE, WINDOW_BYTES, connect,
-    explain, is_transient,
+    Connection, Link, MAX_MESSAGE_BYTES, RETRY_PATIENCE, RETRY_PAUSE, WINDOW_BYTES, connect, explain,
+    is_transient,
 };
+pub use dial::ConnectError;
 pub use generated::v1;
 pub use generated::worker::v1 as worker;
 pub use pinning::{COORDINATOR_NAME, Fingerprint};
+pub use silence::{HEARTBEAT, Silence};
 pub use text::{printable, root_cause};
 pub use token::{Token, TokenError};
 
 /// Raised whenever agents and coordinators of different builds would misunderstand each other.
-pub const PROTOCOL_VERSION: u32 = 1;
+pub const PROTOCOL_VERSION: u32 = 2;
+
+pub fn protocol_mismatch(agent: u32, coordinator: u32) -> String {
+    format!(
+        "this agent speaks protocol {agent} and the coordinator {coordinator}; install the same coord on both"
+    )
+}
 
 #[allow(clippy::large_enum_variant)]
 mod generated {

@@ -17,6 +17,11 @@ impl JobState {
         }
     }
 
+    /// Whether it stays as it is until a user does something.
+    pub fn is_at_rest(self) -> bool {
+        self == Self::Paused || self.has_ended()
+    }
+
     pub fn has_ended(self) -> bool {
         matches!(self, Self::Succeeded | Self::Failed | Self::Cancelled)
     }

@@ -27,6 +27,13 @@ pub struct Stamp {
     pub step: Step,
 }
 
+impl Stamp {
+    /// That of a state which was loaded, not reached by steps. It outranks those of earlier terms.
+    pub fn start(term: Term, applied: Step) -> Self {
+        Self { term, epoch: Epoch(0), step: applied }
+    }
+}
+
 impl Step {
     pub fn next(self) -> Self {
         Self(self.0.saturating_add(1))

@@ -9,12 +9,14 @@ mod member;
 mod message;
 mod pace;
 mod shares;
+mod sketch;
 #[cfg(test)]
 mod tests;
 
 pub use ids::{Epoch, MemberId, Slot, Stamp, Step, Term};
-pub use leader::{Action, Committed, Leader, LeaderConfig, LeaderError};
+pub use leader::{Action, Ending, Leader, LeaderConfig};
 pub use member::{Member, Work};
-pub use message::{Holding, Plan, ToLeader, ToMember};
+pub use message::{Committed, Feed, Holding, Pending, Plan, Standing, ToLeader, ToMember};
 pub use pace::Pace;
 pub use shares::{Sharing, compute_seconds, shares};
+pub use sketch::Sketch;

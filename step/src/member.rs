@@ -1,6 +1,9 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
-use crate::{Holding, MemberId, Plan, Slot, Stamp, Step, ToLeader, ToMember};
+use crate::{
+    Committed, Feed, Holding, MemberId, Pending, Plan, Sketch, Slot, Stamp, Standing, Step, ToLeader,
+    ToMember,
+};
 
 /// What a member has to do now. It is asked again after every message and every piece of work.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,97 +21,144 @@ pub enum Work {
         stamp: Stamp,
         members: Vec<MemberId>,
     },
-    /// Update the weights from the total and zero the sum, then call [`Member::applied`].
+    /// Send the total down every feed, update the weights from it and zero the sum; then call
+    /// [`Member::applied`].
     Apply {
-        step: Step,
+        stamp: Stamp,
         members: Vec<MemberId>,
     },
+    /// Start this feed with the state, then call [`Member::fed`]. The sum is zero meanwhile.
+    Feed {
+        feed: Feed,
+        state: Stamp,
+    },
+    /// Take the next thing from this feed, the state or a total; then call [`Member::followed`] or
+    /// [`Member::follow_failed`]. Give up as soon as the work is something else.
+    Follow(Feed),
+    /// Send the leader [`Member::standing`].
+    Answer,
     Wait,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 enum Phase {
     Summing,
-    /// The leader has been told how the reduction went, and speaks next.
-    Reported {
-        holding: bool,
+    /// The leader speaks next.
+    Waiting {
+        holds_total: bool,
     },
-    Committed,
+    Committed(Committed),
 }
 
 /// One worker's side of the protocol.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Member {
-    applied: Step,
+    state: Option<Stamp>,
     last: Step,
     current: Option<(Plan, Phase)>,
     /// A plan that arrived while a committed step was still to be applied.
     upcoming: Option<Plan>,
+    /// Of the last plan, halt or order to follow that was obeyed.
     newest: Stamp,
+    unanswered_halt: Option<Stamp>,
     summed: BTreeSet<Slot>,
     loss: f64,
     busy_seconds: f64,
+    following: Option<Feed>,
+    /// Each with whether it has been started.
+    feeds: Vec<(Feed, bool)>,
+    newest_feed: Stamp,
+    journal: VecDeque<Committed>,
 }
 
 impl Member {
-    pub fn new(applied: Step, last: Step) -> Self {
-        Self {
-            applied,
-            last,
-            current: None,
-            upcoming: None,
-            newest: Stamp::default(),
-            summed: BTreeSet::new(),
-            loss: 0.0,
-            busy_seconds: 0.0,
-        }
+    /// `state` is [`Stamp::start`] for a run's first members. One that joins later has none.
+    pub fn new(state: Option<Stamp>, last: Step) -> Self {
+        Self { state, last, ..Self::default() }
     }
 
     pub fn handle(&mut self, message: ToMember) {
         match message {
             ToMember::Plan(plan) if plan.stamp > self.newest => self.adopt(plan),
-            ToMember::Plan(_) => {}
-            ToMember::Commit(stamp) => {
-                if let Some((plan, phase @ Phase::Reported { holding: true })) = &mut self.current
+            ToMember::Halt(stamp) if stamp > self.newest => self.halt(stamp),
+            ToMember::Follow(feed) if feed.link > self.newest => {
+                (self.newest, self.following) = (feed.link, Some(feed));
+                (self.upcoming, self.unanswered_halt) = (None, None);
+                self.current.take_if(|(_, phase)| !matches!(phase, Phase::Committed(_)));
+                self.feeds.clear();
+            }
+            ToMember::Feed(feed) if feed.link > self.newest_feed && feed.link.term >= self.newest.term => {
+                self.newest_feed = feed.link;
+                self.feeds.push((feed, false));
+            }
+            ToMember::Plan(_) | ToMember::Halt(_) | ToMember::Follow(_) | ToMember::Feed(_) => {}
+            ToMember::Unfeed(feed) => self.feeds.retain(|(own, _)| *own != feed),
+            // Whichever leader says so: a later one can only commit the same total.
+            ToMember::Commit(stamp, committed) => {
+                if let Some((plan, phase @ Phase::Waiting { holds_total: true })) = &mut self.current
                     && plan.stamp == stamp
                 {
-                    *phase = Phase::Committed;
+                    *phase = Phase::Committed(committed);
                 }
             }
+            ToMember::Stored(step) => self.journal.retain(|committed| committed.step > step),
         }
     }
 
+    fn is_committed(&self) -> bool {
+        matches!(self.current, Some((_, Phase::Committed(_))))
+    }
+
     fn adopt(&mut self, plan: Plan) {
-        let committed = matches!(self.current, Some((_, Phase::Committed)));
-        let settled = if committed { self.applied.next() } else { self.applied };
+        let Some(Stamp { step: applied, .. }) = self.state else { return };
+        let settled = if self.is_committed() { applied.next() } else { applied };
         if plan.stamp.step != settled.next() {
             return;
         }
-        self.newest = plan.stamp;
-        if committed {
+        (self.newest, self.following) = (plan.stamp, None);
+        if self.is_committed() {
             self.upcoming = Some(plan);
         } else {
             self.current = Some((plan, Phase::Summing));
         }
     }
 
+    fn halt(&mut self, stamp: Stamp) {
+        (self.newest, self.unanswered_halt, self.following) = (stamp, Some(stamp), None);
+        self.upcoming = None;
+        self.feeds.retain(|(feed, _)| feed.link.term == stamp.term);
+        if let Some((_, phase @ Phase::Summing)) = &mut self.current {
+            *phase = Phase::Waiting { holds_total: false };
+        }
+    }
+
     pub fn work(&self) -> Work {
-        let Some((plan, phase)) = &self.current else { return Work::Wait };
-        let step = plan.stamp.step;
-        match phase {
-            Phase::Reported { .. } => Work::Wait,
-            Phase::Committed => Work::Apply { step, members: plan.members.clone() },
-            Phase::Summing => {
+        let unstarted = self.feeds.iter().find(|(_, is_started)| !is_started);
+        match (&self.current, self.following, unstarted.zip(self.state)) {
+            (Some((plan, Phase::Committed(_))), ..) => {
+                Work::Apply { stamp: plan.stamp, members: plan.members() }
+            }
+            _ if self.unanswered_halt.is_some() => Work::Answer,
+            (None, ..) if !self.summed.is_empty() => Work::Clear,
+            (_, Some(feed), _) => Work::Follow(feed),
+            (.., Some((&(feed, _), state))) if self.summed.is_empty() => Work::Feed { feed, state },
+            (Some((plan, Phase::Summing)), ..) => {
                 let slots: Vec<_> = plan.slots.iter().copied().filter(|s| !self.summed.contains(s)).collect();
                 if self.summed.len() + slots.len() > plan.slots.len() {
                     Work::Clear
                 } else if slots.is_empty() {
-                    Work::Reduce { stamp: plan.stamp, members: plan.members.clone() }
+                    Work::Reduce { stamp: plan.stamp, members: plan.members() }
                 } else {
-                    Work::Compute { step, slots }
+                    Work::Compute { step: plan.stamp.step, slots }
                 }
             }
+            _ => Work::Wait,
         }
+    }
+
+    /// Whether the leader still wants this feed.
+    pub fn is_feeding(&self, feed: Feed) -> bool {
+        self.feeds.contains(&(feed, true))
     }
 
     pub fn computed(&mut self, slots: &[Slot], loss: f64, busy_seconds: f64) {
@@ -124,32 +174,67 @@ impl Member {
         self.busy_seconds = 0.0;
     }
 
-    pub fn reduced(&mut self) -> Option<ToLeader> {
+    pub fn reduced(&mut self, sketch: Option<Sketch>) -> Option<ToLeader> {
         let (plan, phase) = self.current.as_mut()?;
-        *phase = if plan.members.len() == 1 { Phase::Committed } else { Phase::Reported { holding: true } };
-        Some(ToLeader::Holding(Holding {
-            stamp: plan.stamp,
-            slots: self.summed.iter().copied().collect(),
-            loss: self.loss,
-            busy_seconds: self.busy_seconds,
-        }))
+        let Self { loss, busy_seconds, .. } = *self;
+        *phase = match plan.shares[..] {
+            [(_, batch)] => {
+                let (step, shares) = (plan.stamp.step, plan.shares.clone());
+                Phase::Committed(Committed { step, loss: loss / f64::from(batch), shares, busy_seconds })
+            }
+            _ => Phase::Waiting { holds_total: true },
+        };
+        let slots = self.summed.iter().copied().collect();
+        Some(ToLeader::Holding(Holding { stamp: plan.stamp, slots, loss, busy_seconds, sketch }))
     }
 
     pub fn reduce_failed(&mut self, reason: String) -> Option<ToLeader> {
         let (plan, phase) = self.current.as_mut()?;
-        *phase = Phase::Reported { holding: false };
+        *phase = Phase::Waiting { holds_total: false };
         Some(ToLeader::ReduceFailed { stamp: plan.stamp, reason })
     }
 
     pub fn applied(&mut self) {
-        let Some((mut plan, _)) = self.current.take_if(|(_, phase)| *phase == Phase::Committed) else {
+        let is_committed = self.is_committed();
+        let Some((mut plan, Phase::Committed(committed))) = self.current.take_if(|_| is_committed) else {
             return;
         };
-        self.applied = plan.stamp.step;
+        self.state = Some(plan.stamp);
+        self.journal.push_back(committed);
         self.cleared();
-        let runs_on_alone = plan.members.len() == 1 && self.applied < self.last;
-        plan.stamp.step = self.applied.next();
+        let is_in_force = (plan.stamp.term, plan.stamp.epoch) == (self.newest.term, self.newest.epoch);
+        let runs_on_alone = plan.shares.len() == 1 && is_in_force && plan.stamp.step < self.last;
+        plan.stamp.step = plan.stamp.step.next();
         let next = self.upcoming.take().or(runs_on_alone.then_some(plan));
         self.current = next.map(|plan| (plan, Phase::Summing));
+    }
+
+    pub fn fed(&mut self, feed: Feed) {
+        self.feeds.iter_mut().for_each(|(own, is_started)| *is_started |= *own == feed);
+    }
+
+    pub fn followed(&mut self, state: Stamp) -> Option<ToLeader> {
+        let link = self.following?.link;
+        self.state = Some(state);
+        self.journal.clear();
+        Some(ToLeader::Following { link, state })
+    }
+
+    pub fn follow_failed(&mut self, reason: String) -> Option<ToLeader> {
+        Some(ToLeader::FeedBroken { link: self.following.take()?.link, reason })
+    }
+
+    pub fn standing(&mut self) -> Option<ToLeader> {
+        let pending = |(plan, phase): &(Plan, Phase)| Pending {
+            plan: Plan { slots: self.summed.iter().copied().collect(), ..plan.clone() },
+            loss: self.loss,
+            holds_total: *phase == Phase::Waiting { holds_total: true },
+        };
+        Some(ToLeader::Standing(Standing {
+            pending: self.current.as_ref().map(pending),
+            halt: self.unanswered_halt.take()?,
+            state: self.state,
+            journal: self.journal.iter().cloned().collect(),
+        }))
     }
 }

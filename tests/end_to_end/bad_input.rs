@@ -58,7 +58,7 @@ fn every_kind_of_wrong_token_gets_its_own_message() {
     submit("--token-file forged").failed(1, &["does not know this token"]);
     desk.coord("agent --device cpu --token-file forged").failed(1, &["does not know this token"]);
     submit("--token-file server/agent.token").failed(1, &["role is agent", "use admin.token"]);
-    submit(&format!("--token-file server/admin.token --server {}", other.address))
+    submit(&format!("--token-file server/admin.token --server {}", other.coordinators[0].address))
         .failed(1, &["another cluster's"]);
 
     let jobs = Daemon::start(desk.command("jobs --json").env("COORD_TOKEN", &text)).finish().json();
@@ -66,7 +66,7 @@ fn every_kind_of_wrong_token_gets_its_own_message() {
     cluster.coord("status nobody").failed(2, &["no job `nobody`"]);
 
     desk.write("orphan", fs::read(other.desk.path("server/admin.token")).unwrap());
-    let address = other.address.clone();
+    let address = other.coordinators[0].address.clone();
     drop(other);
     submit("--token-file orphan").failed(1, &["cannot reach a coordinator", &address]);
 }

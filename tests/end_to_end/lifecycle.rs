@@ -2,13 +2,14 @@
 
 use serde_json::json;
 
+use crate::on_both_stores;
 use crate::support::{Cluster, Desk, signal, wait_for};
 
 const ENDLESS: &str = "steps = 1000000\nbatch = 1\n";
 
-#[test]
-fn a_job_waits_with_its_reason_runs_is_fetched_on_the_way_and_is_cancelled() {
-    let cluster = Cluster::start();
+on_both_stores!(a_job_waits_with_its_reason_runs_is_fetched_on_the_way_and_is_cancelled);
+
+fn a_job_waits_with_its_reason_runs_is_fetched_on_the_way_and_is_cancelled(cluster: Cluster) {
     let desk = &cluster.desk;
     desk.job("long", ENDLESS);
     desk.edit("long.toml", "[output]", "[output]\nevery = 20");

@@ -3,10 +3,16 @@
 
 mod agreement;
 mod bad_input;
+mod blame;
 mod devices;
 mod downloads;
-mod faults;
+mod failover;
 mod gpu;
 mod learning;
 mod lifecycle;
+mod membership;
+mod phases;
+mod resuming;
+mod root;
+mod storage;
 mod support;

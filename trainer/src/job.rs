@@ -1,22 +1,20 @@
 use std::collections::{HashMap, HashSet};
-use std::fmt;
 
 use anyhow::{Context, Result};
 use coord_blobs::{Blob, BlobFolder};
 use coord_job::{Manifest, Picture};
 use coord_model::Model;
+use coord_proto::worker::fault;
 
 /// A failure that any device would meet, as opposed to a failure of this one.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct JobError(pub String);
 
-impl fmt::Display for JobError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for JobError {}
+/// A wrong result that another device might get right.
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
+pub struct DeviceError(pub fault::Kind, pub String);
 
 /// A job whose manifest and model are in the agent's cache.
 pub struct Job {

@@ -6,18 +6,19 @@ use std::rc::Rc;
 use anyhow::{Context, Result, bail};
 use coord_blobs::Blob;
 use coord_job::{Example, Slots, settings};
-use coord_proto::worker::Savers;
+use coord_proto::worker::{Savers, fault};
 use coord_step::{Slot, Step};
 use tch::{Device, Kind, Tensor};
 
 use crate::diffusion::{Lesson, Schedule};
-use crate::job::{Job, JobError};
+use crate::job::{DeviceError, Job};
 use crate::latents::Latent;
 use crate::loss_scale::LossScale;
 use crate::networks::Networks;
 use crate::nn::{AttentionKernel, Placement};
 use crate::state::State;
 use crate::torch::{Backend, attempt, is_out_of_memory};
+use crate::watchdog::timed;
 
 #[derive(Debug)]
 pub enum Pass {
@@ -79,6 +80,10 @@ impl Learner {
         self.savers
     }
 
+    pub fn precision(&self) -> Kind {
+        self.compute
+    }
+
     /// Loads the networks unless they are loaded.
     pub fn networks(&mut self) -> Result<(&Networks, &Schedule)> {
         let placement = Placement {
@@ -116,7 +121,11 @@ impl Learner {
             examples.extend(own);
             taken += 1;
         }
-        let remedy = match attempt(|| self.learn(&examples)) {
+        let size =
+            |example: &Example| self.job.manifest.picture(example.picture).map(|one| one.size.to_string());
+        let sizes: Vec<_> = examples.iter().map(size).collect();
+        let kind = (sizes, self.savers, self.compute, self.networks.is_some());
+        let remedy = match timed(kind, || attempt(|| self.learn(&examples))) {
             Ok(loss) if loss.is_finite() => return Ok(Pass::Done { slots: taken, loss }),
             Ok(_) => self.after_overflow(step, &examples)?,
             Err(error) => self.after_failure(error)?,
@@ -165,9 +174,12 @@ impl Learner {
         let name = |example: &Example| Ok(self.job.picture(example.picture)?.name.as_str());
         let names = examples.iter().map(name).collect::<Result<Vec<_>>>()?.join(", ");
         let or_widen = if self.compute == Kind::Half { ", or set precision = \"auto\"" } else { "" };
-        bail!(JobError(format!(
-            "the loss or its gradient is not finite in step {step}, on {names}; lower `learning_rate`{or_widen}"
-        )))
+        bail!(DeviceError(
+            fault::Kind::NotFinite,
+            format!(
+                "the loss or its gradient is not finite in step {step}, on {names}; lower `learning_rate`{or_widen}"
+            )
+        ))
     }
 
     /// Moves one rung down the ladder if the failure was for want of memory.
@@ -202,7 +214,7 @@ impl Learner {
     }
 
     pub fn apply(&mut self, total: Tensor) -> Result<()> {
-        self.state.apply(&self.job.manifest, total)?;
+        timed(("update", total.device()), || self.state.apply(&self.job.manifest, total))?;
         self.loss_scale.step_ended();
         self.clear();
         Ok(())

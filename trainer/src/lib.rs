@@ -1,5 +1,6 @@
 //! The networks, the optimizer and the step loop. Internal: only `coord-trainer` and its tests use it.
 
+mod audit;
 pub mod diffusion;
 pub mod job;
 mod kohya;

@@ -3,9 +3,10 @@
 use anyhow::{Result, ensure};
 use coord_job::Manifest;
 use coord_model::{Architecture, Network, adapted_layers};
+use coord_proto::worker::fault;
 use tch::{Device, Tensor};
 
-use crate::job::JobError;
+use crate::job::{DeviceError, JobError};
 use crate::lora::Adapters;
 use crate::optimizer::{AdamW, Update, clip_factor};
 use crate::tensor_file::{TensorFile, serialize};
@@ -65,6 +66,9 @@ impl State {
 
     /// The job's id keeps two equal jobs from sharing a blob that either may delete.
     pub fn to_checkpoint(&mut self, job: &str) -> Result<Vec<u8>> {
+        let is_finite = self.adapters.parameters.isfinite().all().int64_value(&[]) == 1;
+        let cause = format!("the weights are not finite after step {}; lower `learning_rate`", self.step);
+        ensure!(is_finite, DeviceError(fault::Kind::NotFinite, cause));
         let mut tensors = vec![("parameters".to_owned(), self.adapters.parameters.shallow_clone())];
         tensors.extend(self.optimizers.iter_mut().flat_map(AdamW::state));
         let metadata =
@@ -77,7 +81,7 @@ impl State {
         let number = |key| saved.metadata.get(key).map_or("", String::as_str).parse::<u32>();
         ensure!(
             number("format")? <= CHECKPOINT_FORMAT,
-            "the checkpoint is from a newer coord; upgrade this agent"
+            JobError("its checkpoint is from a newer coord; upgrade the cluster, and resume it".into())
         );
         self.step = number("step")?;
         saved.copy_into("parameters", &mut self.adapters.parameters)?;

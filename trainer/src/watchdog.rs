@@ -1,43 +1,82 @@
 //! Heartbeats come from a thread of their own, and go on while a kernel is stuck in the driver.
-//! This tells that from slow work: the networks mark every block that they finish.
+//! This tells that from slow work: the networks mark every block that they finish, and each kind
+//! of work is allowed a multiple of the longest pause between marks that it has shown before.
 
-use std::sync::{Mutex, PoisonError};
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-/// Above a slow CPU's whole backward pass, and ROCm's first compilation of a kernel.
-pub const PATIENCE: Duration = Duration::from_secs(15 * 60);
+/// For work that is new: above a slow CPU's backward pass, and ROCm's first compilation of a kernel.
+const UNMEASURED: Duration = Duration::from_secs(15 * 60);
+const LEAST: Duration = Duration::from_secs(8);
+const MULTIPLE: u32 = 10;
 
-static WATCHDOG: Mutex<Watchdog> = Mutex::new(Watchdog { last_progress: None });
+static WATCHDOG: LazyLock<Mutex<Watchdog>> = LazyLock::new(Mutex::default);
 
+#[derive(Default)]
 struct Watchdog {
     /// `None` while the trainer waits for others.
-    last_progress: Option<Instant>,
+    last_mark: Option<Instant>,
+    patience: Option<Duration>,
+    longest_pause: Duration,
+    /// By kind of work. Its first run pays for warm-up, and leaves only a `None`.
+    measured: HashMap<u64, Option<Duration>>,
 }
 
 impl Watchdog {
-    fn is_stuck(&self, now: Instant) -> bool {
-        self.last_progress.is_some_and(|last| now.duration_since(last) > PATIENCE)
+    fn mark(&mut self, now: Instant) {
+        let pause = self.last_mark.replace(now).map(|last| now - last);
+        self.longest_pause = self.longest_pause.max(pause.unwrap_or_default());
+    }
+
+    fn begin(&mut self, kind: u64, now: Instant) {
+        (self.last_mark, self.longest_pause) = (Some(now), Duration::ZERO);
+        let pause = self.measured.get(&kind).copied().flatten();
+        self.patience = pause.map(|pause| (MULTIPLE * pause).max(LEAST));
+    }
+
+    fn end(&mut self, kind: u64, now: Instant) {
+        self.mark(now);
+        self.patience = None;
+        let pause = Some(self.longest_pause);
+        self.measured.entry(kind).and_modify(|longest| *longest = pause.max(*longest)).or_default();
+    }
+
+    fn overdue(&self, now: Instant) -> Option<Duration> {
+        Some(now - self.last_mark?).filter(|&pause| pause > self.patience.unwrap_or(UNMEASURED))
     }
 }
 
-fn set(last_progress: Option<Instant>) {
-    WATCHDOG.lock().unwrap_or_else(PoisonError::into_inner).last_progress = last_progress;
+fn watchdog() -> MutexGuard<'static, Watchdog> {
+    WATCHDOG.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub fn progressed() {
-    set(Some(Instant::now()));
+    watchdog().mark(Instant::now());
+}
+
+/// Runs work that should take as long as any other of its `kind`.
+pub fn timed<T>(kind: impl Hash, work: impl FnOnce() -> T) -> T {
+    let mut hasher = DefaultHasher::new();
+    kind.hash(&mut hasher);
+    watchdog().begin(hasher.finish(), Instant::now());
+    let outcome = work();
+    watchdog().end(hasher.finish(), Instant::now());
+    outcome
 }
 
 /// Runs a wait, which may take any time.
 pub fn waiting<T>(wait: impl FnOnce() -> T) -> T {
-    set(None);
+    watchdog().last_mark = None;
     let outcome = wait();
     progressed();
     outcome
 }
 
-pub fn is_stuck() -> bool {
-    WATCHDOG.lock().unwrap_or_else(PoisonError::into_inner).is_stuck(Instant::now())
+/// How long nothing has been done, if that is too long.
+pub fn overdue() -> Option<Duration> {
+    watchdog().overdue(Instant::now())
 }
 
 #[cfg(test)]
@@ -45,10 +84,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_work_without_progress_is_stuck() {
+    fn patience_follows_the_pace_of_each_kind_of_work_once_it_is_warm() {
         let start = Instant::now();
-        let working = Watchdog { last_progress: Some(start) };
-        assert!(!working.is_stuck(start + PATIENCE / 2) && working.is_stuck(start + 2 * PATIENCE));
-        assert!(!Watchdog { last_progress: None }.is_stuck(start + 2 * PATIENCE));
+        let at = |seconds| start + Duration::from_secs(seconds);
+        let mut watchdog = Watchdog::default();
+        let mut patience = |kind, seconds| {
+            watchdog.begin(kind, start);
+            let patience = (0..).find(|&seconds| watchdog.overdue(at(seconds + 1)).is_some());
+            watchdog.end(kind, at(seconds));
+            patience.unwrap()
+        };
+        assert_eq!([300, 0, 3, 1, 1].map(|seconds| patience(1, seconds)), [900, 900, 8, 30, 30]);
+        assert_eq!(patience(2, 0), 900);
+        assert_eq!(Watchdog::default().overdue(at(10_000)), None, "waiting is no hang");
     }
 }

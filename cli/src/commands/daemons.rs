@@ -1,53 +1,88 @@
 //! `coord serve` and `coord agent`.
 
+use anyhow::Context;
 use coord_agent::{Agent, AttachError, Trainer, usable_devices};
 use coord_blobs::BlobFolder;
-use coord_coordinator::{Config, Coordinator, Role};
+use coord_coordinator::{Config, Coordinator, EtcdConfig, serve_with_etcd};
+use tokio_util::sync::CancellationToken;
 
-use crate::arguments;
+use crate::arguments::{self, Etcd};
 use crate::failure::{Failure, Outcome};
-use crate::platform::{data_dir, interrupted};
+use crate::platform::{Interruptions, allow_many_files, data_dir};
 use crate::terminal::{size, start_logging};
 
 const LOG: &str = "warn,coord=info";
+const PASSWORD: &str = "COORD_ETCD_PASSWORD";
 
 pub async fn serve(arguments: arguments::Serve) -> Outcome {
     start_logging(LOG);
-    let arguments::Serve { listen, advertise, data_dir: folder } = arguments;
+    allow_many_files();
+    let mut interruptions = Interruptions::listen()?;
+    let arguments::Serve { listen, advertise, data_dir: folder, blobs, max_store, etcd } = arguments;
+    let etcd = etcd_config(etcd).map_err(Failure::bad_input)?;
+    let archive = blobs.map(|url| url.parse()).transpose();
+    let archive =
+        archive.map_err(|cause| Failure::bad_input(anyhow::anyhow!("--blobs cannot be used: {cause}")))?;
     let data_dir = folder.unwrap_or_else(|| data_dir("coordinator"));
     let blobs = BlobFolder::open(data_dir.join("blobs")).map_err(Failure::bad_input)?;
-    let coordinator =
-        Coordinator::open(Config { listen, advertise, data_dir, blobs, embedded: false }).await?;
-    for (role, purpose) in [(Role::Agent, "coord agent"), (Role::Admin, "coord submit")] {
-        tracing::info!("the token for `{purpose}` is in {}", coordinator.write_token(role).await?.display());
+    let config =
+        Config { listen, advertise, data_dir, blobs, archive, max_store_bytes: max_store, embedded: false };
+    if let Some(etcd) = etcd {
+        return Ok(serve_with_etcd(config, etcd, interruptions.next()).await?);
     }
-    tracing::info!("listening on {}", coordinator.local_address()?);
+    let serve = async {
+        let coordinator = Coordinator::open(config).await?;
+        coordinator.token_files().write().await?;
+        tracing::info!("listening on {}", coordinator.local_address()?);
+        coordinator.serve().await
+    };
     tokio::select! {
-        outcome = coordinator.serve() => Ok(outcome?),
-        () = interrupted() => Ok(()),
+        Err(error) = serve => Err(error.into()),
+        () = interruptions.next() => Ok(()),
     }
+}
+
+fn etcd_config(arguments: Etcd) -> anyhow::Result<Option<EtcdConfig>> {
+    let Etcd { urls, etcd_prefix: prefix, etcd_ca: authority, etcd_cert, etcd_key, etcd_user } = arguments;
+    let password = || {
+        std::env::var(PASSWORD).ok().with_context(|| format!("--etcd-user needs its password in {PASSWORD}"))
+    };
+    let user = etcd_user.map(|name| password().map(|password| (name, password))).transpose()?;
+    Ok(Some(EtcdConfig { urls, prefix, authority, identity: etcd_cert.zip(etcd_key), user })
+        .filter(|etcd| !etcd.urls.is_empty()))
 }
 
 pub async fn agent(arguments: arguments::Agent) -> Outcome {
     start_logging(LOG);
+    let (mut interruptions, stop) = (Interruptions::listen()?, CancellationToken::new());
     let token = arguments.access.token("agent.token")?;
     let folder = arguments.data_dir.unwrap_or_else(|| data_dir("agent"));
     let cache = BlobFolder::open(folder.join("blobs")).map_err(Failure::bad_input)?;
     let serve = async {
-        let mut devices =
-            usable_devices(&Trainer::find(), &arguments.devices.into()).await.map_err(Failure::bad_input)?;
+        let (trainer, options) = (Trainer::find(), arguments.devices.into());
+        let Some(devices) = stop.run_until_cancelled(usable_devices(&trainer, &options)).await else {
+            return Ok(());
+        };
+        let mut devices = devices.map_err(Failure::bad_input)?;
         for device in devices.iter_mut().map(|device| &mut device.description) {
             device.price_per_hour = arguments.price.unwrap_or(0.0);
             tracing::info!("offering {}: {}, {} usable", device.id, device.model, size(device.usable_bytes));
         }
         let name = arguments.name.unwrap_or_else(coord_agent::host_name);
-        match (Agent { name, token, cache, devices }).run().await {
-            AttachError::Call(status) => Err(status.into()),
-            error => Err(error.into()),
-        }
+        let agent = Agent { name, token, cache, max_cache_bytes: Some(arguments.max_cache), devices };
+        agent.run(stop.clone()).await.map_err(|error| match error {
+            AttachError::Call(status) => status.into(),
+            error => error.into(),
+        })
+    };
+    let insist = async {
+        interruptions.next().await;
+        tracing::info!("stopping when the trainers have left their jobs; a second signal kills them");
+        stop.cancel();
+        interruptions.next().await;
     };
     tokio::select! {
         outcome = serve => outcome,
-        () = interrupted() => Ok(()),
+        () = insist => Ok(()),
     }
 }

@@ -3,14 +3,15 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use coord_proto::v1::{
-    Agent, Device, Job, JobRequest, JobState, ListAgentsRequest, ListJobsRequest, LogsRequest,
+    Agent, Device, Job, JobRequest, JobState, ListAgentsRequest, ListJobsRequest, LogLine, LogsRequest,
 };
 
 use crate::arguments::Listing;
 use crate::failure::Outcome;
 use crate::json;
+use crate::persistence::Persistence;
 use crate::progress::summary;
-use crate::terminal::{print, print_json, print_table, size};
+use crate::terminal::{print, print_json, print_table, size, tell};
 
 /// What its state alone does not say.
 fn details(job: &Job) -> String {
@@ -51,12 +52,22 @@ pub async fn agents(listing: Listing) -> Outcome {
             device.model.clone(),
             format!("{} of {}", size(device.usable_bytes), size(device.total_bytes)),
             working.map(|check| check.precision().name()).collect::<Vec<_>>().join(" "),
-            if device.job.is_empty() { "idle".into() } else { device.job.clone() },
+            occupation(agent, device),
         ]
     };
     let rows = agents.iter().flat_map(|agent| agent.devices.iter().map(|device| row(agent, device)));
     print_table(["AGENT", "DEVICE", "MODEL", "USABLE MEMORY", "PRECISIONS", "JOB"], rows);
     Ok(())
+}
+
+fn occupation(agent: &Agent, device: &Device) -> String {
+    match (device.job.as_str(), agent.draining) {
+        ("", _) if !device.set_aside.is_empty() => format!("set aside {}", device.set_aside),
+        ("", true) => "drained".into(),
+        ("", false) => "idle".into(),
+        (job, true) => format!("{job} (draining)"),
+        (job, false) => job.into(),
+    }
 }
 
 pub async fn status(job: String, listing: Listing) -> Outcome {
@@ -95,17 +106,29 @@ pub async fn status(job: String, listing: Listing) -> Outcome {
 
 /// With `--json`, one object on each line.
 pub async fn logs(job: String, follow: bool, listing: Listing) -> Outcome {
-    let request = LogsRequest { job, follow, first_line: 0 };
-    let mut lines = listing.access.connect().await?.jobs().get_logs(request).await?.into_inner();
-    while let Some(line) = lines.message().await? {
-        if listing.json {
-            print(json::log_line(&line));
-        } else {
-            // The last moment that the format can spell.
-            let time = UNIX_EPOCH + Duration::from_millis(line.unix_millis.min(253_402_300_799_000));
-            let kind = if line.warning && !line.is_last { "warning: " } else { "" };
-            print(format_args!("{} {kind}{}", humantime::format_rfc3339_seconds(time), line.text));
-        }
+    let (connection, persistence) = (listing.access.connect().await?, Persistence::default());
+    // A name could come to mean a newer job.
+    let id = connection.jobs().get_job(JobRequest { job }).await?.into_inner().id;
+    let mut first_line = 0;
+    loop {
+        let read = async {
+            let request = LogsRequest { job: id.clone(), follow, first_line };
+            let mut lines = connection.jobs().get_logs(request).await?.into_inner();
+            persistence.reached();
+            while let Some(line) = lines.message().await? {
+                first_line += 1;
+                print(if listing.json { json::log_line(&line).to_string() } else { log_text(&line) });
+            }
+            Ok(())
+        };
+        let Err(status) = read.await else { return Ok(()) };
+        persistence.after(status, &id, tell).await?;
     }
-    Ok(())
+}
+
+fn log_text(line: &LogLine) -> String {
+    // The last moment that the format can spell.
+    let time = UNIX_EPOCH + Duration::from_millis(line.unix_millis.min(253_402_300_799_000));
+    let kind = if line.warning && !line.is_last { "warning: " } else { "" };
+    format!("{} {kind}{}", humantime::format_rfc3339_seconds(time), line.text)
 }

@@ -65,6 +65,7 @@ impl Fleet {
                     key: DeviceKey { agent: host_name(), index },
                     host: host_name(),
                     device: device.description.clone(),
+                    tenancy: Default::default(),
                     link: Default::default(),
                     cached: std::sync::Arc::new(model.values().map(|blob| blob.sha256).collect()),
                     slowdowns: Default::default(),

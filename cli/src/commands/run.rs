@@ -9,15 +9,15 @@ use anyhow::{Context, anyhow};
 use coord_agent::{Agent, Trainer, host_name, usable_devices};
 use coord_blobs::BlobFolder;
 use coord_coordinator::{Config, Coordinator, Role};
-use coord_proto::v1::{JobState, ListAgentsRequest};
-use coord_proto::{Token, connect};
+use coord_proto::v1::{JobRequest, JobState, ListAgentsRequest};
+use coord_proto::{Connection, Token, connect};
 
 use super::submit::send;
 use crate::arguments::Run;
 use crate::bundle::{Bundle, Draft};
 use crate::failure::{Failure, Outcome};
 use crate::follow::follow_all;
-use crate::platform::{interrupted, try_to_link};
+use crate::platform::{Interruptions, try_to_link};
 use crate::results::Results;
 use crate::terminal::{start_logging, tell};
 
@@ -40,18 +40,22 @@ pub async fn run(arguments: Run) -> Outcome {
     bundles.iter().flat_map(|bundle| &bundle.files).for_each(|(blob, file)| try_to_link(&blobs, blob, file));
 
     let listen = (Ipv4Addr::LOCALHOST, 0).into();
-    let config = Config { listen, advertise: Vec::new(), data_dir, blobs: blobs.clone(), embedded: true };
+    let config = Config {
+        listen,
+        advertise: Vec::new(),
+        data_dir,
+        blobs: blobs.clone(),
+        archive: None,
+        max_store_bytes: u64::MAX,
+        embedded: true,
+    };
     let mut coordinator = Coordinator::open(config).await?;
-    let agent =
-        Agent { name: host_name(), token: coordinator.temporary_token(Role::Agent), cache: blobs, devices };
-    let admin = coordinator.temporary_token(Role::Admin);
+    let [token, admin] = [Role::Agent, Role::Admin].map(|role| coordinator.temporary_token(role));
+    let agent = Agent { name: host_name(), token, cache: blobs, max_cache_bytes: None, devices };
     tokio::select! {
         outcome = train(&admin, &bundles, &out) => outcome,
-        outcome = coordinator.serve() => Ok(outcome?),
-        error = agent.run() => Err(error.into()),
-        () = interrupted() => {
-            Err(anyhow!("interrupted; the same command goes on from the last checkpoint").into())
-        }
+        Err(error) = coordinator.serve() => Err(error.into()),
+        Err(error) = agent.run(Default::default()) => Err(error.into()),
     }
 }
 
@@ -69,6 +73,7 @@ async fn train(admin: &Token, bundles: &[Bundle], out: &Path) -> Outcome {
     while connection.fleet().list_agents(ListAgentsRequest {}).await?.get_ref().agents.is_empty() {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
+    let mut interruptions = Interruptions::listen()?;
     let jobs = send(&connection, bundles).await?;
     for done in jobs.iter().filter(|job| job.state() == JobState::Succeeded) {
         tell(format_args!(
@@ -76,5 +81,24 @@ async fn train(admin: &Token, bundles: &[Bundle], out: &Path) -> Outcome {
             done.name
         ));
     }
-    follow_all(&connection, jobs, out).await
+    let ids: Vec<_> = jobs.iter().map(|job| job.id.clone()).collect();
+    let interrupted = async {
+        interruptions.next().await;
+        tell("saving a checkpoint; a second Ctrl-C stops without one");
+        tokio::select! {
+            paused = pause(&connection, ids) => paused?,
+            () = interruptions.next() => {}
+        }
+        Err(anyhow!("interrupted; the same command goes on from the last checkpoint").into())
+    };
+    tokio::select! { outcome = follow_all(&connection, jobs, out) => outcome, outcome = interrupted => outcome }
+}
+
+async fn pause(connection: &Connection, jobs: Vec<String>) -> Outcome {
+    // The last first, so that none starts on the devices that another gives up.
+    for job in jobs.into_iter().rev() {
+        let job = connection.jobs().pause(JobRequest { job }).await?.into_inner();
+        tell(format_args!("{} stands at step {} of {}", job.name, job.step, job.steps));
+    }
+    Ok(())
 }

@@ -1,16 +1,15 @@
-//! `coord submit`, `fetch` and `cancel`.
+//! `coord submit` and `fetch`.
 
 use std::path::PathBuf;
 
-use anyhow::anyhow;
-use coord_proto::v1::{Job, JobRequest, JobState, ListAgentsRequest, SubmitRequest};
+use coord_proto::v1::{Job, JobRequest, ListAgentsRequest, SubmitRequest};
 use coord_proto::{Connection, printable};
 
 use crate::arguments::{Access, Submit};
 use crate::bundle::{Bundle, Draft, usual_out};
-use crate::failure::{Failure, Outcome};
+use crate::failure::Outcome;
 use crate::follow::follow_all;
-use crate::platform::interrupted;
+use crate::platform::Interruptions;
 use crate::results::Results;
 use crate::terminal::{print, tell};
 
@@ -29,12 +28,13 @@ pub async fn submit(arguments: Submit) -> Outcome {
         jobs.iter().for_each(|job| print(&job.id));
         return Ok(());
     }
+    let mut interruptions = Interruptions::listen()?;
     jobs.iter().for_each(|job| {
         tell(format_args!("submitted {} as job {}", printable(&job.name), printable(&job.id)))
     });
     tokio::select! {
         outcome = follow_all(&connection, jobs, &out) => outcome,
-        () = interrupted() => {
+        () = interruptions.next() => {
             tell("detached; training goes on. See `coord jobs`, and later `coord fetch JOB`");
             Ok(())
         }
@@ -66,18 +66,5 @@ pub async fn fetch(job: String, out: Option<PathBuf>, access: Access) -> Outcome
         "fetched report.json and {files} more into {folder} ({state}, step {}/{})",
         job.step, job.steps
     ));
-    Ok(())
-}
-
-pub async fn cancel(job: String, access: Access) -> Outcome {
-    let job = access.connect().await?.jobs().cancel(JobRequest { job }).await?.into_inner();
-    let name = printable(&job.name);
-    if job.state() != JobState::Cancelled {
-        return Err(Failure::bad_input(anyhow!(
-            "{name} cannot be cancelled: it has {} already",
-            job.state().name()
-        )));
-    }
-    tell(format_args!("cancelled {name} at step {}", job.step));
     Ok(())
 }

@@ -1,25 +1,49 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
 
 use coord_proto::v1::fleet_server::Fleet;
-use coord_proto::v1::{Device, ListAgentsRequest, ListAgentsResponse};
+use coord_proto::v1::{Agent, Device, DrainRequest, ListAgentsRequest, ListAgentsResponse};
 use coord_proto::worker::agents_server::Agents;
 use coord_proto::worker::from_agent::Body;
-use coord_proto::worker::{FromAgent, Hello, ProbeRequest, ProbeResponse, ToAgent};
-use coord_proto::{PROTOCOL_VERSION, printable};
+use coord_proto::worker::{Empty, FromAgent, Hello, ProbeRequest, ProbeResponse, ToAgent, Welcome, to_agent};
+use coord_proto::{PROTOCOL_VERSION, Silence, printable, protocol_mismatch};
 use futures::StreamExt;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Answer, Service, Stream};
-use crate::fleet::Endpoints;
+use crate::access::{Caller, Role};
+use crate::cluster::Cluster;
+use crate::fleet::{Endpoints, SessionId};
 
 const MAX_DEVICES: usize = 256;
+const DRAIN_POLL: Duration = Duration::from_millis(50);
 
 #[tonic::async_trait]
 impl Fleet for Service {
     async fn list_agents(&self, _: Request<ListAgentsRequest>) -> Answer<ListAgentsResponse> {
         Ok(Response::new(ListAgentsResponse { agents: self.0.fleet.agents() }))
+    }
+
+    async fn drain(&self, request: Request<DrainRequest>) -> Answer<Agent> {
+        if !matches!(request.extensions().get(), Some(Caller(_, Role::Admin))) {
+            return Err(Status::permission_denied("draining an agent takes the role admin; use admin.token"));
+        }
+        let DrainRequest { agent: name, undo } = request.into_inner();
+        self.0.fleet.drain(&name, !undo);
+        self.0.queue.wake();
+        loop {
+            match self.0.fleet.agent(&name) {
+                Some((agent, is_idle)) if is_idle || !agent.draining => return Ok(Response::new(agent)),
+                Some(_) => tokio::time::sleep(DRAIN_POLL).await,
+                None => {
+                    let message =
+                        format!("no agent `{}` is connected; `coord agents` lists them", printable(&name));
+                    return Err(Status::not_found(message));
+                }
+            }
+        }
     }
 }
 
@@ -40,31 +64,39 @@ impl Agents for Service {
 
         let (cluster, name) = (self.0.clone(), hello.name.clone());
         let devices = hello.devices.iter().map(|device| device.id.as_str()).collect::<Vec<_>>().join(", ");
-        let (outbox, commands) = mpsc::unbounded_channel();
-        let session = cluster.fleet.attach(hello, endpoints, outbox)?;
+        let (outbox, outgoing) = mpsc::unbounded_channel();
+        let mut addresses = cluster.addresses.subscribe();
+        let _ = outbox.send(welcome(&mut addresses));
+        let session = cluster.fleet.attach(hello, endpoints, outbox.clone())?;
         tracing::info!("agent {name} connected from {} with {devices}", endpoints.agent);
         cluster.queue.wake();
         tokio::spawn(async move {
-            while let Ok(Some(message)) = incoming.message().await {
-                let offers_changed = match message.body {
-                    Some(Body::Report(report)) => cluster.fleet.deliver(&name, report),
-                    Some(Body::FreeMemory(memory)) => {
-                        cluster.fleet.set_memory(&name, memory);
-                        true
+            let mut silence = Silence::start();
+            let ending = loop {
+                tokio::select! {
+                    message = incoming.message() => {
+                        let Ok(Some(message)) = message else { break "disconnected" };
+                        silence.heard();
+                        if message.body.is_some_and(|body| changes_offers(&cluster, &session, body)) {
+                            cluster.queue.wake();
+                        }
                     }
-                    Some(Body::Hello(_)) | None => false,
-                };
-                if offers_changed {
-                    cluster.queue.wake();
+                    missed = silence.tick() => {
+                        if missed >= Silence::LIMIT {
+                            break "has gone silent";
+                        }
+                        let _ = outbox.send(to_agent::Body::Heartbeat(Empty {}));
+                    }
+                    Ok(()) = addresses.changed() => drop(outbox.send(welcome(&mut addresses))),
                 }
-            }
-            tracing::info!("agent {name} disconnected");
-            cluster.fleet.detach(&name, session);
+            };
+            tracing::info!("agent {name} {ending}");
+            cluster.fleet.detach(&session);
             cluster.queue.wake();
         });
-        let commands =
-            UnboundedReceiverStream::new(commands).map(|command| Ok(ToAgent { command: Some(command) }));
-        Ok(Response::new(commands.boxed()))
+        Ok(Response::new(
+            UnboundedReceiverStream::new(outgoing).map(|body| Ok(ToAgent { body: Some(body) })).boxed(),
+        ))
     }
 
     async fn probe(&self, request: Request<Streaming<ProbeRequest>>) -> Answer<ProbeResponse> {
@@ -74,14 +106,28 @@ impl Agents for Service {
     }
 }
 
+fn welcome(addresses: &mut watch::Receiver<Vec<String>>) -> to_agent::Body {
+    to_agent::Body::Welcome(Welcome {
+        protocol: PROTOCOL_VERSION,
+        addresses: addresses.borrow_and_update().clone(),
+    })
+}
+
+/// Acts on what an agent says, and says whether the scheduler should look again.
+fn changes_offers(cluster: &Cluster, session: &SessionId, message: Body) -> bool {
+    match message {
+        Body::Report(report) => return cluster.fleet.deliver(session, report),
+        Body::FreeMemory(memory) => cluster.fleet.set_memory(&session.agent, memory),
+        Body::Stopping(_) => cluster.fleet.drain(&session.agent, true),
+        Body::Hello(_) | Body::Heartbeat(_) => return false,
+    }
+    true
+}
+
 /// Names reach terminals and logs, and numbers reach the scheduler.
 fn check(hello: &Hello) -> Result<(), Status> {
     if hello.protocol != PROTOCOL_VERSION {
-        return Err(Status::failed_precondition(format!(
-            "this agent speaks protocol {} and the coordinator {PROTOCOL_VERSION}; install the same \
-             coord on both",
-            hello.protocol
-        )));
+        return Err(Status::failed_precondition(protocol_mismatch(hello.protocol, PROTOCOL_VERSION)));
     }
     let is_plain = |text: &str| (1..=100).contains(&text.len()) && printable(text) == text;
     if !is_plain(&hello.name) {
@@ -98,7 +144,11 @@ fn check(hello: &Hello) -> Result<(), Status> {
                     && capability.working().all(|check| (1.0..1e20).contains(&check.flops))
             })
     };
-    if hello.devices.len() > MAX_DEVICES || !hello.devices.iter().all(is_sound) {
+    let is_listed = |&device: &u32| (device as usize) < hello.devices.len();
+    if hello.devices.len() > MAX_DEVICES
+        || !hello.workers.values().all(is_listed)
+        || !hello.devices.iter().all(is_sound)
+    {
         return Err(Status::invalid_argument("the agent's description of its devices makes no sense"));
     }
     Ok(())

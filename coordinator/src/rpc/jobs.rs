@@ -5,44 +5,25 @@ use coord_blobs::Blob;
 use coord_proto::printable;
 use coord_proto::v1::jobs_server::Jobs;
 use coord_proto::v1::{
-    self, JobPlan, JobRequest, JobState, ListJobsRequest, ListJobsResponse, LogLine, LogsRequest,
-    LossHistory, SubmitRequest,
+    self, JobPlan, JobRequest, ListJobsRequest, ListJobsResponse, LogLine, LogsRequest, LossHistory,
+    ResumeRequest, SubmitRequest,
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use tonic::{Request, Response, Status};
 
-use super::{Answer, Service, Stream};
+use super::{Answer, Service, Stream, internal, invalid};
 use crate::cluster::Uploaded;
 use crate::jobs::Job;
-use crate::{scheduler, supervise};
+use crate::{lifecycle, scheduler};
 
 /// A fast job changes a hundred times a second; nobody reads that fast.
 const WATCH_PAUSE: Duration = Duration::from_millis(50);
-
-fn internal(error: anyhow::Error) -> Status {
-    Status::internal(format!("{error:#}"))
-}
-
-fn invalid(error: anyhow::Error) -> Status {
-    Status::invalid_argument(format!("{error:#}"))
-}
 
 impl Service {
     fn job(&self, wanted: &str) -> Result<Arc<Job>, Status> {
         let unknown =
             || Status::not_found(format!("there is no job `{}`; `coord jobs` lists them", printable(wanted)));
         self.0.jobs.find(wanted).ok_or_else(unknown)
-    }
-
-    /// Inside `coord run`, the same job again means the one that is there, unless it was cancelled.
-    fn earlier_attempt(&self, manifest: Blob) -> Option<Arc<Job>> {
-        let is_same = |job: &Arc<Job>| job.record.borrow().job.manifest == Some(manifest.into());
-        let earlier = self.0.jobs.all().into_iter().rfind(is_same).filter(|_| self.0.embedded)?;
-        let has_its_files =
-            earlier.status().files.iter().all(|file| {
-                Blob::from_wire(file.blob.as_ref()).is_ok_and(|blob| self.0.blobs.contains(&blob))
-            });
-        (earlier.state() != JobState::Cancelled && has_its_files).then_some(earlier)
     }
 }
 
@@ -53,21 +34,7 @@ impl Jobs for Service {
 
     async fn submit(&self, request: Request<SubmitRequest>) -> Answer<v1::Job> {
         let blob = Blob::from_wire(request.get_ref().manifest.as_ref())?;
-        let (manifest, _) = self.0.read_job(blob, Uploaded::Everything).await.map_err(invalid)?;
-        let service = self.clone();
-        // A task of its own, so that a client that hangs up cannot leave a job stored but untended.
-        let accept = tokio::spawn(async move {
-            let job = match service.earlier_attempt(blob) {
-                Some(job) => job,
-                None => service.0.jobs.create(&manifest, blob).await?,
-            };
-            let log_lines = job.status().log_lines;
-            if job.state() != JobState::Succeeded {
-                supervise::adopt(&service.0, job.clone());
-            }
-            Ok(v1::Job { log_lines, ..job.status() })
-        });
-        accept.await.unwrap_or_else(|error| Err(error.into())).map(Response::new).map_err(internal)
+        to_the_end(lifecycle::submit(self.0.clone(), blob)).await
     }
 
     async fn plan(&self, request: Request<SubmitRequest>) -> Answer<JobPlan> {
@@ -120,11 +87,30 @@ impl Jobs for Service {
     }
 
     async fn cancel(&self, request: Request<JobRequest>) -> Answer<v1::Job> {
-        let job = self.job(&request.get_ref().job)?;
-        job.cancel.cancel();
-        let _ = job.record.subscribe().wait_for(|record| record.job.state().has_ended()).await;
-        Ok(Response::new(job.status()))
+        to_the_end(lifecycle::cancel(self.job(&request.get_ref().job)?)).await
     }
+
+    async fn pause(&self, request: Request<JobRequest>) -> Answer<v1::Job> {
+        to_the_end(lifecycle::pause(self.job(&request.get_ref().job)?)).await
+    }
+
+    async fn resume(&self, request: Request<ResumeRequest>) -> Answer<v1::Job> {
+        let ResumeRequest { job, steps } = request.into_inner();
+        to_the_end(lifecycle::resume(self.0.clone(), self.job(&job)?, steps)).await
+    }
+
+    async fn remove(&self, request: Request<JobRequest>) -> Answer<v1::Job> {
+        to_the_end(lifecycle::remove(self.0.clone(), self.job(&request.get_ref().job)?)).await
+    }
+}
+
+/// In a task of its own, so that a client that hangs up cannot leave a job half changed.
+async fn to_the_end(
+    change: impl Future<Output = Result<v1::Job, Status>> + Send + 'static,
+) -> Answer<v1::Job> {
+    let outcome =
+        tokio::spawn(change).await.map_err(|_| Status::unavailable("the coordinator has stopped"))?;
+    outcome.map(Response::new)
 }
 
 /// The lines from `first` on, waiting for some if following, and whether no more will come.

@@ -30,7 +30,7 @@ impl Relay for RelayService {
 
     async fn pipe(&self, request: Request<Streaming<PipeData>>) -> Answer<Self::PipeStream> {
         let caller = request.extensions().get::<Caller>().copied();
-        let Caller(ticket) =
+        let Caller(ticket, _) =
             caller.ok_or_else(|| Status::unauthenticated("the relay takes a job's ticket"))?;
         let mut stream = request.into_inner();
         let link = (ticket, stream.message().await?.unwrap_or_default().link);

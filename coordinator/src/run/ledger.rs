@@ -2,66 +2,86 @@
 
 use std::collections::VecDeque;
 
-use coord_proto::v1::{Job, Worker};
+use coord_proto::v1::Worker;
 use coord_step::{Committed, MemberId};
 
 use crate::scheduler::Seat;
+use crate::store::JobRecord;
 
 /// The running means follow about this many steps.
 const MEMORY_STEPS: u32 = 20;
+/// A checkpoint's report may arrive this many steps late, and still get its workers' samples right.
+const RECENT_STEPS: usize = 4096;
 
+#[derive(Default)]
 pub struct Ledger {
-    /// Each member's position among the job's workers.
-    rows: Vec<usize>,
-    /// The steps since the last checkpoint, whose report may arrive many steps late.
+    /// Oldest first.
     recent: VecDeque<Committed>,
-    steps_seen: u32,
+    steps_timed: u32,
+}
+
+/// A device that worked on the job before keeps its row.
+pub fn enrol(record: &mut JobRecord, seat: &Seat) -> MemberId {
+    let workers = &mut record.job.workers;
+    let (name, device_index) = (seat.offer.key.agent.clone(), seat.offer.key.index as u32);
+    let device = seat.offer.device.id.clone();
+    let is_same = |old: &Worker| (&old.name, &old.device, old.device_index) == (&name, &device, device_index);
+    let row = workers.iter().position(is_same).unwrap_or(workers.len());
+    if row == workers.len() {
+        workers.push(Worker { name, device, device_index, ..Default::default() });
+    }
+    workers[row].predicted_bytes = seat.fit.bytes;
+    record.run.rows.push(row as u32);
+    MemberId(record.run.rows.len() as u32 - 1)
+}
+
+pub fn worker(record: &mut JobRecord, member: MemberId) -> Option<&mut Worker> {
+    record.job.workers.get_mut(*record.run.rows.get(member.0 as usize)? as usize)
 }
 
 impl Ledger {
-    /// A device that worked in an earlier run keeps its row.
-    pub fn new(job: &mut Job, seats: &[Seat]) -> Self {
-        let row = |seat: &Seat| {
-            let (name, device_index) = (seat.offer.key.agent.clone(), seat.offer.key.index as u32);
-            let device = seat.offer.device.id.clone();
-            let is_same =
-                |old: &Worker| (&old.name, &old.device, old.device_index) == (&name, &device, device_index);
-            let row = job.workers.iter().position(is_same).unwrap_or(job.workers.len());
-            if row == job.workers.len() {
-                job.workers.push(Worker { name, device, device_index, ..Default::default() });
-            }
-            job.workers[row].predicted_bytes = seat.fit.bytes;
-            row
+    /// `seconds` is unknown for a step that no coordinator saw.
+    pub fn commit(&mut self, record: &mut JobRecord, step: Committed, seconds: Option<f64>) {
+        let blend = |mean: f64, value: f64, count: u32| {
+            mean + (value - mean) / f64::from(count.clamp(1, MEMORY_STEPS))
         };
-        Self { rows: seats.iter().map(row).collect(), recent: VecDeque::new(), steps_seen: 0 }
-    }
-
-    pub fn worker<'a>(&self, job: &'a mut Job, member: MemberId) -> &'a mut Worker {
-        &mut job.workers[self.rows[member.0 as usize]]
-    }
-
-    pub fn commit(&mut self, job: &mut Job, step: Committed, seconds: f64) {
-        self.steps_seen += 1;
-        let weight = 1.0 / f64::from(self.steps_seen.min(MEMORY_STEPS));
-        let blend = |mean: f64, value: f64| mean + weight * (value - mean);
-        job.step = step.step.0;
-        job.loss = Some(blend(job.loss.unwrap_or(0.0), step.loss));
-        job.seconds_per_step = blend(job.seconds_per_step, seconds);
+        let job = &mut record.job;
+        if step.loss.is_finite() {
+            job.loss = Some(blend(job.loss.unwrap_or(step.loss), step.loss, step.step.0));
+        }
+        if let Some(seconds) = seconds {
+            self.steps_timed = self.steps_timed.saturating_add(1);
+            job.seconds_per_step = blend(job.seconds_per_step, seconds, self.steps_timed);
+        }
         job.workers.iter_mut().for_each(|worker| worker.share = 0);
         for &(member, share) in &step.shares {
-            let worker = self.worker(job, member);
-            worker.share = share;
-            worker.samples += u64::from(share);
+            if let Some(worker) = worker(record, member) {
+                (worker.share, worker.samples) = (share, worker.samples + u64::from(share));
+            }
+        }
+        if self.recent.len() == RECENT_STEPS {
+            self.recent.pop_front();
         }
         self.recent.push_back(step);
     }
 
+    /// Takes back the steps after `step`.
+    pub fn undo(&mut self, record: &mut JobRecord, step: u32) {
+        let samples = self.samples_at(record, step);
+        record.job.workers.iter_mut().zip(samples).for_each(|(worker, samples)| worker.samples = samples);
+        self.recent.retain(|committed| committed.step.0 <= step);
+    }
+
     /// Each worker's samples as they stood after `step`.
-    pub fn samples_at(&mut self, job: &Job, step: u32) -> Vec<u64> {
-        self.recent.retain(|committed| committed.step.0 > step);
-        let mut samples: Vec<_> = job.workers.iter().map(|worker| worker.samples).collect();
-        for &(member, share) in self.recent.iter().flat_map(|committed| &committed.shares) {
-            samples[self.rows[member.0 as usize]] -= u64::from(share);
+    pub fn samples_at(&self, record: &JobRecord, step: u32) -> Vec<u64> {
+        let mut samples: Vec<_> = record.job.workers.iter().map(|worker| worker.samples).collect();
+        let later = self.recent.iter().rev().take_while(|committed| committed.step.0 > step);
+        for &(member, share) in later.flat_map(|committed| &committed.shares) {
+            if let Some(count) =
+                record.run.rows.get(member.0 as usize).and_then(|&row| samples.get_mut(row as usize))
+            {
+                *count = count.saturating_sub(share.into());
+            }
         }
         samples
     }

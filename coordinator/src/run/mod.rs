@@ -1,9 +1,12 @@
-//! One run of a job on one set of devices: prepare, train, and collect the results.
+//! One leader's part in a job: it starts trainers or takes them over, trains, and collects what they leave.
 
 pub mod checkpoints;
 mod crew;
+mod deliveries;
 mod ledger;
+mod peers;
 mod prepare;
+mod roster;
 mod train;
 
 use std::collections::HashSet;
@@ -11,18 +14,21 @@ use std::collections::HashSet;
 use anyhow::anyhow;
 use coord_job::Manifest;
 use coord_proto::v1::JobState;
-use coord_proto::worker::{Checkpoint, Empty, task};
+use coord_proto::worker::{Empty, command, task};
+use coord_step::{Leader, LeaderConfig, Step};
 use crew::Crew;
+pub use roster::{Roster, Stage};
 
-use crate::cluster::Cluster;
 use crate::dispatch::Grant;
-use crate::jobs::Job;
 use crate::scheduler::Demand;
+use crate::supervise::patiently;
 
 pub enum Stop {
     Failed(anyhow::Error),
-    /// Every member is gone, the last through no fault of the job's.
+    /// No member that is connected has the state.
     Deserted,
+    /// The job has given up its devices, and its newest checkpoint has all that it has done.
+    Yielded,
 }
 
 impl<E: Into<anyhow::Error>> From<E> for Stop {
@@ -31,49 +37,94 @@ impl<E: Into<anyhow::Error>> From<E> for Stop {
     }
 }
 
+/// Without a grant, it goes on with the trainers that have returned.
 pub async fn run(
-    cluster: &Cluster,
-    job: &Job,
+    roster: &mut Roster,
     manifest: &Manifest,
     demand: &Demand,
-    grant: Grant,
-    checkpoint: Option<Checkpoint>,
+    grant: Option<Grant>,
 ) -> Result<(), Stop> {
-    job.record.send_modify(|record| record.runs += 1);
+    if grant.is_some() {
+        roster.disband();
+    }
+    let mut crew = Crew::new(roster, manifest, demand).await;
+    let config = LeaderConfig {
+        term: crew.term,
+        batch: demand.batch,
+        last: Step(manifest.steps()),
+        sharing: demand.sharing(),
+    };
+    let paces = |crew: &Crew| {
+        Vec::from_iter(crew.roster.at(&[Stage::Active]).map(|(member, one)| (member, one.pace)))
+    };
+    let leader = match grant {
+        Some(grant) => {
+            start(&mut crew, grant).await?;
+            Leader::start(config, Step(crew.job.step()), paces(&crew))
+        }
+        None => {
+            take_over(&mut crew).await?;
+            Leader::adopt(config, paces(&crew))
+        }
+    };
+    crew.job.enter(JobState::Running, "");
+    let has_finished = train::train(&mut crew, leader).await?;
+    crew.roster.ids(&[Stage::Starting]).into_iter().for_each(|member| crew.roster.drop_member(member));
+    if has_finished { finish(&mut crew).await } else { Err(give_way(&mut crew).await?) }
+}
+
+fn draws(manifest: &Manifest) -> impl Iterator<Item = task::Kind> + use<> {
+    (0..manifest.settings.samples.prompts.len() as u32).map(task::Kind::Draw)
+}
+
+async fn start(crew: &mut Crew<'_>, grant: Grant) -> Result<(), Stop> {
+    let (cluster, job, reached) = (crew.cluster.clone(), crew.job.clone(), crew.job.step());
     job.enter(JobState::Preparing, "starting the trainers");
-    let resuming = checkpoint.as_ref().map(|checkpoint| checkpoint.step);
-    if let Some(step) = resuming {
-        job.note(format!("resuming from the checkpoint of step {step}")).await;
+    let checkpoint = patiently(&job, || checkpoints::rewind(&cluster, &job)).await?;
+    match &checkpoint {
+        Some(checkpoint) => job.note(format!("resuming from the checkpoint of step {}", checkpoint.step)),
+        None if reached > 0 => job.warn("there is no checkpoint; starting again from step 0"),
+        None => {}
     }
-    for line in grant.placement.describe() {
-        job.note(line).await;
+    crew.roster.found(crew.demand)?;
+    prepare::open(crew, grant)?;
+    prepare::first_members(crew, checkpoint).await?;
+    if crew.manifest.settings.samples.at_start && job.step() == 0 {
+        crew.share_out(draws(crew.manifest).collect(), "drawing samples").await?;
     }
-    let mut crew = Crew::new(cluster, job, manifest, grant);
-    job.save().await?;
+    Ok(())
+}
 
-    let (ports, _ticket) = prepare::open(&mut crew).await?;
-    let latents = prepare::encode(&mut crew).await?;
-    prepare::load(&mut crew, &ports, latents, checkpoint).await?;
-    let samples = &manifest.settings.samples;
-    let draws = || (0..samples.prompts.len() as u32).map(task::Kind::Draw);
-    if samples.at_start && resuming.is_none() {
-        crew.share_out(draws().collect(), "drawing samples").await?;
+async fn take_over(crew: &mut Crew<'_>) -> Result<(), Stop> {
+    crew.job.load_loss().await?;
+    prepare::recall_latents(crew).await;
+    for member in crew.roster.ids(&[Stage::Returned]) {
+        crew.roster.set_stage(member, Stage::Active);
+        crew.send(member, command::Body::Recap(Empty {}), []);
     }
+    peers::introduce(crew);
+    Ok(())
+}
 
-    job.enter(JobState::Running, "");
-    job.save().await?;
-    train::train(&mut crew, demand).await?;
+async fn give_way(crew: &mut Crew<'_>) -> Result<Stop, Stop> {
+    if checkpoints::newest_step(&crew.job) < crew.job.step() {
+        crew.share_out(vec![task::Kind::Checkpoint(Empty {})], "saving a checkpoint").await?;
+    }
+    crew.dismiss_all().await.map(|()| Stop::Yielded)
+}
 
-    crew.share_out([task::Kind::Export(Empty {})].into_iter().chain(draws()).collect(), "saving the results")
-        .await?;
+/// The last checkpoint is kept so that the job can be trained on.
+async fn finish(crew: &mut Crew<'_>) -> Result<(), Stop> {
+    let (manifest, saves) = (crew.manifest, [task::Kind::Export(Empty {}), task::Kind::Checkpoint(Empty {})]);
+    crew.share_out(saves.into_iter().chain(draws(manifest)).collect(), "saving the results").await?;
     crew.dismiss_all().await?;
-    let made: HashSet<_> = job.status().files.into_iter().map(|file| file.path).collect();
+    let made: HashSet<_> = crew.job.status().files.into_iter().map(|file| file.path).collect();
     let missing: Vec<_> = manifest.due_files().filter(|path| !made.contains(path)).collect();
     if missing.contains(&manifest.model_path(manifest.steps())) {
         return Err(anyhow!("no worker delivered the trained weights").into());
     }
     if !missing.is_empty() {
-        job.warn(format!("never delivered: {}", missing.join(", "))).await;
+        crew.job.warn(format!("never delivered: {}", missing.join(", ")));
     }
     Ok(())
 }

@@ -1,67 +1,114 @@
-//! From leased devices to trainers that are ready for their first step.
+//! From leased devices to trainers that are ready for a step.
 
-use std::collections::{BTreeMap, HashMap};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::collections::HashMap;
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use coord_blobs::{Blob, Digest};
-use coord_collective::issue_ticket;
 use coord_job::{Manifest, Picture};
 use coord_model::Network;
 use coord_proto::v1;
 use coord_proto::worker::report::Body;
-use coord_proto::worker::{Checkpoint, Load, Open, Peer, command, task};
+use coord_proto::worker::{Checkpoint, Load, Open, Opened, command, task};
 use coord_step::MemberId;
+use prost::Message;
 
-use super::Stop;
-use super::crew::{Crew, Participant};
-use crate::access::{LentSecret, Role};
-use crate::fleet::Lease;
-use crate::store::{Batch, key};
+use super::crew::{Crew, WORKING};
+use super::{Stage, Stop, peers};
+use crate::dispatch::Grant;
+use crate::store::{Batch, BlobList, key};
+use crate::supervise::patiently;
 
-type Ports = BTreeMap<MemberId, u16>;
-
-/// Starts the trainers. Their ticket opens the relay until the returned secret is dropped.
-pub async fn open(crew: &mut Crew<'_>) -> Result<(Ports, LentSecret), Stop> {
-    let relay = crew.cluster.secrets.lend(Role::Trainer);
-    let ticket = (crew.members.len() > 1).then(|| issue_ticket(relay.secret.clone())).transpose()?;
-    let manifest = Blob::from_wire(crew.job.status().manifest.as_ref())?;
-    let model = || crew.manifest.model.files.values().copied();
-    let leases = || crew.members.values().map(|member| &member.lease);
-    let on_cpus = || crew.members.values().filter(|member| member.seat.offer.is_cpu());
-    let loopback_only = leases().zip(leases().skip(1)).all(|(a, b)| is_same_machine(a, b));
-
-    for (&member, participant) in &crew.members {
-        let seat = &participant.seat;
+/// Starts a trainer on each device.
+pub fn open(crew: &mut Crew, Grant { seats, left_out }: Grant) -> Result<()> {
+    let (manifest, ticket) = (crew.job.manifest()?, crew.job.record.borrow().run.ticket.clone());
+    let seats: Vec<_> =
+        seats.into_iter().map(|(seat, lease)| (crew.roster.enrol(&seat, lease), seat)).collect();
+    let everyone = peers::locate(crew);
+    for (member, seat) in seats {
+        crew.job.note(seat.describe());
+        let neighbours =
+            everyone.iter().filter(|other| other.offer.is_cpu() && other.offer.host == seat.offer.host);
         let open = Open {
             device: seat.offer.key.index as u32,
             job: crew.job.id.clone(),
             manifest: Some(manifest.into()),
             member: member.0,
             ticket: ticket.clone(),
-            loopback_only,
+            loopback_only: crew.cluster.embedded,
             precision: seat.fit.precision.into(),
-            ladder: seat.fit.ladder.clone(),
+            ladder: seat.fit.ladder,
             relay_token: String::new(),
-            cpu_neighbours: on_cpus()
-                .filter(|other| is_same_machine(&participant.lease, &other.lease))
-                .count() as u32,
+            cpu_neighbours: neighbours.count() as u32,
         };
-        crew.send(member, command::Body::Open(open), model().chain([manifest]));
+        crew.send(member, command::Body::Open(open), crew.demand.model.iter().copied().chain([manifest]));
     }
-    let ports = crew
-        .gather(|body| if let Body::Opened(opened) = body { Some(opened.port as u16) } else { None })
-        .await?;
-    for participant in crew.members.values() {
-        let model = crew.manifest.model.files.values().map(|blob| blob.sha256);
-        crew.cluster.fleet.remember_cached(&participant.seat.offer.key.agent, model);
+    left_out.iter().for_each(|(name, reason)| crew.job.note(format!("{name} is left out: {reason}")));
+    Ok(())
+}
+
+fn note_opened(crew: &mut Crew, member: MemberId, opened: Opened) {
+    if let Some(one) = crew.roster.members.get_mut(&member) {
+        one.port = opened.port as u16;
+        crew.cluster
+            .fleet
+            .remember_cached(&one.lease.device.agent, crew.demand.model.iter().map(|blob| blob.sha256));
     }
-    Ok((ports, relay))
+}
+
+/// Brings the trainers that a run starts with to the same state.
+pub async fn first_members(crew: &mut Crew<'_>, checkpoint: Option<Checkpoint>) -> Result<(), Stop> {
+    let opened =
+        crew.gather(|body| if let Body::Opened(opened) = body { Some(opened) } else { None }).await?;
+    opened.into_iter().for_each(|(member, opened)| note_opened(crew, member, opened));
+    peers::introduce(crew);
+
+    crew.latents = encode(crew).await?;
+    let list = BlobList { blobs: crew.latents.iter().copied().map(Into::into).collect() }.encode_to_vec();
+    let blobs = &crew.cluster.blobs;
+    let list = patiently(&crew.job, || async { Ok(blobs.put(list.clone()).await?) }).await?;
+    crew.job.record.send_modify(|record| record.run.latents = Some(list.into()));
+
+    crew.job.explain("loading the model");
+    for member in crew.roster.ids(WORKING) {
+        load(crew, member, checkpoint.clone(), Some(crew.term.0));
+    }
+    let loaded = crew.gather(|body| matches!(body, Body::Loaded(_)).then_some(())).await?;
+    loaded.into_keys().for_each(|member| crew.roster.set_stage(member, Stage::Active));
+    Ok(())
+}
+
+/// It will get the state from a member.
+pub fn joiner(crew: &mut Crew, member: MemberId, opened: Opened) {
+    note_opened(crew, member, opened);
+    peers::introduce(crew);
+    load(crew, member, None, None);
+}
+
+fn load(crew: &Crew, member: MemberId, checkpoint: Option<Checkpoint>, term: Option<u64>) {
+    let state = checkpoint.as_ref().and_then(|checkpoint| Blob::from_wire(checkpoint.state.as_ref()).ok());
+    let load = Load { latents: crew.latents.iter().copied().map(Into::into).collect(), checkpoint, term };
+    crew.send(member, command::Body::Load(load), crew.latents.iter().copied().chain(state));
+}
+
+/// Reads which latents the trainers of an earlier leader were given. Only a joiner needs them.
+pub async fn recall_latents(crew: &mut Crew<'_>) {
+    let list = Blob::from_wire(crew.job.record.borrow().run.latents.as_ref());
+    let read = async {
+        let list = BlobList::decode(&crew.cluster.blobs.read(&list?).await?[..])?;
+        anyhow::Ok(list.blobs.iter().map(Blob::try_from).collect::<Result<_, _>>()?)
+    };
+    match read.await {
+        Ok(latents) => crew.latents = latents,
+        Err(error) => {
+            crew.job.warn(format!("no further device can join the job until it is paused: {error:#}"))
+        }
+    }
 }
 
 /// Every picture's latents. Only those that no earlier job has made are encoded.
-pub async fn encode(crew: &mut Crew<'_>) -> Result<Vec<Blob>, Stop> {
-    let (store, blobs) = (&crew.cluster.store, &crew.cluster.blobs);
+async fn encode(crew: &mut Crew<'_>) -> Result<Vec<Blob>, Stop> {
+    let cluster = crew.cluster.clone();
+    let (store, blobs) = (&cluster.store, &cluster.blobs);
     let recipes: Vec<_> =
         crew.manifest.all_pictures().map(|picture| recipe(crew.manifest, picture)).collect();
     let mut latents = HashMap::new();
@@ -75,7 +122,7 @@ pub async fn encode(crew: &mut Crew<'_>) -> Result<Vec<Blob>, Stop> {
         }
     }
     if !missing.is_empty() {
-        crew.job.note(format!("encoding {} pictures", missing.len())).await;
+        crew.job.note(format!("encoding {} pictures", missing.len()));
         let tasks = missing.iter().copied().map(task::Kind::Encode).collect();
         let mut batch = Batch::default();
         for (position, latent) in missing.into_iter().zip(crew.share_out(tasks, "encoding pictures").await?) {
@@ -84,7 +131,9 @@ pub async fn encode(crew: &mut Crew<'_>) -> Result<Vec<Blob>, Stop> {
             batch = batch.put(key::latent(&recipe), &v1::Blob::from(latent));
             latents.insert(recipe, Some(latent));
         }
-        store.write(batch).await?;
+        if let Err(error) = store.write(batch).await {
+            crew.job.warn(format!("later jobs will encode these pictures again: {error:#}"));
+        }
     }
     Ok(recipes.iter().filter_map(|recipe| latents[recipe]).collect())
 }
@@ -95,48 +144,4 @@ fn recipe(manifest: &Manifest, picture: &Picture) -> Digest {
     let (config, weights) = (file(Network::Vae.config()), file(Network::Vae.weights()));
     let tiled = manifest.settings.train.tiled_vae;
     Digest::of(format!("latents 1 {config} {weights} {tiled} {} {}", picture.file.sha256, picture.size))
-}
-
-pub async fn load(
-    crew: &mut Crew<'_>,
-    ports: &Ports,
-    latents: Vec<Blob>,
-    checkpoint: Option<Checkpoint>,
-) -> Result<(), Stop> {
-    crew.activity("loading the model".into());
-    let state =
-        checkpoint.as_ref().map(|checkpoint| Blob::from_wire(checkpoint.state.as_ref())).transpose()?;
-    for (&member, from) in &crew.members {
-        let peer = |(other, to): (&MemberId, &Participant)| {
-            let address = |ip| Some(SocketAddr::new(ip, *ports.get(other)?).to_string());
-            Peer {
-                member: other.0,
-                addresses: ways(&from.lease, &to.lease).into_iter().filter_map(address).collect(),
-            }
-        };
-        let load = Load {
-            latents: latents.iter().copied().map(Into::into).collect(),
-            checkpoint: checkpoint.clone(),
-            peers: crew.members.iter().map(peer).collect(),
-        };
-        crew.send(member, command::Body::Load(load), latents.iter().copied().chain(state));
-    }
-    crew.gather(|body| matches!(body, Body::Loaded(_)).then_some(())).await?;
-    Ok(())
-}
-
-fn is_same_machine(a: &Lease, b: &Lease) -> bool {
-    a.host == b.host && a.endpoints.agent == b.endpoints.agent
-}
-
-/// The addresses at which one trainer may find another.
-fn ways(from: &Lease, to: &Lease) -> Vec<IpAddr> {
-    if is_same_machine(from, to) {
-        vec![Ipv4Addr::LOCALHOST.into()]
-    } else if to.endpoints.agent.is_loopback() {
-        // It shares the coordinator's machine, so it is where the caller reaches the coordinator.
-        vec![from.endpoints.coordinator]
-    } else {
-        vec![to.endpoints.agent]
-    }
 }

@@ -1,84 +1,214 @@
-//! Drives the step protocol's leader. A commit is made in memory; only files, checkpoints and log
-//! lines wait for the disk.
+//! Drives the step protocol's leader. A commit is made in memory, and waits for no disk.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use anyhow::anyhow;
 use coord_job::settings::Workers;
 use coord_proto::worker::report::Body;
-use coord_step::{Action, Committed, Leader, LeaderConfig, Step, Term};
+use coord_step::{Action, Committed, Ending, Leader, MemberId, Step};
 
-use super::Stop;
-use super::crew::{Crew, Heard};
-use crate::lock;
-use crate::scheduler::{Demand, Observed};
+use super::crew::{Crew, WORKING};
+use super::roster::{Heard, Stage};
+use super::{Stop, checkpoints, peers, prepare};
+use crate::dispatch::{Answer, Grant};
+use crate::scheduler::Observed;
 
-pub async fn train(crew: &mut Crew<'_>, demand: &Demand) -> Result<(), Stop> {
-    let (term, applied) = {
-        let record = crew.job.record.borrow();
-        (Term(record.runs), Step(record.job.step))
-    };
-    let config = LeaderConfig {
-        term,
-        batch: demand.batch,
-        applied,
-        last: Step(crew.manifest.steps()),
-        sharing: demand.sharing(),
-    };
-    let mut leader = Leader::new(config, crew.members.iter().map(|(&id, member)| (id, member.seat.fit.pace)));
-    let mut observed = Observed::default();
-    let mut last_commit = Instant::now();
+/// A request for more devices is renewed this often, since their worth shrinks with the steps that are left.
+const REQUEST_LIFE: Duration = Duration::from_secs(60);
+
+/// Says whether the last step was taken. Otherwise the members wait between two steps.
+pub async fn train(crew: &mut Crew<'_>, leader: Leader) -> Result<bool, Stop> {
+    let (observed, request) = Default::default();
+    let mut training =
+        Training { crew, leader, observed, last_commit: Instant::now(), request, is_stopping: false };
+    let recalled =
+        training.crew.roster.at(WORKING).filter(|(_, one)| one.recall.is_some()).map(|(member, _)| member);
+    Vec::from_iter(recalled).into_iter().for_each(|member| training.release(member));
     loop {
-        let mut has_committed = false;
-        while let Some(action) = leader.poll() {
-            match action {
-                Action::Send(member, message) => crew.send(member, message.into(), []),
-                Action::Committed(committed) => {
-                    let seconds = std::mem::replace(&mut last_commit, Instant::now()).elapsed().as_secs_f64();
-                    observed.record(committed.shares.len(), seconds, committed.busy_seconds);
-                    record(crew, committed, seconds);
-                    has_committed = true;
-                }
-                Action::Finished => {
-                    remember_paces(crew, &leader, demand);
-                    return Ok(());
-                }
-                Action::Failed(error) => return Err(error.into()),
-            }
+        if let Some(ending) = training.act()? {
+            training.remember_paces();
+            return match ending {
+                Ending::Finished => Ok(true),
+                Ending::Stopped => Ok(false),
+                Ending::Deserted => Err(Stop::Deserted),
+                Ending::WrongSlots(member) => Err(anyhow!(
+                    "{} summed other samples than it was given; install the same coord everywhere",
+                    training.crew.roster.name(member)
+                )
+                .into()),
+            };
         }
-        // Only now, when it has been sent the commit of its last step.
-        if has_committed
-            && demand.cluster.workers == Workers::Auto
-            && let Some((member, reason)) = observed.laggard(&Vec::from_iter(leader.paces()), demand.batch)
-            && let Some(participant) = crew.members.get(&member)
-        {
-            crew.job.note(format!("letting {} go: {reason}", participant.seat.offer.name())).await;
-            crew.dismiss(member);
-            leader.remove(member);
-            continue;
-        }
-        match crew.next().await? {
-            Heard::Answer(member, Body::Holding(holding)) => leader.handle(member, holding.into()),
-            Heard::Answer(member, Body::ReduceFailed(failed)) => leader.handle(member, failed.into()),
-            Heard::Answer(..) => {}
-            Heard::Lost(member) => leader.remove(member),
-        }
+        training.listen().await?;
     }
 }
 
-fn record(crew: &mut Crew<'_>, committed: Committed, seconds: f64) {
-    lock(&crew.job.loss).get_or_insert_default().push(committed.loss as f32);
-    crew.job.update(|job| crew.ledger.commit(job, committed, seconds));
+struct Training<'a, 'b> {
+    crew: &'a mut Crew<'b>,
+    leader: Leader,
+    observed: Observed,
+    last_commit: Instant,
+    /// For more devices, with whom and when it was made.
+    request: Option<(Answer, Vec<MemberId>, Instant)>,
+    is_stopping: bool,
 }
 
-/// The next job of this kind is planned from what this one measured.
-fn remember_paces(crew: &Crew<'_>, leader: &Leader, demand: &Demand) {
-    for (member, pace) in leader.paces() {
-        if let Some(seat) = crew.members.get(&member).map(|member| &member.seat) {
-            crew.cluster.fleet.remember_slowdown(
-                &seat.offer.key,
-                demand.kind,
-                pace.seconds(1) / seat.fit.pace.seconds(1),
-            );
+impl Training<'_, '_> {
+    fn act(&mut self) -> Result<Option<Ending>, Stop> {
+        if self.crew.is_pausing() && !std::mem::replace(&mut self.is_stopping, true) {
+            self.leader.stop();
+        }
+        while let Some(action) = self.leader.poll() {
+            let Crew { roster, job, .. } = self.crew;
+            match action {
+                Action::Send(member, message) => self.crew.send(member, message.into(), []),
+                Action::Committed(committed) => self.commit(committed),
+                Action::Adopted { applied, journal } => self.adopt(applied, journal)?,
+                Action::Entered(member, step) => {
+                    job.note(format!("{} takes part after step {step}", roster.name(member)))
+                }
+                Action::Healing { member, from, drift } => job.warn(format!(
+                    "the weights on {} have drifted by {drift:.1e}; replacing them with those on {}",
+                    roster.name(member),
+                    roster.name(from)
+                )),
+                Action::Released(member) => roster.dismiss(member),
+                Action::Expelled(member, reason) => roster.expel(member, reason)?,
+                Action::Ended(ending) => return Ok(Some(ending)),
+            }
+        }
+        Ok(None)
+    }
+
+    async fn listen(&mut self) -> Result<(), Stop> {
+        self.ask_for_devices();
+        let granted = async {
+            match &mut self.request {
+                Some((answer, ..)) => answer.await,
+                None => std::future::pending().await,
+            }
+        };
+        let heard = tokio::select! {
+            heard = self.crew.hear() => heard?,
+            answer = granted => {
+                self.request = None;
+                return answer.ok().and_then(Result::ok).map_or(Ok(()), |grant| self.reinforce(grant));
+            }
+        };
+        let is_starting =
+            |member| self.crew.roster.members.get(&member).is_some_and(|one| one.stage == Stage::Starting);
+        match heard {
+            Some(Heard::Answer(member, Body::ToLeader(message))) => {
+                self.leader.handle(member, message.into())
+            }
+            Some(Heard::Answer(member, Body::Opened(opened))) if is_starting(member) => {
+                prepare::joiner(self.crew, member, opened)
+            }
+            Some(Heard::Answer(member, Body::Loaded(_))) if is_starting(member) => {
+                self.crew.roster.set_stage(member, Stage::Active);
+                self.leader.join(member, self.crew.roster.members[&member].pace);
+            }
+            Some(Heard::Recalled(member)) if is_starting(member) => self.crew.roster.drop_member(member),
+            Some(Heard::Recalled(member)) => self.release(member),
+            Some(Heard::Lost(member)) => self.leader.remove(member),
+            Some(Heard::Answer(..)) | None => {}
+        }
+        Ok(())
+    }
+
+    fn release(&mut self, member: MemberId) {
+        if let Some(one) = self.crew.roster.members.get(&member) {
+            self.crew.job.note(format!(
+                "letting {} go: {}",
+                one.name,
+                one.recall.as_deref().unwrap_or_default()
+            ));
+            self.leader.release(member);
+        }
+    }
+
+    fn adopt(&mut self, applied: Step, journal: Vec<Committed>) -> Result<(), Stop> {
+        let Crew { roster, job, .. } = self.crew;
+        if applied.0 < checkpoints::newest_step(job) {
+            job.note(format!("the workers that came back are at step {applied}, behind the last checkpoint"));
+            return Err(Stop::Yielded);
+        }
+        roster.deliveries.adopt(job, applied, journal);
+        let names: Vec<_> = roster.at(WORKING).map(|(_, one)| one.name.as_str()).collect();
+        job.note(format!("going on after step {applied} with {}", names.join(", ")));
+        Ok(())
+    }
+
+    fn commit(&mut self, committed: Committed) {
+        let Crew { roster, job, demand, .. } = self.crew;
+        let seconds = std::mem::replace(&mut self.last_commit, Instant::now()).elapsed().as_secs_f64();
+        self.observed.record(committed.shares.len(), seconds, committed.busy_seconds);
+        let step = committed.step.0;
+        tracing::debug!(job = job.id, step, workers = committed.shares.len(), "committed");
+        let devices =
+            committed.shares.iter().filter_map(|(member, _)| Some(&roster.members.get(member)?.lease.device));
+        for (device, failure) in roster.blame.committed(step, devices) {
+            roster.set_aside(&device, &failure);
+        }
+        // They have missed a step. Their devices can join afresh.
+        let left_behind = roster.at(&[Stage::Absent, Stage::Returned]).map(|(member, _)| member);
+        let was_without = |member: &MemberId| committed.shares.iter().all(|(other, _)| other != member);
+        Vec::from_iter(left_behind.filter(was_without))
+            .into_iter()
+            .for_each(|member| roster.drop_member(member));
+        roster.deliveries.commit(job, committed, Some(seconds));
+
+        if demand.cluster.workers == Workers::Auto
+            && roster.members.values().all(|one| one.recall.is_none())
+            && let Some((member, reason)) =
+                self.observed.laggard(&Vec::from_iter(self.leader.paces()), demand.batch)
+            && let Some(one) = roster.members.get_mut(&member)
+        {
+            one.recall = Some(reason);
+            roster.laggards.push(one.lease.device.clone());
+            self.release(member);
+        }
+    }
+
+    fn ask_for_devices(&mut self) {
+        let crew = &mut *self.crew;
+        if self.is_stopping || !crew.demand.may_be_shared() || crew.latents.is_empty() {
+            return self.request = None;
+        }
+        let members: Vec<_> = crew
+            .roster
+            .at(WORKING)
+            .filter(|(_, one)| one.recall.is_none())
+            .map(|(member, _)| member)
+            .collect();
+        if self
+            .request
+            .as_ref()
+            .is_none_or(|(_, asked_for, at)| *asked_for != members || at.elapsed() > REQUEST_LIFE)
+        {
+            let staying = peers::locate(crew).into_iter().filter(|one| members.contains(&one.member));
+            let team: Vec<_> =
+                staying.map(|one| (one.offer, crew.roster.members[&one.member].pace)).collect();
+            let ask = |team| {
+                (crew.cluster.queue.ask(crew.roster.request(crew.demand, team)), members, Instant::now())
+            };
+            self.request = Some(team).filter(|team| !team.is_empty()).map(ask);
+        }
+    }
+
+    fn reinforce(&mut self, mut grant: Grant) -> Result<(), Stop> {
+        // One may have failed the job since it asked.
+        let shunned = self.crew.roster.blame.shunned();
+        grant.seats.retain(|(_, lease)| !shunned.contains(&lease.device));
+        Ok(prepare::open(self.crew, grant)?)
+    }
+
+    /// The next job of this kind is planned from what this one measured.
+    fn remember_paces(&self) {
+        for (member, pace) in self.leader.paces() {
+            if let Some(one) = self.crew.roster.members.get(&member) {
+                let factor = pace.seconds(1) / one.pace.seconds(1);
+                self.crew.cluster.fleet.remember_slowdown(&one.lease.device, self.crew.demand.kind, factor);
+            }
         }
     }
 }

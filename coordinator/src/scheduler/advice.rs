@@ -1,12 +1,15 @@
 //! The scheduler's reasons in words, each with what would change its mind.
 
+use std::sync::Arc;
+
 use bytesize::ByteSize;
 use coord_job::settings::Workers;
-use coord_model::needs::{Needs, Workload};
+use coord_model::needs::Workload;
 
-use super::fit::{Misfit, fit, would_fit};
+use super::fit::{Misfit, basis, fit, precision, suits};
 use super::place::{Obstacle, estimate};
-use super::{Demand, Offer, Placement, Seat};
+use super::{Demand, Offer, Placement, Reckoning, Seat};
+use crate::lock;
 
 const LARGEST_BATCH_SUGGESTED: u32 = 256;
 
@@ -26,7 +29,9 @@ const PROPOSALS: [Proposal; 4] = [
 
 pub(super) fn explain(demand: &Demand, offers: &[&Offer], obstacle: &Obstacle) -> String {
     match *obstacle {
-        _ if offers.is_empty() => "no agent is connected; start one with `coord agent`".into(),
+        _ if offers.is_empty() => {
+            "no agent is connected that takes work; start one with `coord agent`".into()
+        }
         Obstacle::TooDear { least } => format!("it would cost {least:.2} at the least; raise `max_cost`"),
         Obstacle::TooFew { able: 0, .. } => fits_nowhere(demand, offers),
         Obstacle::TooFew { able, wanted } => {
@@ -39,7 +44,7 @@ pub(super) fn explain(demand: &Demand, offers: &[&Offer], obstacle: &Obstacle) -
 }
 
 fn fits_nowhere(demand: &Demand, offers: &[&Offer]) -> String {
-    let misfits = offers.iter().filter_map(|offer| Some((offer, fit(demand, offer).err()?)));
+    let misfits = offers.iter().filter_map(|offer| Some((offer, suits(demand, offer).err()?)));
     let shortfall = |(_, misfit): &(_, Misfit)| match misfit {
         Misfit::Memory { needed, usable } => needed - usable,
         _ => u64::MAX,
@@ -50,7 +55,7 @@ fn fits_nowhere(demand: &Demand, offers: &[&Offer]) -> String {
             offer.name(),
             ByteSize(needed),
             ByteSize(usable),
-            match proposal(demand, offer) {
+            match remembered_proposal(demand, offer) {
                 Some(changes) => format!("It would fit with {changes} under [train]"),
                 None => "No setting would make it fit; lend more memory, or add a larger device".into(),
             }
@@ -60,23 +65,32 @@ fn fits_nowhere(demand: &Demand, offers: &[&Offer]) -> String {
     }
 }
 
+fn remembered_proposal(demand: &Demand, offer: &Offer) -> Option<String> {
+    let room = offer.device.usable_bytes.saturating_sub(offer.runtime_bytes());
+    let question = (basis(demand, offer, precision(demand, offer).ok()?), room);
+    let mut last = lock(&demand.reckoning.last_proposal);
+    last.take_if(|(asked, _)| *asked != question);
+    last.get_or_insert_with(|| (question, proposal(demand, offer))).1.clone()
+}
+
 /// The mildest changes that would fit, at the highest resolution where any would.
 fn proposal(demand: &Demand, offer: &Offer) -> Option<String> {
-    let asked = demand.needs.workload.size;
+    let asked = demand.reckoning.needs.workload.size;
     let smaller = |eighths: u32| [asked.0, asked.1].map(|side| (side * eighths / 8 / 64 * 64).max(64)).into();
     let sizes = [asked, smaller(7), smaller(6), smaller(5), smaller(4)];
     // Counting up tries every set of milder changes before a harsher one.
     let mut attempts =
         sizes.into_iter().flat_map(|size| (0..1 << PROPOSALS.len()).map(move |set| (size, set)));
     attempts.find_map(|(size, set)| {
-        let mut workload = Workload { size, ..demand.needs.workload.clone() };
+        let mut workload = Workload { size, ..demand.reckoning.needs.workload.clone() };
         let mut changes = Vec::new();
         for ((setting, change), _) in PROPOSALS.iter().zip(0..).filter(|(_, bit)| set >> bit & 1 == 1) {
             change(&mut workload);
             changes.push((*setting).to_owned());
         }
         changes.extend((size != asked).then(|| format!("resolution = [{}, {}]", size.0, size.1)));
-        would_fit(demand, Needs::new(workload), offer).then(|| changes.join(" and "))
+        let changed = Demand { reckoning: Arc::new(Reckoning::new(workload)), ..demand.clone() };
+        suits(&changed, offer).is_ok().then(|| changes.join(" and "))
     })
 }
 
@@ -95,7 +109,7 @@ pub(super) fn why_left_out(demand: &Demand, placement: &Placement, offer: &Offer
     if now.total_seconds < placement.estimate.total_seconds {
         return format!(
             "with it the job would cost {:.2}, more than its `max_cost`",
-            demand.spent + now.cost
+            demand.history.spent + now.cost
         );
     }
     let cause = if now.seconds_per_step < placement.estimate.seconds_per_step {

@@ -1,51 +1,94 @@
+use std::sync::Arc;
+
 use coord_blobs::{Blob, Digest};
 use coord_job::Manifest;
 use coord_job::settings::{Cluster, Count, Precision, Workers};
 use coord_model::Architecture;
-use coord_model::needs::Needs;
 use coord_step::Sharing;
+
+use super::{DeviceKey, Reckoning};
 
 /// What the scheduler knows about a job.
 #[derive(Clone, Debug)]
 pub struct Demand {
-    pub needs: Needs,
+    pub reckoning: Arc<Reckoning>,
     /// Equal for jobs whose slots take equally long.
     pub kind: Digest,
+    /// Equal for jobs that can start on the same devices.
+    pub(super) class: Digest,
     pub model: Vec<Blob>,
-    /// Those that are still to be taken.
-    pub steps: u32,
     pub batch: u32,
     pub pictures_per_slot: u32,
     pub precision: Precision,
     pub cluster: Cluster,
-    /// What earlier runs have cost.
+    pub(super) history: History,
+}
+
+/// What has become of a job so far.
+#[derive(Clone, Debug, Default)]
+pub struct History {
+    pub steps_left: u32,
     pub spent: f64,
+    /// If so, it does not wait for all its `workers` again.
+    pub has_started: bool,
+    /// The devices that have failed it.
+    pub shunned: Vec<DeviceKey>,
 }
 
 impl Demand {
     pub fn new(manifest: &Manifest, architecture: Architecture) -> Self {
-        let settings = &manifest.settings;
-        let workload = manifest.workload(architecture);
+        Self::reckoned(manifest, Arc::new(Reckoning::new(manifest.workload(architecture))))
+    }
+
+    /// `reckoning` is that of the manifest's workload, which other jobs may share.
+    pub(crate) fn reckoned(manifest: &Manifest, reckoning: Arc<Reckoning>) -> Self {
+        let (settings, workload) = (&manifest.settings, &reckoning.needs.workload);
         let speed_depends_on =
             (&workload.architecture, workload.adapters, workload.size, settings.train.precision);
-        Self {
-            kind: Digest::of(format!("{speed_depends_on:?}")),
-            needs: Needs::new(workload),
+        let kind = Digest::of(format!("{speed_depends_on:?}"));
+        let demand = Self {
+            kind,
+            class: kind,
+            reckoning,
             model: manifest.model.files.values().copied().collect(),
-            steps: manifest.steps(),
             batch: settings.train.batch.get(),
             pictures_per_slot: if manifest.class_pictures.is_empty() { 1 } else { 2 },
             precision: settings.train.precision,
             cluster: settings.cluster.clone(),
-            spent: 0.0,
-        }
+            history: History::default(),
+        };
+        demand.after(History { steps_left: manifest.steps(), ..Default::default() })
     }
 
-    pub(super) fn may_be_shared(&self) -> bool {
+    pub fn after(&self, history: History) -> Self {
+        let Self { reckoning, batch, pictures_per_slot, precision, cluster, model, .. } = self;
+        let cluster = Cluster { priority: 0, ..cluster.clone() };
+        let budget = cluster.max_cost.map(|_| (history.steps_left, history.spent, model));
+        let job = (&reckoning.needs.workload, batch, pictures_per_slot, precision, cluster);
+        let class = Digest::of(format!("{job:?} {budget:?} {} {:?}", history.has_started, history.shunned));
+        Self { class, history, ..self.clone() }
+    }
+
+    pub fn may_be_shared(&self) -> bool {
         match self.cluster.workers {
             Workers::Auto => self.batch > 1,
             Workers::Exactly(count) => count.get() > 1,
         }
+    }
+
+    pub(super) fn workers_asked(&self) -> usize {
+        match self.cluster.workers {
+            Workers::Auto => 1,
+            Workers::Exactly(count) => count.get() as usize,
+        }
+    }
+
+    pub(super) fn least_workers(&self) -> usize {
+        if self.history.has_started { 1 } else { self.workers_asked() }
+    }
+
+    pub(super) fn can_afford(&self, cost: f64) -> bool {
+        self.cluster.max_cost.is_none_or(|cap| self.history.spent + cost <= cap.get())
     }
 
     /// The same job, once it is known to have one worker.

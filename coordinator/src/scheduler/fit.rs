@@ -1,12 +1,14 @@
 //! Whether one device can run a job, and the fastest way that it can.
 
+use std::sync::Arc;
+
 use bytesize::ByteSize;
 use coord_job::settings;
-use coord_model::needs::{Needs, Setup};
 use coord_proto::v1::{Precision, PrecisionCheck, Vendor};
 use coord_proto::worker::Savers;
 use coord_step::Pace;
 
+use super::reckoning::{Basis, Way, Ways};
 use super::{Demand, Offer};
 
 /// Latents in a pass beyond which a device gets no faster: one 512-pixel picture, or eight.
@@ -28,6 +30,10 @@ pub struct Fit {
 pub enum Misfit {
     #[error("the job's `{0}` leaves it out")]
     Excluded(&'static str),
+    #[error("it has failed this job before")]
+    Shunned,
+    #[error("it is set aside; `coord agents` says why")]
+    SetAside,
     #[error("it failed its self-test in {0}")]
     Precision(&'static str),
     #[error("the job needs {} there, and it has {}", ByteSize(*needed), ByteSize(*usable))]
@@ -41,19 +47,26 @@ struct Rung {
     seconds: f64,
 }
 
-pub fn fit(demand: &Demand, offer: &Offer) -> Result<Fit, Misfit> {
+/// Whether the job fits at all, which is far quicker to tell than how.
+pub(super) fn suits<'a>(
+    demand: &Demand,
+    offer: &'a Offer,
+) -> Result<(&'a PrecisionCheck, Arc<Ways>), Misfit> {
     admit(demand, offer)?;
     let check = precision(demand, offer)?;
-    let mut rungs: Vec<_> = ways(demand, offer).map(|savers| rung(demand, offer, check, savers)).collect();
+    let ways = demand.reckoning.ways(basis(demand, offer, check));
+    let (needed, usable) =
+        (offer.runtime_bytes().saturating_add(ways.least_bytes), offer.device.usable_bytes);
+    if needed <= usable { Ok((check, ways)) } else { Err(Misfit::Memory { needed, usable }) }
+}
+
+pub fn fit(demand: &Demand, offer: &Offer) -> Result<Fit, Misfit> {
+    let (check, ways) = suits(demand, offer)?;
+    let slowdown = offer.slowdowns.get(&demand.kind).copied().unwrap_or(1.0) / offer.device.duty;
+    let mut rungs: Vec<_> = ways.all.iter().map(|way| rung(demand, offer, check, way, slowdown)).collect();
     rungs.sort_by(|a, b| a.seconds.total_cmp(&b.seconds).then(a.bytes.cmp(&b.bytes)));
 
-    let usable = offer.device.usable_bytes;
-    let Some(first) = rungs.iter().position(|rung| rung.bytes <= usable) else {
-        return Err(Misfit::Memory {
-            needed: rungs.iter().map(|rung| rung.bytes).min().unwrap_or(0),
-            usable,
-        });
-    };
+    let first = rungs.iter().position(|rung| rung.bytes <= offer.device.usable_bytes).unwrap_or_default();
     let Rung { savers, bytes, pace, .. } = rungs[first];
     let (mut ladder, mut least) = (vec![savers], bytes);
     for rung in &rungs[first..] {
@@ -63,7 +76,8 @@ pub fn fit(demand: &Demand, offer: &Offer) -> Result<Fit, Misfit> {
         }
     }
     // For what the prediction does not foresee, such as fp16 giving way to fp32.
-    ladder.extend(ways(demand, offer).last().filter(|thriftiest| ladder.last() != Some(thriftiest)));
+    ladder
+        .extend(ways.all.last().map(|way| way.savers).filter(|thriftiest| ladder.last() != Some(thriftiest)));
     Ok(Fit { precision: check.precision(), ladder, bytes, pace })
 }
 
@@ -74,7 +88,11 @@ fn admit(demand: &Demand, offer: &Offer) -> Result<(), Misfit> {
         settings::Vendor::Amd => offer.device.vendor() == Vendor::Amd,
         settings::Vendor::Cpu => offer.is_cpu(),
     };
-    if !wanted.vendors.is_empty() && !wanted.vendors.iter().any(is_its_vendor) {
+    if !offer.device.set_aside.is_empty() {
+        Err(Misfit::SetAside)
+    } else if demand.history.shunned.contains(&offer.key) {
+        Err(Misfit::Shunned)
+    } else if !wanted.vendors.is_empty() && !wanted.vendors.iter().any(is_its_vendor) {
         Err(Misfit::Excluded("vendors"))
     } else if !wanted.agents.is_empty() && !wanted.agents.contains(&offer.key.agent) {
         Err(Misfit::Excluded("agents"))
@@ -87,7 +105,7 @@ fn admit(demand: &Demand, offer: &Offer) -> Result<(), Misfit> {
 
 /// Under `auto` a GPU takes bf16, which cannot overflow, unless it is much slower there than in
 /// fp16. It takes neither if they are much slower than fp32. A CPU keeps to fp32.
-fn precision<'a>(demand: &Demand, offer: &'a Offer) -> Result<&'a PrecisionCheck, Misfit> {
+pub(super) fn precision<'a>(demand: &Demand, offer: &'a Offer) -> Result<&'a PrecisionCheck, Misfit> {
     let working = |precision: Precision| {
         let mut checks = offer.device.capability.iter().flat_map(|capability| capability.working());
         checks.find(|check| check.precision() == precision).ok_or(Misfit::Precision(precision.name()))
@@ -96,68 +114,38 @@ fn precision<'a>(demand: &Demand, offer: &'a Offer) -> Result<&'a PrecisionCheck
         settings::Precision::Bf16 => working(Precision::Bf16),
         settings::Precision::Fp16 => working(Precision::Fp16),
         settings::Precision::Auto if !offer.is_cpu() => {
-            let preferred =
-                [Precision::Bf16, Precision::Fp16, Precision::Fp32].map(working).into_iter().flatten();
-            let checks: Vec<_> = preferred.collect();
-            let fastest = checks.iter().map(|check| check.flops).fold(0.0, f64::max);
-            checks.into_iter().find(|check| check.flops >= 0.7 * fastest).ok_or(Misfit::Precision("fp32"))
+            let checks = [Precision::Bf16, Precision::Fp16, Precision::Fp32].map(working);
+            let fastest = checks.iter().flatten().map(|check| check.flops).fold(0.0, f64::max);
+            checks
+                .into_iter()
+                .flatten()
+                .find(|check| check.flops >= 0.7 * fastest)
+                .ok_or(Misfit::Precision("fp32"))
         }
         settings::Precision::Auto | settings::Precision::Fp32 => working(Precision::Fp32),
     }
 }
 
-/// Every combination of the savers that leave the mathematics alone, ending with all of them.
-fn ways(demand: &Demand, offer: &Offer) -> impl Iterator<Item = Savers> {
+pub(super) fn basis(demand: &Demand, offer: &Offer, check: &PrecisionCheck) -> Basis {
     let saturation = if offer.is_cpu() { SATURATION.0 } else { SATURATION.1 };
-    let useful = (saturation / demand.needs.latent_pixels().max(1)).max(1) as u32;
-    let largest = useful.min(demand.batch * demand.pictures_per_slot);
-    let micro_batches = std::iter::successors(Some(largest), |&size| (size > 1).then(|| size.div_ceil(2)));
-    let with_savers = |micro_batch| {
-        (0..32).map(move |bits| Savers {
-            micro_batch,
-            recompute: bits & 1 != 0,
-            narrow_weights: bits & 2 != 0,
-            chunked_attention: bits & 4 != 0,
-            host_optimizer: bits & 8 != 0,
-            unload_to_decode: bits & 16 != 0,
-        })
-    };
-    // Without recomputing, the backward pass would keep every widened weight.
-    micro_batches.flat_map(with_savers).filter(|savers| savers.recompute || !savers.narrow_weights)
-}
-
-fn setup(demand: &Demand, offer: &Offer, check: &PrecisionCheck, savers: Savers) -> Setup {
-    let Savers {
-        micro_batch,
-        recompute,
-        narrow_weights,
-        chunked_attention,
-        host_optimizer,
-        unload_to_decode,
-    } = savers;
+    let useful = (saturation / demand.reckoning.needs.latent_pixels().max(1)).max(1) as u32;
     let in_fp32 = |check: &&PrecisionCheck| check.precision() == Precision::Fp32;
     let fp32 = offer.device.capability.iter().flat_map(|capability| &capability.precisions).find(in_fp32);
-    Setup {
+    Basis {
         compute_bytes: if check.precision() == Precision::Fp32 { 4 } else { 2 },
         fused_attention: check.fused_attention,
         fused_vae_attention: fp32.is_some_and(|check| check.fused_attention),
         is_host: offer.is_cpu(),
         is_shared: demand.may_be_shared(),
-        micro_batch,
-        recompute,
-        narrow_weights,
-        chunked_attention,
-        host_optimizer,
-        unload_to_decode,
+        micro_batch: useful.min(demand.batch * demand.pictures_per_slot),
+        ..Default::default()
     }
 }
 
-fn rung(demand: &Demand, offer: &Offer, check: &PrecisionCheck, savers: Savers) -> Rung {
-    let setup = setup(demand, offer, check, savers);
-    let work = demand.needs.arithmetic(&setup);
+fn rung(demand: &Demand, offer: &Offer, check: &PrecisionCheck, way: &Way, slowdown: f64) -> Rung {
+    let Way { savers, ref work, bytes } = *way;
     let seconds_per_operation = offer.device.capability.as_ref().map_or(0.0, |own| own.seconds_per_operation);
     let passes_per_slot = demand.pictures_per_slot.div_ceil(savers.micro_batch);
-    let measured = offer.slowdowns.get(&demand.kind).copied().unwrap_or(1.0);
     let pace = Pace {
         seconds_per_slot: f64::from(demand.pictures_per_slot) * work.flops_per_picture
             / (EFFICIENCY * check.flops),
@@ -172,12 +160,7 @@ fn rung(demand: &Demand, offer: &Offer, check: &PrecisionCheck, savers: Savers) 
         (savers.chunked_attention, 0.01),
     ];
     let toll: f64 = tolls.into_iter().filter_map(|(on, toll)| on.then_some(toll)).sum();
-    let pace = pace.slowed((1.0 + toll) * measured / offer.device.duty);
-    let bytes = offer.runtime_bytes().saturating_add(demand.needs.peak_bytes(&setup));
+    let pace = pace.slowed((1.0 + toll) * slowdown);
+    let bytes = offer.runtime_bytes().saturating_add(bytes);
     Rung { savers, bytes, pace, seconds: pace.seconds(demand.batch) }
-}
-
-/// Whether the job would fit on the device if its needs were these.
-pub(super) fn would_fit(demand: &Demand, needs: Needs, offer: &Offer) -> bool {
-    fit(&Demand { needs, ..demand.clone() }, offer).is_ok()
 }

@@ -5,81 +5,23 @@ mod demand;
 mod fit;
 mod observed;
 mod offer;
+mod pass;
 mod place;
+mod reckoning;
+mod reinforce;
 #[cfg(test)]
 mod tests;
 
-use std::cmp::Reverse;
-
-use coord_job::settings::Workers;
 use coord_proto::v1::{DevicePlan, JobPlan};
-pub use demand::Demand;
+pub use demand::{Demand, History};
 pub use fit::Fit;
 pub use observed::Observed;
-pub use offer::{DeviceKey, Offer};
+pub use offer::{DeviceKey, Offer, Tenancy};
+pub use pass::{Decision, Schedule, schedule};
 use place::place;
 pub use place::{Placement, Seat};
-
-/// A job's log explains this many of the devices that it leaves idle; `coord plan` explains all.
-const EXPLAINED_DEVICES: usize = 4;
-
-#[derive(Debug)]
-pub enum Decision {
-    Start(Placement),
-    /// It can run on this fleet, when devices come free.
-    Wait(String),
-    /// It cannot, until the fleet or the job changes.
-    Stuck(String),
-}
-
-/// One decision for each job. `queue` is in the order of submission.
-pub fn schedule(queue: &[&Demand], offers: &[Offer]) -> Vec<Decision> {
-    let all: Vec<_> = offers.iter().collect();
-    let mut free: Vec<_> = offers.iter().filter(|offer| offer.device.job.is_empty()).collect();
-    let mut order: Vec<_> = (0..queue.len()).collect();
-    order.sort_by_key(|&job| Reverse(queue[job].cluster.priority));
-
-    let mut decisions: Vec<_> = order.iter().map(|&job| (job, hopeless(queue[job], &all))).collect();
-    for turn in 0..decisions.len() {
-        if decisions[turn].1.is_some() {
-            continue;
-        }
-        let demand = queue[decisions[turn].0];
-        // Two jobs on two devices waste nothing on exchange, so jobs of one rank split what is free.
-        let is_rival = |(job, verdict): &&(usize, Option<Decision>)| {
-            verdict.is_none() && queue[*job].cluster.priority == demand.cluster.priority
-        };
-        let rivals = decisions[turn..].iter().filter(is_rival).take(free.len().max(1)).count();
-        decisions[turn].1 = Some(match place(demand, &free, free.len().div_ceil(rivals)) {
-            Ok(mut placement) => {
-                free.retain(|offer| placement.seats.iter().all(|seat| seat.offer.key != offer.key));
-                if rivals == 1 {
-                    let idle = free.iter().take(EXPLAINED_DEVICES);
-                    let explain =
-                        |offer: &&Offer| (offer.name(), advice::why_left_out(demand, &placement, offer));
-                    placement.left_out = idle.map(explain).collect();
-                }
-                Decision::Start(placement)
-            }
-            Err(_) => match demand.cluster.workers {
-                Workers::Auto => Decision::Wait("waiting for a device to come free".into()),
-                Workers::Exactly(count) => {
-                    // Keep what it could use, or smaller jobs would overtake it for ever.
-                    free.retain(|offer| fit::fit(demand, offer).is_err());
-                    Decision::Wait(format!("waiting until {} devices are free at once", count.get()))
-                }
-            },
-        });
-    }
-    decisions.sort_by_key(|(job, _)| *job);
-    decisions.into_iter().filter_map(|(_, decision)| decision).collect()
-}
-
-/// The reason why a job could not start even with every device to itself.
-fn hopeless(demand: &Demand, offers: &[&Offer]) -> Option<Decision> {
-    let obstacle = place::check(demand, offers).err()?;
-    Some(Decision::Stuck(advice::explain(demand, offers, &obstacle)))
-}
+pub use reckoning::Reckoning;
+pub use reinforce::Team;
 
 /// What would happen to a job that had these devices to itself.
 pub fn preview(demand: &Demand, offers: &[Offer]) -> JobPlan {

@@ -5,11 +5,22 @@ use coord_blobs::Digest;
 use coord_proto::v1::{Device, Vendor};
 use coord_proto::worker::Link;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct DeviceKey {
     pub agent: String,
     /// Its position in the agent's list.
     pub index: usize,
+}
+
+/// Ordered by how hard a device is to get.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tenancy {
+    #[default]
+    Free,
+    /// Its job is leaving it.
+    Vacating,
+    /// By a job of this priority.
+    Held(i32),
 }
 
 /// One device, and all that is known about it.
@@ -19,6 +30,7 @@ pub struct Offer {
     /// Equal for devices in one machine.
     pub host: String,
     pub device: Device,
+    pub tenancy: Tenancy,
     pub link: Link,
     /// The blobs that its agent need not fetch.
     pub cached: Arc<HashSet<Digest>>,
@@ -37,6 +49,12 @@ impl Offer {
 
     pub fn runtime_bytes(&self) -> u64 {
         self.device.capability.as_ref().map_or(0, |capability| capability.runtime_bytes)
+    }
+
+    /// Orders devices before any job is known.
+    pub(super) fn rough_speed(&self) -> f64 {
+        let checks = self.device.capability.iter().flat_map(|capability| capability.working());
+        checks.map(|check| check.flops).fold(0.0, f64::max) * self.device.duty
     }
 
     pub(super) fn bytes_per_second(&self) -> f64 {

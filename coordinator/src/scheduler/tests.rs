@@ -70,6 +70,7 @@ fn card(name: &str, vendor: Vendor, gib: f64, teraflops: [f64; 3]) -> Offer {
             capability: Some(capability),
             ..Default::default()
         },
+        tenancy: Tenancy::Free,
         link: link(LAN_MBITS, 3e-4),
         cached: Arc::new([unet().sha256].into()),
         slowdowns: Arc::default(),
@@ -111,9 +112,12 @@ fn outcomes(queue: &[Demand], offers: &[Offer]) -> Vec<String> {
         Decision::Start(placement) => {
             placement.seats.iter().map(|seat| &*seat.offer.key.agent).collect::<Vec<_>>().join("+")
         }
-        Decision::Wait(reason) | Decision::Stuck(reason) => reason,
+        Decision::Wait(reason) | Decision::Stuck(reason) => reason.to_string(),
+        Decision::Preempt(devices) => {
+            format!("recall {}", devices.iter().map(|key| &*key.agent).collect::<Vec<_>>().join("+"))
+        }
     };
-    schedule(&queue.iter().collect::<Vec<_>>(), offers).into_iter().map(describe).collect()
+    schedule(&queue.iter().collect::<Vec<_>>(), &[], offers).decisions.into_iter().map(describe).collect()
 }
 
 #[test]
@@ -130,7 +134,7 @@ fn a_small_batch_stays_on_the_fastest_card_and_the_batch_that_would_help_is_name
     let pair = &studio()[..2];
     let plan = preview(&batch(2), pair);
     assert_eq!(shares(&plan), [2, 0]);
-    let [Decision::Start(started)] = &schedule(&[&batch(2)], pair)[..] else { panic!() };
+    let [Decision::Start(started)] = &schedule(&[&batch(2)], &[], pair).decisions[..] else { panic!() };
     assert_eq!(started.left_out, [("xtx/amd:0".to_owned(), plan.devices[1].left_out.clone())]);
     let useful: u32 =
         plan.devices[1].left_out.split("would help from batch = ").nth(1).unwrap().parse().unwrap();
@@ -145,7 +149,7 @@ fn a_number_of_workers_is_waited_for_and_then_all_used() {
     assert!(outcomes(&[four()], &studio()[..3])[0].starts_with("it asks for 4 workers, and 3"));
 
     let mut busy = studio();
-    busy[0].device.job = "other".into();
+    busy[0].tenancy = Tenancy::Held(0);
     let waiting = ["waiting until 4 devices are free at once", "waiting for a device to come free"];
     assert_eq!(outcomes(&[four(), batch(1)], &busy), waiting, "a small job must not overtake it");
 }
@@ -160,6 +164,70 @@ fn jobs_run_side_by_side_in_order_of_priority() {
         ["4090", "xtx", "waiting for a device to come free"]
     );
     assert_eq!(outcomes(&[batch(64), urgent()], pair), ["waiting for a device to come free", "4090+xtx"]);
+}
+
+#[test]
+fn a_higher_priority_recalls_no_more_than_it_needs_and_from_the_lowest() {
+    let at =
+        |priority: i32, workers: Value| job(json!({"cluster": {"priority": priority, "workers": workers}}));
+    let held = |tenancies: [Tenancy; 3]| -> Vec<_> {
+        studio().into_iter().zip(tenancies).map(|(offer, tenancy)| Offer { tenancy, ..offer }).collect()
+    };
+    let fleet = held([1, 0, 5].map(Tenancy::Held));
+    let waiting = "waiting for a device to come free";
+    let auto = |priority| at(priority, json!("auto"));
+    assert_eq!(outcomes(&[auto(2), auto(2), auto(2)], &fleet), ["recall xtx", "recall 4090", waiting]);
+    assert_eq!(outcomes(&[auto(0)], &fleet), [waiting]);
+    assert_eq!(outcomes(&[at(2, json!(2))], &fleet), ["recall 4090+xtx"]);
+    assert_eq!(outcomes(&[at(2, json!(3))], &fleet), ["waiting until 3 devices are free at once"]);
+
+    let clearing = held([Tenancy::Held(1), Tenancy::Vacating, Tenancy::Held(5)]);
+    assert_eq!(outcomes(&[auto(2)], &clearing), ["recall "], "one is on its way already");
+}
+
+#[test]
+fn a_running_job_gets_the_idle_devices_that_help_it_and_that_no_waiting_job_wants() {
+    let joiners = |demand: Demand, queue: &[&Demand]| {
+        let team = vec![(rtx_4090(), fit::fit(&demand, &rtx_4090()).unwrap().pace)];
+        let seats = schedule(queue, &[(&demand, &team)], &studio()[1..]).reinforcements.remove(0);
+        seats.into_iter().map(|seat| seat.offer.key.agent).collect::<Vec<_>>()
+    };
+    let later = |steps_left, shunned| batch(64).after(History { steps_left, shunned, ..Default::default() });
+    assert_eq!(joiners(batch(64), &[]), ["xtx"]);
+    assert_eq!(joiners(batch(2), &[]), [""; 0]);
+    assert_eq!(joiners(later(1, vec![]), &[]), [""; 0], "it is about to end");
+    assert!(!joiners(batch(64), &[&batch(1)]).contains(&"xtx".into()));
+    assert!(!joiners(later(1000, vec![studio().remove(1).key]), &[]).contains(&"xtx".into()));
+    assert_eq!(joiners(job(json!({"cluster": {"workers": 3}})), &[]), ["xtx", "3060"]);
+}
+
+#[test]
+fn a_job_that_has_run_before_starts_with_the_workers_that_there_are() {
+    let history = History { steps_left: 100, has_started: true, ..Default::default() };
+    let again = job(json!({"cluster": {"workers": 4}})).after(history);
+    assert_eq!(outcomes(&[again], &studio()[..2]), ["4090+xtx"]);
+}
+
+#[test]
+fn passes_over_a_large_fleet_give_each_device_to_one_job_in_order() {
+    let mut fleet: Vec<_> =
+        (0..100).map(|at| card(&at.to_string(), Vendor::Nvidia, 12.0, [1.0 + f64::from(at); 3])).collect();
+    let (demand, mut waiting, mut starts) = (batch(4), 150, Vec::new());
+    loop {
+        let Schedule { decisions, is_partial, .. } = schedule(&vec![&demand; waiting], &[], &fleet);
+        for (turn, decision) in decisions.iter().enumerate() {
+            if let Decision::Start(Placement { seats, .. }) = decision {
+                assert!(turn == 0 || matches!(decisions[turn - 1], Decision::Start(_)));
+                starts.extend(seats.iter().map(|seat| seat.offer.key.agent.parse::<usize>().unwrap()));
+                waiting -= 1;
+            }
+        }
+        starts.iter().for_each(|&device| fleet[device].tenancy = Tenancy::Held(0));
+        if !is_partial {
+            break;
+        }
+    }
+    assert_eq!(starts, Vec::from_iter((0..100).rev()));
 }
 
 #[test]

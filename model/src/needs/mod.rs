@@ -35,7 +35,7 @@ pub struct Workload {
 }
 
 /// How one device runs it.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Setup {
     /// Bytes in an activation.
     pub compute_bytes: u64,

@@ -1,44 +1,129 @@
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::process::Command;
 
+use coord_test_servers::{Etcd, S3, own_loopback};
 use serde_json::Value;
 
-use super::{Daemon, Desk, Finished, wait_for};
+use super::{AGREEMENT, Daemon, Desk, Finished, disagreement, wait_for};
 
-/// A coordinator, and a user at a desk. It and each agent have a folder of their own.
+/// Coordinators, and a user at a desk. Each coordinator and agent has a folder of its own.
 pub struct Cluster {
-    server: Option<Daemon>,
-    pub address: String,
+    /// Never empty.
+    pub coordinators: Vec<Coordinator>,
+    pub etcd: Option<(Etcd, S3)>,
+    /// Further options of `coord serve`.
+    pub options: String,
     pub desk: Desk,
+}
+
+pub struct Coordinator {
+    pub process: Option<Daemon>,
+    pub address: String,
+}
+
+impl Coordinator {
+    pub fn process(&mut self) -> &mut Daemon {
+        self.process.as_mut().unwrap()
+    }
+}
+
+/// Runs each case against a coordinator on its own, and against one with etcd and S3.
+#[macro_export]
+macro_rules! on_both_stores {
+    ($($case:ident),* $(,)?) => {$(
+        mod $case {
+            #[test]
+            fn alone() {
+                super::$case($crate::support::Cluster::start());
+            }
+
+            #[test]
+            fn with_etcd() {
+                super::$case($crate::support::Cluster::with_etcd(1, 1));
+            }
+        }
+    )*};
 }
 
 impl Cluster {
     pub fn start() -> Self {
-        // A loopback address to itself, so that nothing takes its port while it restarts.
-        static NEXT: AtomicU8 = AtomicU8::new(2);
-        let address = format!("127.0.0.{}:0", NEXT.fetch_add(1, Ordering::Relaxed));
-        let mut cluster = Self { server: None, address, desk: Desk::new() };
-        cluster.restart();
+        Self::at(Desk::new(), &own_loopback().to_string(), "")
+    }
+
+    pub fn at(desk: Desk, host: &str, options: &str) -> Self {
+        let coordinators = vec![Coordinator { process: None, address: format!("{host}:0") }];
+        let mut cluster = Self { coordinators, etcd: None, options: options.into(), desk };
+        cluster.restart(0);
         cluster
     }
 
-    /// Kills the coordinator without warning, and starts it again where it was.
-    pub fn restart(&mut self) {
-        self.server = None;
-        let server = self.desk.start(&format!("serve --listen {} --data-dir server", self.address));
-        self.address = self.server.insert(server).wait_to_say("listening on ");
+    /// The first coordinator leads, and its tokens name them all.
+    pub fn with_etcd(members: usize, coordinators: usize) -> Self {
+        Self::on_etcd(Etcd::start(members), coordinators, "")
+    }
+
+    pub fn on_etcd(etcd: Etcd, count: usize, options: &str) -> Self {
+        let coordinator = |_| Coordinator { process: None, address: format!("{}:0", own_loopback()) };
+        let (coordinators, etcd) = ((0..count).map(coordinator).collect(), Some((etcd, S3::start())));
+        let mut cluster = Self { coordinators, etcd, options: options.into(), desk: Desk::new() };
+        cluster.restart(0);
+        cluster.coordinators[0].process().wait_to_say("leading the cluster");
+        (1..count).for_each(|at| cluster.restart(at));
+        let is_complete = |role| {
+            let text = std::fs::read_to_string(cluster.desk.path(&format!("server/{role}.token"))).unwrap();
+            text.parse::<coord_proto::Token>().unwrap().addresses.len() == count
+        };
+        wait_for("every address in the tokens", || {
+            ["admin", "agent"].into_iter().all(is_complete).then_some(())
+        });
+        // As a user would copy them: the leader rewrites its own when a coordinator goes.
+        for role in ["admin", "agent"] {
+            std::fs::copy(
+                cluster.desk.path(&format!("server/{role}.token")),
+                cluster.desk.path(&format!("{role}.token")),
+            )
+            .unwrap();
+        }
+        cluster
+    }
+
+    pub fn serve_command(&self, at: usize) -> Command {
+        let folder = if at == 0 { "server".into() } else { format!("server{at}") };
+        let line =
+            format!("serve --listen {} --data-dir {folder} {}", self.coordinators[at].address, self.options);
+        let mut command = self.desk.command(&line);
+        if let Some((etcd, s3)) = &self.etcd {
+            command.args(["--etcd", &etcd.urls.join(","), "--blobs", S3::URL]).envs(s3.variables());
+            command.env("COORD_ETCD_PASSWORD", "hush");
+        }
+        command.env("COORD_LOG", "warn,coord=info,coord_coordinator=debug");
+        command
+    }
+
+    /// Kills a coordinator without warning, and starts it again where it was.
+    pub fn restart(&mut self, at: usize) {
+        self.coordinators[at].process = None;
+        let process = Daemon::start(&mut self.serve_command(at));
+        let coordinator = &mut self.coordinators[at];
+        coordinator.address = coordinator.process.insert(process).wait_to_say("listening on ");
+    }
+
+    fn token(&self, role: &str) -> String {
+        format!("--token-file {}{role}.token", if self.etcd.is_some() { "" } else { "server/" })
+    }
+
+    pub fn agent_command(&self, name: &str, options: &str) -> Command {
+        let device = if options.contains("--device") { "" } else { "--device cpu" };
+        let token = self.token("agent");
+        self.desk
+            .command(&format!("agent --name {name} --data-dir {name} {token} --threads 1 {device} {options}"))
     }
 
     pub fn agent(&self, name: &str, options: &str) -> Daemon {
-        let device = if options.contains("--device") { "" } else { "--device cpu" };
-        let line =
-            format!("agent --name {name} --data-dir {name} --token-file server/agent.token --threads 1");
-        let mut agent = self.desk.start(&format!("{line} {device} {options}"));
-        agent.wait_to_say("connected to ");
-        agent
+        Daemon::agent(&mut self.agent_command(name, options))
     }
 
     pub fn start_coord(&self, line: &str) -> Daemon {
-        self.desk.start(&format!("{line} --token-file server/admin.token"))
+        self.desk.start(&format!("{line} {}", self.token("admin")))
     }
 
     pub fn coord(&self, line: &str) -> Finished {
@@ -47,6 +132,10 @@ impl Cluster {
 
     pub fn status(&self, job: &str) -> Value {
         self.coord(&format!("status {job} --json")).json()
+    }
+
+    pub fn step(&self, job: &str) -> u64 {
+        self.status(job)["step"].as_u64().unwrap()
     }
 
     /// Returns the job's id.
@@ -72,6 +161,20 @@ impl Cluster {
         self.wait_until(job, |status| status["step"].as_u64().unwrap() >= step);
     }
 
+    pub fn wait_for_progress(&self, job: &str) {
+        self.wait_for_step(job, self.step(job) + 2);
+    }
+
+    /// Until exactly these agents have had a share of the latest step.
+    pub fn wait_for_team(&self, job: &str, names: &[&str]) {
+        self.wait_until(job, |status| {
+            let working =
+                || status["workers"].as_array().unwrap().iter().filter(|worker| worker["share"] != 0);
+            working().count() == names.len()
+                && working().all(|worker| names.iter().any(|&name| worker["name"] == name))
+        });
+    }
+
     pub fn fetch_when_done(&self, job: &str) {
         self.wait_for_state(job, "succeeded");
         self.coord(&format!("fetch {job}")).succeeded();
@@ -79,5 +182,43 @@ impl Cluster {
 
     pub fn logs(&self, job: &str) -> String {
         self.coord(&format!("logs {job}")).succeeded().stdout
+    }
+
+    pub fn wait_for_log(&self, job: &str, words: &str) -> String {
+        wait_for(words, || Some(self.logs(job)).filter(|logs| logs.contains(words)))
+    }
+
+    #[track_caller]
+    pub fn assert_nothing_redone(&self, job: &str) {
+        let logs = self.logs(job);
+        assert!(!logs.contains("resuming from") && !logs.contains("from step 0"), "{logs}");
+    }
+
+    /// Ends a job that was submitted without an end a few steps from now, and returns how many it took.
+    pub fn conclude(&self, job: &str) -> u64 {
+        self.coord(&format!("pause {job}")).succeeded();
+        let steps = self.step(job) + 3;
+        self.coord(&format!("resume {job} --steps {steps}")).succeeded();
+        self.fetch_when_done(job);
+        steps
+    }
+
+    /// Concludes the job of this name, and compares it with one that a lone worker trains in peace.
+    pub fn assert_agrees(&self, name: &str) {
+        let (desk, steps) = (&self.desk, self.conclude(name));
+        let job = std::fs::read_to_string(desk.path(&format!("{name}.toml"))).unwrap();
+        let train = job.split("[train]\n").nth(1).unwrap().split('[').next().unwrap();
+        let calm = desk.train_alone("calm", &train.replace("steps = 1000000", &format!("steps = {steps}")));
+        assert!(disagreement(&desk.untrained(false), &calm, &desk.lora(name)) < AGREEMENT);
+        assert_eq!(desk.samples(name).iter().sum::<u64>(), desk.samples("calm")[0]);
+
+        let [ours, calm] = [name, "calm"].map(|name| desk.report(name)["loss"].as_array().unwrap().clone());
+        let differs = |(ours, calm): &(&Value, &Value)| {
+            ours.as_f64().is_none_or(|ours| (ours / calm.as_f64().unwrap() - 1.0).abs() > 1e-3)
+        };
+        assert_eq!(
+            (ours.len(), Vec::from_iter(ours.iter().zip(&calm).filter(differs))),
+            (calm.len(), vec![])
+        );
     }
 }

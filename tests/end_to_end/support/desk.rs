@@ -93,18 +93,34 @@ impl Desk {
             .collect()
     }
 
+    /// The checkpoints in a folder of blobs, by step.
+    pub fn checkpoints(&self, folder: &str) -> Vec<(u32, PathBuf)> {
+        // Only a checkpoint's header has a step in it.
+        let step_of = |path: &Path| {
+            let bytes = fs::read(path).ok()?;
+            safetensors::SafeTensors::read_metadata(&bytes)
+                .ok()?
+                .1
+                .metadata()
+                .as_ref()?
+                .get("step")?
+                .parse()
+                .ok()
+        };
+        let paths = fs::read_dir(self.path(folder)).unwrap().map(|entry| entry.unwrap().path());
+        let blobs = paths.filter(|path| path.file_name().unwrap().len() == 64);
+        let mut checkpoints: Vec<_> = blobs.filter_map(|path| Some((step_of(&path)?, path))).collect();
+        checkpoints.sort();
+        checkpoints
+    }
+
     /// A trainer that is the real one, started by a shell script that may first change `"$@"`.
     pub fn wrapped_trainer(&self, script: &str) -> PathBuf {
         let real = Path::new(env!("CARGO_BIN_EXE_coord")).with_file_name("coord-trainer");
         self.write("draft", format!("#!/usr/bin/env bash\n{script}\nexec {real:?} \"$@\"\n"));
+        let wrapper = self.path(&format!("trainer-{:.8}", coord_blobs::Digest::of(script)));
         // Copied by another process: a file that this one has had open for writing may be "busy".
-        assert!(
-            Command::new("install")
-                .args([self.path("draft"), self.path("trainer")])
-                .status()
-                .unwrap()
-                .success()
-        );
-        self.path("trainer")
+        assert!(Command::new("install").args([&self.path("draft"), &wrapper]).status().unwrap().success());
+        wrapper
     }
 }

@@ -55,6 +55,17 @@ impl Daemon {
         Self { child: command.spawn().unwrap(), output }
     }
 
+    /// Returns when it is connected.
+    pub fn agent(command: &mut Command) -> Self {
+        let mut agent = Self::start(command);
+        agent.wait_to_say("connected to ");
+        agent
+    }
+
+    pub fn stdout(&self) -> String {
+        fs::read_to_string(&self.output[0]).unwrap()
+    }
+
     pub fn id(&self) -> u32 {
         self.child.id()
     }
@@ -78,11 +89,7 @@ impl Daemon {
 
     pub fn finish(mut self) -> Finished {
         let status = wait_for("a process to end", || self.child.try_wait().unwrap());
-        Finished {
-            code: status.code(),
-            stdout: fs::read_to_string(&self.output[0]).unwrap(),
-            stderr: self.stderr(),
-        }
+        Finished { code: status.code(), stdout: self.stdout(), stderr: self.stderr() }
     }
 
     pub fn children(&self) -> Vec<u32> {
@@ -98,14 +105,20 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
+        // A frozen trainer would not notice that its agent has gone.
+        let children = if self.child.try_wait().is_ok_and(|status| status.is_none()) {
+            self.children()
+        } else {
+            Vec::new()
+        };
         let _ = self.child.kill();
+        let wake = children.iter().map(|child| format!("kill -CONT {child};")).collect::<String>();
+        let _ = Command::new("sh").args(["-c", &wake]).stderr(Stdio::null()).status();
         let _ = self.child.wait();
         if std::thread::panicking() {
-            eprintln!("--- process {} said:\n{}", self.id(), self.stderr());
+            let said = self.stderr();
+            let lines: Vec<_> = said.lines().filter(|line| !line.contains(" DEBUG ")).collect();
+            eprintln!("--- process {} said:\n{}", self.id(), lines.join("\n"));
         }
     }
-}
-
-pub fn signal(process: u32, name: &str) {
-    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {process}")]).status().unwrap().success());
 }

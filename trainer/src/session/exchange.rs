@@ -8,7 +8,7 @@ use tch::{Device, Kind, Tensor};
 use tokio::runtime::Runtime;
 
 use crate::torch::with_host_floats;
-use crate::watchdog::waiting;
+use crate::watchdog::{timed, waiting};
 
 pub enum Reduced {
     /// With the way to the next member, if a new ring was formed for it.
@@ -18,25 +18,21 @@ pub enum Reduced {
 }
 
 pub struct Exchange {
-    mesh: Mesh,
+    pub mesh: Mesh,
     ring: Option<((Term, Epoch), Ring)>,
     /// In host memory, and empty until it is first needed.
     pub total: Tensor,
-    runtime: Runtime,
+    pub runtime: Runtime,
 }
 
 impl Exchange {
-    /// `None` for a job with one worker.
+    /// `None` for a job that will never have a second worker.
     pub fn open(open: &Open) -> Result<Option<Self>> {
         let Some(ticket) = &open.ticket else { return Ok(None) };
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let listening =
             Mesh::listen(MemberId(open.member), ticket, open.loopback_only, open.relay_token.parse().ok());
         Ok(Some(Self { mesh: runtime.block_on(listening)?, ring: None, total: Tensor::new(), runtime }))
-    }
-
-    pub fn port(&self) -> u16 {
-        self.mesh.port()
     }
 
     pub fn introduce(&mut self, peer: &Peer) {
@@ -56,7 +52,7 @@ impl Exchange {
         if !total.defined() {
             *total = Tensor::zeros(sum.size(), (Kind::Float, Device::Cpu));
         }
-        let reduce = async |own: &[f32], total: &mut [f32]| {
+        let mut reduce = async |own: &[f32], total: &mut [f32]| {
             // Taken out, so that a ring which fails or is abandoned half-way is closed.
             let epoch = (stamp.term, stamp.epoch);
             let (mut current, route) = match ring.take().filter(|(formed, _)| *formed == epoch) {
@@ -67,17 +63,23 @@ impl Exchange {
             *ring = Some((epoch, current));
             Ok(route)
         };
-        with_host_floats(&mut sum.to_device(Device::Cpu), |own| {
-            with_host_floats(total, |total| {
-                let reducing = async {
-                    let mut reduce = reduce;
-                    tokio::select! {
-                        outcome = reduce(own, total) => outcome.map_or_else(Reduced::Failed, Reduced::Total),
-                        () = superseded => Reduced::Abandoned,
-                    }
-                };
-                waiting(|| runtime.block_on(reducing))
+        with_host_floats(&mut timed("copy", || sum.to_device(Device::Cpu)), |own| {
+            with_host_floats(total, |total| match wait_unless(runtime, reduce(own, total), superseded) {
+                Some(outcome) => outcome.map_or_else(Reduced::Failed, Reduced::Total),
+                None => Reduced::Abandoned,
             })
         })?
     }
+}
+
+/// Waits for something of a peer's, unless `superseded` ends first.
+pub fn wait_unless<T>(
+    runtime: &Runtime,
+    work: impl Future<Output = T>,
+    superseded: impl Future<Output = ()>,
+) -> Option<T> {
+    let race = async {
+        tokio::select! { outcome = work => Some(outcome), () = superseded => None }
+    };
+    waiting(|| runtime.block_on(race))
 }

@@ -1,6 +1,8 @@
 //! The step loop: obeys the coordinator's commands, and does what the member's state machine asks.
 
+mod catch_up;
 mod exchange;
+mod orders;
 mod port;
 mod products;
 
@@ -10,31 +12,39 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
+use catch_up::Feeds;
 use coord_blobs::{Blob, BlobFolder};
 use coord_collective::Route;
 use coord_proto::worker::command::Body as Command;
 use coord_proto::worker::report::Body as Report;
-use coord_proto::worker::{Empty, Load, Open, Opened, Task, TaskDone, task};
-use coord_step::{Member, MemberId, Slot, Stamp, Step, ToMember, Work};
+use coord_proto::worker::{Empty, Fault, Load, Open, Opened, Task, TaskDone, fault, task};
+use coord_step::{Member, MemberId, Sketch, Slot, Stamp, Step, Term, Work};
 use exchange::{Exchange, Reduced};
+use orders::Orders;
 use port::Reporter;
 use products::Products;
-use tokio::sync::mpsc::UnboundedReceiver;
 
-use crate::job::{Job, JobError};
+use crate::audit::sketch;
+use crate::job::{DeviceError, Job, JobError};
 use crate::kind_of;
 use crate::learner::{Learner, Pass};
-use crate::torch::{Backend, attempt};
+use crate::torch::{Backend, attempt, is_out_of_memory};
 use crate::watchdog::waiting;
 
 /// Works on one job until it is told to close. `duty` is the part of the time that it may compute.
 pub fn serve(backend: Backend, blobs: BlobFolder, duty: f64, output: File) -> Result<()> {
     let reporter = Reporter::new(output, backend);
-    let mut commands = port::commands();
-    let Some(Command::Open(open)) = commands.blocking_recv() else { bail!("no job was opened") };
-    let outcome = attempt(|| Session::open(backend, blobs, duty, open, commands, reporter.clone())?.run());
-    if let Some(JobError(cause)) = outcome.as_ref().err().and_then(anyhow::Error::downcast_ref) {
+    let mut orders = Orders::new(port::commands());
+    let Some(Command::Open(open)) = orders.wait() else { bail!("no job was opened") };
+    let outcome = attempt(|| Session::open(backend, blobs, duty, open, orders, reporter.clone())?.run());
+    let error = outcome.as_ref().err();
+    if let Some(JobError(cause)) = error.and_then(anyhow::Error::downcast_ref) {
         reporter.send(Report::JobFailed(cause.clone()));
+    } else if let Some(DeviceError(kind, cause)) = error.and_then(anyhow::Error::downcast_ref) {
+        reporter.send(Report::Fault(Fault { kind: (*kind).into(), cause: cause.clone() }));
+    } else if let Some(error) = error.filter(|error| is_out_of_memory(error)) {
+        reporter
+            .send(Report::Fault(Fault { kind: fault::Kind::Unsuited.into(), cause: format!("{error:#}") }));
     }
     outcome
 }
@@ -44,9 +54,8 @@ struct Session {
     duty: f64,
     open: Open,
     job: Rc<Job>,
-    commands: UnboundedReceiver<Command>,
-    /// A command that cut a reduction short.
-    postponed: Option<Command>,
+    orders: Orders,
+    feeds: Feeds,
     reporter: Reporter,
     products: Products,
     exchange: Option<Exchange>,
@@ -64,22 +73,24 @@ impl Session {
         blobs: BlobFolder,
         duty: f64,
         open: Open,
-        commands: UnboundedReceiver<Command>,
+        orders: Orders,
         reporter: Reporter,
     ) -> Result<Self> {
         let job = Rc::new(Job::open(open.job.clone(), &Blob::from_wire(open.manifest.as_ref())?, blobs)?);
         let exchange = Exchange::open(&open)?;
-        reporter.send(Report::Opened(Opened { port: exchange.as_ref().map_or(0, Exchange::port).into() }));
+        reporter.send(Report::Opened(Opened {
+            port: exchange.as_ref().map_or(0, |exchange| exchange.mesh.port()).into(),
+        }));
         Ok(Self {
             products: Products::new(job.clone(), backend, reporter.clone()),
-            member: Member::new(Step(0), Step(0)),
+            member: Member::default(),
             learner: None,
-            postponed: None,
+            feeds: Feeds::default(),
             backend,
             duty,
             open,
             job,
-            commands,
+            orders,
             reporter,
             exchange,
         })
@@ -88,15 +99,17 @@ impl Session {
     fn run(mut self) -> Result<()> {
         loop {
             let work = self.member.work();
+            self.prune_feeds(&work);
             let command = match work {
                 // Whatever follows a commit expects the step to have been taken.
                 Work::Apply { .. } => None,
-                Work::Wait => self.postponed.take().or_else(|| waiting(|| self.commands.blocking_recv())),
-                _ => self.postponed.take().or_else(|| self.commands.try_recv().ok()),
+                Work::Wait => self.orders.wait(),
+                _ => self.orders.try_next(),
             };
             match command {
                 Some(command) => {
                     if self.obey(command)?.is_break() {
+                        self.products.finish_writing();
                         return Ok(());
                     }
                 }
@@ -106,11 +119,16 @@ impl Session {
     }
 
     fn obey(&mut self, command: Command) -> Result<ControlFlow<()>> {
-        match step_message(command) {
-            Ok(message) => self.member.handle(message),
-            Err(Command::Task(task)) => self.do_task(task)?,
-            Err(Command::Load(load)) => self.load(load)?,
-            Err(_) => return Ok(ControlFlow::Break(())),
+        match command {
+            Command::ToMember(message) => self.member.handle(message.into()),
+            Command::Task(task) => self.do_task(task)?,
+            Command::Load(load) => self.load(load)?,
+            Command::Peers(peers) => {
+                if let Some(exchange) = &mut self.exchange {
+                    peers.peers.iter().for_each(|peer| exchange.introduce(peer));
+                }
+            }
+            _ => return Ok(ControlFlow::Break(())),
         }
         Ok(ControlFlow::Continue(()))
     }
@@ -123,7 +141,10 @@ impl Session {
                 self.member.cleared();
             }
             Work::Reduce { stamp, members } => self.reduce(stamp, members)?,
-            Work::Apply { members, .. } => self.apply(&members)?,
+            Work::Apply { stamp, members } => self.apply(stamp, &members)?,
+            Work::Feed { feed, state } => self.start_feed(feed, state)?,
+            Work::Follow(feed) => self.follow(feed)?,
+            Work::Answer => self.reporter.tell_leader(self.member.standing()),
             Work::Wait => bail!("the agent has gone"),
         }
         Ok(())
@@ -136,6 +157,7 @@ impl Session {
             task::Kind::Encode(picture) => latent = Some(self.products.encode(picture as usize)?),
             task::Kind::Draw(prompt) => self.products.draw(loaded(&mut self.learner)?, prompt),
             task::Kind::Export(_) => self.products.export(loaded(&mut self.learner)?)?,
+            task::Kind::Checkpoint(_) => self.products.checkpoint(loaded(&mut self.learner)?)?,
         }
         self.reporter
             .send_with(Report::TaskDone(TaskDone { id: task.id, latent: latent.map(Into::into) }), latent);
@@ -145,9 +167,6 @@ impl Session {
 
     fn load(&mut self, load: Load) -> Result<()> {
         self.products.finish_encoding()?;
-        if let Some(exchange) = &mut self.exchange {
-            load.peers.iter().for_each(|peer| exchange.introduce(peer));
-        }
         let latents = load.latents.iter().map(Blob::try_from).collect::<Result<_, _>>()?;
         let (compute, ladder) = (kind_of(self.open.precision()), self.open.ladder.clone());
         let learner =
@@ -158,7 +177,8 @@ impl Session {
         while let Err(error) = attempt(|| learner.networks().map(drop)) {
             self.reporter.send(Report::Warning(learner.after_failure(error)?));
         }
-        self.member = Member::new(Step(learner.state.step), Step(self.job.manifest.steps()));
+        let state = load.term.map(|term| Stamp::start(Term(term), Step(learner.state.step)));
+        self.member = Member::new(state, Step(self.job.manifest.steps()));
         self.reporter.send(Report::Loaded(Empty {}));
         Ok(())
     }
@@ -187,19 +207,8 @@ impl Session {
 
     fn reduce(&mut self, stamp: Stamp, members: Vec<MemberId>) -> Result<()> {
         let sum = loaded(&mut self.learner)?.sum();
-        let Self { member, commands, postponed, .. } = self;
-        let work = member.work();
-        let superseded = async {
-            while member.work() == work
-                && postponed.is_none()
-                && let Some(command) = commands.recv().await
-            {
-                match step_message(command) {
-                    Ok(message) => member.handle(message),
-                    Err(other) => *postponed = Some(other),
-                }
-            }
-        };
+        let work = self.member.work();
+        let superseded = self.orders.superseded(&mut self.member, |member| member.work() == work);
         let reduced = match &mut self.exchange {
             Some(exchange) if members.len() > 1 => exchange.reduce(stamp, &members, &sum, superseded)?,
             _ => {
@@ -214,21 +223,24 @@ impl Session {
                         "cannot reach the next worker directly; its gradients go through the coordinator";
                     self.reporter.send(Report::Note(note.into()));
                 }
-                self.member.reduced()
+                let weights = &loaded(&mut self.learner)?.state.adapters.parameters;
+                let is_due = members.len() > 1 && Sketch::is_due(stamp.step);
+                self.member.reduced(is_due.then(|| sketch(weights)).transpose()?)
             }
             Reduced::Failed(error) => self.member.reduce_failed(error.to_string()),
             Reduced::Abandoned => None,
         };
-        answer.into_iter().for_each(|answer| self.reporter.send(answer.into()));
+        self.reporter.tell_leader(answer);
         Ok(())
     }
 
-    fn apply(&mut self, members: &[MemberId]) -> Result<()> {
-        let learner = loaded(&mut self.learner)?;
+    fn apply(&mut self, stamp: Stamp, members: &[MemberId]) -> Result<()> {
         let total = match &self.exchange {
             Some(exchange) if members.len() > 1 => exchange.total.shallow_clone(),
-            _ => learner.sum(),
+            _ => loaded(&mut self.learner)?.sum(),
         };
+        self.feed_total(stamp, &total)?;
+        let learner = loaded(&mut self.learner)?;
         learner.apply(total)?;
         self.member.applied();
         let started = Instant::now();
@@ -236,15 +248,5 @@ impl Session {
         self.products.after_step(learner, rank, members.len())?;
         self.rest(started);
         Ok(())
-    }
-}
-
-/// A message for the member's state machine, or else the command as it came.
-#[allow(clippy::result_large_err)]
-fn step_message(command: Command) -> Result<ToMember, Command> {
-    match command {
-        Command::Plan(plan) => Ok(plan.into()),
-        Command::Commit(stamp) => Ok(ToMember::Commit(stamp.into())),
-        other => Err(other),
     }
 }

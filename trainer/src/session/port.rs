@@ -4,17 +4,17 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
-use std::time::Duration;
+use std::time::Instant;
 
 use coord_blobs::Blob;
-use coord_proto::worker::{Command, Empty, Report, command, report};
+use coord_proto::HEARTBEAT;
+use coord_proto::worker::{Command, Empty, Fault, Report, command, report};
+use coord_step::ToLeader;
 use prost::Message;
 use tokio::sync::mpsc;
 
 use crate::torch::{Backend, process};
 use crate::watchdog;
-
-const HEARTBEAT: Duration = Duration::from_secs(1);
 
 /// Reads commands on a thread of its own, so that the trainer ends with its agent even in mid-step.
 pub fn commands() -> mpsc::UnboundedReceiver<command::Body> {
@@ -40,20 +40,25 @@ fn read_command(input: &mut impl Read) -> io::Result<Command> {
 pub struct Reporter {
     output: Arc<Mutex<File>>,
     backend: Backend,
+    last_look: Arc<Mutex<Instant>>,
 }
 
 impl Reporter {
     pub fn new(output: File, backend: Backend) -> Self {
-        let reporter = Self { output: Arc::new(Mutex::new(output)), backend };
+        let reporter = Self {
+            output: Arc::new(Mutex::new(output)),
+            backend,
+            last_look: Arc::new(Instant::now().into()),
+        };
         let beating = reporter.clone();
         thread::spawn(move || {
             loop {
                 beating.send(report::Body::Heartbeat(Empty {}));
-                if watchdog::is_stuck() {
-                    eprintln!(
-                        "the device hangs: no work has finished for {} minutes",
-                        watchdog::PATIENCE.as_secs() / 60
-                    );
+                if let Some(pause) = watchdog::overdue() {
+                    let cause = format!("the device hangs: no work has finished for {} s", pause.as_secs());
+                    // Said first, since a process that is stuck in a driver may never end.
+                    beating.send(report::Body::Fault(Fault { cause: cause.clone(), ..Default::default() }));
+                    eprintln!("{cause}");
                     process::exit_now(1)
                 }
                 thread::sleep(HEARTBEAT);
@@ -66,10 +71,30 @@ impl Reporter {
         self.send_with(body, None);
     }
 
+    /// The pipe fills while the agent is stopped, which is no hang of the device's.
+    pub fn tell_leader(&self, message: Option<ToLeader>) {
+        message.into_iter().for_each(|message| watchdog::waiting(|| self.send(message.into())));
+    }
+
+    /// Looking takes time and the allocator's lock, so no heartbeat does and few steps do.
+    fn peak_bytes(&self, body: &report::Body) -> u64 {
+        match body {
+            report::Body::Heartbeat(_) | report::Body::Fault(_) => return 0,
+            report::Body::ToLeader(_) => {
+                let mut last_look = self.last_look.lock().unwrap_or_else(PoisonError::into_inner);
+                if last_look.elapsed() < HEARTBEAT {
+                    return 0;
+                }
+                *last_look = Instant::now();
+            }
+            _ => {}
+        }
+        self.backend.peak_bytes()
+    }
+
     /// The agent uploads `made` before it passes the report on.
     pub fn send_with(&self, body: report::Body, made: Option<Blob>) {
-        let is_on_step_path = matches!(body, report::Body::Holding(_));
-        let peak_bytes = if is_on_step_path { 0 } else { self.backend.peak_bytes() };
+        let peak_bytes = self.peak_bytes(&body);
         let made = made.into_iter().map(Into::into).collect();
         let bytes = Report { worker: 0, made, peak_bytes, body: Some(body) }.encode_to_vec();
         let frame = [&(bytes.len() as u32).to_be_bytes()[..], &bytes].concat();

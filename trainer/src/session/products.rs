@@ -2,7 +2,8 @@
 
 use std::io::Cursor;
 use std::rc::Rc;
-use std::time::{Instant, SystemTime};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use coord_blobs::Blob;
@@ -20,6 +21,11 @@ use crate::latents::Latent;
 use crate::learner::Learner;
 use crate::nn::{Decoder, Encoder, Loader, Placement};
 use crate::torch::{Backend, attempt};
+use crate::watchdog::{timed, waiting};
+
+/// A CPU's memory is planned for its steps, with no more than this to spare beside them.
+const SPARE_HOST_BYTES: usize = 32 << 20;
+const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Products {
     job: Rc<Job>,
@@ -28,6 +34,7 @@ pub struct Products {
     encoder: Option<Encoder>,
     started: SystemTime,
     last_checkpoint: Instant,
+    writing: Option<JoinHandle<()>>,
 }
 
 impl Products {
@@ -39,6 +46,7 @@ impl Products {
             encoder: None,
             started: SystemTime::now(),
             last_checkpoint: Instant::now(),
+            writing: None,
         }
     }
 
@@ -59,7 +67,8 @@ impl Products {
             None => Encoder::load(self.vae(), &self.job.model.architecture.vae)?,
         };
         let tiled = self.job.manifest.settings.train.tiled_vae;
-        let latent = Latent::encode(self.encoder.insert(encoder), &pixels, tiled);
+        let latent =
+            timed(pixels.dimensions(), || Latent::encode(self.encoder.insert(encoder), &pixels, tiled));
         Ok(self
             .job
             .blobs
@@ -89,34 +98,71 @@ impl Products {
         }
         // Last, since resuming from it does not come back to this step.
         if rank == 0 && settings.checkpoint.every.is_due(step, self.last_checkpoint.elapsed()) {
-            self.make_room()?;
-            let state = job.blobs.put(&learner.state.to_checkpoint(&job.id)?)?;
-            self.reporter.send_with(
-                report::Body::Checkpoint(Checkpoint { step, state: Some(state.into()) }),
-                Some(state),
-            );
-            self.last_checkpoint = Instant::now();
+            self.checkpoint_in_passing(learner)?;
         }
         Ok(())
+    }
+
+    pub fn snapshot(&self, learner: &mut Learner) -> Result<Vec<u8>> {
+        self.make_room()?;
+        learner.state.to_checkpoint(&self.job.id)
+    }
+
+    /// Only the copy is made on the step's path. One that cannot be written is not worth a job.
+    fn checkpoint_in_passing(&mut self, learner: &mut Learner) -> Result<()> {
+        self.finish_writing();
+        let (bytes, step) = (self.snapshot(learner)?, learner.state.step);
+        let may_overlap = self.backend.is_gpu() || bytes.len() <= SPARE_HOST_BYTES;
+        let (blobs, reporter) = (self.job.blobs.clone(), self.reporter.clone());
+        self.writing = Some(thread::spawn(move || match blobs.put(&bytes) {
+            Ok(state) => announce_checkpoint(&reporter, step, state),
+            Err(error) => {
+                reporter.send(report::Body::Warning(format!("no checkpoint at step {step}: {error}")))
+            }
+        }));
+        if !may_overlap {
+            self.finish_writing();
+        }
+        self.last_checkpoint = Instant::now();
+        Ok(())
+    }
+
+    /// The checkpoint that a job stops or ends with.
+    pub fn checkpoint(&mut self, learner: &mut Learner) -> Result<()> {
+        self.finish_writing();
+        let state = self.put_patiently(&self.snapshot(learner)?)?;
+        announce_checkpoint(&self.reporter, learner.state.step, state);
+        Ok(())
+    }
+
+    pub fn finish_writing(&mut self) {
+        if let Some(writing) = self.writing.take() {
+            let _ = writing.join();
+        }
     }
 
     pub fn export(&self, learner: &Learner) -> Result<()> {
         self.make_room()?;
         let (manifest, state) = (&self.job.manifest, &learner.state);
-        self.publish(
-            manifest.model_path(state.step),
-            &kohya::export(&state.adapters, manifest, state.step, self.started)?,
-        )
+        let blob =
+            self.put_patiently(&kohya::export(&state.adapters, manifest, state.step, self.started)?)?;
+        self.publish(manifest.model_path(state.step), blob);
+        Ok(())
     }
 
     /// A sample that fails is not worth a job.
     pub fn draw(&self, learner: &mut Learner, prompt: u32) {
         let path = self.job.manifest.sample_path(learner.state.step, prompt);
         let warn = |text| self.reporter.send(report::Body::Warning(text));
-        while let Err(error) = attempt(|| self.publish(path.clone(), &self.sample(learner, prompt)?)) {
-            match learner.after_failure(error) {
-                Ok(remedy) => warn(remedy),
-                Err(error) => return warn(format!("{path} could not be drawn: {error:#}")),
+        loop {
+            let drawn = timed(("sample", learner.savers()), || attempt(|| self.sample(learner, prompt)));
+            match drawn
+                .and_then(|png| Ok(self.job.blobs.put(&png)?))
+                .map_err(|error| learner.after_failure(error))
+            {
+                Ok(blob) => return self.publish(path, blob),
+                Err(Ok(remedy)) => warn(remedy),
+                Err(Err(error)) => return warn(format!("{path} could not be drawn: {error:#}")),
             }
         }
     }
@@ -155,9 +201,27 @@ impl Products {
         if self.backend.is_gpu() { Ok(()) } else { self.backend.release_cache() }
     }
 
-    fn publish(&self, path: String, bytes: &[u8]) -> Result<()> {
-        let blob = self.job.blobs.put(bytes)?;
-        self.reporter.send_with(report::Body::File(ResultFile { path, blob: Some(blob.into()) }), Some(blob));
-        Ok(())
+    /// Waits for room on a full disk, since giving up would lose the work.
+    fn put_patiently(&self, bytes: &[u8]) -> Result<Blob> {
+        let mut has_warned = false;
+        loop {
+            match self.job.blobs.put(bytes) {
+                Err(error) if error.is_full() => {
+                    if !std::mem::replace(&mut has_warned, true) {
+                        self.reporter.send(report::Body::Warning(format!("{error}, and the job will go on")));
+                    }
+                    waiting(|| thread::sleep(FULL_DISK_PAUSE));
+                }
+                outcome => return Ok(outcome?),
+            }
+        }
     }
+
+    fn publish(&self, path: String, blob: Blob) {
+        self.reporter.send_with(report::Body::File(ResultFile { path, blob: Some(blob.into()) }), Some(blob));
+    }
+}
+
+fn announce_checkpoint(reporter: &Reporter, step: u32, state: Blob) {
+    reporter.send_with(report::Body::Checkpoint(Checkpoint { step, state: Some(state.into()) }), Some(state));
 }

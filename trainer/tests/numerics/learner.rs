@@ -5,7 +5,7 @@ use coord_model::ModelFiles;
 use coord_proto::v1::Vendor;
 use coord_proto::worker::Savers;
 use coord_step::{Slot, Step};
-use coord_trainer::job::{Job, JobError};
+use coord_trainer::job::{DeviceError, Job};
 use coord_trainer::latents::Latent;
 use coord_trainer::learner::{Learner, Pass};
 use coord_trainer::torch::Backend;
@@ -89,7 +89,7 @@ fn fp16_that_keeps_overflowing_widens_if_it_may_and_else_names_the_picture() {
     );
 
     let error = Bench::new(Kind::Half, 1e12, json!({"precision": "fp16"})).sum().unwrap_err();
-    assert!(error.is::<JobError>() && error.to_string().contains("dog.png"), "{error}");
+    assert!(error.is::<DeviceError>() && error.to_string().contains("dog.png"), "{error}");
 }
 
 #[test]

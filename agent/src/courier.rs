@@ -1,0 +1,127 @@
+//! Delivers a trainer's products in order, however long the coordinator is away.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use coord_blobs::Blob;
+use coord_proto::RETRY_PAUSE;
+use coord_proto::worker::report::Body;
+use coord_proto::worker::{Fault, Report, from_agent};
+use tokio::sync::Notify;
+
+use crate::lock;
+use crate::surroundings::Surroundings;
+
+/// Of checkpoints that wait for a slow or absent coordinator, only so many of the newest are kept.
+const WAITING_CHECKPOINTS: usize = 3;
+const FULL_PAUSE: Duration = Duration::from_secs(2);
+
+pub(crate) struct Courier {
+    worker: u64,
+    surroundings: Arc<Surroundings>,
+    /// `None` comes after the last.
+    queue: Mutex<VecDeque<Option<Report>>>,
+    arrived: Notify,
+    /// Every file and the newest checkpoint that were delivered, then why the trainer stopped.
+    said: Mutex<Vec<Body>>,
+}
+
+fn made(report: &Report) -> Vec<Blob> {
+    report.made.iter().filter_map(|blob| blob.try_into().ok()).collect()
+}
+
+fn is_checkpoint(report: &Report) -> bool {
+    matches!(report.body, Some(Body::Checkpoint(_)))
+}
+
+fn is_ending(body: &Body) -> bool {
+    matches!(body, Body::Fault(_) | Body::JobFailed(_))
+}
+
+impl Courier {
+    pub fn new(worker: u64, surroundings: Arc<Surroundings>) -> Self {
+        Self { worker, surroundings, queue: Mutex::default(), arrived: Notify::new(), said: Mutex::default() }
+    }
+
+    /// Only what follows from an upload waits for it.
+    pub fn take(&self, report: Report) {
+        match report.body {
+            Some(Body::File(_) | Body::Checkpoint(_) | Body::TaskDone(_)) => self.enqueue(report),
+            Some(ending) if is_ending(&ending) => self.end(ending),
+            Some(Body::Heartbeat(_)) => {}
+            _ => self.surroundings.send(from_agent::Body::Report(report)),
+        }
+    }
+
+    fn enqueue(&self, report: Report) {
+        self.surroundings.pin(self.worker, &made(&report));
+        let mut queue = lock(&self.queue);
+        queue.push_back(Some(report));
+        let mut waiting = (0..queue.len()).rev().filter(|&at| queue[at].as_ref().is_some_and(is_checkpoint));
+        if let Some(stale) = waiting.nth(WAITING_CHECKPOINTS).and_then(|at| queue.remove(at)).flatten() {
+            made(&stale).iter().for_each(|blob| self.surroundings.forget(self.worker, blob));
+        }
+        self.arrived.notify_one();
+    }
+
+    pub fn fail(&self, fault: Fault) {
+        self.end(Body::Fault(fault));
+    }
+
+    /// The first cause is the telling one.
+    fn end(&self, ending: Body) {
+        let mut said = lock(&self.said);
+        if !said.iter().any(is_ending) {
+            said.push(ending.clone());
+            self.surroundings.report(self.worker, ending);
+        }
+    }
+
+    pub fn recap(&self) {
+        lock(&self.said).iter().for_each(|body| self.surroundings.report(self.worker, body.clone()));
+    }
+
+    pub fn close(&self) {
+        lock(&self.queue).push_back(None);
+        self.arrived.notify_one();
+    }
+
+    /// Ends when it has been closed and has delivered everything.
+    pub async fn deliver(&self) -> Result<(), String> {
+        loop {
+            let next = lock(&self.queue).pop_front();
+            match next {
+                Some(Some(report)) => self.hand_over(report).await?,
+                Some(None) => return Ok(()),
+                None => self.arrived.notified().await,
+            }
+        }
+    }
+
+    async fn hand_over(&self, report: Report) -> Result<(), String> {
+        let files: Vec<_> =
+            made(&report).into_iter().map(|blob| (blob, self.surroundings.folder().path(&blob))).collect();
+        let mut has_warned = false;
+        while !files.is_empty()
+            && let Err(error) = self.surroundings.remote.upload(files.clone(), &|_, _| ()).await
+        {
+            if !error.may_pass() {
+                return Err(format!("a result was not delivered: {error}"));
+            }
+            if !std::mem::replace(&mut has_warned, true) {
+                self.surroundings
+                    .report(self.worker, Body::Warning(format!("{error}; what was made waits until then")));
+            }
+            tokio::time::sleep(if error.is_full() { FULL_PAUSE } else { RETRY_PAUSE }).await;
+        }
+        if let Some(body @ (Body::File(_) | Body::Checkpoint(_))) = &report.body {
+            files.iter().for_each(|(blob, _)| self.surroundings.forget(self.worker, blob));
+            let mut said = lock(&self.said);
+            said.retain(|old| !(is_checkpoint(&report) && matches!(old, Body::Checkpoint(_))));
+            said.push(body.clone());
+        }
+        self.surroundings.send(from_agent::Body::Report(report));
+        Ok(())
+    }
+}

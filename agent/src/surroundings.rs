@@ -1,0 +1,106 @@
+//! What all of an agent's workers share: the way to the coordinator, and the cache.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use coord_blobs::{Blob, BlobFolder, Cache, Digest, FolderError, Limit, Remote};
+use coord_proto::Token;
+use coord_proto::worker::{Report, from_agent, report};
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::lock;
+
+/// Covers the moment between a trainer's writing a file and its saying so.
+const GRACE: Duration = Duration::from_secs(2);
+
+pub(crate) struct Surroundings {
+    pub remote: Remote,
+    cache: Cache,
+    owns_cache: bool,
+    /// What each worker has needed, or has made and not yet delivered.
+    pinned: Mutex<HashMap<u64, HashSet<Digest>>>,
+    token: Token,
+    outbox: Mutex<Option<UnboundedSender<from_agent::Body>>>,
+}
+
+impl Surroundings {
+    pub fn new(folder: BlobFolder, max_bytes: Option<u64>, remote: Remote, token: Token) -> Arc<Self> {
+        let limit = Limit {
+            bytes: max_bytes.unwrap_or(u64::MAX),
+            grace: GRACE,
+            remedy: "raise the agent's --max-cache",
+        };
+        let (pinned, outbox) = Default::default();
+        Arc::new(Self {
+            remote,
+            cache: Cache::new(folder, limit),
+            owns_cache: max_bytes.is_some(),
+            pinned,
+            token,
+            outbox,
+        })
+    }
+
+    pub fn folder(&self) -> &BlobFolder {
+        &self.cache.folder
+    }
+
+    /// With every address that has been learnt.
+    pub fn token(&self) -> Token {
+        Token { addresses: self.remote.0.addresses(), ..self.token.clone() }
+    }
+
+    pub fn connect(&self, outbox: Option<UnboundedSender<from_agent::Body>>) {
+        *lock(&self.outbox) = outbox;
+    }
+
+    /// Without a connection it is lost. The next leader asks for what it needs.
+    pub fn send(&self, body: from_agent::Body) {
+        if let Some(outbox) = &*lock(&self.outbox) {
+            let _ = outbox.send(body);
+        }
+    }
+
+    pub fn report(&self, worker: u64, body: report::Body) {
+        self.send(from_agent::Body::Report(Report { worker, body: Some(body), ..Default::default() }));
+    }
+
+    pub fn pin(&self, worker: u64, blobs: &[Blob]) {
+        lock(&self.pinned).entry(worker).or_default().extend(blobs.iter().map(|blob| blob.sha256));
+    }
+
+    pub fn unpin_all(&self, worker: u64) {
+        lock(&self.pinned).remove(&worker);
+    }
+
+    /// Deletes a product that this machine will not read again.
+    pub fn forget(&self, worker: u64, blob: &Blob) {
+        let mut pinned = lock(&self.pinned);
+        pinned.entry(worker).or_default().remove(&blob.sha256);
+        if self.owns_cache && pinned.values().all(|others| !others.contains(&blob.sha256)) {
+            let _ = self.folder().remove(blob);
+        }
+    }
+
+    pub async fn book(self: &Arc<Self>, bytes: u64) -> Result<(), FolderError> {
+        if bytes == 0 || self.cache.try_book(bytes).is_ok() || self.make_room(bytes).await.is_ok() {
+            return Ok(());
+        }
+        // What is in the way may only have been too fresh to evict.
+        tokio::time::sleep(GRACE).await;
+        self.make_room(bytes).await
+    }
+
+    /// Evicts what no worker has pinned, until the cache is within its limit with `bytes` more.
+    pub async fn make_room(self: &Arc<Self>, bytes: u64) -> Result<(), FolderError> {
+        let surroundings = self.clone();
+        let collect = move || {
+            // Pinning waits meanwhile, so that a blob cannot go just after a worker has found it there.
+            let pinned = lock(&surroundings.pinned);
+            let collect = || surroundings.cache.collect(&pinned.values().flatten().copied().collect(), bytes);
+            if surroundings.owns_cache { collect() } else { Ok(()) }
+        };
+        tokio::task::spawn_blocking(collect).await.unwrap_or(Ok(()))
+    }
+}

@@ -1,0 +1,188 @@
+//! Blobs in an object store that several coordinators share. Only the leading one writes to it, so
+//! it lists the store once and then knows what is there.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::aws::AmazonS3Builder;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart};
+
+use crate::chunks::chunks;
+use crate::folder::at;
+use crate::quota::Quota;
+use crate::{Blob, BlobFolder, Digest, Entry, FolderError, Limit};
+
+/// S3 takes 10,000 parts, so a blob may have 160 GiB.
+const PART_BYTES: usize = 16 << 20;
+const PARTS_AT_ONCE: usize = 4;
+
+/// Where an archive is: `s3://BUCKET/PREFIX` with the `AWS_*` variables, or a folder.
+#[derive(Clone, Debug)]
+pub struct ArchiveLocation {
+    store: Arc<dyn ObjectStore>,
+    prefix: Path,
+    url: String,
+}
+
+impl std::str::FromStr for ArchiveLocation {
+    type Err = String;
+
+    fn from_str(url: &str) -> Result<Self, String> {
+        let (store, prefix): (Arc<dyn ObjectStore>, _) = match url.split_once("://").unwrap_or(("file", url))
+        {
+            ("s3", place) => {
+                let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
+                let retry = RetryConfig {
+                    max_retries: 3,
+                    retry_timeout: Duration::from_secs(30),
+                    ..Default::default()
+                };
+                // The usual limit of 30 s for a whole request would cut off a model's download.
+                let client =
+                    ClientOptions::new().with_timeout_disabled().with_read_timeout(Duration::from_secs(60));
+                let mut builder = AmazonS3Builder::new().with_client_options(client.with_allow_http(true));
+                for (name, value) in std::env::vars_os() {
+                    if let Some((name, value)) =
+                        name.to_str().filter(|name| name.starts_with("AWS_")).zip(value.to_str())
+                        && let Ok(key) = name.to_ascii_lowercase().parse()
+                    {
+                        builder = builder.with_config(key, value);
+                    }
+                }
+                let store = builder.with_bucket_name(bucket).with_retry(retry).build();
+                (Arc::new(store.map_err(|error| error.to_string())?), prefix)
+            }
+            ("file", folder) => {
+                let store = LocalFileSystem::new_with_prefix(folder);
+                (Arc::new(store.map_err(|_| format!("the folder {folder} is not there; make it first"))?), "")
+            }
+            _ => return Err("write s3://BUCKET/PREFIX, or the path of a shared folder".into()),
+        };
+        Ok(Self { store, prefix: Path::parse(prefix).map_err(|error| error.to_string())?, url: url.into() })
+    }
+}
+
+impl std::fmt::Display for ArchiveLocation {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.url)
+    }
+}
+
+impl ArchiveLocation {
+    fn failed(&self) -> impl Fn(object_store::Error) -> FolderError {
+        |cause| FolderError::Archive { url: self.url.clone(), cause: cause.to_string() }
+    }
+
+    /// Fails if the store cannot be reached, or refuses the credentials.
+    pub async fn check(&self) -> Result<(), FolderError> {
+        self.store.list(Some(&self.prefix)).try_next().await.map(drop).map_err(self.failed())
+    }
+
+    fn path(&self, blob: &Blob) -> Path {
+        self.prefix.clone().join(blob.sha256.to_string())
+    }
+}
+
+pub(crate) struct Archive {
+    location: ArchiveLocation,
+    last_used: Mutex<HashMap<Blob, SystemTime>>,
+    pub quota: Quota,
+}
+
+impl Archive {
+    pub async fn open(location: ArchiveLocation, limit: Limit) -> Result<Self, FolderError> {
+        let listed =
+            location.store.list_with_delimiter(Some(&location.prefix)).await.map_err(location.failed())?;
+        let entry = |object: object_store::ObjectMeta| {
+            let sha256 = object.location.filename()?.parse().ok()?;
+            Some((Blob { sha256, size: object.size }, object.last_modified.into()))
+        };
+        let last_used: HashMap<Blob, _> = listed.objects.into_iter().filter_map(entry).collect();
+        let quota = Quota::new(limit, last_used.keys().map(|blob| blob.size).sum());
+        Ok(Self { location, last_used: last_used.into(), quota })
+    }
+
+    fn index(&self) -> MutexGuard<'_, HashMap<Blob, SystemTime>> {
+        self.last_used.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Asking counts as using it.
+    pub fn contains(&self, blob: &Blob) -> bool {
+        self.index().get_mut(blob).map(|last_used| *last_used = SystemTime::now()).is_some()
+    }
+
+    pub fn holds(&self, blob: &Blob) -> bool {
+        self.index().contains_key(blob)
+    }
+
+    pub async fn upload(&self, blob: &Blob, from: &BlobFolder) -> Result<(), FolderError> {
+        let (store, path, file) = (&self.location.store, self.location.path(blob), from.path(blob));
+        if blob.size <= PART_BYTES as u64 {
+            let bytes = tokio::fs::read(&file).await.map_err(at(&file))?;
+            store.put(&path, bytes.into()).await.map_err(self.location.failed())?;
+        } else {
+            let upload = store.put_multipart(&path).await.map_err(self.location.failed())?;
+            let mut parts = WriteMultipart::new_with_chunk_size(upload, PART_BYTES);
+            let copy = async {
+                let mut chunks = std::pin::pin!(chunks(&file, 0).await.map_err(at(&file))?);
+                while let Some(chunk) = chunks.try_next().await.map_err(at(&file))? {
+                    parts.wait_for_capacity(PARTS_AT_ONCE).await.map_err(self.location.failed())?;
+                    parts.put(chunk);
+                }
+                Ok(())
+            };
+            if let Err(error) = copy.await {
+                // The parts would be billed for as long as they lie there.
+                let _ = parts.abort().await;
+                return Err(error);
+            }
+            parts.finish().await.map_err(self.location.failed())?;
+        }
+        self.index().insert(*blob, SystemTime::now());
+        Ok(())
+    }
+
+    /// One that turns out to be damaged or gone is forgotten, so that it can be uploaded again.
+    pub async fn download(&self, blob: &Blob, into: &BlobFolder) -> Result<(), FolderError> {
+        let Some(mut incoming) = into.receive(blob).await? else { return Ok(()) };
+        let download = async {
+            let object = match self.location.store.get(&self.location.path(blob)).await {
+                Err(object_store::Error::NotFound { .. }) => return Err(FolderError::Mismatch(blob.sha256)),
+                found => found.map_err(self.location.failed())?,
+            };
+            if object.meta.size != blob.size {
+                return Err(FolderError::Mismatch(blob.sha256));
+            }
+            incoming.restart().await?;
+            let mut chunks = object.into_stream();
+            while let Some(chunk) = chunks.try_next().await.map_err(self.location.failed())? {
+                incoming.write(incoming.received(), &chunk).await?;
+            }
+            incoming.finish().await
+        };
+        let outcome = download.await;
+        if matches!(outcome, Err(FolderError::Mismatch(_))) {
+            self.remove(blob).await?;
+        }
+        outcome
+    }
+
+    pub async fn remove(&self, blob: &Blob) -> Result<(), FolderError> {
+        self.index().remove(blob);
+        match self.location.store.delete(&self.location.path(blob)).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(()),
+            outcome => outcome.map_err(self.location.failed()),
+        }
+    }
+
+    pub async fn collect(&self, pinned: &HashSet<Digest>, bytes: u64) -> Result<(), FolderError> {
+        let entries = self.index().iter().map(|(&blob, &last_used)| Entry { blob, last_used }).collect();
+        let needless = stream::iter(self.quota.settle(entries, pinned, bytes, u64::MAX));
+        needless.map(Ok).try_for_each_concurrent(16, async |blob| self.remove(&blob).await).await?;
+        if bytes == 0 { Ok(()) } else { self.quota.try_take(bytes) }
+    }
+}

@@ -1,0 +1,33 @@
+use std::collections::HashSet;
+
+use crate::quota::Quota;
+use crate::{BlobFolder, Digest, FolderError, Limit};
+
+/// A folder that is kept within a limit.
+#[derive(Debug)]
+pub struct Cache {
+    pub folder: BlobFolder,
+    quota: Quota,
+}
+
+impl Cache {
+    pub fn new(folder: BlobFolder, limit: Limit) -> Self {
+        let used = folder.list().iter().flatten().map(|entry| entry.blob.size).sum();
+        Self { folder, quota: Quota::new(limit, used) }
+    }
+
+    /// Books room for new blobs, if there is some without deleting any.
+    pub fn try_book(&self, bytes: u64) -> Result<(), FolderError> {
+        self.folder.check_space(bytes)?;
+        self.quota.try_take(bytes)
+    }
+
+    /// Deletes what is needless or in the way, and books room for new blobs.
+    pub fn collect(&self, pinned: &HashSet<Digest>, bytes: u64) -> Result<(), FolderError> {
+        self.folder.remove_leftovers()?;
+        for blob in self.quota.settle(self.folder.list()?, pinned, bytes, self.folder.free_bytes()) {
+            self.folder.remove(&blob)?;
+        }
+        if bytes == 0 { Ok(()) } else { self.try_book(bytes) }
+    }
+}

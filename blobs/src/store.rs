@@ -1,0 +1,141 @@
+use std::collections::HashSet;
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::archive::Archive;
+use crate::folder::at;
+use crate::{ArchiveLocation, Blob, BlobFolder, Cache, Digest, FolderError, Limit};
+
+/// For the copies of an archive's blobs, which are there to be read from and can all be fetched again.
+const COPIES: Limit = Limit { bytes: 20 << 30, grace: Duration::from_secs(600), remedy: "" };
+
+/// A coordinator's blobs: in a folder, or in an archive with copies in the folder.
+pub struct BlobStore {
+    local: Arc<Cache>,
+    archive: Option<Archive>,
+}
+
+impl BlobStore {
+    pub async fn open(
+        folder: BlobFolder,
+        archive: Option<ArchiveLocation>,
+        limit: Limit,
+    ) -> Result<Self, FolderError> {
+        let local = Arc::new(Cache::new(folder, if archive.is_some() { COPIES } else { limit }));
+        let archive = match archive {
+            Some(location) => Some(Archive::open(location, limit).await?),
+            None => None,
+        };
+        Ok(Self { local, archive })
+    }
+
+    /// A blob is in it after [`Self::fetch`].
+    pub fn folder(&self) -> &BlobFolder {
+        &self.local.folder
+    }
+
+    /// Asking counts as using it.
+    pub fn contains(&self, blob: &Blob) -> bool {
+        let is_here = self.folder().touch(blob);
+        self.archive.as_ref().map_or(is_here, |archive| archive.contains(blob))
+    }
+
+    /// Asking does not count as using it.
+    pub fn holds(&self, blob: &Blob) -> bool {
+        self.archive.as_ref().map_or_else(|| self.folder().contains(blob), |archive| archive.holds(blob))
+    }
+
+    /// For a blob that is small enough for memory.
+    pub async fn read(&self, blob: &Blob) -> Result<Vec<u8>, FolderError> {
+        self.fetch(blob).await?;
+        let (folder, blob) = (self.folder().clone(), *blob);
+        blocking(move || folder.read(&blob)).await
+    }
+
+    pub async fn fetch(&self, blob: &Blob) -> Result<(), FolderError> {
+        let is_here = self.folder().touch(blob);
+        match &self.archive {
+            _ if is_here => Ok(()),
+            Some(archive) if archive.contains(blob) => {
+                self.make_room_for_copy(blob.size).await;
+                archive.download(blob, self.folder()).await
+            }
+            _ => Err(FolderError::Missing(blob.sha256)),
+        }
+    }
+
+    /// Whether the blob is stored and whole. A damaged one is removed.
+    pub async fn verify(&self, blob: &Blob) -> Result<bool, FolderError> {
+        // Twice, since the archive may have a sound one where the copy is damaged.
+        for _ in 0..2 {
+            match self.fetch(blob).await {
+                Err(FolderError::Missing(_) | FolderError::Mismatch(_)) => break,
+                outcome => outcome?,
+            }
+            let path = self.folder().path(blob);
+            match blocking(move || Blob::of_file(&path)).await {
+                Ok(found) if found == *blob => return Ok(true),
+                // Being unable to read it now is no reason to delete it.
+                Err(error) if error.kind() != ErrorKind::NotFound => {
+                    return Err(at(self.folder().root())(error));
+                }
+                _ => self.folder().remove(blob)?,
+            }
+        }
+        self.folder().remove(blob).map(|()| false)
+    }
+
+    pub async fn put(&self, bytes: Vec<u8>) -> Result<Blob, FolderError> {
+        let folder = self.folder().clone();
+        let blob = blocking(move || folder.put(&bytes)).await?;
+        self.keep(&blob).await.map(|()| blob)
+    }
+
+    /// Makes a blob that has arrived in the folder outlast this machine, if there is an archive.
+    pub(crate) async fn keep(&self, blob: &Blob) -> Result<(), FolderError> {
+        match &self.archive {
+            Some(archive) if !archive.contains(blob) => archive.upload(blob, self.folder()).await,
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn remove(&self, blob: &Blob) -> Result<(), FolderError> {
+        if let Some(archive) = &self.archive {
+            archive.remove(blob).await?;
+        }
+        self.folder().remove(blob)
+    }
+
+    pub(crate) async fn try_book(&self, bytes: u64) -> Result<(), FolderError> {
+        let Some(archive) = &self.archive else { return self.local.try_book(bytes) };
+        self.make_room_for_copy(bytes).await;
+        archive.quota.try_take(bytes)
+    }
+
+    /// Deletes what is needless or in the way, and books room for new blobs.
+    pub async fn collect(&self, pinned: HashSet<Digest>, bytes: u64) -> Result<(), FolderError> {
+        let Some(archive) = &self.archive else {
+            let local = self.local.clone();
+            return blocking(move || local.collect(&pinned, bytes)).await;
+        };
+        archive.collect(&pinned, bytes).await
+    }
+
+    /// Copies may exceed their limit for a while. If the disk is full, writing says so.
+    async fn make_room_for_copy(&self, bytes: u64) {
+        if self.local.try_book(bytes).is_err() {
+            let local = self.local.clone();
+            let _ = blocking(move || local.collect(&HashSet::new(), bytes)).await;
+        }
+    }
+}
+
+/// Never ends if the runtime is shutting down, which drops the caller too.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await {
+        Ok(outcome) => outcome,
+        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        Err(_) => std::future::pending().await,
+    }
+}

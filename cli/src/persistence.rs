@@ -1,0 +1,40 @@
+use std::cell::Cell;
+use std::time::Instant;
+
+use anyhow::anyhow;
+use coord_proto::{RETRY_PATIENCE, RETRY_PAUSE, explain, is_transient};
+use tonic::Status;
+
+use crate::failure::Outcome;
+use crate::terminal::warning;
+
+/// Puts up with a coordinator's absence for as long as a restart or an election may take.
+#[derive(Default)]
+pub struct Persistence {
+    lost_at: Cell<Option<Instant>>,
+}
+
+impl Persistence {
+    pub fn reached(&self) {
+        self.lost_at.set(None);
+    }
+
+    /// Succeeds, after a pause, if the call is worth making again.
+    pub async fn after(&self, status: Status, job: &str, say: impl Fn(String)) -> Outcome {
+        match self.lost_at.get() {
+            _ if !is_transient(&status) => return Err(status.into()),
+            None => {
+                say(warning(&format!("{}; trying again", explain(&status))));
+                self.lost_at.set(Some(Instant::now()));
+            }
+            Some(since) if since.elapsed() > RETRY_PATIENCE => {
+                return Err(
+                    anyhow!("{}. The job is not lost: see `coord status {job}`", explain(&status)).into()
+                );
+            }
+            Some(_) => {}
+        }
+        tokio::time::sleep(RETRY_PAUSE).await;
+        Ok(())
+    }
+}

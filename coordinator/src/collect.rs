@@ -1,0 +1,108 @@
+//! Which blobs are needed. A job keeps all of its own until it is removed; the rest are a cache.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::Result;
+use coord_blobs::{Blob, BlobStore, Digest, FolderError, Keeper};
+use coord_job::Manifest;
+use coord_proto::v1;
+use prost::Message;
+use tonic::Status;
+
+use crate::cluster::Cluster;
+use crate::jobs::Job;
+use crate::store::{Batch, BlobList, key};
+
+const INTERVAL: Duration = Duration::from_secs(3600);
+
+#[tonic::async_trait]
+impl Keeper for Cluster {
+    fn blobs(&self) -> &BlobStore {
+        &self.blobs
+    }
+
+    async fn make_room(&self, bytes: u64) -> Result<(), Status> {
+        collect(self, bytes).await.map_err(|error| match error.downcast::<FolderError>() {
+            Ok(error) => error.into(),
+            Err(error) => Status::resource_exhausted(format!("on the coordinator: {error:#}")),
+        })
+    }
+}
+
+pub async fn regularly(cluster: &Cluster) -> Infallible {
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        if let Err(error) = collect(cluster, 0).await {
+            tracing::warn!("blobs were not collected: {error:#}");
+        }
+    }
+}
+
+async fn collect(cluster: &Cluster, room_for: u64) -> Result<()> {
+    let _turn = cluster.collecting.lock().await;
+    let (mut pinned, mut read) = (HashSet::new(), HashSet::new());
+    for job in cluster.jobs.all() {
+        pinned.extend(products(&job).iter().map(|blob| blob.sha256));
+        let (manifest, latents) = {
+            let record = job.record.borrow();
+            (Blob::from_wire(record.job.manifest.as_ref()), Blob::from_wire(record.run.latents.as_ref()))
+        };
+        if let Some(blob) = manifest.ok().filter(|blob| read.insert(blob.sha256)) {
+            let manifest = Manifest::from_json(&read_if_there(cluster, &blob).await?).ok();
+            pinned.extend(manifest.iter().flat_map(inputs));
+        }
+        if let Some(blob) = latents.ok().filter(|blob| read.insert(blob.sha256)) {
+            let list = BlobList::decode(&read_if_there(cluster, &blob).await?[..])?;
+            pinned.extend(list.blobs.iter().filter_map(|latent| latent.sha256.parse::<Digest>().ok()));
+        }
+    }
+    pinned.extend(read);
+
+    let mut forgotten = Batch::default();
+    for (recipe, latent) in cluster.store.scan::<v1::Blob>(key::LATENTS, key::LATENTS).await? {
+        if !Blob::try_from(&latent).is_ok_and(|latent| cluster.blobs.holds(&latent)) {
+            forgotten = forgotten.delete(recipe);
+        }
+    }
+    // A coordinator that was replaced without knowing it must delete nothing, and fails here.
+    // One on its own must go on, since its full disk may be why this failed.
+    let written = cluster.store.write(forgotten).await;
+    if cluster.store.is_shared() {
+        written?;
+    }
+    Ok(cluster.blobs.collect(pinned, room_for).await?)
+}
+
+async fn read_if_there(cluster: &Cluster, blob: &Blob) -> Result<Vec<u8>, FolderError> {
+    match cluster.blobs.read(blob).await {
+        Err(FolderError::Missing(_) | FolderError::Mismatch(_)) => Ok(Vec::new()),
+        outcome => outcome,
+    }
+}
+
+fn inputs(manifest: &Manifest) -> impl Iterator<Item = Digest> {
+    manifest
+        .model
+        .files
+        .values()
+        .chain(manifest.all_pictures().map(|picture| &picture.file))
+        .map(|blob| blob.sha256)
+}
+
+fn products(job: &Job) -> Vec<Blob> {
+    let record = job.record.borrow();
+    let files = record.job.files.iter().map(|file| &file.blob);
+    let states = record.checkpoints.iter().map(|checkpoint| &checkpoint.state);
+    files.chain(states).filter_map(|blob| Blob::from_wire(blob.as_ref()).ok()).collect()
+}
+
+/// Deletes what a removed job has made, unless an equal job has made the same.
+pub async fn products_of(cluster: &Cluster, removed: &Job) -> Result<()> {
+    let kept: HashSet<_> = cluster.jobs.all().iter().flat_map(|job| products(job)).collect();
+    for blob in products(removed).iter().filter(|blob| !kept.contains(blob)) {
+        cluster.blobs.remove(blob).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,69 @@
+use std::sync::Arc;
+
+use coord_blobs::Blob;
+use coord_proto::worker::{Command, Empty, Report, command, to_agent};
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::Fleet;
+use crate::lock;
+use crate::scheduler::DeviceKey;
+
+/// Names a trainer process, across connections and coordinators.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct WorkerId(pub u64);
+
+pub enum Event {
+    Report(Report),
+    /// Its agent's connection has ended. The trainer may live on, and has missed messages.
+    Disconnected,
+    /// Its agent is connected again, and still has it.
+    Back,
+    /// Its agent is connected again, without it.
+    Gone,
+    /// It should leave its job between two steps, for this reason.
+    Recalled(String),
+}
+
+/// Where one job hears from its trainers.
+pub type Inbox = UnboundedSender<(WorkerId, Event)>;
+
+/// The job that a trainer works for.
+#[derive(Clone)]
+pub struct Tenant {
+    pub job: String,
+    pub priority: i32,
+    pub inbox: Inbox,
+}
+
+pub(super) struct Claim {
+    pub device: DeviceKey,
+    pub tenant: Tenant,
+    pub is_recalled: bool,
+}
+
+/// One trainer on one device. Dropping it kills the trainer, now or when its agent is back.
+pub struct Lease {
+    pub worker: WorkerId,
+    pub device: DeviceKey,
+    pub(super) fleet: Arc<Fleet>,
+}
+
+impl Lease {
+    /// If the agent has gone, the job's inbox says so.
+    pub fn send(&self, body: command::Body, needs: impl IntoIterator<Item = Blob>) {
+        let needs = needs.into_iter().map(Into::into).collect();
+        let state = lock(&self.fleet.state);
+        if let Some(session) = state.sessions.get(&self.device.agent).filter(|_| !state.is_closed)
+            && session.workers.contains_key(&self.worker)
+        {
+            session.send(to_agent::Body::Command(Command { worker: self.worker.0, needs, body: Some(body) }));
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        lock(&self.fleet.state).claims.remove(&self.worker);
+        self.send(command::Body::Abort(Empty {}), []);
+    }
+}

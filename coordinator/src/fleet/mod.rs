@@ -1,0 +1,272 @@
+//! The agents that are connected now, and which job has a claim to each trainer.
+
+mod lease;
+mod session;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+
+use coord_blobs::Digest;
+use coord_proto::v1;
+use coord_proto::worker::{Command, Empty, FreeMemory, Hello, Report, SetAside, command, report, to_agent};
+use lease::Claim;
+pub use lease::{Event, Lease, Tenant, WorkerId};
+pub use session::Endpoints;
+use session::Session;
+use tokio::sync::mpsc::UnboundedSender;
+use tonic::Status;
+
+use crate::lock;
+use crate::scheduler::{DeviceKey, Offer, Tenancy};
+
+/// Tells one connection of an agent from its next.
+pub struct SessionId {
+    pub agent: String,
+    number: u64,
+}
+
+#[derive(Default)]
+pub struct Fleet {
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    sessions: BTreeMap<String, Session>,
+    claims: HashMap<WorkerId, Claim>,
+    sessions_begun: u64,
+    is_closed: bool,
+}
+
+impl State {
+    fn current(&mut self, id: &SessionId) -> Option<&mut Session> {
+        self.sessions.get_mut(&id.agent).filter(|session| session.id == id.number)
+    }
+
+    fn tell(&self, worker: WorkerId, event: Event) {
+        if let Some(claim) = self.claims.get(&worker) {
+            let _ = claim.tenant.inbox.send((worker, event));
+        }
+    }
+
+    fn end_session(&mut self, agent: &str) {
+        let workers = self.sessions.remove(agent).into_iter().flat_map(|session| session.workers.into_keys());
+        workers.for_each(|worker| self.tell(worker, Event::Disconnected));
+    }
+
+    /// Tells a job what has become of its trainer, if the agent is here to say.
+    fn reunite(&mut self, worker: WorkerId) {
+        let Some(claim) = self.claims.get_mut(&worker) else { return };
+        let Some(session) = self.sessions.get_mut(&claim.device.agent) else { return };
+        claim.is_recalled = false;
+        let Some(&device) = session.workers.get(&worker) else { return self.tell(worker, Event::Gone) };
+        session.hello.devices[device].job.clone_from(&claim.tenant.job);
+        let is_draining = session.hello.draining;
+        self.tell(worker, Event::Back);
+        if is_draining {
+            self.recall(worker, DRAINING);
+        }
+    }
+
+    fn recall(&mut self, worker: WorkerId, reason: &str) {
+        if self.claims.get_mut(&worker).is_some_and(|claim| !std::mem::replace(&mut claim.is_recalled, true))
+        {
+            self.tell(worker, Event::Recalled(reason.into()));
+        }
+    }
+
+    fn tenancy(&self, session: &Session, device: usize) -> Tenancy {
+        match session.worker_on(device).map(|worker| self.claims.get(&worker)) {
+            None => Tenancy::Free,
+            Some(Some(claim)) if !claim.is_recalled => Tenancy::Held(claim.tenant.priority),
+            Some(_) => Tenancy::Vacating,
+        }
+    }
+}
+
+const DRAINING: &str = "its agent is being drained";
+
+impl Fleet {
+    /// An agent that reconnects replaces its old session. Its trainers that no job claims are killed.
+    pub fn attach(
+        &self,
+        hello: Hello,
+        endpoints: Endpoints,
+        outbox: UnboundedSender<to_agent::Body>,
+    ) -> Result<SessionId, Status> {
+        let (mut state, agent) = (lock(&self.state), hello.name.clone());
+        if state.sessions.get(&agent).is_some_and(|old| old.hello.instance != hello.instance) {
+            let message =
+                format!("an agent named {agent} is connected already; give this one another --name");
+            return Err(Status::already_exists(message));
+        }
+        state.end_session(&agent);
+        state.sessions_begun += 1;
+        let session = Session::new(state.sessions_begun, hello, endpoints, outbox);
+        let claimed: Vec<_> = state
+            .claims
+            .iter()
+            .filter(|(_, claim)| claim.device.agent == agent)
+            .map(|(&worker, _)| worker)
+            .collect();
+        for stray in session.workers.keys().filter(|worker| !claimed.contains(worker)) {
+            let abort = Some(command::Body::Abort(Empty {}));
+            session.send(to_agent::Body::Command(Command {
+                worker: stray.0,
+                needs: Vec::new(),
+                body: abort,
+            }));
+        }
+        state.sessions.insert(agent.clone(), session);
+        claimed.into_iter().for_each(|worker| state.reunite(worker));
+        Ok(SessionId { agent, number: state.sessions_begun })
+    }
+
+    pub fn detach(&self, id: &SessionId) {
+        let mut state = lock(&self.state);
+        if state.current(id).is_some() {
+            state.end_session(&id.agent);
+        }
+    }
+
+    /// Leaves every trainer as it is from now on, for the next coordinator to take over.
+    pub fn close(&self) {
+        lock(&self.state).is_closed = true;
+    }
+
+    /// Passes a report to the job that it is for, and says whether it freed a device.
+    pub fn deliver(&self, id: &SessionId, report: Report) -> bool {
+        let mut state = lock(&self.state);
+        let (worker, exited) =
+            (WorkerId(report.worker), matches!(report.body, Some(report::Body::Exited(_))));
+        let Some(session) = state.current(id).filter(|session| session.workers.contains_key(&worker)) else {
+            return false;
+        };
+        if exited && let Some(device) = session.workers.remove(&worker) {
+            session.hello.devices[device].job.clear();
+        }
+        state.tell(worker, Event::Report(report));
+        exited
+    }
+
+    fn with<T>(&self, agent: &str, work: impl FnOnce(&mut Session) -> Option<T>) -> Option<T> {
+        work(lock(&self.state).sessions.get_mut(agent)?)
+    }
+
+    pub fn set_memory(&self, agent: &str, memory: FreeMemory) {
+        self.with(agent, |session| {
+            session.hello.devices.get_mut(memory.device as usize)?.usable_bytes = memory.usable_bytes;
+            Some(())
+        });
+    }
+
+    pub fn remember_cached(&self, agent: &str, blobs: impl Iterator<Item = Digest>) {
+        self.with(agent, |session| {
+            Arc::make_mut(&mut session.cached).extend(blobs);
+            Some(())
+        });
+    }
+
+    /// Notes how much slower than predicted a device was on one kind of work.
+    pub fn remember_slowdown(&self, device: &DeviceKey, work: Digest, factor: f64) {
+        self.with(&device.agent, |session| {
+            let slowdowns = Arc::make_mut(session.slowdowns.get_mut(device.index)?);
+            *slowdowns.entry(work).or_insert(1.0) *= factor;
+            Some(())
+        });
+    }
+
+    pub fn set_aside(&self, device: &DeviceKey, reason: &str) {
+        self.with(&device.agent, |session| {
+            session.hello.devices.get_mut(device.index)?.set_aside = reason.into();
+            session.send(to_agent::Body::SetAside(SetAside {
+                device: device.index as u32,
+                reason: reason.into(),
+            }));
+            Some(())
+        });
+    }
+
+    /// Recalls an agent's trainers and gives it no more; or undoes that, and takes back its devices
+    /// that were set aside.
+    pub fn drain(&self, agent: &str, draining: bool) {
+        let mut state = lock(&self.state);
+        let Some(session) = state.sessions.get_mut(agent) else { return };
+        session.hello.draining = draining;
+        session.send(to_agent::Body::Drain(draining));
+        if draining {
+            let workers: Vec<_> = session.workers.keys().copied().collect();
+            workers.into_iter().for_each(|worker| state.recall(worker, DRAINING));
+        } else {
+            session.hello.devices.iter_mut().for_each(|device| device.set_aside.clear());
+        }
+    }
+
+    pub fn recall(&self, device: &DeviceKey, reason: &str) {
+        let mut state = lock(&self.state);
+        if let Some(worker) =
+            state.sessions.get(&device.agent).and_then(|session| session.worker_on(device.index))
+        {
+            state.recall(worker, reason);
+        }
+    }
+
+    /// Names a new trainer. `None` if the device has gone or been taken since it was offered.
+    pub fn lease(self: &Arc<Self>, device: &DeviceKey, tenant: &Tenant) -> Option<Lease> {
+        let (mut state, worker) = (lock(&self.state), WorkerId(rand::random()));
+        let session = state.sessions.get_mut(&device.agent)?;
+        if session.hello.draining || session.worker_on(device.index).is_some() {
+            return None;
+        }
+        session.hello.devices.get_mut(device.index)?.job.clone_from(&tenant.job);
+        session.workers.insert(worker, device.index);
+        Some(self.stake(&mut state, worker, device.clone(), tenant))
+    }
+
+    /// Claims a trainer that an earlier coordinator started. The inbox hears when its agent is back.
+    pub fn reclaim(self: &Arc<Self>, worker: WorkerId, device: DeviceKey, tenant: &Tenant) -> Lease {
+        let mut state = lock(&self.state);
+        let lease = self.stake(&mut state, worker, device, tenant);
+        state.reunite(worker);
+        lease
+    }
+
+    fn stake(
+        self: &Arc<Self>,
+        state: &mut State,
+        worker: WorkerId,
+        device: DeviceKey,
+        tenant: &Tenant,
+    ) -> Lease {
+        state
+            .claims
+            .insert(worker, Claim { device: device.clone(), tenant: tenant.clone(), is_recalled: false });
+        Lease { worker, device, fleet: self.clone() }
+    }
+
+    /// A device whose agent is connected, and the ends of that connection.
+    pub fn locate(&self, device: &DeviceKey) -> Option<(Offer, Endpoints)> {
+        self.with(&device.agent, |session| {
+            Some((session.offer(device.index, Tenancy::Free)?, session.endpoints))
+        })
+    }
+
+    /// The devices of every agent that takes work.
+    pub fn offers(&self) -> Vec<Offer> {
+        let (state, mut offers) = (lock(&self.state), Vec::new());
+        for session in state.sessions.values().filter(|session| !session.hello.draining) {
+            let indices = 0..session.hello.devices.len();
+            offers.extend(indices.filter_map(|index| session.offer(index, state.tenancy(session, index))));
+        }
+        offers
+    }
+
+    pub fn agents(&self) -> Vec<v1::Agent> {
+        lock(&self.state).sessions.values().map(Session::describe).collect()
+    }
+
+    /// With whether it has no trainer.
+    pub fn agent(&self, name: &str) -> Option<(v1::Agent, bool)> {
+        self.with(name, |session| Some((session.describe(), session.workers.is_empty())))
+    }
+}

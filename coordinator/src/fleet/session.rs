@@ -1,0 +1,83 @@
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use coord_blobs::Digest;
+use coord_proto::v1;
+use coord_proto::worker::{Hello, to_agent};
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::WorkerId;
+use crate::scheduler::{DeviceKey, Offer, Tenancy};
+
+/// The two ends of an agent's connection.
+#[derive(Clone, Copy)]
+pub struct Endpoints {
+    pub agent: IpAddr,
+    pub coordinator: IpAddr,
+}
+
+/// One agent's connection.
+pub(super) struct Session {
+    pub id: u64,
+    pub hello: Hello,
+    pub endpoints: Endpoints,
+    pub outbox: UnboundedSender<to_agent::Body>,
+    pub cached: Arc<HashSet<Digest>>,
+    pub slowdowns: Vec<Arc<HashMap<Digest, f64>>>,
+    /// The trainers that have not exited, each with its device's position.
+    pub workers: HashMap<WorkerId, usize>,
+}
+
+impl Session {
+    pub fn new(
+        id: u64,
+        mut hello: Hello,
+        endpoints: Endpoints,
+        outbox: UnboundedSender<to_agent::Body>,
+    ) -> Self {
+        hello.devices.iter_mut().for_each(|device| device.job.clear());
+        Self {
+            id,
+            cached: Arc::new(hello.cached.drain(..).filter_map(|blob| blob.sha256.parse().ok()).collect()),
+            slowdowns: vec![Arc::default(); hello.devices.len()],
+            workers: hello
+                .workers
+                .drain()
+                .map(|(worker, device)| (WorkerId(worker), device as usize))
+                .collect(),
+            hello,
+            endpoints,
+            outbox,
+        }
+    }
+
+    pub fn send(&self, body: to_agent::Body) {
+        let _ = self.outbox.send(body);
+    }
+
+    pub fn worker_on(&self, device: usize) -> Option<WorkerId> {
+        self.workers.iter().find_map(|(&worker, &index)| (index == device).then_some(worker))
+    }
+
+    pub fn offer(&self, index: usize, tenancy: Tenancy) -> Option<Offer> {
+        Some(Offer {
+            key: DeviceKey { agent: self.hello.name.clone(), index },
+            host: format!("{} at {}", self.hello.host, self.endpoints.agent),
+            device: self.hello.devices.get(index)?.clone(),
+            tenancy,
+            link: self.hello.link.unwrap_or_default(),
+            cached: self.cached.clone(),
+            slowdowns: self.slowdowns[index].clone(),
+        })
+    }
+
+    pub fn describe(&self) -> v1::Agent {
+        v1::Agent {
+            name: self.hello.name.clone(),
+            address: self.endpoints.agent.to_string(),
+            devices: self.hello.devices.clone(),
+            draining: self.hello.draining,
+        }
+    }
+}

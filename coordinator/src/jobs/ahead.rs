@@ -1,0 +1,80 @@
+use std::collections::{BTreeSet, VecDeque};
+
+use coord_blobs::Blob;
+use coord_proto::v1::{LogLine, LossHistory, ResultFile};
+
+use crate::store::{Batch, JobRecord, LOSS_PAGE, key};
+
+/// Where memory is ahead of the store.
+#[derive(Default)]
+pub(super) struct Ahead {
+    /// The last lines of the log.
+    pub lines: VecDeque<LogLine>,
+    /// Positions among the files.
+    pub files: BTreeSet<usize>,
+    /// Each step's loss, while the job has trainers.
+    pub loss: Option<Vec<f32>>,
+    /// The losses up to here are in the store.
+    pub stored_steps: usize,
+    /// Raised when losses are taken back, which a save that is under way cannot know.
+    pub rewinds: u64,
+    /// To be deleted once no stored record names them.
+    pub needless: Vec<Blob>,
+}
+
+/// How much of an [`Ahead`] one save covers.
+pub(super) struct Saved {
+    lines: usize,
+    files: Vec<(usize, ResultFile)>,
+    steps: usize,
+    rewinds: u64,
+    needless: usize,
+}
+
+impl Saved {
+    pub fn of(ahead: &Ahead, record: &JobRecord) -> Self {
+        Self {
+            lines: ahead.lines.len(),
+            files: ahead
+                .files
+                .iter()
+                .map(|&position| (position, record.job.files[position].clone()))
+                .collect(),
+            steps: record.job.step as usize,
+            rewinds: ahead.rewinds,
+            needless: ahead.needless.len(),
+        }
+    }
+}
+
+impl Ahead {
+    pub fn changes(&self, mut record: JobRecord) -> Batch {
+        let (id, files) = (record.job.id.clone(), std::mem::take(&mut record.job.files));
+        let mut batch = Batch::default();
+        for (line, number) in self.lines.iter().zip(record.job.log_lines as usize - self.lines.len()..) {
+            batch = batch.put(key::nth(&key::log(&id), number), line);
+        }
+        for &position in &self.files {
+            batch = batch.put(key::nth(&key::files(&id), position), &files[position]);
+        }
+        let loss = self.loss.as_deref().filter(|loss| loss.len() > self.stored_steps).unwrap_or_default();
+        for (number, page) in loss.chunks(LOSS_PAGE).enumerate().skip(self.stored_steps / LOSS_PAGE) {
+            batch = batch.put(key::nth(&key::loss(&id), number), &LossHistory { loss: page.into() });
+        }
+        batch.put(key::job(&id), &record)
+    }
+
+    /// Returns the blobs that can now be deleted.
+    pub fn catch_up(&mut self, saved: Saved, now: &JobRecord) -> Vec<Blob> {
+        self.lines.drain(..saved.lines);
+        for (position, _) in saved.files.iter().filter(|(position, file)| now.job.files[*position] == *file) {
+            self.files.remove(position);
+        }
+        if self.rewinds == saved.rewinds {
+            self.stored_steps = saved.steps;
+        }
+        // A step that is trained again can give the same checkpoint again.
+        let is_kept = |blob: &Blob| now.checkpoints.iter().any(|kept| kept.state == Some((*blob).into()));
+        self.needless.drain(..saved.needless).filter(|blob| !is_kept(blob)).collect()
+    }
+}

@@ -1,0 +1,103 @@
+//! Every job's current state, which the store trails and clients watch.
+
+mod ahead;
+mod job;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use coord_blobs::{Blob, BlobStore};
+use coord_job::Manifest;
+use coord_proto::v1::{self, JobState, ResultFile};
+pub use job::{Control, Job, Wish};
+
+use crate::store::{Batch, JobRecord, Store, key};
+use crate::{lock, unix_time};
+
+pub struct Jobs {
+    index: Mutex<Index>,
+    store: Store,
+    blobs: Arc<BlobStore>,
+}
+
+#[derive(Default)]
+struct Index {
+    in_order: BTreeMap<u64, Arc<Job>>,
+    /// With the ids of jobs that are still being stored.
+    sequences: HashMap<String, u64>,
+    next_sequence: u64,
+}
+
+impl Jobs {
+    pub async fn load(store: &Store, blobs: &Arc<BlobStore>) -> Result<Self> {
+        let mut files = HashMap::<_, Vec<_>>::new();
+        for (key, file) in store.scan::<ResultFile>(key::FILES, key::FILES).await? {
+            files.entry(key.split('/').nth(1).unwrap_or_default().to_owned()).or_default().push(file);
+        }
+        let mut index = Index::default();
+        for (_, mut record) in store.scan::<JobRecord>(key::JOBS, key::JOBS).await? {
+            record.job.files = files.remove(&record.job.id).unwrap_or_default();
+            index.next_sequence = index.next_sequence.max(record.sequence + 1);
+            index.sequences.insert(record.job.id.clone(), record.sequence);
+            index.in_order.insert(record.sequence, Job::new(record, store.clone(), blobs.clone()));
+        }
+        Ok(Self { index: index.into(), store: store.clone(), blobs: blobs.clone() })
+    }
+
+    /// Nobody else can control it before the caller has.
+    pub async fn create(&self, manifest: &Manifest, blob: Blob) -> Result<(Arc<Job>, Option<Control>)> {
+        let (id, sequence) = lock(&self.index).reserve();
+        let status = v1::Job {
+            id,
+            name: manifest.name.to_string(),
+            state: JobState::Queued.into(),
+            steps: manifest.steps(),
+            manifest: Some(blob.into()),
+            submitted_at: unix_time().as_secs(),
+            ..Default::default()
+        };
+        let record = JobRecord { job: status, sequence, ..Default::default() };
+        let job = Job::new(record, self.store.clone(), self.blobs.clone());
+        let control = job.take_control().await;
+        job.save().await?;
+        lock(&self.index).in_order.insert(sequence, job.clone());
+        Ok((job, control))
+    }
+
+    pub async fn remove(&self, job: &Job, _: &Control) -> Result<()> {
+        let lists = [key::files, key::loss, key::log].map(|list| list(&job.id));
+        self.store
+            .write(lists.into_iter().fold(Batch::default().delete(key::job(&job.id)), Batch::delete_under))
+            .await?;
+        let mut index = lock(&self.index);
+        if let Some(sequence) = index.sequences.remove(&job.id) {
+            index.in_order.remove(&sequence);
+        }
+        Ok(())
+    }
+
+    /// Oldest first.
+    pub fn all(&self) -> Vec<Arc<Job>> {
+        lock(&self.index).in_order.values().cloned().collect()
+    }
+
+    /// By its id, or else the newest of that name.
+    pub fn find(&self, wanted: &str) -> Option<Arc<Job>> {
+        let Index { in_order, sequences, .. } = &*lock(&self.index);
+        let by_id = sequences.get(wanted).and_then(|sequence| in_order.get(sequence));
+        by_id.or_else(|| in_order.values().rfind(|job| job.record.borrow().job.name == wanted)).cloned()
+    }
+}
+
+impl Index {
+    fn reserve(&mut self) -> (String, u64) {
+        let mut id = String::new();
+        while id.is_empty() || self.sequences.contains_key(&id) {
+            id = hex::encode(rand::random::<[u8; 4]>());
+        }
+        self.sequences.insert(id.clone(), self.next_sequence);
+        self.next_sequence += 1;
+        (id, self.next_sequence - 1)
+    }
+}

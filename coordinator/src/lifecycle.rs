@@ -1,0 +1,149 @@
+//! What users do to jobs: submit, pause, resume, cancel and remove them.
+
+use std::sync::Arc;
+
+use anyhow::anyhow;
+use coord_blobs::Blob;
+use coord_job::Manifest;
+use coord_job::settings::{Count, MAX_STEPS};
+use coord_proto::v1::{self, JobState};
+use tonic::Status;
+
+use crate::cluster::{Cluster, Uploaded};
+use crate::jobs::{Control, Job, Wish};
+use crate::rpc::{internal, invalid};
+use crate::{collect, supervise};
+
+/// The answer's `log_lines` is where this attempt's lines begin.
+pub async fn submit(cluster: Arc<Cluster>, blob: Blob) -> Result<v1::Job, Status> {
+    let (manifest, _) = cluster.read_job(blob, Uploaded::Everything).await.map_err(invalid)?;
+    let (job, control) = match earlier_attempt(&cluster, &manifest).await {
+        Some(job) => (job.clone(), job.take_control().await),
+        None => cluster.jobs.create(&manifest, blob).await.map_err(internal)?,
+    };
+    let v1::Job { log_lines, steps, .. } = job.status();
+    if let Some(control) = control.filter(|_| job.state() != JobState::Succeeded || steps != manifest.steps())
+    {
+        retarget(&job, &manifest, blob);
+        supervise::adopt(&cluster, job.clone(), control);
+    }
+    Ok(v1::Job { log_lines, ..job.status() })
+}
+
+/// Inside `coord run`, the same job again means the one that is there, even with more steps.
+async fn earlier_attempt(cluster: &Cluster, manifest: &Manifest) -> Option<Arc<Job>> {
+    let endless = |manifest: &Manifest| with_steps(manifest.clone(), None);
+    let is_stored = |file: &v1::ResultFile| {
+        Blob::from_wire(file.blob.as_ref()).is_ok_and(|blob| cluster.blobs.contains(&blob))
+    };
+    for job in cluster.embedded.then(|| cluster.jobs.all())?.into_iter().rev() {
+        let status = job.status();
+        if status.name == manifest.name.to_string()
+            && status.step <= manifest.steps()
+            && status.state() != JobState::Cancelled
+            && status.files.iter().all(is_stored)
+            && cluster
+                .read_manifest(job.manifest().ok()?)
+                .await
+                .is_ok_and(|old| endless(&old) == endless(manifest))
+        {
+            return Some(job);
+        }
+    }
+    None
+}
+
+fn with_steps(mut manifest: Manifest, steps: Option<Count<1, MAX_STEPS>>) -> Manifest {
+    (manifest.settings.train.steps, manifest.settings.train.epochs) = (steps, None);
+    manifest
+}
+
+/// Gives the job a manifest that differs at most in its steps. What was the final model stays, under its step.
+fn retarget(job: &Job, manifest: &Manifest, blob: Blob) {
+    let v1::Job { steps, files, .. } = job.status();
+    let last = manifest.model_path(manifest.steps());
+    if let Some(file) = files.into_iter().find(|file| file.path == last && steps != manifest.steps()) {
+        job.put_file(&last, v1::ResultFile { path: manifest.model_path(steps), ..file });
+    }
+    job.update(|job| (job.manifest, job.steps) = (Some(blob.into()), manifest.steps()));
+}
+
+/// Passes a wish to the job's task, and waits until the job is paused or has ended.
+async fn wish(job: &Job, wish: Wish) {
+    job.wish.send_modify(|old| *old = wish.max(*old));
+    let _ = job.record.subscribe().wait_for(|record| record.job.state().is_at_rest()).await;
+}
+
+pub async fn pause(job: Arc<Job>) -> Result<v1::Job, Status> {
+    if job.take_control().await.is_none() {
+        wish(&job, Wish::Pause).await;
+    }
+    Ok(job.status())
+}
+
+pub async fn cancel(job: Arc<Job>) -> Result<v1::Job, Status> {
+    while !job.state().has_ended() {
+        match job.take_control().await {
+            Some(_) if job.state().has_ended() => {}
+            Some(_control) => {
+                if !job.come_to_rest(JobState::Cancelled, "").await {
+                    job.save().await.map_err(internal)?;
+                }
+            }
+            None => wish(&job, Wish::Cancel).await,
+        }
+    }
+    Ok(job.status())
+}
+
+async fn at_rest(cluster: &Cluster, job: &Job, remedy: &str) -> Result<Control, Status> {
+    let control = job.take_control().await;
+    let status = job.status();
+    if cluster.jobs.find(&job.id).is_none() {
+        return Err(Status::not_found(format!("{} has just been removed", status.name)));
+    }
+    control.ok_or_else(|| {
+        Status::invalid_argument(format!("{} is {}; {remedy}", status.name, status.state().name()))
+    })
+}
+
+pub async fn resume(cluster: Arc<Cluster>, job: Arc<Job>, steps: Option<u32>) -> Result<v1::Job, Status> {
+    let control = at_rest(&cluster, &job, "only a job that is paused or has ended can be resumed").await?;
+    let status = job.status();
+    let least = status.step.max(1) + u32::from(status.state() == JobState::Succeeded);
+    let total = steps.unwrap_or(status.steps);
+    let Some(count) = Count::new(total).filter(|_| total >= least) else {
+        let message = format!(
+            "{} has taken {} steps; give --steps a new total from {least} to {MAX_STEPS}",
+            status.name, status.step
+        );
+        return Err(Status::invalid_argument(message));
+    };
+    if total != status.steps {
+        let manifest = cluster.read_manifest(job.manifest().map_err(internal)?).await.map_err(internal)?;
+        let manifest = with_steps(manifest, Some(count));
+        if manifest.steps() != total {
+            return Err(invalid(anyhow!(
+                "its list of learning rates ends at step {}; submit a job with a longer one",
+                manifest.steps()
+            )));
+        }
+        let json = serde_json::to_vec(&manifest).map_err(|error| internal(error.into()))?;
+        retarget(&job, &manifest, cluster.blobs.put(json).await?);
+    }
+    job.note(format!("resumed, to train until step {total}"));
+    supervise::adopt(&cluster, job.clone(), control);
+    job.save().await.map_err(internal)?;
+    Ok(job.status())
+}
+
+pub async fn remove(cluster: Arc<Cluster>, job: Arc<Job>) -> Result<v1::Job, Status> {
+    let control = at_rest(&cluster, &job, "cancel or pause it first").await?;
+    cluster.jobs.remove(&job, &control).await.map_err(internal)?;
+    if !job.state().has_ended() {
+        // For those who follow it.
+        job.enter(JobState::Cancelled, "it was removed");
+    }
+    collect::products_of(&cluster, &job).await.map_err(internal)?;
+    Ok(job.status())
+}

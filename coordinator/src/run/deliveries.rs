@@ -1,0 +1,81 @@
+//! What trainers hand in besides steps: files, checkpoints and words for the log.
+
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use coord_proto::v1::{JobState, ResultFile};
+use coord_proto::worker::Checkpoint;
+use coord_proto::worker::report::Body;
+use coord_step::{Committed, Step};
+
+use super::checkpoints;
+use super::ledger::Ledger;
+use crate::jobs::Job;
+use crate::store::CheckpointRecord;
+
+#[derive(Default)]
+pub struct Deliveries {
+    /// How many checkpoints the job keeps; unknown until a leader has read its manifest.
+    pub keep: Option<usize>,
+    /// Of steps that a lone worker took while no leader listened. They count once one has heard of the steps.
+    provisional: Vec<Checkpoint>,
+    ledger: Ledger,
+}
+
+impl Deliveries {
+    /// Returns a report that is none of these.
+    pub fn take(&mut self, job: &Job, from: &str, report: Body) -> Result<Option<Body>> {
+        match report {
+            Body::Note(text) => job.note(format!("{from}: {text}")),
+            Body::Warning(text) => job.warn(format!("{from}: {text}")),
+            Body::Fetching(progress) if job.state() == JobState::Preparing => {
+                let [done, total] = [progress.done_bytes, progress.total_bytes].map(ByteSize);
+                job.explain(&format!("sending the job to {from}: {done} of {total}"));
+            }
+            Body::Fetching(_) | Body::Heartbeat(_) => {}
+            Body::File(file) => add_file(job, file)?,
+            Body::Checkpoint(checkpoint) => {
+                self.provisional.push(checkpoint);
+                self.accept_checkpoints(job);
+            }
+            answer => return Ok(Some(answer)),
+        }
+        Ok(None)
+    }
+
+    fn accept_checkpoints(&mut self, job: &Job) {
+        let (Some(keep), committed) = (self.keep, job.step()) else { return };
+        for Checkpoint { step, state } in
+            self.provisional.extract_if(.., |checkpoint| checkpoint.step <= committed)
+        {
+            let samples = self.ledger.samples_at(&job.record.borrow(), step);
+            if checkpoints::add(job, CheckpointRecord { step, state, samples }, keep) {
+                job.note(format!("saved a checkpoint at step {step}"));
+            }
+        }
+    }
+
+    pub fn commit(&mut self, job: &Job, step: Committed, seconds: Option<f64>) {
+        job.move_to(step.step.0, Some(step.loss), |record| self.ledger.commit(record, step, seconds));
+    }
+
+    /// Brings the job to where a new leader has found its members.
+    pub fn adopt(&mut self, job: &Job, applied: Step, journal: Vec<Committed>) {
+        for step in journal {
+            if (job.step() + 1..=applied.0).contains(&step.step.0) {
+                self.commit(job, step, None);
+            }
+        }
+        job.move_to(applied.0, None, |record| self.ledger.undo(record, applied.0));
+        self.accept_checkpoints(job);
+        self.provisional.clear();
+    }
+}
+
+fn add_file(job: &Job, file: ResultFile) -> Result<()> {
+    ensure!(coord_job::is_result_path(&file.path), "a worker delivered a file with a forbidden name");
+    if !job.record.borrow().job.files.contains(&file) {
+        job.note(format!("made {}", file.path));
+        job.put_file(&file.path.clone(), file);
+    }
+    Ok(())
+}

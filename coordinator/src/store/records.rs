@@ -1,0 +1,123 @@
+//! The keys, and the records that the wire protocol does not define. They are protobufs, so fields
+//! can be added within a format.
+
+use coord_proto::v1;
+use coord_proto::worker::Ticket;
+use prost::Message;
+
+/// A flat space of keys, as etcd has. Each kind of record has its prefix.
+pub mod key {
+    use coord_blobs::Digest;
+
+    pub const FORMAT: &str = "format";
+    pub const IDENTITY: &str = "identity";
+    pub const BLOBS_URL: &str = "blobs";
+    pub const JOBS: &str = "jobs/";
+    pub const FILES: &str = "files/";
+    pub const LOSS: &str = "loss/";
+    pub const LATENTS: &str = "latents/";
+    pub const TOKENS: &str = "tokens/";
+
+    pub fn job(id: &str) -> String {
+        format!("{JOBS}{id}")
+    }
+
+    pub fn token(secret_hash: &Digest) -> String {
+        format!("{TOKENS}{secret_hash}")
+    }
+
+    pub fn files(job: &str) -> String {
+        format!("{FILES}{job}/")
+    }
+
+    pub fn loss(job: &str) -> String {
+        format!("{LOSS}{job}/")
+    }
+
+    pub fn log(job: &str) -> String {
+        format!("logs/{job}/")
+    }
+
+    /// An entry in one of a job's three lists, which sorts in its place.
+    pub fn nth(list: &str, number: usize) -> String {
+        format!("{list}{number:012}")
+    }
+
+    pub fn latent(recipe: &Digest) -> String {
+        format!("{LATENTS}{recipe}")
+    }
+}
+
+/// The steps in one record of losses. A job's whole history could exceed what etcd takes.
+pub const LOSS_PAGE: usize = 1024;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct JobRecord {
+    /// It is stored without its files, which have records of their own.
+    #[prost(message, required, tag = "1")]
+    pub job: v1::Job,
+    /// Its place in the order of submission.
+    #[prost(uint64, tag = "2")]
+    pub sequence: u64,
+    /// The term of its latest leader.
+    #[prost(uint64, tag = "3")]
+    pub term: u64,
+    /// Oldest first.
+    #[prost(message, repeated, tag = "4")]
+    pub checkpoints: Vec<CheckpointRecord>,
+    #[prost(message, required, tag = "5")]
+    pub run: RunRecord,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct CheckpointRecord {
+    #[prost(uint32, tag = "1")]
+    pub step: u32,
+    #[prost(message, optional, tag = "2")]
+    pub state: Option<v1::Blob>,
+    /// Each of the job's workers' samples at that step.
+    #[prost(uint64, repeated, tag = "3")]
+    pub samples: Vec<u64>,
+}
+
+/// What another coordinator needs to take over a job's trainers.
+#[derive(Clone, PartialEq, Message)]
+pub struct RunRecord {
+    #[prost(message, optional, tag = "1")]
+    pub ticket: Option<Ticket>,
+    /// Those that have loaded the job.
+    #[prost(message, repeated, tag = "2")]
+    pub members: Vec<MemberRecord>,
+    /// For each member that the run has ever had, its position among the job's workers.
+    #[prost(uint32, repeated, tag = "3")]
+    pub rows: Vec<u32>,
+    /// A [`BlobList`] of every picture's latents.
+    #[prost(message, optional, tag = "4")]
+    pub latents: Option<v1::Blob>,
+    #[prost(int32, tag = "5")]
+    pub priority: i32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct MemberRecord {
+    #[prost(uint32, tag = "1")]
+    pub member: u32,
+    #[prost(uint64, tag = "2")]
+    pub worker: u64,
+    /// Where it listens for its peers.
+    #[prost(uint32, tag = "3")]
+    pub port: u32,
+    /// These three are its predicted pace.
+    #[prost(double, tag = "4")]
+    pub seconds_per_slot: f64,
+    #[prost(double, tag = "5")]
+    pub seconds_per_pass: f64,
+    #[prost(uint32, tag = "6")]
+    pub slots_per_pass: u32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct BlobList {
+    #[prost(message, repeated, tag = "1")]
+    pub blobs: Vec<v1::Blob>,
+}

@@ -1,0 +1,109 @@
+//! Several coordinators on one etcd. One leads, and the others stand by to take over its trainers.
+
+use std::convert::Infallible;
+use std::net::TcpListener;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::runtime::Runtime;
+use tokio::sync::oneshot;
+
+use crate::server::{Abdication, Config, Coordinator, Door, STORE_FILE};
+use crate::store::{Candidate, EtcdConfig};
+
+const ADDRESS_POLL: Duration = Duration::from_secs(1);
+const ARCHIVE_PAUSE: Duration = Duration::from_secs(2);
+
+/// Leads whenever it is elected, until `stop` ends.
+pub async fn serve_with_etcd(config: Config, etcd: EtcdConfig, stop: impl Future<Output = ()>) -> Result<()> {
+    let archive =
+        config.archive.as_ref().context("--etcd needs --blobs, which every coordinator can reach")?;
+    ensure!(
+        !config.data_dir.join(STORE_FILE).exists(),
+        "{} holds the cluster of a coordinator without etcd; choose another --data-dir",
+        config.data_dir.display()
+    );
+    archive.check().await?;
+    let door = Door::open(&config)?;
+    let mut candidate = Candidate::enter(etcd, &door.addresses).await?;
+    tracing::info!("listening on {}", door.listener.local_addr()?);
+    let turns = async {
+        loop {
+            let lead = async {
+                tracing::info!("standing by");
+                tokio::select! { won = candidate.campaign() => won?, never = hang_up(&door.listener) => never? };
+                reign(config.clone(), door.try_clone()?, candidate.clone()).await
+            };
+            tokio::select! {
+                biased;
+                () = candidate.renew_until_lost() => tracing::warn!("etcd has not renewed this coordinator's lease"),
+                Err(error) = lead => {
+                    // Another coordinator may be able to reach the object store.
+                    ensure!(matches!(error.downcast_ref(), Some(coord_blobs::FolderError::Archive { .. })), error);
+                    tracing::warn!("{error:#}");
+                    candidate.withdraw().await;
+                    tokio::time::sleep(ARCHIVE_PAUSE).await;
+                }
+            }
+            tokio::select! { entered = candidate.enter_again(&door.addresses) => entered?, never = hang_up(&door.listener) => never? };
+        }
+    };
+    let outcome = tokio::select! { outcome = turns => outcome, () = stop => Ok(()) };
+    candidate.withdraw().await;
+    outcome
+}
+
+/// Tells callers that this is a coordinator, but not the one to talk to.
+async fn hang_up(listener: &TcpListener) -> Result<()> {
+    let listener = tokio::net::TcpListener::from_std(listener.try_clone()?)?;
+    loop {
+        if listener.accept().await.is_err() {
+            tokio::time::sleep(ADDRESS_POLL).await;
+        }
+    }
+}
+
+/// Every task and connection of a reign lives in a runtime of its own, so that none can outlast it.
+struct Reign(Option<Runtime>);
+
+impl Drop for Reign {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
+
+async fn reign(config: Config, door: Door, candidate: Candidate) -> Result<Infallible> {
+    let mut reign = Reign(None);
+    let runtime = reign.0.insert(Runtime::new()?);
+    let (opened, cluster) = oneshot::channel();
+    let serving = runtime.spawn(async move {
+        let own = door.addresses.clone();
+        let coordinator = Coordinator::on(candidate.store().await?, config, door).await?;
+        let (cluster, tokens) = (coordinator.cluster.clone(), coordinator.token_files());
+        let publish = async || {
+            let mut addresses = own.clone();
+            for address in candidate.addresses().await? {
+                addresses.extend(Some(address).filter(|address| !addresses.contains(address)));
+            }
+            anyhow::Ok(cluster.addresses.send_if_modified(|old| std::mem::replace(old, addresses) != *old))
+        };
+        publish().await?;
+        tokens.write().await?;
+        opened.send(Abdication(cluster.fleet.clone())).ok().context("the reign has ended")?;
+        tracing::info!("leading the cluster");
+        let keep_publishing = async {
+            loop {
+                tokio::time::sleep(ADDRESS_POLL).await;
+                if publish().await?
+                    && let Err(error) = tokens.write().await
+                {
+                    tracing::warn!("{error:#}");
+                }
+            }
+        };
+        tokio::select! { outcome = coordinator.serve() => outcome, outcome = keep_publishing => outcome }
+    });
+    // Dropped before the runtime, whose tasks would otherwise kill their trainers as they go.
+    let _abdication = cluster.await;
+    serving.await?
+}

@@ -1,0 +1,44 @@
+use crate::pace::PaceMeter;
+use crate::{Feed, MemberId, Stamp, Step};
+
+/// Reports that show no gain before the others wait for a follower anyway.
+const STALLS: u32 = 3;
+
+/// A worker that is catching up with the members while they go on.
+pub(super) struct Follower {
+    pub meter: PaceMeter,
+    /// Its end of the feed, whose peer is the donor.
+    pub feed: Option<Feed>,
+    pub broken_feeds: u32,
+    pub state: Option<Stamp>,
+    least_lag: u32,
+    stalls: u32,
+}
+
+impl Follower {
+    pub fn new(meter: PaceMeter) -> Self {
+        Self { meter, feed: None, broken_feeds: 0, state: None, least_lag: u32::MAX, stalls: 0 }
+    }
+
+    pub fn is_fed_by(&self, donor: MemberId) -> bool {
+        self.feed.is_some_and(|feed| feed.peer == donor)
+    }
+
+    /// Forgets its feed, which it returns, and what came over it.
+    pub fn cut_off(&mut self) -> Option<Feed> {
+        (self.state, self.least_lag, self.stalls) = (None, u32::MAX, 0);
+        self.feed.take()
+    }
+
+    pub fn has_reached(&mut self, state: Stamp, committed: Step) {
+        let lag = committed.0.saturating_sub(state.step.0);
+        self.stalls += u32::from(lag >= self.least_lag);
+        self.least_lag = self.least_lag.min(lag);
+        self.state = self.state.max(Some(state));
+    }
+
+    /// Whether waiting for it now costs the others no more than it ever will.
+    pub fn is_near(&self) -> bool {
+        self.least_lag <= 1 || self.stalls >= STALLS
+    }
+}

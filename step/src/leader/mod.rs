@@ -1,0 +1,226 @@
+//! The leader's state, and the steps. What happens between steps is in `membership`.
+
+mod action;
+mod follower;
+mod membership;
+mod muster;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+pub use action::{Action, Ending};
+use follower::Follower;
+
+use crate::pace::PaceMeter;
+use crate::shares::top_up;
+use crate::sketch::drifters;
+use crate::{
+    Committed, Epoch, Holding, MemberId, Pace, Plan, Sharing, Slot, Stamp, Standing, Step, Term, ToLeader,
+    ToMember,
+};
+
+/// Reductions that may fail in a row with nobody lost, or feeds to one follower, before a worker is expelled.
+const TRIES: u32 = 3;
+
+#[derive(Clone, Copy, Debug)]
+pub struct LeaderConfig {
+    pub term: Term,
+    pub batch: u32,
+    pub last: Step,
+    pub sharing: Sharing,
+}
+
+struct Seat {
+    meter: PaceMeter,
+    slots: Vec<Slot>,
+    holding: Option<Holding>,
+}
+
+impl Seat {
+    fn new(meter: PaceMeter) -> Self {
+        Self { meter, slots: Vec::new(), holding: None }
+    }
+}
+
+/// Deals each step's slots, and commits the step once every member holds its total.
+pub struct Leader {
+    config: LeaderConfig,
+    /// That of the last commit. A new leader has none until it has heard its members.
+    state: Option<Stamp>,
+    /// The step in progress.
+    open: Option<Stamp>,
+    /// The epoch of the members' ring, until the members change.
+    ring: Option<Epoch>,
+    epochs: u64,
+    /// A halt, and the answers to it so far.
+    muster: Option<(Stamp, BTreeMap<MemberId, Standing>)>,
+    seats: BTreeMap<MemberId, Seat>,
+    followers: BTreeMap<MemberId, Follower>,
+    leaving: BTreeSet<MemberId>,
+    is_stopping: bool,
+    failed_reduces: u32,
+    has_ended: bool,
+    actions: VecDeque<Action>,
+}
+
+impl Leader {
+    /// Leads members that have all just loaded the state after step `applied`.
+    pub fn start(
+        config: LeaderConfig,
+        applied: Step,
+        members: impl IntoIterator<Item = (MemberId, Pace)>,
+    ) -> Self {
+        let mut leader = Self::seating(config, members);
+        leader.state = Some(Stamp::start(config.term, applied));
+        leader.advance();
+        leader
+    }
+
+    /// Takes over workers from a leader of an earlier term, wherever they have got to.
+    pub fn adopt(config: LeaderConfig, members: impl IntoIterator<Item = (MemberId, Pace)>) -> Self {
+        let mut leader = Self::seating(config, members);
+        leader.halt();
+        leader.advance();
+        leader
+    }
+
+    fn seating(config: LeaderConfig, members: impl IntoIterator<Item = (MemberId, Pace)>) -> Self {
+        Self {
+            config,
+            state: None,
+            open: None,
+            ring: None,
+            epochs: 0,
+            muster: None,
+            seats: members.into_iter().map(|(id, pace)| (id, Seat::new(PaceMeter::new(pace)))).collect(),
+            followers: BTreeMap::new(),
+            leaving: BTreeSet::new(),
+            is_stopping: false,
+            failed_reduces: 0,
+            has_ended: false,
+            actions: VecDeque::new(),
+        }
+    }
+
+    /// What the driver must do next. Call it until it returns `None` after every input.
+    pub fn poll(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    /// Each member's pace, as measured so far.
+    pub fn paces(&self) -> impl Iterator<Item = (MemberId, Pace)> {
+        self.seats.iter().map(|(&id, seat)| (id, seat.meter.pace()))
+    }
+
+    pub fn handle(&mut self, from: MemberId, message: ToLeader) {
+        let is_current = |stamp| self.open == Some(stamp) && self.seats.contains_key(&from);
+        match message {
+            _ if self.has_ended => {}
+            ToLeader::Holding(holding) if is_current(holding.stamp) => self.hold(from, holding),
+            ToLeader::ReduceFailed { stamp, reason } if is_current(stamp) => {
+                self.failed_reduces += 1;
+                if self.failed_reduces < TRIES {
+                    self.begin_epoch();
+                } else {
+                    self.expel(from, format!("it could not exchange gradients in {TRIES} tries: {reason}"));
+                }
+            }
+            ToLeader::Holding(_) | ToLeader::ReduceFailed { .. } => {}
+            ToLeader::Standing(standing) => {
+                if let Some((halt, standings)) = &mut self.muster
+                    && standing.halt == *halt
+                    && self.seats.contains_key(&from)
+                {
+                    standings.insert(from, standing);
+                }
+            }
+            ToLeader::Following { link, state } => self.note_following(link, state),
+            ToLeader::FeedBroken { link, reason } => self.note_broken_feed(link, reason),
+        }
+        self.advance();
+    }
+
+    fn hold(&mut self, from: MemberId, holding: Holding) {
+        let stamp = holding.stamp;
+        match self.seats.get_mut(&from) {
+            Some(seat) if seat.slots == holding.slots => seat.holding = Some(holding),
+            _ => return self.end(Ending::WrongSlots(from)),
+        }
+        if self.seats.values().all(|seat| seat.holding.is_some()) {
+            self.commit(stamp);
+        }
+    }
+
+    fn commit(&mut self, stamp: Stamp) {
+        let mut committed = Committed { step: stamp.step, ..Default::default() };
+        let mut sketches = Vec::new();
+        for (&id, seat) in &mut self.seats {
+            let Some(holding) = seat.holding.take() else { continue };
+            let share = holding.slots.len() as u32;
+            seat.meter.record(share, holding.busy_seconds);
+            seat.slots.clear();
+            committed.loss += holding.loss / f64::from(self.config.batch);
+            committed.busy_seconds = committed.busy_seconds.max(holding.busy_seconds);
+            committed.shares.push((id, share));
+            sketches.extend(holding.sketch.map(|sketch| (id, sketch)));
+        }
+        (self.state, self.open, self.failed_reduces) = (Some(stamp), None, 0);
+        let is_shared = self.seats.len() > 1;
+        if is_shared {
+            let commit = |&id| Action::Send(id, ToMember::Commit(stamp, committed.clone()));
+            self.actions.extend(self.seats.keys().map(commit));
+        }
+        self.actions.push_back(Action::Committed(committed));
+        if !is_shared && stamp.step < self.config.last {
+            // A lone member has moved on already, and needs no plan to do so.
+            self.open_step(stamp.step.next());
+        } else if let Some((reference, drifted)) = drifters(&sketches) {
+            drifted.into_iter().for_each(|(member, drift)| self.heal(member, reference, drift));
+        }
+    }
+
+    fn new_stamp(&mut self) -> Stamp {
+        self.epochs += 1;
+        Stamp { term: self.config.term, epoch: Epoch(self.epochs), step: Step(0) }
+    }
+
+    /// Deals the slots that nobody has, under the ring's epoch or a new one.
+    fn open_step(&mut self, step: Step) {
+        let epoch = self.ring.unwrap_or_else(|| self.new_stamp().epoch);
+        (self.ring, self.open) = (Some(epoch), Some(Stamp { term: self.config.term, epoch, step }));
+
+        let dealt: BTreeSet<_> = self.seats.values().flat_map(|seat| &seat.slots).copied().collect();
+        let slots: Vec<_> = (0..self.config.batch).map(Slot).filter(|slot| !dealt.contains(slot)).collect();
+        let paces: Vec<_> = self.paces().map(|(_, pace)| pace).collect();
+        let held = self.seats.values().map(|seat| seat.slots.len() as u32).collect();
+        let shares = top_up(&paces, held, slots.len() as u32, self.config.sharing);
+        let mut slots = slots.into_iter();
+        for (seat, share) in self.seats.values_mut().zip(shares) {
+            let missing = share as usize - seat.slots.len();
+            seat.slots.extend(slots.by_ref().take(missing));
+            seat.slots.sort_unstable();
+            seat.holding = None;
+        }
+    }
+
+    /// Has the open step reduced again. The members keep their sums.
+    fn begin_epoch(&mut self) {
+        self.ring = None;
+        if let Some(open) = self.open {
+            self.plan(open.step);
+        }
+    }
+
+    fn plan(&mut self, step: Step) {
+        self.open_step(step);
+        let Some(stamp) = self.open else { return };
+        let shares: Vec<_> = self.seats.iter().map(|(&id, seat)| (id, seat.slots.len() as u32)).collect();
+        for (&id, seat) in &self.seats {
+            let plan = Plan { stamp, shares: shares.clone(), slots: seat.slots.clone() };
+            self.actions.push_back(Action::Send(id, ToMember::Plan(plan)));
+        }
+    }
+
+    fn send(&mut self, to: MemberId, message: ToMember) {
+        self.actions.push_back(Action::Send(to, message));
+    }
+}

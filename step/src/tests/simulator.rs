@@ -1,0 +1,328 @@
+//! Drives the real state machines through a random schedule of work, deliveries and faults.
+//!
+//! It stands in for their drivers too, and keeps to what those promise: each connection delivers in
+//! order, a worker that is silent is removed sooner or later, and a new term begins with whichever
+//! workers turn up.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::worker::{Links, Weights, Worker};
+use crate::*;
+
+/// Faults strike during these ticks. After them, the job must end within `CALM_TICKS`.
+const STORMY_TICKS: u32 = 1500;
+const CALM_TICKS: u32 = 30_000;
+
+/// A lie that has the effect of a state machine without one of its rules.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sabotage {
+    CommitBeforeAllHold,
+    ForgetLostSlots,
+    ObeyOldLeaders,
+    HideHeldTotals,
+    EnterBeforeCatchingUp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Health {
+    Well,
+    Frozen,
+    /// It works on, and nothing passes between it and the leader.
+    CutOff,
+    Dead,
+}
+
+struct Node {
+    worker: Worker,
+    health: Health,
+    /// Whether the present leader has been told of it, and not that it is gone.
+    is_led: bool,
+    inbox: VecDeque<ToMember>,
+    outbox: VecDeque<ToLeader>,
+    /// What is still on its way from earlier leaders.
+    stale: VecDeque<ToMember>,
+}
+
+pub struct Simulator {
+    pub sabotage: Option<Sabotage>,
+    pub committed: Vec<Committed>,
+    /// How often each notable thing has happened.
+    pub seen: BTreeMap<&'static str, u32>,
+    rng: ChaCha8Rng,
+    config: LeaderConfig,
+    leader: Leader,
+    nodes: Vec<Node>,
+    links: Links,
+    /// The weights that the workers of acknowledged steps have had, since the job last went back.
+    results: BTreeMap<Step, Weights>,
+    acknowledged: Step,
+    checkpoint: Weights,
+    is_finished: bool,
+    redone: Vec<String>,
+}
+
+impl Simulator {
+    pub fn new(seed: u64, seconds_per_slot: &[f64], batch: u32, last: Step) -> Self {
+        let config = LeaderConfig { term: Term(1), batch, last, sharing: Sharing::Fastest };
+        let mut simulator = Self {
+            sabotage: None,
+            committed: Vec::new(),
+            seen: BTreeMap::new(),
+            rng: ChaCha8Rng::seed_from_u64(seed),
+            config,
+            leader: Leader::adopt(config, []),
+            nodes: Vec::new(),
+            links: Links::default(),
+            results: BTreeMap::new(),
+            acknowledged: Step(0),
+            checkpoint: Weights::default(),
+            is_finished: false,
+            redone: Vec::new(),
+        };
+        simulator.start_from_checkpoint(seconds_per_slot);
+        simulator
+    }
+
+    /// Returns every rule that was broken.
+    pub fn run(&mut self, fault_rate: f64) -> Vec<String> {
+        let fatal = self.run_to_end(fault_rate).err();
+        self.redone.drain(..).chain(fatal).collect()
+    }
+
+    fn run_to_end(&mut self, fault_rate: f64) -> Result<(), String> {
+        for tick in 0..STORMY_TICKS + CALM_TICKS {
+            self.obey_leader()?;
+            let is_done = |node: &Node| node.worker.weights.step == self.config.last;
+            if self.is_finished && self.led().all(|(_, node)| node.health != Health::Well || is_done(node)) {
+                return Ok(());
+            }
+            let rate = if tick < STORMY_TICKS { fault_rate } else { 0.0 };
+            let at = self.rng.random_range(0..self.nodes.len());
+            if self.rng.random_bool(rate) {
+                self.strike(at);
+            } else {
+                self.act(at, rate)?;
+            }
+        }
+        Err(format!("no progress after step {}", self.acknowledged))
+    }
+
+    fn note(&mut self, what: &'static str) {
+        *self.seen.entry(what).or_default() += 1;
+    }
+
+    fn led(&self) -> impl Iterator<Item = (MemberId, &Node)> {
+        self.nodes.iter().filter(|node| node.is_led).map(|node| (node.worker.id, node))
+    }
+
+    fn paces(&self) -> Vec<(MemberId, Pace)> {
+        self.led().map(|(id, _)| (id, Pace::per_slot(1.0))).collect()
+    }
+
+    fn add_node(&mut self, state: Option<Stamp>, seconds_per_slot: f64) -> MemberId {
+        let id = MemberId(self.nodes.len() as u32);
+        let worker = Worker::new(id, Member::new(state, self.config.last), self.checkpoint, seconds_per_slot);
+        let (inbox, outbox, stale) = Default::default();
+        self.nodes.push(Node { worker, health: Health::Well, is_led: true, inbox, outbox, stale });
+        id
+    }
+
+    fn start_from_checkpoint(&mut self, seconds_per_slot: &[f64]) {
+        self.nodes.iter_mut().for_each(|node| (node.is_led, node.health) = (false, Health::Dead));
+        self.config.term.0 += 1;
+        self.go_back_to(self.checkpoint.step);
+        for &seconds in seconds_per_slot {
+            self.add_node(Some(Stamp::start(self.config.term, self.checkpoint.step)), seconds);
+        }
+        self.leader = Leader::start(self.config, self.checkpoint.step, self.paces());
+    }
+
+    fn go_back_to(&mut self, step: Step) {
+        self.acknowledged = step;
+        self.results.retain(|&at, _| at <= step);
+    }
+
+    /// Those whom the last leader had lost may be back, and those whom it had may be missing.
+    fn change_leader(&mut self) {
+        self.config.term.0 += 1;
+        self.is_finished = false;
+        for node in &mut self.nodes {
+            node.stale.append(&mut node.inbox);
+            node.is_led =
+                node.health != Health::Dead && self.rng.random_bool(if node.is_led { 0.85 } else { 0.2 });
+            if node.is_led {
+                node.health = Health::Well;
+            }
+        }
+        self.leader = Leader::adopt(self.config, self.paces());
+    }
+
+    fn strike(&mut self, at: usize) {
+        let node = &mut self.nodes[at];
+        let is_well = node.health == Health::Well;
+        let fault = match self.rng.random_range(0..12) {
+            0 if is_well => {
+                node.health = Health::Dead;
+                "crash"
+            }
+            1 | 2 if is_well => {
+                node.health = Health::Frozen;
+                "freeze"
+            }
+            3 if is_well => {
+                node.health = Health::CutOff;
+                "partition"
+            }
+            4 => {
+                node.worker.has_drifted = true;
+                "drift"
+            }
+            5 => {
+                self.leader.release(node.worker.id);
+                "drain"
+            }
+            6..=8 if !self.is_finished => {
+                let joiner = self.add_node(None, 1.0);
+                self.leader.join(joiner, Pace::per_slot(1.0));
+                "join"
+            }
+            _ => {
+                self.change_leader();
+                "leader change"
+            }
+        };
+        self.note(fault);
+    }
+
+    fn act(&mut self, at: usize, fault_rate: f64) -> Result<(), String> {
+        let [duplicates, fails] = [5.0, 0.5].map(|times| self.rng.random_bool(times * fault_rate));
+        let node = &mut self.nodes[at];
+        let id = node.worker.id;
+        match (node.health, self.rng.random_range(0..16)) {
+            (Health::Frozen, 0) => node.health = Health::Well,
+            (Health::Frozen | Health::CutOff | Health::Dead, 1) if node.is_led => {
+                node.is_led = false;
+                self.leader.remove(id);
+            }
+            (Health::Well | Health::CutOff, 2) => {
+                if let Some(mut message) = node.stale.pop_front() {
+                    if let (Some(Sabotage::ObeyOldLeaders), ToMember::Plan(plan)) =
+                        (self.sabotage, &mut message)
+                    {
+                        plan.stamp = Stamp { term: self.config.term, epoch: Epoch(999), ..plan.stamp };
+                    }
+                    node.worker.member.handle(message);
+                }
+            }
+            (Health::Well, 3..=5) => {
+                take(&mut node.inbox, duplicates).into_iter().for_each(|one| node.worker.member.handle(one));
+            }
+            (Health::Well | Health::Frozen | Health::Dead, 6..=8) => {
+                take(&mut node.outbox, duplicates).into_iter().for_each(|one| self.tell_leader(id, one));
+            }
+            (Health::Well | Health::CutOff, 9..) => {
+                let is_shared =
+                    matches!(node.worker.member.work(), Work::Apply { members, .. } if members.len() > 1);
+                node.outbox.extend(node.worker.work(&mut self.links, self.config.batch, fails)?);
+                // A lone member's steps are provisional, so they are checked when others share them.
+                if is_shared && node.is_led {
+                    let weights = node.worker.weights;
+                    if *self.results.entry(weights.step).or_insert(weights) != weights {
+                        return Err(format!("step {} has two results", weights.step));
+                    }
+                    if weights.step.0.is_multiple_of(4) && weights.step <= self.acknowledged {
+                        self.checkpoint = weights;
+                    }
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn tell_leader(&mut self, from: MemberId, mut message: ToLeader) {
+        match (self.sabotage, &mut message) {
+            (Some(Sabotage::CommitBeforeAllHold), ToLeader::Holding(holding)) => {
+                let planned = |node: &Node| match node.inbox.back()? {
+                    ToMember::Plan(plan) => Some((node.worker.id, plan.slots.clone())),
+                    _ => None,
+                };
+                let pending = |node: &Node| match node.worker.member.work() {
+                    Work::Reduce { .. } => Some((node.worker.id, node.worker.slots())),
+                    _ => planned(node),
+                };
+                for (other, slots) in self.nodes.iter().filter_map(pending).collect::<Vec<_>>() {
+                    self.leader.handle(other, ToLeader::Holding(Holding { slots, ..holding.clone() }));
+                }
+            }
+            (Some(Sabotage::HideHeldTotals), ToLeader::Standing(Standing { pending: Some(pending), .. })) => {
+                pending.holds_total = false;
+            }
+            (Some(Sabotage::EnterBeforeCatchingUp), ToLeader::Following { state, .. }) => {
+                state.step = self.acknowledged;
+            }
+            _ => {}
+        }
+        self.leader.handle(from, message);
+    }
+
+    fn obey_leader(&mut self) -> Result<(), String> {
+        while let Some(action) = self.leader.poll() {
+            match action {
+                Action::Send(to, mut message) => {
+                    if let (Some(Sabotage::ForgetLostSlots), ToMember::Plan(plan)) =
+                        (self.sabotage, &mut message)
+                        && plan.stamp.epoch > Epoch(1)
+                    {
+                        plan.slots.truncate(1);
+                    }
+                    self.nodes[to.0 as usize].inbox.push_back(message);
+                }
+                Action::Committed(committed) => {
+                    if committed.step != self.acknowledged.next() {
+                        return Err(format!("step {} follows step {}", committed.step, self.acknowledged));
+                    }
+                    self.acknowledged = committed.step;
+                    self.nodes.iter_mut().for_each(|node| node.worker.note_commit(&committed));
+                    self.committed.push(committed);
+                }
+                Action::Adopted { applied, .. } => self.adopt(applied),
+                Action::Entered(..) => self.note("entry"),
+                Action::Healing { .. } => self.note("healing"),
+                Action::Released(id) | Action::Expelled(id, _) => {
+                    let node = &mut self.nodes[id.0 as usize];
+                    (node.is_led, node.health) = (false, Health::Dead);
+                }
+                Action::Ended(Ending::Finished) => self.is_finished = true,
+                Action::Ended(Ending::Stopped | Ending::Deserted) => {
+                    self.note("restart");
+                    self.start_from_checkpoint(&[1.0, 2.0, 1.0]);
+                }
+                Action::Ended(Ending::WrongSlots(_)) => return Err("a member summed other slots".into()),
+            }
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, applied: Step) {
+        let has_survivor = self.led().any(|(_, node)| node.worker.took_part_in == Some(self.acknowledged));
+        if applied < self.acknowledged && has_survivor {
+            self.redone
+                .push(format!("step {} is redone although one of its members lives", self.acknowledged));
+        }
+        self.note(if applied > self.acknowledged { "steps adopted" } else { "adoption" });
+        if applied < self.checkpoint.step {
+            self.start_from_checkpoint(&[1.0, 1.0]);
+        } else if !has_survivor {
+            self.results.clear();
+        }
+        self.acknowledged = applied.max(self.checkpoint.step);
+    }
+}
+
+fn take<T: Clone>(queue: &mut VecDeque<T>, leave_a_copy: bool) -> Option<T> {
+    if leave_a_copy { queue.front().cloned() } else { queue.pop_front() }
+}

@@ -1,0 +1,146 @@
+//! A trainer without tensors. A gradient is the name of its slot and of the weights that it was
+//! taken at, and weights are a hash of every total that went into them, so nothing can go unseen.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use crate::*;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Weights {
+    pub step: Step,
+    history: u64,
+}
+
+/// Its order stands for rounding: the same slots summed by other members give other weights.
+pub type Gradients = Vec<(MemberId, Weights, Slot)>;
+
+#[derive(Clone)]
+pub enum Frame {
+    State(Weights),
+    Total(Gradients),
+}
+
+/// What passes between workers.
+#[derive(Default)]
+pub struct Links {
+    sums: HashMap<(Stamp, MemberId), Gradients>,
+    feeds: HashMap<Stamp, VecDeque<(Stamp, Frame)>>,
+}
+
+pub struct Worker {
+    pub id: MemberId,
+    pub member: Member,
+    pub weights: Weights,
+    /// Whether its rounding has taken it away from the others.
+    pub has_drifted: bool,
+    pub seconds_per_slot: f64,
+    /// The last commit that the leader announced, if this worker was in it.
+    pub took_part_in: Option<Step>,
+    sum: Gradients,
+    total: Gradients,
+    feeds: Vec<Feed>,
+}
+
+impl Worker {
+    pub fn new(id: MemberId, member: Member, weights: Weights, seconds_per_slot: f64) -> Self {
+        let (sum, total, feeds) = Default::default();
+        Self {
+            id,
+            member,
+            weights,
+            has_drifted: false,
+            seconds_per_slot,
+            took_part_in: None,
+            sum,
+            total,
+            feeds,
+        }
+    }
+
+    pub fn note_commit(&mut self, committed: &Committed) {
+        self.took_part_in = committed.shares.iter().find(|(id, _)| *id == self.id).map(|_| committed.step);
+    }
+
+    pub fn slots(&self) -> Vec<Slot> {
+        self.sum.iter().map(|&(.., slot)| slot).collect()
+    }
+
+    /// Does one piece of work, or fails at it, and returns what it has to tell the leader.
+    pub fn work(&mut self, links: &mut Links, batch: u32, fails: bool) -> Result<Option<ToLeader>, String> {
+        match self.member.work() {
+            Work::Compute { step, slots } if !fails => {
+                if step != self.weights.step.next() {
+                    return Err(format!(
+                        "computing step {step} on the weights of step {}",
+                        self.weights.step
+                    ));
+                }
+                self.sum.push((self.id, self.weights, slots[0]));
+                self.member.computed(&slots[..1], 1.0, self.seconds_per_slot);
+            }
+            Work::Compute { .. } | Work::Clear => {
+                self.sum.clear();
+                self.member.cleared();
+            }
+            Work::Reduce { members, .. } if fails && members.len() > 1 => {
+                return Ok(self.member.reduce_failed("reset".into()));
+            }
+            Work::Reduce { stamp, members } => {
+                links.sums.insert((stamp, self.id), self.sum.clone());
+                let parts: Option<Vec<_>> = members.iter().map(|&m| links.sums.get(&(stamp, m))).collect();
+                if let Some(parts) = parts {
+                    self.total = parts.into_iter().flatten().copied().collect();
+                    return Ok(self.member.reduced(Some(Sketch::of(&[1.0, self.has_drifted.into()]))));
+                }
+            }
+            Work::Apply { stamp, .. } => {
+                self.feeds.retain(|&feed| self.member.is_feeding(feed));
+                for feed in &self.feeds {
+                    links
+                        .feeds
+                        .entry(feed.link)
+                        .or_default()
+                        .push_back((stamp, Frame::Total(self.total.clone())));
+                }
+                let total = std::mem::take(&mut self.total);
+                self.apply(total, batch)?;
+                self.member.applied();
+            }
+            Work::Feed { feed, state } => {
+                links.feeds.insert(feed.link, [(state, Frame::State(self.weights))].into());
+                self.feeds.push(feed);
+                self.member.fed(feed);
+            }
+            Work::Follow(_) if fails => return Ok(self.member.follow_failed("reset".into())),
+            Work::Follow(feed) => {
+                if let Some((stamp, frame)) = links.feeds.get_mut(&feed.link).and_then(VecDeque::pop_front) {
+                    match frame {
+                        Frame::State(weights) => (self.weights, self.has_drifted) = (weights, false),
+                        Frame::Total(total) => self.apply(total, batch)?,
+                    }
+                    return Ok(self.member.followed(stamp));
+                }
+            }
+            Work::Answer => return Ok(self.member.standing()),
+            Work::Wait => {}
+        }
+        Ok(None)
+    }
+
+    fn apply(&mut self, total: Gradients, batch: u32) -> Result<(), String> {
+        let mut slots: Vec<_> = total.iter().map(|&(.., slot)| slot.0).collect();
+        slots.sort_unstable();
+        if !slots.iter().copied().eq(0..batch) {
+            return Err(format!("a total counts the slots {slots:?}"));
+        }
+        if total.iter().any(|&(_, weights, _)| weights != self.weights) {
+            return Err("a total was taken at other weights".into());
+        }
+        let mut hasher = DefaultHasher::new();
+        total.hash(&mut hasher);
+        self.weights = Weights { step: self.weights.step.next(), history: hasher.finish() };
+        self.sum.clear();
+        Ok(())
+    }
+}

@@ -1,0 +1,119 @@
+//! A trainer or its agent is killed or frozen at each phase of a step. The victim is always the
+//! older of two members, so the job's state passes through every newcomer in turn.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, mpsc};
+use std::time::Instant;
+
+use coord_proto::worker::{command, report};
+use coord_step::{ToLeader, ToMember};
+
+use crate::support::{Cluster, PAIR, Passing, Tap, signal};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Phase {
+    /// It has been sent its plan.
+    Computing,
+    /// It waits in the ring for the other, whose plan is held up.
+    Reducing,
+    /// It has the total, and the leader has not heard so.
+    Holding,
+    /// The step is committed, and it has not heard so.
+    Committed,
+    /// It has been sent the commit, and not the next plan.
+    Applying,
+}
+
+fn order(passing: &Passing) -> Option<ToMember> {
+    let Passing::Command(command::Body::ToMember(message)) = passing else { return None };
+    Some(message.clone().into())
+}
+
+/// Calls `strike` when the victim is in that phase, at this step and every later one.
+fn ambush(phase: Phase, [victim, other]: [&Tap; 2], strike: impl Fn() + Send + Sync + 'static) {
+    if phase == Phase::Reducing {
+        let last_plan = Mutex::new(None::<Instant>);
+        return other.watch(move |_, passing| {
+            if let Some(ToMember::Plan(_)) = order(&passing)
+                && let Some(before) = last_plan.lock().unwrap().replace(Instant::now())
+            {
+                // Two whole steps' time is ample for the victim's share.
+                std::thread::sleep(2 * before.elapsed());
+                strike();
+            }
+        });
+    }
+    let was_plan = AtomicBool::new(false);
+    victim.watch(move |_, passing| {
+        let reached = match (order(&passing), passing) {
+            (Some(ToMember::Plan(_)), _) => {
+                was_plan.store(true, Ordering::Relaxed);
+                Phase::Applying
+            }
+            (Some(ToMember::Commit(..)), _) => Phase::Committed,
+            (_, Passing::Delivered) if was_plan.swap(false, Ordering::Relaxed) => Phase::Computing,
+            (_, Passing::Report(report::Body::ToLeader(message)))
+                if matches!(message.clone().into(), ToLeader::Holding(_)) =>
+            {
+                Phase::Holding
+            }
+            _ => return,
+        };
+        if reached == phase {
+            strike();
+        }
+    });
+}
+
+fn at_each_phase(signal_name: &'static str, hits_the_agent: bool, cause: &str) {
+    let cluster = Cluster::start();
+    let recruit = |number: usize| {
+        let (name, tap) = (format!("rig{number}"), Tap::default());
+        (tap.agent(&cluster, &name, "--duty 15%"), name, tap)
+    };
+    let mut older = recruit(0);
+    let job = cluster.detach("job", PAIR);
+    let phases = [Phase::Computing, Phase::Reducing, Phase::Holding, Phase::Committed, Phase::Applying];
+    for (phase, number) in phases.into_iter().zip(1..) {
+        let newer = recruit(number);
+        let (agent, victim, tap) = &older;
+        cluster.wait_for_team(&job, &[victim, &newer.1]);
+
+        let target = if hits_the_agent { agent.id() } else { agent.children()[0] };
+        let (struck, has_struck) = mpsc::channel();
+        let once = Mutex::new(Some(struck));
+        ambush(phase, [tap, &newer.2], move || {
+            if let Some(struck) = once.lock().unwrap().take() {
+                signal(target, signal_name);
+                struck.send(()).unwrap();
+            }
+        });
+        has_struck.recv().unwrap();
+        newer.2.watch(|_, _| ());
+        cluster.wait_for_log(&job, &format!("lost {victim}/cpu: {cause}"));
+        cluster.wait_for_progress(&job);
+        older = newer;
+    }
+    cluster.assert_nothing_redone(&job);
+    cluster.assert_agrees("job");
+}
+
+#[test]
+fn a_trainer_is_killed() {
+    at_each_phase("KILL", false, "the trainer was killed");
+}
+
+#[test]
+fn a_trainer_freezes() {
+    at_each_phase("STOP", false, "the trainer froze");
+}
+
+#[test]
+fn an_agent_is_killed() {
+    at_each_phase("KILL", true, "its agent disconnected");
+}
+
+#[test]
+fn an_agent_freezes() {
+    at_each_phase("STOP", true, "its agent disconnected");
+}

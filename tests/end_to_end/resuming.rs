@@ -1,0 +1,78 @@
+//! Stopping and going on changes not one bit.
+
+use std::fs;
+
+use crate::on_both_stores;
+use crate::support::{Cluster, Desk, ENDLESS, Lora, signal};
+
+const TRAIN: &str = "steps = 60\nbatch = 6\nlearning_rate = 1e-3\n";
+
+on_both_stores!(pausing_twice_and_training_on_give_identical_tensors);
+
+fn pausing_twice_and_training_on_give_identical_tensors(cluster: Cluster) {
+    let (desk, agent) = (&cluster.desk, cluster.agent("rig", "--duty 25%"));
+    let train = "optimizer = \"adamw8bit\"\ntext_encoder_learning_rate = 5e-5\n";
+    let job = cluster.detach("job", &format!("{ENDLESS}{train}"));
+    cluster.coord("resume job").failed(2, &["paused or has ended"]);
+    for _ in 0..2 {
+        cluster.wait_for_progress(&job);
+        cluster.coord("pause job").succeeded();
+        let paused = cluster.status(&job);
+        assert_eq!((&paused["state"], agent.children()), (&"paused".into(), vec![]));
+        cluster.coord("resume job --steps 1").failed(2, &["a new total from"]);
+        cluster.coord("resume job").succeeded();
+        cluster.wait_for_log(&job, &format!("resuming from the checkpoint of step {}\n", paused["step"]));
+    }
+    let steps = cluster.conclude(&job);
+    let calm = |name, steps| desk.train_alone(name, &format!("steps = {steps}\nbatch = 4\n{train}"));
+    let first_result = desk.lora("job");
+    assert_eq!(first_result, calm("calm", steps));
+
+    cluster.coord("pause job").failed(2, &["succeeded already"]);
+    cluster.coord("resume job").failed(2, &["--steps"]);
+    cluster.coord(&format!("resume job --steps {}", steps + 5)).succeeded();
+    cluster.fetch_when_done(&job);
+    assert_eq!(desk.lora("job"), calm("longer", steps + 5));
+    assert_eq!(desk.report("job")["loss"], desk.report("longer")["loss"]);
+    assert_eq!(Lora::read(&desk.path(&format!("out/job/job-step{steps:08}.safetensors"))), first_result);
+}
+
+#[test]
+fn run_goes_on_after_ctrl_c_and_a_crash_and_past_a_damaged_checkpoint_and_to_more_steps() {
+    let desk = Desk::new();
+    desk.job("job", &format!("{TRAIN}[checkpoint]\nevery = 5"));
+    let start = || desk.start("run job.toml --device cpu --threads 1 --duty 10%");
+    let mut run = start();
+    run.wait_to_say("checkpoint at step 10");
+    signal(run.id(), "STOP");
+    let trainer = run.children()[0];
+    signal(trainer, "STOP");
+    desk.coord("run job.toml --device cpu").failed(2, &["another `coord run`"]);
+    [(trainer, "CONT"), (run.id(), "CONT"), (run.id(), "INT")]
+        .into_iter()
+        .for_each(|(id, name)| signal(id, name));
+    let step = run.wait_to_say("stands at step ").replace(" of 60", "");
+    assert!(!run.finish().failed(1, &["interrupted"]).stderr.contains("warning"));
+
+    let mut run = start();
+    assert_eq!(run.wait_to_say("resuming from the checkpoint of step "), step);
+    run.wait_to_say("saved a checkpoint");
+    drop(run);
+
+    // The very newest may not have been recorded when the crash came.
+    let checkpoints = desk.checkpoints("out/job/.coord/state/blobs");
+    checkpoints.iter().rev().take(2).for_each(|(_, path)| fs::write(path, "damaged").unwrap());
+
+    let again =
+        |options| desk.coord(&format!("run job.toml --device cpu --threads 1 {options}")).succeeded().stderr;
+    let said = again("");
+    assert!(said.contains("is damaged or gone") && said.contains("resuming from the checkpoint"), "{said}");
+    assert_eq!(desk.lora("job"), desk.train_alone("calm", TRAIN));
+    assert!(again("").contains("trained already"));
+
+    desk.edit("job.toml", "steps = 60", "steps = 62");
+    assert!(again("").contains("resuming from the checkpoint of step 60"));
+    let trained_on = desk.lora("job");
+    assert!(again("--fresh").contains("encoding 12 pictures"));
+    assert_eq!(desk.lora("job"), trained_on);
+}

@@ -1,0 +1,93 @@
+//! Stores and caches stay within their limits.
+
+use std::fs;
+
+use crate::on_both_stores;
+use crate::support::{Cluster, Desk, ENDLESS, wait_for};
+
+on_both_stores!(only_the_last_checkpoints_are_kept_and_rm_deletes_what_a_job_made);
+
+fn stored_blobs(cluster: &Cluster) -> usize {
+    match &cluster.etcd {
+        Some((_, s3)) => s3.objects().len(),
+        None => fs::read_dir(cluster.desk.path("server/blobs")).unwrap().count(),
+    }
+}
+
+fn only_the_last_checkpoints_are_kept_and_rm_deletes_what_a_job_made(mut cluster: Cluster) {
+    let _agent = cluster.agent("rig", "--duty 25%");
+    let job = cluster.detach("job", &format!("{ENDLESS}[checkpoint]\nevery = \"1s\"\nkeep = 2"));
+    wait_for("four checkpoints", || {
+        (cluster.logs(&job).matches("saved a checkpoint").count() >= 4).then_some(())
+    });
+    cluster.coord("rm job").failed(2, &["is running", "cancel or pause it first"]);
+    cluster.coord("pause job").succeeded();
+    assert_eq!(["server/blobs", "rig/blobs"].map(|folder| cluster.desk.checkpoints(folder).len()), [2, 0]);
+
+    let (before, follower) = (stored_blobs(&cluster), cluster.start_coord("logs job --follow"));
+    wait_for("the follower", || follower.stdout().contains("paused at").then_some(()));
+    cluster.coord("rm job").succeeded();
+    follower.finish().succeeded();
+    assert_eq!(stored_blobs(&cluster), before - 2);
+    cluster.restart(0);
+    cluster.coord("status job").failed(2, &["no job `job`"]);
+    if let Some((etcd, _)) = &cluster.etcd {
+        assert!(!etcd.control("get --prefix --keys-only /coord/").unwrap().contains(&job));
+    }
+}
+
+/// A blob that no job needs, and that was last used two hours ago.
+fn litter(desk: &Desk, folder: &str, mebibytes: usize) -> std::path::PathBuf {
+    let bytes = vec![0; mebibytes << 20];
+    let name = format!("{folder}/{}", coord_blobs::Digest::of(&bytes));
+    desk.write(&name, bytes);
+    let earlier = std::time::SystemTime::now() - std::time::Duration::from_secs(7200);
+    fs::File::open(desk.path(&name)).unwrap().set_modified(earlier).unwrap();
+    desk.path(&name)
+}
+
+#[test]
+fn limits_evict_what_no_job_needs_and_refuse_what_does_not_fit() {
+    let desk = Desk::new();
+    let litter = ["server/blobs", "rig/blobs"].map(|folder| litter(&desk, folder, 30));
+    let mut cluster = Cluster::at(desk, &coord_test_servers::own_loopback().to_string(), "--max-store 1MiB");
+    cluster.desk.job("job", "steps = 2");
+    cluster.coord("submit job.toml").failed(1, &["limit of 1.0 MiB", "raise --max-store"]);
+
+    cluster.options = "--max-store 32MiB".into();
+    cluster.restart(0);
+    let small = cluster.agent("small", "--max-cache 1MiB");
+    cluster.coord("submit job.toml").failed(1, &["small/cpu", "raise the agent's --max-cache"]);
+    drop(small);
+    let _agent = cluster.agent("rig", "--max-cache 32MiB");
+    cluster.coord("resume job").succeeded();
+    cluster.fetch_when_done("job");
+    assert!(litter.iter().all(|path| !path.exists()));
+}
+
+#[test]
+fn results_wait_for_room_in_a_full_store_and_no_jobs_files_are_evicted() {
+    let mut cluster = Cluster::start();
+    let _agent = cluster.agent("rig", "");
+    cluster.fetch_when_done(&cluster.detach("first", "steps = 2"));
+    let job = cluster.detach("job", ENDLESS);
+    cluster.wait_for_step(&job, 1);
+    cluster.coord("pause job").succeeded();
+    cluster.coord("drain rig").succeeded();
+    cluster.coord(&format!("resume job --steps {}", cluster.step(&job) + 1)).succeeded();
+
+    let blobs =
+        || fs::read_dir(cluster.desk.path("server/blobs")).unwrap().map(|entry| entry.unwrap().path());
+    let long_ago = std::time::SystemTime::now() - std::time::Duration::from_secs(100 * 24 * 3600);
+    blobs().for_each(|path| fs::File::open(path).unwrap().set_modified(long_ago).unwrap());
+    let used: u64 = blobs().map(|path| path.metadata().unwrap().len()).sum();
+    cluster.options = format!("--max-store {}B", used + 100_000);
+    cluster.restart(0);
+    wait_for("the agent", || (cluster.coord("drain rig --undo").code == Some(0)).then_some(()));
+    cluster.wait_for_log(&job, "remove old jobs with `coord rm`");
+
+    cluster.coord("fetch first --out again").succeeded();
+    cluster.options.clear();
+    cluster.restart(0);
+    cluster.fetch_when_done(&job);
+}

@@ -1,0 +1,92 @@
+//! Sits between an agent and its real trainers, so that a test can act at an exact point of a step.
+
+use std::fs::{File, OpenOptions};
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use coord_proto::worker::{Command, Report, command, report};
+use prost::Message;
+
+use super::{Cluster, Daemon};
+
+pub enum Passing<'a> {
+    Command(&'a mut command::Body),
+    /// The command that was shown last is now in the trainer's input.
+    Delivered,
+    Report(&'a report::Body),
+}
+
+/// It is given the trainer's process id, and holds up that direction for as long as it runs.
+type Watcher = Arc<dyn Fn(u32, Passing) + Send + Sync>;
+
+#[derive(Clone, Default)]
+pub struct Tap(Arc<Mutex<Option<Watcher>>>);
+
+impl Tap {
+    pub fn agent(&self, cluster: &Cluster, name: &str, options: &str) -> Daemon {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        // The agent's pipes stay open as descriptors 5 and 6, where the tap opens them through /proc.
+        let script = format!(
+            "[[ $* == *serve* ]] && exec 5<&0 6>&1 0<>/dev/tcp/127.0.0.1/{} 1>&0 && printf %10d $$",
+            listener.local_addr().unwrap().port()
+        );
+        let tap = self.clone();
+        thread::spawn(move || listener.incoming().for_each(|socket| tap.splice(socket.unwrap())));
+        Daemon::agent(
+            cluster.agent_command(name, options).env("COORD_TRAINER", cluster.desk.wrapped_trainer(&script)),
+        )
+    }
+
+    pub fn watch(&self, watcher: impl Fn(u32, Passing) + Send + Sync + 'static) {
+        *self.0.lock().unwrap() = Some(Arc::new(watcher));
+    }
+
+    fn show(&self, trainer: u32, passing: Passing) {
+        let watcher = self.0.lock().unwrap().clone();
+        watcher.inspect(|watcher| watcher(trainer, passing));
+    }
+
+    fn splice(&self, mut socket: TcpStream) {
+        let mut id = [0; 10];
+        socket.set_nodelay(true).unwrap();
+        socket.read_exact(&mut id).unwrap();
+        let trainer: u32 = String::from_utf8_lossy(&id).trim().parse().unwrap();
+        let Ok(mut commands) = File::open(format!("/proc/{trainer}/fd/5")) else { return };
+        let Ok(mut reports) = OpenOptions::new().write(true).open(format!("/proc/{trainer}/fd/6")) else {
+            return;
+        };
+
+        let (tap, mut to_trainer) = (self.clone(), socket.try_clone().unwrap());
+        thread::spawn(move || {
+            while let Some(mut command) = read::<Command>(&mut commands) {
+                tap.show(trainer, Passing::Command(command.body.as_mut().unwrap()));
+                write(&mut to_trainer, &command);
+                tap.show(trainer, Passing::Delivered);
+            }
+            let _ = to_trainer.shutdown(Shutdown::Write);
+        });
+        let tap = self.clone();
+        thread::spawn(move || {
+            while let Some(report) = read::<Report>(&mut socket) {
+                tap.show(trainer, Passing::Report(report.body.as_ref().unwrap()));
+                write(&mut reports, &report);
+            }
+        });
+    }
+}
+
+fn read<M: Message + Default>(from: &mut impl Read) -> Option<M> {
+    let mut length = [0; 4];
+    from.read_exact(&mut length).ok()?;
+    let mut bytes = vec![0; u32::from_be_bytes(length) as usize];
+    from.read_exact(&mut bytes).ok()?;
+    Some(M::decode(&bytes[..]).unwrap())
+}
+
+/// The reader may have been killed.
+fn write(to: &mut impl Write, message: &impl Message) {
+    let _ =
+        to.write_all(&[&(message.encoded_len() as u32).to_be_bytes()[..], &message.encode_to_vec()].concat());
+}

@@ -1,0 +1,46 @@
+//! A worker that joins computes one slot that a member has computed too. A card with bad memory,
+//! a wrong kernel or a damaged model file is found out before its gradients count.
+
+use anyhow::Result;
+use coord_proto::worker::Witness;
+use coord_step::{Sketch, Slot, Step};
+use tch::{Device, Kind, Tensor};
+
+use crate::learner::{Learner, Pass};
+use crate::torch::with_host_floats;
+
+/// How far the loss and the gradient may differ, with both workers in fp32 and otherwise.
+const TOLERANCE: [(f64, f64); 2] = [(1e-3, 1e-2), (0.1, 0.5)];
+
+pub fn sketch(values: &Tensor) -> Result<Sketch> {
+    with_host_floats(&mut values.to_device(Device::Cpu), |values| Sketch::of(values))
+}
+
+/// Computes the first slot of the next step. The sum must be zero, and is so again afterwards.
+pub fn witness(learner: &mut Learner, warn: impl Fn(String)) -> Result<Witness> {
+    let loss = loop {
+        match learner.compute(Step(learner.state.step).next(), &[Slot(0)])? {
+            Pass::Done { loss, .. } => break loss,
+            Pass::Spoilt(remedy) => warn(remedy),
+        }
+    };
+    let gradient = Some(sketch(&learner.sum())?.into());
+    learner.clear();
+    Ok(Witness { loss, gradient, in_fp32: learner.precision() == Kind::Float })
+}
+
+/// What is wrong with `own`, if rounding cannot explain it.
+pub fn discrepancy(theirs: Witness, own: Witness) -> Option<String> {
+    let allowed = TOLERANCE[usize::from(!(theirs.in_fp32 && own.in_fp32))];
+    let loss = (own.loss / theirs.loss - 1.0).abs();
+    let [theirs, own] = [theirs, own].map(|witness| Sketch::from(witness.gradient.unwrap_or_default()));
+    let gradient = theirs.distance(&own);
+    (loss > allowed.0 || gradient > allowed.1).then(|| {
+        format!(
+            "it computed a sample otherwise than another worker did: the loss is off by {:.1}% and the \
+             gradient by {:.1}%. Undo any overclock, update its driver, or empty its agent's cache",
+            100.0 * loss,
+            100.0 * gradient
+        )
+    })
+}

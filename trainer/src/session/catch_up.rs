@@ -1,0 +1,124 @@
+//! Both ends of a feed: a donor sends its state and then each step's total, and goes on meanwhile.
+
+use anyhow::{Context, Result, bail};
+use coord_collective::{CollectiveError, FeedReceiver};
+use coord_proto::worker::report::Body as Report;
+use coord_proto::worker::{FeedHeader, fault};
+use coord_step::{Feed, Stamp, ToLeader, Work};
+use prost::Message;
+use prost::bytes::Bytes;
+use tch::{Device, Kind, Tensor};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::exchange::wait_unless;
+use super::{Session, loaded};
+use crate::audit::{discrepancy, witness};
+use crate::job::DeviceError;
+use crate::torch::with_host_bytes;
+
+/// A donor that is this far ahead of a follower waits for it, as it will have to once that has entered.
+const BACKLOG_BYTES: usize = 256 << 20;
+/// The state is at most three numbers of four bytes for each parameter, and its names.
+const STATE_BYTES: (usize, usize) = (12, 16 << 20);
+const ALONE: &str = "a job for one worker cannot have a follower";
+
+#[derive(Default)]
+pub struct Feeds {
+    outgoing: Vec<Outgoing>,
+    incoming: Option<(Feed, FeedReceiver)>,
+}
+
+struct Outgoing {
+    feed: Feed,
+    frames: mpsc::Sender<(FeedHeader, Bytes)>,
+    _sending: AbortOnDropHandle<()>,
+}
+
+impl Session {
+    /// Closes the feeds that the leader has done with.
+    pub(super) fn prune_feeds(&mut self, work: &Work) {
+        self.feeds.outgoing.retain(|outgoing| self.member.is_feeding(outgoing.feed));
+        self.feeds.incoming.take_if(|(feed, _)| *work != Work::Follow(*feed));
+    }
+
+    pub(super) fn start_feed(&mut self, feed: Feed, state: Stamp) -> Result<()> {
+        let (learner, reporter) = (loaded(&mut self.learner)?, self.reporter.clone());
+        let witness = Some(witness(learner, |remedy| reporter.send(Report::Warning(remedy)))?);
+        let first = (FeedHeader { state: Some(state.into()), witness }, self.products.snapshot(learner)?);
+
+        let exchange = self.exchange.as_ref().context(ALONE)?;
+        let room = BACKLOG_BYTES / (4 * learner.state.adapters.sum.numel()).max(1);
+        let (frames, mut queued) = mpsc::channel(room.clamp(2, 4096));
+        let dialling = exchange.mesh.feed_to(feed);
+        let send = async move {
+            let (mut sender, mut next) = (dialling.await?, Some((first.0, Bytes::from(first.1))));
+            while let Some((header, body)) = next {
+                sender.send(&header.encode_to_vec(), &body).await?;
+                drop(body);
+                next = queued.recv().await;
+            }
+            Ok::<_, CollectiveError>(())
+        };
+        let sending = exchange.runtime.spawn(async move {
+            if let Err(error) = send.await {
+                reporter.send(ToLeader::FeedBroken { link: feed.link, reason: error.to_string() }.into());
+            }
+        });
+        self.feeds.outgoing.push(Outgoing { feed, frames, _sending: AbortOnDropHandle::new(sending) });
+        self.member.fed(feed);
+        Ok(())
+    }
+
+    pub(super) fn feed_total(&mut self, stamp: Stamp, total: &Tensor) -> Result<()> {
+        let Some(exchange) = self.exchange.as_ref().filter(|_| !self.feeds.outgoing.is_empty()) else {
+            return Ok(());
+        };
+        let body = with_host_bytes(&mut total.to_device(Device::Cpu), |bytes| Bytes::copy_from_slice(bytes))?;
+        for Outgoing { feed, frames, .. } in &self.feeds.outgoing {
+            let frame = (FeedHeader { state: Some(stamp.into()), witness: None }, body.clone());
+            let unwanted = self.orders.superseded(&mut self.member, |member| member.is_feeding(*feed));
+            // A feed that has broken has said so already.
+            wait_unless(&exchange.runtime, frames.send(frame), unwanted);
+        }
+        Ok(())
+    }
+
+    pub(super) fn follow(&mut self, feed: Feed) -> Result<()> {
+        let (exchange, learner) = (self.exchange.as_mut().context(ALONE)?, loaded(&mut self.learner)?);
+        let count = learner.state.adapters.sum.numel();
+        let (open, mesh) = (self.feeds.incoming.take(), &mut exchange.mesh);
+        let receive = async {
+            let mut receiver = match open {
+                Some((_, receiver)) => receiver,
+                None => mesh.feed_from(feed).await?,
+            };
+            let frame = receiver.receive(count * STATE_BYTES.0 + STATE_BYTES.1).await?;
+            Ok::<_, CollectiveError>((receiver, frame))
+        };
+        let unwanted = self.orders.superseded(&mut self.member, |member| member.work() == Work::Follow(feed));
+        let (receiver, [header, body]) = match wait_unless(&exchange.runtime, receive, unwanted) {
+            None => return Ok(()),
+            Some(Ok(received)) => received,
+            Some(Err(error)) => {
+                self.reporter.tell_leader(self.member.follow_failed(error.to_string()));
+                return Ok(());
+            }
+        };
+        self.feeds.incoming = Some((feed, receiver));
+
+        let header = FeedHeader::decode(&header[..])?;
+        if let Some(theirs) = header.witness {
+            learner.state.restore(&body)?;
+            drop(body);
+            let own = witness(learner, |remedy| self.reporter.send(Report::Warning(remedy)))?;
+            if let Some(cause) = discrepancy(theirs, own) {
+                bail!(DeviceError(fault::Kind::Miscomputed, cause));
+            }
+        } else {
+            learner.apply(Tensor::f_from_data_size(&body, &[count as i64], Kind::Float)?)?;
+        }
+        self.reporter.tell_leader(self.member.followed(header.state.unwrap_or_default().into()));
+        Ok(())
+    }
+}
