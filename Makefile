@@ -8,11 +8,13 @@ PYTHON := $(PEERS)/bin/python
 SD15 := $(CACHE)/random-sd15
 PHOTOS ?= examples/demo/pictures
 DEVICE ?= cpu
+MINUTES ?= 30
+SEED ?= 1
 export PATH := $(PATH):$(CACHE)/servers/bin
 # etcd-client's build runs protoc. Where there is none, protox stands in, which cargo can install.
 export PROTOC ?= $(or $(shell command -v protoc),$(CACHE)/tools/bin/protox)
 
-.PHONY: build demo test lint test-root test-peers test-full test-gpu bench bench-memory references libtorch compile peers servers
+.PHONY: build demo test lint test-root test-peers test-full test-gpu bench bench-memory bench-recovery bench-soak bench-scale references libtorch compile peers servers
 
 ## Builds coord and its trainer, and installs the libtorch that this machine's cards need.
 build: compile
@@ -55,6 +57,15 @@ bench: compile $(SD15)/model_index.json
 
 bench-memory: compile $(SD15)/model_index.json
 	$(PYTHON) benches/memory.py $(BIN)/coord $(SD15) $(PHOTOS) --device $(DEVICE)
+
+bench-recovery: compile servers
+	$(CARGO) test $(WHOLE) --bench cluster -- recovery
+
+bench-soak: compile servers
+	$(CARGO) test $(WHOLE) --bench cluster -- soak $(MINUTES) $(SEED)
+
+bench-scale: compile
+	$(CARGO) test $(WHOLE) --bench cluster -- scale
 
 ## Rewrites the values that `make test` compares with.
 references: peers

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
+use coord_proto::{printable, root_cause};
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::aws::AmazonS3Builder;
 use object_store::local::LocalFileSystem;
@@ -74,7 +75,7 @@ impl std::fmt::Display for ArchiveLocation {
 
 impl ArchiveLocation {
     fn failed(&self) -> impl Fn(object_store::Error) -> FolderError {
-        |cause| FolderError::Archive { url: self.url.clone(), cause: cause.to_string() }
+        |cause| FolderError::Archive { url: self.url.clone(), cause: gist(&cause) }
     }
 
     /// Fails if the store cannot be reached, or refuses the credentials.
@@ -85,6 +86,13 @@ impl ArchiveLocation {
     fn path(&self, blob: &Blob) -> Path {
         self.prefix.clone().join(blob.sha256.to_string())
     }
+}
+
+/// The server's own sentence if it sent one, without the XML and the layers of errors around it.
+fn gist(error: &object_store::Error) -> String {
+    let cause = root_cause(error);
+    let message = cause.split_once("<Message>").and_then(|(_, rest)| rest.split_once("</Message>"));
+    printable(message.map_or(&*cause, |(message, _)| message).trim_end_matches('.'))
 }
 
 pub(crate) struct Archive {

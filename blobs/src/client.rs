@@ -79,7 +79,7 @@ impl Remote {
     ) -> Result<(), TransferError> {
         let downloads = blobs.into_iter().map(|blob| async move {
             let attempt = || async { self.get(&blob, folder.receive(&blob).await?, progress).await };
-            with_retries(|| folder.received(&blob), attempt).await
+            with_a_second_chance(|| with_retries(|| folder.received(&blob), attempt)).await
         });
         stream::iter(downloads).buffer_unordered(PARALLEL).try_collect().await
     }
@@ -93,10 +93,10 @@ impl Remote {
     ) -> Result<(), TransferError> {
         let partial = path.with_file_name(format!(".{:.16}.partial", blob.sha256));
         let received = || partial.metadata().map_or(0, |file| file.len());
-        with_retries(received, || async {
+        let attempt = || async {
             self.get(blob, Incoming::open(*blob, partial.clone(), path.to_owned()).await?, progress).await
-        })
-        .await
+        };
+        with_a_second_chance(|| with_retries(received, attempt)).await
     }
 
     async fn stat(&self, blobs: Vec<Blob>) -> Result<Vec<BlobStatus>, TransferError> {
@@ -160,6 +160,18 @@ impl Remote {
         }
         progress(blob, blob.size);
         Ok(())
+    }
+}
+
+/// What was damaged may have been only a copy of an archived blob, or the part that was resumed from.
+async fn with_a_second_chance<F>(download: impl Fn() -> F) -> Result<(), TransferError>
+where
+    F: Future<Output = Result<(), TransferError>>,
+{
+    match download().await {
+        Err(TransferError::Local(FolderError::Mismatch(_))) => download().await,
+        Err(TransferError::Remote(status)) if status.code() == tonic::Code::DataLoss => download().await,
+        outcome => outcome,
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use coord_blobs::{Blob, Remote};
+
 use crate::on_both_stores;
 use crate::support::{Cluster, Desk, ENDLESS, wait_for};
 
@@ -90,4 +92,18 @@ fn results_wait_for_room_in_a_full_store_and_no_jobs_files_are_evicted() {
     cluster.options.clear();
     cluster.restart(0);
     cluster.fetch_when_done(&job);
+}
+
+#[tokio::test]
+async fn a_blob_of_several_parts_comes_back_from_s3_when_the_copy_is_damaged() {
+    let cluster = Cluster::with_etcd(1, 1);
+    let (desk, bytes) = (&cluster.desk, Vec::from_iter((0..40_000_000u32).map(|at| (at % 251) as u8)));
+    let token = fs::read_to_string(desk.path("admin.token")).unwrap().parse().unwrap();
+    let (remote, blob) = (Remote(coord_proto::connect(&token).await.unwrap()), Blob::of(&bytes));
+    desk.write("sent", &bytes);
+    remote.upload(vec![(blob, desk.path("sent"))], &|_, _| ()).await.unwrap();
+
+    desk.write(&format!("server/blobs/{}", blob.sha256), vec![0; bytes.len()]);
+    remote.download(&blob, &desk.path("received"), &|_, _| ()).await.unwrap();
+    assert!(fs::read(desk.path("received")).unwrap() == bytes);
 }

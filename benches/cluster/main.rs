@@ -1,0 +1,75 @@
+//! What faults cost, whether long runs of them leak, and what one coordinator can hold: real
+//! processes on this machine's CPU. `make bench-recovery`, `bench-soak` and `bench-scale` run them.
+#![allow(clippy::unwrap_used)]
+
+mod recovery;
+mod scale;
+mod soak;
+#[allow(dead_code, unused_imports)]
+#[path = "../../tests/end_to_end/support/mod.rs"]
+mod support;
+
+use std::time::SystemTime;
+
+use support::Daemon;
+
+fn main() {
+    match &Vec::from_iter(std::env::args().skip(1)).iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["recovery"] => recovery::run(),
+        ["soak", minutes, seed] => soak::run(minutes.parse().unwrap(), seed.parse().unwrap()),
+        ["scale"] => scale::run(),
+        _ => panic!("say `recovery`, `soak MINUTES SEED` or `scale`"),
+    }
+}
+
+/// The time and the named fields of each line of a coordinator's log that has these words.
+fn events<const N: usize>(log: &str, words: &str, fields: [&str; N]) -> Vec<(SystemTime, [f64; N])> {
+    let event = |line: &str| {
+        let field = |name| {
+            line.split_once(&format!(" {name}="))
+                .unwrap()
+                .1
+                .split_whitespace()
+                .next()
+                .unwrap()
+                .parse()
+                .unwrap()
+        };
+        (humantime::parse_rfc3339(line.split(' ').next().unwrap()).unwrap(), fields.map(field))
+    };
+    log.split_inclusive('\n').filter(|line| line.contains(words) && line.ends_with('\n')).map(event).collect()
+}
+
+fn spread(mut seconds: Vec<f64>) -> String {
+    seconds.sort_by(f64::total_cmp);
+    let [median, worst] = [seconds.len() / 2, seconds.len() - 1].map(|at| seconds[at]);
+    format!("median {median:.3} s, worst {worst:.3} s of {}", seconds.len())
+}
+
+fn resident_mebibytes(process: u32) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+    status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap().parse::<f64>().unwrap() / 1024.0
+}
+
+/// Kills a coordinator, and returns what it had said.
+fn obituary(process: &mut Option<Daemon>) -> String {
+    let process = process.take().unwrap();
+    support::signal(process.id(), "KILL");
+    process.finish().stderr
+}
+
+/// How many commits in these logs are of a step that had been committed before.
+fn redone_steps(logs: &str) -> usize {
+    let steps: Vec<_> =
+        events(logs, " committed ", ["step"]).into_iter().map(|(_, [step])| step as u64).collect();
+    steps.len() - std::collections::HashSet::<&u64>::from_iter(&steps).len()
+}
+
+/// The position of the coordinator that leads, if one does.
+fn leader(cluster: &support::Cluster) -> Option<usize> {
+    let leads = |log: String| log.rfind("leading the cluster") > log.rfind("has not renewed");
+    cluster
+        .coordinators
+        .iter()
+        .position(|one| one.process.as_ref().is_some_and(|process| leads(process.stderr())))
+}

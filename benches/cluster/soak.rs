@@ -1,0 +1,101 @@
+//! A random fault every 15 seconds. One agent, its trainer and one coordinator are never killed,
+//! so that their memory can be watched throughout; that coordinator is frozen instead.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+
+use crate::support::{Cluster, Daemon, PAIR, signal, wait_for};
+use crate::{leader, obituary, redone_steps, resident_mebibytes};
+
+const PERIOD: Duration = Duration::from_secs(15);
+/// Long enough to be given up on.
+const OUTAGE: Duration = Duration::from_secs(8);
+const DUTY: &str = "--duty 20%";
+const NAMES: [&str; 3] = ["watched", "b", "c"];
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    KillTrainer,
+    FreezeTrainer,
+    KillAgent,
+    FreezeAgent,
+    StopAgent,
+    DepriveOfLeader,
+    KillEtcdMember,
+}
+
+fn freeze(process: u32) {
+    signal(process, "STOP");
+    sleep(OUTAGE);
+    signal(process, "CONT");
+}
+
+pub fn run(minutes: u32, seed: u64) {
+    use Fault::*;
+    let (mut cluster, mut random) = (Cluster::with_etcd(3, 2), StdRng::seed_from_u64(seed));
+    let mut agents: Vec<Daemon> = NAMES.iter().map(|name| cluster.agent(name, DUTY)).collect();
+    let job = cluster.detach(
+        "job",
+        &format!("{}[checkpoint]\nevery = \"20s\"", PAIR.replace("workers = 2", "workers = 3")),
+    );
+    cluster.wait_for_team(&job, &NAMES);
+    let watched = [cluster.coordinators[0].process().id(), agents[0].id(), agents[0].children()[0]];
+
+    let (mut logs, mut memory, started) = (String::new(), Vec::new(), Instant::now());
+    for turn in 0..4 * minutes {
+        sleep((PERIOD * turn).saturating_sub(started.elapsed()));
+        memory.push(watched.map(resident_mebibytes));
+        let faults =
+            [KillTrainer, FreezeTrainer, KillAgent, FreezeAgent, StopAgent, DepriveOfLeader, KillEtcdMember];
+        let (fault, victim) = (*faults.choose(&mut random).unwrap(), random.random_range(1..3));
+        println!(
+            "{:4} s, step {}: {fault:?}; MiB {:.0?}",
+            started.elapsed().as_secs(),
+            cluster.step(&job),
+            memory[turn as usize]
+        );
+        let trainer = |agent: &Daemon| wait_for("a trainer", || agent.children().pop());
+        match fault {
+            KillTrainer => signal(trainer(&agents[victim]), "KILL"),
+            FreezeTrainer => signal(trainer(&agents[victim]), "STOP"),
+            FreezeAgent => freeze(agents[victim].id()),
+            KillAgent | StopAgent => {
+                let old = agents.remove(victim);
+                signal(old.id(), if matches!(fault, KillAgent) { "KILL" } else { "TERM" });
+                old.finish();
+                agents.insert(victim, cluster.agent(NAMES[victim], DUTY));
+            }
+            DepriveOfLeader if wait_for("a leader", || leader(&cluster)) == 0 => freeze(watched[0]),
+            DepriveOfLeader => {
+                logs += &obituary(&mut cluster.coordinators[1].process);
+                cluster.restart(1);
+            }
+            KillEtcdMember => {
+                let member = &mut cluster.etcd.as_mut().unwrap().0.members[random.random_range(0..3)];
+                member.kill();
+                sleep(OUTAGE);
+                member.start();
+            }
+        }
+        // A device that is hit three times in quick succession is rightly set aside.
+        wait_for("a leader", || {
+            (cluster.coord(&format!("drain {} --undo", NAMES[victim])).code == Some(0)).then_some(())
+        });
+    }
+    cluster.wait_for_team(&job, &NAMES);
+    logs.extend(cluster.coordinators.iter_mut().map(|one| one.process().stderr()));
+    println!("committed steps that were redone: {} of {}", redone_steps(&logs), cluster.step(&job));
+    for (column, name) in ["coordinator", "agent", "trainer"].into_iter().enumerate() {
+        let highest = |part: &[[f64; 3]]| part.iter().map(|row| row[column]).fold(0.0, f64::max);
+        println!(
+            "{name}, the most MiB in each fifth: {:.0?}",
+            Vec::from_iter(memory.chunks(memory.len().div_ceil(5)).map(highest))
+        );
+    }
+    cluster.assert_nothing_redone(&job);
+    cluster.assert_agrees("job");
+}
