@@ -5,7 +5,11 @@ BIN := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)/release
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/coord
 PEERS := $(CACHE)/peers
 PYTHON := $(PEERS)/bin/python
-SD15 := $(CACHE)/random-sd15
+REFERENCES := $(CACHE)/references
+FULL := $(CACHE)/full-size
+SD15 := $(FULL)/sd15
+FAMILIES ?= sd15 sd21 inpainting sdxl
+PEER_SOURCES := $(sort $(wildcard tests/peers/*.py tests/peers/*.txt))
 PHOTOS ?= examples/demo/pictures
 DEVICE ?= cpu
 MINUTES ?= 30
@@ -14,7 +18,7 @@ export PATH := $(PATH):$(CACHE)/servers/bin
 # etcd-client's build runs protoc. Where there is none, protox stands in, which cargo can install.
 export PROTOC ?= $(or $(shell command -v protoc),$(CACHE)/tools/bin/protox)
 
-.PHONY: build demo test lint test-root test-peers test-full test-gpu bench bench-memory bench-recovery bench-soak bench-scale references libtorch compile peers servers
+.PHONY: build demo test lint test-root test-peers test-full test-kohya test-gpu bench bench-memory bench-large bench-recovery bench-soak bench-scale references libtorch compile peers servers
 
 ## Builds coord and its trainer, and installs the libtorch that this machine's cards need.
 build: compile
@@ -24,7 +28,7 @@ demo: compile
 	examples/demo/run.sh $(BIN) out/demo
 
 ## The CUDA build is installed to check that the trainer can load a GPU back end; no card is needed.
-test: compile servers
+test: compile servers references
 	$(BIN)/coord setup --build cu130 > /dev/null
 	$(CARGO) test $(WHOLE) --no-fail-fast
 
@@ -43,9 +47,13 @@ lint: libtorch peers
 test-peers: compile peers
 	$(PYTHON) tests/peers/check_loading.py $(BIN)/coord
 
-## Parity at SD 1.5's size: about twenty minutes on two cores, and 12 GiB of memory.
-test-full: compile $(SD15)/reference.safetensors
-	COORD_TEST_SD15=$(SD15) $(CARGO) test $(WHOLE) --test numerics -- --ignored full_size --nocapture
+## Parity at each family's published size: about half an hour on two cores, and 20 GiB of memory.
+test-full: compile $(FAMILIES:%=$(FULL)/%.safetensors)
+	COORD_TEST_FAMILIES="$(FAMILIES)" $(CARGO) test $(WHOLE) --test numerics -- --ignored full_size --nocapture
+
+## The names and shapes of a LoRA beside lists of kohya's own: make test-kohya KEYS=FOLDER
+test-kohya: compile $(SD15)/model_index.json $(FULL)/sdxl/model_index.json
+	COORD_TEST_KOHYA_KEYS=$(abspath $(KEYS)) $(CARGO) test $(WHOLE) --test numerics -- --ignored kohyas_own
 
 ## Everything that needs a card: make test-gpu DEVICE=nvidia:0
 test-gpu: build
@@ -58,6 +66,9 @@ bench: compile $(SD15)/model_index.json
 bench-memory: compile $(SD15)/model_index.json
 	$(PYTHON) benches/memory.py $(BIN)/coord $(SD15) $(PHOTOS) --device $(DEVICE)
 
+bench-large: compile $(SD15)/model_index.json $(FULL)/sdxl/model_index.json
+	$(PYTHON) benches/memory.py $(BIN)/coord $(FULL) $(PHOTOS) --device $(DEVICE) --large
+
 bench-recovery: compile servers
 	$(CARGO) test $(WHOLE) --bench cluster -- recovery
 
@@ -67,10 +78,14 @@ bench-soak: compile servers
 bench-scale: compile
 	$(CARGO) test $(WHOLE) --bench cluster -- scale
 
-## Rewrites the values that `make test` compares with.
+## Small random models of every family, and the peers' values for them.
 references: peers
-	$(PYTHON) tests/peers/write_reference.py models/shapes-sd trainer/tests/reference/shapes-sd.safetensors
-	$(PYTHON) tests/peers/write_tokens.py models/shapes-sd model/tests/tokens.json
+	@cat $(PEER_SOURCES) | cmp -s - $(REFERENCES)/sources || { \
+		rm -rf $(REFERENCES) && mkdir -p $(REFERENCES) && export HF_HUB_OFFLINE=1 && \
+		$(PYTHON) tests/peers/write_reference.py $(REFERENCES) && \
+		$(PYTHON) tests/peers/write_courses.py $(REFERENCES)/courses.safetensors && \
+		$(PYTHON) tests/peers/write_tokens.py models/shapes-sd $(REFERENCES)/tokens.json && \
+		cat $(PEER_SOURCES) > $(REFERENCES)/sources; }
 
 compile: libtorch
 	$(CARGO) build $(WHOLE)
@@ -97,8 +112,9 @@ peers:
 		python3 -m venv --clear $(PEERS) && $(PEERS)/bin/pip install -q -r tests/peers/requirements.txt && \
 		cp tests/peers/requirements.txt $(PEERS); }
 
-$(SD15)/model_index.json: | peers
-	$(PYTHON) tests/peers/make_random_sd15.py $(SD15)
+.PRECIOUS: $(FULL)/%/model_index.json
+$(FULL)/%/model_index.json: | peers
+	$(PYTHON) tests/peers/random_model.py $* $(@D)
 
-$(SD15)/reference.safetensors: $(SD15)/model_index.json tests/peers/write_reference.py
-	$(PYTHON) tests/peers/write_reference.py $(SD15) $@ --full-size
+$(FULL)/%.safetensors: $(FULL)/%/model_index.json tests/peers/write_reference.py tests/peers/peer_job.py
+	$(PYTHON) tests/peers/write_reference.py $(FULL) $*

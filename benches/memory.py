@@ -34,15 +34,25 @@ CASES = [
 ]
 
 
-def main(coord: Path, model: Path, photos: Path, device: str, only: list[int]) -> None:
+# The largest jobs that are promised, each with its family and method.
+LARGE = [
+    ("sdxl", "lora", "8GiB", "resolution = 1024"),
+    ("sd15", "full", "11GiB", "optimizer = 'adamw8bit'\ntext_encoder_learning_rate = 1e-6"),
+]
+
+
+def main(coord: Path, model: Path, photos: Path, device: str, only: list[int], large: bool) -> None:
+    bases = [model] * (len(CASES) - 2) + [SHAPES_SD] * 2
+    cases = [(base, "lora", *case) for base, case in zip(bases, CASES, strict=True)]
+    if large:
+        cases = [(model / family, method, lent, train) for family, method, lent, train in LARGE]
     missed = 0
     with tempfile.TemporaryDirectory() as one_photo:
         shutil.copy(min(photos.iterdir()), one_photo)
-        for number in only or range(len(CASES)):
-            lent, train = CASES[number]
-            base = SHAPES_SD if number >= len(CASES) - 2 else model
+        for number in only or range(len(cases)):
+            base, method, lent, train = cases[number]
             batch = "" if "batch" in train else "batch = 1\n"
-            job = job_head(base, Path(one_photo))
+            job = f"method = '{method}'\n{job_head(base, Path(one_photo))}"
             job += f"[checkpoint]\nevery = 1\n[train]\nsteps = 2\n{batch}{train}"
             report = submit(coord, job, ["--device", device, "--memory", lent])
             predicted, peak = (report["workers"][0][key] / MIB for key in ("predicted_bytes", "peak_bytes"))
@@ -65,4 +75,7 @@ if __name__ == "__main__":
         parser.add_argument(name, type=Path)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--only", type=int, nargs="+", default=[], help="the numbers of the cases to run")
+    parser.add_argument(
+        "--large", action="store_true", help="MODEL is a folder with one model of each family"
+    )
     main(**vars(parser.parse_args()))

@@ -11,7 +11,7 @@ use coord_proto::worker::{Fault, Report, from_agent};
 use tokio::sync::Notify;
 
 use crate::lock;
-use crate::surroundings::Surroundings;
+use crate::surroundings::{Pin, Surroundings};
 
 /// Of checkpoints that wait for a slow or absent coordinator, only so many of the newest are kept.
 const WAITING_CHECKPOINTS: usize = 3;
@@ -55,7 +55,7 @@ impl Courier {
     }
 
     fn enqueue(&self, report: Report) {
-        self.surroundings.pin(self.worker, &made(&report));
+        self.surroundings.pin(self.worker, Pin::Undelivered, &made(&report));
         let mut queue = lock(&self.queue);
         queue.push_back(Some(report));
         let mut waiting = (0..queue.len()).rev().filter(|&at| queue[at].as_ref().is_some_and(is_checkpoint));

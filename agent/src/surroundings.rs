@@ -14,12 +14,18 @@ use crate::lock;
 /// Covers the moment between a trainer's writing a file and its saying so.
 const GRACE: Duration = Duration::from_secs(2);
 
+/// Why a worker keeps a blob in the cache.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Pin {
+    Needed,
+    Undelivered,
+}
+
 pub(crate) struct Surroundings {
     pub remote: Remote,
     cache: Cache,
     owns_cache: bool,
-    /// What each worker has needed, or has made and not yet delivered.
-    pinned: Mutex<HashMap<u64, HashSet<Digest>>>,
+    pinned: Mutex<HashMap<(u64, Pin), HashSet<Digest>>>,
     token: Token,
     outbox: Mutex<Option<UnboundedSender<from_agent::Body>>>,
 }
@@ -66,18 +72,18 @@ impl Surroundings {
         self.send(from_agent::Body::Report(Report { worker, body: Some(body), ..Default::default() }));
     }
 
-    pub fn pin(&self, worker: u64, blobs: &[Blob]) {
-        lock(&self.pinned).entry(worker).or_default().extend(blobs.iter().map(|blob| blob.sha256));
+    pub fn pin(&self, worker: u64, why: Pin, blobs: &[Blob]) {
+        lock(&self.pinned).entry((worker, why)).or_default().extend(blobs.iter().map(|blob| blob.sha256));
     }
 
     pub fn unpin_all(&self, worker: u64) {
-        lock(&self.pinned).remove(&worker);
+        lock(&self.pinned).retain(|(pinner, _), _| *pinner != worker);
     }
 
     /// Deletes a product that this machine will not read again.
     pub fn forget(&self, worker: u64, blob: &Blob) {
         let mut pinned = lock(&self.pinned);
-        pinned.entry(worker).or_default().remove(&blob.sha256);
+        pinned.entry((worker, Pin::Undelivered)).or_default().remove(&blob.sha256);
         if self.owns_cache && pinned.values().all(|others| !others.contains(&blob.sha256)) {
             let _ = self.folder().remove(blob);
         }

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use crate::ReadyDevice;
 use crate::courier::Courier;
 use crate::launch::{cause_of_death, last_words};
-use crate::surroundings::Surroundings;
+use crate::surroundings::{Pin, Surroundings};
 
 /// Heartbeats that may be missed before the first, which follows loading a vendor's libraries from
 /// a cold disk; and then while a model is loaded, which may make the whole machine swap.
@@ -174,7 +174,7 @@ impl Attendant {
 
     async fn fetch(&self, mut needs: Vec<Blob>) -> Result<(), TransferError> {
         let (cache, remote) = (self.surroundings.folder(), &self.surroundings.remote);
-        self.surroundings.pin(self.id, &needs);
+        self.surroundings.pin(self.id, Pin::Needed, &needs);
         needs.retain(|blob| !cache.touch(blob));
         let tally = Tally::new(needs.iter().copied());
         self.surroundings.book(tally.total_bytes).await?;

@@ -1,6 +1,6 @@
 use std::fmt;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::path::Path;
 use std::str::FromStr;
 
@@ -43,6 +43,36 @@ impl Blob {
 
     pub fn from_wire(blob: Option<&v1::Blob>) -> Result<Self, InvalidBlob> {
         blob.ok_or(InvalidBlob)?.try_into()
+    }
+}
+
+/// Passes bytes on, and finds out which blob they are.
+pub struct Hashing<W> {
+    inner: W,
+    hasher: Sha256,
+    size: u64,
+}
+
+impl<W> Hashing<W> {
+    pub fn new(inner: W) -> Self {
+        Self { inner, hasher: Sha256::new(), size: 0 }
+    }
+
+    pub fn finish(self) -> (W, Blob) {
+        (self.inner, Blob { sha256: Digest(self.hasher.finalize().into()), size: self.size })
+    }
+}
+
+impl<W: Write> Write for Hashing<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let count = self.inner.write(bytes)?;
+        self.hasher.update(&bytes[..count]);
+        self.size += count as u64;
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush()
     }
 }
 

@@ -5,10 +5,11 @@ use std::time::{Duration, SystemTime};
 
 use bytesize::ByteSize;
 use sha2::{Digest as _, Sha256};
+use tempfile::NamedTempFile;
 use tokio::io::AsyncWriteExt;
 
 use crate::blob::hash_to_end;
-use crate::{Blob, Digest, Entry};
+use crate::{Blob, Digest, Entry, Hashing};
 
 /// Left free on a disk, so that records and logs can still be written.
 const RESERVE_BYTES: u64 = 16 << 20;
@@ -140,10 +141,32 @@ impl BlobFolder {
     }
 
     pub fn put(&self, bytes: &[u8]) -> Result<Blob, FolderError> {
-        let blob = Blob::of(bytes);
-        self.check_space(blob.size)?;
-        write_atomically(&self.path(&blob), bytes)?;
-        Ok(blob)
+        self.put_with(bytes.len() as u64, |out| out.write_all(bytes))
+    }
+
+    /// Stores what `write` gives, which is about `size` bytes.
+    pub fn put_with(
+        &self,
+        size: u64,
+        write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<Blob, FolderError> {
+        self.check_space(size)?;
+        let store = || {
+            let mut hashing = Hashing::new(temporary_in(&self.root)?);
+            write(&mut hashing)?;
+            let (file, blob) = hashing.finish();
+            persist(file, &self.path(&blob)).map(|()| blob)
+        };
+        store().map_err(at(&self.root))
+    }
+
+    /// For a blob that is too large for [`Self::read`].
+    pub fn open_verified(&self, blob: &Blob) -> Result<File, FolderError> {
+        let path = self.path(blob);
+        if Blob::of_file(&path).map_err(at(&path))? != *blob {
+            return self.remove(blob).and(Err(FolderError::Mismatch(blob.sha256)));
+        }
+        File::open(&path).map_err(at(&path))
     }
 
     /// Makes a file of the user's stand for its blob, without a copy. That is sound only while the
@@ -188,14 +211,21 @@ impl BlobFolder {
 /// Writes a file so that a crash leaves either the old content or the new.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<(), FolderError> {
     let write = || {
-        let folder = path.parent().unwrap_or(Path::new("."));
-        let create = |path: &Path| File::create_new(path);
-        let mut file = tempfile::Builder::new().make_in(folder, create)?;
+        let mut file = temporary_in(path.parent().unwrap_or(Path::new(".")))?;
         file.write_all(bytes)?;
-        file.as_file().sync_all()?;
-        file.persist(path).map(drop).map_err(|failed| failed.error)
+        persist(file, path)
     };
     write().map_err(at(path))
+}
+
+/// With the usual permissions, which a temporary file would not have.
+fn temporary_in(folder: &Path) -> io::Result<NamedTempFile> {
+    tempfile::Builder::new().make_in(folder, |path| File::create_new(path))
+}
+
+fn persist(file: NamedTempFile, path: &Path) -> io::Result<()> {
+    file.as_file().sync_all()?;
+    file.persist(path).map(drop).map_err(|failed| failed.error)
 }
 
 /// A blob on its way to `destination`. What has arrived stays in `partial` if this is dropped.

@@ -12,7 +12,7 @@ mod store;
 mod tally;
 
 pub use archive::ArchiveLocation;
-pub use blob::{Blob, Digest, InvalidBlob};
+pub use blob::{Blob, Digest, Hashing, InvalidBlob};
 pub use cache::Cache;
 pub use client::{Remote, TransferError};
 pub use folder::{BlobFolder, FolderError, write_atomically};

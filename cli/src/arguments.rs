@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser, Subcommand};
 use coord_agent::{DeviceOptions, DeviceRequest, Loan, parse_duty, parse_memory};
+use coord_job::settings::SamplePrompt;
 
-/// Trains Stable Diffusion LoRAs on whatever GPUs you can reach.
+/// Trains Stable Diffusion LoRAs, models, embeddings and hypernetworks on whatever GPUs you can reach.
 #[derive(Parser)]
 #[command(
     name = "coord",
@@ -29,6 +30,10 @@ pub enum Command {
     Submit(Submit),
     /// Show a job's pictures, and its memory, shares, time and cost, without running it
     Plan(Plan),
+    /// Draw pictures with what a job has trained
+    Sample(Sample),
+    /// Write a job.toml for a folder of pictures
+    Init(Init),
     /// List the jobs
     Jobs(Listing),
     /// List the connected agents and their devices
@@ -199,6 +204,42 @@ pub struct Plan {
     pub listing: Listing,
     #[command(flatten)]
     pub devices: Devices,
+}
+
+#[derive(Args)]
+#[command(after_help = "With a token and no --device it draws on the cluster; otherwise on this machine.")]
+pub struct Sample {
+    #[arg(value_name = "JOB.toml")]
+    pub job: PathBuf,
+    /// One of the job's models [default: the last one in out/NAME]
+    #[arg(long, value_name = "FILE")]
+    pub from: Option<PathBuf>,
+    /// What to draw, perhaps with kohya's options: "a dog --n blurry --d 7" [default: the job's samples]
+    #[arg(long = "prompt", value_name = "TEXT", value_parser = |text: &str| SamplePrompt::try_from(text.to_owned()))]
+    pub prompts: Vec<SamplePrompt>,
+    /// Where the pictures go [default: out/NAME/drawn]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    #[command(flatten)]
+    pub devices: Devices,
+    #[command(flatten)]
+    pub access: Access,
+}
+
+#[derive(Args)]
+pub struct Init {
+    /// The pictures
+    #[arg(default_value = ".")]
+    pub folder: PathBuf,
+    /// A hub id, a diffusers folder, or a .safetensors or .ckpt file
+    #[arg(long, value_name = "MODEL", default_value = "stable-diffusion-v1-5/stable-diffusion-v1-5")]
+    pub base: String,
+    /// For pictures without a caption file [default: a photo of sks FOLDER]
+    #[arg(long, value_name = "TEXT")]
+    pub prompt: Option<String>,
+    /// The file to write, which must not exist
+    #[arg(long, value_name = "FILE", default_value = "job.toml")]
+    pub out: PathBuf,
 }
 
 #[derive(Args)]

@@ -11,7 +11,7 @@ use tonic::Status;
 use crate::failure::Outcome;
 use crate::persistence::Persistence;
 use crate::progress::JobBar;
-use crate::results::Results;
+use crate::results::{Results, best_model, final_model};
 use crate::terminal::{tell, warning};
 
 /// Several jobs each get a folder of their own within `out`. Fails if any did not succeed.
@@ -24,7 +24,16 @@ pub async fn follow_all(connection: &Connection, jobs: Vec<Job>, out: &Path) -> 
         let name = printable(&job.name);
         match job.state() {
             JobState::Succeeded => {
-                tell(format_args!("{name} succeeded: {}/{name}.safetensors", results.folder.display()))
+                tell(format_args!(
+                    "{name} succeeded: {}",
+                    results.folder.join(printable(final_model(&job))).display()
+                ));
+                if let Some((best, loss)) = best_model(&job) {
+                    tell(format_args!(
+                        "the lowest held-out loss, {loss:.5}, is that of {}",
+                        printable(&best.path)
+                    ));
+                }
             }
             JobState::Cancelled => failures.push(format!("{name} was cancelled at step {}", job.step)),
             _ => failures.push(format!("{name} failed at step {}: {}", job.step, printable(&job.reason))),

@@ -3,6 +3,8 @@
 use coord_proto::v1::{Agent, Capability, Device, DevicePlan, Job, JobPlan, LogLine, PrecisionCheck, Worker};
 use serde_json::{Value, json};
 
+use crate::results::best_model;
+
 fn some(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.is_empty())
 }
@@ -26,6 +28,15 @@ pub fn job(job: &Job) -> Value {
 pub fn job_with_files(status: &Job) -> Value {
     let mut value = job(status);
     value["files"] = status.files.iter().map(|file| file.path.as_str()).collect();
+    let mut measured: Vec<_> = status.files.iter().filter(|file| file.validation_loss.is_some()).collect();
+    measured.sort_by_key(|file| file.step);
+    let untrained =
+        status.untrained_validation_loss.map(|loss| json!({"step": 0, "loss": loss, "file": null}));
+    let trained = measured
+        .iter()
+        .map(|file| json!({"step": file.step, "loss": file.validation_loss, "file": file.path}));
+    value["validation"] = untrained.into_iter().chain(trained).collect();
+    value["best"] = best_model(status).map(|(file, _)| file.path.as_str()).into();
     value
 }
 

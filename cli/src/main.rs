@@ -17,7 +17,7 @@ use std::process::ExitCode;
 
 use arguments::{Arguments, Command};
 use clap::Parser;
-use commands::{daemons, inspect, machine, plan, run, steer, submit};
+use commands::{daemons, init, inspect, machine, plan, run, sample, steer, submit};
 use failure::Outcome;
 
 fn main() -> ExitCode {
@@ -38,6 +38,8 @@ async fn dispatch(command: Command) -> Outcome {
         Command::Agent(arguments) => daemons::agent(arguments).await,
         Command::Submit(arguments) => submit::submit(arguments).await,
         Command::Plan(arguments) => plan::plan(arguments).await,
+        Command::Sample(arguments) => sample::sample(arguments).await,
+        Command::Init(arguments) => init::init(arguments),
         Command::Jobs(listing) => inspect::jobs(listing).await,
         Command::Agents(listing) => inspect::agents(listing).await,
         Command::Status { job, listing } => inspect::status(job, listing).await,

@@ -1,11 +1,12 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use coord_blobs::{Blob, BlobStore, Digest};
 use coord_job::Manifest;
+use coord_model::files::is_text;
 use coord_model::needs::Workload;
-use coord_model::{Architecture, Model, Network};
+use coord_model::{Architecture, Model, starting_values};
 use tokio::sync::{Semaphore, watch};
 
 use crate::access::Secrets;
@@ -87,9 +88,7 @@ impl Cluster {
     ) -> Result<(Manifest, Demand)> {
         let manifest = self.read_manifest(manifest).await?;
         for (name, blob) in &manifest.model.files {
-            if uploaded == Uploaded::Everything
-                || Network::ALL.iter().all(|network| network.weights() != name)
-            {
+            if uploaded == Uploaded::Everything || is_text(name) {
                 self.expect(name, blob)?;
                 self.blobs.fetch(blob).await?;
             }
@@ -98,12 +97,16 @@ impl Cluster {
         let read = move || {
             let model = manifest.model.files_in(cluster.blobs.folder());
             if uploaded == Uploaded::Everything {
-                manifest
-                    .all_pictures()
-                    .try_for_each(|picture| cluster.expect(&picture.name, &picture.file))?;
-                Model::open(&model)?;
+                manifest.all_pictures().try_for_each(|picture| {
+                    picture.blobs().try_for_each(|blob| cluster.expect(&picture.name, &blob))
+                })?;
+                starting_values(&Model::open(&model)?, &manifest.trainee())?;
             }
-            let reckoning = cluster.reckoning(manifest.workload(Architecture::read(&model)?));
+            let architecture = Architecture::read(&model)?;
+            if let Some(misfit) = manifest.misfit(&architecture) {
+                bail!(misfit);
+            }
+            let reckoning = cluster.reckoning(manifest.workload(architecture));
             let demand = Demand::reckoned(&manifest, reckoning);
             Ok((manifest, demand))
         };

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use coord_blobs::{Blob, BlobStore, Digest, FolderError, Keeper};
-use coord_job::Manifest;
+use coord_job::{Manifest, Picture};
 use coord_proto::v1;
 use prost::Message;
 use tonic::Status;
@@ -87,7 +87,8 @@ fn inputs(manifest: &Manifest) -> impl Iterator<Item = Digest> {
         .model
         .files
         .values()
-        .chain(manifest.all_pictures().map(|picture| &picture.file))
+        .copied()
+        .chain(manifest.all_pictures().flat_map(Picture::blobs))
         .map(|blob| blob.sha256)
 }
 

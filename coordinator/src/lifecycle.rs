@@ -61,9 +61,13 @@ fn with_steps(mut manifest: Manifest, steps: Option<Count<1, MAX_STEPS>>) -> Man
 /// Gives the job a manifest that differs at most in its steps. What was the final model stays, under its step.
 fn retarget(job: &Job, manifest: &Manifest, blob: Blob) {
     let v1::Job { steps, files, .. } = job.status();
-    let last = manifest.model_path(manifest.steps());
-    if let Some(file) = files.into_iter().find(|file| file.path == last && steps != manifest.steps()) {
-        job.put_file(&last, v1::ResultFile { path: manifest.model_path(steps), ..file });
+    for file in files.into_iter().filter(|_| steps != manifest.steps()) {
+        if let Some(rest) = manifest.within_final_model(&file.path) {
+            job.put_file(
+                &file.path,
+                v1::ResultFile { path: manifest.model_stem(steps) + rest, ..file.clone() },
+            );
+        }
     }
     job.update(|job| (job.manifest, job.steps) = (Some(blob.into()), manifest.steps()));
 }

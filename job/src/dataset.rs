@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use coord_blobs::Blob;
 
-use crate::{picture, text};
+use crate::{Mask, picture, text};
 
 /// A file with one of these must be a readable picture; any other is one only if its content says so.
 const PICTURE_EXTENSIONS: [&str; 13] =
@@ -90,6 +90,22 @@ pub fn scan(folder: &Path, prompt: Option<&str>) -> Result<Scan, DatasetError> {
     }
 }
 
+/// The mask of a picture that was found in `folder`, and where it is.
+pub fn find_mask(found: &Found, folder: &Path, mask: &Mask) -> Result<(Blob, PathBuf), DatasetError> {
+    let Mask::Folder(masks) = mask else { return Ok((found.file, found.path.clone())) };
+    let twin = masks.join(found.path.strip_prefix(folder).unwrap_or(&found.path));
+    let path =
+        PICTURE_EXTENSIONS.iter().map(|extension| twin.with_extension(extension)).find(|path| path.exists());
+    let blob = path
+        .as_deref()
+        .map(read_picture)
+        .transpose()
+        .map_err(|problem| DatasetError::Unusable(vec![problem]))?;
+    let missing =
+        || format!("{} has no mask, such as {}", found.path.display(), twin.with_extension("png").display());
+    blob.flatten().zip(path).ok_or_else(|| DatasetError::Unusable(vec![missing()]))
+}
+
 fn list(folder: &Path, visited: &mut HashSet<PathBuf>, files: &mut Vec<PathBuf>) -> Result<(), DatasetError> {
     let unreadable = |cause| DatasetError::Folder { path: folder.to_owned(), cause };
     // A link may lead back to a folder above it.
@@ -117,19 +133,10 @@ fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     path.extension().is_some_and(|own| extensions.iter().any(|extension| own.eq_ignore_ascii_case(extension)))
 }
 
-fn read_up_to(path: &Path, limit: u64) -> Result<Vec<u8>, String> {
-    let unreadable = |error| format!("it cannot be read: {error}");
-    match fs::metadata(path).map_err(unreadable)? {
-        file if !file.is_file() => Err("it is not an ordinary file; move it away".into()),
-        file if file.len() > limit => Err(format!("it is larger than {} KiB; move it away", limit >> 10)),
-        _ => fs::read(path).map_err(unreadable),
-    }
-}
-
 /// `None` for a file that neither is nor claims to be a picture.
 fn read_picture(path: &Path) -> Result<Option<Blob>, String> {
     let claims = has_extension(path, &PICTURE_EXTENSIONS);
-    let checked = match read_up_to(path, MAX_FILE_BYTES) {
+    let checked = match text::read_bytes(path, MAX_FILE_BYTES) {
         Ok(bytes) if claims || image::guess_format(&bytes).is_ok() => {
             picture::decode(&bytes).map(|_| Some(Blob::of(&bytes))).map_err(|error| error.to_string())
         }
@@ -143,7 +150,7 @@ fn read_picture(path: &Path) -> Result<Option<Blob>, String> {
 fn read_caption(picture: &Path, warnings: &mut Vec<String>) -> Result<Option<String>, String> {
     let mut paths = CAPTION_EXTENSIONS.iter().map(|extension| picture.with_extension(extension));
     let Some(path) = paths.find(|path| path.exists()) else { return Ok(None) };
-    let text = read_up_to(&path, MAX_CAPTION_BYTES).and_then(|bytes| Ok(text::decode(&bytes)?));
+    let text = text::read(&path, MAX_CAPTION_BYTES);
     let text = text.map_err(|problem| format!("{}: {problem}", path.display()))?;
     let mut lines = text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty());
     let caption = lines.next().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "));

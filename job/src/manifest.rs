@@ -4,7 +4,7 @@ use coord_blobs::{Blob, BlobFolder};
 use coord_model::ModelFiles;
 use serde::{Deserialize, Serialize};
 
-use crate::settings::{Count, JobName, MAX_STEPS, NonNegative, Settings, Size};
+use crate::settings::{Count, Drawing, JobName, MAX_STEPS, NonNegative, Sampler, Settings, Size};
 
 pub const MANIFEST_FORMAT: u32 = 1;
 /// An epoch's order is held in memory.
@@ -23,10 +23,32 @@ pub struct Manifest {
     /// For prior preservation: each slot also trains on one of these.
     #[serde(default)]
     pub class_pictures: Vec<Picture>,
+    #[serde(default)]
+    pub class_drawing: ClassDrawing,
+    /// Held out: their loss is measured, and never trained on.
+    #[serde(default)]
+    pub validation_pictures: Vec<Picture>,
+    /// It takes no steps, and draws the samples of its model.
+    #[serde(default)]
+    pub only_samples: bool,
     #[serde(default = "one")]
     pub prior_weight: NonNegative,
     #[serde(default)]
     pub settings: Settings,
+}
+
+/// How class pictures that have no file are drawn.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClassDrawing {
+    pub steps: Count<1, 1000>,
+    pub guidance: NonNegative,
+}
+
+impl Default for ClassDrawing {
+    fn default() -> Self {
+        Self { steps: Count::of::<25>(), guidance: NonNegative(7.5) }
+    }
 }
 
 fn one() -> NonNegative {
@@ -38,6 +60,12 @@ fn one() -> NonNegative {
 pub struct ModelRef {
     /// For people: a hub id, or a folder's name.
     pub name: String,
+    /// The hub's commit.
+    #[serde(default)]
+    pub revision: Option<String>,
+    /// Bytes in a weight of the UNet and of the text encoders, if the files' sizes do not tell.
+    #[serde(default)]
+    pub weight_bytes: Option<[Count<2, 4>; 2]>,
     /// By their paths in a diffusers folder.
     pub files: BTreeMap<String, Blob>,
 }
@@ -53,12 +81,22 @@ impl ModelRef {
 pub struct Picture {
     /// For people: its folder's name and its path within, joined by `/`.
     pub name: String,
-    pub file: Blob,
+    /// Without one, the base model draws it from its caption.
+    pub file: Option<Blob>,
+    /// Weighs its loss: by its alpha channel if this is its own file, and otherwise by this one's brightness.
+    #[serde(default)]
+    pub mask: Option<Blob>,
     pub caption: String,
     /// What it is scaled and cropped to.
     pub size: Size,
     #[serde(default = "Count::of::<1>")]
     pub repeats: Count<1, 10_000>,
+}
+
+impl Picture {
+    pub fn blobs(&self) -> impl Iterator<Item = Blob> + use<> {
+        self.file.into_iter().chain(self.mask)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -75,6 +113,8 @@ pub enum ManifestError {
     TooManySteps,
     #[error("the job has over {MAX_SAMPLE_PROMPTS} sample prompts; keep fewer")]
     TooManyPrompts,
+    #[error("{0}")]
+    Conflict(&'static str),
 }
 
 impl Manifest {
@@ -93,11 +133,13 @@ impl Manifest {
     }
 
     pub fn check(&self) -> Result<(), ManifestError> {
-        if self.pictures.is_empty() {
+        if let Some((_, problem)) = self.settings.conflict() {
+            Err(ManifestError::Conflict(problem))
+        } else if self.pictures.is_empty() && !self.only_samples {
             Err(ManifestError::NoPictures)
         } else if self.epoch_slots() > MAX_EPOCH_SLOTS {
             Err(ManifestError::EpochTooLong)
-        } else if self.settings.train.total_steps(self.epoch_slots()) > MAX_STEPS.into() {
+        } else if self.settings.total_steps(self.epoch_slots()) > MAX_STEPS.into() {
             Err(ManifestError::TooManySteps)
         } else if self.settings.samples.prompts.len() > MAX_SAMPLE_PROMPTS {
             Err(ManifestError::TooManyPrompts)
@@ -111,87 +153,62 @@ impl Manifest {
     }
 
     pub fn steps(&self) -> u32 {
-        self.settings.train.total_steps(self.epoch_slots()).min(MAX_STEPS.into()) as u32
+        u32::from(!self.only_samples)
+            * self.settings.total_steps(self.epoch_slots()).min(MAX_STEPS.into()) as u32
     }
 
-    /// The pictures, then the class pictures. Elsewhere a picture is known by its position in this.
+    /// The pictures, the class pictures, then the held-out ones. Elsewhere a picture is known by its position in this.
     pub fn all_pictures(&self) -> impl Iterator<Item = &Picture> + Clone {
-        self.pictures.iter().chain(&self.class_pictures)
+        self.pictures.iter().chain(&self.class_pictures).chain(&self.validation_pictures)
     }
 
     pub fn picture(&self, position: usize) -> Option<&Picture> {
-        self.pictures.get(position).or_else(|| self.class_pictures.get(position - self.pictures.len()))
+        self.all_pictures().nth(position)
+    }
+
+    pub fn samples(&self) -> impl Iterator<Item = Drawing> {
+        self.settings
+            .samples
+            .prompts
+            .iter()
+            .map(|prompt| self.settings.samples.drawing(prompt, self.resolution()))
+    }
+
+    /// For a picture without a file. Its seed is its number in its list, so that other jobs can share it.
+    pub fn class_picture(&self, position: usize) -> Option<Drawing> {
+        let picture = self.picture(position).filter(|picture| picture.file.is_none())?;
+        Some(Drawing {
+            prompt: picture.caption.clone(),
+            negative_prompt: String::new(),
+            size: picture.size,
+            seed: Some(position.checked_sub(self.pictures.len()).unwrap_or(position) as u64),
+            steps: self.class_drawing.steps.get(),
+            guidance: self.class_drawing.guidance.get(),
+            sampler: Sampler::Dpmpp2m,
+        })
+    }
+
+    pub(crate) fn drawings(&self) -> impl Iterator<Item = Drawing> {
+        self.samples()
+            .chain((0..self.all_pictures().count()).filter_map(|position| self.class_picture(position)))
     }
 
     /// Every text that the text encoder will see.
-    pub fn prompts(&self) -> BTreeSet<&str> {
-        let samples = &self.settings.samples;
-        let negative = samples.prompts.first().map(|_| &samples.negative_prompt);
-        let captions = self.all_pictures().map(|picture| &picture.caption);
-        captions.chain(&samples.prompts).chain(negative).map(String::as_str).collect()
+    pub fn prompts(&self) -> BTreeSet<String> {
+        let drawn = self.drawings().flat_map(|drawing| [drawing.prompt, drawing.negative_prompt]);
+        self.all_pictures().map(|picture| picture.caption.clone()).chain(drawn).collect()
     }
 
-    /// The size of sample pictures.
+    /// The usual size of sample pictures.
     pub fn resolution(&self) -> Size {
         let first = self.pictures.first().map(|picture| picture.size);
         self.settings.train.resolution.or(first).unwrap_or(Size { width: 512, height: 512 })
     }
-
-    /// Where the model of `step` goes in the results folder.
-    pub fn model_path(&self, step: u32) -> String {
-        let stage = if step == self.steps() { String::new() } else { format!("-step{step:08}") };
-        format!("{}{stage}.safetensors", self.name)
-    }
-
-    /// Every file that a whole run makes.
-    pub fn due_files(&self) -> impl Iterator<Item = String> {
-        let (samples, last) = (&self.settings.samples, self.steps());
-        let steps = move |every: Option<Count<1, MAX_STEPS>>| {
-            let every = every.map_or(last, Count::get);
-            (every..last).step_by(every as usize).chain([last])
-        };
-        let drawn_at = samples.at_start.then_some(0).into_iter().chain(steps(samples.every));
-        let drawn =
-            move |step| (0..samples.prompts.len() as u32).map(move |prompt| self.sample_path(step, prompt));
-        steps(self.settings.output.every).map(|step| self.model_path(step)).chain(drawn_at.flat_map(drawn))
-    }
-
-    /// Where the picture for a sample prompt, counted from 0, goes in the results folder.
-    pub fn sample_path(&self, step: u32, prompt: u32) -> String {
-        format!("samples/{}-step{step:08}-{prompt:02}.png", self.name)
-    }
-}
-
-/// Whether a path from another machine is one that a job makes, and so safe to write under the results folder.
-pub fn is_result_path(path: &str) -> bool {
-    let (name, extension) = match path.strip_prefix("samples/") {
-        Some(name) => (name, ".png"),
-        None => (path, ".safetensors"),
-    };
-    name.ends_with(extension) && name.len() <= 255 && JobName::is_safe(name)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn results_stay_in_their_folder() {
-        assert!(
-            is_result_path("sks dog-step00000200.safetensors")
-                && is_result_path("samples/a-step00000000-00.png")
-        );
-        for path in [
-            "../a.safetensors",
-            "/a.safetensors",
-            "samples/../a.png",
-            "C:a.safetensors",
-            ".bashrc",
-            "job.toml",
-        ] {
-            assert!(!is_result_path(path), "{path}");
-        }
-    }
 
     #[test]
     fn a_newer_format_is_refused_before_its_keys_are_judged() {

@@ -31,6 +31,19 @@ impl From<ImageError> for PictureError {
 
 /// Decodes a picture by its content, turns it upright, and lays any transparency over white.
 pub fn decode(bytes: &[u8]) -> Result<RgbImage, PictureError> {
+    upright(bytes).map(over_white)
+}
+
+/// How much each pixel counts, in grey: by a picture's own opacity, or by a separate one's brightness.
+pub fn decode_mask(bytes: &[u8], is_own: bool) -> Result<RgbImage, PictureError> {
+    let picture = upright(bytes)?.into_luma_alpha8();
+    Ok(RgbImage::from_fn(picture.width(), picture.height(), |x, y| {
+        let [brightness, alpha] = picture.get_pixel(x, y).0;
+        Rgb([if is_own { alpha } else { brightness.min(alpha) }; 3])
+    }))
+}
+
+fn upright(bytes: &[u8]) -> Result<DynamicImage, PictureError> {
     let mut reader = ImageReader::with_format(Cursor::new(bytes), image::guess_format(bytes)?);
     let mut limits = Limits::no_limits();
     limits.max_alloc = Some(8 * MAX_PIXELS);
@@ -43,14 +56,18 @@ pub fn decode(bytes: &[u8]) -> Result<RgbImage, PictureError> {
     let orientation = decoder.orientation()?;
     let mut picture = DynamicImage::from_decoder(decoder)?;
     picture.apply_orientation(orientation);
+    Ok(picture)
+}
+
+fn over_white(picture: DynamicImage) -> RgbImage {
     if !picture.color().has_alpha() {
-        return Ok(picture.into_rgb8());
+        return picture.into_rgb8();
     }
     let picture = picture.into_rgba8();
-    Ok(RgbImage::from_fn(picture.width(), picture.height(), |x, y| {
+    RgbImage::from_fn(picture.width(), picture.height(), |x, y| {
         let [red, green, blue, alpha] = picture.get_pixel(x, y).0.map(u32::from);
         Rgb([red, green, blue].map(|value| ((value * alpha + 255 * (255 - alpha) + 127) / 255) as u8))
-    }))
+    })
 }
 
 /// The largest centred part of a picture that has the shape of `size`, scaled to it.

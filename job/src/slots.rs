@@ -19,6 +19,9 @@ pub enum Purpose {
     Noise = 3,
     Initialization = 4,
     Sample = 5,
+    NoiseOffset = 6,
+    Hole = 7,
+    Dropout = 8,
 }
 
 /// The random numbers that belong to one thing in one job.
@@ -30,6 +33,11 @@ impl Randomness {
     pub fn new(seed: u64, label: &str, number: u64) -> Self {
         let hasher = Sha256::new().chain_update(seed.to_le_bytes()).chain_update(number.to_le_bytes());
         Self(hasher.chain_update(label).finalize().into())
+    }
+
+    /// For a part of the thing, such as one layer's view of it.
+    pub fn within(self, label: &str) -> Self {
+        Self(Sha256::new().chain_update(self.0).chain_update(label).finalize().into())
     }
 
     fn stream(self, purpose: Purpose) -> ChaCha8Rng {
@@ -47,9 +55,14 @@ impl Randomness {
         self.stream(purpose).random_iter().take(count).map(|unit: f32| (2.0 * unit - 1.0) * bound).collect()
     }
 
+    /// Uniform in `0..1`.
+    pub fn fractions(self, purpose: Purpose) -> impl Iterator<Item = f32> {
+        self.stream(purpose).random_iter()
+    }
+
     /// Uniform in `0..count`.
-    pub fn timestep(self, count: u32) -> u32 {
-        self.stream(Purpose::Timestep).random_range(0..count.max(1))
+    pub fn below(self, purpose: Purpose, count: u32) -> u32 {
+        self.stream(purpose).random_range(0..count.max(1))
     }
 }
 
@@ -61,6 +74,23 @@ pub struct Example {
     /// Its part in the slot's loss.
     pub weight: f64,
     pub randomness: Randomness,
+    /// For a held-out picture: how far along the noise schedule it is shown, from 0 to 1.
+    pub fixed_noise: Option<f64>,
+}
+
+/// Each held-out picture at four levels of noise. No seed changes them, so jobs can be compared.
+pub fn validation_examples(manifest: &Manifest) -> Vec<Example> {
+    const LEVELS: u32 = 4;
+    let first = manifest.pictures.len() + manifest.class_pictures.len();
+    let turns = (0..manifest.validation_pictures.len())
+        .flat_map(|picture| (0..LEVELS).map(move |level| (picture, level)));
+    let example = |((picture, level), turn)| Example {
+        picture: first + picture,
+        weight: 1.0,
+        randomness: Randomness::new(0, "validation", turn),
+        fixed_noise: Some((f64::from(level) + 0.5) / f64::from(LEVELS)),
+    };
+    turns.zip(0..).map(example).collect()
 }
 
 /// Pictures dealt in a new order every epoch.
@@ -81,7 +111,12 @@ impl Deck {
             (epoch, order)
         });
         let picture = order[(turn % order.len() as u64) as usize] as usize;
-        Some(Example { picture, weight: self.weight, randomness: Randomness::new(seed, self.label, turn) })
+        Some(Example {
+            picture,
+            weight: self.weight,
+            randomness: Randomness::new(seed, self.label, turn),
+            fixed_noise: None,
+        })
     }
 }
 
@@ -96,7 +131,8 @@ impl Slots {
         let repeated = manifest.pictures.iter().zip(0..);
         let instances =
             repeated.flat_map(|(picture, at)| std::iter::repeat_n(at, picture.repeats.get() as usize));
-        let classes = manifest.pictures.len() as u32..manifest.all_pictures().count() as u32;
+        let classes =
+            manifest.pictures.len() as u32..(manifest.pictures.len() + manifest.class_pictures.len()) as u32;
         let deck = |label, weight, pictures| Deck { label, weight, pictures, shuffled: None };
         Self {
             seed: manifest.settings.train.seed,
@@ -166,7 +202,7 @@ mod tests {
         let order: Vec<_> =
             turns().take(8).map(|(step, slot)| slots.examples(step, slot)[0].picture).collect();
         let randomness = slots.examples(1, 0)[0].randomness;
-        let drawn = (randomness.timestep(1000), randomness.normal(Purpose::Noise, 2));
+        let drawn = (randomness.below(Purpose::Timestep, 1000), randomness.normal(Purpose::Noise, 2));
         assert_eq!((order, drawn), (vec![1, 0, 0, 2, 2, 1, 0, 0], (152, vec![0.08756335, 0.09177128])));
     }
 }

@@ -1,48 +1,112 @@
 //! What a job asks of a device.
 
-use coord_model::needs::Workload;
-use coord_model::{AdapterSet, Architecture, Network};
+use coord_model::files::START;
+use coord_model::needs::{OptimizerSize, Workload};
+use coord_model::trainee::{self, Trainee};
+use coord_model::{Architecture, Network, Reading};
 
 use crate::Manifest;
-use crate::settings::{FrozenWeights, Optimizer, Settings, Targets};
+use crate::settings::{FrozenWeights, Method, Optimizer, Settings, Size, Targets};
 
 impl Settings {
-    pub fn adapter_set(&self) -> AdapterSet {
-        AdapterSet {
-            rank: self.lora.rank.get(),
-            beyond_attention: self.lora.targets == Targets::Transformer,
-            text_encoder: self.train.text_rate().is_some(),
+    pub fn trainee(&self) -> Trainee {
+        let (lora, hypernetwork, text) = (&self.lora, &self.hypernetwork, self.train.text_rate().is_some());
+        match self.method {
+            Method::Lora => Trainee::Lora(trainee::Lora {
+                rank: lora.rank.get(),
+                alpha: lora.alpha(),
+                beyond_attention: lora.targets == Targets::Transformer,
+                convolutions: lora.convolutions(),
+                text,
+                is_plus: lora.plus_ratio.get() != 1.0,
+            }),
+            Method::Full => Trainee::Full { text },
+            Method::Embedding => Trainee::Embedding { vectors: self.embedding.vectors.get() },
+            Method::Hypernetwork => Trainee::Hypernetwork(trainee::Hypernetwork {
+                layers: hypernetwork.layers.multiples().into(),
+                activation: hypernetwork.activation,
+                layer_norm: hypernetwork.layer_norm,
+            }),
         }
     }
 }
 
 impl Manifest {
-    /// Needs the model's configs, but of its weights only their sizes, so a job can be planned
-    /// before they are uploaded.
+    pub fn trainee(&self) -> Trainee {
+        if self.only_samples && !self.model.files.contains_key(START) {
+            Trainee::Nothing
+        } else {
+            self.settings.trainee()
+        }
+    }
+
+    /// An embedding's word in captions and prompts.
+    pub fn token(&self) -> &str {
+        self.settings.embedding.token.as_ref().unwrap_or(&self.name).as_str()
+    }
+
+    /// How prompts are read while `trainee` is in place.
+    pub fn reading(&self, trainee: &Trainee) -> Reading<'_> {
+        let new_word =
+            if let Trainee::Embedding { vectors } = *trainee { Some((self.token(), vectors)) } else { None };
+        Reading { chunks: self.settings.train.max_tokens.chunks() as usize, new_word }
+    }
+
+    /// Needs the model's configs but not its weights, so a job can be planned before they are uploaded.
     pub fn workload(&self, architecture: Architecture) -> Workload {
         let train = &self.settings.train;
-        let weight_bytes = |network: Network| match train.frozen_weights {
-            FrozenWeights::Saved => {
-                let values: u64 = architecture.layers(network).iter().map(|layer| layer.weights()).sum();
-                let file = self.model.files.get(network.weights()).map_or(0, |blob| blob.size);
-                if file < 4 * values { 2 } else { 4 }
-            }
-            FrozenWeights::Fp16 | FrozenWeights::Bf16 => 2,
-            FrozenWeights::Int8 => 1,
+        let weight_bytes =
+            |(position, network): (usize, Network)| match (train.frozen_weights, self.model.weight_bytes) {
+                (FrozenWeights::Saved, Some(known)) => known[position].get().into(),
+                (FrozenWeights::Saved, None) => {
+                    let values: u64 = architecture.layers(network).iter().map(|layer| layer.weights()).sum();
+                    let files =
+                        network.weight_files(&self.model.files).into_iter().map(|(_, blob)| blob.size);
+                    if files.fold(0, u64::saturating_add) < 4 * values { 2 } else { 4 }
+                }
+                (FrozenWeights::Fp16 | FrozenWeights::Bf16, _) => 2,
+                (FrozenWeights::Int8, _) => 1,
+            };
+        let largest = |sizes: Vec<Size>| {
+            sizes.into_iter().map(|size| (size.width, size.height)).max_by_key(|size| size.0 * size.1)
         };
-        let sizes = self.all_pictures().map(|picture| picture.size).chain([self.resolution()]);
+        let draws = largest(self.drawings().map(|drawing| drawing.size).collect());
         Workload {
-            adapters: self.settings.adapter_set(),
-            weight_bytes: [Network::Unet, Network::TextEncoder].map(weight_bytes),
-            optimizer_bytes: if train.optimizer == Optimizer::Adamw8bit { 2 } else { 8 },
-            size: sizes
-                .map(|size| (size.width, size.height))
-                .max_by_key(|size| size.0 * size.1)
-                .unwrap_or_default(),
+            trainee: self.trainee(),
+            trains: !self.only_samples,
+            weight_bytes: [(0, Network::Unet), (1, Network::TextEncoder)].map(weight_bytes),
+            optimizer: match train.optimizer {
+                Optimizer::Adamw => OptimizerSize::BytesEach(8),
+                Optimizer::Adamw8bit => OptimizerSize::BytesEach(2),
+                Optimizer::Lion => OptimizerSize::BytesEach(4),
+                Optimizer::Prodigy => OptimizerSize::BytesEach(11),
+                Optimizer::Adafactor => OptimizerSize::Factored,
+            },
+            size: largest(self.all_pictures().map(|picture| picture.size).collect())
+                .or(draws)
+                .unwrap_or((64, 64)),
             prompts: self.prompts().len(),
-            draws_samples: !self.settings.samples.prompts.is_empty(),
+            chunks: train.max_tokens.chunks(),
+            draws,
             tiled_vae: train.tiled_vae,
             architecture,
+        }
+    }
+
+    /// Why the settings do not suit this model.
+    pub fn misfit(&self, architecture: &Architecture) -> Option<String> {
+        let (skip, timesteps) = (self.settings.train.clip_skip.get(), architecture.noise.num_train_timesteps);
+        let layers = architecture.texts[0].num_hidden_layers;
+        if skip > layers {
+            Some(format!("the text encoder has {layers} layers; lower `clip_skip`"))
+        } else if self.settings.loss.timesteps.is_some_and(|[_, end]| end.get() > timesteps) {
+            Some(format!("the model has {timesteps} timesteps; lower the end of `timesteps`"))
+        } else if self.settings.output.format == crate::settings::OutputFormat::Diffusers
+            && !self.model.files.keys().any(|name| name.starts_with("tokenizer/"))
+        {
+            Some("a diffusers folder needs the tokenizer's files, which a single file lacks; remove `format`, or start from a folder".into())
+        } else {
+            None
         }
     }
 }

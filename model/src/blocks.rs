@@ -12,6 +12,9 @@ pub enum BlockKind {
     Transformer {
         heads: u32,
         context: u32,
+        depth: u32,
+        /// Whether its first and last layers are saved as linear ones, not as 1x1 convolutions.
+        is_linear: bool,
     },
     /// The VAE's one-headed self-attention.
     Attention,
@@ -50,6 +53,8 @@ pub enum Role {
     Fixed,
     Attention,
     Projection,
+    /// In a ResNet, or where the picture is halved or doubled.
+    Convolution,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -95,8 +100,18 @@ impl Layer {
         Self { role: Role::Projection, ..self }
     }
 
+    fn convolution(self) -> Self {
+        Self { role: Role::Convolution, ..self }
+    }
+
     pub(crate) fn under(self, prefix: &str) -> Self {
         Self { path: join(prefix, &self.path), ..self }
+    }
+
+    /// The names and shapes of its weight and of any bias.
+    pub fn tensors(&self) -> impl Iterator<Item = (String, Vec<u32>)> + use<> {
+        let bias = self.bias.then(|| (join(&self.path, "bias"), self.shape[..1].to_vec()));
+        [(join(&self.path, "weight"), self.shape.clone())].into_iter().chain(bias)
     }
 
     pub fn weights(&self) -> u64 {
@@ -109,12 +124,16 @@ impl Block {
         let (inputs, outputs) = (self.inputs, self.outputs);
         let layers = match self.kind {
             BlockKind::Conv { kernel } => vec![Layer::conv("", inputs, outputs, kernel)],
-            BlockKind::Downsample | BlockKind::Upsample => vec![Layer::conv("conv", inputs, outputs, 3)],
+            BlockKind::Downsample | BlockKind::Upsample => {
+                vec![Layer::conv("conv", inputs, outputs, 3).convolution()]
+            }
             BlockKind::Head => {
                 vec![Layer::norm("conv_norm_out", inputs), Layer::conv("conv_out", inputs, outputs, 3)]
             }
             BlockKind::Resnet { time_width } => resnet_layers(inputs, outputs, time_width),
-            BlockKind::Transformer { context, .. } => transformer_layers(outputs, context),
+            BlockKind::Transformer { context, depth, is_linear, .. } => {
+                transformer_layers(outputs, context, depth, is_linear)
+            }
             BlockKind::Attention => {
                 let projections =
                     ["to_q", "to_k", "to_v", "to_out.0"].map(|name| Layer::linear(name, inputs, inputs));
@@ -128,16 +147,17 @@ impl Block {
 fn resnet_layers(inputs: u32, outputs: u32, time_width: Option<u32>) -> Vec<Layer> {
     let mut layers = vec![
         Layer::norm("norm1", inputs),
-        Layer::conv("conv1", inputs, outputs, 3),
+        Layer::conv("conv1", inputs, outputs, 3).convolution(),
         Layer::norm("norm2", outputs),
-        Layer::conv("conv2", outputs, outputs, 3),
+        Layer::conv("conv2", outputs, outputs, 3).convolution(),
     ];
-    layers.extend(time_width.map(|width| Layer::linear("time_emb_proj", width, outputs)));
-    layers.extend((inputs != outputs).then(|| Layer::conv("conv_shortcut", inputs, outputs, 1)));
+    layers.extend(time_width.map(|width| Layer::linear("time_emb_proj", width, outputs).convolution()));
+    layers
+        .extend((inputs != outputs).then(|| Layer::conv("conv_shortcut", inputs, outputs, 1).convolution()));
     layers
 }
 
-fn transformer_layers(width: u32, context: u32) -> Vec<Layer> {
+fn transformer_layers(width: u32, context: u32, depth: u32, is_linear: bool) -> Vec<Layer> {
     let attention = |name: &'static str, source| {
         let unbiased = |name, inputs| Layer { bias: false, ..Layer::linear(name, inputs, width) };
         let out = Layer::linear("to_out.0", width, width);
@@ -152,8 +172,14 @@ fn transformer_layers(width: u32, context: u32) -> Vec<Layer> {
         &[Layer::linear("ff.net.2", 4 * width, width).projection()],
     ];
     let mut layers = vec![Layer::norm("norm", width)];
-    layers.extend(["proj_in", "proj_out"].map(|name| Layer::conv(name, width, width, 1).projection()));
-    layers.extend(inner.concat().into_iter().map(|layer| layer.under("transformer_blocks.0")));
+    let outer =
+        |name| if is_linear { Layer::linear(name, width, width) } else { Layer::conv(name, width, width, 1) };
+    layers.extend(["proj_in", "proj_out"].map(|name| outer(name).projection()));
+    for number in 0..depth {
+        layers.extend(
+            inner.concat().into_iter().map(|layer| layer.under(&format!("transformer_blocks.{number}"))),
+        );
+    }
     layers
 }
 

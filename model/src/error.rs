@@ -4,23 +4,29 @@ use coord_download::DownloadError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ModelError {
-    #[error("the model has no {0}; `base` must be a whole diffusers model with safetensors weights")]
+    #[error("the model has no {0}; `base` must be a whole model, as a diffusers folder or in one file")]
     Missing(String),
     #[error("the model's {file} cannot be used: {problem}")]
     File { file: String, problem: String },
-    #[error("{0}; coord trains Stable Diffusion 1.x models, so choose one of those as `base`")]
+    #[error("the model cannot be trained: {0}. Choose an SD 1.x, SD 2.x or SDXL model as `base`")]
     Unsupported(String),
     #[error(
-        "the model folder {} does not exist; `base` is a diffusers folder, relative to job.toml, or a hub \
-         id such as stable-diffusion-v1-5/stable-diffusion-v1-5",
+        "`base` is {0}, not a whole model. Name the model that it was made for; to train it on, name it as `start`"
+    )]
+    AddOn(&'static str),
+    #[error("the model's file has no VAE; name one with vae = \"...\" under [model]")]
+    NoVae,
+    #[error("`start` does not fit this job: {0}")]
+    Start(String),
+    #[error(
+        "the model {} does not exist; name a diffusers folder or a .safetensors or .ckpt file, relative to \
+         job.toml, or a hub id such as stable-diffusion-v1-5/stable-diffusion-v1-5",
         .0.display()
     )]
-    NoFolder(PathBuf),
-    #[error("{} is a single file; give a diffusers folder or a hub id as `base`", .0.display())]
-    SingleFile(PathBuf),
+    NoSuchPath(PathBuf),
     #[error(
         "`{id}` is no folder beside job.toml, and the hub has no such model or does not show it to you (HTTP \
-         {status}). Check the spelling; for a gated model, accept its terms and set HF_TOKEN"
+         {status}). Check the spelling and `revision`; for a gated model, accept its terms and set HF_TOKEN"
     )]
     NotOnHub { id: String, status: u16 },
     #[error("`{0}` is no folder and has not been downloaded, and HF_HUB_OFFLINE is set; unset it")]

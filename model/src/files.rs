@@ -1,4 +1,4 @@
-//! Which files of a diffusers folder make up a model.
+//! Which files make up a model. Each is known by its usual path in a diffusers folder.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -9,29 +9,35 @@ use serde::de::DeserializeOwned;
 
 use crate::ModelError;
 
-pub(crate) const SCHEDULER: &str = "scheduler/scheduler_config.json";
+pub const SCHEDULER: &str = "scheduler/scheduler_config.json";
 pub(crate) const VOCABULARY: &str = "tokenizer/vocab.json";
 pub(crate) const MERGES: &str = "tokenizer/merges.txt";
 /// transformers 5 writes only this, where earlier versions wrote the two above.
 pub(crate) const TOKENIZER: &str = "tokenizer/tokenizer.json";
+/// A whole model in one file. It serves each network that has no file of its own.
+pub const SINGLE_FILE: &str = "checkpoint";
+/// A LoRA, an embedding or a hypernetwork to go on from.
+pub const START: &str = "start";
 
 const MAX_TEXT_BYTES: u64 = 32 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Network {
     Unet,
     Vae,
     TextEncoder,
+    TextEncoder2,
 }
 
 impl Network {
-    pub const ALL: [Self; 3] = [Self::Unet, Self::Vae, Self::TextEncoder];
+    pub const ALL: [Self; 4] = [Self::Unet, Self::Vae, Self::TextEncoder, Self::TextEncoder2];
 
     pub fn config(self) -> &'static str {
         match self {
             Self::Unet => "unet/config.json",
             Self::Vae => "vae/config.json",
             Self::TextEncoder => "text_encoder/config.json",
+            Self::TextEncoder2 => "text_encoder_2/config.json",
         }
     }
 
@@ -40,11 +46,30 @@ impl Network {
             Self::Unet => "unet/diffusion_pytorch_model.safetensors",
             Self::Vae => "vae/diffusion_pytorch_model.safetensors",
             Self::TextEncoder => "text_encoder/model.safetensors",
+            Self::TextEncoder2 => "text_encoder_2/model.safetensors",
         }
+    }
+
+    pub fn is_text(self) -> bool {
+        matches!(self, Self::TextEncoder | Self::TextEncoder2)
+    }
+
+    /// Of a model's files, those that hold this network's weights.
+    pub fn weight_files<T>(self, files: &BTreeMap<String, T>) -> Vec<(&String, &T)> {
+        let folder = self.config().trim_end_matches("config.json");
+        let own: Vec<_> =
+            files.iter().filter(|(name, _)| name.starts_with(folder) && !is_text(name)).collect();
+        if own.is_empty() { files.get_key_value(SINGLE_FILE).into_iter().collect() } else { own }
     }
 }
 
-/// Where each file is on this machine, by its usual path in a diffusers folder.
+/// Whether it is a config or a part of the tokenizer, which are small and enough to plan with.
+pub fn is_text(name: &str) -> bool {
+    [SCHEDULER, VOCABULARY, MERGES, TOKENIZER].contains(&name)
+        || Network::ALL.iter().any(|network| network.config() == name)
+}
+
+/// Where each file is on this machine.
 #[derive(Clone, Debug, Default)]
 pub struct ModelFiles(pub BTreeMap<String, PathBuf>);
 
@@ -55,41 +80,99 @@ pub(crate) enum Prefer {
     Fp16,
 }
 
-/// Pairs each usual path with the file that stands for it. The configs come first.
-pub(crate) fn select(
-    has: impl Fn(&str) -> bool,
-    prefer: Prefer,
-) -> Result<Vec<(&'static str, String)>, ModelError> {
+/// Pairs of a usual path and the file that stands for it.
+pub(crate) type Chosen = Vec<(String, String)>;
+
+/// The files of a diffusers folder that coord needs. The configs come first.
+pub(crate) fn select(listed: &[String], prefer: Prefer) -> Result<Chosen, ModelError> {
+    let has = |file: &str| listed.iter().any(|listed| listed == file);
+    if has("transformer/config.json") {
+        return Err(ModelError::Unsupported("it is built on a transformer, as FLUX and SD 3 are".into()));
+    }
+    let networks =
+        Network::ALL.into_iter().filter(|&network| network != Network::TextEncoder2 || has(network.config()));
     let tokenizer: &[_] =
         if has(TOKENIZER) && !has(VOCABULARY) { &[TOKENIZER] } else { &[VOCABULARY, MERGES] };
-    let texts =
-        Network::ALL.map(Network::config).into_iter().chain([SCHEDULER]).chain(tokenizer.iter().copied());
-    let weights = Network::ALL.map(Network::weights).map(|usual| {
-        let fp16 = usual.replace(".safetensors", ".fp16.safetensors");
-        (usual, if has(&fp16) && (prefer == Prefer::Fp16 || !has(usual)) { fp16 } else { usual.to_owned() })
-    });
-    let chosen: Vec<_> = texts.map(|usual| (usual, usual.to_owned())).chain(weights).collect();
-    match chosen.iter().find(|(_, actual)| !has(actual)) {
-        Some((missing, _)) => Err(ModelError::Missing((*missing).to_owned())),
-        None => Ok(chosen),
+    let mut chosen = Chosen::new();
+    for text in networks.clone().map(Network::config).chain([SCHEDULER]).chain(tokenizer.iter().copied()) {
+        chosen.push(
+            has(text).then(|| (text.into(), text.into())).ok_or_else(|| ModelError::Missing(text.into()))?,
+        );
     }
+    for network in networks {
+        let folder = network.config().trim_end_matches("config.json");
+        chosen.extend(select_weights(listed, folder, network, prefer)?);
+    }
+    Ok(chosen)
+}
+
+/// One variant of a network's weights in `folder`, in one file or in shards.
+pub(crate) fn select_weights(
+    listed: &[String],
+    folder: &str,
+    network: Network,
+    prefer: Prefer,
+) -> Result<Chosen, ModelError> {
+    let variants = if prefer == Prefer::Fp16 { [".fp16", ""] } else { ["", ".fp16"] };
+    for (extension, variant) in [".safetensors", ".bin"]
+        .into_iter()
+        .flat_map(|extension| variants.map(|variant| (extension, variant)))
+    {
+        let is_wanted = |file: &&String| {
+            let stem =
+                file.strip_prefix(folder).and_then(|file| file.strip_suffix(extension)).unwrap_or_default();
+            let plain = stem.replace(".fp16", "");
+            let whole = plain.split_once("-0").map_or(&*plain, |(whole, _)| whole);
+            ["diffusion_pytorch_model", "pytorch_model", "model"].contains(&whole)
+                && (plain != stem) == (variant == ".fp16")
+                && !plain.contains(['/', '\\'])
+        };
+        let mut files: Vec<_> = listed.iter().filter(is_wanted).collect();
+        files.sort();
+        let usual = |shard| {
+            if shard == 0 { network.weights().into() } else { format!("{}.{shard}", network.weights()) }
+        };
+        if !files.is_empty() {
+            return Ok(files
+                .into_iter()
+                .zip(0..)
+                .map(|(file, shard)| (usual(shard), file.clone()))
+                .collect());
+        }
+    }
+    Err(ModelError::Missing(network.weights().into()))
+}
+
+/// The files in a folder and in those directly within it.
+pub(crate) fn list(folder: &Path) -> Vec<String> {
+    let names = |folder: &Path| {
+        Vec::from_iter(
+            std::fs::read_dir(folder)
+                .into_iter()
+                .flatten()
+                .filter_map(|entry| entry.ok()?.file_name().into_string().ok()),
+        )
+    };
+    let within =
+        |outer: String| names(&folder.join(&outer)).into_iter().map(move |name| format!("{outer}/{name}"));
+    let all = names(folder).into_iter().flat_map(|name| within(name.clone()).chain([name]));
+    all.filter(|name| folder.join(name).is_file()).collect()
 }
 
 impl ModelFiles {
     pub fn in_folder(folder: &Path) -> Result<Self, ModelError> {
-        let chosen = select(|file| folder.join(file).is_file(), Prefer::Full)?;
-        Ok(Self::under(folder, &chosen))
+        Ok(Self::under(folder, &select(&list(folder), Prefer::Full)?))
     }
 
-    pub(crate) fn under(folder: &Path, chosen: &[(&str, String)]) -> Self {
-        Self(chosen.iter().map(|(usual, actual)| ((*usual).to_owned(), folder.join(actual))).collect())
+    pub(crate) fn under(folder: &Path, chosen: &Chosen) -> Self {
+        Self(chosen.iter().map(|(usual, actual)| (usual.clone(), folder.join(actual))).collect())
     }
 
     pub(crate) fn path(&self, file: &str) -> Result<&Path, ModelError> {
         self.0.get(file).map(PathBuf::as_path).ok_or_else(|| ModelError::Missing(file.to_owned()))
     }
 
-    pub(crate) fn text(&self, file: &str) -> Result<String, ModelError> {
+    pub fn text(&self, file: &str) -> Result<String, ModelError> {
         let mut text = String::new();
         File::open(self.path(file)?)
             .and_then(|opened| opened.take(MAX_TEXT_BYTES).read_to_string(&mut text))
@@ -100,5 +183,31 @@ impl ModelFiles {
     pub(crate) fn json<T: DeserializeOwned>(&self, file: &str) -> Result<T, ModelError> {
         serde_json::from_str(self.text(file)?.trim_start_matches('\u{feff}'))
             .map_err(|e| ModelError::file(file, e))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_variant_is_taken_whole_and_safetensors_before_pickles() {
+        let chosen = |files: &[&str], prefer| {
+            let listed: Vec<_> =
+                files.iter().map(|file| format!("unet/diffusion_pytorch_model{file}")).collect();
+            let chosen = select_weights(&listed, "unet/", Network::Unet, prefer).unwrap();
+            Vec::from_iter(
+                chosen.into_iter().map(|(_, file)| file.replace("unet/diffusion_pytorch_model", "")),
+            )
+        };
+        let shards = ["-00001-of-00002.safetensors", "-00002-of-00002.safetensors"];
+        let all = [
+            &shards[..],
+            &[".bin", ".non_ema.safetensors", ".safetensors.index.json", ".fp16-00001-of-00001.safetensors"],
+        ]
+        .concat();
+        assert_eq!(chosen(&all, Prefer::Full), shards);
+        assert_eq!(chosen(&all, Prefer::Fp16), [".fp16-00001-of-00001.safetensors"]);
+        assert_eq!(chosen(&[".fp16.bin", ".non_ema.safetensors"], Prefer::Full), [".fp16.bin"]);
     }
 }

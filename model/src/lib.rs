@@ -1,47 +1,69 @@
 //! What a model is, without torch: its files, configs, layer shapes, weights and tokenizer.
 
-mod adapters;
 pub mod blocks;
 pub mod config;
 mod error;
 pub mod files;
 mod hub;
 pub mod needs;
+pub mod single;
 mod source;
+mod start;
+pub mod stored;
 mod tokenizer;
+pub mod trainee;
 mod weights;
 
-pub use adapters::{AdaptedLayer, AdapterSet, adapted_layers};
-pub use config::Architecture;
+use std::collections::HashMap;
+
+pub use config::{Architecture, Family};
 pub use error::ModelError;
 pub use files::{ModelFiles, Network};
-pub use source::{Source, locate};
-pub use tokenizer::{Tokenizer, Tokens};
-pub use weights::{Element, TensorInfo, WeightFile};
+use single::Spellings;
+pub use source::{Named, Source, Wanted, locate};
+pub use start::{StartingValue, starting_values};
+use stored::Index;
+pub use stored::{Element, TensorInfo};
+pub use tokenizer::{Reading, Tokenizer, Tokens};
+pub use weights::Weights;
 
 /// A model whose configs, tokenizer and weights have been checked against each other.
 pub struct Model {
     pub architecture: Architecture,
     pub tokenizer: Tokenizer,
-    pub unet: WeightFile,
-    pub vae: WeightFile,
-    pub text_encoder: WeightFile,
+    pub files: ModelFiles,
+    weights: HashMap<Network, Weights>,
 }
 
 impl Model {
     /// Reads everything but the weights' values.
     pub fn open(files: &ModelFiles) -> Result<Self, ModelError> {
         let architecture = Architecture::read(files)?;
-        let weights = |network: Network| {
-            WeightFile::open(files.path(network.weights())?, &architecture.layers(network))
-                .map_err(|problem| ModelError::file(network.weights(), problem))
-        };
+        let (mut indices, mut weights) = (HashMap::new(), HashMap::new());
+        for network in architecture.networks() {
+            let own = network.weight_files(&files.0);
+            for &(name, path) in &own {
+                if !indices.contains_key(name) {
+                    indices
+                        .insert(name, Index::read(path).map_err(|problem| ModelError::file(name, problem))?);
+                }
+            }
+            let (first, _) = own.first().ok_or_else(|| ModelError::Missing(network.weights().into()))?;
+            let own: Vec<_> = own.iter().map(|(name, _)| &indices[name]).collect();
+            let found =
+                Weights::find(&own, &architecture.layers(network), &Spellings::new(&architecture, network));
+            weights.insert(network, found.map_err(|problem| ModelError::file(first, problem))?);
+        }
         Ok(Self {
-            tokenizer: Tokenizer::read(files, &architecture.text)?,
-            unet: weights(Network::Unet)?,
-            vae: weights(Network::Vae)?,
-            text_encoder: weights(Network::TextEncoder)?,
+            tokenizer: Tokenizer::read(files, &architecture)?,
+            files: files.clone(),
             architecture,
+            weights,
         })
+    }
+
+    /// `network` is one of [`Architecture::networks`].
+    pub fn weights(&self, network: Network) -> &Weights {
+        &self.weights[&network]
     }
 }

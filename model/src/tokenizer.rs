@@ -2,10 +2,10 @@ use std::collections::HashMap;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokenizers::NormalizedString;
 
-use crate::config::TextConfig;
 use crate::files::{MERGES, TOKENIZER, VOCABULARY};
-use crate::{ModelError, ModelFiles};
+use crate::{Architecture, Family, ModelError, ModelFiles};
 
 const START: &str = "<|startoftext|>";
 const END: &str = "<|endoftext|>";
@@ -13,17 +13,34 @@ const END: &str = "<|endoftext|>";
 const WORDS: &str =
     r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+";
 
-/// CLIP's tokenizer, over a model's own vocabulary.
+/// CLIP's tokenizer, over a model's own vocabulary or else over OpenAI's.
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    vocabulary: Vocabulary,
     start: u32,
-    end: u32,
-    length: usize,
+    pub end: u32,
+    /// For each text encoder: OpenCLIP's pad with `!`, and take a typed one for padding too.
+    pads: Vec<u32>,
+    /// Of one chunk, with its start and its end.
+    positions: usize,
+}
+
+enum Vocabulary {
+    Own(Box<tokenizers::Tokenizer>),
+    Clip(instant_clip_tokenizer::Tokenizer),
+}
+
+/// How a job reads its prompts.
+#[derive(Clone, Copy, Debug)]
+pub struct Reading<'a> {
+    /// Each is encoded by itself, and holds 75 tokens.
+    pub chunks: usize,
+    /// An embedding's word, and the number of its vectors.
+    pub new_word: Option<(&'a str, u32)>,
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Tokens {
-    /// Always as many as the text encoder has positions.
+    /// Every chunk for the first text encoder, then for any second. See [`Tokenizer::NEW`].
     pub ids: Vec<u32>,
     /// How many tokens did not fit.
     pub cut: usize,
@@ -36,54 +53,134 @@ struct Pieces {
 }
 
 impl Tokenizer {
-    pub(crate) fn read(files: &ModelFiles, config: &TextConfig) -> Result<Self, ModelError> {
+    /// The id of an embedding's first vector, beyond any vocabulary.
+    pub const NEW: u32 = 1 << 24;
+    pub const CLIP_TOKENS: u32 = 49_408;
+
+    pub(crate) fn read(files: &ModelFiles, architecture: &Architecture) -> Result<Self, ModelError> {
         #[derive(Deserialize)]
         struct Whole {
             model: Pieces,
         }
+        let known = architecture.texts.iter().map(|text| text.vocab_size).min().unwrap_or(0);
         let (file, pieces) = if files.path(VOCABULARY).is_ok() {
             let merges = files.text(MERGES)?;
             let merges =
                 merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version")).collect();
             (VOCABULARY, Pieces { vocab: files.json(VOCABULARY)?, merges })
-        } else {
+        } else if files.path(TOKENIZER).is_ok() || known < Self::CLIP_TOKENS {
             (TOKENIZER, files.json::<Whole>(TOKENIZER)?.model)
+        } else {
+            let clip = Vocabulary::Clip(instant_clip_tokenizer::Tokenizer::new());
+            return Ok(Self::new(clip, [Self::CLIP_TOKENS - 2, Self::CLIP_TOKENS - 1, 0], architecture));
         };
-        Self::new(pieces.vocab, pieces.merges, config).map_err(|problem| ModelError::file(file, problem))
+        let (vocabulary, marks) =
+            own_vocabulary(pieces, known).map_err(|problem| ModelError::file(file, problem))?;
+        Ok(Self::new(vocabulary, marks, architecture))
     }
 
-    /// `merges` is a JSON list of pairs, each written as `"a b"` or `["a", "b"]`.
-    pub fn new(vocabulary: HashMap<String, u32>, merges: Value, config: &TextConfig) -> Result<Self, String> {
-        let id = |token| vocabulary.get(token).copied().ok_or_else(|| format!("it has no {token}"));
-        let (start, end) = (id(START)?, id(END)?);
-        if vocabulary.values().any(|&id| id >= config.vocab_size) {
-            return Err("it has more tokens than the text encoder knows".into());
+    fn new(vocabulary: Vocabulary, [start, end, exclamation]: [u32; 3], architecture: &Architecture) -> Self {
+        let pads = match architecture.family {
+            Family::Sd1 => vec![end],
+            Family::Sd2 => vec![exclamation],
+            Family::Sdxl => vec![end, exclamation],
+        };
+        Self {
+            vocabulary,
+            start,
+            end,
+            pads,
+            positions: architecture.texts[0].max_position_embeddings as usize,
         }
-        let special = |id, content| {
-            json!({"id": id, "content": content, "special": true, "normalized": false,
-                   "single_word": false, "lstrip": false, "rstrip": false})
-        };
-        let description = json!({
-            "added_tokens": [special(start, START), special(end, END)],
-            "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}, {"type": "Lowercase"}]},
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
-                {"type": "Split", "pattern": {"Regex": WORDS}, "behavior": "Removed", "invert": true},
-                {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true},
-            ]},
-            "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "unk_token": END,
-                      "end_of_word_suffix": "</w>"},
-        });
-        let inner = description.to_string().parse().map_err(|error| format!("{error}"))?;
-        Ok(Self { inner, start, end, length: config.max_position_embeddings as usize })
     }
 
-    pub fn encode(&self, text: &str) -> Result<Tokens, ModelError> {
-        let encoding =
-            self.inner.encode_fast(text, false).map_err(|error| ModelError::file("tokenizer", error))?;
-        let (kept, cut) = encoding.get_ids().split_at(encoding.len().min(self.length - 2));
-        let mut ids = [&[self.start], kept].concat();
-        // SD 1 pads with the end token.
-        ids.resize(self.length, self.end);
-        Ok(Tokens { ids, cut: cut.len() })
+    /// Without a start, an end or padding.
+    pub fn words(&self, text: &str) -> Result<Vec<u32>, ModelError> {
+        match &self.vocabulary {
+            Vocabulary::Own(own) => Ok(own
+                .encode_fast(text, false)
+                .map_err(|error| ModelError::file("tokenizer", error))?
+                .get_ids()
+                .into()),
+            Vocabulary::Clip(clip) => {
+                let (mut composed, mut tokens) = (NormalizedString::from(text), Vec::new());
+                clip.encode(
+                    &composed.nfc().get().replace(START, " <start_of_text>").replace(END, " <end_of_text>"),
+                    &mut tokens,
+                );
+                Ok(tokens.into_iter().map(|token| token.to_u16().into()).collect())
+            }
+        }
     }
+
+    pub fn encode(&self, text: &str, reading: Reading) -> Result<Tokens, ModelError> {
+        let (room, mut tokens) = (self.positions - 2, Tokens { ids: Vec::new(), cut: 0 });
+        for &pad in &self.pads {
+            let mut words = Vec::new();
+            for (position, part) in
+                around(text, reading.new_word.map(|(word, _)| word)).into_iter().enumerate()
+            {
+                words.extend(
+                    (0..reading.new_word.filter(|_| position > 0).map_or(0, |(_, vectors)| vectors))
+                        .map(|vector| Self::NEW + vector),
+                );
+                for (position, piece) in part.split(|c| c == '!' && pad != self.end).enumerate() {
+                    words.extend((position > 0).then_some(pad));
+                    words.extend(self.words(piece)?);
+                }
+            }
+            tokens.cut = tokens.cut.max(words.len().saturating_sub(reading.chunks * room));
+            for chunk in words.chunks(room).chain(std::iter::repeat(&[][..])).take(reading.chunks) {
+                tokens
+                    .ids
+                    .extend([&[self.start], chunk, &[self.end], &vec![pad; room - chunk.len()]].concat());
+            }
+        }
+        Ok(tokens)
+    }
+}
+
+/// The parts of a text between the places where it has `word` as a whole word, in any case.
+fn around<'a>(text: &'a str, word: Option<&str>) -> Vec<&'a str> {
+    let (mut parts, mut start) = (Vec::new(), 0);
+    for (at, _) in text.char_indices() {
+        if let Some(word) = word.filter(|word| at >= start && !word.is_empty())
+            && text.get(at..at + word.len()).is_some_and(|found| found.to_lowercase() == word.to_lowercase())
+            && !text[..at].ends_with(char::is_alphanumeric)
+            && !text[at + word.len()..].starts_with(char::is_alphanumeric)
+        {
+            parts.push(&text[start..at]);
+            start = at + word.len();
+        }
+    }
+    parts.push(&text[start..]);
+    parts
+}
+
+/// With the ids of the start, the end and `!`.
+fn own_vocabulary(
+    Pieces { vocab: vocabulary, merges }: Pieces,
+    known: u32,
+) -> Result<(Vocabulary, [u32; 3]), String> {
+    let id = |token| vocabulary.get(token).copied().ok_or_else(|| format!("it has no {token}"));
+    let (start, end, exclamation) = (id(START)?, id(END)?, id("!")?);
+    if vocabulary.values().any(|&id| id >= known) {
+        return Err("it has more tokens than the text encoder knows".into());
+    }
+    let special = |id, content| {
+        json!({"id": id, "content": content, "special": true, "normalized": false,
+                   "single_word": false, "lstrip": false, "rstrip": false})
+    };
+    let description = json!({
+        "added_tokens": [special(start, START), special(end, END)],
+        "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}, {"type": "Lowercase"}]},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
+            {"type": "Split", "pattern": {"Regex": WORDS}, "behavior": "Removed", "invert": true},
+            {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true},
+        ]},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "unk_token": END,
+                  "end_of_word_suffix": "</w>"},
+    });
+    let inner = description.to_string().parse().map_err(|error| format!("{error}"))?;
+    Ok((Vocabulary::Own(Box::new(inner)), [start, end, exclamation]))
 }

@@ -1,61 +1,59 @@
 //! Token ids against transformers', which tests/peers/write_tokens.py wrote.
+#![allow(clippy::unwrap_used)]
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 
-use coord_model::config::TextConfig;
-use coord_model::{Model, ModelFiles, Tokenizer};
+use coord_model::{Model, ModelFiles, Reading, Tokenizer};
+use coord_test_servers::cached;
 use serde_json::Value;
 
-fn shapes_sd() -> ModelFiles {
-    ModelFiles::in_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../models/shapes-sd"))
-        .expect("shapes-sd")
+const PLAIN: Reading = Reading { chunks: 1, new_word: None };
+
+fn random_model(family: &str) -> ModelFiles {
+    ModelFiles::in_folder(&cached("references").join(family)).unwrap()
 }
 
-fn assert_matches(tokenizer: &Tokenizer, column: &str) {
-    let cases: Vec<Value> = serde_json::from_str(include_str!("tokens.json")).expect("tokens.json");
+fn assert_matches(files: &ModelFiles, column: &str) {
+    let tokenizer = Model::open(files).unwrap().tokenizer;
+    let cases: Vec<Value> =
+        serde_json::from_slice(&std::fs::read(cached("references/tokens.json")).unwrap()).unwrap();
     assert!(cases.len() > 5);
     for case in cases {
-        let tokens = tokenizer.encode(case["prompt"].as_str().expect("a prompt")).expect("tokens");
+        let tokens = tokenizer.encode(case["prompt"].as_str().unwrap(), PLAIN).unwrap();
         assert_eq!(Value::from(tokens.ids), case[column], "{}", case["prompt"]);
     }
 }
 
 #[test]
 fn a_folders_vocabulary_gives_transformers_ids_in_either_form() {
-    let mut files = shapes_sd();
-    assert_matches(&Model::open(&files).unwrap().tokenizer, "shapes");
+    let mut files =
+        ModelFiles::in_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../models/shapes-sd")).unwrap();
+    assert_matches(&files, "shapes");
 
     let vocabulary = files.0.remove("tokenizer/vocab.json").unwrap();
     files.0.insert("tokenizer/tokenizer.json".into(), vocabulary.with_file_name("tokenizer.json"));
-    assert_matches(&Model::open(&files).unwrap().tokenizer, "shapes");
+    assert_matches(&files, "shapes");
 }
 
 #[test]
-fn clips_real_vocabulary_gives_transformers_ids() {
-    let listed = std::fs::read_to_string(clip_merges()).unwrap();
-    let merges: Vec<_> = listed.lines().skip(1).take(48_894).collect();
-    let symbols = (33..127).chain(161..173).chain(174..324).filter_map(char::from_u32);
-    let tokens = symbols.clone().map(String::from).chain(symbols.map(|symbol| format!("{symbol}</w>")));
-    let tokens = tokens.chain(merges.iter().map(|pair| pair.replace(' ', "")));
-    let vocabulary = tokens.chain(["<|startoftext|>".into(), "<|endoftext|>".into()]).zip(0..).collect();
-
-    let config = TextConfig { vocab_size: 49_408, ..Model::open(&shapes_sd()).unwrap().architecture.text };
-    let tokenizer = Tokenizer::new(vocabulary, merges.into(), &config).unwrap();
-    assert_matches(&tokenizer, "clip");
-    assert_eq!(tokenizer.encode(&"dog ".repeat(80)).unwrap().cut, 5);
+fn clips_vocabulary_gives_transformers_ids_from_a_folder_and_built_in() {
+    for (family, column) in [("sd15", "clip"), ("sd21", "open_clip")] {
+        let mut files = random_model(family);
+        assert_matches(&files, column);
+        files.0.retain(|name, _| !name.starts_with("tokenizer/"));
+        assert_matches(&files, column);
+    }
 }
 
-/// The crate ships OpenAI's file, but does not export it.
-fn clip_merges() -> PathBuf {
-    let output = |command: &mut Command| command.output().expect("the toolchain runs").stdout;
-    let host =
-        String::from_utf8(output(Command::new("rustc").args(["--print", "host-tuple"]))).expect("a tuple");
-    let arguments = ["metadata", "--offline", "--format-version=1", "--filter-platform", host.trim()];
-    let metadata: Value =
-        serde_json::from_slice(&output(Command::new(env!("CARGO")).args(arguments))).expect("JSON");
-    let packages = metadata["packages"].as_array().expect("packages");
-    let package =
-        packages.iter().find(|package| package["name"] == "instant-clip-tokenizer").expect("the crate");
-    Path::new(package["manifest_path"].as_str().expect("a path")).with_file_name("bpe_simple_vocab_16e6.txt")
+#[test]
+fn what_does_not_fit_is_counted_and_a_new_word_is_found_only_whole() {
+    let tokenizer = Model::open(&random_model("sd15")).unwrap().tokenizer;
+    assert_eq!(tokenizer.encode(&"dog ".repeat(80), PLAIN).unwrap().cut, 5);
+    assert_eq!(tokenizer.encode(&"dog ".repeat(230), Reading { chunks: 3, ..PLAIN }).unwrap().cut, 5);
+    let ids = tokenizer
+        .encode("Rex, rexes and T-rex", Reading { new_word: Some(("rex", 2)), ..PLAIN })
+        .unwrap()
+        .ids;
+    let new: Vec<_> = ids.iter().filter_map(|id| id.checked_sub(Tokenizer::NEW)).collect();
+    assert_eq!(new, [0, 1, 0, 1]);
 }

@@ -1,6 +1,12 @@
 use std::fs;
+use std::io::{Cursor, Write};
 
 use coord_proto::Token;
+use coord_test_servers::cached;
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use zip::CompressionMethod;
+use zip::write::SimpleFileOptions;
 
 use crate::support::{Cluster, Daemon, Desk, repository};
 
@@ -28,7 +34,7 @@ fn a_bad_model_is_named() {
     desk.job("job", "");
     desk.edit("job.toml", &format!("{model:?}"), "\"model\"");
     let refuse = |words: &[&str]| desk.coord("run job.toml --device cpu").failed(2, words);
-    refuse(&["the model folder model does not exist"]);
+    refuse(&["the model model does not exist"]);
 
     for (name, path) in coord_model::ModelFiles::in_folder(&model).unwrap().0 {
         desk.write(&format!("model/{name}"), fs::read(path).unwrap());
@@ -38,8 +44,48 @@ fn a_bad_model_is_named() {
         "version https://git-lfs.github.com/spec/v1\n",
     );
     refuse(&["vae/diffusion_pytorch_model.safetensors", "git lfs pull"]);
-    desk.edit("model/scheduler/scheduler_config.json", "epsilon", "v_prediction");
-    refuse(&["prediction_type", "Stable Diffusion 1.x"]);
+    desk.edit("model/scheduler/scheduler_config.json", "scaled_linear", "squaredcos_cap_v2");
+    refuse(&["beta_schedule", "SD 1.x, SD 2.x or SDXL"]);
+}
+
+#[test]
+fn a_file_that_is_no_fit_base_or_start_is_named_before_any_agent_starts() {
+    let desk = Desk::new();
+    desk.train_alone("lora", "steps = 1");
+    let lora = fs::read(desk.path("out/lora/lora.safetensors")).unwrap();
+    let refuse = |model: &str, words: &[&str]| {
+        desk.job("job", "");
+        desk.edit("job.toml", &format!("base = {:?}", repository("models/shapes-sd")), model);
+        desk.coord("run job.toml --device cpu").failed(2, words);
+        assert!(!desk.path("out/job").exists());
+    };
+    let tensor = TensorView::new(Dtype::F32, vec![1], &[0; 4]).unwrap();
+    let flux = safetensors::serialize([("double_blocks.0.img_attn.qkv.weight", tensor)], None).unwrap();
+    let mut pickle = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    pickle
+        .start_file(
+            "archive/data.pkl",
+            SimpleFileOptions::DEFAULT.compression_method(CompressionMethod::Stored),
+        )
+        .unwrap();
+    pickle.write_all(b"\x80\x02cposix\nmkdir\nX\x03\0\0\0ran\x85R.").unwrap();
+    let files = [
+        (&lora[..lora.len() / 2], &["cut short"][..]),
+        (b"version https://git-lfs.github.com/spec/v1\n", &["git lfs pull"]),
+        (&lora, &["`base` is a LoRA", "`start`"]),
+        (&flux, &["FLUX", "Choose an SD"]),
+        (&pickle.finish().unwrap().into_inner(), &["posix.mkdir"]),
+    ];
+    for (bytes, words) in files {
+        desk.write("model.ckpt", bytes);
+        refuse("base = 'model.ckpt'", words);
+    }
+    assert!(!desk.path("ran").exists());
+    let start = "start = 'out/lora/lora.safetensors'";
+    refuse(
+        &format!("base = {:?}\n{start}", cached("references/sdxl")),
+        &["no plain LoRA for this SDXL model"],
+    );
 }
 
 #[test]

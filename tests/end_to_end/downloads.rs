@@ -22,7 +22,9 @@ fn hub(published_hash: impl Fn(&[u8]) -> Digest) -> StandInServer {
         files.insert(format!("/acme/shapes/resolve/c0ffee/{name}"), bytes);
     }
     let listing = json!({"sha": "c0ffee", "siblings": siblings});
-    files.insert("/api/models/acme/shapes/revision/main".into(), listing.to_string().into());
+    for model in ["shapes/revision/main", "shapes/revision/v2", "gated/revision/main"] {
+        files.insert(format!("/api/models/acme/{model}"), listing.to_string().into());
+    }
     StandInServer::start(files)
 }
 
@@ -56,10 +58,25 @@ fn a_hub_model_is_downloaded_once_through_a_broken_connection_and_trains_like_it
 }
 
 #[test]
-fn a_missing_or_corrupt_hub_model_is_named() {
+fn a_missing_gated_or_corrupt_hub_model_is_named() {
     let (desk, hub) = (Desk::new(), hub(|_| Digest::of("something else")));
     run_from(&desk, &hub, "acme/nothing", &[]).failed(2, &["`acme/nothing`", "HTTP 404", "HF_TOKEN"]);
+    run_from(&desk, &hub, "acme/gated", &[]).failed(2, &["HTTP 403", "accept its terms", "HF_TOKEN"]);
     run_from(&desk, &hub, "acme/shapes", &[]).failed(1, &["does not match its published SHA-256"]);
+}
+
+#[test]
+fn a_revision_is_pinned_to_its_commit() {
+    let (desk, hub) = (Desk::new(), hub(|bytes| Digest::of(bytes)));
+    let plan = |revision: &str| {
+        desk.job("job", "");
+        let model = format!("'acme/shapes'\nrevision = {revision:?}");
+        desk.edit("job.toml", &format!("{:?}", repository("models/shapes-sd")), &model);
+        Daemon::start(desk.command("plan job.toml --json").env("HF_ENDPOINT", &hub.url).env("NO_PROXY", "*"))
+            .finish()
+    };
+    assert_eq!(plan("v2").json()["revision"], "c0ffee");
+    plan("v3").failed(2, &["HTTP 404", "`revision`"]);
 }
 
 fn publish(files: &mut HashMap<String, Vec<u8>>, project: &str, version: &str, members: &[(&str, &str)]) {

@@ -11,6 +11,7 @@ mod gpu;
 mod learning;
 mod lifecycle;
 mod membership;
+mod methods;
 mod phases;
 mod resuming;
 mod root;

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from diffusers import DDIMScheduler, StableDiffusionPipeline
-from peer_lora import all_kohya_tensors, load_pipeline
+from peer_lora import Complaints, all_kohya_tensors, load_pipeline
 from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[2]
@@ -32,15 +32,6 @@ batch = 8
 learning_rate = 5e-3
 text_encoder_learning_rate = 1e-3
 """
-
-
-class Complaints(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.heard: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.heard.append(record.getMessage())
 
 
 def pictures_with_subject(pipeline: StableDiffusionPipeline) -> int:

@@ -9,7 +9,7 @@ from transformers import CLIPTokenizer
 MERGES = 48894
 
 
-def clip_tokenizer() -> CLIPTokenizer:
+def clip_tokenizer(pad: str = "<|endoftext|>") -> CLIPTokenizer:
     host = subprocess.check_output(["rustc", "--print", "host-tuple"], text=True).strip()
     metadata = subprocess.check_output(["cargo", "metadata", "--format-version=1", "--filter-platform", host])
     crate = next(p for p in json.loads(metadata)["packages"] if p["name"] == "instant-clip-tokenizer")
@@ -23,4 +23,6 @@ def clip_tokenizer() -> CLIPTokenizer:
         "<|startoftext|>",
         "<|endoftext|>",
     ]
-    return CLIPTokenizer({token: index for index, token in enumerate(tokens)}, merges, model_max_length=77)
+    return CLIPTokenizer(
+        {token: index for index, token in enumerate(tokens)}, merges, pad_token=pad, model_max_length=77
+    )

@@ -1,9 +1,10 @@
 """A diffusers pipeline with PEFT's LoRA on it, and that LoRA's tensors under kohya's names."""
 
+import logging
 from pathlib import Path
 
 import torch
-from diffusers import StableDiffusionPipeline
+from diffusers import DiffusionPipeline
 from peft import LoraConfig
 
 UNET_TARGETS = {
@@ -16,11 +17,21 @@ TEXT_TARGETS = {
 }
 
 
-def load_pipeline(model: Path) -> StableDiffusionPipeline:
-    pipeline = StableDiffusionPipeline.from_pretrained(model, dtype=torch.float32, safety_checker=None)
+class Complaints(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.heard: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.heard.append(record.getMessage())
+
+
+def load_pipeline(model: Path) -> DiffusionPipeline:
+    pipeline = DiffusionPipeline.from_pretrained(model, dtype=torch.float32)
     pipeline.set_progress_bar_config(disable=True)
-    for network in (pipeline.unet, pipeline.vae, pipeline.text_encoder):
-        network.requires_grad_(False)
+    for network in pipeline.components.values():
+        if isinstance(network, torch.nn.Module):
+            network.requires_grad_(False)
     return pipeline
 
 
@@ -38,7 +49,7 @@ def kohya_tensors(network: torch.nn.Module, prefix: str) -> dict[str, torch.nn.P
     return named
 
 
-def all_kohya_tensors(pipeline: StableDiffusionPipeline) -> list[dict[str, torch.nn.Parameter]]:
+def all_kohya_tensors(pipeline: DiffusionPipeline) -> list[dict[str, torch.nn.Parameter]]:
     """The UNet's, then the text encoder's."""
     return [
         kohya_tensors(pipeline.unet, "lora_unet"),

@@ -1,134 +1,203 @@
-"""Write the values that diffusers, PEFT and PyTorch give, for trainer/tests/parity.rs to match.
+"""Write the values that diffusers, PEFT and PyTorch give, for trainer/tests/numerics to match.
 
-python write_reference.py MODEL OUT.safetensors [--full-size]
+python write_reference.py FOLDER           every small case, with its model
+python write_reference.py FOLDER FAMILY    a LoRA on the model of full size in FOLDER/FAMILY
 """
 
-import argparse
 import json
+import sys
 from pathlib import Path
+from typing import Any
 
+import random_model
 import torch
 import torch.nn.functional as F
-from diffusers import DDIMScheduler, DDPMScheduler
-from peer_lora import TEXT_TARGETS, UNET_TARGETS, all_kohya_tensors, load_pipeline, lora_config
+from diffusers import DDIMScheduler, DDPMScheduler, DiffusionPipeline
+from peer_job import METHODS, TOKEN, Parameters, Settings, encode, losses, predict
+from peer_lora import load_pipeline
 from safetensors.torch import save_file
+from torch import Tensor
 
-PROMPTS = ["a photo of a sks circle", "A red square, on black!"]
-STEPS = 10
-RATES = (1e-3, 5e-4)
-WEIGHT_DECAY, MAX_NORM, PRIOR_WEIGHT = 0.1, 0.02, 0.5
-SAMPLE_STEPS, GUIDANCE = 4, 3.0
+SHAPES_SD = Path(__file__).resolve().parents[2] / "models/shapes-sd"
+PROMPTS = [f"a photo of a {TOKEN} circle", "A red square, on black!"]
+LONG = ", and then a green triangle" * 14
+TEXT = {"text_encoder_learning_rate": 5e-4}
+LOCON = {"rank": 4, "alpha": 6, "conv_rank": 2, "conv_alpha": 1}
+
+# Between them they have every family, method and kind of loss.
+CASES: dict[str, tuple[str, Settings]] = {
+    "shapes-lora": ("shapes-sd", {"lora": {"rank": 4, "alpha": 6}, "train": TEXT}),
+    "sd15-locon": (
+        "sd15",
+        {
+            "lora": LOCON | {"plus_ratio": 4},
+            "train": TEXT | {"clip_skip": 2, "max_tokens": 150},
+            "loss": {"min_snr_gamma": 0.5, "noise_offset": 0.1},
+        },
+    ),
+    "sd15-embedding": ("sd15", {"method": "embedding", "embedding": {"token": TOKEN, "vectors": 2}}),
+    "sd21-lora": ("sd21", {"lora": {"rank": 4, "alpha": 4}, "train": TEXT}),
+    "sd21-full": (
+        "sd21",
+        {
+            "method": "full",
+            "train": TEXT,
+            "loss": {"kind": "huber", "huber_c": 0.2, "huber_schedule": "snr", "min_snr_gamma": 0.5},
+        },
+    ),
+    "sdxl-locon": ("sdxl", {"lora": LOCON, "train": TEXT | {"max_tokens": 225}}),
+    "sdxl-embedding": ("sdxl", {"method": "embedding", "embedding": {"token": TOKEN, "vectors": 3}}),
+    "sdxl-v-full": (
+        "sdxl-v",
+        {"method": "full", "loss": {"kind": "smooth_l1", "huber_c": 0.3, "huber_schedule": "constant"}},
+    ),
+    "inpainting-full": ("inpainting", {"method": "full", "train": TEXT}),
+    "inpainting-hypernetwork": (
+        "inpainting",
+        {
+            "method": "hypernetwork",
+            "hypernetwork": {"layers": [1, 1.5, 0.5, 1], "activation": "swish", "layer_norm": True},
+        },
+    ),
+}
 
 
-def main(model: Path, out: Path, full_size: bool) -> None:
-    # The small case is not square and halves to an odd size; the full one has one picture, to fit in memory.
-    rank, alpha, height, width, slots, classes = (
-        (16, 16, 512, 512, 1, 0) if full_size else (4, 6, 56, 80, 2, 2)
-    )
+def describe(model: Path, settings: Settings, slots: int, classes: int, steps: int) -> Settings:
+    train = {
+        "batch": slots,
+        "steps": steps,
+        "learning_rate": 1e-3,
+        "weight_decay": 0.1,
+        "max_grad_norm": 1e-3,
+    }
+    train |= settings.get("train", {})
+    if settings.get("method") == "full":
+        train |= {rate: train[rate] / 10 for rate in train if rate.endswith("learning_rate")}
+    samples = {"prompts": PROMPTS[:1], "negative_prompt": PROMPTS[1], "steps": 4, "guidance": 3.0}
+    return {
+        "model": str(model.resolve()),
+        "settings": {"method": "lora", "loss": {}} | settings | {"train": train, "samples": samples},
+        "captions": [PROMPTS[0] + (LONG if "max_tokens" in train else "")] * slots + [PROMPTS[1]] * classes,
+        "weights": [1.0] * slots + [0.5] * classes,
+        "extent": [300.0, 500.0, 0.0, 7.0, 56.0, 80.0],
+    }
+
+
+@torch.no_grad()
+def draw(pipeline: DiffusionPipeline, settings: Settings, noise: Tensor, blank: Tensor | None) -> Tensor:
+    height, width = (8 * side for side in noise.shape[2:])
+    (prompt, pooled), (negative, negative_pooled) = (encode(pipeline, settings, [one]) for one in PROMPTS)
+    given: dict[str, Any] = {"prompt_embeds": prompt, "negative_prompt_embeds": negative}
+    if pooled is not None:
+        given |= {"pooled_prompt_embeds": pooled, "negative_pooled_prompt_embeds": negative_pooled}
+    if blank is not None:
+        whole = torch.ones(1, 1, height, width)
+        given |= {"image": whole.repeat(1, 3, 1, 1), "mask_image": whole, "masked_image_latents": blank}
+    config = pipeline.scheduler.config
+    spacing = "trailing" if config.get("rescale_betas_zero_snr") else "leading"
+    pipeline.scheduler = DDIMScheduler.from_config(config, set_alpha_to_one=False, timestep_spacing=spacing)
+    drawn: Tensor = pipeline(
+        **given,
+        latents=noise,
+        height=height,
+        width=width,
+        num_inference_steps=settings["samples"]["steps"],
+        guidance_scale=settings["samples"]["guidance"],
+        output_type="latent",
+    ).images
+    return drawn
+
+
+def adamw(parameters: Parameters, settings: Settings) -> torch.optim.AdamW:
+    train = settings["train"]
+
+    def rate(name: str) -> float:
+        own = (
+            train["learning_rate"]
+            if name.startswith("unet")
+            else train.get("text_encoder_learning_rate", train["learning_rate"])
+        )
+        return float(own * (settings["lora"].get("plus_ratio", 1) if name.endswith(".up") else 1))
+
+    groups = [{"params": [parameter], "lr": rate(name)} for name, parameter in parameters.items()]
+    return torch.optim.AdamW(groups, weight_decay=train["weight_decay"])
+
+
+def write(case: Settings, height: int, width: int, out: Path) -> None:
     torch.manual_seed(0)
-    pipeline = load_pipeline(model)
-    unet, vae, text_encoder = pipeline.unet, pipeline.vae, pipeline.text_encoder
-    noising = DDPMScheduler.from_config(pipeline.scheduler.config)
-    pipeline.scheduler = DDIMScheduler.from_config(pipeline.scheduler.config, set_alpha_to_one=False)
-    unet.add_adapter(lora_config(rank, alpha, UNET_TARGETS["transformer"]))
-    text_encoder.add_adapter(lora_config(rank, alpha, TEXT_TARGETS["transformer"]))
-    groups = all_kohya_tensors(pipeline)
-    parameters = groups[0] | groups[1]
-    for name, parameter in parameters.items():
-        if "lora_up" in name:
-            # From zero, every gradient of lora_down would be zero too.
-            torch.nn.init.normal_(parameter, std=0.02)
+    pipeline, settings, count = load_pipeline(Path(case["model"])), case["settings"], len(case["captions"])
+    vae, noising = pipeline.vae, DDPMScheduler.from_config(pipeline.scheduler.config)
+    parameters, scaling = METHODS[settings["method"]](pipeline, settings), vae.config.scaling_factor
+    values: dict[str, Tensor] = {}
 
-    values: dict[str, torch.Tensor] = {}
+    def keep(prefix: str = "", **tensors: Tensor) -> None:
+        values.update({prefix + name: one.detach().clone().contiguous() for name, one in tensors.items()})
 
-    def keep(name: str, tensor: torch.Tensor) -> None:
-        values[name] = tensor.detach().clone().contiguous()
-
-    def keep_parameters(prefix: str) -> None:
-        for name, parameter in parameters.items():
-            keep(f"{prefix}/{name}", parameter)
-
-    count = slots + classes
     pixels = F.interpolate(torch.rand(count, 3, 6, 6) * 2 - 1, (height, width), mode="bicubic").clamp(-1, 1)
     pixels = ((pixels + 1) * 127.5).round().to(torch.uint8)
     posterior = vae.encode(pixels / 127.5 - 1).latent_dist
-    latents = posterior.mean * vae.config.scaling_factor
-    keep("pixels", pixels.permute(0, 2, 3, 1))
-    keep("mean", latents)
-    keep("deviation", posterior.std * vae.config.scaling_factor)
-    keep_parameters("start")
+    latents = posterior.mean * scaling
+    masks = torch.rand_like(latents[:, :1]) if "kind" in settings["loss"] else torch.ones_like(latents[:, :1])
+    keep(pixels=pixels.permute(0, 2, 3, 1), mean=latents, deviation=posterior.std * scaling, masks=masks)
+    keep("start/", **parameters)
 
-    captions = [PROMPTS[0]] * slots + [PROMPTS[1]] * classes
-    ids = pipeline.tokenizer(captions, padding="max_length", return_tensors="pt").input_ids
-    keep("ids", ids)
+    beside, blank = [], None
+    if pipeline.unet.config.in_channels == 9:
+        holes = (F.interpolate(torch.rand(count, 1, 5, 5), (height, width)) > 0.5).float()
+        left = vae.encode((pixels / 127.5 - 1) * (holes < 0.5)).latent_dist.mean * scaling
+        beside = [F.interpolate(holes, latents.shape[2:]), left]
+        blank = vae.encode(torch.zeros(1, 3, height, width)).latent_dist.mean * scaling
+        keep(
+            holes=holes, beside=torch.cat(beside, 1), blank=torch.cat([torch.ones_like(masks[:1]), blank], 1)
+        )
     start = torch.randn_like(latents[:1])
-    drawn = pipeline(
-        PROMPTS[0],
-        negative_prompt=PROMPTS[1],
-        latents=start,
-        height=height,
-        width=width,
-        num_inference_steps=SAMPLE_STEPS,
-        guidance_scale=GUIDANCE,
-        output_type="latent",
-    ).images
-    keep("sample_noise", start)
-    keep("sample_latents", drawn)
-    keep("sample_pixels", vae.decode(drawn / vae.config.scaling_factor).sample)
+    drawn = draw(pipeline, settings, start, blank)
+    keep(sample_noise=start, sample_latents=drawn, sample_pixels=vae.decode(drawn / scaling).sample)
 
-    optimizer = torch.optim.AdamW(
-        [{"params": list(group.values()), "lr": rate} for group, rate in zip(groups, RATES, strict=True)],
-        weight_decay=WEIGHT_DECAY,
-    )
-    clipped = 0
-    for step in range(STEPS):
+    train, optimizer, clipped = settings["train"], adamw(parameters, settings), 0
+    for step in range(train["steps"]):
         noise, timesteps = torch.randn_like(latents), torch.randint(1000, (count,))
-        states = text_encoder(ids)[0]
-        predicted = unet(noising.add_noise(latents, noise, timesteps), timesteps, states).sample
-        loss = F.mse_loss(predicted[:slots], noise[:slots])
-        if classes:
-            loss = loss + PRIOR_WEIGHT * F.mse_loss(predicted[slots:], noise[slots:])
+        offset = torch.randn(count, 4, 1, 1)
+        keep(f"{step}/", noise=noise, timesteps=timesteps, offset=offset)
+        noise += settings["loss"].get("noise_offset", 0) * offset
+        inputs = torch.cat([noising.add_noise(latents, noise, timesteps), *beside], 1)
+        predicted = predict(pipeline, case, inputs, timesteps)
+        is_epsilon = noising.config.prediction_type == "epsilon"
+        target = noise if is_epsilon else noising.get_velocity(latents, noise, timesteps)
+        each = losses(settings["loss"], noising, predicted - target, timesteps, masks)
+        loss = each.dot(torch.tensor(case["weights"])) / train["batch"]
         optimizer.zero_grad()
         loss.backward()
-        keep(f"noise/{step}", noise)
-        keep(f"timesteps/{step}", timesteps)
+        for parameter in parameters.values():
+            # SDXL never reads its first text encoder's last layer.
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         if step == 0:
-            keep("states", states)
-            keep("predicted", predicted)
-            keep("loss", loss)
-            for name, parameter in parameters.items():
-                assert parameter.grad is not None
-                keep(f"gradient/{name}", parameter.grad)
-        clipped += int(torch.nn.utils.clip_grad_norm_(parameters.values(), MAX_NORM) > MAX_NORM)
+            keep(inputs=inputs, predicted=predicted, loss=loss)
+            keep("gradient/", **{name: one.grad for name, one in parameters.items() if one.grad is not None})
+        clipped += int(
+            torch.nn.utils.clip_grad_norm_(parameters.values(), train["max_grad_norm"])
+            > train["max_grad_norm"]
+        )
         optimizer.step()
     assert clipped > 0, "the clip never acted, so it would go untested"
-    keep_parameters("end")
-
-    train = {
-        "batch": slots,
-        "steps": STEPS,
-        "learning_rate": RATES[0],
-        "text_encoder_learning_rate": RATES[1],
-        "weight_decay": WEIGHT_DECAY,
-        "max_grad_norm": MAX_NORM,
-    }
-    samples = {
-        "prompts": PROMPTS[:1],
-        "negative_prompt": PROMPTS[1],
-        "steps": SAMPLE_STEPS,
-        "guidance": GUIDANCE,
-    }
-    case = {
-        "settings": {"lora": {"rank": rank, "alpha": alpha}, "train": train, "samples": samples},
-        "captions": captions,
-        "weights": [1.0] * slots + [PRIOR_WEIGHT] * classes,
-    }
+    keep("end/", **parameters)
     save_file(values, out, {"case": json.dumps(case)})
 
 
+def main(folder: Path, full_size: str | None = None) -> None:
+    if full_size:
+        # One picture, to fit in memory.
+        side, steps = (256, 3) if full_size == "sdxl" else (512, 10 if full_size == "sd15" else 3)
+        case = describe(folder / full_size, {"lora": {"rank": 16, "alpha": 16}, "train": TEXT}, 1, 0, steps)
+        write(case, side, side, folder / f"{full_size}.safetensors")
+        return
+    for family in {family for family, _ in CASES.values()} - {"shapes-sd"}:
+        random_model.save(family, folder / family, small=True)
+    for name, (family, settings) in CASES.items():
+        model, steps = (SHAPES_SD, 10) if family == "shapes-sd" else (folder / family, 3)
+        # It is not square, and halves to an odd size.
+        write(describe(model, settings, 2, 2, steps), 56, 80, folder / f"{name}.safetensors")
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--full-size", action="store_true")
-    main(**vars(parser.parse_args()))
+    main(Path(sys.argv[1]), *sys.argv[2:])

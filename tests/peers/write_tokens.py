@@ -27,6 +27,7 @@ def main(shapes_sd: str, out: str) -> None:
     tokenizers = {
         "shapes": CLIPTokenizer.from_pretrained(shapes_sd, subfolder="tokenizer"),
         "clip": clip_tokenizer(),
+        "open_clip": clip_tokenizer("!"),
     }
     lines = []
     for prompt in PROMPTS:

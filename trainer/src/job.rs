@@ -1,5 +1,3 @@
-use std::collections::{HashMap, HashSet};
-
 use anyhow::{Context, Result};
 use coord_blobs::{Blob, BlobFolder};
 use coord_job::{Manifest, Picture};
@@ -22,27 +20,16 @@ pub struct Job {
     pub manifest: Manifest,
     pub model: Model,
     pub blobs: BlobFolder,
-    tokens: HashMap<String, Vec<u32>>,
 }
 
 impl Job {
     pub fn open(id: String, manifest: &Blob, blobs: BlobFolder) -> Result<Self> {
         let manifest = Manifest::from_json(&blobs.read(manifest)?)?;
         let model = Model::open(&manifest.model.files_in(&blobs))?;
-        let tokenize = |prompt: &str| Ok((prompt.to_owned(), model.tokenizer.encode(prompt)?.ids));
-        let tokens = manifest.prompts().into_iter().map(tokenize).collect::<Result<_>>()?;
-        Ok(Self { id, manifest, model, blobs, tokens })
+        Ok(Self { id, manifest, model, blobs })
     }
 
     pub fn picture(&self, position: usize) -> Result<&Picture> {
         self.manifest.picture(position).context("the job has no such picture")
-    }
-
-    pub fn tokens(&self, prompt: &str) -> Result<&[u32]> {
-        self.tokens.get(prompt).map(Vec::as_slice).context("the job has no such prompt")
-    }
-
-    pub fn all_tokens(&self) -> HashSet<Vec<u32>> {
-        self.tokens.values().cloned().collect()
     }
 }

@@ -1,41 +1,131 @@
 //! A picture's latents. Their distribution is cached, and each slot draws from it anew.
 
-use std::collections::HashMap;
+use std::io::Cursor;
 
 use anyhow::{Result, ensure};
+use coord_job::settings::Size;
+use coord_job::{Purpose, Randomness};
 use image::RgbImage;
 use tch::{Kind, Tensor};
 
 use crate::nn::Encoder;
-use crate::tensor_file::{TensorFile, serialize};
+use crate::tensor_file::{Entry, TensorFile, serialize};
+
+/// Each costs one more pass through the VAE, which is why they are not drawn anew for every slot.
+const HOLES: u64 = 8;
+
+/// What SDXL is told of a picture: its height and width, the top and left of its crop, and the
+/// height and width that it is trained at.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Extent(pub [f32; 6]);
+
+impl Extent {
+    pub fn whole(size: Size) -> Self {
+        Self::cropped((size.width, size.height), size)
+    }
+
+    /// The crop is about the centre, and measured after scaling.
+    pub fn cropped((width, height): (u32, u32), size: Size) -> Self {
+        let [width, height, to_width, to_height] =
+            [width, height, size.width, size.height].map(|side| side as f32);
+        let zoom = f32::max(to_width / width, to_height / height);
+        let margin = |side: f32, to: f32| (((side * zoom).round() - to) / 2.0).floor().max(0.0);
+        Self([height, width, margin(height, to_height), margin(width, to_width), to_height, to_width])
+    }
+}
 
 pub struct Latent {
     pub mean: Tensor,
     pub deviation: Tensor,
+    pub extent: Extent,
+    /// How much each latent counts in the loss.
+    pub mask: Option<Tensor>,
+    /// For an inpainting model, several of what it takes besides the noisy latents.
+    pub holes: Option<Tensor>,
+}
+
+/// `[1, 3, height, width]`, from -1 to 1.
+pub fn pixels(picture: &RgbImage) -> Tensor {
+    let bytes =
+        Tensor::from_slice(picture.as_raw()).view([1, picture.height().into(), picture.width().into(), 3]);
+    bytes.permute([0, 3, 1, 2]).contiguous().to_kind(Kind::Float) / 127.5 - 1.0
 }
 
 impl Latent {
-    pub fn encode(encoder: &Encoder, picture: &RgbImage, tiled: bool) -> Result<Self> {
-        let bytes = Tensor::from_slice(picture.as_raw()).view([
-            1,
-            picture.height().into(),
-            picture.width().into(),
-            3,
-        ]);
-        let pixels = bytes.permute([0, 3, 1, 2]).contiguous().to_kind(Kind::Float) / 127.5 - 1.0;
-        let [mean, deviation] = encoder.encode(&pixels, tiled);
+    pub fn encode(encoder: &Encoder, pixels: &Tensor, extent: Extent) -> Result<Self> {
+        let [mean, deviation] = encoder.encode(pixels);
         let finite = (mean.sum(Kind::Double) + deviation.sum(Kind::Double)).double_value(&[]).is_finite();
         ensure!(finite, "the VAE gave numbers that are not finite");
-        Ok(Self { mean, deviation })
+        Ok(Self { mean, deviation, extent, mask: None, holes: None })
+    }
+
+    /// `mask` is grey, and has the picture's size.
+    pub fn set_mask(&mut self, mask: &RgbImage) {
+        self.mask =
+            Some(((pixels(mask).narrow(1, 0, 1) + 1.0) / 2.0).adaptive_avg_pool2d(&self.mean.size()[2..]));
+    }
+
+    /// A quarter of them cover the whole picture, and the rest are up to three rectangles and ellipses.
+    pub fn cut_holes(&mut self, encoder: &Encoder, pixels: &Tensor, randomness: Randomness) {
+        let size = pixels.size();
+        let along = |side: usize| Tensor::linspace(0.0, 1.0, size[side], tch::kind::FLOAT_CPU);
+        let hole = |number: u64| {
+            let draws: Vec<_> = randomness
+                .within(&number.to_string())
+                .fractions(Purpose::Hole)
+                .take(5 * (1 + number as usize % 3))
+                .collect();
+            let shape = |&[x, y, width, height, roundness]: &[f32; 5]| {
+                let off = |side, centre: f32, reach: f32| {
+                    ((along(side) - f64::from(centre)) / f64::from(0.15 + 0.3 * reach)).abs()
+                };
+                let (rows, columns) = (off(2, y, height).unsqueeze(1), off(3, x, width).unsqueeze(0));
+                if roundness < 0.5 { rows.maximum(&columns) } else { rows.hypot(&columns) }.le(1.0)
+            };
+            let none_or_all =
+                Tensor::full(&size[2..], i64::from(number.is_multiple_of(4)), (Kind::Bool, pixels.device()));
+            let covered = draws
+                .as_chunks()
+                .0
+                .iter()
+                .map(shape)
+                .fold(none_or_all, |covered, shape| covered.logical_or(&shape));
+            with_hole(encoder, pixels, &covered.to_kind(Kind::Float).view([1, 1, size[2], size[3]]))
+        };
+        self.holes = Some(Tensor::cat(&Vec::from_iter((0..HOLES).map(hole)), 0));
     }
 
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let tensors = [("mean", &self.mean), ("deviation", &self.deviation)];
-        serialize(&tensors.map(|(name, tensor)| (name.to_owned(), tensor.shallow_clone())), HashMap::new())
+        let extent = Tensor::from_slice(&self.extent.0);
+        let parts = [
+            ("mean", Some(&self.mean)),
+            ("deviation", Some(&self.deviation)),
+            ("extent", Some(&extent)),
+            ("mask", self.mask.as_ref()),
+            ("holes", self.holes.as_ref()),
+        ];
+        serialize(
+            Vec::from_iter(parts.into_iter().filter_map(|(name, tensor)| Some(Entry::of(name, tensor?)))),
+            &Default::default(),
+        )
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let file = TensorFile::parse(bytes)?;
-        Ok(Self { mean: file.tensor("mean")?, deviation: file.tensor("deviation")? })
+        let file = TensorFile::open(Cursor::new(bytes))?;
+        let perhaps = |name| file.has(name).then(|| file.tensor(name)).transpose();
+        let extent = perhaps("extent")?.and_then(|extent| Vec::try_from(extent).ok()?.try_into().ok());
+        Ok(Self {
+            mean: file.tensor("mean")?,
+            deviation: file.tensor("deviation")?,
+            extent: Extent(extent.unwrap_or_default()),
+            mask: perhaps("mask")?,
+            holes: perhaps("holes")?,
+        })
     }
+}
+
+/// The hole, which is 1 where the picture is missing, and then the latents of what is left.
+pub fn with_hole(encoder: &Encoder, pixels: &Tensor, hole: &Tensor) -> Tensor {
+    let [left, _] = encoder.encode(&(pixels * hole.lt(0.5)));
+    Tensor::cat(&[hole.upsample_nearest2d(&left.size()[2..], None, None), left], 1)
 }

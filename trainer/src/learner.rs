@@ -5,12 +5,14 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
 use coord_blobs::Blob;
-use coord_job::{Example, Slots, settings};
+use coord_job::{Example, Slots, settings, validation_examples};
+use coord_model::needs::MAX_CACHED_PROMPTS;
+use coord_model::trainee::Trainee;
 use coord_proto::worker::{Savers, fault};
 use coord_step::{Slot, Step};
 use tch::{Device, Kind, Tensor};
 
-use crate::diffusion::{Lesson, Schedule};
+use crate::family::{Lesson, TextCache};
 use crate::job::{DeviceError, Job};
 use crate::latents::Latent;
 use crate::loss_scale::LossScale;
@@ -30,13 +32,13 @@ pub enum Pass {
 
 pub struct Learner {
     pub state: State,
-    pub schedule: Schedule,
     job: Rc<Job>,
     backend: Backend,
     compute: Kind,
     savers: Savers,
     fallbacks: VecDeque<Savers>,
     networks: Option<Networks>,
+    text: TextCache,
     slots: Slots,
     latents: Vec<Blob>,
     loss_scale: LossScale,
@@ -50,19 +52,15 @@ impl Learner {
         backend: Backend,
         compute: Kind,
         ladder: Vec<Savers>,
+        trainee: Trainee,
         latents: Vec<Blob>,
     ) -> Result<Self> {
         let mut fallbacks = VecDeque::from(ladder);
         let savers = fallbacks.pop_front().context("no way of running the job was planned")?;
-        let architecture = &job.model.architecture;
+        let (manifest, device) = (&job.manifest, optimizer_device(backend, savers));
         Ok(Self {
-            state: State::new(
-                &job.manifest,
-                architecture,
-                backend.device,
-                optimizer_device(backend, savers),
-            )?,
-            schedule: Schedule::new(&architecture.noise),
+            state: State::new(manifest, &job.model, trainee, backend.device, device)?,
+            text: TextCache::default(),
             slots: Slots::new(&job.manifest),
             job,
             backend,
@@ -85,7 +83,7 @@ impl Learner {
     }
 
     /// Loads the networks unless they are loaded.
-    pub fn networks(&mut self) -> Result<(&Networks, &Schedule)> {
+    pub fn networks(&mut self) -> Result<&Networks> {
         let placement = Placement {
             device: self.backend.device,
             compute: self.compute,
@@ -99,9 +97,51 @@ impl Learner {
         };
         let networks = match self.networks.take() {
             Some(networks) => networks,
-            None => Networks::load(&self.job.model, placement, &self.state.adapters, &self.job.all_tokens())?,
+            None => {
+                let Job { model, manifest, .. } = &*self.job;
+                let prompts = manifest
+                    .prompts()
+                    .iter()
+                    .take(MAX_CACHED_PROMPTS + 1)
+                    .map(|prompt| self.tokens(prompt))
+                    .collect::<Result<Vec<_>>>()?;
+                Networks::load(
+                    model,
+                    &manifest.settings,
+                    placement,
+                    &self.state.parameters,
+                    (Some(&prompts), &self.text),
+                )?
+            }
         };
-        Ok((self.networks.insert(networks), &self.schedule))
+        Ok(self.networks.insert(networks))
+    }
+
+    pub fn tokens(&self, prompt: &str) -> Result<Vec<u32>> {
+        Ok(self
+            .job
+            .model
+            .tokenizer
+            .encode(prompt, self.job.manifest.reading(&self.state.parameters.trainee))?
+            .ids)
+    }
+
+    pub fn make_room_for_vae(&mut self) -> Result<()> {
+        if self.savers.unload_to_decode { self.unload() } else { Ok(()) }
+    }
+
+    /// The mean loss on the held-out pictures.
+    pub fn validate(&mut self) -> Result<f64> {
+        let (examples, mut sum) = (validation_examples(&self.job.manifest), 0.0);
+        for examples in examples
+            .chunk_by(|a, b| a.picture == b.picture)
+            .flat_map(|own| own.chunks(self.savers.micro_batch.max(1) as usize))
+            .collect::<Vec<_>>()
+        {
+            let lessons = self.lessons(examples)?;
+            sum += self.networks()?.evaluate(&lessons)?;
+        }
+        Ok(sum / examples.len() as f64)
     }
 
     pub fn unload(&mut self) -> Result<()> {
@@ -138,24 +178,27 @@ impl Learner {
     fn learn(&mut self, examples: &[Example]) -> Result<f64> {
         let scale = if self.compute == Kind::Half { self.loss_scale.get() } else { 1.0 };
         self.scale_sum(scale);
-        let mut lessons = examples.iter().map(|example| self.lesson(example)).collect::<Result<Vec<_>>>()?;
-        lessons.sort_by_key(|lesson| lesson.noisy.size());
+        let mut lessons = self.lessons(examples)?;
+        lessons.sort_by_key(|lesson| lesson.input.size());
 
         let Savers { micro_batch, recompute, .. } = self.savers;
-        let (networks, _) = self.networks()?;
-        let buckets = lessons.chunk_by(|a, b| a.noisy.size() == b.noisy.size());
+        let networks = self.networks()?;
+        let buckets = lessons.chunk_by(|a, b| a.input.size() == b.input.size());
         let passes = buckets.flat_map(|bucket| bucket.chunks(micro_batch.max(1) as usize));
         let losses = passes.map(|pass| networks.learn(pass, recompute, scale)).collect::<Result<Vec<_>>>()?;
         // Zero times a sum is zero unless the sum is not finite: one read from the device tells both.
-        let check = self.state.adapters.sum.sum(Kind::Float) * 0.0;
+        let check = self.state.parameters.sum.sum(Kind::Float) * 0.0;
         Ok(losses.iter().fold(check, |total, loss| total + loss).double_value(&[]))
     }
 
-    fn lesson(&self, example: &Example) -> Result<Lesson> {
-        let latent = self.latents.get(example.picture).context("a picture has not been encoded")?;
-        let latent = Latent::from_bytes(&self.job.blobs.read(latent)?)?;
-        let prompt = self.job.tokens(&self.job.picture(example.picture)?.caption)?;
-        Ok(self.schedule.lesson(example, &latent, prompt.to_vec()))
+    fn lessons(&mut self, examples: &[Example]) -> Result<Vec<Lesson>> {
+        let mut lesson = |example: &Example| {
+            let latent = self.latents.get(example.picture).context("a picture has not been encoded")?;
+            let latent = Latent::from_bytes(&self.job.blobs.read(latent)?)?;
+            let prompt = self.tokens(&self.job.picture(example.picture)?.caption)?;
+            Ok(self.networks()?.family.lesson(example, &latent, prompt))
+        };
+        examples.iter().map(&mut lesson).collect()
     }
 
     fn after_overflow(&mut self, step: Step, examples: &[Example]) -> Result<String> {
@@ -167,7 +210,7 @@ impl Learner {
         }
         let may_widen = self.job.manifest.settings.train.precision == settings::Precision::Auto;
         if self.compute == Kind::Half && may_widen {
-            self.compute = Kind::Float;
+            (self.compute, self.text) = (Kind::Float, TextCache::default());
             self.unload()?;
             return Ok(format!("fp16 keeps overflowing in step {step}; going on in fp32"));
         }
@@ -198,7 +241,7 @@ impl Learner {
 
     fn scale_sum(&mut self, scale: f64) {
         if scale != self.sum_scale {
-            self.state.adapters.sum *= scale / self.sum_scale;
+            self.state.parameters.sum *= scale / self.sum_scale;
             self.sum_scale = scale;
         }
     }
@@ -206,11 +249,11 @@ impl Learner {
     /// The sum of the true gradients so far. More slots may still be added.
     pub fn sum(&mut self) -> Tensor {
         self.scale_sum(1.0);
-        self.state.adapters.sum.shallow_clone()
+        self.state.parameters.sum.shallow_clone()
     }
 
     pub fn clear(&mut self) {
-        let _ = self.state.adapters.sum.zero_();
+        let _ = self.state.parameters.sum.zero_();
     }
 
     pub fn apply(&mut self, total: Tensor) -> Result<()> {

@@ -1,16 +1,16 @@
 //! The networks, the optimizer and the step loop. Internal: only `coord-trainer` and its tests use it.
 
 mod audit;
-pub mod diffusion;
+pub mod export;
+pub mod family;
 pub mod job;
-mod kohya;
 pub mod latents;
 pub mod learner;
-pub mod lora;
 mod loss_scale;
 pub mod networks;
 pub mod nn;
 pub mod optimizer;
+pub mod parameters;
 pub mod self_test;
 pub mod session;
 pub mod state;

@@ -1,94 +1,78 @@
-//! The frozen networks with their adapters in place.
+//! A family's networks with a job's parameters in place, and the loss between them and their lessons.
 
-use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 
-use anyhow::{Context, Result};
-use coord_model::needs::MAX_CACHED_PROMPTS;
-use coord_model::{Model, Network};
-use tch::{Device, Tensor};
+use anyhow::Result;
+use coord_job::settings::{LossKind, Settings};
+use coord_model::Model;
+use tch::{Kind, Tensor};
 
-use crate::diffusion::{self, Lesson, Schedule};
-use crate::lora::Adapters;
-use crate::nn::{Loader, Placement, Tape, TextEncoder, Unet};
-
-enum Text {
-    Live(Box<TextEncoder>),
-    /// In host memory.
-    Cached(HashMap<Vec<u32>, Tensor>),
-}
+use crate::family::{Family, Lesson, StableDiffusion, TextCache};
+use crate::nn::{Dropout, Placement, Tape};
+use crate::parameters::Parameters;
+use crate::torch::attempt;
 
 pub struct Networks {
-    placement: Placement,
-    unet: Unet,
-    text: Text,
+    pub family: Box<dyn Family>,
+    dropout: Rc<Dropout>,
+    loss: LossKind,
 }
 
 impl Networks {
-    /// `prompts` are all that will be asked for. A frozen text encoder is let go once it has seen them.
     pub fn load(
         model: &Model,
+        settings: &Settings,
         placement: Placement,
-        adapters: &Adapters,
-        prompts: &HashSet<Vec<u32>>,
+        parameters: &Parameters,
+        prompts: (Option<&[Vec<u32>]>, &TextCache),
     ) -> Result<Self> {
-        let encoder = Loader::new(&model.text_encoder, placement, Some(adapters));
-        let encoder = TextEncoder::load(encoder, &model.architecture.text)?;
-        let text = if adapters.range(Network::TextEncoder).is_empty() && prompts.len() <= MAX_CACHED_PROMPTS {
-            let states = move |ids: &Vec<u32>| {
-                (ids.clone(), encoder.forward(&mut Tape::new(false), &[ids]).to_device(Device::Cpu))
-            };
-            Text::Cached(prompts.iter().map(states).collect())
-        } else {
-            Text::Live(encoder.into())
-        };
-        let unet = Unet::load(Loader::new(&model.unet, placement, Some(adapters)), &model.architecture.unet)?;
-        Ok(Self { placement, unet, text })
+        let dropout = Rc::new(Dropout::new(&settings.lora));
+        let family =
+            Box::new(StableDiffusion::load(model, settings, placement, (parameters, &dropout), prompts)?);
+        Ok(Self { family, dropout, loss: settings.loss.kind })
     }
 
-    pub fn text_states<'a>(&'a self, tape: &mut Tape<'a>, prompts: &[&[u32]]) -> Result<Tensor> {
-        match &self.text {
-            Text::Live(encoder) => Ok(encoder.forward(tape, prompts)),
-            Text::Cached(states) => {
-                let states: Option<Vec<_>> = prompts.iter().map(|&ids| states.get(ids)).collect();
-                Ok(self.placement.put(&Tensor::cat(&states.context("a prompt was not announced")?, 0)))
-            }
-        }
-    }
-
-    /// The UNet's answers to lessons of one size.
-    pub fn predict<'a>(&'a self, tape: &mut Tape<'a>, lessons: &[Lesson]) -> Result<Tensor> {
-        let prompts: Vec<_> = lessons.iter().map(|lesson| &lesson.prompt[..]).collect();
-        let timesteps: Vec<_> = lessons.iter().map(|lesson| lesson.timestep).collect();
-        let noisy = Tensor::cat(&lessons.iter().map(|lesson| &lesson.noisy).collect::<Vec<_>>(), 0);
-        let context = self.text_states(tape, &prompts)?;
-        Ok(self.unet.forward(tape, &noisy, &timesteps, &context))
-    }
-
-    /// Adds `scale` times the lessons' gradients to the adapters' sum, and returns their loss.
+    /// Adds `scale` times the lessons' gradients to the parameters' sum, and returns their loss.
     pub fn learn(&self, lessons: &[Lesson], recompute: bool, scale: f64) -> Result<Tensor> {
+        self.dropout.set_pictures(lessons.iter().map(|lesson| lesson.randomness));
         let mut tape = Tape::new(recompute);
-        let loss = diffusion::loss(&self.predict(&mut tape, lessons)?, lessons);
-        let value = loss.detach();
-        tape.backward(loss * scale);
-        Ok(value)
+        let value = attempt(|| {
+            let loss = loss(self.loss, &self.family.predict(&mut tape, lessons)?, lessons);
+            let value = loss.detach();
+            tape.backward(loss * scale);
+            Ok(value)
+        });
+        self.dropout.set_pictures(std::iter::empty());
+        value
     }
 
-    /// Denoises `noise` with classifier-free guidance from `[negative, prompt]`.
-    pub fn draw(
-        &self,
-        schedule: &Schedule,
-        noise: &Tensor,
-        prompts: [&[u32]; 2],
-        steps: u32,
-        guidance: f64,
-    ) -> Result<Tensor> {
+    /// The sum of the lessons' mean squared errors.
+    pub fn evaluate(&self, lessons: &[Lesson]) -> Result<f64> {
         let _no_grad = tch::no_grad_guard();
-        let context = self.text_states(&mut Tape::new(false), &prompts)?;
-        Ok(schedule.denoise(noise.to_device(self.placement.device), steps, |latents, timestep| {
-            let both = latents.repeat([2, 1, 1, 1]);
-            let answers =
-                self.unet.forward(&mut Tape::new(false), &both, &[timestep; 2], &context).chunk(2, 0);
-            answers[0].lerp(&answers[1], guidance)
-        }))
+        Ok(loss(LossKind::L2, &self.family.predict(&mut Tape::new(false), lessons)?, lessons)
+            .double_value(&[]))
     }
+}
+
+/// The weighted sum of each lesson's mean loss. The robust kinds are kohya's.
+fn loss(kind: LossKind, predicted: &Tensor, lessons: &[Lesson]) -> Tensor {
+    let device = predicted.device();
+    let joined = |part: &dyn Fn(&Lesson) -> Tensor| {
+        Tensor::cat(&Vec::from_iter(lessons.iter().map(part)), 0).to_device(device)
+    };
+    let numbers = |number: fn(&Lesson) -> f64| {
+        Tensor::from_slice(&Vec::from_iter(lessons.iter().map(|lesson| number(lesson) as f32)))
+            .to_device(device)
+    };
+    let mut errors = (predicted - joined(&|lesson| lesson.target.shallow_clone())).square();
+    if kind != LossKind::L2 {
+        let knees = numbers(|lesson| lesson.knee).view([-1, 1, 1, 1]);
+        errors = ((errors + knees.square()).sqrt() - &knees) * 2.0;
+        errors = if kind == LossKind::Huber { errors * knees } else { errors };
+    }
+    if lessons.iter().any(|lesson| lesson.mask.is_some()) {
+        let whole = |lesson: &Lesson| lesson.target.narrow(1, 0, 1).ones_like();
+        errors *= joined(&|lesson| lesson.mask.as_ref().map_or_else(|| whole(lesson), Tensor::shallow_clone));
+    }
+    errors.mean_dim(&[1, 2, 3][..], false, Kind::Float).dot(&numbers(|lesson| lesson.weight))
 }

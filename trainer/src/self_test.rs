@@ -9,10 +9,10 @@ use coord_proto::v1::{Capability, Precision, PrecisionCheck, Vendor};
 use coord_proto::worker::SelfTest;
 use tch::{Device, Kind, Tensor};
 
-use crate::diffusion::normal;
+use crate::family::normal;
 use crate::kind_of;
 use crate::nn::{AttentionKernel, attend};
-use crate::optimizer::{AdamW, Update};
+use crate::optimizer::{self, Stretch, Update};
 use crate::torch::{Backend, attempt, process};
 
 /// A timing that is shorter than this is repeated on more work.
@@ -93,10 +93,18 @@ fn training_step(device: Device, kind: Kind) -> [Tensor; 3] {
 
     // Adam divides by the gradient's size, so it is checked on exact gradients, not on rounded ones.
     let updated = Tensor::zeros([256], (Kind::Float, device));
-    let mut optimizer = AdamW::new(Optimizer::Adamw, 0..256, device);
+    let whole = Stretch { range: 0..256, shape: vec![256], group: 0 };
+    let mut optimizer = optimizer::new(Optimizer::Adamw, &[whole], device);
     for (step, name) in [(1, "first"), (2, "second")] {
-        let update = Update { step, rate: 0.1, weight_decay: 0.01, gradient_scale: 1.0 };
-        optimizer.update(&updated, &seeded(name, &[256]).to_device(device), &update);
+        let (parameters, total) = (&updated, &seeded(name, &[256]).to_device(device));
+        optimizer.update(&Update {
+            step,
+            rates: [0.1; 4],
+            weight_decay: 0.01,
+            parameters,
+            total,
+            gradient_scale: 1.0,
+        });
     }
     [output.detach(), leaf.grad(), updated].map(|result| result.to_device(Device::Cpu).to_kind(Kind::Double))
 }

@@ -1,13 +1,22 @@
-//! Tensors to and from safetensors bytes.
+//! Tensors to and from the safetensors format, a piece at a time: a whole model's state would not
+//! fit in memory twice.
 
-use std::borrow::Cow;
-use std::collections::HashMap;
+use std::cell::RefCell;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io::{Read, Seek, SeekFrom, Write};
 
-use anyhow::{Context, Result, bail, ensure};
-use safetensors::{Dtype, SafeTensors, View};
-use tch::{Kind, Tensor};
+use anyhow::{Context, Result, ensure};
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+use serde_json::{Map, json};
+use tch::{Device, Kind, Tensor};
 
-const KINDS: [(Kind, Dtype); 6] = [
+use crate::torch::with_host_bytes;
+use crate::watchdog;
+
+const KINDS: [(Kind, Dtype); 7] = [
+    (Kind::Double, Dtype::F64),
     (Kind::Float, Dtype::F32),
     (Kind::Half, Dtype::F16),
     (Kind::BFloat16, Dtype::BF16),
@@ -15,72 +24,129 @@ const KINDS: [(Kind, Dtype); 6] = [
     (Kind::Int8, Dtype::I8),
     (Kind::Uint8, Dtype::U8),
 ];
+const PIECE: i64 = 1 << 22;
 
-struct Stored<'a> {
-    tensor: &'a Tensor,
-    dtype: Dtype,
-    shape: Vec<usize>,
+pub type Labels = BTreeMap<String, String>;
+
+/// A tensor that is made when its turn comes.
+pub struct Entry<'a> {
+    pub name: String,
+    pub shape: Vec<i64>,
+    pub kind: Kind,
+    pub make: Box<dyn Fn() -> Result<Tensor> + 'a>,
 }
 
-impl View for Stored<'_> {
-    fn dtype(&self) -> Dtype {
-        self.dtype
+impl Entry<'_> {
+    pub fn of(name: impl Into<String>, tensor: &Tensor) -> Self {
+        let tensor = tensor.shallow_clone();
+        Self {
+            name: name.into(),
+            shape: tensor.size(),
+            kind: tensor.kind(),
+            make: Box::new(move || Ok(tensor.shallow_clone())),
+        }
     }
 
-    fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-
-    fn data(&self) -> Cow<'_, [u8]> {
-        let mut bytes = vec![0; self.data_len()];
-        self.tensor.contiguous().copy_data_u8(&mut bytes, self.tensor.numel());
-        bytes.into()
-    }
-
-    fn data_len(&self) -> usize {
-        self.tensor.numel() * self.tensor.kind().elt_size_in_bytes()
+    pub fn bytes(&self) -> u64 {
+        self.shape.iter().product::<i64>() as u64 * self.kind.elt_size_in_bytes() as u64
     }
 }
 
-pub fn serialize(tensors: &[(String, Tensor)], metadata: HashMap<String, String>) -> Result<Vec<u8>> {
-    let mut views = Vec::new();
-    for (name, tensor) in tensors {
-        let Some(&(_, dtype)) = KINDS.iter().find(|(kind, _)| *kind == tensor.kind()) else {
-            bail!("cannot save {name} as {:?}", tensor.kind());
-        };
-        let shape = tensor.size().into_iter().map(|side| side as usize).collect();
-        views.push((name, Stored { tensor, dtype, shape }));
-    }
-    Ok(safetensors::serialize(views, Some(metadata).filter(|metadata| !metadata.is_empty()))?)
+/// The widest elements come first, so that each is aligned.
+pub fn arrange(mut entries: Vec<Entry>) -> Vec<Entry> {
+    entries.sort_by_cached_key(|entry| (Reverse(entry.kind.elt_size_in_bytes()), entry.name.clone()));
+    entries
 }
 
-pub struct TensorFile<'a> {
-    tensors: SafeTensors<'a>,
-    pub metadata: HashMap<String, String>,
+/// `entries` have been through [`arrange`].
+pub fn write(entries: &[Entry], labels: &Labels, out: &mut dyn Write) -> Result<()> {
+    let (mut header, mut end) = (Map::from_iter([("__metadata__".to_owned(), json!(labels))]), 0);
+    for entry in entries {
+        let (_, dtype) =
+            KINDS.iter().find(|(kind, _)| *kind == entry.kind).context("an unknown element type")?;
+        header.insert(
+            entry.name.clone(),
+            json!({"dtype": dtype, "shape": entry.shape, "data_offsets": [end, end + entry.bytes()]}),
+        );
+        end += entry.bytes();
+    }
+    let mut header = serde_json::to_vec(&header)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    out.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat())?;
+    write_values(entries, out)
 }
 
-impl<'a> TensorFile<'a> {
-    pub fn parse(bytes: &'a [u8]) -> Result<Self> {
-        let metadata = SafeTensors::read_metadata(bytes)?.1.metadata().clone().unwrap_or_default();
-        Ok(Self { tensors: SafeTensors::deserialize(bytes)?, metadata })
+/// All that follows the header.
+pub fn write_values(entries: &[Entry], out: &mut dyn Write) -> Result<()> {
+    for entry in entries {
+        for piece in (entry.make)()?.reshape(-1).split(PIECE, 0) {
+            with_host_bytes(&mut piece.to_kind(entry.kind).to_device(Device::Cpu).contiguous(), |bytes| {
+                out.write_all(bytes)
+            })??;
+            watchdog::progressed();
+        }
+    }
+    Ok(())
+}
+
+pub fn serialize(entries: Vec<Entry>, labels: &Labels) -> Result<Vec<u8>> {
+    let mut bytes =
+        Vec::with_capacity(entries.iter().map(|entry| entry.bytes() as usize + 400).sum::<usize>() + 1000);
+    write(&arrange(entries), labels, &mut bytes).map(|()| bytes)
+}
+
+pub struct TensorFile<R> {
+    source: RefCell<R>,
+    header: Metadata,
+    start: u64,
+    pub labels: Labels,
+}
+
+impl<R: Read + Seek> TensorFile<R> {
+    pub fn open(mut source: R) -> Result<Self> {
+        let (mut length, mut header) = ([0; 8], Vec::new());
+        source.read_exact(&mut length)?;
+        source.by_ref().take(u64::from_le_bytes(length)).read_to_end(&mut header)?;
+        let (start, header) = (8 + header.len() as u64, serde_json::from_slice::<Metadata>(&header)?);
+        let labels = header.metadata().clone().into_iter().flatten().collect();
+        Ok(Self { source: source.into(), header, start, labels })
     }
 
-    pub fn names(&self) -> Vec<&str> {
-        self.tensors.names()
+    pub fn names(&self) -> Vec<String> {
+        self.header.offset_keys()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.header.info(name).is_some()
+    }
+
+    fn describe(&self, name: &str) -> Result<(Vec<i64>, Kind, u64)> {
+        let info = self.header.info(name).with_context(|| format!("the file has no {name}"))?;
+        let (kind, _) =
+            KINDS.iter().find(|(_, dtype)| *dtype == info.dtype).context("an unknown element type")?;
+        Ok((
+            info.shape.iter().map(|&side| side as i64).collect(),
+            *kind,
+            self.start + info.data_offsets.0 as u64,
+        ))
     }
 
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
-        let view = self.tensors.tensor(name)?;
-        let kind =
-            KINDS.iter().find(|(_, dtype)| *dtype == view.dtype()).context("an unknown element type")?.0;
-        let shape: Vec<_> = view.shape().iter().map(|&side| side as i64).collect();
-        Ok(Tensor::f_from_data_size(view.data(), &shape, kind)?)
+        let (shape, kind, _) = self.describe(name)?;
+        let tensor = Tensor::f_empty(shape, (kind, Device::Cpu))?;
+        self.copy_into(name, &tensor).map(|()| tensor)
     }
 
-    /// Overwrites a tensor with the saved one of its shape.
-    pub fn copy_into(&self, name: &str, own: &mut Tensor) -> Result<()> {
-        let saved = self.tensor(name)?;
-        ensure!(saved.size() == own.size(), "the saved {name} has another shape");
-        Ok(own.f_copy_(&saved)?)
+    /// Overwrites a contiguous tensor with the saved one of its shape.
+    pub fn copy_into(&self, name: &str, own: &Tensor) -> Result<()> {
+        let ((shape, kind, offset), mut source) = (self.describe(name)?, self.source.borrow_mut());
+        ensure!(shape == own.size(), "the saved {name} has another shape");
+        source.seek(SeekFrom::Start(offset))?;
+        for mut piece in own.view(-1).split(PIECE, 0) {
+            let mut saved = Tensor::empty(piece.size(), (kind, Device::Cpu));
+            with_host_bytes(&mut saved, |bytes| source.read_exact(bytes))??;
+            piece.f_copy_(&saved)?;
+        }
+        Ok(())
     }
 }

@@ -1,7 +1,9 @@
 pub mod daemons;
+pub mod init;
 pub mod inspect;
 pub mod machine;
 pub mod plan;
 pub mod run;
+pub mod sample;
 pub mod steer;
 pub mod submit;

@@ -3,7 +3,7 @@
 use coord_agent::{DeviceOptions, ReadyDevice, SelectionError, Trainer, host_name, usable_devices};
 use coord_coordinator::scheduler::{self, Demand, DeviceKey, Offer};
 use coord_job::Manifest;
-use coord_model::Network;
+use coord_model::files::is_text;
 use coord_proto::Connection;
 use coord_proto::v1::{DevicePlan, JobPlan, SubmitRequest};
 use serde_json::Value;
@@ -39,7 +39,7 @@ pub async fn plan(arguments: Plan) -> Outcome {
         if arguments.listing.json {
             plans.push(as_json(&bundle.manifest, &plan));
         } else {
-            show(&bundle.manifest, plan);
+            show(&bundle, plan);
         }
     }
     match &plans[..] {
@@ -55,8 +55,7 @@ impl Fleet {
         let model = &bundle.manifest.model.files;
         match self {
             Self::Cluster(connection) => {
-                let is_weights = |name: &str| Network::ALL.iter().any(|network| network.weights() == name);
-                let is_config = |blob: &_| model.iter().any(|(name, file)| file == blob && !is_weights(name));
+                let is_config = |blob: &_| model.iter().any(|(name, file)| file == blob && is_text(name));
                 let manifest = Some(bundle.upload(connection, is_config).await?.into());
                 Ok(connection.jobs().plan(SubmitRequest { manifest }).await?.into_inner())
             }
@@ -83,6 +82,7 @@ fn as_json(manifest: &Manifest, plan: &JobPlan) -> Value {
     let size = manifest.resolution();
     value["name"] = manifest.name.to_string().into();
     value["model"] = manifest.model.name.clone().into();
+    value["revision"] = manifest.model.revision.clone().into();
     value["pictures"] = manifest.pictures.len().into();
     value["class_pictures"] = manifest.class_pictures.len().into();
     value["resolution"] = [size.width, size.height].into();
@@ -91,11 +91,17 @@ fn as_json(manifest: &Manifest, plan: &JobPlan) -> Value {
     value
 }
 
-fn show(manifest: &Manifest, plan: JobPlan) {
+fn show(Bundle { manifest, architecture, .. }: &Bundle, plan: JobPlan) {
     let (steps, batch) = (manifest.steps(), manifest.settings.train.batch.get());
     let epochs = f64::from(steps) * f64::from(batch) / manifest.epoch_slots() as f64;
     let (pictures, classes) = (manifest.pictures.len(), manifest.class_pictures.len());
-    print(format_args!("{}: a LoRA for {}", manifest.name, manifest.model.name));
+    print(format_args!(
+        "{}: {} for {} ({})",
+        manifest.name,
+        manifest.settings.method.noun(),
+        manifest.model.name,
+        architecture.family.name()
+    ));
     print(format_args!("{pictures} pictures and {classes} class pictures at {}", manifest.resolution()));
     print(format_args!("{steps} steps of batch {batch}, which is {epochs:.1} epochs\n\n"));
 

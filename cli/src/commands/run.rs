@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use coord_agent::{Agent, Trainer, host_name, usable_devices};
+use coord_agent::{Agent, DeviceOptions, Trainer, host_name, usable_devices};
 use coord_blobs::BlobFolder;
 use coord_coordinator::{Config, Coordinator, Role};
 use coord_proto::v1::{JobRequest, JobState, ListAgentsRequest};
@@ -22,18 +22,21 @@ use crate::results::Results;
 use crate::terminal::{start_logging, tell};
 
 pub async fn run(arguments: Run) -> Outcome {
-    // Whatever else the two have to say reaches the job's log.
-    start_logging("error,coord_agent::devices=warn");
     let draft = Draft::read(&arguments.job)?;
     let out = arguments.out.unwrap_or_else(|| draft.usual_out(&arguments.job));
-    let devices =
-        usable_devices(&Trainer::find(), &arguments.devices.into()).await.map_err(Failure::bad_input)?;
+    run_here(draft, &out, arguments.devices.into(), arguments.fresh).await
+}
+
+pub async fn run_here(draft: Draft, out: &Path, devices: DeviceOptions, fresh: bool) -> Outcome {
+    // Whatever else the two have to say reaches the job's log.
+    start_logging("error,coord_agent::devices=warn");
+    let devices = usable_devices(&Trainer::find(), &devices).await.map_err(Failure::bad_input)?;
     let bundles = draft.finish().await?;
 
-    Results::open(&out)?;
+    Results::open(out)?;
     let data_dir = out.join(".coord/state");
     let _lock = claim(&out.join(".coord"))?;
-    if arguments.fresh && data_dir.exists() {
+    if fresh && data_dir.exists() {
         fs::remove_dir_all(&data_dir).with_context(|| format!("cannot clear {}", data_dir.display()))?;
     }
     let blobs = BlobFolder::open(data_dir.join("blobs"))?;
@@ -53,7 +56,7 @@ pub async fn run(arguments: Run) -> Outcome {
     let [token, admin] = [Role::Agent, Role::Admin].map(|role| coordinator.temporary_token(role));
     let agent = Agent { name: host_name(), token, cache: blobs, max_cache_bytes: None, devices };
     tokio::select! {
-        outcome = train(&admin, &bundles, &out) => outcome,
+        outcome = train(&admin, &bundles, out) => outcome,
         Err(error) = coordinator.serve() => Err(error.into()),
         Err(error) = agent.run(Default::default()) => Err(error.into()),
     }

@@ -1,6 +1,6 @@
 //! `coord submit` and `fetch`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use coord_proto::v1::{Job, JobRequest, ListAgentsRequest, SubmitRequest};
 use coord_proto::{Connection, printable};
@@ -16,15 +16,19 @@ use crate::terminal::{print, tell};
 pub async fn submit(arguments: Submit) -> Outcome {
     let draft = Draft::read(&arguments.job)?;
     let out = arguments.out.unwrap_or_else(|| draft.usual_out(&arguments.job));
-    let connection = arguments.access.connect().await?;
+    run_on_cluster(draft, &out, arguments.access, arguments.detach).await
+}
+
+pub async fn run_on_cluster(draft: Draft, out: &Path, access: Access, detach: bool) -> Outcome {
+    let connection = access.connect().await?;
     // A wrong token should be heard of before a model is downloaded.
     connection.fleet().list_agents(ListAgentsRequest {}).await?;
     let bundles = draft.finish().await?;
-    if !arguments.detach {
-        Results::open(&out)?;
+    if !detach {
+        Results::open(out)?;
     }
     let jobs = send(&connection, &bundles).await?;
-    if arguments.detach {
+    if detach {
         jobs.iter().for_each(|job| print(&job.id));
         return Ok(());
     }
@@ -33,7 +37,7 @@ pub async fn submit(arguments: Submit) -> Outcome {
         tell(format_args!("submitted {} as job {}", printable(&job.name), printable(&job.id)))
     });
     tokio::select! {
-        outcome = follow_all(&connection, jobs, &out) => outcome,
+        outcome = follow_all(&connection, jobs, out) => outcome,
         () = interruptions.next() => {
             tell("detached; training goes on. See `coord jobs`, and later `coord fetch JOB`");
             Ok(())

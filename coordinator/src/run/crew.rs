@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use coord_blobs::Blob;
-use coord_job::Manifest;
+use coord_job::{Manifest, Picture};
 use coord_proto::v1::JobState;
 use coord_proto::worker::report::Body;
 use coord_proto::worker::{Task, command, task};
@@ -145,15 +145,19 @@ impl<'a> Crew<'a> {
     }
 
     /// Has each task done by whichever member is free, and again by another if that one is lost.
-    /// Returns each task's latent, if it makes one.
-    pub async fn share_out(
+    pub async fn share_out(&mut self, tasks: Vec<task::Kind>, title: &str) -> Result<(), Stop> {
+        self.share_out_for(tasks, title, |_, _| ()).await
+    }
+
+    /// The same, for tasks that make latents. `keep` gets each with its task's position.
+    pub async fn share_out_for(
         &mut self,
         tasks: Vec<task::Kind>,
         title: &str,
-    ) -> Result<Vec<Option<Blob>>, Stop> {
+        mut keep: impl FnMut(usize, Blob),
+    ) -> Result<(), Stop> {
         let first_id = self.last_task + 1;
         self.last_task += tasks.len() as u64;
-        let mut results = vec![None; tasks.len()];
         let (mut pending, mut busy) = (VecDeque::from_iter(0..tasks.len()), BTreeMap::new());
         while !pending.is_empty() || !busy.is_empty() {
             self.job.explain(&format!(
@@ -175,7 +179,9 @@ impl<'a> Crew<'a> {
                     if let Some(&position) =
                         busy.get(&member).filter(|&&position| first_id + position as u64 == done.id)
                     {
-                        results[position] = Blob::from_wire(done.latent.as_ref()).ok();
+                        Blob::from_wire(done.latent.as_ref())
+                            .into_iter()
+                            .for_each(|latent| keep(position, latent));
                         busy.remove(&member);
                     }
                 }
@@ -183,12 +189,12 @@ impl<'a> Crew<'a> {
                 Heard::Answer(..) | Heard::Recalled(_) => {}
             }
         }
-        Ok(results)
+        Ok(())
     }
 
-    fn input_of(&self, task: task::Kind) -> Option<Blob> {
-        let task::Kind::Encode(picture) = task else { return None };
-        Some(self.manifest.picture(picture as usize)?.file)
+    fn input_of(&self, task: task::Kind) -> Vec<Blob> {
+        let task::Kind::Encode(picture) = task else { return Vec::new() };
+        self.manifest.picture(picture as usize).into_iter().flat_map(Picture::blobs).collect()
     }
 
     /// No trainer is closed before what it has delivered is on record.

@@ -32,6 +32,10 @@ impl Deliveries {
                 job.explain(&format!("sending the job to {from}: {done} of {total}"));
             }
             Body::Fetching(_) | Body::Heartbeat(_) => {}
+            Body::UntrainedLoss(loss) => {
+                job.update(|job| job.untrained_validation_loss = Some(loss));
+                job.note(format!("the held-out loss is {loss:.5} before training"));
+            }
             Body::File(file) => add_file(job, file)?,
             Body::Checkpoint(checkpoint) => {
                 self.provisional.push(checkpoint);
@@ -74,7 +78,8 @@ impl Deliveries {
 fn add_file(job: &Job, file: ResultFile) -> Result<()> {
     ensure!(coord_job::is_result_path(&file.path), "a worker delivered a file with a forbidden name");
     if !job.record.borrow().job.files.contains(&file) {
-        job.note(format!("made {}", file.path));
+        let loss = file.validation_loss.map(|loss| format!(", whose held-out loss is {loss:.5}"));
+        job.note(format!("made {}{}", file.path, loss.unwrap_or_default()));
         job.put_file(&file.path.clone(), file);
     }
     Ok(())

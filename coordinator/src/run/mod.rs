@@ -89,8 +89,10 @@ async fn start(crew: &mut Crew<'_>, grant: Grant) -> Result<(), Stop> {
     crew.roster.found(crew.demand)?;
     prepare::open(crew, grant)?;
     prepare::first_members(crew, checkpoint).await?;
-    if crew.manifest.settings.samples.at_start && job.step() == 0 {
-        crew.share_out(draws(crew.manifest).collect(), "drawing samples").await?;
+    if job.step() == 0 && !crew.manifest.only_samples {
+        let validate = crew.manifest.validation_pictures.first().map(|_| task::Kind::Validate(Empty {}));
+        let draws = draws(crew.manifest).filter(|_| crew.manifest.settings.samples.at_start);
+        crew.share_out(validate.into_iter().chain(draws).collect(), "trying the untrained model").await?;
     }
     Ok(())
 }
@@ -116,7 +118,11 @@ async fn give_way(crew: &mut Crew<'_>) -> Result<Stop, Stop> {
 /// The last checkpoint is kept so that the job can be trained on.
 async fn finish(crew: &mut Crew<'_>) -> Result<(), Stop> {
     let (manifest, saves) = (crew.manifest, [task::Kind::Export(Empty {}), task::Kind::Checkpoint(Empty {})]);
-    crew.share_out(saves.into_iter().chain(draws(manifest)).collect(), "saving the results").await?;
+    crew.share_out(
+        saves.into_iter().filter(|_| !manifest.only_samples).chain(draws(manifest)).collect(),
+        "making the results",
+    )
+    .await?;
     crew.dismiss_all().await?;
     let made: HashSet<_> = crew.job.status().files.into_iter().map(|file| file.path).collect();
     let missing: Vec<_> = manifest.due_files().filter(|path| !made.contains(path)).collect();

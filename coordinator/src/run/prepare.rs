@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 use coord_blobs::{Blob, Digest};
 use coord_job::{Manifest, Picture};
-use coord_model::Network;
+use coord_model::files::START;
+use coord_model::{Architecture, Network};
 use coord_proto::v1;
 use coord_proto::worker::report::Body;
 use coord_proto::worker::{Checkpoint, Load, Open, Opened, command, task};
@@ -109,8 +110,12 @@ pub async fn recall_latents(crew: &mut Crew<'_>) {
 async fn encode(crew: &mut Crew<'_>) -> Result<Vec<Blob>, Stop> {
     let cluster = crew.cluster.clone();
     let (store, blobs) = (&cluster.store, &cluster.blobs);
-    let recipes: Vec<_> =
-        crew.manifest.all_pictures().map(|picture| recipe(crew.manifest, picture)).collect();
+    let (manifest, architecture) = (crew.manifest, &crew.demand.reckoning.needs.workload.architecture);
+    let recipes: Vec<_> = manifest
+        .all_pictures()
+        .enumerate()
+        .map(|(position, picture)| recipe(manifest, architecture, position, picture))
+        .collect();
     let mut latents = HashMap::new();
     let mut missing = Vec::new();
     for (recipe, position) in recipes.iter().zip(0..) {
@@ -121,27 +126,45 @@ async fn encode(crew: &mut Crew<'_>) -> Result<Vec<Blob>, Stop> {
             latents.insert(*recipe, known);
         }
     }
-    if !missing.is_empty() {
-        crew.job.note(format!("encoding {} pictures", missing.len()));
-        let tasks = missing.iter().copied().map(task::Kind::Encode).collect();
-        let mut batch = Batch::default();
-        for (position, latent) in missing.into_iter().zip(crew.share_out(tasks, "encoding pictures").await?) {
-            let (recipe, latent) =
-                (recipes[position as usize], latent.context("a worker delivered no latents")?);
-            batch = batch.put(key::latent(&recipe), &v1::Blob::from(latent));
+    let (drawn, read): (Vec<u32>, _) =
+        missing.into_iter().partition(|&position| manifest.class_picture(position as usize).is_some());
+    for (positions, verb, noun) in [(read, "encoding", "pictures"), (drawn, "drawing", "class pictures")] {
+        if positions.is_empty() {
+            continue;
+        }
+        crew.job.note(format!("{verb} {} {noun}", positions.len()));
+        let tasks = positions.iter().copied().map(task::Kind::Encode).collect();
+        // Each is recorded at once, since a class picture takes too long to lose.
+        let keep = |task: usize, latent: Blob| {
+            let recipe = recipes[positions[task] as usize];
+            store.write_unawaited(Batch::default().put(key::latent(&recipe), &v1::Blob::from(latent)));
             latents.insert(recipe, Some(latent));
-        }
-        if let Err(error) = store.write(batch).await {
-            crew.job.warn(format!("later jobs will encode these pictures again: {error:#}"));
-        }
+        };
+        crew.share_out_for(tasks, &format!("{verb} {noun}"), keep).await?;
     }
-    Ok(recipes.iter().filter_map(|recipe| latents[recipe]).collect())
+    Ok(recipes
+        .iter()
+        .map(|recipe| latents[recipe])
+        .collect::<Option<_>>()
+        .context("a worker delivered no latents")?)
 }
 
 /// Names everything that a picture's latents depend on. Raise its number if encoding ever changes.
-fn recipe(manifest: &Manifest, picture: &Picture) -> Digest {
-    let file = |name| manifest.model.files.get(name).map(|blob| blob.sha256.to_string()).unwrap_or_default();
-    let (config, weights) = (file(Network::Vae.config()), file(Network::Vae.weights()));
-    let tiled = manifest.settings.train.tiled_vae;
-    Digest::of(format!("latents 1 {config} {weights} {tiled} {} {}", picture.file.sha256, picture.size))
+fn recipe(manifest: &Manifest, architecture: &Architecture, position: usize, picture: &Picture) -> Digest {
+    let (files, train) = (&manifest.model.files, &manifest.settings.train);
+    let hashes = |blobs: Vec<&Blob>| Vec::from_iter(blobs.into_iter().map(|blob| blob.sha256.to_string()));
+    let vae = Network::Vae
+        .weight_files(files)
+        .into_iter()
+        .map(|(_, blob)| blob)
+        .chain(files.get(Network::Vae.config()));
+    let encoding = (hashes(vae.collect()), train.tiled_vae, architecture.is_inpainting(), picture.size);
+    let drawing = manifest.class_picture(position).map(|drawing| {
+        let model = files.iter().filter(|(name, _)| *name != START).map(|(_, blob)| blob);
+        (drawing, hashes(model.collect()), train.frozen_weights, train.clip_skip, train.max_tokens)
+    });
+    Digest::of(format!(
+        "latents 2 {encoding:?} {:?} {drawing:?}",
+        hashes(picture.file.iter().chain(&picture.mask).collect())
+    ))
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use coord_job::settings::Workers;
-use coord_model::needs::Workload;
+use coord_model::needs::{OptimizerSize, Workload};
 
 use super::fit::{Misfit, basis, fit, precision, suits};
 use super::place::{Obstacle, estimate};
@@ -23,7 +23,7 @@ const PROPOSALS: [Proposal; 4] = [
     ("frozen_weights = \"fp16\"", |workload| {
         workload.weight_bytes = workload.weight_bytes.map(|bytes| bytes.min(2))
     }),
-    ("optimizer = \"adamw8bit\"", |workload| workload.optimizer_bytes = 2),
+    ("optimizer = \"adamw8bit\"", |workload| workload.optimizer = OptimizerSize::BytesEach(2)),
     ("frozen_weights = \"int8\"", |workload| workload.weight_bytes = [1, 1]),
 ];
 
@@ -83,6 +83,8 @@ fn proposal(demand: &Demand, offer: &Offer) -> Option<String> {
         sizes.into_iter().flat_map(|size| (0..1 << PROPOSALS.len()).map(move |set| (size, set)));
     attempts.find_map(|(size, set)| {
         let mut workload = Workload { size, ..demand.reckoning.needs.workload.clone() };
+        // Samples are drawn at the resolution, unless they say otherwise.
+        workload.draws = workload.draws.map(|drawn| if drawn == asked { size } else { drawn });
         let mut changes = Vec::new();
         for ((setting, change), _) in PROPOSALS.iter().zip(0..).filter(|(_, bit)| set >> bit & 1 == 1) {
             change(&mut workload);

@@ -85,6 +85,11 @@ impl Store {
         answered.await.context("the coordinator is stopping")?.map_err(|cause| anyhow!(cause))
     }
 
+    /// For what is only a cache.
+    pub fn write_unawaited(&self, batch: Batch) {
+        let _ = self.writes.send((batch, oneshot::channel().0));
+    }
+
     pub async fn get<M: Message + Default>(&self, key: impl Into<String>) -> Result<Option<M>> {
         let key = key.into();
         Ok(self.range(key.clone(), key + "\0").await?.pop().map(|(_, record)| record))

@@ -119,7 +119,7 @@ async fn a_file_that_is_in_use_is_refused() {
 #[tokio::test]
 async fn a_file_of_format_1_opens_whole() {
     let mut place = Place::file();
-    let files = ["b", "a"].map(|path| ResultFile { path: path.into(), blob: None });
+    let files = ["b", "a"].map(|path| ResultFile { path: path.into(), ..Default::default() });
     let job = v1::Job { id: "old".into(), step: 3000, files: files.clone().into(), ..Default::default() };
     let history = LossHistory { loss: (0..3000).map(|step| step as f32).collect() };
     let batch = Batch::default().put("jobs/old", &JobRecord { job: job.clone(), ..Default::default() });

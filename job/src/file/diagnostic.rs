@@ -33,9 +33,6 @@ pub(super) fn reword(message: &str, source: &str) -> String {
         Some((value, known)) if message.starts_with("unknown variant") => {
             format!("\"{value}\" is not supported here; use \"{}\"", known.join("\" or \""))
         }
-        Some((&"images", _)) if source == "[prior]" => {
-            "[prior] needs images = \"FOLDER\", a folder of pictures of the class".into()
-        }
         Some((key, _)) if message.starts_with("missing field") => format!("this table needs the key `{key}`"),
         _ if source == "[data]" => "write [[data]] with double brackets, once for each folder".into(),
         _ if source.starts_with("```") => "remove the ``` lines around the text".into(),

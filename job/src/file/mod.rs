@@ -1,7 +1,9 @@
 //! job.toml, as read on the user's machine.
 
 mod diagnostic;
+mod prompts;
 mod sweep;
+mod tables;
 #[cfg(test)]
 mod tests;
 
@@ -9,11 +11,11 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
+use coord_model::{Named, Wanted};
+pub use tables::{DataSource, Mask, PriorSource, ValidationSource};
+use tables::{ModelTable, Tables};
 
-use crate::settings::{
-    Checkpoint, Cluster, Count, JobName, Lora, Method, NonNegative, Output, Samples, Settings, Train,
-};
+use crate::settings::{JobName, Method, Settings};
 use crate::text;
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -30,55 +32,11 @@ pub struct JobFileError {
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobFile {
     pub name: JobName,
-    /// `model.base` as written, since it may be a hub id.
-    pub base: String,
-    /// `model.base` read as a path.
-    pub base_path: PathBuf,
+    pub model: Wanted,
     pub data: Vec<DataSource>,
     pub prior: Option<PriorSource>,
+    pub validation: Option<ValidationSource>,
     pub settings: Settings,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct DataSource {
-    pub images: PathBuf,
-    pub prompt: Option<String>,
-    #[serde(default = "Count::of::<1>")]
-    pub repeats: Count<1, 10_000>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct PriorSource {
-    pub images: PathBuf,
-    pub prompt: Option<String>,
-    /// Use no more than this many of the folder's pictures.
-    pub count: Option<Count<1, 1_000_000>>,
-    pub weight: Option<NonNegative>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct ModelTable {
-    base: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Tables {
-    name: Option<JobName>,
-    method: Method,
-    model: Option<ModelTable>,
-    data: Vec<DataSource>,
-    prior: Option<PriorSource>,
-    lora: Lora,
-    train: Train,
-    samples: Samples,
-    output: Output,
-    checkpoint: Checkpoint,
-    cluster: Cluster,
-    sweep: toml::Table,
 }
 
 impl JobFile {
@@ -116,7 +74,12 @@ impl JobFile {
             let tables = table.try_into().map_err(|error: toml::de::Error| {
                 in_sweep(format!("{label}: {}", diagnostic::reword(error.message(), "")))
             })?;
-            Ok(Self { name, ..Self::from_tables(tables, text, path)? })
+            let mut variant = Self::from_tables(tables, text, path)?;
+            if variant.settings.method == Method::Embedding {
+                // The captions have the word that the whole sweep is named after.
+                variant.settings.embedding.token.get_or_insert(job.name.clone());
+            }
+            Ok(Self { name, ..variant })
         };
         let whole = toml::from_str(text).map_err(at_its_line)?;
         sweep::expand(whole, &swept).map_err(in_sweep)?.into_iter().map(variant).collect()
@@ -131,39 +94,75 @@ impl JobFile {
             model,
             mut data,
             mut prior,
+            mut validation,
             lora,
+            embedding,
+            hypernetwork,
             train,
-            samples,
+            loss,
+            mut samples,
             output,
             checkpoint,
             cluster,
             ..
         } = tables;
+        let folder = path.parent().unwrap_or(Path::new(""));
 
-        let base = model.map(|model| model.base.trim().to_owned()).filter(|base| !base.is_empty());
-        let base = base
-            .ok_or_else(|| fail(None, "no model is named; add [model] with base = \"FOLDER or HUB ID\""))?;
+        let model = model.filter(|model| !model.base.trim().is_empty());
+        let model = model.ok_or_else(|| {
+            fail(None, "no model is named; add [model] with base = \"FILE, FOLDER or HUB ID\"")
+        })?;
         if data.is_empty() {
             return Err(fail(None, "no pictures are named; add [[data]] with images = \"FOLDER\""));
         }
-        if train.steps.is_some() && train.epochs.is_some() {
-            return Err(fail(
-                diagnostic::line_of(text, "epochs"),
-                "give either `steps` or `epochs`, not both",
-            ));
+        if prior.as_ref().is_some_and(|prior| prior.images.is_none() && prior.prompt.is_none()) {
+            let problem =
+                "[prior] needs a `prompt` to draw class pictures from, or `images`, a folder of them";
+            return Err(fail(diagnostic::line_of(text, "[prior"), problem));
+        }
+        if let Some(file) = samples.file.take() {
+            let listed = prompts::read(&resolve(folder, &file));
+            samples
+                .prompts
+                .extend(listed.map_err(|problem| fail(diagnostic::line_of(text, "file"), &problem))?);
+        }
+        let settings = Settings {
+            method,
+            lora,
+            embedding,
+            hypernetwork,
+            train,
+            loss,
+            samples,
+            output,
+            checkpoint,
+            cluster,
+        };
+        if let Some((key, problem)) = settings.conflict() {
+            return Err(fail(diagnostic::line_of(text, key), problem));
         }
         let stem = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         let name = name.map_or_else(|| stem.try_into(), Ok).map_err(|problem| {
             fail(None, &format!("the file's name cannot be the job's ({problem}); add name = \"...\""))
         })?;
 
-        let folder = path.parent().unwrap_or(Path::new(""));
-        let sources = data.iter_mut().map(|source| &mut source.images);
-        for images in sources.chain(prior.as_mut().map(|prior| &mut prior.images)) {
-            *images = resolve(folder, images);
-        }
-        let settings = Settings { method, lora, train, samples, output, checkpoint, cluster };
-        Ok(Self { name, base_path: resolve(folder, Path::new(&base)), base, data, prior, settings })
+        let sources = data
+            .iter_mut()
+            .flat_map(|source| [Some(&mut source.images), source.mask.as_mut().and_then(Mask::folder)]);
+        let others = [
+            prior.as_mut().and_then(|prior| prior.images.as_mut()),
+            validation.as_mut().map(|held| &mut held.images),
+        ];
+        sources.chain(others).flatten().for_each(|images| *images = resolve(folder, images));
+        let ModelTable { base, revision, vae, start, prediction, zero_terminal_snr } = model;
+        let named = |written: String| Named {
+            path: resolve(folder, Path::new(written.trim())),
+            written: written.trim().into(),
+        };
+        let start = start.map(|start| resolve(folder, &start));
+        let model =
+            Wanted { base: named(base), revision, vae: vae.map(named), start, prediction, zero_terminal_snr };
+        Ok(Self { name, model, data, prior, validation, settings })
     }
 }
 

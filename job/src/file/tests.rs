@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::settings::{Size, Workers};
+use crate::settings::{Count, Size, Workers};
 
 const LEAST: &str = "[model]\nbase = \"base\"\n[[data]]\nimages = \"dog\"\n";
 
@@ -18,9 +18,9 @@ fn a_model_and_a_folder_are_enough() {
     let job = parse("").unwrap();
     assert_eq!(job.name.to_string(), "rex");
     assert_eq!(job.data[0].images, Path::new("jobs/dog"));
-    assert_eq!(job.base_path, Path::new("jobs/base"));
+    assert_eq!(job.model.base.path, Path::new("jobs/base"));
     assert_eq!(job.settings.lora.alpha(), 16.0);
-    assert_eq!(job.settings.train.total_steps(5), 800);
+    assert_eq!(job.settings.total_steps(5), 800);
     assert_eq!(job.settings.train.text_rate(), None);
 }
 
@@ -34,7 +34,7 @@ fn numbers_may_be_quoted() {
 
 #[test]
 fn epochs_round_up_to_whole_steps_and_a_list_of_rates_ends_the_job() {
-    let steps = |train: &str| parse(&format!("[train]\n{train}")).unwrap().settings.train.total_steps(5);
+    let steps = |train: &str| parse(&format!("[train]\n{train}")).unwrap().settings.total_steps(5);
     assert_eq!(steps("epochs = 3\nbatch = 4"), 4);
     assert_eq!(steps("steps = 900\nlearning_rate = \"0.01:100\""), 100);
 }
@@ -65,7 +65,14 @@ fn every_mistake_gets_its_line_and_a_remedy() {
         ("[lora]\ntargets = \"all\"", "rex.toml:6: \"all\" is not supported here; use \"transformer\" or"),
         ("[checkpoint]\nevery = \"often\"", "rex.toml:6: use a number of steps, or a time"),
         ("[cluster]\nworkers = \"all\"", "or \"auto\""),
-        ("[prior]\nprompt = \"a dog\"", "rex.toml:5: [prior] needs images"),
+        ("[prior]\ncount = 5", "rex.toml:5: [prior] needs a `prompt`"),
+        ("[embedding]\nvectors = 2", "rex.toml:5: [embedding] needs method"),
+        ("[output]\nformat = \"diffusers\"", "rex.toml:6: only method"),
+        ("[lora]\ndropout = 1", "rex.toml:6: use a chance"),
+        ("[train]\nmax_tokens = 77", "rex.toml:6: use 75, 150 or 225"),
+        ("[loss]\ntimesteps = [500, 100]", "rex.toml:6: write [first, end]"),
+        ("[samples]\nprompts = [\"a dog --w 500\"]", "rex.toml:6: in `--w 500`, use a multiple of 8"),
+        ("[samples]\nfile = \"none.txt\"", "rex.toml:6: cannot read jobs/none.txt"),
         ("[train]\nprecision = “fp16”", "curly quotes"),
         ("```", "remove the ``` lines"),
         ("[sweep]\nlora.rank = 4", "rex.toml:5: in [sweep], lora.rank needs a list"),
@@ -90,7 +97,7 @@ fn a_sweep_makes_a_job_for_each_combination() {
     assert_eq!(names[0], "rex-rank-4-learning_rate-0.001");
     assert_eq!((names.len(), names[3].as_str()), (4, "rex-rank-8-learning_rate-0.1_5"));
     let Settings { lora, train, .. } = &jobs[2].settings;
-    assert_eq!((lora.rank.get(), train.learning_rate.at(1), train.seed), (8, 1e-3, 7));
+    assert_eq!((lora.rank.get(), jobs[2].settings.rate().at(1), train.seed), (8, 1e-3, 7));
 }
 
 #[test]

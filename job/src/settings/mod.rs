@@ -1,20 +1,30 @@
 //! The tables of job.toml that reach the trainers. Every value is checked as it is read, so that
 //! an error carries its line, and a manifest from the network gets the same checks.
 
+mod cluster;
 mod interval;
 mod learning_rate;
+mod loss;
+mod method;
 mod name;
 mod numbers;
+mod samples;
+mod schedule;
 mod size;
+mod train;
 
+pub use cluster::{Cluster, SyncMode, Vendor, Workers};
 pub use interval::Interval;
 pub use learning_rate::LearningRate;
+pub use loss::{HuberSchedule, Loss, LossKind};
+pub use method::{Embedding, Hypernetwork, Lora, Method, Targets};
 pub use name::JobName;
-pub use numbers::{Bytes, Count, NonNegative};
+pub use numbers::{Bytes, Chance, Count, NonNegative};
+pub use samples::{Drawing, SamplePrompt, Sampler, Samples};
+pub use schedule::{Schedule, Warmup};
 use serde::{Deserialize, Serialize};
 pub use size::Size;
-
-use numbers::Loose;
+pub use train::{FrozenWeights, MaxTokens, Optimizer, Precision, Train};
 
 pub const MAX_STEPS: u32 = 10_000_000;
 const DEFAULT_STEPS: u32 = 800;
@@ -24,161 +34,97 @@ const DEFAULT_STEPS: u32 = 800;
 pub struct Settings {
     pub method: Method,
     pub lora: Lora,
+    pub embedding: Embedding,
+    pub hypernetwork: Hypernetwork,
     pub train: Train,
+    pub loss: Loss,
     pub samples: Samples,
     pub output: Output,
     pub checkpoint: Checkpoint,
     pub cluster: Cluster,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Method {
-    #[default]
-    Lora,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Lora {
-    pub rank: Count<1, 1024>,
-    pub alpha: Option<NonNegative>,
-    pub targets: Targets,
-}
-
-impl Default for Lora {
-    fn default() -> Self {
-        Self { rank: Count::of::<16>(), alpha: None, targets: Targets::Transformer }
+impl Settings {
+    pub fn rate(&self) -> LearningRate {
+        let usual = match self.method {
+            Method::Lora => 1e-4,
+            Method::Full => 2e-6,
+            Method::Embedding => 5e-3,
+            Method::Hypernetwork => 1e-5,
+        };
+        let usual = match self.train.optimizer {
+            // It finds the rate itself, and this only scales it.
+            Optimizer::Prodigy => 1.0,
+            // Each of its steps is as large as Adam's largest.
+            Optimizer::Lion => usual / 5.0,
+            _ => usual,
+        };
+        self.train.learning_rate.clone().unwrap_or(LearningRate::constant(usual))
     }
-}
 
-impl Lora {
-    /// Zero means the rank, as it does in kohya's trainer.
-    pub fn alpha(&self) -> f64 {
-        self.alpha.map(NonNegative::get).filter(|&alpha| alpha > 0.0).unwrap_or(self.rank.get().into())
+    pub fn weight_decay(&self) -> f64 {
+        self.train
+            .weight_decay
+            .map_or(if self.method == Method::Embedding { 0.0 } else { 0.01 }, NonNegative::get)
     }
-}
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Targets {
-    /// Every projection in the transformer blocks: kohya's set.
-    Transformer,
-    /// Query, key, value and output only: diffusers' set.
-    Attention,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Train {
-    pub steps: Option<Count<1, MAX_STEPS>>,
-    pub epochs: Option<Count<1, MAX_STEPS>>,
-    pub batch: Count<1, 4096>,
-    pub resolution: Option<Size>,
-    pub learning_rate: LearningRate,
-    pub text_encoder_learning_rate: Option<LearningRate>,
-    pub optimizer: Optimizer,
-    pub weight_decay: NonNegative,
-    /// Zero turns clipping off.
-    pub max_grad_norm: NonNegative,
-    pub schedule: Schedule,
-    pub precision: Precision,
-    pub frozen_weights: FrozenWeights,
-    pub tiled_vae: bool,
-    pub seed: u64,
-}
-
-impl Default for Train {
-    fn default() -> Self {
-        Self {
-            steps: None,
-            epochs: None,
-            batch: Count::of::<4>(),
-            resolution: None,
-            learning_rate: LearningRate::constant(1e-4),
-            text_encoder_learning_rate: None,
-            optimizer: Optimizer::Adamw,
-            weight_decay: NonNegative(0.01),
-            max_grad_norm: NonNegative(1.0),
-            schedule: Schedule::Constant,
-            precision: Precision::Auto,
-            frozen_weights: FrozenWeights::Saved,
-            tiled_vae: false,
-            seed: 1,
-        }
-    }
-}
-
-impl Train {
     /// The job's length, given the slots in an epoch. A list of rates that runs out ends it, as in A1111.
     pub fn total_steps(&self, epoch_slots: u64) -> u64 {
+        let Train { steps, epochs, batch, .. } = self.train;
         let by_epochs = |epochs: Count<1, MAX_STEPS>| {
-            epoch_slots.saturating_mul(epochs.get().into()).div_ceil(self.batch.get().into())
+            epoch_slots.saturating_mul(epochs.get().into()).div_ceil(batch.get().into())
         };
-        let asked = self.epochs.map(by_epochs).unwrap_or(self.steps.map_or(DEFAULT_STEPS, Count::get).into());
-        self.learning_rate.last_step().map_or(asked, |last| asked.min(last.into()))
+        let asked = epochs.map(by_epochs).unwrap_or(steps.map_or(DEFAULT_STEPS, Count::get).into());
+        self.rate().last_step().map_or(asked, |last| asked.min(last.into()))
     }
 
-    /// The text encoder's rate, if it trains.
-    pub fn text_rate(&self) -> Option<&LearningRate> {
-        self.text_encoder_learning_rate.as_ref().filter(|rate| !rate.is_zero())
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Optimizer {
-    Adamw,
-    Adamw8bit,
-}
-
-/// What the UNet's and the text encoder's weights are rounded to, on every device alike.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum FrozenWeights {
-    Saved,
-    Fp16,
-    Bf16,
-    Int8,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Schedule {
-    Constant,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Precision {
-    Auto,
-    Fp32,
-    Bf16,
-    Fp16,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Samples {
-    pub prompts: Vec<String>,
-    pub negative_prompt: String,
-    pub every: Option<Count<1, MAX_STEPS>>,
-    /// Also draw the untrained model's pictures, to compare with.
-    pub at_start: bool,
-    pub steps: Count<1, 500>,
-    pub guidance: NonNegative,
-}
-
-impl Default for Samples {
-    fn default() -> Self {
-        Self {
-            prompts: Vec::new(),
-            negative_prompt: String::new(),
-            every: None,
-            at_start: true,
-            steps: Count::of::<30>(),
-            guidance: NonNegative(7.5),
-        }
+    /// A key that would have no effect beside the others, and why.
+    pub(crate) fn conflict(&self) -> Option<(&'static str, &'static str)> {
+        let Self { method, train, .. } = self;
+        let is_add_on = matches!(method, Method::Embedding | Method::Hypernetwork);
+        let conflicts = [
+            (
+                train.steps.is_some() && train.epochs.is_some(),
+                "epochs",
+                "give either `steps` or `epochs`, not both",
+            ),
+            (
+                is_add_on && train.text_rate().is_some(),
+                "text_encoder_learning_rate",
+                "this method leaves the text encoder as it is; remove this line",
+            ),
+            (
+                *method != Method::Lora && self.lora != Lora::default(),
+                "[lora",
+                "[lora] needs method = \"lora\"",
+            ),
+            (
+                *method != Method::Embedding && self.embedding != Embedding::default(),
+                "[embedding",
+                "[embedding] needs method = \"embedding\"",
+            ),
+            (
+                *method != Method::Hypernetwork && self.hypernetwork != Hypernetwork::default(),
+                "[hypernetwork",
+                "[hypernetwork] needs method = \"hypernetwork\"",
+            ),
+            (
+                *method != Method::Full && self.output.format == OutputFormat::Diffusers,
+                "format",
+                "only method = \"full\" makes a diffusers folder",
+            ),
+            (
+                self.lora.conv_alpha.is_some() && self.lora.conv_rank.is_none(),
+                "conv_alpha",
+                "`conv_alpha` needs `conv_rank`",
+            ),
+            (
+                self.loss.timesteps.is_some_and(|[first, end]| first.get() >= end.get()),
+                "timesteps",
+                "write [first, end], with the first below the end",
+            ),
+        ];
+        conflicts.into_iter().find_map(|(is_so, key, problem)| is_so.then_some((key, problem)))
     }
 }
 
@@ -187,6 +133,15 @@ impl Default for Samples {
 pub struct Output {
     pub every: Option<Count<1, MAX_STEPS>>,
     pub precision: OutputPrecision,
+    pub format: OutputFormat,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OutputFormat {
+    #[default]
+    File,
+    Diffusers,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -209,62 +164,4 @@ impl Default for Checkpoint {
     fn default() -> Self {
         Self { every: Interval::Time(std::time::Duration::from_secs(300)), keep: Count::of::<3>() }
     }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Cluster {
-    pub workers: Workers,
-    pub sync: SyncMode,
-    /// Higher goes first.
-    pub priority: i32,
-    /// Each list that is not empty narrows the devices that may take part.
-    pub vendors: Vec<Vendor>,
-    pub agents: Vec<String>,
-    pub min_memory: Option<Bytes>,
-    /// In the currency of the agents' `--price`.
-    pub max_cost: Option<NonNegative>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Vendor {
-    Nvidia,
-    Amd,
-    Cpu,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "Loose", into = "Loose")]
-pub enum Workers {
-    #[default]
-    Auto,
-    Exactly(Count<1, 1024>),
-}
-
-impl TryFrom<Loose> for Workers {
-    type Error = String;
-
-    fn try_from(value: Loose) -> Result<Self, String> {
-        match value {
-            Loose::Text(text) if text == "auto" => Ok(Self::Auto),
-            number => number.try_into().map(Self::Exactly).map_err(|error| format!("{error}, or \"auto\"")),
-        }
-    }
-}
-
-impl From<Workers> for Loose {
-    fn from(workers: Workers) -> Self {
-        match workers {
-            Workers::Auto => Self::Text("auto".into()),
-            Workers::Exactly(count) => count.into(),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum SyncMode {
-    #[default]
-    Exact,
 }

@@ -8,6 +8,10 @@ use serde::{Deserialize, Serialize};
 pub struct JobName(String);
 
 impl JobName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
     pub(crate) fn is_safe(name: &str) -> bool {
         !name.starts_with('.') && !name.contains(|c: char| c.is_control() || r#"/\:*?"<>|"#.contains(c))
     }

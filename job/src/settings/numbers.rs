@@ -117,6 +117,29 @@ impl TryFrom<Loose> for NonNegative {
     }
 }
 
+/// From zero to just below one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Loose")]
+pub struct Chance(f64);
+
+impl Chance {
+    pub fn get(self) -> f64 {
+        self.0
+    }
+}
+
+impl TryFrom<Loose> for Chance {
+    type Error = &'static str;
+
+    fn try_from(value: Loose) -> Result<Self, Self::Error> {
+        value
+            .number()
+            .filter(|number| (0.0..1.0).contains(number))
+            .map(Self)
+            .ok_or("use a chance from 0 to below 1, such as 0.1")
+    }
+}
+
 /// An amount of memory, written with its unit.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]

@@ -5,7 +5,7 @@ mod text;
 mod unet;
 mod vae;
 
-pub use noise::NoiseConfig;
+pub use noise::{NoiseConfig, Prediction};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 pub use text::{Activation, TextConfig};
@@ -16,29 +16,99 @@ use crate::blocks::{Block, Layer};
 use crate::files::SCHEDULER;
 use crate::{ModelError, ModelFiles, Network};
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Family {
+    Sd1,
+    Sd2,
+    Sdxl,
+}
+
+impl Family {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sd1 => "SD 1.x",
+            Self::Sd2 => "SD 2.x",
+            Self::Sdxl => "SDXL",
+        }
+    }
+
+    pub fn text_encoders(self) -> &'static [Network] {
+        if self == Self::Sdxl {
+            &[Network::TextEncoder, Network::TextEncoder2]
+        } else {
+            &[Network::TextEncoder]
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Architecture {
+    pub family: Family,
     pub unet: UnetConfig,
     pub vae: VaeConfig,
-    pub text: TextConfig,
+    /// One for each of [`Family::text_encoders`].
+    pub texts: Vec<TextConfig>,
     pub noise: NoiseConfig,
 }
 
 impl Architecture {
     pub fn read(files: &ModelFiles) -> Result<Self, ModelError> {
         let unet: UnetConfig = read(files, Network::Unet.config())?;
-        let vae: VaeConfig = read(files, Network::Vae.config())?;
-        let text: TextConfig = read(files, Network::TextEncoder.config())?;
-        if unet.in_channels != vae.latent_channels || unet.out_channels != vae.latent_channels {
-            let channels = unet.in_channels;
-            return Err(ModelError::Unsupported(format!(
-                "its UNet takes {channels} channels, so it is an inpainting or other special model"
-            )));
+        let mut texts =
+            vec![TextConfig { projection_dim: None, ..read(files, Network::TextEncoder.config())? }];
+        let family = match (unet.addition_time_embed_dim, texts[0].hidden_act) {
+            (Some(_), _) => Family::Sdxl,
+            (None, Activation::Gelu) => Family::Sd2,
+            (None, Activation::QuickGelu) => Family::Sd1,
+        };
+        if family == Family::Sdxl {
+            texts.push(read(files, Network::TextEncoder2.config())?);
         }
-        if unet.cross_attention_dim != text.hidden_size {
-            return Err(ModelError::Unsupported("its UNet was made for another text encoder".into()));
+        let architecture = Self {
+            family,
+            unet,
+            vae: read(files, Network::Vae.config())?,
+            texts,
+            noise: read(files, SCHEDULER)?,
+        };
+        architecture.mismatch().map_or(Ok(architecture), |cause| Err(ModelError::Unsupported(cause)))
+    }
+
+    fn mismatch(&self) -> Option<String> {
+        let Self { unet, vae, texts, noise, .. } = self;
+        let pooled = texts.last()?.projection_dim.filter(|&width| divides(1, width));
+        let added = unet.addition_time_embed_dim.zip(pooled).map(|(features, pooled)| 6 * features + pooled);
+        if unet.out_channels != vae.latent_channels
+            || unet.in_channels != vae.latent_channels && !self.is_inpainting()
+        {
+            Some(format!(
+                "its UNet takes {} channels, as an upscaling or editing model does",
+                unet.in_channels
+            ))
+        } else if unet.cross_attention_dim != texts.iter().map(|text| text.hidden_size).sum::<u32>()
+            || added != unet.projection_class_embeddings_input_dim
+            || added.is_some() != (self.family == Family::Sdxl)
+            || texts.iter().any(|text| text.max_position_embeddings != texts[0].max_position_embeddings)
+        {
+            Some("its UNet was made for other text encoders".into())
+        } else {
+            (noise.rescale_betas_zero_snr && noise.prediction_type == Prediction::Epsilon)
+                .then(|| "zero terminal SNR needs prediction = \"v\", and it predicts epsilon".into())
         }
-        Ok(Self { unet, vae, text, noise: read(files, SCHEDULER)? })
+    }
+
+    /// Such a UNet also takes a mask, and the latents of the masked picture.
+    pub fn is_inpainting(&self) -> bool {
+        self.unet.in_channels == 2 * self.vae.latent_channels + 1
+    }
+
+    pub fn networks(&self) -> impl Iterator<Item = Network> + use<> {
+        [Network::Unet, Network::Vae].into_iter().chain(self.family.text_encoders().iter().copied())
+    }
+
+    /// `network` is one of [`Family::text_encoders`].
+    pub fn text(&self, network: Network) -> &TextConfig {
+        &self.texts[usize::from(network == Network::TextEncoder2)]
     }
 
     /// The side of the pictures that the model was trained on.
@@ -50,9 +120,9 @@ impl Architecture {
     pub fn layers(&self, network: Network) -> Vec<Layer> {
         let of = |blocks: Vec<Block>| blocks.iter().flat_map(Block::layers).collect::<Vec<_>>();
         match network {
-            Network::Unet => [self.unet.time_layers().into(), of(self.unet.blocks())].concat(),
+            Network::Unet => [self.unet.time_layers(), of(self.unet.blocks())].concat(),
             Network::Vae => [of(self.vae.encoder()), of(self.vae.decoder())].concat(),
-            Network::TextEncoder => self.text.layers(),
+            text => self.text(text).layers(),
         }
     }
 }
@@ -75,7 +145,7 @@ fn read<C: Config>(files: &ModelFiles, file: &str) -> Result<C, ModelError> {
             None => serde_json::from_str(supported).is_ok_and(|supported: Value| supported == *value),
         };
         if let Some(value) = keys.get(*key).filter(|value| !is_supported(value)) {
-            return Err(ModelError::Unsupported(format!("the model's {file} sets {key} to {value}")));
+            return Err(ModelError::Unsupported(format!("its {file} sets {key} to {value}")));
         }
     }
     let config: C = serde_json::from_value(keys.into()).map_err(|error| ModelError::file(file, error))?;

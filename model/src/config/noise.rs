@@ -8,15 +8,31 @@ pub struct NoiseConfig {
     pub num_train_timesteps: u32,
     pub beta_start: f64,
     pub beta_end: f64,
+    #[serde(default)]
+    pub prediction_type: Prediction,
+    /// Zero terminal SNR: the last timestep is pure noise.
+    #[serde(default)]
+    pub rescale_betas_zero_snr: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Prediction {
+    #[default]
+    Epsilon,
+    #[serde(alias = "v_prediction")]
+    V,
+}
+
+impl Prediction {
+    /// As diffusers spells it.
+    pub fn name(self) -> &'static str {
+        if self == Self::V { "v_prediction" } else { "epsilon" }
+    }
 }
 
 impl Config for NoiseConfig {
-    const FIXED: &[(&str, &str)] = &[
-        ("prediction_type", r#""epsilon""#),
-        ("beta_schedule", r#""scaled_linear""#),
-        ("rescale_betas_zero_snr", "false"),
-        ("trained_betas", "null"),
-    ];
+    const FIXED: &[(&str, &str)] = &[("beta_schedule", r#""scaled_linear""#), ("trained_betas", "null")];
 
     fn is_sound(&self) -> bool {
         (2..=100_000).contains(&self.num_train_timesteps)
@@ -34,6 +50,13 @@ impl NoiseConfig {
             *product *= 1.0 - beta(t);
             Some(*product)
         };
-        (0..self.num_train_timesteps).scan(1.0, accumulate).collect()
+        let mut variances: Vec<_> = (0..self.num_train_timesteps).scan(1.0, accumulate).collect();
+        if self.rescale_betas_zero_snr {
+            let (most, least) = (variances[0].sqrt(), variances[variances.len() - 1].sqrt());
+            variances
+                .iter_mut()
+                .for_each(|variance| *variance = ((variance.sqrt() - least) * most / (most - least)).powi(2));
+        }
+        variances
     }
 }

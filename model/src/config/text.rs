@@ -13,6 +13,8 @@ pub struct TextConfig {
     pub max_position_embeddings: u32,
     pub hidden_act: Activation,
     pub layer_norm_eps: f64,
+    /// The width of the pooled prompt, for the one encoder that gives one.
+    pub projection_dim: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -54,6 +56,10 @@ impl TextConfig {
                 ]);
             layers.extend(own.map(|layer| layer.under(&format!("encoder.layers.{index}"))));
         }
+        layers.extend(
+            self.projection_dim
+                .map(|pooled| Layer { bias: false, ..Layer::linear("text_projection", width, pooled) }),
+        );
         layers
     }
 }

@@ -14,9 +14,32 @@ pub struct UnetConfig {
     pub layers_per_block: u32,
     pub cross_attention_dim: u32,
     /// The number of heads, despite its name.
-    pub attention_head_dim: u32,
+    attention_head_dim: PerLevel,
+    transformer_layers_per_block: Option<PerLevel>,
+    #[serde(default)]
+    pub use_linear_projection: bool,
+    /// SDXL's: the features of each number that gives the picture's size and crop, and all of them
+    /// together with the pooled prompt.
+    pub addition_time_embed_dim: Option<u32>,
+    pub projection_class_embeddings_input_dim: Option<u32>,
     pub norm_num_groups: u32,
     pub norm_eps: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(untagged, expecting = "its attention is laid out as in a distilled model, which coord cannot train")]
+enum PerLevel {
+    Same(u32),
+    Each(Vec<u32>),
+}
+
+impl PerLevel {
+    fn at(&self, level: usize) -> u32 {
+        match self {
+            Self::Same(number) => *number,
+            Self::Each(numbers) => numbers.get(level).copied().unwrap_or(0),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -34,8 +57,7 @@ pub enum UpBlock {
 impl Config for UnetConfig {
     const FIXED: &[(&str, &str)] = &[
         ("_class_name", r#""UNet2DConditionModel""#),
-        ("addition_embed_type", "null"),
-        ("use_linear_projection", "false"),
+        ("addition_embed_type", r#""text_time""#),
         ("act_fn", r#""silu""#),
         ("attention_type", r#""default""#),
         ("center_input_sample", "false"),
@@ -55,22 +77,25 @@ impl Config for UnetConfig {
         ("resnet_out_scale_factor", "1"),
         ("resnet_skip_time_act", "false"),
         ("resnet_time_scale_shift", r#""default""#),
+        ("reverse_transformer_layers_per_block", "null"),
         ("time_cond_proj_dim", "null"),
         ("time_embedding_act_fn", "null"),
         ("time_embedding_type", r#""positional""#),
         ("timestep_post_act", "null"),
-        ("transformer_layers_per_block", "1"),
     ];
 
     fn is_sound(&self) -> bool {
         let levels = self.block_out_channels.len();
-        let splits =
-            |&width: &u32| [2, self.norm_num_groups, self.attention_head_dim].map(|by| divides(by, width));
+        let splits = |(level, &width): (usize, &u32)| {
+            [2, self.norm_num_groups, self.attention_head_dim.at(level)].iter().all(|&by| divides(by, width))
+                && (1..=32).contains(&self.depth(level))
+        };
         (1..=8).contains(&levels)
             && [self.down_block_types.len(), self.up_block_types.len()] == [levels; 2]
             && (1..=8).contains(&self.layers_per_block)
             && (2..=512).contains(&self.sample_size)
-            && self.block_out_channels.iter().flat_map(splits).all(|splits| splits)
+            && self.block_out_channels.iter().enumerate().all(splits)
+            && self.addition_time_embed_dim.is_none_or(|features| divides(2, features))
     }
 }
 
@@ -84,18 +109,28 @@ impl UnetConfig {
         4 * self.time_features()
     }
 
-    pub(super) fn time_layers(&self) -> [Layer; 2] {
-        [
-            Layer::linear("time_embedding.linear_1", self.time_features(), self.time_width()),
-            Layer::linear("time_embedding.linear_2", self.time_width(), self.time_width()),
-        ]
+    pub(super) fn time_layers(&self) -> Vec<Layer> {
+        let embedding = |(name, inputs): (&str, u32)| {
+            [("linear_1", inputs), ("linear_2", self.time_width())]
+                .map(|(layer, inputs)| Layer::linear(layer, inputs, self.time_width()).under(name))
+        };
+        let added = self.projection_class_embeddings_input_dim.map(|inputs| ("add_embedding", inputs));
+        [("time_embedding", self.time_features())].into_iter().chain(added).flat_map(embedding).collect()
+    }
+
+    fn depth(&self, level: usize) -> u32 {
+        self.transformer_layers_per_block.as_ref().map_or(1, |depths| depths.at(level))
     }
 
     /// The UNet in the order that it runs.
     pub fn blocks(&self) -> Vec<Block> {
         let resnet = BlockKind::Resnet { time_width: Some(self.time_width()) };
-        let transformer =
-            BlockKind::Transformer { heads: self.attention_head_dim, context: self.cross_attention_dim };
+        let transformer = |level| BlockKind::Transformer {
+            heads: self.attention_head_dim.at(level),
+            context: self.cross_attention_dim,
+            depth: self.depth(level),
+            is_linear: self.use_linear_projection,
+        };
         let deepest = self.block_out_channels.len() - 1;
         let mut list = BlockList::new(self.in_channels, 0);
         list.add("conv_in".into(), BlockKind::Conv { kernel: 3 }, self.block_out_channels[0]);
@@ -105,7 +140,7 @@ impl UnetConfig {
             for layer in 0..self.layers_per_block {
                 list.add(format!("down_blocks.{level}.resnets.{layer}"), resnet, width);
                 if self.down_block_types[level] == DownBlock::CrossAttnDownBlock2D {
-                    list.add(format!("down_blocks.{level}.attentions.{layer}"), transformer, width);
+                    list.add(format!("down_blocks.{level}.attentions.{layer}"), transformer(level), width);
                 }
                 list.keep_for_skip();
             }
@@ -117,14 +152,18 @@ impl UnetConfig {
 
         let width = self.block_out_channels[deepest];
         list.add("mid_block.resnets.0".into(), resnet, width);
-        list.add("mid_block.attentions.0".into(), transformer, width);
+        list.add("mid_block.attentions.0".into(), transformer(deepest), width);
         list.add("mid_block.resnets.1".into(), resnet, width);
 
         for (stage, &width) in self.block_out_channels.iter().rev().enumerate() {
             for layer in 0..=self.layers_per_block {
                 list.add_with(Skip::Take, format!("up_blocks.{stage}.resnets.{layer}"), resnet, width);
                 if self.up_block_types[stage] == UpBlock::CrossAttnUpBlock2D {
-                    list.add(format!("up_blocks.{stage}.attentions.{layer}"), transformer, width);
+                    list.add(
+                        format!("up_blocks.{stage}.attentions.{layer}"),
+                        transformer(deepest - stage),
+                        width,
+                    );
                 }
             }
             if stage < deepest {

@@ -2,6 +2,7 @@
 
 use super::{ATTENTION_CHUNK, Needs, Setup, Sized, largest};
 use crate::blocks::BlockKind;
+use crate::trainee::Trainee;
 
 /// Bytes that one block needs.
 pub(super) struct Footprint {
@@ -23,12 +24,21 @@ impl Needs {
         let channel = sized.pixels * u64::from(setup.micro_batch) * setup.compute_bytes;
         let (input, output) = (channel * u64::from(block.inputs), channel * u64::from(block.outputs));
         // A convolution copies its input, output and weight into the layout that its kernel likes.
+        let trainee = &self.workload.trainee;
+        // A weight that trains has its gradient made apart, and then added to the sum.
+        let gradient = if trainee.is_full() { largest(&sized.layers) * (4 + setup.compute_bytes) } else { 0 };
         let weight = largest(&sized.layers) * setup.compute_bytes;
+        // A convolution's adapter has an output as large as its own.
+        let adapted = if matches!(trainee, Trainee::Lora(lora) if lora.convolutions.is_some()) {
+            2 * output
+        } else {
+            0
+        };
         let plain = |saved, output, passing: u64, inference: u64| Footprint {
             saved,
             segment: saved,
             output,
-            passing: passing + weight,
+            passing: passing + weight + gradient + adapted,
             inference: inference + weight,
         };
         match block.kind {
@@ -43,22 +53,29 @@ impl Needs {
                 input + 2 * input.max(output) + output,
             ),
             BlockKind::Attention => plain(0, output, 0, 8 * input + self.scores(sized, 1, setup).1),
-            BlockKind::Transformer { heads, context } => {
-                let adapters = self.workload.adapters;
+            BlockKind::Transformer { heads, context, depth, .. } => {
+                let (depth, context) = (u64::from(depth), u64::from(context));
+                let (rank, beyond_attention, widening) = match trainee {
+                    Trainee::Lora(lora) => (lora.rank.into(), lora.beyond_attention, 0),
+                    Trainee::Hypernetwork(shape) => (0, false, 4 * shape.layers.iter().sum::<f64>() as u64),
+                    _ => (0, trainee.is_full(), 0),
+                };
                 let (kept_scores, passing_scores) = self.scores(sized, heads, setup);
                 let prompt = self.tokens() * u64::from(setup.micro_batch) * setup.compute_bytes;
-                let narrow = channel * u64::from(adapters.rank);
-                let attending =
-                    11 * input + 6 * narrow + prompt * u64::from(2 * block.inputs + context) + kept_scores;
+                let narrow = channel * rank;
+                let attending = (11 + widening) * input
+                    + 6 * narrow
+                    + prompt * (2 * u64::from(block.inputs) + (1 + widening) * context)
+                    + kept_scores;
                 let feeding = 13 * input;
                 // An adapter keeps its layer's input, which a frozen layer can forget.
                 let [more_attending, more_feeding] = [input + narrow, 6 * input + 3 * narrow]
-                    .map(|bytes| if adapters.beyond_attention { bytes } else { 0 });
+                    .map(|bytes| if beyond_attention { bytes } else { 0 });
                 Footprint {
-                    saved: attending + more_attending + feeding + more_feeding,
+                    saved: depth * (attending + more_attending + feeding + more_feeding),
                     segment: (attending + more_attending).max(feeding + more_feeding),
-                    output: 2 * output,
-                    passing: (12 * input).max(5 * input + passing_scores),
+                    output: 2 * depth * output,
+                    passing: (12 * input).max(5 * input + passing_scores) + gradient,
                     inference: (19 * input).max(8 * input + passing_scores),
                 }
             }

@@ -1,4 +1,4 @@
-use super::{Needs, Setup, Sized, weights};
+use super::{Needs, Setup, Sized};
 use crate::blocks::{BlockKind, Layer};
 
 /// The work of training, forwards and backwards.
@@ -11,19 +11,21 @@ pub struct Arithmetic {
 
 impl Needs {
     pub fn arithmetic(&self, setup: &Setup) -> Arithmetic {
-        let adapters = self.workload.adapters;
-        let text = if self.text_is_live() { &self.text_layers[2..] } else { &[] };
-        let products =
-            self.unet.iter().map(|block| self.products(block)).sum::<u64>() + self.tokens() * weights(text);
+        let trainee = &self.workload.trainee;
+        let text = if self.text_is_live() { &self.text_layers[..] } else { &[] };
+        let products = self.unet.iter().map(|block| self.products(block)).sum::<u64>()
+            + self.tokens() * text.iter().filter(|layer| layer.bias).map(Layer::weights).sum::<u64>();
         let attention: u64 = self.unet.iter().map(|block| self.attention_products(block)).sum();
 
         // A frozen layer's backward pass costs what its forward pass did; attention's, two and a half times.
         let again = f64::from(setup.recompute);
         let unfused = if setup.chunked_attention || !setup.fused_attention { 2.0 } else { 1.0 };
-        let flops = 2.0 * (products as f64 * (2.0 + again) + attention as f64 * (3.5 + again) * unfused);
+        let flops = 2.0
+            * (products as f64 * (2.0 + again + f64::from(trainee.is_full()))
+                + attention as f64 * (3.5 + again) * unfused);
 
         let layers = self.unet.iter().flat_map(|block| &block.layers).chain(text);
-        let operations = |layer: &Layer| if adapters.includes(layer) { 12.0 } else { 4.0 };
+        let operations = |layer: &Layer| if trainee.adapts(layer) { 12.0 } else { 4.0 };
         Arithmetic {
             flops_per_picture: flops,
             operations_per_pass: layers.map(operations).sum::<f64>() * (3.0 + again),
@@ -43,11 +45,7 @@ impl Needs {
     }
 
     fn attention_products(&self, sized: &Sized) -> u64 {
-        let is_transformer = matches!(sized.block.kind, BlockKind::Transformer { .. });
-        u64::from(is_transformer)
-            * 2
-            * sized.pixels
-            * (sized.pixels + self.tokens())
-            * u64::from(sized.block.outputs)
+        let BlockKind::Transformer { depth, .. } = sized.block.kind else { return 0 };
+        u64::from(depth) * 2 * sized.pixels * (sized.pixels + self.tokens()) * u64::from(sized.block.outputs)
     }
 }

@@ -1,6 +1,8 @@
 use super::activations::Footprint;
-use super::{Needs, OPTIMIZER_PIECE, Setup, Sized, largest, weights};
-use crate::blocks::Skip;
+use super::{COPIED_STATE_BYTES, Needs, Setup, Sized, largest, weights};
+use crate::blocks::{BlockKind, Skip};
+use crate::config::TextConfig;
+use crate::trainee::Trainee;
 
 /// Kernels' code and scratch space, the allocator's slack, and the trainer's own heap.
 const ALLOWANCE_BYTES: u64 = 200 << 20;
@@ -29,6 +31,9 @@ impl Needs {
 
     fn stored_bytes(&self, network: usize, setup: &Setup) -> u64 {
         let saved = self.workload.weight_bytes[network];
+        if matches!(self.workload.trainee, Trainee::Full { text } if text || network == 0) {
+            return 0;
+        }
         if setup.narrow_weights { saved.min(setup.compute_bytes) } else { setup.compute_bytes }
     }
 
@@ -40,7 +45,7 @@ impl Needs {
         let unet: u64 = self.unet.iter().map(|block| weights(&block.layers)).sum();
         let states = self.workload.prompts as u64
             * self.tokens()
-            * u64::from(self.workload.architecture.text.hidden_size);
+            * u64::from(self.workload.architecture.unet.cross_attention_dim);
         let text = match self.text_is_live() {
             true => self.text_encoder(setup),
             false => u64::from(setup.is_host) * states * setup.compute_bytes,
@@ -50,9 +55,8 @@ impl Needs {
 
     /// The parameters, the sum of their gradients, the optimizer's state and, on the host, the total.
     fn state(&self, setup: &Setup) -> u64 {
-        let optimizer =
-            if setup.host_optimizer && !setup.is_host { 0 } else { self.workload.optimizer_bytes };
-        self.parameters * (8 + optimizer + 4 * u64::from(setup.is_host && setup.is_shared))
+        let optimizer = if setup.host_optimizer && !setup.is_host { 0 } else { self.optimizer_bytes };
+        optimizer + self.parameters * (8 + 4 * u64::from(setup.is_host && setup.is_shared))
     }
 
     fn loading(&self, setup: &Setup) -> u64 {
@@ -63,9 +67,14 @@ impl Needs {
     }
 
     fn training(&self, setup: &Setup) -> u64 {
-        let updating = 5 * 4 * self.parameters.min(OPTIMIZER_PIECE);
-        // A checkpoint is put together in host memory.
-        let saving = u64::from(setup.is_host) * self.parameters * (8 + self.workload.optimizer_bytes);
+        if !self.workload.trains {
+            return 0;
+        }
+        let updating = 5 * 4 * self.largest_update;
+        // A small checkpoint is put together in host memory, and so is the state that a joiner is sent.
+        let copy = Some(4 * self.parameters + self.optimizer_bytes)
+            .filter(|&bytes| setup.is_shared || bytes <= COPIED_STATE_BYTES);
+        let saving = u64::from(setup.is_host) * copy.unwrap_or(0);
         self.state(setup) + self.networks(setup) + self.pass(setup).max(updating).max(saving)
     }
 
@@ -78,36 +87,61 @@ impl Needs {
         for sized in &self.unet {
             let Footprint { saved, segment, output, passing, .. } = self.footprint(sized, setup);
             let own = if setup.recompute { segment + output + self.widened(sized, setup) } else { saved };
+            let saved = saved + self.narrowed(sized, setup);
             peak = peak.max(kept + own + passing + skip_gradients);
             kept += if setup.recompute { output } else { saved };
-            skip_gradients += if sized.block.skip == Skip::Keep { output / 2 } else { 0 };
+            skip_gradients += if sized.block.skip == Skip::Keep { self.result(sized, setup) } else { 0 };
         }
         peak
     }
 
     fn widened(&self, sized: &Sized, setup: &Setup) -> u64 {
-        if self.stored_bytes(0, setup) < setup.compute_bytes { 4 * weights(&sized.layers) } else { 0 }
+        let depth = if let BlockKind::Transformer { depth, .. } = sized.block.kind { depth } else { 1 };
+        let is_widened = (1..setup.compute_bytes).contains(&self.stored_bytes(0, setup));
+        (u64::from(is_widened) * 4 * weights(&sized.layers) + self.narrowed(sized, setup)) / u64::from(depth)
+    }
+
+    /// Weights that train are fp32, and a pass in 16 bits keeps a copy of each.
+    fn narrowed(&self, sized: &Sized, setup: &Setup) -> u64 {
+        if self.workload.trainee.is_full() && setup.compute_bytes == 2 {
+            2 * weights(&sized.layers)
+        } else {
+            0
+        }
+    }
+
+    /// The bytes of a block's output.
+    fn result(&self, sized: &Sized, setup: &Setup) -> u64 {
+        let pixels = if sized.block.kind == BlockKind::Downsample { sized.pixels / 4 } else { sized.pixels };
+        pixels * u64::from(sized.block.outputs * setup.micro_batch) * setup.compute_bytes
     }
 
     fn text_pass(&self, setup: &Setup) -> u64 {
-        let text = &self.workload.architecture.text;
-        let per_layer = if setup.recompute {
-            text.hidden_size
-        } else {
-            8 * text.hidden_size + 3 * text.intermediate_size
+        let trainee = &self.workload.trainee;
+        let per_token = |text: &TextConfig| {
+            let per_layer = if setup.recompute {
+                text.hidden_size
+            } else {
+                8 * text.hidden_size + 3 * text.intermediate_size
+            };
+            u64::from(text.num_hidden_layers) * u64::from(per_layer)
         };
-        let layers = if self.workload.adapters.text_encoder { text.num_hidden_layers } else { 0 };
-        u64::from(layers * per_layer) * self.tokens() * u64::from(setup.micro_batch) * setup.compute_bytes
+        let per_token: u64 = self.workload.architecture.texts.iter().map(per_token).sum();
+        let narrowed = trainee.is_full() && setup.compute_bytes == 2 && !setup.recompute;
+        let kept = per_token * self.tokens() * u64::from(setup.micro_batch) * setup.compute_bytes;
+        u64::from(trainee.changes_text()) * (kept + u64::from(narrowed) * 2 * weights(&self.text_layers))
     }
 
     fn drawing(&self, setup: &Setup) -> u64 {
-        if !self.workload.draws_samples {
+        if self.workload.draws.is_none() {
             return 0;
         }
         let guided = Setup { micro_batch: 2, ..*setup };
-        let footprints = self.unet.iter().map(|sized| (sized, self.footprint(sized, &guided)));
-        let skips =
-            footprints.clone().filter(|(sized, _)| sized.block.skip == Skip::Keep).map(|(_, own)| own.output);
+        let footprints = self.drawing_unet.iter().map(|sized| (sized, self.footprint(sized, &guided)));
+        let skips = footprints
+            .clone()
+            .filter(|(sized, _)| sized.block.skip == Skip::Keep)
+            .map(|(sized, _)| self.result(sized, &guided));
         let busiest =
             footprints.map(|(sized, own)| own.inference + self.widened(sized, setup)).max().unwrap_or(0);
         let denoising = self.networks(setup) + skips.sum::<u64>() + busiest;

@@ -6,15 +6,18 @@ mod memory;
 
 pub use arithmetic::Arithmetic;
 
+use crate::Architecture;
 use crate::blocks::{Block, Layer};
-use crate::{AdaptedLayer, AdapterSet, Architecture, Network, adapted_layers};
+use crate::trainee::{Parameter, Trainee};
 
 /// A frozen text encoder is unloaded if the job has no more prompts than this.
-pub const MAX_CACHED_PROMPTS: usize = 256;
+pub const MAX_CACHED_PROMPTS: usize = 1024;
 /// The side of a VAE tile, in latents.
 pub const VAE_TILE: u32 = 32;
 /// Values that the optimizer updates at once.
 pub const OPTIMIZER_PIECE: u64 = 1 << 22;
+/// A larger state is written straight from its tensors; a smaller one is copied, and written meanwhile.
+pub const COPIED_STATE_BYTES: u64 = 512 << 20;
 /// Scores that chunked attention holds at once.
 pub const ATTENTION_CHUNK: u64 = 4 << 20;
 
@@ -22,16 +25,27 @@ pub const ATTENTION_CHUNK: u64 = 4 << 20;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Workload {
     pub architecture: Architecture,
-    pub adapters: AdapterSet,
+    pub trainee: Trainee,
+    /// Otherwise it only draws.
+    pub trains: bool,
     /// Bytes in a frozen weight of the UNet and of the text encoder, after any rounding.
     pub weight_bytes: [u64; 2],
-    /// Bytes of optimizer state for each parameter.
-    pub optimizer_bytes: u64,
+    pub optimizer: OptimizerSize,
     /// The width and height of the largest picture.
     pub size: (u32, u32),
     pub prompts: usize,
-    pub draws_samples: bool,
+    /// Of 75 tokens, in each prompt.
+    pub chunks: u32,
+    /// The size of the largest sample or class picture that it draws.
+    pub draws: Option<(u32, u32)>,
     pub tiled_vae: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OptimizerSize {
+    BytesEach(u64),
+    /// The means along each tensor's last two sides.
+    Factored,
 }
 
 /// How one device runs it.
@@ -60,10 +74,14 @@ pub struct Setup {
 pub struct Needs {
     pub workload: Workload,
     unet: Vec<Sized>,
+    drawing_unet: Vec<Sized>,
     encoder: Vec<Sized>,
     decoder: Vec<Sized>,
     text_layers: Vec<Layer>,
     parameters: u64,
+    optimizer_bytes: u64,
+    /// The most values that are updated at once.
+    largest_update: u64,
 }
 
 /// A block, with the pixels of its input for one picture.
@@ -77,9 +95,11 @@ struct Sized {
 impl Needs {
     pub fn new(workload: Workload) -> Self {
         let Architecture { unet, vae, .. } = &workload.architecture;
-        let latent = (workload.size.0 / vae.shrink(), workload.size.1 / vae.shrink());
+        let drawn = workload.draws.unwrap_or(workload.size);
+        let latent = |(width, height): (u32, u32)| (width / vae.shrink(), height / vae.shrink());
         let tile = if workload.tiled_vae { VAE_TILE } else { u32::MAX };
-        let seen_by_vae = (latent.0.min(tile) * vae.shrink(), latent.1.min(tile) * vae.shrink());
+        let seen_by_vae =
+            |size| (latent(size).0.min(tile) * vae.shrink(), latent(size).1.min(tile) * vae.shrink());
         let sized = |blocks: Vec<Block>, (width, height): (u32, u32)| {
             let size = |block: Block| {
                 let [width, height] = [width, height].map(|side| u64::from(side.div_ceil(1 << block.level)));
@@ -87,15 +107,30 @@ impl Needs {
             };
             blocks.into_iter().map(size).collect()
         };
+        let parameters = workload.trainee.parameters(&workload.architecture);
+        let count = parameters.iter().map(Parameter::count).sum();
+        let (optimizer_bytes, largest_update) = match workload.optimizer {
+            OptimizerSize::BytesEach(bytes) => (bytes * count, OPTIMIZER_PIECE.min(count)),
+            OptimizerSize::Factored => {
+                let means = |one: &Parameter| match one.shape[..] {
+                    [.., rows, columns] => one.count() / u64::from(rows) + one.count() / u64::from(columns),
+                    _ => one.count(),
+                };
+                (
+                    4 * parameters.iter().map(means).sum::<u64>(),
+                    parameters.iter().map(Parameter::count).max().unwrap_or(0),
+                )
+            }
+        };
         Self {
-            unet: sized(unet.blocks(), latent),
-            encoder: sized(vae.encoder(), seen_by_vae),
-            decoder: sized(vae.decoder(), seen_by_vae),
-            text_layers: workload.architecture.layers(Network::TextEncoder),
-            parameters: adapted_layers(&workload.architecture, workload.adapters)
-                .iter()
-                .map(AdaptedLayer::parameters)
-                .sum(),
+            unet: sized(unet.blocks(), latent(workload.size)),
+            drawing_unet: sized(unet.blocks(), latent(drawn)),
+            encoder: sized(vae.encoder(), seen_by_vae(workload.size)),
+            decoder: sized(vae.decoder(), seen_by_vae(drawn)),
+            text_layers: workload.architecture.texts.iter().flat_map(|text| text.layers()).collect(),
+            parameters: count,
+            optimizer_bytes,
+            largest_update,
             workload,
         }
     }
@@ -111,12 +146,12 @@ impl Needs {
     }
 
     fn tokens(&self) -> u64 {
-        self.workload.architecture.text.max_position_embeddings.into()
+        (self.workload.architecture.texts[0].max_position_embeddings * self.workload.chunks).into()
     }
 
     /// Whether the text encoder stays in memory and runs in every pass.
     fn text_is_live(&self) -> bool {
-        self.workload.adapters.text_encoder || self.workload.prompts > MAX_CACHED_PROMPTS
+        self.workload.trainee.changes_text() || self.workload.prompts > MAX_CACHED_PROMPTS
     }
 }
 

@@ -2,18 +2,20 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
-use safetensors::{Dtype, SafeTensors};
+use coord_model::Element;
+use coord_model::stored::Index;
 
-/// The tensors of a LoRA that was saved in fp32.
+/// The tensors of a LoRA, or of another result, that was saved in fp32.
 #[derive(PartialEq)]
 pub struct Lora(BTreeMap<String, Vec<f32>>);
 
 impl Lora {
     pub fn read(path: &Path) -> Self {
-        let bytes = std::fs::read(path).unwrap();
-        let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter().map(|(name, view)| {
-            assert_eq!(view.dtype(), Dtype::F32);
-            (name, view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
+        let tensors = Index::read(path).unwrap().tensors.into_iter().map(|(name, tensor)| {
+            assert_eq!(tensor.element, Ok(Element::F32));
+            let mut bytes = vec![0; 4 * tensor.span() as usize];
+            tensor.read(&mut bytes).unwrap();
+            (name, bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
         });
         Self(tensors.collect())
     }

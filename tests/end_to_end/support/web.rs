@@ -4,7 +4,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
 /// Serves fixed files over HTTP, as a hub or a package index does. The first answer for any large
-/// file breaks off half-way.
+/// file breaks off half-way, and the files of a model called `gated` are forbidden.
 pub struct StandInServer {
     pub url: String,
     requests: Arc<Mutex<Vec<String>>>,
@@ -35,12 +35,13 @@ fn answer(mut client: TcpStream, files: &HashMap<String, Vec<u8>>, requests: &Mu
     let head = head.to_lowercase();
     let from =
         head.split_once("range: bytes=").and_then(|(_, rest)| rest.split('-').next()?.parse::<usize>().ok());
-    requests.lock().unwrap().push(head);
     let (status, body) = match (file, from) {
+        (None, _) if head.contains("/gated/") => (403, &[][..]),
         (None, _) => (404, &[][..]),
         (Some(file), None) => (200, &file[..]),
         (Some(file), Some(from)) => (206, &file[from..]),
     };
+    requests.lock().unwrap().push(head);
     let sent = if status == 200 && body.len() > 100_000 { &body[..body.len() / 2] } else { body };
     let _ =
         write!(client, "HTTP/1.1 {status} -\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len());

@@ -13,6 +13,13 @@ use std::time::{Duration, Instant};
 pub use etcd::Etcd;
 pub use s3::S3;
 
+/// Something that the Makefile keeps in the user's cache: the peers' Python, and what they wrote.
+pub fn cached(name: &str) -> PathBuf {
+    let path = dirs::cache_dir().unwrap().join("coord").join(name);
+    assert!(path.exists(), "{} is missing; run the tests through make", path.display());
+    path
+}
+
 /// The deadline only turns a hang into a failure; no test depends on being fast.
 pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + Duration::from_secs(300);

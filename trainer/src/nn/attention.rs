@@ -2,6 +2,7 @@ use anyhow::Result;
 use coord_model::needs::ATTENTION_CHUNK;
 use tch::Tensor;
 
+use super::hypernetwork::Mlp;
 use super::layers::{GroupNorm, Grouping, Linear, add_rows, to_rows};
 use super::loader::Loader;
 use crate::torch::chunked_attention;
@@ -39,6 +40,8 @@ pub(super) struct Attention {
     to_k: Linear,
     to_v: Linear,
     to_out: Linear,
+    hypernetwork: Option<[Mlp; 2]>,
+    pub trains: bool,
     heads: i64,
     causal: bool,
     kernel: AttentionKernel,
@@ -55,20 +58,10 @@ impl Attention {
 
     fn named(at: Loader, names: [&str; 4], heads: u32, causal: bool) -> Result<Self> {
         let [to_q, to_k, to_v, to_out] = names.map(|name| Linear::load(at.at(name)));
-        let kernel = at.placement.attention;
-        Ok(Self {
-            to_q: to_q?,
-            to_k: to_k?,
-            to_v: to_v?,
-            to_out: to_out?,
-            heads: heads.into(),
-            causal,
-            kernel,
-        })
-    }
-
-    pub fn trains(&self) -> bool {
-        self.to_q.trains()
+        let (to_q, to_k, to_v, to_out) = (to_q?, to_k?, to_v?, to_out?);
+        let hypernetwork = at.hypernetwork(to_k.inputs())?;
+        let (trains, kernel) = (at.trains() || hypernetwork.is_some(), at.placement.attention);
+        Ok(Self { to_q, to_k, to_v, to_out, hypernetwork, heads: heads.into(), causal, kernel, trains })
     }
 
     /// Both inputs hold the rows of `batch` sequences, one after another.
@@ -76,8 +69,13 @@ impl Attention {
         let width = rows.size()[1];
         let split =
             |projected: Tensor| projected.view([batch, -1, self.heads, width / self.heads]).transpose(1, 2);
-        let inputs =
-            [self.to_q.forward(rows), self.to_k.forward(context), self.to_v.forward(context)].map(split);
+        let [keys, values] = match &self.hypernetwork {
+            Some([of_keys, of_values]) => {
+                [self.to_k.forward(&of_keys.forward(context)), self.to_v.forward(&of_values.forward(context))]
+            }
+            None => [self.to_k.forward(context), self.to_v.forward(context)],
+        };
+        let inputs = [self.to_q.forward(rows), keys, values].map(split);
         let attended = attend(self.kernel, &inputs, self.causal);
         self.to_out.forward(&attended.transpose(1, 2).reshape([-1, width]))
     }

@@ -1,12 +1,14 @@
 use anyhow::Result;
+use coord_model::Tokenizer;
 use coord_model::config::{Activation, TextConfig};
-use tch::Tensor;
+use coord_model::trainee::Trainee;
+use tch::{Device, Tensor};
 
 use super::attention::Attention;
-use super::frozen::Frozen;
 use super::layers::{LayerNorm, Linear};
-use super::loader::{Loader, Placement};
+use super::loader::Loader;
 use super::tape::Tape;
+use super::weight::Weight;
 
 struct EncoderLayer {
     layer_norm1: LayerNorm,
@@ -41,49 +43,88 @@ impl EncoderLayer {
     }
 }
 
-pub struct TextEncoder {
-    placement: Placement,
-    token_embedding: Frozen,
-    position_embedding: Tensor,
-    layers: Vec<EncoderLayer>,
-    final_layer_norm: LayerNorm,
+/// Where an encoder's states are read.
+#[derive(Clone, Copy)]
+pub(super) struct Tap {
+    pub layers_left_out: usize,
+    pub is_normed: bool,
 }
 
-impl TextEncoder {
-    pub fn load(at: Loader, config: &TextConfig) -> Result<Self> {
+pub(super) struct Clip {
+    device: Device,
+    token_embedding: Weight,
+    /// The vectors of an embedding that trains.
+    new_tokens: Option<Weight>,
+    position_embedding: Weight,
+    layers: Vec<EncoderLayer>,
+    final_layer_norm: LayerNorm,
+    text_projection: Option<Linear>,
+    tap: Tap,
+    embeddings_train: bool,
+}
+
+impl Clip {
+    pub fn load(at: Loader, config: &TextConfig, tap: Tap) -> Result<Self> {
         let layer = |index| EncoderLayer::load(at.at(&format!("encoder.layers.{index}")), config);
         Ok(Self {
-            placement: at.placement,
-            token_embedding: at.frozen("embeddings.token_embedding.weight")?,
-            position_embedding: at.tensor("embeddings.position_embedding.weight")?,
+            device: at.placement.device,
+            token_embedding: at.large("embeddings.token_embedding.weight")?,
+            new_tokens: at.parameter(Trainee::VECTORS).map(|(_, vectors)| vectors),
+            position_embedding: at.small("embeddings.position_embedding.weight")?,
             layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
             final_layer_norm: LayerNorm::load(at.at("final_layer_norm"), config.layer_norm_eps)?,
+            text_projection: config
+                .projection_dim
+                .map(|_| Linear::load(at.at("text_projection")))
+                .transpose()?,
+            tap,
+            embeddings_train: at.at("embeddings").trains(),
         })
     }
 
-    /// One row for each token of each prompt. A prompt that is repeated is encoded once.
-    pub fn forward<'a>(&'a self, tape: &mut Tape<'a>, prompts: &[&[u32]]) -> Tensor {
-        let mut distinct = prompts.to_vec();
-        distinct.sort_unstable();
-        distinct.dedup();
-        let batch = distinct.len() as i64;
-        let on_device = |numbers: Vec<i64>| Tensor::from_slice(&numbers).to_device(self.placement.device);
-        let ids = on_device(distinct.concat().into_iter().map(i64::from).collect());
-        let order = on_device(
-            prompts.iter().map(|ids| distinct.partition_point(|other| other < ids) as i64).collect(),
-        );
+    fn embed(&self, ids: &Tensor) -> Tensor {
+        let (first_new, positions) = (i64::from(Tokenizer::NEW), self.position_embedding.get());
+        let tokens = match &self.new_tokens {
+            None => self.token_embedding.rows(ids),
+            Some(vectors) => {
+                let is_new = ids.ge(first_new);
+                let known = self.token_embedding.rows(&ids.masked_fill(&is_new, 0));
+                vectors.rows(&(ids - first_new).clamp_min(0)).where_self(&is_new.unsqueeze(1), &known)
+            }
+        };
+        (tokens.unflatten(0, [-1, positions.size()[0]]) + positions).flatten(0, 1)
+    }
 
-        let tokens = self.token_embedding.rows(&ids);
-        let mut rows = (tokens.unflatten(0, [batch, -1]) + &self.position_embedding).flatten(0, 1);
-        for layer in &self.layers {
-            rows = tape.segment(layer.self_attn.trains(), [&rows], move |[rows]| layer.forward(rows, batch));
-        }
-        tape.segment(false, [&rows], move |[rows]| {
-            self.final_layer_norm
-                .forward(rows)
-                .unflatten(0, [batch, -1])
-                .index_select(0, &order)
-                .flatten(0, 1)
-        })
+    /// Of whole chunks' rows, the states at `kept` and, if it gives any, the pooled ones at `ends`.
+    pub fn forward<'a>(
+        &'a self,
+        tape: &mut Tape<'a>,
+        ids: &[u32],
+        kept: Tensor,
+        ends: impl FnOnce() -> Tensor,
+    ) -> (Tensor, Option<Tensor>) {
+        let batch = ids.len() as i64 / self.position_embedding.size()[0];
+        let ids =
+            Tensor::from_slice(&Vec::from_iter(ids.iter().map(|&id| i64::from(id)))).to_device(self.device);
+        let rows = tape.segment(self.embeddings_train, [&ids], |[ids]| self.embed(ids));
+        let through = |tape: &mut Tape<'a>, layers: &'a [EncoderLayer], rows: Tensor| {
+            layers.iter().fold(rows, |rows, layer| {
+                tape.segment(layer.self_attn.trains, [&rows], move |[rows]| layer.forward(rows, batch))
+            })
+        };
+        let (before, after) =
+            self.layers.split_at(self.layers.len().saturating_sub(self.tap.layers_left_out));
+        let rows = through(tape, before, rows);
+        let states = tape.segment(false, [&rows, &kept], |[rows, kept]| {
+            let rows = rows.index_select(0, kept);
+            if self.tap.is_normed { self.final_layer_norm.forward(&rows) } else { rows }
+        });
+        let pooled = self.text_projection.as_ref().map(|projection| {
+            let rows = through(tape, after, rows);
+            tape.segment(false, [&rows, &ends()], |[rows, ends]| {
+                projection.forward(&self.final_layer_norm.forward(&rows.index_select(0, ends)))
+            })
+        });
+        (states, pooled)
     }
 }

@@ -1,40 +1,40 @@
 use anyhow::Result;
 use tch::Tensor;
 
-use super::frozen::Frozen;
 use super::loader::Loader;
-use crate::lora::Adapter;
+use super::lora::Adapter;
+use super::weight::Weight;
+
+/// PyTorch's default.
+pub(super) const LAYER_NORM_EPS: f64 = 1e-5;
 
 /// A linear layer or a 1x1 convolution, over rows of features.
 pub(super) struct Linear {
-    weight: Frozen,
-    bias: Option<Tensor>,
+    weight: Weight,
+    bias: Option<Weight>,
     adapter: Option<Adapter>,
 }
 
 impl Linear {
     pub fn load(at: Loader) -> Result<Self> {
-        let bias = at.has("bias").then(|| at.tensor("bias")).transpose()?;
-        let weight = at.frozen("weight")?.into_matrix();
-        Ok(Self { weight, bias, adapter: at.adapter() })
+        let bias = at.has("bias").then(|| at.small("bias")).transpose()?;
+        Ok(Self { weight: at.large("weight")?, bias, adapter: at.adapter() })
     }
 
-    pub fn trains(&self) -> bool {
-        self.adapter.is_some()
+    pub fn inputs(&self) -> i64 {
+        self.weight.size()[1]
     }
 
     pub fn forward(&self, rows: &Tensor) -> Tensor {
-        let output = rows.linear(&self.weight.get(), self.bias.as_ref());
-        match &self.adapter {
-            Some(adapter) => adapter.add_to(output, rows),
-            None => output,
-        }
+        let output = rows.linear(&self.weight.matrix(), self.bias.as_ref().map(Weight::get));
+        self.adapter.iter().fold(output, |output, adapter| adapter.add_to_rows(output, rows))
     }
 }
 
 pub(super) struct Conv {
-    weight: Frozen,
-    bias: Tensor,
+    weight: Weight,
+    bias: Weight,
+    adapter: Option<Adapter>,
     stride: i64,
     padding: i64,
 }
@@ -42,9 +42,9 @@ pub(super) struct Conv {
 impl Conv {
     /// A convolution that keeps the picture's size.
     pub fn load(at: Loader) -> Result<Self> {
-        let weight = at.frozen("weight")?;
+        let weight = at.large("weight")?;
         let padding = weight.size()[2] / 2;
-        Ok(Self { weight, bias: at.tensor("bias")?, stride: 1, padding })
+        Ok(Self { weight, bias: at.small("bias")?, adapter: at.adapter(), stride: 1, padding })
     }
 
     pub fn halving(self, padding: i64) -> Self {
@@ -52,7 +52,17 @@ impl Conv {
     }
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        x.conv2d(&self.weight.get(), Some(&self.bias), [self.stride; 2], [self.padding; 2], [1, 1], 1)
+        let output = x.conv2d(
+            &self.weight.get(),
+            Some(self.bias.get()),
+            [self.stride; 2],
+            [self.padding; 2],
+            [1, 1],
+            1,
+        );
+        self.adapter
+            .iter()
+            .fold(output, |output, adapter| adapter.add_to_picture(output, x, self.stride, self.padding))
     }
 }
 
@@ -64,21 +74,21 @@ pub(super) struct Grouping {
 }
 
 pub(super) struct GroupNorm {
-    weight: Tensor,
-    bias: Tensor,
+    weight: Weight,
+    bias: Weight,
     grouping: Grouping,
 }
 
 impl GroupNorm {
     pub fn load(at: Loader, grouping: Grouping) -> Result<Self> {
-        Ok(Self { weight: at.tensor("weight")?, bias: at.tensor("bias")?, grouping })
+        Ok(Self { weight: at.small("weight")?, bias: at.small("bias")?, grouping })
     }
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
         x.group_norm(
             self.grouping.groups.into(),
-            Some(&self.weight),
-            Some(&self.bias),
+            Some(self.weight.get()),
+            Some(self.bias.get()),
             self.grouping.eps,
             true,
         )
@@ -92,20 +102,20 @@ impl GroupNorm {
 }
 
 pub(super) struct LayerNorm {
-    weight: Tensor,
-    bias: Tensor,
+    weight: Weight,
+    bias: Weight,
     width: i64,
     eps: f64,
 }
 
 impl LayerNorm {
     pub fn load(at: Loader, eps: f64) -> Result<Self> {
-        let weight = at.tensor("weight")?;
-        Ok(Self { width: weight.size1()?, weight, bias: at.tensor("bias")?, eps })
+        let weight = at.small("weight")?;
+        Ok(Self { width: weight.size()[0], weight, bias: at.small("bias")?, eps })
     }
 
     pub fn forward(&self, rows: &Tensor) -> Tensor {
-        rows.layer_norm([self.width], Some(&self.weight), Some(&self.bias), self.eps, true)
+        rows.layer_norm([self.width], Some(self.weight.get()), Some(self.bias.get()), self.eps, true)
     }
 }
 

@@ -1,12 +1,17 @@
+use std::rc::Rc;
+
 use anyhow::{Context, Result};
 use coord_job::settings::FrozenWeights;
 use coord_model::blocks::join;
-use coord_model::{Element, WeightFile};
+use coord_model::trainee::{Parameter, Part, Trainee};
+use coord_model::{Element, Model, Network, TensorInfo, Weights};
 use tch::{Device, Kind, Tensor};
 
 use super::AttentionKernel;
-use super::frozen::Frozen;
-use crate::lora::{Adapter, Adapters};
+use super::hypernetwork::Mlp;
+use super::lora::{Adapter, Dropout};
+use super::weight::Weight;
+use crate::parameters::Parameters;
 use crate::torch::with_host_bytes;
 
 /// Where and how a network runs.
@@ -39,15 +44,20 @@ impl Placement {
 /// A position among a network's weights.
 #[derive(Clone)]
 pub struct Loader<'a> {
-    file: &'a WeightFile,
-    adapters: Option<&'a Adapters>,
+    weights: &'a Weights,
+    network: Network,
+    training: Option<(&'a Parameters, &'a Rc<Dropout>)>,
     pub(super) placement: Placement,
     path: String,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(file: &'a WeightFile, placement: Placement, adapters: Option<&'a Adapters>) -> Self {
-        Self { file, adapters, placement, path: String::new() }
+    pub fn new(model: &'a Model, network: Network, placement: Placement) -> Self {
+        Self { weights: model.weights(network), network, training: None, placement, path: String::new() }
+    }
+
+    pub fn training(self, parameters: &'a Parameters, dropout: &'a Rc<Dropout>) -> Self {
+        Self { training: Some((parameters, dropout)), ..self }
     }
 
     pub(super) fn at(&self, name: &str) -> Self {
@@ -55,34 +65,80 @@ impl<'a> Loader<'a> {
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
-        self.file.info(&join(&self.path, name)).is_some()
+        self.weights.info(&join(&self.path, name)).is_some() || self.parameter(name).is_some()
+    }
+
+    /// Whether anything from here down trains.
+    pub(super) fn trains(&self) -> bool {
+        let is_within = |path: &str| {
+            self.path.is_empty() || path.strip_prefix(&self.path).is_some_and(|rest| rest.starts_with('.'))
+        };
+        let mut list = self.training.iter().flat_map(|(parameters, _)| &parameters.list);
+        list.any(|parameter| parameter.network == self.network && is_within(&parameter.path))
+    }
+
+    pub(super) fn parameter(&self, name: &str) -> Option<(&'a Parameter, Weight)> {
+        let (parameter, leaf) = self.training?.0.leaf(self.network, join(&self.path, name))?;
+        Some((parameter, Weight::whole(leaf, self.placement.compute)))
     }
 
     pub(super) fn adapter(&self) -> Option<Adapter> {
-        self.adapters?.adapter(&self.path)
+        let ((parameter, down), (_, up)) = self.parameter("down").zip(self.parameter("up"))?;
+        let Part::Down(alpha) = parameter.part else { return None };
+        let (scale, name) = (alpha / f64::from(parameter.shape[0]), parameter.name.clone());
+        Some(Adapter { down, up, scale, name, dropout: self.training?.1.clone() })
     }
 
-    /// A small weight, kept in the compute precision.
-    pub(super) fn tensor(&self, name: &str) -> Result<Tensor> {
-        Ok(self.placement.put(&self.read(name)?))
+    /// For the keys and for the values, of whatever has this width.
+    pub(super) fn hypernetwork(&self, width: i64) -> Result<Option<[Mlp; 2]>> {
+        match self.training.map(|(parameters, _)| &parameters.trainee) {
+            Some(Trainee::Hypernetwork(shape)) if self.network == Network::Unet => {
+                let side = |side| Mlp::load(Self { path: format!("{width}.{side}"), ..self.clone() }, shape);
+                Ok(Some([side(0)?, side(1)?]))
+            }
+            _ => Ok(None),
+        }
     }
 
-    pub(super) fn frozen(&self, name: &str) -> Result<Frozen> {
-        Ok(Frozen::new(self.read(name)?, self.placement))
+    /// A bias or a gain, which is never rounded.
+    pub(super) fn small(&self, name: &str) -> Result<Weight> {
+        self.weight_or(name, |saved| Weight::whole(self.placement.put(&saved), self.placement.compute))
     }
 
-    fn read(&self, name: &str) -> Result<Tensor> {
-        let name = join(&self.path, name);
-        let info = self.file.info(&name).with_context(|| format!("the model has no {name}"))?;
-        let kind = match info.element {
-            Element::F32 => Kind::Float,
-            Element::F16 => Kind::Half,
-            Element::Bf16 => Kind::BFloat16,
-        };
-        let shape: Vec<_> = info.shape.iter().map(|&side| i64::from(side)).collect();
-        let mut tensor = Tensor::empty(shape, (kind, Device::Cpu));
-        with_host_bytes(&mut tensor, |bytes| self.file.read(info, bytes))?
-            .with_context(|| format!("cannot read the model's {name}"))?;
-        Ok(tensor)
+    pub(super) fn large(&self, name: &str) -> Result<Weight> {
+        self.weight_or(name, |saved| Weight::frozen(saved, self.placement))
     }
+
+    fn weight_or(&self, name: &str, freeze: impl FnOnce(Tensor) -> Weight) -> Result<Weight> {
+        self.parameter(name).map_or_else(
+            || read_weight(self.weights, &join(&self.path, name)).map(freeze),
+            |(_, trained)| Ok(trained),
+        )
+    }
+}
+
+pub fn sides(shape: &[u32]) -> Vec<i64> {
+    shape.iter().map(|&side| side.into()).collect()
+}
+
+pub fn read_weight(weights: &Weights, name: &str) -> Result<Tensor> {
+    weights
+        .info(name)
+        .context("it is not there")
+        .and_then(read_stored)
+        .with_context(|| format!("cannot read the model's {name}"))
+}
+
+/// On the host, in the type that it was saved in.
+pub fn read_stored(info: &TensorInfo) -> Result<Tensor> {
+    let kind = match info.element.clone().map_err(anyhow::Error::msg)? {
+        Element::F32 => Kind::Float,
+        Element::F16 => Kind::Half,
+        Element::Bf16 => Kind::BFloat16,
+    };
+    let mut span = Tensor::empty(info.span() as i64, (kind, Device::Cpu));
+    with_host_bytes(&mut span, |bytes| info.read(bytes))??;
+    let strides: Vec<_> = info.strides.iter().map(|&stride| stride as i64).collect();
+    let shape = sides(&info.shape);
+    Ok(span.as_strided(&shape, &strides, 0).reshape(-1).view(&shape[..]))
 }

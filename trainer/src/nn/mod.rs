@@ -2,20 +2,24 @@
 
 mod attention;
 mod clip;
-mod frozen;
+mod hypernetwork;
 mod layers;
 mod loader;
+mod lora;
 mod resnet;
 mod stage;
 mod tape;
+mod text;
 mod tiles;
 mod transformer;
 mod unet;
 mod vae;
+mod weight;
 
 pub use attention::{AttentionKernel, attend};
-pub use clip::TextEncoder;
-pub use loader::{Loader, Placement};
+pub use loader::{Loader, Placement, read_stored, read_weight, sides};
+pub use lora::Dropout;
 pub use tape::Tape;
+pub use text::{Encoded, TextEncoders};
 pub use unet::Unet;
 pub use vae::{Decoder, Encoder};

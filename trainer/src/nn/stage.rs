@@ -35,13 +35,15 @@ enum Stage {
     Transformer(Box<Transformer>),
 }
 
-pub(super) struct Stages(Vec<(Stage, Skip)>);
+/// Each with whether it trains.
+pub(super) struct Stages(Vec<(Stage, Skip, bool)>);
 
 impl Stages {
     pub fn load(root: &Loader, blocks: &[Block], grouping: Grouping, padding: Padding) -> Result<Self> {
         let load = |block: &Block| {
             watchdog::progressed();
             let at = root.at(&block.path);
+            let trains = at.trains();
             let stage = match block.kind {
                 BlockKind::Conv { .. } => Stage::Conv(Conv::load(at)?),
                 BlockKind::Downsample if padding == Padding::AllRound => {
@@ -55,40 +57,40 @@ impl Stages {
                 ),
                 BlockKind::Resnet { .. } => Stage::Resnet(Resnet::load(at, grouping)?.into()),
                 BlockKind::Attention => Stage::Attention(PixelAttention::load(at, grouping)?.into()),
-                BlockKind::Transformer { heads, .. } => {
-                    Stage::Transformer(Transformer::load(at, grouping, heads)?.into())
+                BlockKind::Transformer { heads, depth, .. } => {
+                    Stage::Transformer(Transformer::load(at, grouping, heads, depth)?.into())
                 }
             };
-            Ok((stage, block.skip))
+            Ok((stage, block.skip, trains))
         };
         blocks.iter().map(load).collect::<Result<_>>().map(Self)
     }
 
     pub fn forward<'a>(&'a self, tape: &mut Tape<'a>, mut x: Tensor, given: Option<Conditioning>) -> Tensor {
         let mut kept: Vec<Tensor> = Vec::new();
-        for (stage, skip) in &self.0 {
+        for &(ref stage, ref skip, trains) in &self.0 {
             let joined = if *skip == Skip::Take { kept.pop() } else { None };
             x = match (stage, &given, joined) {
-                (Stage::Conv(conv), ..) => tape.segment(false, [&x], |[x]| conv.forward(x)),
+                (Stage::Conv(conv), ..) => tape.segment(trains, [&x], |[x]| conv.forward(x)),
                 (Stage::PaddedConv(conv), ..) => conv.forward(&x.constant_pad_nd([0, 1, 0, 1])),
                 (Stage::Upsample(conv), ..) => {
                     // An odd side was rounded up on the way down, so doubling would overshoot.
                     let doubled = || x.size()[2..].iter().map(|side| 2 * side).collect();
                     let size: Vec<_> = kept.last().map_or_else(doubled, |skip| skip.size()[2..].into());
-                    tape.segment(false, [&x], move |[x]| {
+                    tape.segment(trains, [&x], move |[x]| {
                         conv.forward(&x.upsample_nearest2d(&size[..], None, None))
                     })
                 }
                 (Stage::Head(norm, conv), ..) => {
-                    tape.segment(false, [&x], |[x]| conv.forward(&norm.activate(x)))
+                    tape.segment(trains, [&x], |[x]| conv.forward(&norm.activate(x)))
                 }
                 (Stage::Attention(attention), ..) => attention.forward(&x),
                 (Stage::Resnet(resnet), None, _) => resnet.forward(&x, None),
                 (Stage::Resnet(resnet), Some(given), None) => {
-                    tape.segment(false, [&x, given.time], |[x, time]| resnet.forward(x, Some(time)))
+                    tape.segment(trains, [&x, given.time], |[x, time]| resnet.forward(x, Some(time)))
                 }
                 (Stage::Resnet(resnet), Some(given), Some(joined)) => {
-                    tape.segment(false, [&x, &joined, given.time], |[x, joined, time]| {
+                    tape.segment(trains, [&x, &joined, given.time], |[x, joined, time]| {
                         resnet.forward(&Tensor::cat(&[x, joined], 1), Some(time))
                     })
                 }

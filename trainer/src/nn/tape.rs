@@ -35,11 +35,17 @@ impl<'a> Tape<'a> {
     }
 
     pub fn backward(mut self, loss: Tensor) {
-        loss.backward();
+        // It may not depend on what trains, as with an embedding that no prompt of the pass has.
+        if loss.requires_grad() {
+            loss.backward();
+        }
         drop(loss);
         while let Some((output, again)) = self.segments.pop() {
             let gradient = output.grad();
             drop(output);
+            if !gradient.defined() {
+                continue;
+            }
             // The derivative of this sum with respect to the output is exactly `gradient`.
             (again() * gradient).sum(Kind::Float).backward();
         }

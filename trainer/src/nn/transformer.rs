@@ -2,16 +2,20 @@ use anyhow::Result;
 use tch::Tensor;
 
 use super::attention::Attention;
-use super::layers::{GroupNorm, Grouping, LayerNorm, Linear, add_rows, to_rows};
+use super::layers::{GroupNorm, Grouping, LAYER_NORM_EPS, LayerNorm, Linear, add_rows, to_rows};
 use super::loader::Loader;
 use super::tape::Tape;
-
-const LAYER_NORM_EPS: f64 = 1e-5;
+use crate::watchdog;
 
 /// Where the UNet attends to itself and to the prompt.
 pub(super) struct Transformer {
     norm: GroupNorm,
     proj_in: Linear,
+    transformer_blocks: Vec<TransformerBlock>,
+    proj_out: Linear,
+}
+
+struct TransformerBlock {
     norm1: LayerNorm,
     attn1: Attention,
     norm2: LayerNorm,
@@ -19,39 +23,69 @@ pub(super) struct Transformer {
     norm3: LayerNorm,
     ff_in: Linear,
     ff_out: Linear,
-    proj_out: Linear,
+}
+
+impl TransformerBlock {
+    fn load(at: Loader, heads: u32) -> Result<Self> {
+        Ok(Self {
+            norm1: LayerNorm::load(at.at("norm1"), LAYER_NORM_EPS)?,
+            attn1: Attention::load(at.at("attn1"), heads)?,
+            norm2: LayerNorm::load(at.at("norm2"), LAYER_NORM_EPS)?,
+            attn2: Attention::load(at.at("attn2"), heads)?,
+            norm3: LayerNorm::load(at.at("norm3"), LAYER_NORM_EPS)?,
+            ff_in: Linear::load(at.at("ff.net.0.proj"))?,
+            ff_out: Linear::load(at.at("ff.net.2"))?,
+        })
+    }
+
+    fn attend(&self, rows: &Tensor, context: &Tensor, batch: i64) -> Tensor {
+        let normed = self.norm1.forward(rows);
+        let rows = self.attn1.forward(&normed, &normed, batch) + rows;
+        self.attn2.forward(&self.norm2.forward(&rows), context, batch) + rows
+    }
+
+    fn feed(&self, rows: &Tensor) -> Tensor {
+        let halves = self.ff_in.forward(&self.norm3.forward(rows)).chunk(2, 1);
+        let gated = &halves[0] * halves[1].gelu("none");
+        drop(halves);
+        self.ff_out.forward(&gated) + rows
+    }
 }
 
 impl Transformer {
-    pub fn load(at: Loader, grouping: Grouping, heads: u32) -> Result<Self> {
-        let block = at.at("transformer_blocks.0");
+    pub fn load(at: Loader, grouping: Grouping, heads: u32, depth: u32) -> Result<Self> {
+        let block = |number| TransformerBlock::load(at.at(&format!("transformer_blocks.{number}")), heads);
         Ok(Self {
             norm: GroupNorm::load(at.at("norm"), Grouping { eps: 1e-6, ..grouping })?,
             proj_in: Linear::load(at.at("proj_in"))?,
-            norm1: LayerNorm::load(block.at("norm1"), LAYER_NORM_EPS)?,
-            attn1: Attention::load(block.at("attn1"), heads)?,
-            norm2: LayerNorm::load(block.at("norm2"), LAYER_NORM_EPS)?,
-            attn2: Attention::load(block.at("attn2"), heads)?,
-            norm3: LayerNorm::load(block.at("norm3"), LAYER_NORM_EPS)?,
-            ff_in: Linear::load(block.at("ff.net.0.proj"))?,
-            ff_out: Linear::load(block.at("ff.net.2"))?,
+            transformer_blocks: (0..depth).map(block).collect::<Result<_>>()?,
             proj_out: Linear::load(at.at("proj_out"))?,
         })
     }
 
+    /// Two segments for each block. The projections are part of the first and the last.
     pub fn forward<'a>(&'a self, tape: &mut Tape<'a>, x: &Tensor, context: &Tensor) -> Tensor {
-        let batch = x.size()[0];
-        let rows = tape.segment(self.attn1.trains(), [x, context], move |[x, context]| {
-            let mut rows = self.proj_in.forward(&to_rows(&self.norm.forward(x)));
-            let normed = self.norm1.forward(&rows);
-            rows = self.attn1.forward(&normed, &normed, batch) + rows;
-            self.attn2.forward(&self.norm2.forward(&rows), context, batch) + rows
-        });
-        tape.segment(self.ff_in.trains(), [x, &rows], |[x, rows]| {
-            let halves = self.ff_in.forward(&self.norm3.forward(rows)).chunk(2, 1);
-            let gated = &halves[0] * halves[1].gelu("none");
-            drop(halves);
-            add_rows(x, &self.proj_out.forward(&(self.ff_out.forward(&gated) + rows)))
-        })
+        let (batch, last) = (x.size()[0], self.transformer_blocks.len() - 1);
+        let mut hidden = x.shallow_clone();
+        for (number, block) in self.transformer_blocks.iter().enumerate() {
+            // Whatever trains any part of a transformer trains its attention.
+            let rows =
+                tape.segment(block.attn1.trains, [&hidden, context], move |[hidden, context]| match number {
+                    0 => block.attend(
+                        &self.proj_in.forward(&to_rows(&self.norm.forward(hidden))),
+                        context,
+                        batch,
+                    ),
+                    _ => block.attend(hidden, context, batch),
+                });
+            hidden = match number == last {
+                true => tape.segment(false, [x, &rows], |[x, rows]| {
+                    add_rows(x, &self.proj_out.forward(&block.feed(rows)))
+                }),
+                false => tape.segment(false, [&rows], |[rows]| block.feed(rows)),
+            };
+            watchdog::progressed();
+        }
+        hidden
     }
 }

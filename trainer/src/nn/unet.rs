@@ -6,43 +6,75 @@ use super::layers::{Grouping, Linear};
 use super::loader::{Loader, Placement};
 use super::stage::{Conditioning, Padding, Stages};
 use super::tape::Tape;
+use super::text::Encoded;
 
 pub struct Unet {
     placement: Placement,
+    time_embedding: Embedding,
+    /// SDXL's, of the pooled prompt and the picture's extent.
+    add_embedding: Option<Embedding>,
+    stages: Stages,
+}
+
+struct Embedding {
     frequencies: Tensor,
     linear_1: Linear,
     linear_2: Linear,
-    stages: Stages,
+    trains: bool,
+}
+
+impl Embedding {
+    fn load(at: Loader, features: u32) -> Result<Self> {
+        let half = i64::from(features / 2);
+        let exponents = Tensor::arange(half, (Kind::Float, Device::Cpu)) * -(10_000f64.ln()) / half as f64;
+        let (linear_1, linear_2) = (Linear::load(at.at("linear_1"))?, Linear::load(at.at("linear_2"))?);
+        Ok(Self { frequencies: exponents.exp(), linear_1, linear_2, trains: at.trains() })
+    }
+
+    /// On the host and in fp32: angles of up to 1000 radians leave no digits to spare.
+    fn features(&self, numbers: &[f32], batch: usize) -> Tensor {
+        let angles = Tensor::from_slice(numbers).outer(&self.frequencies);
+        Tensor::cat(&[angles.cos(), angles.sin()], 1).view([batch as i64, -1])
+    }
+
+    fn forward(&self, features: &Tensor) -> Tensor {
+        self.linear_2.forward(&self.linear_1.forward(features).silu())
+    }
 }
 
 impl Unet {
     pub fn load(at: Loader, config: &UnetConfig) -> Result<Self> {
-        let half = i64::from(config.time_features() / 2);
-        let exponents = Tensor::arange(half, (Kind::Float, Device::Cpu)) * -(10_000f64.ln()) / half as f64;
         let grouping = Grouping { groups: config.norm_num_groups, eps: config.norm_eps };
+        let added = |features| Embedding::load(at.at("add_embedding"), features);
         Ok(Self {
             placement: at.placement,
-            frequencies: exponents.exp(),
-            linear_1: Linear::load(at.at("time_embedding.linear_1"))?,
-            linear_2: Linear::load(at.at("time_embedding.linear_2"))?,
+            time_embedding: Embedding::load(at.at("time_embedding"), config.time_features())?,
+            add_embedding: config.addition_time_embed_dim.map(added).transpose()?,
             stages: Stages::load(&at, &config.blocks(), grouping, Padding::AllRound)?,
         })
     }
 
-    /// The noise that it sees in `latents`, in fp32. `context` is the text encoder's output.
+    /// Its answer to `latents`, in fp32. `extents` has six numbers for each picture.
     pub fn forward<'a>(
         &'a self,
         tape: &mut Tape<'a>,
         latents: &Tensor,
-        timesteps: &[u32],
-        context: &Tensor,
+        timesteps: &[f32],
+        text: &Encoded,
+        extents: &[f32],
     ) -> Tensor {
-        let timesteps: Vec<_> = timesteps.iter().map(|&timestep| timestep as f32).collect();
-        // On the host and in fp32: angles of up to 1000 radians leave no digits to spare.
-        let angles = Tensor::from_slice(&timesteps).outer(&self.frequencies);
-        let features = self.placement.put(&Tensor::cat(&[angles.cos(), angles.sin()], 1));
-        let time = self.linear_2.forward(&self.linear_1.forward(&features).silu()).silu();
-        let given = Conditioning { time: &time, context };
+        let own = &self.time_embedding;
+        let features = self.placement.put(&own.features(timesteps, timesteps.len()));
+        let time = match self.add_embedding.as_ref().zip(text.pooled.as_ref()) {
+            None => tape.segment(own.trains, [&features], |[features]| own.forward(features).silu()),
+            Some((added, pooled)) => {
+                let extents = self.placement.put(&added.features(extents, timesteps.len()));
+                tape.segment(own.trains, [&features, pooled, &extents], |[features, pooled, extents]| {
+                    (own.forward(features) + added.forward(&Tensor::cat(&[pooled, extents], 1))).silu()
+                })
+            }
+        };
+        let given = Conditioning { time: &time, context: &text.context };
         self.stages.forward(tape, self.placement.put(latents), Some(given)).to_kind(Kind::Float)
     }
 }

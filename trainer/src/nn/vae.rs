@@ -14,39 +14,41 @@ struct Half {
     stages: Stages,
     scaling: f64,
     shrink: i64,
+    tiled: bool,
 }
 
 impl Half {
-    fn load(at: Loader, config: &VaeConfig, blocks: &[Block]) -> Result<Self> {
+    fn load(at: Loader, config: &VaeConfig, blocks: &[Block], tiled: bool) -> Result<Self> {
         let grouping = Grouping { groups: config.norm_num_groups, eps: 1e-6 };
         let stages = Stages::load(&at, blocks, grouping, Padding::RightAndBelow)?;
         Ok(Self {
             placement: at.placement,
             stages,
+            tiled,
             scaling: config.scaling_factor,
             shrink: config.shrink().into(),
         })
     }
 
     /// `scales` are the input's and the output's cells along a side of one latent.
-    fn forward(&self, input: &Tensor, scales: [i64; 2], tiled: bool) -> Tensor {
+    fn forward(&self, input: &Tensor, scales: [i64; 2]) -> Tensor {
         let whole = |input: &Tensor| {
             self.stages.forward(&mut Tape::new(false), self.placement.put(input), None).to_device(Device::Cpu)
         };
-        if tiled { in_tiles(input, scales, whole) } else { whole(input) }
+        if self.tiled { in_tiles(input, scales, whole) } else { whole(input) }
     }
 }
 
 pub struct Encoder(Half);
 
 impl Encoder {
-    pub fn load(at: Loader, config: &VaeConfig) -> Result<Self> {
-        Half::load(at, config, &config.encoder()).map(Self)
+    pub fn load(at: Loader, config: &VaeConfig, tiled: bool) -> Result<Self> {
+        Half::load(at, config, &config.encoder(), tiled).map(Self)
     }
 
     /// The mean and standard deviation of the latents of pixels in [-1, 1], scaled for the UNet.
-    pub fn encode(&self, pixels: &Tensor, tiled: bool) -> [Tensor; 2] {
-        let moments = self.0.forward(pixels, [self.0.shrink, 1], tiled).chunk(2, 1);
+    pub fn encode(&self, pixels: &Tensor) -> [Tensor; 2] {
+        let moments = self.0.forward(pixels, [self.0.shrink, 1]).chunk(2, 1);
         let deviation = (moments[1].clamp(-30.0, 20.0) / 2.0).exp();
         [&moments[0] * self.0.scaling, deviation * self.0.scaling]
     }
@@ -55,11 +57,11 @@ impl Encoder {
 pub struct Decoder(Half);
 
 impl Decoder {
-    pub fn load(at: Loader, config: &VaeConfig) -> Result<Self> {
-        Half::load(at, config, &config.decoder()).map(Self)
+    pub fn load(at: Loader, config: &VaeConfig, tiled: bool) -> Result<Self> {
+        Half::load(at, config, &config.decoder(), tiled).map(Self)
     }
 
-    pub fn decode(&self, latents: &Tensor, tiled: bool) -> Tensor {
-        self.0.forward(&(latents / self.0.scaling), [1, self.0.shrink], tiled)
+    pub fn decode(&self, latents: &Tensor) -> Tensor {
+        self.0.forward(&(latents / self.0.scaling), [1, self.0.shrink])
     }
 }

@@ -1,4 +1,3 @@
-use coord_job::settings::Optimizer;
 use tch::{Device, Kind, Tensor};
 
 /// Values that share one scale in 8 bits.
@@ -16,16 +15,21 @@ pub(super) enum Moment {
 }
 
 impl Moment {
-    pub fn pair(optimizer: Optimizer, length: i64, device: Device) -> [Self; 2] {
+    pub fn pair(in_bytes: bool, length: i64, device: Device) -> [Self; 2] {
         let blocks = (length + BLOCK - 1) / BLOCK;
-        [(Kind::Int8, true), (Kind::Uint8, false)].map(|(kind, signed)| match optimizer {
-            Optimizer::Adamw => Self::Full(Tensor::zeros([length], (Kind::Float, device))),
-            Optimizer::Adamw8bit => Self::Bytes {
+        [(Kind::Int8, true), (Kind::Uint8, false)].map(|(kind, signed)| match in_bytes {
+            false => Self::Full(Tensor::zeros([length], (Kind::Float, device))),
+            true => Self::Bytes {
                 codes: Tensor::zeros([blocks, BLOCK], (kind, device)),
                 peaks: Tensor::zeros([blocks, 1], (Kind::Float, device)),
                 signed,
             },
         })
+    }
+
+    pub fn device(&self) -> Device {
+        let (Self::Full(tensor) | Self::Bytes { codes: tensor, .. }) = self;
+        tensor.device()
     }
 
     /// Moves the average towards `value`, and returns it before it is rounded for keeping.

@@ -19,8 +19,8 @@ use crate::torch::with_host_bytes;
 
 /// A donor that is this far ahead of a follower waits for it, as it will have to once that has entered.
 const BACKLOG_BYTES: usize = 256 << 20;
-/// The state is at most three numbers of four bytes for each parameter, and its names.
-const STATE_BYTES: (usize, usize) = (12, 16 << 20);
+/// The state is at most this many bytes for each parameter, and its names.
+const STATE_BYTES: (usize, usize) = (16, 32 << 20);
 const ALONE: &str = "a job for one worker cannot have a follower";
 
 #[derive(Default)]
@@ -48,7 +48,7 @@ impl Session {
         let first = (FeedHeader { state: Some(state.into()), witness }, self.products.snapshot(learner)?);
 
         let exchange = self.exchange.as_ref().context(ALONE)?;
-        let room = BACKLOG_BYTES / (4 * learner.state.adapters.sum.numel()).max(1);
+        let room = BACKLOG_BYTES / (4 * learner.state.parameters.sum.numel()).max(1);
         let (frames, mut queued) = mpsc::channel(room.clamp(2, 4096));
         let dialling = exchange.mesh.feed_to(feed);
         let send = async move {
@@ -86,7 +86,7 @@ impl Session {
 
     pub(super) fn follow(&mut self, feed: Feed) -> Result<()> {
         let (exchange, learner) = (self.exchange.as_mut().context(ALONE)?, loaded(&mut self.learner)?);
-        let count = learner.state.adapters.sum.numel();
+        let count = learner.state.parameters.sum.numel();
         let (open, mesh) = (self.feeds.incoming.take(), &mut exchange.mesh);
         let receive = async {
             let mut receiver = match open {
@@ -109,7 +109,7 @@ impl Session {
 
         let header = FeedHeader::decode(&header[..])?;
         if let Some(theirs) = header.witness {
-            learner.state.restore(&body)?;
+            learner.state.restore(std::io::Cursor::new(&body))?;
             drop(body);
             let own = witness(learner, |remedy| self.reporter.send(Report::Warning(remedy)))?;
             if let Some(cause) = discrepancy(theirs, own) {

@@ -5,6 +5,7 @@ mod exchange;
 mod orders;
 mod port;
 mod products;
+mod studio;
 
 use std::fs::File;
 use std::ops::ControlFlow;
@@ -15,6 +16,7 @@ use anyhow::{Context, Result, bail};
 use catch_up::Feeds;
 use coord_blobs::{Blob, BlobFolder};
 use coord_collective::Route;
+use coord_model::trainee::Trainee;
 use coord_proto::worker::command::Body as Command;
 use coord_proto::worker::report::Body as Report;
 use coord_proto::worker::{Empty, Fault, Load, Open, Opened, Task, TaskDone, fault, task};
@@ -154,7 +156,11 @@ impl Session {
         let started = Instant::now();
         let mut latent = None;
         match task.kind.context("a task of an unknown kind")? {
-            task::Kind::Encode(picture) => latent = Some(self.products.encode(picture as usize)?),
+            task::Kind::Encode(picture) => latent = Some(self.encode(picture as usize)?),
+            task::Kind::Validate(_) => {
+                let loss = self.products.validate(loaded(&mut self.learner)?);
+                loss.into_iter().for_each(|loss| self.reporter.send(Report::UntrainedLoss(loss)));
+            }
             task::Kind::Draw(prompt) => self.products.draw(loaded(&mut self.learner)?, prompt),
             task::Kind::Export(_) => self.products.export(loaded(&mut self.learner)?)?,
             task::Kind::Checkpoint(_) => self.products.checkpoint(loaded(&mut self.learner)?)?,
@@ -165,14 +171,32 @@ impl Session {
         Ok(())
     }
 
+    fn new_learner(&self, trainee: Trainee, latents: Vec<Blob>) -> Result<Learner> {
+        let (compute, ladder) = (kind_of(self.open.precision()), self.open.ladder.clone());
+        Learner::new(self.job.clone(), self.backend, compute, ladder, trainee, latents)
+    }
+
+    /// A picture that has no file is drawn first, by the base model.
+    fn encode(&mut self, position: usize) -> Result<Blob> {
+        let Some(drawing) = self.job.manifest.class_picture(position) else {
+            self.learner = None;
+            return self.products.encode(position);
+        };
+        if self.learner.is_none() {
+            self.learner = Some(self.new_learner(Trainee::Nothing, Vec::new())?);
+        }
+        self.products.encode_drawn(loaded(&mut self.learner)?, &drawing)
+    }
+
     fn load(&mut self, load: Load) -> Result<()> {
+        self.learner = None;
         self.products.finish_encoding()?;
         let latents = load.latents.iter().map(Blob::try_from).collect::<Result<_, _>>()?;
-        let (compute, ladder) = (kind_of(self.open.precision()), self.open.ladder.clone());
-        let learner =
-            self.learner.insert(Learner::new(self.job.clone(), self.backend, compute, ladder, latents)?);
+        let learner = self.learner.insert(self.new_learner(self.job.manifest.trainee(), latents)?);
         if let Some(checkpoint) = load.checkpoint {
-            learner.state.restore(&self.job.blobs.read(&Blob::from_wire(checkpoint.state.as_ref())?)?)?;
+            learner
+                .state
+                .restore(self.job.blobs.open_verified(&Blob::from_wire(checkpoint.state.as_ref())?)?)?;
         }
         while let Err(error) = attempt(|| learner.networks().map(drop)) {
             self.reporter.send(Report::Warning(learner.after_failure(error)?));
@@ -223,7 +247,7 @@ impl Session {
                         "cannot reach the next worker directly; its gradients go through the coordinator";
                     self.reporter.send(Report::Note(note.into()));
                 }
-                let weights = &loaded(&mut self.learner)?.state.adapters.parameters;
+                let weights = &loaded(&mut self.learner)?.state.parameters.values;
                 let is_due = members.len() > 1 && Sketch::is_due(stamp.step);
                 self.member.reduced(is_due.then(|| sketch(weights)).transpose()?)
             }

@@ -6,32 +6,31 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
-use coord_blobs::Blob;
-use coord_job::{Purpose, Randomness, picture};
+use coord_blobs::{Blob, FolderError};
+use coord_job::Randomness;
+use coord_job::settings::Drawing;
+use coord_model::needs::COPIED_STATE_BYTES;
 use coord_proto::v1::ResultFile;
 use coord_proto::worker::{Checkpoint, report};
-use image::{ImageFormat, RgbImage};
-use tch::Kind;
+use image::ImageFormat;
 
 use super::port::Reporter;
-use crate::diffusion::normal;
-use crate::job::{Job, JobError};
-use crate::kohya;
-use crate::latents::Latent;
+use super::studio::Studio;
+use crate::export::{self, Content};
+use crate::job::Job;
 use crate::learner::Learner;
-use crate::nn::{Decoder, Encoder, Loader, Placement};
 use crate::torch::{Backend, attempt};
 use crate::watchdog::{timed, waiting};
 
 /// A CPU's memory is planned for its steps, with no more than this to spare beside them.
-const SPARE_HOST_BYTES: usize = 32 << 20;
+const SPARE_HOST_BYTES: u64 = 32 << 20;
 const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Products {
     job: Rc<Job>,
     backend: Backend,
     reporter: Reporter,
-    encoder: Option<Encoder>,
+    studio: Studio,
     started: SystemTime,
     last_checkpoint: Instant,
     writing: Option<JoinHandle<()>>,
@@ -40,43 +39,51 @@ pub struct Products {
 impl Products {
     pub fn new(job: Rc<Job>, backend: Backend, reporter: Reporter) -> Self {
         Self {
+            studio: Studio::new(job.clone(), backend.device),
             job,
             backend,
             reporter,
-            encoder: None,
             started: SystemTime::now(),
             last_checkpoint: Instant::now(),
             writing: None,
         }
     }
 
-    /// Always in fp32: latents are shared between devices, and VAEs overflow in fp16.
-    fn vae(&self) -> Loader<'_> {
-        Loader::new(&self.job.model.vae, Placement::plain(self.backend.device), None)
-    }
-
     pub fn encode(&mut self, position: usize) -> Result<Blob> {
         let wanted = self.job.picture(position)?;
-        let decoded = picture::decode(&self.job.blobs.read(&wanted.file)?);
-        let pixels = picture::fit(
-            &decoded.map_err(|error| JobError(format!("{}: {error}", wanted.name)))?,
-            wanted.size,
-        );
-        let encoder = match self.encoder.take() {
-            Some(encoder) => encoder,
-            None => Encoder::load(self.vae(), &self.job.model.architecture.vae)?,
-        };
-        let tiled = self.job.manifest.settings.train.tiled_vae;
         let latent =
-            timed(pixels.dimensions(), || Latent::encode(self.encoder.insert(encoder), &pixels, tiled));
-        Ok(self
-            .job
-            .blobs
-            .put(&latent.with_context(|| format!("cannot encode {}", wanted.name))?.to_bytes()?)?)
+            self.studio.encode_file(wanted).with_context(|| format!("cannot encode {}", wanted.name))?;
+        Ok(self.job.blobs.put(&latent.to_bytes()?)?)
+    }
+
+    pub fn encode_drawn(&mut self, learner: &mut Learner, drawing: &Drawing) -> Result<Blob> {
+        let latent = self.thriftily(learner, |studio, learner| {
+            let picture = studio.draw(learner, drawing, Randomness::new(0, "class", 0))?;
+            studio.encode(&picture, drawing.size)
+        });
+        Ok(self.job.blobs.put(&latent.context("cannot draw a class picture")?.to_bytes()?)?)
+    }
+
+    /// Tries again with more savers for as long as memory runs out.
+    fn thriftily<T>(
+        &mut self,
+        learner: &mut Learner,
+        work: impl Fn(&mut Studio, &mut Learner) -> Result<T>,
+    ) -> Result<T> {
+        loop {
+            match attempt(|| work(&mut self.studio, learner)) {
+                Ok(done) => return Ok(done),
+                Err(error) => self.warn(learner.after_failure(error)?),
+            }
+        }
+    }
+
+    fn warn(&self, text: String) {
+        self.reporter.send(report::Body::Warning(text));
     }
 
     pub fn finish_encoding(&mut self) -> Result<()> {
-        self.encoder = None;
+        self.studio.unload();
         self.backend.release_cache()
     }
 
@@ -105,23 +112,25 @@ impl Products {
 
     pub fn snapshot(&self, learner: &mut Learner) -> Result<Vec<u8>> {
         self.make_room()?;
-        learner.state.to_checkpoint(&self.job.id)
+        learner.state.checkpoint(&self.job.id)?.to_bytes()
     }
 
-    /// Only the copy is made on the step's path. One that cannot be written is not worth a job.
+    /// Where memory allows, only a copy is made on the step's path. One that cannot be written is not worth a job.
     fn checkpoint_in_passing(&mut self, learner: &mut Learner) -> Result<()> {
         self.finish_writing();
-        let (bytes, step) = (self.snapshot(learner)?, learner.state.step);
-        let may_overlap = self.backend.is_gpu() || bytes.len() <= SPARE_HOST_BYTES;
+        let (content, step) = (learner.state.checkpoint(&self.job.id)?, learner.state.step);
         let (blobs, reporter) = (self.job.blobs.clone(), self.reporter.clone());
-        self.writing = Some(thread::spawn(move || match blobs.put(&bytes) {
+        let announce = move |written| match written {
             Ok(state) => announce_checkpoint(&reporter, step, state),
             Err(error) => {
                 reporter.send(report::Body::Warning(format!("no checkpoint at step {step}: {error}")))
             }
-        }));
-        if !may_overlap {
-            self.finish_writing();
+        };
+        if content.bytes() <= if self.backend.is_gpu() { COPIED_STATE_BYTES } else { SPARE_HOST_BYTES } {
+            let bytes = content.to_bytes()?;
+            self.writing = Some(thread::spawn(move || announce(blobs.put(&bytes))));
+        } else {
+            announce(self.put(&content));
         }
         self.last_checkpoint = Instant::now();
         Ok(())
@@ -130,7 +139,7 @@ impl Products {
     /// The checkpoint that a job stops or ends with.
     pub fn checkpoint(&mut self, learner: &mut Learner) -> Result<()> {
         self.finish_writing();
-        let state = self.put_patiently(&self.snapshot(learner)?)?;
+        let state = self.put_patiently(&learner.state.checkpoint(&self.job.id)?)?;
         announce_checkpoint(&self.reporter, learner.state.step, state);
         Ok(())
     }
@@ -141,59 +150,50 @@ impl Products {
         }
     }
 
-    pub fn export(&self, learner: &Learner) -> Result<()> {
+    /// `None` without held-out pictures. A failure is not worth a job.
+    pub fn validate(&mut self, learner: &mut Learner) -> Option<f64> {
+        self.job.manifest.validation_pictures.first()?;
+        let loss = self.thriftily(learner, |_, learner| learner.validate());
+        loss.map_err(|error| self.warn(format!("the held-out loss could not be measured: {error:#}"))).ok()
+    }
+
+    pub fn export(&mut self, learner: &mut Learner) -> Result<()> {
+        let (loss, step) = (self.validate(learner), learner.state.step);
         self.make_room()?;
-        let (manifest, state) = (&self.job.manifest, &learner.state);
-        let blob =
-            self.put_patiently(&kohya::export(&state.adapters, manifest, state.step, self.started)?)?;
-        self.publish(manifest.model_path(state.step), blob);
+        for (path, content) in export::files(&self.job, &learner.state, self.started)? {
+            let validation_loss = loss.filter(|_| path == self.job.manifest.model_path(step));
+            self.publish(
+                ResultFile { path, blob: None, step, validation_loss },
+                self.put_patiently(&content)?,
+            );
+        }
         Ok(())
     }
 
-    /// A sample that fails is not worth a job.
-    pub fn draw(&self, learner: &mut Learner, prompt: u32) {
-        let path = self.job.manifest.sample_path(learner.state.step, prompt);
-        let warn = |text| self.reporter.send(report::Body::Warning(text));
-        loop {
-            let drawn = timed(("sample", learner.savers()), || attempt(|| self.sample(learner, prompt)));
-            match drawn
-                .and_then(|png| Ok(self.job.blobs.put(&png)?))
-                .map_err(|error| learner.after_failure(error))
-            {
-                Ok(blob) => return self.publish(path, blob),
-                Err(Ok(remedy)) => warn(remedy),
-                Err(Err(error)) => return warn(format!("{path} could not be drawn: {error:#}")),
-            }
+    /// A prompt starts from the same noise at every step, so that its pictures can be compared. A
+    /// sample that fails is not worth a job.
+    pub fn draw(&mut self, learner: &mut Learner, prompt: u32) {
+        let (job, step) = (self.job.clone(), learner.state.step);
+        let drawn = self.thriftily(learner, |studio, learner| {
+            let drawing =
+                job.manifest.samples().nth(prompt as usize).context("the job has no such prompt")?;
+            let randomness = Randomness::new(job.manifest.settings.train.seed, "sample", prompt.into());
+            let kind = ("sample", drawing.size, learner.savers());
+            let mut png = Cursor::new(Vec::new());
+            timed(kind, || attempt(|| studio.draw(learner, &drawing, randomness)))?
+                .write_to(&mut png, ImageFormat::Png)?;
+            Ok(job.blobs.put(png.get_ref())?)
+        });
+        let path = job.manifest.sample_path(step, prompt);
+        match drawn {
+            Ok(blob) => self.publish(ResultFile { path, step, ..Default::default() }, blob),
+            Err(error) => self.warn(format!("{path} could not be drawn: {error:#}")),
         }
     }
 
-    /// A prompt starts from the same noise at every step, so that its pictures can be compared.
-    fn sample(&self, learner: &mut Learner, prompt: u32) -> Result<Vec<u8>> {
-        let Job { manifest, model, .. } = &*self.job;
-        let (samples, vae, size) =
-            (&manifest.settings.samples, &model.architecture.vae, manifest.resolution());
-        let text = samples.prompts.get(prompt as usize).context("the job has no such prompt")?;
-        let prompts = [self.job.tokens(&samples.negative_prompt)?, self.job.tokens(text)?];
-        let shape =
-            [1, vae.latent_channels, size.height / vae.shrink(), size.width / vae.shrink()].map(i64::from);
-        let noise = normal(
-            Randomness::new(manifest.settings.train.seed, "sample", prompt.into()),
-            Purpose::Sample,
-            &shape,
-        );
-
-        let (networks, schedule) = learner.networks()?;
-        let latents =
-            networks.draw(schedule, &noise, prompts, samples.steps.get(), samples.guidance.get())?;
-        if learner.savers().unload_to_decode {
-            learner.unload()?;
-        }
-        let pixels = Decoder::load(self.vae(), vae)?.decode(&latents, manifest.settings.train.tiled_vae);
-        let bytes = ((pixels + 1.0) * 127.5).round().clamp(0, 255).to_kind(Kind::Uint8).permute([0, 2, 3, 1]);
-        let picture = RgbImage::from_raw(size.width, size.height, bytes.flatten(0, -1).try_into()?);
-        let mut png = Cursor::new(Vec::new());
-        picture.context("the VAE drew another size")?.write_to(&mut png, ImageFormat::Png)?;
-        Ok(png.into_inner())
+    fn put(&self, content: &Content) -> Result<Blob, FolderError> {
+        let as_io = |error: anyhow::Error| error.downcast().unwrap_or_else(std::io::Error::other);
+        self.job.blobs.put_with(content.bytes(), |out| content.write(out).map_err(as_io))
     }
 
     /// A file is put together outside a CPU's pool of tensors, and would come on top of its idle blocks.
@@ -202,13 +202,13 @@ impl Products {
     }
 
     /// Waits for room on a full disk, since giving up would lose the work.
-    fn put_patiently(&self, bytes: &[u8]) -> Result<Blob> {
+    fn put_patiently(&self, content: &Content) -> Result<Blob> {
         let mut has_warned = false;
         loop {
-            match self.job.blobs.put(bytes) {
+            match self.put(content) {
                 Err(error) if error.is_full() => {
                     if !std::mem::replace(&mut has_warned, true) {
-                        self.reporter.send(report::Body::Warning(format!("{error}, and the job will go on")));
+                        self.warn(format!("{error}, and the job will go on"));
                     }
                     waiting(|| thread::sleep(FULL_DISK_PAUSE));
                 }
@@ -217,8 +217,9 @@ impl Products {
         }
     }
 
-    fn publish(&self, path: String, blob: Blob) {
-        self.reporter.send_with(report::Body::File(ResultFile { path, blob: Some(blob.into()) }), Some(blob));
+    fn publish(&self, file: ResultFile, blob: Blob) {
+        self.reporter
+            .send_with(report::Body::File(ResultFile { blob: Some(blob.into()), ..file }), Some(blob));
     }
 }
 

@@ -1,25 +1,42 @@
-//! A model, and the values that tests/peers/write_reference.py got from the peers for it.
+//! A job, and the values that tests/peers/write_reference.py got from the peers for it.
 
-use std::collections::HashSet;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use coord_blobs::Blob;
-use coord_job::Manifest;
+use coord_blobs::{Blob, BlobFolder};
+use coord_job::{Example, Manifest, Randomness};
+use coord_model::trainee::Parameter;
 use coord_model::{Model, ModelFiles};
-use coord_trainer::diffusion::{Lesson, Schedule};
+use coord_test_servers::cached;
+use coord_trainer::family::{Diffusion, Draws, Lesson};
+use coord_trainer::job::Job;
+use coord_trainer::latents::{Extent, Latent};
 use coord_trainer::networks::Networks;
-use coord_trainer::nn::Placement;
+use coord_trainer::nn::{Placement, Tape};
 use coord_trainer::state::State;
 use coord_trainer::tensor_file::TensorFile;
 use serde_json::{Value, json};
 use tch::{Device, Kind, Tensor};
 
+pub const CASES: [&str; 10] = [
+    "shapes-lora",
+    "sd15-locon",
+    "sd15-embedding",
+    "sd21-lora",
+    "sd21-full",
+    "sdxl-locon",
+    "sdxl-embedding",
+    "sdxl-v-full",
+    "inpainting-full",
+    "inpainting-hypernetwork",
+];
+
 pub struct Case {
-    pub model: Model,
-    pub manifest: Manifest,
-    pub captions: Vec<String>,
-    weights: Vec<f64>,
-    reference: TensorFile<'static>,
+    pub name: String,
+    pub job: Job,
+    pub reference: TensorFile<File>,
+    described: Value,
+    _blobs: tempfile::TempDir,
 }
 
 pub fn shapes_sd() -> PathBuf {
@@ -32,71 +49,110 @@ pub fn relative_error(ours: &Tensor, theirs: &Tensor) -> f64 {
     ((ours - &theirs).norm() / theirs.norm()).double_value(&[])
 }
 
+/// As the reference names it.
+pub fn peers_name(prefix: &str, parameter: &Parameter) -> String {
+    format!("{prefix}/{}{}", parameter.network.config().trim_end_matches("config.json"), parameter.path)
+}
+
 impl Case {
     pub fn small() -> Self {
-        Self::open(
-            &shapes_sd(),
-            &Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference/shapes-sd.safetensors"),
-        )
+        Self::named(CASES[0])
     }
 
-    pub fn open(model: &Path, reference: &Path) -> Self {
-        let reference = TensorFile::parse(std::fs::read(reference).unwrap().leak()).unwrap();
-        let case: Value = serde_json::from_str(&reference.metadata["case"]).unwrap();
+    pub fn named(name: &str) -> Self {
+        Self::open(&cached("references"), name)
+    }
+
+    pub fn open(folder: &Path, name: &str) -> Self {
+        let reference =
+            TensorFile::open(File::open(folder.join(format!("{name}.safetensors"))).unwrap()).unwrap();
+        let described: Value = serde_json::from_str(&reference.labels["case"]).unwrap();
         let manifest = json!({
-            "format": 1, "name": "case", "model": {"name": "", "files": {}}, "settings": case["settings"],
+            "format": 1, "name": "case", "model": {"name": "", "files": {}}, "settings": described["settings"],
             "pictures": [{"name": "", "file": Blob::of(b""), "caption": "", "size": 64}],
         });
-        Self {
-            model: Model::open(&ModelFiles::in_folder(model).unwrap()).unwrap(),
+        let blobs = tempfile::tempdir().unwrap();
+        let job = Job {
+            id: name.into(),
             manifest: Manifest::from_json(manifest.to_string().as_bytes()).unwrap(),
-            captions: serde_json::from_value(case["captions"].clone()).unwrap(),
-            weights: serde_json::from_value(case["weights"].clone()).unwrap(),
-            reference,
-        }
+            model: Model::open(
+                &ModelFiles::in_folder(described["model"].as_str().unwrap().as_ref()).unwrap(),
+            )
+            .unwrap(),
+            blobs: BlobFolder::open(blobs.path()).unwrap(),
+        };
+        Self { name: name.into(), job, reference, described, _blobs: blobs }
     }
 
     pub fn expected(&self, name: &str) -> Tensor {
         self.reference.tensor(name).unwrap()
     }
 
-    pub fn count_under(&self, prefix: &str) -> usize {
-        self.reference.names().iter().filter(|name| name.starts_with(prefix)).count()
-    }
-
     pub fn tokens(&self, text: &str) -> Vec<u32> {
-        self.model.tokenizer.encode(text).unwrap().ids
+        let manifest = &self.job.manifest;
+        self.job.model.tokenizer.encode(text, manifest.reading(&manifest.trainee())).unwrap().ids
     }
 
-    pub fn schedule(&self) -> Schedule {
-        Schedule::new(&self.model.architecture.noise)
+    /// The state as a job of these settings starts.
+    pub fn fresh(&self) -> State {
+        let Job { manifest, model, .. } = &self.job;
+        State::new(manifest, model, manifest.trainee(), Device::Cpu, Device::Cpu).unwrap()
     }
 
     /// The state at the peers' starting weights, and networks that use it.
     pub fn start(&self, placement: Placement) -> (State, Networks) {
-        let state = State::new(&self.manifest, &self.model.architecture, Device::Cpu, Device::Cpu).unwrap();
-        for (name, mut own) in state.adapters.named(&state.adapters.parameters) {
-            self.reference.copy_into(&format!("start/{name}"), &mut own).unwrap();
-        }
-        let networks = Networks::load(&self.model, placement, &state.adapters, &HashSet::new()).unwrap();
+        let state = self.fresh();
+        self.load("start", &state);
+        let networks = self.networks(&state, placement);
         (state, networks)
     }
 
+    pub fn load(&self, prefix: &str, state: &State) {
+        for (parameter, own) in state.parameters.views(&state.parameters.values) {
+            self.reference.copy_into(&peers_name(prefix, parameter), &own).unwrap();
+        }
+    }
+
+    pub fn networks(&self, state: &State, placement: Placement) -> Networks {
+        let Job { manifest, model, .. } = &self.job;
+        Networks::load(model, &manifest.settings, placement, &state.parameters, (None, &Default::default()))
+            .unwrap()
+    }
+
+    /// For the first step's lessons.
+    pub fn predict(&self, state: &State) -> Tensor {
+        let networks = self.networks(state, Placement::plain(Device::Cpu));
+        tch::no_grad(|| networks.family.predict(&mut Tape::new(false), &self.lessons(0)).unwrap())
+    }
+
     pub fn lessons(&self, step: u32) -> Vec<Lesson> {
-        let [latents, noises] =
-            ["mean".into(), format!("noise/{step}")].map(|name| self.expected(&name).split(1, 0));
-        let timesteps = self.expected(&format!("timesteps/{step}"));
-        let lesson = |(at, noise): (usize, Tensor)| {
-            let timestep = timesteps.int64_value(&[at as i64]) as u32;
-            let noisy = self.schedule().add_noise(&latents[at], &noise, timestep);
-            Lesson {
-                noisy,
+        let diffusion = Diffusion::new(&self.job.model.architecture.noise, &self.job.manifest.settings.loss);
+        let lesson = |(at, caption): (usize, &Value)| {
+            let own = |name: &str| self.expected(name).narrow(0, at as i64, 1);
+            let latent = Latent {
+                mean: own("mean"),
+                deviation: own("deviation"),
+                extent: Extent(serde_json::from_value(self.described["extent"].clone()).unwrap()),
+                mask: Some(own("masks")).filter(|mask| mask.min().double_value(&[]) < 1.0),
+                holes: self.reference.has("beside").then(|| own("beside")),
+            };
+            let [noise, offset, timestep] =
+                ["noise", "offset", "timesteps"].map(|name| own(&format!("{step}/{name}")));
+            let draws = Draws {
+                latents: own("mean"),
                 noise,
-                timestep,
-                prompt: self.tokens(&self.captions[at]),
-                weight: self.weights[at],
-            }
+                offset,
+                timestep: timestep.int64_value(&[0]) as u32,
+                hole: 0,
+            };
+            let example = Example {
+                picture: 0,
+                weight: self.described["weights"][at].as_f64().unwrap(),
+                randomness: Randomness::new(0, "", at as u64),
+                fixed_noise: None,
+            };
+            diffusion.lesson(&example, &latent, self.tokens(caption.as_str().unwrap()), draws)
         };
-        noises.into_iter().enumerate().map(lesson).collect()
+        self.described["captions"].as_array().unwrap().iter().enumerate().map(lesson).collect()
     }
 }

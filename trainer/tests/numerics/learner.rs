@@ -1,3 +1,4 @@
+use std::io::Cursor;
 use std::rc::Rc;
 
 use coord_blobs::BlobFolder;
@@ -30,7 +31,13 @@ impl Bench {
             ModelFiles::in_folder(&shapes_sd()).unwrap().0.into_iter().map(store).collect();
         let [mean, deviation] =
             ["mean", "deviation"].map(|name| Case::small().expected(name).narrow(0, 0, 1));
-        let latent = blobs.put(&Latent { mean, deviation }.to_bytes().unwrap()).unwrap();
+        let latent = blobs
+            .put(
+                &Latent { mean, deviation, extent: Default::default(), mask: None, holes: None }
+                    .to_bytes()
+                    .unwrap(),
+            )
+            .unwrap();
         let picture = |name| json!([{"name": name, "file": latent, "caption": "a circle", "size": [80, 56]}]);
         train["batch"] = 2.into();
         let manifest = json!({
@@ -42,7 +49,15 @@ impl Bench {
         let backend = Backend { vendor: Vendor::Cpu, device: Device::Cpu };
         let ladder = vec![Savers { micro_batch: 2, ..Default::default() }];
         Self {
-            learner: Learner::new(job, backend, compute, ladder, vec![latent; 2]).unwrap(),
+            learner: Learner::new(
+                job.clone(),
+                backend,
+                compute,
+                ladder,
+                job.manifest.trainee(),
+                vec![latent; 2],
+            )
+            .unwrap(),
             remedies: vec![],
             _blobs: folder,
         }
@@ -62,6 +77,10 @@ impl Bench {
             let _ = self.learner.sum();
         }
         Ok(self.learner.sum())
+    }
+
+    fn checkpoint(&mut self) -> Vec<u8> {
+        self.learner.state.checkpoint("id").unwrap().to_bytes().unwrap()
     }
 
     fn step(&mut self) {
@@ -93,29 +112,46 @@ fn fp16_that_keeps_overflowing_widens_if_it_may_and_else_names_the_picture() {
 }
 
 #[test]
-fn a_checkpoint_holds_all_that_either_optimizer_needs() {
-    for optimizer in ["adamw", "adamw8bit"] {
+fn a_checkpoint_holds_all_that_any_optimizer_needs() {
+    for optimizer in ["adamw", "adamw8bit", "adafactor", "prodigy", "lion"] {
         let bench = || {
             Bench::new(Kind::Float, 1.0, json!({"optimizer": optimizer, "text_encoder_learning_rate": 1e-3}))
         };
         let (mut whole, mut resumed) = (bench(), bench());
         (0..3).for_each(|_| whole.step());
-        resumed.learner.state.restore(&whole.learner.state.to_checkpoint("id").unwrap()).unwrap();
+        resumed.learner.state.restore(Cursor::new(whole.checkpoint())).unwrap();
         for bench in [&mut whole, &mut resumed] {
             (0..2).for_each(|_| bench.step());
         }
         assert_eq!(resumed.learner.state.step, 5);
-        assert_eq!(resumed.learner.state.adapters.parameters, whole.learner.state.adapters.parameters);
+        assert_eq!(resumed.learner.state.parameters.values, whole.learner.state.parameters.values);
     }
+}
+
+#[test]
+fn a_checkpoint_of_a_newer_format_is_refused() {
+    let mut bench = Bench::new(Kind::Float, 1.0, json!({}));
+    let (mut bytes, label) = (bench.checkpoint(), br#""format":"1"#);
+    let at = bytes.windows(label.len()).position(|window| window == label).unwrap();
+    bytes[at + label.len() - 1] = b'2';
+    assert!(
+        bench
+            .learner
+            .state
+            .restore(Cursor::new(bytes))
+            .unwrap_err()
+            .to_string()
+            .contains("from a newer coord")
+    );
 }
 
 #[test]
 fn eight_bit_adamw_moves_the_weights_nearly_as_adamw_does() {
     let change = |optimizer| {
         let mut bench = Bench::new(Kind::Float, 1.0, json!({"optimizer": optimizer}));
-        let start = bench.learner.state.adapters.parameters.copy();
+        let start = bench.learner.state.parameters.values.copy();
         (0..20).for_each(|_| bench.step());
-        &bench.learner.state.adapters.parameters - start
+        &bench.learner.state.parameters.values - start
     };
     let error = relative_error(&change("adamw8bit"), &change("adamw"));
     assert!((1e-5..0.05).contains(&error), "{error:.1e}");

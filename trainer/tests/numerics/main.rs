@@ -2,6 +2,8 @@
 #![allow(clippy::unwrap_used)]
 
 mod case;
+mod courses;
 mod learner;
+mod outputs;
 mod parity;
 mod savers;

@@ -1,121 +1,129 @@
-use std::path::PathBuf;
-
-use coord_trainer::latents::Latent;
-use coord_trainer::nn::{Decoder, Encoder, Loader, Placement, Tape};
+use coord_job::settings::Size;
+use coord_model::Network;
+use coord_test_servers::cached;
+use coord_trainer::family::Scene;
+use coord_trainer::latents::{Latent, pixels, with_hole};
+use coord_trainer::nn::{Decoder, Encoder, Loader, Placement};
 use coord_trainer::state::State;
 use image::RgbImage;
 use tch::{Device, Tensor};
 
-use crate::case::{Case, relative_error};
+use crate::case::{CASES, Case, peers_name, relative_error};
 
 const TOLERANCE: f64 = 1e-4;
 
-fn assert_close(what: &str, error: f64) {
-    println!("{what}: {error:.1e}");
-    assert!(error < TOLERANCE, "{what} is off by {error:.1e}");
+fn assert_close(case: &Case, what: &str, error: f64) {
+    println!("{}, {what}: {error:.1e}", case.name);
+    assert!(error < TOLERANCE, "{}: {what} is off by {error:.1e}", case.name);
 }
 
 fn assert_same(case: &Case, name: &str, ours: &Tensor) {
-    assert_close(name, relative_error(ours, &case.expected(name)));
+    assert_close(case, name, relative_error(ours, &case.expected(name)));
+}
+
+fn theirs(case: &Case, prefix: &str, state: &State) -> Tensor {
+    let count = case.reference.names().iter().filter(|name| name.starts_with(prefix)).count();
+    assert_eq!(state.parameters.list.len(), count, "{}: the peers train other tensors", case.name);
+    let flat = |parameter| case.expected(&peers_name(prefix, parameter)).flatten(0, -1);
+    Tensor::cat(&Vec::from_iter(state.parameters.list.iter().map(flat)), 0)
 }
 
 /// Tensor by tensor, so that a small layer cannot hide behind the large ones.
-fn assert_each_same(case: &Case, prefix: &str, state: &State, flat: &Tensor) {
-    let ours = state.adapters.named(flat);
-    assert_eq!(ours.len(), case.count_under(prefix), "the adapted layers are not PEFT's");
-    let error = |(name, own): &(String, Tensor)| {
-        (relative_error(own, &case.expected(&format!("{prefix}{name}"))), name.clone())
-    };
-    let (error, name) = ours.iter().map(error).max_by(|a, b| a.0.abs().total_cmp(&b.0.abs())).unwrap();
-    assert_close(&format!("the worst of {} under {prefix} ({name})", ours.len()), error);
+fn assert_each_same(case: &Case, prefix: &str, state: &State, ours: &Tensor) {
+    let theirs = theirs(case, prefix, state);
+    let usual_value = theirs.square().mean(None).sqrt().double_value(&[]);
+    let pairs = state.parameters.views(ours).zip(state.parameters.views(&theirs));
+    let errors = pairs.map(|((parameter, ours), (_, theirs))| {
+        let (size, usual) = (theirs.norm().double_value(&[]), usual_value * (theirs.numel() as f64).sqrt());
+        // Some gradients, such as that of the keys' bias, are zero but for rounding, and ours must be too.
+        // Others are the small difference of terms of the usual size, and have those terms' rounding.
+        let size = if size < 1e-5 * usual { 0.1 * usual } else { size.max(1e-3 * usual) };
+        ((ours - theirs).norm().double_value(&[]) / size, &parameter.name)
+    });
+    let (error, name) = errors.max_by(|a, b| a.0.abs().total_cmp(&b.0.abs())).unwrap();
+    assert_close(case, &format!("the worst {prefix} ({name})"), error);
 }
 
 fn check_vae(case: &Case) {
+    let model = &case.job.model;
     let (at, config) =
-        (Loader::new(&case.model.vae, Placement::plain(Device::Cpu), None), &case.model.architecture.vae);
-    let encoder = Encoder::load(at.clone(), config).unwrap();
-    let encode = |pixels: &Tensor| {
-        let (height, width, _) = pixels.size3().unwrap();
-        let picture =
-            RgbImage::from_raw(width as u32, height as u32, pixels.flatten(0, -1).try_into().unwrap());
-        Latent::encode(&encoder, &picture.unwrap(), false).unwrap()
+        (Loader::new(model, Network::Vae, Placement::plain(Device::Cpu)), &model.architecture.vae);
+    let encoder = Encoder::load(at.clone(), config, false).unwrap();
+    let as_picture = |bytes: &Tensor| {
+        let (height, width, _) = bytes.size3().unwrap();
+        pixels(
+            &RgbImage::from_raw(width as u32, height as u32, bytes.flatten(0, -1).try_into().unwrap())
+                .unwrap(),
+        )
     };
-    let latents = case.expected("pixels").unbind(0).iter().map(encode).collect::<Vec<_>>();
-    let (means, deviations): (Vec<_>, Vec<_>) =
-        latents.into_iter().map(|one| (one.mean, one.deviation)).unzip();
-    assert_same(case, "mean", &Tensor::cat(&means, 0));
-    assert_same(case, "deviation", &Tensor::cat(&deviations, 0));
-    assert_same(
-        case,
-        "sample_pixels",
-        &Decoder::load(at, config).unwrap().decode(&case.expected("sample_latents"), false),
-    );
+    let pictures = Tensor::cat(&Vec::from_iter(case.expected("pixels").unbind(0).iter().map(as_picture)), 0);
+    let latent = Latent::encode(&encoder, &pictures, Default::default()).unwrap();
+    assert_same(case, "mean", &latent.mean);
+    assert_same(case, "deviation", &latent.deviation);
+    if case.reference.has("holes") {
+        assert_same(case, "beside", &with_hole(&encoder, &pictures, &case.expected("holes")));
+    }
+    let decoder = Decoder::load(at, config, false).unwrap();
+    assert_same(case, "sample_pixels", &decoder.decode(&case.expected("sample_latents")));
 }
 
 fn check_forward_passes(case: &Case) {
-    let (_state, networks) = case.start(Placement::plain(Device::Cpu));
-    let lessons = case.lessons(0);
-    let prompts: Vec<_> = lessons.iter().map(|lesson| &lesson.prompt[..]).collect();
-    let ids: Vec<_> = prompts.concat().into_iter().map(i64::from).collect();
-    assert_eq!(ids, Vec::<i64>::try_from(case.expected("ids").flatten(0, -1)).unwrap());
-    assert_same(case, "states", &networks.text_states(&mut Tape::new(false), &prompts).unwrap());
-    assert_same(case, "predicted", &networks.predict(&mut Tape::new(false), &lessons).unwrap());
+    let state = case.fresh();
+    case.load("start", &state);
+    assert_same(case, "predicted", &case.predict(&state));
 
-    let samples = &case.manifest.settings.samples;
-    let [negative, prompt] = [&samples.negative_prompt, &samples.prompts[0]].map(|text| case.tokens(text));
-    let (noise, steps, guidance) =
-        (case.expected("sample_noise"), samples.steps.get(), samples.guidance.get());
-    let drawn = networks.draw(&case.schedule(), &noise, [&negative, &prompt], steps, guidance).unwrap();
+    let (samples, sides) = (&case.job.manifest.settings.samples, case.expected("pixels").size());
+    let drawing =
+        samples.drawing(&samples.prompts[0], Size { width: sides[2] as u32, height: sides[1] as u32 });
+    let [negative, prompt] = [&drawing.negative_prompt, &drawing.prompt].map(|text| case.tokens(text));
+    let (blank, noise) = (case.reference.tensor("blank").ok(), |_| case.expected("sample_noise"));
+    let scene =
+        Scene { drawing: &drawing, prompts: [&negative, &prompt], blank: blank.as_ref(), noise: &noise };
+    let drawn = case.networks(&state, Placement::plain(Device::Cpu)).family.draw(&scene).unwrap();
     assert_same(case, "sample_latents", &drawn);
 }
 
 fn check_training(case: &Case) {
-    let (mut state, networks) = case.start(Placement::plain(Device::Cpu));
-    let start = state.adapters.parameters.copy();
-    let batch = f64::from(case.manifest.settings.train.batch.get());
-    for step in 0..case.manifest.steps() {
+    let ((mut state, networks), manifest) = (case.start(Placement::plain(Device::Cpu)), &case.job.manifest);
+    let (start, batch) = (state.parameters.values.copy(), f64::from(manifest.settings.train.batch.get()));
+    for step in 0..manifest.steps() {
         let loss = networks.learn(&case.lessons(step), false, 1.0).unwrap();
         if step == 0 {
             assert_same(case, "loss", &(loss / batch));
-            assert_each_same(case, "gradient/", &state, &(&state.adapters.sum / batch));
+            assert_each_same(case, "gradient", &state, &(&state.parameters.sum / batch));
         }
-        state.apply(&case.manifest, state.adapters.sum.shallow_clone()).unwrap();
-        let _ = state.adapters.sum.zero_();
+        state.apply(manifest, state.parameters.sum.shallow_clone()).unwrap();
+        let _ = state.parameters.sum.zero_();
     }
-    assert_each_same(case, "end/", &state, &state.adapters.parameters);
-
+    assert_each_same(case, "end", &state, &state.parameters.values);
     // The weights are mostly their starting values, so the change is the harder test.
-    let theirs = state
-        .adapters
-        .named(&start)
-        .into_iter()
-        .map(|(name, _)| case.expected(&format!("end/{name}")).flatten(0, -1));
-    let theirs = Tensor::cat(&theirs.collect::<Vec<_>>(), 0);
-    assert_close("the change", relative_error(&(&state.adapters.parameters - &start), &(theirs - &start)));
+    let changes = [&state.parameters.values - &start, theirs(case, "end", &state) - &start];
+    assert_close(case, "the change", relative_error(&changes[0], &changes[1]));
 }
 
 #[test]
 fn the_vae_encodes_and_decodes_as_diffusers_does() {
-    check_vae(&Case::small());
+    CASES.map(Case::named).iter().for_each(check_vae);
 }
 
 #[test]
-fn text_states_predictions_and_samples_match_diffusers() {
-    check_forward_passes(&Case::small());
+fn predictions_and_samples_match_diffusers() {
+    CASES.map(Case::named).iter().for_each(check_forward_passes);
 }
 
 #[test]
-fn loss_gradients_and_ten_adamw_steps_match_peft() {
-    check_training(&Case::small());
+fn loss_gradients_and_clipped_adamw_steps_match_the_peers() {
+    CASES.map(Case::named).iter().for_each(check_training);
 }
 
 #[test]
 #[ignore = "make test-full"]
 fn everything_matches_at_full_size() {
-    let model =
-        PathBuf::from(std::env::var_os("COORD_TEST_SD15").expect("make test-full sets COORD_TEST_SD15"));
-    let case = Case::open(&model, &model.join("reference.safetensors"));
-    check_vae(&case);
-    check_forward_passes(&case);
-    check_training(&case);
+    for family in std::env::var("COORD_TEST_FAMILIES").expect("make test-full names them").split_whitespace()
+    {
+        let case = Case::open(&cached("full-size"), family);
+        check_vae(&case);
+        check_forward_passes(&case);
+        check_training(&case);
+    }
 }

@@ -3,36 +3,45 @@ use coord_trainer::nn::{AttentionKernel, Placement, attend};
 use coord_trainer::torch::chunked_attention;
 use tch::{Device, Kind, Tensor};
 
-use crate::case::{Case, relative_error};
+use crate::case::{CASES, Case, relative_error};
 
 fn plain() -> Placement {
     Placement::plain(Device::Cpu)
 }
 
 fn gradient(placement: Placement, recompute: bool, micro_batch: usize) -> Tensor {
-    let case = Case::small();
+    gradient_of(&Case::small(), placement, recompute, micro_batch)
+}
+
+fn gradient_of(case: &Case, placement: Placement, recompute: bool, micro_batch: usize) -> Tensor {
     let (state, networks) = case.start(placement);
     for pass in case.lessons(0).chunks(micro_batch) {
         let _ = networks.learn(pass, recompute, 1.0).unwrap();
     }
-    state.adapters.sum
+    state.parameters.sum
 }
 
 #[test]
 fn savers_that_keep_the_mathematics_give_the_plain_gradient() {
-    let expected = gradient(plain(), false, 4);
     let narrow = Placement { narrow_weights: true, ..plain() };
     let chunked = Placement { attention: AttentionKernel::Chunked, ..plain() };
     let savers = [
-        ("checkpointing", gradient(plain(), true, 4)),
-        ("micro-batches", gradient(plain(), false, 3)),
-        ("narrow weights", gradient(narrow, true, 4)),
-        ("chunked attention", gradient(chunked, false, 4)),
-        ("all of them", gradient(Placement { narrow_weights: true, ..chunked }, true, 1)),
+        ("checkpointing", plain(), true, 4),
+        ("micro-batches", plain(), false, 3),
+        ("narrow weights", narrow, true, 4),
+        ("chunked attention", chunked, false, 4),
+        ("all of them", Placement { narrow_weights: true, ..chunked }, true, 1),
     ];
-    for (name, gradient) in savers {
-        let error = relative_error(&gradient, &expected);
-        assert!(error < 1e-5, "{name}: {error:.1e}");
+    for mut case in CASES.map(Case::named) {
+        if case.name.ends_with("locon") {
+            let (lora, chance) = (&mut case.job.manifest.settings.lora, serde_json::from_str("0.2").unwrap());
+            (lora.dropout, lora.rank_dropout, lora.module_dropout) = (chance, chance, chance);
+        }
+        let expected = gradient_of(&case, plain(), false, 4);
+        for (name, placement, recompute, micro_batch) in savers {
+            let error = relative_error(&gradient_of(&case, placement, recompute, micro_batch), &expected);
+            assert!(error < 1e-5, "{}, {name}: {error:.1e}", case.name);
+        }
     }
 }
 
@@ -65,9 +74,12 @@ fn rounded_weights_change_the_gradient_a_little_and_alike_on_every_device() {
 
 #[test]
 fn sixteen_bit_arithmetic_gives_nearly_the_fp32_gradient() {
-    let expected = gradient(plain(), false, 4);
-    for compute in [Kind::BFloat16, Kind::Half] {
-        let error = relative_error(&gradient(Placement { compute, ..plain() }, true, 4), &expected);
-        assert!((1e-5..0.1).contains(&error), "{compute:?}: {error:.1e}");
+    for case in ["shapes-lora", "sdxl-embedding", "sdxl-v-full", "inpainting-hypernetwork"].map(Case::named) {
+        let expected = gradient_of(&case, plain(), false, 4);
+        for compute in [Kind::BFloat16, Kind::Half] {
+            let error =
+                relative_error(&gradient_of(&case, Placement { compute, ..plain() }, true, 4), &expected);
+            assert!((1e-5..0.1).contains(&error), "{}, {compute:?}: {error:.1e}", case.name);
+        }
     }
 }

@@ -3,17 +3,17 @@ use tch::{Kind, Tensor};
 
 use super::Placement;
 
-/// A weight that does not train.
-pub(super) struct Frozen {
+/// A weight, kept in whichever form its network can afford.
+pub(super) struct Weight {
     stored: Tensor,
     /// For 8-bit weights: what one unit of each output's row is worth.
     units: Option<Tensor>,
     compute: Kind,
 }
 
-impl Frozen {
+impl Weight {
     /// Rounds on the host, so that every vendor gets the same values.
-    pub fn new(saved: Tensor, placement: Placement) -> Self {
+    pub fn frozen(saved: Tensor, placement: Placement) -> Self {
         let (stored, units) = match placement.rounding {
             FrozenWeights::Saved => (saved, None),
             FrozenWeights::Fp16 => (saved.to_kind(Kind::Half), None),
@@ -35,13 +35,14 @@ impl Frozen {
         }
     }
 
+    /// One that is small enough to keep as it is used, or an fp32 parameter, which is narrowed at each use.
+    pub fn whole(stored: Tensor, compute: Kind) -> Self {
+        Self { stored, units: None, compute }
+    }
+
     /// A 1x1 convolution's weight as a linear layer's.
-    pub fn into_matrix(self) -> Self {
-        Self {
-            stored: self.stored.flatten(1, -1),
-            units: self.units.map(|units| units.flatten(1, -1)),
-            ..self
-        }
+    pub fn matrix(&self) -> Tensor {
+        if self.stored.dim() == 2 { self.get() } else { self.get().flatten(1, -1) }
     }
 
     pub fn size(&self) -> Vec<i64> {

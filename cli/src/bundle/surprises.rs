@@ -1,0 +1,56 @@
+//! Where a job would do less than its file seems to say.
+
+use coord_job::settings::{Count, Method};
+use coord_job::{JobFile, Manifest};
+use coord_model::{Family, Model, Tokenizer};
+
+/// An embedding whose word is in no caption would never change.
+pub fn idle_embedding(manifest: &Manifest, model: &Model) -> Option<String> {
+    let (trainee, token) = (manifest.trainee(), manifest.token());
+    let has_token = |caption: &str| {
+        let tokens = model.tokenizer.encode(caption, manifest.reading(&trainee));
+        tokens.is_ok_and(|tokens| tokens.ids.contains(&Tokenizer::NEW))
+    };
+    let is_idle = manifest.settings.method == Method::Embedding
+        && !manifest.only_samples
+        && !manifest.pictures.iter().any(|picture| has_token(&picture.caption));
+    is_idle.then(|| {
+        format!("no caption has the embedding's word; write `{token}` or [name] in them, or in `prompt`")
+    })
+}
+
+pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
+    let (mut surprises, train, trainee) = (Vec::new(), &manifest.settings.train, manifest.trainee());
+    let reading = manifest.reading(&trainee);
+    let is_cut = |prompt: &String| model.tokenizer.encode(prompt, reading).is_ok_and(|tokens| tokens.cut > 0);
+    let cut: Vec<_> = manifest.prompts().into_iter().filter(is_cut).collect();
+    if let Some(first) = cut.first() {
+        let room = reading.chunks * (model.architecture.texts[0].max_position_embeddings as usize - 2);
+        let (start, remedy) = (
+            String::from_iter(first.chars().take(40)),
+            if reading.chunks < 3 { "raise `max_tokens`" } else { "shorten them" },
+        );
+        surprises.push(format!(
+            "{} of the captions and prompts are cut at {room} tokens, such as \"{start}...\"; {remedy}",
+            cut.len()
+        ));
+    }
+    let classes = manifest.class_pictures.len() as u32;
+    if let Some(count) =
+        job.prior.as_ref().and_then(|prior| prior.count).filter(|count| count.get() > classes)
+    {
+        surprises.push(format!(
+            "[prior] asks for {} pictures, and its folder has {classes}; those are used",
+            count.get()
+        ));
+    }
+    let steps = manifest.steps();
+    if manifest.settings.rate().last_step() == Some(steps) && train.steps.map(Count::get) != Some(steps) {
+        surprises.push(format!("the list of learning rates ends at step {steps}, and so does the job"));
+    }
+    if model.architecture.family == Family::Sdxl && train.clip_skip.get() > 1 {
+        surprises
+            .push("`clip_skip` does nothing for SDXL, which always reads the layers before the last".into());
+    }
+    surprises
+}

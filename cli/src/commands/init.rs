@@ -1,0 +1,50 @@
+//! `coord init`.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::Context;
+use coord_job::dataset;
+use coord_job::starter::{self, Subject};
+
+use crate::arguments::Init;
+use crate::failure::{Failure, Outcome};
+use crate::terminal::{tell, warning};
+
+pub fn init(Init { folder, base, prompt, out }: Init) -> Outcome {
+    let whole = folder.canonicalize().unwrap_or_else(|_| folder.clone());
+    let name = whole.file_stem().unwrap_or_default().to_string_lossy();
+    let prompt = prompt.unwrap_or_else(|| format!("a photo of sks {name}"));
+    let scan = dataset::scan(&folder, Some(&prompt)).map_err(Failure::bad_input)?;
+    scan.warnings.iter().for_each(|text| tell(warning(text)));
+    let base = if Path::new(&base).exists() { as_seen_from(&out, Path::new(&base)) } else { base };
+    let subject = Subject {
+        name: &name,
+        base: &base,
+        images: &as_seen_from(&out, &folder),
+        prompt: &prompt,
+        pictures: &scan.pictures,
+    };
+    write_new(&out, &starter::job_toml(&subject))?;
+    tell(format_args!(
+        "wrote {0} for {1} pictures; read it, then `coord run {0}`",
+        out.display(),
+        scan.pictures.len()
+    ));
+    Ok(())
+}
+
+/// A path from the working folder, as the job file `job` must write it.
+pub fn as_seen_from(job: &Path, path: &Path) -> String {
+    let is_here = job.parent().is_none_or(|folder| folder.as_os_str().is_empty() || folder == Path::new("."));
+    let whole = std::path::absolute(path).ok().filter(|_| !is_here);
+    whole.as_deref().unwrap_or(path).display().to_string()
+}
+
+pub fn write_new(path: &Path, text: &str) -> Outcome {
+    File::create_new(path)
+        .and_then(|mut file| file.write_all(text.as_bytes()))
+        .with_context(|| format!("cannot write {} (--out names another file)", path.display()))
+        .map_err(Failure::bad_input)
+}

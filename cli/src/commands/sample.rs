@@ -1,0 +1,60 @@
+//! `coord sample`: a job of no steps, which starts from what another has trained.
+
+use std::path::PathBuf;
+
+use anyhow::{anyhow, ensure};
+use coord_agent::DeviceOptions;
+use coord_job::JobFile;
+use coord_job::settings::{Method, OutputFormat, SamplePrompt};
+use coord_model::{Named, Wanted};
+
+use super::run::run_here;
+use super::submit::run_on_cluster;
+use crate::arguments::Sample;
+use crate::bundle::{Draft, usual_out};
+use crate::failure::{Failure, Outcome};
+
+pub async fn sample(arguments: Sample) -> Outcome {
+    let jobs = JobFile::read(&arguments.job).map_err(Failure::bad_input)?;
+    let [job] = jobs.try_into().map_err(|_| {
+        Failure::bad_input(anyhow!("a sweep has several results; name a job.toml without [sweep]"))
+    })?;
+    let out = arguments.out.unwrap_or_else(|| usual_out(job.name.as_str()).join("drawn"));
+    let draft =
+        Draft::of(vec![drawing_job(job, arguments.from, arguments.prompts).map_err(Failure::bad_input)?])?;
+    let devices = DeviceOptions::from(arguments.devices);
+    if arguments.access.has_token() && devices.requests.is_empty() {
+        run_on_cluster(draft, &out, arguments.access, false).await
+    } else {
+        run_here(draft, &out, devices, true).await
+    }
+}
+
+fn drawing_job(
+    mut job: JobFile,
+    from: Option<PathBuf>,
+    prompts: Vec<SamplePrompt>,
+) -> anyhow::Result<JobFile> {
+    let settings = &mut job.settings;
+    let path = from.unwrap_or_else(|| {
+        usual_out(job.name.as_str()).join(format!("{}{}", job.name, settings.model_extension()))
+    });
+    ensure!(
+        path.exists(),
+        "{} does not exist; train the job first, or name its result with --from",
+        path.display()
+    );
+    if !prompts.is_empty() {
+        settings.samples.prompts = prompts;
+    }
+    ensure!(!settings.samples.prompts.is_empty(), "the job has no sample prompts; give one with --prompt");
+    (settings.samples.at_start, settings.output.format) = (false, OutputFormat::File);
+    settings.cluster.workers = Default::default();
+    job.model = if settings.method == Method::Full {
+        let base = Named { written: path.display().to_string(), path };
+        Wanted { base, revision: None, vae: None, start: None, prediction: None, zero_terminal_snr: None }
+    } else {
+        Wanted { start: Some(path), ..job.model }
+    };
+    Ok(JobFile { data: Vec::new(), prior: None, validation: None, ..job })
+}

@@ -1,0 +1,104 @@
+//! The names of the files that a job makes.
+
+use crate::Manifest;
+use crate::settings::{Count, JobName, MAX_STEPS, Method, OutputFormat, Settings};
+
+/// The file of a diffusers folder that is delivered last, and stands for the folder.
+pub const FOLDER_INDEX: &str = "model_index.json";
+
+impl Settings {
+    /// With its dot. A folder has none.
+    pub fn model_extension(&self) -> &'static str {
+        match (self.output.format, self.method) {
+            (OutputFormat::Diffusers, _) => "",
+            (_, Method::Hypernetwork) => ".pt",
+            _ => ".safetensors",
+        }
+    }
+}
+
+impl Manifest {
+    /// The name of the model of `step`, without an extension.
+    pub fn model_stem(&self, step: u32) -> String {
+        if step == self.steps() { self.name.to_string() } else { format!("{}-step{step:08}", self.name) }
+    }
+
+    /// Where the model of `step` goes in the results folder.
+    pub fn model_path(&self, step: u32) -> String {
+        let within = if self.settings.output.format == OutputFormat::Diffusers {
+            format!("/{FOLDER_INDEX}")
+        } else {
+            String::new()
+        };
+        format!("{}{}{within}", self.model_stem(step), self.settings.model_extension())
+    }
+
+    /// For a file of the final model, what follows the job's name in its path.
+    pub fn within_final_model<'a>(&self, path: &'a str) -> Option<&'a str> {
+        let rest = path.strip_prefix(&self.name.to_string())?;
+        (path == self.model_path(self.steps()) || rest.starts_with('/') && !rest.ends_with(".png"))
+            .then_some(rest)
+    }
+
+    /// Every file that a whole run makes.
+    pub fn due_files(&self) -> impl Iterator<Item = String> {
+        let (samples, last) = (&self.settings.samples, self.steps());
+        let steps = move |every: Option<Count<1, MAX_STEPS>>| {
+            let every = every.map_or(last.max(1), Count::get);
+            (every..last).step_by(every as usize).chain([last])
+        };
+        let drawn_at = samples.at_start.then_some(0).into_iter().chain(steps(samples.every));
+        let drawn =
+            move |step| (0..samples.prompts.len() as u32).map(move |prompt| self.sample_path(step, prompt));
+        let models = steps(self.settings.output.every).filter(|_| !self.only_samples);
+        models.map(|step| self.model_path(step)).chain(drawn_at.flat_map(drawn))
+    }
+
+    /// Where the picture for a sample prompt, counted from 0, goes in the results folder.
+    pub fn sample_path(&self, step: u32, prompt: u32) -> String {
+        format!("samples/{}-step{step:08}-{prompt:02}.png", self.name)
+    }
+}
+
+/// Whether a path from another machine is one that a job makes, and so safe to write under the results folder.
+pub fn is_result_path(path: &str) -> bool {
+    let parts: Vec<_> = path.split('/').collect();
+    let extensions: &[_] = match parts[..] {
+        [_] => &[".safetensors", ".pt"],
+        [_, FOLDER_INDEX] => &[".json"],
+        ["samples", _] => &[".png"],
+        [
+            _,
+            "unet" | "vae" | "text_encoder" | "text_encoder_2" | "tokenizer" | "tokenizer_2" | "scheduler",
+            _,
+        ] => &[".safetensors", ".json", ".txt"],
+        _ => &[],
+    };
+    extensions.iter().any(|extension| path.ends_with(extension))
+        && parts.iter().all(|part| (1..=255).contains(&part.len()) && JobName::is_safe(part))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn results_stay_in_their_folder() {
+        assert!(
+            is_result_path("sks dog-step00000200.safetensors")
+                && is_result_path("samples/a-step00000000-00.png")
+        );
+        for path in [
+            "../a.safetensors",
+            "/a.safetensors",
+            "samples/../a.png",
+            "C:a.safetensors",
+            ".bashrc",
+            "job.toml",
+            "/unet/config.json",
+            "../unet/config.json",
+        ] {
+            assert!(!is_result_path(path), "{path}");
+        }
+    }
+}

@@ -1,0 +1,62 @@
+use serde::{Deserialize, Serialize};
+
+use super::numbers::Loose;
+use super::{Bytes, Count, NonNegative};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cluster {
+    pub workers: Workers,
+    pub sync: SyncMode,
+    /// Higher goes first.
+    pub priority: i32,
+    /// Each list that is not empty narrows the devices that may take part.
+    pub vendors: Vec<Vendor>,
+    pub agents: Vec<String>,
+    pub min_memory: Option<Bytes>,
+    /// In the currency of the agents' `--price`.
+    pub max_cost: Option<NonNegative>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Vendor {
+    Nvidia,
+    Amd,
+    Cpu,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Loose", into = "Loose")]
+pub enum Workers {
+    #[default]
+    Auto,
+    Exactly(Count<1, 1024>),
+}
+
+impl TryFrom<Loose> for Workers {
+    type Error = String;
+
+    fn try_from(value: Loose) -> Result<Self, String> {
+        match value {
+            Loose::Text(text) if text == "auto" => Ok(Self::Auto),
+            number => number.try_into().map(Self::Exactly).map_err(|error| format!("{error}, or \"auto\"")),
+        }
+    }
+}
+
+impl From<Workers> for Loose {
+    fn from(workers: Workers) -> Self {
+        match workers {
+            Workers::Auto => Self::Text("auto".into()),
+            Workers::Exactly(count) => count.into(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SyncMode {
+    #[default]
+    Exact,
+}

@@ -1,0 +1,144 @@
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::numbers::Loose;
+use super::{Count, MAX_STEPS, NonNegative, Size};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Samples {
+    pub prompts: Vec<SamplePrompt>,
+    /// Its prompts are added to the others when job.toml is read.
+    #[serde(skip_serializing)]
+    pub file: Option<PathBuf>,
+    pub negative_prompt: String,
+    pub every: Option<Count<1, MAX_STEPS>>,
+    /// Also draw the untrained model's pictures, to compare with.
+    pub at_start: bool,
+    pub sampler: Sampler,
+    pub steps: Count<1, 1000>,
+    pub guidance: NonNegative,
+}
+
+impl Default for Samples {
+    fn default() -> Self {
+        Self {
+            prompts: Vec::new(),
+            file: None,
+            negative_prompt: String::new(),
+            every: None,
+            at_start: true,
+            sampler: Sampler::Ddim,
+            steps: Count::of::<30>(),
+            guidance: NonNegative(7.5),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", rename_all = "snake_case")]
+pub enum Sampler {
+    Ddim,
+    Euler,
+    EulerA,
+    Dpmpp2m,
+}
+
+impl TryFrom<String> for Sampler {
+    type Error = &'static str;
+
+    /// As kohya, A1111 and ComfyUI spell them.
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        match name
+            .to_lowercase()
+            .trim_start_matches("k_")
+            .replace([' ', '_'], "")
+            .replace("++", "pp")
+            .as_str()
+        {
+            "ddim" => Ok(Self::Ddim),
+            "euler" => Ok(Self::Euler),
+            "eulera" | "eulerancestral" => Ok(Self::EulerA),
+            "dpmpp2m" | "dpmsolverpp" => Ok(Self::Dpmpp2m),
+            _ => Err("use \"ddim\", \"euler\", \"euler_a\" or \"dpm++2m\""),
+        }
+    }
+}
+
+/// One picture to draw.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Drawing {
+    pub prompt: String,
+    pub negative_prompt: String,
+    pub size: Size,
+    pub seed: Option<u64>,
+    pub steps: u32,
+    pub guidance: f64,
+    pub sampler: Sampler,
+}
+
+/// A prompt, which kohya's options may follow: `a dog --n blurry --w 768 --d 7`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct SamplePrompt(String);
+
+impl TryFrom<String> for SamplePrompt {
+    type Error = String;
+
+    fn try_from(line: String) -> Result<Self, String> {
+        Samples::default().usual(Size { width: 512, height: 512 }).amend(&line)?;
+        Ok(Self(line))
+    }
+}
+
+impl Samples {
+    fn usual(&self, size: Size) -> Drawing {
+        let (steps, guidance, negative_prompt) =
+            (self.steps.get(), self.guidance.get(), self.negative_prompt.clone());
+        Drawing {
+            prompt: String::new(),
+            negative_prompt,
+            size,
+            seed: None,
+            steps,
+            guidance,
+            sampler: self.sampler,
+        }
+    }
+
+    pub fn drawing(&self, prompt: &SamplePrompt, size: Size) -> Drawing {
+        let mut drawing = self.usual(size);
+        // It was checked when it was read.
+        let _ = drawing.amend(&prompt.0);
+        drawing
+    }
+}
+
+impl Drawing {
+    fn amend(&mut self, line: &str) -> Result<(), String> {
+        let mut parts = line.split(" --");
+        self.prompt = parts.next().unwrap_or_default().trim().into();
+        for option in parts.map(str::trim) {
+            let (letter, value) = option.split_once(' ').unwrap_or((option, ""));
+            self.set(letter, value.trim()).map_err(|problem| format!("in `--{option}`, {problem}"))?;
+        }
+        Ok(())
+    }
+
+    fn set(&mut self, letter: &str, value: &str) -> Result<(), String> {
+        let loose = Loose::Text(value.into());
+        match letter {
+            "n" => self.negative_prompt = value.into(),
+            "w" => self.size.width = Size::try_from(loose)?.width,
+            "h" => self.size.height = Size::try_from(loose)?.height,
+            "d" => self.seed = Some(value.parse::<i64>().map_err(|_| "use a whole number")? as u64),
+            "s" => self.steps = Count::<1, 1000>::try_from(loose)?.get(),
+            "l" => self.guidance = NonNegative::try_from(loose)?.get(),
+            "ss" => self.sampler = value.to_owned().try_into()?,
+            // As in kohya's trainer: its files have options for other families too.
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,71 @@
+//! How the learning rates change over a job, as diffusers' schedulers have it.
+
+use std::f64::consts::PI;
+
+use serde::{Deserialize, Serialize};
+
+use super::numbers::Loose;
+use super::{LearningRate, MAX_STEPS, Train};
+
+/// Where `polynomial` ends.
+const LEAST_RATE: f64 = 1e-7;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Schedule {
+    #[serde(alias = "constant_with_warmup")]
+    Constant,
+    Linear,
+    Cosine,
+    #[serde(alias = "cosine_with_restarts")]
+    Restarts,
+    Polynomial,
+}
+
+/// A number of steps, or below 1 a part of the job.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Loose")]
+pub struct Warmup(f64);
+
+impl Warmup {
+    pub fn steps(self, of: u32) -> u32 {
+        (if self.0 < 1.0 { self.0 * f64::from(of) } else { self.0 }) as u32
+    }
+}
+
+impl TryFrom<Loose> for Warmup {
+    type Error = &'static str;
+
+    fn try_from(value: Loose) -> Result<Self, Self::Error> {
+        let is_sound = |&number: &f64| {
+            (0.0..=MAX_STEPS.into()).contains(&number) && (number < 1.0 || number.fract() == 0.0)
+        };
+        value
+            .number()
+            .filter(is_sound)
+            .map(Self)
+            .ok_or("use a number of steps, or a part of the job such as 0.05")
+    }
+}
+
+impl Train {
+    /// The rate of `step`, counted from 1, in a job of `steps`.
+    pub fn scheduled(&self, rate: &LearningRate, step: u32, steps: u32) -> f64 {
+        let (rate, done, warmup) = (rate.at(step), step.saturating_sub(1), self.warmup.steps(steps));
+        if done < warmup {
+            return rate * f64::from(done) / f64::from(warmup);
+        }
+        let progress = f64::from(done - warmup) / f64::from(steps.saturating_sub(warmup).max(1));
+        let cosine = |progress: f64| rate * (1.0 + (PI * progress).cos()) / 2.0;
+        match self.schedule {
+            Schedule::Constant => rate,
+            Schedule::Linear => rate * (1.0 - progress),
+            Schedule::Cosine => cosine(progress),
+            Schedule::Restarts => cosine((f64::from(self.cycles.get()) * progress).fract()),
+            Schedule::Polynomial => {
+                let least = LEAST_RATE.min(rate);
+                least + (rate - least) * (1.0 - progress).powf(self.power.get())
+            }
+        }
+    }
+}

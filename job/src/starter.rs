@@ -1,0 +1,57 @@
+//! A first job.toml for some pictures.
+
+use toml::Value;
+
+use crate::dataset::Found;
+use crate::settings::JobName;
+
+/// How often a step's batch of four should have shown each picture.
+const SHOWINGS: usize = 150;
+
+pub struct Subject<'a> {
+    pub name: &'a str,
+    pub base: &'a str,
+    pub images: &'a str,
+    pub prompt: &'a str,
+    pub pictures: &'a [Found],
+}
+
+pub fn job_toml(&Subject { name, base, images, prompt, pictures }: &Subject) -> String {
+    let name = JobName::try_from(name.to_owned()).map_or("lora".into(), |name| name.to_string());
+    let steps = (pictures.len() * SHOWINGS / 4).clamp(400, 4000).next_multiple_of(100);
+    let (every, first) =
+        (steps / 4, pictures.first().map_or(prompt, |picture| &picture.caption).replace(" --", " "));
+    let [name, base, images, prompt, first] = [&name, base, images, prompt, &first].map(Value::from);
+    format!(
+        "# Every key is described in coord's docs/job-toml.md.
+name = {name}
+
+[model]
+base = {base}
+
+[[data]]
+images = {images}
+prompt = {prompt} # for pictures without a caption file
+
+[lora]
+rank = 16
+
+[train]
+steps = {steps}
+batch = 4
+learning_rate = 1e-4
+schedule = \"cosine\"
+warmup = 0.05
+
+[loss]
+min_snr_gamma = 5
+
+[samples]
+prompts = [{first}]
+every = {every}
+
+[output]
+every = {every}
+"
+    )
+}

@@ -1,0 +1,160 @@
+use std::collections::HashMap;
+
+use crate::blocks::{BlockKind, join};
+use crate::config::{Family, UnetConfig};
+use crate::{Architecture, Network};
+
+pub(super) const UNET: &str = "model.diffusion_model";
+pub(crate) const VAE: &str = "first_stage_model";
+
+/// Where a single file has one of diffusers' tensors.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Spelling {
+    pub name: String,
+    /// OpenCLIP stacks the query's, the key's and the value's rows.
+    pub third: Option<u32>,
+    pub transposed: bool,
+}
+
+pub struct Spellings {
+    prefix: &'static str,
+    /// Each layer's path within the prefix.
+    paths: HashMap<String, String>,
+    is_open_clip: bool,
+}
+
+pub(super) fn text_prefix(family: Family, network: Network) -> &'static str {
+    match (family, network) {
+        (Family::Sd1, _) => "cond_stage_model.transformer.text_model",
+        (Family::Sd2, _) => "cond_stage_model.model",
+        (Family::Sdxl, Network::TextEncoder2) => "conditioner.embedders.1.model",
+        (Family::Sdxl, _) => "conditioner.embedders.0.transformer.text_model",
+    }
+}
+
+impl Spellings {
+    pub fn new(architecture: &Architecture, network: Network) -> Self {
+        let renamed = |rename: &dyn Fn(&str) -> String| {
+            architecture
+                .layers(network)
+                .into_iter()
+                .map(|layer| (layer.path.clone(), rename(&layer.path)))
+                .collect()
+        };
+        let prefix = text_prefix(architecture.family, network);
+        let (prefix, paths) = match network {
+            Network::Unet => (UNET, unet_paths(&architecture.unet)),
+            Network::Vae => (VAE, renamed(&|path| vae_path(path, architecture.vae.block_out_channels.len()))),
+            _ => (prefix, HashMap::new()),
+        };
+        Self { prefix, paths, is_open_clip: prefix.ends_with(".model") }
+    }
+
+    pub fn of(&self, tensor: &str) -> Spelling {
+        let (layer, part) = tensor.rsplit_once('.').unwrap_or_default();
+        let renamed = if self.is_open_clip { open_clip_path(layer) } else { layer.to_owned() };
+        let path = self.paths.get(layer).unwrap_or(&renamed).as_str();
+        let stacked = ["q_proj", "k_proj", "v_proj"]
+            .iter()
+            .zip(0..)
+            .find_map(|(end, third)| Some((path.strip_suffix(end)?, third)));
+        let (name, third) = match stacked.filter(|_| self.is_open_clip) {
+            Some((attention, third)) => (format!("{attention}in_proj_{part}"), Some(third)),
+            None if ["positional_embedding", "text_projection"].contains(&path) => (path.to_owned(), None),
+            None => (join(path, part), None),
+        };
+        Spelling { name: join(self.prefix, &name), third, transposed: path == "text_projection" }
+    }
+}
+
+fn replace_all(path: &str, pairs: &[(&str, &str)]) -> String {
+    pairs.iter().fold(path.to_owned(), |path, (theirs, original)| path.replace(theirs, original))
+}
+
+/// The original path of each of the UNet's layers.
+pub fn unet_paths(config: &UnetConfig) -> HashMap<String, String> {
+    const RESNET: [(&str, &str); 6] = [
+        ("norm1", "in_layers.0"),
+        ("conv1", "in_layers.2"),
+        ("time_emb_proj", "emb_layers.1"),
+        ("norm2", "out_layers.0"),
+        ("conv2", "out_layers.3"),
+        ("conv_shortcut", "skip_connection"),
+    ];
+    const ENDS: [(&str, &str); 6] = [
+        ("time_embedding.linear_1", "time_embed.0"),
+        ("time_embedding.linear_2", "time_embed.2"),
+        ("add_embedding.linear_1", "label_emb.0.0"),
+        ("add_embedding.linear_2", "label_emb.0.2"),
+        ("conv_norm_out", "out.0"),
+        ("conv_out", "out.2"),
+    ];
+    let mut paths: HashMap<_, _> =
+        ENDS.iter().map(|&(theirs, original)| (theirs.into(), original.into())).collect();
+    // The blocks are numbered in groups, each of which begins with a ResNet or a halving.
+    let (mut half, mut group, mut place) = ("input_blocks", 0, 0);
+    for block in config.blocks().into_iter().filter(|block| block.kind != BlockKind::Head) {
+        let own_half = match block.path.split('.').next() {
+            Some("mid_block") => "middle_block",
+            Some("up_blocks") => "output_blocks",
+            _ => "input_blocks",
+        };
+        (group, place) = match block.kind {
+            BlockKind::Conv { .. } => (0, 0),
+            _ if own_half != half => (0, 0),
+            BlockKind::Resnet { .. } | BlockKind::Downsample if half != "middle_block" => (group + 1, 0),
+            _ => (group, place + 1),
+        };
+        half = own_half;
+        let prefix = if half == "middle_block" {
+            format!("{half}.{place}")
+        } else {
+            format!("{half}.{group}.{place}")
+        };
+        for layer in block.layers() {
+            let within = &layer.path[block.path.len()..];
+            let within = match block.kind {
+                BlockKind::Resnet { .. } => replace_all(within, &RESNET),
+                BlockKind::Downsample => ".op".into(),
+                _ => within.into(),
+            };
+            paths.insert(layer.path, format!("{prefix}{within}"));
+        }
+    }
+    paths
+}
+
+fn vae_path(path: &str, levels: usize) -> String {
+    let pairs = [
+        ("mid_block.resnets.0", "mid.block_1"),
+        ("mid_block.resnets.1", "mid.block_2"),
+        ("mid_block.attentions.0", "mid.attn_1"),
+        ("down_blocks", "down"),
+        ("resnets", "block"),
+        ("samplers.0", "sample"),
+        ("conv_shortcut", "nin_shortcut"),
+        ("conv_norm_out", "norm_out"),
+        ("group_norm", "norm"),
+        ("to_out.0", "proj_out"),
+        (".to_", "."),
+    ];
+    // The decoder's levels are numbered from the picture's side.
+    let turn = |path: String, stage| {
+        path.replace(&format!("up_blocks.{stage}"), &format!("up.{}", levels - 1 - stage))
+    };
+    (0..levels).fold(replace_all(path, &pairs), turn)
+}
+
+fn open_clip_path(path: &str) -> String {
+    let pairs = [
+        ("embeddings.position_embedding", "positional_embedding"),
+        ("embeddings.token_embedding", "token_embedding"),
+        ("final_layer_norm", "ln_final"),
+        ("encoder.layers", "transformer.resblocks"),
+        ("layer_norm", "ln_"),
+        ("self_attn", "attn"),
+        ("fc1", "c_fc"),
+        ("fc2", "c_proj"),
+    ];
+    replace_all(path, &pairs)
+}

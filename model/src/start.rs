@@ -1,0 +1,151 @@
+//! Matches the tensors of an earlier result, whichever tool wrote it, to a job's parameters.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::files::START;
+use crate::single::unet_paths;
+use crate::stored::{Index, TensorInfo};
+use crate::trainee::{Lora, Parameter, Part, Trainee, kohya_module};
+use crate::{Architecture, Model, ModelError, Network};
+
+pub struct StartingValue {
+    pub tensor: TensorInfo,
+    /// Makes up for another alpha than the job's.
+    pub factor: f64,
+}
+
+type Values = HashMap<String, StartingValue>;
+
+/// By the parameters' names. Nothing in the file may be left over; a parameter that it lacks starts afresh.
+pub fn starting_values(model: &Model, trainee: &Trainee) -> Result<Values, ModelError> {
+    let Ok(path) = model.files.path(START) else { return Ok(Values::new()) };
+    let index =
+        Index::read(path).map_err(|problem| ModelError::Start(format!("{}: {problem}", path.display())))?;
+    let parameters = trainee.parameters(&model.architecture);
+    let values = match trainee {
+        Trainee::Lora(_) => lora(&index, &model.architecture, &parameters),
+        Trainee::Embedding { .. } | Trainee::Hypernetwork(_) => by_name(&index, &parameters),
+        Trainee::Full { .. } | Trainee::Nothing => {
+            Err("a whole model is trained on by naming it as `base`".into())
+        }
+    };
+    values.map_err(ModelError::Start)
+}
+
+fn by_name(index: &Index, parameters: &[Parameter]) -> Result<Values, String> {
+    if index.tensors.len() != parameters.len() {
+        return Err(format!(
+            "it has {} tensors and the job {}; it is of another kind, family or layout",
+            index.tensors.len(),
+            parameters.len()
+        ));
+    }
+    let value = |parameter: &Parameter| {
+        // Each tool has its own name for an embedding's one tensor.
+        let only = index.tensors.values().next().filter(|_| parameters.len() == 1);
+        let tensor = only
+            .or(index.tensors.get(&parameter.name))
+            .ok_or(format!("it has no tensor {}", parameter.name))?;
+        Ok((
+            parameter.name.clone(),
+            StartingValue { tensor: tensor.shaped(&parameter.name, &parameter.shape)?, factor: 1.0 },
+        ))
+    };
+    parameters.iter().map(value).collect()
+}
+
+/// A tensor's module as kohya would name it, and which of `down`, `up` and `alpha` it is.
+fn parse<'a>(name: &str, architecture: &Architecture) -> Option<(String, &'a str)> {
+    let endings = [
+        (".lora_down.weight", "down"),
+        (".lora_up.weight", "up"),
+        (".alpha", "alpha"),
+        (".lora_A.weight", "down"),
+        (".lora_B.weight", "up"),
+        (".lora.down.weight", "down"),
+        (".lora.up.weight", "up"),
+        (".lora_linear_layer.down.weight", "down"),
+        (".lora_linear_layer.up.weight", "up"),
+        ("_lora.down.weight", "down"),
+        ("_lora.up.weight", "up"),
+    ];
+    let (module, part) =
+        endings.iter().find_map(|(ending, part)| Some((name.strip_suffix(ending)?, *part)))?;
+    if module.starts_with("lora_") {
+        return Some((module.into(), part));
+    }
+    let module = module.trim_start_matches("base_model.model.");
+    let within = |network: Network| {
+        Some((network, module.strip_prefix(network.config().split('/').next()?)?.strip_prefix('.')?))
+    };
+    let (network, path) = Network::ALL.into_iter().find_map(within).unwrap_or((Network::Unet, module));
+    let path = format!("{}$", path.trim_start_matches("text_model."))
+        .replace(".processor", "")
+        .replace("to_out$", "to_out.0");
+    Some((kohya_module(architecture.family, network, path.trim_end_matches('$')), part))
+}
+
+fn lora(index: &Index, architecture: &Architecture, parameters: &[Parameter]) -> Result<Values, String> {
+    let family = architecture.family;
+    let everything = Lora {
+        rank: 1,
+        alpha: 1.0,
+        beyond_attention: true,
+        convolutions: Some((1, 1.0)),
+        text: true,
+        is_plus: false,
+    };
+    let (possible, original) =
+        (Trainee::Lora(everything).parameters(architecture), unet_paths(&architecture.unet));
+    // Either way of naming the UNet's layers is found in the wild.
+    let mut layers = HashMap::new();
+    for down in possible.iter().filter(|parameter| parameter.part != Part::Up) {
+        let path = down.path.trim_end_matches(".down");
+        for path in [path].into_iter().chain(original.get(path).map(String::as_str)) {
+            layers.insert(kohya_module(family, down.network, path), down);
+        }
+    }
+    let other_family =
+        |detail: String| format!("it is no plain LoRA for this {} model, since {detail}", family.name());
+    let mut modules = BTreeMap::<_, HashMap<_, _>>::new();
+    for (name, tensor) in &index.tensors {
+        let found = parse(name, architecture).and_then(|(module, part)| Some((*layers.get(&module)?, part)));
+        let (down, part) =
+            found.ok_or_else(|| other_family(format!("it has a tensor {}", name.escape_debug())))?;
+        if part == "down" && tensor.shape.get(1) != down.shape.get(1) {
+            return Err(other_family(format!("{name} has the shape {:?}", tensor.shape)));
+        }
+        modules.entry(&down.name).or_default().insert(part, tensor);
+    }
+    let own: HashMap<_, _> = parameters.iter().map(|parameter| (&parameter.name, parameter)).collect();
+    let mut values = Values::new();
+    for (name, parts) in modules {
+        let Some((down, up)) = own.get(name).zip(own.get(&name.replace(".lora_down.", ".lora_up."))) else {
+            return Err(format!(
+                "it has {name}, which the job does not train; set `targets`, `conv_rank` or `text_encoder_learning_rate` as it had them"
+            ));
+        };
+        let (saved_down, saved_up) =
+            parts.get("down").zip(parts.get("up")).ok_or(format!("it has only a part of {name}"))?;
+        let rank = saved_down.shape[0];
+        if rank != down.shape[0] {
+            let key = if down.shape.ends_with(&[3, 3]) { "conv_rank" } else { "rank" };
+            return Err(format!("it has rank {rank} in {name}; set {key} = {rank} under [lora]"));
+        }
+        let alpha = parts.get("alpha").and_then(|alpha| alpha.scalar()).filter(|&alpha| alpha > 0.0);
+        let Part::Down(own_alpha) = down.part else { continue };
+        let factor = alpha.or(declared_alpha(index, down)).unwrap_or(rank.into()) / own_alpha;
+        for (parameter, saved, factor) in [(down, saved_down, 1.0), (up, saved_up, factor)] {
+            let tensor = saved.shaped(&parameter.name, &parameter.shape).map_err(other_family)?;
+            values.insert(parameter.name.clone(), StartingValue { tensor, factor });
+        }
+    }
+    if values.is_empty() { Err("it has no tensors".into()) } else { Ok(values) }
+}
+
+/// Newer versions of diffusers keep it in the metadata.
+fn declared_alpha(index: &Index, parameter: &Parameter) -> Option<f64> {
+    let config: serde_json::Value =
+        serde_json::from_str(index.metadata.get("lora_adapter_metadata")?).ok()?;
+    config[format!("{}.lora_alpha", parameter.network.config().split('/').next()?)].as_f64()
+}

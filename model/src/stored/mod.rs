@@ -1,0 +1,155 @@
+//! Where each tensor of a weight file lies. The format is told from the content.
+
+mod pickle;
+mod safe;
+#[cfg(test)]
+mod tests;
+mod torch;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::Path;
+use std::sync::Arc;
+
+pub use torch::{Value, write_archive};
+
+const CUT_SHORT: &str = "it is cut short or is no file of weights; download it again";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Element {
+    F32,
+    F16,
+    Bf16,
+}
+
+impl Element {
+    pub fn bytes(self) -> u64 {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+}
+
+/// A tensor in a file. It is read by itself, so loading never holds a second copy of a model.
+#[derive(Clone, Debug)]
+pub struct TensorInfo {
+    /// Or the name of a type that no weight should have.
+    pub element: Result<Element, String>,
+    pub shape: Vec<u32>,
+    /// In elements.
+    pub strides: Vec<u64>,
+    file: Arc<Path>,
+    offset: u64,
+}
+
+pub(crate) fn contiguous(shape: &[u32]) -> Vec<u64> {
+    let after =
+        |at: usize| shape[at + 1..].iter().fold(1u64, |product, &side| product.saturating_mul(side.into()));
+    (0..shape.len()).map(after).collect()
+}
+
+impl TensorInfo {
+    /// The elements from its first to its last.
+    pub fn span(&self) -> u64 {
+        let reach = |(&side, &stride): (&u32, &u64)| {
+            u64::from(side).checked_sub(1).map(|last| last.saturating_mul(stride))
+        };
+        let reaches: Option<Vec<_>> = self.shape.iter().zip(&self.strides).map(reach).collect();
+        reaches.map_or(0, |reaches| reaches.into_iter().fold(1, u64::saturating_add))
+    }
+
+    /// Fills `bytes` with the start of its span, as it is stored.
+    pub fn read(&self, bytes: &mut [u8]) -> io::Result<()> {
+        let mut file = File::open(&self.file)?;
+        file.seek(SeekFrom::Start(self.offset))?;
+        file.read_exact(bytes)
+    }
+
+    /// For a small, contiguous tensor.
+    pub(crate) fn values(&self) -> Option<Vec<f32>> {
+        let element = self.element.clone().ok().filter(|_| self.span() <= 1 << 16)?;
+        let mut bytes = vec![0; (self.span() * element.bytes()) as usize];
+        self.read(&mut bytes).ok()?;
+        let halves = bytes.as_chunks().0.iter().copied();
+        Some(match element {
+            Element::F32 => bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
+            Element::F16 => halves.map(|pair| half::f16::from_le_bytes(pair).into()).collect(),
+            Element::Bf16 => halves.map(|pair| half::bf16::from_le_bytes(pair).into()).collect(),
+        })
+    }
+
+    /// A number such as a LoRA's alpha, which may also have been saved as an integer.
+    pub(crate) fn scalar(&self) -> Option<f64> {
+        let mut bytes = [0; 8];
+        match self.element.as_ref().map_err(String::as_str) {
+            Ok(_) => self.values()?.first().copied().map(f64::from),
+            Err("I64") => self.read(&mut bytes).ok().map(|()| i64::from_le_bytes(bytes) as f64),
+            Err("F64") => self.read(&mut bytes).ok().map(|()| f64::from_le_bytes(bytes)),
+            Err(_) => None,
+        }
+    }
+
+    pub(crate) fn transposed(mut self) -> Self {
+        self.shape.reverse();
+        self.strides.reverse();
+        self
+    }
+
+    pub(crate) fn third(mut self, which: u32) -> Self {
+        if let (Some(rows), Some(stride), Ok(element)) =
+            (self.shape.first_mut(), self.strides.first(), &self.element)
+        {
+            *rows /= 3;
+            self.offset += u64::from(which * *rows) * stride * element.bytes();
+        }
+        self
+    }
+
+    /// The same tensor with other sides of 1, since a linear layer and a 1x1 convolution hold the same numbers.
+    pub(crate) fn shaped(&self, name: &str, shape: &[u32]) -> Result<Self, String> {
+        let own = || self.shape.iter().zip(&self.strides).filter(|(side, _)| **side != 1);
+        if !own().map(|(side, _)| side).eq(shape.iter().filter(|&&side| side != 1)) {
+            return Err(format!("{name} has the shape {:?}, where {shape:?} is needed", self.shape));
+        }
+        if let Err(other) = &self.element {
+            return Err(format!("{name} is stored as {other}; use fp32, fp16 or bf16 weights"));
+        }
+        let mut strides = own().map(|(_, &stride)| stride);
+        let strides =
+            shape.iter().map(|&side| if side == 1 { 1 } else { strides.next().unwrap_or(1) }).collect();
+        Ok(Self { shape: shape.to_vec(), strides, ..self.clone() })
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Index {
+    pub tensors: HashMap<String, TensorInfo>,
+    pub metadata: HashMap<String, String>,
+}
+
+impl Index {
+    pub fn read(path: &Path) -> Result<Self, String> {
+        let mut file = File::open(path).map_err(|error| error.to_string())?;
+        let mut start = [0; 9];
+        file.read_exact(&mut start).and_then(|()| file.rewind()).map_err(|_| CUT_SHORT)?;
+        match start {
+            [.., b'{' | b' '] if start[4..8] == [0; 4] => safe::index(file, path.into()),
+            [b'P', b'K', ..] => torch::index(file, path.into()),
+            [0x80, 2..=5, ..] => {
+                Err("it is a bare pickle, as PyTorch wrote before 2020; convert it to safetensors".into())
+            }
+            _ if start.starts_with(b"version ") => {
+                Err("it is a Git LFS pointer, not the weights; run `git lfs pull` in the model's folder"
+                    .into())
+            }
+            _ if start.starts_with(b"GGUF") => {
+                Err("it is a GGUF file, whose weights are rounded; use the original".into())
+            }
+            [b'<', ..] => Err("it is a web page, not the weights; download the file again, logged in".into()),
+            _ => Err(CUT_SHORT.into()),
+        }
+    }
+
+    pub fn has_any(&self, part: &str) -> bool {
+        self.tensors.keys().any(|name| name.contains(part))
+    }
+}

@@ -1,0 +1,195 @@
+//! Reads a pickle as data: a call is written down, never made. Objects refer to each other by
+//! their positions in one list, so no cycle or depth can exhaust the stack.
+
+use std::collections::HashMap;
+
+/// What the checkpoints of PyTorch and Lightning name. A file with anything else was made to be run.
+const HARMLESS: [&str; 15] = [
+    "collections.OrderedDict",
+    "collections.defaultdict",
+    "torch._utils._rebuild_tensor_v2",
+    "torch._utils._rebuild_parameter",
+    "torch._utils._rebuild_device_tensor_from_numpy",
+    "torch.nn.modules.container.ParameterDict",
+    "torch.Size",
+    "torch.float32",
+    "numpy.core.multiarray.scalar",
+    "numpy.core.multiarray._reconstruct",
+    "numpy.dtype",
+    "numpy.ndarray",
+    "_codecs.encode",
+    "builtins.set",
+    "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint",
+];
+const MAX_OBJECTS: usize = 4 << 20;
+const DAMAGED: &str = "its pickle is damaged; download it again";
+
+pub(super) type Id = usize;
+
+#[derive(Debug)]
+pub(super) enum Object {
+    Integer(i64),
+    Text(String),
+    /// A tuple or a list.
+    Sequence(Vec<Id>),
+    /// Keys and values in turn.
+    Dictionary(Vec<Id>),
+    Global(String),
+    Call {
+        function: Id,
+        arguments: Id,
+    },
+    /// Something that lies outside the pickle.
+    Persistent(Id),
+    /// Of no interest to a reader of weights.
+    Other,
+}
+
+#[derive(Default)]
+struct Machine<'a> {
+    input: &'a [u8],
+    objects: Vec<Object>,
+    stack: Vec<Id>,
+    marks: Vec<usize>,
+    memo: HashMap<u64, Id>,
+    refusal: Option<String>,
+}
+
+/// Every object, and the position of the one that was pickled.
+pub(super) fn parse(input: &[u8]) -> Result<(Vec<Object>, Id), String> {
+    let mut machine = Machine { input, ..Default::default() };
+    match machine.run() {
+        Some(root) => Ok((machine.objects, root)),
+        None => Err(machine.refusal.unwrap_or(DAMAGED.into())),
+    }
+}
+
+impl<'a> Machine<'a> {
+    fn take(&mut self, count: u64) -> Option<&'a [u8]> {
+        self.input.split_off(..usize::try_from(count).ok()?)
+    }
+
+    fn number(&mut self, bytes: u64) -> Option<u64> {
+        Some(self.take(bytes)?.iter().rfold(0, |number, &byte| number << 8 | u64::from(byte)))
+    }
+
+    fn counted(&mut self, length_bytes: u64) -> Option<&'a [u8]> {
+        self.number(length_bytes).and_then(|length| self.take(length))
+    }
+
+    fn line(&mut self) -> Option<String> {
+        let line = self.take(self.input.iter().position(|&byte| byte == b'\n')? as u64 + 1)?;
+        Some(String::from_utf8_lossy(line.trim_ascii_end()).into())
+    }
+
+    fn pop_many(&mut self, count: usize) -> Option<Vec<Id>> {
+        Some(self.stack.split_off(self.stack.len().checked_sub(count)?))
+    }
+
+    fn pop_to_mark(&mut self) -> Option<Vec<Id>> {
+        let mark = self.marks.pop()?;
+        self.pop_many(self.stack.len().checked_sub(mark)?)
+    }
+
+    fn pop_text(&mut self) -> Option<String> {
+        let Object::Text(text) = &self.objects[self.stack.pop()?] else { return None };
+        Some(text.chars().take(100).collect())
+    }
+
+    fn add_to_top(&mut self, items: Vec<Id>) -> Option<()> {
+        if let Object::Sequence(own) | Object::Dictionary(own) = &mut self.objects[*self.stack.last()?] {
+            own.extend(items);
+        }
+        Some(())
+    }
+
+    fn global(&mut self, module: String, name: String) -> Option<Object> {
+        let global = format!("{module}.{name}")
+            .replace("numpy._core", "numpy.core")
+            .replace("__builtin__", "builtins");
+        if HARMLESS.contains(&&*global) || module == "torch" && name.ends_with("Storage") {
+            return Some(Object::Global(global));
+        }
+        let shown: String = global.escape_debug().take(100).collect();
+        self.refusal = Some(format!(
+            "it is a pickle that calls code ({shown}), which coord never runs; use a safetensors file"
+        ));
+        None
+    }
+
+    fn run(&mut self) -> Option<Id> {
+        while self.objects.len() < MAX_OBJECTS {
+            match self.number(1)? as u8 {
+                b'.' => return self.stack.pop(),
+                0x80 => drop(self.take(1)?),
+                0x95 => drop(self.take(8)?),
+                b'(' => self.marks.push(self.stack.len()),
+                // The second sets an object's attributes, which no tensor needs.
+                b'0' | b'b' => drop(self.stack.pop()?),
+                code @ (b'q' | b'r' | 0x94) => {
+                    let key = if code == 0x94 {
+                        self.memo.len() as u64
+                    } else {
+                        self.number(if code == b'q' { 1 } else { 4 })?
+                    };
+                    self.memo.insert(key, *self.stack.last()?);
+                }
+                code @ (b'h' | b'j') => {
+                    let key = self.number(if code == b'h' { 1 } else { 4 })?;
+                    self.stack.push(*self.memo.get(&key)?);
+                }
+                b'a' => self.pop_many(1).and_then(|items| self.add_to_top(items))?,
+                b's' => self.pop_many(2).and_then(|items| self.add_to_top(items))?,
+                b'e' | b'u' | 0x90 => self.pop_to_mark().and_then(|items| self.add_to_top(items))?,
+                code => {
+                    let object = self.make(code)?;
+                    self.stack.push(self.objects.len());
+                    self.objects.push(object);
+                }
+            }
+        }
+        None
+    }
+
+    fn make(&mut self, code: u8) -> Option<Object> {
+        let text = |bytes| Object::Text(String::from_utf8_lossy(bytes).into());
+        Some(match code {
+            b'K' => Object::Integer(self.number(1)? as i64),
+            b'M' => Object::Integer(self.number(2)? as i64),
+            b'J' => Object::Integer((self.number(4)? as i32).into()),
+            0x8a => match self.number(1)? {
+                length @ ..=7 => Object::Integer(self.number(length)? as i64),
+                length => self.take(length).map(|_| Object::Other)?,
+            },
+            b'X' | b'T' => text(self.counted(4)?),
+            0x8c | b'U' => text(self.counted(1)?),
+            b'B' => self.counted(4).map(|_| Object::Other)?,
+            b'C' => self.counted(1).map(|_| Object::Other)?,
+            b'G' => self.take(8).map(|_| Object::Other)?,
+            b'N' | 0x88 | 0x89 | 0x8f => Object::Other,
+            b')' | b']' => Object::Sequence(Vec::new()),
+            b't' | b'l' => Object::Sequence(self.pop_to_mark()?),
+            0x85..=0x87 => Object::Sequence(self.pop_many((code - 0x84).into())?),
+            b'}' => Object::Dictionary(Vec::new()),
+            b'Q' => Object::Persistent(self.stack.pop()?),
+            b'c' | b'i' => {
+                let (module, name) = (self.line()?, self.line()?);
+                self.global(module, name).filter(|_| code == b'c')?
+            }
+            0x93 => {
+                let (name, module) = (self.pop_text()?, self.pop_text()?);
+                self.global(module, name)?
+            }
+            b'R' | 0x81 => {
+                let (arguments, function) = (self.stack.pop()?, self.stack.pop()?);
+                match &self.objects[function] {
+                    Object::Global(name) if name.starts_with("collections.") => {
+                        Object::Dictionary(Vec::new())
+                    }
+                    _ => Object::Call { function, arguments },
+                }
+            }
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,102 @@
+use std::io::{Cursor, Write};
+
+use proptest::prelude::*;
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+
+use super::*;
+
+fn safetensors() -> Vec<u8> {
+    let view = TensorView::new(Dtype::F16, vec![2, 3], &[7; 12]).unwrap();
+    safetensors::serialize([("weight", view)], None).unwrap()
+}
+
+fn archive() -> Vec<u8> {
+    let tensor = |name: &str| {
+        (Value::Text(name.into()), Value::Tensor(vec![3, 2], (0..6).map(|at| at as f32).collect()))
+    };
+    let weights = Value::Dictionary(vec![
+        tensor("a"),
+        (Value::Integer(320), Value::Tuple(vec![Value::Dictionary(vec![tensor("b")])])),
+    ]);
+    write_archive(&Value::Dictionary(vec![(Value::Text("state_dict".into()), weights)])).unwrap()
+}
+
+fn with_pickle(pickle: &[u8]) -> Vec<u8> {
+    let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    for (name, bytes) in [("a/data.pkl", pickle), ("a/data/0", &[0; 24]), ("a/data/1", &[0; 24])] {
+        archive
+            .start_file(
+                name,
+                zip::write::SimpleFileOptions::DEFAULT.compression_method(zip::CompressionMethod::Stored),
+            )
+            .unwrap();
+        archive.write_all(bytes).unwrap();
+    }
+    archive.finish().unwrap().into_inner()
+}
+
+type NamedValues = (String, Option<Vec<f32>>);
+
+fn read(bytes: &[u8]) -> Result<Vec<NamedValues>, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    let mut tensors: Vec<_> =
+        Index::read(file.path())?.tensors.into_iter().map(|(name, info)| (name, info.values())).collect();
+    tensors.sort_by(|a, b| a.0.cmp(&b.0));
+    Ok(tensors)
+}
+
+#[test]
+fn an_archives_tensors_are_named_by_the_way_to_them() {
+    let values = Some(vec![0.0, 1.0, 2.0, 3.0, 4.0, 5.0]);
+    assert_eq!(read(&archive()), Ok(vec![("320.0.b".into(), values.clone()), ("a".into(), values)]));
+}
+
+#[test]
+fn every_truncation_is_named() {
+    for bytes in [safetensors(), archive()] {
+        (0..bytes.len()).for_each(|length| assert_eq!(read(&bytes[..length]), Err(CUT_SHORT.into())));
+    }
+}
+
+#[test]
+fn what_people_get_instead_of_weights_is_named() {
+    let cases: [(&[u8], _); 5] = [
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (b"<!DOCTYPE html><html>", "a web page"),
+        (&with_pickle(b"\x80\x02cos\nsystem\nX\x02\0\0\0ls\x85R."), "calls code (os.system)"),
+        (&with_pickle(b"\x80\x04\x8c\x08builtins\x8c\x04eval\x93."), "calls code (builtins.eval)"),
+        (&with_pickle(b"(ios\nsystem\n."), "calls code (os.system)"),
+    ];
+    cases.into_iter().for_each(|(bytes, words)| assert!(read(bytes).unwrap_err().contains(words), "{words}"));
+}
+
+#[test]
+fn a_pickle_that_contains_itself_or_is_nested_without_end_is_only_data() {
+    assert_eq!(read(&with_pickle(b"]q\0h\0ah\0a.")), Ok(vec![]));
+    assert_eq!(read(&with_pickle(&[&b")"[..], &[0x85; 500_000], b"."].concat())), Ok(vec![]));
+}
+
+fn mutated(mut bytes: Vec<u8>, changes: &[(prop::sample::Index, u8)]) -> Vec<u8> {
+    changes.iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
+    bytes
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(5000))]
+
+    /// The pickle is also changed by itself, since the zip's checksum would hide that from its parser.
+    #[test]
+    fn whatever_is_accepted_of_a_changed_file_lies_within_it(changes in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4)) {
+        let mut pickle = Vec::new();
+        zip::ZipArchive::new(Cursor::new(archive())).unwrap().by_index(0).unwrap().read_to_end(&mut pickle).unwrap();
+        for bytes in [mutated(safetensors(), &changes), mutated(archive(), &changes), with_pickle(&mutated(pickle, &changes))] {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, &bytes).unwrap();
+            for tensor in Index::read(file.path()).into_iter().flat_map(|index| index.tensors.into_values()) {
+                prop_assert!(tensor.element.is_err() || tensor.values().is_some());
+            }
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! What `torch.save` writes: a zip of one pickle, and of each tensor's storage as it is.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io::{self, BufReader, Cursor, Read, Write};
+use std::path::Path;
+use std::sync::Arc;
+
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipArchive, ZipWriter};
+
+use super::pickle::{self, Id, Object};
+use super::{CUT_SHORT, Element, Index, TensorInfo, contiguous};
+
+const MAX_PICKLE_BYTES: u64 = 64 << 20;
+/// A tensor is named by the keys that lead to it, and real files have no longer ways than this.
+const MAX_NAME_BYTES: usize = 300;
+
+pub(super) fn index(file: File, path: Arc<Path>) -> Result<Index, String> {
+    let size = file.metadata().map_err(|error| error.to_string())?.len();
+    let mut archive = ZipArchive::new(BufReader::new(file)).map_err(|_| CUT_SHORT)?;
+    let (mut pickled, mut storages) = (Vec::new(), HashMap::new());
+    for position in 0..archive.len() {
+        let member = archive.by_index(position).map_err(|_| CUT_SHORT)?;
+        let name = String::from_utf8_lossy(member.name_raw()).into_owned();
+        if name.ends_with("/data.pkl") && pickled.is_empty() {
+            member.take(MAX_PICKLE_BYTES).read_to_end(&mut pickled).map_err(|_| CUT_SHORT)?;
+        } else if let Some((_, key)) = name.rsplit_once("/data/") {
+            if member.compression() != CompressionMethod::Stored {
+                return Err(
+                    "it has been compressed again since PyTorch saved it; convert it to safetensors".into()
+                );
+            }
+            let start = member.data_start().filter(|start| start.saturating_add(member.size()) <= size);
+            storages.insert(key.to_owned(), (start.ok_or(CUT_SHORT)?, member.size()));
+        }
+    }
+    if pickled.is_empty() {
+        return Err("it is a zip that PyTorch did not write; unpack it, and name the model in it".into());
+    }
+    let (objects, root) = pickle::parse(&pickled)?;
+    Saved { objects, storages, path }.index(root).ok_or(CUT_SHORT.into())
+}
+
+struct Saved {
+    objects: Vec<Object>,
+    /// Each one's start and length in the file.
+    storages: HashMap<String, (u64, u64)>,
+    path: Arc<Path>,
+}
+
+impl Saved {
+    fn index(&self, root: Id) -> Option<Index> {
+        let (mut index, mut pending, mut seen) =
+            (Index::default(), vec![(String::new(), root)], HashSet::new());
+        while let Some((name, id)) = pending.pop() {
+            let mut visit = |key: &str, child: Id| {
+                if name.len() + key.len() < MAX_NAME_BYTES {
+                    pending.push((
+                        if name.is_empty() || name == "state_dict" {
+                            key.into()
+                        } else {
+                            format!("{name}.{key}")
+                        },
+                        child,
+                    ));
+                }
+            };
+            match &self.objects[id] {
+                Object::Dictionary(items) if seen.insert(id) => {
+                    for &[key, value] in items.as_chunks().0 {
+                        match &self.objects[key] {
+                            Object::Text(key) => visit(key, value),
+                            Object::Integer(key) => visit(&key.to_string(), value),
+                            _ => {}
+                        }
+                    }
+                }
+                Object::Sequence(items) if seen.insert(id) => {
+                    items.iter().zip(0..).for_each(|(&item, position)| visit(&format!("{position}"), item));
+                }
+                _ => {
+                    let inner =
+                        self.call(id, "_rebuild_parameter").and_then(|arguments| arguments.first().copied());
+                    if let Some(arguments) = self.call(inner.unwrap_or(id), "_rebuild_tensor_v2") {
+                        index.tensors.insert(name, self.tensor(arguments)?);
+                    }
+                }
+            }
+        }
+        Some(index)
+    }
+
+    fn items(&self, id: Id) -> Option<&[Id]> {
+        if let Object::Sequence(items) = &self.objects[id] { Some(items) } else { None }
+    }
+
+    fn call(&self, id: Id, name: &str) -> Option<&[Id]> {
+        let Object::Call { function, arguments } = self.objects[id] else { return None };
+        matches!(&self.objects[function], Object::Global(global) if global.ends_with(name))
+            .then(|| self.items(arguments))?
+    }
+
+    fn number<T: TryFrom<i64>>(&self, id: Id) -> Option<T> {
+        if let Object::Integer(number) = self.objects[id] { number.try_into().ok() } else { None }
+    }
+
+    fn numbers<T: TryFrom<i64>>(&self, id: Id) -> Option<Vec<T>> {
+        self.items(id).filter(|items| items.len() <= 8)?.iter().map(|&item| self.number(item)).collect()
+    }
+
+    fn tensor(&self, arguments: &[Id]) -> Option<TensorInfo> {
+        let &[storage, first, shape, strides, ..] = arguments else { return None };
+        let Object::Persistent(storage) = self.objects[storage] else { return None };
+        let &[_, kind, key, ..] = self.items(storage)? else { return None };
+        let (Object::Global(kind), Object::Text(key)) = (&self.objects[kind], &self.objects[key]) else {
+            return None;
+        };
+        let (element, bytes) = match kind.as_str() {
+            "torch.FloatStorage" => (Ok(Element::F32), 4),
+            "torch.HalfStorage" => (Ok(Element::F16), 2),
+            "torch.BFloat16Storage" => (Ok(Element::Bf16), 2),
+            "torch.LongStorage" => (Err("I64".into()), 8),
+            "torch.DoubleStorage" => (Err("F64".into()), 8),
+            other => (Err(other.into()), 1),
+        };
+        let (&(start, length), skipped) =
+            (self.storages.get(key)?, self.number::<u64>(first)?.checked_mul(bytes)?);
+        let (shape, strides) = (self.numbers(shape)?, self.numbers(strides)?);
+        let tensor = TensorInfo {
+            element,
+            shape,
+            strides,
+            file: self.path.clone(),
+            offset: start.checked_add(skipped)?,
+        };
+        let end = tensor.span().checked_mul(bytes)?.checked_add(skipped)?;
+        (tensor.shape.len() == tensor.strides.len() && end <= length).then_some(tensor)
+    }
+}
+
+/// What a file for `torch.load(weights_only=True)` can hold.
+pub enum Value {
+    None,
+    Flag(bool),
+    Integer(i32),
+    Real(f64),
+    Text(String),
+    List(Vec<Value>),
+    Tuple(Vec<Value>),
+    Dictionary(Vec<(Value, Value)>),
+    /// Its shape and its values.
+    Tensor(Vec<u32>, Vec<f32>),
+}
+
+pub fn write_archive(root: &Value) -> io::Result<Vec<u8>> {
+    let (mut pickled, mut storages) = (vec![0x80, 2], Vec::new());
+    write(root, &mut pickled, &mut storages);
+    pickled.push(b'.');
+    let storages = storages.into_iter().zip(0..).map(|(bytes, key)| (format!("data/{key}"), bytes));
+    let mut archive = ZipWriter::new(Cursor::new(Vec::new()));
+    for (name, bytes) in
+        [("data.pkl".into(), pickled), ("version".into(), b"3\n".into())].into_iter().chain(storages)
+    {
+        let options = SimpleFileOptions::DEFAULT.compression_method(CompressionMethod::Stored);
+        archive.start_file(format!("archive/{name}"), options)?;
+        archive.write_all(&bytes)?;
+    }
+    Ok(archive.finish()?.into_inner())
+}
+
+fn write(value: &Value, out: &mut Vec<u8>, storages: &mut Vec<Vec<u8>>) {
+    let mut enclose = |opening: &[u8], items: &mut dyn Iterator<Item = &Value>, closing: &[u8]| {
+        out.extend(opening);
+        items.for_each(|item| write(item, out, storages));
+        out.extend(closing);
+    };
+    match value {
+        Value::None => out.push(b'N'),
+        Value::Flag(flag) => out.push(if *flag { 0x88 } else { 0x89 }),
+        Value::Integer(number) => out.extend([&b"J"[..], &number.to_le_bytes()].concat()),
+        Value::Real(number) => out.extend([&b"G"[..], &number.to_be_bytes()].concat()),
+        Value::Text(text) => {
+            out.extend([&b"X"[..], &(text.len() as u32).to_le_bytes(), text.as_bytes()].concat())
+        }
+        Value::List(items) => enclose(b"](", &mut items.iter(), b"e"),
+        Value::Tuple(items) => enclose(b"(", &mut items.iter(), b"t"),
+        Value::Dictionary(pairs) => {
+            enclose(b"}(", &mut pairs.iter().flat_map(|(key, value)| [key, value]), b"u")
+        }
+        Value::Tensor(shape, values) => write_tensor(shape, values, out, storages),
+    }
+}
+
+fn write_tensor(shape: &[u32], values: &[f32], out: &mut Vec<u8>, storages: &mut Vec<Vec<u8>>) {
+    let numbers = |numbers: Vec<u64>| {
+        Value::Tuple(numbers.into_iter().map(|number| Value::Integer(number as i32)).collect())
+    };
+    let storage = [
+        Value::Text(storages.len().to_string()),
+        Value::Text("cpu".into()),
+        Value::Integer(values.len() as i32),
+    ];
+    let view = [
+        Value::Integer(0),
+        numbers(shape.iter().map(|&side| side.into()).collect()),
+        numbers(contiguous(shape)),
+        Value::Flag(false),
+    ];
+    out.extend(b"ctorch._utils\n_rebuild_tensor_v2\n((X\x07\0\0\0storagectorch\nFloatStorage\n");
+    storage.iter().for_each(|item| write(item, out, storages));
+    out.extend(b"tQ");
+    view.iter().for_each(|item| write(item, out, storages));
+    out.extend(b"ccollections\nOrderedDict\n)RtR");
+    storages.push(values.iter().flat_map(|value| value.to_le_bytes()).collect());
+}

@@ -1,0 +1,220 @@
+//! Every method and family, from job.toml to its results.
+
+use std::fs;
+
+use coord_test_servers::cached;
+use serde_json::Value;
+
+use crate::support::{AGREEMENT, Desk, Lora, disagreement, repository};
+
+const ALONE: &str = "--device cpu --threads 1";
+
+/// Nine of the demo's pictures to train on, and three to hold out.
+fn desk() -> Desk {
+    let desk = Desk::new();
+    for number in 0..12 {
+        let picture = fs::read(repository(&format!("examples/demo/pictures/{number:02}.png"))).unwrap();
+        desk.write(&format!("{}/{number}.png", if number < 9 { "seen" } else { "unseen" }), picture);
+    }
+    desk
+}
+
+fn write_job(desk: &Desk, name: &str, family: &str, method: &str, rest: &str) {
+    let base =
+        if family == "shapes" { repository("models/shapes-sd") } else { cached("references").join(family) };
+    let head = format!(
+        "method = {method:?}\noutput.precision = 'fp32'\nmodel.base = {base:?}\nvalidation.images = 'unseen'\n\
+         data = [{{images = 'seen', prompt = 'a photo of a sks circle'}}]\ntrain.resolution = 64\n"
+    );
+    desk.write(&format!("{name}.toml"), head + rest);
+}
+
+fn held_out_losses(report: &Value) -> Vec<f64> {
+    report["validation"].as_array().unwrap().iter().map(|entry| entry["loss"].as_f64().unwrap()).collect()
+}
+
+fn learns_alike_on_one_worker_and_two(method: &str, rate: f64, rest: &str) {
+    let desk = desk();
+    let train = |name: &str, steps: u32, rate: f64, workers: usize| {
+        let rest = format!(
+            "train.steps = {steps}\ntrain.learning_rate = {rate}\ncluster.workers = {workers}\n{rest}"
+        );
+        write_job(&desk, name, "shapes", method, &rest);
+        desk.coord(&format!("run {name}.toml --threads 1 {}", "--device cpu ".repeat(workers))).succeeded();
+        Lora::read(&desk.path(&format!("out/{name}/{}", desk.report(name)["best"].as_str().unwrap())))
+    };
+    let (start, one, two) = (train("start", 1, 0.0, 1), train("one", 40, rate, 1), train("two", 40, rate, 2));
+    assert!(disagreement(&start, &one, &two) < AGREEMENT);
+    assert!(desk.samples("two").iter().all(|&samples| samples > 0));
+    let losses = held_out_losses(&desk.report("one"));
+    println!("{method}: {losses:?}");
+    assert!(losses[1] < 0.95 * losses[0], "{losses:?}");
+}
+
+#[test]
+fn a_locon_with_dropouts_learns() {
+    let lora = "[lora]\nrank = 8\nconv_rank = 4\ndropout = 0.1\nrank_dropout = 0.1\nmodule_dropout = 0.1\nplus_ratio = 2";
+    learns_alike_on_one_worker_and_two("lora", 1e-3, lora);
+}
+
+#[test]
+fn a_lora_learns_with_prodigy() {
+    learns_alike_on_one_worker_and_two("lora", 3.0, "train.optimizer = 'prodigy'");
+}
+
+#[test]
+fn a_whole_model_learns() {
+    learns_alike_on_one_worker_and_two("dreambooth", 1e-4, "train.text_encoder_learning_rate = 1e-5");
+}
+
+#[test]
+fn an_embedding_learns() {
+    learns_alike_on_one_worker_and_two(
+        "embedding",
+        2e-2,
+        "[embedding]\ntoken = 'sks'\nvectors = 2\ninit = 'red'",
+    );
+}
+
+#[test]
+fn a_hypernetwork_learns() {
+    learns_alike_on_one_worker_and_two("hypernetwork", 1e-3, "");
+}
+
+#[test]
+fn every_family_trains_and_coord_sample_draws_what_the_job_drew() {
+    let desk = desk();
+    let jobs = [
+        ("sd21", "hypernetwork", ""),
+        ("sdxl", "embedding", "embedding.token = 'sks'"),
+        ("sdxl-v", "lora", "train.max_tokens = 150"),
+        ("inpainting", "full", ""),
+        ("sdxl", "full", "output.format = 'diffusers'\ntrain.optimizer = 'adafactor'"),
+    ];
+    for (number, (family, method, rest)) in jobs.into_iter().enumerate() {
+        let name = &format!("job{number}");
+        let samples = "[samples]\nprompts = ['a sks circle --n blurry --w 80 --ss euler_a']\nsteps = 3";
+        write_job(
+            &desk,
+            name,
+            family,
+            method,
+            &format!("train.steps = 2\ntrain.learning_rate = 1e-2\n{rest}\n{samples}"),
+        );
+        let said = desk.coord(&format!("run {name}.toml {ALONE}")).succeeded().stderr;
+        assert!(!said.contains("warning"), "{said}");
+        desk.coord(&format!("sample {name}.toml {ALONE}")).succeeded();
+        let picture = |folder, step| {
+            image::open(desk.path(&format!("out/{name}/{folder}samples/{name}-step0000000{step}-00.png")))
+                .unwrap()
+        };
+        assert_eq!((picture("", 2).width(), picture("", 2).height()), (80, 64));
+        assert!(
+            picture("drawn/", 0) == picture("", 2) && picture("", 0) != picture("", 2),
+            "{family} {method}"
+        );
+    }
+}
+
+#[test]
+fn class_pictures_are_drawn_once_and_alike_by_any_fleet() {
+    let desk = desk();
+    let train = |name: &str, rest: &str, options: &str| {
+        write_job(&desk, name, "shapes", "lora", &format!("train.steps = 6\n{rest}"));
+        let said =
+            desk.coord(&format!("run {name}.toml --out out/{name} {ALONE} {options}")).succeeded().stderr;
+        (desk.lora(name), said)
+    };
+    let prior = "[prior]\nprompt = 'a photo of a circle'\ncount = 8\nsteps = 4";
+    let (start, _) = train("start", "train.learning_rate = 0", "");
+    let (one, said) = train("one", prior, "");
+    assert!(said.contains("class pictures"), "{said}");
+    assert!(
+        disagreement(&start, &one, &train("two", &format!("cluster.workers = 2\n{prior}"), "--device cpu").0)
+            < AGREEMENT
+    );
+    assert!(disagreement(&start, &one, &train("none", "", "").0) > 0.1);
+    let (_, said) = train("one", &format!("train.seed = 2\n{prior}"), "");
+    assert!(!said.contains("class pictures"), "{said}");
+}
+
+#[test]
+fn a_separate_vae_takes_the_place_of_the_models_own() {
+    let desk = desk();
+    let own = repository("models/shapes-sd/vae/diffusion_pytorch_model.safetensors");
+    let mut changed = fs::read(&own).unwrap();
+    let header = 8 + u64::from_le_bytes(*changed.first_chunk().unwrap()) as usize;
+    changed[header..].iter_mut().step_by(4).for_each(|low_byte| *low_byte = 0);
+    desk.write("other.safetensors", changed);
+    let train = |name: &str, vae: String| {
+        write_job(&desk, name, "shapes", "lora", &format!("train.steps = 1\n{vae}"));
+        desk.coord(&format!("run {name}.toml {ALONE}")).succeeded();
+        desk.report(name)["loss"].clone()
+    };
+    let plain = train("plain", String::new());
+    assert_eq!(train("folder", format!("model.vae = {:?}", own.parent().unwrap())), plain);
+    assert_ne!(train("other", "model.vae = 'other.safetensors'".into()), plain);
+}
+
+#[test]
+fn the_report_names_the_model_with_the_lowest_held_out_loss() {
+    let desk = desk();
+    write_job(
+        &desk,
+        "rex",
+        "shapes",
+        "lora",
+        "train.steps = 30\ntrain.learning_rate = '1e-3:20, 0.1'\noutput.every = 10",
+    );
+    desk.coord(&format!("run rex.toml {ALONE}")).succeeded();
+    let report = desk.report("rex");
+    assert_eq!(
+        (held_out_losses(&report).len(), &report["best"]),
+        (4, &"rex-step00000020.safetensors".into())
+    );
+}
+
+#[test]
+fn a_mask_keeps_what_it_hides_out_of_the_loss() {
+    let desk = desk();
+    let train = |name: &str, shade: Option<u8>| {
+        write_job(&desk, name, "shapes", "lora", "train.steps = 2");
+        if let Some(shade) = shade {
+            desk.edit(
+                &format!("{name}.toml"),
+                "images = 'seen'",
+                &format!("images = 'seen', mask = '{name}'"),
+            );
+            desk.coord(&format!("run {name}.toml {ALONE}")).failed(2, &["0.png has no mask"]);
+            fs::create_dir(desk.path(name)).unwrap();
+            for number in 0..9 {
+                image::GrayImage::from_pixel(8, 8, [shade].into())
+                    .save(desk.path(&format!("{name}/{number}.png")))
+                    .unwrap();
+            }
+        }
+        desk.coord(&format!("run {name}.toml {ALONE}")).succeeded();
+        desk.report(name)["loss"][0].as_f64().unwrap()
+    };
+    assert!((train("dim", Some(51)) / train("plain", None) - 0.2).abs() < 1e-4);
+}
+
+#[test]
+fn every_example_and_a_job_from_init_can_be_planned() {
+    let desk = desk();
+    fs::rename(desk.path("seen"), desk.path("photos")).unwrap();
+    let shapes = repository("models/shapes-sd");
+    let examples = fs::read_dir(repository("examples")).unwrap().map(|entry| entry.unwrap().path());
+    let examples: Vec<_> =
+        examples.filter(|path| path.is_file()).map(|path| fs::read_to_string(path).unwrap()).collect();
+    assert!(examples.len() >= 6);
+    for example in examples {
+        let base = example.lines().find(|line| line.starts_with("base")).unwrap();
+        desk.write("example.toml", example.replace(base, &format!("base = {shapes:?}")));
+        assert_eq!(desk.coord("plan example.toml --json").json()["pictures"], 9);
+    }
+    desk.coord(&format!("init photos --base {}", shapes.display())).succeeded();
+    desk.coord("init photos").failed(2, &["cannot write job.toml", "exists"]);
+    let plan = desk.coord("plan job.toml --json").json();
+    assert_eq!((&plan["name"], &plan["steps"]), (&"photos".into(), &400.into()));
+}

@@ -1,0 +1,46 @@
+//! A1111's layout: a pickled dictionary, with each context width as an integer key.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use coord_job::Manifest;
+use coord_model::stored::{Value, write_archive};
+use coord_model::trainee::Hypernetwork;
+use tch::Device;
+
+use crate::state::State;
+
+/// Always in fp32, which is what A1111 keeps them in.
+pub(super) fn archive(shape: &Hypernetwork, state: &State, manifest: &Manifest) -> Result<Vec<u8>> {
+    let mut pairs = BTreeMap::<i32, [Vec<_>; 2]>::new();
+    for (parameter, view) in state.parameters.views(&state.parameters.values) {
+        let [width, side, name] =
+            parameter.name.splitn(3, '.').collect::<Vec<_>>().try_into().ok().context("an odd name")?;
+        let tensor = Value::Tensor(parameter.shape.clone(), view.to_device(Device::Cpu).view(-1).try_into()?);
+        pairs.entry(width.parse()?).or_default()[usize::from(side == "1")]
+            .push((Value::Text(name.into()), tensor));
+    }
+    let reals = |numbers: Vec<f64>| Value::List(numbers.into_iter().map(Value::Real).collect());
+    let facts = [
+        ("name", Value::Text(manifest.name.to_string())),
+        ("step", Value::Integer(state.step as i32)),
+        ("layer_structure", reals(shape.layers.clone())),
+        ("activation_func", Value::Text(format!("{:?}", shape.activation).to_lowercase())),
+        ("is_layer_norm", Value::Flag(shape.layer_norm)),
+        ("weight_initialization", Value::Text("Normal".into())),
+        // A1111 and ComfyUI disagree about what its absence means.
+        ("activate_output", Value::Flag(false)),
+        ("use_dropout", Value::Flag(false)),
+        ("last_layer_dropout", Value::Flag(false)),
+        ("dropout_structure", reals(vec![0.0; shape.layers.len()])),
+        ("sd_checkpoint", Value::None),
+        ("sd_checkpoint_name", Value::Text(manifest.model.name.clone())),
+        ("optional_info", Value::None),
+    ];
+    let pairs = pairs
+        .into_iter()
+        .map(|(width, sides)| (Value::Integer(width), Value::Tuple(sides.map(Value::Dictionary).into())));
+    Ok(write_archive(&Value::Dictionary(
+        pairs.chain(facts.map(|(key, fact)| (Value::Text(key.into()), fact))).collect(),
+    ))?)
+}

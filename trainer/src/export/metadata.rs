@@ -1,0 +1,131 @@
+//! The metadata of kohya's trainer and of Stability's model specification.
+
+use std::collections::BTreeMap;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use coord_job::settings::Method;
+use coord_job::{Manifest, Picture};
+use coord_model::config::Prediction;
+use coord_model::{Architecture, Family};
+use serde_json::json;
+
+use crate::tensor_file::Labels;
+
+/// Values are spelt as Python prints them, since that is what the readers parse.
+pub(super) fn describe(
+    manifest: &Manifest,
+    architecture: &Architecture,
+    step: u32,
+    started: SystemTime,
+) -> Labels {
+    let (settings, family) = (&manifest.settings, architecture.family);
+    let (lora, train, loss) = (&settings.lora, &settings.train, &settings.loss);
+    let is_v = architecture.noise.prediction_type == Prediction::V;
+    let (version, specified) = match (family, is_v) {
+        (Family::Sd1, _) => (if is_v { "sd_v1_v" } else { "sd_v1" }, "stable-diffusion-v1"),
+        (Family::Sd2, false) => ("sd_v2", "stable-diffusion-v2-512"),
+        (Family::Sd2, true) => ("sd_v2_v", "stable-diffusion-v2-768-v"),
+        (Family::Sdxl, _) => ("sdxl_base_v1-0", "stable-diffusion-xl-v1-base"),
+    };
+    let (kind, is_diffusers) = match settings.method {
+        Method::Lora => ("/lora", family != Family::Sdxl),
+        Method::Embedding => ("/textual-inversion", false),
+        Method::Full | Method::Hypernetwork => ("", false),
+    };
+    let flag = |is_so| if is_so { "True" } else { "False" }.to_owned();
+    let unless = |number: f64, usual: f64| if number == usual { "None".into() } else { number.to_string() };
+    let size = manifest.resolution();
+    let now = SystemTime::now();
+    let seconds =
+        |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64().to_string();
+    let epoch = (u64::from(step) * u64::from(train.batch.get())).div_ceil(manifest.epoch_slots());
+    let entries = [
+        ("ss_output_name", manifest.name.to_string()),
+        ("ss_base_model_version", version.into()),
+        ("ss_v2", flag(family == Family::Sd2)),
+        ("ss_zero_terminal_snr", flag(architecture.noise.rescale_betas_zero_snr)),
+        ("ss_sd_model_name", manifest.model.name.clone()),
+        ("ss_clip_skip", unless(train.clip_skip.get().into(), 1.0)),
+        ("ss_max_token_length", unless((75 * train.max_tokens.chunks()).into(), 75.0)),
+        ("ss_min_snr_gamma", unless(loss.min_snr_gamma.get(), 0.0)),
+        ("ss_noise_offset", unless(loss.noise_offset.get(), 0.0)),
+        ("ss_loss_type", json!(loss.kind).as_str().unwrap_or_default().into()),
+        ("ss_lr_warmup_steps", train.warmup.steps(manifest.steps()).to_string()),
+        ("ss_learning_rate", settings.rate().to_string()),
+        ("ss_unet_lr", settings.rate().to_string()),
+        ("ss_text_encoder_lr", train.text_rate().map_or("None".into(), ToString::to_string)),
+        ("ss_optimizer", format!("{:?}(weight_decay={})", train.optimizer, settings.weight_decay())),
+        ("ss_lr_scheduler", format!("{:?}", train.schedule).to_lowercase()),
+        ("ss_max_grad_norm", format!("{:?}", train.max_grad_norm.get())),
+        ("ss_prior_loss_weight", format!("{:?}", manifest.prior_weight.get())),
+        ("ss_steps", step.to_string()),
+        ("ss_max_train_steps", manifest.steps().to_string()),
+        ("ss_epoch", epoch.to_string()),
+        ("ss_seed", train.seed.to_string()),
+        ("ss_total_batch_size", train.batch.get().to_string()),
+        ("ss_resolution", format!("({}, {})", size.width, size.height)),
+        ("ss_num_train_images", manifest.epoch_slots().to_string()),
+        ("ss_num_reg_images", manifest.class_pictures.len().to_string()),
+        ("ss_dataset_dirs", dataset_folders(&manifest.pictures)),
+        ("ss_reg_dataset_dirs", dataset_folders(&manifest.class_pictures)),
+        ("ss_tag_frequency", tag_frequency(&manifest.pictures)),
+        ("ss_bucket_info", "null".into()),
+        ("ss_training_started_at", seconds(started)),
+        ("ss_training_finished_at", seconds(now)),
+        ("ss_training_comment", concat!("Trained with coord ", env!("CARGO_PKG_VERSION")).into()),
+        ("modelspec.sai_model_spec", "1.0.1".into()),
+        ("modelspec.architecture", format!("{specified}{kind}")),
+        (
+            "modelspec.implementation",
+            if is_diffusers { "diffusers" } else { "https://github.com/Stability-AI/generative-models" }
+                .into(),
+        ),
+        ("modelspec.title", manifest.name.to_string()),
+        ("modelspec.resolution", size.to_string()),
+        ("modelspec.prediction_type", if is_v { "v" } else { "epsilon" }.into()),
+        ("modelspec.date", humantime::format_rfc3339_seconds(now).to_string()),
+    ];
+    let mut arguments = json!({"rank_dropout": lora.rank_dropout, "module_dropout": lora.module_dropout, "loraplus_lr_ratio": lora.plus_ratio});
+    if let Some((rank, alpha)) = lora.convolutions() {
+        (arguments["conv_dim"], arguments["conv_alpha"]) = (rank.into(), alpha.into());
+    }
+    let of_a_lora = [
+        ("ss_network_module", "networks.lora".into()),
+        ("ss_network_dim", lora.rank.get().to_string()),
+        ("ss_network_alpha", format!("{:?}", lora.alpha())),
+        ("ss_network_dropout", unless(lora.dropout.get(), 0.0)),
+        ("ss_network_args", arguments.to_string()),
+    ];
+    let entries =
+        entries.into_iter().chain(of_a_lora.into_iter().filter(|_| settings.method == Method::Lora));
+    entries
+        .chain(manifest.model.revision.clone().map(|commit| ("ss_sd_model_revision", commit)))
+        .map(|(key, value)| (key.to_owned(), value))
+        .collect()
+}
+
+fn by_folder(pictures: &[Picture]) -> BTreeMap<&str, Vec<&Picture>> {
+    let mut folders = BTreeMap::<_, Vec<_>>::new();
+    for picture in pictures {
+        folders.entry(picture.name.split('/').next().unwrap_or_default()).or_default().push(picture);
+    }
+    folders
+}
+
+fn dataset_folders(pictures: &[Picture]) -> String {
+    let summary = |(folder, pictures): (_, Vec<&Picture>)| {
+        (folder, json!({"n_repeats": pictures[0].repeats, "img_count": pictures.len()}))
+    };
+    json!(by_folder(pictures).into_iter().map(summary).collect::<BTreeMap<_, _>>()).to_string()
+}
+
+fn tag_frequency(pictures: &[Picture]) -> String {
+    let count = |(folder, pictures): (_, Vec<&Picture>)| {
+        let mut counts = BTreeMap::<_, u32>::new();
+        let tags = pictures.iter().flat_map(|picture| picture.caption.split(',')).map(str::trim);
+        tags.filter(|tag| !tag.is_empty())
+            .for_each(|tag| *counts.entry(tag.to_lowercase()).or_default() += 1);
+        (folder, counts)
+    };
+    json!(by_folder(pictures).into_iter().map(count).collect::<BTreeMap<_, _>>()).to_string()
+}

@@ -1,0 +1,96 @@
+//! What has been trained, in the formats that ComfyUI, A1111 and diffusers load.
+
+mod hypernetwork;
+mod metadata;
+mod whole_model;
+
+use std::io::Write;
+use std::time::SystemTime;
+
+use anyhow::{Result, ensure};
+use coord_blobs::Hashing;
+use coord_job::settings::{OutputFormat, OutputPrecision};
+use coord_model::trainee::{Part, Trainee};
+use tch::{Kind, Tensor};
+
+use crate::job::{Job, JobError};
+use crate::state::State;
+use crate::tensor_file::{self, Entry, Labels, arrange};
+
+pub enum Content<'a> {
+    Bytes(Vec<u8>),
+    Tensors(Vec<Entry<'a>>, Labels),
+}
+
+impl<'a> Content<'a> {
+    pub fn tensors(entries: Vec<Entry<'a>>, labels: Labels) -> Self {
+        Self::Tensors(arrange(entries), labels)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes.len() as u64,
+            Self::Tensors(entries, _) => entries.iter().map(Entry::bytes).sum(),
+        }
+    }
+
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        // With room for a header, so that a large state is never moved.
+        let mut bytes = Vec::with_capacity(self.bytes() as usize + (1 << 20));
+        self.write(&mut bytes).map(|()| bytes)
+    }
+
+    pub fn write(&self, out: &mut dyn Write) -> Result<()> {
+        match self {
+            Self::Bytes(bytes) => Ok(out.write_all(bytes)?),
+            Self::Tensors(entries, labels) => tensor_file::write(entries, labels, out),
+        }
+    }
+}
+
+/// Each file of the model as it stands, by its path in the results. The one that stands for it comes last.
+pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<Vec<(String, Content<'a>)>> {
+    let (manifest, parameters) = (&job.manifest, &state.parameters);
+    let (kind, largest) = match manifest.settings.output.precision {
+        OutputPrecision::Fp16 => (Kind::Half, 65_504.0),
+        OutputPrecision::Bf16 => (Kind::BFloat16, 3e38),
+        OutputPrecision::Fp32 => (Kind::Float, 3e38),
+    };
+    ensure!(
+        [parameters.values.min(), parameters.values.max()]
+            .iter()
+            .all(|extreme| extreme.double_value(&[]).abs() <= largest),
+        JobError("the weights have grown beyond the output's precision; lower `learning_rate`".into())
+    );
+    let mut labels = metadata::describe(manifest, &job.model.architecture, state.step, started);
+    let content = match &parameters.trainee {
+        Trainee::Full { .. } if manifest.settings.output.format == OutputFormat::Diffusers => {
+            let within = |(path, content)| (format!("{}/{path}", manifest.model_stem(state.step)), content);
+            return Ok(whole_model::folder(&job.model, parameters, kind)?.into_iter().map(within).collect());
+        }
+        Trainee::Full { .. } => whole_model::single_file(&job.model, parameters, kind, labels)?,
+        Trainee::Hypernetwork(shape) => Content::Bytes(hypernetwork::archive(shape, state, manifest)?),
+        Trainee::Lora(_) | Trainee::Embedding { .. } | Trainee::Nothing => {
+            let mut entries = Vec::new();
+            for (parameter, view) in parameters.views(&parameters.values) {
+                entries.push(Entry { kind, ..Entry::of(&parameter.name, &view) });
+                if let Part::Down(alpha) = parameter.part {
+                    entries.push(Entry::of(
+                        parameter.name.replace("lora_down.weight", "alpha"),
+                        &Tensor::from(alpha as f32),
+                    ));
+                }
+            }
+            // A1111 and Civitai know a file by this, whatever is later done to its metadata.
+            let (entries, mut hashing) = (arrange(entries), Hashing::new(std::io::sink()));
+            tensor_file::write_values(&entries, &mut hashing)?;
+            let hash = hashing.finish().1.sha256;
+            labels.extend([
+                ("modelspec.hash_sha256".into(), format!("0x{hash}")),
+                ("sshs_model_hash".into(), hash.to_string()),
+            ]);
+            Content::Tensors(entries, labels)
+        }
+    };
+    Ok(vec![(manifest.model_path(state.step), content)])
+}

@@ -1,0 +1,169 @@
+//! A model whose own weights were trained, with the networks that were not.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use coord_job::FOLDER_INDEX;
+use coord_model::blocks::Layer;
+use coord_model::config::Prediction;
+use coord_model::files::{SCHEDULER, is_text};
+use coord_model::single::{OWN_FILES, Spellings};
+use coord_model::{Architecture, Family, Model, Network, Tokenizer};
+use serde_json::{Value, json};
+use tch::{Kind, Tensor};
+
+use super::Content;
+use crate::nn::{read_weight, sides};
+use crate::parameters::Parameters;
+use crate::tensor_file::{Entry, Labels};
+
+/// A network's tensors under diffusers' names. The VAE is never narrowed: SDXL's suffers from it.
+fn entries<'a>(model: &'a Model, parameters: &'a Parameters, network: Network, kind: Kind) -> Vec<Entry<'a>> {
+    let weights = model.weights(network);
+    let kind = if network == Network::Vae && weights.element_bytes() == 4 { Kind::Float } else { kind };
+    let entry = |(name, shape): (String, Vec<u32>)| {
+        let path = name.clone();
+        let make = move || {
+            parameters
+                .leaf(network, path.clone())
+                .map_or_else(|| read_weight(weights, &path), |(_, leaf)| Ok(leaf.detach()))
+        };
+        Entry { name, shape: sides(&shape), kind, make: Box::new(make) }
+    };
+    model.architecture.layers(network).iter().flat_map(Layer::tensors).map(entry).collect()
+}
+
+fn text_files(model: &Model) -> Result<BTreeMap<String, String>> {
+    model
+        .files
+        .0
+        .keys()
+        .filter(|name| is_text(name))
+        .map(|name| Ok((name.clone(), model.files.text(name)?)))
+        .collect()
+}
+
+pub(super) fn single_file<'a>(
+    model: &'a Model,
+    parameters: &'a Parameters,
+    kind: Kind,
+    mut labels: Labels,
+) -> Result<Content<'a>> {
+    let architecture = &model.architecture;
+    let mut all = marks(architecture, kind);
+    for network in architecture.networks() {
+        let mut own = entries(model, parameters, network, kind);
+        if architecture.family == Family::Sd2 && network.is_text() {
+            // Loaders want the layer after SD 2's last, and never use it. It gets that one's weights.
+            let layers = architecture.texts[0].num_hidden_layers;
+            let spare = |entry: Entry<'a>| {
+                let rest = entry.name.strip_prefix(&format!("encoder.layers.{}.", layers - 1))?;
+                Some(Entry { name: format!("encoder.layers.{layers}.{rest}"), ..entry })
+            };
+            own.extend(entries(model, parameters, network, kind).into_iter().filter_map(spare));
+        }
+        all.extend(respell(own, &Spellings::new(architecture, network), network));
+    }
+    let mut files = text_files(model)?;
+    files.retain(|name, _| {
+        !name.starts_with("tokenizer/") || architecture.texts[0].vocab_size != Tokenizer::CLIP_TOKENS
+    });
+    labels.insert(OWN_FILES.into(), serde_json::to_string(&files)?);
+    Ok(Content::tensors(all, labels))
+}
+
+fn respell<'a>(entries: Vec<Entry<'a>>, spellings: &Spellings, network: Network) -> Vec<Entry<'a>> {
+    let mut stacks = BTreeMap::<_, Vec<_>>::new();
+    for entry in entries {
+        let spelling = spellings.of(&entry.name);
+        stacks.entry((spelling.name, spelling.transposed)).or_default().push((spelling.third, entry));
+    }
+    let entry = |((name, transposed), mut parts): (_, Vec<(Option<u32>, Entry<'a>)>)| {
+        parts.sort_by_key(|(third, _)| *third);
+        let (mut shape, kind) = (parts[0].1.shape.clone(), parts[0].1.kind);
+        shape[0] *= parts.len() as i64;
+        if transposed {
+            shape.reverse();
+        } else if network == Network::Vae && shape.len() == 2 {
+            shape.extend([1, 1]);
+        }
+        let make = move || match &parts.iter().map(|(_, part)| (part.make)()).collect::<Result<Vec<_>>>()?[..]
+        {
+            [only] => Ok(if transposed { only.tr() } else { only.shallow_clone() }),
+            thirds => Ok(Tensor::cat(thirds, 0)),
+        };
+        Entry { name, shape, kind, make: Box::new(make) }
+    };
+    stacks.into_iter().map(entry).collect()
+}
+
+/// Tensors that count only by being there.
+fn marks(architecture: &Architecture, kind: Kind) -> Vec<Entry<'static>> {
+    let options = (kind, tch::Device::Cpu);
+    let (noise, width) = (&architecture.noise, architecture.texts[0].hidden_size.into());
+    let mut marks = match architecture.family {
+        Family::Sd1 => Vec::new(),
+        Family::Sd2 => vec![
+            ("cond_stage_model.model.logit_scale", Tensor::ones([], options)),
+            ("cond_stage_model.model.text_projection", Tensor::eye(width, options)),
+        ],
+        Family::Sdxl => vec![("conditioner.embedders.1.model.logit_scale", Tensor::ones([], options))],
+    };
+    let flags = [("v_pred", noise.prediction_type == Prediction::V), ("ztsnr", noise.rescale_betas_zero_snr)];
+    marks.extend(
+        flags.into_iter().filter(|(_, is_so)| *is_so).map(|(name, _)| (name, Tensor::zeros([0], options))),
+    );
+    marks.iter().map(|(name, tensor)| Entry::of(*name, tensor)).collect()
+}
+
+pub(super) fn folder<'a>(
+    model: &'a Model,
+    parameters: &'a Parameters,
+    kind: Kind,
+) -> Result<Vec<(String, Content<'a>)>> {
+    let (architecture, mut texts) = (&model.architecture, text_files(model)?);
+    let scheduler: Value = serde_json::from_str(
+        texts.get(SCHEDULER).context("the model has no scheduler")?.trim_start_matches('\u{feff}'),
+    )?;
+    let (family, is_xl) = (architecture.family, architecture.family == Family::Sdxl);
+    let mut index = json!({
+        "_class_name": format!("StableDiffusion{}{}Pipeline", if is_xl { "XL" } else { "" }, if architecture.is_inpainting() { "Inpaint" } else { "" }),
+        // diffusers reads it to tell the oldest inpainting pipelines from later ones.
+        "_diffusers_version": "0.43.0",
+        "unet": ["diffusers", "UNet2DConditionModel"],
+        "vae": ["diffusers", "AutoencoderKL"],
+        "scheduler": ["diffusers", scheduler["_class_name"].as_str().unwrap_or("DDIMScheduler")],
+        "feature_extractor": [null, null],
+    });
+    if !is_xl {
+        (index["safety_checker"], index["requires_safety_checker"]) = (json!([null, null]), false.into());
+    }
+    let vocabulary: Vec<_> = texts
+        .iter()
+        .filter_map(|(name, text)| Some((name.strip_prefix("tokenizer/")?.to_owned(), text.clone())))
+        .collect();
+    for (&network, suffix) in family.text_encoders().iter().zip(["", "_2"]) {
+        let is_second = network == Network::TextEncoder2;
+        index[format!("text_encoder{suffix}")] =
+            json!(["transformers", if is_second { "CLIPTextModelWithProjection" } else { "CLIPTextModel" }]);
+        index[format!("tokenizer{suffix}")] = json!(["transformers", "CLIPTokenizer"]);
+        let config = json!({
+            "tokenizer_class": "CLIPTokenizer",
+            "model_max_length": architecture.text(network).max_position_embeddings,
+            "pad_token": if is_second || family == Family::Sd2 { "!" } else { "<|endoftext|>" },
+        });
+        let own =
+            vocabulary.iter().cloned().chain([("tokenizer_config.json".into(), format!("{config:#}\n"))]);
+        texts.extend(own.map(|(name, text)| (format!("tokenizer{suffix}/{name}"), text)));
+    }
+    let weights = architecture.networks().map(|network| {
+        let mut own = entries(model, parameters, network, kind);
+        // Without it, older versions of transformers start from random weights with only a warning.
+        let prefixed =
+            own.iter_mut().filter(|entry| network.is_text() && entry.name != "text_projection.weight");
+        prefixed.for_each(|entry| entry.name.insert_str(0, "text_model."));
+        (network.weights().to_owned(), Content::tensors(own, [("format".into(), "pt".into())].into()))
+    });
+    let texts = texts.into_iter().chain([(FOLDER_INDEX.into(), format!("{index:#}\n"))]);
+    Ok(weights.chain(texts.map(|(name, text)| (name, Content::Bytes(text.into())))).collect())
+}

@@ -1,0 +1,100 @@
+//! How Stable Diffusion noises a picture, and what it makes of each level of noise.
+
+use coord_job::settings::{HuberSchedule, Loss};
+use coord_job::{Example, Purpose};
+use coord_model::config::{NoiseConfig, Prediction};
+use tch::Tensor;
+
+use super::{Lesson, normal};
+use crate::latents::Latent;
+
+pub struct Diffusion {
+    signal_variances: Vec<f64>,
+    pub(super) prediction: Prediction,
+    loss: Loss,
+}
+
+/// All that is left to chance in a lesson.
+pub struct Draws {
+    pub latents: Tensor,
+    pub noise: Tensor,
+    /// One number for each channel.
+    pub offset: Tensor,
+    pub timestep: u32,
+    /// Which of an inpainting picture's holes it has.
+    pub hole: i64,
+}
+
+impl Diffusion {
+    pub fn new(config: &NoiseConfig, loss: &Loss) -> Self {
+        Self {
+            signal_variances: config.signal_variances(),
+            prediction: config.prediction_type,
+            loss: loss.clone(),
+        }
+    }
+
+    pub(super) fn timesteps(&self) -> u32 {
+        self.signal_variances.len() as u32
+    }
+
+    /// The part of the variance that is still picture.
+    pub(super) fn signal(&self, timestep: u32) -> f64 {
+        self.signal_variances[timestep.min(self.timesteps() - 1) as usize]
+    }
+
+    pub fn draws(&self, example: &Example, latent: &Latent) -> Draws {
+        let (randomness, size) = (example.randomness, latent.mean.size());
+        let [first, end] =
+            self.loss.timesteps.map_or([0, self.timesteps()], |range| range.map(|timestep| timestep.get()));
+        let drawn = || first + randomness.below(Purpose::Timestep, end - first);
+        Draws {
+            latents: latent.mean.addcmul(&latent.deviation, &normal(randomness, Purpose::Latent, &size)),
+            noise: normal(randomness, Purpose::Noise, &size),
+            offset: normal(randomness, Purpose::NoiseOffset, &[1, size[1], 1, 1]),
+            timestep: example
+                .fixed_noise
+                .map_or_else(drawn, |part| (part * f64::from(self.timesteps())) as u32),
+            hole: latent
+                .holes
+                .as_ref()
+                .map_or(0, |holes| randomness.below(Purpose::Hole, holes.size()[0] as u32).into()),
+        }
+    }
+
+    pub fn lesson(&self, example: &Example, latent: &Latent, prompt: Vec<u32>, draws: Draws) -> Lesson {
+        let Draws { latents, mut noise, offset, timestep, hole } = draws;
+        let plain = Loss::default();
+        let loss = if example.fixed_noise.is_some() { &plain } else { &self.loss };
+        if loss.noise_offset.get() > 0.0 {
+            noise += offset * loss.noise_offset.get();
+        }
+        let signal = self.signal(timestep);
+        let (picture_part, noise_part, snr) = (signal.sqrt(), (1.0 - signal).sqrt(), signal / (1.0 - signal));
+        let noisy = &latents * picture_part + &noise * noise_part;
+        let (target, natural_weight) = match self.prediction {
+            Prediction::Epsilon => (noise, snr),
+            Prediction::V => (noise * picture_part - latents * noise_part, snr + 1.0),
+        };
+        let (gamma, least_knee) = (loss.min_snr_gamma.get(), loss.huber_c.get());
+        Lesson {
+            input: latent
+                .holes
+                .iter()
+                .fold(noisy, |noisy, holes| Tensor::cat(&[noisy, holes.narrow(0, hole, 1)], 1)),
+            target,
+            timestep: timestep as f32,
+            prompt,
+            extent: latent.extent,
+            weight: example.weight * if gamma > 0.0 { snr.min(gamma) / natural_weight } else { 1.0 },
+            mask: latent.mask.as_ref().map(Tensor::shallow_clone),
+            knee: match loss.huber_schedule {
+                HuberSchedule::Snr => {
+                    least_knee + (1.0 - least_knee) / (1.0 + noise_part / picture_part).powi(2)
+                }
+                HuberSchedule::Constant => least_knee,
+            },
+            randomness: example.randomness,
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! What differs between families of models. The step loop knows a family only by [`Family`], and a
+//! picture only by its [`Lesson`], so one that predicts a flow needs nothing else changed.
+
+mod diffusion;
+mod sampler;
+mod stable_diffusion;
+
+use anyhow::Result;
+use coord_job::settings::Drawing;
+use coord_job::{Example, Purpose, Randomness};
+pub use diffusion::{Diffusion, Draws};
+pub use sampler::denoise;
+pub use stable_diffusion::{StableDiffusion, TextCache};
+use tch::Tensor;
+
+use crate::latents::{Extent, Latent};
+use crate::nn::Tape;
+
+/// What the network is shown of one picture, and what it should answer. All of it is made on the host.
+pub struct Lesson {
+    pub input: Tensor,
+    pub target: Tensor,
+    pub timestep: f32,
+    pub prompt: Vec<u32>,
+    pub extent: Extent,
+    /// Its part in the loss, and each latent's part in that.
+    pub weight: f64,
+    pub mask: Option<Tensor>,
+    /// The error at which a robust loss turns from square to straight.
+    pub knee: f64,
+    pub randomness: Randomness,
+}
+
+/// One picture to draw, with all that is needed for it.
+pub struct Scene<'a> {
+    pub drawing: &'a Drawing,
+    /// The negative one first.
+    pub prompts: [&'a [u32]; 2],
+    /// For an inpainting model, the latents of a picture that is all hole.
+    pub blank: Option<&'a Tensor>,
+    /// The noise to start from, and after each step that to add, by the step's number.
+    pub noise: &'a dyn Fn(u32) -> Tensor,
+}
+
+pub trait Family {
+    fn lesson(&self, example: &Example, latent: &Latent, prompt: Vec<u32>) -> Lesson;
+
+    /// The answers, in fp32, to lessons of one size.
+    fn predict<'a>(&'a self, tape: &mut Tape<'a>, lessons: &[Lesson]) -> Result<Tensor>;
+
+    /// The latents of a new picture.
+    fn draw(&self, scene: &Scene) -> Result<Tensor>;
+}
+
+pub fn normal(randomness: Randomness, purpose: Purpose, shape: &[i64]) -> Tensor {
+    Tensor::from_slice(&randomness.normal(purpose, shape.iter().product::<i64>() as usize)).view(shape)
+}

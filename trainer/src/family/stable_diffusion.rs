@@ -1,0 +1,122 @@
+//! SD 1, SD 2 and SDXL: CLIP, a UNet, and diffusion.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use coord_job::Example;
+use coord_job::settings::Settings;
+use coord_model::needs::MAX_CACHED_PROMPTS;
+use coord_model::{Model, Network};
+use tch::Tensor;
+
+use super::{Diffusion, Family, Lesson, Scene, denoise};
+use crate::latents::{Extent, Latent};
+use crate::nn::{Dropout, Encoded, Loader, Placement, Tape, TextEncoders, Unet};
+use crate::parameters::Parameters;
+use crate::watchdog;
+
+/// What frozen text encoders have made of a job's prompts, in host memory. It outlasts the networks.
+#[derive(Clone, Default)]
+pub struct TextCache(Rc<RefCell<HashMap<Vec<u32>, Encoded>>>);
+
+enum Text {
+    Live(TextEncoders),
+    Cached(TextCache),
+}
+
+pub struct StableDiffusion {
+    placement: Placement,
+    diffusion: Diffusion,
+    dropout: Rc<Dropout>,
+    text: Text,
+    unet: Unet,
+}
+
+impl StableDiffusion {
+    /// `prompts` are all that will be asked for, if that is known. Frozen text encoders are let go
+    /// once they have seen them.
+    pub fn load(
+        model: &Model,
+        settings: &Settings,
+        placement: Placement,
+        (parameters, dropout): (&Parameters, &Rc<Dropout>),
+        (prompts, cache): (Option<&[Vec<u32>]>, &TextCache),
+    ) -> Result<Self> {
+        let loader = |network| Loader::new(model, network, placement).training(parameters, dropout);
+        let encoders = || TextEncoders::load(model, settings.train.clip_skip.get(), loader);
+        let text = match prompts
+            .filter(|prompts| prompts.len() <= MAX_CACHED_PROMPTS && !parameters.trainee.changes_text())
+        {
+            None => Text::Live(encoders()?),
+            Some(prompts) => {
+                let mut known = cache.0.borrow_mut();
+                let unknown: Vec<_> = prompts.iter().filter(|&ids| !known.contains_key(ids)).collect();
+                if !unknown.is_empty() {
+                    let encoders = encoders()?;
+                    for ids in unknown {
+                        known.insert(
+                            ids.clone(),
+                            encoders.forward(&mut Tape::new(false), &[ids], true).to_host(),
+                        );
+                        watchdog::progressed();
+                    }
+                }
+                Text::Cached(cache.clone())
+            }
+        };
+        let (unet, diffusion) = (
+            Unet::load(loader(Network::Unet), &model.architecture.unet)?,
+            Diffusion::new(&model.architecture.noise, &settings.loss),
+        );
+        Ok(Self { placement, diffusion, dropout: dropout.clone(), text, unet })
+    }
+
+    fn encode<'a>(&'a self, tape: &mut Tape<'a>, prompts: &[&[u32]]) -> Result<Encoded> {
+        match &self.text {
+            Text::Live(encoders) => Ok(encoders.forward(tape, prompts, !self.dropout.is_active())),
+            Text::Cached(cache) => {
+                let known = cache.0.borrow();
+                let encoded: Option<Vec<_>> = prompts.iter().map(|&ids| known.get(ids)).collect();
+                Ok(Encoded::join(&encoded.context("a prompt was not announced")?, self.placement))
+            }
+        }
+    }
+}
+
+impl Family for StableDiffusion {
+    fn lesson(&self, example: &Example, latent: &Latent, prompt: Vec<u32>) -> Lesson {
+        self.diffusion.lesson(example, latent, prompt, self.diffusion.draws(example, latent))
+    }
+
+    fn predict<'a>(&'a self, tape: &mut Tape<'a>, lessons: &[Lesson]) -> Result<Tensor> {
+        let text = self.encode(tape, &Vec::from_iter(lessons.iter().map(|lesson| &lesson.prompt[..])))?;
+        let input = Tensor::cat(&Vec::from_iter(lessons.iter().map(|lesson| &lesson.input)), 0);
+        let (timesteps, extents): (Vec<_>, Vec<_>) =
+            lessons.iter().map(|lesson| (lesson.timestep, lesson.extent.0)).unzip();
+        Ok(self.unet.forward(tape, &input, &timesteps, &text, extents.as_flattened()))
+    }
+
+    fn draw(&self, Scene { drawing, prompts, blank, noise }: &Scene) -> Result<Tensor> {
+        let (_no_grad, device) = (tch::no_grad_guard(), self.placement.device);
+        let text = self.encode(&mut Tape::new(false), prompts)?;
+        let extents = [Extent::whole(drawing.size).0; 2];
+        let predict = |latents: &Tensor, timestep: u32| {
+            let with_blank = |blank: &Tensor| Tensor::cat(&[latents, &blank.to_device(device)], 1);
+            let both = blank.map_or_else(|| latents.shallow_clone(), with_blank).repeat([2, 1, 1, 1]);
+            let answers = self
+                .unet
+                .forward(&mut Tape::new(false), &both, &[timestep as f32; 2], &text, extents.as_flattened())
+                .chunk(2, 0);
+            answers[0].lerp(&answers[1], drawing.guidance)
+        };
+        Ok(denoise(
+            &self.diffusion,
+            drawing.sampler,
+            drawing.steps,
+            |number| noise(number).to_device(device),
+            predict,
+        ))
+    }
+}

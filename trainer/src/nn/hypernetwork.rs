@@ -1,0 +1,45 @@
+use anyhow::Result;
+use coord_model::trainee::{Hypernetwork, Nonlinearity};
+use tch::Tensor;
+
+use super::layers::{LAYER_NORM_EPS, LayerNorm, Linear};
+use super::loader::Loader;
+
+/// Changes what is attended to, before it becomes keys or values.
+pub(super) struct Mlp {
+    stages: Vec<(Linear, Nonlinearity, Option<LayerNorm>)>,
+}
+
+impl Mlp {
+    pub fn load(at: Loader, shape: &Hypernetwork) -> Result<Self> {
+        let module = |number: usize| at.at(&format!("linear.{number}"));
+        let stages = shape.stages().into_iter().map(|stage| {
+            let norm =
+                stage.norm.map(|number| LayerNorm::load(module(number), LAYER_NORM_EPS)).transpose()?;
+            Ok((
+                Linear::load(module(stage.linear))?,
+                if stage.is_activated { shape.activation } else { Nonlinearity::Linear },
+                norm,
+            ))
+        });
+        Ok(Self { stages: stages.collect::<Result<_>>()? })
+    }
+
+    pub fn forward(&self, context: &Tensor) -> Tensor {
+        let change = self.stages.iter().fold(context.shallow_clone(), |rows, (linear, activation, norm)| {
+            let rows = linear.forward(&rows);
+            let rows = match activation {
+                Nonlinearity::Linear => rows,
+                Nonlinearity::Relu => rows.relu(),
+                Nonlinearity::Leakyrelu => rows.leaky_relu(),
+                Nonlinearity::Elu => rows.elu(),
+                Nonlinearity::Swish => rows.hardswish(),
+                Nonlinearity::Tanh => rows.tanh(),
+                Nonlinearity::Sigmoid => rows.sigmoid(),
+                Nonlinearity::Mish => rows.mish(),
+            };
+            norm.as_ref().map_or_else(|| rows.shallow_clone(), |norm| norm.forward(&rows))
+        });
+        change + context
+    }
+}

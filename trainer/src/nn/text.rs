@@ -1,0 +1,100 @@
+//! From a prompt's tokens to what the UNet is told, through one text encoder or SDXL's two.
+
+use anyhow::Result;
+use coord_model::{Family, Model, Network};
+use tch::{Device, Tensor};
+
+use super::clip::{Clip, Tap};
+use super::{Loader, Placement, Tape};
+
+pub struct Encoded {
+    /// One row for each position of each prompt.
+    pub context: Tensor,
+    /// One row for each prompt.
+    pub pooled: Option<Tensor>,
+}
+
+impl Encoded {
+    pub fn to_host(&self) -> Self {
+        let copy = |tensor: &Tensor| tensor.to_device(Device::Cpu);
+        Self { context: copy(&self.context), pooled: self.pooled.as_ref().map(copy) }
+    }
+
+    pub fn join(prompts: &[&Self], placement: Placement) -> Self {
+        let join = |parts: Vec<&Tensor>| placement.put(&Tensor::cat(&parts, 0));
+        let pooled: Option<_> = prompts.iter().map(|prompt| prompt.pooled.as_ref()).collect();
+        Self {
+            context: join(prompts.iter().map(|prompt| &prompt.context).collect()),
+            pooled: pooled.map(join),
+        }
+    }
+}
+
+pub struct TextEncoders {
+    encoders: Vec<Clip>,
+    end: u32,
+    positions: usize,
+    device: Device,
+}
+
+impl TextEncoders {
+    /// SDXL takes no `clip_skip`: it always reads the layers before the last.
+    pub fn load<'a>(model: &Model, clip_skip: u32, loader: impl Fn(Network) -> Loader<'a>) -> Result<Self> {
+        let architecture = &model.architecture;
+        let tap = match architecture.family {
+            Family::Sdxl => Tap { layers_left_out: 1, is_normed: false },
+            _ => Tap { layers_left_out: clip_skip as usize - 1, is_normed: true },
+        };
+        let encoder = |&network| Clip::load(loader(network), architecture.text(network), tap);
+        Ok(Self {
+            encoders: architecture.family.text_encoders().iter().map(encoder).collect::<Result<_>>()?,
+            end: model.tokenizer.end,
+            positions: architecture.texts[0].max_position_embeddings as usize,
+            device: loader(Network::TextEncoder).placement.device,
+        })
+    }
+
+    /// With `may_share`, a prompt that is repeated is encoded once.
+    pub fn forward<'a>(&'a self, tape: &mut Tape<'a>, prompts: &[&[u32]], may_share: bool) -> Encoded {
+        let mut distinct: Vec<&[u32]> = Vec::new();
+        let mut place = |&prompt| {
+            distinct.iter().position(|&other| may_share && other == prompt).unwrap_or_else(|| {
+                distinct.push(prompt);
+                distinct.len() - 1
+            })
+        };
+        let order: Vec<_> = prompts.iter().map(&mut place).collect();
+        let length = prompts[0].len() / self.encoders.len();
+        // Of the marks between two chunks, neither is kept.
+        let is_kept = |&at: &usize| {
+            at == 0 || at + 1 == length || (1..self.positions - 1).contains(&(at % self.positions))
+        };
+        let on_device = |rows: Vec<usize>| {
+            Tensor::from_slice(&Vec::from_iter(rows.into_iter().map(|row| row as i64))).to_device(self.device)
+        };
+        let kept = on_device(
+            order
+                .iter()
+                .flat_map(|place| (0..length).filter(is_kept).map(move |at| place * length + at))
+                .collect(),
+        );
+
+        let (mut context, mut pooled) = (None, None);
+        for (number, encoder) in self.encoders.iter().enumerate() {
+            let ids: Vec<_> =
+                distinct.iter().flat_map(|prompt| &prompt[number * length..][..length]).copied().collect();
+            let first_end = |place: &usize| {
+                place * length + ids[place * length..].iter().position(|&id| id == self.end).unwrap_or(0)
+            };
+            let states;
+            (states, pooled) = encoder.forward(tape, &ids, kept.shallow_clone(), || {
+                on_device(order.iter().map(first_end).collect())
+            });
+            context = Some(match context {
+                Some(first) => tape.segment(false, [&first, &states], |both| Tensor::cat(&both, 1)),
+                None => states,
+            });
+        }
+        Encoded { context: context.unwrap_or_default(), pooled }
+    }
+}

@@ -1,0 +1,35 @@
+use tch::{Device, Kind, Tensor};
+
+use super::{Optimizer, Stretch, Update, pieces};
+
+const BETAS: [f64; 2] = [0.9, 0.99];
+
+/// Each piece with its momentum.
+pub(super) struct Lion(Vec<(Stretch, Tensor)>);
+
+impl Lion {
+    pub fn new(tensors: &[Stretch], device: Device) -> Self {
+        Self(
+            pieces(tensors)
+                .map(|piece| (piece.clone(), Tensor::zeros(piece.shape, (Kind::Float, device))))
+                .collect(),
+        )
+    }
+}
+
+impl Optimizer for Lion {
+    fn update(&mut self, update: &Update) {
+        for (piece, momentum) in &mut self.0 {
+            let (gradient, rate) = (update.gradient(piece, momentum.device()), update.rates[piece.group]);
+            update.step_by(piece, rate, momentum.lerp(&gradient, 1.0 - BETAS[0]).sign_().g_mul_scalar_(rate));
+            let _ = momentum.lerp_(&gradient, 1.0 - BETAS[1]);
+        }
+    }
+
+    fn tensors(&mut self) -> Vec<(String, &mut Tensor)> {
+        self.0
+            .iter_mut()
+            .map(|(piece, momentum)| (format!("exp_avg.{}", piece.range.start), momentum))
+            .collect()
+    }
+}

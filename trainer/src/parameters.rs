@@ -1,0 +1,106 @@
+//! The parameters that train, as views into one flat fp32 buffer. Their gradients add up in a
+//! second buffer of the same layout, so reducing, clipping and updating each see one tensor.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use anyhow::Result;
+use coord_job::settings::Settings;
+use coord_job::{Purpose, Randomness};
+use coord_model::trainee::{Parameter, Part, Trainee};
+use coord_model::{Model, Network, starting_values};
+use tch::{Device, Kind, Tensor};
+
+use crate::job::JobError;
+use crate::nn::{read_stored, read_weight, sides};
+use crate::torch::set_gradient;
+use crate::watchdog;
+
+/// As A1111 starts a hypernetwork's weights.
+const HYPER_DEVIATION: f64 = 0.01;
+
+pub struct Parameters {
+    pub values: Tensor,
+    /// The sum of the gradients of this worker's slots.
+    pub sum: Tensor,
+    pub trainee: Trainee,
+    pub list: Vec<Parameter>,
+    /// What the networks compute with, each with its position in the list.
+    leaves: HashMap<(Network, String), (usize, Tensor)>,
+}
+
+impl Parameters {
+    pub fn new(model: &Model, trainee: Trainee, settings: &Settings, device: Device) -> Result<Self> {
+        let list = trainee.parameters(&model.architecture);
+        let count: u64 = list.iter().map(Parameter::count).sum();
+        let [values, sum] = [(); 2].map(|()| Tensor::zeros([count as i64], (Kind::Float, device)));
+        let given = match trainee {
+            Trainee::Nothing => HashMap::new(),
+            _ => starting_values(model, &trainee).map_err(|error| JobError(error.to_string()))?,
+        };
+        let (mut parameters, mut leaves) =
+            (Self { values, sum, trainee, list, leaves: HashMap::new() }, HashMap::new());
+        let views = parameters.views(&parameters.values).zip(parameters.views(&parameters.sum));
+        for (position, ((parameter, mut view), (_, gradient))) in views.enumerate() {
+            let start = match given.get(&parameter.name) {
+                Some(given) => read_stored(&given.tensor)?.to_kind(Kind::Float) * given.factor,
+                None => fresh(parameter, model, settings)?,
+            };
+            view.copy_(&start);
+            let leaf = view.detach().set_requires_grad(!parameters.trainee.is_idle(parameter));
+            set_gradient(&leaf, &gradient)?;
+            leaves.insert((parameter.network, parameter.path.clone()), (position, leaf));
+            watchdog::progressed();
+        }
+        parameters.leaves = leaves;
+        Ok(parameters)
+    }
+
+    pub fn leaf(&self, network: Network, path: String) -> Option<(&Parameter, Tensor)> {
+        self.leaves
+            .get(&(network, path))
+            .map(|(position, leaf)| (&self.list[*position], leaf.shallow_clone()))
+    }
+
+    /// Each parameter's part of the flat buffers.
+    pub fn ranges(&self) -> impl Iterator<Item = (&Parameter, Range<i64>)> {
+        self.list.iter().scan(0, |end, parameter| {
+            let start = std::mem::replace(end, *end + parameter.count() as i64);
+            Some((parameter, start..*end))
+        })
+    }
+
+    pub fn views<'a>(&'a self, flat: &'a Tensor) -> impl Iterator<Item = (&'a Parameter, Tensor)> {
+        self.ranges().map(|(parameter, range)| {
+            (parameter, flat.slice(0, range.start, range.end, 1).view(&sides(&parameter.shape)[..]))
+        })
+    }
+}
+
+/// A LoRA starts as kohya's and PEFT's do, and the rest as in A1111.
+fn fresh(parameter: &Parameter, model: &Model, settings: &Settings) -> Result<Tensor> {
+    let (count, shape) = (parameter.count() as usize, sides(&parameter.shape));
+    let randomness =
+        Randomness::new(settings.train.seed, parameter.name.trim_end_matches(".lora_down.weight"), 0);
+    let shaped = |values: Vec<f32>| Tensor::from_slice(&values).view(&shape[..]);
+    Ok(match parameter.part {
+        Part::Down(_) => {
+            let bound = ((count as i64 / shape[0]) as f32).sqrt().recip();
+            shaped(randomness.uniform(Purpose::Initialization, count, bound))
+        }
+        Part::Up | Part::HyperBias => Tensor::from(0f32),
+        Part::HyperGain => Tensor::from(1f32),
+        Part::HyperWeight => shaped(randomness.normal(Purpose::Initialization, count)) * HYPER_DEVIATION,
+        Part::Weight => read_weight(model.weights(parameter.network), &parameter.path)?,
+        Part::Vectors => match &model.tokenizer.words(&settings.embedding.init)?[..] {
+            [] => Tensor::from(0f32),
+            words => {
+                let rows = (0..shape[0])
+                    .map(|vector| i64::from(words[(vector * words.len() as i64 / shape[0]) as usize]));
+                let table =
+                    read_weight(model.weights(parameter.network), "embeddings.token_embedding.weight")?;
+                table.index_select(0, &Tensor::from_slice(&rows.collect::<Vec<_>>()))
+            }
+        },
+    })
+}

@@ -1,0 +1,127 @@
+//! The VAE's work: from pictures to latents, and from drawn latents to pictures.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use coord_job::settings::{Drawing, Size};
+use coord_job::{Picture, Purpose, Randomness, picture};
+use coord_model::Network;
+use image::RgbImage;
+use tch::{Device, Kind, Tensor};
+
+use crate::family::{Scene, normal};
+use crate::job::{Job, JobError};
+use crate::latents::{Extent, Latent, pixels, with_hole};
+use crate::learner::Learner;
+use crate::nn::{Decoder, Encoder, Loader, Placement};
+use crate::watchdog::timed;
+
+pub struct Studio {
+    job: Rc<Job>,
+    device: Device,
+    encoder: Option<Encoder>,
+    blanks: HashMap<Size, Tensor>,
+}
+
+impl Studio {
+    pub fn new(job: Rc<Job>, device: Device) -> Self {
+        Self { job, device, encoder: None, blanks: HashMap::new() }
+    }
+
+    /// Always in fp32: latents are shared between devices, and VAEs overflow in fp16.
+    fn vae(&self) -> Loader<'_> {
+        Loader::new(&self.job.model, Network::Vae, Placement::plain(self.device))
+    }
+
+    fn encoder(&mut self) -> Result<&Encoder> {
+        let encoder = match self.encoder.take() {
+            Some(encoder) => encoder,
+            None => Encoder::load(
+                self.vae(),
+                &self.job.model.architecture.vae,
+                self.job.manifest.settings.train.tiled_vae,
+            )?,
+        };
+        Ok(self.encoder.insert(encoder))
+    }
+
+    pub fn unload(&mut self) {
+        self.encoder = None;
+    }
+
+    pub fn encode_file(&mut self, wanted: &Picture) -> Result<Latent> {
+        let file = wanted.file.context("the picture has no file")?;
+        let unreadable = |error| JobError(format!("{}: {error}", wanted.name));
+        let mut latent =
+            self.encode(&picture::decode(&self.job.blobs.read(&file)?).map_err(unreadable)?, wanted.size)?;
+        if let Some(mask) = wanted.mask {
+            let decoded =
+                picture::decode_mask(&self.job.blobs.read(&mask)?, mask == file).map_err(unreadable)?;
+            latent.set_mask(&picture::fit(&decoded, wanted.size));
+        }
+        Ok(latent)
+    }
+
+    pub fn encode(&mut self, whole: &RgbImage, size: Size) -> Result<Latent> {
+        let (fitted, is_inpainting) =
+            (picture::fit(whole, size), self.job.model.architecture.is_inpainting());
+        let (encoder, pixels) = (self.encoder()?, pixels(&fitted));
+        timed(size, || {
+            let mut latent = Latent::encode(encoder, &pixels, Extent::cropped(whole.dimensions(), size))?;
+            if is_inpainting {
+                latent.cut_holes(
+                    encoder,
+                    &pixels,
+                    Randomness::new(0, &coord_blobs::Digest::of(fitted.as_raw()).to_string(), 0),
+                );
+            }
+            Ok(latent)
+        })
+    }
+
+    /// An inpainting model draws by filling a picture that is all hole.
+    fn blank(&mut self, learner: &mut Learner, size: Size) -> Result<Option<Tensor>> {
+        if self.job.model.architecture.is_inpainting() && !self.blanks.contains_key(&size) {
+            learner.make_room_for_vae()?;
+            let hole = Tensor::ones([1, 1, size.height.into(), size.width.into()], tch::kind::FLOAT_CPU);
+            let blank = with_hole(self.encoder()?, &hole.repeat([1, 3, 1, 1]), &hole);
+            self.blanks.insert(size, blank);
+        }
+        self.unload();
+        Ok(self.blanks.get(&size).map(Tensor::shallow_clone))
+    }
+
+    /// Unless the drawing has a seed of its own, its noise comes from `randomness`.
+    pub fn draw(
+        &mut self,
+        learner: &mut Learner,
+        drawing: &Drawing,
+        randomness: Randomness,
+    ) -> Result<RgbImage> {
+        let (job, size) = (self.job.clone(), drawing.size);
+        let vae = &job.model.architecture.vae;
+        let shape =
+            [1, vae.latent_channels, size.height / vae.shrink(), size.width / vae.shrink()].map(i64::from);
+        let randomness = drawing.seed.map_or(randomness, |seed| Randomness::new(seed, "sample", 0));
+        let noise = |number: u32| {
+            normal(
+                if number == 0 { randomness } else { randomness.within(&number.to_string()) },
+                Purpose::Sample,
+                &shape,
+            )
+        };
+        let blank = self.blank(learner, size)?;
+        let [negative, prompt] =
+            [learner.tokens(&drawing.negative_prompt)?, learner.tokens(&drawing.prompt)?];
+        let scene = Scene { drawing, prompts: [&negative, &prompt], blank: blank.as_ref(), noise: &noise };
+        let latents = learner.networks()?.family.draw(&scene)?;
+        anyhow::ensure!(latents.isfinite().all().int64_value(&[]) == 1, "its latents are not finite");
+
+        learner.make_room_for_vae()?;
+        let pixels = Decoder::load(self.vae(), vae, job.manifest.settings.train.tiled_vae)?.decode(&latents);
+        let bytes = ((pixels + 1.0) * 127.5).round().clamp(0, 255).to_kind(Kind::Uint8).permute([0, 2, 3, 1]);
+        RgbImage::from_raw(size.width, size.height, bytes.flatten(0, -1).try_into()?)
+            .context("the VAE drew another size")
+    }
+}

@@ -1,0 +1,99 @@
+//! Fifty steps of each optimizer, schedule and sampler beside tests/peers/write_courses.py's.
+
+use std::fs::File;
+
+use coord_job::settings::{LearningRate, Train};
+use coord_test_servers::cached;
+use coord_trainer::family::{Diffusion, denoise};
+use coord_trainer::optimizer::{self, Stretch, Update};
+use coord_trainer::tensor_file::TensorFile;
+use serde_json::{from_value, json};
+use tch::{Device, Tensor};
+
+use crate::case::relative_error;
+
+const STEPS: u32 = 50;
+
+fn theirs(name: &str) -> Tensor {
+    TensorFile::open(File::open(cached("references/courses.safetensors")).unwrap())
+        .unwrap()
+        .tensor(name)
+        .unwrap()
+}
+
+#[test]
+fn optimizers_follow_their_references() {
+    // bitsandbytes rounds its moments to other levels than ours, and each is about this far from plain AdamW.
+    let cases = [
+        ("adamw", 1e-2, 1e-4),
+        ("adamw8bit", 1e-2, 3e-2),
+        ("adafactor", 1e-2, 1e-4),
+        ("lion", 1e-2, 1e-4),
+        ("prodigy", 1.0, 1e-4),
+        ("prodigy-sampled", 1.0, 1e-4),
+    ];
+    for (name, rate, tolerance) in cases {
+        let parts = |kind| [0, 1, 2].map(|at| theirs(&format!("{name}/{kind}/{at}")));
+        let [start, aim, end] =
+            ["start", "aim", "end"].map(|kind| Tensor::cat(&parts(kind).map(|part| part.flatten(0, -1)), 0));
+        let mut taken = 0;
+        let stretches = parts("start").map(|part| {
+            taken += part.numel() as i64;
+            Stretch { range: taken - part.numel() as i64..taken, shape: part.size(), group: 0 }
+        });
+        let kind = from_value(json!(name.trim_end_matches("-sampled"))).unwrap();
+        let (mut optimizer, parameters) = (optimizer::new(kind, &stretches, Device::Cpu), &start.copy());
+        for step in 1..=STEPS {
+            let total = &(parameters - &aim + (&aim * f64::from(step)).sin());
+            optimizer.update(&Update {
+                step,
+                rates: [rate; 4],
+                weight_decay: 0.1,
+                parameters,
+                total,
+                gradient_scale: 1.0,
+            });
+        }
+        let error = relative_error(&(parameters - &start), &(end - &start));
+        println!("{name}: {error:.1e}");
+        assert!(error < tolerance, "{name}: {error:.1e}");
+    }
+}
+
+#[test]
+fn schedules_follow_diffusers() {
+    for name in ["constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"] {
+        let train: Train =
+            from_value(json!({"schedule": name, "warmup": 7, "cycles": 3, "power": 2})).unwrap();
+        let rates = Vec::from_iter(
+            (1..=STEPS).map(|step| train.scheduled(&LearningRate::constant(1e-3), step, STEPS)),
+        );
+        assert!(relative_error(&Tensor::from_slice(&rates), &theirs(name)) < 1e-12, "{name}");
+    }
+}
+
+#[test]
+fn samplers_follow_diffusers() {
+    let noise = theirs("noise");
+    for sampler in ["ddim", "euler", "euler_a", "dpm++2m"] {
+        for (prediction, zero_snr) in [("epsilon", false), ("v_prediction", false), ("v_prediction", true)] {
+            let config = json!({
+                "num_train_timesteps": 1000, "beta_start": 0.00085, "beta_end": 0.012,
+                "prediction_type": prediction, "rescale_betas_zero_snr": zero_snr,
+            });
+            let diffusion = Diffusion::new(&from_value(config).unwrap(), &Default::default());
+            let answer = |latents: &Tensor, timestep| (latents * (0.5 + f64::from(timestep) / 2000.0)).tanh();
+            let drawn = denoise(
+                &diffusion,
+                from_value(json!(sampler)).unwrap(),
+                STEPS,
+                |at| noise.get(at.into()),
+                answer,
+            );
+            let name = format!("{sampler}/{prediction}/{zero_snr}");
+            let error = relative_error(&drawn, &theirs(&name));
+            println!("{name}: {error:.1e}");
+            assert!(error < 1e-4, "{name}: {error:.1e}");
+        }
+    }
+}
