@@ -43,9 +43,10 @@ lint: libtorch peers
 	$(PEERS)/bin/ruff format --check
 	$(PEERS)/bin/mypy --cache-dir $(CACHE)/mypy
 
-## diffusers itself loads what coord trains.
+## diffusers itself loads what coord trains, and a real validator reads the schema.
 test-peers: compile peers
 	$(PYTHON) tests/peers/check_loading.py $(BIN)/coord
+	$(PYTHON) tests/peers/check_schema.py $(BIN)/coord
 
 ## Parity at each family's published size: about half an hour on two cores, and 20 GiB of memory.
 test-full: compile $(FAMILIES:%=$(FULL)/%.safetensors)
@@ -85,6 +86,7 @@ references: peers
 		$(PYTHON) tests/peers/write_reference.py $(REFERENCES) && \
 		$(PYTHON) tests/peers/write_courses.py $(REFERENCES)/courses.safetensors && \
 		$(PYTHON) tests/peers/write_tokens.py models/shapes-sd $(REFERENCES)/tokens.json && \
+		$(PYTHON) tests/peers/write_pictures.py $(REFERENCES)/pictures && \
 		cat $(PEER_SOURCES) > $(REFERENCES)/sources; }
 
 compile: libtorch

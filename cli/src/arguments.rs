@@ -34,6 +34,10 @@ pub enum Command {
     Sample(Sample),
     /// Write a job.toml for a folder of pictures
     Init(Init),
+    /// Write a job.toml from kohya's config TOML, dataset TOML, GUI JSON or command line
+    Import(Import),
+    /// Print job.toml's JSON Schema, for editors
+    Schema,
     /// List the jobs
     Jobs(Listing),
     /// List the connected agents and their devices
@@ -200,6 +204,9 @@ pub struct Submit {
 pub struct Plan {
     #[arg(value_name = "JOB.toml")]
     pub job: PathBuf,
+    /// Write a contact sheet of the crops and their captions [default: out/NAME/preview.html]
+    #[arg(long, value_name = "FILE.html")]
+    pub preview: Option<Option<PathBuf>>,
     #[command(flatten)]
     pub listing: Listing,
     #[command(flatten)]
@@ -238,6 +245,19 @@ pub struct Init {
     #[arg(long, value_name = "TEXT")]
     pub prompt: Option<String>,
     /// The file to write, which must not exist
+    #[arg(long, value_name = "FILE", default_value = "job.toml")]
+    pub out: PathBuf,
+}
+
+#[derive(Args)]
+pub struct Import {
+    /// Files, of which later ones override earlier ones; a command line; or - to paste one
+    #[arg(value_name = "KOHYA", required = true, allow_hyphen_values = true)]
+    pub words: Vec<String>,
+    /// Use this model instead of the one in the settings
+    #[arg(long, value_name = "MODEL")]
+    pub base: Option<String>,
+    /// The file to write, which must not exist; - prints it
     #[arg(long, value_name = "FILE", default_value = "job.toml")]
     pub out: PathBuf,
 }

@@ -17,7 +17,7 @@ use std::process::ExitCode;
 
 use arguments::{Arguments, Command};
 use clap::Parser;
-use commands::{daemons, init, inspect, machine, plan, run, sample, steer, submit};
+use commands::{daemons, import, init, inspect, machine, plan, run, sample, steer, submit};
 use failure::Outcome;
 
 fn main() -> ExitCode {
@@ -40,6 +40,11 @@ async fn dispatch(command: Command) -> Outcome {
         Command::Plan(arguments) => plan::plan(arguments).await,
         Command::Sample(arguments) => sample::sample(arguments).await,
         Command::Init(arguments) => init::init(arguments),
+        Command::Import(arguments) => import::import(arguments),
+        Command::Schema => {
+            terminal::print_json(&coord_job::schema());
+            Ok(())
+        }
         Command::Jobs(listing) => inspect::jobs(listing).await,
         Command::Agents(listing) => inspect::agents(listing).await,
         Command::Status { job, listing } => inspect::status(job, listing).await,

@@ -41,6 +41,14 @@ pub fn transfers(title: &'static str, blobs: Vec<Blob>) -> impl Fn(&Blob, u64) +
     move |blob, bytes| bar.set_position(tally.advance(blob, bytes))
 }
 
+pub fn counts(title: &'static str) -> impl Fn(usize, usize) + Sync {
+    let bar = bar("{msg} {wide_bar:.cyan} {pos}/{len}", 0).with_message(title);
+    move |done, total| {
+        bar.set_length(total as u64);
+        bar.set_position(done as u64);
+    }
+}
+
 /// What a job is doing, in a few words.
 pub fn summary(job: &Job) -> String {
     match job

@@ -1,17 +1,32 @@
 //! What a job is: its job.toml, its pictures, the manifest that travels, and the slots of each step.
 
+mod buckets;
 pub mod dataset;
 mod file;
+pub mod import;
 mod manifest;
 pub mod picture;
+pub mod preview;
 mod results;
 pub mod settings;
 mod slots;
 pub mod starter;
 mod text;
+mod variety;
 mod workload;
 
-pub use file::{DataSource, JobFile, JobFileError, Mask, PriorSource, ValidationSource};
+pub use buckets::{Buckets, Framer};
+pub use file::{DataSource, JobFile, JobFileError, Mask, PriorSource, ValidationSource, schema};
 pub use manifest::{ClassDrawing, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef, Picture};
 pub use results::{FOLDER_INDEX, is_result_path};
 pub use slots::{Example, Purpose, Randomness, Slots, validation_examples};
+pub use variety::{Crop, Variety};
+
+/// The same cases in every run, unless `PROPTEST_RNG_SEED` names others.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    let rng_seed =
+        Some(Config::default().rng_seed).filter(|seed| *seed != RngSeed::Random).unwrap_or(RngSeed::Fixed(1));
+    Config { cases, rng_seed, failure_persistence: None, ..Config::default() }
+}

@@ -1,9 +1,13 @@
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
 
 use coord_blobs::{Blob, BlobFolder};
 use coord_model::ModelFiles;
+use coord_model::needs::MAX_CACHED_PROMPTS;
 use serde::{Deserialize, Serialize};
 
+use crate::Variety;
+use crate::picture::{Frame, View};
 use crate::settings::{Count, Drawing, JobName, MAX_STEPS, NonNegative, Sampler, Settings, Size};
 
 pub const MANIFEST_FORMAT: u32 = 1;
@@ -28,6 +32,8 @@ pub struct Manifest {
     /// Held out: their loss is measured, and never trained on.
     #[serde(default)]
     pub validation_pictures: Vec<Picture>,
+    #[serde(default)]
+    pub varieties: Vec<Variety>,
     /// It takes no steps, and draws the samples of its model.
     #[serde(default)]
     pub only_samples: bool,
@@ -91,9 +97,22 @@ pub struct Picture {
     pub size: Size,
     #[serde(default = "Count::of::<1>")]
     pub repeats: Count<1, 10_000>,
+    /// What it is scaled to before the crop, if not just enough to cover `size`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scaled: Option<(u32, u32)>,
+    /// A position in the manifest's `varieties`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub variety: Option<usize>,
 }
 
 impl Picture {
+    pub fn frame(&self, dimensions: (u32, u32)) -> Frame {
+        self.scaled.map_or_else(
+            || Frame::covering(dimensions, self.size),
+            |scaled| Frame { scaled, size: self.size },
+        )
+    }
+
     pub fn blobs(&self) -> impl Iterator<Item = Blob> + use<> {
         self.file.into_iter().chain(self.mask)
     }
@@ -137,6 +156,11 @@ impl Manifest {
             Err(ManifestError::Conflict(problem))
         } else if self.pictures.is_empty() && !self.only_samples {
             Err(ManifestError::NoPictures)
+        } else if self
+            .all_pictures()
+            .any(|picture| picture.variety.is_some_and(|at| at >= self.varieties.len()))
+        {
+            Err(ManifestError::Conflict("a picture's `variety` is not among the `varieties`"))
         } else if self.epoch_slots() > MAX_EPOCH_SLOTS {
             Err(ManifestError::EpochTooLong)
         } else if self.settings.total_steps(self.epoch_slots()) > MAX_STEPS.into() {
@@ -166,6 +190,23 @@ impl Manifest {
         self.all_pictures().nth(position)
     }
 
+    pub fn variety(&self, picture: &Picture) -> &Variety {
+        static NONE: LazyLock<Variety> = LazyLock::new(Variety::default);
+        picture.variety.and_then(|at| self.varieties.get(at)).unwrap_or(&NONE)
+    }
+
+    /// The crops and flips that a picture is trained in.
+    pub fn views(&self, picture: &Picture, frame: Frame) -> Vec<View> {
+        frame.views(self.variety(picture).crop, self.variety(picture).flip)
+    }
+
+    /// How many of the pictures have each size.
+    pub fn buckets(&self) -> BTreeMap<Size, usize> {
+        let mut buckets = BTreeMap::new();
+        self.pictures.iter().for_each(|picture| *buckets.entry(picture.size).or_default() += 1);
+        buckets
+    }
+
     pub fn samples(&self) -> impl Iterator<Item = Drawing> {
         self.settings
             .samples
@@ -188,15 +229,23 @@ impl Manifest {
         })
     }
 
-    pub(crate) fn drawings(&self) -> impl Iterator<Item = Drawing> {
+    pub fn drawings(&self) -> impl Iterator<Item = Drawing> {
         self.samples()
             .chain((0..self.all_pictures().count()).filter_map(|position| self.class_picture(position)))
     }
 
-    /// Every text that the text encoder will see.
-    pub fn prompts(&self) -> BTreeSet<String> {
-        let drawn = self.drawings().flat_map(|drawing| [drawing.prompt, drawing.negative_prompt]);
-        self.all_pictures().map(|picture| picture.caption.clone()).chain(drawn).collect()
+    /// Every text that the text encoder will see, if they are few enough to keep what it makes of them.
+    pub fn prompts(&self) -> Option<BTreeSet<String>> {
+        let mut prompts = BTreeSet::from_iter(
+            self.drawings().flat_map(|drawing| [drawing.prompt, drawing.negative_prompt]),
+        );
+        for picture in self.all_pictures() {
+            prompts.extend(self.variety(picture).prompts(&picture.caption)?);
+            if prompts.len() > MAX_CACHED_PROMPTS {
+                return None;
+            }
+        }
+        Some(prompts)
     }
 
     /// The usual size of sample pictures.

@@ -17,7 +17,38 @@ impl Settings {
     }
 }
 
+/// When something is made along the way.
+#[derive(Clone, Copy)]
+pub struct Rhythm {
+    steps: Option<u32>,
+    /// So many epochs, in slots.
+    slots: Option<u64>,
+    batch: u64,
+}
+
+impl Rhythm {
+    /// An epoch ends with the step that has its last slot.
+    pub fn is_due(self, step: u32) -> bool {
+        let rounds = |step: u32| (u64::from(step) * self.batch).checked_div(self.slots?);
+        self.steps.is_some_and(|every| step.is_multiple_of(every))
+            || rounds(step) > rounds(step.saturating_sub(1))
+    }
+}
+
 impl Manifest {
+    pub fn model_rhythm(&self) -> Rhythm {
+        self.rhythm([self.settings.output.every, self.settings.output.every_epochs])
+    }
+
+    pub fn sample_rhythm(&self) -> Rhythm {
+        self.rhythm([self.settings.samples.every, self.settings.samples.every_epochs])
+    }
+
+    fn rhythm(&self, [steps, epochs]: [Option<Count<1, MAX_STEPS>>; 2]) -> Rhythm {
+        let slots = epochs.map(|epochs| self.epoch_slots().saturating_mul(epochs.get().into()));
+        Rhythm { steps: steps.map(Count::get), slots, batch: self.settings.train.batch.get().into() }
+    }
+
     /// The name of the model of `step`, without an extension.
     pub fn model_stem(&self, step: u32) -> String {
         if step == self.steps() { self.name.to_string() } else { format!("{}-step{step:08}", self.name) }
@@ -43,14 +74,11 @@ impl Manifest {
     /// Every file that a whole run makes.
     pub fn due_files(&self) -> impl Iterator<Item = String> {
         let (samples, last) = (&self.settings.samples, self.steps());
-        let steps = move |every: Option<Count<1, MAX_STEPS>>| {
-            let every = every.map_or(last.max(1), Count::get);
-            (every..last).step_by(every as usize).chain([last])
-        };
-        let drawn_at = samples.at_start.then_some(0).into_iter().chain(steps(samples.every));
+        let steps = move |rhythm: Rhythm| (1..last).filter(move |&step| rhythm.is_due(step)).chain([last]);
+        let drawn_at = samples.at_start.then_some(0).into_iter().chain(steps(self.sample_rhythm()));
         let drawn =
             move |step| (0..samples.prompts.len() as u32).map(move |prompt| self.sample_path(step, prompt));
-        let models = steps(self.settings.output.every).filter(|_| !self.only_samples);
+        let models = steps(self.model_rhythm()).filter(|_| !self.only_samples);
         models.map(|step| self.model_path(step)).chain(drawn_at.flat_map(drawn))
     }
 
@@ -81,6 +109,12 @@ pub fn is_result_path(path: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_epoch_ends_with_the_step_that_has_its_last_slot() {
+        let rhythm = Rhythm { steps: Some(7), slots: Some(10), batch: 4 };
+        assert_eq!(Vec::from_iter((1..=10).filter(|&step| rhythm.is_due(step))), [3, 5, 7, 8, 10]);
+    }
 
     #[test]
     fn results_stay_in_their_folder() {

@@ -1,13 +1,16 @@
 //! What each slot of each step trains on. Everything here follows from the seed, the step and the
 //! slot, and nothing from who computes it: that is why the fleet does not change the training.
 
+use std::collections::BTreeMap;
+
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 use sha2::{Digest, Sha256};
 
-use crate::Manifest;
+use crate::settings::Size;
+use crate::{Manifest, Picture};
 
 /// Each use of chance has its own stream, so that a new one disturbs no other. The numbers are
 /// part of what a checkpoint means: never reuse or change one.
@@ -22,6 +25,8 @@ pub enum Purpose {
     NoiseOffset = 6,
     Hole = 7,
     Dropout = 8,
+    Caption = 9,
+    View = 10,
 }
 
 /// The random numbers that belong to one thing in one job.
@@ -40,7 +45,7 @@ impl Randomness {
         Self(Sha256::new().chain_update(self.0).chain_update(label).finalize().into())
     }
 
-    fn stream(self, purpose: Purpose) -> ChaCha8Rng {
+    pub(crate) fn stream(self, purpose: Purpose) -> ChaCha8Rng {
         let mut stream = ChaCha8Rng::from_seed(self.0);
         stream.set_stream(purpose as u64);
         stream
@@ -97,19 +102,57 @@ pub fn validation_examples(manifest: &Manifest) -> Vec<Example> {
 struct Deck {
     label: &'static str,
     weight: f64,
-    pictures: Vec<u32>,
+    /// Of each size, as often as they repeat.
+    buckets: Vec<Vec<u32>>,
+    length: u64,
     shuffled: Option<(u64, Vec<u32>)>,
 }
 
 impl Deck {
-    fn deal(&mut self, seed: u64, turn: u64) -> Option<Example> {
-        let epoch = turn.checked_div(self.pictures.len() as u64)?;
-        self.shuffled.take_if(|(cached, _)| *cached != epoch);
-        let (_, order) = self.shuffled.get_or_insert_with(|| {
-            let mut order = self.pictures.clone();
-            order.shuffle(&mut Randomness::new(seed, self.label, epoch).stream(Purpose::Order));
-            (epoch, order)
-        });
+    fn new<'a>(label: &'static str, weight: f64, pictures: impl Iterator<Item = (u32, &'a Picture)>) -> Self {
+        let mut buckets = BTreeMap::<Size, Vec<u32>>::new();
+        for (position, picture) in pictures {
+            buckets
+                .entry(picture.size)
+                .or_default()
+                .extend(std::iter::repeat_n(position, picture.repeats.get() as usize));
+        }
+        let length = buckets.values().map(|bucket| bucket.len() as u64).sum();
+        Self { label, weight, buckets: buckets.into_values().collect(), length, shuffled: None }
+    }
+
+    /// Steps are of one size wherever a bucket has enough, since only those run as one pass. What is
+    /// left of each bucket shares steps, so that every step is full and an epoch has each picture once.
+    fn order(&self, seed: u64, epoch: u64, batch: u64) -> Vec<u32> {
+        let mut chance = Randomness::new(seed, self.label, epoch).stream(Purpose::Order);
+        let mut buckets = self.buckets.clone();
+        buckets.iter_mut().for_each(|bucket| bucket.shuffle(&mut chance));
+        if let [only] = &mut buckets[..] {
+            return std::mem::take(only);
+        }
+        let start = epoch * self.length;
+        let (lead, batch) = ((start.next_multiple_of(batch) - start) as usize, batch as usize);
+        buckets.shuffle(&mut chance);
+        let (mut steps, odd): (Vec<_>, Vec<_>) =
+            buckets.iter().flat_map(|bucket| bucket.chunks(batch)).partition(|step| step.len() == batch);
+        let mut rest = odd.concat();
+        if rest.len() < lead {
+            rest.extend(steps.pop().unwrap_or_default());
+        }
+        // The step that the last epoch ended in is filled first.
+        let (first, rest) = rest.split_at(lead.min(rest.len()));
+        let mixed = rest.chunks_exact(batch);
+        let last = mixed.remainder();
+        steps.extend(mixed);
+        steps.shuffle(&mut chance);
+        [first, &steps.concat(), last].concat()
+    }
+
+    fn deal(&mut self, seed: u64, turn: u64, batch: u64) -> Option<Example> {
+        let epoch = turn.checked_div(self.length)?;
+        let cached = self.shuffled.take().filter(|(cached, _)| *cached == epoch);
+        let (_, order) =
+            self.shuffled.insert(cached.unwrap_or_else(|| (epoch, self.order(seed, epoch, batch))));
         let picture = order[(turn % order.len() as u64) as usize] as usize;
         Some(Example {
             picture,
@@ -128,18 +171,13 @@ pub struct Slots {
 
 impl Slots {
     pub fn new(manifest: &Manifest) -> Self {
-        let repeated = manifest.pictures.iter().zip(0..);
-        let instances =
-            repeated.flat_map(|(picture, at)| std::iter::repeat_n(at, picture.repeats.get() as usize));
-        let classes =
-            manifest.pictures.len() as u32..(manifest.pictures.len() + manifest.class_pictures.len()) as u32;
-        let deck = |label, weight, pictures| Deck { label, weight, pictures, shuffled: None };
+        let classes = (manifest.pictures.len() as u32..).zip(&manifest.class_pictures);
         Self {
             seed: manifest.settings.train.seed,
             batch: manifest.settings.train.batch.get().into(),
             decks: [
-                deck("instance", 1.0, instances.collect()),
-                deck("class", manifest.prior_weight.get(), classes.collect()),
+                Deck::new("instance", 1.0, (0..).zip(&manifest.pictures)),
+                Deck::new("class", manifest.prior_weight.get(), classes),
             ],
         }
     }
@@ -147,7 +185,7 @@ impl Slots {
     /// The instance picture of a slot and, under prior preservation, its class picture. Steps count from 1.
     pub fn examples(&mut self, step: u32, slot: u32) -> Vec<Example> {
         let turn = u64::from(step.saturating_sub(1)) * self.batch + u64::from(slot);
-        self.decks.iter_mut().filter_map(|deck| deck.deal(self.seed, turn)).collect()
+        self.decks.iter_mut().filter_map(|deck| deck.deal(self.seed, turn, self.batch)).collect()
     }
 }
 
@@ -193,6 +231,27 @@ mod tests {
         reversed.reverse();
         assert_eq!(turns().map(|(step, slot)| forwards.examples(step, slot)).collect::<Vec<_>>(), reversed);
         assert_ne!(slots(2).examples(1, 0), reversed[0]);
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded(200))]
+
+        #[test]
+        fn buckets_keep_epochs_whole_and_most_steps_of_one_size(counts in proptest::collection::vec(1..40_u32, 2..5), batch in 1..7_u32) {
+            let picture = |(repeats, bucket): (_, u32)| json!({"name": "p", "file": null, "caption": "", "size": 64 * bucket, "repeats": repeats});
+            let manifest = json!({
+                "format": 1, "name": "j", "model": {"name": "m", "files": {}}, "settings": {"train": {"batch": batch}},
+                "pictures": Vec::from_iter(counts.iter().zip(1..).map(picture)),
+            });
+            let (mut slots, length) = (Slots::new(&Manifest::from_json(manifest.to_string().as_bytes()).unwrap()), counts.iter().sum::<u32>());
+            let dealt: Vec<_> = (0..6 * length).map(|turn| slots.examples(1 + turn / batch, turn % batch)[0].picture).collect();
+            for epoch in dealt.chunks(length as usize) {
+                let seen = (0..counts.len()).map(|picture| epoch.iter().filter(|&&own| own == picture).count() as u32);
+                proptest::prop_assert_eq!(&Vec::from_iter(seen), &counts);
+            }
+            let mixed = dealt.chunks(batch as usize).filter(|step| step.iter().any(|&own| own != step[0])).count();
+            proptest::prop_assert!(mixed <= 6 * (counts.len() + 1));
+        }
     }
 
     /// A resumed job must go on as it began, whatever an upgrade of `rand` does.

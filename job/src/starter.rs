@@ -12,7 +12,8 @@ pub struct Subject<'a> {
     pub name: &'a str,
     pub base: &'a str,
     pub images: &'a str,
-    pub prompt: &'a str,
+    /// `None` if every picture has a caption without it.
+    pub prompt: Option<&'a str>,
     pub pictures: &'a [Found],
 }
 
@@ -20,8 +21,14 @@ pub fn job_toml(&Subject { name, base, images, prompt, pictures }: &Subject) -> 
     let name = JobName::try_from(name.to_owned()).map_or("lora".into(), |name| name.to_string());
     let steps = (pictures.len() * SHOWINGS / 4).clamp(400, 4000).next_multiple_of(100);
     let (every, first) =
-        (steps / 4, pictures.first().map_or(prompt, |picture| &picture.caption).replace(" --", " "));
-    let [name, base, images, prompt, first] = [&name, base, images, prompt, &first].map(Value::from);
+        (steps / 4, pictures.first().map_or("", |picture| &picture.caption).replace(" --", " "));
+    let [name, base, images, first] = [&name, base, images, &first].map(Value::from);
+    let prompt = prompt
+        .map(|prompt| format!("prompt = {} # for pictures without a caption file\n", Value::from(prompt)))
+        .unwrap_or_default();
+    let has_shapes =
+        pictures.iter().any(|Found { dimensions: (width, height), .. }| width.abs_diff(*height) > width / 10);
+    let buckets = if has_shapes { "\n[buckets] # each picture keeps about its own shape\n" } else { "" };
     format!(
         "# Every key is described in coord's docs/job-toml.md.
 name = {name}
@@ -31,8 +38,7 @@ base = {base}
 
 [[data]]
 images = {images}
-prompt = {prompt} # for pictures without a caption file
-
+{prompt}{buckets}
 [lora]
 rank = 16
 

@@ -1,7 +1,7 @@
 //! What a job asks of a device.
 
 use coord_model::files::START;
-use coord_model::needs::{OptimizerSize, Workload};
+use coord_model::needs::{MAX_CACHED_PROMPTS, OptimizerSize, Workload};
 use coord_model::trainee::{self, Trainee};
 use coord_model::{Architecture, Network, Reading};
 
@@ -85,7 +85,7 @@ impl Manifest {
             size: largest(self.all_pictures().map(|picture| picture.size).collect())
                 .or(draws)
                 .unwrap_or((64, 64)),
-            prompts: self.prompts().len(),
+            prompts: self.prompts().map_or(MAX_CACHED_PROMPTS + 1, |prompts| prompts.len()),
             chunks: train.max_tokens.chunks(),
             draws,
             tiled_vae: train.tiled_vae,

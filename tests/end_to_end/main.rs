@@ -4,6 +4,7 @@
 mod agreement;
 mod bad_input;
 mod blame;
+mod datasets;
 mod devices;
 mod downloads;
 mod failover;

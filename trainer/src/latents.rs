@@ -3,6 +3,7 @@
 use std::io::Cursor;
 
 use anyhow::{Result, ensure};
+use coord_job::picture::{Frame, View};
 use coord_job::settings::Size;
 use coord_job::{Purpose, Randomness};
 use image::RgbImage;
@@ -21,16 +22,13 @@ pub struct Extent(pub [f32; 6]);
 
 impl Extent {
     pub fn whole(size: Size) -> Self {
-        Self::cropped((size.width, size.height), size)
+        Self([size.height, size.width, 0, 0, size.height, size.width].map(|side| side as f32))
     }
 
-    /// The crop is about the centre, and measured after scaling.
-    pub fn cropped((width, height): (u32, u32), size: Size) -> Self {
-        let [width, height, to_width, to_height] =
-            [width, height, size.width, size.height].map(|side| side as f32);
-        let zoom = f32::max(to_width / width, to_height / height);
-        let margin = |side: f32, to: f32| (((side * zoom).round() - to) / 2.0).floor().max(0.0);
-        Self([height, width, margin(height, to_height), margin(width, to_width), to_height, to_width])
+    /// The crop is measured after scaling and flipping.
+    pub fn cropped((width, height): (u32, u32), frame: Frame, view: View) -> Self {
+        let left = if view.is_flipped { frame.excess().0 - view.left } else { view.left };
+        Self([height, width, view.top, left, frame.size.height, frame.size.width].map(|side| side as f32))
     }
 }
 
@@ -95,29 +93,39 @@ impl Latent {
         self.holes = Some(Tensor::cat(&Vec::from_iter((0..HOLES).map(hole)), 0));
     }
 
-    pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let extent = Tensor::from_slice(&self.extent.0);
-        let parts = [
-            ("mean", Some(&self.mean)),
-            ("deviation", Some(&self.deviation)),
-            ("extent", Some(&extent)),
-            ("mask", self.mask.as_ref()),
-            ("holes", self.holes.as_ref()),
-        ];
-        serialize(
-            Vec::from_iter(parts.into_iter().filter_map(|(name, tensor)| Some(Entry::of(name, tensor?)))),
-            &Default::default(),
-        )
+    /// One file for all the crops and flips of a picture.
+    pub fn write_all(views: &[Self]) -> Result<Vec<u8>> {
+        let mut entries = Vec::new();
+        for (number, view) in views.iter().enumerate() {
+            let extent = Tensor::from_slice(&view.extent.0);
+            let parts = [
+                ("mean", Some(&view.mean)),
+                ("deviation", Some(&view.deviation)),
+                ("extent", Some(&extent)),
+                ("mask", view.mask.as_ref()),
+                ("holes", view.holes.as_ref()),
+            ];
+            entries.extend(
+                parts
+                    .into_iter()
+                    .filter_map(|(name, tensor)| Some(Entry::of(format!("{number}.{name}"), tensor?))),
+            );
+        }
+        serialize(entries, &Default::default())
     }
 
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+    /// The view that a slot takes.
+    pub fn read_one(bytes: &[u8], randomness: Randomness) -> Result<Self> {
         let file = TensorFile::open(Cursor::new(bytes))?;
-        let perhaps = |name| file.has(name).then(|| file.tensor(name)).transpose();
-        let extent = perhaps("extent")?.and_then(|extent| Vec::try_from(extent).ok()?.try_into().ok());
+        let views = file.names().iter().filter(|name| name.ends_with(".mean")).count();
+        let view = randomness.below(Purpose::View, views as u32);
+        let part = |name: &str| file.tensor(&format!("{view}.{name}"));
+        let perhaps = |name: &str| file.has(&format!("{view}.{name}")).then(|| part(name)).transpose();
+        let extent = Vec::try_from(part("extent")?)?.try_into().unwrap_or_default();
         Ok(Self {
-            mean: file.tensor("mean")?,
-            deviation: file.tensor("deviation")?,
-            extent: Extent(extent.unwrap_or_default()),
+            mean: part("mean")?,
+            deviation: part("deviation")?,
+            extent: Extent(extent),
             mask: perhaps("mask")?,
             holes: perhaps("holes")?,
         })

@@ -1,12 +1,11 @@
 //! One device's work on a job: summing the gradients of slots, within its memory and precision.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
 use coord_blobs::Blob;
 use coord_job::{Example, Slots, settings, validation_examples};
-use coord_model::needs::MAX_CACHED_PROMPTS;
 use coord_model::trainee::Trainee;
 use coord_proto::worker::{Savers, fault};
 use coord_step::{Slot, Step};
@@ -99,18 +98,15 @@ impl Learner {
             Some(networks) => networks,
             None => {
                 let Job { model, manifest, .. } = &*self.job;
-                let prompts = manifest
-                    .prompts()
-                    .iter()
-                    .take(MAX_CACHED_PROMPTS + 1)
-                    .map(|prompt| self.tokens(prompt))
-                    .collect::<Result<Vec<_>>>()?;
+                let tokens =
+                    |prompts: BTreeSet<String>| prompts.iter().map(|prompt| self.tokens(prompt)).collect();
+                let prompts: Option<Result<Vec<_>>> = manifest.prompts().map(tokens);
                 Networks::load(
                     model,
                     &manifest.settings,
                     placement,
                     &self.state.parameters,
-                    (Some(&prompts), &self.text),
+                    (prompts.transpose()?.as_deref(), &self.text),
                 )?
             }
         };
@@ -194,8 +190,10 @@ impl Learner {
     fn lessons(&mut self, examples: &[Example]) -> Result<Vec<Lesson>> {
         let mut lesson = |example: &Example| {
             let latent = self.latents.get(example.picture).context("a picture has not been encoded")?;
-            let latent = Latent::from_bytes(&self.job.blobs.read(latent)?)?;
-            let prompt = self.tokens(&self.job.picture(example.picture)?.caption)?;
+            let latent = Latent::read_one(&self.job.blobs.read(latent)?, example.randomness)?;
+            let picture = self.job.picture(example.picture)?;
+            let prompt = self
+                .tokens(&self.job.manifest.variety(picture).prompt(&picture.caption, example.randomness))?;
             Ok(self.networks()?.family.lesson(example, &latent, prompt))
         };
         examples.iter().map(&mut lesson).collect()

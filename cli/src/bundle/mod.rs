@@ -5,6 +5,7 @@ mod surprises;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
 use coord_blobs::{Blob, Remote};
@@ -12,7 +13,8 @@ use coord_job::settings::{Count, NonNegative, Size};
 use coord_job::{ClassDrawing, JobFile, MANIFEST_FORMAT, Manifest, ModelRef};
 use coord_model::{Architecture, Model, ModelError, Network, Source};
 use coord_proto::Connection;
-use pictures::Scans;
+pub use pictures::{Folder, scan};
+use pictures::{Pictures, Scans};
 
 use crate::failure::{Failure, Outcome};
 use crate::progress;
@@ -25,7 +27,7 @@ type Files = BTreeMap<Blob, PathBuf>;
 /// it comes before anything that is slow.
 pub struct Draft {
     jobs: Vec<JobFile>,
-    scans: Scans,
+    scans: Arc<Scans>,
 }
 
 /// One job, ready to send.
@@ -33,8 +35,9 @@ pub struct Bundle {
     pub manifest: Manifest,
     pub architecture: Architecture,
     pub files: Files,
-    /// Some of the files last only as long as it does.
-    _source: Source,
+    pub folders: Vec<Folder>,
+    /// Some of the files last only as long as these do.
+    _origins: (Source, Arc<Scans>),
 }
 
 impl Draft {
@@ -44,7 +47,7 @@ impl Draft {
 
     /// A job without `data` only draws its samples.
     pub fn of(jobs: Vec<JobFile>) -> Outcome<Self> {
-        Ok(Self { scans: Scans::of(&jobs).map_err(Failure::bad_input)?, jobs })
+        Ok(Self { scans: Scans::of(&jobs).map_err(Failure::bad_input)?.into(), jobs })
     }
 
     /// The results folder that is used when none is named.
@@ -73,21 +76,24 @@ impl Draft {
         let (mut files, side) = (Files::new(), model.architecture.native_resolution());
         let mut settings = job.settings.clone();
         let size = settings.train.resolution.unwrap_or(Size { width: side, height: side });
-        settings.train.resolution = settings.train.resolution.or(job.data.is_empty().then_some(size));
-        let [pictures, class_pictures, validation_pictures] =
-            self.scans.pictures(job, size, &mut files).map_err(Failure::bad_input)?;
+        settings.train.resolution = Some(size);
+        let Pictures { trained, classes, held_out, varieties, folders } = self
+            .scans
+            .pictures(job, size, &mut files)
+            .map_err(|problem| Failure::bad_input(anyhow!(problem)))?;
         let (prior, usual) = (job.prior.as_ref(), ClassDrawing::default());
         let manifest = Manifest {
             format: MANIFEST_FORMAT,
             name: job.name.clone(),
             model: refer_to(&source, &model, digests, &mut files)?,
-            pictures,
-            class_pictures,
+            pictures: trained,
+            class_pictures: classes,
             class_drawing: ClassDrawing {
                 steps: prior.and_then(|prior| prior.steps).unwrap_or(usual.steps),
                 guidance: prior.and_then(|prior| prior.guidance).unwrap_or(usual.guidance),
             },
-            validation_pictures,
+            validation_pictures: held_out,
+            varieties,
             only_samples: job.data.is_empty(),
             prior_weight: prior.and_then(|prior| prior.weight).unwrap_or(NonNegative::ONE),
             settings,
@@ -103,7 +109,13 @@ impl Draft {
             .iter()
             .chain(&surprises::list(job, &manifest, &model))
             .for_each(|text| tell(warning(text)));
-        Ok(Bundle { manifest, architecture: model.architecture, files, _source: source })
+        Ok(Bundle {
+            manifest,
+            architecture: model.architecture,
+            files,
+            folders,
+            _origins: (source, self.scans.clone()),
+        })
     }
 }
 

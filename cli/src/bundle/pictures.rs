@@ -1,93 +1,146 @@
 //! From the folders that a job names to the pictures of its manifest.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 
-use coord_job::dataset::{self, DatasetError, Found};
+use coord_job::dataset::{self, DatasetError, Found, Origin, Scan};
+use coord_job::picture::Frame;
 use coord_job::settings::{Count, Size};
-use coord_job::{JobFile, Mask, Picture};
+use coord_job::{DataSource, Framer, JobFile, Picture, Variety};
 
 use super::Files;
+use crate::progress;
 use crate::terminal::{tell, warning};
 
 const USUAL_CLASS_PICTURES: u32 = 200;
 
 /// Each folder is read once, however many jobs name it.
-pub struct Scans(HashMap<(PathBuf, Option<String>), Vec<Found>>);
+pub struct Scans(Vec<(DataSource, Scan)>);
+
+#[derive(Default)]
+pub struct Pictures {
+    pub trained: Vec<Picture>,
+    pub classes: Vec<Picture>,
+    pub held_out: Vec<Picture>,
+    pub varieties: Vec<Variety>,
+    pub folders: Vec<Folder>,
+}
+
+/// What was found in one, for people.
+#[derive(Default)]
+pub struct Folder {
+    pub name: String,
+    pub pictures: usize,
+    pub repeats: u32,
+    /// How many pictures have their own, and what the first of the others takes.
+    pub captions: usize,
+    pub fallback: Option<String>,
+}
+
+pub fn scan(source: &DataSource, others: &[PathBuf]) -> Result<Scan, DatasetError> {
+    let scan = dataset::scan(source, others, &progress::counts("reading pictures"))?;
+    scan.warnings.iter().for_each(|text| tell(warning(text)));
+    Ok(scan)
+}
 
 impl Scans {
-    pub fn of(jobs: &[JobFile]) -> Result<Self, DatasetError> {
-        let mut scans = HashMap::new();
+    /// The problems of all folders are told together.
+    pub fn of(jobs: &[JobFile]) -> anyhow::Result<Self> {
+        let (mut seen, mut scans, mut problems) = (Vec::new(), Vec::new(), Vec::new());
         for job in jobs {
-            let data = job.data.iter().map(|data| (&data.images, &data.prompt));
-            let prior = job.prior.iter().filter_map(|prior| Some((prior.images.as_ref()?, &prior.prompt)));
-            let held_out = job.validation.iter().map(|held| (&held.images, held_out_prompt(job)));
-            for (folder, prompt) in data.chain(prior).chain(held_out) {
-                if let Entry::Vacant(unseen) = scans.entry((folder.clone(), prompt.clone())) {
-                    let scan = dataset::scan(folder, prompt.as_deref())?;
-                    scan.warnings.iter().for_each(|text| tell(warning(text)));
-                    unseen.insert(scan.pictures);
+            for source in job.data.iter().cloned().chain(job.class_source()).chain(job.held_out_source()) {
+                if !seen.contains(&source) {
+                    seen.push(source.clone());
+                    match scan(&source, &job.side_folders()) {
+                        Ok(scan) => scans.push((source, scan)),
+                        Err(problem) => problems.push(problem.to_string()),
+                    }
                 }
             }
         }
+        anyhow::ensure!(problems.is_empty(), problems.join("\n"));
         Ok(Self(scans))
     }
 
-    /// Those to train on, the class pictures, and the held-out ones.
-    pub fn pictures(
-        &self,
-        job: &JobFile,
-        size: Size,
-        files: &mut Files,
-    ) -> Result<[Vec<Picture>; 3], DatasetError> {
+    fn found(&self, source: &DataSource) -> &[Found] {
+        self.0.iter().find(|(own, _)| own == source).map_or(&[], |(_, scan)| &scan.pictures)
+    }
+
+    pub fn pictures(&self, job: &JobFile, resolution: Size, files: &mut Files) -> Result<Pictures, String> {
         let token = job.settings.embedding.token.as_ref().unwrap_or(&job.name).as_str();
         let drawn = |caption: &str| Picture {
             name: "a class picture".into(),
             file: None,
             mask: None,
             caption: caption.replace("[name]", token),
-            size,
+            size: resolution,
+            scaled: None,
             repeats: Count::of::<1>(),
+            variety: None,
         };
-        let mut take = |folder: &Path, prompt: &Option<String>, mask: Option<&Mask>, most: usize| {
+        let mut take = |source: &DataSource, most: u32, variety| {
+            let framer = Framer::new(source.resolution.unwrap_or(resolution), job.buckets)?;
             let picture = |found: &Found| {
-                let mask = mask.map(|mask| dataset::find_mask(found, folder, mask)).transpose()?;
-                files.extend([(found.file, found.path.clone())].into_iter().chain(mask.clone()));
-                Ok(Picture {
+                files.extend([(found.file, found.path.clone())].into_iter().chain(found.mask.clone()));
+                let frame = framer.frame(found.dimensions);
+                Picture {
                     name: found.name.clone(),
                     file: Some(found.file),
-                    mask: mask.map(|(blob, _)| blob),
+                    mask: found.mask.as_ref().map(|(blob, _)| *blob),
+                    size: frame.size,
+                    scaled: (frame != Frame::covering(found.dimensions, frame.size)).then_some(frame.scaled),
+                    repeats: found.repeats,
+                    variety,
                     ..drawn(&found.caption)
-                })
+                }
             };
-            self.0[&(folder.to_owned(), prompt.clone())]
-                .iter()
-                .take(most)
-                .map(picture)
-                .collect::<Result<Vec<_>, _>>()
+            Ok::<Vec<_>, String>(self.found(source).iter().take(most as usize).map(picture).collect())
         };
-        let [mut pictures, mut classes, mut held_out] = [(); 3].map(|()| Vec::new());
-        for data in &job.data {
-            let own = take(&data.images, &data.prompt, data.mask.as_ref(), usize::MAX)?;
-            pictures.extend(own.into_iter().map(|picture| Picture { repeats: data.repeats, ..picture }));
+        let mut all = Pictures::default();
+        for source in &job.data {
+            let variety = Some(source.variety(token)).filter(|variety| *variety != Variety::default());
+            all.trained.extend(take(source, u32::MAX, variety.is_some().then_some(all.varieties.len()))?);
+            all.varieties.extend(variety);
+            all.folders.extend(folders(self.found(source)));
         }
         if let Some(prior) = &job.prior {
-            let count = |usual| prior.count.map_or(usual, Count::get) as usize;
-            classes = match &prior.images {
-                Some(folder) => take(folder, &prior.prompt, None, count(u32::MAX))?,
-                None => vec![drawn(prior.prompt.as_deref().unwrap_or_default()); count(USUAL_CLASS_PICTURES)],
+            let count = |usual| prior.count.map_or(usual, Count::get);
+            all.classes = match job.class_source() {
+                Some(source) => take(&source, count(u32::MAX), None)?,
+                None => vec![
+                    drawn(prior.prompt.as_deref().unwrap_or_default());
+                    count(USUAL_CLASS_PICTURES) as usize
+                ],
             };
         }
-        if let Some(held) = &job.validation {
-            held_out = take(&held.images, held_out_prompt(job), None, usize::MAX)?;
+        if let Some(source) = job.held_out_source() {
+            // Always in the first template's words, so that losses can be compared.
+            let first = source.variety(token);
+            let worded = |picture: Picture| Picture {
+                caption: first.whole_prompts(&picture.caption).take(1).collect(),
+                ..picture
+            };
+            all.held_out = take(&source, u32::MAX, None)?.into_iter().map(worded).collect();
         }
-        Ok([pictures, classes, held_out])
+        Ok(all)
     }
 }
 
-fn held_out_prompt(job: &JobFile) -> &Option<String> {
-    let prompts =
-        job.validation.iter().map(|held| &held.prompt).chain(job.data.iter().map(|data| &data.prompt));
-    prompts.into_iter().find(|prompt| prompt.is_some()).unwrap_or(&None)
+fn folders(pictures: &[Found]) -> Vec<Folder> {
+    let mut folders = BTreeMap::<_, Folder>::new();
+    for found in pictures {
+        let name = found.name.rsplit_once('/').map_or("", |(folder, _)| folder);
+        let folder = folders.entry(name).or_insert_with(|| Folder {
+            name: name.into(),
+            repeats: found.repeats.get(),
+            ..Default::default()
+        });
+        folder.pictures += 1;
+        if found.origin == Origin::Own {
+            folder.captions += 1;
+        } else {
+            folder.fallback.get_or_insert_with(|| found.caption.clone());
+        }
+    }
+    folders.into_values().collect()
 }

@@ -1,7 +1,7 @@
 //! Where a job would do less than its file seems to say.
 
 use coord_job::settings::{Count, Method};
-use coord_job::{JobFile, Manifest};
+use coord_job::{JobFile, Manifest, Picture};
 use coord_model::{Family, Model, Tokenizer};
 
 /// An embedding whose word is in no caption would never change.
@@ -13,7 +13,9 @@ pub fn idle_embedding(manifest: &Manifest, model: &Model) -> Option<String> {
     };
     let is_idle = manifest.settings.method == Method::Embedding
         && !manifest.only_samples
-        && !manifest.pictures.iter().any(|picture| has_token(&picture.caption));
+        && !manifest.pictures.iter().any(|picture| {
+            manifest.variety(picture).whole_prompts(&picture.caption).any(|prompt| has_token(&prompt))
+        });
     is_idle.then(|| {
         format!("no caption has the embedding's word; write `{token}` or [name] in them, or in `prompt`")
     })
@@ -23,15 +25,20 @@ pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
     let (mut surprises, train, trainee) = (Vec::new(), &manifest.settings.train, manifest.trainee());
     let reading = manifest.reading(&trainee);
     let is_cut = |prompt: &String| model.tokenizer.encode(prompt, reading).is_ok_and(|tokens| tokens.cut > 0);
-    let cut: Vec<_> = manifest.prompts().into_iter().filter(is_cut).collect();
+    let longest =
+        |picture: &Picture| manifest.variety(picture).whole_prompts(&picture.caption).max_by_key(String::len);
+    let captions = manifest
+        .all_pictures()
+        .filter(|picture| longest(picture).iter().any(is_cut))
+        .map(|picture| format!("that of {}", picture.name));
+    let samples =
+        manifest.samples().flat_map(|drawing| [drawing.prompt, drawing.negative_prompt]).filter(is_cut);
+    let cut: Vec<_> = captions.chain(samples.map(|prompt| format!("\"{prompt:.40}...\""))).collect();
     if let Some(first) = cut.first() {
         let room = reading.chunks * (model.architecture.texts[0].max_position_embeddings as usize - 2);
-        let (start, remedy) = (
-            String::from_iter(first.chars().take(40)),
-            if reading.chunks < 3 { "raise `max_tokens`" } else { "shorten them" },
-        );
+        let remedy = if reading.chunks < 3 { "raise `max_tokens`" } else { "shorten them" };
         surprises.push(format!(
-            "{} of the captions and prompts are cut at {room} tokens, such as \"{start}...\"; {remedy}",
+            "{} of the captions and prompts are cut at {room} tokens, such as {first}; {remedy}",
             cut.len()
         ));
     }

@@ -5,25 +5,28 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::Context;
-use coord_job::dataset;
+use coord_job::DataSource;
 use coord_job::starter::{self, Subject};
 
 use crate::arguments::Init;
+use crate::bundle::scan;
 use crate::failure::{Failure, Outcome};
-use crate::terminal::{tell, warning};
+use crate::terminal::tell;
 
 pub fn init(Init { folder, base, prompt, out }: Init) -> Outcome {
     let whole = folder.canonicalize().unwrap_or_else(|_| folder.clone());
     let name = whole.file_stem().unwrap_or_default().to_string_lossy();
+    let is_given = prompt.is_some();
     let prompt = prompt.unwrap_or_else(|| format!("a photo of sks {name}"));
-    let scan = dataset::scan(&folder, Some(&prompt)).map_err(Failure::bad_input)?;
-    scan.warnings.iter().for_each(|text| tell(warning(text)));
+    let scan =
+        scan(&DataSource::plain(folder.clone(), Some(prompt.clone())), &[]).map_err(Failure::bad_input)?;
+    let prompt = (is_given || !scan.is_named_by_folders).then_some(prompt);
     let base = if Path::new(&base).exists() { as_seen_from(&out, Path::new(&base)) } else { base };
     let subject = Subject {
         name: &name,
         base: &base,
         images: &as_seen_from(&out, &folder),
-        prompt: &prompt,
+        prompt: prompt.as_deref(),
         pictures: &scan.pictures,
     };
     write_new(&out, &starter::job_toml(&subject))?;

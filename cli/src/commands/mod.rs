@@ -1,8 +1,10 @@
 pub mod daemons;
+pub mod import;
 pub mod init;
 pub mod inspect;
 pub mod machine;
 pub mod plan;
+mod plan_data;
 pub mod run;
 pub mod sample;
 pub mod steer;

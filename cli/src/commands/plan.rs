@@ -2,13 +2,13 @@
 
 use coord_agent::{DeviceOptions, ReadyDevice, SelectionError, Trainer, host_name, usable_devices};
 use coord_coordinator::scheduler::{self, Demand, DeviceKey, Offer};
-use coord_job::Manifest;
 use coord_model::files::is_text;
 use coord_proto::Connection;
 use coord_proto::v1::{DevicePlan, JobPlan, SubmitRequest};
 use serde_json::Value;
 
-use crate::arguments::Plan;
+use super::plan_data;
+use crate::arguments::{Access, Listing, Plan};
 use crate::bundle::{Bundle, Draft};
 use crate::failure::{Failure, Outcome};
 use crate::json;
@@ -23,23 +23,27 @@ enum Fleet {
 
 pub async fn plan(arguments: Plan) -> Outcome {
     let draft = Draft::read(&arguments.job)?;
-    let (access, devices) = (arguments.listing.access, DeviceOptions::from(arguments.devices));
-    let fleet = if access.has_token() && devices.requests.is_empty() {
-        Fleet::Cluster(access.connect().await?)
-    } else {
-        match usable_devices(&Trainer::find(), &devices).await {
-            Ok(devices) => Fleet::ThisMachine(devices),
-            Err(error @ SelectionError::NoGpu(_)) => Fleet::Nothing(error.to_string()),
-            Err(error) => return Err(Failure::bad_input(error)),
-        }
+    let preview = arguments
+        .preview
+        .map(|named| named.unwrap_or_else(|| draft.usual_out(&arguments.job).join("preview.html")));
+    let Listing { json: wants_json, access } = arguments.listing;
+    // The data is shown even if there is no fleet to ask.
+    let (fleet, outcome) = match Fleet::find(access, arguments.devices.into()).await {
+        Ok(fleet) => (fleet, Ok(())),
+        Err(failure) => (Fleet::Nothing("its devices could not be asked".into()), Err(failure)),
     };
-    let mut plans = Vec::new();
-    for bundle in draft.finish().await? {
-        let plan = fleet.plan(&bundle).await?;
-        if arguments.listing.json {
-            plans.push(as_json(&bundle.manifest, &plan));
+    let (bundles, mut plans) = (draft.finish().await?, Vec::new());
+    if let Some((path, first)) = preview.zip(bundles.first()) {
+        plan_data::write_preview(first, &path)?;
+    }
+    for bundle in &bundles {
+        if wants_json {
+            let halves = [plan_data::as_json(bundle), json::plan(&fleet.plan(bundle).await?)];
+            plans
+                .push(Value::Object(halves.iter().filter_map(Value::as_object).cloned().flatten().collect()));
         } else {
-            show(&bundle, plan);
+            plan_data::show(bundle);
+            show(fleet.plan(bundle).await?);
         }
     }
     match &plans[..] {
@@ -47,10 +51,21 @@ pub async fn plan(arguments: Plan) -> Outcome {
         [only] => print_json(only),
         _ => print_json(&plans.into()),
     }
-    Ok(())
+    outcome
 }
 
 impl Fleet {
+    async fn find(access: Access, devices: DeviceOptions) -> Outcome<Self> {
+        if access.has_token() && devices.requests.is_empty() {
+            return Ok(Self::Cluster(access.connect().await?));
+        }
+        match usable_devices(&Trainer::find(), &devices).await {
+            Ok(devices) => Ok(Self::ThisMachine(devices)),
+            Err(error @ SelectionError::NoGpu(_)) => Ok(Self::Nothing(error.to_string())),
+            Err(error) => Err(Failure::bad_input(error)),
+        }
+    }
+
     async fn plan(&self, bundle: &Bundle) -> Outcome<JobPlan> {
         let model = &bundle.manifest.model.files;
         match self {
@@ -77,34 +92,7 @@ impl Fleet {
     }
 }
 
-fn as_json(manifest: &Manifest, plan: &JobPlan) -> Value {
-    let mut value = json::plan(plan);
-    let size = manifest.resolution();
-    value["name"] = manifest.name.to_string().into();
-    value["model"] = manifest.model.name.clone().into();
-    value["revision"] = manifest.model.revision.clone().into();
-    value["pictures"] = manifest.pictures.len().into();
-    value["class_pictures"] = manifest.class_pictures.len().into();
-    value["resolution"] = [size.width, size.height].into();
-    value["steps"] = manifest.steps().into();
-    value["batch"] = manifest.settings.train.batch.get().into();
-    value
-}
-
-fn show(Bundle { manifest, architecture, .. }: &Bundle, plan: JobPlan) {
-    let (steps, batch) = (manifest.steps(), manifest.settings.train.batch.get());
-    let epochs = f64::from(steps) * f64::from(batch) / manifest.epoch_slots() as f64;
-    let (pictures, classes) = (manifest.pictures.len(), manifest.class_pictures.len());
-    print(format_args!(
-        "{}: {} for {} ({})",
-        manifest.name,
-        manifest.settings.method.noun(),
-        manifest.model.name,
-        architecture.family.name()
-    ));
-    print(format_args!("{pictures} pictures and {classes} class pictures at {}", manifest.resolution()));
-    print(format_args!("{steps} steps of batch {batch}, which is {epochs:.1} epochs\n\n"));
-
+fn show(plan: JobPlan) {
     let row = |device: DevicePlan| {
         let memory = format!("{} of {}", size(device.predicted_bytes), size(device.usable_bytes));
         let how = match device.left_out.as_str() {

@@ -158,13 +158,15 @@ fn recipe(manifest: &Manifest, architecture: &Architecture, position: usize, pic
         .into_iter()
         .map(|(_, blob)| blob)
         .chain(files.get(Network::Vae.config()));
-    let encoding = (hashes(vae.collect()), train.tiled_vae, architecture.is_inpainting(), picture.size);
+    let views =
+        (picture.size, picture.scaled, manifest.variety(picture).crop, manifest.variety(picture).flip);
+    let encoding = (hashes(vae.collect()), train.tiled_vae, architecture.is_inpainting(), views);
     let drawing = manifest.class_picture(position).map(|drawing| {
         let model = files.iter().filter(|(name, _)| *name != START).map(|(_, blob)| blob);
         (drawing, hashes(model.collect()), train.frozen_weights, train.clip_skip, train.max_tokens)
     });
     Digest::of(format!(
-        "latents 2 {encoding:?} {:?} {drawing:?}",
+        "latents 3 {encoding:?} {:?} {drawing:?}",
         hashes(picture.file.iter().chain(&picture.mask).collect())
     ))
 }

@@ -1,7 +1,19 @@
 //! Turns the TOML reader's errors into a cause and a remedy.
 
+pub(super) const BACKSLASH: &str = "In double quotes a backslash starts an escape: write a Windows path in single quotes, or with forward slashes";
+/// How serde's complaints of a wrong type end, and what to write instead.
+const TYPES: [(&str, &str); 5] = [
+    ("expected a boolean", "use true or false, without quotes"),
+    ("expected a string", "use text in quotes"),
+    ("expected path string", "use one path, in quotes"),
+    ("expected a sequence", "use a list in square brackets, such as [\"a\", \"b\"]"),
+    ("expected an array of length 2", "use two numbers in square brackets, such as [0, 1000]"),
+];
+const KOHYAS_KEYS: [&str; 6] =
+    ["pretrained_model", "network_", "train_data_dir", "max_train_", "datasets", "_arguments"];
+
 /// The line of an error, and what to tell the user.
-pub(super) fn explain(text: &str, error: &toml::de::Error) -> (Option<usize>, String) {
+pub(crate) fn explain(text: &str, error: &toml::de::Error) -> (Option<usize>, String) {
     let before = error.span().and_then(|span| text.get(..span.start));
     let line = before.map(|before| before.matches('\n').count() + 1);
     let source = line.and_then(|line| text.lines().nth(line - 1)).unwrap_or_default().trim();
@@ -19,6 +31,15 @@ pub(super) fn line_of(text: &str, key: &str) -> Option<usize> {
 
 pub(super) fn reword(message: &str, source: &str) -> String {
     let quoted: Vec<_> = message.split('`').skip(1).step_by(2).collect();
+    if let Some((_, remedy)) =
+        TYPES.iter().find(|(ending, _)| message.ends_with(ending)).filter(|_| source != "[data]")
+    {
+        return (*remedy).into();
+    }
+    let unknown = quoted.split_first().filter(|_| message.starts_with("unknown field"));
+    if let Some((key, place)) = unknown.and_then(|(key, known)| Some((key, place_of(key, known)?))) {
+        return format!("unknown key `{key}`; {place}");
+    }
     match quoted.split_first() {
         Some((key, known)) if message.starts_with("unknown field") => match nearest(key, known) {
             Some(near) if is_alike(key, near) => format!("unknown key `{key}`; did you mean `{near}`?"),
@@ -35,6 +56,9 @@ pub(super) fn reword(message: &str, source: &str) -> String {
         }
         Some((key, _)) if message.starts_with("missing field") => format!("this table needs the key `{key}`"),
         _ if source == "[data]" => "write [[data]] with double brackets, once for each folder".into(),
+        _ if message.contains("expected struct") => {
+            "this is a table; write its name in square brackets ([[data]] in double ones), with its keys below".into()
+        }
         _ if source.starts_with("```") => "remove the ``` lines around the text".into(),
         _ if source.contains('\r') => {
             "its lines end in a bare CR; save it with Unix or Windows line ends".into()
@@ -44,11 +68,24 @@ pub(super) fn reword(message: &str, source: &str) -> String {
                 "{message}. The line has curly quotes or a no-break space, as pasted text often does; retype it"
             )
         }
-        _ if source.contains('\\') && source.contains('"') => format!(
-            "{message}. In double quotes a backslash starts an escape: write a Windows path in single \
-             quotes, or with forward slashes"
-        ),
+        _ if source.contains('\\') && source.contains('"') => format!("{message}. {BACKSLASH}"),
         _ => message.to_owned(),
+    }
+}
+
+/// For a key that is spelt right, but for another table or another trainer.
+fn place_of(key: &str, known: &[&str]) -> Option<String> {
+    let header = |table: &str| if table == "data" { "[[data]]".into() } else { format!("[{table}]") };
+    let keys = super::schema::keys();
+    let tables: Vec<_> =
+        keys.iter().filter_map(|path| path.strip_suffix(key)?.strip_suffix('.')).map(header).collect();
+    if !tables.is_empty() {
+        Some(format!("it belongs under {}", tables.join(" or ")))
+    } else if ["name", "method"].contains(&key) && !known.contains(&key) {
+        Some("it belongs at the top, before the first table".into())
+    } else {
+        let is_kohyas = KOHYAS_KEYS.iter().any(|part| key.contains(part));
+        is_kohyas.then(|| "it is one of kohya's, whose settings `coord import` turns into a job.toml".into())
     }
 }
 

@@ -1,9 +1,13 @@
 //! job.toml, as read on the user's machine.
 
+mod data;
 mod diagnostic;
+mod paths;
 mod prompts;
+mod schema;
 mod sweep;
 mod tables;
+mod templates;
 #[cfg(test)]
 mod tests;
 
@@ -12,11 +16,15 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use coord_model::{Named, Wanted};
-pub use tables::{DataSource, Mask, PriorSource, ValidationSource};
+use data::Templates;
+pub use data::{DataSource, Mask, PriorSource, ValidationSource};
+pub(crate) use diagnostic::explain;
+pub(crate) use paths::resolve;
+pub use schema::schema;
 use tables::{ModelTable, Tables};
 
 use crate::settings::{JobName, Method, Settings};
-use crate::text;
+use crate::{Buckets, Framer, text};
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -36,6 +44,7 @@ pub struct JobFile {
     pub data: Vec<DataSource>,
     pub prior: Option<PriorSource>,
     pub validation: Option<ValidationSource>,
+    pub buckets: Option<Buckets>,
     pub settings: Settings,
 }
 
@@ -60,6 +69,9 @@ impl JobFile {
             let (line, problem) = diagnostic::explain(text, &error);
             fail(line, problem)
         };
+        if let Some(line) = paths::escaped_by_accident(text) {
+            return Err(fail(Some(line), diagnostic::BACKSLASH.into()));
+        }
         let mut tables: Tables = toml::from_str(text).map_err(at_its_line)?;
         let swept = std::mem::take(&mut tables.sweep);
         let job = Self::from_tables(tables, text, path)?;
@@ -95,6 +107,7 @@ impl JobFile {
             mut data,
             mut prior,
             mut validation,
+            buckets,
             lora,
             embedding,
             hypernetwork,
@@ -119,6 +132,15 @@ impl JobFile {
             let problem =
                 "[prior] needs a `prompt` to draw class pictures from, or `images`, a folder of them";
             return Err(fail(diagnostic::line_of(text, "[prior"), problem));
+        }
+        if data.iter().any(|source| source.images.as_os_str().is_empty()) {
+            return Err(fail(
+                diagnostic::line_of(text, "images"),
+                "`images` is empty; name a folder, or \".\" for this file's own",
+            ));
+        }
+        if let Some(Err(problem)) = train.resolution.map(|size| Framer::new(size, buckets)) {
+            return Err(fail(diagnostic::line_of(text, "[buckets"), &problem));
         }
         if let Some(file) = samples.file.take() {
             let listed = prompts::read(&resolve(folder, &file));
@@ -146,14 +168,24 @@ impl JobFile {
             fail(None, &format!("the file's name cannot be the job's ({problem}); add name = \"...\""))
         })?;
 
-        let sources = data
-            .iter_mut()
-            .flat_map(|source| [Some(&mut source.images), source.mask.as_mut().and_then(Mask::folder)]);
+        for source in &mut data {
+            let mask = if let Some(Mask::Folder(masks)) = &mut source.mask { Some(masks) } else { None };
+            [Some(&mut source.images), source.metadata.as_mut(), mask]
+                .into_iter()
+                .flatten()
+                .for_each(|path| *path = resolve(folder, path));
+            if let Some(templates) = &mut source.templates {
+                let lines = templates::lines(templates, folder);
+                *templates = Templates::Lines(
+                    lines.map_err(|problem| fail(diagnostic::line_of(text, "templates"), &problem))?,
+                );
+            }
+        }
         let others = [
             prior.as_mut().and_then(|prior| prior.images.as_mut()),
             validation.as_mut().map(|held| &mut held.images),
         ];
-        sources.chain(others).flatten().for_each(|images| *images = resolve(folder, images));
+        others.into_iter().flatten().for_each(|images| *images = resolve(folder, images));
         let ModelTable { base, revision, vae, start, prediction, zero_terminal_snr } = model;
         let named = |written: String| Named {
             path: resolve(folder, Path::new(written.trim())),
@@ -162,13 +194,64 @@ impl JobFile {
         let start = start.map(|start| resolve(folder, &start));
         let model =
             Wanted { base: named(base), revision, vae: vae.map(named), start, prediction, zero_terminal_snr };
-        Ok(Self { name, model, data, prior, validation, settings })
+        Ok(Self { name, model, data, prior, validation, buckets, settings })
+    }
+
+    pub fn class_source(&self) -> Option<DataSource> {
+        let (prior, first) = (self.prior.as_ref()?, self.data.first()?);
+        let plain = DataSource::plain(prior.images.clone()?, prior.prompt.clone());
+        Some(DataSource { encoding: first.encoding, resolution: first.resolution, ..plain })
+    }
+
+    /// Held-out pictures are worded as the first `[[data]]` is.
+    pub fn held_out_source(&self) -> Option<DataSource> {
+        let (held, first) = (self.validation.as_ref()?, self.data.first()?.clone());
+        let prompt = held.prompt.clone().or_else(|| self.data.iter().find_map(|data| data.prompt.clone()));
+        let DataSource {
+            encoding,
+            resolution,
+            caption_prefix,
+            caption_suffix,
+            caption_column,
+            templates,
+            ..
+        } = first;
+        let plain = DataSource::plain(held.images.clone(), prompt);
+        Some(DataSource {
+            encoding,
+            resolution,
+            caption_prefix,
+            caption_suffix,
+            caption_column,
+            templates,
+            ..plain
+        })
+    }
+
+    /// Those whose pictures are not the subject's, even if they lie among them.
+    pub fn side_folders(&self) -> Vec<PathBuf> {
+        let masks = self.data.iter().filter_map(DataSource::mask_folder).map(Into::into);
+        masks
+            .chain(self.class_source().into_iter().chain(self.held_out_source()).map(|source| source.images))
+            .collect()
     }
 }
 
-fn resolve(folder: &Path, path: &Path) -> PathBuf {
-    match (path.strip_prefix("~"), dirs::home_dir()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => folder.join(path),
+/// Whether a key of a table can have this value, whatever the others are.
+pub(crate) fn check(table: &str, key: &str, value: &toml::Value) -> Result<(), String> {
+    let mut keys = toml::Table::from_iter([(key.to_owned(), value.clone())]);
+    if let Some((_, needed)) =
+        [("data", "images"), ("model", "base")].into_iter().find(|(own, _)| *own == table)
+    {
+        keys.entry(needed).or_insert("".into());
     }
+    let whole = match table {
+        "" => keys,
+        "data" => toml::Table::from_iter([(table.to_owned(), vec![keys].into())]),
+        _ => toml::Table::from_iter([(table.to_owned(), keys.into())]),
+    };
+    if paths::is_mangled(&whole) {
+        return Err("a path has no line breaks or tabs".into());
+    }
+    whole.try_into::<Tables>().map(drop).map_err(|error| diagnostic::reword(error.message(), ""))
 }

@@ -1,16 +1,18 @@
-//! job.toml's layout, with the tables that name files on the user's machine.
+//! job.toml's layout.
 
 use std::path::PathBuf;
 
 use coord_model::config::Prediction;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::{DataSource, PriorSource, ValidationSource};
+use crate::Buckets;
 use crate::settings::{
-    Checkpoint, Cluster, Count, Embedding, Hypernetwork, JobName, Lora, Loss, Method, NonNegative, Output,
-    Samples, Train,
+    Checkpoint, Cluster, Embedding, Hypernetwork, JobName, Lora, Loss, Method, Output, Samples, Train,
 };
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Tables {
     pub name: Option<JobName>,
@@ -19,6 +21,7 @@ pub(super) struct Tables {
     pub data: Vec<DataSource>,
     pub prior: Option<PriorSource>,
     pub validation: Option<ValidationSource>,
+    pub buckets: Option<Buckets>,
     pub lora: Lora,
     pub embedding: Embedding,
     pub hypernetwork: Hypernetwork,
@@ -28,10 +31,11 @@ pub(super) struct Tables {
     pub output: Output,
     pub checkpoint: Checkpoint,
     pub cluster: Cluster,
+    #[schemars(with = "serde_json::Map<String, serde_json::Value>")]
     pub sweep: toml::Table,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ModelTable {
     pub base: String,
@@ -40,53 +44,4 @@ pub(super) struct ModelTable {
     pub start: Option<PathBuf>,
     pub prediction: Option<Prediction>,
     pub zero_terminal_snr: Option<bool>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct DataSource {
-    pub images: PathBuf,
-    pub prompt: Option<String>,
-    #[serde(default = "Count::of::<1>")]
-    pub repeats: Count<1, 10_000>,
-    pub mask: Option<Mask>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(from = "String")]
-pub enum Mask {
-    Alpha,
-    /// It has a picture with the same stem for each.
-    Folder(PathBuf),
-}
-
-impl From<String> for Mask {
-    fn from(text: String) -> Self {
-        if text == "alpha" { Self::Alpha } else { Self::Folder(text.into()) }
-    }
-}
-
-impl Mask {
-    pub(super) fn folder(&mut self) -> Option<&mut PathBuf> {
-        if let Self::Folder(folder) = self { Some(folder) } else { None }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct PriorSource {
-    pub images: Option<PathBuf>,
-    pub prompt: Option<String>,
-    /// How many to draw, or the most to take from the folder.
-    pub count: Option<Count<1, 1_000_000>>,
-    pub weight: Option<NonNegative>,
-    pub steps: Option<Count<1, 1000>>,
-    pub guidance: Option<NonNegative>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ValidationSource {
-    pub images: PathBuf,
-    pub prompt: Option<String>,
 }

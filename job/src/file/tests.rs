@@ -26,8 +26,10 @@ fn a_model_and_a_folder_are_enough() {
 
 #[test]
 fn numbers_may_be_quoted() {
-    let plain = parse("[train]\nlearning_rate = 1e-4\nbatch = 2\nresolution = [512, 768]").unwrap();
-    let quoted = parse("[train]\nlearning_rate = \"1e-4\"\nbatch = \"2\"\nresolution = \"512,768\"").unwrap();
+    let plain = parse("[train]\nlearning_rate = 1e-4\nbatch = 2\nseed = 7\nresolution = [512, 768]").unwrap();
+    let quoted =
+        parse("[train]\nlearning_rate = \"1e-4\"\nbatch = \"2\"\nseed = \"7\"\nresolution = \"512,768\"")
+            .unwrap();
     assert_eq!(plain, quoted);
     assert_eq!(plain.settings.train.resolution, Some(Size { width: 512, height: 768 }));
 }
@@ -80,6 +82,17 @@ fn every_mistake_gets_its_line_and_a_remedy() {
         ("[sweep]\nlora.rnak = [4]", "did you mean `rank`?"),
         ("[sweep]\nlora.rank = [4, 4]", "two jobs would be called"),
         ("[[data]]\nimages = \"C:\\Users\\me\"", "single quotes"),
+        ("[[data]]\nimages = \"photos\\new\"", "rex.toml:6: In double quotes a backslash"),
+        ("flip = \"yes\"", "rex.toml:5: use true or false"),
+        ("prompt = 3", "rex.toml:5: use text in quotes"),
+        ("rank = 4", "rex.toml:5: unknown key `rank`; it belongs under [lora]"),
+        ("name = \"x\"", "it belongs at the top"),
+        ("network_dim = 4", "`coord import`"),
+        ("encoding = \"ansi\"", "rex.toml:5: use a code page"),
+        ("templates = \"none.txt\"", "rex.toml:5: cannot read jobs/none.txt"),
+        ("[samples]\nprompts = \"a dog\"", "rex.toml:6: use a list"),
+        ("[train]\nseed = -1", "rex.toml:6: use a whole number"),
+        ("[train]\nresolution = 512\n[buckets]\nmax = 256", "rex.toml:7: in [buckets], the resolution"),
     ];
     for (text, expected) in cases {
         let error = parse(text).unwrap_err();

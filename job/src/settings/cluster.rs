@@ -1,14 +1,17 @@
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::numbers::Loose;
+use super::numbers::{Loose, whole};
 use super::{Bytes, Count, NonNegative};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Cluster {
     pub workers: Workers,
     pub sync: SyncMode,
     /// Higher goes first.
+    #[serde(deserialize_with = "whole")]
+    #[schemars(extend("type" = ["integer", "string"]))]
     pub priority: i32,
     /// Each list that is not empty narrows the devices that may take part.
     pub vendors: Vec<Vendor>,
@@ -18,7 +21,7 @@ pub struct Cluster {
     pub max_cost: Option<NonNegative>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Vendor {
     Nvidia,
@@ -54,7 +57,7 @@ impl From<Workers> for Loose {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum SyncMode {
     #[default]

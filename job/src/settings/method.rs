@@ -1,9 +1,10 @@
 use coord_model::trainee::Nonlinearity;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Chance, Count, JobName, NonNegative};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Method {
     #[default]
@@ -26,7 +27,7 @@ impl Method {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Lora {
     pub rank: Count<1, 1024>,
@@ -76,7 +77,7 @@ impl Lora {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Targets {
     /// Every projection in the transformer blocks: kohya's set.
@@ -85,7 +86,7 @@ pub enum Targets {
     Attention,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Embedding {
     /// Its word in captions and prompts; by default the job's name.
@@ -101,7 +102,7 @@ impl Default for Embedding {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Hypernetwork {
     pub layers: LayerStructure,
@@ -119,7 +120,7 @@ impl Default for Hypernetwork {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "Vec<NonNegative>")]
 pub struct LayerStructure(Vec<f64>);
 

@@ -22,6 +22,7 @@ pub use name::JobName;
 pub use numbers::{Bytes, Chance, Count, NonNegative};
 pub use samples::{Drawing, SamplePrompt, Sampler, Samples};
 pub use schedule::{Schedule, Warmup};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use size::Size;
 pub use train::{FrozenWeights, MaxTokens, Optimizer, Precision, Train};
@@ -128,15 +129,16 @@ impl Settings {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Output {
     pub every: Option<Count<1, MAX_STEPS>>,
+    pub every_epochs: Option<Count<1, MAX_STEPS>>,
     pub precision: OutputPrecision,
     pub format: OutputFormat,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum OutputFormat {
     #[default]
@@ -144,7 +146,7 @@ pub enum OutputFormat {
     Diffusers,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum OutputPrecision {
     #[default]
@@ -153,7 +155,7 @@ pub enum OutputPrecision {
     Fp32,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Checkpoint {
     pub every: Interval,

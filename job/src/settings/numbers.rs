@@ -1,4 +1,5 @@
 use std::fmt;
+use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
@@ -57,6 +58,13 @@ impl<'de> de::Visitor<'de> for LooseVisitor {
     fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<Loose, A::Error> {
         std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(Loose::List)
     }
+}
+
+/// For a field of a plain integer type, which may also be quoted.
+pub(super) fn whole<'de, D: Deserializer<'de>, T: FromStr>(deserializer: D) -> Result<T, D::Error> {
+    let value = serde_json::Value::deserialize(deserializer)?;
+    let digits = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().into());
+    digits.parse().map_err(|_| de::Error::custom("use a whole number, such as 42"))
 }
 
 /// A whole number from `MIN` to `MAX`.

@@ -1,11 +1,12 @@
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::numbers::Loose;
 use super::{Count, MAX_STEPS, NonNegative, Size};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Samples {
     pub prompts: Vec<SamplePrompt>,
@@ -14,6 +15,7 @@ pub struct Samples {
     pub file: Option<PathBuf>,
     pub negative_prompt: String,
     pub every: Option<Count<1, MAX_STEPS>>,
+    pub every_epochs: Option<Count<1, MAX_STEPS>>,
     /// Also draw the untrained model's pictures, to compare with.
     pub at_start: bool,
     pub sampler: Sampler,
@@ -28,6 +30,7 @@ impl Default for Samples {
             file: None,
             negative_prompt: String::new(),
             every: None,
+            every_epochs: None,
             at_start: true,
             sampler: Sampler::Ddim,
             steps: Count::of::<30>(),
@@ -79,7 +82,7 @@ pub struct Drawing {
 }
 
 /// A prompt, which kohya's options may follow: `a dog --n blurry --w 768 --d 7`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct SamplePrompt(String);
 

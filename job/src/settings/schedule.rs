@@ -2,6 +2,7 @@
 
 use std::f64::consts::PI;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::numbers::Loose;
@@ -10,7 +11,7 @@ use super::{LearningRate, MAX_STEPS, Train};
 /// Where `polynomial` ends.
 const LEAST_RATE: f64 = 1e-7;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Schedule {
     #[serde(alias = "constant_with_warmup")]

@@ -1,9 +1,10 @@
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::numbers::Loose;
+use super::numbers::{Loose, whole};
 use super::{Count, LearningRate, MAX_STEPS, NonNegative, Schedule, Size, Warmup};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Train {
     pub steps: Option<Count<1, MAX_STEPS>>,
@@ -29,6 +30,8 @@ pub struct Train {
     pub precision: Precision,
     pub frozen_weights: FrozenWeights,
     pub tiled_vae: bool,
+    #[serde(deserialize_with = "whole")]
+    #[schemars(extend("type" = ["integer", "string"]))]
     pub seed: u64,
 }
 
@@ -65,7 +68,7 @@ impl Train {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Optimizer {
     Adamw,
@@ -76,7 +79,7 @@ pub enum Optimizer {
 }
 
 /// What the UNet's and the text encoder's weights are rounded to, on every device alike.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum FrozenWeights {
     Saved,
@@ -85,7 +88,7 @@ pub enum FrozenWeights {
     Int8,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
     Auto,

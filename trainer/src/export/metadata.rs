@@ -69,7 +69,7 @@ pub(super) fn describe(
         ("ss_dataset_dirs", dataset_folders(&manifest.pictures)),
         ("ss_reg_dataset_dirs", dataset_folders(&manifest.class_pictures)),
         ("ss_tag_frequency", tag_frequency(&manifest.pictures)),
-        ("ss_bucket_info", "null".into()),
+        ("ss_bucket_info", bucket_info(manifest)),
         ("ss_training_started_at", seconds(started)),
         ("ss_training_finished_at", seconds(now)),
         ("ss_training_comment", concat!("Trained with coord ", env!("CARGO_PKG_VERSION")).into()),
@@ -104,10 +104,20 @@ pub(super) fn describe(
         .collect()
 }
 
+fn bucket_info(manifest: &Manifest) -> String {
+    let buckets = manifest.buckets();
+    if buckets.keys().eq([&manifest.resolution()]) {
+        return "null".into();
+    }
+    let numbered =
+        buckets.into_iter().map(|(size, count)| json!({"resolution": size, "count": count})).enumerate();
+    json!({"buckets": BTreeMap::from_iter(numbered)}).to_string()
+}
+
 fn by_folder(pictures: &[Picture]) -> BTreeMap<&str, Vec<&Picture>> {
     let mut folders = BTreeMap::<_, Vec<_>>::new();
     for picture in pictures {
-        folders.entry(picture.name.split('/').next().unwrap_or_default()).or_default().push(picture);
+        folders.entry(picture.name.rsplit('/').nth(1).unwrap_or_default()).or_default().push(picture);
     }
     folders
 }

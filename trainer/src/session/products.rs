@@ -18,6 +18,7 @@ use super::port::Reporter;
 use super::studio::Studio;
 use crate::export::{self, Content};
 use crate::job::Job;
+use crate::latents::{Extent, Latent};
 use crate::learner::Learner;
 use crate::torch::{Backend, attempt};
 use crate::watchdog::{timed, waiting};
@@ -51,17 +52,17 @@ impl Products {
 
     pub fn encode(&mut self, position: usize) -> Result<Blob> {
         let wanted = self.job.picture(position)?;
-        let latent =
+        let views =
             self.studio.encode_file(wanted).with_context(|| format!("cannot encode {}", wanted.name))?;
-        Ok(self.job.blobs.put(&latent.to_bytes()?)?)
+        Ok(self.job.blobs.put(&Latent::write_all(&views)?)?)
     }
 
     pub fn encode_drawn(&mut self, learner: &mut Learner, drawing: &Drawing) -> Result<Blob> {
         let latent = self.thriftily(learner, |studio, learner| {
             let picture = studio.draw(learner, drawing, Randomness::new(0, "class", 0))?;
-            studio.encode(&picture, drawing.size)
+            studio.encode(&picture, Extent::whole(drawing.size))
         });
-        Ok(self.job.blobs.put(&latent.context("cannot draw a class picture")?.to_bytes()?)?)
+        Ok(self.job.blobs.put(&Latent::write_all(&[latent.context("cannot draw a class picture")?])?)?)
     }
 
     /// Tries again with more savers for as long as memory runs out.
@@ -95,10 +96,10 @@ impl Products {
         if step >= job.manifest.steps() {
             return Ok(());
         }
-        if rank == 0 && settings.output.every.is_some_and(|every| step.is_multiple_of(every.get())) {
+        if rank == 0 && job.manifest.model_rhythm().is_due(step) {
             self.export(learner)?;
         }
-        if settings.samples.every.is_some_and(|every| step.is_multiple_of(every.get())) {
+        if job.manifest.sample_rhythm().is_due(step) {
             (rank..settings.samples.prompts.len())
                 .step_by(members)
                 .for_each(|prompt| self.draw(learner, prompt as u32));

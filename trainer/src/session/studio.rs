@@ -50,25 +50,30 @@ impl Studio {
         self.encoder = None;
     }
 
-    pub fn encode_file(&mut self, wanted: &Picture) -> Result<Latent> {
-        let file = wanted.file.context("the picture has no file")?;
+    /// One for each view.
+    pub fn encode_file(&mut self, wanted: &Picture) -> Result<Vec<Latent>> {
+        let (job, file) = (self.job.clone(), wanted.file.context("the picture has no file")?);
         let unreadable = |error| JobError(format!("{}: {error}", wanted.name));
-        let mut latent =
-            self.encode(&picture::decode(&self.job.blobs.read(&file)?).map_err(unreadable)?, wanted.size)?;
-        if let Some(mask) = wanted.mask {
-            let decoded =
-                picture::decode_mask(&self.job.blobs.read(&mask)?, mask == file).map_err(unreadable)?;
-            latent.set_mask(&picture::fit(&decoded, wanted.size));
-        }
-        Ok(latent)
+        let decode = |blob| anyhow::Ok(picture::decode(&job.blobs.read(&blob)?).map_err(unreadable)?);
+        let whole = decode(file)?.over_white();
+        let mask = wanted.mask.map(|mask| anyhow::Ok(decode(mask)?.into_mask(mask == file))).transpose()?;
+        let frame = wanted.frame(whole.dimensions());
+        let encode = |view| {
+            let extent = Extent::cropped(whole.dimensions(), frame, view);
+            let mut latent = self.encode(&frame.cut(&whole, view).map_err(unreadable)?, extent)?;
+            if let Some(mask) = &mask {
+                latent.set_mask(&frame.cut(mask, view).map_err(unreadable)?);
+            }
+            Ok(latent)
+        };
+        job.manifest.views(wanted, frame).into_iter().map(encode).collect()
     }
 
-    pub fn encode(&mut self, whole: &RgbImage, size: Size) -> Result<Latent> {
-        let (fitted, is_inpainting) =
-            (picture::fit(whole, size), self.job.model.architecture.is_inpainting());
-        let (encoder, pixels) = (self.encoder()?, pixels(&fitted));
-        timed(size, || {
-            let mut latent = Latent::encode(encoder, &pixels, Extent::cropped(whole.dimensions(), size))?;
+    pub fn encode(&mut self, fitted: &RgbImage, extent: Extent) -> Result<Latent> {
+        let is_inpainting = self.job.model.architecture.is_inpainting();
+        let (encoder, pixels) = (self.encoder()?, pixels(fitted));
+        timed(fitted.dimensions(), || {
+            let mut latent = Latent::encode(encoder, &pixels, extent)?;
             if is_inpainting {
                 latent.cut_holes(
                     encoder,

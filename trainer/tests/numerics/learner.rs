@@ -33,9 +33,14 @@ impl Bench {
             ["mean", "deviation"].map(|name| Case::small().expected(name).narrow(0, 0, 1));
         let latent = blobs
             .put(
-                &Latent { mean, deviation, extent: Default::default(), mask: None, holes: None }
-                    .to_bytes()
-                    .unwrap(),
+                &Latent::write_all(&[Latent {
+                    mean,
+                    deviation,
+                    extent: Default::default(),
+                    mask: None,
+                    holes: None,
+                }])
+                .unwrap(),
             )
             .unwrap();
         let picture = |name| json!([{"name": name, "file": latent, "caption": "a circle", "size": [80, 56]}]);

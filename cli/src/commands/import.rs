@@ -1,0 +1,64 @@
+//! `coord import`.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::anyhow;
+use coord_job::import::{self, Imported, Input, Wishes};
+use coord_proto::printable;
+
+use super::init::{as_seen_from, write_new};
+use crate::arguments::Import;
+use crate::failure::{Failure, Outcome};
+use crate::terminal::{print, tell};
+
+const MAX_PASTED_BYTES: u64 = 1 << 20;
+
+pub fn import(Import { mut words, base, out }: Import) -> Outcome {
+    // Whatever follows the first word reaches us as it is, our own options too.
+    let base = pull(&mut words, "--base").or(base);
+    let out = pull(&mut words, "--out").map_or(out, PathBuf::from);
+    let wishes = Wishes { base: base.as_deref(), rebase: &|path| as_seen_from(&out, path) };
+    let Imported { job_toml, remarks } =
+        import::import(inputs(words)?, &wishes).map_err(|problem| Failure::bad_input(anyhow!(problem)))?;
+    if out == Path::new("-") {
+        print(job_toml);
+        return Ok(());
+    }
+    write_new(&out, &job_toml)?;
+    for (title, lines) in remarks.sections() {
+        tell(format_args!("{title}:"));
+        lines.iter().for_each(|line| tell(format_args!("  {}", printable(line))));
+    }
+    tell(format_args!("wrote {0}; `coord plan {0}` shows what it will do", out.display()));
+    Ok(())
+}
+
+fn pull(words: &mut Vec<String>, option: &str) -> Option<String> {
+    let at = words.iter().position(|word| word.split('=').next() == Some(option))?;
+    let word = words.remove(at);
+    word.split_once('=')
+        .map(|(_, value)| value.into())
+        .or_else(|| (at < words.len()).then(|| words.remove(at)))
+}
+
+fn inputs(words: Vec<String>) -> Outcome<Vec<Input>> {
+    match &words[..] {
+        [only] if only == "-" => {
+            let mut pasted = Vec::new();
+            std::io::stdin().take(MAX_PASTED_BYTES).read_to_end(&mut pasted)?;
+            Ok(vec![Input::Text(pasted)])
+        }
+        [only] if only.contains(" --") && !Path::new(only).exists() => {
+            Ok(vec![Input::Text(only.clone().into())])
+        }
+        _ if words.iter().any(|word| word.starts_with("--")) => {
+            let is_file = |word: &&String| {
+                [".toml", ".json"].iter().any(|ending| word.ends_with(ending)) && !word.starts_with("--")
+            };
+            let files = words.iter().take_while(is_file).map(|word| Input::File(word.into()));
+            Ok(files.chain([Input::Words(words.clone())]).collect())
+        }
+        _ => Ok(words.into_iter().map(|word| Input::File(word.into())).collect()),
+    }
+}

@@ -1,0 +1,78 @@
+//! The half of `coord plan` that needs no device: pictures, captions, buckets and steps.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Context;
+use coord_job::preview::contact_sheet;
+use serde_json::{Value, json};
+
+use crate::bundle::{Bundle, Folder};
+use crate::failure::{Failure, Outcome};
+use crate::terminal::{print, print_table, tell};
+
+pub fn as_json(Bundle { manifest, folders, .. }: &Bundle) -> Value {
+    let folder = |folder: &Folder| json!({"name": folder.name, "pictures": folder.pictures, "captions": folder.captions, "repeats": folder.repeats});
+    let buckets =
+        manifest.buckets().into_iter().map(|(size, pictures)| json!({"size": size, "pictures": pictures}));
+    json!({
+        "name": manifest.name,
+        "model": manifest.model.name,
+        "revision": manifest.model.revision,
+        "pictures": manifest.pictures.len(),
+        "class_pictures": manifest.class_pictures.len(),
+        "folders": Vec::from_iter(folders.iter().map(folder)),
+        "buckets": Vec::from_iter(buckets),
+        "resolution": manifest.resolution(),
+        "steps": manifest.steps(),
+        "batch": manifest.settings.train.batch,
+    })
+}
+
+pub fn show(Bundle { manifest, architecture, folders, .. }: &Bundle) {
+    let (steps, batch) = (manifest.steps(), manifest.settings.train.batch.get());
+    let epochs = f64::from(steps) * f64::from(batch) / manifest.epoch_slots() as f64;
+    let (pictures, classes) = (manifest.pictures.len(), manifest.class_pictures.len());
+    print(format_args!(
+        "{}: {} for {} ({})",
+        manifest.name,
+        manifest.settings.method.noun(),
+        manifest.model.name,
+        architecture.family.name()
+    ));
+    print(format_args!("{pictures} pictures and {classes} class pictures at {}", manifest.resolution()));
+    print(format_args!("{steps} steps of batch {batch}, which is {epochs:.1} epochs\n\n"));
+    let row = |folder: &Folder| {
+        let fallback = folder.fallback.clone().unwrap_or_default();
+        [
+            folder.name.clone(),
+            folder.pictures.to_string(),
+            folder.repeats.to_string(),
+            folder.captions.to_string(),
+            fallback,
+        ]
+    };
+    print_table(["FOLDER", "PICTURES", "REPEATS", "CAPTIONS", "OTHERWISE"], folders.iter().map(row));
+    print("");
+    let buckets = manifest.buckets();
+    if buckets.keys().ne([&manifest.resolution()]) {
+        print_table(
+            ["BUCKET", "PICTURES"],
+            buckets.into_iter().map(|(size, count)| [size.to_string(), count.to_string()]),
+        );
+        print("");
+    }
+}
+
+pub fn write_preview(bundle: &Bundle, path: &Path) -> Outcome {
+    if path.extension().is_none_or(|extension| !extension.eq_ignore_ascii_case("html")) {
+        return Err(Failure::bad_input(anyhow::anyhow!(
+            "the preview is a web page; give --preview a name that ends in .html"
+        )));
+    }
+    let page = contact_sheet(&bundle.manifest, &|blob| bundle.files.get(blob).cloned());
+    let written = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(path, page));
+    written.with_context(|| format!("cannot write {}", path.display())).map_err(Failure::bad_input)?;
+    tell(format_args!("wrote {}", path.display()));
+    Ok(())
+}

@@ -1,0 +1,178 @@
+//! kohya's aspect buckets: the size that each picture is trained at.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::picture::Frame;
+use crate::settings::{Count, Size};
+
+const LEAST_SIDE: u32 = 16;
+const MOST_SIDE: u32 = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Buckets {
+    pub min: Option<Count<LEAST_SIDE, MOST_SIDE>>,
+    pub max: Option<Count<LEAST_SIDE, MOST_SIDE>>,
+    pub step: Count<8, 1024>,
+    pub upscale: bool,
+}
+
+impl Default for Buckets {
+    fn default() -> Self {
+        Self { min: None, max: None, step: Count::of::<64>(), upscale: true }
+    }
+}
+
+/// Chooses each picture's frame.
+pub enum Framer {
+    Nearest(Vec<Size>),
+    NoUpscale { area: f64, step: u32 },
+}
+
+impl Framer {
+    pub fn new(resolution: Size, buckets: Option<Buckets>) -> Result<Self, String> {
+        let Some(Buckets { min, max, step, upscale }) = buckets else {
+            return Ok(Self::Nearest(vec![resolution]));
+        };
+        let (step, area) = (step.get(), resolution.width * resolution.height);
+        let (short, long) =
+            (resolution.width.min(resolution.height), resolution.width.max(resolution.height));
+        let down = |side: u32| side - side % step;
+        if step % 8 != 0 || step > short {
+            return Err(format!(
+                "in [buckets], `step` must be a multiple of 8, and at most the resolution, {resolution}"
+            ));
+        } else if !upscale {
+            return Ok(Self::NoUpscale { area: area.into(), step });
+        }
+        let min = down(min.map_or(short / 2, Count::get)).max(LEAST_SIDE.next_multiple_of(step));
+        let max = max.map_or(2 * long, Count::get).next_multiple_of(step).min(down(MOST_SIDE));
+        if min > short || max < down(long) {
+            return Err(format!(
+                "in [buckets], the resolution, {resolution}, must lie between `min` and `max`"
+            ));
+        }
+        let side = down(area.isqrt());
+        let pairs = (min..=max).step_by(step as usize).map(|width| (width, down(area / width).min(max)));
+        let both_ways = pairs.filter(|&(_, height)| height >= min).flat_map(|(a, b)| [(a, b), (b, a)]);
+        let mut sizes: Vec<_> =
+            both_ways.chain([(side, side)]).map(|(width, height)| Size { width, height }).collect();
+        sizes.sort();
+        sizes.dedup();
+        Ok(Self::Nearest(sizes))
+    }
+
+    pub fn frame(&self, (width, height): (u32, u32)) -> Frame {
+        let (own, aspect) = (Size { width, height }, f64::from(width) / f64::from(height));
+        let miss = |width: f64, height: f64| (width / height - aspect).abs();
+        match *self {
+            Self::Nearest(ref sizes) => {
+                let cost = |size: &Size| {
+                    if *size == own { -1.0 } else { miss(size.width.into(), size.height.into()) }
+                };
+                let nearest = sizes.iter().copied().min_by(|a, b| cost(a).total_cmp(&cost(b)));
+                Frame::covering((width, height), nearest.unwrap_or(own))
+            }
+            Self::NoUpscale { area, step } => {
+                let down = |side: u32| side - side % step;
+                let snap = |side: f64| f64::from(down(side.round() as u32));
+                let (across, up) = (snap((area * aspect).sqrt()), snap((area / aspect).sqrt()));
+                let scaled = if f64::from(width) * f64::from(height) <= area {
+                    (width, height)
+                } else if miss(across, snap(across / aspect)) < miss(snap(up * aspect), up) {
+                    (across as u32, (across / aspect).round() as u32)
+                } else {
+                    ((up * aspect).round() as u32, up as u32)
+                };
+                let (size, least) = (
+                    Size { width: down(scaled.0), height: down(scaled.1) },
+                    LEAST_SIDE.next_multiple_of(step),
+                );
+                if [size.width, size.height].iter().all(|side| (least..=MOST_SIDE).contains(side)) {
+                    return Frame { scaled, size };
+                }
+                // kohya's trainer divides by zero here. The thin side becomes one step.
+                let long =
+                    down((f64::from(width.max(height)).min(area / f64::from(least)) as u32).min(MOST_SIDE))
+                        .max(least);
+                let size = if width > height {
+                    Size { width: long, height: least }
+                } else {
+                    Size { width: least, height: long }
+                };
+                Frame::covering((width, height), size)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use image::RgbImage;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::Crop;
+
+    fn framer(side: u32, step: u32, upscale: bool) -> Framer {
+        let buckets = Buckets {
+            min: Count::new(256.min(side)),
+            max: Count::new(2 * side),
+            step: Count::new(step).unwrap(),
+            upscale,
+        };
+        Framer::new(Size { width: side, height: side }, Some(buckets)).unwrap()
+    }
+
+    #[test]
+    fn the_buckets_are_kohyas() {
+        let table = [
+            ((4032, 3024), "576x448 (597, 448) 512x384 1152x896 (1195, 896) 1088x832"),
+            ((1920, 1080), "640x384 (683, 384) 640x384 1344x768 (1365, 768) 1344x768"),
+            ((1000, 1500), "384x640 (427, 640) 384x576 832x1216 (832, 1248) 832x1216"),
+            ((300, 200), "640x384 (640, 427) 256x192 1216x832 (1248, 832) 256x192"),
+        ];
+        for (picture, expected) in table {
+            let columns = [512, 1024].map(|side| {
+                let [usual, small] = [true, false].map(|upscale| framer(side, 64, upscale).frame(picture));
+                format!("{} {:?} {}", usual.size, usual.scaled, small.size)
+            });
+            assert_eq!(columns.join(" "), expected);
+        }
+        let count = |side| if let Framer::Nearest(sizes) = framer(side, 64, true) { sizes.len() } else { 0 };
+        assert_eq!([count(512), count(1024)], [17, 41]);
+    }
+
+    #[test]
+    fn a_banner_gets_the_thinnest_bucket() {
+        assert_eq!(framer(512, 64, false).frame((500, 40)).size.to_string(), "448x64");
+        assert_eq!(framer(512, 64, true).frame((500, 40)).size.to_string(), "1024x256");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(1000))]
+
+        #[test]
+        fn any_picture_gets_a_frame_that_it_covers(
+            width in prop_oneof![1..80_u32, 1..3000_u32],
+            height in prop_oneof![1..80_u32, 1..3000_u32],
+            side in 1..5_u32,
+            step in prop::sample::select(&[8, 32, 64]),
+            upscale: bool,
+        ) {
+            let frame = framer(64 * side, step, upscale).frame((width, height));
+            let Frame { scaled, size } = frame;
+            prop_assert!(size.width % step == 0 && size.height % step == 0 && size.width.min(size.height) >= LEAST_SIDE);
+            prop_assert!(scaled.0 >= size.width && scaled.1 >= size.height);
+            prop_assert!(f64::from(size.width * size.height) <= 1.05 * f64::from(64 * side).powi(2));
+            let stretch = f64::from(scaled.0) * f64::from(height) / f64::from(scaled.1) / f64::from(width);
+            prop_assert!((stretch - 1.0).abs() < 0.04);
+            let is_thin = size.width.min(size.height) == step.max(LEAST_SIDE);
+            prop_assert!(upscale || is_thin || scaled.0 <= width && scaled.1 <= height);
+            for view in frame.views(Crop::Random, false).into_iter().take(3) {
+                prop_assert!(frame.cut(&RgbImage::new(width, height), view).is_ok());
+            }
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Unpacks a zip of pictures into a temporary folder.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use bytesize::ByteSize;
+use tempfile::TempDir;
+use zip::ZipArchive;
+
+use super::listing::MAX_FILES;
+use super::naming;
+use crate::text::{self, CodePage};
+
+const MAX_EXPANSION: u64 = 100;
+/// Plain drawings shrink far more than photos.
+const ALWAYS_ALLOWED: u64 = 1 << 30;
+
+pub(super) fn unpack(path: &Path, code_page: Option<CodePage>) -> Result<TempDir, String> {
+    let file = File::open(path).map_err(|error| error.to_string())?;
+    let packed = file.metadata().map_err(|error| error.to_string())?.len();
+    let mut zip = ZipArchive::new(BufReader::new(file))
+        .map_err(|error| format!("it is neither a folder nor a whole zip ({error}); set `images` to the folder that the pictures are in"))?;
+    if zip.len() > MAX_FILES {
+        return Err(format!("it has over {MAX_FILES} files; make one with only the pictures"));
+    }
+    let unpacked =
+        (0..zip.len()).filter_map(|at| Some(zip.by_index_raw(at).ok()?.size())).fold(0, u64::saturating_add);
+    if unpacked > packed.saturating_mul(MAX_EXPANSION).max(ALWAYS_ALLOWED) {
+        return Err(format!(
+            "it would grow over {MAX_EXPANSION} times, to {}; if that is right, unpack it yourself",
+            ByteSize(unpacked)
+        ));
+    }
+    let folder = tempfile::tempdir()
+        .map_err(|error| format!("there is nowhere to unpack it ({error}); set TMPDIR"))?;
+    for at in 0..zip.len() {
+        let member = zip
+            .by_index(at)
+            .map_err(|error| format!("it cannot be unpacked here ({error}); unpack it yourself"))?;
+        // Archivers write UTF-8 without saying so, or their own code page. Then only the order and the pairing matter.
+        let raw = member.name_raw();
+        let name =
+            text::decode_as(raw, code_page).unwrap_or_else(|| raw.iter().copied().map(char::from).collect());
+        let (size, is_folder) = (member.size(), name.ends_with(['/', '\\']));
+        let Some(within) = place(&name)?.filter(|_| !is_folder) else { continue };
+        let target = folder.path().join(within);
+        let written = fs::create_dir_all(target.parent().unwrap_or(folder.path())).and_then(|()| {
+            io::copy(&mut member.take(size.saturating_add(1)), &mut File::create_new(&target)?)
+        });
+        match written {
+            Ok(written) if written == size => {}
+            Ok(_) => {
+                return Err(format!("{name:?} in it is not of the size that it claims; make the zip again"));
+            }
+            Err(error) => {
+                return Err(format!(
+                    "{name:?} cannot be unpacked into {} ({error}); make the zip again, or set TMPDIR",
+                    folder.path().display()
+                ));
+            }
+        }
+    }
+    Ok(folder)
+}
+
+/// `None` for litter.
+fn place(name: &str) -> Result<Option<PathBuf>, String> {
+    let parts: Vec<_> = name.split(['/', '\\']).filter(|part| !["", "."].contains(part)).collect();
+    if parts.iter().any(|part| *part == ".." || part.ends_with(':')) {
+        return Err(format!("{name:?} in it points outside the zip; make the zip again from the folder"));
+    }
+    let is_wanted = !parts.is_empty() && !parts.iter().copied().any(naming::is_litter);
+    Ok(is_wanted.then(|| parts.into_iter().map(|part| part.replace(':', "_")).collect()))
+}

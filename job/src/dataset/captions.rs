@@ -1,0 +1,157 @@
+//! Where each picture's caption comes from.
+
+use std::collections::{HashMap, HashSet};
+
+use super::findings::{Findings, Warning};
+use super::listing::Entry;
+use super::metadata;
+use super::naming::{self, Concept};
+use crate::{DataSource, text};
+
+const USUAL_EXTENSIONS: [&str; 2] = ["txt", "caption"];
+pub(super) const MAX_BYTES: u64 = 1 << 16;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Origin {
+    /// A caption file, or a row of the metadata.
+    Own,
+    /// The prompt, its folder's name or, under templates, its own.
+    Fallback,
+}
+
+fn extension(entry: &Entry) -> String {
+    naming::split(&entry.within).1.to_lowercase()
+}
+
+fn chosen_extension(source: &DataSource) -> Option<String> {
+    source.caption_extension.as_ref().map(|chosen| chosen.trim().trim_start_matches('.').to_lowercase())
+}
+
+/// Whether a file is a caption or metadata.
+pub(super) fn is_text(entry: &Entry, source: &DataSource) -> bool {
+    let own = extension(entry);
+    USUAL_EXTENSIONS.contains(&own.as_str())
+        || chosen_extension(source) == Some(own)
+        || metadata::is_one(entry, source)
+}
+
+pub(super) struct Captions<'a> {
+    source: &'a DataSource,
+    /// By the key of their stem.
+    files: HashMap<String, Vec<&'a Entry>>,
+    used: HashSet<String>,
+    rows: HashMap<&'a str, String>,
+}
+
+impl<'a> Captions<'a> {
+    pub fn new(
+        source: &'a DataSource,
+        texts: &[&'a Entry],
+        pictures: &[&'a Entry],
+        findings: &mut Findings,
+    ) -> Self {
+        let (tables, texts): (Vec<_>, Vec<_>) =
+            texts.iter().partition(|entry| metadata::is_one(entry, source));
+        let (chosen, mut files) = (chosen_extension(source), HashMap::<_, Vec<_>>::new());
+        let is_chosen = |entry: &&Entry| chosen.as_ref().is_none_or(|chosen| *chosen == extension(entry));
+        // If none has the chosen extension, the choice is more likely a slip than a wish for no captions.
+        if let Some((first, chosen)) =
+            texts.first().zip(chosen.as_ref()).filter(|_| !texts.iter().any(is_chosen))
+        {
+            findings.refuse(
+                first,
+                format!("`caption_extension` is .{chosen}, which no caption has; correct it or remove it"),
+            );
+        }
+        for entry in texts.into_iter().filter(is_chosen) {
+            files.entry(naming::key(naming::split(&entry.within).0)).or_default().push(entry);
+        }
+        Self {
+            source,
+            files,
+            used: HashSet::new(),
+            rows: metadata::read(source, &tables, pictures, findings),
+        }
+    }
+
+    pub fn of(
+        &mut self,
+        picture: &Entry,
+        concept: Option<Concept>,
+        findings: &mut Findings,
+    ) -> Result<Option<(String, Origin)>, String> {
+        let source = self.source;
+        // Some downloaders add to the whole name: a.png.txt.
+        let mut stems =
+            [picture.within.as_str(), naming::split(&picture.within).0].into_iter().map(naming::key);
+        let stem = stems.find(|stem| self.files.contains_key(stem));
+        let files = stem.as_ref().map_or(&[][..], |stem| &self.files[stem]);
+        self.used.extend(stem);
+        let own = match self.rows.get(picture.within.as_str()) {
+            Some(row) => {
+                files.iter().for_each(|file| findings.warn(Warning::Overruled, file));
+                let caption = Some(tidy(row)).filter(|caption| !caption.is_empty());
+                caption.is_none().then(|| findings.warn(Warning::EmptyCaption, picture));
+                caption
+            }
+            None => from_files(files, source, findings)?,
+        };
+        let named = concept.map(|concept| concept.words).filter(|words| !words.is_empty());
+        let named = if source.templates.is_some() { Some(naming::words(&picture.within)) } else { named };
+        let choices = [
+            (own.as_deref(), Origin::Own),
+            (source.prompt.as_deref(), Origin::Fallback),
+            (named, Origin::Fallback),
+        ];
+        let framed = |caption| {
+            tidy(&[source.caption_prefix.as_str(), caption, source.caption_suffix.as_str()].join(" "))
+        };
+        Ok(choices.into_iter().find_map(|(caption, origin)| Some((framed(caption?), origin))))
+    }
+
+    pub fn unused(self) -> Vec<&'a Entry> {
+        let mut unused: Vec<_> = self
+            .files
+            .into_iter()
+            .filter(|(stem, _)| !self.used.contains(stem))
+            .flat_map(|(_, files)| files)
+            .collect();
+        unused.sort_by_key(|entry| &entry.within);
+        unused
+    }
+}
+
+/// The first line that is not blank, as in kohya's trainer.
+fn from_files(
+    files: &[&Entry],
+    source: &DataSource,
+    findings: &mut Findings,
+) -> Result<Option<String>, String> {
+    let mut found: Option<(String, &Entry)> = None;
+    for &file in files {
+        let text = text::read_as(&file.path, MAX_BYTES, source.encoding)
+            .map_err(|problem| format!("{file}: {problem}"))?;
+        if text.starts_with("{\\rtf") {
+            return Err(format!("{file}: it is rich text; save it as plain text"));
+        }
+        let mut lines = text::lines(&text).map(tidy).filter(|line| !line.is_empty());
+        let Some(caption) = lines.next() else { continue };
+        if lines.next().is_some() {
+            findings.warn(Warning::SeveralLines, file);
+        }
+        if let Some((_, other)) = found.filter(|(other, _)| *other != caption) {
+            return Err(format!(
+                "{file}: {other} has another caption for the same picture; remove one, or set `caption_extension`"
+            ));
+        }
+        found = Some((caption, file));
+    }
+    files.iter().filter(|_| found.is_none()).for_each(|file| findings.warn(Warning::EmptyCaption, file));
+    Ok(found.map(|(caption, _)| caption))
+}
+
+/// Single spaces, and none of the invisible marks that joining files or pasting leaves.
+fn tidy(caption: &str) -> String {
+    let visible = caption.replace(['\u{feff}', '\u{200b}', '\u{1a}'], "");
+    visible.split_whitespace().collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,66 @@
+//! What is wrong or odd in a dataset. Every problem is listed; warnings of a kind share a line.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+const EXAMPLES: usize = 5;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Warning {
+    NoPicture,
+    OtherToolsMask,
+    NoRepeats,
+    OutsideConcepts,
+    BadProfile,
+    EmptyCaption,
+    SeveralLines,
+    Orphan,
+    Overruled,
+    RowWithoutPicture,
+    NothingMasked,
+}
+
+impl Warning {
+    fn words(self) -> &'static str {
+        match self {
+            Self::NoPicture => "not a picture, so left out",
+            Self::OtherToolsMask => "named like OneTrainer's masks, so left out",
+            Self::NoRepeats => "in a folder of 0 repeats, so left out",
+            Self::OutsideConcepts => "outside the folders named like `10_sks dog`, so trained once an epoch",
+            Self::BadProfile => "the colour profile is unusable, so it is ignored",
+            Self::EmptyCaption => "the caption is empty, so the picture takes the prompt",
+            Self::SeveralLines => "the caption has several lines, and only the first is used",
+            Self::Orphan => "a caption that belongs to no picture",
+            Self::Overruled => "a caption file that is not used, since the metadata has a caption",
+            Self::RowWithoutPicture => "in the metadata, but not among the pictures",
+            Self::NothingMasked => "mask = \"alpha\" does nothing, since no picture is transparent",
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Findings {
+    pub problems: Vec<String>,
+    warnings: BTreeMap<Warning, (usize, Vec<String>)>,
+}
+
+impl Findings {
+    pub fn refuse(&mut self, file: impl Display, problem: impl Display) {
+        self.problems.push(format!("{file}: {problem}"));
+    }
+
+    pub fn warn(&mut self, warning: Warning, file: impl Display) {
+        let (count, examples) = self.warnings.entry(warning).or_default();
+        *count += 1;
+        examples.extend((*count <= EXAMPLES).then(|| file.to_string()));
+    }
+
+    pub fn warnings(self) -> Vec<String> {
+        let line = |(warning, (count, examples)): (Warning, (usize, Vec<String>))| {
+            let more =
+                if count > EXAMPLES { format!(" and {} more", count - EXAMPLES) } else { String::new() };
+            format!("{}: {}{more}", warning.words(), examples.join(", "))
+        };
+        self.warnings.into_iter().map(line).collect()
+    }
+}

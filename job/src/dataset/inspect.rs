@@ -1,0 +1,90 @@
+//! Decodes every file once, a few at a time, and keeps none of the pixels.
+
+use std::fs::File;
+use std::io::Read;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use coord_blobs::Blob;
+use rayon::prelude::*;
+
+use super::findings::{Findings, Warning};
+use super::listing::Entry;
+use super::naming;
+use crate::picture::{self, Format};
+use crate::text;
+
+const MAX_FILE_BYTES: u64 = 1 << 30;
+/// Each holds a whole picture.
+const MAX_THREADS: usize = 8;
+
+/// Told how many files are done, and of how many.
+pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+pub(super) struct Sighting<'a> {
+    pub entry: &'a Entry,
+    pub file: Blob,
+    pub dimensions: (u32, u32),
+    pub is_opaque: bool,
+    has_bad_profile: bool,
+}
+
+/// Those of the files that are sound pictures.
+pub(super) fn all<'a>(files: &[&'a Entry], progress: Progress, findings: &mut Findings) -> Vec<Sighting<'a>> {
+    let done = AtomicUsize::new(0);
+    let counted = |entry: &&'a Entry| {
+        let outcome = one(entry);
+        progress(done.fetch_add(1, Ordering::Relaxed) + 1, files.len());
+        outcome
+    };
+    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
+    let outcomes: Vec<_> = match rayon::ThreadPoolBuilder::new().num_threads(threads).build() {
+        Ok(pool) => pool.install(|| files.par_iter().map(counted).collect()),
+        Err(_) => files.iter().map(counted).collect(),
+    };
+    let mut sightings = Vec::new();
+    for (entry, outcome) in files.iter().zip(outcomes) {
+        match outcome {
+            Err(problem) => findings.refuse(entry, problem),
+            Ok(None) => findings.warn(Warning::NoPicture, entry),
+            Ok(Some(_)) if entry.within.ends_with("-masklabel.png") => {
+                findings.warn(Warning::OtherToolsMask, entry)
+            }
+            Ok(Some(sighting)) => {
+                if sighting.has_bad_profile {
+                    findings.warn(Warning::BadProfile, entry);
+                }
+                sightings.push(sighting);
+            }
+        }
+    }
+    sightings
+}
+
+/// `None` for a file that neither is nor claims to be a picture.
+fn one(entry: &Entry) -> Result<Option<Sighting<'_>>, String> {
+    let mut head = Vec::new();
+    // Opening a pipe would wait for ever.
+    if entry.path.is_file() {
+        File::open(&entry.path)
+            .and_then(|file| file.take(Format::HEAD).read_to_end(&mut head))
+            .map_err(|error| error.to_string())?;
+    }
+    if Format::of(&head).is_none() && !naming::claims_to_be_picture(&entry.within) {
+        return Ok(None);
+    }
+    let bytes = text::read_bytes(&entry.path, MAX_FILE_BYTES)?;
+    if bytes.is_empty() {
+        return Err("it is empty; copy it again or move it away".into());
+    } else if bytes.starts_with(b"version https://git-lfs") {
+        return Err("it is a Git LFS pointer; run `git lfs pull`".into());
+    }
+    let decoded = picture::decode(&bytes).map_err(|error| error.to_string())?;
+    let (dimensions, is_opaque) = (decoded.dimensions(), decoded.is_opaque());
+    Ok(Some(Sighting {
+        entry,
+        file: Blob::of(&bytes),
+        dimensions,
+        is_opaque,
+        has_bad_profile: decoded.has_bad_profile,
+    }))
+}

@@ -1,0 +1,103 @@
+//! The files of a folder or a zip, without its litter.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, fs};
+
+use tempfile::TempDir;
+
+use super::naming::{self, Concept};
+use super::{DatasetError, archive};
+use crate::DataSource;
+
+pub(super) const MAX_FILES: usize = 1_000_000;
+
+#[derive(Debug)]
+pub(super) struct Entry {
+    pub path: PathBuf,
+    /// Its path in the folder, joined by `/`.
+    pub within: String,
+    source: Arc<Path>,
+}
+
+/// As the user knows it, also within a zip.
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shown = self.source.join(&self.within).display().to_string();
+        f.write_str(&shown.replace(char::is_control, "?"))
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Listing {
+    pub title: String,
+    pub entries: Vec<Entry>,
+    source: Arc<Path>,
+    _unpacked: Option<TempDir>,
+}
+
+impl Listing {
+    pub fn of(path: &Path, options: &DataSource, others: &[PathBuf]) -> Result<Self, DatasetError> {
+        let unreadable = |path: &Path, cause| DatasetError::Folder { path: path.to_owned(), cause };
+        let whole = fs::canonicalize(path).map_err(|cause| unreadable(path, cause))?;
+        let refusal = |problem| DatasetError::Source { path: path.to_owned(), problem };
+        let unpacked =
+            whole.is_file().then(|| archive::unpack(path, options.encoding)).transpose().map_err(refusal)?;
+        let named = if path.file_name().is_some() { path } else { &whole };
+        let title = if unpacked.is_some() { named.file_stem() } else { named.file_name() };
+        let (source, mut entries) = (Arc::<Path>::from(path), Vec::new());
+
+        // A link may lead back to a folder above it.
+        let mut visited: HashSet<_> = others
+            .iter()
+            .filter_map(|other| fs::canonicalize(other).ok())
+            .filter(|other| *other != whole)
+            .collect();
+        let mut folders = vec![(unpacked.as_ref().map_or(path, TempDir::path).to_owned(), String::new())];
+        while let Some((folder, prefix)) = folders.pop() {
+            if !visited.insert(fs::canonicalize(&folder).map_err(|cause| unreadable(&folder, cause))?) {
+                continue;
+            }
+            let children = fs::read_dir(&folder).and_then(|children| {
+                children.take(MAX_FILES + 1).map(|child| Ok(child?.file_name())).collect()
+            });
+            let mut names: Vec<_> = children.map_err(|cause| unreadable(&folder, cause))?;
+            names.sort_by(|a, b| b.cmp(a));
+            for name in names.into_iter().filter(|name| !naming::is_litter(&name.to_string_lossy())) {
+                let (path, within) = (folder.join(&name), format!("{prefix}{}", name.to_string_lossy()));
+                if !path.is_dir() {
+                    entries.push(Entry { path, within, source: source.clone() });
+                } else if options.subfolders && !holds_results(&path) {
+                    folders.push((path, within + "/"));
+                }
+            }
+            if entries.len() + visited.len() > MAX_FILES {
+                return Err(refusal(format!(
+                    "it has over {MAX_FILES} files; name the folder that the pictures are in"
+                )));
+            }
+        }
+        entries.sort_by_cached_key(|entry| (naming::key(&entry.within), entry.path.clone()));
+        Ok(Self {
+            title: title.unwrap_or_default().to_string_lossy().into(),
+            entries,
+            source,
+            _unpacked: unpacked,
+        })
+    }
+
+    /// The nearest one that a file is in.
+    pub fn concept<'a>(&'a self, entry: &'a Entry) -> Option<Concept<'a>> {
+        entry.within.rsplit('/').skip(1).chain([self.title.as_str()]).find_map(Concept::of)
+    }
+
+    pub fn refusal(&self, problem: String) -> DatasetError {
+        DatasetError::Source { path: self.source.to_path_buf(), problem }
+    }
+}
+
+/// A job that is run among its pictures must not train on its own samples the next time.
+fn holds_results(folder: &Path) -> bool {
+    folder.join(".coord").is_dir() || folder.join("report.json").is_file() && folder.join("samples").is_dir()
+}

@@ -1,0 +1,153 @@
+//! Captions in one file: Hugging Face's `metadata.jsonl`, and kohya's JSON and JSONL.
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value};
+
+use super::findings::{Findings, Warning};
+use super::listing::Entry;
+use super::{captions, naming};
+use crate::{DataSource, text};
+
+const USUAL_NAME: &str = "metadata.jsonl";
+const MAX_BYTES: u64 = 1 << 30;
+const PATH_COLUMNS: [&str; 2] = ["file_name", "image_path"];
+const CAPTION_COLUMNS: [&str; 3] = ["text", "caption", "prompt"];
+
+type Row = Map<String, Value>;
+
+pub(super) fn is_one(entry: &Entry, source: &DataSource) -> bool {
+    let name = naming::file_name(&entry.within);
+    name.eq_ignore_ascii_case(USUAL_NAME)
+        || source.metadata.as_ref().is_some_and(|named| named.ends_with(name))
+}
+
+/// The captions by their pictures' paths. `found` is read unless the source names a file.
+pub(super) fn read<'a>(
+    source: &DataSource,
+    found: &[&Entry],
+    pictures: &[&'a Entry],
+    findings: &mut Findings,
+) -> HashMap<&'a str, String> {
+    let tables = match &source.metadata {
+        Some(path) => vec![(path, path.display().to_string(), "")],
+        None => found
+            .iter()
+            .map(|entry| {
+                (&entry.path, entry.to_string(), &entry.within[..entry.within.len() - USUAL_NAME.len()])
+            })
+            .collect(),
+    };
+    let (index, mut captions) =
+        (if tables.is_empty() { HashMap::new() } else { index(pictures) }, HashMap::new());
+    for (path, shown, folder) in tables {
+        let text = text::read_as(path, MAX_BYTES, source.encoding)
+            .map_err(|problem| findings.refuse(&shown, problem));
+        for (place, row) in rows(&text.unwrap_or_default()) {
+            let named =
+                row.and_then(|(name, row)| Ok((caption(&row, source.caption_column.as_deref())?, name)));
+            let problem = match named.map(|(caption, name)| (look_up(&index, folder, &name), caption, name)) {
+                Err(problem) => problem,
+                Ok((None, _, name)) => {
+                    findings.warn(Warning::RowWithoutPicture, name);
+                    continue;
+                }
+                Ok((Some(None), _, name)) => {
+                    format!("several pictures could be {name:?}; write its folder and its extension too")
+                }
+                Ok((Some(Some(picture)), caption, name)) => match captions.insert(picture, caption.clone()) {
+                    Some(other) if other != caption => {
+                        format!("{name:?} already has another caption; keep one")
+                    }
+                    _ => continue,
+                },
+            };
+            findings.refuse(format!("{shown}{place}"), problem);
+        }
+    }
+    captions
+}
+
+type Index<'a> = HashMap<String, Option<&'a str>>;
+
+/// Every way of naming a picture. One that fits several leads to `None`.
+fn index<'a>(pictures: &[&'a Entry]) -> Index<'a> {
+    let mut index = Index::new();
+    for path in pictures.iter().map(|entry| entry.within.as_str()) {
+        let name = naming::file_name(path);
+        for spelling in [naming::split(path).0, name, naming::split(name).0] {
+            index
+                .entry(naming::key(spelling))
+                .and_modify(|known| *known = known.filter(|known| *known == path))
+                .or_insert(Some(path));
+        }
+    }
+    index.extend(pictures.iter().map(|entry| (naming::key(&entry.within), Some(entry.within.as_str()))));
+    index
+}
+
+/// kohya's tools write whole paths, perhaps of another machine, so ever shorter ends of a name are tried.
+fn look_up<'a>(index: &Index<'a>, folder: &str, name: &str) -> Option<Option<&'a str>> {
+    let path = naming::key(&format!("{folder}{}", name.replace('\\', "/").trim_start_matches("./")));
+    let starts = [0].into_iter().chain(path.match_indices('/').map(|(at, _)| at + 1));
+    starts.filter_map(|start| index.get(&path[start..])).next().copied()
+}
+
+type Named = Result<(String, Row), String>;
+
+/// Each with its place in the file, and the picture that it names.
+fn rows(text: &str) -> Box<dyn Iterator<Item = (String, Named)> + '_> {
+    let whole = serde_json::from_str::<Row>(text).ok().filter(|whole| whole.values().all(Value::is_object));
+    if let Some(whole) = whole {
+        let keyed = |(name, row): (String, Value)| {
+            (format!(", at {name:?}"), Ok((name, serde_json::from_value(row).unwrap_or_default())))
+        };
+        return Box::new(whole.into_iter().map(keyed));
+    }
+    let row = |line: &str| {
+        let row: Row = serde_json::from_str(line)
+            .map_err(|error| format!("it is no JSON object ({error}); write one on each line"))?;
+        let name = PATH_COLUMNS
+            .iter()
+            .find_map(|column| row.get(*column)?.as_str())
+            .ok_or("it names no picture; add \"file_name\"")?;
+        Ok((name.to_owned(), row))
+    };
+    let lines = text
+        .split_inclusive('\n')
+        .flat_map(|line| line.trim_end().split('\r'))
+        .zip(1..)
+        .filter(|(line, _)| !line.trim().is_empty());
+    Box::new(lines.map(move |(line, number)| (format!(":{number}"), row(line))))
+}
+
+fn caption(row: &Row, chosen: Option<&str>) -> Result<String, String> {
+    let spell = |column: &str| match row.get(column)? {
+        Value::String(text) => Some(text.clone()),
+        Value::Array(tags) => Some(Vec::from_iter(tags.iter().filter_map(Value::as_str)).join(", ")),
+        Value::Null => Some(String::new()),
+        _ => None,
+    };
+    let mut parts: Vec<_> = chosen
+        .as_ref()
+        .map_or(&CAPTION_COLUMNS[..], std::slice::from_ref)
+        .iter()
+        .filter_map(|column| spell(column))
+        .collect();
+    parts.dedup();
+    let is_ambiguous = parts.len() > 1;
+    parts.extend(spell("tags").filter(|_| chosen.is_none()));
+    if parts.is_empty() || is_ambiguous {
+        return Err(format!(
+            "set `caption_column` to the one that has the caption, of {}",
+            Vec::from_iter(row.keys().map(String::as_str)).join(", ")
+        ));
+    }
+    parts.retain(|part| !part.trim().is_empty());
+    let caption = parts.join(", ");
+    if caption.len() as u64 > captions::MAX_BYTES {
+        Err("the caption is over 64 KiB; shorten it".into())
+    } else {
+        Ok(caption)
+    }
+}

@@ -1,0 +1,127 @@
+//! Finds a folder's pictures and their captions, and checks them all before any device is used.
+
+mod archive;
+mod captions;
+mod findings;
+mod inspect;
+mod listing;
+mod masks;
+mod metadata;
+mod naming;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+
+use captions::Captions;
+pub use captions::Origin;
+use coord_blobs::Blob;
+use findings::{Findings, Warning};
+pub use inspect::Progress;
+use inspect::Sighting;
+use listing::Listing;
+use naming::Concept;
+
+use crate::DataSource;
+use crate::settings::Count;
+
+const MAX_PICTURES: usize = 500_000;
+
+#[derive(Debug, PartialEq)]
+pub struct Found {
+    pub path: PathBuf,
+    /// The folder's name and the path within it.
+    pub name: String,
+    pub file: Blob,
+    /// When it is upright.
+    pub dimensions: (u32, u32),
+    pub caption: String,
+    pub origin: Origin,
+    pub repeats: Count<1, 10_000>,
+    pub mask: Option<(Blob, PathBuf)>,
+}
+
+#[derive(Debug)]
+pub struct Scan {
+    pub pictures: Vec<Found>,
+    pub warnings: Vec<String>,
+    /// Every picture is in a folder such as `10_sks dog`, and so needs no prompt.
+    pub is_named_by_folders: bool,
+    /// What was unpacked from a zip lasts as long as these do.
+    _listings: (Listing, Option<Listing>),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DatasetError {
+    #[error("cannot read the picture folder {}: {cause}. Paths in job.toml start at its own folder", path.display())]
+    Folder { path: PathBuf, cause: std::io::Error },
+    #[error("{}: {problem}", path.display())]
+    Source { path: PathBuf, problem: String },
+    #[error("{} holds no pictures; set `images` to a folder of JPEG, PNG, WebP, BMP or TIFF files", .0.display())]
+    Empty(PathBuf),
+    #[error("some files cannot be used:\n  {}", .0.join("\n  "))]
+    Unusable(Vec<String>),
+}
+
+/// Reads a folder or a zip, in the order of the files' names. The folders in `others` have another
+/// use in the job, and are left out if they lie within.
+pub fn scan(source: &DataSource, others: &[PathBuf], progress: Progress) -> Result<Scan, DatasetError> {
+    let listing = Listing::of(&source.images, source, others)?;
+    let mut findings = Findings::default();
+    let (texts, files): (Vec<_>, Vec<_>) =
+        listing.entries.iter().partition(|entry| captions::is_text(entry, source));
+    let (off, files): (Vec<_>, Vec<_>) = files
+        .into_iter()
+        .partition(|entry| listing.concept(entry).is_some_and(|concept| concept.repeats == 0));
+    off.into_iter().for_each(|entry| findings.warn(Warning::NoRepeats, entry));
+    if files.len() > MAX_PICTURES {
+        return Err(listing.refusal(format!("it has over {MAX_PICTURES} pictures; name a folder with fewer")));
+    }
+    let sightings = inspect::all(&files, progress, &mut findings);
+    let mut captions = Captions::new(source, &texts, &files, &mut findings);
+    let masks = masks::find(source, &sightings, progress, &mut findings)?;
+    let has_concepts = sightings.iter().any(|sighting| listing.concept(sighting.entry).is_some());
+
+    let (mut pictures, mut uncaptioned) = (Vec::new(), Vec::new());
+    for (&Sighting { entry, file, dimensions, .. }, mask) in sightings.iter().zip(masks.each) {
+        let concept = listing.concept(entry);
+        if has_concepts && concept.is_none() && source.repeats.is_none() {
+            findings.warn(Warning::OutsideConcepts, entry);
+        }
+        let repeats = source
+            .repeats
+            .or(concept.and_then(|Concept { repeats, .. }| Count::new(repeats)))
+            .unwrap_or(Count::of::<1>());
+        match captions.of(entry, concept, &mut findings) {
+            Ok(Some((caption, origin))) => {
+                let (path, name) = (entry.path.clone(), format!("{}/{}", listing.title, entry.within));
+                pictures.push(Found { path, name, file, dimensions, caption, origin, repeats, mask });
+            }
+            Ok(None) => uncaptioned.push(entry),
+            Err(problem) => findings.problems.push(problem),
+        }
+    }
+    captions.unused().into_iter().for_each(|entry| findings.warn(Warning::Orphan, entry));
+    if let Some(first) = uncaptioned.first() {
+        findings.problems.push(format!(
+            "{} of the pictures, such as {first}, have no caption; add prompt = \"a photo of ...\" beside \
+             `images`, or a .txt file beside each picture",
+            uncaptioned.len()
+        ));
+    }
+    if !findings.problems.is_empty() {
+        Err(DatasetError::Unusable(findings.problems))
+    } else if pictures.is_empty() {
+        Err(DatasetError::Empty(source.images.clone()))
+    } else {
+        let is_named_by_folders = sightings
+            .iter()
+            .all(|one| listing.concept(one.entry).is_some_and(|concept| !concept.words.is_empty()));
+        Ok(Scan {
+            pictures,
+            is_named_by_folders,
+            warnings: findings.warnings(),
+            _listings: (listing, masks.listing),
+        })
+    }
+}

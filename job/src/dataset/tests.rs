@@ -1,0 +1,236 @@
+use std::fs;
+use std::io::{Cursor, Write};
+
+use image::{ImageFormat, RgbImage};
+use proptest::prelude::*;
+use zip::write::SimpleFileOptions;
+
+use super::*;
+use crate::JobFile;
+use crate::picture::tests::encoded;
+
+/// Stands for a picture's content.
+const PICTURE: &[u8] = b"picture";
+
+fn content(bytes: &[u8]) -> Vec<u8> {
+    if bytes == PICTURE { encoded(RgbImage::new(4, 4), ImageFormat::Png) } else { bytes.into() }
+}
+
+fn zipped(files: &[(&str, &[u8])]) -> Vec<u8> {
+    let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    for (name, bytes) in files {
+        zip.start_file(*name, SimpleFileOptions::DEFAULT).unwrap();
+        zip.write_all(&content(bytes)).unwrap();
+    }
+    zip.finish().unwrap().into_inner()
+}
+
+/// `keys` follow `[[data]]`.
+fn read(keys: &str, files: &[(&str, &[u8])]) -> Result<Scan, String> {
+    let root = tempfile::tempdir().unwrap();
+    for (name, bytes) in files {
+        let path = root.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, content(bytes)).unwrap();
+    }
+    let job = JobFile::parse(&format!("model.base = 'b'\n[[data]]\n{keys}"), &root.path().join("job.toml"))
+        .unwrap()
+        .remove(0);
+    scan(&job.data[0], &job.side_folders(), &|_, _| ()).map_err(|error| error.to_string())
+}
+
+fn summary(scan: &Scan) -> Vec<String> {
+    scan.pictures
+        .iter()
+        .map(|found| format!("{} x{}: {}", found.name, found.repeats.get(), found.caption))
+        .collect()
+}
+
+#[track_caller]
+fn assert_has(text: &str, parts: &[&str]) {
+    parts.iter().for_each(|part| assert!(text.contains(part), "no {part:?} in {text}"));
+}
+
+#[test]
+fn pictures_are_found_by_content_and_litter_is_passed_over() {
+    let files = [
+        ("dog/a.JPG", PICTURE),
+        ("dog/A.TXT", b"\xef\xbb\xbfa\xc2\xa0dog,  asleep \r\n"),
+        ("dog/b", PICTURE),
+        ("dog/cafe\u{301}.png", PICTURE),
+        ("dog/caf\u{e9}.png.txt", b"coffee"),
+        ("dog/more/c.png", PICTURE),
+        ("dog/more/c.caption", b"\n"),
+        ("dog/._a.JPG", b"resource fork"),
+        ("dog/a.JPG:Zone.Identifier", b""),
+        ("dog/a.npz", b""),
+        ("dog/Thumbs.db", b""),
+        ("dog/.ipynb_checkpoints/a-checkpoint.png", PICTURE),
+        ("dog/out/dog/.coord/lock", b""),
+        ("dog/out/dog/samples/s.png", PICTURE),
+        ("dog/class/a.png", PICTURE),
+        ("dog/BMW.pdf", b"BMW is a make of car"),
+        ("dog/b.txt.txt", b"hidden extensions"),
+    ];
+    let scan = read("images = 'dog'\nprompt = 'sks'\n[prior]\nimages = 'dog/class'", &files).unwrap();
+    assert_eq!(
+        summary(&scan),
+        [
+            "dog/a.JPG x1: a dog, asleep",
+            "dog/b x1: sks",
+            "dog/cafe\u{301}.png x1: coffee",
+            "dog/more/c.png x1: sks"
+        ]
+    );
+    assert!(
+        matches!(&scan.warnings[..], [a, b, c] if a.ends_with("BMW.pdf") && b.ends_with("c.caption") && c.ends_with("b.txt.txt")),
+        "{:?}",
+        scan.warnings
+    );
+}
+
+#[test]
+fn kohyas_folders_give_repeats_and_captions_from_the_parent_or_the_leaf() {
+    let files =
+        ["img/10_sks dog/a.png", "img/2_cat_toy/a.png", "img/0_off/a.png"].map(|name| (name, PICTURE));
+    let found = |keys| summary(&read(keys, &files).unwrap());
+    assert_eq!(
+        found("images = 'img'"),
+        ["img/10_sks dog/a.png x10: sks dog", "img/2_cat_toy/a.png x2: cat_toy"]
+    );
+    assert_eq!(found("images = 'img\\10_sks dog\\'"), ["10_sks dog/a.png x10: sks dog"]);
+    assert_eq!(
+        found("images = 'img/10_sks dog'\nrepeats = 3\nprompt = 'rex'\ncaption_suffix = 'outside'"),
+        ["10_sks dog/a.png x3: rex outside"]
+    );
+    assert!(["2024_trip", "01_beach", "+1_x", "dog"].into_iter().all(|name| Concept::of(name).is_none()));
+}
+
+#[test]
+fn every_unusable_file_is_named_at_once() {
+    let files = [
+        ("d/a.png", &content(PICTURE)[..40]),
+        ("d/b.jpg", b"\0\0\0\x18ftypheic\0\0\0\0"),
+        ("d/c.png", PICTURE),
+        ("d/c.txt", b"caf\xe9"),
+        ("d/d.png", PICTURE),
+        ("d/d.txt", b"one"),
+        ("d/d.caption", b"another"),
+        ("d/e.webp", b""),
+        ("d/f.png", PICTURE),
+        ("d/f.txt", &[b'a'; 70_000]),
+        ("d/g.png", PICTURE),
+    ];
+    let expected = [
+        "a.png: it is damaged",
+        "b.jpg: it is a HEIC picture",
+        "c.txt: it is not UTF-8",
+        "d.caption has another caption",
+        "e.webp: it is empty",
+        "f.txt: it is larger than 64",
+        "g.png, have no caption",
+    ];
+    assert_has(&read("images = 'd'", &files).unwrap_err(), &expected);
+}
+
+#[test]
+fn a_code_page_is_decoded_on_request_beside_unicode() {
+    let files =
+        [("d/a.png", PICTURE), ("d/a.txt", b"\x8c\xa2"), ("d/b.png", PICTURE), ("d/b.txt", "猫".as_bytes())];
+    assert_eq!(
+        summary(&read("images = 'd'\nencoding = 'cp932'", &files).unwrap()),
+        ["d/a.png x1: 犬", "d/b.png x1: 猫"]
+    );
+    assert_has(
+        &read("images = 'd'\nencoding = 'iso-8859-2'", &files).unwrap_err(),
+        &["a.txt: it is neither UTF-8 nor ISO-8859-2"],
+    );
+}
+
+#[test]
+fn the_three_kinds_of_metadata_say_the_same() {
+    let tables: [(_, _, &[u8]); 3] = [
+        ("", "d/train/metadata.jsonl", b"{\"file_name\": \"a.png\", \"text\": \"a dog, sks\"}\r\n\r\n{\"file_name\": \"gone.png\", \"text\": \"\"}"),
+        ("metadata = 'm.jsonl'", "m.jsonl", br#"{"image_path": "train/a.png", "caption": "a dog", "tags": "sks"}"#),
+        ("metadata = 'd/m.json'", "d/m.json", br#"{"D:\\old\\train\\a": {"caption": "a dog", "tags": ["sks"]}}"#),
+    ];
+    for (key, name, table) in tables {
+        let scan = read(
+            &format!("images = 'd'\nprompt = 'p'\n{key}"),
+            &[("d/train/a.png", PICTURE), ("d/z/a.png", PICTURE), (name, table)],
+        )
+        .unwrap();
+        assert_eq!(summary(&scan), ["d/train/a.png x1: a dog, sks", "d/z/a.png x1: p"], "{name}");
+        assert_eq!(scan.warnings.len(), usize::from(key.is_empty()));
+    }
+    let rows = b"{\"file_name\": \"a.png\", \"text\": \"x\", \"prompt\": \"y\"}\nnot json";
+    let error = read("images = 'd'", &[("d/a.png", PICTURE), ("d/metadata.jsonl", rows)]).unwrap_err();
+    assert_has(&error, &["metadata.jsonl:1: set `caption_column`", "metadata.jsonl:2: it is no JSON"]);
+}
+
+#[test]
+fn a_zip_reads_like_its_folder_and_stays_within_bounds() {
+    let unzip = |zip: &[u8]| read("images = 'p.zip'", &[("p.zip", zip)]);
+    let scan = unzip(&zipped(&[("5_犬\\a.png", PICTURE), ("__MACOSX/5_犬/._a.png", b"fork")])).unwrap();
+    assert_eq!((summary(&scan), scan.pictures[0].path.exists()), (vec!["p/5_犬/a.png x5: 犬".into()], true));
+
+    assert_has(&unzip(&zipped(&[("a.png", b"?")])).unwrap_err(), &["p.zip/a.png: it is not a JPEG"]);
+    assert_has(&unzip(&zipped(&[("../a.png", PICTURE)])).unwrap_err(), &["points outside"]);
+    let mut zip = zipped(&[("a.png", PICTURE)]);
+    assert_has(&unzip(&zip[..60]).unwrap_err(), &["nor a whole zip"]);
+    let directory = zip.windows(4).position(|mark| mark == b"PK\x01\x02").unwrap();
+    zip[directory + 27] = 0x7f;
+    assert_has(&unzip(&zip).unwrap_err(), &["would grow over 100 times"]);
+}
+
+#[test]
+fn a_mask_must_be_there_and_have_its_pictures_shape() {
+    let wide = encoded(RgbImage::new(8, 4), ImageFormat::Png);
+    let files = [
+        ("d/a.jpg", PICTURE),
+        ("d/b.jpg", PICTURE),
+        ("d/c.jpg", PICTURE),
+        ("d/masks/A.PNG", PICTURE),
+        ("d/masks/b.png", &wide),
+    ];
+    let error = read("images = 'd'\nprompt = 'p'\nmask = 'd/masks'", &files).unwrap_err();
+    assert_has(&error, &["b.png: it is 8x4", "c.jpg: it has no mask"]);
+    assert_eq!(error.lines().count(), 3);
+}
+
+#[cfg(unix)]
+#[test]
+fn links_are_followed_once() {
+    let root = tempfile::tempdir().unwrap();
+    let [folder, elsewhere] = ["d", "elsewhere"].map(|name| root.path().join(name));
+    [&folder, &elsewhere].iter().for_each(|path| fs::create_dir(path).unwrap());
+    fs::write(elsewhere.join("a.png"), content(PICTURE)).unwrap();
+    std::os::unix::fs::symlink(&elsewhere, folder.join("linked")).unwrap();
+    std::os::unix::fs::symlink(&folder, elsewhere.join("back")).unwrap();
+    let source = DataSource::plain(folder.clone(), Some("p".into()));
+    assert_eq!(summary(&scan(&source, &[], &|_, _| ()).unwrap()), ["d/linked/a.png x1: p"]);
+    std::os::unix::fs::symlink("nothing", folder.join("b.png")).unwrap();
+    assert_has(&scan(&source, &[], &|_, _| ()).unwrap_err().to_string(), &["b.png: it is a link to nothing"]);
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(200))]
+
+    #[test]
+    fn a_caption_reads_the_same_however_it_was_saved(
+        words in prop::collection::vec("[a-zA-Z,()éß犬😀]{1,8}", 1..10),
+        space in " |  |\t|\u{a0}",
+        end in "|\n|\r\n|\r| \r\n\r\n",
+        encoding in 0..4,
+    ) {
+        let text = format!("\u{feff}{}{end}", words.join(&space));
+        let bytes: Vec<u8> = match encoding {
+            0 => text[3..].into(),
+            1 => text.into(),
+            2 => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            _ => text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        };
+        let scan = read("images = 'd'", &[("d/a.png", PICTURE), ("d/a.txt", &bytes)]).unwrap();
+        prop_assert_eq!((&scan.pictures[0].caption, scan.warnings), (&words.join(" "), vec![]));
+    }
+}

@@ -1,0 +1,58 @@
+//! Paths, as people write them.
+
+use std::path::{Path, PathBuf};
+
+const KEYS: [&str; 8] = ["base", "vae", "start", "images", "mask", "metadata", "templates", "file"];
+
+/// Where a path leads that is written in a file in `folder`.
+pub(crate) fn resolve(folder: &Path, path: &Path) -> PathBuf {
+    let locate = |path: &Path| match (path.strip_prefix("~"), dirs::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => folder.join(path),
+    };
+    let as_written = locate(path);
+    match path.to_str() {
+        Some(text) if !as_written.exists() && cfg!(unix) => locate(Path::new(&from_windows(text.trim()))),
+        _ => as_written,
+    }
+}
+
+/// With the drives where WSL has them.
+fn from_windows(path: &str) -> String {
+    let path = path.replace('\\', "/");
+    match path.as_bytes() {
+        [drive, b':', b'/', ..] if drive.is_ascii_alphabetic() => {
+            format!("/mnt/{}{}", char::from(drive.to_ascii_lowercase()), &path[2..])
+        }
+        _ => path,
+    }
+}
+
+/// The line of a path such as "photos\new", which is sound TOML for something else.
+pub(super) fn escaped_by_accident(text: &str) -> Option<usize> {
+    let mut lines = text.lines();
+    lines
+        .position(|line| line.contains('\\') && line.parse().is_ok_and(|table| is_mangled(&table)))
+        .map(|index| index + 1)
+}
+
+pub(super) fn is_mangled(table: &toml::Table) -> bool {
+    table.iter().any(|(key, value)| match value {
+        toml::Value::String(path) => KEYS.contains(&key.as_str()) && path.contains(char::is_control),
+        toml::Value::Array(items) => items.iter().filter_map(toml::Value::as_table).any(is_mangled),
+        other => other.as_table().is_some_and(is_mangled),
+    })
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_windows_path_leads_where_wsl_has_it() {
+        let resolved = |path: &str| resolve(Path::new("jobs"), Path::new(path));
+        assert_eq!(resolved(r"C:\Users\Zoë\my dog"), Path::new("/mnt/c/Users/Zoë/my dog"));
+        assert_eq!(resolved(r" photos\dog"), Path::new("jobs/photos/dog"));
+        assert_eq!(resolved(r"~\dog"), dirs::home_dir().unwrap().join("dog"));
+    }
+}

@@ -1,0 +1,130 @@
+//! The JSON Schema of job.toml, made from the types that read it and the manual that describes it.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use schemars::generate::SchemaSettings;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde_json::{Value, json};
+
+use super::Tables;
+use crate::settings::{
+    Bytes, Chance, Count, Interval, LearningRate, MaxTokens, NonNegative, Sampler, Size, Warmup, Workers,
+};
+use crate::text::CodePage;
+
+const MANUAL: &str = include_str!("../../../docs/job-toml.md");
+/// schemars does not see serde's aliases.
+const ALIASES: [(&str, &[&str]); 4] = [
+    ("method", &["dreambooth"]),
+    ("model.prediction", &["v_prediction"]),
+    ("data.crop", &["centre"]),
+    ("train.schedule", &["constant_with_warmup", "cosine_with_restarts"]),
+];
+const NUMBER: &str = r"^\s*[0-9.]+([eE][-+]?[0-9]+)?\s*$";
+
+/// For the types that also take a number in quotes, or several spellings.
+macro_rules! schemas {
+    ($($(const $bounds:ident),* for $kind:ty => $schema:tt;)*) => {$(
+        impl<$(const $bounds: u32),*> JsonSchema for $kind {
+            fn schema_name() -> Cow<'static, str> {
+                std::any::type_name::<Self>().into()
+            }
+
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                json_schema!($schema)
+            }
+        }
+    )*};
+}
+
+schemas! {
+    const MIN, const MAX for Count<MIN, MAX> => {"type": ["integer", "string"], "minimum": MIN, "maximum": MAX, "pattern": NUMBER};
+    for NonNegative => {"type": ["number", "string"], "minimum": 0, "pattern": NUMBER};
+    for Warmup => {"type": ["number", "string"], "minimum": 0, "pattern": NUMBER};
+    for Chance => {"type": ["number", "string"], "minimum": 0, "exclusiveMaximum": 1, "pattern": NUMBER};
+    for LearningRate => {"type": ["number", "string"], "minimum": 0};
+    for Interval => {"type": ["integer", "string"], "minimum": 1, "examples": ["5m", 200]};
+    for MaxTokens => {"enum": [75, 150, 225, "75", "150", "225"]};
+    for Workers => {"type": ["integer", "string"], "minimum": 1, "pattern": "^(auto|[0-9]+)$", "examples": ["auto"]};
+    for Size => {"type": ["integer", "string", "array"], "minimum": 16, "maximum": 4096, "multipleOf": 8, "minItems": 1, "maxItems": 2};
+    for Bytes => {"type": "string", "examples": ["12GiB"]};
+    for Sampler => {"type": "string", "examples": ["ddim", "euler", "euler_a", "dpm++2m"]};
+    for CodePage => {"type": "string", "examples": ["windows-1252", "shift_jis", "gbk"]};
+}
+
+pub fn schema() -> Value {
+    let generator =
+        SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true).into_generator();
+    let mut schema = generator.into_root_schema_for::<Tables>().to_value();
+    (schema["title"], schema["required"]) = ("coord's job.toml".into(), json!(["model", "data"]));
+    let manual = manual();
+    visit(&mut schema, "", &mut |path, property| {
+        if let Some((_, aliases)) = ALIASES.iter().find(|(own, _)| *own == path) {
+            *property = json!({"anyOf": [property.take(), {"enum": aliases}]});
+        }
+        if let Some(keywords) = property.as_object_mut() {
+            // The manual has the defaults, some of which depend on other keys.
+            keywords.retain(|keyword, _| !["default", "description"].contains(&keyword.as_str()));
+            keywords.extend(manual.get(path).map(|text| ("description".into(), text.as_str().into())));
+        }
+    });
+    schema
+}
+
+/// Every table and key, such as `train` and `train.steps`.
+pub(super) fn keys() -> Vec<String> {
+    let mut keys = Vec::new();
+    visit(&mut schema(), "", &mut |path, _| keys.push(path.to_owned()));
+    keys
+}
+
+fn visit(table: &mut Value, prefix: &str, each: &mut impl FnMut(&str, &mut Value)) {
+    let pointer = if table.get("items").is_some() { "/items/properties" } else { "/properties" };
+    for (key, property) in table.pointer_mut(pointer).and_then(Value::as_object_mut).into_iter().flatten() {
+        each(&format!("{prefix}{key}"), property);
+        visit(property, &format!("{prefix}{key}."), each);
+    }
+}
+
+/// What the manual's table of keys says of each.
+fn manual() -> BTreeMap<String, String> {
+    let rows = MANUAL
+        .lines()
+        .skip_while(|line| *line != "## Keys")
+        .skip(1)
+        .take_while(|line| !line.starts_with("## "));
+    let (mut table, mut described) = (String::new(), BTreeMap::new());
+    for row in rows {
+        let [_, names, default, meaning, _] = Vec::from_iter(row.split('|').map(str::trim))[..] else {
+            continue;
+        };
+        let text =
+            if default.is_empty() { meaning.into() } else { format!("{meaning}\n\nDefault: {default}") };
+        for name in names.split('`').skip(1).step_by(2) {
+            let path = if name.starts_with('[') {
+                table = format!("{}.", name.trim_matches(['[', ']']));
+                name.trim_matches(['[', ']']).into()
+            } else {
+                format!("{table}{name}")
+            };
+            described.insert(path, text.trim().to_owned());
+        }
+    }
+    described
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_lists_exactly_the_keys_that_are_read() {
+        let (read, listed) = (keys(), Vec::from_iter(manual().into_keys()));
+        let only = |these: &[String], those: &[String]| {
+            Vec::from_iter(these.iter().filter(|key| !those.contains(key)).cloned())
+        };
+        assert_eq!((only(&read, &listed), only(&listed, &read)), (vec![], vec![]));
+        assert!(read.contains(&"data.flip".into()));
+    }
+}

@@ -1,0 +1,85 @@
+//! Says what became of each setting that has no key in job.toml.
+
+use super::Remarks;
+use super::options::{is_off, typed};
+
+/// A name that ends in `*` stands for all that begin so.
+const NEEDLESS: [(&str, &str); 9] = [
+    (
+        "attention is fused wherever the card can do it",
+        "xformers sdpa mem_eff_attn flash_attn diffusers_xformers",
+    ),
+    ("the VAE always runs in fp32", "no_half_vae sdxl_no_half_vae"),
+    ("each device takes the precision that it is fastest in", "mixed_precision full_fp16 full_bf16"),
+    (
+        "memory is planned for each device",
+        "gradient_checkpointing cpu_offload_checkpointing lowram lowvram highvram fused* blockwise_fused_optimizers optimizer_args.fused \
+         optimizer_args.foreach vae_batch_size text_encoder_batch_size disable_mmap_load_safetensors mem_eff_save",
+    ),
+    ("latents and text are always cached", "cache_* sdxl_cache_* skip_cache_check use_latent_files"),
+    (
+        "coord starts its own trainers",
+        "max_data_loader_n_workers persistent_data_loader_workers num_cpu_threads_per_process num_machines multi_gpu gpu_ids \
+         main_process_port extra_accelerate_launch_args dynamo_* torch_compile ddp_* deepspeed",
+    ),
+    (
+        "every job keeps checkpoints and resumes by itself",
+        "save_state save_state_on_train_end save_last_n_steps_state save_last_n_epochs_state",
+    ),
+    ("the family is recognised from the weights", "v2 model_list"),
+    ("the loss is in report.json", "logging_dir log_prefix log_config console_log_*"),
+];
+/// These do nothing at these values, or by themselves.
+const IDLE: [(&str, &str); 12] = [
+    ("caption_separator", ","),
+    ("huber_scale", "1"),
+    ("factor", "-1"),
+    ("unit", "1"),
+    ("LyCORIS_preset", "full"),
+    ("network_args.preset", "full"),
+    ("network_multiplier", "1"),
+    ("train_on_input", "*"),
+    ("multires_noise_discount", "*"),
+    ("save_as_bool", "*"),
+    ("stop_text_encoder_training_pct", "100"),
+    ("batch_size", "*"),
+];
+/// The GUI saves its fields for other families and for its own tools, whatever is trained.
+const OTHER_FIELDS: &str = "flux* sd3_* t5xxl* clip_l clip_g ae apply_t5_attn_mask discrete_flow_shift guidance_scale model_prediction_type \
+    timestep_sampling train_blocks split_mode weighting_scheme logit_* mode_scale save_clip save_t5xxl create_caption create_buckets \
+    generate_* full_path caption_metadata_filename latent_metadata_filename train_dir";
+
+fn is_listed(name: &str, list: &str) -> bool {
+    list.split_whitespace()
+        .any(|listed| listed.strip_suffix('*').map_or(listed == name, |start| name.starts_with(start)))
+}
+
+pub(super) fn sort(options: impl Iterator<Item = (String, String)>, remarks: &mut Remarks) {
+    let is_idle = |name: &str, value: &str| {
+        IDLE.iter().any(|&(own, idle)| own == name && (idle == "*" || typed(idle) == typed(value)))
+    };
+    let mut needless = NEEDLESS.map(|_| Vec::new());
+    for (name, value) in options
+        .filter(|(name, value)| !is_off(value) && !is_idle(name, value) && !is_listed(name, OTHER_FIELDS))
+    {
+        let line = if let Some(group) = NEEDLESS.iter().position(|(_, list)| is_listed(&name, list)) {
+            needless[group].push(name);
+            continue;
+        } else if is_listed(&name, "huggingface_* wandb_*") {
+            // They may be secrets, and job files get shared.
+            format!("{name}: coord sends nothing to such services")
+        } else if name == "resume" {
+            "resume: kohya's saved state cannot be read; name the file that it saved as `start` under [model]"
+                .into()
+        } else if name.starts_with("save_last_n") {
+            format!("{name} = {value}: every saved model is kept")
+        } else {
+            format!("{name} = {value}: coord has no such setting")
+        };
+        if !remarks.lost.contains(&line) {
+            remarks.lost.push(line);
+        }
+    }
+    let groups = needless.iter().zip(NEEDLESS).filter(|(names, _)| !names.is_empty());
+    remarks.needless.extend(groups.map(|(names, (reason, _))| format!("{}: {reason}", names.join(", "))));
+}

@@ -1,0 +1,133 @@
+//! From the settings of kohya's trainer to a job.toml that trains the same, and a list of what differs.
+
+mod command;
+mod datasets;
+mod leftovers;
+mod method;
+mod options;
+mod sheet;
+#[cfg(test)]
+mod tests;
+mod training;
+
+use std::path::{Path, PathBuf};
+
+pub use command::split_words;
+use options::Options;
+use sheet::Sheet;
+
+use crate::text;
+
+const MAX_BYTES: u64 = 1 << 20;
+
+/// Where the settings come from. Later ones override earlier ones.
+pub enum Input {
+    /// A config or dataset TOML, the GUI's JSON, or a script with a command line.
+    File(PathBuf),
+    /// The content of such a file.
+    Text(Vec<u8>),
+    Words(Vec<String>),
+}
+
+pub struct Wishes<'a> {
+    /// Instead of the model that the settings name.
+    pub base: Option<&'a str>,
+    /// From a path as kohya's trainer reads it, in the working folder, to how the job file must write it.
+    pub rebase: &'a dyn Fn(&Path) -> String,
+}
+
+#[derive(Debug, Default)]
+pub struct Remarks {
+    pub needless: Vec<String>,
+    pub lost: Vec<String>,
+    /// What the user should check.
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct Imported {
+    pub job_toml: String,
+    pub remarks: Remarks,
+}
+
+pub fn import(inputs: Vec<Input>, wishes: &Wishes) -> Result<Imported, String> {
+    let mut options = Options::default();
+    for input in inputs {
+        match input {
+            Input::File(path) => options.read_file(&path)?,
+            Input::Text(bytes) => options.read_text(&text::decode(&bytes)?)?,
+            Input::Words(words) => options.read_words(words)?,
+        }
+    }
+    options.read_linked_files()?;
+    let mut importer = Importer { options, sheet: Sheet::default(), remarks: Remarks::default(), wishes };
+    let method = importer.method()?;
+    let data = importer.datasets(method);
+    importer.training(method, &data);
+    let Importer { options, sheet, mut remarks, .. } = importer;
+    leftovers::sort(options.into_rest(), &mut remarks);
+    let job_toml = format!("# Imported from kohya's settings.\n{}\n{sheet}", remarks.as_comments());
+    Ok(Imported { job_toml, remarks })
+}
+
+struct Importer<'a> {
+    options: Options,
+    sheet: Sheet,
+    remarks: Remarks,
+    wishes: &'a Wishes<'a>,
+}
+
+impl Importer<'_> {
+    /// Writes a key, such as `train.steps`, unless job.toml would refuse its value. `option` is what it came from.
+    fn put(&mut self, key: &str, value: impl Into<toml::Value>, option: &str) {
+        let value = value.into();
+        if let Err(problem) = self.sheet.set(key, value.clone()) {
+            self.lose(&format!("{option} = {value}"), &problem);
+        }
+    }
+
+    /// Takes each option that is set to something other than zero, for the key beside it.
+    fn carry(&mut self, pairs: &[(&str, &str)]) {
+        for (option, key) in pairs {
+            if let Some(value) = self.options.take_set(option) {
+                self.put(key, options::typed(&value), option);
+            }
+        }
+    }
+
+    fn take_path(&mut self, option: &str) -> Option<String> {
+        let written = self.options.take(option)?;
+        Some(self.path(&written, option))
+    }
+
+    fn path(&mut self, written: &str, option: &str) -> String {
+        if !crate::file::resolve(Path::new(""), Path::new(written)).exists() {
+            self.note(format!("{option}: {written} is not on this machine; correct the path"));
+        }
+        let is_rooted = written.starts_with(['~', '/', '\\']) || written.get(1..2) == Some(":");
+        if is_rooted { written.into() } else { (self.wishes.rebase)(Path::new(written)) }
+    }
+
+    fn lose(&mut self, setting: &str, reason: &str) {
+        self.remarks.lost.push(format!("{setting}: {reason}"));
+    }
+
+    fn note(&mut self, note: impl Into<String>) {
+        self.remarks.notes.push(note.into());
+    }
+}
+
+impl Remarks {
+    pub fn sections(&self) -> impl Iterator<Item = (&'static str, &[String])> {
+        let all =
+            [("Needless here", &self.needless), ("Not carried over", &self.lost), ("To check", &self.notes)];
+        all.into_iter().filter(|(_, lines)| !lines.is_empty()).map(|(title, lines)| (title, &lines[..]))
+    }
+
+    fn as_comments(&self) -> String {
+        let comment = |line: &String| format!("#   {}\n", line.replace(char::is_control, " "));
+        self.sections()
+            .map(|(title, lines)| format!("# {title}:\n{}", String::from_iter(lines.iter().map(comment))))
+            .collect()
+    }
+}

@@ -1,0 +1,208 @@
+//! kohya's settings, whichever way they were written. Each is taken once, so what is left was not understood.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use super::{MAX_BYTES, command};
+use crate::{file, text};
+
+/// Other spellings, mostly the GUI's.
+const ALIASES: [(&str, &str); 6] = [
+    ("caption_extention", "caption_extension"),
+    ("max_resolution", "resolution"),
+    ("optimizer", "optimizer_type"),
+    ("lora_network_weights", "network_weights"),
+    ("sdxl_checkbox", "sdxl"),
+    ("metadata_file", "in_json"),
+];
+
+#[derive(Clone, Default)]
+pub(super) struct Options {
+    values: BTreeMap<String, Vec<String>>,
+    pub script: Option<String>,
+    /// Of a dataset TOML, each with what it inherits.
+    pub subsets: Vec<Options>,
+    /// Where the files that these name may also be.
+    folders: Vec<PathBuf>,
+}
+
+impl Options {
+    pub fn read_file(&mut self, path: &Path) -> Result<(), String> {
+        self.folders.extend(path.parent().map(Into::into));
+        text::read(path, MAX_BYTES)
+            .and_then(|text| self.read_text(&text))
+            .map_err(|problem| format!("{}: {problem}", path.display()))
+    }
+
+    pub fn read_text(&mut self, text: &str) -> Result<(), String> {
+        let is_command = text
+            .split_whitespace()
+            .any(|word| word.starts_with("--") || word.trim_matches('"').ends_with(".py"));
+        let table: Map<_, _> = match toml::from_str(text) {
+            Ok(table) => table,
+            Err(_) if text.trim_start().starts_with('{') => {
+                serde_json::from_str(text).map_err(|error| format!("it is not sound JSON: {error}"))?
+            }
+            Err(_) if is_command => return self.read_words(command::split_words(text)?),
+            Err(error) => {
+                let (line, problem) = file::explain(text, &error);
+                return Err(format!(
+                    "it is no TOML, JSON or command line of kohya's. At line {}: {problem}",
+                    line.unwrap_or(1)
+                ));
+            }
+        };
+        if table.get("data").is_some_and(Value::is_array) {
+            return Err("it is a job.toml already".into());
+        }
+        let mut general = Self::default();
+        general.read_table(table.get("general").unwrap_or(&Value::Null));
+        for dataset in table.get("datasets").and_then(Value::as_array).into_iter().flatten() {
+            for subset in dataset["subsets"].as_array().into_iter().flatten() {
+                let mut inherited = general.clone();
+                [dataset, subset].into_iter().for_each(|level| inherited.read_table(level));
+                self.subsets.push(inherited);
+            }
+        }
+        let has_datasets = table.contains_key("datasets");
+        self.read_table(&table.into_iter().filter(|(name, _)| !has_datasets || name != "general").collect());
+        self.take("additional_parameters")
+            .map_or(Ok(()), |more| self.read_words(command::split_words(&more)?))
+    }
+
+    /// Headings mean nothing to kohya's trainer.
+    fn read_table(&mut self, table: &Value) {
+        let spell = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+        for (name, value) in table
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(name, _)| !["datasets", "subsets"].contains(&name.as_str()))
+        {
+            match value {
+                Value::Object(_) => self.read_table(value),
+                Value::Array(items) => self.set(name, items.iter().map(spell).collect()),
+                _ => self.set(name, vec![spell(value)]),
+            }
+        }
+    }
+
+    pub fn read_words(&mut self, words: Vec<String>) -> Result<(), String> {
+        let command = command::parse(words);
+        self.script = command.script.or(self.script.take());
+        for (name, values) in command.options {
+            self.set(&name, if values.is_empty() { vec!["true".into()] } else { values });
+        }
+        Ok(())
+    }
+
+    pub fn read_linked_files(&mut self) -> Result<(), String> {
+        if let Some(written) = self.take("config_file") {
+            let mut config = Self::default();
+            config.read_file(&self.find(&if written.contains(".toml") || written.contains(".yaml") {
+                written
+            } else {
+                written + ".toml"
+            }))?;
+            config.values.append(&mut self.values);
+            self.values = config.values;
+            self.folders.extend(config.folders);
+        }
+        if let Some(written) = self.take("dataset_config").filter(|_| self.subsets.is_empty()) {
+            self.read_file(&self.find(&written)).map_err(|problem| {
+                format!("{problem}. It is the `dataset_config`; name a copy of it as a second file")
+            })?;
+        }
+        Ok(())
+    }
+
+    /// A config from another machine usually arrives with its files beside it.
+    fn find(&self, written: &str) -> PathBuf {
+        let (as_written, name) = (
+            file::resolve(Path::new(""), Path::new(written)),
+            written.rsplit(['/', '\\']).next().unwrap_or(written),
+        );
+        let mut places =
+            [as_written.clone()].into_iter().chain(self.folders.iter().map(|folder| folder.join(name)));
+        places.find(|path| path.is_file()).unwrap_or(as_written)
+    }
+
+    pub fn set(&mut self, name: &str, values: Vec<String>) {
+        let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, usual)| usual);
+        let values: Vec<_> = values
+            .iter()
+            .map(|value| value.trim().to_owned())
+            .filter(|value| !["", "None", "null"].contains(&value.as_str()))
+            .collect();
+        if !values.is_empty() {
+            self.values.insert(name.into(), values);
+        }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.values.contains_key(name)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.values.is_empty()
+    }
+
+    pub fn take(&mut self, name: &str) -> Option<String> {
+        self.values.remove(name).map(|values| values.join(","))
+    }
+
+    /// Unless it is zero or false, which is how the GUI leaves a setting out.
+    pub fn take_set(&mut self, name: &str) -> Option<String> {
+        self.take(name).filter(|value| !is_off(value))
+    }
+
+    pub fn take_flag(&mut self, name: &str) -> bool {
+        self.take_set(name).is_some()
+    }
+
+    /// Spreads a list such as `optimizer_args` over options such as `optimizer_args.betas`.
+    pub fn spread(&mut self, name: &str) {
+        let words = self
+            .values
+            .remove(name)
+            .into_iter()
+            .flatten()
+            .flat_map(|item| command::split_words(&item.replace(", ", ",")).unwrap_or(vec![item]));
+        for word in Vec::from_iter(words) {
+            let (key, value) = word.split_once('=').unwrap_or((&word, "true"));
+            self.set(&format!("{name}.{key}"), vec![value.into()]);
+        }
+    }
+
+    /// Moves these options out.
+    pub fn split_off(&mut self, names: &[&str]) -> Self {
+        Self {
+            values: names.iter().filter_map(|name| self.values.remove_entry(*name)).collect(),
+            ..Self::default()
+        }
+    }
+
+    pub fn overlay(&mut self, other: &Self) {
+        self.values.extend(other.values.clone());
+    }
+
+    pub fn into_rest(self) -> impl Iterator<Item = (String, String)> {
+        self.values.into_iter().map(|(name, values)| (name, values.join(",")))
+    }
+}
+
+pub(super) fn is_off(value: &str) -> bool {
+    ["false", "no"].contains(&value.to_lowercase().as_str()) || value.parse() == Ok(0.0)
+}
+
+/// As TOML would have it.
+pub(super) fn typed(value: &str) -> toml::Value {
+    match value.parse::<f64>() {
+        _ if value.eq_ignore_ascii_case("true") => true.into(),
+        Ok(number) if number.fract() == 0.0 && number.abs() < 1e15 => (number as i64).into(),
+        Ok(number) => number.into(),
+        Err(_) => value.into(),
+    }
+}

@@ -1,0 +1,55 @@
+//! A job.toml as it is being written. It takes only what job.toml's reader takes.
+
+use std::fmt;
+
+use toml::Value;
+
+const ORDER: [&str; 11] =
+    ["", "model", "data", "prior", "buckets", "lora", "embedding", "train", "loss", "samples", "output"];
+
+#[derive(Default)]
+pub(super) struct Sheet(Vec<(String, Vec<(String, Value)>)>);
+
+impl Sheet {
+    /// Its keys go into the last table of that name.
+    pub fn open(&mut self, table: &str) {
+        self.0.push((table.into(), Vec::new()));
+    }
+
+    pub fn set(&mut self, path: &str, value: Value) -> Result<(), String> {
+        let (table, key) = path.split_once('.').unwrap_or(("", path));
+        crate::file::check(table, key, &value)?;
+        if !self.0.iter().any(|(name, _)| name == table) {
+            self.open(table);
+        }
+        if let Some((_, keys)) = self.0.iter_mut().rfind(|(name, _)| name == table) {
+            match keys.iter_mut().find(|(known, _)| known == key) {
+                Some((_, old)) => *old = value,
+                None => keys.push((key.into(), value)),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn get(&self, path: &str) -> Option<&Value> {
+        let (table, key) = path.split_once('.')?;
+        let (_, keys) = self.0.iter().rfind(|(name, _)| name == table)?;
+        keys.iter().find_map(|(known, value)| (known == key).then_some(value))
+    }
+}
+
+impl fmt::Display for Sheet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (name, keys) in
+            ORDER.iter().flat_map(|wanted| self.0.iter().filter(move |(name, _)| name == wanted))
+        {
+            match name.as_str() {
+                "" => {}
+                "data" => writeln!(f, "\n[[data]]")?,
+                _ => writeln!(f, "\n[{name}]")?,
+            }
+            keys.iter().try_for_each(|(key, value)| writeln!(f, "{key} = {value}"))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,158 @@
+use proptest::prelude::*;
+use serde_json::{Map, Value, json};
+
+use super::*;
+use crate::JobFile;
+
+fn imported(texts: &[&str]) -> Result<Imported, String> {
+    let inputs = texts.iter().map(|text| Input::Text(text.as_bytes().into())).collect();
+    import(inputs, &Wishes { base: None, rebase: &|path| path.display().to_string() })
+}
+
+fn job(imported: &Imported) -> Value {
+    toml::from_str(&imported.job_toml).unwrap()
+}
+
+#[test]
+fn kohyas_defaults_are_written_out_where_coords_differ() {
+    let job = job(&imported(&["train_network.py --train_data_dir img --enable_bucket"]).unwrap());
+    assert_eq!(
+        (&job["lora"], &job["buckets"]),
+        (&json!({"rank": 4, "alpha": 1}), &json!({"min": 256, "max": 1024}))
+    );
+    let train = json!({"learning_rate": 2e-6, "text_encoder_learning_rate": 2e-6, "batch": 1, "steps": 1600, "optimizer": "adamw"});
+    assert_eq!(job["train"], train);
+}
+
+#[test]
+fn a_command_line_reads_the_same_from_any_shell() {
+    let plain = r#"accelerate launch --num_processes 2 train_network.py --train_data_dir "D:\my dog\img" --network_args conv_dim=8 rank_dropout=0.1 --flip_aug"#;
+    let others = [
+        "#!/bin/sh\ncd sd-scripts\naccelerate launch --num_processes=2 \\\n ./train_network.py \\\n # --seed 3\n --train_data_dir='D:\\my dog\\img' \\\n --network_args \"conv_dim=8\" \"rank_dropout=0.1\" --flip_aug",
+        "accelerate launch --num_processes 2 \"C:\\kohya\\train_network.py\" ^\r\n--train_data_dir=“D:\\my dog\\img” ^\r\n--network_args conv_dim=8 rank_dropout=0.1 `\r\n–flip_aug\r\npause",
+        r"!accelerate launch --num_processes 2 train_network.py \ --train_data_dir D:\my\ dog\img \ --network_args=conv_dim=8 rank_dropout=0.1 --flip_aug",
+    ];
+    let expected = imported(&[plain]).unwrap();
+    assert_eq!(
+        (&job(&expected)["data"], &job(&expected)["train"]["batch"]),
+        (&json!([{"images": r"D:\my dog\img", "flip": true}]), &json!(2))
+    );
+    others
+        .into_iter()
+        .for_each(|other| assert_eq!(imported(&[other]).unwrap().job_toml, expected.job_toml, "{other}"));
+}
+
+#[test]
+fn the_innermost_value_of_a_dataset_wins() {
+    let config = "[network]\nnetwork_dim = 8\n[other]\ncaption_extention = '.txt'\nkeep_tokens = 3\nmax_train_steps = 1000\ngradient_accumulation_steps = 2";
+    let dataset = "[general]\nshuffle_caption = true\n[[datasets]]\nresolution = 512\nbatch_size = 4\n\
+        [[datasets.subsets]]\nimage_dir = 'a'\nnum_repeats = 10\nclass_tokens = 'sks dog'\nkeep_tokens = 1\n\
+        [[datasets.subsets]]\nimage_dir = 'reg'\nis_reg = true\nclass_tokens = 'dog'\n\
+        [[datasets]]\nresolution = [512, 768]\n[[datasets.subsets]]\nimage_dir = 'b'\nshuffle_caption = false\ncolor_aug = true";
+    let imported = imported(&[config, dataset]).unwrap();
+    let data = json!([
+        {"images": "a", "subfolders": false, "repeats": 10, "prompt": "sks dog", "caption_extension": ".txt", "shuffle_tags": true, "keep_tags": 1},
+        {"images": "b", "subfolders": false, "repeats": 1, "resolution": [512, 768], "caption_extension": ".txt", "keep_tags": 3},
+    ]);
+    let job = job(&imported);
+    assert_eq!((&job["data"], &job["prior"]), (&data, &json!({"images": "reg", "prompt": "dog"})));
+    assert_eq!([&job["train"]["batch"], &job["train"]["steps"], &job["train"]["resolution"]], [8, 500, 512]);
+    assert_eq!(imported.remarks.lost, ["color_aug = true: coord has no such setting"]);
+}
+
+#[test]
+fn the_guis_idle_fields_are_passed_over_and_its_secrets_are_not_repeated() {
+    let gui = json!({
+        "LoRA_type": "Standard", "conv_dim": 1, "conv_alpha": 1, "epoch": 10, "max_train_epochs": "", "max_train_steps": 0,
+        "max_resolution": "1024,1024", "max_token_length": "75", "seed": "", "sdxl": true, "lr_scheduler": "cosine", "lr_warmup": 10,
+        "optimizer": "Prodigy", "optimizer_args": "\"weight_decay=0.01\" decouple=True betas=0.9,0.99", "learning_rate": 1.0,
+        "additional_parameters": "--network_train_unet_only", "train_data_dir": " img", "huggingface_token": "hf_secret", "xformers": "xformers",
+        "noise_offset_type": "Original", "noise_offset": 0.05, "multires_noise_iterations": 8, "t5xxl_dtype": "bf16",
+        "sample_prompts": "a dog --w 768\n# none\n", "save_every_n_steps": 0,
+    });
+    let imported = imported(&[&gui.to_string()]).unwrap();
+    let job = job(&imported);
+    let train = json!({"learning_rate": 1, "resolution": 1024, "batch": 1, "epochs": 10, "optimizer": "prodigy", "schedule": "cosine", "warmup": 0.1, "max_tokens": 75});
+    assert_eq!(
+        (&job["train"], &job["lora"], &job["loss"]),
+        (&train, &json!({"rank": 4, "alpha": 1}), &json!({"noise_offset": 0.05}))
+    );
+    assert_eq!(
+        (&job["samples"]["prompts"], &job["data"][0]["images"]),
+        (&json!(["a dog --w 768"]), &json!("img"))
+    );
+    assert!(
+        matches!(&imported.remarks.lost[..], [betas, token] if betas.starts_with("betas") && token.starts_with("huggingface_token"))
+    );
+    assert!(imported.job_toml.contains("stable-diffusion-xl") && !imported.job_toml.contains("hf_secret"));
+}
+
+#[test]
+fn the_script_tells_the_method() {
+    let of = |line| job(&imported(&[line]).unwrap());
+    let embedding =
+        of("train_textual_inversion.py --token_string rex --num_vectors_per_token 4 --use_style_template");
+    assert_eq!(
+        (&embedding["embedding"], &embedding["data"][0]["templates"]),
+        (&json!({"token": "rex", "vectors": 4}), &json!("style"))
+    );
+    assert_eq!(of("train_db.py --learning_rate_te 1e-6")["train"]["text_encoder_learning_rate"], 1e-6);
+    assert_eq!(
+        (
+            &of("sdxl_train.py --seed 1")["method"],
+            &of("sdxl_train.py --seed 1")["train"]["text_encoder_learning_rate"]
+        ),
+        (&json!("full"), &Value::Null)
+    );
+}
+
+#[test]
+fn what_is_not_kohyas_is_refused() {
+    let cases = [
+        ("flux_train_network.py --seed 1", "for FLUX"),
+        ("[package]\nname = 'x'", "none of the settings"),
+        ("[[data]]\nimages = 'x'", "a job.toml already"),
+        ("{\"network_dim\": 4,", "not sound JSON"),
+        ("network_dim = 4\ntrain_data_dir = \"C:\\Users\"", "At line 2"),
+        ("train_network.py --vae \"x", "closing \""),
+        ("train_network.py --dataset_config none.toml", "name a copy of it"),
+    ];
+    for (text, expected) in cases {
+        let error = imported(&[text]).unwrap_err();
+        assert!(error.contains(expected), "{text}: {error}");
+    }
+}
+
+fn settings(values: BoxedStrategy<String>) -> impl Strategy<Value = Vec<(&'static str, String)>> {
+    let names = "output_name vae train_data_dir reg_data_dir resolution enable_bucket bucket_reso_steps min_bucket_reso keep_tokens flip_aug \
+        caption_dropout_rate caption_prefix network_dim network_alpha conv_dim conv_alpha network_dropout network_args token_string unet_lr \
+        text_encoder_lr learning_rate optimizer_type optimizer_args lr_scheduler lr_warmup_steps max_train_steps max_train_epochs seed clip_skip \
+        train_batch_size gradient_accumulation_steps loss_type min_timestep max_timestep prior_loss_weight save_model_as save_precision unheard_of";
+    let names = Vec::from_iter(names.split_whitespace());
+    prop::collection::btree_map(prop::sample::select(names), values, 0..25).prop_map(Vec::from_iter)
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(500))]
+
+    #[test]
+    fn whatever_is_imported_is_a_sound_job(
+        settings in settings(r#"-?[0-9]{1,4}|[0-9]e-?[0-9]{1,3}|0\.[0-9]|true|nan|cosine|diffusers|512,76[0-9]|conv_alpha=2|[ -~é\n\t]{0,8}"#.boxed()),
+    ) {
+        let mut table = Map::from_iter(settings.into_iter().map(|(name, value)| (name.into(), value.into())));
+        table.insert("pretrained_model_name_or_path".into(), "a/b".into());
+        let imported = imported(&[&Value::from(table).to_string()]).unwrap();
+        let outcome = JobFile::parse(&imported.job_toml, Path::new("job.toml"));
+        prop_assert!(outcome.is_ok(), "{outcome:?}\n{}", imported.job_toml);
+    }
+
+    #[test]
+    fn toml_json_and_a_command_line_give_the_same_job(mut settings in settings("[0-9]{1,3}|1e-4|true|[a-z]{1,5}( [a-z]{1,3})?".boxed())) {
+        settings.push(("network_module", "networks.lora".into()));
+        let line: String = settings.iter().map(|(name, value)| format!(" --{name} \"{value}\"")).collect();
+        let table = toml::Table::from_iter(settings.into_iter().map(|(name, value)| (name.into(), value.into())));
+        let [toml, json, line] = [table.to_string(), json!(table).to_string(), line].map(|text| imported(&[&text]).unwrap().job_toml);
+        prop_assert_eq!(&toml, &json);
+        prop_assert_eq!(toml, line);
+    }
+}

@@ -1,0 +1,120 @@
+//! Which part of a picture is trained on, and at what size.
+
+use fast_image_resize::images::{Image, ImageRef};
+use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
+use image::{RgbImage, imageops};
+
+use super::PictureError;
+use crate::Crop;
+use crate::settings::Size;
+
+/// In quarters of what is left over, across and down. Each costs a pass through the VAE, so there are few.
+const PLACES: [(u32, u32); 5] = [(2, 2), (0, 1), (4, 3), (1, 4), (3, 0)];
+
+/// A picture is scaled to `scaled`, and `size` is cut from that.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Frame {
+    pub scaled: (u32, u32),
+    pub size: Size,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct View {
+    pub left: u32,
+    pub top: u32,
+    /// Mirrored after it is cut.
+    pub is_flipped: bool,
+}
+
+impl Frame {
+    /// Scales a picture until it just covers `size`.
+    pub fn covering((width, height): (u32, u32), size: Size) -> Self {
+        let zoom =
+            f64::max(f64::from(size.width) / f64::from(width), f64::from(size.height) / f64::from(height));
+        let scale = |side: u32| (f64::from(side) * zoom).round() as u32;
+        Self { scaled: (scale(width), scale(height)), size }
+    }
+
+    /// The pixels that are left over, across and down.
+    pub fn excess(&self) -> (u32, u32) {
+        (self.scaled.0.saturating_sub(self.size.width), self.scaled.1.saturating_sub(self.size.height))
+    }
+
+    pub fn centre(&self) -> View {
+        self.view(PLACES[0], false)
+    }
+
+    /// The centre comes first.
+    pub fn views(&self, crop: Crop, flip: bool) -> Vec<View> {
+        let (places, mut views) = (if crop == Crop::Random { &PLACES[..] } else { &PLACES[..1] }, Vec::new());
+        for view in
+            places.iter().flat_map(|&place| [false, flip].map(|is_flipped| self.view(place, is_flipped)))
+        {
+            if !views.contains(&view) {
+                views.push(view);
+            }
+        }
+        views
+    }
+
+    fn view(&self, (across, down): (u32, u32), is_flipped: bool) -> View {
+        let (excess, part) = (self.excess(), |excess: u32, quarters: u32| {
+            (u64::from(excess) * u64::from(quarters) / 4) as u32
+        });
+        View { left: part(excess.0, across), top: part(excess.1, down), is_flipped }
+    }
+
+    /// Only the part that is kept is scaled, so a long strip takes no more memory than a square.
+    pub fn cut(&self, picture: &RgbImage, view: View) -> Result<RgbImage, PictureError> {
+        let ((width, height), size) = (picture.dimensions(), self.size);
+        let span = |start: u32, length: u32, scaled: u32, whole: u32| {
+            let edge = |at: u32| {
+                (f64::from(at) * f64::from(whole) / f64::from(scaled.max(length))).min(whole.into())
+            };
+            let (start, end) = (edge(start), edge(start.saturating_add(length)));
+            // Rounding must not carry the sum of the two past the edge.
+            (start, if start + (end - start) > end { (end - start).next_down() } else { end - start })
+        };
+        let (left, across) = span(view.left, size.width, self.scaled.0, width);
+        let (top, down) = span(view.top, size.height, self.scaled.1, height);
+        let options = ResizeOptions::new()
+            .resize_alg(ResizeAlg::Convolution(FilterType::Lanczos3))
+            .crop(left, top, across, down);
+        let source =
+            ImageRef::new(width, height, picture.as_raw(), PixelType::U8x3).map_err(PictureError::damaged)?;
+        let mut part = RgbImage::new(size.width, size.height);
+        let mut target = Image::from_slice_u8(size.width, size.height, &mut part, PixelType::U8x3)
+            .map_err(PictureError::damaged)?;
+        Resizer::new().resize(&source, &mut target, &options).map_err(PictureError::damaged)?;
+        if view.is_flipped {
+            imageops::flip_horizontal_in_place(&mut part);
+        }
+        Ok(part)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use image::Rgb;
+
+    use super::*;
+
+    const SQUARE: Size = Size { width: 16, height: 16 };
+
+    #[test]
+    fn an_unscaled_view_is_the_very_pixels() {
+        let ramp = RgbImage::from_fn(48, 16, |x, y| Rgb([x as u8, y as u8, 0]));
+        let frame = Frame::covering(ramp.dimensions(), SQUARE);
+        let corner = |view| frame.cut(&ramp, view).unwrap()[(0, 0)].0[0];
+        let corners: Vec<_> = frame.views(Crop::Random, true).into_iter().map(corner).collect();
+        assert_eq!(corners, [16, 31, 0, 15, 32, 47, 8, 23, 24, 39]);
+        assert_eq!(Frame::covering((64, 64), SQUARE).views(Crop::Random, false).len(), 1);
+    }
+
+    #[test]
+    fn fine_stripes_shrink_to_grey_and_not_to_bands() {
+        let stripes = RgbImage::from_fn(250, 250, |x, _| Rgb([if x % 2 == 0 { 255 } else { 0 }; 3]));
+        let frame = Frame::covering(stripes.dimensions(), SQUARE);
+        assert!(frame.cut(&stripes, frame.centre()).unwrap().iter().all(|value| value.abs_diff(128) <= 6));
+    }
+}

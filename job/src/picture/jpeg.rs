@@ -1,0 +1,41 @@
+//! JPEG, below the `image` crate: that fills a cut-off file with grey, and drops CMYK before its profile is applied.
+
+use image::metadata::Orientation;
+use zune_core::bytestream::ZCursor;
+use zune_core::colorspace::ColorSpace;
+use zune_core::options::DecoderOptions;
+use zune_jpeg::JpegDecoder;
+
+use super::{Inks, PictureError, Samples, check_extent};
+
+pub(super) fn read(bytes: &[u8]) -> Result<Samples, PictureError> {
+    // Strict mode would refuse the stray bytes that many cameras leave between segments.
+    let options =
+        DecoderOptions::default().set_strict_mode(false).set_max_width(usize::MAX).set_max_height(usize::MAX);
+    let mut decoder = JpegDecoder::new_with_options(ZCursor::new(bytes), options);
+    let damaged = |error: zune_jpeg::errors::DecodeErrors| {
+        if error.is_recoverable_eof() {
+            PictureError::damaged("it is cut short")
+        } else {
+            PictureError::damaged(error)
+        }
+    };
+    decoder.decode_headers().map_err(damaged)?;
+    let (width, height) = decoder.info().map_or((0, 0), |info| (info.width.into(), info.height.into()));
+    check_extent(width, height)?;
+    let (inks, space) = match decoder.input_colorspace() {
+        Some(ColorSpace::Luma) => (Inks::Grey, ColorSpace::Luma),
+        Some(ColorSpace::CMYK | ColorSpace::YCCK) => (Inks::Cmyk, ColorSpace::CMYK),
+        _ => (Inks::Rgb, ColorSpace::RGB),
+    };
+    decoder.set_options(options.jpeg_set_out_colorspace(space));
+    // Only in this mode is an early end an error.
+    decoder.set_incremental_mode(true);
+    let mut values = decoder.decode().map_err(damaged)?;
+    if inks == Inks::Cmyk {
+        // Adobe stores 255 for no ink, and everyone has followed.
+        values.iter_mut().for_each(|value| *value = !*value);
+    }
+    let orientation = decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif));
+    Ok(Samples { width, height, inks, has_alpha: false, values, profile: decoder.icc_profile(), orientation })
+}

@@ -1,0 +1,133 @@
+//! From a picture file to the pixels that are trained on.
+
+mod colour;
+mod format;
+mod frame;
+mod jpeg;
+#[cfg(test)]
+pub(crate) mod tests;
+mod tiff;
+
+use std::fmt::Display;
+use std::io::Cursor;
+
+use colour::{Inks, Samples};
+pub use format::Format;
+pub use frame::{Frame, View};
+use image::codecs::{bmp::BmpDecoder, png::PngDecoder, webp::WebPDecoder};
+use image::{DynamicImage, GrayImage, ImageDecoder, ImageError, Limits, Luma, Rgb, RgbImage};
+
+/// Well above a 200-megapixel phone.
+const MAX_PIXELS: u64 = 300_000_000;
+
+#[derive(Debug, thiserror::Error)]
+pub enum PictureError {
+    #[error("it is not a JPEG, PNG, WebP, BMP or TIFF picture; convert it or move it away")]
+    UnknownFormat,
+    #[error("it is {0}, which coord cannot read; save it as JPEG or PNG, or move it away")]
+    Unreadable(String),
+    #[error("it is an animation, or has several pages; save one of them, or move it away")]
+    Animated,
+    #[error("it has {0}x{1} pixels, and a picture has from 1 to {MAX_PIXELS}; scale it down")]
+    Extent(u32, u32),
+    #[error("it is damaged ({0}); replace it or move it away")]
+    Damaged(String),
+}
+
+impl PictureError {
+    fn damaged(cause: impl Display) -> Self {
+        Self::Damaged(cause.to_string().trim().replace('\n', " "))
+    }
+}
+
+impl From<ImageError> for PictureError {
+    fn from(error: ImageError) -> Self {
+        match error {
+            ImageError::Unsupported(error) => Self::Unreadable(format!("an unusual variant ({error})")),
+            other => Self::damaged(other),
+        }
+    }
+}
+
+/// Upright, and in sRGB.
+pub struct Decoded {
+    colours: RgbImage,
+    opacity: Option<GrayImage>,
+    /// It has a colour profile that could not be used, and is taken as it is.
+    pub has_bad_profile: bool,
+}
+
+/// Decodes a picture by its content.
+pub fn decode(bytes: &[u8]) -> Result<Decoded, PictureError> {
+    let samples = match Format::of(bytes).ok_or(PictureError::UnknownFormat)? {
+        Format::Jpeg => jpeg::read(bytes)?,
+        Format::Tiff => tiff::read(bytes)?,
+        Format::Png => {
+            let mut limits = Limits::no_limits();
+            limits.max_alloc = Some(8 * MAX_PIXELS);
+            let decoder = PngDecoder::with_limits(Cursor::new(bytes), limits)?;
+            read_still(decoder.is_apng()?, decoder)?
+        }
+        Format::Webp => {
+            let decoder = WebPDecoder::new(Cursor::new(bytes))?;
+            read_still(decoder.has_animation(), decoder)?
+        }
+        Format::Bmp => read_still(false, BmpDecoder::new(Cursor::new(bytes))?)?,
+        Format::Other(name) => return Err(PictureError::Unreadable(name.into())),
+    };
+    samples.develop().ok_or_else(|| PictureError::damaged("it has fewer pixels than it claims"))
+}
+
+fn check_extent(width: u32, height: u32) -> Result<(), PictureError> {
+    let is_sound = (1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height)));
+    is_sound.then_some(()).ok_or(PictureError::Extent(width, height))
+}
+
+fn read_still(is_animated: bool, mut decoder: impl ImageDecoder) -> Result<Samples, PictureError> {
+    if is_animated {
+        return Err(PictureError::Animated);
+    }
+    let ((width, height), kind) = (decoder.dimensions(), decoder.color_type());
+    check_extent(width, height)?;
+    let profile = decoder.icc_profile().ok().flatten();
+    let orientation = decoder.orientation().ok();
+    let picture = DynamicImage::from_decoder(decoder)?;
+    let (inks, values) = match (kind.has_color(), kind.has_alpha()) {
+        (true, true) => (Inks::Rgb, picture.into_rgba8().into_raw()),
+        (true, false) => (Inks::Rgb, picture.into_rgb8().into_raw()),
+        (false, true) => (Inks::Grey, picture.into_luma_alpha8().into_raw()),
+        (false, false) => (Inks::Grey, picture.into_luma8().into_raw()),
+    };
+    Ok(Samples { width, height, inks, has_alpha: kind.has_alpha(), values, profile, orientation })
+}
+
+impl Decoded {
+    pub fn dimensions(&self) -> (u32, u32) {
+        self.colours.dimensions()
+    }
+
+    pub fn is_opaque(&self) -> bool {
+        self.opacity.as_ref().is_none_or(|opacity| opacity.iter().all(|&alpha| alpha == 255))
+    }
+
+    pub fn over_white(mut self) -> RgbImage {
+        for (pixel, &Luma([alpha])) in
+            self.colours.pixels_mut().zip(self.opacity.iter().flat_map(GrayImage::pixels))
+        {
+            let alpha = u32::from(alpha);
+            pixel.0 =
+                pixel.0.map(|value| ((u32::from(value) * alpha + 255 * (255 - alpha) + 127) / 255) as u8);
+        }
+        self.colours
+    }
+
+    /// How much each pixel counts, in grey: by a picture's own opacity, or by a separate one's brightness.
+    pub fn into_mask(self, is_own: bool) -> RgbImage {
+        let (width, height) = self.dimensions();
+        RgbImage::from_fn(width, height, |x, y| {
+            let alpha = self.opacity.as_ref().map_or(255, |opacity| opacity[(x, y)].0[0]);
+            let brightness = self.colours[(x, y)].0.into_iter().max().unwrap_or(0);
+            Rgb([if is_own { alpha } else { brightness.min(alpha) }; 3])
+        })
+    }
+}

@@ -1,0 +1,172 @@
+//! TIFF, below the `image` crate: that has no palettes, grey with alpha, premultiplied alpha or CMYK profiles.
+
+use std::io::Cursor;
+
+use image::metadata::Orientation;
+use tiff::decoder::{Decoder, DecodingResult, Limits};
+use tiff::tags::Tag;
+use tiff::{ColorType, TiffError};
+
+use super::{Inks, MAX_PIXELS, PictureError, Samples, check_extent, format};
+
+const DNG_VERSION: Tag = Tag::Unknown(50706);
+const PALETTE: u16 = 3;
+const PREMULTIPLIED: u16 = 1;
+
+type Reader<'a> = Decoder<Cursor<&'a [u8]>>;
+
+impl From<TiffError> for PictureError {
+    fn from(error: TiffError) -> Self {
+        match error {
+            TiffError::UnsupportedError(cause) => unusual(cause.to_string()),
+            other => Self::damaged(other),
+        }
+    }
+}
+
+fn unusual(what: String) -> PictureError {
+    PictureError::Unreadable(format!("an unusual TIFF ({what})"))
+}
+
+fn open(bytes: &[u8]) -> Result<Reader<'_>, TiffError> {
+    let mut limits = Limits::default();
+    (limits.decoding_buffer_size, limits.intermediate_buffer_size) =
+        (8 * MAX_PIXELS as usize, 8 * MAX_PIXELS as usize);
+    Ok(Decoder::new(Cursor::new(bytes))?.with_limits(limits))
+}
+
+fn number(reader: &mut Reader, tag: Tag) -> Option<u16> {
+    reader.find_tag_unsigned_vec(tag).ok()??.first().copied()
+}
+
+fn is_thumbnail(reader: &mut Reader) -> bool {
+    number(reader, Tag::NewSubfileType).is_some_and(|kind| kind & 1 == 1)
+}
+
+pub(super) fn read(bytes: &[u8]) -> Result<Samples, PictureError> {
+    let mut reader = open(bytes)?;
+    // Most raw formats are TIFFs that begin with a thumbnail.
+    if is_thumbnail(&mut reader) || reader.find_tag(DNG_VERSION)?.is_some() {
+        return Err(PictureError::Unreadable(format::RAW.into()));
+    }
+    let (width, height) = reader.dimensions()?;
+    check_extent(width, height)?;
+    let samples = if number(&mut reader, Tag::PhotometricInterpretation) == Some(PALETTE) {
+        let palette = reader.get_tag_u16_vec(Tag::ColorMap)?;
+        let grey = relabelled_as_grey(bytes).ok_or_else(|| unusual("a BigTIFF with a palette".into()))?;
+        through_palette(read_page(&mut open(&grey)?)?, &palette)
+    } else {
+        read_page(&mut reader)?
+    };
+    if reader.more_images() && reader.next_image().is_ok() && !is_thumbnail(&mut reader) {
+        return Err(PictureError::Animated);
+    }
+    Ok(samples)
+}
+
+fn read_page(reader: &mut Reader) -> Result<Samples, PictureError> {
+    let ((width, height), kind) = (reader.dimensions()?, reader.colortype()?);
+    let (inks, has_alpha, bits) = match kind {
+        ColorType::Gray(bits) => (Inks::Grey, false, bits),
+        ColorType::GrayA(bits) | ColorType::Multiband { bit_depth: bits, num_samples: 2 } => {
+            (Inks::Grey, true, bits)
+        }
+        ColorType::RGB(bits) | ColorType::YCbCr(bits) => (Inks::Rgb, false, bits),
+        ColorType::RGBA(bits) => (Inks::Rgb, true, bits),
+        ColorType::CMYK(bits) => (Inks::Cmyk, false, bits),
+        ColorType::CMYKA(bits) => (Inks::Cmyk, true, bits),
+        other => return Err(unusual(format!("{other:?}"))),
+    };
+    let (channels, pixels) = (inks as usize + usize::from(has_alpha), width as usize * height as usize);
+    let mut stored = DecodingResult::U8(Vec::new());
+    let planes = reader.read_image_to_buffer(&mut stored)?.planes;
+    let mut values = match (stored, bits) {
+        (DecodingResult::U8(values), 8) => values,
+        (DecodingResult::U8(packed), 1 | 2 | 4) if planes == 1 => {
+            unpack(&packed, bits.into(), width as usize * channels)
+        }
+        (DecodingResult::U16(values), 16) => {
+            values.into_iter().map(|value| ((u32::from(value) + 128) / 257) as u8).collect()
+        }
+        (DecodingResult::F32(values), _) => {
+            values.into_iter().map(|value| (value * 255.0).round() as u8).collect()
+        }
+        _ => return Err(unusual(format!("{kind:?}"))),
+    };
+    if values.len() < pixels * channels {
+        return Err(unusual(format!("{kind:?} in {planes} planes")));
+    }
+    if planes > 1 {
+        values = (0..pixels * channels).map(|at| values[at % channels * pixels + at / channels]).collect();
+    }
+    if matches!(kind, ColorType::YCbCr(_)) {
+        values.as_chunks_mut().0.iter_mut().for_each(|pixel| *pixel = from_luma_and_chroma(*pixel));
+    }
+    if has_alpha && number(reader, Tag::ExtraSamples) == Some(PREMULTIPLIED) {
+        for (colours, alpha) in
+            values.chunks_exact_mut(channels).map(|pixel| pixel.split_at_mut(channels - 1))
+        {
+            let alpha = u32::from(alpha[0]).max(1);
+            colours
+                .iter_mut()
+                .for_each(|value| *value = ((u32::from(*value) * 255 + alpha / 2) / alpha).min(255) as u8);
+        }
+    }
+    let orientation =
+        number(reader, Tag::Orientation).and_then(|code| Orientation::from_exif(code.try_into().ok()?));
+    Ok(Samples {
+        width,
+        height,
+        inks,
+        has_alpha,
+        values,
+        profile: reader.get_tag_u8_vec(Tag::IccProfile).ok(),
+        orientation,
+    })
+}
+
+/// Each row starts at a byte. The values are stretched to eight bits.
+fn unpack(packed: &[u8], bits: usize, in_a_row: usize) -> Vec<u8> {
+    let most = (1 << bits) - 1;
+    let value =
+        move |row: &[u8], at: usize| (row[at * bits / 8] >> (8 - bits - at * bits % 8) & most) * (255 / most);
+    packed
+        .chunks_exact((in_a_row * bits).div_ceil(8))
+        .flat_map(|row| (0..in_a_row).map(move |at| value(row, at)))
+        .collect()
+}
+
+fn from_luma_and_chroma([luma, blue, red]: [u8; 3]) -> [u8; 3] {
+    let (luma, blue, red) = (f32::from(luma), f32::from(blue) - 128.0, f32::from(red) - 128.0);
+    [luma + 1.402 * red, luma - 0.344_136 * blue - 0.714_136 * red, luma + 1.772 * blue]
+        .map(|value| value.round() as u8)
+}
+
+/// The decoder refuses a palette, but reads its indices if they are called grey.
+fn relabelled_as_grey(bytes: &[u8]) -> Option<Vec<u8>> {
+    let is_big_endian = bytes.starts_with(b"MM");
+    let word = |at: usize, length: usize| {
+        let (digits, push) =
+            (bytes.get(at..at + length)?.iter(), |number, &digit| number << 8 | usize::from(digit));
+        Some(if is_big_endian { digits.fold(0, push) } else { digits.rev().fold(0, push) })
+    };
+    let directory = word(4, 4).filter(|_| word(2, 2) == Some(42))?;
+    let mut entries = (0..word(directory, 2)?).map(|entry| directory + 2 + 12 * entry);
+    let entry =
+        entries.find(|&entry| word(entry, 2) == Some(Tag::PhotometricInterpretation.to_u16().into()))?;
+    let mut copy = bytes.to_vec();
+    *copy.get_mut(entry + 8..entry + 12)?.iter_mut().find(|digit| u16::from(**digit) == PALETTE)? = 1;
+    Some(copy)
+}
+
+/// A palette lists every red, then every green, then every blue.
+fn through_palette(indices: Samples, palette: &[u16]) -> Samples {
+    let (colours, channels) = (palette.len() / 3, 1 + usize::from(indices.has_alpha));
+    let colour = |pixel: &[u8]| {
+        let index = usize::from(pixel[0]) * colours.saturating_sub(1) / 255;
+        [0, 1, 2].map(|ink| palette.get(ink * colours + index).map_or(0, |value| (value >> 8) as u8))
+    };
+    let pixels = indices.values.chunks_exact(channels);
+    let values = pixels.flat_map(|pixel| colour(pixel).into_iter().chain(pixel.get(1).copied())).collect();
+    Samples { inks: Inks::Rgb, values, ..indices }
+}

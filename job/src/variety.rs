@@ -1,0 +1,127 @@
+//! How a picture and its caption differ from one slot to the next.
+
+use rand::RngExt;
+use rand::seq::{IndexedRandom, SliceRandom};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::settings::Chance;
+use crate::{Purpose, Randomness};
+
+pub(crate) const FILEWORDS: &str = "[filewords]";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Variety {
+    /// A slot takes one of these, with the caption in place of `[filewords]`.
+    pub templates: Vec<String>,
+    pub shuffle_tags: bool,
+    /// So many tags at the start are neither moved nor dropped.
+    pub keep_tags: u32,
+    pub tag_dropout: Chance,
+    pub caption_dropout: Chance,
+    pub flip: bool,
+    pub crop: Crop,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Crop {
+    #[default]
+    #[serde(alias = "centre")]
+    Center,
+    Random,
+}
+
+impl Variety {
+    fn edits_tags(&self) -> bool {
+        self.shuffle_tags || self.tag_dropout.get() > 0.0
+    }
+
+    pub fn prompt(&self, caption: &str, randomness: Randomness) -> String {
+        let mut chance = randomness.stream(Purpose::Caption);
+        if chance.random_bool(self.caption_dropout.get()) {
+            return String::new();
+        }
+        let mut words = caption.to_owned();
+        if self.edits_tags() {
+            let mut tags: Vec<_> = caption.split(',').map(str::trim).filter(|tag| !tag.is_empty()).collect();
+            let mut loose = tags.split_off(tags.len().min(self.keep_tags as usize));
+            if self.shuffle_tags {
+                loose.shuffle(&mut chance);
+            }
+            tags.extend(loose.into_iter().filter(|_| !chance.random_bool(self.tag_dropout.get())));
+            words = tags.join(", ");
+        }
+        match self.templates.choose(&mut chance) {
+            Some(template) => template.replace(FILEWORDS, &words),
+            None => words,
+        }
+    }
+
+    /// The prompts that have all of a caption's tags, in their order.
+    pub fn whole_prompts<'a>(&'a self, caption: &'a str) -> impl Iterator<Item = String> + 'a {
+        let filled = self.templates.iter().map(move |template| template.replace(FILEWORDS, caption));
+        filled.chain(self.templates.is_empty().then(|| caption.to_owned()))
+    }
+
+    /// All that [`Self::prompt`] can give, unless they are too many to list.
+    pub(crate) fn prompts<'a>(&'a self, caption: &'a str) -> Option<impl Iterator<Item = String> + 'a> {
+        let dropped = (self.caption_dropout.get() > 0.0).then(String::new);
+        (!self.edits_tags()).then(|| self.whole_prompts(caption).chain(dropped))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn prompts(variety: Value, caption: &str) -> Vec<String> {
+        let variety: Variety = serde_json::from_value(variety).unwrap();
+        (0..1000).map(|turn| variety.prompt(caption, Randomness::new(1, "slot", turn))).collect()
+    }
+
+    #[test]
+    fn captions_and_tags_are_dropped_as_often_as_asked() {
+        let count =
+            |variety, prompt: &str| prompts(variety, "sks, dog").iter().filter(|own| *own == prompt).count();
+        assert!((70..130).contains(&count(json!({"caption_dropout": 0.1}), "")));
+        assert!((250..350).contains(&count(json!({"tag_dropout": 0.3, "keep_tags": 1}), "sks")));
+        assert!((450..550).contains(&count(json!({"shuffle_tags": true}), "dog, sks")));
+    }
+
+    #[test]
+    fn the_prompts_that_are_announced_are_those_that_come() {
+        let variety = json!({"templates": ["a photo of rex, [filewords]", "rex"], "caption_dropout": 0.2});
+        let announced: BTreeSet<_> =
+            serde_json::from_value::<Variety>(variety.clone()).unwrap().prompts("asleep").unwrap().collect();
+        assert_eq!(announced, BTreeSet::from_iter(prompts(variety, "asleep")));
+        assert_eq!(Vec::from_iter(announced), ["", "a photo of rex, asleep", "rex"]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(500))]
+
+        #[test]
+        fn kept_tags_stay_first_and_no_tag_is_made_up(
+            tags in prop::collection::btree_set("[a-zé犬()]{1,3}( [a-z]{1,3})?", 1..12),
+            keep in 0..14_usize,
+            dropout in prop::sample::select(&[0.0, 0.5]),
+            turn: u64,
+        ) {
+            let tags = Vec::from_iter(tags.iter().map(String::as_str));
+            let variety = json!({"shuffle_tags": true, "keep_tags": keep, "tag_dropout": dropout});
+            let prompt = serde_json::from_value::<Variety>(variety).unwrap().prompt(&tags.join(" ,"), Randomness::new(1, "slot", turn));
+            let mut seen: Vec<_> = prompt.split(", ").filter(|tag| !tag.is_empty()).collect();
+            prop_assert!(seen.starts_with(&tags[..keep.min(tags.len())]));
+            seen.sort_unstable();
+            prop_assert!(seen.is_sorted_by(|a, b| a < b) && seen.iter().all(|tag| tags.contains(tag)));
+            prop_assert!(dropout > 0.0 || seen == tags);
+        }
+    }
+}
