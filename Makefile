@@ -18,7 +18,7 @@ export PATH := $(PATH):$(CACHE)/servers/bin
 # etcd-client's build runs protoc. Where there is none, protox stands in, which cargo can install.
 export PROTOC ?= $(or $(shell command -v protoc),$(CACHE)/tools/bin/protox)
 
-.PHONY: build demo test lint test-root test-peers test-full test-kohya test-gpu bench bench-memory bench-large bench-recovery bench-soak bench-scale references libtorch compile peers servers
+.PHONY: build demo test lint test-root test-peers test-full test-kohya test-gpu bench bench-memory bench-large bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
 
 ## Builds coord and its trainer, and installs the libtorch that this machine's cards need.
 build: compile
@@ -50,7 +50,7 @@ test-peers: compile peers
 
 ## Parity at each family's published size: about half an hour on two cores, and 20 GiB of memory.
 test-full: compile $(FAMILIES:%=$(FULL)/%.safetensors)
-	COORD_TEST_FAMILIES="$(FAMILIES)" $(CARGO) test $(WHOLE) --test numerics -- --ignored full_size --nocapture
+	COORD_TEST_FAMILIES="$(FAMILIES)" $(CARGO) test $(WHOLE) --test numerics -- --ignored everything_matches_at_full_size --nocapture
 
 ## The names and shapes of a LoRA beside lists of kohya's own: make test-kohya KEYS=FOLDER
 test-kohya: compile $(SD15)/model_index.json $(FULL)/sdxl/model_index.json
@@ -78,6 +78,13 @@ bench-soak: compile servers
 
 bench-scale: compile
 	$(CARGO) test $(WHOLE) --bench cluster -- scale
+
+## These two need root, iproute2 and iperf3.
+bench-allreduce: compile peers
+	$(CARGO) test $(WHOLE) --bench cluster -- allreduce
+
+bench-lossy: compile
+	$(CARGO) test $(WHOLE) --bench cluster -- lossy
 
 ## Small random models of every family, and the peers' values for them.
 references: peers

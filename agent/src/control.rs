@@ -1,12 +1,13 @@
 //! The agent's conversation with whichever coordinator leads, kept up for as long as the agent runs.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use coord_blobs::{BlobFolder, Remote};
 use coord_proto::worker::{Empty, FromAgent, Hello, Link, ToAgent, from_agent, to_agent};
 use coord_proto::{ConnectError, Connection, PROTOCOL_VERSION, Silence, Token, connect, explain, printable};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -15,6 +16,7 @@ use tonic::{Code, Status, Streaming};
 
 use crate::crew::{Crew, NOTABLE_BYTES};
 use crate::probe::measure_link;
+use crate::shelf::Shelf;
 use crate::surroundings::Surroundings;
 use crate::{ReadyDevice, host_name};
 
@@ -62,12 +64,24 @@ pub struct Agent {
     /// `None` if the folder is the coordinator's too, which then decides what stays in it.
     pub max_cache_bytes: Option<u64>,
     pub devices: Vec<ReadyDevice>,
+    /// Empty unless the machine is on a network that its owner trusts.
+    pub site: String,
+    /// It stops when it has had no trainer for this long, connected or not.
+    pub idle_limit: Option<Duration>,
 }
 
 impl Agent {
     /// Serves until `stop` is cancelled and its trainers have left their jobs. Dropping it kills them.
     pub async fn run(self, stop: CancellationToken) -> Result<(), AttachError> {
-        let Self { name, token, cache, max_cache_bytes, devices } = self;
+        let (idle_limit, (busy, is_busy)) = (self.idle_limit, watch::channel(false));
+        tokio::select! {
+            outcome = self.serve(stop.clone(), busy) => outcome,
+            never = stop_when_idle(idle_limit, is_busy, stop) => match never {},
+        }
+    }
+
+    async fn serve(self, stop: CancellationToken, busy: watch::Sender<bool>) -> Result<(), AttachError> {
+        let Self { name, token, cache, max_cache_bytes, devices, site, .. } = self;
         let mut retry = Retry::default();
         // Blobs get a connection of their own, so that no step waits behind a model.
         let (bulk, link) = loop {
@@ -81,12 +95,51 @@ impl Agent {
                 Some(Err(error)) => retry.after(error).await?,
             }
         };
-        let surroundings = Surroundings::new(cache, max_cache_bytes, Remote(bulk), token);
-        let crew = Crew::new(devices, surroundings.clone());
-        let mut control =
-            Control { name, instance: rand::random(), link, surroundings, crew, is_draining: false, stop };
+        let open_shelf = || {
+            Shelf::open(cache.clone())
+                .map_err(|error| tracing::warn!("its site cannot fetch files from it: {error}"))
+                .ok()
+        };
+        let shelf = (!site.is_empty()).then(open_shelf).flatten();
+        let surroundings = Surroundings::new(cache, max_cache_bytes, Remote(bulk), token, site);
+        let crew = Crew::new(devices, surroundings.clone(), busy);
+        let mut control = Control {
+            name,
+            instance: rand::random(),
+            link,
+            surroundings,
+            crew,
+            shelf,
+            is_draining: false,
+            stop,
+        };
         control.serve(retry).await
     }
+}
+
+async fn stop_when_idle(
+    limit: Option<Duration>,
+    mut is_busy: watch::Receiver<bool>,
+    stop: CancellationToken,
+) -> Infallible {
+    while let Some(limit) = limit
+        && is_busy.wait_for(|is_busy| !is_busy).await.is_ok()
+    {
+        if timeout(limit, is_busy.changed()).await.is_err() {
+            tracing::info!("stopping, since it has been idle for as long as --exit-when-idle allows");
+            stop.cancel();
+            break;
+        }
+    }
+    std::future::pending().await
+}
+
+fn own_addresses() -> Vec<String> {
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
+    interfaces
+        .filter(|one| !one.is_loopback() && !one.is_link_local())
+        .map(|one| one.ip().to_string())
+        .collect()
 }
 
 #[derive(Default)]
@@ -117,6 +170,7 @@ struct Control {
     link: Link,
     surroundings: Arc<Surroundings>,
     crew: Crew,
+    shelf: Option<Shelf>,
     is_draining: bool,
     stop: CancellationToken,
 }
@@ -134,6 +188,7 @@ impl Control {
             let attached = tokio::select! { biased; () = give_up => return Ok(()), attached = self.attach() => attached };
             let error = match attached {
                 Ok((incoming, _connection)) => {
+                    self.crew.announce(!self.crew.is_idle());
                     retry = Retry { was_ever_attached: true, ..Default::default() };
                     let Err(status) = self.converse(incoming).await else { return Ok(()) };
                     lost_at = Instant::now();
@@ -142,6 +197,8 @@ impl Control {
                 Err(error) => error,
             };
             self.surroundings.connect(None);
+            // Without a coordinator, trainers soon have nothing to do.
+            self.crew.announce(false);
             if lost_at.elapsed() > ORPHANHOOD.0 {
                 self.crew.abort_all();
             }
@@ -163,6 +220,9 @@ impl Control {
             cached: cached.filter(|blob| blob.size >= NOTABLE_BYTES).map(Into::into).collect(),
             workers: self.crew.workers(),
             draining: self.is_draining || self.stop.is_cancelled(),
+            site: self.surroundings.site.clone(),
+            addresses: own_addresses(),
+            shelf: self.shelf.as_ref().map(|shelf| shelf.description.clone()),
         };
         let (outbox, outgoing) = mpsc::unbounded_channel();
         self.surroundings.connect(Some(outbox));
@@ -202,6 +262,7 @@ impl Control {
                         Some(to_agent::Body::Command(command)) => self.crew.obey(command),
                         Some(to_agent::Body::Welcome(welcome)) => self.surroundings.remote.0.learn(welcome.addresses),
                         Some(to_agent::Body::SetAside(order)) => self.crew.set_aside(order),
+                        Some(to_agent::Body::Loan(loan)) => self.shelf.iter().for_each(|shelf| shelf.lend(loan.clone())),
                         Some(to_agent::Body::Drain(true)) => self.is_draining = true,
                         Some(to_agent::Body::Drain(false)) => {
                             (self.is_draining, has_said_so) = (false, false);

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use coord_proto::worker::{Command, Empty, Fault, FreeMemory, SetAside, command, from_agent, report};
 use coord_proto::{printable, v1};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Interval, MissedTickBehavior};
 
@@ -26,10 +27,15 @@ pub(crate) struct Crew {
     lives: JoinSet<(u64, Discovery)>,
     looks: JoinSet<Discovery>,
     memory_check: Interval,
+    busy: watch::Sender<bool>,
 }
 
 impl Crew {
-    pub fn new(devices: Vec<ReadyDevice>, surroundings: Arc<Surroundings>) -> Self {
+    pub fn new(
+        devices: Vec<ReadyDevice>,
+        surroundings: Arc<Surroundings>,
+        busy: watch::Sender<bool>,
+    ) -> Self {
         let mut memory_check = tokio::time::interval(MEMORY_CHECK);
         memory_check.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
@@ -39,6 +45,7 @@ impl Crew {
             lives: JoinSet::new(),
             looks: JoinSet::new(),
             memory_check,
+            busy,
         }
     }
 
@@ -53,6 +60,10 @@ impl Crew {
 
     pub fn is_idle(&self) -> bool {
         self.workers.is_empty()
+    }
+
+    pub fn announce(&self, is_busy: bool) {
+        self.busy.send_if_modified(|said| std::mem::replace(said, is_busy) != is_busy);
     }
 
     pub fn abort_all(&self) {
@@ -83,6 +94,7 @@ impl Crew {
                 (id, tokio::time::timeout(LAST_LOOK, look_at_cards(is_card)).await.unwrap_or_default())
             });
             self.workers.insert(id, worker);
+            self.announce(true);
         }
         match self.workers.get(&id) {
             Some(worker) => worker.deliver(command),
@@ -101,6 +113,7 @@ impl Crew {
             Some(Ok((id, found))) = self.lives.join_next() => {
                 // Again, since the connection may have been down when it was first said.
                 self.workers.remove(&id).inspect(|worker| worker.recap());
+                self.announce(!self.is_idle());
                 // First, so that the next job is planned with the memory that this one gave back.
                 self.report_memory(&found);
                 self.surroundings.report(id, report::Body::Exited(Empty {}));

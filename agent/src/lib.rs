@@ -11,6 +11,8 @@ mod probe;
 mod qualify;
 mod request;
 mod selection;
+mod shelf;
+mod supply;
 mod surroundings;
 mod worker;
 

@@ -23,6 +23,8 @@ pub(crate) enum Pin {
 
 pub(crate) struct Surroundings {
     pub remote: Remote,
+    /// Empty unless the machine is on a network that its owner trusts.
+    pub site: String,
     cache: Cache,
     owns_cache: bool,
     pinned: Mutex<HashMap<(u64, Pin), HashSet<Digest>>>,
@@ -31,7 +33,13 @@ pub(crate) struct Surroundings {
 }
 
 impl Surroundings {
-    pub fn new(folder: BlobFolder, max_bytes: Option<u64>, remote: Remote, token: Token) -> Arc<Self> {
+    pub fn new(
+        folder: BlobFolder,
+        max_bytes: Option<u64>,
+        remote: Remote,
+        token: Token,
+        site: String,
+    ) -> Arc<Self> {
         let limit = Limit {
             bytes: max_bytes.unwrap_or(u64::MAX),
             grace: GRACE,
@@ -40,6 +48,7 @@ impl Surroundings {
         let (pinned, outbox) = Default::default();
         Arc::new(Self {
             remote,
+            site,
             cache: Cache::new(folder, limit),
             owns_cache: max_bytes.is_some(),
             pinned,

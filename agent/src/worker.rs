@@ -1,12 +1,11 @@
 //! One trainer process: feeds it commands and their blobs, and watches that it lives.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use coord_blobs::{Blob, BlobFolder, Tally, TransferError};
-use coord_proto::worker::{Command, Fault, Fetching, Open, Report, command, fault, report};
-use coord_proto::{RETRY_PAUSE, Silence, Token};
+use coord_blobs::{Blob, TransferError};
+use coord_proto::worker::{Command, Fault, Open, Report, command, fault, report};
+use coord_proto::{Silence, Token};
 use futures::{SinkExt, StreamExt};
 use prost::Message;
 use tokio::process::{Child, ChildStdin, ChildStdout};
@@ -15,10 +14,10 @@ use tokio::time::timeout;
 use tokio_util::codec::LengthDelimitedCodec;
 use tokio_util::sync::CancellationToken;
 
-use crate::ReadyDevice;
 use crate::courier::Courier;
 use crate::launch::{cause_of_death, last_words};
-use crate::surroundings::{Pin, Surroundings};
+use crate::surroundings::Surroundings;
+use crate::{ReadyDevice, supply};
 
 /// Heartbeats that may be missed before the first, which follows loading a vendor's libraries from
 /// a cold disk; and then while a model is loaded, which may make the whole machine swap.
@@ -26,7 +25,6 @@ const PATIENCE: (u32, u32) = (180, 30);
 const DYING: Duration = Duration::from_secs(10);
 /// A crashed trainer's last checkpoint is worth this wait.
 const LAST_DELIVERIES: Duration = Duration::from_secs(60);
-const FETCH_REPORT_BYTES: u64 = 16 << 20;
 
 pub(crate) struct Worker {
     pub device: usize,
@@ -50,7 +48,7 @@ impl Worker {
         let neighbours = open.cpu_neighbours;
         let life = async move {
             let attendant = Attendant { id, device: device.description.id.clone(), surroundings, courier };
-            match spawn(&device, neighbours, attendant.surroundings.folder()) {
+            match spawn(&device, neighbours, &attendant.surroundings) {
                 Ok(mut child) => {
                     abort.run_until_cancelled(attendant.attend(&mut child, inbox)).await;
                     // The device is free only when the process is gone, but one that is stuck in a driver never goes.
@@ -82,10 +80,18 @@ impl Worker {
     }
 }
 
-fn spawn(device: &ReadyDevice, neighbours: u32, cache: &BlobFolder) -> Result<Child, String> {
+fn spawn(device: &ReadyDevice, neighbours: u32, surroundings: &Surroundings) -> Result<Child, String> {
     let ReadyDevice { description, launch } = device;
     let mut command = launch.command(neighbours);
-    command.arg("serve").arg("--blobs").arg(cache.root()).arg(format!("--duty={}", description.duty));
+    command
+        .arg("serve")
+        .arg("--blobs")
+        .arg(surroundings.folder().root())
+        .arg(format!("--duty={}", description.duty));
+    // NCCL and RCCL listen without encryption or a password.
+    if surroundings.site.is_empty() && std::env::var_os("NCCL_SOCKET_IFNAME").is_none() {
+        command.env("NCCL_SOCKET_IFNAME", "lo");
+    }
     match (launch.candidate.loan.memory, &launch.candidate.card) {
         (Some(lent), None) => drop(command.arg(format!("--memory={lent}"))),
         (Some(lent), Some(card)) => {
@@ -154,11 +160,13 @@ impl Attendant {
             let needs = command.needs.drain(..).map(|blob| Blob::try_from(&blob));
             let needs: Vec<_> = needs.collect::<Result<_, _>>().map_err(crashed)?;
             if !needs.is_empty() {
-                self.fetch(needs).await.map_err(|error| {
-                    let is_full = matches!(&error, TransferError::Local(local) if local.is_full());
-                    let kind = if is_full { fault::Kind::Unsuited } else { fault::Kind::Crashed };
-                    Fault { kind: kind.into(), cause: format!("the job's files did not arrive: {error}") }
-                })?;
+                supply::fetch(self.id, &self.surroundings, needs, command.sources.take().unwrap_or_default())
+                    .await
+                    .map_err(|error| {
+                        let is_full = matches!(&error, TransferError::Local(local) if local.is_full());
+                        let kind = if is_full { fault::Kind::Unsuited } else { fault::Kind::Crashed };
+                        Fault { kind: kind.into(), cause: format!("the job's files did not arrive: {error}") }
+                    })?;
             }
             if let Some(command::Body::Open(open)) = &mut command.body
                 && let Some(ticket) = &open.ticket
@@ -170,30 +178,6 @@ impl Attendant {
             let _ = frames.send(prost::bytes::Bytes::from(command.encode_to_vec())).await;
         }
         Ok(())
-    }
-
-    async fn fetch(&self, mut needs: Vec<Blob>) -> Result<(), TransferError> {
-        let (cache, remote) = (self.surroundings.folder(), &self.surroundings.remote);
-        self.surroundings.pin(self.id, Pin::Needed, &needs);
-        needs.retain(|blob| !cache.touch(blob));
-        let tally = Tally::new(needs.iter().copied());
-        self.surroundings.book(tally.total_bytes).await?;
-        let reported = AtomicU64::new(0);
-        let progress = |blob: &Blob, bytes| {
-            let done_bytes = tally.advance(blob, bytes);
-            if reported.swap(done_bytes / FETCH_REPORT_BYTES, Ordering::Relaxed)
-                != done_bytes / FETCH_REPORT_BYTES
-            {
-                let fetching = Fetching { done_bytes, total_bytes: tally.total_bytes };
-                self.surroundings.report(self.id, report::Body::Fetching(fetching));
-            }
-        };
-        loop {
-            match remote.fill(cache, needs.clone(), &progress).await {
-                Err(error) if error.may_pass() => tokio::time::sleep(RETRY_PAUSE).await,
-                outcome => return outcome,
-            }
-        }
     }
 
     async fn listen(&self, stdout: ChildStdout) -> Result<(), Fault> {

@@ -1,7 +1,8 @@
-//! What faults cost, whether long runs of them leak, and what one coordinator can hold: real
-//! processes on this machine's CPU. `make bench-recovery`, `bench-soak` and `bench-scale` run them.
+//! Faults, fleets and links, with real processes on this machine's CPU. The Makefile has a target for each.
 #![allow(clippy::unwrap_used)]
 
+mod allreduce;
+mod lossy;
 mod recovery;
 mod scale;
 mod soak;
@@ -18,7 +19,15 @@ fn main() {
         ["recovery"] => recovery::run(),
         ["soak", minutes, seed] => soak::run(minutes.parse().unwrap(), seed.parse().unwrap()),
         ["scale"] => scale::run(),
-        _ => panic!("say `recovery`, `soak MINUTES SEED` or `scale`"),
+        ["allreduce"] => allreduce::run(),
+        ["rank", folder, rank, hosts, megabytes] => allreduce::rank(
+            folder.as_ref(),
+            rank.parse().unwrap(),
+            &Vec::from_iter(hosts.split(',')),
+            megabytes.parse().unwrap(),
+        ),
+        ["lossy"] => lossy::run(),
+        _ => panic!("say `recovery`, `soak MINUTES SEED`, `scale`, `allreduce` or `lossy`"),
     }
 }
 
@@ -47,8 +56,12 @@ fn spread(mut seconds: Vec<f64>) -> String {
 }
 
 fn resident_mebibytes(process: u32) -> f64 {
+    status_mebibytes(process, "VmRSS:")
+}
+
+fn status_mebibytes(process: u32, field: &str) -> f64 {
     let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
-    status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap().parse::<f64>().unwrap() / 1024.0
+    status.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse::<f64>().unwrap() / 1024.0
 }
 
 /// Kills a coordinator, and returns what it had said.

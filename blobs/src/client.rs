@@ -84,6 +84,17 @@ impl Remote {
         stream::iter(downloads).buffer_unordered(PARALLEL).try_collect().await
     }
 
+    /// Tries once for each of `blobs`, and no further if the connection fails. The folder shows which came.
+    pub async fn borrow(&self, folder: &BlobFolder, blobs: &[Blob], progress: Progress<'_>) {
+        let downloads = blobs.iter().copied().map(|blob| async move {
+            match async { self.get(&blob, folder.receive(&blob).await?, progress).await }.await {
+                Err(error) if error.may_pass() => Err(()),
+                _ => Ok(()),
+            }
+        });
+        let _ = stream::iter(downloads).buffer_unordered(PARALLEL).try_collect::<()>().await;
+    }
+
     /// Downloads a blob to a path of the user's, which changes only when the whole file is there.
     pub async fn download(
         &self,

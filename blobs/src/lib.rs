@@ -17,7 +17,7 @@ pub use cache::Cache;
 pub use client::{Remote, TransferError};
 pub use folder::{BlobFolder, FolderError, write_atomically};
 pub use quota::{Entry, Limit};
-pub use service::{BlobService, Keeper};
+pub use service::{BlobService, Keeper, Pieces, read_out};
 pub use store::BlobStore;
 pub use tally::Tally;
 

@@ -12,7 +12,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::chunks::chunks;
 use crate::folder::at;
-use crate::{Blob, BlobStore, Digest, FolderError};
+use crate::{Blob, BlobFolder, BlobStore, Digest, FolderError};
 
 /// The owner of a store, who knows what in it is still needed.
 #[tonic::async_trait]
@@ -21,6 +21,8 @@ pub trait Keeper: Send + Sync + 'static {
     /// Calls [`BlobStore::collect`].
     async fn make_room(&self, bytes: u64) -> Result<(), Status>;
 }
+
+pub type Pieces = BoxStream<'static, Result<GetResponse, Status>>;
 
 /// Serves a store. Whoever mounts it decides who may call it.
 pub struct BlobService(pub Arc<dyn Keeper>);
@@ -42,7 +44,7 @@ impl From<FolderError> for Status {
 
 #[tonic::async_trait]
 impl Blobs for BlobService {
-    type GetStream = BoxStream<'static, Result<GetResponse, Status>>;
+    type GetStream = Pieces;
 
     async fn stat(&self, request: Request<StatRequest>) -> Result<Response<StatResponse>, Status> {
         let store = self.0.blobs();
@@ -76,22 +78,27 @@ impl Blobs for BlobService {
         let GetRequest { blob, offset } = request.into_inner();
         let (store, blob) = (self.0.blobs(), Blob::from_wire(blob.as_ref())?);
         store.fetch(&blob).await?;
-        let (folder, path) = (store.folder().clone(), store.folder().path(&blob));
-        let chunks = chunks(&path, offset).await.map_err(at(&path))?.boxed();
-        // A file that has rotted on this disk is dropped, so that it is uploaded or fetched again.
-        let checked = stream::try_unfold((chunks, Sha256::new()), move |(mut chunks, mut hasher)| {
-            let folder = folder.clone();
-            async move {
-                match chunks.try_next().await.map_err(at(&folder.path(&blob)))? {
-                    Some(data) => {
-                        hasher.update(&data);
-                        Ok(Some((GetResponse { data }, (chunks, hasher))))
-                    }
-                    None if offset > 0 || Digest(hasher.finalize().into()) == blob.sha256 => Ok(None),
-                    None => folder.remove(&blob).and(Err(FolderError::Mismatch(blob.sha256))),
-                }
-            }
-        });
-        Ok(Response::new(checked.err_into().boxed()))
+        Ok(Response::new(read_out(store.folder().clone(), blob, offset).await?))
     }
+}
+
+/// A blob from `offset` on.
+pub async fn read_out(folder: BlobFolder, blob: Blob, offset: u64) -> Result<Pieces, FolderError> {
+    let path = folder.path(&blob);
+    let chunks = chunks(&path, offset).await.map_err(at(&path))?.boxed();
+    // A file that has rotted on this disk is dropped, so that it is uploaded or fetched again.
+    let checked = stream::try_unfold((chunks, Sha256::new()), move |(mut chunks, mut hasher)| {
+        let folder = folder.clone();
+        async move {
+            match chunks.try_next().await.map_err(at(&folder.path(&blob)))? {
+                Some(data) => {
+                    hasher.update(&data);
+                    Ok(Some((GetResponse { data }, (chunks, hasher))))
+                }
+                None if offset > 0 || Digest(hasher.finalize().into()) == blob.sha256 => Ok(None),
+                None => folder.remove(&blob).and(Err(FolderError::Mismatch(blob.sha256))),
+            }
+        }
+    });
+    Ok(checked.err_into().boxed())
 }

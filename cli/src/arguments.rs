@@ -179,6 +179,15 @@ pub struct Agent {
     /// What one of its devices costs for an hour, in any currency that the cluster shares
     #[arg(long, value_name = "PER_DEVICE_HOUR", value_parser = price)]
     pub price: Option<f64>,
+    /// A network that you trust. Agents on one share files, and use NCCL or RCCL, which is not encrypted
+    #[arg(long, value_name = "S")]
+    pub site: Option<String>,
+    /// Exit after this long without a job, such as 10m
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub exit_when_idle: Option<std::time::Duration>,
+    /// First install the libtorch that this machine's cards need, as `coord setup` does
+    #[arg(long)]
+    pub setup: bool,
     #[command(flatten)]
     pub devices: Devices,
     #[command(flatten)]

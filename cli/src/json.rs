@@ -1,6 +1,8 @@
 //! The shapes of `--json` and report.json. Keys may be added; none is ever renamed or removed.
 
-use coord_proto::v1::{Agent, Capability, Device, DevicePlan, Job, JobPlan, LogLine, PrecisionCheck, Worker};
+use coord_proto::v1::{
+    Agent, Capability, Device, DevicePlan, Job, JobPlan, LogLine, PrecisionCheck, SyncPlan, Worker,
+};
 use serde_json::{Value, json};
 
 use crate::results::best_model;
@@ -60,7 +62,8 @@ fn worker(worker: &Worker) -> Value {
 
 pub fn agent(agent: &Agent) -> Value {
     let devices: Value = agent.devices.iter().map(device).collect();
-    json!({"name": agent.name, "address": agent.address, "draining": agent.draining, "devices": devices})
+    json!({"name": agent.name, "address": agent.address, "draining": agent.draining, "devices": devices,
+        "site": some(&agent.site), "bytes_per_second": agent.bytes_per_second, "round_trip_seconds": agent.round_trip_seconds})
 }
 
 pub fn device(device: &Device) -> Value {
@@ -112,6 +115,17 @@ pub fn plan(plan: &JobPlan) -> Value {
             "usable_bytes": device.usable_bytes,
         })
     };
+    let mode = |mode: &SyncPlan| {
+        json!({
+            "sync": mode.sync,
+            "workers": mode.workers,
+            "sync_every": Some(mode.sync_every).filter(|&steps| steps > 0),
+            "seconds_per_step": mode.seconds_per_step,
+            "total_seconds": mode.total_seconds,
+            "cost": mode.cost,
+            "recommended": mode.recommended,
+        })
+    };
     let if_it_runs = |figure: f64| plan.obstacle.is_empty().then_some(figure);
     json!({
         "obstacle": some(&plan.obstacle),
@@ -119,6 +133,7 @@ pub fn plan(plan: &JobPlan) -> Value {
         "sync_seconds": if_it_runs(plan.sync_seconds),
         "total_seconds": if_it_runs(plan.total_seconds),
         "cost": if_it_runs(plan.cost),
+        "modes": plan.modes.iter().map(mode).collect::<Value>(),
         "devices": plan.devices.iter().map(device).collect::<Value>(),
     })
 }

@@ -8,6 +8,8 @@ pub enum CollectiveError {
     Protocol(&'static str),
     #[error("a peer cannot be reached directly, and the relay failed: {0}")]
     Relay(String),
+    #[error("the vendor's library failed: {0}")]
+    Library(String),
     #[error("the job's ticket is not usable: {0}")]
     Ticket(String),
 }

@@ -1,23 +1,33 @@
-//! All-reduce over plain buffers, between the trainers of one job.
+//! All-reduce between the trainers of one job.
 //!
-//! The members form a ring of TLS streams on which both ends prove that they hold the job's
-//! [`Ticket`]. A stream is direct where it can be, and goes through the coordinator otherwise.
+//! The coordinator [lays out](lay_out) a route from what it knows of the links. Cards that share a
+//! vendor's library reduce through that first. The rest goes over TLS streams on which both ends prove
+//! that they hold the job's [`Ticket`]: up a tree within each site, and round a ring of the trees' roots.
 
+mod codec;
+mod collective;
+mod door;
 mod error;
 mod feed;
+mod layout;
+mod links;
 mod mesh;
 mod relay;
-mod ring;
+#[cfg(test)]
+mod tests;
 mod ticket;
+mod vendor;
 
-pub use coord_proto::worker::Ticket;
+pub use codec::COMPRESSED_BYTES_EACH;
+pub use collective::Collective;
+pub use coord_proto::worker::{Route, Ticket};
 pub use error::CollectiveError;
 pub use feed::{FeedReceiver, FeedSender};
-pub use mesh::{Mesh, Route};
-pub use ring::Ring;
+pub use layout::{Layout, Station, lay_out};
+pub use mesh::Mesh;
 pub use ticket::{Authority, issue_ticket};
-
 use tokio::io::{AsyncRead, AsyncWrite};
+pub use vendor::{Device, LIBRARY_VARIABLE, Library};
 
 trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}

@@ -90,7 +90,7 @@ pub struct Caller(pub Digest, pub Role);
 #[derive(Clone, Default)]
 pub struct Secrets(Arc<Mutex<HashMap<Digest, Role>>>);
 
-fn new_secret() -> String {
+pub fn new_secret() -> String {
     hex::encode(rand::random::<[u8; 24]>())
 }
 
@@ -129,8 +129,7 @@ impl Secrets {
     pub fn admitting(&self, roles: &'static [Role]) -> impl Interceptor + Clone + use<> {
         let secrets = self.clone();
         move |mut request: Request<()>| {
-            let header = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
-            let secret = header.and_then(|header| header.strip_prefix("Bearer ")).unwrap_or_default();
+            let secret = coord_proto::bearer(request.metadata());
             match secrets.role_of(secret) {
                 None => Err(Status::unauthenticated(
                     "the coordinator does not know this token; copy admin.token or agent.token from \

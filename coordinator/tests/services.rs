@@ -2,12 +2,12 @@
 #![allow(clippy::unwrap_used)]
 
 use coord_blobs::{Blob, BlobFolder, Remote, TransferError};
-use coord_collective::{Mesh, Route, issue_ticket};
+use coord_collective::{Collective, Mesh, Route, issue_ticket};
 use coord_coordinator::{Config, Coordinator, Role};
 use coord_proto::v1::{ListJobsRequest, StatRequest, SubmitRequest};
 use coord_proto::worker::{FromAgent, Hello, ProbeRequest, from_agent};
 use coord_proto::{Token, connect};
-use coord_step::{MemberId, Stamp};
+use coord_step::MemberId;
 use futures::future::join_all;
 use futures::stream;
 use tonic::Code;
@@ -73,15 +73,15 @@ async fn members_that_cannot_reach_each_other_reduce_through_the_relay() {
     let members = [0, 1, 2].map(MemberId);
     let reduce = async |me: MemberId| {
         // No member is told where any other listens.
-        let mut mesh = Mesh::listen(me, &ticket, true, Some(server.trainer.clone())).await.unwrap();
-        let (mut ring, route) = mesh.ring(Stamp::default(), &members).await.unwrap();
-        let own: Vec<_> = (0..300_000).map(|at| (at * (me.0 + 1)) as f32).collect();
-        let mut total = vec![0.0; own.len()];
-        ring.all_reduce(1, &own, &mut total).await.unwrap();
-        (route, total, ring)
+        let mesh = Mesh::listen(me, &ticket, true, Some(server.trainer.clone())).await.unwrap();
+        let route = Route { ring: vec![0, 1, 2], ..Default::default() };
+        let (mut collective, relayed) = Collective::form(&mesh, &route, false, None).await.unwrap();
+        let mut total: Vec<_> = (0..300_000).map(|at| (at * (me.0 + 1)) as f32).collect();
+        collective.all_reduce_on_host(1, &mut total).await.unwrap();
+        (relayed, total, collective)
     };
-    for (route, total, _) in join_all(members.map(reduce)).await {
-        assert_eq!(route, Route::Relay);
+    for (relayed, total, _) in join_all(members.map(reduce)).await {
+        assert_eq!(relayed.len(), 2);
         assert!(total.iter().zip(0..).all(|(&value, at)| value == (6 * at) as f32));
     }
 }

@@ -1,6 +1,7 @@
 //! What a job is: its job.toml, its pictures, the manifest that travels, and the slots of each step.
 
 mod buckets;
+mod cadence;
 pub mod dataset;
 mod file;
 pub mod import;
@@ -16,6 +17,7 @@ mod variety;
 mod workload;
 
 pub use buckets::{Buckets, Framer};
+pub use cadence::Cadence;
 pub use file::{DataSource, JobFile, JobFileError, Mask, PriorSource, ValidationSource, schema};
 pub use manifest::{ClassDrawing, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef, Picture};
 pub use results::{FOLDER_INDEX, is_result_path};

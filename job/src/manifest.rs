@@ -74,6 +74,9 @@ pub struct ModelRef {
     pub weight_bytes: Option<[Count<2, 4>; 2]>,
     /// By their paths in a diffusers folder.
     pub files: BTreeMap<String, Blob>,
+    /// Where agents can get some of those themselves: `OWNER/MODEL/resolve/COMMIT/FILE`.
+    #[serde(default)]
+    pub hub: BTreeMap<String, String>,
 }
 
 impl ModelRef {

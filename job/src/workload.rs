@@ -6,7 +6,7 @@ use coord_model::trainee::{self, Trainee};
 use coord_model::{Architecture, Network, Reading};
 
 use crate::Manifest;
-use crate::settings::{FrozenWeights, Method, Optimizer, Settings, Size, Targets};
+use crate::settings::{FrozenWeights, Method, Optimizer, Settings, Size, SyncMode, Targets};
 
 impl Settings {
     pub fn trainee(&self) -> Trainee {
@@ -88,6 +88,11 @@ impl Manifest {
             prompts: self.prompts().map_or(MAX_CACHED_PROMPTS + 1, |prompts| prompts.len()),
             chunks: train.max_tokens.chunks(),
             draws,
+            sync_bytes_each: match self.settings.cluster.sync {
+                SyncMode::Exact => [0, 4],
+                SyncMode::Compressed => [0, 10],
+                SyncMode::Local => [12, 20],
+            },
             tiled_vae: train.tiled_vae,
             architecture,
         }

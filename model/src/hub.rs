@@ -1,7 +1,7 @@
 //! Downloads from the Hugging Face hub into the cache that its own tools use, so neither fetches a
 //! file twice.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use coord_download::{DownloadError, Http, Progress};
@@ -119,6 +119,36 @@ impl Hub {
                 .map_err(|cause| DownloadError::Disk { path: reference, cause })?;
         }
         Ok((files, sha))
+    }
+}
+
+/// For a file in the hub's cache: `OWNER/MODEL/resolve/COMMIT/FILE`.
+pub fn place_on_hub(path: &Path) -> Option<String> {
+    let parts: Option<Vec<_>> =
+        path.strip_prefix(Hub::from_environment().cache).ok()?.iter().map(|part| part.to_str()).collect();
+    let [repository, "snapshots", commit, file @ ..] = &parts?[..] else { return None };
+    let (owner, model) = repository.strip_prefix("models--")?.split_once("--")?;
+    Some(format!("{owner}/{model}/resolve/{commit}/{}", file.join("/")))
+}
+
+/// `place` comes from another machine, so it may name nothing but a file of a model.
+pub fn download_from_hub(
+    place: &str,
+    to: &Path,
+    sha256: &str,
+    progress: Progress<'_>,
+) -> Result<(), ModelError> {
+    let (hub, parts) = (Hub::from_environment(), Vec::from_iter(place.split('/')));
+    let is_plain = |part: &&str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    match parts[..] {
+        _ if hub.offline => Err(ModelError::file("hub", "HF_HUB_OFFLINE is set")),
+        [_, _, "resolve", commit, _, ..] if is_commit(commit) && parts.iter().all(is_plain) => {
+            Ok(hub.http.file(&format!("{}/{place}", hub.endpoint), to, Some(sha256), progress)?)
+        }
+        _ => Err(ModelError::file("place on the hub", "it is not that of a model's file")),
     }
 }
 

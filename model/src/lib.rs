@@ -19,6 +19,7 @@ use std::collections::HashMap;
 pub use config::{Architecture, Family};
 pub use error::ModelError;
 pub use files::{ModelFiles, Network};
+pub use hub::{download_from_hub, place_on_hub};
 use single::Spellings;
 pub use source::{Named, Source, Wanted, locate};
 pub use start::{StartingValue, starting_values};

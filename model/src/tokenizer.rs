@@ -104,8 +104,10 @@ impl Tokenizer {
                 .into()),
             Vocabulary::Clip(clip) => {
                 let (mut composed, mut tokens) = (NormalizedString::from(text), Vec::new());
+                // transformers lowers each letter by itself, so no sigma becomes a final one.
+                let text = composed.nfc().get().replace('Σ', "σ");
                 clip.encode(
-                    &composed.nfc().get().replace(START, " <start_of_text>").replace(END, " <end_of_text>"),
+                    &text.replace(START, " <start_of_text>").replace(END, " <end_of_text>"),
                     &mut tokens,
                 );
                 Ok(tokens.into_iter().map(|token| token.to_u16().into()).collect())

@@ -38,6 +38,12 @@ impl Interceptor for Bearer {
     }
 }
 
+/// The secret that a call came with; empty if none.
+pub fn bearer(metadata: &tonic::metadata::MetadataMap) -> &str {
+    let header = metadata.get("authorization").and_then(|value| value.to_str().ok());
+    header.and_then(|header| header.strip_prefix("Bearer ")).unwrap_or_default()
+}
+
 /// One connection to the leading coordinator. If it breaks, the next call opens one to whichever leads then.
 #[derive(Clone)]
 pub struct Connection {

@@ -10,7 +10,7 @@ mod token;
 mod values;
 
 pub use channel::{
-    Connection, Link, MAX_MESSAGE_BYTES, RETRY_PATIENCE, RETRY_PAUSE, WINDOW_BYTES, connect, explain,
+    Connection, Link, MAX_MESSAGE_BYTES, RETRY_PATIENCE, RETRY_PAUSE, WINDOW_BYTES, bearer, connect, explain,
     is_transient,
 };
 pub use dial::ConnectError;
@@ -22,7 +22,7 @@ pub use text::{printable, root_cause};
 pub use token::{Token, TokenError};
 
 /// Raised whenever agents and coordinators of different builds would misunderstand each other.
-pub const PROTOCOL_VERSION: u32 = 2;
+pub const PROTOCOL_VERSION: u32 = 3;
 
 pub fn protocol_mismatch(agent: u32, coordinator: u32) -> String {
     format!(

@@ -24,8 +24,12 @@ const RADEON_OWNERS: &str = "train_network.py --enable_bucket --min_bucket_reso=
 
 /// Each odd file, with the plain one that it stands for.
 fn twins(folder: &str) -> Vec<(PathBuf, PathBuf)> {
-    let files = fs::read_dir(cached("references/pictures").join(folder)).unwrap().map(|entry| entry.unwrap().path());
-    let mut twins: Vec<_> = files.filter(|path| path.extension().unwrap() == "odd").map(|odd| (odd.clone(), odd.with_extension("png"))).collect();
+    let files =
+        fs::read_dir(cached("references/pictures").join(folder)).unwrap().map(|entry| entry.unwrap().path());
+    let mut twins: Vec<_> = files
+        .filter(|path| path.extension().unwrap() == "odd")
+        .map(|odd| (odd.clone(), odd.with_extension("png")))
+        .collect();
     twins.sort();
     assert!(twins.len() > 20);
     twins
@@ -43,7 +47,10 @@ fn pattern(width: u32, height: u32) -> RgbImage {
 
 fn write_job(desk: &Desk, name: &str, data: &str, rest: &str) {
     let base = repository("models/shapes-sd");
-    desk.write(&format!("{name}.toml"), format!("model.base = {base:?}\noutput.precision = 'fp32'\nlora.rank = 8\n{rest}\n[[data]]\n{data}"));
+    desk.write(
+        &format!("{name}.toml"),
+        format!("model.base = {base:?}\noutput.precision = 'fp32'\nlora.rank = 8\n{rest}\n[[data]]\n{data}"),
+    );
 }
 
 #[test]
@@ -53,7 +60,8 @@ fn odd_files_decode_as_pillow_and_little_cms_have_them() {
         for (odd, plain) in twins(folder) {
             let theirs = image::open(plain).unwrap().into_rgb8();
             let error = decode(&fs::read(&odd).unwrap()).map(|ours| {
-                let (is_alike, ours) = (!ours.has_bad_profile && ours.dimensions() == theirs.dimensions(), ours.over_white());
+                let (is_alike, ours) =
+                    (!ours.has_bad_profile && ours.dimensions() == theirs.dimensions(), ours.over_white());
                 let sum: f64 = ours.iter().zip(theirs.iter()).map(|(a, b)| f64::from(a.abs_diff(*b))).sum();
                 if is_alike { sum / ours.len() as f64 } else { f64::INFINITY }
             });
@@ -68,11 +76,20 @@ fn odd_files_decode_as_pillow_and_little_cms_have_them() {
 #[test]
 fn every_file_that_cannot_be_used_is_named_in_one_go() {
     let desk = Desk::new();
-    let data = format!("images = {:?}\nprompt = 'p'\n[[data]]\nimages = 'none'", cached("references/pictures/refused"));
+    let data = format!(
+        "images = {:?}\nprompt = 'p'\n[[data]]\nimages = 'none'",
+        cached("references/pictures/refused")
+    );
     write_job(&desk, "job", &data, "");
     let named = [
-        "moving.png: it is an animation", "moving.webp: it is an animation", "moving.tiff: it is an animation", "moving.gif: it is a GIF",
-        "raw.nef: it is a camera's raw", "cut.jpg: it is damaged", "cut-progressive.jpg: it is damaged", "picture folder none",
+        "moving.png: it is an animation",
+        "moving.webp: it is an animation",
+        "moving.tiff: it is an animation",
+        "moving.gif: it is a GIF",
+        "raw.nef: it is a camera's raw",
+        "cut.jpg: it is damaged",
+        "cut-progressive.jpg: it is damaged",
+        "picture folder none",
     ];
     desk.coord("run job.toml --device cpu").failed(2, &named);
 }
@@ -127,7 +144,12 @@ fn a_slot_trains_on_the_view_and_the_prompt_that_it_draws() {
     let (desk, wide) = (Desk::new(), pattern(96, 64));
     let losses = |name: &str, picture: &RgbImage, data: &str| {
         desk.write(&format!("{name}/a.png"), png(picture));
-        write_job(&desk, name, &format!("images = '{name}'\n{data}"), "train = {steps = 24, batch = 1, learning_rate = 0}");
+        write_job(
+            &desk,
+            name,
+            &format!("images = '{name}'\n{data}"),
+            "train = {steps = 24, batch = 1, learning_rate = 0}",
+        );
         desk.coord(&format!("run {name}.toml {ALONE}")).succeeded();
         desk.report(name)["loss"].as_array().unwrap().clone()
     };
@@ -144,11 +166,15 @@ fn a_slot_trains_on_the_view_and_the_prompt_that_it_draws() {
         ("templates = ['[filewords]', 'a [name]']", losses("named", &wide, "prompt = 'a varied3'")),
     ];
     for (number, (key, other)) in others.iter().enumerate() {
-        let counts = tally(losses(&format!("varied{number}"), &wide, &format!("prompt = 'red, circle'\n{key}")), &[&centre, other]);
+        let counts = tally(
+            losses(&format!("varied{number}"), &wide, &format!("prompt = 'red, circle'\n{key}")),
+            &[&centre, other],
+        );
         assert!(counts[0] > 0 && counts[1] > 0 && counts[0] + counts[1] == 24, "{key}: {counts:?}");
     }
     let left = losses("left", &imageops::crop_imm(&wide, 0, 0, 64, 64).to_image(), "prompt = 'red, circle'");
-    let counts = tally(losses("cropped", &wide, "prompt = 'red, circle'\ncrop = 'random'"), &[&centre, &left]);
+    let counts =
+        tally(losses("cropped", &wide, "prompt = 'red, circle'\ncrop = 'random'"), &[&centre, &left]);
     assert!(counts[0] > 0 && counts[1] > 0 && counts[0] + counts[1] < 24, "{counts:?}");
 }
 
@@ -156,22 +182,39 @@ fn a_slot_trains_on_the_view_and_the_prompt_that_it_draws() {
 fn buckets_and_variety_train_alike_on_one_worker_and_two_and_are_encoded_once() {
     let cluster = Cluster::start();
     let (desk, _agents) = (&cluster.desk, ["a", "b"].map(|name| cluster.agent(name, "")));
-    for (number, (width, height)) in [(500, 40), (90, 60), (91, 60), (50, 120), (64, 64), (7, 9)].into_iter().enumerate() {
+    for (number, (width, height)) in
+        [(500, 40), (90, 60), (91, 60), (50, 120), (64, 64), (7, 9)].into_iter().enumerate()
+    {
         desk.write(&format!("shapes/{number}.png"), png(&pattern(width, height)));
     }
     let data = "images = 'shapes'\nprompt = 'sks, red, <b>'\nflip = true\ncrop = 'random'\nshuffle_tags = true\ntag_dropout = 0.2";
     for (name, workers) in [("one", 1), ("two", 2)] {
-        write_job(desk, name, data, &format!("buckets = {{step = 16, upscale = false}}\ntrain.steps = 8\ncluster.workers = {workers}"));
+        write_job(
+            desk,
+            name,
+            data,
+            &format!(
+                "buckets = {{step = 16, upscale = false}}\ntrain.steps = 8\ncluster.workers = {workers}"
+            ),
+        );
         cluster.coord(&format!("submit {name}.toml")).succeeded();
     }
     assert!(disagreement(&desk.untrained(false), &desk.lora("one"), &desk.lora("two")) < AGREEMENT);
     assert!(cluster.logs("one").contains("encoding 6 pictures") && !cluster.logs("two").contains("encoding"));
 
     // Its coordinator cannot be reached, which must not hide the data.
-    let unreachable = desk.coord("plan two.toml --preview --token-file server/admin.token --server 127.0.0.1:0").failed(1, &["cannot reach"]);
-    assert!(unreachable.stdout.contains("256x16") && unreachable.stdout.contains("sks, red, <b>"), "{}", unreachable.stdout);
+    let unreachable = desk
+        .coord("plan two.toml --preview --token-file server/admin.token --server 127.0.0.1:0")
+        .failed(1, &["cannot reach"]);
+    assert!(
+        unreachable.stdout.contains("192x16") && unreachable.stdout.contains("sks, red, <b>"),
+        "{}",
+        unreachable.stdout
+    );
     let page = fs::read_to_string(desk.path("out/two/preview.html")).unwrap();
-    assert!(page.matches("data:image/jpeg").count() == 6 && page.contains("&lt;b&gt;") && !page.contains("<b>"));
+    assert!(
+        page.matches("data:image/jpeg").count() == 6 && page.contains("&lt;b&gt;") && !page.contains("<b>")
+    );
     let plan = desk.coord("plan two.toml --json").json();
     assert_eq!(plan["folders"], json!([{"name": "shapes", "pictures": 6, "captions": 0, "repeats": 1}]));
     assert_eq!(plan["buckets"][0], json!({"size": [16, 16], "pictures": 1}));
@@ -190,17 +233,40 @@ fn a_radeon_owners_command_line_imports_and_trains() {
 
     let import = format!("import {RADEON_OWNERS} --base {}", repository("models/shapes-sd").display());
     let said = desk.coord(&import).succeeded().stderr;
-    assert!(said.contains("no_half_vae: the VAE") && said.contains("mixed_precision") && !said.contains("Not carried"), "{said}");
+    assert!(
+        said.contains("no_half_vae: the VAE")
+            && said.contains("mixed_precision")
+            && !said.contains("Not carried"),
+        "{said}"
+    );
     desk.coord(&import).failed(2, &["cannot write job.toml"]);
     desk.coord(&format!("run job.toml {ALONE}")).succeeded();
 
     let report = desk.report("thing");
     let files = Vec::from_iter(report["files"].as_array().unwrap().iter().map(ToString::to_string)).join(" ");
-    assert!(["thing-step00000060.safe", "thing-step00000180.safe", "thing-step00000025-00.png"].iter().all(|name| files.contains(name)), "{files}");
-    let mean = |steps: std::ops::Range<usize>| steps.map(|step| report["loss"][step].as_f64().unwrap()).sum::<f64>();
+    assert!(
+        ["thing-step00000060.safe", "thing-step00000180.safe", "thing-step00000025-00.png"]
+            .iter()
+            .all(|name| files.contains(name)),
+        "{files}"
+    );
+    let mean =
+        |steps: std::ops::Range<usize>| steps.map(|step| report["loss"][step].as_f64().unwrap()).sum::<f64>();
     assert!(mean(150..200) < mean(0..50));
     let saved = fs::read(desk.path("out/thing/thing.safetensors")).unwrap();
     let labels = safetensors::SafeTensors::read_metadata(&saved).unwrap().1.metadata().clone().unwrap();
-    let keys = ["network_dim", "network_alpha", "unet_lr", "text_encoder_lr", "lr_scheduler", "lr_warmup_steps", "total_batch_size", "steps"];
-    assert_eq!(keys.map(|key| labels[&format!("ss_{key}")].as_str()), ["96", "48.0", "0.0001", "0.00005", "cosine", "20", "4", "200"]);
+    let keys = [
+        "network_dim",
+        "network_alpha",
+        "unet_lr",
+        "text_encoder_lr",
+        "lr_scheduler",
+        "lr_warmup_steps",
+        "total_batch_size",
+        "steps",
+    ];
+    assert_eq!(
+        keys.map(|key| labels[&format!("ss_{key}")].as_str()),
+        ["96", "48.0", "0.0001", "0.00005", "cosine", "20", "4", "200"]
+    );
 }

@@ -8,7 +8,7 @@ use coord_blobs::Digest;
 use serde_json::json;
 use zip::write::SimpleFileOptions;
 
-use crate::support::{Daemon, Desk, StandInServer, repository};
+use crate::support::{Cluster, Daemon, Desk, StandInServer, repository};
 
 /// `shapes-sd` as `acme/shapes`, with its UNet in two variants of which only fp16 can be had.
 fn hub(published_hash: impl Fn(&[u8]) -> Digest) -> StandInServer {
@@ -55,6 +55,30 @@ fn a_hub_model_is_downloaded_once_through_a_broken_connection_and_trains_like_it
     assert_eq!(hub.take_requests().len(), 1, "only the listing");
     run_from(&desk, &hub, "acme/shapes", &[("HF_HUB_OFFLINE", "1")]).succeeded();
     assert_eq!(hub.take_requests(), [""; 0]);
+}
+
+#[test]
+fn an_agent_fetches_a_hub_model_itself_and_never_with_the_users_token() {
+    let (cluster, [users, agents]) = (Cluster::start(), [(); 2].map(|()| hub(|bytes| Digest::of(bytes))));
+    let (desk, empty) = (&cluster.desk, StandInServer::start(HashMap::new()));
+    for (name, hub, expected) in
+        [("near", &agents, " from the hub"), ("far", &empty, "the model comes from the coordinator")]
+    {
+        let _agent =
+            Daemon::agent(cluster.agent_command(name, "").env("HF_ENDPOINT", &hub.url).env("NO_PROXY", "*"));
+        desk.job(name, &format!("steps = 1\n[cluster]\nagents = ['{name}']"));
+        desk.edit(&format!("{name}.toml"), &format!("{:?}", repository("models/shapes-sd")), "'acme/shapes'");
+        let mut submit = desk.command(&format!("submit {name}.toml --token-file server/admin.token"));
+        let variables = [("HF_ENDPOINT", users.url.as_str()), ("NO_PROXY", "*"), ("HF_TOKEN", "hf_key")];
+        let said = Daemon::start(submit.envs(variables)).finish().succeeded().stderr;
+        assert!(said.contains(expected), "{said}");
+        assert!(
+            hub.take_requests()
+                .iter()
+                .all(|head| head.contains("/acme/shapes/resolve/c0ffee/") && !head.contains("hf_key"))
+        );
+    }
+    assert_eq!(desk.lora("near"), desk.lora("far"));
 }
 
 #[test]

@@ -3,7 +3,10 @@
 use coord_test_servers::{Etcd, S3};
 
 use crate::on_both_stores;
-use crate::support::{Cluster, Daemon, Desk, ENDLESS, PAIR, signal, wait_for};
+use coord_proto::worker::report;
+use coord_step::ToLeader;
+
+use crate::support::{Cluster, Daemon, Desk, ENDLESS, PAIR, Passing, Tap, signal, wait_for};
 
 on_both_stores!(
     a_restart_of_the_only_coordinator_restarts_no_trainer,
@@ -35,7 +38,15 @@ fn a_restart_of_the_only_coordinator_restarts_no_trainer(mut cluster: Cluster) {
 }
 
 fn a_lone_worker_finishes_without_a_coordinator(mut cluster: Cluster) {
-    let _agent = cluster.agent("rig", "--duty 25%");
+    let (tap, (finished, has_finished)) = (Tap::default(), std::sync::mpsc::channel());
+    let _agent = tap.agent(&cluster, "rig", "--duty 25%");
+    tap.watch(move |_, passing| {
+        if let Passing::Report(report::Body::ToLeader(message)) = passing
+            && matches!(message.clone().into(), ToLeader::Holding(holding) if holding.stamp.step.0 == 40)
+        {
+            finished.send(()).unwrap();
+        }
+    });
     let train = "steps = 40\nbatch = 4\n[checkpoint]\nevery = 39\n";
     cluster.desk.job("job", train);
     cluster.desk.edit("job.toml", "[output]", "[output]\nevery = 13");
@@ -44,7 +55,7 @@ fn a_lone_worker_finishes_without_a_coordinator(mut cluster: Cluster) {
     // Writes keep their order, so who the workers are is on record when this one is.
     cluster.detach("later", "[cluster]\nvendors = [\"amd\"]");
     cluster.coordinators[0].process = None;
-    wait_for("step 39", || cluster.desk.checkpoints("rig/blobs").into_iter().find(|(step, _)| *step == 39));
+    has_finished.recv().unwrap();
 
     cluster.restart(0);
     let (said, desk) = (follower.finish().succeeded().stderr, &cluster.desk);

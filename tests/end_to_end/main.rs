@@ -13,6 +13,7 @@ mod learning;
 mod lifecycle;
 mod membership;
 mod methods;
+mod networks;
 mod phases;
 mod resuming;
 mod root;

@@ -185,8 +185,8 @@ fn a_mask_keeps_what_it_hides_out_of_the_loss() {
                 "images = 'seen'",
                 &format!("images = 'seen', mask = '{name}'"),
             );
-            desk.coord(&format!("run {name}.toml {ALONE}")).failed(2, &["0.png has no mask"]);
             fs::create_dir(desk.path(name)).unwrap();
+            desk.coord(&format!("run {name}.toml {ALONE}")).failed(2, &["0.png: it has no mask"]);
             for number in 0..9 {
                 image::GrayImage::from_pixel(8, 8, [shade].into())
                     .save(desk.path(&format!("{name}/{number}.png")))

@@ -2,74 +2,15 @@
 
 use std::fs;
 use std::io::Write;
-use std::process::Command;
 
-use crate::support::{Cluster, Daemon, Desk, ENDLESS, PAIR, wait_for};
-
-fn run(line: &str) {
-    let output = Command::new("sh").args(["-ec", line]).output().unwrap();
-    assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
-}
-
-/// Runs a command when the test ends.
-struct Cleanup(String);
-
-impl Drop for Cleanup {
-    fn drop(&mut self) {
-        let _ = Command::new("sh").args(["-c", &self.0]).status();
-    }
-}
-
-/// Machines 1 to 3 on a bridge, whose address ends in 254 and belongs to this namespace.
-struct Network {
-    bridge: String,
-    subnet: String,
-    _cleanup: Cleanup,
-}
-
-impl Network {
-    fn new() -> Self {
-        let [high, low] = (std::process::id() as u16).to_be_bytes();
-        // From the range that is reserved for benchmarks, which no real host has.
-        let (bridge, subnet) =
-            (format!("coord{}", std::process::id()), format!("198.{}.{low}", 18 + high % 2));
-        let cleanup =
-            Cleanup(format!("for n in 1 2 3; do ip netns del {bridge}-$n; done; ip link del {bridge}"));
-        run(&format!(
-            "ip link add {bridge} up type bridge; ip addr add {subnet}.254/24 dev {bridge}
-             for n in 1 2 3; do
-                 ip netns add {bridge}-$n
-                 ip link add {bridge}-$n up master {bridge} type veth peer name wire netns {bridge}-$n
-                 ip -n {bridge}-$n addr add {subnet}.$n/24 dev wire
-                 ip -n {bridge}-$n link set wire up; ip -n {bridge}-$n link set lo up
-             done"
-        ));
-        Self { bridge, subnet, _cleanup: cleanup }
-    }
-
-    fn agent(&self, cluster: &Cluster, machine: u32) -> Daemon {
-        let inner = cluster.agent_command(&format!("m{machine}"), "--duty 15%");
-        let mut command = Command::new("ip");
-        command.args(["netns", "exec", &format!("{}-{machine}", self.bridge)]).arg(inner.get_program());
-        Daemon::agent(command.args(inner.get_args()).current_dir(inner.get_current_dir().unwrap()))
-    }
-
-    /// Packets vanish, with no error at either end.
-    fn plug(&self, machine: u32, is_plugged: bool) {
-        let bridge = &self.bridge;
-        run(&format!(
-            "ip link set {bridge}-{machine} {}",
-            if is_plugged { format!("master {bridge}") } else { "nomaster".into() }
-        ));
-    }
-}
+use crate::support::{Cleanup, Cluster, Desk, ENDLESS, Network, PAIR, shell, wait_for};
 
 #[test]
 #[ignore = "needs root"]
 fn a_job_goes_on_through_partitions_of_one_machine_of_all_and_between_workers() {
-    let network = Network::new();
+    let network = Network::new(3);
     let cluster = Cluster::at(Desk::new(), &format!("{}.254", network.subnet), "");
-    let _agents = [1, 2, 3].map(|machine| network.agent(&cluster, machine));
+    let _agents = [1, 2, 3].map(|machine| network.agent(&cluster, machine, "--duty 15%"));
     let (job, everyone) =
         (cluster.detach("job", &PAIR.replace("workers = 2", "workers = 3")), ["m1", "m2", "m3"]);
     cluster.wait_for_team(&job, &everyone);
@@ -87,7 +28,11 @@ fn a_job_goes_on_through_partitions_of_one_machine_of_all_and_between_workers() 
     cluster.wait_for_team(&job, &everyone);
 
     // Each still reaches the coordinator.
-    run(&format!("for n in 1 2 3; do bridge link set dev {}-$n isolated on; done", network.bridge));
+    assert!(!cluster.logs(&job).contains("through the coordinator"));
+    shell(&format!(
+        "for n in 1 2 3; do bridge -n {}-0 link set dev port$n isolated on; done",
+        network.bridge
+    ));
     cluster.wait_for_log(&job, "its gradients go through the coordinator");
     cluster.wait_for_progress(&job);
     cluster.assert_nothing_redone(&job);
@@ -96,10 +41,41 @@ fn a_job_goes_on_through_partitions_of_one_machine_of_all_and_between_workers() 
 
 #[test]
 #[ignore = "needs root"]
+fn agents_that_accept_no_connection_train_over_slow_links_as_one_agent_does() {
+    let network = Network::new(3);
+    let cluster = Cluster::at(Desk::new(), &format!("{}.254", network.subnet), "");
+    // Packets queue for long enough that a heartbeat behind a gradient would be missed, if it could be.
+    (1..=3).for_each(|machine| network.shape(machine, "rate 8mbit burst 16kb latency 400ms"));
+    network.close(1);
+    let _agents = [1, 2, 3].map(|machine| network.agent(&cluster, machine, ""));
+    let (job, everyone) =
+        (cluster.detach("job", &PAIR.replace("workers = 2", "workers = 3")), ["m1", "m2", "m3"]);
+    cluster.wait_for_team(&job, &everyone);
+    assert!(!cluster.logs(&job).contains("through the coordinator"));
+
+    // Two of them cannot reach each other, so the third comes between.
+    cluster.coord("pause job").succeeded();
+    network.close(2);
+    cluster.coord("resume job").succeeded();
+    cluster.wait_for_log(&job, "m3/cpu sums and relays the gradients of");
+    cluster.wait_for_progress(&job);
+
+    cluster.coord("pause job").succeeded();
+    network.close(3);
+    cluster.coord("resume job").succeeded();
+    cluster.wait_for_team(&job, &everyone);
+    cluster.wait_for_progress(&job);
+    cluster.assert_agrees("job");
+    let logs = cluster.logs(&job);
+    assert!(logs.matches("through the coordinator").count() >= 4 && !logs.contains("lost "), "{logs}");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_full_disk_is_named_and_damages_nothing() {
     let desk = Desk::new();
     let disks = ["server", "rig"].map(|name| desk.path(name).display().to_string());
-    disks.iter().for_each(|disk| run(&format!("mkdir {disk}; mount -t tmpfs -o size=64m tmpfs {disk}")));
+    disks.iter().for_each(|disk| shell(&format!("mkdir {disk}; mount -t tmpfs -o size=64m tmpfs {disk}")));
     let mut cluster = Cluster::at(desk, &coord_test_servers::own_loopback().to_string(), "");
     let _cleanup = Cleanup(format!("umount -l {}", disks.join(" ")));
     let fill = |disk: &str| {

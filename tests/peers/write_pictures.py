@@ -16,6 +16,8 @@ import tifffile
 from PIL import Image, ImageCms, ImageOps
 
 ORIENTATION = 0x0112
+# Under the perceptual intent, Little CMS also moves the black point.
+RELATIVE = ImageCms.Intent.RELATIVE_COLORIMETRIC
 D50 = (0.9642, 1.0, 0.8249)
 
 
@@ -140,7 +142,7 @@ def lossy(colour: Image.Image) -> dict[str, tuple[bytes, Image.Image]]:
     for picture in (colour, colour.convert("L"), inked):
         icc = profiles()[picture.mode]
         managed = ImageCms.profileToProfile(
-            picture, io.BytesIO(icc), ImageCms.createProfile("sRGB"), outputMode="RGB"
+            picture, io.BytesIO(icc), ImageCms.createProfile("sRGB"), RELATIVE, outputMode="RGB"
         )
         assert managed and np.abs(np.asarray(managed, int) - picture.convert("RGB")).mean() > 4
         for kind in ["JPEG", "TIFF"] + ["PNG"] * (picture.mode != "CMYK"):

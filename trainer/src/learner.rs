@@ -255,7 +255,30 @@ impl Learner {
     }
 
     pub fn apply(&mut self, total: Tensor) -> Result<()> {
-        timed(("update", total.device()), || self.state.apply(&self.job.manifest, total))?;
+        self.update(self.state.step + 1, total)?;
+        self.state.step += 1;
+        Ok(())
+    }
+
+    /// Moves this worker's own weights by a whole step, and returns its loss. The sum must be zero.
+    pub fn take_step_alone(&mut self, step: Step, warn: impl Fn(String)) -> Result<f64> {
+        let slots: Vec<_> = (0..self.job.manifest.settings.train.batch.get()).map(Slot).collect();
+        let (mut done, mut total_loss) = (0, 0.0);
+        while done < slots.len() {
+            (done, total_loss) = match self.compute(step, &slots[done..])? {
+                Pass::Done { slots, loss } => (done + slots, total_loss + loss),
+                Pass::Spoilt(remedy) => {
+                    warn(remedy);
+                    (0, 0.0)
+                }
+            };
+        }
+        let sum = self.sum();
+        self.update(step.0, sum).map(|()| total_loss / slots.len() as f64)
+    }
+
+    fn update(&mut self, step: u32, total: Tensor) -> Result<()> {
+        timed(("update", total.device()), || self.state.update(&self.job.manifest, step, total))?;
         self.loss_scale.step_ended();
         self.clear();
         Ok(())

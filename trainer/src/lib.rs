@@ -6,6 +6,7 @@ pub mod family;
 pub mod job;
 pub mod latents;
 pub mod learner;
+mod local;
 mod loss_scale;
 pub mod networks;
 pub mod nn;
@@ -16,6 +17,7 @@ pub mod session;
 pub mod state;
 pub mod tensor_file;
 pub mod torch;
+mod vendor_library;
 mod watchdog;
 
 use coord_proto::v1::Precision;

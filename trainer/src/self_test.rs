@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use coord_job::settings::Optimizer;
 use coord_job::{Purpose, Randomness};
-use coord_proto::v1::{Capability, Precision, PrecisionCheck, Vendor};
+use coord_proto::v1::{Capability, Precision, PrecisionCheck};
 use coord_proto::worker::SelfTest;
 use tch::{Device, Kind, Tensor};
 
@@ -14,6 +14,7 @@ use crate::kind_of;
 use crate::nn::{AttentionKernel, attend};
 use crate::optimizer::{self, Stretch, Update};
 use crate::torch::{Backend, attempt, process};
+use crate::vendor_library;
 
 /// A timing that is shorter than this is repeated on more work.
 const ENOUGH_SECONDS: f64 = 0.02;
@@ -26,16 +27,15 @@ pub fn run(backend: Backend) -> Result<SelfTest> {
         check.set_precision(precision);
         check
     };
-    // Only to say what is there: nothing is run on it.
-    let collective = match backend.vendor {
-        Vendor::Nvidia if process::has_mapped("libnccl.so") => "nccl",
-        Vendor::Amd if process::has_mapped("librccl.so") => "rccl",
-        _ => "",
-    };
+    // Only loaded: whether it works shows when there is a second card.
+    let library =
+        vendor_library::open(backend.vendor).and_then(|(kind, opened)| Some((kind, opened.ok()?.version)));
+    let (collective, collective_version) = library.unwrap_or_default();
     let mut capability = Capability {
         precisions: [Precision::Fp32, Precision::Bf16, Precision::Fp16].map(check).into(),
         seconds_per_operation: attempt(|| Ok(seconds_per_operation(backend)))?,
         collective: collective.into(),
+        collective_version,
         ..Default::default()
     };
     backend.release_cache()?;
@@ -175,7 +175,7 @@ mod tests {
 
     #[test]
     fn a_device_that_computes_wrongly_is_caught() {
-        let backend = Backend { vendor: Vendor::Cpu, device: Device::Cpu };
+        let backend = Backend { vendor: coord_proto::v1::Vendor::Cpu, device: Device::Cpu };
         let [output, gradient, update] = training_step(Device::Cpu, Kind::Double);
         let error = check(backend, Kind::Float, &[output, gradient * 1.001, update]).unwrap_err();
         assert!(error.to_string().starts_with("its gradient is wrong"), "{error}");

@@ -22,6 +22,8 @@ const CHECKPOINT_FORMAT: u32 = 1;
 pub struct State {
     /// The last step that was applied.
     pub step: u32,
+    /// How many steps the optimizer has seen. Under `local` that is only this member's.
+    updates: u32,
     pub parameters: Parameters,
     optimizer: Box<dyn Optimizer>,
 }
@@ -45,16 +47,16 @@ impl State {
         });
         let optimizer =
             optimizer::new(manifest.settings.train.optimizer, &Vec::from_iter(stretches), optimizer_device);
-        Ok(Self { step: 0, parameters, optimizer })
+        Ok(Self { step: 0, updates: 0, parameters, optimizer })
     }
 
     pub fn move_optimizer(&mut self, device: Device) {
         self.optimizer.tensors().into_iter().for_each(|(_, tensor)| *tensor = tensor.to_device(device));
     }
 
-    /// Takes the next step from the total of all its slots' gradients: divides once, clips, updates.
-    pub fn apply(&mut self, manifest: &Manifest, mut total: Tensor) -> Result<()> {
-        let (settings, train, step) = (&manifest.settings, &manifest.settings.train, self.step + 1);
+    /// Moves the weights by the total of all of a step's gradients: divides once, clips, updates.
+    pub fn update(&mut self, manifest: &Manifest, step: u32, mut total: Tensor) -> Result<()> {
+        let (settings, train) = (&manifest.settings, &manifest.settings.train);
         let batch = f64::from(train.batch.get());
         let norm = norm(&mut total)? / batch;
         ensure!(
@@ -64,15 +66,15 @@ impl State {
         let [main, text] = [Some(&settings.rate()), train.text_rate()]
             .map(|rate| rate.map_or(0.0, |rate| train.scheduled(rate, step, manifest.steps())));
         let boost = settings.lora.plus_ratio.get();
+        self.updates += 1;
         self.optimizer.update(&Update {
-            step,
+            step: self.updates,
             rates: [main, main * boost, text, text * boost],
             weight_decay: settings.weight_decay(),
             parameters: &self.parameters.values,
             total: &total,
             gradient_scale: clip_factor(norm, train.max_grad_norm.get()) / batch,
         });
-        self.step = step;
         Ok(())
     }
 
@@ -95,8 +97,12 @@ impl State {
             self.parameters.values.sum(None).double_value(&[]).is_finite(),
             DeviceError(fault::Kind::NotFinite, cause)
         );
-        let labels =
-            [("format", CHECKPOINT_FORMAT.to_string()), ("step", self.step.to_string()), ("job", job.into())];
+        let labels = [
+            ("format", CHECKPOINT_FORMAT.to_string()),
+            ("step", self.step.to_string()),
+            ("updates", self.updates.to_string()),
+            ("job", job.into()),
+        ];
         let entries = self.tensors().iter().map(|(name, tensor)| Entry::of(name, tensor)).collect();
         Ok(Content::tensors(entries, labels.map(|(key, value)| (key.to_owned(), value)).into()))
     }
@@ -109,6 +115,7 @@ impl State {
             JobError("its checkpoint is from a newer coord; upgrade the cluster, and resume it".into())
         );
         self.step = number("step")?;
+        self.updates = number("updates").unwrap_or(self.step);
         self.tensors().iter().try_for_each(|(name, own)| saved.copy_into(name, own))
     }
 }

@@ -74,6 +74,12 @@ pub fn waiting<T>(wait: impl FnOnce() -> T) -> T {
     outcome
 }
 
+/// Runs timed work in the middle of a wait.
+pub fn busy(kind: impl Hash, work: impl FnOnce()) {
+    timed(kind, work);
+    watchdog().last_mark = None;
+}
+
 /// How long nothing has been done, if that is too long.
 pub fn overdue() -> Option<Duration> {
     watchdog().overdue(Instant::now())

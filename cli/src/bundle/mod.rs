@@ -11,6 +11,7 @@ use anyhow::{Context, anyhow};
 use coord_blobs::{Blob, Remote};
 use coord_job::settings::{Count, NonNegative, Size};
 use coord_job::{ClassDrawing, JobFile, MANIFEST_FORMAT, Manifest, ModelRef};
+use coord_model::files::is_text;
 use coord_model::{Architecture, Model, ModelError, Network, Source};
 use coord_proto::Connection;
 pub use pictures::{Folder, scan};
@@ -138,8 +139,17 @@ fn refer_to(
     let element = |network| {
         if model.weights(network).element_bytes() == 4 { Count::of::<4>() } else { Count::of::<2>() }
     };
+    let weights = source.files.0.iter().filter(|(name, _)| !is_text(name));
+    let hub =
+        weights.filter_map(|(name, path)| Some((name.clone(), coord_model::place_on_hub(path)?))).collect();
     let weight_bytes = Some([Network::Unet, Network::TextEncoder].map(element));
-    Ok(ModelRef { name: source.name.clone(), revision: source.revision.clone(), weight_bytes, files: blobs })
+    Ok(ModelRef {
+        name: source.name.clone(),
+        revision: source.revision.clone(),
+        weight_bytes,
+        files: blobs,
+        hub,
+    })
 }
 
 pub fn usual_out(name: &str) -> PathBuf {

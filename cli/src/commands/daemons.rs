@@ -59,6 +59,12 @@ pub async fn agent(arguments: arguments::Agent) -> Outcome {
     let folder = arguments.data_dir.unwrap_or_else(|| data_dir("agent"));
     let cache = BlobFolder::open(folder.join("blobs")).map_err(Failure::bad_input)?;
     let serve = async {
+        if arguments.setup {
+            let index = std::env::var("COORD_WHEEL_INDEX").ok();
+            stop.run_until_cancelled(super::machine::setup(arguments::Setup { build: Vec::new(), index }))
+                .await
+                .transpose()?;
+        }
         let (trainer, options) = (Trainer::find(), arguments.devices.into());
         let Some(devices) = stop.run_until_cancelled(usable_devices(&trainer, &options)).await else {
             return Ok(());
@@ -69,7 +75,15 @@ pub async fn agent(arguments: arguments::Agent) -> Outcome {
             tracing::info!("offering {}: {}, {} usable", device.id, device.model, size(device.usable_bytes));
         }
         let name = arguments.name.unwrap_or_else(coord_agent::host_name);
-        let agent = Agent { name, token, cache, max_cache_bytes: Some(arguments.max_cache), devices };
+        let agent = Agent {
+            name,
+            token,
+            cache,
+            max_cache_bytes: Some(arguments.max_cache),
+            devices,
+            site: arguments.site.unwrap_or_default(),
+            idle_limit: arguments.exit_when_idle,
+        };
         agent.run(stop.clone()).await.map_err(|error| match error {
             AttachError::Call(status) => status.into(),
             error => error.into(),

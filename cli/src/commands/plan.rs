@@ -4,7 +4,7 @@ use coord_agent::{DeviceOptions, ReadyDevice, SelectionError, Trainer, host_name
 use coord_coordinator::scheduler::{self, Demand, DeviceKey, Offer};
 use coord_model::files::is_text;
 use coord_proto::Connection;
-use coord_proto::v1::{DevicePlan, JobPlan, SubmitRequest};
+use coord_proto::v1::{DevicePlan, JobPlan, SubmitRequest, SyncPlan};
 use serde_json::Value;
 
 use super::plan_data;
@@ -39,8 +39,9 @@ pub async fn plan(arguments: Plan) -> Outcome {
     for bundle in &bundles {
         if wants_json {
             let halves = [plan_data::as_json(bundle), json::plan(&fleet.plan(bundle).await?)];
-            plans
-                .push(Value::Object(halves.iter().filter_map(Value::as_object).cloned().flatten().collect()));
+            plans.push(Value::Object(
+                halves.iter().filter_map(Value::as_object).flat_map(Clone::clone).collect(),
+            ));
         } else {
             plan_data::show(bundle);
             show(fleet.plan(bundle).await?);
@@ -79,10 +80,8 @@ impl Fleet {
                     key: DeviceKey { agent: host_name(), index },
                     host: host_name(),
                     device: device.description.clone(),
-                    tenancy: Default::default(),
-                    link: Default::default(),
                     cached: std::sync::Arc::new(model.values().map(|blob| blob.sha256).collect()),
-                    slowdowns: Default::default(),
+                    ..Default::default()
                 };
                 let offers: Vec<_> = devices.iter().enumerate().map(offer).collect();
                 Ok(scheduler::preview(&Demand::new(&bundle.manifest, bundle.architecture.clone()), &offers))
@@ -116,4 +115,23 @@ fn show(plan: JobPlan) {
         speed(plan.seconds_per_step),
         span(plan.total_seconds)
     ));
+    if plan.modes.iter().any(|mode| mode.workers > 1) {
+        let row = |mode: SyncPlan| {
+            let name = if mode.sync_every > 0 {
+                format!("{}, every {} steps", mode.sync, mode.sync_every)
+            } else {
+                mode.sync
+            };
+            let advice = if mode.recommended { "recommended" } else { "" };
+            [
+                name,
+                mode.workers.to_string(),
+                speed(mode.seconds_per_step),
+                span(mode.total_seconds),
+                advice.into(),
+            ]
+        };
+        print("");
+        print_table(["SYNC", "WORKERS", "SPEED", "TIME", ""], plan.modes.into_iter().map(row));
+    }
 }

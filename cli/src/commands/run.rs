@@ -54,7 +54,15 @@ pub async fn run_here(draft: Draft, out: &Path, devices: DeviceOptions, fresh: b
     };
     let mut coordinator = Coordinator::open(config).await?;
     let [token, admin] = [Role::Agent, Role::Admin].map(|role| coordinator.temporary_token(role));
-    let agent = Agent { name: host_name(), token, cache: blobs, max_cache_bytes: None, devices };
+    let agent = Agent {
+        name: host_name(),
+        token,
+        cache: blobs,
+        max_cache_bytes: None,
+        devices,
+        site: String::new(),
+        idle_limit: None,
+    };
     tokio::select! {
         outcome = train(&admin, &bundles, out) => outcome,
         Err(error) = coordinator.serve() => Err(error.into()),

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use coord_blobs::Blob;
-use coord_proto::worker::{Command, Empty, Report, command, to_agent};
+use coord_proto::worker::{Command, Empty, Report, Sources, command, to_agent};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::Fleet;
@@ -51,12 +51,26 @@ pub struct Lease {
 impl Lease {
     /// If the agent has gone, the job's inbox says so.
     pub fn send(&self, body: command::Body, needs: impl IntoIterator<Item = Blob>) {
+        self.send_from(body, needs, None);
+    }
+
+    pub fn send_from(
+        &self,
+        body: command::Body,
+        needs: impl IntoIterator<Item = Blob>,
+        sources: Option<Sources>,
+    ) {
         let needs = needs.into_iter().map(Into::into).collect();
         let state = lock(&self.fleet.state);
         if let Some(session) = state.sessions.get(&self.device.agent).filter(|_| !state.is_closed)
             && session.workers.contains_key(&self.worker)
         {
-            session.send(to_agent::Body::Command(Command { worker: self.worker.0, needs, body: Some(body) }));
+            session.send(to_agent::Body::Command(Command {
+                worker: self.worker.0,
+                needs,
+                sources,
+                body: Some(body),
+            }));
         }
     }
 }

@@ -1,6 +1,8 @@
 //! The agents that are connected now, and which job has a claim to each trainer.
 
+mod endpoints;
 mod lease;
+mod lending;
 mod session;
 
 use std::collections::{BTreeMap, HashMap};
@@ -9,9 +11,9 @@ use std::sync::{Arc, Mutex};
 use coord_blobs::Digest;
 use coord_proto::v1;
 use coord_proto::worker::{Command, Empty, FreeMemory, Hello, Report, SetAside, command, report, to_agent};
+pub use endpoints::Endpoints;
 use lease::Claim;
 pub use lease::{Event, Lease, Tenant, WorkerId};
-pub use session::Endpoints;
 use session::Session;
 use tokio::sync::mpsc::UnboundedSender;
 use tonic::Status;
@@ -113,8 +115,8 @@ impl Fleet {
             let abort = Some(command::Body::Abort(Empty {}));
             session.send(to_agent::Body::Command(Command {
                 worker: stray.0,
-                needs: Vec::new(),
                 body: abort,
+                ..Default::default()
             }));
         }
         state.sessions.insert(agent.clone(), session);
@@ -247,7 +249,7 @@ impl Fleet {
     /// A device whose agent is connected, and the ends of that connection.
     pub fn locate(&self, device: &DeviceKey) -> Option<(Offer, Endpoints)> {
         self.with(&device.agent, |session| {
-            Some((session.offer(device.index, Tenancy::Free)?, session.endpoints))
+            Some((session.offer(device.index, Tenancy::Free)?, session.endpoints.clone()))
         })
     }
 

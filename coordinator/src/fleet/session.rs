@@ -1,5 +1,4 @@
 use std::collections::{HashMap, HashSet};
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use coord_blobs::Digest;
@@ -7,15 +6,8 @@ use coord_proto::v1;
 use coord_proto::worker::{Hello, to_agent};
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::WorkerId;
+use super::{Endpoints, WorkerId};
 use crate::scheduler::{DeviceKey, Offer, Tenancy};
-
-/// The two ends of an agent's connection.
-#[derive(Clone, Copy)]
-pub struct Endpoints {
-    pub agent: IpAddr,
-    pub coordinator: IpAddr,
-}
 
 /// One agent's connection.
 pub(super) struct Session {
@@ -63,7 +55,8 @@ impl Session {
     pub fn offer(&self, index: usize, tenancy: Tenancy) -> Option<Offer> {
         Some(Offer {
             key: DeviceKey { agent: self.hello.name.clone(), index },
-            host: format!("{} at {}", self.hello.host, self.endpoints.agent),
+            host: self.endpoints.host.clone(),
+            site: self.hello.site.clone(),
             device: self.hello.devices.get(index)?.clone(),
             tenancy,
             link: self.hello.link.unwrap_or_default(),
@@ -78,6 +71,9 @@ impl Session {
             address: self.endpoints.agent.to_string(),
             devices: self.hello.devices.clone(),
             draining: self.hello.draining,
+            site: self.hello.site.clone(),
+            bytes_per_second: self.hello.link.unwrap_or_default().bytes_per_second,
+            round_trip_seconds: self.hello.link.unwrap_or_default().round_trip_seconds,
         }
     }
 }

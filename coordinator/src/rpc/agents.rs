@@ -55,12 +55,13 @@ impl Agents for Service {
         let ip = |end: Option<SocketAddr>| {
             end.map_or(IpAddr::from(Ipv4Addr::UNSPECIFIED), |end| end.ip().to_canonical())
         };
-        let endpoints = Endpoints { agent: ip(request.remote_addr()), coordinator: ip(request.local_addr()) };
+        let ends = [request.remote_addr(), request.local_addr()].map(ip);
         let mut incoming = request.into_inner();
         let Some(FromAgent { body: Some(Body::Hello(hello)) }) = incoming.message().await? else {
             return Err(Status::invalid_argument("an agent must begin with Hello"));
         };
         check(&hello)?;
+        let endpoints = Endpoints::new(ends, &hello);
 
         let (cluster, name) = (self.0.clone(), hello.name.clone());
         let devices = hello.devices.iter().map(|device| device.id.as_str()).collect::<Vec<_>>().join(", ");
@@ -68,7 +69,7 @@ impl Agents for Service {
         let mut addresses = cluster.addresses.subscribe();
         let _ = outbox.send(welcome(&mut addresses));
         let session = cluster.fleet.attach(hello, endpoints, outbox.clone())?;
-        tracing::info!("agent {name} connected from {} with {devices}", endpoints.agent);
+        tracing::info!("agent {name} connected from {} with {devices}", ends[0]);
         cluster.queue.wake();
         tokio::spawn(async move {
             let mut silence = Silence::start();
@@ -130,9 +131,9 @@ fn check(hello: &Hello) -> Result<(), Status> {
         return Err(Status::failed_precondition(protocol_mismatch(hello.protocol, PROTOCOL_VERSION)));
     }
     let is_plain = |text: &str| (1..=100).contains(&text.len()) && printable(text) == text;
-    if !is_plain(&hello.name) {
+    if !is_plain(&hello.name) || !hello.site.is_empty() && !is_plain(&hello.site) {
         return Err(Status::invalid_argument(
-            "an agent's --name is 1 to 100 bytes, without control characters",
+            "an agent's --name and --site are 1 to 100 bytes, without control characters",
         ));
     }
     let is_sound = |device: &Device| {
@@ -145,7 +146,9 @@ fn check(hello: &Hello) -> Result<(), Status> {
             })
     };
     let is_listed = |&device: &u32| (device as usize) < hello.devices.len();
+    let link = hello.link.unwrap_or_default();
     if hello.devices.len() > MAX_DEVICES
+        || ![link.bytes_per_second, link.round_trip_seconds].iter().all(|figure| (0.0..1e15).contains(figure))
         || !hello.workers.values().all(is_listed)
         || !hello.devices.iter().all(is_sound)
     {

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use coord_blobs::Blob;
-use coord_job::{Manifest, Picture};
+use coord_job::{Cadence, Manifest, Picture};
 use coord_proto::v1::JobState;
 use coord_proto::worker::report::Body;
-use coord_proto::worker::{Task, command, task};
+use coord_proto::worker::{HubFile, Sources, Task, command, task};
 use coord_step::{MemberId, Step, Term, ToMember};
 use tokio::sync::watch;
 use tokio::time::{Interval, MissedTickBehavior};
@@ -32,12 +32,18 @@ pub struct Crew<'a> {
     pub demand: &'a Demand,
     pub term: Term,
     pub latents: Vec<Blob>,
+    pub cadence: Cadence,
     wish: watch::Receiver<Wish>,
     ticks: Interval,
     billed_until: Instant,
     saved_at: Instant,
     /// A task's id begins with the term, so that no answer to an earlier leader is taken for this one's.
     last_task: u64,
+}
+
+pub fn cadence_of(job: &Job, manifest: &Manifest) -> Cadence {
+    let run = &job.record.borrow().run;
+    Cadence::new(manifest, run.origin, run.interval)
 }
 
 impl<'a> Crew<'a> {
@@ -50,7 +56,9 @@ impl<'a> Crew<'a> {
         let term = job.record.borrow().term;
         let mut ticks = tokio::time::interval(Duration::from_secs(1));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let cadence = cadence_of(&job, manifest);
         Self {
+            cadence,
             wish: job.wish.subscribe(),
             roster,
             cluster,
@@ -72,6 +80,20 @@ impl<'a> Crew<'a> {
         }
     }
 
+    /// For a command that needs the model or the latents, which a neighbour or the hub may have too.
+    pub fn supply(&self, member: MemberId, body: command::Body, needs: Vec<Blob>) {
+        let (Some(one), model) = (self.roster.members.get(&member), &self.manifest.model) else { return };
+        let on_hub = |(name, path): (&String, &String)| {
+            Some(HubFile { blob: Some((*model.files.get(name)?).into()), path: path.clone() })
+        };
+        let lenders = self.cluster.fleet.lenders(&one.lease.device.agent, &self.demand.model, &needs);
+        one.lease.send_from(
+            body,
+            needs,
+            Some(Sources { lenders, hub: model.hub.iter().filter_map(on_hub).collect() }),
+        );
+    }
+
     pub fn is_pausing(&self) -> bool {
         *self.wish.borrow() == Wish::Pause
     }
@@ -86,7 +108,7 @@ impl<'a> Crew<'a> {
         self.bill()?;
         if self.saved_at.elapsed() >= SAVE_INTERVAL {
             self.saved_at = Instant::now();
-            let stored = ToMember::Stored(Step(self.job.stored_step()));
+            let stored = ToMember::Stored(Step(self.cadence.round_by(self.job.stored_step())));
             self.roster.at(&[Stage::Active]).for_each(|(_, one)| one.lease.send(stored.clone().into(), []));
             self.job.save_soon();
         }

@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 
+use coord_job::Cadence;
 use coord_proto::v1::Worker;
-use coord_step::{Committed, MemberId};
+use coord_step::{Committed, MemberId, Step};
 
 use crate::scheduler::Seat;
 use crate::store::JobRecord;
@@ -37,6 +38,25 @@ pub fn enrol(record: &mut JobRecord, seat: &Seat) -> MemberId {
 
 pub fn worker(record: &mut JobRecord, member: MemberId) -> Option<&mut Worker> {
     record.job.workers.get_mut(*record.run.rows.get(member.0 as usize)? as usize)
+}
+
+/// The steps of a round. Under `local` each has the round's mean loss, and one member's whole batch.
+pub fn steps_of(round: &Committed, cadence: &Cadence, batch: u32) -> Vec<Committed> {
+    if !cadence.is_local() {
+        return vec![round.clone()];
+    }
+    let owners = round.shares.iter().flat_map(|&(member, slots)| std::iter::repeat_n(member, slots as usize));
+    let step = |(slot, member)| {
+        let step = Step(cadence.step_at(round.step.0, slot)?);
+        Some(Committed { step, loss: round.loss, shares: vec![(member, batch)], busy_seconds: 0.0 })
+    };
+    (0..cadence.slots()).zip(owners).filter_map(step).collect()
+}
+
+pub fn show_shares(record: &mut JobRecord, round: &Committed) {
+    for &(member, share) in &round.shares {
+        worker(record, member).into_iter().for_each(|worker| worker.share = share);
+    }
 }
 
 impl Ledger {

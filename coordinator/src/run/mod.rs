@@ -7,6 +7,7 @@ mod ledger;
 mod peers;
 mod prepare;
 mod roster;
+mod routes;
 mod train;
 
 use std::collections::HashSet;
@@ -20,7 +21,7 @@ use crew::Crew;
 pub use roster::{Roster, Stage};
 
 use crate::dispatch::Grant;
-use crate::scheduler::Demand;
+use crate::scheduler::{Demand, forecast};
 use crate::supervise::patiently;
 
 pub enum Stop {
@@ -48,23 +49,25 @@ pub async fn run(
         roster.disband();
     }
     let mut crew = Crew::new(roster, manifest, demand).await;
-    let config = LeaderConfig {
+    let config = |crew: &Crew| LeaderConfig {
         term: crew.term,
-        batch: demand.batch,
-        last: Step(manifest.steps()),
+        batch: crew.cadence.slots(),
+        last: Step(crew.cadence.last_round()),
         sharing: demand.sharing(),
     };
     let paces = |crew: &Crew| {
-        Vec::from_iter(crew.roster.at(&[Stage::Active]).map(|(member, one)| (member, one.pace)))
+        Vec::from_iter(
+            crew.roster.at(&[Stage::Active]).map(|(member, one)| (member, demand.slot_pace(one.pace))),
+        )
     };
     let leader = match grant {
         Some(grant) => {
             start(&mut crew, grant).await?;
-            Leader::start(config, Step(crew.job.step()), paces(&crew))
+            Leader::start(config(&crew), Step(crew.job.step()), paces(&crew))
         }
         None => {
             take_over(&mut crew).await?;
-            Leader::adopt(config, paces(&crew))
+            Leader::adopt(config(&crew), paces(&crew))
         }
     };
     crew.job.enter(JobState::Running, "");
@@ -87,6 +90,13 @@ async fn start(crew: &mut Crew<'_>, grant: Grant) -> Result<(), Stop> {
         None => {}
     }
     crew.roster.found(crew.demand)?;
+    let team: Vec<_> = grant.seats.iter().map(|(seat, _)| (&seat.offer, seat.fit.pace)).collect();
+    let (origin, interval) = (job.step(), forecast(crew.demand, &team).interval);
+    job.record.send_modify(|record| (record.run.origin, record.run.interval) = (origin, interval));
+    crew.cadence = crew::cadence_of(&job, crew.manifest);
+    if interval > 0 {
+        job.note(format!("the workers will exchange what they have learnt every {interval} steps"));
+    }
     prepare::open(crew, grant)?;
     prepare::first_members(crew, checkpoint).await?;
     if job.step() == 0 && !crew.manifest.only_samples {

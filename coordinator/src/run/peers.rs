@@ -1,7 +1,5 @@
 //! Where a job's trainers find each other.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-
 use coord_proto::worker::{Peer, Peers, command};
 use coord_step::MemberId;
 
@@ -30,23 +28,12 @@ pub fn introduce(crew: &Crew) {
     for from in &listening {
         let peer = |to: &Whereabouts| Peer {
             member: to.member.0,
-            addresses: vec![SocketAddr::new(way(from, to), to.port).to_string()],
+            addresses: to.endpoints.addresses_from(&from.endpoints, to.port),
         };
         crew.send(
             from.member,
             command::Body::Peers(Peers { peers: listening.iter().map(peer).collect() }),
             [],
         );
-    }
-}
-
-fn way(from: &Whereabouts, to: &Whereabouts) -> IpAddr {
-    if from.offer.host == to.offer.host {
-        Ipv4Addr::LOCALHOST.into()
-    } else if to.endpoints.agent.is_loopback() {
-        // It shares the coordinator's machine, so it is where the caller reaches the coordinator.
-        from.endpoints.coordinator
-    } else {
-        to.endpoints.agent
     }
 }

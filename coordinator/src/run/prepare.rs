@@ -16,7 +16,7 @@ use prost::Message;
 use super::crew::{Crew, WORKING};
 use super::{Stage, Stop, peers};
 use crate::dispatch::Grant;
-use crate::store::{Batch, BlobList, key};
+use crate::store::{Batch, BlobList, RunRecord, key};
 use crate::supervise::patiently;
 
 /// Starts a trainer on each device.
@@ -41,7 +41,11 @@ pub fn open(crew: &mut Crew, Grant { seats, left_out }: Grant) -> Result<()> {
             relay_token: String::new(),
             cpu_neighbours: neighbours.count() as u32,
         };
-        crew.send(member, command::Body::Open(open), crew.demand.model.iter().copied().chain([manifest]));
+        crew.supply(
+            member,
+            command::Body::Open(open),
+            crew.demand.model.iter().copied().chain([manifest]).collect(),
+        );
     }
     left_out.iter().for_each(|(name, reason)| crew.job.note(format!("{name} is left out: {reason}")));
     Ok(())
@@ -87,8 +91,15 @@ pub fn joiner(crew: &mut Crew, member: MemberId, opened: Opened) {
 
 fn load(crew: &Crew, member: MemberId, checkpoint: Option<Checkpoint>, term: Option<u64>) {
     let state = checkpoint.as_ref().and_then(|checkpoint| Blob::from_wire(checkpoint.state.as_ref()).ok());
-    let load = Load { latents: crew.latents.iter().copied().map(Into::into).collect(), checkpoint, term };
-    crew.send(member, command::Body::Load(load), crew.latents.iter().copied().chain(state));
+    let RunRecord { origin, interval, .. } = crew.job.record.borrow().run;
+    let load = Load {
+        latents: crew.latents.iter().copied().map(Into::into).collect(),
+        checkpoint,
+        term,
+        origin,
+        interval,
+    };
+    crew.supply(member, command::Body::Load(load), crew.latents.iter().copied().chain(state).collect());
 }
 
 /// Reads which latents the trainers of an earlier leader were given. Only a joiner needs them.

@@ -108,8 +108,10 @@ impl Roster {
         };
         shunned.extend(self.blame.shunned());
         let record = self.job.record.borrow();
+        let interval = Some(record.run.interval).filter(|&interval| interval > 0 && !team.is_empty());
         let steps_left = record.job.steps.saturating_sub(step);
-        let history = History { steps_left, spent: record.job.cost, has_started: record.term > 0, shunned };
+        let history =
+            History { steps_left, spent: record.job.cost, has_started: record.term > 0, shunned, interval };
         Request {
             job: self.job.clone(),
             tenant: self.tenant.clone(),

@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 use coord_job::settings::Workers;
 use coord_proto::worker::report::Body;
-use coord_step::{Action, Committed, Ending, Leader, MemberId, Step};
+use coord_step::{Action, Committed, Ending, Leader, MemberId, Step, ToMember};
 
 use super::crew::{Crew, WORKING};
 use super::roster::{Heard, Stage};
-use super::{Stop, checkpoints, peers, prepare};
+use super::routes::Router;
+use super::{Stop, checkpoints, ledger, peers, prepare};
 use crate::dispatch::{Answer, Grant};
 use crate::scheduler::Observed;
 
@@ -18,9 +19,9 @@ const REQUEST_LIFE: Duration = Duration::from_secs(60);
 
 /// Says whether the last step was taken. Otherwise the members wait between two steps.
 pub async fn train(crew: &mut Crew<'_>, leader: Leader) -> Result<bool, Stop> {
-    let (observed, request) = Default::default();
+    let (observed, request, router) = Default::default();
     let mut training =
-        Training { crew, leader, observed, last_commit: Instant::now(), request, is_stopping: false };
+        Training { crew, leader, observed, last_commit: Instant::now(), request, router, is_stopping: false };
     let recalled =
         training.crew.roster.at(WORKING).filter(|(_, one)| one.recall.is_some()).map(|(member, _)| member);
     Vec::from_iter(recalled).into_iter().for_each(|member| training.release(member));
@@ -46,6 +47,7 @@ struct Training<'a, 'b> {
     crew: &'a mut Crew<'b>,
     leader: Leader,
     observed: Observed,
+    router: Router,
     last_commit: Instant,
     /// For more devices, with whom and when it was made.
     request: Option<(Answer, Vec<MemberId>, Instant)>,
@@ -58,14 +60,19 @@ impl Training<'_, '_> {
             self.leader.stop();
         }
         while let Some(action) = self.leader.poll() {
-            let Crew { roster, job, .. } = self.crew;
+            if let Action::Send(_, ToMember::Plan(plan)) = &action {
+                self.router.prepare(self.crew, plan);
+            }
+            let Crew { roster, job, cadence, .. } = self.crew;
             match action {
                 Action::Send(member, message) => self.crew.send(member, message.into(), []),
                 Action::Committed(committed) => self.commit(committed),
                 Action::Adopted { applied, journal } => self.adopt(applied, journal)?,
-                Action::Entered(member, step) => {
-                    job.note(format!("{} takes part after step {step}", roster.name(member)))
-                }
+                Action::Entered(member, step) => job.note(format!(
+                    "{} takes part after step {}",
+                    roster.name(member),
+                    cadence.last_step(step.0)
+                )),
                 Action::Healing { member, from, drift } => job.warn(format!(
                     "the weights on {} have drifted by {drift:.1e}; replacing them with those on {}",
                     roster.name(member),
@@ -100,12 +107,17 @@ impl Training<'_, '_> {
             Some(Heard::Answer(member, Body::ToLeader(message))) => {
                 self.leader.handle(member, message.into())
             }
+            Some(Heard::Answer(member, Body::Relayed(peer))) => {
+                if self.router.note_relayed(self.crew, member, MemberId(peer)) {
+                    self.leader.reroute();
+                }
+            }
             Some(Heard::Answer(member, Body::Opened(opened))) if is_starting(member) => {
                 prepare::joiner(self.crew, member, opened)
             }
             Some(Heard::Answer(member, Body::Loaded(_))) if is_starting(member) => {
                 self.crew.roster.set_stage(member, Stage::Active);
-                self.leader.join(member, self.crew.roster.members[&member].pace);
+                self.leader.join(member, self.crew.demand.slot_pace(self.crew.roster.members[&member].pace));
             }
             Some(Heard::Recalled(member)) if is_starting(member) => self.crew.roster.drop_member(member),
             Some(Heard::Recalled(member)) => self.release(member),
@@ -127,7 +139,10 @@ impl Training<'_, '_> {
     }
 
     fn adopt(&mut self, applied: Step, journal: Vec<Committed>) -> Result<(), Stop> {
-        let Crew { roster, job, .. } = self.crew;
+        let Crew { roster, job, cadence, demand, .. } = self.crew;
+        let applied = Step(cadence.last_step(applied.0));
+        let journal =
+            journal.iter().flat_map(|round| ledger::steps_of(round, cadence, demand.batch)).collect();
         if applied.0 < checkpoints::newest_step(job) {
             job.note(format!("the workers that came back are at step {applied}, behind the last checkpoint"));
             return Err(Stop::Yielded);
@@ -139,10 +154,10 @@ impl Training<'_, '_> {
     }
 
     fn commit(&mut self, committed: Committed) {
-        let Crew { roster, job, demand, .. } = self.crew;
+        let Crew { roster, job, demand, cadence, .. } = self.crew;
         let seconds = std::mem::replace(&mut self.last_commit, Instant::now()).elapsed().as_secs_f64();
         self.observed.record(committed.shares.len(), seconds, committed.busy_seconds);
-        let step = committed.step.0;
+        let step = cadence.last_step(committed.step.0);
         tracing::debug!(job = job.id, step, workers = committed.shares.len(), "committed");
         let devices =
             committed.shares.iter().filter_map(|(member, _)| Some(&roster.members.get(member)?.lease.device));
@@ -155,12 +170,17 @@ impl Training<'_, '_> {
         Vec::from_iter(left_behind.filter(was_without))
             .into_iter()
             .for_each(|member| roster.drop_member(member));
-        roster.deliveries.commit(job, committed, Some(seconds));
+        let steps = ledger::steps_of(&committed, cadence, demand.batch);
+        let each = seconds / steps.len() as f64;
+        steps.into_iter().for_each(|step| roster.deliveries.commit(job, step, Some(each)));
+        if cadence.is_local() {
+            job.record.send_modify(|record| ledger::show_shares(record, &committed));
+        }
 
         if demand.cluster.workers == Workers::Auto
             && roster.members.values().all(|one| one.recall.is_none())
             && let Some((member, reason)) =
-                self.observed.laggard(&Vec::from_iter(self.leader.paces()), demand.batch)
+                self.observed.laggard(&Vec::from_iter(self.leader.paces()), cadence.slots())
             && let Some(one) = roster.members.get_mut(&member)
         {
             one.recall = Some(reason);
@@ -206,7 +226,7 @@ impl Training<'_, '_> {
     fn remember_paces(&self) {
         for (member, pace) in self.leader.paces() {
             if let Some(one) = self.crew.roster.members.get(&member) {
-                let factor = pace.seconds(1) / one.pace.seconds(1);
+                let factor = pace.seconds(1) / self.crew.demand.slot_pace(one.pace).seconds(1);
                 self.crew.cluster.fleet.remember_slowdown(&one.lease.device, self.crew.demand.kind, factor);
             }
         }

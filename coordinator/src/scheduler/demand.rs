@@ -2,9 +2,9 @@ use std::sync::Arc;
 
 use coord_blobs::{Blob, Digest};
 use coord_job::Manifest;
-use coord_job::settings::{Cluster, Count, Precision, Workers};
+use coord_job::settings::{Cluster, Count, Precision, SyncMode, Workers};
 use coord_model::Architecture;
-use coord_step::Sharing;
+use coord_step::{Pace, Sharing};
 
 use super::{DeviceKey, Reckoning};
 
@@ -17,6 +17,9 @@ pub struct Demand {
     /// Equal for jobs that can start on the same devices.
     pub(super) class: Digest,
     pub model: Vec<Blob>,
+    /// Agents can fetch the model themselves.
+    pub(super) is_on_hub: bool,
+    pub(super) steps: u32,
     pub batch: u32,
     pub pictures_per_slot: u32,
     pub precision: Precision,
@@ -33,6 +36,8 @@ pub struct History {
     pub has_started: bool,
     /// The devices that have failed it.
     pub shunned: Vec<DeviceKey>,
+    /// That of its run under `local`, which joiners must put up with.
+    pub interval: Option<u32>,
 }
 
 impl Demand {
@@ -51,6 +56,8 @@ impl Demand {
             class: kind,
             reckoning,
             model: manifest.model.files.values().copied().collect(),
+            is_on_hub: !manifest.model.hub.is_empty(),
+            steps: manifest.steps(),
             batch: settings.train.batch.get(),
             pictures_per_slot: if manifest.class_pictures.is_empty() { 1 } else { 2 },
             precision: settings.train.precision,
@@ -71,9 +78,24 @@ impl Demand {
 
     pub fn may_be_shared(&self) -> bool {
         match self.cluster.workers {
-            Workers::Auto => self.batch > 1,
+            Workers::Auto => self.most_workers() > 1,
             Workers::Exactly(count) => count.get() > 1,
         }
+    }
+
+    /// More would have no slot.
+    pub(super) fn most_workers(&self) -> usize {
+        let slots = self.history.interval.or(self.cluster.sync_every.map(Count::get)).unwrap_or(self.steps);
+        (if self.cluster.sync == SyncMode::Local { slots.max(1) } else { self.batch }) as usize
+    }
+
+    /// From a device's pace for pictures to that for the protocol's slots, which under `local` are whole steps.
+    pub fn slot_pace(&self, pace: Pace) -> Pace {
+        if self.cluster.sync == SyncMode::Local { Pace::per_slot(pace.seconds(self.batch)) } else { pace }
+    }
+
+    pub(super) fn with_sync(&self, sync: SyncMode) -> Self {
+        Self { cluster: Cluster { sync, ..self.cluster.clone() }, ..self.clone() }
     }
 
     pub(super) fn workers_asked(&self) -> usize {

@@ -3,6 +3,8 @@
 mod advice;
 mod demand;
 mod fit;
+mod forecast;
+mod modes;
 mod observed;
 mod offer;
 mod pass;
@@ -15,6 +17,7 @@ mod tests;
 use coord_proto::v1::{DevicePlan, JobPlan};
 pub use demand::{Demand, History};
 pub use fit::Fit;
+pub use forecast::{forecast, layout};
 pub use observed::Observed;
 pub use offer::{DeviceKey, Offer, Tenancy};
 pub use pass::{Decision, Schedule, schedule};
@@ -60,6 +63,7 @@ pub fn preview(demand: &Demand, offers: &[Offer]) -> JobPlan {
             sync_seconds: estimate.sync_seconds,
             total_seconds: estimate.total_seconds,
             cost: estimate.cost,
+            modes: modes::compare(demand, &offers),
         },
         Err(obstacle) => {
             JobPlan { devices, obstacle: advice::explain(demand, &offers, &obstacle), ..Default::default() }

@@ -5,7 +5,7 @@ use coord_blobs::Digest;
 use coord_proto::v1::{Device, Vendor};
 use coord_proto::worker::Link;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct DeviceKey {
     pub agent: String,
     /// Its position in the agent's list.
@@ -24,11 +24,13 @@ pub enum Tenancy {
 }
 
 /// One device, and all that is known about it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Offer {
     pub key: DeviceKey,
     /// Equal for devices in one machine.
     pub host: String,
+    /// Empty unless its agent is on a trusted network.
+    pub site: String,
     pub device: Device,
     pub tenancy: Tenancy,
     pub link: Link,

@@ -160,7 +160,7 @@ impl Pass<'_> {
 
     fn grow(&mut self, demand: &Demand, team: &Team) -> Vec<Seat> {
         let most = match demand.cluster.workers {
-            Workers::Auto => demand.batch,
+            Workers::Auto => demand.most_workers() as u32,
             Workers::Exactly(count) => count.get(),
         };
         let room = (most as usize).saturating_sub(team.len());

@@ -2,20 +2,15 @@
 
 use bytesize::ByteSize;
 use coord_job::settings::Workers;
-use coord_step::{Pace, compute_seconds, shares};
 
 use super::fit::{Fit, fit, suits};
+use super::forecast::{Estimate, forecast};
 use super::{Demand, Offer};
 
 /// Every subset of this many of the fastest devices is tried. Any others are added one by one.
 const TRIED_IN_FULL: usize = 12;
 /// The same where many devices compete, and a pass may have many jobs to place.
 const TRIED_IN_A_CROWD: usize = 8;
-/// Each further member makes it likelier that a step waits for a straggler.
-const STRAGGLING: f64 = 0.03;
-/// Copying out of a device, through TLS and loopback, and back.
-const LOCAL_BYTES_PER_SECOND: f64 = 1e9;
-const HOP_SECONDS: f64 = 2e-4;
 
 #[derive(Clone, Debug)]
 pub struct Seat {
@@ -42,16 +37,6 @@ impl Seat {
 }
 
 #[derive(Clone, Debug)]
-pub struct Estimate {
-    pub shares: Vec<u32>,
-    pub sync_seconds: f64,
-    pub seconds_per_step: f64,
-    /// With the time to fetch the model.
-    pub total_seconds: f64,
-    pub cost: f64,
-}
-
-#[derive(Clone, Debug)]
 pub struct Placement {
     pub seats: Vec<Seat>,
     pub estimate: Estimate,
@@ -67,39 +52,6 @@ pub enum Obstacle {
 
 pub(super) fn estimate(demand: &Demand, team: &[&Seat]) -> Estimate {
     forecast(demand, &team.iter().map(|seat| (&seat.offer, seat.fit.pace)).collect::<Vec<_>>())
-}
-
-pub(super) fn forecast(demand: &Demand, team: &[(&Offer, Pace)]) -> Estimate {
-    let (team, paces): (Vec<_>, Vec<_>) = team.iter().copied().unzip();
-    let shares = shares(&paces, demand.batch, demand.sharing());
-    let others = team.len().saturating_sub(1) as f64;
-    let sync_seconds = sync_seconds(demand, &team);
-    let seconds_per_step = compute_seconds(&paces, &shares) * (1.0 + STRAGGLING * others) + sync_seconds;
-    let fetching = |offer: &&Offer| {
-        let missing = demand.model.iter().filter(|blob| !offer.cached.contains(&blob.sha256));
-        missing.map(|blob| blob.size as f64).sum::<f64>() / offer.bytes_per_second()
-    };
-    let total_seconds = team.iter().map(fetching).fold(0.0, f64::max)
-        + f64::from(demand.history.steps_left) * seconds_per_step;
-    let price: f64 = team.iter().map(|offer| offer.device.price_per_hour).sum();
-    Estimate { shares, sync_seconds, seconds_per_step, total_seconds, cost: price * total_seconds / 3600.0 }
-}
-
-/// A ring moves 2(n-1)/n of the gradient over its slowest link, and the commit takes a round trip.
-fn sync_seconds(demand: &Demand, team: &[&Offer]) -> f64 {
-    let [first, _, ..] = team else { return 0.0 };
-    let round_trip = team.iter().map(|offer| offer.link.round_trip_seconds).fold(0.0, f64::max);
-    let (bytes_per_second, hop) = match team.iter().all(|offer| offer.host == first.host) {
-        true => (LOCAL_BYTES_PER_SECOND, HOP_SECONDS),
-        false => {
-            let slowest =
-                team.iter().map(|offer| offer.bytes_per_second()).fold(LOCAL_BYTES_PER_SECOND, f64::min);
-            (slowest, HOP_SECONDS + round_trip / 2.0)
-        }
-    };
-    let hops = 2.0 * (team.len() - 1) as f64;
-    hops * (demand.reckoning.needs.gradient_bytes() as f64 / team.len() as f64 / bytes_per_second + hop)
-        + round_trip
 }
 
 /// Whether the job could be placed, which is quicker to tell than where.
@@ -127,7 +79,7 @@ pub(super) fn place(demand: &Demand, offers: &[&Offer], most: usize) -> Result<P
     let wanted = demand.workers_asked().min(able.len());
     able.sort_by(|a, b| a.fit.pace.seconds(demand.batch).total_cmp(&b.fit.pace.seconds(demand.batch)));
     let most =
-        if demand.cluster.workers == Workers::Auto { most.clamp(1, demand.batch as usize) } else { wanted };
+        if demand.cluster.workers == Workers::Auto { most.clamp(1, demand.most_workers()) } else { wanted };
 
     let is_crowd = able.len() > 2 * TRIED_IN_FULL;
     let mut search = Search { demand, best: None, least_cost: f64::INFINITY };

@@ -4,7 +4,7 @@ use coord_job::settings::Workers;
 use coord_step::Pace;
 
 use super::fit::{fit, suits};
-use super::place::forecast;
+use super::forecast::forecast;
 use super::{Demand, Offer, Seat};
 
 /// A running job's devices, each with the pace that was predicted for it.

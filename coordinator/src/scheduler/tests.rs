@@ -60,6 +60,7 @@ fn card(name: &str, vendor: Vendor, gib: f64, teraflops: [f64; 3]) -> Offer {
     };
     let (id, usable_bytes) = (format!("{}:0", vendor.name()), (gib * GIB) as u64);
     Offer {
+        site: String::new(),
         key: DeviceKey { agent: name.into(), index: 0 },
         host: name.into(),
         device: Device {
@@ -95,6 +96,28 @@ fn t4() -> Offer {
 
 fn studio() -> Vec<Offer> {
     vec![rtx_4090(), card("xtx", Vendor::Amd, 23.0, [15.0, 36.0, 36.0]), rtx_3060(), t4()]
+}
+
+#[test]
+fn a_lossy_sync_is_recommended_only_where_it_is_clearly_faster() {
+    let recommended = |megabits| {
+        let twin = |host: &str| Offer {
+            host: host.into(),
+            key: DeviceKey { agent: host.into(), index: 0 },
+            link: link(megabits, 0.002),
+            ..rtx_3060()
+        };
+        let best = preview(&batch(8), &[twin("a"), twin("b")])
+            .modes
+            .into_iter()
+            .find(|mode| mode.recommended)
+            .unwrap();
+        (best.sync, best.workers)
+    };
+    assert_eq!(
+        [10_000.0, 400.0, 20.0].map(recommended),
+        ["exact", "compressed", "local"].map(|sync| (sync.to_owned(), 2))
+    );
 }
 
 fn with(mut offer: Offer, change: impl FnOnce(&mut Device)) -> Offer {

@@ -96,6 +96,11 @@ pub struct RunRecord {
     pub latents: Option<v1::Blob>,
     #[prost(int32, tag = "5")]
     pub priority: i32,
+    /// These two make its cadence.
+    #[prost(uint32, tag = "6")]
+    pub origin: u32,
+    #[prost(uint32, tag = "7")]
+    pub interval: u32,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -9,6 +9,8 @@ use super::{Bytes, Count, NonNegative};
 pub struct Cluster {
     pub workers: Workers,
     pub sync: SyncMode,
+    /// Under `local`, the steps in a round; by default as many as the links need.
+    pub sync_every: Option<Count<2, 10_000>>,
     /// Higher goes first.
     #[serde(deserialize_with = "whole")]
     #[schemars(extend("type" = ["integer", "string"]))]
@@ -62,4 +64,16 @@ impl From<Workers> for Loose {
 pub enum SyncMode {
     #[default]
     Exact,
+    Compressed,
+    Local,
+}
+
+impl SyncMode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Exact => "exact",
+            Self::Compressed => "compressed",
+            Self::Local => "local",
+        }
+    }
 }

@@ -115,6 +115,11 @@ impl Settings {
                 "only method = \"full\" makes a diffusers folder",
             ),
             (
+                self.cluster.sync_every.is_some() && self.cluster.sync != SyncMode::Local,
+                "sync_every",
+                "`sync_every` needs sync = \"local\"",
+            ),
+            (
                 self.lora.conv_alpha.is_some() && self.lora.conv_rank.is_none(),
                 "conv_alpha",
                 "`conv_alpha` needs `conv_rank`",

@@ -53,10 +53,12 @@ impl Needs {
         unet * self.stored_bytes(0, setup) + text
     }
 
-    /// The parameters, the sum of their gradients, the optimizer's state and, on the host, the total.
+    /// The parameters, the sum of their gradients, the optimizer's state and, on the host, what sync needs.
     fn state(&self, setup: &Setup) -> u64 {
         let optimizer = if setup.host_optimizer && !setup.is_host { 0 } else { self.optimizer_bytes };
-        optimizer + self.parameters * (8 + 4 * u64::from(setup.is_host && setup.is_shared))
+        optimizer
+            + self.parameters
+                * (8 + u64::from(setup.is_host) * self.workload.sync_bytes_each[usize::from(setup.is_shared)])
     }
 
     fn loading(&self, setup: &Setup) -> u64 {

@@ -34,6 +34,8 @@ pub struct Workload {
     /// The width and height of the largest picture.
     pub size: (u32, u32),
     pub prompts: usize,
+    /// The host memory that sync takes for each parameter, alone and among others.
+    pub sync_bytes_each: [u64; 2],
     /// Of 75 tokens, in each prompt.
     pub chunks: u32,
     /// The size of the largest sample or class picture that it draws.

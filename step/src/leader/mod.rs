@@ -111,6 +111,11 @@ impl Leader {
         self.seats.iter().map(|(&id, seat)| (id, seat.meter.pace()))
     }
 
+    /// Has the next step begin an epoch, so that the members can link up another way.
+    pub fn reroute(&mut self) {
+        self.ring.take_if(|_| self.seats.len() > 1);
+    }
+
     pub fn handle(&mut self, from: MemberId, message: ToLeader) {
         let is_current = |stamp| self.open == Some(stamp) && self.seats.contains_key(&from);
         match message {

@@ -1,6 +1,7 @@
 mod cluster;
 mod desk;
 mod lora;
+mod network;
 mod process;
 mod tap;
 mod web;
@@ -11,6 +12,7 @@ pub use cluster::Cluster;
 pub use coord_test_servers::{signal, wait_for};
 pub use desk::Desk;
 pub use lora::{Lora, disagreement};
+pub use network::{Cleanup, Network, shell};
 pub use process::{Daemon, Finished};
 pub use tap::{Passing, Tap};
 pub use web::StandInServer;

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod etcd;
+mod nccl;
 mod s3;
 
 use std::fs::{self, File};
@@ -11,6 +12,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 pub use etcd::Etcd;
+pub use nccl::{StandInNccl, compile_with_nccl, nvidia_file};
 pub use s3::S3;
 
 /// Something that the Makefile keeps in the user's cache: the peers' Python, and what they wrote.

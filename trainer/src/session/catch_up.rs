@@ -15,6 +15,7 @@ use super::exchange::wait_unless;
 use super::{Session, loaded};
 use crate::audit::{discrepancy, witness};
 use crate::job::DeviceError;
+use crate::local::Local;
 use crate::torch::with_host_bytes;
 
 /// A donor that is this far ahead of a follower waits for it, as it will have to once that has entered.
@@ -50,7 +51,7 @@ impl Session {
         let exchange = self.exchange.as_ref().context(ALONE)?;
         let room = BACKLOG_BYTES / (4 * learner.state.parameters.sum.numel()).max(1);
         let (frames, mut queued) = mpsc::channel(room.clamp(2, 4096));
-        let dialling = exchange.mesh.feed_to(feed);
+        let dialling = exchange.ties.mesh.feed_to(feed);
         let send = async move {
             let (mut sender, mut next) = (dialling.await?, Some((first.0, Bytes::from(first.1))));
             while let Some((header, body)) = next {
@@ -87,7 +88,7 @@ impl Session {
     pub(super) fn follow(&mut self, feed: Feed) -> Result<()> {
         let (exchange, learner) = (self.exchange.as_mut().context(ALONE)?, loaded(&mut self.learner)?);
         let count = learner.state.parameters.sum.numel();
-        let (open, mesh) = (self.feeds.incoming.take(), &mut exchange.mesh);
+        let (open, mesh) = (self.feeds.incoming.take(), &exchange.ties.mesh);
         let receive = async {
             let mut receiver = match open {
                 Some((_, receiver)) => receiver,
@@ -108,17 +109,20 @@ impl Session {
         self.feeds.incoming = Some((feed, receiver));
 
         let header = FeedHeader::decode(&header[..])?;
+        let state = Stamp::from(header.state.unwrap_or_default());
         if let Some(theirs) = header.witness {
             learner.state.restore(std::io::Cursor::new(&body))?;
             drop(body);
+            self.local =
+                self.local.take().map(|old| Local::new(old.cadence, &learner.state.parameters.values));
             let own = witness(learner, |remedy| self.reporter.send(Report::Warning(remedy)))?;
             if let Some(cause) = discrepancy(theirs, own) {
                 bail!(DeviceError(fault::Kind::Miscomputed, cause));
             }
         } else {
-            learner.apply(Tensor::f_from_data_size(&body, &[count as i64], Kind::Float)?)?;
+            self.take_total(state.step, Tensor::f_from_data_size(&body, &[count as i64], Kind::Float)?)?;
         }
-        self.reporter.tell_leader(self.member.followed(header.state.unwrap_or_default().into()));
+        self.reporter.tell_leader(self.member.followed(state));
         Ok(())
     }
 }

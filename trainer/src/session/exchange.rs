@@ -1,74 +1,171 @@
 //! Reduces this worker's sum with the others'.
 
+use std::sync::Arc;
+
 use anyhow::Result;
-use coord_collective::{CollectiveError, Mesh, Ring, Route};
+use coord_collective::{Collective, CollectiveError, Library, Mesh, Route};
+use coord_proto::v1::Vendor;
+use coord_proto::worker::report::Body as Report;
 use coord_proto::worker::{Open, Peer};
 use coord_step::{Epoch, MemberId, Stamp, Term};
 use tch::{Device, Kind, Tensor};
 use tokio::runtime::Runtime;
 
-use crate::torch::with_host_floats;
-use crate::watchdog::{timed, waiting};
+use super::port::Reporter;
+use crate::torch::{Reducible, with_host_floats};
+use crate::vendor_library;
+use crate::watchdog::waiting;
 
-pub enum Reduced {
-    /// With the way to the next member, if a new ring was formed for it.
-    Total(Option<Route>),
-    Failed(CollectiveError),
-    Abandoned,
-}
+/// `None` if it was abandoned.
+pub type Reduced = Option<Result<(), CollectiveError>>;
 
 pub struct Exchange {
-    pub mesh: Mesh,
-    ring: Option<((Term, Epoch), Ring)>,
+    pub ties: Ties,
+    /// After the ties, so that a library has let go of it when it is dropped.
+    reducible: Option<Reducible>,
     /// In host memory, and empty until it is first needed.
     pub total: Tensor,
     pub runtime: Runtime,
 }
 
+/// This worker's links to the others.
+pub struct Ties {
+    pub mesh: Mesh,
+    routes: Vec<Route>,
+    formed: Option<((Term, Epoch), Collective)>,
+    is_compressed: bool,
+    vendor: Vendor,
+    library: Option<Arc<Library>>,
+    /// A group that its library has failed, and how. One that has lost a rank differs from the next.
+    failed: Option<(Vec<u32>, Option<String>)>,
+    reporter: Reporter,
+}
+
+fn epoch(stamp: Stamp) -> (Term, Epoch) {
+    (stamp.term, stamp.epoch)
+}
+
 impl Exchange {
     /// `None` for a job that will never have a second worker.
-    pub fn open(open: &Open) -> Result<Option<Self>> {
+    pub fn open(
+        open: &Open,
+        is_compressed: bool,
+        vendor: Vendor,
+        reporter: Reporter,
+    ) -> Result<Option<Self>> {
         let Some(ticket) = &open.ticket else { return Ok(None) };
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let listening =
-            Mesh::listen(MemberId(open.member), ticket, open.loopback_only, open.relay_token.parse().ok());
-        Ok(Some(Self { mesh: runtime.block_on(listening)?, ring: None, total: Tensor::new(), runtime }))
+        let mesh = runtime.block_on(Mesh::listen(
+            MemberId(open.member),
+            ticket,
+            open.loopback_only,
+            open.relay_token.parse().ok(),
+        ))?;
+        let ties = Ties {
+            mesh,
+            routes: Vec::new(),
+            formed: None,
+            is_compressed,
+            vendor,
+            library: None,
+            failed: None,
+            reporter,
+        };
+        Ok(Some(Self { ties, reducible: None, total: Tensor::new(), runtime }))
     }
 
-    pub fn introduce(&mut self, peer: &Peer) {
-        let addresses = peer.addresses.iter().filter_map(|address| address.parse().ok());
-        self.mesh.introduce(MemberId(peer.member), addresses.collect());
+    pub fn prepare_total(&mut self, like: &Tensor) {
+        if !self.total.defined() {
+            self.total = Tensor::zeros(like.size(), (Kind::Float, Device::Cpu));
+        }
     }
 
     /// Fills `total`, unless `superseded` ends first.
     pub fn reduce(
         &mut self,
         stamp: Stamp,
-        members: &[MemberId],
-        sum: &Tensor,
+        sum: Tensor,
         superseded: impl Future<Output = ()>,
     ) -> Result<Reduced> {
-        let Self { mesh, ring, total, runtime } = self;
-        if !total.defined() {
-            *total = Tensor::zeros(sum.size(), (Kind::Float, Device::Cpu));
+        self.prepare_total(&sum);
+        let Self { ties, reducible, total, runtime } = self;
+        if ties.formed.take_if(|(formed, _)| *formed != epoch(stamp)).is_some() || ties.formed.is_none() {
+            *reducible = None;
         }
-        let mut reduce = async |own: &[f32], total: &mut [f32]| {
-            // Taken out, so that a ring which fails or is abandoned half-way is closed.
-            let epoch = (stamp.term, stamp.epoch);
-            let (mut current, route) = match ring.take().filter(|(formed, _)| *formed == epoch) {
-                Some((_, current)) => (current, None),
-                None => mesh.ring(stamp, members).await.map(|(new, route)| (new, Some(route)))?,
+        let is_grouped = ties.route(stamp).is_ok_and(|route| !route.group.is_empty());
+        let own = reducible.get_or_insert_with(|| Reducible::new(sum, is_grouped));
+        with_host_floats(total, |total| {
+            let reduce = ties.through(stamp, async |collective| {
+                collective.all_reduce(stamp.step.0.into(), own, total).await
+            });
+            wait_unless(runtime, reduce, superseded)
+        })
+    }
+}
+
+impl Ties {
+    pub fn introduce(&mut self, peer: &Peer) {
+        let addresses = peer.addresses.iter().filter_map(|address| address.parse().ok());
+        self.mesh.introduce(MemberId(peer.member), addresses.collect());
+    }
+
+    pub fn learn(&mut self, route: Route) {
+        self.routes.push(route);
+    }
+
+    fn route(&mut self, stamp: Stamp) -> Result<Route, CollectiveError> {
+        let of = |route: &Route| epoch(route.stamp.unwrap_or_default().into());
+        self.routes.retain(|route| of(route) >= epoch(stamp));
+        self.routes
+            .iter()
+            .find(|route| of(route) == epoch(stamp))
+            .cloned()
+            .ok_or(CollectiveError::Protocol("no route was given"))
+    }
+
+    /// Runs a reduction through the collective of the stamp's epoch.
+    pub async fn through(
+        &mut self,
+        stamp: Stamp,
+        reduce: impl AsyncFnOnce(&mut Collective) -> Result<(), CollectiveError>,
+    ) -> Result<(), CollectiveError> {
+        let route = self.route(stamp)?;
+        let attempt = async {
+            // Taken out, so that one which fails or is abandoned half-way is closed.
+            let mut collective = match self.formed.take().filter(|(formed, _)| *formed == epoch(stamp)) {
+                Some((_, collective)) => collective,
+                None => self.form(&route).await?,
             };
-            current.all_reduce(stamp.step.0.into(), own, total).await?;
-            *ring = Some((epoch, current));
-            Ok(route)
+            reduce(&mut collective).await.map(|()| collective)
         };
-        with_host_floats(&mut timed("copy", || sum.to_device(Device::Cpu)), |own| {
-            with_host_floats(total, |total| match wait_unless(runtime, reduce(own, total), superseded) {
-                Some(outcome) => outcome.map_or_else(Reduced::Failed, Reduced::Total),
-                None => Reduced::Abandoned,
-            })
-        })?
+        let outcome = attempt.await;
+        if let Err(CollectiveError::Library(cause)) = &outcome {
+            self.failed = Some((route.group, Some(cause.clone())));
+        }
+        self.formed = Some((epoch(stamp), outcome?));
+        Ok(())
+    }
+
+    async fn form(&mut self, route: &Route) -> Result<Collective, CollectiveError> {
+        self.failed.take_if(|(group, _)| *group != route.group);
+        if !route.group.is_empty() && self.library.is_none() && self.failed.is_none() {
+            match vendor_library::open(self.vendor)
+                .map_or(Err("it is turned off".into()), |(_, opened)| opened)
+            {
+                Ok(library) => self.library = Some(library.into()),
+                Err(cause) => self.failed = Some((route.group.clone(), Some(cause))),
+            }
+        }
+        let library = self.library.clone().filter(|_| self.failed.is_none());
+        let (collective, relayed) = Collective::form(&self.mesh, route, self.is_compressed, library).await?;
+        // Only now is it clear that the cause was no lost rank.
+        if let Some(cause) = self.failed.as_mut().and_then(|(_, cause)| cause.take()) {
+            let name = if self.vendor == Vendor::Amd { "RCCL" } else { "NCCL" };
+            self.reporter
+                .send(Report::Warning(format!("{name} failed ({cause}); its group goes on over streams")));
+        }
+        relayed.into_iter().for_each(|peer| self.reporter.send(Report::Relayed(peer.0)));
+        Ok(collective)
     }
 }
 

@@ -5,6 +5,7 @@ mod exchange;
 mod orders;
 mod port;
 mod products;
+mod rounds;
 mod studio;
 
 use std::fs::File;
@@ -15,21 +16,24 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail};
 use catch_up::Feeds;
 use coord_blobs::{Blob, BlobFolder};
-use coord_collective::Route;
+use coord_job::Cadence;
+use coord_job::settings::SyncMode;
 use coord_model::trainee::Trainee;
 use coord_proto::worker::command::Body as Command;
 use coord_proto::worker::report::Body as Report;
 use coord_proto::worker::{Empty, Fault, Load, Open, Opened, Task, TaskDone, fault, task};
 use coord_step::{Member, MemberId, Sketch, Slot, Stamp, Step, Term, Work};
-use exchange::{Exchange, Reduced};
+use exchange::Exchange;
 use orders::Orders;
 use port::Reporter;
 use products::Products;
+use tch::Tensor;
 
 use crate::audit::sketch;
 use crate::job::{DeviceError, Job, JobError};
 use crate::kind_of;
 use crate::learner::{Learner, Pass};
+use crate::local::Local;
 use crate::torch::{Backend, attempt, is_out_of_memory};
 use crate::watchdog::waiting;
 
@@ -62,6 +66,7 @@ struct Session {
     products: Products,
     exchange: Option<Exchange>,
     learner: Option<Learner>,
+    local: Option<Local>,
     member: Member,
 }
 
@@ -79,14 +84,16 @@ impl Session {
         reporter: Reporter,
     ) -> Result<Self> {
         let job = Rc::new(Job::open(open.job.clone(), &Blob::from_wire(open.manifest.as_ref())?, blobs)?);
-        let exchange = Exchange::open(&open)?;
+        let is_compressed = job.manifest.settings.cluster.sync == SyncMode::Compressed;
+        let exchange = Exchange::open(&open, is_compressed, backend.vendor, reporter.clone())?;
         reporter.send(Report::Opened(Opened {
-            port: exchange.as_ref().map_or(0, |exchange| exchange.mesh.port()).into(),
+            port: exchange.as_ref().map_or(0, |exchange| exchange.ties.mesh.port()).into(),
         }));
         Ok(Self {
             products: Products::new(job.clone(), backend, reporter.clone()),
             member: Member::default(),
             learner: None,
+            local: None,
             feeds: Feeds::default(),
             backend,
             duty,
@@ -105,7 +112,7 @@ impl Session {
             let command = match work {
                 // Whatever follows a commit expects the step to have been taken.
                 Work::Apply { .. } => None,
-                Work::Wait => self.orders.wait(),
+                Work::Wait if !self.can_look_ahead() => self.orders.wait(),
                 _ => self.orders.try_next(),
             };
             match command {
@@ -127,8 +134,11 @@ impl Session {
             Command::Load(load) => self.load(load)?,
             Command::Peers(peers) => {
                 if let Some(exchange) = &mut self.exchange {
-                    peers.peers.iter().for_each(|peer| exchange.introduce(peer));
+                    peers.peers.iter().for_each(|peer| exchange.ties.introduce(peer));
                 }
+            }
+            Command::Route(route) => {
+                self.exchange.iter_mut().for_each(|exchange| exchange.ties.learn(route.clone()))
             }
             _ => return Ok(ControlFlow::Break(())),
         }
@@ -137,9 +147,11 @@ impl Session {
 
     fn perform(&mut self, work: Work) -> Result<()> {
         match work {
+            Work::Compute { step, slots } if self.local.is_some() => self.compute_locally(step, &slots)?,
             Work::Compute { step, slots } => self.compute(step, &slots)?,
             Work::Clear => {
                 loaded(&mut self.learner)?.clear();
+                self.local.iter_mut().for_each(Local::rewind);
                 self.member.cleared();
             }
             Work::Reduce { stamp, members } => self.reduce(stamp, members)?,
@@ -147,6 +159,7 @@ impl Session {
             Work::Feed { feed, state } => self.start_feed(feed, state)?,
             Work::Follow(feed) => self.follow(feed)?,
             Work::Answer => self.reporter.tell_leader(self.member.standing()),
+            Work::Wait if self.can_look_ahead() => self.look_ahead()?,
             Work::Wait => bail!("the agent has gone"),
         }
         Ok(())
@@ -155,6 +168,11 @@ impl Session {
     fn do_task(&mut self, task: Task) -> Result<()> {
         let started = Instant::now();
         let mut latent = None;
+        if let Some(local) = &mut self.local {
+            // A lone member may have been halted in mid-round, and tasks are about the shared weights.
+            local.rewind();
+            self.member.cleared();
+        }
         match task.kind.context("a task of an unknown kind")? {
             task::Kind::Encode(picture) => latent = Some(self.encode(picture as usize)?),
             task::Kind::Validate(_) => {
@@ -202,7 +220,9 @@ impl Session {
             self.reporter.send(Report::Warning(learner.after_failure(error)?));
         }
         let state = load.term.map(|term| Stamp::start(Term(term), Step(learner.state.step)));
-        self.member = Member::new(state, Step(self.job.manifest.steps()));
+        let cadence = Cadence::new(&self.job.manifest, load.origin, load.interval);
+        self.member = Member::new(state, Step(cadence.last_round()));
+        self.local = cadence.is_local().then(|| Local::new(cadence, &learner.state.parameters.values));
         self.reporter.send(Report::Loaded(Empty {}));
         Ok(())
     }
@@ -230,42 +250,56 @@ impl Session {
     }
 
     fn reduce(&mut self, stamp: Stamp, members: Vec<MemberId>) -> Result<()> {
-        let sum = loaded(&mut self.learner)?.sum();
-        let work = self.member.work();
-        let superseded = self.orders.superseded(&mut self.member, |member| member.work() == work);
-        let reduced = match &mut self.exchange {
-            Some(exchange) if members.len() > 1 => exchange.reduce(stamp, &members, &sum, superseded)?,
-            _ => {
-                drop(superseded);
-                Reduced::Total(None)
-            }
+        let Some(mut exchange) = self.exchange.take_if(|_| members.len() > 1) else {
+            self.reporter.tell_leader(self.member.reduced(None));
+            return Ok(());
         };
-        let answer = match reduced {
-            Reduced::Total(route) => {
-                if route == Some(Route::Relay) {
-                    let note =
-                        "cannot reach the next worker directly; its gradients go through the coordinator";
-                    self.reporter.send(Report::Note(note.into()));
-                }
+        let reduced = if self.local.is_some() {
+            self.reduce_locally(stamp, &mut exchange)
+        } else {
+            let (sum, work) = (loaded(&mut self.learner)?.sum(), self.member.work());
+            exchange.reduce(
+                stamp,
+                sum,
+                self.orders.superseded(&mut self.member, |member| member.work() == work),
+            )
+        };
+        self.exchange = Some(exchange);
+        let answer = match reduced? {
+            Some(Ok(())) => {
                 let weights = &loaded(&mut self.learner)?.state.parameters.values;
-                let is_due = members.len() > 1 && Sketch::is_due(stamp.step);
-                self.member.reduced(is_due.then(|| sketch(weights)).transpose()?)
+                let shared = self.local.as_ref().map_or(weights, |local| &local.anchor);
+                self.member.reduced(Sketch::is_due(stamp.step).then(|| sketch(shared)).transpose()?)
             }
-            Reduced::Failed(error) => self.member.reduce_failed(error.to_string()),
-            Reduced::Abandoned => None,
+            Some(Err(error)) => self.member.reduce_failed(error.to_string()),
+            None => None,
         };
         self.reporter.tell_leader(answer);
         Ok(())
     }
 
+    /// A round's total is a sum of gradients or, under `local`, a change of the weights.
+    fn take_total(&mut self, round: Step, total: Tensor) -> Result<()> {
+        let learner = loaded(&mut self.learner)?;
+        let Some(local) = &mut self.local else { return learner.apply(total) };
+        local.apply(&total);
+        learner.state.step = local.cadence.last_step(round.0);
+        Ok(())
+    }
+
     fn apply(&mut self, stamp: Stamp, members: &[MemberId]) -> Result<()> {
-        let total = match &self.exchange {
-            Some(exchange) if members.len() > 1 => exchange.total.shallow_clone(),
+        let total = match (&self.exchange, &mut self.local) {
+            (Some(exchange), _) if members.len() > 1 => exchange.total.shallow_clone(),
+            (_, Some(local)) => {
+                let mut change = local.anchor.empty_like();
+                local.contribute(stamp.step, &mut change);
+                change
+            }
             _ => loaded(&mut self.learner)?.sum(),
         };
         self.feed_total(stamp, &total)?;
+        self.take_total(stamp.step, total)?;
         let learner = loaded(&mut self.learner)?;
-        learner.apply(total)?;
         self.member.applied();
         let started = Instant::now();
         let rank = members.iter().position(|member| member.0 == self.open.member).unwrap_or_default();

@@ -6,9 +6,11 @@ mod failure;
 mod host_bytes;
 mod host_pool;
 pub mod process;
+mod reducible;
 mod shim;
 
 pub use backend::Backend;
 pub use failure::{attempt, is_out_of_memory, silence_panics};
 pub use host_bytes::{with_host_bytes, with_host_floats};
+pub use reducible::Reducible;
 pub use shim::{chunked_attention, set_gradient};

@@ -134,6 +134,10 @@ char *coord_gpu_memory(GpuMemory *memory) {
   });
 }
 
+char *coord_gpu_is_idle(bool *is_idle) {
+  return guarded([&] { *is_idle = at::accelerator::getCurrentStream(0).query(); });
+}
+
 char *coord_gpu_empty_cache(bool reset_peak) {
   return guarded([&] {
     at::accelerator::emptyCache();

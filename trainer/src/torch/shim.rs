@@ -21,6 +21,7 @@ pub type GiveBack = extern "C" fn(*mut c_void) -> bool;
 unsafe extern "C" {
     safe fn coord_forbid_tf32() -> *mut c_char;
     safe fn coord_gpu_memory(memory: &mut GpuMemory) -> *mut c_char;
+    safe fn coord_gpu_is_idle(is_idle: &mut bool) -> *mut c_char;
     safe fn coord_gpu_empty_cache(reset_peak: bool) -> *mut c_char;
     fn coord_use_host_pool(threshold: usize, take: Take, give_back: GiveBack) -> *mut c_char;
     fn coord_set_gradient(leaf: *const C_tensor, gradient: *const C_tensor) -> *mut c_char;
@@ -54,6 +55,11 @@ pub fn forbid_tf32() -> Result<(), TchError> {
 pub fn gpu_memory() -> Result<GpuMemory, TchError> {
     let mut memory = GpuMemory::default();
     outcome(coord_gpu_memory(&mut memory)).map(|()| memory)
+}
+
+pub fn gpu_is_idle() -> Result<bool, TchError> {
+    let mut is_idle = false;
+    outcome(coord_gpu_is_idle(&mut is_idle)).map(|()| is_idle)
 }
 
 pub fn gpu_empty_cache(reset_peak: bool) -> Result<(), TchError> {

@@ -1,0 +1,129 @@
+//! Serves blobs to the other agents of a site, as far as the coordinator has lent them.
+
+use std::collections::{HashSet, VecDeque};
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use coord_blobs::{Blob, BlobFolder, Digest, Pieces, read_out};
+use coord_collective::Authority;
+use coord_proto::v1::blobs_server::{Blobs, BlobsServer};
+use coord_proto::v1::{GetRequest, PutRequest, PutResponse, StatRequest, StatResponse};
+use coord_proto::worker::{self, Loan};
+use coord_proto::{COORDINATOR_NAME, Fingerprint, WINDOW_BYTES};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Identity, Server, ServerTlsConfig};
+use tonic::{Request, Response, Status, Streaming};
+
+const KEPT_LOANS: usize = 64;
+/// A borrower may call before the coordinator's word has arrived.
+const WORD_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Each secret's hash, with what it may read.
+type Loans = VecDeque<(Digest, HashSet<Blob>)>;
+
+pub(crate) struct Shelf {
+    pub description: worker::Shelf,
+    loans: watch::Sender<Loans>,
+    _serving: AbortOnDropHandle<Result<(), tonic::transport::Error>>,
+}
+
+impl Shelf {
+    pub fn open(folder: BlobFolder) -> Result<Self, Box<dyn std::error::Error>> {
+        let authority = Authority::new("coord agent")?;
+        let (certificate, key) = authority.certify(COORDINATOR_NAME)?;
+        let identity = Identity::from_pem(certificate.pem() + &authority.0.pem(), key.serialize_pem());
+        let incoming = TcpIncoming::bind((Ipv4Addr::UNSPECIFIED, 0).into())?.with_nodelay(Some(true));
+        let description = worker::Shelf {
+            port: incoming.local_addr()?.port().into(),
+            authority: Fingerprint::of(authority.0.der()).0.to_vec().into(),
+        };
+        let (loans, known) = watch::channel(Loans::new());
+        let server = Server::builder()
+            .tls_config(ServerTlsConfig::new().identity(identity).timeout(Duration::from_secs(20)))?;
+        let router = server
+            .initial_stream_window_size(WINDOW_BYTES)
+            .add_service(BlobsServer::new(Counter { folder, loans: known }));
+        Ok(Self {
+            description,
+            loans,
+            _serving: AbortOnDropHandle::new(tokio::spawn(router.serve_with_incoming(incoming))),
+        })
+    }
+
+    pub fn lend(&self, Loan { secret, blobs }: Loan) {
+        self.loans.send_modify(|loans| {
+            loans.push_front((
+                Digest::of(secret),
+                blobs.iter().filter_map(|blob| blob.try_into().ok()).collect(),
+            ));
+            loans.truncate(KEPT_LOANS);
+        });
+    }
+}
+
+struct Counter {
+    folder: BlobFolder,
+    loans: watch::Receiver<Loans>,
+}
+
+fn refusal() -> Status {
+    Status::permission_denied("this agent gives out only what the coordinator has lent")
+}
+
+#[tonic::async_trait]
+impl Blobs for Counter {
+    type GetStream = Pieces;
+
+    async fn get(&self, request: Request<GetRequest>) -> Result<Response<Pieces>, Status> {
+        let (secret, blob) = (
+            Digest::of(coord_proto::bearer(request.metadata())),
+            Blob::from_wire(request.get_ref().blob.as_ref())?,
+        );
+        let mut loans = self.loans.clone();
+        let is_lent =
+            loans.wait_for(|loans| loans.iter().any(|(own, blobs)| *own == secret && blobs.contains(&blob)));
+        tokio::time::timeout(WORD_PATIENCE, is_lent)
+            .await
+            .ok()
+            .and_then(|lent| lent.ok().map(drop))
+            .ok_or_else(refusal)?;
+        Ok(Response::new(read_out(self.folder.clone(), blob, request.get_ref().offset).await?))
+    }
+
+    async fn stat(&self, _: Request<StatRequest>) -> Result<Response<StatResponse>, Status> {
+        Err(refusal())
+    }
+
+    async fn put(&self, _: Request<Streaming<PutRequest>>) -> Result<Response<PutResponse>, Status> {
+        Err(refusal())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use coord_blobs::Remote;
+    use coord_proto::{Token, connect};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_secret_reads_only_what_was_lent_to_it() {
+        let root = tempfile::tempdir().unwrap();
+        let [ours, theirs] = ["ours", "theirs"].map(|name| BlobFolder::open(root.path().join(name)).unwrap());
+        let [lent, private] = [b"lent", b"kept"].map(|bytes| ours.put(bytes).unwrap());
+        let shelf = Shelf::open(ours).unwrap();
+        shelf.lend(Loan { secret: "right".into(), blobs: vec![lent.into()] });
+        for (secret, expected) in [("wrong", [false; 2]), ("right", [true, false])] {
+            let authority = Fingerprint(shelf.description.authority[..].try_into().unwrap());
+            let token = Token {
+                addresses: vec![format!("127.0.0.1:{}", shelf.description.port)],
+                authority,
+                secret: secret.into(),
+            };
+            Remote(connect(&token).await.unwrap()).borrow(&theirs, &[lent, private], &|_, _| ()).await;
+            assert_eq!([lent, private].map(|blob| theirs.contains(&blob)), expected);
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! One member's part in the all-reduces of one epoch.
+
+use std::sync::Arc;
+
+use coord_step::{MemberId, Stamp};
+use futures::future::{OptionFuture, try_join_all};
+
+use crate::links::{CHUNK_VALUES, Links, Place, Upstream};
+use crate::mesh::Link;
+use crate::vendor::{Group, Ranks};
+use crate::{CollectiveError, Device, Library, Mesh, Route};
+
+/// After an error, or if a reduction is dropped half-way, it cannot be used again.
+pub struct Collective {
+    pub(crate) links: Links,
+    group: Option<Group>,
+}
+
+impl Collective {
+    /// `library` is `None` if it has failed this group before, which then reduces over its streams.
+    /// It also returns the neighbours that are reached through the coordinator.
+    pub async fn form(
+        mesh: &Mesh,
+        route: &Route,
+        is_compressed: bool,
+        library: Option<Arc<Library>>,
+    ) -> Result<(Self, Vec<MemberId>), CollectiveError> {
+        let (stamp, me) = (Stamp::from(route.stamp.unwrap_or_default()), mesh.me);
+        let outward =
+            async |to: u32| mesh.link(stamp, me, MemberId(to)).await.map(|link| (MemberId(to), link));
+        let inward =
+            async |from: u32| mesh.link(stamp, MemberId(from), me).await.map(|link| (MemberId(from), link));
+        let position = |members: &[u32]| members.iter().position(|&member| member == me.0);
+        let place = position(&route.ring).map(|rank| Place { rank, size: route.ring.len() });
+        let neighbours =
+            place.map(|Place { rank, size }| [1, size - 1].map(|offset| route.ring[(rank + offset) % size]));
+        let rank = position(&route.group);
+        let (head, followers) =
+            if rank == Some(0) { (None, &route.group[1..]) } else { (route.group.first().copied(), &[][..]) };
+
+        let above = route.parent.or(head).or(neighbours.map(|[next, _]| next));
+        let below =
+            route.children.iter().chain(followers).copied().chain(neighbours.map(|[_, previous]| previous));
+        let above = async { OptionFuture::from(above.map(&outward)).await.transpose() };
+        let (above, below) = tokio::try_join!(above, try_join_all(below.map(&inward)))?;
+        let relayed =
+            above.iter().chain(&below).filter(|(_, link)| link.is_relayed).map(|(peer, _)| *peer).collect();
+        let stream = |(_, Link { stream, .. })| stream;
+        let (mut above, mut children): (_, Vec<_>) =
+            (above.map(stream), below.into_iter().map(stream).collect());
+        let from_previous = place.and_then(|_| children.pop());
+
+        let mut group = None;
+        if let Some(rank) = rank {
+            let streams = if rank == 0 {
+                children.split_off(route.children.len())
+            } else {
+                Vec::from_iter(above.take())
+            };
+            match Group::form(library, Ranks { own: rank, count: route.group.len() }, streams).await? {
+                Ok(formed) => group = Some(formed),
+                Err(streams) if rank == 0 => children.extend(streams),
+                Err(mut streams) => above = streams.pop(),
+            }
+        }
+        let upstream = match (above, place.zip(from_previous)) {
+            (Some(to_next), Some((place, from_previous))) => Upstream::Ring { place, to_next, from_previous },
+            (Some(parent), None) => Upstream::Parent(parent),
+            (None, _) => Upstream::None,
+        };
+        let links =
+            Links { children, upstream, chunk_values: CHUNK_VALUES, residual: is_compressed.then(Vec::new) };
+        Ok((Self { links, group }, relayed))
+    }
+
+    /// Sets `total` to the sum of every member's own, which stays as it is.
+    pub async fn all_reduce(
+        &mut self,
+        round: u64,
+        own: &dyn Device,
+        total: &mut [f32],
+    ) -> Result<(), CollectiveError> {
+        match &mut self.group {
+            Some(group) => group.all_reduce(round, own, &mut self.links, total).await,
+            None => {
+                own.copy_sum(total);
+                self.links.all_reduce(round, total).await
+            }
+        }
+    }
+
+    /// The same in place, for a route without groups.
+    pub async fn all_reduce_on_host(
+        &mut self,
+        round: u64,
+        values: &mut [f32],
+    ) -> Result<(), CollectiveError> {
+        match self.group {
+            Some(_) => Err(CollectiveError::Protocol("its route needs a device")),
+            None => self.links.all_reduce(round, values).await,
+        }
+    }
+}

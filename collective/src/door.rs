@@ -1,0 +1,127 @@
+//! Answers the peers that dial this member, and keeps their streams until they are asked for.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use coord_step::{MemberId, Stamp};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::Stream;
+use crate::ticket::Tls;
+
+pub(crate) const GREETING_TIMEOUT: Duration = Duration::from_secs(20);
+const DEAD_LINK: Duration = Duration::from_secs(9);
+/// Both ends dial, so some streams are never asked for. Those of the oldest epochs make room.
+const KEPT_STREAMS: usize = 256;
+
+/// Names a stream in one epoch: term, epoch, and the two members, of whom the first is in charge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct LinkId(pub [u64; 4]);
+
+impl LinkId {
+    pub fn new(stamp: Stamp, from: MemberId, to: MemberId) -> Self {
+        Self([stamp.term.0, stamp.epoch.0, from.0.into(), to.0.into()])
+    }
+
+    pub fn name(self) -> String {
+        self.0.map(|part| part.to_string()).join("-")
+    }
+}
+
+type Arrivals = watch::Sender<std::sync::Mutex<BTreeMap<LinkId, Stream>>>;
+
+pub(crate) struct Door {
+    pub port: u16,
+    arrivals: Arc<Arrivals>,
+    _answering: AbortOnDropHandle<()>,
+}
+
+impl Door {
+    pub async fn open(tls: Tls, loopback_only: bool) -> io::Result<Self> {
+        let listener = if loopback_only {
+            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?
+        } else {
+            match TcpListener::bind((Ipv6Addr::UNSPECIFIED, 0)).await {
+                Ok(both_families) => both_families,
+                Err(_) => TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0)).await?,
+            }
+        };
+        let (port, arrivals) = (listener.local_addr()?.port(), Arc::<Arrivals>::default());
+        Ok(Self {
+            port,
+            _answering: AbortOnDropHandle::new(tokio::spawn(answer(listener, tls, arrivals.clone()))),
+            arrivals,
+        })
+    }
+
+    pub async fn arrival(&self, link: LinkId) -> Stream {
+        let mut changes = self.arrivals.subscribe();
+        loop {
+            let found = changes.borrow_and_update().lock().ok().and_then(|mut streams| streams.remove(&link));
+            if let Some(stream) = found {
+                return stream;
+            }
+            let _ = changes.changed().await;
+        }
+    }
+}
+
+async fn answer(listener: TcpListener, tls: Tls, arrivals: Arc<Arrivals>) {
+    loop {
+        let Ok((socket, _)) = listener.accept().await else {
+            // Out of file descriptors, most likely; that passes as strangers time out.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let (tls, arrivals) = (tls.clone(), arrivals.clone());
+        tokio::spawn(async move {
+            let Ok(Ok((link, stream))) =
+                timeout(GREETING_TIMEOUT, async { welcome(&tls, tuned(socket)?).await }).await
+            else {
+                return;
+            };
+            arrivals.send_modify(|streams| {
+                if let Ok(streams) = streams.get_mut() {
+                    streams.insert(link, stream);
+                    (streams.len() > KEPT_STREAMS).then(|| streams.pop_first());
+                }
+            });
+        });
+    }
+}
+
+pub(crate) async fn greet(mut stream: Stream, link: LinkId) -> io::Result<Stream> {
+    stream.write_all(&link.0.map(u64::to_le_bytes).concat()).await?;
+    stream.flush().await?;
+    // In TLS 1.3 a client learns that it was refused only when it reads.
+    stream.read_u8().await?;
+    Ok(stream)
+}
+
+pub(crate) async fn welcome(tls: &Tls, stream: Stream) -> io::Result<(LinkId, Stream)> {
+    let mut stream = tls.accept(stream).await?;
+    let mut link = LinkId([0; 4]);
+    for part in &mut link.0 {
+        *part = stream.read_u64_le().await?;
+    }
+    stream.write_u8(0).await?;
+    stream.flush().await?;
+    Ok((link, stream))
+}
+
+pub(crate) fn tuned(socket: TcpStream) -> io::Result<Stream> {
+    socket.set_nodelay(true)?;
+    let options = SockRef::from(&socket);
+    options.set_tcp_keepalive(&TcpKeepalive::new().with_time(DEAD_LINK / 3).with_interval(DEAD_LINK / 6))?;
+    #[cfg(target_os = "linux")]
+    options.set_tcp_user_timeout(Some(DEAD_LINK))?;
+    Ok(Box::new(socket))
+}

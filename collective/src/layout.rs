@@ -1,0 +1,200 @@
+//! Which way the gradients go, and how long that takes. It is a pure function of the links.
+
+use std::collections::BTreeMap;
+
+use coord_proto::worker::Route;
+
+/// Copying out of a device, through TLS and loopback, and back.
+const HOST_BYTES_PER_SECOND: f64 = 1e9;
+/// Gigabit Ethernet. Only each agent's way to the coordinator is measured, which may not use it.
+const SITE_BYTES_PER_SECOND: f64 = 115e6;
+const HOP_SECONDS: f64 = 2e-4;
+/// The coordinator's own line takes a relayed stream both in and out.
+const RELAY_TOLL: f64 = 2.0;
+
+/// One member, as far as its links go.
+#[derive(Clone, Copy, Debug)]
+pub struct Station<'a> {
+    pub host: &'a str,
+    /// Empty unless its owner has named a network that they trust.
+    pub site: &'a str,
+    /// A vendor's library, and its version.
+    pub library: Option<(&'a str, u32)>,
+    /// Of its way out.
+    pub bytes_per_second: f64,
+    pub round_trip_seconds: f64,
+}
+
+impl Station<'_> {
+    fn place(&self) -> (&str, &str) {
+        (self.site, if self.site.is_empty() { self.host } else { "" })
+    }
+}
+
+/// Members are known by their positions among the stations.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Layout {
+    /// Those that reduce through a library. Only the first of each has a place in what follows.
+    pub groups: Vec<Vec<usize>>,
+    /// Each child's.
+    pub parents: BTreeMap<usize, usize>,
+    /// The roots. If there is only one, it is the hub of the others.
+    pub ring: Vec<usize>,
+    pub seconds: f64,
+}
+
+fn partition<K: PartialEq>(
+    members: impl Iterator<Item = usize>,
+    key: impl Fn(usize) -> K,
+) -> Vec<Vec<usize>> {
+    let mut parts: Vec<Vec<usize>> = Vec::new();
+    for member in members {
+        match parts.iter_mut().find(|part| key(part[0]) == key(member)) {
+            Some(part) => part.push(member),
+            None => parts.push(vec![member]),
+        }
+    }
+    parts
+}
+
+/// The quickest way to reduce `bytes`. `is_relayed` says which pairs are known to reach each other only
+/// through the coordinator.
+pub fn lay_out(stations: &[Station], bytes: f64, is_relayed: impl Fn(usize, usize) -> bool) -> Layout {
+    let mut layout = Layout::default();
+    let places = partition(0..stations.len(), |at| stations[at].place());
+    let (mut roots, mut within) = (Vec::new(), 0f64);
+    for members in &places {
+        let kinds = partition(members.iter().copied(), |at| stations[at].library.ok_or(at));
+        let mut heads: Vec<_> = kinds.iter().map(|kind| kind[0]).collect();
+        // So that the stream between two machines is crossed once.
+        heads.sort_by_key(|&at| stations[at].host);
+        layout.groups.extend(kinds.into_iter().filter(|kind| kind.len() > 1));
+        let hops = 2.0 * (members.len() - 1) as f64;
+        let measured =
+            members.iter().map(|&at| stations[at].bytes_per_second).fold(HOST_BYTES_PER_SECOND, f64::min);
+        let is_one_host = members.iter().all(|&at| stations[at].host == stations[members[0]].host);
+        let rate = if is_one_host { HOST_BYTES_PER_SECOND } else { measured.max(SITE_BYTES_PER_SECOND) };
+        within = within.max(hops * (bytes / members.len() as f64 / rate + HOP_SECONDS));
+        if places.len() == 1 {
+            return Layout { ring: heads, seconds: within, ..layout };
+        }
+        // In a chain, no link within the place carries more than one copy each way.
+        layout.parents.extend(heads.windows(2).map(|pair| (pair[1], pair[0])));
+        roots.push(heads[0]);
+    }
+
+    let rate = |at: usize| stations[at].bytes_per_second.min(HOST_BYTES_PER_SECOND);
+    let toll = |a, b| if is_relayed(a, b) { RELAY_TOLL } else { 1.0 };
+    let hop = HOP_SECONDS + roots.iter().map(|&at| stations[at].round_trip_seconds / 2.0).fold(0.0, f64::max);
+    let ring = ring_order(&roots, &is_relayed);
+    let (count, hops) = (ring.len() as f64, 2.0 * ring.len().saturating_sub(1) as f64);
+    let edges = ring.iter().zip(ring.iter().cycle().skip(1));
+    let round = hops
+        * (edges.map(|(&from, &to)| toll(from, to) * bytes / count / rate(from)).fold(0.0, f64::max) + hop);
+    let through = |hub: usize| {
+        let spokes = roots.iter().filter(|&&other| other != hub);
+        let slowest = spokes.clone().map(|&spoke| toll(spoke, hub) * bytes / rate(spoke)).fold(0.0, f64::max);
+        slowest.max(spokes.map(|&spoke| toll(spoke, hub)).sum::<f64>() * bytes / rate(hub)) + 2.0 * hop
+    };
+    let hub = roots.iter().map(|&hub| (hub, through(hub))).min_by(|a, b| a.1.total_cmp(&b.1));
+    match hub.filter(|&(_, seconds)| roots.len() > 2 && seconds < round) {
+        Some((hub, seconds)) => {
+            layout.parents.extend(roots.iter().filter(|&&other| other != hub).map(|&spoke| (spoke, hub)));
+            Layout { ring: vec![hub], seconds: seconds.max(within), ..layout }
+        }
+        None => Layout { ring, seconds: round.max(within), ..layout },
+    }
+}
+
+/// Puts reachable members between those that cannot reach each other, as far as there are any.
+fn ring_order(roots: &[usize], is_relayed: &impl Fn(usize, usize) -> bool) -> Vec<usize> {
+    let troubles = |at: usize| roots.iter().filter(|&&other| is_relayed(at, other)).count();
+    let (mut left, mut ring) = (roots.to_vec(), Vec::<usize>::new());
+    left.sort_by_cached_key(|&at| std::cmp::Reverse(troubles(at)));
+    while !left.is_empty() {
+        let next = left.iter().position(|&at| ring.last().is_none_or(|&last| !is_relayed(last, at)));
+        ring.push(left.remove(next.unwrap_or(0)));
+    }
+    ring
+}
+
+impl Layout {
+    /// One member's part. `ids` has what each is called.
+    pub fn route(&self, at: usize, ids: &[u32]) -> Route {
+        let named = |members: &[usize]| members.iter().map(|&member| ids[member]).collect();
+        Route {
+            stamp: None,
+            group: self
+                .groups
+                .iter()
+                .find(|group| group.contains(&at))
+                .map(|group| named(group))
+                .unwrap_or_default(),
+            parent: self.parents.get(&at).map(|&parent| ids[parent]),
+            children: self
+                .parents
+                .iter()
+                .filter(|&(_, &parent)| parent == at)
+                .map(|(&child, _)| ids[child])
+                .collect(),
+            ring: if self.ring.len() > 1 && self.ring.contains(&at) { named(&self.ring) } else { Vec::new() },
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn station(host: &str, megabits: f64) -> Station<'_> {
+        Station { host, site: "", library: None, bytes_per_second: megabits * 125e3, round_trip_seconds: 0.0 }
+    }
+
+    fn layout(stations: &[Station]) -> Layout {
+        lay_out(stations, 1e8, |_, _| false)
+    }
+
+    #[test]
+    fn only_one_library_in_one_version_and_one_place_makes_a_group() {
+        let card = |host, site, library| Station { site, library: Some(library), ..station(host, 1000.0) };
+        let (nccl, newer, rccl) = (("nccl", 22809), ("nccl", 23007), ("rccl", 22809));
+        let cards = [
+            card("a", "", nccl),
+            card("a", "", rccl),
+            card("a", "", nccl),
+            card("a", "", newer),
+            card("b", "", nccl),
+            card("c", "lab", rccl),
+            card("d", "lab", rccl),
+        ];
+        assert_eq!(layout(&cards).groups, [[0, 2], [5, 6]]);
+    }
+
+    #[test]
+    fn one_sum_for_each_site_crosses_the_slow_link() {
+        let at_home = |host| Station { site: "home", ..station(host, 20.0) };
+        let Layout { parents, ring, seconds, .. } =
+            layout(&[at_home("a"), station("rented", 1000.0), at_home("b"), at_home("a")]);
+        assert_eq!(
+            (Vec::from_iter(parents), ring, seconds.round()),
+            (vec![(2, 3), (3, 0)], vec![0, 1], 40.0)
+        );
+    }
+
+    #[test]
+    fn equals_form_a_ring_and_homes_go_through_a_better_connected_member() {
+        let equals = layout(&["a", "b", "c"].map(|host| station(host, 20.0)));
+        assert_eq!((equals.ring, equals.seconds.round()), (vec![0, 1, 2], 53.0));
+        let mixed = layout(&[station("a", 20.0), station("rented", 1000.0), station("b", 20.0)]);
+        assert_eq!((&mixed.ring, mixed.seconds.round()), (&vec![1], 40.0));
+        assert_eq!(mixed.route(1, &[7, 8, 9]), Route { children: vec![7, 9], ..Default::default() });
+    }
+
+    #[test]
+    fn members_that_cannot_reach_each_other_are_kept_apart() {
+        let stations = ["a", "b", "c", "d"].map(|host| station(host, 100.0));
+        let first_two = |a: usize, b: usize| a != b && a.max(b) < 2;
+        assert_eq!(lay_out(&stations, 1e8, first_two).ring, [0, 2, 1, 3]);
+        assert_eq!(lay_out(&stations[..3], 1e8, first_two).ring, [2]);
+    }
+}

@@ -1,0 +1,173 @@
+use std::cell::Cell;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use coord_step::MemberId;
+use coord_test_servers::{StandInNccl, compile_with_nccl, nvidia_file};
+use futures::future::{join_all, select_all};
+
+use super::station;
+use crate::{Collective, CollectiveError, Device, Library, Mesh, issue_ticket, lay_out};
+
+struct HostMemory {
+    sum: Vec<f32>,
+    staging: Vec<Cell<f32>>,
+}
+
+// SAFETY: the vectors are never resized, and the stand-in touches them only while it is polled.
+unsafe impl Device for HostMemory {
+    fn sum(&self) -> *const f32 {
+        self.sum.as_ptr()
+    }
+
+    fn sum_values(&self) -> usize {
+        self.sum.len()
+    }
+
+    fn staging(&self) -> *mut f32 {
+        self.staging.as_ptr().cast_mut().cast()
+    }
+
+    fn staging_values(&self) -> usize {
+        self.staging.len()
+    }
+
+    fn is_idle(&self) -> Result<bool, String> {
+        Ok(true)
+    }
+
+    fn copy_sum(&self, to: &mut [f32]) {
+        to.copy_from_slice(&self.sum);
+    }
+
+    fn copy_staging(&self, to: &mut [f32]) {
+        to.iter_mut().zip(&self.staging).for_each(|(to, staged)| *to = staged.get());
+    }
+
+    fn fill_staging(&self, from: &[f32]) {
+        self.staging.iter().zip(from).for_each(|(staged, from)| staged.set(*from));
+    }
+}
+
+/// Members on one machine, each of which offers a kind of library and may have one that works.
+async fn form(members: &[(Option<&str>, Option<&Arc<Library>>)]) -> Vec<Collective> {
+    let (ticket, ids) = (issue_ticket(String::new()).unwrap(), Vec::from_iter(0..members.len() as u32));
+    let mut meshes =
+        join_all(ids.iter().map(async |&id| Mesh::listen(MemberId(id), &ticket, true, None).await.unwrap()))
+            .await;
+    for (id, port) in (0..).zip(Vec::from_iter(meshes.iter().map(Mesh::port))) {
+        meshes
+            .iter_mut()
+            .for_each(|mesh| mesh.introduce(MemberId(id), vec![(Ipv4Addr::LOCALHOST, port).into()]));
+    }
+    let stations: Vec<_> =
+        members.iter().map(|(kind, _)| station("rig", "", kind.map(|kind| (kind, 1)), 1000.0)).collect();
+    let layout = lay_out(&stations, 1e6, |_, _| false);
+    let one = async |at: usize| {
+        Collective::form(&meshes[at], &layout.route(at, &ids), false, members[at].1.cloned()).await.unwrap().0
+    };
+    join_all((0..members.len()).map(one)).await
+}
+
+/// Member n's values are multiples of 10 to the n, and take three pieces.
+async fn reduce((member, collective): (usize, &mut Collective)) -> Result<Vec<f32>, CollectiveError> {
+    let sum = Vec::from_iter((1..=7).map(|value| (value * 10_usize.pow(member as u32)) as f32));
+    let mut total = vec![f32::NAN; sum.len()];
+    collective
+        .all_reduce(1, &HostMemory { sum, staging: vec![Cell::new(0.0); 3] }, &mut total)
+        .await
+        .map(|()| total)
+}
+
+async fn assert_sums(mut all: Vec<Collective>) {
+    let ones: f32 = "1".repeat(all.len()).parse().unwrap();
+    for total in join_all(all.iter_mut().enumerate().map(reduce)).await {
+        assert_eq!(total.unwrap(), Vec::from_iter((1..=7).map(|value| value as f32 * ones)));
+    }
+}
+
+fn stand_in() -> (StandInNccl, Arc<Library>) {
+    let stand_in = StandInNccl::build(22_809);
+    let library = Library::open(stand_in.library().as_os_str()).unwrap().into();
+    (stand_in, library)
+}
+
+#[test]
+fn the_real_library_loads_and_its_header_has_our_layout() {
+    let library = Library::open(nvidia_file("nccl/lib/libnccl.so.2").as_os_str()).unwrap();
+    let signatures = "
+        template <typename Function> void is(Function *) {}
+        void check() {
+            is<ncclResult_t(int *)>(ncclGetVersion);
+            is<ncclResult_t(ncclUniqueId *)>(ncclGetUniqueId);
+            is<ncclResult_t(ncclComm_t *, int, ncclUniqueId, int, ncclConfig_t *)>(ncclCommInitRankConfig);
+            is<ncclResult_t(const void *, void *, size_t, ncclDataType_t, ncclRedOp_t, ncclComm_t, cudaStream_t)>(ncclAllReduce);
+            is<ncclResult_t(const void *, void *, size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t)>(ncclBroadcast);
+            is<ncclResult_t(ncclComm_t, ncclResult_t *)>(ncclCommGetAsyncError);
+            is<ncclResult_t(ncclComm_t)>(ncclCommAbort);
+            is<const char *(ncclResult_t)>(ncclGetErrorString);
+        }";
+    let layout = crate::vendor::layout_as_c_assertions();
+    let source = format!(
+        "#include <nccl.h>\nstatic_assert(NCCL_VERSION_CODE == {});\n{layout}{signatures}",
+        library.version
+    );
+    compile_with_nccl(
+        &tempfile::tempdir().unwrap(),
+        "check.cpp",
+        &source,
+        &["-std=c++17".into(), "-fsyntax-only".into()],
+    );
+}
+
+#[test]
+fn a_library_that_is_missing_or_too_old_is_refused() {
+    assert!(Library::open("libnone.so".as_ref()).is_err());
+    assert!(
+        Library::open(StandInNccl::build(21_700).library().as_os_str())
+            .err()
+            .unwrap()
+            .contains("before 2.18")
+    );
+}
+
+#[tokio::test]
+async fn one_group_needs_no_stream_and_two_vendors_meet_over_streams() {
+    let ((nvidia, nccl), (amd, rccl)) = (stand_in(), stand_in());
+    let (green, red) = ((Some("nccl"), Some(&nccl)), (Some("rccl"), Some(&rccl)));
+    assert_sums(form(&[green; 3]).await).await;
+    assert_eq!(["init", "reduce", "broadcast", "abort"].map(|call| nvidia.count(call)), [3, 9, 0, 3]);
+    assert_sums(form(&[red, green, (None, None), red, green]).await).await;
+    assert_eq!(["init", "reduce", "broadcast", "abort"].map(|call| amd.count(call)), [2, 6, 6, 2]);
+}
+
+#[tokio::test]
+async fn a_group_goes_over_its_streams_if_any_rank_is_without_its_library() {
+    let (stand_in, library) = stand_in();
+    let (with, without) = ((Some("nccl"), Some(&library)), (Some("nccl"), None));
+    assert_sums(form(&[with, without, (None, None), with]).await).await;
+    assert_sums(form(&[without, with]).await).await;
+    assert_eq!(stand_in.count("init"), 0);
+}
+
+#[tokio::test]
+async fn an_error_is_polled_for_and_a_call_that_is_left_waiting_is_aborted() {
+    let (stand_in, library) = stand_in();
+    let mut pair = form(&[(Some("nccl"), Some(&library)); 2]).await;
+    stand_in.set("fail-reduce", true);
+    let (outcome, ..) = select_all(pair.iter_mut().enumerate().map(|member| Box::pin(reduce(member)))).await;
+    assert!(matches!(outcome, Err(CollectiveError::Library(cause)) if cause.contains("remote process")));
+    drop(pair);
+    assert_eq!(["abort", "abort in mid-call"].map(|call| stand_in.count(call)), [1, 1]);
+}
+
+#[tokio::test]
+async fn a_library_that_is_stuck_is_given_up_on() {
+    let (stand_in, library) = stand_in();
+    let mut pair = form(&[(Some("nccl"), Some(&library)); 2]).await;
+    stand_in.set("hang", true);
+    tokio::time::pause();
+    for outcome in join_all(pair.iter_mut().enumerate().map(reduce)).await {
+        assert!(matches!(outcome, Err(CollectiveError::Library(cause)) if cause.contains("stuck")));
+    }
+}

@@ -1,0 +1,113 @@
+//! How long a team would take for a job, and at what cost.
+
+use coord_collective::{COMPRESSED_BYTES_EACH, Layout, Station, lay_out};
+use coord_job::settings::{Count, SyncMode};
+use coord_step::{Pace, compute_seconds, shares};
+
+use super::{Demand, Offer};
+
+/// Each further member makes it likelier that a step waits for a straggler.
+const STRAGGLING: f64 = 0.03;
+/// Of fp32 values, rounded to bytes and back on one core.
+const CODEC_BYTES_PER_SECOND: f64 = 1e9;
+/// What an agent is taken to get from the hub, unless its measured link is faster.
+const HUB_BYTES_PER_SECOND: f64 = 12e6;
+/// A round is this many times its exchange, which then hides behind the steps that are begun early.
+const ROUND_PER_EXCHANGE: f64 = 1.4;
+/// Only this part of a round is begun early.
+const HIDDEN_PART: f64 = 0.85;
+/// Fewer could not be shared out by speed.
+const LEAST_STEPS_EACH: u32 = 8;
+/// What members learn apart is partly wasted, so a job gets at least so many rounds.
+const LEAST_ROUNDS: u32 = 10;
+
+#[derive(Clone, Debug)]
+pub struct Estimate {
+    /// Of a step's pictures or, under `local`, of a round's steps.
+    pub shares: Vec<u32>,
+    /// Under `local`, the steps in a round; otherwise zero.
+    pub interval: u32,
+    /// The part of a step in which nobody computes.
+    pub sync_seconds: f64,
+    pub seconds_per_step: f64,
+    /// With the time to fetch the model.
+    pub total_seconds: f64,
+    pub cost: f64,
+}
+
+/// `is_relayed` is for positions in the team.
+pub fn layout(demand: &Demand, team: &[&Offer], is_relayed: impl Fn(usize, usize) -> bool) -> Layout {
+    fn station<'a>(offer: &'a Offer, sync: SyncMode) -> Station<'a> {
+        // Local rounds are exchanged while the card computes, and a library's kernels would hold that up.
+        let capability = offer
+            .device
+            .capability
+            .as_ref()
+            .filter(|own| own.collective_version > 0 && sync != SyncMode::Local);
+        let library = capability.map(|own| (own.collective.as_str(), own.collective_version));
+        let (bytes_per_second, round_trip_seconds) =
+            (offer.bytes_per_second(), offer.link.round_trip_seconds);
+        Station { host: &offer.host, site: &offer.site, library, bytes_per_second, round_trip_seconds }
+    }
+    let (sync, bytes) = (demand.cluster.sync, demand.reckoning.needs.gradient_bytes() as f64);
+    let bytes = if sync == SyncMode::Compressed { bytes / 4.0 * COMPRESSED_BYTES_EACH } else { bytes };
+    lay_out(&Vec::from_iter(team.iter().map(|offer| station(offer, sync))), bytes, is_relayed)
+}
+
+/// With the commit, which takes a round trip.
+fn exchange_seconds(demand: &Demand, team: &[&Offer]) -> f64 {
+    if team.len() < 2 {
+        return 0.0;
+    }
+    let coded =
+        if demand.cluster.sync == SyncMode::Compressed { demand.reckoning.needs.gradient_bytes() } else { 0 };
+    let round_trip = team.iter().map(|offer| offer.link.round_trip_seconds).fold(0.0, f64::max);
+    layout(demand, team, |_, _| false).seconds + coded as f64 / CODEC_BYTES_PER_SECOND + round_trip
+}
+
+fn interval(demand: &Demand, paces: &[Pace], exchange: f64) -> u32 {
+    let steps_per_second: f64 = paces.iter().map(|pace| pace.seconds(1).recip()).sum();
+    let least = LEAST_STEPS_EACH * paces.len().max(2) as u32;
+    let hiding = ((ROUND_PER_EXCHANGE * exchange * steps_per_second).ceil() as u32).max(least);
+    let chosen = hiding.min(demand.steps / LEAST_ROUNDS).clamp(paces.len().max(2) as u32, 10_000);
+    demand.history.interval.or(demand.cluster.sync_every.map(Count::get)).unwrap_or(chosen)
+}
+
+pub fn forecast(demand: &Demand, team: &[(&Offer, Pace)]) -> Estimate {
+    let (team, paces): (Vec<_>, Vec<_>) =
+        team.iter().map(|&(offer, pace)| (offer, demand.slot_pace(pace))).unzip();
+    let (exchange, is_local) = (exchange_seconds(demand, &team), demand.cluster.sync == SyncMode::Local);
+    let interval = match &team[..] {
+        _ if !is_local => 0,
+        // A run keeps its interval, so a lone member allows for a second like itself.
+        [only] => interval(
+            demand,
+            &[paces[0]; 2],
+            demand.reckoning.needs.gradient_bytes() as f64 / only.bytes_per_second(),
+        ),
+        _ => interval(demand, &paces, exchange),
+    };
+    let shares = shares(&paces, if is_local { interval } else { demand.batch }, demand.sharing());
+    let computing =
+        compute_seconds(&paces, &shares) * (1.0 + STRAGGLING * team.len().saturating_sub(1) as f64);
+    let waiting = if is_local { (exchange - HIDDEN_PART * computing).max(0.0) } else { exchange };
+    let [sync_seconds, seconds_per_step] =
+        [waiting, computing + waiting].map(|seconds| seconds / f64::from(interval.max(1)));
+
+    let fetching = |offer: &&Offer| {
+        let missing = demand.model.iter().filter(|blob| !offer.cached.contains(&blob.sha256));
+        let rate = offer.bytes_per_second().max(if demand.is_on_hub { HUB_BYTES_PER_SECOND } else { 0.0 });
+        missing.map(|blob| blob.size as f64).sum::<f64>() / rate
+    };
+    let total_seconds = team.iter().map(fetching).fold(0.0, f64::max)
+        + f64::from(demand.history.steps_left) * seconds_per_step;
+    let price: f64 = team.iter().map(|offer| offer.device.price_per_hour).sum();
+    Estimate {
+        shares,
+        interval,
+        sync_seconds,
+        seconds_per_step,
+        total_seconds,
+        cost: price * total_seconds / 3600.0,
+    }
+}

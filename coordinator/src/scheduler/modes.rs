@@ -1,0 +1,35 @@
+//! What a job would take under each kind of sync, and which to choose.
+
+use coord_job::settings::SyncMode;
+use coord_proto::v1::SyncPlan;
+
+use super::{Demand, Offer, place};
+
+/// A lossier mode must take no more than this part of the time of a more faithful one.
+const CLEAR_GAIN: f64 = 0.8;
+
+pub(super) fn compare(demand: &Demand, offers: &[&Offer]) -> Vec<SyncPlan> {
+    let plan = |sync: SyncMode| {
+        let placement = place(&demand.with_sync(sync), offers, offers.len()).ok()?;
+        let (estimate, workers) = (placement.estimate, placement.seats.len() as u32);
+        Some(SyncPlan {
+            sync: sync.name().into(),
+            workers,
+            sync_every: estimate.interval,
+            seconds_per_step: estimate.seconds_per_step,
+            total_seconds: estimate.total_seconds,
+            cost: estimate.cost,
+            recommended: false,
+        })
+    };
+    let mut plans: Vec<_> =
+        [SyncMode::Exact, SyncMode::Compressed, SyncMode::Local].into_iter().filter_map(plan).collect();
+    let is_clearly_faster =
+        |best: &SyncPlan, other: &SyncPlan| other.total_seconds <= CLEAR_GAIN * best.total_seconds;
+    if let Some(best) =
+        plans.iter_mut().reduce(|best, other| if is_clearly_faster(best, other) { other } else { best })
+    {
+        best.recommended = true;
+    }
+    plans
+}

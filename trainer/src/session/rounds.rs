@@ -1,0 +1,93 @@
+//! The step loop's work under `sync = "local"`.
+
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use coord_proto::worker::report::Body as Report;
+use coord_step::{Slot, Stamp, Step};
+use futures::FutureExt;
+use tokio_util::sync::CancellationToken;
+
+use super::exchange::{Exchange, Reduced, wait_unless};
+use super::{Session, loaded};
+use crate::local::{Local, Progress};
+use crate::torch::with_host_floats;
+
+impl Session {
+    fn local(&mut self) -> Result<&mut Local> {
+        self.local.as_mut().context("the job has no local steps")
+    }
+
+    pub(super) fn compute_locally(&mut self, round: Step, slots: &[Slot]) -> Result<()> {
+        let done = match self.local()?.resume(round, slots) {
+            Some(early) => early,
+            None => {
+                let slot = *slots.first().context("there is no slot to compute")?;
+                self.local()?.own.push(slot);
+                self.take_step(round, slot)?
+            }
+        };
+        self.member.computed(&done.slots, done.loss, done.seconds);
+        Ok(())
+    }
+
+    /// The step of a short round stands for the empty slots beside it too.
+    fn take_step(&mut self, round: Step, slot: Slot) -> Result<Progress> {
+        let (cadence, slots, started) = (&self.local()?.cadence, vec![slot], Instant::now());
+        let weight = f64::from(cadence.slots()) / f64::from(cadence.steps_in(round.0));
+        let Some(step) = cadence.step_at(round.0, slot.0) else {
+            return Ok(Progress { slots, ..Default::default() });
+        };
+        let loss = loaded(&mut self.learner)?
+            .take_step_alone(Step(step), |remedy| self.reporter.send(Report::Warning(remedy)))?;
+        self.rest(started);
+        Ok(Progress { slots, loss: weight * loss, seconds: weight * started.elapsed().as_secs_f64() })
+    }
+
+    pub(super) fn can_look_ahead(&self) -> bool {
+        self.local.as_ref().is_some_and(|local| local.slot_ahead().is_some())
+    }
+
+    pub(super) fn look_ahead(&mut self) -> Result<()> {
+        let Some((round, slot)) = self.local()?.slot_ahead() else { return Ok(()) };
+        let (done, ahead) = (self.take_step(round, slot)?, &mut self.local()?.ahead);
+        ahead.slots.push(slot);
+        (ahead.loss, ahead.seconds) = (ahead.loss + done.loss, ahead.seconds + done.seconds);
+        Ok(())
+    }
+
+    /// Exchanges the round's changes on another thread, and takes steps of the next meanwhile.
+    pub(super) fn reduce_locally(&mut self, stamp: Stamp, exchange: &mut Exchange) -> Result<Reduced> {
+        exchange.prepare_total(&self.local()?.anchor);
+        let Exchange { ties, total, runtime, .. } = exchange;
+        self.local()?.contribute(stamp.step, total);
+        let (work, ended, runtime) = (self.member.work(), &CancellationToken::new(), &*runtime);
+        with_host_floats(total, |values| {
+            thread::scope(|scope| {
+                let exchanging = scope.spawn(move || {
+                    let _end = ended.clone().drop_guard();
+                    let reduce = ties.through(stamp, async |collective| {
+                        collective.all_reduce_on_host(stamp.step.0.into(), values).await
+                    });
+                    runtime.block_on(ended.run_until_cancelled(reduce))
+                });
+                let abandon = ended.clone().drop_guard();
+                while !ended.is_cancelled() {
+                    let can_look_ahead = self.can_look_ahead();
+                    let superseded = self.orders.superseded(&mut self.member, |member| member.work() == work);
+                    let is_wanted = match can_look_ahead {
+                        true => superseded.now_or_never().is_none(),
+                        false => wait_unless(runtime, ended.cancelled(), superseded).is_some(),
+                    };
+                    if !is_wanted {
+                        return Ok(None);
+                    }
+                    self.look_ahead()?;
+                }
+                drop(abandon);
+                exchanging.join().ok().context("the exchange has crashed")
+            })
+        })?
+    }
+}
