@@ -14,15 +14,40 @@ PHOTOS ?= examples/demo/pictures
 DEVICE ?= cpu
 MINUTES ?= 30
 SEED ?= 1
-export PATH := $(PATH):$(CACHE)/servers/bin
+PREFIX ?= /usr/local
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+DIST := out/dist/coord-$(VERSION)-linux-$(shell uname -m)
+IMAGES ?= coordinator agent-cpu agent-cuda agent-rocm
+REPOSITORY ?= coord
+BASE ?= debian:bookworm-slim
+OPERATIONS := $(CACHE)/operations
+export PATH := $(PATH):$(CACHE)/servers/bin:$(OPERATIONS)/programs/bin
+export COORD_TEST_BIN := $(BIN)
 # etcd-client's build runs protoc. Where there is none, protox stands in, which cargo can install.
 export PROTOC ?= $(or $(shell command -v protoc),$(CACHE)/tools/bin/protox)
 
-.PHONY: build demo test lint test-root test-peers test-full test-kohya test-gpu bench bench-memory bench-large bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
+.PHONY: build dist install images operations test-operations test-deploy demo test lint test-root test-peers test-full test-kohya test-gpu bench bench-memory bench-large bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
 
 ## Builds coord and its trainer, and installs the libtorch that this machine's cards need.
 build: compile
 	$(BIN)/coord setup > /dev/null
+
+## A tarball that needs only `coord setup`.
+dist: compile
+	rm -rf $(DIST) && mkdir -p $(DIST)/bin $(DIST)/share/bash-completion/completions $(DIST)/share/zsh/site-functions $(DIST)/share/fish/vendor_completions.d
+	for program in coord coord-trainer; do strip -o $(DIST)/bin/$$program $(BIN)/$$program; done
+	$(BIN)/coord completions bash > $(DIST)/share/bash-completion/completions/coord
+	$(BIN)/coord completions zsh > $(DIST)/share/zsh/site-functions/_coord
+	$(BIN)/coord completions fish > $(DIST)/share/fish/vendor_completions.d/coord.fish
+	tar c LICENSE README.md docs deploy proto/coord/v1 models/shapes-sd examples/*.toml examples/demo/job.toml examples/demo/pictures | tar x -C $(DIST)
+	tar czf $(DIST).tar.gz --owner=0 --group=0 -C $(dir $(DIST)) $(notdir $(DIST))
+
+install: dist
+	mkdir -p $(DESTDIR)$(PREFIX) && cp -r --remove-destination $(DIST)/bin $(DIST)/share $(DESTDIR)$(PREFIX)
+
+images: dist
+	for image in $(IMAGES); do docker build $(DOCKER_OPTIONS) --build-arg BASE=$(BASE) -f deploy/docker/$$image.Dockerfile \
+		-t $(REPOSITORY)/$$image:$(VERSION) -t $(REPOSITORY)/$$image:latest $(DIST) || exit; done
 
 demo: compile
 	examples/demo/run.sh $(BIN) out/demo
@@ -48,6 +73,14 @@ test-peers: compile peers
 	$(PYTHON) tests/peers/check_loading.py $(BIN)/coord
 	$(PYTHON) tests/peers/check_schema.py $(BIN)/coord
 
+## A collector, promtool, TensorBoard, a generated client and Chromium, on a live cluster.
+test-operations: compile operations
+	$(OPERATIONS)/python/bin/pytest -q -p no:cacheprovider tests/operations/test_observing.py
+
+## The tarball, the images, Compose and the chart. It needs root, Docker and debootstrap.
+test-deploy: dist servers operations
+	COORD_TEST_DIST=$(abspath $(DIST)) $(OPERATIONS)/python/bin/pytest -q -p no:cacheprovider tests/operations/test_deploying.py
+
 ## Parity at each family's published size: about half an hour on two cores, and 20 GiB of memory.
 test-full: compile $(FAMILIES:%=$(FULL)/%.safetensors)
 	COORD_TEST_FAMILIES="$(FAMILIES)" $(CARGO) test $(WHOLE) --test numerics -- --ignored everything_matches_at_full_size --nocapture
@@ -69,6 +102,9 @@ bench-memory: compile $(SD15)/model_index.json
 
 bench-large: compile $(SD15)/model_index.json $(FULL)/sdxl/model_index.json
 	$(PYTHON) benches/memory.py $(BIN)/coord $(FULL) $(PHOTOS) --device $(DEVICE) --large
+
+bench-datasets: compile peers
+	$(PYTHON) benches/datasets.py $(BIN)/coord
 
 bench-recovery: compile servers
 	$(CARGO) test $(WHOLE) --bench cluster -- recovery
@@ -120,6 +156,13 @@ peers:
 	@cmp -s tests/peers/requirements.txt $(PEERS)/requirements.txt || { \
 		python3 -m venv --clear $(PEERS) && $(PEERS)/bin/pip install -q -r tests/peers/requirements.txt && \
 		cp tests/peers/requirements.txt $(PEERS); }
+
+operations:
+	@test -d $(OPERATIONS)/programs || \
+		micromamba create -q -y -p $(OPERATIONS)/programs -c conda-forge otel-tui kubernetes-server kubernetes-client kubernetes-helm
+	@cmp -s tests/operations/requirements.txt $(OPERATIONS)/requirements.txt || { \
+		python3 -m venv --clear $(OPERATIONS)/python && $(OPERATIONS)/python/bin/pip install -q -r tests/operations/requirements.txt && \
+		cp tests/operations/requirements.txt $(OPERATIONS); }
 
 .PRECIOUS: $(FULL)/%/model_index.json
 $(FULL)/%/model_index.json: | peers

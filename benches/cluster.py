@@ -4,6 +4,8 @@ import json
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,45 +22,52 @@ def job_head(model: Path, photos: Path) -> str:
     return f"[model]\nbase = '{model.resolve()}'\n{data}"
 
 
-def submit(coord: Path, job: str, agent_options: list[str]) -> dict[str, Any]:
-    """The job's report, with its log and the peak memory of the two servers added."""
+class Cluster:
+    def __init__(self, coord: Path, folder: Path) -> None:
+        self.coord, self.folder = coord.resolve(), folder
+        self.servers: list[subprocess.Popen[bytes]] = []
+
+    def start(self, words: str, *arguments: str) -> None:
+        """Returns when the server has said the words."""
+        with (self.folder / "servers.log").open("a") as log:
+            self.servers.append(subprocess.Popen([self.coord, *arguments], cwd=self.folder, stderr=log))
+        while words not in (said := (self.folder / "servers.log").read_text()):
+            if any(server.poll() is not None for server in self.servers):
+                raise SystemExit(said)
+            time.sleep(0.1)
+
+    def ask(self, *arguments: str) -> str:
+        line = [str(self.coord), *arguments, "--token-file", "server/admin.token"]
+        done = subprocess.run(line, cwd=self.folder, capture_output=True, text=True)
+        if done.returncode != 0:
+            raise SystemExit(done.stderr)
+        return done.stdout
+
+    def peak_bytes(self) -> int:
+        return sum(peak_resident_bytes(server.pid) for server in self.servers)
+
+
+@contextmanager
+def running(coord: Path, agent_options: list[str]) -> Iterator[Cluster]:
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "job.toml").write_text(job)
-        admin, agent = (["--token-file", f"server/{role}.token"] for role in ("admin", "agent"))
-        servers: list[subprocess.Popen[bytes]] = []
-
-        def start(*arguments: str) -> None:
-            with (folder / "servers.log").open("a") as log:
-                servers.append(subprocess.Popen([coord.resolve(), *arguments], cwd=folder, stderr=log))
-
-        def await_words(words: str) -> None:
-            while words not in (said := (folder / "servers.log").read_text()):
-                if any(server.poll() is not None for server in servers):
-                    raise SystemExit(said)
-                time.sleep(0.1)
-
-        def ask(*arguments: str) -> str:
-            done = subprocess.run(
-                [coord.resolve(), *arguments, *admin], cwd=folder, capture_output=True, text=True
-            )
-            if done.returncode != 0:
-                raise SystemExit(done.stderr)
-            return done.stdout
-
+        cluster = Cluster(coord, Path(name))
         try:
-            start("serve", "--listen", "127.0.0.1:0", "--data-dir", "server")
-            await_words("listening on")
-            start("agent", "--data-dir", "agent", *agent, *agent_options)
-            await_words("connected to")
-            if obstacle := json.loads(ask("plan", "job.toml", "--json"))["obstacle"]:
-                raise SystemExit(obstacle)
-            ask("submit", "job.toml", "--out", "out")
-            report: dict[str, Any] = json.loads((folder / "out/report.json").read_text())
-            report["log"] = ask("logs", "job")
-            report["servers_bytes"] = sum(peak_resident_bytes(server.pid) for server in servers)
-            return report
+            cluster.start("listening on", "serve", "--listen", "127.0.0.1:0", "--data-dir", "server")
+            agent = ["--data-dir", "agent", "--token-file", "server/agent.token", *agent_options]
+            cluster.start("connected to", "agent", *agent)
+            yield cluster
         finally:
-            for server in servers:
+            for server in cluster.servers:
                 server.terminate()
                 server.wait()
+
+
+def submit(coord: Path, job: str, agent_options: list[str]) -> dict[str, Any]:
+    """The job's report, with its log and the peak memory of the two servers added."""
+    with running(coord, agent_options) as cluster:
+        (cluster.folder / "job.toml").write_text(job)
+        if obstacle := json.loads(cluster.ask("plan", "job.toml", "--json"))["obstacle"]:
+            raise SystemExit(obstacle)
+        cluster.ask("submit", "job.toml", "--out", "out")
+        report: dict[str, Any] = json.loads((cluster.folder / "out/report.json").read_text())
+        return report | {"log": cluster.ask("logs", "job"), "servers_bytes": cluster.peak_bytes()}

@@ -53,8 +53,7 @@ impl Launch {
             .envs(self.candidate.card.iter().flat_map(|card| card.isolation.clone()))
             .envs(self.tweaks.clone());
         // Ctrl-C is the agent's to handle.
-        #[cfg(unix)]
-        command.process_group(0);
+        coord_platform::shield_from_interruptions(&mut command);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         command
     }

@@ -19,6 +19,7 @@ struct Errand {
     reported: AtomicU64,
 }
 
+#[tracing::instrument(skip_all, fields(blobs = needs.len()))]
 pub(crate) async fn fetch(
     worker: u64,
     surroundings: &Arc<Surroundings>,

@@ -13,6 +13,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::time::timeout;
 use tokio_util::codec::LengthDelimitedCodec;
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
 
 use crate::courier::Courier;
 use crate::launch::{cause_of_death, last_words};
@@ -46,8 +47,12 @@ impl Worker {
         let worker =
             Self { device: open.device as usize, commands, courier: courier.clone(), abort: abort.clone() };
         let neighbours = open.cpu_neighbours;
+        let span =
+            tracing::info_span!(parent: None, "worker", job = open.job, device = device.description.id);
+        let trace = coord_telemetry::continue_trace(&span, &open.trace);
         let life = async move {
-            let attendant = Attendant { id, device: device.description.id.clone(), surroundings, courier };
+            let attendant =
+                Attendant { id, device: device.description.id.clone(), surroundings, courier, trace };
             match spawn(&device, neighbours, &attendant.surroundings) {
                 Ok(mut child) => {
                     abort.run_until_cancelled(attendant.attend(&mut child, inbox)).await;
@@ -60,7 +65,7 @@ impl Worker {
             let _ = attendant.surroundings.make_room(0).await;
             tracing::info!("{} is free again", attendant.device);
         };
-        (worker, life)
+        (worker, life.instrument(span))
     }
 
     pub fn deliver(&self, command: Command) {
@@ -106,6 +111,7 @@ fn spawn(device: &ReadyDevice, neighbours: u32, surroundings: &Surroundings) -> 
 }
 
 struct Attendant {
+    trace: String,
     id: u64,
     device: String,
     surroundings: Arc<Surroundings>,
@@ -167,6 +173,9 @@ impl Attendant {
                         let kind = if is_full { fault::Kind::Unsuited } else { fault::Kind::Crashed };
                         Fault { kind: kind.into(), cause: format!("the job's files did not arrive: {error}") }
                     })?;
+            }
+            if let Some(command::Body::Open(open)) = &mut command.body {
+                open.trace.clone_from(&self.trace);
             }
             if let Some(command::Body::Open(open)) = &mut command.body
                 && let Some(ticket) = &open.ticket

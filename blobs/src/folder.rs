@@ -171,11 +171,10 @@ impl BlobFolder {
 
     /// Makes a file of the user's stand for its blob, without a copy. That is sound only while the
     /// file stays as it is, so it suits a folder that one command fills and uses.
-    #[cfg(unix)]
     pub fn link(&self, blob: &Blob, file: &Path) -> Result<(), FolderError> {
         let target = fs::canonicalize(file).map_err(at(file))?;
         self.remove(blob)?;
-        std::os::unix::fs::symlink(target, self.path(blob)).map_err(at(&self.root))
+        coord_platform::symlink(&target, &self.path(blob)).map_err(at(&self.root))
     }
 
     /// Reads a blob that is small enough for memory, and verifies it. A damaged one is removed, so

@@ -93,10 +93,38 @@ pub enum Command {
         #[command(flatten)]
         access: Access,
     },
+    /// Create, list and revoke tokens
+    #[command(subcommand)]
+    Token(TokenCommand),
+    /// Print the script that completes coord's commands in a shell
+    Completions { shell: clap_complete::Shell },
     /// Test this machine's devices, and say what to do about any that fail
     Doctor(Doctor),
     /// Install the libtorch that this machine's cards need
     Setup(Setup),
+}
+
+#[derive(Subcommand)]
+pub enum TokenCommand {
+    /// Print a new token
+    Create {
+        /// Whose it is. Jobs belong to this name
+        name: String,
+        /// A user submits jobs and changes their own; an agent only works on jobs
+        #[arg(long, default_value = "user", value_parser = ["user", "agent", "admin"])]
+        role: String,
+        #[command(flatten)]
+        access: Access,
+    },
+    /// List the tokens that are good, without their secrets
+    List(Listing),
+    /// End a token, and the connections that were made with it
+    Revoke {
+        /// Its id, or its name
+        token: String,
+        #[command(flatten)]
+        access: Access,
+    },
 }
 
 #[derive(Args)]
@@ -138,6 +166,15 @@ pub struct Serve {
     /// The most that models, pictures, results and checkpoints may take
     #[arg(long, value_name = "SIZE", default_value = "200GiB", value_parser = parse_memory)]
     pub max_store: u64,
+    /// Also serve the dashboard and the metrics here, without TLS: for this machine, or a proxy
+    #[arg(long, value_name = "ADDR", value_parser = socket_address)]
+    pub http: Option<SocketAddr>,
+    /// Answer gRPC health probes here, without TLS or a token
+    #[arg(long, value_name = "ADDR", value_parser = socket_address)]
+    pub health: Option<SocketAddr>,
+    /// In a pod: also keep the tokens in the Secrets PREFIX-admin and PREFIX-agent
+    #[arg(long, value_name = "PREFIX")]
+    pub kubernetes_secrets: Option<String>,
     #[command(flatten)]
     pub etcd: Etcd,
 }
@@ -188,6 +225,9 @@ pub struct Agent {
     /// First install the libtorch that this machine's cards need, as `coord setup` does
     #[arg(long)]
     pub setup: bool,
+    /// Answer gRPC health probes here, without TLS or a token
+    #[arg(long, value_name = "ADDR", value_parser = socket_address)]
+    pub health: Option<SocketAddr>,
     #[command(flatten)]
     pub devices: Devices,
     #[command(flatten)]

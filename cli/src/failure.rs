@@ -5,7 +5,7 @@ use console::style;
 use coord_proto::explain;
 use tonic::{Code, Status};
 
-use crate::terminal::tell;
+use crate::terminal::{harmless, tell};
 
 pub type Outcome<T = ()> = Result<T, Failure>;
 
@@ -34,7 +34,11 @@ impl Failure {
     }
 
     pub fn report(&self) -> ExitCode {
-        tell(format_args!("{} {:#}", style("error:").for_stderr().red().bold(), self.error));
+        tell(format_args!(
+            "{} {}",
+            style("error:").for_stderr().red().bold(),
+            harmless(format_args!("{:#}", self.error))
+        ));
         ExitCode::from(if self.is_bad_input { 2 } else { 1 })
     }
 }

@@ -11,8 +11,9 @@ use tonic::Status;
 use crate::failure::Outcome;
 use crate::persistence::Persistence;
 use crate::progress::JobBar;
-use crate::results::{Results, best_model, final_model};
+use crate::results::{Results, final_model};
 use crate::terminal::{tell, warning};
+use coord_coordinator::json::best_model;
 
 /// Several jobs each get a folder of their own within `out`. Fails if any did not succeed.
 pub async fn follow_all(connection: &Connection, jobs: Vec<Job>, out: &Path) -> Outcome {

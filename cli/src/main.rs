@@ -6,22 +6,29 @@ mod client;
 mod commands;
 mod failure;
 mod follow;
-mod json;
 mod persistence;
-mod platform;
 mod progress;
 mod results;
+mod tensorboard;
 mod terminal;
 
 use std::process::ExitCode;
 
 use arguments::{Arguments, Command};
-use clap::Parser;
-use commands::{daemons, import, init, inspect, machine, plan, run, sample, steer, submit};
+use clap::{CommandFactory, Parser};
+use commands::{daemons, import, init, inspect, machine, plan, run, sample, steer, submit, token};
 use failure::Outcome;
+
+const DAEMON_LOG: &str = "warn,coord=info";
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
+    let _traces = match arguments.command {
+        Command::Serve(_) => coord_telemetry::start("coord-coordinator", DAEMON_LOG),
+        Command::Agent(_) => coord_telemetry::start("coord-agent", DAEMON_LOG),
+        // Whatever else the inside of `coord run` has to say reaches the job's log.
+        _ => coord_telemetry::start("coord", "error,coord_agent::devices=warn"),
+    };
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(dispatch(arguments.command));
         // Drops every task, which kills any trainer, without waiting for a download in progress.
@@ -55,6 +62,12 @@ async fn dispatch(command: Command) -> Outcome {
         Command::Resume { target, steps } => steer::resume(target, steps).await,
         Command::Rm(target) => steer::remove(target).await,
         Command::Drain { agent, undo, access } => steer::drain(agent, undo, access).await,
+        Command::Token(command) => token::token(command).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "coord", &mut script);
+            Ok(std::io::Write::write_all(&mut std::io::stdout(), &script)?)
+        }
         Command::Doctor(arguments) => machine::doctor(arguments).await,
         Command::Setup(arguments) => machine::setup(arguments).await,
     }

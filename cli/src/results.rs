@@ -5,23 +5,19 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow};
 use coord_blobs::{Blob, Remote, write_atomically};
 use coord_proto::Connection;
-use coord_proto::v1::{Job, JobRequest, ResultFile};
+use coord_proto::v1::{Job, JobRequest};
 
 use crate::failure::{Failure, Outcome};
-use crate::json;
 use crate::persistence::Persistence;
+use crate::tensorboard;
 use crate::terminal::tell;
+use coord_coordinator::json;
 
 /// Its file or folder. For a job that made no model, the folder of its samples.
 pub fn final_model(job: &Job) -> &str {
     let outermost =
         job.files.iter().filter(|file| file.step == job.steps).filter_map(|file| file.path.split('/').next());
     outermost.min_by_key(|&name| name == "samples").unwrap_or_default()
-}
-
-/// The model with the lowest loss on the held-out pictures, and that loss.
-pub fn best_model(job: &Job) -> Option<(&ResultFile, f64)> {
-    job.files.iter().filter_map(|file| Some((file, file.validation_loss?))).min_by(|a, b| a.1.total_cmp(&b.1))
 }
 
 /// The user's folder for one job. A file in it is always whole.
@@ -72,6 +68,7 @@ impl Results {
             }
         };
         loss.truncate(job.step as usize);
+        tensorboard::write(&self.folder, job, &loss).context("cannot write the TensorBoard events")?;
         let report = format!("{:#}\n", json::report(job, &loss));
         Ok(write_atomically(&self.folder.join("report.json"), report.as_bytes())?)
     }

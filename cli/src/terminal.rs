@@ -1,12 +1,11 @@
 //! Answers go to standard output, and everything else to standard error.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::time::Duration;
 
 use console::{Alignment, measure_text_width, pad_str, style};
 use coord_proto::printable;
-use tracing_subscriber::EnvFilter;
 
 // A reader that has gone, as with `| head`, is no error.
 
@@ -23,7 +22,7 @@ pub fn warning(text: &str) -> String {
 }
 
 /// Names and reasons come from other machines, and must not steer the terminal.
-fn harmless(text: impl Display) -> String {
+pub fn harmless(text: impl Display) -> String {
     text.to_string().lines().map(printable).collect::<Vec<_>>().join("\n")
 }
 
@@ -61,16 +60,4 @@ pub fn speed(seconds_per_step: f64) -> String {
     } else {
         format!("{:.1} steps/s", seconds_per_step.recip())
     }
-}
-
-/// `COORD_LOG` overrides the filter.
-pub fn start_logging(filter: &str) {
-    let filter = EnvFilter::try_from_env("COORD_LOG").unwrap_or_else(|_| EnvFilter::new(filter));
-    let is_terminal = io::stderr().is_terminal();
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_ansi(is_terminal)
-        .with_writer(io::stderr)
-        .init();
 }

@@ -121,7 +121,6 @@ pub(crate) fn tuned(socket: TcpStream) -> io::Result<Stream> {
     socket.set_nodelay(true)?;
     let options = SockRef::from(&socket);
     options.set_tcp_keepalive(&TcpKeepalive::new().with_time(DEAD_LINK / 3).with_interval(DEAD_LINK / 6))?;
-    #[cfg(target_os = "linux")]
-    options.set_tcp_user_timeout(Some(DEAD_LINK))?;
+    coord_platform::limit_unanswered(&socket, DEAD_LINK)?;
     Ok(Box::new(socket))
 }

@@ -16,6 +16,8 @@ use crate::{CollectiveError, Stream, codec};
 
 /// 256 KiB: small enough to stay in cache from decryption through addition to encryption.
 pub(crate) const CHUNK_VALUES: usize = 1 << 16;
+/// A small buffer is cut finer, or its links would take turns and not work at once.
+const LEAST_CHUNKS: usize = 32;
 const _: () = assert!(cfg!(target_endian = "little"), "values go on the wire as they lie in memory");
 
 type Outcome = Result<(), CollectiveError>;
@@ -108,6 +110,8 @@ impl Links {
         }
         let Self { children, upstream, chunk_values, residual } = self;
         let is_compressed = residual.is_some();
+        let chunk_values =
+            &(*chunk_values).min((values.len() / LEAST_CHUNKS).next_multiple_of(1024).max(1024));
         let terms = [round, values.len() as u64, *chunk_values as u64, is_compressed.into()]
             .map(u64::to_le_bytes)
             .concat();

@@ -14,6 +14,7 @@ use crate::dispatch::Queue;
 use crate::fleet::Fleet;
 use crate::jobs::Jobs;
 use crate::lock;
+use crate::metrics::Metrics;
 use crate::scheduler::{Demand, Reckoning};
 use crate::store::Store;
 
@@ -28,6 +29,7 @@ pub struct Cluster {
     pub jobs: Jobs,
     pub fleet: Arc<Fleet>,
     pub queue: Queue,
+    pub metrics: Metrics,
     pub embedded: bool,
     /// Those of every coordinator that may lead.
     pub addresses: watch::Sender<Vec<String>>,
@@ -59,6 +61,7 @@ impl Cluster {
             blobs,
             fleet: Arc::default(),
             queue: Queue::default(),
+            metrics: Metrics::new()?,
             embedded,
             addresses: watch::Sender::new(addresses),
             reading: Semaphore::new(QUEUED_JOBS_READ_AT_ONCE),

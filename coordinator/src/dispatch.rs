@@ -109,7 +109,8 @@ fn carry_out(cluster: &Cluster, request: &Arc<Request>, decision: Decision) {
     match decision {
         Decision::Start(placement) => grant(cluster, request, placement.seats, placement.left_out),
         Decision::Preempt(devices) => {
-            let reason = format!("job {} has a higher priority", request.job.id);
+            let reason =
+                format!("job {} has a higher priority, or its owner has fewer devices", request.job.id);
             devices.iter().for_each(|device| cluster.fleet.recall(device, &reason));
             request.job.explain("waiting for other jobs to make room");
         }

@@ -7,7 +7,10 @@ mod collect;
 mod dispatch;
 mod fleet;
 mod jobs;
+pub mod json;
+mod kubernetes;
 mod lifecycle;
+mod metrics;
 mod rpc;
 mod run;
 pub mod scheduler;
@@ -16,6 +19,7 @@ mod store;
 mod succession;
 mod supervise;
 mod tokens;
+mod web;
 
 pub use access::Role;
 pub use server::{Config, Coordinator};

@@ -9,17 +9,26 @@ use coord_job::settings::{Count, MAX_STEPS};
 use coord_proto::v1::{self, JobState};
 use tonic::Status;
 
+use crate::access::{Caller, MOST_UNFINISHED_JOBS, Role};
 use crate::cluster::{Cluster, Uploaded};
 use crate::jobs::{Control, Job, Wish};
 use crate::rpc::{internal, invalid};
 use crate::{collect, supervise};
 
 /// The answer's `log_lines` is where this attempt's lines begin.
-pub async fn submit(cluster: Arc<Cluster>, blob: Blob) -> Result<v1::Job, Status> {
+pub async fn submit(
+    cluster: Arc<Cluster>,
+    blob: Blob,
+    caller: Caller,
+    trace: String,
+) -> Result<v1::Job, Status> {
     let (manifest, _) = cluster.read_job(blob, Uploaded::Everything).await.map_err(invalid)?;
+    if caller.role != Role::Admin {
+        check_allowance(&cluster, &manifest, &caller)?;
+    }
     let (job, control) = match earlier_attempt(&cluster, &manifest).await {
         Some(job) => (job.clone(), job.take_control().await),
-        None => cluster.jobs.create(&manifest, blob).await.map_err(internal)?,
+        None => cluster.jobs.create(&manifest, blob, &caller.name, trace).await.map_err(internal)?,
     };
     let v1::Job { log_lines, steps, .. } = job.status();
     if let Some(control) = control.filter(|_| job.state() != JobState::Succeeded || steps != manifest.steps())
@@ -28,6 +37,22 @@ pub async fn submit(cluster: Arc<Cluster>, blob: Blob) -> Result<v1::Job, Status
         supervise::adopt(&cluster, job.clone(), control);
     }
     Ok(v1::Job { log_lines, ..job.status() })
+}
+
+fn check_allowance(cluster: &Cluster, manifest: &Manifest, user: &Caller) -> Result<(), Status> {
+    let is_unfinished =
+        |job: &Arc<Job>| !job.state().has_ended() && job.record.borrow().job.owner == *user.name;
+    if manifest.settings.cluster.priority > 0 {
+        Err(Status::invalid_argument(
+            "a `priority` above 0 goes before other users' jobs, and takes an admin's token",
+        ))
+    } else if cluster.jobs.all().into_iter().filter(is_unfinished).count() >= MOST_UNFINISHED_JOBS {
+        Err(Status::resource_exhausted(format!(
+            "you have {MOST_UNFINISHED_JOBS} unfinished jobs; wait for some, or cancel them"
+        )))
+    } else {
+        Ok(())
+    }
 }
 
 /// Inside `coord run`, the same job again means the one that is there, even with more steps.
@@ -103,7 +128,7 @@ pub async fn cancel(job: Arc<Job>) -> Result<v1::Job, Status> {
 async fn at_rest(cluster: &Cluster, job: &Job, remedy: &str) -> Result<Control, Status> {
     let control = job.take_control().await;
     let status = job.status();
-    if cluster.jobs.find(&job.id).is_none() {
+    if cluster.jobs.find(&job.id, "").is_none() {
         return Err(Status::not_found(format!("{} has just been removed", status.name)));
     }
     control.ok_or_else(|| {

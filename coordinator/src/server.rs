@@ -5,30 +5,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use coord_blobs::{ArchiveLocation, BlobFolder, BlobService, BlobStore, Limit};
-use coord_proto::v1::blobs_server::BlobsServer;
-use coord_proto::v1::fleet_server::FleetServer;
-use coord_proto::v1::jobs_server::JobsServer;
-use coord_proto::worker::agents_server::AgentsServer;
-use coord_proto::worker::relay_server::RelayServer;
-use coord_proto::{MAX_MESSAGE_BYTES, Token, WINDOW_BYTES};
-use tonic::service::interceptor::InterceptedService;
+use coord_blobs::{ArchiveLocation, BlobFolder, BlobStore, Limit};
+use coord_proto::{Token, WINDOW_BYTES};
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Server, ServerTlsConfig};
 
 use crate::access::{Identity, LentSecret, Role};
 use crate::cluster::Cluster;
 use crate::fleet::Fleet;
-use crate::rpc::{RelayService, Service};
 use crate::store::{Batch, Store, key};
 use crate::tokens::TokenFiles;
-use crate::{collect, dispatch, supervise};
+use crate::{collect, dispatch, rpc, supervise, web};
 
 pub(crate) const STORE_FILE: &str = "coord.redb";
 /// Time enough to upload the rest of a job and submit it.
 const UPLOAD_GRACE: Duration = Duration::from_secs(3600);
 /// A large fleet calls all at once when a coordinator starts.
 const BACKLOG: u32 = 4096;
+const CALLS_ON_A_CONNECTION: u32 = 1024;
 
 #[derive(Clone)]
 pub struct Config {
@@ -43,6 +37,10 @@ pub struct Config {
     /// Whether this is the inside of `coord run`. No other agent will ever join then, so a job that
     /// fits nowhere fails instead of waiting, and a stored job goes on only if it is submitted again.
     pub embedded: bool,
+    /// Where the dashboard and the metrics are also served, without TLS.
+    pub http: Option<SocketAddr>,
+    /// The tokens are also kept in the Kubernetes Secrets PREFIX-admin and PREFIX-agent.
+    pub secret_prefix: Option<String>,
 }
 
 /// Where a coordinator listens, and what others call that.
@@ -59,7 +57,7 @@ impl Door {
             } else {
                 tokio::net::TcpSocket::new_v6()
             }?;
-            socket.set_reuseaddr(cfg!(unix))?;
+            socket.set_reuseaddr(coord_platform::IS_UNIX)?;
             socket.bind(*listen)?;
             socket.listen(BACKLOG)?.into_std()
         };
@@ -89,6 +87,8 @@ pub struct Coordinator {
     listener: TcpListener,
     identity: Identity,
     data_dir: PathBuf,
+    secret_prefix: Option<String>,
+    http: Option<SocketAddr>,
     lent: Vec<LentSecret>,
 }
 
@@ -103,7 +103,7 @@ impl Coordinator {
     }
 
     pub(crate) async fn on(store: Store, config: Config, door: Door) -> Result<Self> {
-        let Config { data_dir, blobs, archive, max_store_bytes, embedded, .. } = config;
+        let Config { data_dir, blobs, archive, max_store_bytes, embedded, http, secret_prefix, .. } = config;
         let remedy = "remove old jobs with `coord rm`, or raise --max-store";
         let url = archive.as_ref().map(ToString::to_string).unwrap_or_default();
         let blobs =
@@ -112,7 +112,15 @@ impl Coordinator {
         let identity = Identity::load_or_make(&store).await?;
         let cluster = Cluster::open(store, blobs, door.addresses, embedded).await?;
         check_move(&cluster, url).await?;
-        Ok(Self { cluster, listener: door.listener, identity, data_dir, lent: Vec::new() })
+        Ok(Self {
+            cluster,
+            listener: door.listener,
+            identity,
+            data_dir,
+            secret_prefix,
+            http,
+            lent: Vec::new(),
+        })
     }
 
     pub fn local_address(&self) -> std::io::Result<SocketAddr> {
@@ -124,6 +132,7 @@ impl Coordinator {
             cluster: self.cluster.clone(),
             authority: self.identity.fingerprint(),
             data_dir: self.data_dir.clone(),
+            secret_prefix: self.secret_prefix.clone(),
         }
     }
 
@@ -137,7 +146,8 @@ impl Coordinator {
 
     /// Dropping it leaves the trainers running.
     pub async fn serve(self) -> Result<Infallible> {
-        let Self { cluster, listener, identity, lent: _lent, .. } = self;
+        let tokens = self.token_files();
+        let Self { cluster, listener, identity, http, lent: _lent, .. } = self;
         let _abdication = Abdication(cluster.fleet.clone());
         for job in cluster.jobs.all().into_iter().filter(|job| !cluster.embedded && !job.state().is_at_rest())
         {
@@ -145,11 +155,7 @@ impl Coordinator {
                 supervise::adopt(&cluster, job, control);
             }
         }
-        let service = Service(cluster.clone());
-        let admitting = |roles| cluster.secrets.admitting(roles);
-        let people = &[Role::Admin, Role::User];
-        let blobs =
-            BlobsServer::new(BlobService(cluster.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let routes = web::router(cluster.clone(), true).fallback_service(rpc::router(tokens)?);
         let serving = Server::builder()
             .tls_config(ServerTlsConfig::new().identity(identity.for_tls()).timeout(Duration::from_secs(20)))?
             .initial_stream_window_size(WINDOW_BYTES)
@@ -157,20 +163,27 @@ impl Coordinator {
             // This is how a client that vanished without closing its connection is noticed.
             .http2_keepalive_interval(Some(Duration::from_secs(5)))
             .http2_keepalive_timeout(Some(Duration::from_secs(20)))
-            .add_service(JobsServer::with_interceptor(service.clone(), admitting(people)))
-            .add_service(FleetServer::with_interceptor(service.clone(), admitting(people)))
-            .add_service(InterceptedService::new(blobs, admitting(&[Role::Admin, Role::User, Role::Agent])))
-            .add_service(AgentsServer::with_interceptor(service, admitting(&[Role::Agent, Role::Admin])))
-            .add_service(RelayServer::with_interceptor(RelayService::default(), admitting(&[Role::Trainer])))
+            .max_concurrent_streams(CALLS_ON_A_CONNECTION)
+            .add_routes(routes.into())
             .serve_with_incoming(
                 TcpIncoming::from(tokio::net::TcpListener::from_std(listener)?).with_nodelay(Some(true)),
             );
         tokio::select! {
             outcome = serving => Err(outcome.map_or_else(Into::into, |()| anyhow!("the listener has closed"))),
             never = dispatch::run(cluster.clone()) => Ok(never),
+            Err(error) = serve_in_the_clear(&cluster, http) => Err(error),
             never = collect::regularly(&cluster) => Ok(never),
         }
     }
+}
+
+async fn serve_in_the_clear(cluster: &Arc<Cluster>, address: Option<SocketAddr>) -> Result<()> {
+    let Some(address) = address else { return Ok(()) };
+    let listener = tokio::net::TcpListener::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on {address}; choose another with --http"))?;
+    tracing::info!("the dashboard is also at http://{}", listener.local_addr()?);
+    Ok(axum::serve(listener, web::router(cluster.clone(), false)).await?)
 }
 
 /// Refuses another `--blobs` than last time, unless the blobs have been copied there.

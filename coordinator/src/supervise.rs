@@ -9,6 +9,7 @@ use coord_blobs::FolderError;
 use coord_job::Manifest;
 use coord_proto::v1::JobState;
 use tokio::time::{Instant, timeout_at};
+use tracing::Instrument;
 
 use crate::cluster::{Cluster, Uploaded};
 use crate::dispatch::Grant;
@@ -29,7 +30,9 @@ pub fn adopt(cluster: &Arc<Cluster>, job: Arc<Job>, control: Control) {
     }
     job.save_soon();
     let cluster = cluster.clone();
-    tokio::spawn(async move {
+    let span = tracing::info_span!(parent: None, "job", id = job.id);
+    coord_telemetry::continue_trace(&span, &job.record.borrow().trace);
+    let supervise = async move {
         let (state, reason) = tokio::select! {
             outcome = drive(&mut roster) => match outcome {
                 Ok(state) => (state, String::new()),
@@ -49,7 +52,8 @@ pub fn adopt(cluster: &Arc<Cluster>, job: Arc<Job>, control: Control) {
             job.save_patiently().await;
         }
         drop(control);
-    });
+    };
+    tokio::spawn(supervise.instrument(span));
 }
 
 async fn wished(job: &Job, wanted: Wish) {
@@ -90,6 +94,7 @@ async fn drive(roster: &mut Roster) -> Result<JobState> {
     }
 }
 
+#[tracing::instrument(name = "schedule", skip_all)]
 async fn begin(roster: &mut Roster) -> Result<Beginning> {
     let (cluster, job) = (roster.cluster.clone(), roster.job.clone());
     if !roster.members.is_empty() {

@@ -5,15 +5,19 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use coord_proto::{Fingerprint, Token};
+use futures::future::OptionFuture;
 
 use crate::access::Role;
 use crate::cluster::Cluster;
+use crate::kubernetes::Secret;
 
 /// `admin.token` and `agent.token` in a coordinator's data folder.
 pub struct TokenFiles {
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) authority: Fingerprint,
     pub(crate) data_dir: PathBuf,
+    /// Begins the names of two Kubernetes Secrets that have them too.
+    pub(crate) secret_prefix: Option<String>,
 }
 
 impl TokenFiles {
@@ -26,14 +30,23 @@ impl TokenFiles {
         let Cluster { secrets, store, .. } = &*self.cluster;
         for (role, purpose) in [(Role::Agent, "coord agent"), (Role::Admin, "coord submit")] {
             let path = self.data_dir.join(format!("{}.token", role.name()));
-            let written = fs::read_to_string(&path).ok().and_then(|text| text.parse::<Token>().ok());
-            let token = match written.as_ref().filter(|token| secrets.role_of(&token.secret) == Some(role)) {
-                Some(token) => self.token(token.secret.clone()),
-                None => self.token(secrets.create(store, role).await?),
-            };
-            if written.as_ref() != Some(&token) {
-                write_private(&path, &token.reveal())
-                    .with_context(|| format!("cannot write {}", path.display()))?;
+            let in_file = fs::read_to_string(&path).unwrap_or_default();
+            let secret =
+                self.secret_prefix.as_ref().map(|prefix| Secret(format!("{prefix}-{}", role.name())));
+            let published =
+                OptionFuture::from(secret.as_ref().map(Secret::read)).await.transpose()?.unwrap_or_default();
+            let is_good =
+                |token: &Token| secrets.caller(&token.secret).is_some_and(|caller| caller.role == role);
+            let token =
+                match [&published, &in_file].into_iter().filter_map(|text| text.parse().ok()).find(is_good) {
+                    Some(token) => self.token(token.secret).reveal(),
+                    None => self.token(secrets.create(store, role, role.name()).await?.0).reveal(),
+                };
+            if in_file.trim() != token {
+                write_private(&path, &token).with_context(|| format!("cannot write {}", path.display()))?;
+            }
+            if let Some(secret) = secret.filter(|_| published != token) {
+                secret.write(&token).await?;
             }
             tracing::info!("the token for `{purpose}` is in {}", path.display());
         }

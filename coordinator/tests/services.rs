@@ -1,11 +1,11 @@
-//! A real coordinator's doors: who gets in, and the relay.
+//! A real coordinator's relay, transfers and refusals.
 #![allow(clippy::unwrap_used)]
 
 use coord_blobs::{Blob, BlobFolder, Remote, TransferError};
 use coord_collective::{Collective, Mesh, Route, issue_ticket};
 use coord_coordinator::{Config, Coordinator, Role};
-use coord_proto::v1::{ListJobsRequest, StatRequest, SubmitRequest};
-use coord_proto::worker::{FromAgent, Hello, ProbeRequest, from_agent};
+use coord_proto::v1::SubmitRequest;
+use coord_proto::worker::{FromAgent, Hello, from_agent};
 use coord_proto::{Token, connect};
 use coord_step::MemberId;
 use futures::future::join_all;
@@ -16,7 +16,6 @@ struct Server {
     folder: tempfile::TempDir,
     blobs: BlobFolder,
     admin: Token,
-    agent: Token,
     trainer: Token,
 }
 
@@ -32,38 +31,13 @@ async fn server() -> Server {
         archive: None,
         max_store_bytes: u64::MAX,
         embedded: false,
+        http: None,
+        secret_prefix: None,
     };
     let mut coordinator = Coordinator::open(config).await.unwrap();
-    let [admin, agent, trainer] =
-        [Role::Admin, Role::Agent, Role::Trainer].map(|role| coordinator.temporary_token(role));
+    let [admin, trainer] = [Role::Admin, Role::Trainer].map(|role| coordinator.temporary_token(role));
     tokio::spawn(coordinator.serve());
-    Server { folder, blobs, admin, agent, trainer }
-}
-
-fn code<T>(answer: Result<T, tonic::Status>) -> Code {
-    answer.map_or_else(|status| status.code(), |_| Code::Ok)
-}
-
-#[tokio::test]
-async fn each_role_opens_only_its_own_services() {
-    use Code::{Ok, PermissionDenied as Denied, Unauthenticated};
-    let server = server().await;
-    let stranger = Token { secret: "guess".into(), ..server.admin.clone() };
-    let table = [
-        (&server.admin, [Ok, Ok, Ok]),
-        (&server.agent, [Denied, Ok, Ok]),
-        (&server.trainer, [Denied; 3]),
-        (&stranger, [Unauthenticated; 3]),
-    ];
-    for (token, expected) in table {
-        let connection = connect(token).await.unwrap();
-        let jobs = code(connection.jobs().list_jobs(ListJobsRequest {}).await);
-        let blobs = code(connection.blobs().stat(StatRequest::default()).await);
-        let agents = code(connection.agents().probe(stream::empty::<ProbeRequest>()).await);
-        assert_eq!([jobs, blobs, agents], expected);
-    }
-    let relay = connect(&server.agent).await.unwrap().relay().pipe(stream::empty()).await;
-    assert_eq!(code(relay), Denied);
+    Server { folder, blobs, admin, trainer }
 }
 
 #[tokio::test]

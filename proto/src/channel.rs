@@ -12,6 +12,7 @@ use crate::dial::Dialer;
 use crate::v1::blobs_client::BlobsClient;
 use crate::v1::fleet_client::FleetClient;
 use crate::v1::jobs_client::JobsClient;
+use crate::v1::tokens_client::TokensClient;
 use crate::worker::agents_client::AgentsClient;
 use crate::worker::relay_client::RelayClient;
 use crate::{COORDINATOR_NAME, ConnectError, Token, printable, root_cause};
@@ -34,6 +35,9 @@ pub struct Bearer(AsciiMetadataValue);
 impl Interceptor for Bearer {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         request.metadata_mut().insert("authorization", self.0.clone());
+        if let Some(trace) = coord_telemetry::current_trace().and_then(|trace| trace.parse().ok()) {
+            request.metadata_mut().insert("traceparent", trace);
+        }
         Ok(request)
     }
 }
@@ -90,12 +94,21 @@ impl Connection {
         self.dialer.learn(addresses);
     }
 
+    /// For a service that has no method here.
+    pub fn link(&self) -> Link {
+        self.link.clone()
+    }
+
     pub fn jobs(&self) -> JobsClient<Link> {
         JobsClient::new(self.link.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
     pub fn fleet(&self) -> FleetClient<Link> {
         FleetClient::new(self.link.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+
+    pub fn tokens(&self) -> TokensClient<Link> {
+        TokensClient::new(self.link.clone())
     }
 
     pub fn blobs(&self) -> BlobsClient<Link> {

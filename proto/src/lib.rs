@@ -21,6 +21,9 @@ pub use silence::{HEARTBEAT, Silence};
 pub use text::{printable, root_cause};
 pub use token::{Token, TokenError};
 
+/// The descriptors of `coord.v1`, for reflection.
+pub const PUBLIC_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));
+
 /// Raised whenever agents and coordinators of different builds would misunderstand each other.
 pub const PROTOCOL_VERSION: u32 = 3;
 

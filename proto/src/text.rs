@@ -2,7 +2,9 @@ use std::error::Error;
 
 /// Text from another machine or a file, made safe for one line of a terminal.
 pub fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
+    // The marks that reverse the direction of text could make one name pass for another.
+    let steers = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if steers(c) { ' ' } else { c }).collect()
 }
 
 /// The innermost error: transports wrap the useful words in layers of "transport error".

@@ -1,6 +1,7 @@
 //! The real programs, as separate processes that share nothing but loopback.
 #![allow(clippy::unwrap_used)]
 
+mod access;
 mod agreement;
 mod bad_input;
 mod blame;

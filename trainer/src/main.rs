@@ -45,7 +45,11 @@ fn vendor(name: &str) -> Result<Vendor, &'static str> {
 fn main() {
     let arguments = Arguments::parse();
     silence_panics();
-    if let Err(error) = attempt(|| run(arguments)) {
+    // What it has to say goes to its agent as reports.
+    let traces = coord_telemetry::start("coord-trainer", "error");
+    let outcome = attempt(|| run(arguments));
+    drop(traces);
+    if let Err(error) = outcome {
         eprintln!("{error:#}");
         process::exit_now(1)
     }

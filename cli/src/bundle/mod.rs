@@ -166,6 +166,7 @@ fn model_failure(error: ModelError) -> Failure {
 
 impl Bundle {
     /// Uploads the manifest and those of its files that `wanted` picks. Returns the manifest's blob.
+    #[tracing::instrument(skip_all)]
     pub async fn upload(&self, connection: &Connection, wanted: impl Fn(&Blob) -> bool) -> Outcome<Blob> {
         let json = serde_json::to_vec(&self.manifest)?;
         let file = tempfile::NamedTempFile::new()?;

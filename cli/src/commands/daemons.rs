@@ -8,25 +8,43 @@ use tokio_util::sync::CancellationToken;
 
 use crate::arguments::{self, Etcd};
 use crate::failure::{Failure, Outcome};
-use crate::platform::{Interruptions, allow_many_files, data_dir};
-use crate::terminal::{size, start_logging};
+use crate::terminal::size;
+use coord_platform::{Interruptions, allow_many_files, data_dir};
 
-const LOG: &str = "warn,coord=info";
 const PASSWORD: &str = "COORD_ETCD_PASSWORD";
 
 pub async fn serve(arguments: arguments::Serve) -> Outcome {
-    start_logging(LOG);
     allow_many_files();
     let mut interruptions = Interruptions::listen()?;
-    let arguments::Serve { listen, advertise, data_dir: folder, blobs, max_store, etcd } = arguments;
+    let arguments::Serve {
+        listen,
+        advertise,
+        data_dir: folder,
+        blobs,
+        max_store,
+        etcd,
+        http,
+        health,
+        kubernetes_secrets: secret_prefix,
+    } = arguments;
+    answer_probes(health)?;
     let etcd = etcd_config(etcd).map_err(Failure::bad_input)?;
     let archive = blobs.map(|url| url.parse()).transpose();
     let archive =
         archive.map_err(|cause| Failure::bad_input(anyhow::anyhow!("--blobs cannot be used: {cause}")))?;
     let data_dir = folder.unwrap_or_else(|| data_dir("coordinator"));
     let blobs = BlobFolder::open(data_dir.join("blobs")).map_err(Failure::bad_input)?;
-    let config =
-        Config { listen, advertise, data_dir, blobs, archive, max_store_bytes: max_store, embedded: false };
+    let config = Config {
+        listen,
+        advertise,
+        data_dir,
+        blobs,
+        archive,
+        max_store_bytes: max_store,
+        embedded: false,
+        http,
+        secret_prefix,
+    };
     if let Some(etcd) = etcd {
         return Ok(serve_with_etcd(config, etcd, interruptions.next()).await?);
     }
@@ -34,12 +52,22 @@ pub async fn serve(arguments: arguments::Serve) -> Outcome {
         let coordinator = Coordinator::open(config).await?;
         coordinator.token_files().write().await?;
         tracing::info!("listening on {}", coordinator.local_address()?);
+        tracing::info!("the dashboard is at https://localhost:{}", coordinator.local_address()?.port());
         coordinator.serve().await
     };
     tokio::select! {
         Err(error) = serve => Err(error.into()),
         () = interruptions.next() => Ok(()),
     }
+}
+
+fn answer_probes(address: Option<std::net::SocketAddr>) -> Outcome {
+    if let Some(address) = address {
+        let bound = coord_telemetry::serve_health(address)
+            .with_context(|| format!("cannot listen on {address}; choose another with --health"))?;
+        tracing::info!("answering health probes on {bound}");
+    }
+    Ok(())
 }
 
 fn etcd_config(arguments: Etcd) -> anyhow::Result<Option<EtcdConfig>> {
@@ -53,9 +81,9 @@ fn etcd_config(arguments: Etcd) -> anyhow::Result<Option<EtcdConfig>> {
 }
 
 pub async fn agent(arguments: arguments::Agent) -> Outcome {
-    start_logging(LOG);
     let (mut interruptions, stop) = (Interruptions::listen()?, CancellationToken::new());
     let token = arguments.access.token("agent.token")?;
+    answer_probes(arguments.health)?;
     let folder = arguments.data_dir.unwrap_or_else(|| data_dir("agent"));
     let cache = BlobFolder::open(folder.join("blobs")).map_err(Failure::bad_input)?;
     let serve = async {

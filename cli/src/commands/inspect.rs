@@ -8,10 +8,10 @@ use coord_proto::v1::{
 
 use crate::arguments::Listing;
 use crate::failure::Outcome;
-use crate::json;
 use crate::persistence::Persistence;
 use crate::progress::summary;
 use crate::terminal::{print, print_json, print_table, size, tell};
+use coord_coordinator::json;
 
 /// What its state alone does not say.
 fn details(job: &Job) -> String {
@@ -28,12 +28,13 @@ pub async fn jobs(listing: Listing) -> Outcome {
         [
             job.id.clone(),
             job.name.clone(),
+            job.owner.clone(),
             job.state().name().into(),
             format!("{}/{}", job.step, job.steps),
             details(job),
         ]
     };
-    print_table(["ID", "NAME", "STATE", "STEP", ""], jobs.iter().map(row));
+    print_table(["ID", "NAME", "OWNER", "STATE", "STEP", ""], jobs.iter().map(row));
     Ok(())
 }
 

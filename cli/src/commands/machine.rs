@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 
 use crate::arguments::{Doctor, Setup};
 use crate::failure::{Failure, Outcome};
+use crate::progress;
 use crate::terminal::{print, print_json, size, tell, warning};
-use crate::{json, progress};
+use coord_coordinator::json;
 
 /// Prints each libtorch's folder, which is what a build needs as `LIBTORCH`.
 pub async fn setup(arguments: Setup) -> Outcome {

@@ -9,3 +9,4 @@ pub mod run;
 pub mod sample;
 pub mod steer;
 pub mod submit;
+pub mod token;

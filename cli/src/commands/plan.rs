@@ -11,8 +11,8 @@ use super::plan_data;
 use crate::arguments::{Access, Listing, Plan};
 use crate::bundle::{Bundle, Draft};
 use crate::failure::{Failure, Outcome};
-use crate::json;
 use crate::terminal::{print, print_json, print_table, size, span, speed};
+use coord_coordinator::json;
 
 enum Fleet {
     Cluster(Connection),

@@ -17,9 +17,9 @@ use crate::arguments::Run;
 use crate::bundle::{Bundle, Draft};
 use crate::failure::{Failure, Outcome};
 use crate::follow::follow_all;
-use crate::platform::{Interruptions, try_to_link};
 use crate::results::Results;
-use crate::terminal::{start_logging, tell};
+use crate::terminal::tell;
+use coord_platform::Interruptions;
 
 pub async fn run(arguments: Run) -> Outcome {
     let draft = Draft::read(&arguments.job)?;
@@ -27,9 +27,8 @@ pub async fn run(arguments: Run) -> Outcome {
     run_here(draft, &out, arguments.devices.into(), arguments.fresh).await
 }
 
+#[tracing::instrument(name = "run", skip_all)]
 pub async fn run_here(draft: Draft, out: &Path, devices: DeviceOptions, fresh: bool) -> Outcome {
-    // Whatever else the two have to say reaches the job's log.
-    start_logging("error,coord_agent::devices=warn");
     let devices = usable_devices(&Trainer::find(), &devices).await.map_err(Failure::bad_input)?;
     let bundles = draft.finish().await?;
 
@@ -40,7 +39,10 @@ pub async fn run_here(draft: Draft, out: &Path, devices: DeviceOptions, fresh: b
         fs::remove_dir_all(&data_dir).with_context(|| format!("cannot clear {}", data_dir.display()))?;
     }
     let blobs = BlobFolder::open(data_dir.join("blobs"))?;
-    bundles.iter().flat_map(|bundle| &bundle.files).for_each(|(blob, file)| try_to_link(&blobs, blob, file));
+    for (blob, file) in bundles.iter().flat_map(|bundle| &bundle.files) {
+        // It spares a copy. Where the file system has no links, the upload makes one.
+        let _ = blobs.link(blob, file);
+    }
 
     let listen = (Ipv4Addr::LOCALHOST, 0).into();
     let config = Config {
@@ -51,6 +53,8 @@ pub async fn run_here(draft: Draft, out: &Path, devices: DeviceOptions, fresh: b
         archive: None,
         max_store_bytes: u64::MAX,
         embedded: true,
+        http: None,
+        secret_prefix: None,
     };
     let mut coordinator = Coordinator::open(config).await?;
     let [token, admin] = [Role::Agent, Role::Admin].map(|role| coordinator.temporary_token(role));

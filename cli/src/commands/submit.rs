@@ -9,9 +9,9 @@ use crate::arguments::{Access, Submit};
 use crate::bundle::{Bundle, Draft, usual_out};
 use crate::failure::Outcome;
 use crate::follow::follow_all;
-use crate::platform::Interruptions;
 use crate::results::Results;
 use crate::terminal::{print, tell};
+use coord_platform::Interruptions;
 
 pub async fn submit(arguments: Submit) -> Outcome {
     let draft = Draft::read(&arguments.job)?;
@@ -19,6 +19,7 @@ pub async fn submit(arguments: Submit) -> Outcome {
     run_on_cluster(draft, &out, arguments.access, arguments.detach).await
 }
 
+#[tracing::instrument(name = "submit", skip_all)]
 pub async fn run_on_cluster(draft: Draft, out: &Path, access: Access, detach: bool) -> Outcome {
     let connection = access.connect().await?;
     // A wrong token should be heard of before a model is downloaded.

@@ -1,6 +1,7 @@
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use coord_blobs::Blob;
+use coord_blobs::{Blob, Digest};
 use coord_proto::worker::{Command, Empty, Report, Sources, command, to_agent};
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -31,6 +32,7 @@ pub type Inbox = UnboundedSender<(WorkerId, Event)>;
 #[derive(Clone)]
 pub struct Tenant {
     pub job: String,
+    pub owner: String,
     pub priority: i32,
     pub inbox: Inbox,
 }
@@ -39,6 +41,8 @@ pub(super) struct Claim {
     pub device: DeviceKey,
     pub tenant: Tenant,
     pub is_recalled: bool,
+    /// Its agent's token, and the blobs that its commands have needed.
+    pub readable: Option<(Digest, HashSet<Digest>)>,
 }
 
 /// One trainer on one device. Dropping it kills the trainer, now or when its agent is back.
@@ -60,11 +64,16 @@ impl Lease {
         needs: impl IntoIterator<Item = Blob>,
         sources: Option<Sources>,
     ) {
-        let needs = needs.into_iter().map(Into::into).collect();
-        let state = lock(&self.fleet.state);
+        let (needs, state) = (Vec::from_iter(needs), &mut *lock(&self.fleet.state));
         if let Some(session) = state.sessions.get(&self.device.agent).filter(|_| !state.is_closed)
             && session.workers.contains_key(&self.worker)
         {
+            if let Some(claim) = state.claims.get_mut(&self.worker).filter(|_| !needs.is_empty()) {
+                let (token, readable) = claim.readable.get_or_insert((session.token, HashSet::new()));
+                *token = session.token;
+                readable.extend(needs.iter().map(|blob| blob.sha256));
+            }
+            let needs = needs.into_iter().map(Into::into).collect();
             session.send(to_agent::Body::Command(Command {
                 worker: self.worker.0,
                 needs,

@@ -94,6 +94,7 @@ impl Fleet {
         &self,
         hello: Hello,
         endpoints: Endpoints,
+        token: Digest,
         outbox: UnboundedSender<to_agent::Body>,
     ) -> Result<SessionId, Status> {
         let (mut state, agent) = (lock(&self.state), hello.name.clone());
@@ -104,7 +105,7 @@ impl Fleet {
         }
         state.end_session(&agent);
         state.sessions_begun += 1;
-        let session = Session::new(state.sessions_begun, hello, endpoints, outbox);
+        let session = Session::new(state.sessions_begun, hello, endpoints, token, outbox);
         let claimed: Vec<_> = state
             .claims
             .iter()
@@ -240,9 +241,10 @@ impl Fleet {
         device: DeviceKey,
         tenant: &Tenant,
     ) -> Lease {
-        state
-            .claims
-            .insert(worker, Claim { device: device.clone(), tenant: tenant.clone(), is_recalled: false });
+        state.claims.insert(
+            worker,
+            Claim { device: device.clone(), tenant: tenant.clone(), is_recalled: false, readable: None },
+        );
         Lease { worker, device, fleet: self.clone() }
     }
 
@@ -258,9 +260,26 @@ impl Fleet {
         let (state, mut offers) = (lock(&self.state), Vec::new());
         for session in state.sessions.values().filter(|session| !session.hello.draining) {
             let indices = 0..session.hello.devices.len();
-            offers.extend(indices.filter_map(|index| session.offer(index, state.tenancy(session, index))));
+            let holder = |index| Some(state.claims.get(&session.worker_on(index)?)?.tenant.owner.clone());
+            let offer = |index| {
+                Some(Offer {
+                    holder: holder(index).unwrap_or_default(),
+                    ..session.offer(index, state.tenancy(session, index))?
+                })
+            };
+            offers.extend(indices.filter_map(offer));
         }
         offers
+    }
+
+    /// Whether a trainer that still works for a job, on an agent with this token, has been told to use a blob.
+    pub fn was_sent_for(&self, token: &Digest, blob: &Digest) -> bool {
+        let state = lock(&self.state);
+        state
+            .claims
+            .values()
+            .flat_map(|claim| &claim.readable)
+            .any(|(own, blobs)| own == token && blobs.contains(blob))
     }
 
     pub fn agents(&self) -> Vec<v1::Agent> {

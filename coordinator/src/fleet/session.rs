@@ -14,6 +14,8 @@ pub(super) struct Session {
     pub id: u64,
     pub hello: Hello,
     pub endpoints: Endpoints,
+    /// The hash of the secret that it came with.
+    pub token: Digest,
     pub outbox: UnboundedSender<to_agent::Body>,
     pub cached: Arc<HashSet<Digest>>,
     pub slowdowns: Vec<Arc<HashMap<Digest, f64>>>,
@@ -26,6 +28,7 @@ impl Session {
         id: u64,
         mut hello: Hello,
         endpoints: Endpoints,
+        token: Digest,
         outbox: UnboundedSender<to_agent::Body>,
     ) -> Self {
         hello.devices.iter_mut().for_each(|device| device.job.clear());
@@ -40,6 +43,7 @@ impl Session {
                 .collect(),
             hello,
             endpoints,
+            token,
             outbox,
         }
     }
@@ -59,6 +63,7 @@ impl Session {
             site: self.hello.site.clone(),
             device: self.hello.devices.get(index)?.clone(),
             tenancy,
+            holder: String::new(),
             link: self.hello.link.unwrap_or_default(),
             cached: self.cached.clone(),
             slowdowns: self.slowdowns[index].clone(),

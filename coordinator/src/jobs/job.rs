@@ -15,6 +15,7 @@ use crate::store::{JobRecord, Store, key};
 use crate::{lock, unix_time};
 
 const LONGEST_TEXT: usize = 2000;
+const MOST_LINES: u64 = 200_000;
 const SAVE_AGAIN: Duration = Duration::from_secs(2);
 
 /// What a user wants of a job that a task is looking after.
@@ -115,6 +116,9 @@ impl Job {
     }
 
     fn log(&self, line: LogLine) {
+        if self.record.borrow().job.log_lines >= MOST_LINES && !line.is_last {
+            return;
+        }
         tracing::info!(job = self.id, "{}", line.text);
         let mut ahead = lock(&self.ahead);
         ahead.lines.push_back(LogLine { unix_millis: unix_time().as_millis() as u64, ..line });

@@ -46,18 +46,25 @@ impl Jobs {
     }
 
     /// Nobody else can control it before the caller has.
-    pub async fn create(&self, manifest: &Manifest, blob: Blob) -> Result<(Arc<Job>, Option<Control>)> {
+    pub async fn create(
+        &self,
+        manifest: &Manifest,
+        blob: Blob,
+        owner: &str,
+        trace: String,
+    ) -> Result<(Arc<Job>, Option<Control>)> {
         let (id, sequence) = lock(&self.index).reserve();
         let status = v1::Job {
             id,
             name: manifest.name.to_string(),
+            owner: owner.into(),
             state: JobState::Queued.into(),
             steps: manifest.steps(),
             manifest: Some(blob.into()),
             submitted_at: unix_time().as_secs(),
             ..Default::default()
         };
-        let record = JobRecord { job: status, sequence, ..Default::default() };
+        let record = JobRecord { job: status, sequence, trace, ..Default::default() };
         let job = Job::new(record, self.store.clone(), self.blobs.clone());
         let control = job.take_control().await;
         job.save().await?;
@@ -82,11 +89,17 @@ impl Jobs {
         lock(&self.index).in_order.values().cloned().collect()
     }
 
-    /// By its id, or else the newest of that name.
-    pub fn find(&self, wanted: &str) -> Option<Arc<Job>> {
+    /// Oldest first, without their files.
+    pub fn statuses(&self) -> Vec<v1::Job> {
+        self.all().into_iter().map(|job| v1::Job { files: Vec::new(), ..job.status() }).collect()
+    }
+
+    /// By its id, or else the newest of that name, and one of `owner`'s before anyone else's.
+    pub fn find(&self, wanted: &str, owner: &str) -> Option<Arc<Job>> {
         let Index { in_order, sequences, .. } = &*lock(&self.index);
         let by_id = sequences.get(wanted).and_then(|sequence| in_order.get(sequence));
-        by_id.or_else(|| in_order.values().rfind(|job| job.record.borrow().job.name == wanted)).cloned()
+        let named = in_order.values().filter(|job| job.record.borrow().job.name == wanted);
+        by_id.or_else(|| named.max_by_key(|job| job.record.borrow().job.owner == owner)).cloned()
     }
 }
 

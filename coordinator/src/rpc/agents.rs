@@ -13,11 +13,12 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Answer, Service, Stream};
-use crate::access::{Caller, Role};
+use crate::access::Caller;
 use crate::cluster::Cluster;
 use crate::fleet::{Endpoints, SessionId};
 
 const MAX_DEVICES: usize = 256;
+const MAX_PROBE_BYTES: usize = 64 << 20;
 const DRAIN_POLL: Duration = Duration::from_millis(50);
 
 #[tonic::async_trait]
@@ -27,9 +28,6 @@ impl Fleet for Service {
     }
 
     async fn drain(&self, request: Request<DrainRequest>) -> Answer<Agent> {
-        if !matches!(request.extensions().get(), Some(Caller(_, Role::Admin))) {
-            return Err(Status::permission_denied("draining an agent takes the role admin; use admin.token"));
-        }
         let DrainRequest { agent: name, undo } = request.into_inner();
         self.0.fleet.drain(&name, !undo);
         self.0.queue.wake();
@@ -56,6 +54,7 @@ impl Agents for Service {
             end.map_or(IpAddr::from(Ipv4Addr::UNSPECIFIED), |end| end.ip().to_canonical())
         };
         let ends = [request.remote_addr(), request.local_addr()].map(ip);
+        let token = Caller::of(&request)?.hash;
         let mut incoming = request.into_inner();
         let Some(FromAgent { body: Some(Body::Hello(hello)) }) = incoming.message().await? else {
             return Err(Status::invalid_argument("an agent must begin with Hello"));
@@ -68,7 +67,7 @@ impl Agents for Service {
         let (outbox, outgoing) = mpsc::unbounded_channel();
         let mut addresses = cluster.addresses.subscribe();
         let _ = outbox.send(welcome(&mut addresses));
-        let session = cluster.fleet.attach(hello, endpoints, outbox.clone())?;
+        let session = cluster.fleet.attach(hello, endpoints, token, outbox.clone())?;
         tracing::info!("agent {name} connected from {} with {devices}", ends[0]);
         cluster.queue.wake();
         tokio::spawn(async move {
@@ -101,8 +100,13 @@ impl Agents for Service {
     }
 
     async fn probe(&self, request: Request<Streaming<ProbeRequest>>) -> Answer<ProbeResponse> {
-        let mut pieces = request.into_inner();
-        while pieces.message().await?.is_some() {}
+        let (mut pieces, mut bytes) = (request.into_inner(), 0);
+        while let Some(piece) = pieces.message().await? {
+            bytes += piece.data.len();
+            if bytes > MAX_PROBE_BYTES {
+                return Err(Status::resource_exhausted("a probe is at most 64 MiB"));
+            }
+        }
         Ok(Response::new(ProbeResponse {}))
     }
 }

@@ -8,10 +8,13 @@ use coord_proto::v1::{
     self, JobPlan, JobRequest, ListJobsRequest, ListJobsResponse, LogLine, LogsRequest, LossHistory,
     ResumeRequest, SubmitRequest,
 };
+use coord_telemetry::continue_trace;
 use futures::{StreamExt, TryStreamExt, stream};
 use tonic::{Request, Response, Status};
+use tracing::Instrument;
 
 use super::{Answer, Service, Stream, internal, invalid};
+use crate::access::{Caller, Role};
 use crate::cluster::Uploaded;
 use crate::jobs::Job;
 use crate::{lifecycle, scheduler};
@@ -20,10 +23,22 @@ use crate::{lifecycle, scheduler};
 const WATCH_PAUSE: Duration = Duration::from_millis(50);
 
 impl Service {
-    fn job(&self, wanted: &str) -> Result<Arc<Job>, Status> {
+    fn job<T>(&self, request: &Request<T>, wanted: &str) -> Result<Arc<Job>, Status> {
         let unknown =
             || Status::not_found(format!("there is no job `{}`; `coord jobs` lists them", printable(wanted)));
-        self.0.jobs.find(wanted).ok_or_else(unknown)
+        self.0.jobs.find(wanted, &Caller::of(request)?.name).ok_or_else(unknown)
+    }
+
+    /// One that the caller may change.
+    fn own_job<T>(&self, request: &Request<T>, wanted: &str) -> Result<Arc<Job>, Status> {
+        let (job, caller) = (self.job(request, wanted)?, Caller::of(request)?);
+        let v1::Job { name, owner, .. } = job.status();
+        let refusal = || {
+            Status::permission_denied(format!(
+                "{name} belongs to {owner}; only they or an admin may change it"
+            ))
+        };
+        (caller.role == Role::Admin || owner == *caller.name).then_some(job).ok_or_else(refusal)
     }
 }
 
@@ -34,7 +49,10 @@ impl Jobs for Service {
 
     async fn submit(&self, request: Request<SubmitRequest>) -> Answer<v1::Job> {
         let blob = Blob::from_wire(request.get_ref().manifest.as_ref())?;
-        to_the_end(lifecycle::submit(self.0.clone(), blob)).await
+        let (span, parent) = (tracing::info_span!("accept"), request.metadata().get("traceparent"));
+        let trace = continue_trace(&span, parent.and_then(|parent| parent.to_str().ok()).unwrap_or_default());
+        to_the_end(lifecycle::submit(self.0.clone(), blob, Caller::of(&request)?, trace).instrument(span))
+            .await
     }
 
     async fn plan(&self, request: Request<SubmitRequest>) -> Answer<JobPlan> {
@@ -46,16 +64,15 @@ impl Jobs for Service {
     }
 
     async fn list_jobs(&self, _: Request<ListJobsRequest>) -> Answer<ListJobsResponse> {
-        let jobs = self.0.jobs.all().into_iter().map(|job| v1::Job { files: Vec::new(), ..job.status() });
-        Ok(Response::new(ListJobsResponse { jobs: jobs.collect() }))
+        Ok(Response::new(ListJobsResponse { jobs: self.0.jobs.statuses() }))
     }
 
     async fn get_job(&self, request: Request<JobRequest>) -> Answer<v1::Job> {
-        Ok(Response::new(self.job(&request.get_ref().job)?.status()))
+        Ok(Response::new(self.job(&request, &request.get_ref().job)?.status()))
     }
 
     async fn watch_job(&self, request: Request<JobRequest>) -> Answer<Self::WatchJobStream> {
-        let record = self.job(&request.get_ref().job)?.record.subscribe();
+        let record = self.job(&request, &request.get_ref().job)?.record.subscribe();
         let statuses = stream::unfold(Some((record, true)), |state| async move {
             let (mut record, is_first) = state?;
             if !is_first {
@@ -70,14 +87,14 @@ impl Jobs for Service {
     }
 
     async fn get_loss(&self, request: Request<JobRequest>) -> Answer<LossHistory> {
-        let loss = self.job(&request.get_ref().job)?.loss_history().await.map_err(internal)?;
+        let loss = self.job(&request, &request.get_ref().job)?.loss_history().await.map_err(internal)?;
         Ok(Response::new(LossHistory { loss }))
     }
 
     async fn get_logs(&self, request: Request<LogsRequest>) -> Answer<Self::GetLogsStream> {
-        let LogsRequest { job, follow, first_line } = request.into_inner();
+        let LogsRequest { ref job, follow, first_line } = *request.get_ref();
         let batches =
-            stream::try_unfold((self.job(&job)?, Some(first_line)), move |(job, sent)| async move {
+            stream::try_unfold((self.job(&request, job)?, Some(first_line)), move |(job, sent)| async move {
                 let Some(sent) = sent else { return Ok(None) };
                 let (lines, is_last) = new_lines(&job, sent, follow).await.map_err(internal)?;
                 let sent = (!is_last).then_some(sent + lines.len() as u64);
@@ -87,20 +104,20 @@ impl Jobs for Service {
     }
 
     async fn cancel(&self, request: Request<JobRequest>) -> Answer<v1::Job> {
-        to_the_end(lifecycle::cancel(self.job(&request.get_ref().job)?)).await
+        to_the_end(lifecycle::cancel(self.own_job(&request, &request.get_ref().job)?)).await
     }
 
     async fn pause(&self, request: Request<JobRequest>) -> Answer<v1::Job> {
-        to_the_end(lifecycle::pause(self.job(&request.get_ref().job)?)).await
+        to_the_end(lifecycle::pause(self.own_job(&request, &request.get_ref().job)?)).await
     }
 
     async fn resume(&self, request: Request<ResumeRequest>) -> Answer<v1::Job> {
-        let ResumeRequest { job, steps } = request.into_inner();
-        to_the_end(lifecycle::resume(self.0.clone(), self.job(&job)?, steps)).await
+        let ResumeRequest { job, steps } = request.get_ref();
+        to_the_end(lifecycle::resume(self.0.clone(), self.own_job(&request, job)?, *steps)).await
     }
 
     async fn remove(&self, request: Request<JobRequest>) -> Answer<v1::Job> {
-        to_the_end(lifecycle::remove(self.0.clone(), self.job(&request.get_ref().job)?)).await
+        to_the_end(lifecycle::remove(self.0.clone(), self.own_job(&request, &request.get_ref().job)?)).await
     }
 }
 

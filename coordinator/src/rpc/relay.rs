@@ -29,9 +29,7 @@ impl Relay for RelayService {
     type PipeStream = Stream<PipeData>;
 
     async fn pipe(&self, request: Request<Streaming<PipeData>>) -> Answer<Self::PipeStream> {
-        let caller = request.extensions().get::<Caller>().copied();
-        let Caller(ticket, _) =
-            caller.ok_or_else(|| Status::unauthenticated("the relay takes a job's ticket"))?;
+        let ticket = Caller::of(&request)?.hash;
         let mut stream = request.into_inner();
         let link = (ticket, stream.message().await?.unwrap_or_default().link);
 

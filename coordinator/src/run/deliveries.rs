@@ -12,6 +12,8 @@ use super::ledger::Ledger;
 use crate::jobs::Job;
 use crate::store::CheckpointRecord;
 
+const MOST_FILES: usize = 100_000;
+
 #[derive(Default)]
 pub struct Deliveries {
     /// How many checkpoints the job keeps; unknown until a leader has read its manifest.
@@ -77,6 +79,10 @@ impl Deliveries {
 
 fn add_file(job: &Job, file: ResultFile) -> Result<()> {
     ensure!(coord_job::is_result_path(&file.path), "a worker delivered a file with a forbidden name");
+    ensure!(
+        job.record.borrow().job.files.len() < MOST_FILES,
+        "it has made {MOST_FILES} files; save and draw less often"
+    );
     if !job.record.borrow().job.files.contains(&file) {
         let loss = file.validation_loss.map(|loss| format!(", whose held-out loss is {loss:.5}"));
         job.note(format!("made {}{}", file.path, loss.unwrap_or_default()));

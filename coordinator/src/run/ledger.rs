@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use coord_job::Cadence;
 use coord_proto::v1::Worker;
-use coord_step::{Committed, MemberId, Step};
+use coord_step::{Committed, MemberId, Pace, Step};
 
 use crate::scheduler::Seat;
 use crate::store::JobRecord;
@@ -53,9 +53,15 @@ pub fn steps_of(round: &Committed, cadence: &Cadence, batch: u32) -> Vec<Committ
     (0..cadence.slots()).zip(owners).filter_map(step).collect()
 }
 
-pub fn show_shares(record: &mut JobRecord, round: &Committed) {
+/// Each member's share of a round, and the time that it takes for that in a step.
+pub fn show_shares(record: &mut JobRecord, round: &Committed, paces: &[(MemberId, Pace)], cadence: &Cadence) {
+    let steps = if cadence.is_local() { cadence.slots() } else { 1 };
     for &(member, share) in &round.shares {
-        worker(record, member).into_iter().for_each(|worker| worker.share = share);
+        if let Some((worker, (_, pace))) =
+            worker(record, member).zip(paces.iter().find(|(own, _)| *own == member))
+        {
+            (worker.share, worker.compute_seconds) = (share, pace.seconds(share) / f64::from(steps));
+        }
     }
 }
 

@@ -80,6 +80,7 @@ fn draws(manifest: &Manifest) -> impl Iterator<Item = task::Kind> + use<> {
     (0..manifest.settings.samples.prompts.len() as u32).map(task::Kind::Draw)
 }
 
+#[tracing::instrument(name = "prepare", skip_all)]
 async fn start(crew: &mut Crew<'_>, grant: Grant) -> Result<(), Stop> {
     let (cluster, job, reached) = (crew.cluster.clone(), crew.job.clone(), crew.job.step());
     job.enter(JobState::Preparing, "starting the trainers");
@@ -107,6 +108,7 @@ async fn start(crew: &mut Crew<'_>, grant: Grant) -> Result<(), Stop> {
     Ok(())
 }
 
+#[tracing::instrument(skip_all)]
 async fn take_over(crew: &mut Crew<'_>) -> Result<(), Stop> {
     crew.job.load_loss().await?;
     prepare::recall_latents(crew).await;
@@ -126,6 +128,7 @@ async fn give_way(crew: &mut Crew<'_>) -> Result<Stop, Stop> {
 }
 
 /// The last checkpoint is kept so that the job can be trained on.
+#[tracing::instrument(skip_all)]
 async fn finish(crew: &mut Crew<'_>) -> Result<(), Stop> {
     let (manifest, saves) = (crew.manifest, [task::Kind::Export(Empty {}), task::Kind::Checkpoint(Empty {})]);
     crew.share_out(

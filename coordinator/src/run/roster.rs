@@ -73,7 +73,12 @@ impl Roster {
     /// With the trainers that are on record, all absent until their agents say otherwise.
     pub fn restore(cluster: Arc<Cluster>, job: Arc<Job>) -> Self {
         let (mut record, (inbox, events)) = (job.record.borrow().clone(), unbounded_channel());
-        let tenant = Tenant { job: job.id.clone(), priority: record.run.priority, inbox };
+        let tenant = Tenant {
+            job: job.id.clone(),
+            owner: record.job.owner.clone(),
+            priority: record.run.priority,
+            inbox,
+        };
         let relay = record
             .run
             .ticket
@@ -110,8 +115,14 @@ impl Roster {
         let record = self.job.record.borrow();
         let interval = Some(record.run.interval).filter(|&interval| interval > 0 && !team.is_empty());
         let steps_left = record.job.steps.saturating_sub(step);
-        let history =
-            History { steps_left, spent: record.job.cost, has_started: record.term > 0, shunned, interval };
+        let history = History {
+            steps_left,
+            spent: record.job.cost,
+            has_started: record.term > 0,
+            shunned,
+            interval,
+            owner: record.job.owner.clone(),
+        };
         Request {
             job: self.job.clone(),
             tenant: self.tenant.clone(),
@@ -236,6 +247,7 @@ impl Roster {
             }
             Event::Disconnected => {
                 if is_working {
+                    self.cluster.metrics.count("worker_lost", 1);
                     self.job.warn(format!("lost {name}: its agent disconnected"));
                 }
                 match stage {
@@ -278,6 +290,7 @@ impl Roster {
             return Ok(());
         }
         self.set_stage(member, Stage::Leaving);
+        self.cluster.metrics.count("worker_lost", 1);
         self.job.warn(format!("lost {name}: {cause}"));
         match self.blame.fault(&device, fault.kind(), format!("{name}: {cause}"), self.job.step()) {
             Verdict::TryAgain | Verdict::Shun => Ok(()),

@@ -18,6 +18,7 @@ use crate::scheduler::Observed;
 const REQUEST_LIFE: Duration = Duration::from_secs(60);
 
 /// Says whether the last step was taken. Otherwise the members wait between two steps.
+#[tracing::instrument(skip_all)]
 pub async fn train(crew: &mut Crew<'_>, leader: Leader) -> Result<bool, Stop> {
     let (observed, request, router) = Default::default();
     let mut training =
@@ -171,16 +172,15 @@ impl Training<'_, '_> {
             .into_iter()
             .for_each(|member| roster.drop_member(member));
         let steps = ledger::steps_of(&committed, cadence, demand.batch);
+        roster.cluster.metrics.count("step_committed", steps.len());
         let each = seconds / steps.len() as f64;
         steps.into_iter().for_each(|step| roster.deliveries.commit(job, step, Some(each)));
-        if cadence.is_local() {
-            job.record.send_modify(|record| ledger::show_shares(record, &committed));
-        }
+        let paces = Vec::from_iter(self.leader.paces());
+        job.record.send_modify(|record| ledger::show_shares(record, &committed, &paces, cadence));
 
         if demand.cluster.workers == Workers::Auto
             && roster.members.values().all(|one| one.recall.is_none())
-            && let Some((member, reason)) =
-                self.observed.laggard(&Vec::from_iter(self.leader.paces()), cadence.slots())
+            && let Some((member, reason)) = self.observed.laggard(&paces, cadence.slots())
             && let Some(one) = roster.members.get_mut(&member)
         {
             one.recall = Some(reason);

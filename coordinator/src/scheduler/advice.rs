@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytesize::ByteSize;
-use coord_job::settings::Workers;
+use coord_job::settings::{SyncMode, Workers};
 use coord_model::needs::{OptimizerSize, Workload};
 
 use super::fit::{Misfit, basis, fit, precision, suits};
@@ -104,6 +104,9 @@ pub(super) fn why_left_out(demand: &Demand, placement: &Placement, offer: &Offer
     };
     if let Workers::Exactly(count) = demand.cluster.workers {
         return format!("the job asks for {} workers, and others are faster", count.get());
+    }
+    if demand.cluster.sync == SyncMode::Local && placement.seats.len() >= demand.most_workers() {
+        return "under sync = \"local\" further workers learn less from each step; set `workers` to use them anyway".into();
     }
     let without: Vec<_> = placement.seats.iter().collect();
     let with = [&without[..], &[&outsider]].concat();

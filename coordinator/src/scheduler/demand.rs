@@ -8,6 +8,9 @@ use coord_step::{Pace, Sharing};
 
 use super::{DeviceKey, Reckoning};
 
+/// With more, `local` gets through its steps sooner but learns too much less from them.
+pub(super) const MOST_LOCAL_WORKERS: usize = 2;
+
 /// What the scheduler knows about a job.
 #[derive(Clone, Debug)]
 pub struct Demand {
@@ -38,6 +41,7 @@ pub struct History {
     pub shunned: Vec<DeviceKey>,
     /// That of its run under `local`, which joiners must put up with.
     pub interval: Option<u32>,
+    pub owner: String,
 }
 
 impl Demand {
@@ -72,7 +76,10 @@ impl Demand {
         let cluster = Cluster { priority: 0, ..cluster.clone() };
         let budget = cluster.max_cost.map(|_| (history.steps_left, history.spent, model));
         let job = (&reckoning.needs.workload, batch, pictures_per_slot, precision, cluster);
-        let class = Digest::of(format!("{job:?} {budget:?} {} {:?}", history.has_started, history.shunned));
+        let class = Digest::of(format!(
+            "{job:?} {budget:?} {:?}",
+            (history.has_started, &history.shunned, &history.owner)
+        ));
         Self { class, history, ..self.clone() }
     }
 
@@ -83,10 +90,9 @@ impl Demand {
         }
     }
 
-    /// More would have no slot.
+    /// Under `auto`.
     pub(super) fn most_workers(&self) -> usize {
-        let slots = self.history.interval.or(self.cluster.sync_every.map(Count::get)).unwrap_or(self.steps);
-        (if self.cluster.sync == SyncMode::Local { slots.max(1) } else { self.batch }) as usize
+        if self.cluster.sync == SyncMode::Local { MOST_LOCAL_WORKERS } else { self.batch as usize }
     }
 
     /// From a device's pace for pictures to that for the protocol's slots, which under `local` are whole steps.

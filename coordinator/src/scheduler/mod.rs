@@ -2,6 +2,7 @@
 
 mod advice;
 mod demand;
+mod fairness;
 mod fit;
 mod forecast;
 mod modes;

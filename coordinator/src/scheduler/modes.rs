@@ -3,6 +3,7 @@
 use coord_job::settings::SyncMode;
 use coord_proto::v1::SyncPlan;
 
+use super::demand::MOST_LOCAL_WORKERS;
 use super::{Demand, Offer, place};
 
 /// A lossier mode must take no more than this part of the time of a more faithful one.
@@ -24,8 +25,10 @@ pub(super) fn compare(demand: &Demand, offers: &[&Offer]) -> Vec<SyncPlan> {
     };
     let mut plans: Vec<_> =
         [SyncMode::Exact, SyncMode::Compressed, SyncMode::Local].into_iter().filter_map(plan).collect();
-    let is_clearly_faster =
-        |best: &SyncPlan, other: &SyncPlan| other.total_seconds <= CLEAR_GAIN * best.total_seconds;
+    let is_clearly_faster = |best: &SyncPlan, other: &SyncPlan| {
+        let is_faithful = other.sync_every == 0 || other.workers as usize <= MOST_LOCAL_WORKERS;
+        is_faithful && other.total_seconds <= CLEAR_GAIN * best.total_seconds
+    };
     if let Some(best) =
         plans.iter_mut().reduce(|best, other| if is_clearly_faster(best, other) { other } else { best })
     {

@@ -33,6 +33,8 @@ pub struct Offer {
     pub site: String,
     pub device: Device,
     pub tenancy: Tenancy,
+    /// The user whose job has it.
+    pub holder: String,
     pub link: Link,
     /// The blobs that its agent need not fetch.
     pub cached: Arc<HashSet<Digest>>,

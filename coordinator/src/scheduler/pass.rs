@@ -10,7 +10,7 @@ use coord_job::settings::Workers;
 use super::fit::suits;
 use super::place::{self, place};
 use super::reinforce::reinforce;
-use super::{Demand, DeviceKey, Offer, Placement, Seat, Team, Tenancy, advice};
+use super::{Demand, DeviceKey, Offer, Placement, Seat, Team, Tenancy, advice, fairness};
 
 /// A job's log explains this many of the devices that it leaves idle; `coord plan` explains all.
 const EXPLAINED_DEVICES: usize = 4;
@@ -24,7 +24,7 @@ pub enum Decision {
     Start(Placement),
     /// It can run on this fleet, when devices come free.
     Wait(Arc<str>),
-    /// It can run when the jobs of lower priority on these devices have left them.
+    /// It can run when the jobs on these devices have left them.
     Preempt(Vec<DeviceKey>),
     /// It cannot, until the fleet or the job changes.
     Stuck(Arc<str>),
@@ -51,14 +51,17 @@ pub fn schedule(queue: &[&Demand], running: &[(&Demand, &Team)], offers: &[Offer
     let mut decisions: Vec<_> = queue.iter().map(&mut verdict).collect();
     let mut hopeful: Vec<_> = (0..queue.len()).filter(|&job| decisions[job].is_none()).collect();
     hopeful.sort_by_key(|&job| Reverse(queue[job].cluster.priority));
+    let turns = fairness::turns(hopeful.iter().map(|&job| queue[job]), fairness::holdings(offers));
+    let mut hopeful: Vec<_> = hopeful.into_iter().zip(turns).collect();
+    hopeful.sort_by_key(|&(job, turn)| (Reverse(queue[job].cluster.priority), turn));
 
     all.sort_by(|a, b| b.rough_speed().total_cmp(&a.rough_speed()));
     let (free, busy) = all.into_iter().partition(|offer| offer.tenancy == Tenancy::Free);
     let mut pass = Pass { free, busy, placings: 0, waiting: HashMap::new() };
-    for rank in hopeful.chunk_by(|&a, &b| queue[a].cluster.priority == queue[b].cluster.priority) {
+    for rank in hopeful.chunk_by(|&(a, _), &(b, _)| queue[a].cluster.priority == queue[b].cluster.priority) {
         pass.waiting.clear();
-        for (turn, &job) in rank.iter().enumerate() {
-            decisions[job] = Some(pass.decide(queue[job], rank.len() - turn));
+        for (position, &(job, turn)) in rank.iter().enumerate() {
+            decisions[job] = Some(pass.decide(queue[job], rank.len() - position, turn));
         }
     }
     let mut by_priority: Vec<_> = running.iter().enumerate().collect();
@@ -109,12 +112,15 @@ impl Pass<'_> {
     }
 
     /// `rivals` counts this job and those of its priority that come after it.
-    fn decide(&mut self, demand: &Demand, rivals: usize) -> Decision {
+    fn decide(&mut self, demand: &Demand, rivals: usize, turn: usize) -> Decision {
         if let Some(decision) = self.waiting.get(&demand.class) {
             return decision.clone();
         }
         if !self.is_spent()
-            && let Some(decision) = self.start(demand, rivals).or_else(|| self.preempt(demand))
+            && let Some(decision) = self
+                .start(demand, rivals)
+                .or_else(|| self.preempt(demand))
+                .or_else(|| self.reclaim(demand, turn))
         {
             return decision;
         }
@@ -156,6 +162,12 @@ impl Pass<'_> {
         // Waiting for a device that is being vacated changes nothing, so no further pass is due.
         self.placings -= usize::from(held.is_empty());
         Some(Decision::Preempt(held))
+    }
+
+    fn reclaim(&mut self, demand: &Demand, turn: usize) -> Option<Decision> {
+        let taken = fairness::overdrawn(demand, turn, &self.busy)?;
+        self.busy.retain(|offer| offer.key != taken.key);
+        Some(Decision::Preempt(vec![taken.key.clone()]))
     }
 
     fn grow(&mut self, demand: &Demand, team: &Team) -> Vec<Seat> {

@@ -61,6 +61,7 @@ fn card(name: &str, vendor: Vendor, gib: f64, teraflops: [f64; 3]) -> Offer {
     let (id, usable_bytes) = (format!("{}:0", vendor.name()), (gib * GIB) as u64);
     Offer {
         site: String::new(),
+        holder: String::new(),
         key: DeviceKey { agent: name.into(), index: 0 },
         host: name.into(),
         device: Device {
@@ -187,6 +188,26 @@ fn jobs_run_side_by_side_in_order_of_priority() {
         ["4090", "xtx", "waiting for a device to come free"]
     );
     assert_eq!(outcomes(&[batch(64), urgent()], pair), ["waiting for a device to come free", "4090+xtx"]);
+}
+
+#[test]
+fn users_take_turns_and_none_keeps_two_devices_more_than_one_who_waits() {
+    let of =
+        |owner: &str| batch(1).after(History { owner: owner.into(), steps_left: 800, ..Default::default() });
+    let (waiting, pair) = ("waiting for a device to come free", &studio()[..2]);
+    assert_eq!(outcomes(&[of("a"), of("a"), of("b")], pair), ["4090", waiting, "xtx"]);
+
+    let recalled = |holders: [&str; 3]| {
+        let held = studio().into_iter().zip(holders).map(|(offer, holder)| Offer {
+            tenancy: Tenancy::Held(0),
+            holder: holder.into(),
+            ..offer
+        });
+        let decisions = schedule(&[&of("a"), &of("b"), &of("b")], &[], &Vec::from_iter(held)).decisions;
+        Vec::from_iter(decisions.iter().map(|decision| matches!(decision, Decision::Preempt(_))))
+    };
+    assert_eq!(recalled(["a", "a", "a"]), [false, true, false]);
+    assert_eq!(recalled(["a", "a", "b"]), [false; 3]);
 }
 
 #[test]

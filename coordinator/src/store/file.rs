@@ -1,4 +1,3 @@
-use std::fs::OpenOptions;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, PoisonError, RwLock};
 
@@ -83,10 +82,8 @@ impl FileStore {
 }
 
 fn open(path: &Path) -> Result<Database> {
-    let mut options = OpenOptions::new();
     // It holds the cluster's private keys.
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    let mut options = coord_platform::private_file();
     let cannot_open = || format!("cannot open {}", path.display());
     options.create(true).append(true).open(path).with_context(cannot_open)?;
     match Database::builder().set_cache_size(32 << 20).create(path) {

@@ -67,6 +67,9 @@ pub struct JobRecord {
     pub checkpoints: Vec<CheckpointRecord>,
     #[prost(message, required, tag = "5")]
     pub run: RunRecord,
+    /// The W3C traceparent of its submission.
+    #[prost(string, tag = "6")]
+    pub trace: String,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -12,7 +12,9 @@ pub(crate) fn resolve(folder: &Path, path: &Path) -> PathBuf {
     };
     let as_written = locate(path);
     match path.to_str() {
-        Some(text) if !as_written.exists() && cfg!(unix) => locate(Path::new(&from_windows(text.trim()))),
+        Some(text) if !as_written.exists() && coord_platform::IS_UNIX => {
+            locate(Path::new(&from_windows(text.trim())))
+        }
         _ => as_written,
     }
 }

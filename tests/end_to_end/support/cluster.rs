@@ -107,7 +107,7 @@ impl Cluster {
         coordinator.address = coordinator.process.insert(process).wait_to_say("listening on ");
     }
 
-    fn token(&self, role: &str) -> String {
+    pub fn token(&self, role: &str) -> String {
         format!("--token-file {}{role}.token", if self.etcd.is_some() { "" } else { "server/" })
     }
 

@@ -42,6 +42,9 @@ pub fn serve(backend: Backend, blobs: BlobFolder, duty: f64, output: File) -> Re
     let reporter = Reporter::new(output, backend);
     let mut orders = Orders::new(port::commands());
     let Some(Command::Open(open)) = orders.wait() else { bail!("no job was opened") };
+    let span = tracing::info_span!("trainer", member = open.member);
+    coord_telemetry::continue_trace(&span, &open.trace);
+    let _within = span.enter();
     let outcome = attempt(|| Session::open(backend, blobs, duty, open, orders, reporter.clone())?.run());
     let error = outcome.as_ref().err();
     if let Some(JobError(cause)) = error.and_then(anyhow::Error::downcast_ref) {
@@ -68,6 +71,21 @@ struct Session {
     learner: Option<Learner>,
     local: Option<Local>,
     member: Member,
+}
+
+/// A long job would drown a collector, so only its first steps and every hundredth are traced.
+fn span_of(work: &Work) -> tracing::Span {
+    let (name, Step(step)) = match work {
+        Work::Compute { step, .. } => ("compute", *step),
+        Work::Reduce { stamp, .. } => ("reduce", stamp.step),
+        Work::Apply { stamp, .. } => ("apply", stamp.step),
+        _ => return tracing::Span::none(),
+    };
+    if step <= 10 || step.is_multiple_of(100) {
+        tracing::info_span!("step", otel.name = name, step)
+    } else {
+        tracing::Span::none()
+    }
 }
 
 fn loaded(learner: &mut Option<Learner>) -> Result<&mut Learner> {
@@ -146,6 +164,7 @@ impl Session {
     }
 
     fn perform(&mut self, work: Work) -> Result<()> {
+        let _within = span_of(&work).entered();
         match work {
             Work::Compute { step, slots } if self.local.is_some() => self.compute_locally(step, &slots)?,
             Work::Compute { step, slots } => self.compute(step, &slots)?,
@@ -165,6 +184,7 @@ impl Session {
         Ok(())
     }
 
+    #[tracing::instrument(name = "task", skip_all, fields(kind = ?task.kind))]
     fn do_task(&mut self, task: Task) -> Result<()> {
         let started = Instant::now();
         let mut latent = None;
@@ -206,6 +226,7 @@ impl Session {
         self.products.encode_drawn(loaded(&mut self.learner)?, &drawing)
     }
 
+    #[tracing::instrument(skip_all)]
     fn load(&mut self, load: Load) -> Result<()> {
         self.learner = None;
         self.products.finish_encoding()?;

@@ -1,11 +1,15 @@
 //! The shapes of `--json` and report.json. Keys may be added; none is ever renamed or removed.
 
 use coord_proto::v1::{
-    Agent, Capability, Device, DevicePlan, Job, JobPlan, LogLine, PrecisionCheck, SyncPlan, Worker,
+    Agent, Capability, Device, DevicePlan, Job, JobPlan, LogLine, PrecisionCheck, ResultFile, SyncPlan,
+    TokenInfo, Worker,
 };
 use serde_json::{Value, json};
 
-use crate::results::best_model;
+/// The model with the lowest loss on the held-out pictures, and that loss.
+pub fn best_model(job: &Job) -> Option<(&ResultFile, f64)> {
+    job.files.iter().filter_map(|file| Some((file, file.validation_loss?))).min_by(|a, b| a.1.total_cmp(&b.1))
+}
 
 fn some(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.is_empty())
@@ -15,6 +19,7 @@ pub fn job(job: &Job) -> Value {
     json!({
         "id": job.id,
         "name": job.name,
+        "owner": job.owner,
         "state": job.state().name(),
         "step": job.step,
         "steps": job.steps,
@@ -55,6 +60,7 @@ fn worker(worker: &Worker) -> Value {
         "device": worker.device,
         "samples": worker.samples,
         "share": worker.share,
+        "compute_seconds": worker.compute_seconds,
         "predicted_bytes": worker.predicted_bytes,
         "peak_bytes": worker.peak_bytes,
     })
@@ -95,6 +101,10 @@ fn capability(capability: &Capability) -> Value {
         "collective": some(&capability.collective),
         "precisions": capability.precisions.iter().map(precision).collect::<Value>(),
     })
+}
+
+pub fn token(token: &TokenInfo) -> Value {
+    json!({"id": token.id, "name": token.name, "role": token.role, "created_at": token.created_at})
 }
 
 pub fn log_line(line: &LogLine) -> Value {

@@ -1,0 +1,64 @@
+//! `coord token`.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use coord_coordinator::json;
+use coord_proto::printable;
+use coord_proto::v1::{CreateTokenRequest, ListTokensRequest, RevokeTokenRequest, TokenInfo};
+
+use crate::arguments::TokenCommand;
+use crate::failure::Outcome;
+use crate::terminal::{print, print_json, print_table, tell};
+
+pub async fn token(command: TokenCommand) -> Outcome {
+    match command {
+        TokenCommand::Create { name, role, access } => {
+            print(
+                access
+                    .connect()
+                    .await?
+                    .tokens()
+                    .create_token(CreateTokenRequest { name, role })
+                    .await?
+                    .into_inner()
+                    .token,
+            );
+            tell("keep it now: the coordinator has only its hash");
+        }
+        TokenCommand::List(listing) => {
+            let tokens = listing
+                .access
+                .connect()
+                .await?
+                .tokens()
+                .list_tokens(ListTokensRequest {})
+                .await?
+                .into_inner()
+                .tokens;
+            if listing.json {
+                print_json(&tokens.iter().map(json::token).collect());
+                return Ok(());
+            }
+            let row = |TokenInfo { id, name, role, created_at }| {
+                // The last moment that the format can spell.
+                let created = UNIX_EPOCH + Duration::from_secs(created_at.min(253_402_300_799));
+                [id, name, role, humantime::format_rfc3339_seconds(created).to_string()]
+            };
+            print_table(["ID", "NAME", "ROLE", "CREATED"], tokens.into_iter().map(row));
+        }
+        TokenCommand::Revoke { token, access } => {
+            let revoked = access
+                .connect()
+                .await?
+                .tokens()
+                .revoke_token(RevokeTokenRequest { token })
+                .await?
+                .into_inner();
+            tell(printable(&format!(
+                "revoked {}, a token of the {} {}",
+                revoked.id, revoked.role, revoked.name
+            )));
+        }
+    }
+    Ok(())
+}

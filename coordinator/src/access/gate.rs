@@ -1,0 +1,75 @@
+//! Every gRPC call passes here, and is cut off here if its token is revoked while it lasts.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::Response;
+use futures::{StreamExt, stream};
+use http_body::Frame;
+use http_body_util::{BodyStream, StreamBody};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+use tonic::metadata::MetadataMap;
+
+use super::{Caller, Secrets, rules};
+use crate::cluster::Cluster;
+
+fn revoked() -> Status {
+    Status::unauthenticated("this token has been revoked; ask the cluster's admin for another")
+}
+
+fn admit(secrets: &Secrets, request: &Request) -> Result<Caller, Status> {
+    let (service, method) = request.uri().path().trim_start_matches('/').split_once('/').unwrap_or_default();
+    let caller = secrets.caller(coord_proto::bearer(&MetadataMap::from_headers(request.headers().clone()))).ok_or_else(|| {
+        Status::unauthenticated("the coordinator does not know this token, or has revoked it; copy admin.token or agent.token from its data folder")
+    })?;
+    let roles = rules::admitted(service, method);
+    if !roles.contains(&caller.role) {
+        let (own, usual) = (caller.role.name(), roles[0].name());
+        Err(Status::permission_denied(format!(
+            "this token's role is {own}, and that takes the role {usual}; use {usual}.token"
+        )))
+    } else if service != "coord.v1.Blobs" && !caller.is_within_rate() {
+        Err(Status::resource_exhausted("this token has made too many calls; wait a few seconds"))
+    } else {
+        Ok(caller)
+    }
+}
+
+pub async fn guard(State(cluster): State<Arc<Cluster>>, mut request: Request, next: Next) -> Response {
+    let admitted = admit(&cluster.secrets, &request);
+    cluster.metrics.count_call(admitted.as_ref().map_or_else(Status::code, |_| tonic::Code::Ok));
+    let revocation = match admitted {
+        Ok(caller) => request.extensions_mut().insert(caller.clone()).unwrap_or(caller).revoked,
+        Err(status) => return status.into_http(),
+    };
+    let is_own_revocation = request.uri().path().ends_with("/RevokeToken");
+    if is_own_revocation {
+        // Whoever revokes their own token should still hear that it worked.
+        return next.run(request).await;
+    }
+    let request = request.map(|body| until(body, revocation.clone(), || Err(axum::Error::new(revoked()))));
+    let Some(response) = revocation.run_until_cancelled(next.run(request)).await else {
+        return revoked().into_http();
+    };
+    if response.headers().contains_key(Status::GRPC_STATUS) {
+        // It has only headers, and a client expects them to end the stream.
+        return response;
+    }
+    let trailers = || {
+        let mut headers = Default::default();
+        revoked().add_header(&mut headers).map(|()| Frame::trailers(headers)).map_err(axum::Error::new)
+    };
+    response.map(|body| until(body, revocation, trailers))
+}
+
+type Piece = Result<Frame<axum::body::Bytes>, axum::Error>;
+
+fn until(body: Body, revocation: CancellationToken, last: fn() -> Piece) -> Body {
+    let frames = BodyStream::new(body).take_until(revocation.clone().cancelled_owned());
+    let ending =
+        stream::once(async move { revocation.is_cancelled().then(last) }).filter_map(std::future::ready);
+    Body::new(StreamBody::new(frames.chain(ending)))
+}

@@ -1,0 +1,175 @@
+//! The secrets that are good now. Only their hashes are kept.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use coord_blobs::Digest;
+use coord_proto::printable;
+use coord_proto::v1::TokenInfo;
+use governor::{DefaultDirectRateLimiter, RateLimiter};
+use prost::Message;
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Status};
+
+use super::Role;
+use crate::store::{Batch, Store, key};
+use crate::{lock, unix_time};
+
+#[derive(Message)]
+struct TokenRecord {
+    #[prost(enumeration = "Role", tag = "1")]
+    role: i32,
+    /// Empty means the role's name.
+    #[prost(string, tag = "2")]
+    name: String,
+    #[prost(uint64, tag = "3")]
+    created_at: u64,
+}
+
+/// Whoever has one secret.
+#[derive(Clone)]
+pub struct Caller {
+    pub hash: Digest,
+    pub role: Role,
+    pub name: Arc<str>,
+    /// `None` for a secret that is only lent.
+    created_at: Option<u64>,
+    pub revoked: CancellationToken,
+    limiter: Option<Arc<DefaultDirectRateLimiter>>,
+}
+
+impl Caller {
+    fn new(hash: Digest, role: Role, name: &str, created_at: Option<u64>) -> Self {
+        let (name, limiter) =
+            (if name.is_empty() { role.name() } else { name }, role.quota().map(RateLimiter::direct));
+        Self {
+            hash,
+            role,
+            name: name.into(),
+            created_at,
+            revoked: CancellationToken::new(),
+            limiter: limiter.map(Arc::new),
+        }
+    }
+
+    /// Of a call that has passed the gate.
+    pub fn of<T>(request: &Request<T>) -> Result<Self, Status> {
+        request.extensions().get().cloned().ok_or_else(|| Status::unauthenticated("the call has no token"))
+    }
+
+    /// Counts one call.
+    pub fn is_within_rate(&self) -> bool {
+        self.limiter.as_ref().is_none_or(|limiter| limiter.check().is_ok())
+    }
+
+    fn info(&self) -> Option<TokenInfo> {
+        Some(TokenInfo {
+            id: format!("{:.12}", self.hash.to_string()),
+            name: self.name.to_string(),
+            role: self.role.name().into(),
+            created_at: self.created_at?,
+        })
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Secrets(Arc<Mutex<HashMap<Digest, Caller>>>);
+
+pub fn new_secret() -> String {
+    hex::encode(rand::random::<[u8; 24]>())
+}
+
+impl Secrets {
+    pub async fn load(store: &Store) -> Result<Self> {
+        let secrets = Self::default();
+        for (name, record) in store.scan::<TokenRecord>(key::TOKENS, key::TOKENS).await? {
+            secrets.admit(Caller::new(
+                name.trim_start_matches(key::TOKENS).parse()?,
+                record.role(),
+                &record.name,
+                Some(record.created_at),
+            ));
+        }
+        Ok(secrets)
+    }
+
+    fn admit(&self, caller: Caller) {
+        lock(&self.0).insert(caller.hash, caller);
+    }
+
+    pub fn caller(&self, secret: &str) -> Option<Caller> {
+        lock(&self.0).get(&Digest::of(secret)).cloned()
+    }
+
+    pub async fn create(&self, store: &Store, role: Role, name: &str) -> Result<(String, Option<TokenInfo>)> {
+        let (secret, created_at) = (new_secret(), unix_time().as_secs());
+        let caller = Caller::new(Digest::of(&secret), role, name, Some(created_at));
+        store
+            .write(Batch::default().put(
+                key::token(&caller.hash),
+                &TokenRecord { role: role.into(), name: name.into(), created_at },
+            ))
+            .await?;
+        self.admit(caller.clone());
+        Ok((secret, caller.info()))
+    }
+
+    pub fn list(&self) -> Vec<TokenInfo> {
+        let mut tokens: Vec<_> = lock(&self.0).values().filter_map(Caller::info).collect();
+        tokens.sort_by(|a, b| (a.created_at, &a.name, &a.id).cmp(&(b.created_at, &b.name, &b.id)));
+        tokens
+    }
+
+    /// `wanted` is an id, or a name that only one token has.
+    pub async fn revoke(&self, store: &Store, wanted: &str) -> Result<TokenInfo, Status> {
+        let all: Vec<_> =
+            lock(&self.0).values().filter_map(|caller| Some((caller.clone(), caller.info()?))).collect();
+        let (caller, info) =
+            match Vec::from_iter(all.iter().filter(|(_, info)| info.id == wanted || info.name == wanted))[..]
+            {
+                [only] => only,
+                [] => {
+                    return Err(Status::not_found(format!(
+                        "there is no token `{}`; `coord token list` shows them",
+                        printable(wanted)
+                    )));
+                }
+                _ => {
+                    return Err(Status::invalid_argument(
+                        "several tokens have that name; give the id that `coord token list` shows",
+                    ));
+                }
+            };
+        if caller.role == Role::Admin
+            && all.iter().filter(|(other, _)| other.role == Role::Admin).count() == 1
+        {
+            return Err(Status::invalid_argument("it is the only admin token; create another first"));
+        }
+        store.write(Batch::default().delete(key::token(&caller.hash))).await.map_err(crate::rpc::internal)?;
+        lock(&self.0).remove(&caller.hash);
+        caller.revoked.cancel();
+        Ok(info.clone())
+    }
+
+    /// A secret that is good until it is dropped.
+    pub fn lend(&self, role: Role) -> LentSecret {
+        self.lend_known(new_secret(), role)
+    }
+
+    pub fn lend_known(&self, secret: String, role: Role) -> LentSecret {
+        self.admit(Caller::new(Digest::of(&secret), role, "", None));
+        LentSecret { secret, secrets: self.clone() }
+    }
+}
+
+pub struct LentSecret {
+    pub secret: String,
+    secrets: Secrets,
+}
+
+impl Drop for LentSecret {
+    fn drop(&mut self) {
+        lock(&self.secrets.0).remove(&Digest::of(&self.secret));
+    }
+}

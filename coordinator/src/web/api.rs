@@ -1,0 +1,109 @@
+//! What the dashboard's pages ask for. It is internal; programs use gRPC or `--json`.
+
+use axum::body::Body;
+use axum::extract::{Path, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use coord_blobs::{Blob, read_out};
+use coord_proto::v1;
+use futures::{StreamExt, TryStreamExt};
+use serde_json::{Value, json};
+
+use super::Site;
+use crate::access::Caller;
+use crate::json;
+
+const MOST_JOBS: usize = 200;
+const MOST_POINTS: usize = 600;
+const LOG_LINES: u64 = 40;
+
+type Outcome<T> = Result<T, (StatusCode, String)>;
+
+fn failed(error: impl std::fmt::Display) -> (StatusCode, String) {
+    (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))
+}
+
+fn missing() -> (StatusCode, String) {
+    (StatusCode::NOT_FOUND, "There is no such job or file.".into())
+}
+
+pub(super) async fn overview(State(site): State<Site>, Extension(caller): Extension<Caller>) -> Json<Value> {
+    let mut jobs = site.cluster.jobs.statuses();
+    let rank = |job: &v1::Job| (job.state().is_at_rest(), job.state() == v1::JobState::Queued);
+    // The queue in its order, and the newest of those that have ended.
+    jobs.sort_by_key(|job| {
+        (rank(job), if job.state().is_at_rest() { u64::MAX - job.submitted_at } else { 0 })
+    });
+    Json(json!({
+        "user": *caller.name,
+        "agents": Value::from_iter(site.cluster.fleet.agents().iter().map(json::agent)),
+        "jobs": Value::from_iter(jobs.iter().take(MOST_JOBS).map(json::job)),
+        "more_jobs": jobs.len().saturating_sub(MOST_JOBS),
+    }))
+}
+
+/// The mean of each stretch of steps, at its last step.
+fn curve(loss: &[f32]) -> Vec<(usize, f32)> {
+    let width = loss.len().div_ceil(MOST_POINTS).max(1);
+    let point = |(at, stretch): (usize, &[f32])| {
+        let known = Vec::from_iter(stretch.iter().copied().filter(|loss| loss.is_finite()));
+        (!known.is_empty())
+            .then(|| (at * width + stretch.len(), known.iter().sum::<f32>() / known.len() as f32))
+    };
+    loss.chunks(width).enumerate().filter_map(point).collect()
+}
+
+pub(super) async fn job(State(site): State<Site>, Path(id): Path<String>) -> Outcome<Json<Value>> {
+    let job = site.cluster.jobs.find(&id, "").ok_or_else(missing)?;
+    let status = job.status();
+    let file = |file: &v1::ResultFile| {
+        let blob = file.blob.clone().unwrap_or_default();
+        json!({"path": file.path, "step": file.step, "size": blob.size, "sha256": blob.sha256, "validation_loss": file.validation_loss})
+    };
+    let mut value = json::job_with_files(&status);
+    value["files"] = status.files.iter().map(file).collect();
+    value["curve"] = json!(curve(&job.loss_history().await.map_err(failed)?));
+    value["log"] = job
+        .log_from(status.log_lines.saturating_sub(LOG_LINES))
+        .await
+        .map_err(failed)?
+        .iter()
+        .map(json::log_line)
+        .collect();
+    Ok(Json(value))
+}
+
+pub(super) async fn file(
+    State(site): State<Site>,
+    Extension(caller): Extension<Caller>,
+    Path((id, path)): Path<(String, String)>,
+) -> Outcome<Response> {
+    let files = site.cluster.jobs.find(&id, "").ok_or_else(missing)?.status().files;
+    let blob = files
+        .iter()
+        .find(|file| file.path == path)
+        .and_then(|file| Blob::from_wire(file.blob.as_ref()).ok())
+        .ok_or_else(missing)?;
+    site.cluster.blobs.fetch(&blob).await.map_err(failed)?;
+    let pieces = read_out(site.cluster.blobs.folder().clone(), blob, 0).await.map_err(failed)?;
+    // An agent made it, so nothing but a picture is ever shown in the browser.
+    let (kind, disposition) = if path.ends_with(".png") {
+        ("image/png", "inline")
+    } else {
+        ("application/octet-stream", "attachment")
+    };
+    let headers = [
+        (header::CONTENT_TYPE, kind),
+        (header::CONTENT_DISPOSITION, disposition),
+        (header::CACHE_CONTROL, "private, max-age=3600"),
+    ];
+    let body =
+        Body::from_stream(pieces.map_ok(|piece| piece.data).take_until(caller.revoked.cancelled_owned()));
+    Ok((headers, [(header::CONTENT_LENGTH, blob.size)], body).into_response())
+}
+
+pub(super) async fn metrics(State(Site { cluster, .. }): State<Site>) -> Outcome<Response> {
+    let text = cluster.metrics.render(&cluster.jobs.statuses(), &cluster.fleet.agents()).map_err(failed)?;
+    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
+}

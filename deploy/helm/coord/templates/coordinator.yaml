@@ -1,0 +1,89 @@
+{{- $name := .Release.Name }}
+{{- $etcd := .Values.etcd.urls }}
+{{- if and (gt (int .Values.coordinator.replicas) 1) (not $etcd) }}{{ fail "several coordinators need etcd.urls" }}{{ end }}
+{{- if and $etcd (not .Values.blobs.url) }}{{ fail "etcd.urls needs blobs.url" }}{{ end }}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ $name }}-coordinator
+  labels: {{- include "coord.labels" . | nindent 4 }}
+spec:
+  serviceName: {{ $name }}
+  replicas: {{ .Values.coordinator.replicas }}
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {{- include "coord.labels" . | nindent 6 }}
+      app.kubernetes.io/component: coordinator
+  template:
+    metadata:
+      labels: {{- include "coord.labels" . | nindent 8 }}
+        app.kubernetes.io/component: coordinator
+    spec:
+      serviceAccountName: {{ $name }}-coordinator
+      # Their variables would be named like coord's own.
+      enableServiceLinks: false
+      securityContext: {{- include "coord.unprivileged" . | nindent 8 }}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ toJson .Values.coordinator.nodeSelector }}
+      tolerations: {{ toJson .Values.coordinator.tolerations }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "coord.labels" . | nindent 14 }}
+              app.kubernetes.io/component: coordinator
+      containers:
+        - name: coordinator
+          {{- include "coord.container" (list . "coordinator") | nindent 10 }}
+          args:
+            - serve
+            - --data-dir=/var/lib/coord
+            - --http=0.0.0.0:7461
+            - --health=0.0.0.0:7462
+            - --kubernetes-secrets={{ $name }}
+            - --max-store={{ .Values.coordinator.maxStore }}
+            - --advertise={{ $name }}.{{ .Release.Namespace }}.svc:7460{{ with .Values.external.address }},{{ . }}{{ end }}
+            {{- with .Values.blobs.url }}
+            - --blobs={{ . }}
+            {{- end }}
+            {{- with $etcd }}
+            - --etcd={{ join "," . }}
+            - --etcd-prefix=/coord/{{ $.Release.Namespace }}/{{ $name }}
+            {{- end }}
+            {{- if .Values.etcd.tlsSecret }}
+            - --etcd-ca=/etc/coord/etcd/ca.crt
+            - --etcd-cert=/etc/coord/etcd/tls.crt
+            - --etcd-key=/etc/coord/etcd/tls.key
+            {{- end }}
+          {{- with .Values.blobs.secret }}
+          envFrom: [{secretRef: {name: {{ . }}}}]
+          {{- end }}
+          ports:
+            - {name: grpc, containerPort: 7460}
+            - {name: http, containerPort: 7461}
+          resources: {{ toJson .Values.coordinator.resources }}
+          volumeMounts:
+            - {name: data, mountPath: /var/lib/coord}
+            - {name: scratch, mountPath: /tmp}
+            {{- if .Values.etcd.tlsSecret }}
+            - {name: etcd, mountPath: /etc/coord/etcd, readOnly: true}
+            {{- end }}
+      volumes:
+        - {name: scratch, emptyDir: {}}
+        {{- if $etcd }}
+        - {name: data, emptyDir: {}}
+        {{- end }}
+        {{- with .Values.etcd.tlsSecret }}
+        - {name: etcd, secret: {secretName: {{ . }}}}
+        {{- end }}
+  {{- if not $etcd }}
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with .Values.coordinator.volume.storageClass }}
+        storageClassName: {{ . }}
+        {{- end }}
+        resources: {requests: {storage: {{ .Values.coordinator.volume.size }}}}
+  {{- end }}

@@ -1,0 +1,78 @@
+image:
+  # Where you have pushed what `make images` builds.
+  repository: coord
+  # The chart's appVersion by default.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# For every pod, such as COORD_LOG_FORMAT or OTEL_EXPORTER_OTLP_ENDPOINT.
+env: {}
+
+coordinator:
+  # More than one needs `etcd.urls` and `blobs.url`.
+  replicas: 1
+  maxStore: 180GiB
+  # Unused with etcd.
+  volume:
+    size: 200Gi
+    storageClass: ""
+  resources:
+    requests: {cpu: 250m, memory: 256Mi}
+  nodeSelector: {}
+  tolerations: []
+
+etcd:
+  urls: []
+  # A Secret with ca.crt, tls.crt and tls.key.
+  tlsSecret: ""
+
+blobs:
+  # s3://BUCKET/PREFIX
+  url: ""
+  # A Secret with the AWS_* variables.
+  secret: ""
+
+# The way in for agents and users outside the cluster. TLS must end at the coordinator, so an Ingress will not do.
+external:
+  # LoadBalancer or NodePort; none if empty.
+  type: ""
+  port: 7460
+  nodePort: null
+  # HOST:PORT as they will reach it. Tokens carry it.
+  address: ""
+  annotations: {}
+
+# Lets the agents use NCCL and RCCL across pods, which is not encrypted, and share files. Empty if the pod network is not trusted.
+site: kubernetes
+
+# One Deployment for each kind whose `replicas` is above 0.
+agents:
+  nvidia:
+    replicas: 1
+    image: agent-cuda
+    resources:
+      limits: {nvidia.com/gpu: 1}
+    tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+    nodeSelector: {}
+    runtimeClassName: ""
+    args: []
+  amd:
+    replicas: 0
+    image: agent-rocm
+    resources:
+      limits: {amd.com/gpu: 1}
+    tolerations: [{key: amd.com/gpu, operator: Exists, effect: NoSchedule}]
+    nodeSelector: {}
+    # The numbers of the nodes' `video` and `render` groups, which own /dev/kfd.
+    supplementalGroups: [44, 109]
+    args: []
+  cpu:
+    replicas: 0
+    image: agent-cpu
+    resources: {}
+    args: [--device, cpu]
+
+agentCache: 50Gi
+# Time to leave a job between two steps, and to deliver a checkpoint.
+drainSeconds: 300

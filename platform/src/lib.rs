@@ -1,0 +1,45 @@
+//! All that differs between operating systems, outside the trainer. No other crate has a `cfg` for one.
+
+use std::fs::OpenOptions;
+use std::io;
+use std::path::{Path, PathBuf};
+
+#[cfg_attr(unix, path = "unix.rs")]
+#[cfg_attr(not(unix), path = "other.rs")]
+mod system;
+
+pub use system::Interruptions;
+
+/// Elsewhere a backslash divides a path, and reusing an address would let two programs share a port.
+pub const IS_UNIX: bool = cfg!(unix);
+
+pub fn data_dir(role: &str) -> PathBuf {
+    dirs::data_local_dir().unwrap_or_default().join("coord").join(role)
+}
+
+/// Each agent has two connections, and the usual limit is 1,024 files.
+pub fn allow_many_files() {
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
+}
+
+/// For a file that only its owner may read.
+pub fn private_file() -> OpenOptions {
+    system::private_file()
+}
+
+pub fn symlink(target: &Path, link: &Path) -> io::Result<()> {
+    system::symlink(target, link)
+}
+
+/// Keeps the terminal's Ctrl-C from a child.
+pub fn shield_from_interruptions(command: &mut tokio::process::Command) {
+    system::shield_from_interruptions(command);
+}
+
+/// Has a connection fail when what was sent stays unanswered for so long, where the system can.
+pub fn limit_unanswered(socket: &tokio::net::TcpStream, limit: std::time::Duration) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    return socket2::SockRef::from(socket).set_tcp_user_timeout(Some(limit));
+    #[cfg(not(target_os = "linux"))]
+    Ok(drop((socket, limit)))
+}

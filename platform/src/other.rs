@@ -1,0 +1,27 @@
+use std::fs::OpenOptions;
+use std::io;
+use std::path::Path;
+
+/// Ctrl-C.
+pub struct Interruptions;
+
+impl Interruptions {
+    pub fn listen() -> io::Result<Self> {
+        Ok(Self)
+    }
+
+    pub async fn next(&mut self) {
+        let _ = tokio::signal::ctrl_c().await;
+    }
+}
+
+/// It inherits the rights of the user's own data folder.
+pub fn private_file() -> OpenOptions {
+    OpenOptions::new()
+}
+
+pub fn symlink(_: &Path, _: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn shield_from_interruptions(_: &mut tokio::process::Command) {}

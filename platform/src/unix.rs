@@ -1,0 +1,30 @@
+use std::fs::OpenOptions;
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+pub use std::os::unix::fs::symlink;
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+/// Ctrl-C, and a service manager's word to stop. None is missed from the moment that this exists.
+pub struct Interruptions([Signal; 2]);
+
+impl Interruptions {
+    pub fn listen() -> io::Result<Self> {
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+    }
+
+    pub async fn next(&mut self) {
+        let [interrupt, terminate] = &mut self.0;
+        tokio::select! { _ = interrupt.recv() => (), _ = terminate.recv() => () }
+    }
+}
+
+pub fn private_file() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.mode(0o600);
+    options
+}
+
+pub fn shield_from_interruptions(command: &mut tokio::process::Command) {
+    command.process_group(0);
+}

@@ -1,0 +1,186 @@
+//! Who may do what.
+
+use std::fs;
+
+use coord_blobs::Blob;
+use coord_proto::v1::{GetRequest, JobRequest, ListJobsRequest};
+use coord_proto::{ConnectError, Connection, Fingerprint, Token, connect};
+use tonic::{Code, Request};
+
+use crate::support::{Cluster, Daemon, ENDLESS, repository, wait_for};
+
+/// Also leaves it in NAME.token.
+fn create(cluster: &Cluster, name: &str, role: &str) -> Token {
+    let text = cluster.coord(&format!("token create {name} --role {role}")).succeeded().stdout;
+    cluster.desk.write(&format!("{name}.token"), &text);
+    text.parse().unwrap()
+}
+
+/// Every call in the .proto files, so that a new one cannot be left out, and the standard ones.
+fn every_call() -> Vec<String> {
+    let names = ["v1", "worker/v1"]
+        .into_iter()
+        .flat_map(|folder| fs::read_dir(repository(&format!("proto/coord/{folder}"))).unwrap());
+    let files =
+        protox::compile(names.map(|entry| entry.unwrap().path()), [repository("proto")]).unwrap().file;
+    let services =
+        files.iter().flat_map(|file| file.service.iter().map(move |service| (file.package(), service)));
+    let calls = services.flat_map(|(package, service)| {
+        service.method.iter().map(move |method| format!("{package}.{}/{}", service.name(), method.name()))
+    });
+    let standard = [
+        "health.v1.Health/Check",
+        "reflection.v1.ServerReflection/ServerReflectionInfo",
+        "reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+    ];
+    calls.chain(standard.map(|call| format!("grpc.{call}"))).collect()
+}
+
+/// With one empty message. A call that is let in may then be refused for that, or wait for a partner.
+async fn admission(connection: &Connection, call: &str) -> &'static str {
+    let mut client = tonic::client::Grpc::new(connection.link());
+    client.ready().await.unwrap();
+    let (path, codec) = (format!("/{call}").parse().unwrap(), tonic_prost::ProstCodec::<(), ()>::default());
+    match client
+        .streaming(Request::new(tokio_stream::once(())), path, codec)
+        .await
+        .map_err(|status| status.code())
+    {
+        Err(Code::Unauthenticated) => "unknown",
+        Err(Code::PermissionDenied) => "denied",
+        Ok(_) | Err(Code::InvalidArgument | Code::NotFound | Code::FailedPrecondition) => "in",
+        Err(other) => panic!("{call}: {other:?}"),
+    }
+}
+
+#[tokio::test]
+async fn every_call_and_page_is_open_to_exactly_its_roles() {
+    let mut cluster = Cluster::at(crate::support::Desk::new(), "127.0.0.1", "--http 127.0.0.1:0");
+    let site = cluster.coordinators[0].process().wait_to_say("is also at ");
+    let [admin, user, agent, revoked] =
+        [("boss", "admin"), ("ann", "user"), ("rig", "agent"), ("gone", "admin")]
+            .map(|(name, role)| create(&cluster, name, role));
+    cluster.coord("token revoke gone").succeeded();
+    let tokens = [admin.clone(), user, agent, revoked, Token { secret: String::new(), ..admin.clone() }];
+
+    let calls = every_call();
+    assert!(calls.len() >= 25);
+    for call in calls {
+        let expected = match call.split_once('/').unwrap() {
+            ("coord.v1.Jobs", _) | (_, "ListAgents") => ["in", "in", "denied"],
+            ("coord.v1.Tokens", _) | (_, "Drain") => ["in", "denied", "denied"],
+            ("coord.worker.v1.Agents", _) => ["in", "denied", "in"],
+            ("coord.worker.v1.Relay", _) => ["denied"; 3],
+            (service, _) if service == "coord.v1.Blobs" || service.starts_with("grpc.") => ["in"; 3],
+            _ => panic!("{call} has no row here"),
+        };
+        for (token, expected) in tokens.iter().zip(expected.into_iter().chain(["unknown"; 2])) {
+            assert_eq!(admission(&connect(token).await.unwrap(), &call).await, expected, "{call}");
+        }
+    }
+
+    let browser = reqwest::Client::builder().no_proxy().build().unwrap();
+    for (page, found) in [
+        ("", 200),
+        ("app.js", 200),
+        ("metrics", 200),
+        ("api/overview", 200),
+        ("api/jobs/0", 404),
+        ("api/jobs/0/files/a.png", 404),
+    ] {
+        for (token, expected) in tokens.iter().zip([found, found, 403, 401, 401]) {
+            assert_eq!(
+                browser
+                    .get(format!("{site}/{page}"))
+                    .bearer_auth(&token.secret)
+                    .send()
+                    .await
+                    .unwrap()
+                    .status(),
+                expected,
+                "{page}"
+            );
+        }
+    }
+    assert!(matches!(
+        connect(&Token { authority: Fingerprint([0; 32]), ..admin }).await,
+        Err(ConnectError::WrongCluster(_))
+    ));
+}
+
+#[tokio::test]
+async fn users_change_only_their_own_jobs_and_agents_read_only_theirs() {
+    let mut cluster = Cluster::start();
+    let tokens = [("ann", "user"), ("bob", "user"), ("rig", "agent"), ("idle", "agent")]
+        .map(|(name, role)| create(&cluster, name, role));
+    let desk = &cluster.desk;
+    let by = |user: &str, line: &str| desk.coord(&format!("{line} --token-file {user}.token"));
+    let rig = Daemon::agent(&mut desk.command(
+        "agent --name rig --data-dir rig --device cpu --threads 1 --duty 15% --token-file rig.token",
+    ));
+    desk.job("job", ENDLESS);
+    let anns = by("ann", "submit job.toml --detach").succeeded().stdout.trim().to_owned();
+    cluster.wait_for_progress(&anns);
+    for change in ["cancel", "pause", "resume", "rm"] {
+        by("bob", &format!("{change} {anns}")).failed(1, &["belongs to ann"]);
+    }
+    by("bob", "submit job.toml --detach").succeeded();
+    assert_eq!(
+        ["ann", "bob"].map(|user| by(user, "status job --json").json()["owner"].clone()),
+        ["ann", "bob"]
+    );
+    by("bob", "cancel job").succeeded();
+    desk.job("urgent", "[cluster]\npriority = 1");
+    by("bob", "submit urgent.toml --detach").failed(2, &["takes an admin's token"]);
+
+    let [ann, bob, working, idle] =
+        futures::future::join_all(tokens.iter().map(async |token| connect(token).await.unwrap()))
+            .await
+            .try_into()
+            .ok()
+            .unwrap();
+    let manifest = ann.jobs().get_job(JobRequest { job: anns.clone() }).await.unwrap().into_inner().manifest;
+    let read = async |agent: &Connection, blob| {
+        agent
+            .blobs()
+            .get(GetRequest { blob, offset: 0 })
+            .await
+            .map_or_else(|status| status.code(), |_| Code::Ok)
+    };
+    assert_eq!(
+        [read(&working, manifest.clone()).await, read(&idle, manifest.clone()).await],
+        [Code::Ok, Code::PermissionDenied]
+    );
+    assert_eq!(read(&working, Some(Blob::of(b"another's").into())).await, Code::PermissionDenied);
+
+    let flood = futures::future::join_all(
+        (0..3000).map(async |_| bob.jobs().list_jobs(ListJobsRequest {}).await.err()),
+    )
+    .await;
+    assert!(flood.iter().flatten().any(|status| status.code() == Code::ResourceExhausted));
+    by("ann", "jobs").succeeded();
+
+    // Both have a stream open.
+    let follower = desk.start("logs job --follow --token-file ann.token");
+    wait_for("the log", || follower.stdout().contains("rig/cpu").then_some(()));
+    for (name, process) in [("ann", follower), ("rig", rig)] {
+        cluster.coord(&format!("token revoke {name}")).succeeded();
+        process.finish().failed(1, &["revoked"]);
+    }
+    cluster.coord("token revoke admin").failed(2, &["the only admin token"]);
+
+    let said = cluster.coordinators[0].process().stderr();
+    cluster.restart(0);
+    let listed = cluster.coord("token list --json").json();
+    let mut names =
+        Vec::from_iter(listed.as_array().unwrap().iter().map(|token| token["name"].as_str().unwrap()));
+    names.sort_unstable();
+    assert_eq!(names, ["admin", "agent", "bob", "idle"]);
+    let stored =
+        String::from_utf8_lossy(&fs::read(cluster.desk.path("server/coord.redb")).unwrap()).into_owned();
+    assert!(
+        tokens.iter().all(|token| [&said, &stored, &listed.to_string()]
+            .iter()
+            .all(|text| !text.contains(&token.secret)))
+    );
+}
