@@ -94,8 +94,10 @@ test-gpu: build
 	@test $(DEVICE) != cpu || { echo "Name a card: make test-gpu DEVICE=nvidia:0" >&2; exit 2; }
 	COORD_TEST_DEVICE=$(DEVICE) $(CARGO) test $(WHOLE) --test end_to_end -- --ignored gpu:: --test-threads 1
 
+## Beside diffusers and DDP: make bench [ONLY="small full start equal unequal preparing"] [DEVICE=nvidia:0]
 bench: compile $(SD15)/model_index.json
-	$(PYTHON) benches/step.py $(BIN)/coord $(SD15) $(PHOTOS) --device $(DEVICE)
+	$(CARGO) build $(WHOLE) --example bare-loop
+	$(PYTHON) benches/compare.py $(BIN)/coord $(SD15) $(PHOTOS) --device $(DEVICE) --only $(ONLY)
 
 bench-memory: compile $(SD15)/model_index.json
 	$(PYTHON) benches/memory.py $(BIN)/coord $(SD15) $(PHOTOS) --device $(DEVICE)
@@ -104,7 +106,7 @@ bench-large: compile $(SD15)/model_index.json $(FULL)/sdxl/model_index.json
 	$(PYTHON) benches/memory.py $(BIN)/coord $(FULL) $(PHOTOS) --device $(DEVICE) --large
 
 bench-datasets: compile peers
-	$(PYTHON) benches/datasets.py $(BIN)/coord
+	$(PYTHON) benches/dataset_growth.py $(BIN)/coord
 
 bench-recovery: compile servers
 	$(CARGO) test $(WHOLE) --bench cluster -- recovery

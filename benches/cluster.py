@@ -1,15 +1,18 @@
-"""Runs a job through `coord submit` on a fresh coordinator with one agent."""
+"""Runs jobs through `coord submit` on a fresh coordinator, and reads their times from its log."""
 
 import json
+import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 GIB = 2**30
+LOGGING = {"COORD_LOG_FORMAT": "json", "COORD_LOG": "warn,coord=info,coord_coordinator::run=debug"}
 
 
 def peak_resident_bytes(process: int) -> int:
@@ -22,19 +25,31 @@ def job_head(model: Path, photos: Path) -> str:
     return f"[model]\nbase = '{model.resolve()}'\n{data}"
 
 
+def on_core(core: int | None) -> list[str]:
+    """What comes before a command to pin it. Cores count among those that this process may use."""
+    return [] if core is None else ["taskset", "-c", str(sorted(os.sched_getaffinity(0))[core])]
+
+
+def times_of(log: str, words: str) -> list[float]:
+    events = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
+    chosen = [event for event in events if event["message"].startswith(words)]
+    return [datetime.fromisoformat(event["timestamp"]).timestamp() for event in chosen]
+
+
 class Cluster:
     def __init__(self, coord: Path, folder: Path) -> None:
         self.coord, self.folder = coord.resolve(), folder
         self.servers: list[subprocess.Popen[bytes]] = []
 
-    def start(self, words: str, *arguments: str) -> None:
+    def start(self, name: str, words: str, arguments: list[str], core: int | None = None) -> None:
         """Returns when the server has said the words."""
-        with (self.folder / "servers.log").open("a") as log:
-            self.servers.append(subprocess.Popen([self.coord, *arguments], cwd=self.folder, stderr=log))
-        while words not in (said := (self.folder / "servers.log").read_text()):
-            if any(server.poll() is not None for server in self.servers):
+        line = [*on_core(core), str(self.coord), *arguments, "--data-dir", name]
+        with (self.folder / f"{name}.log").open("w") as log:
+            self.servers.append(subprocess.Popen(line, cwd=self.folder, stderr=log, env=os.environ | LOGGING))
+        while words not in (said := (self.folder / f"{name}.log").read_text()):
+            if self.servers[-1].poll() is not None:
                 raise SystemExit(said)
-            time.sleep(0.1)
+            time.sleep(0.02)
 
     def ask(self, *arguments: str) -> str:
         line = [str(self.coord), *arguments, "--token-file", "server/admin.token"]
@@ -43,31 +58,39 @@ class Cluster:
             raise SystemExit(done.stderr)
         return done.stdout
 
+    def submit(self, job: str) -> dict[str, Any]:
+        """The job's report, with the coordinator's log of it and the peak memory of the servers added."""
+        (self.folder / "job.toml").write_text(job)
+        if obstacle := json.loads(self.ask("plan", "job.toml", "--json"))["obstacle"]:
+            raise SystemExit(obstacle)
+        log = self.folder / "server.log"
+        known, submitted = log.stat().st_size, time.time()
+        self.ask("submit", "job.toml", "--out", "out")
+        report: dict[str, Any] = json.loads((self.folder / "out/report.json").read_text())
+        added = {"submitted": submitted, "events": log.read_bytes()[known:].decode()}
+        return report | added | {"log": self.ask("logs", "job"), "servers_bytes": self.peak_bytes()}
+
     def peak_bytes(self) -> int:
         return sum(peak_resident_bytes(server.pid) for server in self.servers)
 
 
 @contextmanager
-def running(coord: Path, agent_options: list[str]) -> Iterator[Cluster]:
+def running(coord: Path, options: list[str], cores: Sequence[int | None] = (None,)) -> Iterator[Cluster]:
+    """With an agent for each of `cores`."""
     with tempfile.TemporaryDirectory() as name:
         cluster = Cluster(coord, Path(name))
         try:
-            cluster.start("listening on", "serve", "--listen", "127.0.0.1:0", "--data-dir", "server")
-            agent = ["--data-dir", "agent", "--token-file", "server/agent.token", *agent_options]
-            cluster.start("connected to", "agent", *agent)
+            cluster.start("server", "listening on", ["serve", "--listen", "127.0.0.1:0"])
+            for number, core in enumerate(cores):
+                agent = ["agent", "--name", f"agent{number}", "--token-file", "server/agent.token", *options]
+                cluster.start(f"agent{number}", "connected to", agent, core)
             yield cluster
         finally:
-            for server in cluster.servers:
+            for server in reversed(cluster.servers):
                 server.terminate()
                 server.wait()
 
 
 def submit(coord: Path, job: str, agent_options: list[str]) -> dict[str, Any]:
-    """The job's report, with its log and the peak memory of the two servers added."""
     with running(coord, agent_options) as cluster:
-        (cluster.folder / "job.toml").write_text(job)
-        if obstacle := json.loads(cluster.ask("plan", "job.toml", "--json"))["obstacle"]:
-            raise SystemExit(obstacle)
-        cluster.ask("submit", "job.toml", "--out", "out")
-        report: dict[str, Any] = json.loads((cluster.folder / "out/report.json").read_text())
-        return report | {"log": cluster.ask("logs", "job"), "servers_bytes": cluster.peak_bytes()}
+        return cluster.submit(job)

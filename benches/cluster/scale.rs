@@ -86,7 +86,7 @@ async fn submit(connection: &Connection, cluster: &Cluster, mut manifest: Value,
 }
 
 pub fn run() {
-    rlimit::increase_nofile_limit(u64::MAX).unwrap();
+    coord_platform::allow_many_files();
     let (mut cluster, runtime) = (Cluster::start(), tokio::runtime::Runtime::new().unwrap());
     let read = |path: &str| std::fs::read_to_string(cluster.desk.path(&format!("server/{path}"))).unwrap();
     let [admin, token] = ["admin.token", "agent.token"].map(|file| read(file).parse::<Token>().unwrap());

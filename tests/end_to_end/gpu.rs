@@ -1,7 +1,7 @@
 //! Every check that needs a card: `make test-gpu DEVICE=nvidia:0`.
 
 use crate::learning::learn_the_demo;
-use crate::support::{AGREEMENT, Desk, disagreement};
+use crate::support::{AGREEMENT, Cluster, Daemon, Desk, ENDLESS, disagreement, signal};
 
 const TRAIN: &str =
     "steps = 30\nbatch = 8\nlearning_rate = 1e-3\ntext_encoder_learning_rate = 5e-4\nprecision = \"fp32\"\n";
@@ -75,4 +75,26 @@ fn the_card_keeps_within_its_prediction_and_its_savers_change_nothing() {
         assert!(0 < peak && peak <= predicted, "{worker}");
     }
     assert!(disagreement(&desk.lora("start"), &desk.lora("roomy"), &desk.lora("cramped")) < AGREEMENT);
+}
+
+/// NCCL refuses two ranks on one card of one host, so each agent poses as a host of its own.
+#[test]
+#[ignore = "needs a GPU"]
+fn real_ranks_reduce_through_the_vendors_library_and_outlive_one_of_them() {
+    let cluster = Cluster::start();
+    let agents = ["a", "b", "c"].map(|name| {
+        let options = format!("{} --duty 25% --memory 3GiB", card());
+        Daemon::agent(cluster.agent_command(name, &options).env("NCCL_HOSTID", name))
+    });
+    let job = cluster.detach("job", &format!("{ENDLESS}precision = \"fp32\"\n[cluster]\nworkers = 3"));
+    cluster.wait_for_team(&job, &["a", "b", "c"]);
+    cluster.wait_for_progress(&job);
+    signal(agents[2].id(), "KILL");
+    cluster.wait_for_team(&job, &["a", "b"]);
+    cluster.wait_for_progress(&job);
+    let logs = cluster.logs(&job);
+    assert!(logs.matches("through their vendor's library").count() >= 2, "{logs}");
+    assert!(!logs.contains("over streams"), "{logs}");
+    cluster.assert_nothing_redone(&job);
+    cluster.assert_agrees("job");
 }

@@ -19,7 +19,9 @@ def wait_for(what, attempt):
 
 
 def run(*line, cwd=None, input=None, **variables):
-    done = subprocess.run(line, cwd=cwd, input=input, env=os.environ | variables, capture_output=True, text=True)
+    done = subprocess.run(
+        line, cwd=cwd, input=input, env=os.environ | variables, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
 

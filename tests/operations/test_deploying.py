@@ -35,19 +35,36 @@ def images(tmp_path):
         shutil.copy("/etc/ssl/certs/ca-certificates.crt", root / "usr/local/share/ca-certificates/host.crt")
         run("sh", "-ec", f"chroot {root} update-ca-certificates; tar c -C {root} . | docker import - {BASE}")
     which = os.environ.get("COORD_TEST_IMAGES", "coordinator agent-cpu")
-    run("make", "-o", "dist", "images", f"IMAGES={which}", f"BASE={BASE}", "REPOSITORY=coord-test", "DOCKER_OPTIONS=--network=host", cwd=REPOSITORY)
+    run(
+        "make",
+        "-o",
+        "dist",
+        "images",
+        f"IMAGES={which}",
+        f"BASE={BASE}",
+        "REPOSITORY=coord-test",
+        "DOCKER_OPTIONS=--network=host",
+        cwd=REPOSITORY,
+    )
 
 
 def test_a_compose_cluster_finishes_a_job_although_an_agent_is_killed(images, tmp_path):
     program = ["docker", "compose"] if succeeds("docker", "compose", "version") else ["docker-compose"]
-    address, options = f"127.0.0.1:{free_port()}", ["-f", REPOSITORY / "deploy/compose.yaml", "-p", f"coord{os.getpid()}", "--profile", "cpu"]
+    address, options = (
+        f"127.0.0.1:{free_port()}",
+        ["-f", REPOSITORY / "deploy/compose.yaml", "-p", f"coord{os.getpid()}", "--profile", "cpu"],
+    )
 
     def compose(*line):
-        return run(*program, *options, *line, COORD_IMAGES="coord-test", COORD_PORT=address, COORD_ADDRESS=address)
+        return run(
+            *program, *options, *line, COORD_IMAGES="coord-test", COORD_PORT=address, COORD_ADDRESS=address
+        )
 
     try:
         compose("up", "-d", "--scale", "cpu=2")
-        token = compose("exec", "-T", "coordinator", "sh", "-c", "until cat ~/admin.token; do sleep 0.2; done")
+        token = compose(
+            "exec", "-T", "coordinator", "sh", "-c", "until cat ~/admin.token; do sleep 0.2; done"
+        )
 
         def coord(*line):
             return run(COORD, *line, "--server", address, cwd=tmp_path, COORD_TOKEN=token)
@@ -72,21 +89,37 @@ def kubectl(start, tmp_path, monkeypatch):
     """Of a real API server, which enforces roles and the strictest standard for pods."""
     etcd, peer, port = free_port(), free_port(), free_port()
     url = f"http://127.0.0.1:{etcd}"
-    start("etcd", "etcd", f"--listen-client-urls={url}", f"--advertise-client-urls={url}", f"--listen-peer-urls=http://127.0.0.1:{peer}")
+    start(
+        "etcd",
+        "etcd",
+        f"--listen-client-urls={url}",
+        f"--advertise-client-urls={url}",
+        f"--listen-peer-urls=http://127.0.0.1:{peer}",
+    )
     run("openssl", "genrsa", "-out", "accounts.key", "2048", cwd=tmp_path)
     (tmp_path / "users.csv").write_text("test,test,test,system:masters\n")
-    options = f"""--etcd-servers={url} --bind-address=127.0.0.1 --advertise-address=192.0.2.1 --secure-port={port} --cert-dir=.
-        --token-auth-file=users.csv --authorization-mode=RBAC --service-cluster-ip-range=10.96.0.0/24 --service-account-issuer=test
+    options = f"""--etcd-servers={url} --bind-address=127.0.0.1 --advertise-address=192.0.2.1
+        --secure-port={port} --cert-dir=. --token-auth-file=users.csv --authorization-mode=RBAC
+        --service-cluster-ip-range=10.96.0.0/24 --service-account-issuer=test
         --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key"""
     start("apiserver", "kube-apiserver", *options.split())
     config = {
-        "clusters": [{"name": "c", "cluster": {"server": f"https://127.0.0.1:{port}", "certificate-authority": "apiserver.crt"}}],
+        "clusters": [
+            {
+                "name": "c",
+                "cluster": {"server": f"https://127.0.0.1:{port}", "certificate-authority": "apiserver.crt"},
+            }
+        ],
         "users": [{"name": "u", "user": {"token": "test"}}],
         "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u", "namespace": "studio"}}],
         "current-context": "c",
     }
     (tmp_path / "kubeconfig").write_text(json.dumps(config))
-    for name, value in {"KUBECONFIG": tmp_path / "kubeconfig", "KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": port}.items():
+    for name, value in {
+        "KUBECONFIG": tmp_path / "kubeconfig",
+        "KUBERNETES_SERVICE_HOST": "127.0.0.1",
+        "KUBERNETES_SERVICE_PORT": port,
+    }.items():
         monkeypatch.setenv(name, str(value))
     wait_for("the API server", lambda: succeeds("kubectl", "get", "--raw", "/readyz"))
     run("kubectl", "create", "namespace", "studio")
@@ -96,13 +129,33 @@ def kubectl(start, tmp_path, monkeypatch):
 
 
 def helm(release, *values):
-    run("helm", "upgrade", "--install", release, REPOSITORY / "deploy/helm/coord", *(f"--set={value}" for value in values))
+    run(
+        "helm",
+        "upgrade",
+        "--install",
+        release,
+        REPOSITORY / "deploy/helm/coord",
+        *(f"--set={value}" for value in values),
+    )
 
 
 def test_the_chart_installs_in_each_mode_and_its_coordinator_fills_the_secrets(kubectl, start, tmp_path):
     helm("one")
-    helm("open", "external.type=NodePort", "external.nodePort=30460", "external.address=rig.example:30460", "agents.amd.replicas=2", "agents.cpu.replicas=1")
-    several = ["coordinator.replicas=3", "etcd.urls={https://a:2379,https://b:2379}", "etcd.tlsSecret=etcd", "blobs.url=s3://b/p", "blobs.secret=s3"]
+    helm(
+        "open",
+        "external.type=NodePort",
+        "external.nodePort=30460",
+        "external.address=rig.example:30460",
+        "agents.amd.replicas=2",
+        "agents.cpu.replicas=1",
+    )
+    several = [
+        "coordinator.replicas=3",
+        "etcd.urls={https://a:2379,https://b:2379}",
+        "etcd.tlsSecret=etcd",
+        "blobs.url=s3://b/p",
+        "blobs.secret=s3",
+    ]
     helm("several", *several, "external.type=LoadBalancer", "env.COORD_LOG_FORMAT=json")
     workloads = json.loads(kubectl("get", "statefulsets,deployments", "-o", "json"))["items"]
     assert len(workloads) == 8
@@ -123,7 +176,17 @@ def test_the_chart_installs_in_each_mode_and_its_coordinator_fills_the_secrets(k
     said(tmp_path / "one.log", "listening on ")
     helm("one", "agents.nvidia.replicas=2")
     for role in ("admin", "agent"):
-        kept = base64.b64decode(kubectl("get", "secret", f"one-{role}", "-o", "jsonpath={.data.token}")).decode()
+        kept = base64.b64decode(
+            kubectl("get", "secret", f"one-{role}", "-o", "jsonpath={.data.token}")
+        ).decode()
         assert kept == (tmp_path / f"one/{role}.token").read_text().strip()
-    intruder = start("other", COORD, "serve", "--listen=127.0.0.1:0", "--data-dir=other", "--kubernetes-secrets=open", **pod)
+    intruder = start(
+        "other",
+        COORD,
+        "serve",
+        "--listen=127.0.0.1:0",
+        "--data-dir=other",
+        "--kubernetes-secrets=open",
+        **pod,
+    )
     assert intruder.wait() == 1 and "403" in (tmp_path / "other.log").read_text()

@@ -40,7 +40,13 @@ def cluster(start, tmp_path):
         def coord(*line, token=token):
             return run(COORD, *line, cwd=tmp_path, COORD_TOKEN=token, **variables)
 
-        return SimpleNamespace(coord=coord, site=site, token=token, address=said(log, "listening on "), probes=said(log, "probes on "))
+        return SimpleNamespace(
+            coord=coord,
+            site=site,
+            token=token,
+            address=said(log, "listening on "),
+            probes=said(log, "probes on "),
+        )
 
     return cluster
 
@@ -48,11 +54,19 @@ def cluster(start, tmp_path):
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
 def test_a_collector_sees_one_trace_through_all_four_programs(cluster, tmp_path, protocol):
     ports, tmux = {"grpc": free_port(), "http": free_port()}, ["tmux", "-S", str(tmp_path / "tmux")]
-    receiver = f"otel-tui --host 127.0.0.1 --disable-internal-metrics --grpc {ports['grpc']} --http {ports['http']}"
+    receiver = (
+        f"otel-tui --host 127.0.0.1 --disable-internal-metrics --grpc {ports['grpc']} --http {ports['http']}"
+    )
     run(*tmux, "new-session", "-d", "-x", "220", "-y", "120", receiver)
     try:
         endpoint = f"http://127.0.0.1:{ports[protocol.split('/')[0]]}"
-        live = cluster([["rig"]], OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, OTEL_EXPORTER_OTLP_PROTOCOL=protocol, OTEL_BSP_SCHEDULE_DELAY="100", NO_PROXY="*")
+        live = cluster(
+            [["rig"]],
+            OTEL_EXPORTER_OTLP_ENDPOINT=endpoint,
+            OTEL_EXPORTER_OTLP_PROTOCOL=protocol,
+            OTEL_BSP_SCHEDULE_DELAY="100",
+            NO_PROXY="*",
+        )
         (tmp_path / "job.toml").write_text(demo_job().split("[train]")[0] + "[train]\nsteps = 2")
         live.coord("submit", "job.toml")
 
@@ -60,10 +74,17 @@ def test_a_collector_sees_one_trace_through_all_four_programs(cluster, tmp_path,
             screen = run(*tmux, "capture-pane", "-p")
             return all(re.search(pattern, screen) for pattern in patterns)
 
-        wait_for("every program's spans", lambda: shows("coord-trainer", "coord-agent", "coord-coordinator", "submit"))
+        wait_for(
+            "every program's spans",
+            lambda: shows("coord-trainer", "coord-agent", "coord-coordinator", "submit"),
+        )
         # The timeline of one trace.
         run(*tmux, "send-keys", "Enter")
-        wait_for("one timeline", lambda: shows("Timeline", *(rf"\b{span}\b" for span in "submit accept schedule worker trainer compute".split())))
+        spans = ["submit", "accept", "schedule", "worker", "trainer", "compute"]
+        wait_for(
+            "one timeline",
+            lambda: shows("Timeline", *(rf"\b{span}\b" for span in spans)),
+        )
     finally:
         print(run(*tmux, "capture-pane", "-p"))
         run(*tmux, "kill-server")
@@ -87,9 +108,15 @@ def test_a_generated_client_submits_and_follows_a_job(cluster, tmp_path):
     shown = run("openssl", "s_client", "-showcerts", "-connect", live.address, input="")
     authority = re.findall("-----BEGIN CERTIFICATE-----(.*?)-----END", shown, re.S)[1]
     assert hashlib.sha256(base64.b64decode(authority)).digest() == token[2]
-    trust = grpc.ssl_channel_credentials(f"-----BEGIN CERTIFICATE-----{authority}-----END CERTIFICATE-----\n".encode())
-    credentials = grpc.composite_channel_credentials(trust, grpc.access_token_call_credentials(token[3].decode()))
-    channel = grpc.secure_channel(live.address, credentials, [("grpc.ssl_target_name_override", "coordinator.coord.internal")])
+    trust = grpc.ssl_channel_credentials(
+        f"-----BEGIN CERTIFICATE-----{authority}-----END CERTIFICATE-----\n".encode()
+    )
+    credentials = grpc.composite_channel_credentials(
+        trust, grpc.access_token_call_credentials(token[3].decode())
+    )
+    channel = grpc.secure_channel(
+        live.address, credentials, [("grpc.ssl_target_name_override", "coordinator.coord.internal")]
+    )
 
     def put(data):
         blob = {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data)}
@@ -100,24 +127,42 @@ def test_a_generated_client_submits_and_follows_a_job(cluster, tmp_path):
     manifest = {
         "format": 1,
         "name": "from-python",
-        "model": {"name": "shapes", "files": {str(path.relative_to(model)): put(path.read_bytes()) for path in model.glob("*/*")}},
-        "pictures": [{"name": "a.png", "file": put(picture.read_bytes()), "caption": "a circle", "size": [64, 64]}],
+        "model": {
+            "name": "shapes",
+            "files": {str(path.relative_to(model)): put(path.read_bytes()) for path in model.glob("*/*")},
+        },
+        "pictures": [
+            {"name": "a.png", "file": put(picture.read_bytes()), "caption": "a circle", "size": [64, 64]}
+        ],
         "settings": {"train": {"steps": 5}},
     }
     jobs = jobs_pb2_grpc.JobsStub(channel)
     job = jobs.Submit(jobs_pb2.SubmitRequest(manifest=put(json.dumps(manifest).encode())))
     *_, last = jobs.WatchJob(jobs_pb2.JobRequest(job=job.id))
-    assert (last.state, last.step, last.files[0].path) == (jobs_pb2.JOB_STATE_SUCCEEDED, 5, "from-python.safetensors")
+    assert (last.state, last.step, last.files[0].path) == (
+        jobs_pb2.JOB_STATE_SUCCEEDED,
+        5,
+        "from-python.safetensors",
+    )
 
     assert "coord.v1.Jobs" in ProtoReflectionDescriptorDatabase(channel).get_services()
     for way in (channel, grpc.insecure_channel(live.probes)):
-        assert health_pb2_grpc.HealthStub(way).Check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.SERVING
+        assert (
+            health_pb2_grpc.HealthStub(way).Check(health_pb2.HealthCheckRequest()).status
+            == health_pb2.HealthCheckResponse.SERVING
+        )
 
 
 @pytest.fixture
 def browser():
     options = webdriver.ChromeOptions()
-    for option in ("headless=new", "no-sandbox", "ignore-certificate-errors", "window-size=1280,1150", "force-dark-mode"):
+    for option in (
+        "headless=new",
+        "no-sandbox",
+        "ignore-certificate-errors",
+        "window-size=1280,1150",
+        "force-dark-mode",
+    ):
         options.add_argument(f"--{option}")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
@@ -127,10 +172,19 @@ def browser():
 def test_the_dashboard_the_metrics_and_tensorboard_show_a_job(cluster, browser, tmp_path):
     live = cluster([["studio", "--memory=4GiB", "--duty=80%"], ["laptop", "--memory=2GiB", "--duty=40%"]])
     user = live.coord("token", "create", "studio").strip()
-    job = demo_job().replace("guidance = 3", "guidance = 3\nsteps = 12\nevery = 40").replace("steps = 400", "steps = 320")
-    job = re.sub(r'.* on (gray|black)",\n', "", job) + f"[output]\nevery = 80\n[validation]\nimages = '{REPOSITORY}/examples/demo/pictures'\n"
+    job = (
+        demo_job()
+        .replace("guidance = 3", "guidance = 3\nsteps = 12\nevery = 40")
+        .replace("steps = 400", "steps = 320")
+    )
+    job = (
+        re.sub(r'.* on (gray|black)",\n', "", job)
+        + f"[output]\nevery = 80\n[validation]\nimages = '{REPOSITORY}/examples/demo/pictures'\n"
+    )
     (tmp_path / "job.toml").write_text(job)
-    (tmp_path / "odd.toml").write_text(job.replace("sks-circle", JOB_MARKUP).replace("workers = 2", "workers = 3"))
+    (tmp_path / "odd.toml").write_text(
+        job.replace("sks-circle", JOB_MARKUP).replace("workers = 2", "workers = 3")
+    )
     live.coord("submit", "job.toml", "--detach", token=user)
     live.coord("submit", "odd.toml", "--detach", token=live.coord("token", "create", MARKUP).strip())
 
@@ -141,30 +195,43 @@ def test_the_dashboard_the_metrics_and_tensorboard_show_a_job(cluster, browser, 
         browser.save_screenshot(Path(os.environ.get("COORD_TEST_SCREENSHOTS", tmp_path)) / f"{name}.png")
 
     def count(selector, condition="true"):
-        return browser.execute_script(f"return [...document.querySelectorAll('{selector}')].filter((it) => {condition}).length")
+        return browser.execute_script(
+            f"return [...document.querySelectorAll('{selector}')].filter((it) => {condition}).length"
+        )
 
     browser.get(f"https://{live.address}/")
     assert "studio" not in text()
     browser.find_element("id", "token").send_keys(user + "\n")
-    wait_for("the overview", lambda: all(words in text() for words in ("running", " left", JOB_MARKUP, MARKUP, "it asks for 3 workers")))
+    wait_for(
+        "the overview",
+        lambda: all(
+            words in text() for words in ("running", " left", JOB_MARKUP, MARKUP, "it asks for 3 workers")
+        ),
+    )
     assert count("img") == 0 and browser.title == "coord"
     photograph("overview")
 
     scrape = urllib.request.Request(f"{live.site}/metrics", headers={"Authorization": f"Bearer {live.token}"})
     metrics = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(scrape).read().decode()
     run("promtool", "check", "metrics", input=metrics)
-    assert 'coord_jobs{state="running"} 1' in metrics and re.search(r'coord_job_planned_steps\{.*"sks-circle".*\} 320', metrics)
+    assert 'coord_jobs{state="running"} 1' in metrics and re.search(
+        r'coord_job_planned_steps\{.*"sks-circle".*\} 320', metrics
+    )
 
     browser.find_element("link text", "sks-circle").click()
     wait_for("samples of seven steps", lambda: count(".samples img", "it.naturalWidth == 64") >= 14)
     assert count("path.smooth") == 1 and count(".worker") == 2 and count("a[download]") >= 2
     photograph("job")
     wait_for("the end", lambda: "succeeded" in text())
-    fetch = "return fetch(document.querySelector('a[download]').href).then((got) => got.arrayBuffer()).then((all) => all.byteLength)"
+    fetch = """return fetch(document.querySelector('a[download]').href)
+        .then((got) => got.arrayBuffer()).then((all) => all.byteLength)"""
     live.coord("fetch", "sks-circle")
     results = tmp_path / "out/sks-circle"
     assert browser.execute_script(fetch) == (results / "sks-circle.safetensors").stat().st_size
-    assert count("[src], link[href]", "!(it.src || it.href).startsWith(location.origin) && it.href != `data:,`") == 0
+    assert (
+        count("[src], link[href]", "!(it.src || it.href).startsWith(location.origin) && it.href != `data:,`")
+        == 0
+    )
     assert [entry for entry in browser.get_log("browser") if "401" not in entry["message"]] == []
     live.coord("token", "revoke", "studio")
     wait_for("the form", lambda: "Paste your token" in text())
@@ -173,4 +240,6 @@ def test_the_dashboard_the_metrics_and_tensorboard_show_a_job(cluster, browser, 
     report = json.loads((results / "report.json").read_text())
     assert [event.value for event in events.Scalars("loss/training")] == pytest.approx(report["loss"])
     assert [event.step for event in events.Scalars("loss/held_out")] == [0, 80, 160, 240, 320]
-    assert [(image.step, image.width) for image in events.Images("samples/01")] == [(step, 64) for step in range(0, 321, 40)]
+    assert [(image.step, image.width) for image in events.Images("samples/01")] == [
+        (step, 64) for step in range(0, 321, 40)
+    ]

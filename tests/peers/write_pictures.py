@@ -59,7 +59,7 @@ def profiles() -> dict[str, bytes]:
         return b"curv\0\0\0\0" + struct.pack(">IH", 1, round(power * 256))
 
     adobe = [(0.6097, 0.3111, 0.0195), (0.2053, 0.6257, 0.0609), (0.1492, 0.0632, 0.7446)]
-    wide = {}
+    wide: dict[bytes, bytes] = {}
     for letter, primary in zip((b"r", b"g", b"b"), adobe, strict=True):
         wide |= {letter + b"XYZ": b"XYZ \0\0\0\0" + fixed(*primary), letter + b"TRC": gamma(2.2)}
     corners = b""
@@ -138,7 +138,10 @@ def lossy(colour: Image.Image) -> dict[str, tuple[bytes, Image.Image]]:
         ways[f"jpeg-turned-{code}"] = turned(colour, "JPEG", code, **best)
     alpha = np.full((*colour.size[::-1], 1), 128, "u1")
     premultiplied = tiff(np.dstack([np.asarray(colour) // 2, alpha]), extrasamples=["assocalpha"])
-    ways["tiff-premultiplied"] = (premultiplied, over_white(Image.fromarray(np.dstack([colour, alpha]))))
+    ways["tiff-premultiplied"] = (
+        premultiplied,
+        over_white(Image.fromarray(np.dstack([np.asarray(colour), alpha]))),
+    )
     for picture in (colour, colour.convert("L"), inked):
         icc = profiles()[picture.mode]
         managed = ImageCms.profileToProfile(

@@ -26,14 +26,20 @@ def measure(coord: Path, count: int) -> None:
             line = [str(coord.resolve()), "submit", "job.toml", "--token-file", "server/admin.token"]
             blobs = cluster.folder / "server/blobs"
             before, started = {path.stat().st_ino for path in blobs.iterdir()}, time.monotonic()
-            _, status, usage = os.wait4(subprocess.Popen(line, cwd=cluster.folder, stderr=subprocess.DEVNULL).pid, 0)
-            seconds, new = time.monotonic() - started, {path.stat().st_ino for path in blobs.iterdir()} - before
+            _, status, usage = os.wait4(
+                subprocess.Popen(line, cwd=cluster.folder, stderr=subprocess.DEVNULL).pid, 0
+            )
+            seconds, new = (
+                time.monotonic() - started,
+                {path.stat().st_ino for path in blobs.iterdir()} - before,
+            )
             assert status == 0
             trainer = json.loads(cluster.ask("status", "job", "--json"))["workers"][0]["peak_bytes"]
             print(
                 f"{count} pictures, {turn} time: {seconds:.1f} s, {len(new)} new blobs, "
-                f"{'some' if 'encoding' in cluster.ask('logs', 'job') else 'none'} encoded; MiB: command line "
-                f"{usage.ru_maxrss >> 10}, servers {cluster.peak_bytes() >> 20}, trainer {trainer >> 20}",
+                f"{'some' if 'encoding' in cluster.ask('logs', 'job') else 'none'} encoded; "
+                f"MiB: command line {usage.ru_maxrss >> 10}, servers {cluster.peak_bytes() >> 20}, "
+                f"trainer {trainer >> 20}",
                 flush=True,
             )
 

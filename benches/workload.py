@@ -1,0 +1,99 @@
+"""One piece of training, which coord, its bare loop and diffusers can each do."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from cluster import job_head, on_core, running, times_of
+
+SCRATCH = tempfile.TemporaryDirectory()
+PEER = [sys.executable, str(Path(__file__).with_name("diffusers_step.py"))]
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Path
+    photos: Path
+    device: str
+    resolution: int
+    rank: int
+    batch: int
+    steps: int
+    targets: str = "attention"
+
+    def precision(self) -> str:
+        return "fp32" if self.device == "cpu" else "bf16"
+
+    def job(self, workers: int = 1, seed: int = 1) -> str:
+        train = {"steps": self.steps, "batch": self.batch, "resolution": self.resolution, "seed": seed}
+        lines = [f"{key} = {value}" for key, value in train.items()]
+        lora = f"[lora]\nrank = {self.rank}\ntargets = '{self.targets}'"
+        lines = [lora, "[train]", *lines, f"precision = '{self.precision()}'", "[cluster]"]
+        return job_head(self.model, self.photos) + "\n".join([*lines, f"workers = {workers}"])
+
+    def agent_options(self, cores: Sequence[int | None]) -> list[str]:
+        return ["--device", self.device, *([] if None in cores else ["--threads", "1"])]
+
+
+@dataclass
+class Timing:
+    """When each step ended, and how long after its command the first began."""
+
+    ends: list[float]
+    start_up: float = 0
+    peak_bytes: int = 0
+
+    def step(self) -> float:
+        """The mean, after a third of the steps for warming up."""
+        ends = self.ends[(len(self.ends) - 1) // 3 :]
+        return (ends[-1] - ends[0]) / (len(ends) - 1)
+
+
+def timing_of(report: dict[str, Any], work: Workload) -> Timing:
+    peak = report["workers"][0]["peak_bytes"] + (report["servers_bytes"] if work.device == "cpu" else 0)
+    began = times_of(report["events"], "the steps begin")[0]
+    return Timing(times_of(report["events"], "committed"), began - report["submitted"], peak)
+
+
+def with_coord(coord: Path, work: Workload, cores: Sequence[int | None] = (None,)) -> Timing:
+    with running(coord, work.agent_options(cores), cores) as cluster:
+        return timing_of(cluster.submit(work.job(len(cores))), work)
+
+
+def with_bare_loop(coord: Path, work: Workload, core: int | None = None) -> Timing:
+    line = [*on_core(core), str(coord.with_name("examples") / "bare-loop")]
+    arguments = json.dumps(asdict(work) | {"precision": work.precision()}, default=str)
+    return Timing(json.loads(subprocess.check_output([*line, arguments])))
+
+
+@cache
+def peers_latents(model: Path, photos: Path, resolution: int, device: str) -> str:
+    path = f"{SCRATCH.name}/{model.name}-{resolution}.pt"
+    arguments = {"model": model, "photos": photos, "resolution": resolution, "cache": path, "device": device}
+    subprocess.run([*PEER, "encode", json.dumps(arguments, default=str)], check=True)
+    return path
+
+
+def with_diffusers(
+    work: Workload, cores: Sequence[int | None] = (None,), shares: Sequence[int] = ()
+) -> Timing:
+    """Several cores make it DDP, with even shares of the batch unless they are given."""
+    device = "cpu" if work.device == "cpu" else "cuda"
+    latents = peers_latents(work.model, work.photos, work.resolution, device)
+    shares = shares or [work.batch // len(cores)] * len(cores)
+    with tempfile.TemporaryDirectory() as meeting:
+        common = {key: getattr(work, key) for key in ("model", "steps", "rank", "targets")}
+        common |= {"cache": latents, "device": device, "shares": shares, "meeting": f"{meeting}/store"}
+        commanded, processes = time.time(), []
+        for number, core in enumerate(cores):
+            arguments = json.dumps(common | {"number": number}, default=str)
+            processes.append(subprocess.Popen([*on_core(core), *PEER, "train", arguments], stdout=-1))
+        said = json.loads([process.communicate()[0] for process in processes][0])
+    return Timing(said["ends"], said["began"] - commanded, said["peak_bytes"])
