@@ -2,15 +2,21 @@ use std::env;
 use std::path::Path;
 
 fn main() -> Result<(), env::VarError> {
-    println!("cargo::rerun-if-changed=src/torch/shim.cpp");
+    let sources = ["src/torch/shim.cpp", "src/torch/operators.cpp"];
+    sources
+        .iter()
+        .chain(&["src/torch/guarded.h"])
+        .for_each(|path| println!("cargo::rerun-if-changed={path}"));
     let libraries = env::var("DEP_TCH_LIBTORCH_LIB")?;
     let include = Path::new(&libraries).with_file_name("include");
     cc::Build::new()
         .cpp(true)
         .std("c++17")
+        // As libtorch itself is built; its headers' own checks are slow.
+        .define("NDEBUG", None)
         .flag(format!("-isystem{}", include.display()))
         .flag(format!("-isystem{}", include.join("torch/csrc/api/include").display()))
-        .file("src/torch/shim.cpp")
+        .files(sources)
         .compile("coord_shim");
     // RUNPATH, unlike RPATH, gives way to the LD_LIBRARY_PATH with which an agent picks a vendor's build.
     println!("cargo::rustc-link-arg=-Wl,--enable-new-dtags,-rpath,{libraries}");

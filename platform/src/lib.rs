@@ -1,8 +1,9 @@
 //! All that differs between operating systems, outside the trainer. No other crate has a `cfg` for one.
 
-use std::fs::OpenOptions;
+use std::fs::{Metadata, OpenOptions};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(not(unix), path = "other.rs")]
@@ -25,6 +26,11 @@ pub fn allow_many_files() {
 /// For a file that only its owner may read.
 pub fn private_file() -> OpenOptions {
     system::private_file()
+}
+
+/// Where the system knows it, a time that no program can set back.
+pub fn last_change(file: &Metadata) -> io::Result<SystemTime> {
+    system::last_change(file)
 }
 
 pub fn symlink(target: &Path, link: &Path) -> io::Result<()> {

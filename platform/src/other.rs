@@ -1,6 +1,7 @@
-use std::fs::OpenOptions;
+use std::fs::{Metadata, OpenOptions};
 use std::io;
 use std::path::Path;
+use std::time::SystemTime;
 
 /// Ctrl-C.
 pub struct Interruptions;
@@ -25,3 +26,7 @@ pub fn symlink(_: &Path, _: &Path) -> io::Result<()> {
 }
 
 pub fn shield_from_interruptions(_: &mut tokio::process::Command) {}
+
+pub fn last_change(file: &Metadata) -> io::Result<SystemTime> {
+    file.modified()
+}

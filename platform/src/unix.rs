@@ -1,7 +1,8 @@
-use std::fs::OpenOptions;
+use std::fs::{Metadata, OpenOptions};
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
 pub use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::time::{Duration, SystemTime};
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -17,6 +18,11 @@ impl Interruptions {
         let [interrupt, terminate] = &mut self.0;
         tokio::select! { _ = interrupt.recv() => (), _ = terminate.recv() => () }
     }
+}
+
+pub fn last_change(file: &Metadata) -> io::Result<SystemTime> {
+    let since = Duration::new(file.ctime().try_into().unwrap_or_default(), file.ctime_nsec() as u32);
+    SystemTime::UNIX_EPOCH.checked_add(since).ok_or(io::ErrorKind::InvalidData.into())
 }
 
 pub fn private_file() -> OpenOptions {

@@ -12,6 +12,7 @@ mod failover;
 mod gpu;
 mod learning;
 mod lifecycle;
+mod manual;
 mod membership;
 mod methods;
 mod networks;

@@ -17,7 +17,7 @@ use crate::latents::Latent;
 use crate::loss_scale::LossScale;
 use crate::networks::Networks;
 use crate::nn::{AttentionKernel, Placement};
-use crate::state::State;
+use crate::state::{State, norm};
 use crate::torch::{Backend, attempt, is_out_of_memory};
 use crate::watchdog::timed;
 
@@ -43,6 +43,8 @@ pub struct Learner {
     loss_scale: LossScale,
     /// The loss scale that the sum is in at the moment.
     sum_scale: f64,
+    /// That of the true gradients, as of the last pass.
+    sum_norm: Option<f64>,
 }
 
 impl Learner {
@@ -70,6 +72,7 @@ impl Learner {
             latents,
             loss_scale: LossScale::new(),
             sum_scale: 1.0,
+            sum_norm: None,
         })
     }
 
@@ -182,9 +185,13 @@ impl Learner {
         let buckets = lessons.chunk_by(|a, b| a.input.size() == b.input.size());
         let passes = buckets.flat_map(|bucket| bucket.chunks(micro_batch.max(1) as usize));
         let losses = passes.map(|pass| networks.learn(pass, recompute, scale)).collect::<Result<Vec<_>>>()?;
-        // Zero times a sum is zero unless the sum is not finite: one read from the device tells both.
-        let check = self.state.parameters.sum.sum(Kind::Float) * 0.0;
-        Ok(losses.iter().fold(check, |total, loss| total + loss).double_value(&[]))
+        // The only time in a lone worker's step that the host waits for the device.
+        let loss = Tensor::stack(&losses, 0).sum(Kind::Double);
+        let both = Vec::<f64>::try_from(
+            Tensor::stack(&[loss, norm(&mut self.state.parameters.sum)?], 0).to_device(Device::Cpu),
+        )?;
+        self.sum_norm = Some(both[1] / scale);
+        Ok(if both[1].is_finite() { both[0] } else { f64::NAN })
     }
 
     fn lessons(&mut self, examples: &[Example]) -> Result<Vec<Lesson>> {
@@ -252,6 +259,7 @@ impl Learner {
 
     pub fn clear(&mut self) {
         let _ = self.state.parameters.sum.zero_();
+        self.sum_norm = None;
     }
 
     pub fn apply(&mut self, total: Tensor) -> Result<()> {
@@ -278,7 +286,8 @@ impl Learner {
     }
 
     fn update(&mut self, step: u32, total: Tensor) -> Result<()> {
-        timed(("update", total.device()), || self.state.update(&self.job.manifest, step, total))?;
+        let known_norm = self.sum_norm.filter(|_| total.data_ptr() == self.state.parameters.sum.data_ptr());
+        timed(("update", total.device()), || self.state.update(&self.job.manifest, step, total, known_norm))?;
         self.loss_scale.step_ended();
         self.clear();
         Ok(())

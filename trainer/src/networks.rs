@@ -10,7 +10,7 @@ use tch::{Kind, Tensor};
 use crate::family::{Family, Lesson, StableDiffusion, TextCache};
 use crate::nn::{Dropout, Placement, Tape};
 use crate::parameters::Parameters;
-use crate::torch::attempt;
+use crate::torch::{attempt, upload};
 
 pub struct Networks {
     pub family: Box<dyn Family>,
@@ -58,11 +58,13 @@ impl Networks {
 fn loss(kind: LossKind, predicted: &Tensor, lessons: &[Lesson]) -> Tensor {
     let device = predicted.device();
     let joined = |part: &dyn Fn(&Lesson) -> Tensor| {
-        Tensor::cat(&Vec::from_iter(lessons.iter().map(part)), 0).to_device(device)
+        upload(&Tensor::cat(&Vec::from_iter(lessons.iter().map(part)), 0), device)
     };
     let numbers = |number: fn(&Lesson) -> f64| {
-        Tensor::from_slice(&Vec::from_iter(lessons.iter().map(|lesson| number(lesson) as f32)))
-            .to_device(device)
+        upload(
+            &Tensor::from_slice(&Vec::from_iter(lessons.iter().map(|lesson| number(lesson) as f32))),
+            device,
+        )
     };
     let mut errors = (predicted - joined(&|lesson| lesson.target.shallow_clone())).square();
     if kind != LossKind::L2 {

@@ -13,7 +13,7 @@ use crate::family::normal;
 use crate::kind_of;
 use crate::nn::{AttentionKernel, attend};
 use crate::optimizer::{self, Stretch, Update};
-use crate::torch::{Backend, attempt, process};
+use crate::torch::{Backend, Factors, attempt, process, project, upload};
 use crate::vendor_library;
 
 /// A timing that is shorter than this is repeated on more work.
@@ -77,7 +77,7 @@ fn seeded(name: &str, shape: &[i64]) -> Tensor {
 /// host in fp64, it gives the values that a device must match.
 fn training_step(device: Device, kind: Kind) -> [Tensor; 3] {
     let master = if kind == Kind::Double { kind } else { Kind::Float };
-    let constant = |name, shape: &[i64]| seeded(name, shape).to_device(device).to_kind(kind);
+    let constant = |name, shape: &[i64]| upload(&seeded(name, shape), device).to_kind(kind);
     let parameters = (seeded("parameters", &[32 * 4 * 9]) / 6.0).to_device(device).to_kind(master);
     let leaf = parameters.detach().set_requires_grad(true);
 
@@ -87,8 +87,12 @@ fn training_step(device: Device, kind: Kind) -> [Tensor; 3] {
     let features = features.group_norm(4, None::<&Tensor>, None, 1e-5, true).silu();
     let rows =
         features.permute([0, 2, 3, 1]).flatten(0, 2).layer_norm([32], None::<&Tensor>, None, 1e-5, true);
-    let project = |name| rows.mm(&(constant(name, &[32, 32]) / 6.0)).view([2, 64, 2, 16]).transpose(1, 2);
-    let output = attend(AttentionKernel::Fused, &["query", "key", "value"].map(project), false).gelu("none");
+    let [down, up] = [("down", [3, 4, 32]), ("up", [3, 32, 4])]
+        .map(|(name, shape)| (seeded(name, &shape) / 6.0).to_device(device).to_kind(master));
+    let factors = Factors { down_sum: down.zeros_like(), up_sum: up.zeros_like(), down, up, scale: 0.5 };
+    let projected = project(&rows, (&(constant("weight", &[96, 32]) / 6.0), None), &factors, None);
+    let part = |at| projected.view([2, 64, 3, 2, 16]).select(2, at).transpose(1, 2);
+    let output = attend(AttentionKernel::Fused, &[0, 1, 2].map(part), false).gelu("none");
     (&output * constant("target", &[2, 2, 64, 16])).sum(master).backward();
 
     // Adam divides by the gradient's size, so it is checked on exact gradients, not on rounded ones.
@@ -106,7 +110,8 @@ fn training_step(device: Device, kind: Kind) -> [Tensor; 3] {
             gradient_scale: 1.0,
         });
     }
-    [output.detach(), leaf.grad(), updated].map(|result| result.to_device(Device::Cpu).to_kind(Kind::Double))
+    let gradient = Tensor::cat(&[leaf.grad(), factors.down_sum.view(-1), factors.up_sum.view(-1)], 0);
+    [output.detach(), gradient, updated].map(|result| result.to_device(Device::Cpu).to_kind(Kind::Double))
 }
 
 /// The shortest of a few runs, after one that warms the kernels up.

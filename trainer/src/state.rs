@@ -7,7 +7,7 @@ use coord_job::Manifest;
 use coord_model::Model;
 use coord_model::trainee::Trainee;
 use coord_proto::worker::fault;
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use crate::export::Content;
 use crate::job::{DeviceError, JobError};
@@ -55,10 +55,18 @@ impl State {
     }
 
     /// Moves the weights by the total of all of a step's gradients: divides once, clips, updates.
-    pub fn update(&mut self, manifest: &Manifest, step: u32, mut total: Tensor) -> Result<()> {
+    /// `known_norm` spares a card a second wait.
+    pub fn update(
+        &mut self,
+        manifest: &Manifest,
+        step: u32,
+        mut total: Tensor,
+        known_norm: Option<f64>,
+    ) -> Result<()> {
         let (settings, train) = (&manifest.settings, &manifest.settings.train);
         let batch = f64::from(train.batch.get());
-        let norm = norm(&mut total)? / batch;
+        let norm =
+            known_norm.map_or_else(|| norm(&mut total).map(|norm| norm.double_value(&[])), Ok)? / batch;
         ensure!(
             norm.is_finite(),
             JobError(format!("the gradient of step {step} overflowed; lower `learning_rate`"))
@@ -122,9 +130,9 @@ impl State {
 
 /// A total that was reduced is on the host, and is summed there in one fixed order: every member
 /// then clips by exactly the same factor, whatever its vendor and its threads.
-fn norm(total: &mut Tensor) -> Result<f64> {
+pub fn norm(total: &mut Tensor) -> Result<Tensor> {
     if total.device() != Device::Cpu {
-        return Ok(total.norm().double_value(&[]));
+        return Ok(total.norm().to_kind(Kind::Double));
     }
     with_host_floats(total, |values| {
         let mut lanes = [0f64; 8];
@@ -134,6 +142,6 @@ fn norm(total: &mut Tensor) -> Result<f64> {
                 .zip(chunk)
                 .for_each(|(lane, &value)| *lane += f64::from(value) * f64::from(value));
         }
-        lanes.iter().sum::<f64>().sqrt()
+        Tensor::from(lanes.iter().sum::<f64>().sqrt())
     })
 }

@@ -1,11 +1,13 @@
 //! From a job.toml to its manifests and the files that they name. Only here are its paths read.
 
+mod digests;
 mod pictures;
 mod surprises;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use anyhow::{Context, anyhow};
 use coord_blobs::{Blob, Remote};
@@ -130,7 +132,8 @@ fn refer_to(
     for (name, path) in &source.files.0 {
         let blob = match digests.get(path) {
             Some(&known) => known,
-            None => Blob::of_file(path).with_context(|| format!("cannot read {}", path.display()))?,
+            None => digests::blob_of(path, &coord_platform::data_dir("digests"), SystemTime::now())
+                .with_context(|| format!("cannot read {}", path.display()))?,
         };
         digests.insert(path.clone(), blob);
         blobs.insert(name.clone(), blob);

@@ -22,6 +22,9 @@ use crate::scheduler::Demand;
 
 /// The most steps and cost that a coordinator's crash leaves off the record. Trainers remember the steps.
 const SAVE_INTERVAL: Duration = Duration::from_secs(5);
+/// One picture is computed while the next arrives and the last one's latents leave.
+const TASKS_IN_HAND: usize = 3;
+const PLENTY_FOR_EACH: usize = 4;
 pub const WORKING: &[Stage] = &[Stage::Starting, Stage::Active];
 
 pub struct Crew<'a> {
@@ -180,37 +183,46 @@ impl<'a> Crew<'a> {
     ) -> Result<(), Stop> {
         let first_id = self.last_task + 1;
         self.last_task += tasks.len() as u64;
-        let (mut pending, mut busy) = (VecDeque::from_iter(0..tasks.len()), BTreeMap::new());
+        let mut pending = VecDeque::from_iter(0..tasks.len());
+        let mut busy: Vec<(MemberId, usize)> = Vec::new();
         while !pending.is_empty() || !busy.is_empty() {
             self.job.explain(&format!(
                 "{title} ({} of {})",
                 tasks.len() - pending.len() - busy.len(),
                 tasks.len()
             ));
-            for member in self.roster.ids(WORKING) {
-                if !busy.contains_key(&member)
+            let members = self.roster.ids(WORKING);
+            for (depth, &member) in
+                (1..=TASKS_IN_HAND).flat_map(|depth| members.iter().map(move |one| (depth, one)))
+            {
+                // Near the end, a task that waits in a slow member's hand would hold up all the others.
+                if busy.iter().filter(|(holder, _)| *holder == member).count() < depth
+                    && (depth == 1 || pending.len() > PLENTY_FOR_EACH * members.len())
                     && let Some(position) = pending.pop_front()
                 {
                     let task = Task { id: first_id + position as u64, kind: Some(tasks[position]) };
                     self.send(member, command::Body::Task(task), self.input_of(tasks[position]));
-                    busy.insert(member, position);
+                    busy.push((member, position));
                 }
             }
             match self.next().await? {
                 Heard::Answer(member, Body::TaskDone(done)) => {
-                    if let Some(&position) =
-                        busy.get(&member).filter(|&&position| first_id + position as u64 == done.id)
-                    {
+                    let is_it = |&mut (holder, at): &mut (_, usize)| {
+                        holder == member && first_id + at as u64 == done.id
+                    };
+                    for (_, position) in busy.extract_if(.., is_it) {
                         Blob::from_wire(done.latent.as_ref())
                             .into_iter()
                             .for_each(|latent| keep(position, latent));
-                        busy.remove(&member);
                     }
                 }
-                Heard::Lost(member) => pending.extend(busy.remove(&member)),
+                Heard::Lost(member) => {
+                    pending.extend(busy.extract_if(.., |(holder, _)| *holder == member).map(|(_, at)| at))
+                }
                 Heard::Answer(..) | Heard::Recalled(_) => {}
             }
         }
+        tracing::debug!(job = self.job.id, "finished {title}");
         Ok(())
     }
 

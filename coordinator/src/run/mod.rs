@@ -71,6 +71,7 @@ pub async fn run(
         }
     };
     crew.job.enter(JobState::Running, "");
+    tracing::debug!(job = crew.job.id, "the steps begin");
     let has_finished = train::train(&mut crew, leader).await?;
     crew.roster.ids(&[Stage::Starting]).into_iter().for_each(|member| crew.roster.drop_member(member));
     if has_finished { finish(&mut crew).await } else { Err(give_way(&mut crew).await?) }

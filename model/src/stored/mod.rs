@@ -59,9 +59,18 @@ impl TensorInfo {
 
     /// Fills `bytes` with the start of its span, as it is stored.
     pub fn read(&self, bytes: &mut [u8]) -> io::Result<()> {
+        self.open()?.read_exact(bytes)
+    }
+
+    /// Its file, at the start of its span.
+    pub fn open(&self) -> io::Result<File> {
         let mut file = File::open(&self.file)?;
         file.seek(SeekFrom::Start(self.offset))?;
-        file.read_exact(bytes)
+        Ok(file)
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        self.strides == contiguous(&self.shape)
     }
 
     /// For a small, contiguous tensor.

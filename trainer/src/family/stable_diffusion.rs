@@ -15,7 +15,10 @@ use super::{Diffusion, Family, Lesson, Scene, denoise};
 use crate::latents::{Extent, Latent};
 use crate::nn::{Dropout, Encoded, Loader, Placement, Tape, TextEncoders, Unet};
 use crate::parameters::Parameters;
+use crate::torch::upload;
 use crate::watchdog;
+
+const FEW_PROMPTS: usize = 4;
 
 /// What frozen text encoders have made of a job's prompts, in host memory. It outlasts the networks.
 #[derive(Clone, Default)]
@@ -44,17 +47,22 @@ impl StableDiffusion {
         (parameters, dropout): (&Parameters, &Rc<Dropout>),
         (prompts, cache): (Option<&[Vec<u32>]>, &TextCache),
     ) -> Result<Self> {
-        let loader = |network| Loader::new(model, network, placement).training(parameters, dropout);
-        let encoders = || TextEncoders::load(model, settings.train.clip_skip.get(), loader);
+        let loader =
+            |network, placement| Loader::new(model, network, placement).training(parameters, dropout);
+        let encoders = |placement| {
+            TextEncoders::load(model, settings.train.clip_skip.get(), |network| loader(network, placement))
+        };
         let text = match prompts
             .filter(|prompts| prompts.len() <= MAX_CACHED_PROMPTS && !parameters.trainee.changes_text())
         {
-            None => Text::Live(encoders()?),
+            None => Text::Live(encoders(placement)?),
             Some(prompts) => {
                 let mut known = cache.0.borrow_mut();
                 let unknown: Vec<_> = prompts.iter().filter(|&ids| !known.contains_key(ids)).collect();
                 if !unknown.is_empty() {
-                    let encoders = encoders()?;
+                    // Widening a weight as it is used is quicker than finding room for them all.
+                    let narrow_weights = placement.narrow_weights || unknown.len() <= FEW_PROMPTS;
+                    let encoders = encoders(Placement { narrow_weights, ..placement })?;
                     for ids in unknown {
                         known.insert(
                             ids.clone(),
@@ -67,7 +75,7 @@ impl StableDiffusion {
             }
         };
         let (unet, diffusion) = (
-            Unet::load(loader(Network::Unet), &model.architecture.unet)?,
+            Unet::load(loader(Network::Unet, placement), &model.architecture.unet)?,
             Diffusion::new(&model.architecture.noise, &settings.loss),
         );
         Ok(Self { placement, diffusion, dropout: dropout.clone(), text, unet })
@@ -103,7 +111,7 @@ impl Family for StableDiffusion {
         let text = self.encode(&mut Tape::new(false), prompts)?;
         let extents = [Extent::whole(drawing.size).0; 2];
         let predict = |latents: &Tensor, timestep: u32| {
-            let with_blank = |blank: &Tensor| Tensor::cat(&[latents, &blank.to_device(device)], 1);
+            let with_blank = |blank: &Tensor| Tensor::cat(&[latents, &upload(blank, device)], 1);
             let both = blank.map_or_else(|| latents.shallow_clone(), with_blank).repeat([2, 1, 1, 1]);
             let answers = self
                 .unet
@@ -115,7 +123,7 @@ impl Family for StableDiffusion {
             &self.diffusion,
             drawing.sampler,
             drawing.steps,
-            |number| noise(number).to_device(device),
+            |number| upload(&noise(number), device),
             predict,
         ))
     }

@@ -15,7 +15,8 @@ pub enum AttentionKernel {
 }
 
 /// Attention over `[batch, heads, tokens, features]`.
-pub fn attend(kernel: AttentionKernel, [query, key, value]: &[Tensor; 3], causal: bool) -> Tensor {
+pub fn attend(kernel: AttentionKernel, inputs: &[Tensor; 3], causal: bool) -> Tensor {
+    let [query, key, value] = inputs;
     // Only the text encoder is causal, and its 77 tokens need no saving.
     if kernel == AttentionKernel::Fused || causal {
         return Tensor::scaled_dot_product_attention(
@@ -30,53 +31,79 @@ pub fn attend(kernel: AttentionKernel, [query, key, value]: &[Tensor; 3], causal
         );
     }
     let scores_per_query: i64 = key.size()[..3].iter().product();
-    // Panicking is how every tch operation fails; `torch::attempt` catches it.
-    chunked_attention(query, key, value, ATTENTION_CHUNK as i64 / scores_per_query)
-        .unwrap_or_else(|error| panic!("{error:?}"))
+    chunked_attention(inputs, ATTENTION_CHUNK as i64 / scores_per_query)
+}
+
+/// The layers that make queries, keys and values. Frozen ones of the same input run as one.
+enum Inputs {
+    Own(Linear),
+    Cross { to_q: Linear, to_kv: Linear },
+    Apart { layers: Box<[Linear; 3]>, hypernetwork: Option<[Mlp; 2]> },
 }
 
 pub(super) struct Attention {
-    to_q: Linear,
-    to_k: Linear,
-    to_v: Linear,
+    inputs: Inputs,
     to_out: Linear,
-    hypernetwork: Option<[Mlp; 2]>,
     pub trains: bool,
     heads: i64,
     causal: bool,
     kernel: AttentionKernel,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Attends {
+    ToItself,
+    ToContext,
+    ToEarlierTokens,
+}
+
 impl Attention {
-    pub fn load(at: Loader, heads: u32) -> Result<Self> {
-        Self::named(at, ["to_q", "to_k", "to_v", "to_out.0"], heads, false)
-    }
-
-    pub fn load_clip(at: Loader, heads: u32) -> Result<Self> {
-        Self::named(at, ["q_proj", "k_proj", "v_proj", "out_proj"], heads, true)
-    }
-
-    fn named(at: Loader, names: [&str; 4], heads: u32, causal: bool) -> Result<Self> {
-        let [to_q, to_k, to_v, to_out] = names.map(|name| Linear::load(at.at(name)));
-        let (to_q, to_k, to_v, to_out) = (to_q?, to_k?, to_v?, to_out?);
-        let hypernetwork = at.hypernetwork(to_k.inputs())?;
+    pub fn load(at: Loader, heads: u32, attends: Attends) -> Result<Self> {
+        let causal = attends == Attends::ToEarlierTokens;
+        let names = if causal {
+            ["q_proj", "k_proj", "v_proj", "out_proj"]
+        } else {
+            ["to_q", "to_k", "to_v", "to_out.0"]
+        };
+        let ([q, k, v, out], hypernetwork) = (names.map(|name| at.at(name)), at.hypernetwork(names[1])?);
         let (trains, kernel) = (at.trains() || hypernetwork.is_some(), at.placement.attention);
-        Ok(Self { to_q, to_k, to_v, to_out, hypernetwork, heads: heads.into(), causal, kernel, trains })
+        let inputs = if hypernetwork.is_some() || q.parameter("weight").is_some() {
+            Inputs::Apart {
+                layers: [Linear::load(q)?, Linear::load(k)?, Linear::load(v)?].into(),
+                hypernetwork,
+            }
+        } else if attends == Attends::ToContext {
+            Inputs::Cross { to_q: Linear::load(q)?, to_kv: Linear::join(&[k, v])? }
+        } else {
+            Inputs::Own(Linear::join(&[q, k, v])?)
+        };
+        Ok(Self { inputs, to_out: Linear::load(out)?, heads: heads.into(), causal, kernel, trains })
     }
 
     /// Both inputs hold the rows of `batch` sequences, one after another.
     pub fn forward(&self, rows: &Tensor, context: &Tensor, batch: i64) -> Tensor {
-        let width = rows.size()[1];
-        let split =
-            |projected: Tensor| projected.view([batch, -1, self.heads, width / self.heads]).transpose(1, 2);
-        let [keys, values] = match &self.hypernetwork {
-            Some([of_keys, of_values]) => {
-                [self.to_k.forward(&of_keys.forward(context)), self.to_v.forward(&of_values.forward(context))]
+        let (heads, width) = (self.heads, rows.size()[1]);
+        let one = |projected: Tensor| projected.view([batch, -1, heads, width / heads]);
+        let several =
+            |projected: Tensor, count| projected.view([batch, -1, count, heads, width / heads]).unbind(2);
+        let inputs = match &self.inputs {
+            Inputs::Own(to_qkv) => several(to_qkv.forward(rows), 3),
+            Inputs::Cross { to_q, to_kv } => {
+                [one(to_q.forward(rows))].into_iter().chain(several(to_kv.forward(context), 2)).collect()
             }
-            None => [self.to_k.forward(context), self.to_v.forward(context)],
+            Inputs::Apart { layers, hypernetwork } => {
+                let [keys, values] = [0, 1].map(|side| match hypernetwork {
+                    Some(sides) => sides[side].forward(context),
+                    None => context.shallow_clone(),
+                });
+                layers
+                    .iter()
+                    .zip([rows, &keys, &values])
+                    .map(|(layer, rows)| one(layer.forward(rows)))
+                    .collect()
+            }
         };
-        let inputs = [self.to_q.forward(rows), keys, values].map(split);
-        let attended = attend(self.kernel, &inputs, self.causal);
+        let attended = attend(self.kernel, &[0, 1, 2].map(|part| inputs[part].transpose(1, 2)), self.causal);
         self.to_out.forward(&attended.transpose(1, 2).reshape([-1, width]))
     }
 }
@@ -91,7 +118,7 @@ impl PixelAttention {
     pub fn load(at: Loader, grouping: Grouping) -> Result<Self> {
         Ok(Self {
             group_norm: GroupNorm::load(at.at("group_norm"), grouping)?,
-            attention: Attention::load(at, 1)?,
+            attention: Attention::load(at, 1, Attends::ToItself)?,
         })
     }
 

@@ -4,11 +4,12 @@ use coord_model::config::{Activation, TextConfig};
 use coord_model::trainee::Trainee;
 use tch::{Device, Tensor};
 
-use super::attention::Attention;
+use super::attention::{Attends, Attention};
 use super::layers::{LayerNorm, Linear};
 use super::loader::Loader;
 use super::tape::Tape;
 use super::weight::Weight;
+use crate::torch::upload;
 
 struct EncoderLayer {
     layer_norm1: LayerNorm,
@@ -23,7 +24,11 @@ impl EncoderLayer {
     fn load(at: Loader, config: &TextConfig) -> Result<Self> {
         Ok(Self {
             layer_norm1: LayerNorm::load(at.at("layer_norm1"), config.layer_norm_eps)?,
-            self_attn: Attention::load_clip(at.at("self_attn"), config.num_attention_heads)?,
+            self_attn: Attention::load(
+                at.at("self_attn"),
+                config.num_attention_heads,
+                Attends::ToEarlierTokens,
+            )?,
             layer_norm2: LayerNorm::load(at.at("layer_norm2"), config.layer_norm_eps)?,
             fc1: Linear::load(at.at("mlp.fc1"))?,
             fc2: Linear::load(at.at("mlp.fc2"))?,
@@ -105,7 +110,7 @@ impl Clip {
     ) -> (Tensor, Option<Tensor>) {
         let batch = ids.len() as i64 / self.position_embedding.size()[0];
         let ids =
-            Tensor::from_slice(&Vec::from_iter(ids.iter().map(|&id| i64::from(id)))).to_device(self.device);
+            upload(&Tensor::from_slice(&Vec::from_iter(ids.iter().map(|&id| i64::from(id)))), self.device);
         let rows = tape.segment(self.embeddings_train, [&ids], |[ids]| self.embed(ids));
         let through = |tape: &mut Tape<'a>, layers: &'a [EncoderLayer], rows: Tensor| {
             layers.iter().fold(rows, |rows, layer| {

@@ -2,7 +2,7 @@ use anyhow::Result;
 use tch::Tensor;
 
 use super::loader::Loader;
-use super::lora::Adapter;
+use super::lora::{Adapter, RowAdapters};
 use super::weight::Weight;
 
 /// PyTorch's default.
@@ -12,22 +12,32 @@ pub(super) const LAYER_NORM_EPS: f64 = 1e-5;
 pub(super) struct Linear {
     weight: Weight,
     bias: Option<Weight>,
-    adapter: Option<Adapter>,
+    adapters: Option<RowAdapters>,
 }
 
 impl Linear {
     pub fn load(at: Loader) -> Result<Self> {
-        let bias = at.has("bias").then(|| at.small("bias")).transpose()?;
-        Ok(Self { weight: at.large("weight")?, bias, adapter: at.adapter() })
+        Self::join(&[at])
     }
 
-    pub fn inputs(&self) -> i64 {
-        self.weight.size()[1]
+    /// Frozen layers of one shape as one, whose outputs are theirs side by side.
+    pub fn join(layers: &[Loader]) -> Result<Self> {
+        let joined = |read: fn(&Loader) -> Result<Weight>| {
+            layers.iter().map(read).collect::<Result<_>>().map(Weight::join)
+        };
+        Ok(Self {
+            weight: joined(|at| at.large("weight"))?,
+            bias: layers[0].has("bias").then(|| joined(|at| at.small("bias"))).transpose()?,
+            adapters: RowAdapters::join(layers.iter().filter_map(Loader::adapter).collect())?,
+        })
     }
 
     pub fn forward(&self, rows: &Tensor) -> Tensor {
-        let output = rows.linear(&self.weight.matrix(), self.bias.as_ref().map(Weight::get));
-        self.adapter.iter().fold(output, |output, adapter| adapter.add_to_rows(output, rows))
+        let (weight, bias) = (self.weight.matrix(), self.bias.as_ref().map(Weight::get));
+        match &self.adapters {
+            Some(adapters) => adapters.project(rows, (&weight, bias.as_ref())),
+            None => rows.linear(&weight, bias),
+        }
     }
 }
 

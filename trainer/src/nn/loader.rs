@@ -4,15 +4,16 @@ use anyhow::{Context, Result};
 use coord_job::settings::FrozenWeights;
 use coord_model::blocks::join;
 use coord_model::trainee::{Parameter, Part, Trainee};
-use coord_model::{Element, Model, Network, TensorInfo, Weights};
+use coord_model::{Model, Network, TensorInfo, Weights};
 use tch::{Device, Kind, Tensor};
 
 use super::AttentionKernel;
 use super::hypernetwork::Mlp;
 use super::lora::{Adapter, Dropout};
+use super::stored::{read_named, read_onto};
 use super::weight::Weight;
 use crate::parameters::Parameters;
-use crate::torch::with_host_bytes;
+use crate::torch::upload;
 
 /// Where and how a network runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,7 +38,7 @@ impl Placement {
     }
 
     pub fn put(&self, tensor: &Tensor) -> Tensor {
-        tensor.to_device(self.device).to_kind(self.compute)
+        upload(tensor, self.device).to_kind(self.compute)
     }
 }
 
@@ -89,10 +90,12 @@ impl<'a> Loader<'a> {
         Some(Adapter { down, up, scale, name, dropout: self.training?.1.clone() })
     }
 
-    /// For the keys and for the values, of whatever has this width.
-    pub(super) fn hypernetwork(&self, width: i64) -> Result<Option<[Mlp; 2]>> {
+    /// For the keys and for the values, of whatever the layer `to_keys` takes.
+    pub(super) fn hypernetwork(&self, to_keys: &str) -> Result<Option<[Mlp; 2]>> {
         match self.training.map(|(parameters, _)| &parameters.trainee) {
             Some(Trainee::Hypernetwork(shape)) if self.network == Network::Unet => {
+                let weight = self.weights.info(&join(&self.at(to_keys).path, "weight"));
+                let width = weight.and_then(|info| info.shape.get(1)).context("the model lacks a layer")?;
                 let side = |side| Mlp::load(Self { path: format!("{width}.{side}"), ..self.clone() }, shape);
                 Ok(Some([side(0)?, side(1)?]))
             }
@@ -102,43 +105,18 @@ impl<'a> Loader<'a> {
 
     /// A bias or a gain, which is never rounded.
     pub(super) fn small(&self, name: &str) -> Result<Weight> {
-        self.weight_or(name, |saved| Weight::whole(self.placement.put(&saved), self.placement.compute))
+        let Placement { device, compute, .. } = self.placement;
+        self.weight_or(name, |saved| Ok(Weight::whole(read_onto(saved, compute, device)?, compute)))
     }
 
     pub(super) fn large(&self, name: &str) -> Result<Weight> {
         self.weight_or(name, |saved| Weight::frozen(saved, self.placement))
     }
 
-    fn weight_or(&self, name: &str, freeze: impl FnOnce(Tensor) -> Weight) -> Result<Weight> {
+    fn weight_or(&self, name: &str, freeze: impl FnOnce(&TensorInfo) -> Result<Weight>) -> Result<Weight> {
         self.parameter(name).map_or_else(
-            || read_weight(self.weights, &join(&self.path, name)).map(freeze),
+            || read_named(self.weights, &join(&self.path, name), freeze),
             |(_, trained)| Ok(trained),
         )
     }
-}
-
-pub fn sides(shape: &[u32]) -> Vec<i64> {
-    shape.iter().map(|&side| side.into()).collect()
-}
-
-pub fn read_weight(weights: &Weights, name: &str) -> Result<Tensor> {
-    weights
-        .info(name)
-        .context("it is not there")
-        .and_then(read_stored)
-        .with_context(|| format!("cannot read the model's {name}"))
-}
-
-/// On the host, in the type that it was saved in.
-pub fn read_stored(info: &TensorInfo) -> Result<Tensor> {
-    let kind = match info.element.clone().map_err(anyhow::Error::msg)? {
-        Element::F32 => Kind::Float,
-        Element::F16 => Kind::Half,
-        Element::Bf16 => Kind::BFloat16,
-    };
-    let mut span = Tensor::empty(info.span() as i64, (kind, Device::Cpu));
-    with_host_bytes(&mut span, |bytes| info.read(bytes))??;
-    let strides: Vec<_> = info.strides.iter().map(|&stride| stride as i64).collect();
-    let shape = sides(&info.shape);
-    Ok(span.as_strided(&shape, &strides, 0).reshape(-1).view(&shape[..]))
 }

@@ -8,6 +8,7 @@ mod loader;
 mod lora;
 mod resnet;
 mod stage;
+mod stored;
 mod tape;
 mod text;
 mod tiles;
@@ -17,8 +18,9 @@ mod vae;
 mod weight;
 
 pub use attention::{AttentionKernel, attend};
-pub use loader::{Loader, Placement, read_stored, read_weight, sides};
+pub use loader::{Loader, Placement};
 pub use lora::Dropout;
+pub use stored::{read_stored, read_weight, sides};
 pub use tape::Tape;
 pub use text::{Encoded, TextEncoders};
 pub use unet::Unet;

@@ -6,6 +6,7 @@ use tch::{Device, Tensor};
 
 use super::clip::{Clip, Tap};
 use super::{Loader, Placement, Tape};
+use crate::torch::upload;
 
 pub struct Encoded {
     /// One row for each position of each prompt.
@@ -70,7 +71,7 @@ impl TextEncoders {
             at == 0 || at + 1 == length || (1..self.positions - 1).contains(&(at % self.positions))
         };
         let on_device = |rows: Vec<usize>| {
-            Tensor::from_slice(&Vec::from_iter(rows.into_iter().map(|row| row as i64))).to_device(self.device)
+            upload(&Tensor::from_slice(&Vec::from_iter(rows.into_iter().map(|row| row as i64))), self.device)
         };
         let kept = on_device(
             order

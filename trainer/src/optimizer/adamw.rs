@@ -1,7 +1,8 @@
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::moment::Moment;
 use super::{Optimizer, Stretch, Update, pieces};
+use crate::torch::{AdamWSettings, fused_adamw};
 
 pub(super) const BETAS: [f64; 2] = [0.9, 0.999];
 pub(super) const EPS: f64 = 1e-8;
@@ -24,6 +25,15 @@ impl Optimizer for AdamW {
         let corrections = BETAS.map(|beta| 1.0 - beta.powf(update.step.into()));
         for (piece, [mean, square]) in &mut self.0 {
             let (mut gradient, rate) = (update.gradient(piece, mean.device()), update.rates[piece.group]);
+            if let (Moment::Full(mean), Moment::Full(square)) = (&*mean, &*square)
+                && mean.device() == update.parameters.device()
+            {
+                let step = Tensor::full([], i64::from(update.step), (Kind::Float, mean.device()));
+                let settings =
+                    AdamWSettings { rate, betas: BETAS, weight_decay: update.weight_decay, eps: EPS };
+                fused_adamw([&piece.of(update.parameters), &gradient, mean, square, &step], &settings);
+                continue;
+            }
             let mean = mean.blend(&gradient, 1.0 - BETAS[0]);
             let mut denominator = square.blend(&gradient.square_(), 1.0 - BETAS[1]).sqrt();
             denominator /= corrections[1].sqrt();

@@ -1,4 +1,4 @@
-//! Optimizers over the flat buffer, in plain tensor operations, which every vendor has.
+//! Optimizers over the flat buffer, in operations that every vendor has.
 
 mod adafactor;
 mod adamw;

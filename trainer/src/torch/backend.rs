@@ -39,6 +39,7 @@ impl Backend {
             vendor.name()
         );
         shim::forbid_tf32()?;
+        shim::backward_on_this_thread()?;
         // Starts the allocator now, before another thread can ask for its figures.
         drop(Tensor::f_zeros([1], (Kind::Float, Device::Cuda(0))).context("the card cannot run a kernel")?);
         Ok(Self { vendor, device: Device::Cuda(0) })

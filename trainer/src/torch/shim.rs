@@ -20,22 +20,16 @@ pub type GiveBack = extern "C" fn(*mut c_void) -> bool;
 
 unsafe extern "C" {
     safe fn coord_forbid_tf32() -> *mut c_char;
+    safe fn coord_backward_on_this_thread() -> *mut c_char;
     safe fn coord_gpu_memory(memory: &mut GpuMemory) -> *mut c_char;
     safe fn coord_gpu_is_idle(is_idle: &mut bool) -> *mut c_char;
     safe fn coord_gpu_empty_cache(reset_peak: bool) -> *mut c_char;
     fn coord_use_host_pool(threshold: usize, take: Take, give_back: GiveBack) -> *mut c_char;
     fn coord_set_gradient(leaf: *const C_tensor, gradient: *const C_tensor) -> *mut c_char;
-    fn coord_chunked_attention(
-        query: *const C_tensor,
-        key: *const C_tensor,
-        value: *const C_tensor,
-        chunk: i64,
-        output: &mut *mut C_tensor,
-    ) -> *mut c_char;
 }
 
-/// Takes what one of the functions above returned.
-fn outcome(error: *mut c_char) -> Result<(), TchError> {
+/// Takes what one of the C++ functions returned.
+pub(super) fn outcome(error: *mut c_char) -> Result<(), TchError> {
     if error.is_null() {
         return Ok(());
     }
@@ -50,6 +44,11 @@ fn outcome(error: *mut c_char) -> Result<(), TchError> {
 /// cuDNN's default rounds fp32 inputs to 10 bits, and an NVIDIA card would then disagree with the others.
 pub fn forbid_tf32() -> Result<(), TchError> {
     outcome(coord_forbid_tf32())
+}
+
+/// With one card to a process, handing each backward pass to another thread only costs time.
+pub fn backward_on_this_thread() -> Result<(), TchError> {
+    outcome(coord_backward_on_this_thread())
 }
 
 pub fn gpu_memory() -> Result<GpuMemory, TchError> {
@@ -78,25 +77,4 @@ pub unsafe fn use_host_pool(threshold: usize, take: Take, give_back: GiveBack) -
 pub fn set_gradient(leaf: &Tensor, gradient: &Tensor) -> Result<(), TchError> {
     // SAFETY: both pointers are live `at::Tensor`s for the length of the call.
     outcome(unsafe { coord_set_gradient(leaf.as_ptr(), gradient.as_ptr()) })
-}
-
-/// Differentiable attention that holds the scores of only `chunk` queries at a time.
-pub fn chunked_attention(
-    query: &Tensor,
-    key: &Tensor,
-    value: &Tensor,
-    chunk: i64,
-) -> Result<Tensor, TchError> {
-    let mut output = std::ptr::null_mut();
-    // SAFETY: the inputs are live for the call, and on success `output` is a new `at::Tensor` that we own.
-    unsafe {
-        outcome(coord_chunked_attention(
-            query.as_ptr(),
-            key.as_ptr(),
-            value.as_ptr(),
-            chunk.max(1),
-            &mut output,
-        ))?;
-        Ok(Tensor::from_ptr(output))
-    }
 }

@@ -92,7 +92,7 @@ fn check_training(case: &Case) {
             assert_same(case, "loss", &(loss / batch));
             assert_each_same(case, "gradient", &state, &(&state.parameters.sum / batch));
         }
-        state.update(manifest, step + 1, state.parameters.sum.shallow_clone()).unwrap();
+        state.update(manifest, step + 1, state.parameters.sum.shallow_clone(), None).unwrap();
         let _ = state.parameters.sum.zero_();
     }
     assert_each_same(case, "end", &state, &state.parameters.values);

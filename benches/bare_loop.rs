@@ -1,0 +1,58 @@
+//! A workload's steps with no coordinator, agent or protocol around them. It prints when each ended.
+
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use coord_blobs::BlobFolder;
+use coord_job::Manifest;
+use coord_model::{Model, ModelFiles};
+use coord_proto::v1::Vendor;
+use coord_proto::worker::Savers;
+use coord_step::Step;
+use coord_trainer::job::Job;
+use coord_trainer::latents::Latent;
+use coord_trainer::learner::Learner;
+use coord_trainer::torch::{Backend, process};
+use serde_json::{Value, json};
+use tch::{Kind, Tensor};
+
+fn main() -> Result<()> {
+    let work: Value = serde_json::from_str(&std::env::args().nth(1).context("give a workload.py's JSON")?)?;
+    let text = |key: &str| work[key].as_str().with_context(|| format!("{key} is missing"));
+    let number = |key: &str| work[key].as_i64().with_context(|| format!("{key} is missing"));
+    let vendor = text("device")?.split(':').next().and_then(Vendor::named).context("no such device")?;
+    let backend = Backend::open(vendor)?;
+    tch::set_num_threads(std::thread::available_parallelism()?.get() as i32);
+
+    let folder = tempfile::tempdir()?;
+    let (blobs, side) = (BlobFolder::open(folder.path())?, number("resolution")?);
+    let [mean, deviation] = [(); 2].map(|()| Tensor::rand([1, 4, side / 8, side / 8], tch::kind::FLOAT_CPU));
+    let latent = Latent { mean, deviation, extent: Default::default(), mask: None, holes: None };
+    let latent = blobs.put(&Latent::write_all(&[latent])?)?;
+    let manifest = json!({
+        "format": 1, "name": "bare", "model": {"name": "", "files": {}},
+        "pictures": [{"name": "dog", "file": latent, "caption": "a photo of sks dog", "size": [side, side]}],
+        "settings": {
+            "lora": {"rank": work["rank"], "targets": work["targets"]},
+            "train": {"steps": work["steps"], "batch": work["batch"]},
+        },
+    });
+    let manifest = Manifest::from_json(manifest.to_string().as_bytes())?;
+    let (model, trainee) =
+        (Model::open(&ModelFiles::in_folder(Path::new(text("model")?))?)?, manifest.trainee());
+    let job = Rc::new(Job { id: String::new(), manifest, model, blobs });
+    let compute = if text("precision")? == "bf16" { Kind::BFloat16 } else { Kind::Float };
+    let ladder = vec![Savers { micro_batch: number("batch")? as u32, ..Default::default() }];
+    let mut learner = Learner::new(job, backend, compute, ladder, trainee, vec![latent])?;
+
+    let started = Instant::now();
+    let step = |step| {
+        learner.take_step_alone(Step(step as u32), |warning| eprintln!("{warning}"))?;
+        Ok(started.elapsed().as_secs_f64())
+    };
+    println!("{:?}", (1..=number("steps")?).map(step).collect::<Result<Vec<_>>>()?);
+    folder.close()?;
+    process::exit_now(0)
+}

@@ -1,0 +1,63 @@
+//! Remembers the hashes of model files, which take seconds to work out and seldom change.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use coord_blobs::{Blob, Digest};
+
+const WORTH_BYTES: u64 = 1 << 20;
+/// Above any file system's tick, within which a file could change again and keep its times.
+const SETTLED: Duration = Duration::from_secs(3);
+
+/// `notes` is a folder that may be lost or unwritable at no cost but time.
+pub fn blob_of(path: &Path, notes: &Path, now: SystemTime) -> io::Result<Blob> {
+    let about = fs::metadata(path)?;
+    let changed = coord_platform::last_change(&about)?;
+    let version = format!("{} {:?} {changed:?}", about.len(), about.modified()?);
+    let note = notes.join(Digest::of(fs::canonicalize(path)?.as_os_str().as_encoded_bytes()).to_string());
+    let noted = fs::read(&note).ok().and_then(|text| serde_json::from_slice::<(String, Blob)>(&text).ok());
+    if let Some((_, blob)) = noted.filter(|(of, _)| *of == version) {
+        return Ok(blob);
+    }
+    let blob = Blob::of_file(path)?;
+    if blob.size >= WORTH_BYTES && now.duration_since(changed).is_ok_and(|age| age > SETTLED) {
+        let text = serde_json::to_vec(&(version, blob))?;
+        let _ = fs::create_dir_all(notes).and_then(|()| fs::write(note, text));
+    }
+    Ok(blob)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hash_is_remembered_only_while_its_file_stays_as_it_is() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, notes) = (folder.path().join("model"), folder.path().join("notes"));
+        let [first, second] = [1, 2].map(|byte| vec![byte; WORTH_BYTES as usize]);
+        let later = || blob_of(&path, &notes, SystemTime::now() + 2 * SETTLED).unwrap();
+        fs::write(&path, &first).unwrap();
+        let about = fs::metadata(&path).unwrap();
+        assert_eq!(blob_of(&path, &notes, about.modified().unwrap()).unwrap(), Blob::of(&first));
+        assert!(!notes.exists());
+
+        assert_eq!(later(), Blob::of(&first));
+        let note = fs::read_dir(&notes).unwrap().next().unwrap().unwrap().path();
+        let [real, marked] = [&first[..], b"marked"].map(|bytes| Digest::of(bytes).to_string());
+        fs::write(&note, fs::read_to_string(&note).unwrap().replace(&real, &marked)).unwrap();
+        assert_eq!(later().sha256.to_string(), marked);
+
+        // As `cp -p` does it: the size and the time of modification stay.
+        let changed = |about| coord_platform::last_change(&about).unwrap();
+        while changed(fs::metadata(&path).unwrap()) == changed(about.clone()) {
+            fs::write(&path, &second).unwrap();
+            fs::File::open(&path).unwrap().set_modified(about.modified().unwrap()).unwrap();
+        }
+        assert_eq!(later(), Blob::of(&second));
+        fs::write(&note, "[\"torn").unwrap();
+        assert_eq!(later(), Blob::of(&second));
+    }
+}

@@ -1,0 +1,65 @@
+//! From a model's files to tensors.
+
+use std::io::Read;
+
+use anyhow::{Context, Result};
+use coord_model::{Element, TensorInfo, Weights};
+use tch::{Device, Kind, Tensor};
+
+use crate::torch::with_host_bytes;
+
+/// In elements. A buffer this small is reused and stays in the cache, where a whole tensor's would
+/// be fresh pages each time.
+const PIECE: i64 = 1 << 20;
+
+pub fn sides(shape: &[u32]) -> Vec<i64> {
+    shape.iter().map(|&side| side.into()).collect()
+}
+
+pub(super) fn read_named<T>(
+    weights: &Weights,
+    name: &str,
+    read: impl FnOnce(&TensorInfo) -> Result<T>,
+) -> Result<T> {
+    weights
+        .info(name)
+        .context("it is not there")
+        .and_then(read)
+        .with_context(|| format!("cannot read the model's {name}"))
+}
+
+pub fn read_weight(weights: &Weights, name: &str) -> Result<Tensor> {
+    read_named(weights, name, read_stored)
+}
+
+pub(super) fn saved_kind(info: &TensorInfo) -> Result<Kind> {
+    Ok(match info.element.clone().map_err(anyhow::Error::msg)? {
+        Element::F32 => Kind::Float,
+        Element::F16 => Kind::Half,
+        Element::Bf16 => Kind::BFloat16,
+    })
+}
+
+/// On the host, in the type that it was saved in.
+pub fn read_stored(info: &TensorInfo) -> Result<Tensor> {
+    let mut span = Tensor::empty(info.span() as i64, (saved_kind(info)?, Device::Cpu));
+    with_host_bytes(&mut span, |bytes| info.read(bytes))??;
+    let strides: Vec<_> = info.strides.iter().map(|&stride| stride as i64).collect();
+    let shape = sides(&info.shape);
+    Ok(span.as_strided(&shape, &strides, 0).reshape(-1).view(&shape[..]))
+}
+
+pub(super) fn read_onto(info: &TensorInfo, kind: Kind, device: Device) -> Result<Tensor> {
+    let saved = saved_kind(info)?;
+    if !info.is_contiguous() || info.span() <= PIECE as u64 / 4 || (saved, Device::Cpu) == (kind, device) {
+        return Ok(read_stored(info)?.to_device(device).to_kind(kind));
+    }
+    let (whole, mut file) = (Tensor::empty(sides(&info.shape), (kind, device)), info.open()?);
+    let buffer = Tensor::empty(PIECE, (saved, Device::Cpu));
+    for mut place in whole.view(-1).split(PIECE, 0) {
+        let mut piece = buffer.narrow(0, 0, place.size()[0]);
+        with_host_bytes(&mut piece, |bytes| file.read_exact(bytes))??;
+        place.copy_(&piece.to_device(device));
+    }
+    Ok(whole)
+}

@@ -1,0 +1,168 @@
+// Operations that tch cannot express or does not reach. They are made of libtorch's own kernels.
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/zeros_like.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/functions/utils.h>
+
+#include <cmath>
+
+#include "guarded.h"
+
+namespace {
+
+// Attention over a few queries at a time, in fp32. The backward pass works the scores out again,
+// so the whole matrix of them never exists.
+struct ChunkedAttention : torch::autograd::Function<ChunkedAttention> {
+  static double scale(const at::Tensor &query) { return 1 / std::sqrt(static_cast<double>(query.size(-1))); }
+
+  static at::Tensor weights(const at::Tensor &query, const at::Tensor &key) {
+    return query.mul(scale(query)).matmul(key.mT()).softmax(-1);
+  }
+
+  static at::Tensor forward(torch::autograd::AutogradContext *context, const at::Tensor &query,
+                            const at::Tensor &key, const at::Tensor &value, int64_t chunk) {
+    context->save_for_backward({query, key, value});
+    context->saved_data["chunk"] = chunk;
+    const auto k = key.to(at::kFloat), v = value.to(at::kFloat);
+    auto output = at::empty_like(query);
+    for (int64_t first = 0; first < query.size(-2); first += chunk) {
+      const auto q = query.slice(-2, first, first + chunk).to(at::kFloat);
+      output.slice(-2, first, first + chunk).copy_(weights(q, k).matmul(v));
+    }
+    return output;
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext *context,
+                                                 torch::autograd::variable_list gradients) {
+    const auto saved = context->get_saved_variables();
+    const auto chunk = context->saved_data["chunk"].toInt();
+    const auto &query = saved[0];
+    const auto k = saved[1].to(at::kFloat), v = saved[2].to(at::kFloat);
+    auto d_query = at::empty_like(query), d_key = at::zeros_like(k), d_value = at::zeros_like(v);
+    for (int64_t first = 0; first < query.size(-2); first += chunk) {
+      const auto q = query.slice(-2, first, first + chunk).to(at::kFloat);
+      const auto d_output = gradients[0].slice(-2, first, first + chunk).to(at::kFloat);
+      const auto p = weights(q, k);
+      d_value.add_(p.mT().matmul(d_output));
+      auto d_scores = d_output.matmul(v.mT()).mul_(p);
+      d_scores.addcmul_(p, d_scores.sum(-1, true), -1).mul_(scale(q));
+      d_query.slice(-2, first, first + chunk).copy_(d_scores.matmul(k));
+      d_key.add_(d_scores.mT().matmul(q));
+    }
+    return {d_query, d_key.to(query.scalar_type()), d_value.to(query.scalar_type()), at::Tensor()};
+  }
+};
+
+// `to = keep * to + scale * a b`, for matrices or batches of them.
+void multiply_into(const at::Tensor &to, double keep, double scale, const at::Tensor &a, const at::Tensor &b) {
+  if (to.dim() == 2) {
+    to.addmm_(a, b, keep, scale);
+  } else {
+    to.baddbmm_(a, b, keep, scale);
+  }
+}
+
+// A frozen linear layer with its adapters. The factors are no inputs of the graph: the backward pass
+// adds their gradients straight to the flat sum.
+struct Projection final : torch::autograd::Node {
+  torch::autograd::SavedVariable saved_rows;
+  at::Tensor weight, down, up, down_sum, up_sum, mask, narrow;
+  double scale;
+
+  // Columns that lie side by side, as a batch with one matrix for each adapter.
+  at::Tensor by_adapter(const at::Tensor &columns) const {
+    if (up.dim() == 2) return columns;
+    const auto width = columns.size(1) / up.size(0), step = columns.stride(1);
+    return columns.as_strided({up.size(0), columns.size(0), width}, {width * step, columns.stride(0), step});
+  }
+
+  at::Tensor forward(const at::Tensor &rows, const at::Tensor *bias) {
+    at::AutoDispatchBelowADInplaceOrView no_graph;
+    up = up.to(rows.scalar_type());
+    down = down.to(rows.scalar_type()).flatten(0, -2);
+    narrow = rows.mm(down.t());
+    if (mask.defined()) narrow.mul_(mask);
+    auto output = bias ? bias->addmm(rows, weight.t()) : rows.mm(weight.t());
+    multiply_into(by_adapter(output), 1, scale, by_adapter(narrow), up.transpose(-1, -2));
+    return output;
+  }
+
+  static void accumulate(const at::Tensor &sum, double scale, const at::Tensor &a, const at::Tensor &b) {
+    if (sum.scalar_type() == a.scalar_type() && sum.dim() == a.dim()) return multiply_into(sum, 1, scale, a, b);
+    sum.add_((a.dim() == 2 ? a.mm(b) : a.bmm(b)).view(sum.sizes()), scale);
+  }
+
+  torch::autograd::variable_list apply(torch::autograd::variable_list &&gradients) override {
+    if (!gradients[0].defined()) return {at::Tensor()};
+    const auto rows = saved_rows.unpack();
+    at::AutoDispatchBelowADInplaceOrView no_graph;
+    const auto d_outputs = by_adapter(gradients[0]), d_narrow = at::empty_like(narrow);
+    multiply_into(by_adapter(d_narrow), 0, scale, d_outputs, up);
+    if (mask.defined()) d_narrow.mul_(mask);
+    accumulate(up_sum, scale, d_outputs.transpose(-1, -2), by_adapter(narrow));
+    accumulate(down_sum, 1, d_narrow.t(), rows);
+    if (!task_should_compute_output(0)) return {at::Tensor()};
+    return {gradients[0].mm(weight).addmm_(d_narrow, down)};
+  }
+
+  void release_variables() override {
+    saved_rows.reset_data();
+    for (auto *held : {&weight, &down, &up, &mask, &narrow}) held->reset();
+  }
+};
+
+}  // namespace
+
+extern "C" {
+
+char *coord_chunked_attention(const at::Tensor *const inputs[3], int64_t chunk, at::Tensor **output) {
+  return guarded(
+      [&] { *output = new at::Tensor(ChunkedAttention::apply(*inputs[0], *inputs[1], *inputs[2], chunk)); });
+}
+
+struct Projected {
+  const at::Tensor *rows, *weight, *bias, *down, *up, *down_sum, *up_sum, *mask;
+};
+
+char *coord_project(const Projected *given, double scale, at::Tensor **output) {
+  return guarded([&] {
+    const std::shared_ptr<Projection> node(new Projection(), torch::autograd::deleteNode);
+    node->weight = *given->weight;
+    node->down = *given->down;
+    node->up = *given->up;
+    node->down_sum = *given->down_sum;
+    node->up_sum = *given->up_sum;
+    node->scale = scale;
+    if (given->mask) node->mask = *given->mask;
+    auto projected = node->forward(*given->rows, given->bias);
+    if (at::GradMode::is_enabled()) {
+      node->saved_rows = torch::autograd::SavedVariable(*given->rows, false);
+      node->set_next_edges(torch::autograd::collect_next_edges(*given->rows));
+      torch::autograd::set_history(projected, node);
+    }
+    *output = new at::Tensor(std::move(projected));
+  });
+}
+
+char *coord_upload(const at::Tensor *tensor, at::Tensor **output) {
+  return guarded([&] {
+    const auto there = tensor->options().device(at::Device(at::kCUDA, 0));
+    *output = new at::Tensor(tensor->contiguous().pin_memory().to(there, /*non_blocking=*/true));
+  });
+}
+
+struct AdamWSettings {
+  double rate, betas[2], weight_decay, eps;
+};
+
+char *coord_adamw(const at::Tensor *const tensors[5], const AdamWSettings *settings) {
+  return guarded([&] {
+    at::_fused_adamw_({*tensors[0]}, {*tensors[1]}, {*tensors[2]}, {*tensors[3]}, {}, {*tensors[4]},
+                      settings->rate, settings->betas[0], settings->betas[1], settings->weight_decay,
+                      settings->eps, /*amsgrad=*/false, /*maximize=*/false);
+  });
+}
+}

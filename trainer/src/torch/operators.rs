@@ -1,0 +1,130 @@
+//! The Rust side of operators.cpp. Like tch's own operations these fail by panicking, which
+//! [`attempt`](super::attempt) catches.
+
+use std::ffi::c_char;
+use std::ptr;
+
+use tch::{Device, Tensor};
+use torch_sys::C_tensor;
+
+use super::shim::outcome;
+
+type Given = *const C_tensor;
+
+unsafe extern "C" {
+    fn coord_chunked_attention(inputs: &[Given; 3], chunk: i64, output: &mut *mut C_tensor) -> *mut c_char;
+    fn coord_project(inputs: &[Given; 8], scale: f64, output: &mut *mut C_tensor) -> *mut c_char;
+    fn coord_upload(tensor: Given, output: &mut *mut C_tensor) -> *mut c_char;
+    fn coord_adamw(tensors: &[Given; 5], settings: &AdamWSettings) -> *mut c_char;
+}
+
+fn check(error: *mut c_char) {
+    outcome(error).unwrap_or_else(|error| panic!("{error:?}"))
+}
+
+fn made_by(call: impl FnOnce(&mut *mut C_tensor) -> *mut c_char) -> Tensor {
+    let mut output = ptr::null_mut();
+    check(call(&mut output));
+    // SAFETY: each function above that succeeds leaves a new `at::Tensor`, which we own.
+    unsafe { Tensor::from_ptr(output) }
+}
+
+/// Differentiable attention that holds the scores of only `chunk` queries at a time.
+pub fn chunked_attention(inputs: &[Tensor; 3], chunk: i64) -> Tensor {
+    let inputs = inputs.each_ref().map(Tensor::as_ptr);
+    // SAFETY: the tensors are live for the call.
+    made_by(|output| unsafe { coord_chunked_attention(&inputs, chunk.max(1), output) })
+}
+
+/// The fp32 factors of one adapter, or of several along a first side, and where their gradients add up.
+pub struct Factors {
+    pub down: Tensor,
+    pub up: Tensor,
+    pub down_sum: Tensor,
+    pub up_sum: Tensor,
+    pub scale: f64,
+}
+
+/// A frozen linear layer and its adapter, with one node in the backward pass. The outputs of several
+/// adapters lie side by side, and so do their ranks in `mask`, which multiplies what passes between the factors.
+pub fn project(
+    rows: &Tensor,
+    (weight, bias): (&Tensor, Option<&Tensor>),
+    factors: &Factors,
+    mask: Option<&Tensor>,
+) -> Tensor {
+    let Factors { down, up, down_sum, up_sum, scale } = factors;
+    let inputs = [Some(rows), Some(weight), bias, Some(down), Some(up), Some(down_sum), Some(up_sum), mask]
+        .map(|tensor| tensor.map_or(ptr::null(), Tensor::as_ptr));
+    // SAFETY: the tensors are live for the call, and only those two that may be null are.
+    made_by(|output| unsafe { coord_project(&inputs, *scale, output) })
+}
+
+/// Sends a small tensor through pinned memory. A plain copy would wait for all that a card has queued.
+pub fn upload(tensor: &Tensor, device: Device) -> Tensor {
+    if tensor.device() == device {
+        return tensor.shallow_clone();
+    }
+    // SAFETY: the tensor is live for the call.
+    made_by(|output| unsafe { coord_upload(tensor.as_ptr(), output) })
+}
+
+#[repr(C)]
+pub struct AdamWSettings {
+    pub rate: f64,
+    pub betas: [f64; 2],
+    pub weight_decay: f64,
+    pub eps: f64,
+}
+
+/// libtorch's one kernel for AdamW, on the values, the gradient, its two moments and the step's number.
+pub fn fused_adamw(tensors: [&Tensor; 5], settings: &AdamWSettings) {
+    // SAFETY: the tensors are live for the call.
+    check(unsafe { coord_adamw(&tensors.map(Tensor::as_ptr), settings) })
+}
+
+#[cfg(test)]
+mod tests {
+    use tch::Kind;
+    use tch::kind::FLOAT_CPU;
+
+    use super::*;
+
+    #[test]
+    fn a_projection_has_the_values_and_gradients_of_its_formula() {
+        tch::manual_seed(1);
+        let cases = [(Kind::Float, 1e-5), (Kind::Half, 3e-3), (Kind::BFloat16, 2e-2)];
+        for ((kind, bound), adapters) in cases.into_iter().flat_map(|case| [(case, 1), (case, 3)]) {
+            let leaf = |size: &[i64]| Tensor::randn(size, FLOAT_CPU).set_requires_grad(true);
+            let (rows, down, up) = (leaf(&[70, 24]), leaf(&[adapters, 4, 24]), leaf(&[adapters, 40, 4]));
+            let [weight, bias, mask, probe] =
+                [&[adapters * 40, 24][..], &[adapters * 40], &[70, adapters * 4], &[70, adapters * 40]]
+                    .map(|size| Tensor::randn(size, FLOAT_CPU));
+            let change = |at| (rows.mm(&down.get(at).tr()) * mask.narrow(1, 4 * at, 4)).mm(&up.get(at).tr());
+            let expected = rows.linear(&weight, Some(&bias))
+                + Tensor::cat(&Vec::from_iter((0..adapters).map(change)), 1) * 0.5;
+            (&expected * &probe).sum(None).backward();
+
+            let [own_down, own_up] = [&down, &up].map(|factor| factor.detach().squeeze_dim(0));
+            let (down_sum, up_sum) = (own_down.ones_like(), own_up.ones_like());
+            let factors = Factors { down: own_down, up: own_up, down_sum, up_sum, scale: 0.5 };
+            let own_rows = rows.detach().set_requires_grad(true);
+            let [input, weight, bias, mask] =
+                [&own_rows, &weight, &bias, &mask].map(|tensor| tensor.to_kind(kind));
+            let projected =
+                project(&input, (&weight, Some(&bias)), &factors, Some(&mask)).to_kind(Kind::Float);
+            (&projected * &probe).sum(None).backward();
+
+            let pairs = [
+                (projected, expected),
+                (own_rows.grad(), rows.grad()),
+                (factors.down_sum - 1.0, down.grad()),
+                (factors.up_sum - 1.0, up.grad()),
+            ];
+            for (at, (ours, theirs)) in pairs.into_iter().enumerate() {
+                let error = ((ours - &theirs).norm() / theirs.norm()).double_value(&[]);
+                assert!(error < bound, "{kind:?}, {adapters} adapters, result {at}: {error}");
+            }
+        }
+    }
+}
