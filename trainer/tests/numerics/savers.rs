@@ -54,7 +54,7 @@ fn attention_in_uneven_chunks_has_the_fused_kernels_value_and_gradients() {
         all.push(output);
         all
     };
-    let chunked = with_gradients(chunked_attention(&inputs[0], &inputs[1], &inputs[2], 16).unwrap());
+    let chunked = with_gradients(chunked_attention(&inputs, 16));
     for (ours, fused) in chunked.iter().zip(with_gradients(attend(AttentionKernel::Fused, &inputs, false))) {
         assert!(relative_error(ours, &fused) < 1e-5);
     }
