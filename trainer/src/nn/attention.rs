@@ -51,15 +51,15 @@ pub(super) struct Attention {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Attends {
-    ToItself,
-    ToContext,
-    ToEarlierTokens,
+pub(super) enum Attending {
+    Itself,
+    Context,
+    EarlierTokens,
 }
 
 impl Attention {
-    pub fn load(at: Loader, heads: u32, attends: Attends) -> Result<Self> {
-        let causal = attends == Attends::ToEarlierTokens;
+    pub fn load(at: Loader, heads: u32, attending: Attending) -> Result<Self> {
+        let causal = attending == Attending::EarlierTokens;
         let names = if causal {
             ["q_proj", "k_proj", "v_proj", "out_proj"]
         } else {
@@ -72,7 +72,7 @@ impl Attention {
                 layers: [Linear::load(q)?, Linear::load(k)?, Linear::load(v)?].into(),
                 hypernetwork,
             }
-        } else if attends == Attends::ToContext {
+        } else if attending == Attending::Context {
             Inputs::Cross { to_q: Linear::load(q)?, to_kv: Linear::join(&[k, v])? }
         } else {
             Inputs::Own(Linear::join(&[q, k, v])?)
@@ -118,7 +118,7 @@ impl PixelAttention {
     pub fn load(at: Loader, grouping: Grouping) -> Result<Self> {
         Ok(Self {
             group_norm: GroupNorm::load(at.at("group_norm"), grouping)?,
-            attention: Attention::load(at, 1, Attends::ToItself)?,
+            attention: Attention::load(at, 1, Attending::Itself)?,
         })
     }
 

@@ -4,7 +4,7 @@ use coord_model::config::{Activation, TextConfig};
 use coord_model::trainee::Trainee;
 use tch::{Device, Tensor};
 
-use super::attention::{Attends, Attention};
+use super::attention::{Attending, Attention};
 use super::layers::{LayerNorm, Linear};
 use super::loader::Loader;
 use super::tape::Tape;
@@ -27,7 +27,7 @@ impl EncoderLayer {
             self_attn: Attention::load(
                 at.at("self_attn"),
                 config.num_attention_heads,
-                Attends::ToEarlierTokens,
+                Attending::EarlierTokens,
             )?,
             layer_norm2: LayerNorm::load(at.at("layer_norm2"), config.layer_norm_eps)?,
             fc1: Linear::load(at.at("mlp.fc1"))?,

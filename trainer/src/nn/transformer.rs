@@ -1,7 +1,7 @@
 use anyhow::Result;
 use tch::Tensor;
 
-use super::attention::{Attends, Attention};
+use super::attention::{Attending, Attention};
 use super::layers::{GroupNorm, Grouping, LAYER_NORM_EPS, LayerNorm, Linear, add_rows, to_rows};
 use super::loader::Loader;
 use super::tape::Tape;
@@ -29,9 +29,9 @@ impl TransformerBlock {
     fn load(at: Loader, heads: u32) -> Result<Self> {
         Ok(Self {
             norm1: LayerNorm::load(at.at("norm1"), LAYER_NORM_EPS)?,
-            attn1: Attention::load(at.at("attn1"), heads, Attends::ToItself)?,
+            attn1: Attention::load(at.at("attn1"), heads, Attending::Itself)?,
             norm2: LayerNorm::load(at.at("norm2"), LAYER_NORM_EPS)?,
-            attn2: Attention::load(at.at("attn2"), heads, Attends::ToContext)?,
+            attn2: Attention::load(at.at("attn2"), heads, Attending::Context)?,
             norm3: LayerNorm::load(at.at("norm3"), LAYER_NORM_EPS)?,
             ff_in: Linear::load(at.at("ff.net.0.proj"))?,
             ff_out: Linear::load(at.at("ff.net.2"))?,
