@@ -30,10 +30,13 @@ def on_core(core: int | None) -> list[str]:
     return [] if core is None else ["taskset", "-c", str(sorted(os.sched_getaffinity(0))[core])]
 
 
-def times_of(log: str, words: str) -> list[float]:
+def events_of(log: str, words: str) -> list[dict[str, Any]]:
     events = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
-    chosen = [event for event in events if event["message"].startswith(words)]
-    return [datetime.fromisoformat(event["timestamp"]).timestamp() for event in chosen]
+    return [event for event in events if event["message"].startswith(words)]
+
+
+def times_of(log: str, words: str) -> list[float]:
+    return [datetime.fromisoformat(event["timestamp"]).timestamp() for event in events_of(log, words)]
 
 
 class Cluster:

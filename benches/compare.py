@@ -61,6 +61,7 @@ class Bench:
             "full size, speed / diffusers'": theirs.step() / ours.step(),
             "full size, memory / diffusers'": ours.peak_bytes / theirs.peak_bytes,
             "full size, time of a step / the bare loop's": ours.step() / bare,
+            "full size, computing / the step": ours.computing(),
         }
 
     def start(self) -> Ratios:
@@ -89,19 +90,17 @@ class Bench:
         whole = self.shared
         shares = [whole.batch * slowness // (slowness + 1), whole.batch // (slowness + 1)]
         alone = [(replace(whole, batch=share, steps=5), [core]) for core, share in enumerate(shares)]
-        speeds = {
-            "coord_alone": sum(
-                work.batch / with_coord(self.coord, work, core).step() for work, core in alone
-            ),
-            "coord": whole.batch / with_coord(self.coord, whole, [0, 1]).step(),
-            "ddp_alone": sum(work.batch / with_diffusers(work, core).step() for work, core in alone),
-            "ddp": whole.batch / with_diffusers(whole, [0, 1]).step(),
-        }
+        solo = sum(work.batch / with_coord(self.coord, work, core).step() for work, core in alone)
+        ours = with_coord(self.coord, whole, [0, 1])
+        speeds = {"coord_alone": solo, "coord": whole.batch / ours.step()}
         if slowness > 1:
             speeds["ddp_by_hand"] = whole.batch / with_diffusers(whole, [0, 1], shares).step()
+        speeds["ddp"] = whole.batch / with_diffusers(whole, [0, 1]).step()
+        speeds["ddp_alone"] = sum(work.batch / with_diffusers(work, core).step() for work, core in alone)
         show(**speeds)
         pairs = [("coord", "coord_alone"), ("ddp", "ddp_alone"), ("coord", "ddp"), ("coord", "ddp_by_hand")]
-        return {f"{slowness} to 1, {a} / {b}": speeds[a] / speeds[b] for a, b in pairs if b in speeds}
+        ratios = {f"{slowness} to 1, {a} / {b}": speeds[a] / speeds[b] for a, b in pairs if b in speeds}
+        return ratios | {f"{slowness} to 1, the slower worker's computing / the step": ours.computing()}
 
     def equal(self) -> Ratios:
         return self.pair(1)

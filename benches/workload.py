@@ -1,6 +1,7 @@
 """One piece of training, which coord, its bare loop and diffusers can each do."""
 
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from cluster import job_head, on_core, running, times_of
+from cluster import events_of, job_head, on_core, running, times_of
 
 SCRATCH = tempfile.TemporaryDirectory()
 PEER = [sys.executable, str(Path(__file__).with_name("diffusers_step.py"))]
@@ -49,17 +50,26 @@ class Timing:
     ends: list[float]
     start_up: float = 0
     peak_bytes: int = 0
+    slowest_computed: Sequence[float] = ()
+
+    def warm(self) -> int:
+        """A third of the steps are for warming up."""
+        return (len(self.ends) - 1) // 3
 
     def step(self) -> float:
-        """The mean, after a third of the steps for warming up."""
-        ends = self.ends[(len(self.ends) - 1) // 3 :]
+        ends = self.ends[self.warm() :]
         return (ends[-1] - ends[0]) / (len(ends) - 1)
+
+    def computing(self) -> float:
+        """The part of a step that its slowest worker spends on slots. The machine's drift cancels out."""
+        return statistics.mean(self.slowest_computed[self.warm() + 1 :]) / self.step()
 
 
 def timing_of(report: dict[str, Any], work: Workload) -> Timing:
     peak = report["workers"][0]["peak_bytes"] + (report["servers_bytes"] if work.device == "cpu" else 0)
     began = times_of(report["events"], "the steps begin")[0]
-    return Timing(times_of(report["events"], "committed"), began - report["submitted"], peak)
+    busy = [event["busy_seconds"] for event in events_of(report["events"], "committed")]
+    return Timing(times_of(report["events"], "committed"), began - report["submitted"], peak, busy)
 
 
 def with_coord(coord: Path, work: Workload, cores: Sequence[int | None] = (None,)) -> Timing:

@@ -159,7 +159,8 @@ impl Training<'_, '_> {
         let seconds = std::mem::replace(&mut self.last_commit, Instant::now()).elapsed().as_secs_f64();
         self.observed.record(committed.shares.len(), seconds, committed.busy_seconds);
         let step = cadence.last_step(committed.step.0);
-        tracing::debug!(job = job.id, step, workers = committed.shares.len(), "committed");
+        let (workers, busy_seconds) = (committed.shares.len(), committed.busy_seconds);
+        tracing::debug!(job = job.id, step, workers, busy_seconds, "committed");
         let devices =
             committed.shares.iter().filter_map(|(member, _)| Some(&roster.members.get(member)?.lease.device));
         for (device, failure) in roster.blame.committed(step, devices) {
