@@ -94,7 +94,7 @@ test-gpu: build
 	@test $(DEVICE) != cpu || { echo "Name a card: make test-gpu DEVICE=nvidia:0" >&2; exit 2; }
 	COORD_TEST_DEVICE=$(DEVICE) $(CARGO) test $(WHOLE) --test end_to_end -- --ignored gpu:: --test-threads 1
 
-## Beside diffusers and DDP: make bench [ONLY="small full start equal unequal preparing"] [DEVICE=nvidia:0]
+## Beside diffusers and DDP: make bench [ONLY="small full start equal unequal ceiling preparing"] [DEVICE=nvidia:0]
 bench: compile $(SD15)/model_index.json
 	$(CARGO) build $(WHOLE) --example bare-loop
 	$(PYTHON) benches/compare.py $(BIN)/coord $(SD15) $(PHOTOS) --device $(DEVICE) --only $(ONLY)

@@ -9,8 +9,10 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from cluster import GIB, LOGGING, job_head, on_core, running, times_of
@@ -109,6 +111,25 @@ class Bench:
         with throttled(1):
             return self.pair(3)
 
+    def ceiling(self) -> Ratios:
+        """What the machine allows a pair: two bare loops that exchange nothing."""
+        half = replace(self.shared, batch=self.shared.batch // 2)
+
+        def seconds_on(core: int) -> list[float]:
+            timing = with_bare_loop(self.coord, half, core)
+            return [end - start for start, end in pairwise(timing.ends[timing.warm() :])]
+
+        alone = sum(1 / statistics.mean(seconds_on(core)) for core in (0, 1))
+        with ThreadPoolExecutor() as threads:
+            both = list(threads.map(seconds_on, (0, 1)))
+        at_once = sum(1 / statistics.mean(seconds) for seconds in both)
+        in_step = 2 / statistics.mean(map(max, zip(*both, strict=True)))
+        show(alone=alone, at_once=at_once, in_step=in_step)
+        return {
+            "two bare loops, at once / alone": at_once / alone,
+            "two bare loops, had each step waited for the slower / alone": in_step / alone,
+        }
+
     def preparing(self) -> Ratios:
         with tempfile.TemporaryDirectory() as folder:
             for number in range(60):
@@ -140,7 +161,7 @@ def repeat(comparison: Callable[[], Ratios], rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    anywhere, on_cores = ["small", "full", "start"], ["equal", "unequal", "preparing"]
+    anywhere, on_cores = ["small", "full", "start"], ["equal", "unequal", "ceiling", "preparing"]
     parser = argparse.ArgumentParser(description=__doc__)
     for path in ("coord", "model", "photos"):
         parser.add_argument(path, type=Path)
