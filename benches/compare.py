@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
 
 from cluster import GIB, LOGGING, job_head, on_core, running, times_of
@@ -114,16 +114,12 @@ class Bench:
     def ceiling(self) -> Ratios:
         """What the machine allows a pair: two bare loops that exchange nothing."""
         half = replace(self.shared, batch=self.shared.batch // 2)
-
-        def seconds_on(core: int) -> list[float]:
-            timing = with_bare_loop(self.coord, half, core)
-            return [end - start for start, end in pairwise(timing.ends[timing.warm() :])]
-
-        alone = sum(1 / statistics.mean(seconds_on(core)) for core in (0, 1))
+        loop_on = partial(with_bare_loop, self.coord, half)
+        alone = sum(1 / loop_on(core).step() for core in (0, 1))
         with ThreadPoolExecutor() as threads:
-            both = list(threads.map(seconds_on, (0, 1)))
-        at_once = sum(1 / statistics.mean(seconds) for seconds in both)
-        in_step = 2 / statistics.mean(map(max, zip(*both, strict=True)))
+            first, second = threads.map(loop_on, (0, 1))
+        at_once = 1 / first.step() + 1 / second.step()
+        in_step = 2 / statistics.mean(map(max, zip(first.durations(), second.durations(), strict=True)))
         show(alone=alone, at_once=at_once, in_step=in_step)
         return {
             "two bare loops, at once / alone": at_once / alone,

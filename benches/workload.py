@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -52,17 +53,16 @@ class Timing:
     peak_bytes: int = 0
     slowest_computed: Sequence[float] = ()
 
-    def warm(self) -> int:
-        """A third of the steps are for warming up."""
-        return (len(self.ends) - 1) // 3
+    def durations(self) -> list[float]:
+        """After a third of the steps for warming up."""
+        return [end - start for start, end in pairwise(self.ends[(len(self.ends) - 1) // 3 :])]
 
     def step(self) -> float:
-        ends = self.ends[self.warm() :]
-        return (ends[-1] - ends[0]) / (len(ends) - 1)
+        return statistics.mean(self.durations())
 
     def computing(self) -> float:
         """The part of a step that its slowest worker spends on slots. The machine's drift cancels out."""
-        return statistics.mean(self.slowest_computed[self.warm() + 1 :]) / self.step()
+        return statistics.mean(self.slowest_computed[-len(self.durations()) :]) / self.step()
 
 
 def timing_of(report: dict[str, Any], work: Workload) -> Timing:
