@@ -47,7 +47,7 @@ impl StandInNccl {
             format!("-DFOLDER={:?}", folder.path()),
             format!("-DVERSION={version}"),
         ];
-        compile_with_nccl(&folder, "stand_in.c", include_str!("nccl_stand_in.c"), &options);
+        compile_with_nccl(&folder, "stand_in.c", include_str!("../../stand-in/nccl.c"), &options);
         Self(folder)
     }
 
