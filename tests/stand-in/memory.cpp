@@ -1,0 +1,221 @@
+// The card's memory, and pinned host memory.
+//
+// One file is mapped twice. Tensors get addresses in the mapping that allows no access, so host code
+// that reads one crashes as it would with a real card. The kernels use the other mapping.
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "card.h"
+#include "machine.h"
+
+namespace stand_in {
+namespace {
+
+constexpr int64_t ADDRESS_SPACE = int64_t(256) << 30;
+// As libtorch's allocator rounds a tensor, and the smallest piece that it takes from the driver.
+constexpr int64_t BLOCK = 512, SEGMENT = 2 << 20;
+// What a driver takes for each process.
+constexpr int64_t CONTEXT = 300 << 20;
+
+int64_t round_up(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+// First-fit placement within the two mappings.
+class Arena {
+ public:
+  Arena() {
+    const int file = memfd_create("card", MFD_CLOEXEC);
+    TORCH_CHECK(file >= 0 && !ftruncate(file, ADDRESS_SPACE), "cannot make the stand-in's memory");
+    const auto map = [&](int access) { return static_cast<char *>(mmap(nullptr, ADDRESS_SPACE, access, MAP_SHARED, file, 0)); };
+    on_card = map(PROT_NONE), on_host = map(PROT_READ | PROT_WRITE);
+  }
+
+  void *take(int64_t bytes) {
+    const auto gap = std::find_if(gaps.begin(), gaps.end(), [&](auto &gap) { return gap.second >= bytes; });
+    const auto [start, length] = *gap;
+    gaps.erase(gap);
+    if (length > bytes) gaps[start + bytes] = length - bytes;
+    taken[start] = bytes;
+    return on_card + start;
+  }
+
+  // Returns the block's size.
+  int64_t give_back(void *address) {
+    const auto block = taken.extract(static_cast<char *>(address) - on_card);
+    auto gap = gaps.emplace(block.key(), block.mapped()).first;
+    if (gap != gaps.begin() && std::prev(gap)->first + std::prev(gap)->second == gap->first) join_next(--gap);
+    if (std::next(gap) != gaps.end() && gap->first + gap->second == std::next(gap)->first) join_next(gap);
+    return block.mapped();
+  }
+
+  void *host_address(const void *address) const {
+    const auto offset = static_cast<const char *>(address) - on_card;
+    return offset >= 0 && offset < ADDRESS_SPACE ? on_host + offset : nullptr;
+  }
+
+ private:
+  // Both hold lengths by offset.
+  std::map<int64_t, int64_t> gaps{{0, ADDRESS_SPACE}}, taken;
+  char *on_card, *on_host;
+
+  void join_next(std::map<int64_t, int64_t>::iterator gap) { gap->second += gaps.extract(std::next(gap)).mapped(); }
+};
+
+// Like libtorch's caching allocator, it keeps what it has reserved until it is told to let go.
+class CardAllocator final : public c10::DeviceAllocator {
+ public:
+  Arena arena;
+
+  c10::DataPtr allocate(size_t wanted) override {
+    if (wanted == 0) return {nullptr, device};
+    const std::lock_guard lock(mutex);
+    const int64_t bytes = round_up(wanted, BLOCK);
+    trace("allocation", std::to_string(bytes));
+    if (is_chosen_to_fail(++allocations) || !reserve(allocated.current + bytes)) refuse(bytes);
+    allocated.increase(bytes);
+    void *address = arena.take(bytes);
+    return {address, address, release, device};
+  }
+
+  void copy_data(void *to, const void *from, size_t bytes) const override {
+    memcpy(host_address(to), host_address(from), bytes);
+  }
+
+  void emptyCache(c10::MempoolId_t) override {
+    synchronize("empty-cache");
+    const std::lock_guard lock(mutex);
+    set_reserved(round_up(allocated.current, SEGMENT));
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    const std::lock_guard lock(mutex);
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[0] = allocated, stats.reserved_bytes[0] = reserved, stats.num_ooms = refusals;
+    return stats;
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
+    const std::lock_guard lock(mutex);
+    trace("query", "memory");
+    return {free_bytes(), card_total_bytes()};
+  }
+
+  bool initialized() override { return true; }
+  void recordStream(const c10::DataPtr &, c10::Stream) override {}
+  void resetAccumulatedStats(c10::DeviceIndex) override { refusals = 0; }
+  void resetPeakStats(c10::DeviceIndex) override { allocated.reset_peak(), reserved.reset_peak(); }
+
+ private:
+  std::mutex mutex;
+  c10::CachingAllocator::Stat allocated, reserved;
+  int64_t allocations = 0, refusals = 0;
+  Usage *table = nullptr, *own = nullptr;
+
+  static void release(void *address) {
+    auto &self = *static_cast<CardAllocator *>(card_allocator());
+    const std::lock_guard lock(self.mutex);
+    self.allocated.decrease(self.arena.give_back(address));
+  }
+
+  // STAND_IN_FAIL_ALLOCATION is `N`, or `N+` for that one and all after it.
+  static bool is_chosen_to_fail(int64_t number) {
+    static const char *chosen = getenv("STAND_IN_FAIL_ALLOCATION");
+    return chosen && (strchr(chosen, '+') ? number >= atoll(chosen) : number == atoll(chosen));
+  }
+
+  int64_t free_bytes() {
+    if (!table) open_card();
+    return std::max<int64_t>(card_total_bytes() - used_bytes(table), 0);
+  }
+
+  void open_card() {
+    table = map_usage(visible_card());
+    for (own = table;; own++) {
+      TORCH_CHECK(own < table + MAX_PROCESSES, "too many processes use the stand-in card");
+      const auto previous = own->process;
+      if (!is_running(own) && __sync_bool_compare_and_swap(&own->process, previous, getpid())) break;
+    }
+    own->bytes = CONTEXT;
+  }
+
+  bool reserve(int64_t bytes) {
+    if (bytes <= reserved.current) return true;
+    TORCH_CHECK(!lacks("expandable-segments") || allocator_setting("expandable_segments") != "True",
+                "CUDA driver error: operation not supported");
+    static const auto fraction = allocator_setting("per_process_memory_fraction");
+    bytes = round_up(bytes, SEGMENT);
+    if (!fraction.empty() && bytes > std::stod(fraction) * card_total_bytes()) return false;
+    // Windows' driver moves what does not fit into host memory, and reports no error.
+    if (bytes - reserved.current > free_bytes() && !lacks("hard-limit")) return false;
+    set_reserved(bytes);
+    return true;
+  }
+
+  void set_reserved(int64_t bytes) {
+    if (bytes > reserved.current) reserved.increase(bytes - reserved.current);
+    if (bytes < reserved.current) reserved.decrease(reserved.current - bytes);
+    if (own) own->bytes = CONTEXT + bytes;
+  }
+
+  [[noreturn]] void refuse(int64_t bytes) {
+    refusals++;
+    trace("refusal", std::to_string(bytes));
+    const char *text = getenv("STAND_IN_FAILURE_TEXT");
+    TORCH_CHECK(!text, text);
+    C10_THROW_ERROR(OutOfMemoryError, c10::str(is_amd() ? "HIP" : "CUDA", " out of memory. Tried to allocate ",
+                                               c10::CachingAllocator::format_size(bytes), "."));
+  }
+};
+
+struct PinnedAllocator final : c10::Allocator {
+  std::mutex mutex;
+  std::map<const char *, size_t> blocks;
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void *block = aligned_alloc(BLOCK, round_up(bytes + 1, BLOCK));
+    const std::lock_guard lock(mutex);
+    blocks[static_cast<char *>(block)] = bytes;
+    return {block, block, release, c10::kCPU};
+  }
+
+  static void release(void *block) {
+    auto &self = *static_cast<PinnedAllocator *>(pinned_allocator());
+    std::unique_lock lock(self.mutex);
+    const auto bytes = self.blocks.extract(static_cast<char *>(block)).mapped();
+    lock.unlock();
+    forget_copies(block, bytes);
+    free(block);
+  }
+
+  void copy_data(void *to, const void *from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+};
+
+}  // namespace
+
+// Neither allocator is destroyed, since tensors may outlive static objects.
+c10::Allocator *card_allocator() {
+  static const auto allocator = new CardAllocator();
+  return allocator;
+}
+
+c10::Allocator *pinned_allocator() {
+  static const auto allocator = new PinnedAllocator();
+  return allocator;
+}
+
+bool is_pinned(const void *address) {
+  auto &pinned = *static_cast<PinnedAllocator *>(pinned_allocator());
+  const std::lock_guard lock(pinned.mutex);
+  const auto after = pinned.blocks.upper_bound(static_cast<const char *>(address));
+  return after != pinned.blocks.begin() && address < std::prev(after)->first + std::prev(after)->second;
+}
+
+void *host_address(const void *address) { return static_cast<CardAllocator *>(card_allocator())->arena.host_address(address); }
+
+}  // namespace stand_in
+
+// For the stand-in NCCL. Null if the address is not on the card.
+extern "C" void *stand_in_host_address(const void *address) { return stand_in::host_address(address); }

@@ -1,0 +1,99 @@
+// The card's one stream. Kernels finish at once, but copies through pinned memory and collectives keep
+// the order of a real stream, so code that forgets to wait for them gets wrong values or an error.
+
+#include <unistd.h>
+
+#include <cstring>
+#include <mutex>
+
+#include "card.h"
+
+namespace stand_in {
+namespace {
+
+struct Copy {
+  char *pinned;
+  std::string bytes;
+  bool is_to_host;
+};
+
+std::mutex mutex;
+std::vector<Copy> copies;
+std::string sticky_error;
+bool has_work = false;
+// The collective at the head of the stream: a function that says whether it has finished.
+std::atomic<int (*)(void *)> poll_collective;
+void *communicator;
+
+bool collective_is_running() {
+  const auto poll = poll_collective.load();
+  if (poll && poll(communicator)) poll_collective = nullptr;
+  return poll_collective;
+}
+
+void wait_for_collective() {
+  TORCH_CHECK(sticky_error.empty(), sticky_error);
+  while (collective_is_running()) usleep(200);
+}
+
+}  // namespace
+
+void launch(std::string_view operation) {
+  wait_for_collective();
+  trace("operation", operation);
+  has_work = true;
+}
+
+void fail_for_good(const std::string &message) {
+  sticky_error = c10::str(is_amd() ? "HIP" : "CUDA", " error: ", message);
+  C10_THROW_ERROR(Error, sticky_error);
+}
+
+void synchronize(std::string_view reason) {
+  wait_for_collective();
+  trace("synchronisation", reason);
+  const std::lock_guard lock(mutex);
+  has_work = false;
+  for (const auto &[pinned, bytes, is_to_host] : std::exchange(copies, {})) {
+    if (is_to_host) {
+      memcpy(pinned, bytes.data(), bytes.size());
+    } else if (memcmp(pinned, bytes.data(), bytes.size())) {
+      fail_for_good("the host changed pinned memory while the card was copying from it");
+    }
+  }
+}
+
+// Polling until the stream is idle is a wait like any other.
+bool is_idle() {
+  if (collective_is_running()) return false;
+  if (has_work) synchronize("poll");
+  return true;
+}
+
+void deliver_later(void *pinned, size_t bytes) {
+  const std::lock_guard lock(mutex);
+  copies.push_back({static_cast<char *>(pinned), std::string(static_cast<char *>(pinned), bytes), true});
+  memset(pinned, 0xff, bytes);
+}
+
+void expect_unchanged(const void *pinned, size_t bytes) {
+  const std::lock_guard lock(mutex);
+  const auto start = const_cast<char *>(static_cast<const char *>(pinned));
+  copies.push_back({start, std::string(start, bytes), false});
+}
+
+void forget_copies(const void *block, size_t bytes) {
+  const std::lock_guard lock(mutex);
+  const auto start = static_cast<const char *>(block);
+  const auto is_within = [&](const Copy &copy) { return copy.pinned >= start && copy.pinned < start + bytes; };
+  copies.erase(std::remove_if(copies.begin(), copies.end(), is_within), copies.end());
+}
+
+}  // namespace stand_in
+
+// For the stand-in NCCL. Nothing else runs until `poll(communicator)` is true, or this is called with null.
+extern "C" void stand_in_enqueue(int (*poll)(void *), void *communicator) {
+  if (poll) stand_in::launch("collective");
+  stand_in::communicator = communicator;
+  stand_in::poll_collective = poll;
+}
