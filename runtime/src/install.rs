@@ -83,7 +83,7 @@ fn download(
             version: pin.version.clone(),
         })?;
     let path = into.join(&wheel.file_name);
-    http.file(&wheel.url, &path, Some(&wheel.sha256), progress)?;
+    http.file(&wheel.url, &path, wheel.sha256.as_deref(), progress)?;
     Ok(path)
 }
 

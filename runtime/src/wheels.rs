@@ -14,7 +14,8 @@ pub(crate) struct Pin {
 pub(crate) struct Wheel {
     pub file_name: String,
     pub url: String,
-    pub sha256: String,
+    /// PEP 503 makes it optional, and PyTorch's index leaves it out for some wheels.
+    pub sha256: Option<String>,
 }
 
 /// The pinned vendor libraries in a wheel's METADATA, given the extras that were asked of it.
@@ -41,7 +42,7 @@ pub(crate) fn vendor_pins(metadata: &str, extras: &[String]) -> Vec<Pin> {
 pub(crate) fn choose(page: &str, page_url: &Url, pin: &Pin, architecture: &str) -> Option<Wheel> {
     let wheel = |link: &str| {
         let mut url = page_url.join(&link.split('"').next()?.replace("&amp;", "&")).ok()?;
-        let sha256 = url.fragment()?.strip_prefix("sha256=")?.to_owned();
+        let sha256 = url.fragment().and_then(|fragment| fragment.strip_prefix("sha256=")).map(str::to_owned);
         url.set_fragment(None);
         let file_name = url.path_segments()?.next_back()?.replace("%2B", "+");
         let tags: Vec<_> = file_name.strip_suffix(".whl")?.split('-').collect();
@@ -52,7 +53,8 @@ pub(crate) fn choose(page: &str, page_url: &Url, pin: &Pin, architecture: &str) 
         (same_version && runs_here).then(|| Wheel { file_name: file_name.clone(), url: url.into(), sha256 })
     };
     // Wheels for different Pythons hold the same libraries; the name only makes the choice stable.
-    page.split("href=\"").skip(1).filter_map(wheel).min_by(|a, b| a.file_name.cmp(&b.file_name))
+    let wheels = page.split("href=\"").skip(1).filter_map(wheel);
+    wheels.min_by_key(|wheel| (wheel.sha256.is_none(), wheel.file_name.clone()))
 }
 
 /// Whether a wheel's member is needed to compile against libtorch or to run it.
@@ -96,11 +98,20 @@ mod tests {
             <a href="/w/torch-2.1.1%2Brocm7.2-cp310-cp310-manylinux_2_28_x86_64.whl#sha256=dd">"#;
         let base = Url::parse("https://index.example/simple/torch/").unwrap();
         let wheel = choose(page, &base, &pin("torch", "2.1.1", &[]), "x86_64").unwrap();
-        assert_eq!(wheel.sha256, "dd");
+        assert_eq!(wheel.sha256.as_deref(), Some("dd"));
         assert_eq!(
             wheel.url,
             "https://index.example/w/torch-2.1.1%2Brocm7.2-cp310-cp310-manylinux_2_28_x86_64.whl"
         );
         assert_eq!(choose(page, &base, &pin("torch", "2.2.0", &[]), "x86_64"), None);
+    }
+
+    #[test]
+    fn a_link_without_a_hash_is_taken_unless_another_has_one() {
+        let base = Url::parse("https://index.example/simple/torch/").unwrap();
+        let hash = |page: &str| choose(page, &base, &pin("torch", "2.1.1", &[]), "x86_64").unwrap().sha256;
+        let bare = r#"<a href="/w/torch-2.1.1-cp310-cp310-manylinux_2_28_x86_64.whl">"#;
+        let hashed = r#"<a href="/w/torch-2.1.1-cp311-cp311-manylinux_2_28_x86_64.whl#sha256=aa">"#;
+        assert_eq!((hash(bare), hash(&format!("{bare}{hashed}"))), (None, Some("aa".into())));
     }
 }
