@@ -54,20 +54,32 @@ impl Build {
         BUILDS.into_iter().find(|build| build.name == name)
     }
 
+    /// The build to install.
     pub fn for_hardware(hardware: Hardware) -> Result<&'static Self, Unsupported> {
+        Self::all_for(hardware).map(|builds| builds[0])
+    }
+
+    /// Every build that runs on the hardware, the preferred one first. Never empty.
+    pub fn all_for(hardware: Hardware) -> Result<Vec<&'static Self>, Unsupported> {
         let (driver, card) = match hardware {
-            Hardware::Cpu => return Ok(&CPU),
-            Hardware::Amd => return Ok(&ROCM),
+            // Every build contains the CPU core.
+            Hardware::Cpu => return Ok(BUILDS.into()),
+            Hardware::Amd => return Ok(vec![&ROCM]),
             Hardware::Nvidia { driver_cuda, capability } => (driver_cuda, capability),
         };
-        // CUDA 13 dropped cards before Turing (7.5); CUDA 12.6 knows none from Blackwell (10.0) on.
+        // A driver runs the builds for its own CUDA version and older ones. CUDA 12.8 and 13 builds have no
+        // kernels for cards before Turing (7.5), and the 12.6 build has none from Blackwell (10.0) on.
+        let candidates = [
+            (&CU130, card >= (7, 5) && driver >= (13, 0)),
+            (&CU126, ((5, 0)..(10, 0)).contains(&card) && driver >= (12, 0)),
+            (&CU128, card >= (7, 5) && driver >= (12, 8)),
+        ];
+        let builds: Vec<_> =
+            candidates.into_iter().filter_map(|(build, runs)| runs.then_some(build)).collect();
         match () {
+            () if !builds.is_empty() => Ok(builds),
             () if card < (5, 0) => Err(Unsupported::Card(card.0, card.1)),
-            () if card >= (7, 5) && driver >= (13, 0) => Ok(&CU130),
-            () if card >= (10, 0) && driver >= (12, 8) => Ok(&CU128),
-            () if card >= (10, 0) => Err(Unsupported::Driver(driver.0, driver.1, 570)),
-            () if driver >= (12, 0) => Ok(&CU126),
-            () => Err(Unsupported::Driver(driver.0, driver.1, 525)),
+            () => Err(Unsupported::Driver(driver.0, driver.1, if card >= (10, 0) { 570 } else { 525 })),
         }
     }
 }

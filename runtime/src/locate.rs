@@ -1,7 +1,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use crate::{BUILDS, Build, Hardware, LIBTORCH_VERSION, Unsupported};
+use crate::{Build, Hardware, LIBTORCH_VERSION, Unsupported};
 
 /// A folder with libtorch's `lib` and `include`.
 #[derive(Clone, Debug, PartialEq)]
@@ -62,11 +62,15 @@ impl Runtimes {
         if let Some(runtime) = Self::users_own(hardware)? {
             return Ok(runtime);
         }
-        let build = Build::for_hardware(hardware)?;
-        // Every build contains the CPU core.
-        let others = BUILDS.into_iter().filter(|_| hardware == Hardware::Cpu);
-        let found = [build].into_iter().chain(others).find_map(|build| self.installed(build));
-        found.ok_or(RuntimeError::NotInstalled(build.name))
+        self.first_installed(hardware)
+    }
+
+    fn first_installed(&self, hardware: Hardware) -> Result<Runtime, RuntimeError> {
+        let builds = Build::all_for(hardware)?;
+        builds
+            .iter()
+            .find_map(|build| self.installed(build))
+            .ok_or(RuntimeError::NotInstalled(builds[0].name))
     }
 
     pub fn installed(&self, build: &Build) -> Option<Runtime> {
@@ -83,5 +87,38 @@ impl Runtimes {
 
     pub(crate) fn ready_mark(&self, build: &Build) -> PathBuf {
         self.folder(build).join(format!("{}.ready", build.name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn an_installed_build_serves_every_card_and_driver_that_it_runs_on() {
+        let found = |installed: &[&str], driver_cuda, capability| {
+            let folder = tempfile::tempdir().unwrap();
+            let runtimes = Runtimes { root: folder.path().into() };
+            for build in installed.iter().map(|name| Build::named(name).unwrap()) {
+                fs::create_dir_all(runtimes.folder(build)).unwrap();
+                fs::write(runtimes.ready_mark(build), "").unwrap();
+            }
+            runtimes
+                .first_installed(Hardware::Nvidia { driver_cuda, capability })
+                .ok()
+                .map(|found| found.name)
+        };
+        assert_eq!(found(&["cu126"], (13, 0), (8, 6)).unwrap(), "cu126", "an RTX 3060 after a driver update");
+        assert_eq!(
+            found(&["cu128"], (13, 0), (12, 0)).unwrap(),
+            "cu128",
+            "an RTX 5090 after a driver update"
+        );
+        assert_eq!(found(&["cu126", "cu130"], (13, 0), (8, 6)).unwrap(), "cu130");
+        assert_eq!(found(&["cu126", "cu130"], (12, 4), (8, 6)).unwrap(), "cu126");
+        assert_eq!(found(&["cu126", "cpu"], (13, 0), (12, 0)), None, "cu126 has no kernels for an RTX 5090");
+        assert_eq!(found(&["cu128", "cu130"], (13, 0), (6, 1)), None, "neither has kernels for a GTX 1080");
     }
 }
