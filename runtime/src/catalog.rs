@@ -54,6 +54,12 @@ impl Build {
         BUILDS.into_iter().find(|build| build.name == name)
     }
 
+    /// Whether a torch wheel of this version, such as `2.11.0+cu126`, holds this build. PyPI's wheel has no
+    /// label, and is the CUDA 13 build.
+    pub(crate) fn is_in(&self, version: &str) -> bool {
+        version.split_once('+').map_or(CU130.folder, |(_, label)| label) == self.folder
+    }
+
     /// The build to install.
     pub fn for_hardware(hardware: Hardware) -> Result<&'static Self, Unsupported> {
         Self::all_for(hardware).map(|builds| builds[0])

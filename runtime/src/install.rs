@@ -16,11 +16,17 @@ pub enum InstallError {
     #[error("`{0}` is not the URL of a package index")]
     BadIndex(String),
     #[error(
-        "{index} has no {project} {version} for Linux on {}; name another index with --index, or point \
-         COORD_LIBTORCH at a libtorch {LIBTORCH_VERSION} of your own",
+        "{index} has no {project} {version} of the {build} build for Linux on {}; give --index a mirror of \
+         {usual_index}, or point COORD_LIBTORCH at a libtorch {LIBTORCH_VERSION} of your own",
         std::env::consts::ARCH
     )]
-    NoWheel { index: String, project: String, version: String },
+    NoWheel {
+        index: String,
+        project: String,
+        version: String,
+        build: &'static str,
+        usual_index: &'static str,
+    },
     #[error("cannot install into {}: {cause}", folder.display())]
     Disk { folder: PathBuf, cause: io::Error },
 }
@@ -37,6 +43,9 @@ pub fn install(
     if let Some(runtime) = runtimes.installed(build) {
         return Ok(runtime);
     }
+    if runtimes.holds_another_build(build) {
+        fs::remove_dir_all(&folder).map_err(disk)?;
+    }
     // A wheel's METADATA is written last, and so doubles as the record that it is unpacked.
     let records = folder.join("wheels");
     fs::create_dir_all(&records).map_err(disk)?;
@@ -49,7 +58,7 @@ pub fn install(
     while let Some(pin) = wanted.pop() {
         let record = records.join(format!("{}.metadata", pin.project));
         if !record.exists() {
-            let wheel = download(&http, index.unwrap_or(build.index), &pin, &records, progress)?;
+            let wheel = download(&http, index.unwrap_or(build.index), build, &pin, &records, progress)?;
             let metadata = unpack(&wheel, &folder).map_err(disk)?;
             let draft = record.with_extension("draft");
             fs::write(&draft, metadata).and_then(|()| fs::rename(&draft, &record)).map_err(disk)?;
@@ -69,6 +78,7 @@ pub fn install(
 fn download(
     http: &Http,
     index: &str,
+    build: &Build,
     pin: &Pin,
     into: &Path,
     progress: Progress<'_>,
@@ -76,12 +86,15 @@ fn download(
     let page_url = Url::parse(&format!("{}/{}/", index.trim_end_matches('/'), pin.project))
         .map_err(|_| InstallError::BadIndex(index.to_owned()))?;
     let page = http.text(page_url.as_str())?;
-    let wheel =
-        choose(&page, &page_url, pin, std::env::consts::ARCH).ok_or_else(|| InstallError::NoWheel {
+    let wheel = choose(&page, &page_url, pin, build, std::env::consts::ARCH).ok_or_else(|| {
+        InstallError::NoWheel {
             index: index.to_owned(),
             project: pin.project.clone(),
             version: pin.version.clone(),
-        })?;
+            build: build.folder,
+            usual_index: build.index,
+        }
+    })?;
     let path = into.join(&wheel.file_name);
     http.file(&wheel.url, &path, wheel.sha256.as_deref(), progress)?;
     Ok(path)

@@ -74,7 +74,15 @@ impl Runtimes {
     }
 
     pub fn installed(&self, build: &Build) -> Option<Runtime> {
-        self.ready_mark(build).exists().then(|| self.runtime(build))
+        (self.ready_mark(build).exists() && !self.holds_another_build(build)).then(|| self.runtime(build))
+    }
+
+    /// coord 0.1.0 unpacked whichever torch a mirror had into the build's folder.
+    pub(crate) fn holds_another_build(&self, build: &Build) -> bool {
+        let metadata =
+            std::fs::read_to_string(self.folder(build).join("wheels/torch.metadata")).unwrap_or_default();
+        let version = metadata.lines().find_map(|line| line.strip_prefix("Version: "));
+        version.is_some_and(|version| !build.is_in(version))
     }
 
     pub(crate) fn runtime(&self, build: &Build) -> Runtime {

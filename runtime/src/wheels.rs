@@ -2,6 +2,8 @@
 
 use url::Url;
 
+use crate::Build;
+
 /// `name[extras]==version`.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Pin {
@@ -39,7 +41,14 @@ pub(crate) fn vendor_pins(metadata: &str, extras: &[String]) -> Vec<Pin> {
 }
 
 /// The wheel for `pin` and this processor among the links of a project's index page (PEP 503).
-pub(crate) fn choose(page: &str, page_url: &Url, pin: &Pin, architecture: &str) -> Option<Wheel> {
+/// Every build of torch has the same version, and only its label tells them apart.
+pub(crate) fn choose(
+    page: &str,
+    page_url: &Url,
+    pin: &Pin,
+    build: &Build,
+    architecture: &str,
+) -> Option<Wheel> {
     let wheel = |link: &str| {
         let mut url = page_url.join(&link.split('"').next()?.replace("&amp;", "&")).ok()?;
         let sha256 = url.fragment().and_then(|fragment| fragment.strip_prefix("sha256=")).map(str::to_owned);
@@ -47,10 +56,15 @@ pub(crate) fn choose(page: &str, page_url: &Url, pin: &Pin, architecture: &str) 
         let file_name = url.path_segments()?.next_back()?.replace("%2B", "+");
         let tags: Vec<_> = file_name.strip_suffix(".whl")?.split('-').collect();
         let (version, platform) = (tags.get(1)?.split('+').next()?, *tags.last()?);
+        let same_build = pin.project != "torch" || build.is_in(tags[1]);
         let same_version =
             version.strip_prefix(&pin.version).is_some_and(|r| r.is_empty() || r.starts_with('.'));
         let runs_here = platform == "any" || platform.contains("linux") && platform.ends_with(architecture);
-        (same_version && runs_here).then(|| Wheel { file_name: file_name.clone(), url: url.into(), sha256 })
+        (same_version && same_build && runs_here).then(|| Wheel {
+            file_name: file_name.clone(),
+            url: url.into(),
+            sha256,
+        })
     };
     // Wheels for different Pythons hold the same libraries; the name only makes the choice stable.
     let wheels = page.split("href=\"").skip(1).filter_map(wheel);
@@ -75,6 +89,21 @@ mod tests {
         }
     }
 
+    fn build(name: &str) -> &'static Build {
+        Build::named(name).unwrap()
+    }
+
+    #[test]
+    fn each_build_takes_only_its_own_wheel_from_an_index_of_several() {
+        let base = Url::parse("https://index.example/simple/torch/").unwrap();
+        let link =
+            |label| format!("<a href=\"torch-2.1.1{label}-cp310-cp310-linux_x86_64.whl#sha256={label}\">");
+        let page = ["%2Bcpu", "%2Bcu126", "", "+rocm7.2"].map(link).concat();
+        let chosen = |name| choose(&page, &base, &pin("torch", "2.1.1", &[]), build(name), "x86_64")?.sha256;
+        let labels = ["cpu", "cu130", "cu126", "rocm7.2"].map(|name| chosen(name).unwrap());
+        assert_eq!((labels, chosen("cu128")), (["", "", "%2Bcu126", "+rocm7.2"].map(String::from), None));
+    }
+
     #[test]
     fn only_pinned_vendor_libraries_are_followed() {
         let metadata = "Name: torch\n\
@@ -97,19 +126,21 @@ mod tests {
             <a href="/w/torch-2.1.1-cp310-cp310-macosx_11_0_x86_64.whl#sha256=cc">
             <a href="/w/torch-2.1.1%2Brocm7.2-cp310-cp310-manylinux_2_28_x86_64.whl#sha256=dd">"#;
         let base = Url::parse("https://index.example/simple/torch/").unwrap();
-        let wheel = choose(page, &base, &pin("torch", "2.1.1", &[]), "x86_64").unwrap();
+        let wheel = choose(page, &base, &pin("torch", "2.1.1", &[]), build("rocm7.2"), "x86_64").unwrap();
         assert_eq!(wheel.sha256.as_deref(), Some("dd"));
         assert_eq!(
             wheel.url,
             "https://index.example/w/torch-2.1.1%2Brocm7.2-cp310-cp310-manylinux_2_28_x86_64.whl"
         );
-        assert_eq!(choose(page, &base, &pin("torch", "2.2.0", &[]), "x86_64"), None);
+        assert_eq!(choose(page, &base, &pin("torch", "2.2.0", &[]), build("rocm7.2"), "x86_64"), None);
     }
 
     #[test]
     fn a_link_without_a_hash_is_taken_unless_another_has_one() {
         let base = Url::parse("https://index.example/simple/torch/").unwrap();
-        let hash = |page: &str| choose(page, &base, &pin("torch", "2.1.1", &[]), "x86_64").unwrap().sha256;
+        let hash = |page: &str| {
+            choose(page, &base, &pin("torch", "2.1.1", &[]), build("cu130"), "x86_64").unwrap().sha256
+        };
         let bare = r#"<a href="/w/torch-2.1.1-cp310-cp310-manylinux_2_28_x86_64.whl">"#;
         let hashed = r#"<a href="/w/torch-2.1.1-cp311-cp311-manylinux_2_28_x86_64.whl#sha256=aa">"#;
         assert_eq!((hash(bare), hash(&format!("{bare}{hashed}"))), (None, Some("aa".into())));

@@ -131,14 +131,21 @@ fn setup_installs_the_pinned_wheels_libraries_and_goes_on_where_it_stopped() {
         Daemon::start(command.env("COORD_RUNTIMES", desk.path("runtimes")).env("NO_PROXY", "*")).finish()
     };
     let mut files = HashMap::new();
-    let metadata =
-        "Requires-Dist: sympy\nRequires-Dist: nvidia-cublas-cu12==12.6.4.1; platform_system == \"Linux\"\n";
+    publish(&mut files, "torch", version, &[]);
+    setup(&StandInServer::start(files.clone()))
+        .failed(1, &["no torch 2.11.0 of the cu126 build", "whl/cu126"]);
+
+    // PyPI's wheel, marked as the cu126 build, is replaced.
+    desk.write(&format!("runtimes/{version}-cu126/wheels/torch.metadata"), format!("Version: {version}\n"));
+    desk.write(&format!("runtimes/{version}-cu126/cu126.ready"), "");
+    let metadata = "Version: 2.11.0+cu126\nRequires-Dist: sympy\n\
+        Requires-Dist: nvidia-cublas-cu12==12.6.4.1; platform_system == \"Linux\"\n";
     let members = [
         ("torch/lib/libtorch_cpu.so", &*library),
         ("torch/nn.py", ""),
         ("torch.dist-info/METADATA", metadata),
     ];
-    publish(&mut files, "torch", version, &members);
+    publish(&mut files, "torch", &format!("{version}+cu126"), &members);
     setup(&StandInServer::start(files.clone())).failed(1, &["nvidia-cublas-cu12", "404"]);
 
     publish(&mut files, "nvidia-cublas-cu12", "12.6.4.1", &[("nvidia/cublas/lib/libcublas.so.12", "blas")]);
