@@ -1,4 +1,5 @@
-# The context is the unpacked tarball of `make dist`. The wheels bring CUDA; for a driver before 580, set BUILD=cu126.
+# The context is the unpacked tarball of `make dist`. The wheels bring CUDA.
+# BUILD=cu126 serves every driver from 525 on, and every card but the RTX 50 generation.
 ARG BASE=debian:bookworm-slim
 FROM ${BASE}
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates libstdc++6 && rm -rf /var/lib/apt/lists/* \
@@ -9,6 +10,8 @@ ARG BUILD=cu130
 RUN coord setup --build ${BUILD} && chmod -R a+rX /opt/coord
 USER 7460
 ENV HOME=/var/lib/coord NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and does not register it with the dynamic linker.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 VOLUME /var/lib/coord
 ENTRYPOINT ["coord"]
 CMD ["agent"]
