@@ -44,7 +44,7 @@ impl Launch {
         command.arg(format!("--threads={}", self.candidate.loan.threads.map_or(even_share, u64::from)));
         let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let others = env::split_paths(&inherited).filter(|path| !path.as_os_str().is_empty());
-        let libraries = [self.runtime.libraries()].into_iter().chain(others);
+        let libraries = self.runtime.libraries().into_iter().chain(others);
         command.env("LD_LIBRARY_PATH", env::join_paths(libraries).unwrap_or_default());
         for name in FILTER_VARIABLES.into_iter().chain(["COORD_TOKEN", "HF_TOKEN"]) {
             command.env_remove(name);

@@ -11,8 +11,14 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    pub fn libraries(&self) -> PathBuf {
-        self.root.join("lib")
+    /// libtorch's own folder, then those of the NVIDIA wheels beside it. libtorch finds these by itself, but
+    /// they open each other by bare name: NVRTC cannot compile without its `builtins` on the path.
+    pub fn libraries(&self) -> Vec<PathBuf> {
+        let wheels = std::fs::read_dir(self.root.join("../nvidia")).into_iter().flatten().flatten();
+        let mut folders: Vec<_> =
+            wheels.map(|wheel| wheel.path().join("lib")).filter(|path| path.is_dir()).collect();
+        folders.sort();
+        [vec![self.root.join("lib")], folders].concat()
     }
 }
 
