@@ -33,6 +33,24 @@ pub(super) fn cards(machine: &Machine) -> Result<Vec<Card>, String> {
     Ok(cards)
 }
 
+/// RCCL maps a peer's memory through the HSA runtime, which must therefore see the peer. So a trainer's
+/// runtime is shown the usable cards of its own target, its own first, and HIP is shown only that one.
+/// Other targets stay hidden: the runtime can crash on one that it does not support.
+pub(super) fn expose_peers(cards: &mut [Card]) {
+    let is_usable = |card: &Card| card.amd_target.is_some() && card.obstacle.is_none();
+    let usable: Vec<_> = cards.iter().filter(|card| is_usable(card)).cloned().collect();
+    for card in cards.iter_mut().filter(|card| is_usable(card)) {
+        let peers =
+            usable.iter().filter(|peer| peer.index != card.index && peer.amd_target == card.amd_target);
+        let names: Vec<_> =
+            [&*card].into_iter().chain(peers).map(|one| one.isolation[0].1.as_str()).collect();
+        if names.len() > 1 {
+            card.isolation =
+                vec![("ROCR_VISIBLE_DEVICES", names.join(",")), ("HIP_VISIBLE_DEVICES", "0".into())];
+        }
+    }
+}
+
 fn card(machine: &Machine, node: &Path, keys: &Properties, index: u32) -> Card {
     let known = |key| keys.get(key).copied().filter(|&value| value != 0);
     let render_node = format!("renderD{}", known("drm_render_minor").unwrap_or_default());
@@ -70,6 +88,7 @@ pub(super) fn wsl_card(index: u32) -> Card {
         vendor: Vendor::Amd,
         index,
         uuid: None,
+        parent: None,
         model: "AMD GPU".into(),
         hardware: Hardware::Amd,
         amd_target: None,

@@ -10,6 +10,7 @@ const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const ROCR: &str = "ROCR_VISIBLE_DEVICES";
 const HIP: &str = "HIP_VISIBLE_DEVICES";
 const ORDINAL: &str = "GPU_DEVICE_ORDINAL";
+pub(super) const ORDER: &str = "CUDA_DEVICE_ORDER";
 
 pub const FILTER_VARIABLES: [&str; 4] = [CUDA, ROCR, HIP, ORDINAL];
 
@@ -29,11 +30,38 @@ pub(super) fn apply(vendor: Vendor, environment: &HashMap<String, String>, cards
         };
         // An entry that names no card ends the list.
         let kept: Vec<_> = list.split(',').map_while(find).collect();
-        for &hidden in visible.iter().filter(|at| !kept.contains(at)) {
+        if vendor == Vendor::Nvidia && is_ambiguous(list, environment, cards, &kept) {
+            let remedy = format!(
+                "{name}=\"{list}\" is ambiguous, since CUDA numbers unlike cards differently from nvidia-smi; set \
+                 {ORDER}=PCI_BUS_ID, or list UUIDs from `nvidia-smi -L`"
+            );
+            cards
+                .iter_mut()
+                .filter(|card| card.obstacle.is_none())
+                .for_each(|card| card.obstacle = Some(remedy.clone()));
+            return;
+        }
+        // Naming a card keeps its MIG slices.
+        let is_kept = |at: &usize| {
+            kept.contains(at) || cards[*at].parent.is_some_and(|parent| kept.contains(&(parent as usize)))
+        };
+        let hidden: Vec<_> = visible.iter().copied().filter(|at| !is_kept(at)).collect();
+        for hidden in hidden {
             cards[hidden].obstacle = Some(format!("{name}=\"{list}\" hides it; unset that to use it"));
         }
         visible = kept;
     }
+}
+
+/// Unless it is told to go by the bus as NVML does, CUDA puts the card that it guesses to be fastest first. A
+/// number then names a card that only CUDA knows, which matters if the cards differ and some are left out.
+fn is_ambiguous(list: &str, environment: &HashMap<String, String>, cards: &[Card], kept: &[usize]) -> bool {
+    let whole = || cards.iter().enumerate().filter(|(_, card)| card.parent.is_none() && card.uuid.is_some());
+    !kept.is_empty()
+        && list.split(',').any(|entry| entry.trim().parse::<usize>().is_ok())
+        && environment.get(ORDER).is_none_or(|order| order != "PCI_BUS_ID")
+        && whole().any(|(at, _)| !kept.contains(&at))
+        && whole().any(|(_, card)| whole().any(|(_, other)| other.model != card.model))
 }
 
 /// The start of a UUID is enough.

@@ -23,9 +23,11 @@ pub struct Machine {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Card {
     pub vendor: Vendor,
-    /// As nvidia-smi counts, or in the order of AMD's topology. No filter changes it.
+    /// As nvidia-smi counts, or in the order of AMD's topology. MIG slices come after the cards. No filter changes it.
     pub index: u32,
     pub uuid: Option<String>,
+    /// For a MIG slice, the index of its card.
+    pub parent: Option<u32>,
     pub model: String,
     pub hardware: Hardware,
     /// Such as `gfx1100`.
@@ -61,7 +63,7 @@ impl Machine {
         Self {
             root: "/".into(),
             nvml_library: "libnvidia-ml.so.1".into(),
-            environment: FILTER_VARIABLES.into_iter().filter_map(variable).collect(),
+            environment: FILTER_VARIABLES.into_iter().chain([filter::ORDER]).filter_map(variable).collect(),
         }
     }
 
@@ -71,6 +73,7 @@ impl Machine {
             match found {
                 Ok(mut cards) => {
                     filter::apply(vendor, &self.environment, &mut cards);
+                    amd::expose_peers(&mut cards);
                     discovery.cards.extend(cards);
                 }
                 Err(reason) => discovery.absent.push((vendor, reason)),

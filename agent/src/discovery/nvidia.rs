@@ -1,19 +1,23 @@
 use coord_proto::v1::Vendor;
 use coord_runtime::Hardware;
-use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::{Device, Nvml};
 
 use super::{Card, Machine};
 
+const MIG_ENABLED: u32 = 1;
+
 pub(super) fn cards(machine: &Machine) -> Result<Vec<Card>, String> {
-    let nvml = Nvml::builder().lib_path(machine.nvml_library.as_os_str()).init().map_err(explain)?;
-    let version = nvml.sys_cuda_driver_version().map_err(explain)?.unsigned_abs();
+    let nvml =
+        Nvml::builder().lib_path(machine.nvml_library.as_os_str()).init().map_err(|error| explain(&error))?;
+    let version = nvml.sys_cuda_driver_version().map_err(|error| explain(&error))?.unsigned_abs();
     let driver_cuda = (version / 1000, version % 1000 / 10);
-    let card = |index| {
+    let card = |index, device: &Result<Device, NvmlError>| {
         let mut card = Card {
             vendor: Vendor::Nvidia,
             index,
             uuid: None,
+            parent: None,
             model: "NVIDIA GPU".into(),
             hardware: Hardware::Nvidia { driver_cuda, capability: (0, 0) },
             amd_target: None,
@@ -24,29 +28,57 @@ pub(super) fn cards(machine: &Machine) -> Result<Vec<Card>, String> {
             obstacle: None,
         };
         // One card that has dropped off the bus must not hide the others.
-        card.obstacle = describe(&nvml, driver_cuda, &mut card).err().map(explain);
+        card.obstacle = match device {
+            Ok(device) => describe(device, driver_cuda, &mut card).err().as_ref().map(explain),
+            Err(error) => Some(explain(error)),
+        };
         card
     };
-    Ok((0..nvml.device_count().map_err(explain)?).map(card).collect())
+    let count = nvml.device_count().map_err(|error| explain(&error))?;
+    let devices: Vec<_> = (0..count).map(|index| nvml.device_by_index(index)).collect();
+    let mut cards: Vec<_> = (0..).zip(&devices).map(|(index, device)| card(index, device)).collect();
+    for (parent, device) in
+        devices.iter().enumerate().filter_map(|(at, device)| Some((at, device.as_ref().ok()?)))
+    {
+        if !device.mig_mode().is_ok_and(|mode| mode.current == MIG_ENABLED) {
+            continue;
+        }
+        cards[parent].obstacle =
+            Some("it is in MIG mode, so only its slices can train; `coord doctor` lists them".into());
+        // The count is of places for slices, and the empty ones give an error.
+        let slices = (0..device.mig_device_count().unwrap_or(0))
+            .filter_map(|place| device.mig_device_by_index(place).ok());
+        for slice in slices {
+            let mut card =
+                Card { index: cards.len() as u32, parent: Some(parent as u32), ..cards[parent].clone() };
+            card.obstacle = identify(&slice, &mut card).err().as_ref().map(explain);
+            cards.push(card);
+        }
+    }
+    Ok(cards)
 }
 
-fn describe(nvml: &Nvml, driver_cuda: (u32, u32), card: &mut Card) -> Result<(), NvmlError> {
-    let device = nvml.device_by_index(card.index)?;
-    card.model = device.name()?;
-    // CUDA numbers cards fastest first and NVML by bus, so only the UUID means the same to both.
-    let uuid = device.uuid()?;
-    card.isolation.push(("CUDA_VISIBLE_DEVICES", uuid.clone()));
-    card.uuid = Some(uuid);
+fn describe(device: &Device, driver_cuda: (u32, u32), card: &mut Card) -> Result<(), NvmlError> {
+    identify(device, card)?;
     let capability = device.cuda_compute_capability()?;
     let capability = (capability.major.unsigned_abs(), capability.minor.unsigned_abs());
     card.hardware = Hardware::Nvidia { driver_cuda, capability };
-    if let Ok(memory) = device.memory_info() {
-        (card.total_bytes, card.free_bytes) = (memory.total, memory.free);
-    }
     Ok(())
 }
 
-fn explain(error: NvmlError) -> String {
+/// All that a MIG slice does not share with its card.
+fn identify(device: &Device, card: &mut Card) -> Result<(), NvmlError> {
+    card.model = device.name()?;
+    // CUDA numbers cards fastest first and NVML by bus, so only the UUID means the same to both.
+    let uuid = device.uuid()?;
+    card.isolation = vec![("CUDA_VISIBLE_DEVICES", uuid.clone())];
+    card.uuid = Some(uuid);
+    (card.total_bytes, card.free_bytes) =
+        device.memory_info().map_or((0, 0), |memory| (memory.total, memory.free));
+    Ok(())
+}
+
+fn explain(error: &NvmlError) -> String {
     match error {
         NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound => {
             "NVIDIA's driver is not installed here (no libnvidia-ml.so.1); in a container, pass `--gpus all`"

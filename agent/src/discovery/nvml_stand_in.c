@@ -1,8 +1,9 @@
-/* Stands in for libnvidia-ml.so.1 in tests: a T4, a card that has dropped off the bus, and an RTX 3060. */
+/* Stands in for libnvidia-ml.so.1 in tests: a T4, a card that has dropped off the bus, and an RTX 3060.
+   With MIG defined, the last is an A100 with two slices. */
 #include <stdio.h>
 
 #define MIB (1024ULL * 1024)
-enum { SUCCESS = 0, GPU_IS_LOST = 15 };
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, GPU_IS_LOST = 15 };
 
 typedef struct {
   const char *name, *uuid;
@@ -18,8 +19,29 @@ typedef struct {
 static Card cards[] = {
     {"Tesla T4", "GPU-aaaa1111-0000", 7, 5, 15360 * MIB, 388 * MIB, 1032 * MIB},
     {0},
+#ifndef MIG
     {"NVIDIA GeForce RTX 3060", "GPU-bbbb2222-0000", 8, 6, 12288 * MIB, 368 * MIB, 114 * MIB},
 };
+#else
+    {"NVIDIA A100", "GPU-cccc3333-0000", 8, 0, 40960 * MIB, 0, 0},
+};
+
+static Card slices[] = {
+    {"NVIDIA A100 MIG 3g.20gb", "MIG-dddd4444-0000", 0, 0, 19968 * MIB, 0, 37 * MIB},
+    {0},
+    {"NVIDIA A100 MIG 2g.10gb", "MIG-eeee5555-0000", 0, 0, 9856 * MIB, 0, 25 * MIB},
+};
+
+int nvmlDeviceGetMigMode(Card *card, unsigned *current, unsigned *pending) {
+  return *current = *pending = 1, card == &cards[2] ? SUCCESS : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(Card *card, unsigned *count) { return *count = 3, SUCCESS; }
+
+int nvmlDeviceGetMigDeviceHandleByIndex(Card *card, unsigned index, Card **slice) {
+  return *slice = &slices[index], slices[index].name ? SUCCESS : NOT_FOUND;
+}
+#endif
 
 int nvmlInit_v2(void) { return SUCCESS; }
 int nvmlInitWithFlags(unsigned flags) { return SUCCESS; }

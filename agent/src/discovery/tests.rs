@@ -49,12 +49,17 @@ impl StandIn {
     }
 
     fn nvidia(self) -> Self {
+        self.nvidia_with(&[])
+    }
+
+    fn nvidia_with(self, options: &[&str]) -> Self {
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/discovery/nvml_stand_in.c");
         let library = self.root.path().join("nvml.so");
         assert!(
             Command::new("cc")
                 .args(["-shared", "-fPIC", source, "-o"])
                 .arg(library)
+                .args(options)
                 .status()
                 .unwrap()
                 .success()
@@ -136,7 +141,8 @@ fn inherited_filters_are_honoured_on_a_mixed_box() {
     let machine = xtx_beside_an_igpu().nvidia();
     assert_eq!(machine.visible(&[]), ["nvidia:0", "nvidia:2", "amd:0", "amd:1"]);
     assert_eq!(machine.visible(&[("CUDA_VISIBLE_DEVICES", "")]), [""; 0]);
-    assert_eq!(machine.visible(&[("CUDA_VISIBLE_DEVICES", "0,9,2")]), ["nvidia:0", "amd:0"]);
+    let by_bus = [("CUDA_VISIBLE_DEVICES", "0,9,2"), ("CUDA_DEVICE_ORDER", "PCI_BUS_ID")];
+    assert_eq!(machine.visible(&by_bus), ["nvidia:0", "amd:0"]);
     let both =
         [("CUDA_VISIBLE_DEVICES", "GPU-bbbb"), ("ROCR_VISIBLE_DEVICES", "1,0"), ("HIP_VISIBLE_DEVICES", "0")];
     assert_eq!(machine.visible(&both), ["nvidia:2", "amd:1"]);
@@ -151,4 +157,43 @@ fn asking_for_a_card_that_is_not_there_names_the_cause() {
         error(&["amd:2"]).ends_with("this machine has amd:0 (AMD GPU (gfx1036)), amd:1 (AMD GPU (gfx1100))")
     );
     assert_eq!(error(&["amd:1", "amd:1"]), "amd:1 is named twice; a GPU takes one trainer");
+}
+
+#[test]
+fn a_radeons_runtime_sees_the_cards_that_rccl_may_pair_it_with() {
+    let machine =
+        xtx_beside_an_igpu().radeon(110000, 0, [24560, 0, 31000]).radeon(110000, 0xdef, [24560, 0, 31000]);
+    let cards = machine.discover(&[("ROCR_VISIBLE_DEVICES", "0,1,2")]).cards;
+    let only_the_first = ("HIP_VISIBLE_DEVICES", "0".to_owned());
+    assert_eq!(cards[0].isolation, [("ROCR_VISIBLE_DEVICES", "0".into())]);
+    assert_eq!(
+        cards[1].isolation,
+        [("ROCR_VISIBLE_DEVICES", "GPU-0000000000000abc,2".into()), only_the_first.clone()]
+    );
+    assert_eq!(
+        cards[2].isolation,
+        [("ROCR_VISIBLE_DEVICES", "2,GPU-0000000000000abc".into()), only_the_first]
+    );
+}
+
+#[test]
+fn a_number_that_cuda_may_read_as_another_card_gets_a_message() {
+    let machine = StandIn::new().nvidia();
+    let [t4, _, rtx] = &machine.discover(&[("CUDA_VISIBLE_DEVICES", "0")]).cards[..] else { panic!() };
+    assert!(
+        [t4, rtx].iter().all(|card| card.obstacle.as_ref().unwrap().contains("CUDA_DEVICE_ORDER=PCI_BUS_ID"))
+    );
+    assert_eq!(machine.visible(&[("CUDA_VISIBLE_DEVICES", "2,1,0")]), ["nvidia:0", "nvidia:2"]);
+}
+
+#[test]
+fn mig_slices_take_the_place_of_their_card() {
+    let machine = StandIn::new().nvidia_with(&["-DMIG"]);
+    assert_eq!(machine.visible(&[]), ["nvidia:0", "nvidia:3", "nvidia:4"]);
+    assert_eq!(machine.visible(&[("CUDA_VISIBLE_DEVICES", "MIG-eeee5555-0000")]), ["nvidia:4"]);
+    assert_eq!(machine.visible(&[("CUDA_VISIBLE_DEVICES", "GPU-cccc")]), ["nvidia:3", "nvidia:4"]);
+    let slice = &machine.discover(&[]).cards[4];
+    assert_eq!(slice.isolation, [("CUDA_VISIBLE_DEVICES", "MIG-eeee5555-0000".into())]);
+    assert_eq!(slice.hardware, Hardware::Nvidia { driver_cuda: (12, 2), capability: (8, 0) });
+    assert_eq!(slice.total_bytes, 9856 * MIB);
 }
