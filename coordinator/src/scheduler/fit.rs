@@ -13,8 +13,9 @@ use super::{Demand, Offer};
 
 /// Latents in a pass beyond which a device gets no faster: one 512-pixel picture, or eight.
 const SATURATION: (u64, u64) = (4096, 8 * 4096);
-/// The part of the self-test's speed that whole networks reach, before any has been measured.
-const EFFICIENCY: f64 = 0.7;
+/// The part of the self-test's speed that whole networks reach on a CPU and on a GPU, before any has been
+/// measured. A GPU's matrix units wait for the norms and activations, which only move memory.
+const EFFICIENCY: (f64, f64) = (0.7, 0.35);
 
 #[derive(Clone, Debug)]
 pub struct Fit {
@@ -146,9 +147,10 @@ fn rung(demand: &Demand, offer: &Offer, check: &PrecisionCheck, way: &Way, slowd
     let Way { savers, ref work, bytes } = *way;
     let seconds_per_operation = offer.device.capability.as_ref().map_or(0.0, |own| own.seconds_per_operation);
     let passes_per_slot = demand.pictures_per_slot.div_ceil(savers.micro_batch);
+    let efficiency = if offer.is_cpu() { EFFICIENCY.0 } else { EFFICIENCY.1 };
     let pace = Pace {
         seconds_per_slot: f64::from(demand.pictures_per_slot) * work.flops_per_picture
-            / (EFFICIENCY * check.flops),
+            / (efficiency * check.flops),
         seconds_per_pass: f64::from(passes_per_slot) * work.operations_per_pass * seconds_per_operation,
         slots_per_pass: (savers.micro_batch / demand.pictures_per_slot).max(1),
     };
