@@ -105,7 +105,8 @@ fn admit(demand: &Demand, offer: &Offer) -> Result<(), Misfit> {
 }
 
 /// Under `auto` a GPU takes bf16, which cannot overflow, unless it is much slower there than in
-/// fp16. It takes neither if they are much slower than fp32. A CPU keeps to fp32.
+/// fp16. It takes neither if they are much slower than fp32. Among those that are fast enough, one with
+/// fused attention comes first: cards that emulate bf16 have no fused kernel for it. A CPU keeps to fp32.
 pub(super) fn precision<'a>(demand: &Demand, offer: &'a Offer) -> Result<&'a PrecisionCheck, Misfit> {
     let working = |precision: Precision| {
         let mut checks = offer.device.capability.iter().flat_map(|capability| capability.working());
@@ -120,7 +121,8 @@ pub(super) fn precision<'a>(demand: &Demand, offer: &'a Offer) -> Result<&'a Pre
             checks
                 .into_iter()
                 .flatten()
-                .find(|check| check.flops >= 0.7 * fastest)
+                .filter(|check| check.flops >= 0.7 * fastest)
+                .min_by_key(|check| !check.fused_attention)
                 .ok_or(Misfit::Precision("fp32"))
         }
         settings::Precision::Auto | settings::Precision::Fp32 => working(Precision::Fp32),

@@ -319,6 +319,9 @@ fn auto_precision_follows_what_each_card_is_fast_in() {
     let pascal = || card("1080", Vendor::Nvidia, 8.0, [5.0, 0.0, 0.1]);
     let cpu = card("cpu", Vendor::Cpu, 64.0, [0.1, 0.4, 0.001]);
     assert_eq!([rtx_4090(), t4(), pascal(), cpu].map(chosen), ["bf16", "fp16", "fp32", "fp32"]);
+    let mut emulating = card("1660", Vendor::Nvidia, 6.0, [4.0, 3.8, 4.0]);
+    emulating.device.capability.as_mut().unwrap().precisions[1].fused_attention = false;
+    assert_eq!(chosen(emulating), "fp16");
     assert!(
         outcomes(&[job(json!({"train": {"precision": "bf16"}}))], &[pascal()])[0]
             .ends_with("self-test in bf16")
