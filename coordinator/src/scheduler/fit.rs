@@ -132,12 +132,9 @@ pub(super) fn precision<'a>(demand: &Demand, offer: &'a Offer) -> Result<&'a Pre
 pub(super) fn basis(demand: &Demand, offer: &Offer, check: &PrecisionCheck) -> Basis {
     let saturation = if offer.is_cpu() { SATURATION.0 } else { SATURATION.1 };
     let useful = (saturation / demand.reckoning.needs.latent_pixels().max(1)).max(1) as u32;
-    let in_fp32 = |check: &&PrecisionCheck| check.precision() == Precision::Fp32;
-    let fp32 = offer.device.capability.iter().flat_map(|capability| &capability.precisions).find(in_fp32);
     Basis {
         compute_bytes: if check.precision() == Precision::Fp32 { 4 } else { 2 },
         fused_attention: check.fused_attention,
-        fused_vae_attention: fp32.is_some_and(|check| check.fused_attention),
         is_host: offer.is_cpu(),
         is_shared: demand.may_be_shared(),
         micro_batch: useful.min(demand.batch * demand.pictures_per_slot),

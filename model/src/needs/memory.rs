@@ -20,11 +20,11 @@ impl Needs {
         self.vae_half(&self.encoder, setup)
     }
 
-    /// Either half runs in fp32 on one picture, with libtorch's own attention.
+    /// Either half runs in fp32 on one picture. Its attention is fused on a CPU, and chunked on a GPU.
     fn vae_half(&self, half: &[Sized], setup: &Setup) -> u64 {
-        let fused_attention = setup.fused_vae_attention;
+        let chunked_attention = !setup.is_host;
         let setup =
-            Setup { compute_bytes: 4, micro_batch: 1, chunked_attention: false, fused_attention, ..*setup };
+            Setup { compute_bytes: 4, micro_batch: 1, chunked_attention, fused_attention: true, ..*setup };
         let busiest = half.iter().map(|block| self.footprint(block, &setup).inference).max().unwrap_or(0);
         busiest + 4 * half.iter().map(|block| weights(&block.layers)).sum::<u64>()
     }

@@ -57,8 +57,6 @@ pub struct Setup {
     pub compute_bytes: u64,
     /// Whether the device's own attention does without the score matrix.
     pub fused_attention: bool,
-    /// The same in fp32, where the VAE runs.
-    pub fused_vae_attention: bool,
     /// Whether the device's memory is the host's, which also holds the reduced total and files on their way.
     pub is_host: bool,
     /// Whether it has others to reduce with. A lone worker needs no buffer for the total.

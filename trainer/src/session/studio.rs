@@ -14,7 +14,7 @@ use crate::family::{Scene, normal};
 use crate::job::{Job, JobError};
 use crate::latents::{Extent, Latent, pixels, with_hole};
 use crate::learner::Learner;
-use crate::nn::{Decoder, Encoder, Loader, Placement};
+use crate::nn::{AttentionKernel, Decoder, Encoder, Loader, Placement};
 use crate::watchdog::timed;
 
 pub struct Studio {
@@ -31,7 +31,10 @@ impl Studio {
 
     /// Always in fp32: latents are shared between devices, and VAEs overflow in fp16.
     fn vae(&self) -> Loader<'_> {
-        Loader::new(&self.job.model, Network::Vae, Placement::plain(self.device))
+        // The VAE has one head of size 512. Radeons' fused kernels stop at 256, and libtorch would then hold
+        // every score: gigabytes at 1024 px.
+        let attention = if self.device.is_cuda() { AttentionKernel::Chunked } else { AttentionKernel::Fused };
+        Loader::new(&self.job.model, Network::Vae, Placement { attention, ..Placement::plain(self.device) })
     }
 
     fn encoder(&mut self) -> Result<&Encoder> {
