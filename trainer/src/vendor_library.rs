@@ -7,8 +7,20 @@ use coord_proto::v1::Vendor;
 
 /// With its kind. `None` if there is none to try, and an error if it does not load.
 pub fn open(vendor: Vendor) -> Option<(&'static str, Result<Library, String>)> {
-    let (kind, usual) =
-        if vendor == Vendor::Amd { ("rccl", "librccl.so.1") } else { ("nccl", "libnccl.so.2") };
-    let name = env::var_os(LIBRARY_VARIABLE).or((vendor != Vendor::Cpu).then(|| usual.into()))?;
-    (name != "off").then(|| (kind, Library::open(&name)))
+    // The ROCm wheel ships `librccl.so`. Asking for the versioned name first could load another ROCm's copy.
+    let (kind, usual) = match vendor {
+        Vendor::Amd => ("rccl", &["librccl.so", "librccl.so.1"][..]),
+        Vendor::Nvidia => ("nccl", &["libnccl.so.2"][..]),
+        _ => ("nccl", &[][..]),
+    };
+    let names = match env::var_os(LIBRARY_VARIABLE) {
+        Some(name) if name == "off" => return None,
+        Some(name) => vec![name],
+        None => usual.iter().map(Into::into).collect(),
+    };
+    let (first, others) = names.split_first()?;
+    Some((
+        kind,
+        others.iter().fold(Library::open(first), |opened, name| opened.or_else(|_| Library::open(name))),
+    ))
 }
