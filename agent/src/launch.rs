@@ -5,13 +5,19 @@ use std::env;
 use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
 
+use coord_model::needs::GPU_WORKSPACE_BYTES;
 use coord_proto::printable;
+use coord_proto::v1::Vendor;
 use coord_runtime::Runtime;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::process::{Child, Command};
 
-use crate::discovery::FILTER_VARIABLES;
+use crate::allocator;
+use crate::discovery::{Card, FILTER_VARIABLES, Machine};
 use crate::selection::Candidate;
+
+/// In MiB.
+const WORKSPACE_LIMIT: &str = "CUDNN_CONV_WSCAP_DBG";
 
 /// The `coord-trainer` program.
 #[derive(Clone, Debug)]
@@ -36,7 +42,8 @@ pub(crate) struct Launch {
 
 impl Launch {
     /// `neighbours` is how many trainers will compute on this machine's CPU, as far as is known.
-    pub fn command(&self, neighbours: u32) -> Command {
+    /// `gpu_bytes` limits what the trainer's tensors may take of a card.
+    pub fn command(&self, neighbours: u32, gpu_bytes: Option<u64>) -> Command {
         let mut command = Command::new(&self.trainer.0);
         command.args(["--vendor", self.candidate.vendor().name()]);
         // OpenMP's idle threads spin, so more threads than cores is not just useless but many times slower.
@@ -52,10 +59,32 @@ impl Launch {
         command
             .envs(self.candidate.card.iter().flat_map(|card| card.isolation.clone()))
             .envs(self.tweaks.clone());
+        if let Some(card) = &self.candidate.card {
+            self.configure_memory(&mut command, card, gpu_bytes);
+        }
         // Ctrl-C is the agent's to handle.
         coord_platform::shield_from_interruptions(&mut command);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         command
+    }
+
+    fn configure_memory(&self, command: &mut Command, card: &Card, bytes: Option<u64>) {
+        // WSL2's drivers have had faults in the calls that expandable segments need.
+        let default =
+            (card.vendor == Vendor::Nvidia && !Machine::this().is_wsl()).then_some(allocator::EXPANDABLE);
+        let inherited = allocator::VARIABLES.into_iter().find_map(|name| env::var(name).ok());
+        let tweaks = self.tweaks.iter().filter(|(name, _)| *name == allocator::VARIABLE);
+        let lists =
+            default.into_iter().chain(inherited.as_deref()).chain(tweaks.map(|(_, list)| list.as_str()));
+        let settings = allocator::settings(lists, bytes.map(|bytes| bytes as f64 / card.total_bytes as f64));
+        for name in allocator::VARIABLES {
+            command.env_remove(name);
+        }
+        command.env(allocator::VARIABLE, settings);
+        // cuDNN otherwise takes its first choice of algorithm, however large that one's workspace is.
+        if env::var_os(WORKSPACE_LIMIT).is_none() {
+            command.env(WORKSPACE_LIMIT, (GPU_WORKSPACE_BYTES >> 20).to_string());
+        }
     }
 
     pub fn spawn(&self, command: &mut Command) -> Result<Child, String> {

@@ -1,6 +1,7 @@
 //! An agent finds a machine's devices, holds the connection to the coordinator and the blobs, and
 //! starts and watches one trainer on each device that has a job.
 
+mod allocator;
 mod control;
 mod courier;
 mod crew;

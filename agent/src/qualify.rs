@@ -65,7 +65,7 @@ fn fuses_attention(test: &SelfTest) -> bool {
 }
 
 pub(crate) async fn self_test(launch: &Launch, deadline: Duration) -> Result<SelfTest, String> {
-    let child = launch.spawn(launch.command(1).arg("self-test"))?;
+    let child = launch.spawn(launch.command(1, None).arg("self-test"))?;
     let output = tokio::time::timeout(deadline, child.wait_with_output()).await.map_err(|_| {
         format!("its self-test hung for {} s; reboot, or update the card's driver", deadline.as_secs())
     })?;

@@ -87,7 +87,10 @@ impl Worker {
 
 fn spawn(device: &ReadyDevice, neighbours: u32, surroundings: &Surroundings) -> Result<Child, String> {
     let ReadyDevice { description, launch } = device;
-    let mut command = launch.command(neighbours);
+    // A card is always limited to what the job was planned for. Windows' driver would otherwise move tensors
+    // to host memory instead of failing, and training would go on many times slower.
+    let driver = description.capability.as_ref().map_or(0, |capability| capability.runtime_bytes);
+    let mut command = launch.command(neighbours, Some(description.usable_bytes.saturating_sub(driver)));
     command
         .arg("serve")
         .arg("--blobs")
@@ -97,15 +100,8 @@ fn spawn(device: &ReadyDevice, neighbours: u32, surroundings: &Surroundings) -> 
     if surroundings.site.is_empty() && std::env::var_os("NCCL_SOCKET_IFNAME").is_none() {
         command.env("NCCL_SOCKET_IFNAME", "lo");
     }
-    match (launch.candidate.loan.memory, &launch.candidate.card) {
-        (Some(lent), None) => drop(command.arg(format!("--memory={lent}"))),
-        (Some(lent), Some(card)) => {
-            let driver = description.capability.as_ref().map_or(0, |capability| capability.runtime_bytes);
-            let fraction = (lent.saturating_sub(driver) as f64 / card.total_bytes as f64).clamp(0.001, 1.0);
-            command.env("PYTORCH_ALLOC_CONF", format!("per_process_memory_fraction:{fraction:.4}"));
-            command.env_remove("PYTORCH_CUDA_ALLOC_CONF").env_remove("PYTORCH_HIP_ALLOC_CONF");
-        }
-        (None, _) => {}
+    if let (Some(lent), None) = (launch.candidate.loan.memory, &launch.candidate.card) {
+        command.arg(format!("--memory={lent}"));
     }
     launch.spawn(&mut command)
 }

@@ -1,5 +1,5 @@
 use super::activations::Footprint;
-use super::{COPIED_STATE_BYTES, Needs, Setup, Sized, largest, weights};
+use super::{COPIED_STATE_BYTES, GPU_WORKSPACE_BYTES, Needs, Setup, Sized, largest, weights};
 use crate::blocks::{BlockKind, Skip};
 use crate::config::TextConfig;
 use crate::trainee::Trainee;
@@ -12,8 +12,10 @@ impl Needs {
     pub fn peak_bytes(&self, setup: &Setup) -> u64 {
         let phases = [self.encoding(setup), self.loading(setup), self.training(setup), self.drawing(setup)];
         let peak = phases.into_iter().max().unwrap_or(0);
-        // A GPU's allocator keeps its blocks whole, and they do not pack perfectly.
-        peak + peak / if setup.is_host { 50 } else { 10 } + ALLOWANCE_BYTES
+        // A GPU's allocator keeps its blocks whole, and they do not pack perfectly. The same slack holds a
+        // convolution's workspace: if that does not fit, libtorch tries an algorithm with a smaller one.
+        let slack = if setup.is_host { peak / 50 } else { (peak / 10).max(GPU_WORKSPACE_BYTES) };
+        peak + slack + ALLOWANCE_BYTES
     }
 
     fn encoding(&self, setup: &Setup) -> u64 {

@@ -18,6 +18,8 @@ pub const VAE_TILE: u32 = 32;
 pub const OPTIMIZER_PIECE: u64 = 1 << 22;
 /// A larger state is written straight from its tensors; a smaller one is copied, and written meanwhile.
 pub const COPIED_STATE_BYTES: u64 = 512 << 20;
+/// The largest workspace that cuDNN may take for a convolution.
+pub const GPU_WORKSPACE_BYTES: u64 = 256 << 20;
 /// Scores that chunked attention holds at once.
 pub const ATTENTION_CHUNK: u64 = 4 << 20;
 
