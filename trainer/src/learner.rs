@@ -18,7 +18,7 @@ use crate::loss_scale::LossScale;
 use crate::networks::Networks;
 use crate::nn::{AttentionKernel, Placement};
 use crate::state::{State, norm};
-use crate::torch::{Backend, attempt, is_out_of_memory};
+use crate::torch::{Backend, attempt};
 use crate::watchdog::timed;
 
 #[derive(Debug)]
@@ -232,7 +232,7 @@ impl Learner {
 
     /// Moves one rung down the ladder if the failure was for want of memory.
     pub fn after_failure(&mut self, error: anyhow::Error) -> Result<String> {
-        if !is_out_of_memory(&error) {
+        if !self.backend.is_out_of_memory(&error) {
             return Err(error);
         }
         let Some(savers) = self.fallbacks.pop_front() else {

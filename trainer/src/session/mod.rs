@@ -34,7 +34,7 @@ use crate::job::{DeviceError, Job, JobError};
 use crate::kind_of;
 use crate::learner::{Learner, Pass};
 use crate::local::Local;
-use crate::torch::{Backend, attempt, is_out_of_memory};
+use crate::torch::{Backend, attempt};
 use crate::watchdog::waiting;
 
 /// Works on one job until it is told to close. `duty` is the part of the time that it may compute.
@@ -51,7 +51,7 @@ pub fn serve(backend: Backend, blobs: BlobFolder, duty: f64, output: File) -> Re
         reporter.send(Report::JobFailed(cause.clone()));
     } else if let Some(DeviceError(kind, cause)) = error.and_then(anyhow::Error::downcast_ref) {
         reporter.send(Report::Fault(Fault { kind: (*kind).into(), cause: cause.clone() }));
-    } else if let Some(error) = error.filter(|error| is_out_of_memory(error)) {
+    } else if let Some(error) = error.filter(|error| backend.is_out_of_memory(error)) {
         reporter
             .send(Report::Fault(Fault { kind: fault::Kind::Unsuited.into(), cause: format!("{error:#}") }));
     }

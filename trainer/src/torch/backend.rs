@@ -2,7 +2,10 @@ use anyhow::{Context, Result, bail, ensure};
 use coord_proto::v1::Vendor;
 use tch::{Device, Kind, Tensor};
 
-use super::{attempt, host_pool, process, shim};
+use super::{attempt, failure, host_pool, process, shim};
+
+/// More than cuBLAS, cuDNN or MIOpen take for a handle and its kernels.
+const NEARLY_FULL_BYTES: u64 = 512 << 20;
 
 /// The one device of this process. The agent has hidden every other GPU from it.
 #[derive(Clone, Copy, Debug)]
@@ -65,7 +68,16 @@ impl Backend {
 
     /// A GPU's free and total memory.
     pub fn gpu_memory(self) -> Result<(u64, u64)> {
-        Ok(shim::gpu_memory().map(|memory| (memory.free, memory.total))?)
+        Ok(shim::gpu_free_and_total()?)
+    }
+
+    pub fn is_out_of_memory(self, error: &anyhow::Error) -> bool {
+        // Either libtorch's allocator has refused a workspace, or the driver has little left for a library.
+        let is_full = || {
+            shim::gpu_memory().is_ok_and(|memory| memory.refusals > 0)
+                || self.gpu_memory().is_ok_and(|(free, _)| free < NEARLY_FULL_BYTES)
+        };
+        failure::is_out_of_memory(error, || self.is_gpu() && is_full())
     }
 
     /// Returns memory that no tensor uses to the system.

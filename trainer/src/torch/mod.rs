@@ -11,7 +11,7 @@ mod reducible;
 mod shim;
 
 pub use backend::Backend;
-pub use failure::{attempt, is_out_of_memory, silence_panics};
+pub use failure::{attempt, silence_panics};
 pub use host_bytes::{with_host_bytes, with_host_floats};
 pub use operators::{AdamWSettings, Factors, chunked_attention, fused_adamw, project, upload};
 pub use reducible::Reducible;

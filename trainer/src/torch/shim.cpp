@@ -38,7 +38,7 @@ struct PooledAllocator final : c10::Allocator {
 extern "C" {
 
 struct GpuMemory {
-  uint64_t free, total, allocated, peak_allocated, peak_reserved;
+  uint64_t allocated, peak_allocated, peak_reserved, refusals;
 };
 
 char *coord_use_host_pool(size_t threshold, void *(*take)(size_t), bool (*give_back)(void *)) {
@@ -67,13 +67,16 @@ char *coord_set_gradient(const at::Tensor *leaf, const at::Tensor *gradient) {
 
 char *coord_gpu_memory(GpuMemory *memory) {
   return guarded([&] {
-    const auto [free, total] = at::accelerator::getMemoryInfo(0);
     const auto stats = at::accelerator::getDeviceStats(0);
     const auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
-    *memory = {free, total, static_cast<uint64_t>(stats.allocated_bytes[all].current),
+    *memory = {static_cast<uint64_t>(stats.allocated_bytes[all].current),
                static_cast<uint64_t>(stats.allocated_bytes[all].peak),
-               static_cast<uint64_t>(stats.reserved_bytes[all].peak)};
+               static_cast<uint64_t>(stats.reserved_bytes[all].peak), static_cast<uint64_t>(stats.num_ooms)};
   });
+}
+
+char *coord_gpu_free_and_total(uint64_t bytes[2]) {
+  return guarded([&] { std::tie(bytes[0], bytes[1]) = at::accelerator::getMemoryInfo(0); });
 }
 
 char *coord_gpu_is_idle(bool *is_idle) {
@@ -83,6 +86,7 @@ char *coord_gpu_is_idle(bool *is_idle) {
 char *coord_gpu_empty_cache(bool reset_peak) {
   return guarded([&] {
     at::accelerator::emptyCache();
+    at::accelerator::resetAccumulatedStats(0);
     if (reset_peak) at::accelerator::resetPeakStats(0);
   });
 }

@@ -8,11 +8,11 @@ use torch_sys::C_tensor;
 #[repr(C)]
 #[derive(Debug, Default)]
 pub struct GpuMemory {
-    pub free: u64,
-    pub total: u64,
     pub allocated: u64,
     pub peak_allocated: u64,
     pub peak_reserved: u64,
+    /// Allocations that have failed since the cache was last emptied.
+    pub refusals: u64,
 }
 
 pub type Take = extern "C" fn(usize) -> *mut c_void;
@@ -22,6 +22,7 @@ unsafe extern "C" {
     safe fn coord_forbid_tf32() -> *mut c_char;
     safe fn coord_backward_on_this_thread() -> *mut c_char;
     safe fn coord_gpu_memory(memory: &mut GpuMemory) -> *mut c_char;
+    safe fn coord_gpu_free_and_total(bytes: &mut [u64; 2]) -> *mut c_char;
     safe fn coord_gpu_is_idle(is_idle: &mut bool) -> *mut c_char;
     safe fn coord_gpu_empty_cache(reset_peak: bool) -> *mut c_char;
     fn coord_use_host_pool(threshold: usize, take: Take, give_back: GiveBack) -> *mut c_char;
@@ -54,6 +55,12 @@ pub fn backward_on_this_thread() -> Result<(), TchError> {
 pub fn gpu_memory() -> Result<GpuMemory, TchError> {
     let mut memory = GpuMemory::default();
     outcome(coord_gpu_memory(&mut memory)).map(|()| memory)
+}
+
+/// Unlike the allocator's figures, these take a call to the driver.
+pub fn gpu_free_and_total() -> Result<(u64, u64), TchError> {
+    let mut bytes = [0; 2];
+    outcome(coord_gpu_free_and_total(&mut bytes)).map(|()| bytes.into())
 }
 
 pub fn gpu_is_idle() -> Result<bool, TchError> {
