@@ -80,7 +80,7 @@ pub fn write(entries: &[Entry], labels: &Labels, out: &mut dyn Write) -> Result<
 pub fn write_values(entries: &[Entry], out: &mut dyn Write) -> Result<()> {
     for entry in entries {
         for piece in (entry.make)()?.reshape(-1).split(PIECE, 0) {
-            with_host_bytes(&mut piece.to_kind(entry.kind).to_device(Device::Cpu).contiguous(), |bytes| {
+            with_host_bytes(&mut piece.to_device(Device::Cpu).to_kind(entry.kind).contiguous(), |bytes| {
                 out.write_all(bytes)
             })??;
             watchdog::progressed();

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use coord_blobs::Hashing;
 use coord_job::settings::{OutputFormat, OutputPrecision};
 use coord_model::trainee::{Part, Trainee};
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use crate::job::{Job, JobError};
 use crate::state::State;
@@ -72,7 +72,9 @@ pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<
         Trainee::Hypernetwork(shape) => Content::Bytes(hypernetwork::archive(shape, state, manifest)?),
         Trainee::Lora(_) | Trainee::Embedding { .. } | Trainee::Nothing => {
             let mut entries = Vec::new();
-            for (parameter, view) in parameters.views(&parameters.values) {
+            // One copy from a card, where each tensor would take two.
+            let values = parameters.values.to_device(Device::Cpu);
+            for (parameter, view) in parameters.views(&values) {
                 entries.push(Entry { kind, ..Entry::of(&parameter.name, &view) });
                 if let Part::Down(alpha) = parameter.part {
                     entries.push(Entry::of(

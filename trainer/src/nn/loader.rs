@@ -38,7 +38,7 @@ impl Placement {
     }
 
     pub fn put(&self, tensor: &Tensor) -> Tensor {
-        upload(tensor, self.device).to_kind(self.compute)
+        upload(&tensor.to_kind(self.compute), self.device)
     }
 }
 

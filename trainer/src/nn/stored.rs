@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use coord_model::{Element, TensorInfo, Weights};
 use tch::{Device, Kind, Tensor};
 
-use crate::torch::with_host_bytes;
+use crate::torch::{host_buffer, upload, with_host_bytes};
 
 /// In elements. A buffer this small is reused and stays in the cache, where a whole tensor's would
 /// be fresh pages each time.
@@ -52,14 +52,14 @@ pub fn read_stored(info: &TensorInfo) -> Result<Tensor> {
 pub(super) fn read_onto(info: &TensorInfo, kind: Kind, device: Device) -> Result<Tensor> {
     let saved = saved_kind(info)?;
     if !info.is_contiguous() || info.span() <= PIECE as u64 / 4 || (saved, Device::Cpu) == (kind, device) {
-        return Ok(read_stored(info)?.to_device(device).to_kind(kind));
+        return Ok(upload(&read_stored(info)?, device).to_kind(kind));
     }
     let (whole, mut file) = (Tensor::empty(sides(&info.shape), (kind, device)), info.open()?);
-    let buffer = Tensor::empty(PIECE, (saved, Device::Cpu));
     for mut place in whole.view(-1).split(PIECE, 0) {
-        let mut piece = buffer.narrow(0, 0, place.size()[0]);
+        // A buffer for each piece, so that a card copies one while the next is read.
+        let mut piece = host_buffer(PIECE, saved, device).narrow(0, 0, place.size()[0]);
         with_host_bytes(&mut piece, |bytes| file.read_exact(bytes))??;
-        place.copy_(&piece.to_device(device));
+        place.copy_(&upload(&piece, device));
     }
     Ok(whole)
 }

@@ -9,10 +9,12 @@ mod operators;
 pub mod process;
 mod reducible;
 mod shim;
+mod transfer;
 
 pub use backend::Backend;
 pub use failure::{attempt, silence_panics};
 pub use host_bytes::{with_host_bytes, with_host_floats};
-pub use operators::{AdamWSettings, Factors, chunked_attention, fused_adamw, project, upload};
+pub use operators::{AdamWSettings, Factors, chunked_attention, fused_adamw, project};
 pub use reducible::Reducible;
 pub use shim::set_gradient;
+pub use transfer::{download, host_buffer, upload};

@@ -2,6 +2,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -152,6 +153,10 @@ char *coord_upload(const at::Tensor *tensor, at::Tensor **output) {
     const auto there = tensor->options().device(at::Device(at::kCUDA, 0));
     *output = new at::Tensor(tensor->contiguous().pin_memory().to(there, /*non_blocking=*/true));
   });
+}
+
+char *coord_pinned_empty(const at::Tensor *like, int64_t length, at::Tensor **output) {
+  return guarded([&] { *output = new at::Tensor(at::empty({length}, like->options().pinned_memory(true))); });
 }
 
 struct AdamWSettings {

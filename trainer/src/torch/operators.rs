@@ -4,7 +4,7 @@
 use std::ffi::c_char;
 use std::ptr;
 
-use tch::{Device, Tensor};
+use tch::Tensor;
 use torch_sys::C_tensor;
 
 use super::shim::outcome;
@@ -15,6 +15,7 @@ unsafe extern "C" {
     fn coord_chunked_attention(inputs: &[Given; 3], chunk: i64, output: &mut *mut C_tensor) -> *mut c_char;
     fn coord_project(inputs: &[Given; 8], scale: f64, output: &mut *mut C_tensor) -> *mut c_char;
     fn coord_upload(tensor: Given, output: &mut *mut C_tensor) -> *mut c_char;
+    fn coord_pinned_empty(like: Given, length: i64, output: &mut *mut C_tensor) -> *mut c_char;
     fn coord_adamw(tensors: &[Given; 5], settings: &AdamWSettings) -> *mut c_char;
 }
 
@@ -60,13 +61,16 @@ pub fn project(
     made_by(|output| unsafe { coord_project(&inputs, *scale, output) })
 }
 
-/// Sends a small tensor through pinned memory. A plain copy would wait for all that a card has queued.
-pub fn upload(tensor: &Tensor, device: Device) -> Tensor {
-    if tensor.device() == device {
-        return tensor.shallow_clone();
-    }
+/// Queues a copy to the card, through pinned memory.
+pub(super) fn upload_pinned(tensor: &Tensor) -> Tensor {
     // SAFETY: the tensor is live for the call.
     made_by(|output| unsafe { coord_upload(tensor.as_ptr(), output) })
+}
+
+/// With the element type of `like`.
+pub(super) fn pinned_empty(like: &Tensor, length: i64) -> Tensor {
+    // SAFETY: the tensor is live for the call.
+    made_by(|output| unsafe { coord_pinned_empty(like.as_ptr(), length, output) })
 }
 
 #[repr(C)]
