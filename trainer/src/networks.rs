@@ -39,7 +39,7 @@ impl Networks {
         let value = attempt(|| {
             let loss = loss(self.loss, &self.family.predict(&mut tape, lessons)?, lessons);
             let value = loss.detach();
-            tape.backward(loss * scale);
+            tape.backward(if scale == 1.0 { loss } else { loss * scale })?;
             Ok(value)
         });
         self.dropout.set_pictures(std::iter::empty());

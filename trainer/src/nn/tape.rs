@@ -1,4 +1,6 @@
-use tch::{Kind, Tensor};
+use tch::{TchError, Tensor};
+
+use crate::torch::backward_from;
 
 /// Activation checkpointing. A forward pass is a chain of segments; with `recompute` only their
 /// outputs are kept, and the backward pass runs each segment again, last first.
@@ -34,7 +36,7 @@ impl<'a> Tape<'a> {
         output
     }
 
-    pub fn backward(mut self, loss: Tensor) {
+    pub fn backward(mut self, loss: Tensor) -> Result<(), TchError> {
         // It may not depend on what trains, as with an embedding that no prompt of the pass has.
         if loss.requires_grad() {
             loss.backward();
@@ -43,11 +45,10 @@ impl<'a> Tape<'a> {
         while let Some((output, again)) = self.segments.pop() {
             let gradient = output.grad();
             drop(output);
-            if !gradient.defined() {
-                continue;
+            if gradient.defined() {
+                backward_from(&again(), &gradient)?;
             }
-            // The derivative of this sum with respect to the output is exactly `gradient`.
-            (again() * gradient).sum(Kind::Float).backward();
         }
+        Ok(())
     }
 }

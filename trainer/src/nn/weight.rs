@@ -86,6 +86,10 @@ impl Weight {
 
     fn widen(&self, stored: Tensor, units: Option<&Tensor>) -> Tensor {
         match units {
+            // A card's kernel converts as it reads and writes, so it needs one pass and no fp32 copy.
+            Some(units) if stored.device().is_cuda() => {
+                stored.mul_out(&Tensor::empty(stored.size(), (self.compute, stored.device())), units)
+            }
             Some(units) => stored.to_kind(Kind::Float).g_mul_(units).to_kind(self.compute),
             None if stored.kind() == self.compute => stored,
             None => stored.to_kind(self.compute),

@@ -16,5 +16,5 @@ pub use failure::{attempt, silence_panics};
 pub use host_bytes::{with_host_bytes, with_host_floats};
 pub use operators::{AdamWSettings, Factors, chunked_attention, fused_adamw, project};
 pub use reducible::Reducible;
-pub use shim::set_gradient;
+pub use shim::{backward_from, set_gradient};
 pub use transfer::{download, host_buffer, upload};

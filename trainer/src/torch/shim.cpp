@@ -65,6 +65,10 @@ char *coord_set_gradient(const at::Tensor *leaf, const at::Tensor *gradient) {
   return guarded([&] { leaf->mutable_grad() = *gradient; });
 }
 
+char *coord_backward(const at::Tensor *output, const at::Tensor *gradient) {
+  return guarded([&] { output->backward(*gradient); });
+}
+
 char *coord_gpu_memory(GpuMemory *memory) {
   return guarded([&] {
     const auto stats = at::accelerator::getDeviceStats(0);

@@ -26,6 +26,7 @@ unsafe extern "C" {
     safe fn coord_gpu_is_idle(is_idle: &mut bool) -> *mut c_char;
     safe fn coord_gpu_empty_cache(reset_peak: bool) -> *mut c_char;
     fn coord_use_host_pool(threshold: usize, take: Take, give_back: GiveBack) -> *mut c_char;
+    fn coord_backward(output: *const C_tensor, gradient: *const C_tensor) -> *mut c_char;
     fn coord_set_gradient(leaf: *const C_tensor, gradient: *const C_tensor) -> *mut c_char;
 }
 
@@ -84,4 +85,10 @@ pub unsafe fn use_host_pool(threshold: usize, take: Take, give_back: GiveBack) -
 pub fn set_gradient(leaf: &Tensor, gradient: &Tensor) -> Result<(), TchError> {
     // SAFETY: both pointers are live `at::Tensor`s for the length of the call.
     outcome(unsafe { coord_set_gradient(leaf.as_ptr(), gradient.as_ptr()) })
+}
+
+/// A backward pass from an output that is no scalar, given the loss's gradient with respect to it.
+pub fn backward_from(output: &Tensor, gradient: &Tensor) -> Result<(), TchError> {
+    // SAFETY: both pointers are live `at::Tensor`s for the length of the call.
+    outcome(unsafe { coord_backward(output.as_ptr(), gradient.as_ptr()) })
 }
