@@ -27,6 +27,7 @@ pub enum Purpose {
     Dropout = 8,
     Caption = 9,
     View = 10,
+    DropoutHash = 11,
 }
 
 /// The random numbers that belong to one thing in one job.
@@ -62,6 +63,11 @@ impl Randomness {
 
     /// Uniform in `0..1`.
     pub fn fractions(self, purpose: Purpose) -> impl Iterator<Item = f32> {
+        self.stream(purpose).random_iter()
+    }
+
+    /// Uniform over all 32-bit integers.
+    pub fn integers(self, purpose: Purpose) -> impl Iterator<Item = i32> {
         self.stream(purpose).random_iter()
     }
 

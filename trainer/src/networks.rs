@@ -26,7 +26,7 @@ impl Networks {
         parameters: &Parameters,
         prompts: (Option<&[Vec<u32>]>, &TextCache),
     ) -> Result<Self> {
-        let dropout = Rc::new(Dropout::new(&settings.lora));
+        let dropout = Rc::new(Dropout::new(&settings.lora, placement));
         let family =
             Box::new(StableDiffusion::load(model, settings, placement, (parameters, &dropout), prompts)?);
         Ok(Self { family, dropout, loss: settings.loss.kind })
@@ -34,15 +34,15 @@ impl Networks {
 
     /// Adds `scale` times the lessons' gradients to the parameters' sum, and returns their loss.
     pub fn learn(&self, lessons: &[Lesson], recompute: bool, scale: f64) -> Result<Tensor> {
-        self.dropout.set_pictures(lessons.iter().map(|lesson| lesson.randomness));
         let mut tape = Tape::new(recompute);
         let value = attempt(|| {
+            self.dropout.begin_pass(&Vec::from_iter(lessons.iter().map(|lesson| lesson.randomness)));
             let loss = loss(self.loss, &self.family.predict(&mut tape, lessons)?, lessons);
             let value = loss.detach();
             tape.backward(if scale == 1.0 { loss } else { loss * scale })?;
             Ok(value)
         });
-        self.dropout.set_pictures(std::iter::empty());
+        self.dropout.end_pass();
         value
     }
 

@@ -8,8 +8,9 @@ use coord_model::{Model, Network, TensorInfo, Weights};
 use tch::{Device, Kind, Tensor};
 
 use super::AttentionKernel;
+use super::dropout::Dropout;
 use super::hypernetwork::Mlp;
-use super::lora::{Adapter, Dropout};
+use super::lora::Adapter;
 use super::stored::{read_named, read_onto};
 use super::weight::Weight;
 use crate::parameters::Parameters;
@@ -86,8 +87,9 @@ impl<'a> Loader<'a> {
     pub(super) fn adapter(&self) -> Option<Adapter> {
         let ((parameter, down), (_, up)) = self.parameter("down").zip(self.parameter("up"))?;
         let Part::Down(alpha) = parameter.part else { return None };
-        let (scale, name) = (alpha / f64::from(parameter.shape[0]), parameter.name.clone());
-        Some(Adapter { down, up, scale, name, dropout: self.training?.1.clone() })
+        let (rank, dropout) = (parameter.shape[0], self.training?.1.clone());
+        let columns = dropout.add_layer(&parameter.name, rank.into());
+        Some(Adapter { down, up, scale: alpha / f64::from(rank), dropout, columns })
     }
 
     /// For the keys and for the values, of whatever the layer `to_keys` takes.

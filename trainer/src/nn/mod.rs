@@ -2,6 +2,7 @@
 
 mod attention;
 mod clip;
+pub mod dropout;
 mod hypernetwork;
 mod layers;
 mod loader;
@@ -18,8 +19,8 @@ mod vae;
 mod weight;
 
 pub use attention::{AttentionKernel, attend};
+pub use dropout::Dropout;
 pub use loader::{Loader, Placement};
-pub use lora::Dropout;
 pub use stored::{read_stored, read_weight, sides};
 pub use tape::Tape;
 pub use text::{Encoded, TextEncoders};

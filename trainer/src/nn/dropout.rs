@@ -1,0 +1,195 @@
+//! LoRA's three dropouts: of single values, of whole ranks and of whole layers.
+//!
+//! An image's masks follow from its slot's randomness alone. They are the same on every device, in any
+//! micro-batch, and when a segment is recomputed.
+//!
+//! The host draws a few numbers for each image and layer, and uploads them once for a pass. The device makes
+//! the masks of single values by multiply-shift hashing (Dietzfelbinger et al., "A reliable randomized algorithm
+//! for the closest-pair problem", 1997): it multiplies a fixed table of random integers by an odd key, and
+//! compares the wrapped products with a threshold.
+
+use std::cell::RefCell;
+
+use coord_job::settings::Lora;
+use coord_job::{Purpose, Randomness};
+use tch::{Device, Tensor};
+
+use super::Placement;
+use crate::torch::upload;
+
+pub struct Dropout {
+    /// Of single values, of whole ranks, and of whole layers.
+    chances: [f32; 3],
+    placement: Placement,
+    /// Every adapted layer's name and rank.
+    layers: RefCell<Vec<(String, i64)>>,
+    /// As long as the largest mask so far of one image and layer.
+    table: RefCell<Tensor>,
+    /// For the pass in progress; `None` outside training.
+    draws: RefCell<Option<Draws>>,
+}
+
+/// Both have one row for each image.
+struct Draws {
+    /// For each rank of each layer: zero if it is dropped, and otherwise its scale.
+    gains: Tensor,
+    /// For each layer.
+    keys: Tensor,
+}
+
+/// A layer's columns in [`Draws`].
+#[derive(Clone, Copy)]
+pub(super) struct Columns {
+    key: i64,
+    first_gain: i64,
+    ranks: i64,
+}
+
+impl Dropout {
+    pub fn new(lora: &Lora, placement: Placement) -> Self {
+        Self::with(
+            [lora.dropout, lora.rank_dropout, lora.module_dropout].map(|chance| chance.get() as f32),
+            placement,
+        )
+    }
+
+    fn with(chances: [f32; 3], placement: Placement) -> Self {
+        let table = Tensor::from_slice::<i32>(&[]).into();
+        Self { chances, placement, layers: RefCell::default(), table, draws: RefCell::default() }
+    }
+
+    pub(super) fn add_layer(&self, name: &str, ranks: i64) -> Columns {
+        let mut layers = self.layers.borrow_mut();
+        let columns =
+            Columns { key: layers.len() as i64, first_gain: layers.iter().map(|layer| layer.1).sum(), ranks };
+        layers.push((name.to_owned(), ranks));
+        columns
+    }
+
+    pub fn begin_pass(&self, images: &[Randomness]) {
+        let (layers, [of_value, of_rank, of_layer]) = (self.layers.borrow(), self.chances);
+        if self.chances == [0.0; 3] || layers.is_empty() {
+            return;
+        }
+        let (mut gains, mut keys) = (Vec::new(), Vec::new());
+        for image in images {
+            for (name, ranks) in layers.iter() {
+                let randomness = image.within(name);
+                let mut fractions = randomness.fractions(Purpose::Dropout);
+                let mut keeps = |chance: f32| f32::from(chance == 0.0 || fractions.next() >= Some(chance));
+                // As in kohya's trainer, a layer that is kept is not scaled up.
+                let gain = keeps(of_layer) / (1.0 - of_rank) / (1.0 - of_value);
+                gains.extend((0..*ranks).map(|_| gain * keeps(of_rank)));
+                keys.extend(randomness.integers(Purpose::DropoutHash).take(1).map(|key| key | 1));
+            }
+        }
+        let rows = [images.len() as i64, -1];
+        self.draws.replace(Some(Draws {
+            gains: self.placement.put(&Tensor::from_slice(&gains).view(rows)),
+            keys: upload(&Tensor::from_slice(&keys).view(rows), self.placement.device),
+        }));
+    }
+
+    pub fn end_pass(&self) {
+        self.draws.take();
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.draws.borrow().is_some()
+    }
+
+    /// The mask of `layers` layers from `first` on, or `None` if nothing is dropped. The images lie one after
+    /// another along the first side of `size`, and the layers' ranks along the second.
+    pub(super) fn mask(&self, first: Columns, layers: i64, size: &[i64]) -> Option<Tensor> {
+        let draws = self.draws.borrow();
+        let Draws { gains, keys } = draws.as_ref()?;
+        let (images, ranks) = (keys.size()[0], first.ranks);
+        let (rows, pixels) = (size[0] / images, size[2..].iter().product::<i64>());
+        let gains = gains.narrow(1, first.first_gain, layers * ranks).view([images, 1, layers, ranks, 1]);
+        let mask = match self.chances[0] {
+            0.0 => gains.expand([images, rows, layers, ranks, pixels], false),
+            chance => {
+                let table = self.table(rows * ranks * pixels).view([1, rows, 1, ranks, pixels]);
+                let keys = keys.narrow(1, first.key, layers).view([images, 1, layers, 1, 1]);
+                is_kept(&table, &keys, chance) * gains
+            }
+        };
+        Some(mask.reshape(size))
+    }
+
+    fn table(&self, length: i64) -> Tensor {
+        let mut table = self.table.borrow_mut();
+        if table.size()[0] < length {
+            *table = hash_table(length, self.placement.device);
+        }
+        table.narrow(0, 0, length)
+    }
+}
+
+/// A longer table starts with a shorter one.
+pub fn hash_table(length: i64, device: Device) -> Tensor {
+    let integers = Randomness::new(0, "dropout", 0).integers(Purpose::DropoutHash).take(length as usize);
+    upload(&Tensor::from_slice(&Vec::from_iter(integers)), device)
+}
+
+pub fn is_kept(table: &Tensor, keys: &Tensor, chance: f32) -> Tensor {
+    let threshold = i64::from(i32::MIN) + (f64::from(chance) * f64::from(u32::MAX)) as i64;
+    (table * keys).ge(threshold)
+}
+
+#[cfg(test)]
+mod tests {
+    use tch::Kind;
+
+    use super::*;
+
+    /// With two layers of rank 4, in a pass over these turns' images.
+    fn in_pass(chances: [f32; 3], turns: std::ops::Range<u64>) -> (Dropout, [Columns; 2]) {
+        let dropout = Dropout::with(chances, Placement::plain(Device::Cpu));
+        let layers = ["first", "second"].map(|name| dropout.add_layer(name, 4));
+        dropout.begin_pass(&Vec::from_iter(turns.map(|turn| Randomness::new(1, "", turn))));
+        (dropout, layers)
+    }
+
+    fn mean(tensor: &Tensor) -> f64 {
+        tensor.mean(Kind::Double).double_value(&[])
+    }
+
+    #[test]
+    fn each_kind_drops_its_own_unit_as_often_as_asked() {
+        let varies = |mask: &Tensor, side: i64| !mask.amax(side, false).equal(&mask.amin(side, false));
+        let cases = [
+            ([0.25, 0.0, 0.0], [true, true], 1.0),
+            ([0.0, 0.25, 0.0], [false, true], 1.0),
+            ([0.0, 0.0, 0.25], [false, false], 0.75),
+        ];
+        for (chances, along, expected) in cases {
+            let (dropout, [layer, _]) = in_pass(chances, 0..2000);
+            let mask = dropout.mask(layer, 1, &[2000 * 3, 4]).unwrap().view([2000, 3, 4]);
+            assert_eq!([varies(&mask, 1), varies(&mask, 2)], along);
+            assert!((mean(&mask.eq(0)) - 0.25).abs() < 0.03);
+            assert!((mean(&mask) - expected).abs() < 0.03);
+        }
+    }
+
+    #[test]
+    fn the_masks_of_different_images_and_layers_are_independent() {
+        let (dropout, [first, _]) = in_pass([0.25, 0.0, 0.0], 0..16);
+        let mask = dropout.mask(first, 2, &[16 * 10_000, 8]).unwrap().view([16, 10_000, 2, 4]);
+        let dropped = mask.transpose(1, 2).reshape([32, -1]).eq(0).to_kind(Kind::Float);
+        // The standard deviation of a correlation over 40,000 values is 0.005.
+        let correlations = dropped.corrcoef() - Tensor::eye(32, tch::kind::FLOAT_CPU);
+        assert!(correlations.abs().max().double_value(&[]) < 0.025);
+    }
+
+    #[test]
+    fn an_images_mask_is_the_same_beside_any_other_images_and_layers() {
+        let ((together, [first, _]), (alone, [_, second])) =
+            (in_pass([0.2; 3], 0..8), in_pass([0.2; 3], 5..6));
+        drop(together.mask(first, 1, &[8, 4, 30, 30]));
+        let all = together.mask(first, 2, &[8 * 50, 8]).unwrap();
+        let own = alone.mask(second, 1, &[50, 4]).unwrap();
+        assert!(own.count_nonzero(None).int64_value(&[]) > 0);
+        assert_eq!(all.narrow(0, 5 * 50, 50).narrow(1, 4, 4), own);
+    }
+}
