@@ -6,6 +6,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, bail};
 use coord_blobs::Blob;
 use coord_job::{Example, Slots, settings, validation_examples};
+use coord_model::needs::{Setup, has_working_copy};
 use coord_model::trainee::Trainee;
 use coord_proto::worker::{Savers, fault};
 use coord_step::{Slot, Step};
@@ -96,6 +97,15 @@ impl Learner {
             } else {
                 AttentionKernel::Fused
             },
+            working_copy: has_working_copy(
+                &self.state.parameters.trainee,
+                self.state.parameters.values.numel() as u64,
+                &Setup {
+                    compute_bytes: self.compute.elt_size_in_bytes() as u64,
+                    recompute: self.savers.recompute,
+                    ..Default::default()
+                },
+            ),
         };
         let networks = match self.networks.take() {
             Some(networks) => networks,

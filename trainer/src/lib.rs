@@ -19,6 +19,7 @@ pub mod tensor_file;
 pub mod torch;
 mod vendor_library;
 mod watchdog;
+mod working_copy;
 
 use coord_proto::v1::Precision;
 use tch::Kind;

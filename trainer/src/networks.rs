@@ -5,15 +5,17 @@ use std::rc::Rc;
 use anyhow::Result;
 use coord_job::settings::{LossKind, Settings};
 use coord_model::Model;
-use tch::{Kind, Tensor};
+use tch::{Kind, Reduction, Tensor};
 
-use crate::family::{Family, Lesson, StableDiffusion, TextCache};
+use crate::family::{Family, Lesson, Scene, StableDiffusion, TextCache};
 use crate::nn::{Dropout, Placement, Tape};
 use crate::parameters::Parameters;
 use crate::torch::{attempt, upload};
+use crate::working_copy::WorkingCopy;
 
 pub struct Networks {
     pub family: Box<dyn Family>,
+    working_copy: Option<WorkingCopy>,
     dropout: Rc<Dropout>,
     loss: LossKind,
 }
@@ -27,19 +29,25 @@ impl Networks {
         prompts: (Option<&[Vec<u32>]>, &TextCache),
     ) -> Result<Self> {
         let dropout = Rc::new(Dropout::new(&settings.lora, placement));
+        let working_copy =
+            placement.working_copy.then(|| WorkingCopy::new(parameters, placement.compute)).transpose()?;
+        working_copy.iter().for_each(WorkingCopy::refresh);
+        let parameters = working_copy.as_ref().map_or(parameters, |copy| &copy.parameters);
         let family =
             Box::new(StableDiffusion::load(model, settings, placement, (parameters, &dropout), prompts)?);
-        Ok(Self { family, dropout, loss: settings.loss.kind })
+        Ok(Self { family, working_copy, dropout, loss: settings.loss.kind })
     }
 
     /// Adds `scale` times the lessons' gradients to the parameters' sum, and returns their loss.
     pub fn learn(&self, lessons: &[Lesson], recompute: bool, scale: f64) -> Result<Tensor> {
         let mut tape = Tape::new(recompute);
         let value = attempt(|| {
+            self.working_copy.iter().for_each(WorkingCopy::refresh);
             self.dropout.begin_pass(&Vec::from_iter(lessons.iter().map(|lesson| lesson.randomness)));
             let loss = loss(self.loss, &self.family.predict(&mut tape, lessons)?, lessons);
             let value = loss.detach();
             tape.backward(if scale == 1.0 { loss } else { loss * scale })?;
+            self.working_copy.iter().for_each(WorkingCopy::add_gradients_to_master);
             Ok(value)
         });
         self.dropout.end_pass();
@@ -49,8 +57,15 @@ impl Networks {
     /// The sum of the lessons' mean squared errors.
     pub fn evaluate(&self, lessons: &[Lesson]) -> Result<f64> {
         let _no_grad = tch::no_grad_guard();
+        self.working_copy.iter().for_each(WorkingCopy::refresh);
         Ok(loss(LossKind::L2, &self.family.predict(&mut Tape::new(false), lessons)?, lessons)
             .double_value(&[]))
+    }
+
+    /// The latents of a new picture.
+    pub fn draw(&self, scene: &Scene) -> Result<Tensor> {
+        self.working_copy.iter().for_each(WorkingCopy::refresh);
+        self.family.draw(scene)
     }
 }
 
@@ -66,7 +81,7 @@ fn loss(kind: LossKind, predicted: &Tensor, lessons: &[Lesson]) -> Tensor {
             device,
         )
     };
-    let mut errors = (predicted - joined(&|lesson| lesson.target.shallow_clone())).square();
+    let mut errors = predicted.mse_loss(&joined(&|lesson| lesson.target.shallow_clone()), Reduction::None);
     if kind != LossKind::L2 {
         let knees = numbers(|lesson| lesson.knee).view([-1, 1, 1, 1]);
         errors = ((errors + knees.square()).sqrt() - &knees) * 2.0;

@@ -32,25 +32,32 @@ pub struct Parameters {
 impl Parameters {
     pub fn new(model: &Model, trainee: Trainee, settings: &Settings, device: Device) -> Result<Self> {
         let list = trainee.parameters(&model.architecture);
-        let count: u64 = list.iter().map(Parameter::count).sum();
-        let [values, sum] = [(); 2].map(|()| Tensor::zeros([count as i64], (Kind::Float, device)));
         let given = match trainee {
             Trainee::Nothing => HashMap::new(),
             _ => starting_values(model, &trainee).map_err(|error| JobError(error.to_string()))?,
         };
-        let (mut parameters, mut leaves) =
-            (Self { values, sum, trainee, list, leaves: HashMap::new() }, HashMap::new());
-        let views = parameters.views(&parameters.values).zip(parameters.views(&parameters.sum));
-        for (position, ((parameter, mut view), (_, gradient))) in views.enumerate() {
+        let parameters = Self::zeros(trainee, list, (Kind::Float, device))?;
+        for (parameter, mut view) in parameters.views(&parameters.values) {
             let start = match given.get(&parameter.name) {
                 Some(given) => read_stored(&given.tensor)?.to_kind(Kind::Float) * given.factor,
                 None => fresh(parameter, model, settings)?,
             };
             view.copy_(&start);
+            watchdog::progressed();
+        }
+        Ok(parameters)
+    }
+
+    pub(crate) fn zeros(trainee: Trainee, list: Vec<Parameter>, options: (Kind, Device)) -> Result<Self> {
+        let count: u64 = list.iter().map(Parameter::count).sum();
+        let [values, sum] = [(); 2].map(|()| Tensor::zeros([count as i64], options));
+        let (mut parameters, mut leaves) =
+            (Self { values, sum, trainee, list, leaves: HashMap::new() }, HashMap::new());
+        let views = parameters.views(&parameters.values).zip(parameters.views(&parameters.sum));
+        for (position, ((parameter, view), (_, gradient))) in views.enumerate() {
             let leaf = view.detach().set_requires_grad(!parameters.trainee.is_idle(parameter));
             set_gradient(&leaf, &gradient)?;
             leaves.insert((parameter.network, parameter.path.clone()), (position, leaf));
-            watchdog::progressed();
         }
         parameters.leaves = leaves;
         Ok(parameters)

@@ -1,5 +1,7 @@
 use super::activations::Footprint;
-use super::{COPIED_STATE_BYTES, GPU_WORKSPACE_BYTES, Needs, Setup, Sized, largest, weights};
+use super::{
+    COPIED_STATE_BYTES, GPU_WORKSPACE_BYTES, Needs, Setup, Sized, has_working_copy, largest, weights,
+};
 use crate::blocks::{BlockKind, Skip};
 use crate::config::TextConfig;
 use crate::trainee::Trainee;
@@ -52,7 +54,8 @@ impl Needs {
             true => self.text_encoder(setup),
             false => u64::from(setup.is_host) * states * setup.compute_bytes,
         };
-        unet * self.stored_bytes(0, setup) + text
+        let copied = has_working_copy(&self.workload.trainee, self.parameters, setup);
+        unet * self.stored_bytes(0, setup) + text + u64::from(copied) * 6 * self.parameters
     }
 
     /// The parameters, the sum of their gradients, the optimizer's state and, on the host, what sync needs.

@@ -23,6 +23,14 @@ pub const GPU_WORKSPACE_BYTES: u64 = 256 << 20;
 /// Scores that chunked attention holds at once.
 pub const ATTENTION_CHUNK: u64 = 4 << 20;
 
+/// Whether a LoRA in 16 bits is converted once for each pass, which saves kernels and takes 6 bytes for each
+/// parameter. A plan that needs activation checkpointing has no room for that if the LoRA is large.
+pub fn has_working_copy(trainee: &Trainee, parameters: u64, setup: &Setup) -> bool {
+    matches!(trainee, Trainee::Lora(_))
+        && setup.compute_bytes == 2
+        && (!setup.recompute || parameters <= 1 << 24)
+}
+
 /// What decides a job's needs on any device.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Workload {

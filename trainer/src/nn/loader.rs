@@ -25,6 +25,8 @@ pub struct Placement {
     /// Leave 8- and 16-bit weights as they are, and widen each only while it is used.
     pub narrow_weights: bool,
     pub attention: AttentionKernel,
+    /// Compute with one 16-bit copy of all the parameters, instead of converting each where it is used.
+    pub working_copy: bool,
 }
 
 impl Placement {
@@ -35,6 +37,7 @@ impl Placement {
             rounding: FrozenWeights::Saved,
             narrow_weights: false,
             attention: AttentionKernel::Fused,
+            working_copy: false,
         }
     }
 

@@ -65,7 +65,7 @@ impl RowAdapters {
 
 /// Matrices that lie evenly spaced in a flat buffer, as one view of it.
 fn as_batch(mut matrices: Vec<Tensor>) -> Result<Tensor> {
-    let place = |matrix: &Tensor| (matrix.data_ptr().addr() / size_of::<f32>()) as i64;
+    let place = |matrix: &Tensor| (matrix.data_ptr().addr() / matrix.kind().elt_size_in_bytes()) as i64;
     let gaps: Vec<_> = matrices.windows(2).map(|pair| place(&pair[1]) - place(&pair[0])).collect();
     let (count, first) = (matrices.len() as i64, matrices.swap_remove(0));
     let Some(&gap) = gaps.first() else { return Ok(first) };

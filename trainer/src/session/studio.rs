@@ -123,7 +123,7 @@ impl Studio {
         let [negative, prompt] =
             [learner.tokens(&drawing.negative_prompt)?, learner.tokens(&drawing.prompt)?];
         let scene = Scene { drawing, prompts: [&negative, &prompt], blank: blank.as_ref(), noise: &noise };
-        let latents = learner.networks()?.family.draw(&scene)?;
+        let latents = learner.networks()?.draw(&scene)?;
         anyhow::ensure!(latents.isfinite().all().int64_value(&[]) == 1, "its latents are not finite");
 
         learner.make_room_for_vae()?;

@@ -134,7 +134,8 @@ char *coord_project(const Projected *given, double scale, at::Tensor **output) {
     node->weight = *given->weight;
     node->down = *given->down;
     node->up = *given->up;
-    node->down_sum = *given->down_sum;
+    // Adjacent `down` factors are one matrix, so their gradients take one product.
+    node->down_sum = given->down_sum->is_contiguous() ? given->down_sum->flatten(0, -2) : *given->down_sum;
     node->up_sum = *given->up_sum;
     node->scale = scale;
     if (given->mask) node->mask = *given->mask;

@@ -37,7 +37,7 @@ pub fn chunked_attention(inputs: &[Tensor; 3], chunk: i64) -> Tensor {
     made_by(|output| unsafe { coord_chunked_attention(&inputs, chunk.max(1), output) })
 }
 
-/// The fp32 factors of one adapter, or of several along a first side, and where their gradients add up.
+/// The factors of one adapter, or of several along a first side, and where their gradients add up.
 pub struct Factors {
     pub down: Tensor,
     pub up: Tensor,

@@ -73,6 +73,17 @@ fn rounded_weights_change_the_gradient_a_little_and_alike_on_every_device() {
 }
 
 #[test]
+fn a_working_copy_gives_the_gradient_that_converting_each_factor_does() {
+    for case in ["shapes-lora", "sd15-locon"].map(Case::named) {
+        let each = Placement { compute: Kind::Half, ..plain() };
+        let [expected, copied] = [each, Placement { working_copy: true, ..each }]
+            .map(|placement| gradient_of(&case, placement, false, 3));
+        let error = relative_error(&copied, &expected);
+        assert!(error < 2e-3, "{}: {error:.1e}", case.name);
+    }
+}
+
+#[test]
 fn sixteen_bit_arithmetic_gives_nearly_the_fp32_gradient() {
     for case in ["shapes-lora", "sdxl-embedding", "sdxl-v-full", "inpainting-hypernetwork"].map(Case::named) {
         let expected = gradient_of(&case, plain(), false, 4);

@@ -1,0 +1,52 @@
+//! A 16-bit copy of a LoRA's factors and of their gradients. Converting each factor where it is used, and adding
+//! each gradient to the fp32 sum, takes a third of an adapted layer's kernels. With the copy, a whole pass takes five.
+
+use anyhow::Result;
+use coord_model::trainee::{Parameter, Part};
+use tch::{Kind, Tensor};
+
+use crate::parameters::Parameters;
+use crate::torch::upload;
+
+pub struct WorkingCopy {
+    /// What the networks compute with. All `down` factors come first, so those of Q, K and V form one matrix.
+    pub parameters: Parameters,
+    /// The fp32 values and sum, in rows that no parameter's border crosses.
+    master: [Tensor; 2],
+    /// For each row of the copy, the master's; and the reverse.
+    master_rows: Tensor,
+    copy_rows: Tensor,
+}
+
+impl WorkingCopy {
+    pub fn new(master: &Parameters, kind: Kind) -> Result<Self> {
+        let mut ranges: Vec<_> = master.ranges().collect();
+        ranges.sort_by_key(|(parameter, _)| !matches!(parameter.part, Part::Down(_)));
+        let width = ranges.iter().map(|(_, range)| range.end - range.start).fold(0, greatest_common_divisor);
+        let rows = ranges.iter().flat_map(|(_, range)| range.start / width..range.end / width);
+        let (rows, device) = (Tensor::from_slice(&Vec::from_iter(rows)), master.values.device());
+        let list: Vec<Parameter> = ranges.iter().map(|&(parameter, _)| parameter.clone()).collect();
+        Ok(Self {
+            parameters: Parameters::zeros(master.trainee.clone(), list, (kind, device))?,
+            master: [&master.values, &master.sum].map(|flat| flat.view([-1, width])),
+            master_rows: upload(&rows, device),
+            copy_rows: upload(&rows.argsort(0, false), device),
+        })
+    }
+
+    /// Takes the master's present values, and zeroes the copy's gradients.
+    pub fn refresh(&self) {
+        let (values, master) = (&self.parameters.values, &self.master[0]);
+        let _ = master.to_kind(values.kind()).index_select_out(&values.view_as(master), 0, &self.master_rows);
+        let _ = self.parameters.sum.shallow_clone().zero_();
+    }
+
+    pub fn add_gradients_to_master(&self) {
+        let mut sum = self.master[1].shallow_clone();
+        sum += self.parameters.sum.view_as(&sum).index_select(0, &self.copy_rows);
+    }
+}
+
+fn greatest_common_divisor(a: i64, b: i64) -> i64 {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+}
