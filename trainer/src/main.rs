@@ -61,6 +61,7 @@ fn run(arguments: Arguments) -> Result<()> {
     let backend = Backend::open(arguments.vendor)?;
     if let Some(threads) = arguments.threads {
         tch::set_num_threads(threads.into());
+        rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global()?;
     }
     match arguments.mode {
         Mode::SelfTest => Ok(output.write_all(&self_test::run(backend)?.encode_to_vec())?),

@@ -107,6 +107,7 @@ fn training_step(device: Device, kind: Kind) -> [Tensor; 3] {
             weight_decay: 0.01,
             parameters,
             total,
+            sample: None,
             gradient_scale: 1.0,
         });
     }

@@ -51,7 +51,7 @@ impl State {
     }
 
     pub fn move_optimizer(&mut self, device: Device) {
-        self.optimizer.tensors().into_iter().for_each(|(_, tensor)| *tensor = tensor.to_device(device));
+        self.optimizer.buffers().into_iter().for_each(|tensor| *tensor = tensor.to_device(device));
     }
 
     /// Moves the weights by the total of all of a step's gradients: divides once, clips, updates.
@@ -81,6 +81,7 @@ impl State {
             weight_decay: settings.weight_decay(),
             parameters: &self.parameters.values,
             total: &total,
+            sample: None,
             gradient_scale: clip_factor(norm, train.max_grad_norm.get()) / batch,
         });
         Ok(())
@@ -88,12 +89,7 @@ impl State {
 
     fn tensors(&mut self) -> Vec<(String, Tensor)> {
         let mut tensors = vec![("parameters".to_owned(), self.parameters.values.shallow_clone())];
-        tensors.extend(
-            self.optimizer.tensors().into_iter().map(|(name, tensor)| (name, tensor.shallow_clone())),
-        );
-        tensors.extend(
-            self.optimizer.host_tensors().into_iter().map(|(name, tensor)| (name, tensor.shallow_clone())),
-        );
+        tensors.extend(self.optimizer.state());
         tensors
     }
 

@@ -128,7 +128,7 @@ impl Needs {
                 };
                 (
                     4 * parameters.iter().map(means).sum::<u64>(),
-                    parameters.iter().map(Parameter::count).max().unwrap_or(0),
+                    parameters.iter().map(Parameter::count).fold(OPTIMIZER_PIECE.min(count), u64::max),
                 )
             }
         };

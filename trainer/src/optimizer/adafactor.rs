@@ -1,62 +1,108 @@
 //! As transformers' Adafactor with `scale_parameter=False, relative_step=False`, which is how it is
 //! used for Stable Diffusion.
 
+use std::collections::BTreeMap;
+
+use coord_model::needs::OPTIMIZER_PIECE;
 use tch::{Device, Kind, Tensor};
 
-use super::{Optimizer, Stretch, Update};
+use super::{Optimizer, Stretch, Update, transfer};
+use crate::torch::decay_and_subtract;
 
 const EPS: f64 = 1e-30;
 const DECAY: f64 = -0.8;
 
-/// Each tensor with the running mean of its squared gradient: whole for a vector, and otherwise
-/// along its last side and along the one before.
-pub(super) struct Adafactor(Vec<(Stretch, Vec<Tensor>)>);
+pub(super) struct Adafactor(Vec<Batch>);
+
+/// Tensors of one shape and learning rate. They are updated together, since a LoRA has hundreds that are small.
+struct Batch {
+    tensors: Vec<Stretch>,
+    /// The running mean of each squared gradient: whole for a vector, and otherwise along its last side and along
+    /// the one before. The first side is the batch's.
+    means: Vec<Tensor>,
+}
 
 impl Adafactor {
     pub fn new(tensors: &[Stretch], device: Device) -> Self {
-        let means = |tensor: &Stretch| {
-            let shapes = match &tensor.shape[..] {
-                [outer @ .., rows, columns] => {
-                    vec![[outer, &[*rows, 1]].concat(), [outer, &[1, *columns]].concat()]
-                }
-                whole => vec![whole.into()],
-            };
-            (
-                tensor.clone(),
-                shapes.into_iter().map(|shape| Tensor::zeros(shape, (Kind::Float, device))).collect(),
-            )
+        let mut alike = BTreeMap::<_, Vec<Stretch>>::new();
+        tensors
+            .iter()
+            .for_each(|tensor| alike.entry((tensor.group, &tensor.shape)).or_default().push(tensor.clone()));
+        let batches = alike.values().flat_map(|tensors| {
+            let values = tensors[0].range.end - tensors[0].range.start;
+            tensors.chunks((OPTIMIZER_PIECE as i64 / values).max(1) as usize)
+        });
+        Self(batches.map(|tensors| Batch::new(tensors, device)).collect())
+    }
+}
+
+impl Batch {
+    fn new(tensors: &[Stretch], device: Device) -> Self {
+        let count = &[tensors.len() as i64][..];
+        let shapes = match &tensors[0].shape[..] {
+            [outer @ .., rows, columns] => {
+                vec![[count, outer, &[*rows, 1]].concat(), [count, outer, &[1, *columns]].concat()]
+            }
+            whole => vec![[count, whole].concat()],
         };
-        Self(tensors.iter().map(means).collect())
+        let means = shapes.into_iter().map(|shape| Tensor::zeros(shape, (Kind::Float, device))).collect();
+        Self { tensors: tensors.into(), means }
+    }
+
+    fn views(&self, flat: &Tensor) -> Vec<Tensor> {
+        self.tensors.iter().map(|tensor| flat.slice(0, tensor.range.start, tensor.range.end, 1)).collect()
     }
 }
 
 impl Optimizer for Adafactor {
-    fn update(&mut self, update: &Update) {
-        let weight = f64::from(update.step).powf(DECAY);
-        for (tensor, means) in &mut self.0 {
-            let (mut change, rate) = (update.gradient(tensor, means[0].device()), update.rates[tensor.group]);
-            let square = change.square().g_add_scalar_(EPS);
-            if let [rows, columns] = &mut means[..] {
-                let rows = rows.lerp_(&square.mean_dim(-1, true, None), weight);
-                let columns = columns.lerp_(&square.mean_dim(-2, true, None), weight);
-                change *= (&rows / rows.mean_dim(-2, true, None)).rsqrt_();
-                change *= columns.rsqrt();
-            } else {
-                change *= means[0].lerp_(&square, weight).rsqrt();
-            }
-            let size = change.norm() / (change.numel() as f64).sqrt();
-            change *= size.clamp_min(1.0).reciprocal() * rate;
-            update.step_by(tensor, rate, change);
-        }
+    fn parts(&self) -> usize {
+        self.0.len()
     }
 
-    fn tensors(&mut self) -> Vec<(String, &mut Tensor)> {
-        let each = self.0.iter_mut().flat_map(|(tensor, means)| {
-            means
-                .iter_mut()
-                .zip(0..)
-                .map(|(mean, side)| (format!("exp_avg_sq.{}.{side}", tensor.range.start), mean))
-        });
-        each.collect()
+    fn update_part(&mut self, part: usize, update: &Update) {
+        let (batch, weight) = (&mut self.0[part], f64::from(update.step).powf(DECAY));
+        let (Stretch { shape, group, .. }, device) = (&batch.tensors[0], batch.means[0].device());
+        // One row for each tensor. It starts as the gradient.
+        let mut change = transfer(&Tensor::stack(&batch.views(update.total), 0), device)
+            .g_mul_scalar_(update.gradient_scale);
+        let mut shaped = change.view(&[&[-1], &shape[..]].concat()[..]);
+        let square = shaped.square().g_add_scalar_(EPS);
+        let means = if let [rows, columns] = &batch.means[..] {
+            let rows = rows.lerp(&square.mean_dim(-1, true, None), weight);
+            let columns = columns.lerp(&square.mean_dim(-2, true, None), weight);
+            shaped *= (&rows / rows.mean_dim(-2, true, None)).rsqrt_();
+            shaped *= columns.rsqrt();
+            vec![rows, columns]
+        } else {
+            let mean = batch.means[0].lerp(&square, weight);
+            shaped *= mean.rsqrt();
+            vec![mean]
+        };
+        let (rate, root_of_count) = (update.rates[*group], (change.size()[1] as f64).sqrt());
+        // Each change is scaled down to a root mean square of at most 1.
+        change /= change.norm_scalaropt_dim(2, 1, true).clamp_min_(root_of_count);
+        let changes = transfer(&change, update.parameters.device());
+        decay_and_subtract(
+            &batch.views(update.parameters),
+            1.0 - rate * update.weight_decay,
+            &changes,
+            rate * root_of_count,
+        );
+        batch.means = means;
+    }
+
+    fn buffers(&mut self) -> Vec<&mut Tensor> {
+        self.0.iter_mut().flat_map(|batch| &mut batch.means).collect()
+    }
+
+    fn state(&mut self) -> Vec<(String, Tensor)> {
+        let mut named = Vec::new();
+        for Batch { tensors, means } in &self.0 {
+            for (side, means) in means.iter().enumerate() {
+                let names = tensors.iter().map(|tensor| format!("exp_avg_sq.{}.{side}", tensor.range.start));
+                named.extend(names.zip(means.unbind(0)));
+            }
+        }
+        named
     }
 }

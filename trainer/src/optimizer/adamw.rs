@@ -6,6 +6,7 @@ use crate::torch::{AdamWSettings, fused_adamw};
 
 pub(super) const BETAS: [f64; 2] = [0.9, 0.999];
 pub(super) const EPS: f64 = 1e-8;
+pub(super) const MOMENT_NAMES: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 
 /// Each piece with the running means of its gradient and of that squared.
 pub(super) struct AdamW(Vec<(Stretch, [Moment; 2])>);
@@ -21,40 +22,68 @@ impl AdamW {
 }
 
 impl Optimizer for AdamW {
-    fn update(&mut self, update: &Update) {
-        let corrections = BETAS.map(|beta| 1.0 - beta.powf(update.step.into()));
-        for (piece, [mean, square]) in &mut self.0 {
-            let (mut gradient, rate) = (update.gradient(piece, mean.device()), update.rates[piece.group]);
-            if let (Moment::Full(mean), Moment::Full(square)) = (&*mean, &*square)
-                && mean.device() == update.parameters.device()
-            {
-                let step = Tensor::full([], i64::from(update.step), (Kind::Float, mean.device()));
-                let settings =
-                    AdamWSettings { rate, betas: BETAS, weight_decay: update.weight_decay, eps: EPS };
-                fused_adamw([&piece.of(update.parameters), &gradient, mean, square, &step], &settings);
-                continue;
-            }
-            let mean = mean.blend(&gradient, 1.0 - BETAS[0]);
-            let mut denominator = square.blend(&gradient.square_(), 1.0 - BETAS[1]).sqrt();
-            denominator /= corrections[1].sqrt();
-            denominator += EPS;
-            let mut change = mean / denominator;
-            change *= rate / corrections[0];
-            update.step_by(piece, rate, change);
-        }
+    fn parts(&self) -> usize {
+        self.0.len()
     }
 
-    fn tensors(&mut self) -> Vec<(String, &mut Tensor)> {
+    fn update_part(&mut self, part: usize, update: &Update) {
+        let (piece, moments) = &mut self.0[part];
+        let settings = AdamWSettings {
+            rate: update.rates[piece.group],
+            betas: BETAS,
+            weight_decay: update.weight_decay,
+            eps: EPS,
+        };
+        let gradient = update.gradient(piece, moments[0].device());
+        adamw_step(update, piece, moments, gradient, update.step.into(), &settings);
+    }
+
+    fn buffers(&mut self) -> Vec<&mut Tensor> {
+        self.0
+            .iter_mut()
+            .flat_map(|(_, moments)| moments)
+            .flat_map(Moment::tensors)
+            .map(|(_, tensor)| tensor)
+            .collect()
+    }
+
+    fn state(&mut self) -> Vec<(String, Tensor)> {
         let mut tensors = Vec::new();
         for (piece, moments) in &mut self.0 {
-            for (name, moment) in ["exp_avg", "exp_avg_sq"].into_iter().zip(moments) {
-                tensors.extend(
-                    moment
-                        .tensors()
-                        .map(|(part, tensor)| (format!("{name}.{}.{part}", piece.range.start), tensor)),
-                );
+            for (name, moment) in MOMENT_NAMES.into_iter().zip(moments) {
+                let named = |(part, tensor): (_, &mut Tensor)| {
+                    (format!("{name}.{}.{part}", piece.range.start), tensor.shallow_clone())
+                };
+                tensors.extend(moment.tensors().map(named));
             }
         }
         tensors
     }
+}
+
+/// Updates one piece. `step` is the power of the betas in the bias correction.
+pub(super) fn adamw_step(
+    update: &Update,
+    piece: &Stretch,
+    moments: &mut [Moment; 2],
+    mut gradient: Tensor,
+    step: f64,
+    settings: &AdamWSettings,
+) {
+    if let [Moment::Full(mean), Moment::Full(square)] = &*moments
+        && mean.device() == update.parameters.device()
+    {
+        let step = Tensor::full([], step, (Kind::Float, mean.device()));
+        return fused_adamw([&piece.of(update.parameters), &gradient, mean, square, &step], settings);
+    }
+    let corrections = BETAS.map(|beta| 1.0 - beta.powf(step));
+    let (next_mean, mean) = moments[0].blended(&gradient, 1.0 - BETAS[0]);
+    let (next_square, square) = moments[1].blended(&gradient.square_(), 1.0 - BETAS[1]);
+    // The gradient's memory serves for the denominator, and then for the change.
+    let mut denominator = square.sqrt_out(&gradient);
+    denominator /= corrections[1].sqrt();
+    denominator += settings.eps;
+    let change = mean.div_out(&gradient, &denominator).g_mul_scalar_(settings.rate / corrections[0]);
+    update.step_by(piece, settings.rate, change);
+    *moments = [next_mean, next_square];
 }

@@ -18,18 +18,25 @@ impl Lion {
 }
 
 impl Optimizer for Lion {
-    fn update(&mut self, update: &Update) {
-        for (piece, momentum) in &mut self.0 {
-            let (gradient, rate) = (update.gradient(piece, momentum.device()), update.rates[piece.group]);
-            update.step_by(piece, rate, momentum.lerp(&gradient, 1.0 - BETAS[0]).sign_().g_mul_scalar_(rate));
-            let _ = momentum.lerp_(&gradient, 1.0 - BETAS[1]);
-        }
+    fn parts(&self) -> usize {
+        self.0.len()
     }
 
-    fn tensors(&mut self) -> Vec<(String, &mut Tensor)> {
+    fn update_part(&mut self, part: usize, update: &Update) {
+        let (piece, momentum) = &mut self.0[part];
+        let (gradient, rate) = (update.gradient(piece, momentum.device()), update.rates[piece.group]);
+        update.step_by(piece, rate, momentum.lerp(&gradient, 1.0 - BETAS[0]).sign_().g_mul_scalar_(rate));
+        let _ = momentum.lerp_(&gradient, 1.0 - BETAS[1]);
+    }
+
+    fn buffers(&mut self) -> Vec<&mut Tensor> {
+        self.0.iter_mut().map(|(_, momentum)| momentum).collect()
+    }
+
+    fn state(&mut self) -> Vec<(String, Tensor)> {
         self.0
-            .iter_mut()
-            .map(|(piece, momentum)| (format!("exp_avg.{}", piece.range.start), momentum))
+            .iter()
+            .map(|(piece, momentum)| (format!("exp_avg.{}", piece.range.start), momentum.shallow_clone()))
             .collect()
     }
 }

@@ -12,6 +12,8 @@ use coord_job::settings;
 use coord_model::needs::OPTIMIZER_PIECE;
 use tch::{Device, Tensor};
 
+use crate::torch::upload;
+
 /// One tensor in the flat buffer.
 #[derive(Clone, Debug)]
 pub struct Stretch {
@@ -34,6 +36,8 @@ pub struct Update<'a> {
     pub weight_decay: f64,
     pub parameters: &'a Tensor,
     pub total: &'a Tensor,
+    /// [`Optimizer::sample`] of the total, if it is on the host already.
+    pub sample: Option<&'a Tensor>,
     /// Turns the total into the gradient: the division by the batch, and the clipping.
     pub gradient_scale: f64,
 }
@@ -41,27 +45,52 @@ pub struct Update<'a> {
 impl Update<'_> {
     /// A copy that may be changed.
     fn gradient(&self, stretch: &Stretch, device: Device) -> Tensor {
-        stretch.of(self.total).to_device(device) * self.gradient_scale
+        transfer(&stretch.of(self.total), device) * self.gradient_scale
     }
 
     /// Decays the weights at `rate`, and subtracts `change`.
     fn step_by(&self, stretch: &Stretch, rate: f64, change: Tensor) {
-        let mut values = stretch.of(self.parameters);
-        values *= 1.0 - rate * self.weight_decay;
-        values -= change.to_device(values.device());
+        let (mut values, change) = (stretch.of(self.parameters), transfer(&change, self.parameters.device()));
+        if self.weight_decay != 0.0 {
+            values *= 1.0 - rate * self.weight_decay;
+        }
+        values -= change;
     }
 }
 
+fn transfer(tensor: &Tensor, device: Device) -> Tensor {
+    if device.is_cuda() { upload(tensor, device) } else { tensor.to_device(device) }
+}
+
 pub trait Optimizer {
-    fn update(&mut self, update: &Update);
+    /// An update is done in so many parts, in order.
+    fn parts(&self) -> usize;
 
-    /// The state that lies on its device. The names are part of the checkpoint format.
-    fn tensors(&mut self) -> Vec<(String, &mut Tensor)>;
+    /// Allocates all that it needs before it changes anything, so it can be repeated if memory runs out.
+    fn update_part(&mut self, part: usize, update: &Update);
 
-    /// The state that always lies on the host.
-    fn host_tensors(&self) -> Vec<(String, &Tensor)> {
-        Vec::new()
+    /// Does the parts from `done` on, and counts them there.
+    fn resume(&mut self, update: &Update, done: &mut usize) {
+        while *done < self.parts() {
+            self.update_part(*done, update);
+            *done += 1;
+        }
     }
+
+    fn update(&mut self, update: &Update) {
+        self.resume(update, &mut 0);
+    }
+
+    /// The values of a flat buffer that an update reads on the host. They are left on the buffer's device.
+    fn sample(&self, _flat: &Tensor) -> Option<Tensor> {
+        None
+    }
+
+    /// All that lies on its device.
+    fn buffers(&mut self) -> Vec<&mut Tensor>;
+
+    /// Views of its whole state. The names are part of the checkpoint format.
+    fn state(&mut self) -> Vec<(String, Tensor)>;
 }
 
 /// The state may be on another device than the parameters.

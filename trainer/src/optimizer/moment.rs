@@ -32,25 +32,29 @@ impl Moment {
         tensor.device()
     }
 
-    /// Moves the average towards `value`, and returns it before it is rounded for keeping.
-    pub fn blend(&mut self, value: &Tensor, weight: f64) -> Tensor {
+    /// The average after a move towards `value`: as it is to be kept, and before it was rounded for that.
+    pub fn blended(&self, value: &Tensor, weight: f64) -> (Self, Tensor) {
         let (codes, peaks, signed) = match self {
-            Self::Full(average) => return average.lerp_(value, weight),
+            Self::Full(average) => {
+                let average = average.lerp(value, weight);
+                return (Self::Full(average.shallow_clone()), average);
+            }
             Self::Bytes { codes, peaks, signed } => (codes, peaks, *signed),
         };
         // A square spans twice the orders of magnitude, and gets twice the power.
         let (levels, power) = if signed { (127.0, 3) } else { (255.0, 6) };
-        let mut blocks = codes.to_kind(Kind::Float) / levels;
+        let mut blocks = codes / levels;
         let _ = blocks.pow_(power).g_mul_(peaks);
         let average = blocks.view([-1]).narrow(0, 0, value.size()[0]).lerp_(value, weight);
 
         let mut ratios = blocks.abs();
-        peaks.copy_(&ratios.amax(1, true));
+        let peaks = ratios.amax(1, true);
         ratios /= peaks.clamp_min(f64::from(f32::MIN_POSITIVE));
         let _ = ratios.pow_(1.0 / power as f64).g_mul_scalar_(levels).round_();
         // A square that rounded to zero would let the next step grow without bound.
-        codes.copy_(&if signed { ratios.copysign_(&blocks) } else { ratios.clamp_min_(1) });
-        average
+        let codes =
+            if signed { ratios.copysign_(&blocks) } else { ratios.clamp_min_(1) }.to_kind(codes.kind());
+        (Self::Bytes { codes, peaks, signed }, average)
     }
 
     pub fn tensors(&mut self) -> impl Iterator<Item = (&'static str, &mut Tensor)> {

@@ -4,26 +4,48 @@
 //! their vendors round the weights differently. Each therefore finds it from a shadow: the same
 //! optimizer on the host, over a sample of the weights, in arithmetic that is the same everywhere.
 
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, channel};
+
+use rayon::prelude::*;
 use tch::{Device, Kind, Tensor};
 
-use super::adamw::{BETAS, EPS};
-use super::{Optimizer, Stretch, Update, pieces};
-use crate::torch::with_host_floats;
+use super::adamw::{BETAS, EPS, MOMENT_NAMES, adamw_step};
+use super::moment::Moment;
+use super::{Optimizer, Stretch, Update, pieces, transfer};
+use crate::torch::{AdamWSettings, host_floats};
 
 const FIRST_D: f64 = 1e-6;
 /// Above this many weights the sample is every eleventh, as prodigyopt's `slice_p` recommends.
 const SAMPLED_ABOVE: i64 = 1 << 20;
 const STRIDE: usize = 11;
+/// Threads sum the sample in chunks of this size, so the result does not depend on how many there are.
+const CHUNK: usize = 1 << 15;
+/// Raised to this power the betas are zero, which turns AdamW's own bias correction off.
+const UNCORRECTED: f64 = 1e9;
 
 pub(super) struct Prodigy {
-    pieces: Vec<(Stretch, [Tensor; 2])>,
-    /// The sample's positions in the flat buffer, and how many of them each run of one group has.
-    positions: Tensor,
-    groups: Vec<(usize, usize)>,
+    pieces: Vec<(Stretch, [Moment; 2])>,
+    /// The sample's positions in the flat buffer: on the host, and on the optimizer's device.
+    positions: [Tensor; 2],
+    /// For each of those, its learning rate's group.
+    groups: Arc<[u8]>,
     /// For each: its first value, how far it has moved back from that, its two moments, and Prodigy's `s`.
     shadow: Tensor,
+    /// Closes when another thread has finished the shadow's last step.
+    shadow_is_busy: Option<Receiver<()>>,
     /// `d`, the numerator of its estimate, and the two betas raised to the number of steps taken.
     scalars: Tensor,
+    /// For the update in progress. `None` if it moves nothing.
+    estimate: Option<Estimate>,
+}
+
+#[derive(Clone, Copy)]
+struct Estimate {
+    d: f64,
+    next_d: f64,
+    /// Each group's step size.
+    sizes: [f64; 4],
 }
 
 impl Prodigy {
@@ -31,86 +53,135 @@ impl Prodigy {
         let stride =
             if tensors.last().is_some_and(|last| last.range.end > SAMPLED_ABOVE) { STRIDE } else { 1 };
         let sample = |tensor: &Stretch| tensor.range.clone().step_by(stride);
-        let positions: Vec<_> = tensors.iter().flat_map(sample).collect();
-        let moments = |piece: Stretch| {
-            (piece.clone(), [(); 2].map(|()| Tensor::zeros(&piece.shape, (Kind::Float, device))))
-        };
+        let positions = Tensor::from_slice(&Vec::from_iter(tensors.iter().flat_map(sample)));
         Self {
-            pieces: pieces(tensors).map(moments).collect(),
-            groups: tensors.iter().map(|tensor| (tensor.group, sample(tensor).count())).collect(),
-            shadow: Tensor::zeros([positions.len() as i64, 5], (Kind::Float, Device::Cpu)),
-            positions: Tensor::from_slice(&positions),
+            pieces: pieces(tensors)
+                .map(|piece| (piece.clone(), Moment::pair(false, piece.shape[0], device)))
+                .collect(),
+            groups: tensors.iter().flat_map(|tensor| sample(tensor).map(|_| tensor.group as u8)).collect(),
+            shadow: Tensor::zeros([positions.size()[0], 5], (Kind::Float, Device::Cpu)),
+            shadow_is_busy: None,
+            positions: [positions.shallow_clone(), positions.to_device(device)],
             scalars: Tensor::from_slice(&[FIRST_D, 0.0, 1.0, 1.0]),
+            estimate: None,
         }
     }
 
-    fn sample(&self, flat: &Tensor) -> Tensor {
-        flat.index_select(0, &self.positions.to_device(flat.device())).to_device(Device::Cpu)
+    fn wait_for_shadow(&mut self) {
+        let _ = self.shadow_is_busy.take().map(|busy| busy.recv());
     }
 
-    /// Takes the shadow's step. Returns the old `d`, the new one, and each group's step size.
-    fn estimate(&mut self, update: &Update) -> Option<(f64, f64, [f64; 4])> {
+    /// Finds the next `d`. The rest of the shadow's step runs on other threads, while the next gradient is computed.
+    fn estimate(&mut self, update: &Update) -> Option<Estimate> {
+        self.wait_for_shadow();
         let [d, numerator, first, second] = [0, 1, 2, 3].map(|at| self.scalars.double_value(&[at]));
+        let on_host = |flat| self.sample(flat).map(|sample| sample.to_device(Device::Cpu));
         if first == 1.0 {
-            self.shadow.select(1, 0).copy_(&self.sample(update.parameters));
+            self.shadow.select(1, 0).copy_(&on_host(update.parameters)?);
         }
+        let mut totals = update.sample.map(Tensor::shallow_clone).or_else(|| on_host(update.total))?;
         let (powers, memory) = ([first * BETAS[0], second * BETAS[1]], BETAS[1].sqrt());
         let sizes = update.rates.map(|rate| d * rate * (1.0 - powers[1]).sqrt() / (1.0 - powers[0]));
-        let gradients = Vec::<f32>::try_from(self.sample(update.total)).ok()?;
-        let groups = || self.groups.iter().flat_map(|&(group, count)| std::iter::repeat_n(group, count));
-        let advance = |shadow: &mut [f32]| {
-            let (shadow, mut numerator, mut denominator) =
-                (shadow.as_chunks_mut().0, memory * numerator, 0.0);
-            for (([_, back, mean, square, s], &total), group) in
-                shadow.iter_mut().zip(&gradients).zip(groups())
-            {
-                let gradient = f64::from(total) * update.gradient_scale;
-                let blend =
-                    |old: &mut f32, kept: f64, added: f64| *old = (kept * f64::from(*old) + added) as f32;
-                numerator += d / FIRST_D * sizes[group] * gradient * f64::from(*back);
+
+        let (mut shadow, groups) = (self.shadow.shallow_clone(), self.groups.clone());
+        let (scale, decay) = (update.gradient_scale, update.weight_decay);
+        let [added, denominator] =
+            over_sample(&mut shadow, &mut totals, &groups, |[_, back, _, _, s], total, group| {
+                let gradient = total * scale;
+                blend(s, memory, d / FIRST_D * d * gradient);
+                [d / FIRST_D * sizes[group] * gradient * f64::from(*back), f64::from(s.abs())]
+            })?;
+        let numerator = memory * numerator + added;
+        let next_d = if denominator > 0.0 { d.max(numerator / denominator) } else { d };
+        self.scalars.copy_(&Tensor::from_slice(&[next_d, numerator, powers[0], powers[1]]));
+
+        let (busy, is_busy) = channel::<()>();
+        self.shadow_is_busy = Some(is_busy);
+        rayon::spawn(move || {
+            over_sample(&mut shadow, &mut totals, &groups, |[start, back, mean, square, _], total, group| {
+                let gradient = total * scale;
                 blend(mean, BETAS[0], (1.0 - BETAS[0]) * d * gradient);
                 blend(square, BETAS[1], (1.0 - BETAS[1]) * d * d * gradient * gradient);
-                blend(s, memory, d / FIRST_D * d * gradient);
-                denominator += f64::from(s.abs());
-            }
-            let next = if denominator > 0.0 { d.max(numerator / denominator) } else { d };
-            for ([start, back, mean, square, _], group) in shadow.iter_mut().zip(groups()) {
-                let decay = update.weight_decay * (f64::from(*start) - f64::from(*back));
-                *back += (sizes[group]
-                    * (decay + f64::from(*mean) / (f64::from(*square).sqrt() + next * EPS)))
-                    as f32;
-            }
-            (next, numerator)
-        };
-        let (next, numerator) = with_host_floats(&mut self.shadow.shallow_clone(), advance).ok()?;
-        self.scalars.copy_(&Tensor::from_slice(&[next, numerator, powers[0], powers[1]]));
-        Some((d, next, sizes))
+                let step = f64::from(*mean) / (f64::from(*square).sqrt() + next_d * EPS);
+                *back += (sizes[group] * (decay * (f64::from(*start) - f64::from(*back)) + step)) as f32;
+                [0.0; 2]
+            });
+            drop(busy);
+        });
+        Some(Estimate { d, next_d, sizes })
     }
 }
 
+fn blend(old: &mut f32, kept: f64, added: f64) {
+    *old = (kept * f64::from(*old) + added) as f32;
+}
+
+/// Gives `work` each sampled weight's shadow, total and group, and sums what it returns in a fixed order.
+fn over_sample(
+    shadow: &mut Tensor,
+    totals: &mut Tensor,
+    groups: &[u8],
+    work: impl Fn(&mut [f32; 5], f64, usize) -> [f64; 2] + Sync,
+) -> Option<[f64; 2]> {
+    let add = |a: [f64; 2], b: [f64; 2]| [a[0] + b[0], a[1] + b[1]];
+    let (shadow, totals) = (host_floats(shadow).ok()?.as_chunks_mut().0, host_floats(totals).ok()?);
+    let chunks = shadow.par_chunks_mut(CHUNK).zip(totals.par_chunks(CHUNK)).zip(groups.par_chunks(CHUNK));
+    let sums = chunks.map(|((shadow, totals), groups)| {
+        let each = shadow.iter_mut().zip(totals).zip(groups);
+        each.map(|((shadow, &total), &group)| work(shadow, total.into(), group.into())).fold([0.0; 2], add)
+    });
+    Some(sums.collect::<Vec<_>>().into_iter().fold([0.0; 2], add))
+}
+
 impl Optimizer for Prodigy {
-    fn update(&mut self, update: &Update) {
-        // The first step of a warm-up does not count.
-        let is_moving = update.rates.iter().any(|&rate| rate > 0.0);
-        let Some((d, next, sizes)) = is_moving.then(|| self.estimate(update)).flatten() else { return };
-        for (piece, [mean, square]) in &mut self.pieces {
-            let mut gradient = update.gradient(piece, mean.device()).g_mul_scalar_(d);
-            let mean = mean.lerp_(&gradient, 1.0 - BETAS[0]);
-            let denominator =
-                square.lerp_(&gradient.square_(), 1.0 - BETAS[1]).sqrt().g_add_scalar_(next * EPS);
-            update.step_by(piece, sizes[piece.group], (mean / denominator).g_mul_scalar_(sizes[piece.group]));
+    /// The estimate, and then each piece.
+    fn parts(&self) -> usize {
+        1 + self.pieces.len()
+    }
+
+    fn update_part(&mut self, part: usize, update: &Update) {
+        if part == 0 {
+            // The first step of a warm-up does not count.
+            let is_moving = update.rates.iter().any(|&rate| rate > 0.0);
+            self.estimate = is_moving.then(|| self.estimate(update)).flatten();
+        } else if let Some(Estimate { d, next_d, sizes }) = self.estimate {
+            // Given `d`, the step is AdamW's on `d` times the gradient.
+            let (piece, moments) = &mut self.pieces[part - 1];
+            let gradient = Update { gradient_scale: d * update.gradient_scale, ..*update }
+                .gradient(piece, moments[0].device());
+            let settings = AdamWSettings {
+                rate: sizes[piece.group],
+                betas: BETAS,
+                weight_decay: update.weight_decay,
+                eps: next_d * EPS,
+            };
+            adamw_step(update, piece, moments, gradient, UNCORRECTED, &settings);
         }
     }
 
-    fn tensors(&mut self) -> Vec<(String, &mut Tensor)> {
-        let each = self.pieces.iter_mut().flat_map(|(piece, [mean, square])| {
-            [("exp_avg", mean), ("exp_avg_sq", square)]
-                .map(|(name, moment)| (format!("{name}.{}", piece.range.start), moment))
-        });
-        each.collect()
+    fn sample(&self, flat: &Tensor) -> Option<Tensor> {
+        let positions = &self.positions[usize::from(flat.device().is_cuda())];
+        Some(flat.index_select(0, &transfer(positions, flat.device())))
     }
 
-    fn host_tensors(&self) -> Vec<(String, &Tensor)> {
-        vec![("shadow".into(), &self.shadow), ("scalars".into(), &self.scalars)]
+    fn buffers(&mut self) -> Vec<&mut Tensor> {
+        let moments = self.pieces.iter_mut().flat_map(|(_, moments)| moments).flat_map(Moment::tensors);
+        moments.map(|(_, tensor)| tensor).chain([&mut self.positions[1]]).collect()
+    }
+
+    fn state(&mut self) -> Vec<(String, Tensor)> {
+        self.wait_for_shadow();
+        let mut named = vec![
+            ("shadow".into(), self.shadow.shallow_clone()),
+            ("scalars".into(), self.scalars.shallow_clone()),
+        ];
+        for (piece, moments) in &mut self.pieces {
+            let tensors =
+                moments.iter_mut().flat_map(Moment::tensors).map(|(_, tensor)| tensor.shallow_clone());
+            named.extend(
+                MOMENT_NAMES.map(|name| format!("{name}.{}", piece.range.start)).into_iter().zip(tensors),
+            );
+        }
+        named
     }
 }

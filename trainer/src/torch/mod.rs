@@ -13,8 +13,8 @@ mod transfer;
 
 pub use backend::Backend;
 pub use failure::{attempt, silence_panics};
-pub use host_bytes::{with_host_bytes, with_host_floats};
-pub use operators::{AdamWSettings, Factors, chunked_attention, fused_adamw, project};
+pub use host_bytes::{host_floats, with_host_bytes, with_host_floats};
+pub use operators::{AdamWSettings, Factors, chunked_attention, decay_and_subtract, fused_adamw, project};
 pub use reducible::Reducible;
 pub use shim::{backward_from, set_gradient};
 pub use transfer::{download, host_buffer, upload};

@@ -1,6 +1,8 @@
 // Operations that tch cannot express or does not reach. They are made of libtorch's own kernels.
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_foreach_add.h>
+#include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
@@ -158,6 +160,16 @@ char *coord_upload(const at::Tensor *tensor, at::Tensor **output) {
 
 char *coord_pinned_empty(const at::Tensor *like, int64_t length, at::Tensor **output) {
   return guarded([&] { *output = new at::Tensor(at::empty({length}, like->options().pinned_memory(true))); });
+}
+
+char *coord_decay_and_subtract(const at::Tensor *const *given, double keep, const at::Tensor *changes, double scale) {
+  return guarded([&] {
+    const auto rows = changes->unbind();
+    std::vector<at::Tensor> tensors;
+    for (size_t at = 0; at < rows.size(); at++) tensors.push_back(*given[at]);
+    if (keep != 1) at::_foreach_mul_(tensors, keep);
+    at::_foreach_add_(tensors, rows, -scale);
+  });
 }
 
 struct AdamWSettings {

@@ -16,6 +16,7 @@ unsafe extern "C" {
     fn coord_project(inputs: &[Given; 8], scale: f64, output: &mut *mut C_tensor) -> *mut c_char;
     fn coord_upload(tensor: Given, output: &mut *mut C_tensor) -> *mut c_char;
     fn coord_pinned_empty(like: Given, length: i64, output: &mut *mut C_tensor) -> *mut c_char;
+    fn coord_decay_and_subtract(tensors: *const Given, keep: f64, changes: Given, scale: f64) -> *mut c_char;
     fn coord_adamw(tensors: &[Given; 5], settings: &AdamWSettings) -> *mut c_char;
 }
 
@@ -71,6 +72,14 @@ pub(super) fn upload_pinned(tensor: &Tensor) -> Tensor {
 pub(super) fn pinned_empty(like: &Tensor, length: i64) -> Tensor {
     // SAFETY: the tensor is live for the call.
     made_by(|output| unsafe { coord_pinned_empty(like.as_ptr(), length, output) })
+}
+
+/// `tensor = keep * tensor - scale * change` for each tensor and its row of `changes`. A card does many in one kernel.
+pub fn decay_and_subtract(tensors: &[Tensor], keep: f64, changes: &Tensor, scale: f64) {
+    assert_eq!(changes.size()[0], tensors.len() as i64);
+    let tensors = Vec::from_iter(tensors.iter().map(Tensor::as_ptr));
+    // SAFETY: the tensors are live for the call, and there is one for each row.
+    check(unsafe { coord_decay_and_subtract(tensors.as_ptr(), keep, changes.as_ptr(), scale) })
 }
 
 #[repr(C)]

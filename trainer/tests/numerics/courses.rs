@@ -51,6 +51,7 @@ fn optimizers_follow_their_references() {
                 weight_decay: 0.1,
                 parameters,
                 total,
+                sample: None,
                 gradient_scale: 1.0,
             });
         }
