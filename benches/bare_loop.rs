@@ -1,7 +1,7 @@
 //! A workload's steps with no coordinator, agent or protocol around them. It prints when each ended.
 
 use std::path::Path;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -42,7 +42,7 @@ fn main() -> Result<()> {
     let manifest = Manifest::from_json(manifest.to_string().as_bytes())?;
     let (model, trainee) =
         (Model::open(&ModelFiles::in_folder(Path::new(text("model")?))?)?, manifest.trainee());
-    let job = Rc::new(Job { id: String::new(), manifest, model, blobs });
+    let job = Arc::new(Job { id: String::new(), manifest, model, blobs });
     let compute = if text("precision")? == "bf16" { Kind::BFloat16 } else { Kind::Float };
     let ladder = vec![Savers { micro_batch: number("batch")? as u32, ..Default::default() }];
     let mut learner = Learner::new(job, backend, compute, ladder, trainee, vec![latent])?;

@@ -1,7 +1,7 @@
 //! One device's work on a job: summing the gradients of slots, within its memory and precision.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use coord_blobs::Blob;
@@ -32,7 +32,7 @@ pub enum Pass {
 
 pub struct Learner {
     pub state: State,
-    job: Rc<Job>,
+    job: Arc<Job>,
     backend: Backend,
     compute: Kind,
     savers: Savers,
@@ -50,7 +50,7 @@ pub struct Learner {
 
 impl Learner {
     pub fn new(
-        job: Rc<Job>,
+        job: Arc<Job>,
         backend: Backend,
         compute: Kind,
         ladder: Vec<Savers>,

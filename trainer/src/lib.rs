@@ -12,6 +12,7 @@ pub mod networks;
 pub mod nn;
 pub mod optimizer;
 pub mod parameters;
+mod prefetch;
 pub mod self_test;
 pub mod session;
 pub mod state;

@@ -2,6 +2,7 @@
 
 mod catch_up;
 mod exchange;
+mod images;
 mod orders;
 mod port;
 mod products;
@@ -10,7 +11,7 @@ mod studio;
 
 use std::fs::File;
 use std::ops::ControlFlow;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
@@ -62,7 +63,7 @@ struct Session {
     backend: Backend,
     duty: f64,
     open: Open,
-    job: Rc<Job>,
+    job: Arc<Job>,
     orders: Orders,
     feeds: Feeds,
     reporter: Reporter,
@@ -101,7 +102,7 @@ impl Session {
         orders: Orders,
         reporter: Reporter,
     ) -> Result<Self> {
-        let job = Rc::new(Job::open(open.job.clone(), &Blob::from_wire(open.manifest.as_ref())?, blobs)?);
+        let job = Arc::new(Job::open(open.job.clone(), &Blob::from_wire(open.manifest.as_ref())?, blobs)?);
         let is_compressed = job.manifest.settings.cluster.sync == SyncMode::Compressed;
         let exchange = Exchange::open(&open, is_compressed, backend.vendor, reporter.clone())?;
         reporter.send(Report::Opened(Opened {
@@ -218,7 +219,9 @@ impl Session {
     fn encode(&mut self, position: usize) -> Result<Blob> {
         let Some(drawing) = self.job.manifest.class_picture(position) else {
             self.learner = None;
-            return self.products.encode(position);
+            let mut upcoming = self.orders.upcoming_encodes();
+            upcoming.retain(|&position| self.job.manifest.class_picture(position).is_none());
+            return self.products.encode(position, &upcoming);
         };
         if self.learner.is_none() {
             self.learner = Some(self.new_learner(Trainee::Nothing, Vec::new())?);

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use coord_proto::worker::command::Body as Command;
+use coord_proto::worker::{Task, task};
 use coord_step::Member;
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -10,7 +11,7 @@ use crate::watchdog::waiting;
 
 pub struct Orders {
     incoming: UnboundedReceiver<Command>,
-    /// Those that came during a wait for a peer, and were not for the state machine.
+    /// Those that were looked at early, or came during a wait for a peer and were not for the state machine.
     postponed: VecDeque<Command>,
 }
 
@@ -21,6 +22,16 @@ impl Orders {
 
     pub fn try_next(&mut self) -> Option<Command> {
         self.postponed.pop_front().or_else(|| self.incoming.try_recv().ok())
+    }
+
+    /// The positions of the images in the encoding tasks that have arrived and not yet been taken.
+    pub fn upcoming_encodes(&mut self) -> Vec<usize> {
+        self.postponed.extend(std::iter::from_fn(|| self.incoming.try_recv().ok()));
+        let position = |command: &Command| match command {
+            Command::Task(Task { kind: Some(task::Kind::Encode(position)), .. }) => Some(*position as usize),
+            _ => None,
+        };
+        self.postponed.iter().filter_map(position).collect()
     }
 
     pub fn wait(&mut self) -> Option<Command> {

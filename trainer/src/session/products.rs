@@ -1,7 +1,7 @@
 //! What a trainer makes besides gradients: latents, sample pictures, models and checkpoints.
 
 use std::io::Cursor;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -28,7 +28,7 @@ const SPARE_HOST_BYTES: u64 = 32 << 20;
 const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Products {
-    job: Rc<Job>,
+    job: Arc<Job>,
     backend: Backend,
     reporter: Reporter,
     studio: Studio,
@@ -38,7 +38,7 @@ pub struct Products {
 }
 
 impl Products {
-    pub fn new(job: Rc<Job>, backend: Backend, reporter: Reporter) -> Self {
+    pub fn new(job: Arc<Job>, backend: Backend, reporter: Reporter) -> Self {
         Self {
             studio: Studio::new(job.clone(), backend.device),
             job,
@@ -50,10 +50,12 @@ impl Products {
         }
     }
 
-    pub fn encode(&mut self, position: usize) -> Result<Blob> {
+    pub fn encode(&mut self, position: usize, upcoming: &[usize]) -> Result<Blob> {
         let wanted = self.job.picture(position)?;
-        let views =
-            self.studio.encode_file(wanted).with_context(|| format!("cannot encode {}", wanted.name))?;
+        let views = self
+            .studio
+            .encode_file(position, upcoming)
+            .with_context(|| format!("cannot encode {}", wanted.name))?;
         Ok(self.job.blobs.put(&Latent::write_all(&views)?)?)
     }
 

@@ -1,32 +1,37 @@
 //! The VAE's work: from pictures to latents, and from drawn latents to pictures.
 
 use std::collections::HashMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use coord_job::settings::{Drawing, Size};
-use coord_job::{Picture, Purpose, Randomness, picture};
+use coord_job::{Purpose, Randomness};
 use coord_model::Network;
 use image::RgbImage;
 use tch::{Device, Kind, Tensor};
 
+use super::images::{DecodedView, decode_views};
 use crate::family::{Scene, normal};
-use crate::job::{Job, JobError};
+use crate::job::Job;
 use crate::latents::{Extent, Latent, pixels, with_hole};
 use crate::learner::Learner;
 use crate::nn::{AttentionKernel, Decoder, Encoder, Loader, Placement};
+use crate::prefetch::Prefetcher;
 use crate::watchdog::timed;
 
 pub struct Studio {
-    job: Rc<Job>,
+    job: Arc<Job>,
     device: Device,
+    images: Prefetcher<usize, Vec<DecodedView>>,
     encoder: Option<Encoder>,
     blanks: HashMap<Size, Tensor>,
 }
 
 impl Studio {
-    pub fn new(job: Rc<Job>, device: Device) -> Self {
-        Self { job, device, encoder: None, blanks: HashMap::new() }
+    pub fn new(job: Arc<Job>, device: Device) -> Self {
+        let own = job.clone();
+        let images = Prefetcher::new(device.is_cuda(), move |&position| decode_views(&own, position));
+        Self { job, device, images, encoder: None, blanks: HashMap::new() }
     }
 
     /// Always in fp32: latents are shared between devices, and VAEs overflow in fp16.
@@ -53,23 +58,16 @@ impl Studio {
         self.encoder = None;
     }
 
-    /// One for each view.
-    pub fn encode_file(&mut self, wanted: &Picture) -> Result<Vec<Latent>> {
-        let (job, file) = (self.job.clone(), wanted.file.context("the picture has no file")?);
-        let unreadable = |error| JobError(format!("{}: {error}", wanted.name));
-        let decode = |blob| anyhow::Ok(picture::decode(&job.blobs.read(&blob)?).map_err(unreadable)?);
-        let whole = decode(file)?.over_white();
-        let mask = wanted.mask.map(|mask| anyhow::Ok(decode(mask)?.into_mask(mask == file))).transpose()?;
-        let frame = wanted.frame(whole.dimensions());
-        let encode = |view| {
-            let extent = Extent::cropped(whole.dimensions(), frame, view);
-            let mut latent = self.encode(&frame.cut(&whole, view).map_err(unreadable)?, extent)?;
-            if let Some(mask) = &mask {
-                latent.set_mask(&frame.cut(mask, view).map_err(unreadable)?);
-            }
+    /// One for each view. The images at `upcoming` are decoded meanwhile.
+    pub fn encode_file(&mut self, position: usize, upcoming: &[usize]) -> Result<Vec<Latent>> {
+        self.images.expect(&[&[position], upcoming].concat());
+        let views = self.images.take(&position)?;
+        let encode = |DecodedView { image, mask, extent }| {
+            let mut latent = self.encode(&image, extent)?;
+            mask.inspect(|mask| latent.set_mask(mask));
             Ok(latent)
         };
-        job.manifest.views(wanted, frame).into_iter().map(encode).collect()
+        views.into_iter().map(encode).collect()
     }
 
     pub fn encode(&mut self, fitted: &RgbImage, extent: Extent) -> Result<Latent> {

@@ -1,5 +1,5 @@
 use std::io::Cursor;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use coord_blobs::BlobFolder;
 use coord_model::ModelFiles;
@@ -50,7 +50,7 @@ impl Bench {
             "pictures": picture("dog.png"), "class_pictures": picture("class.png"), "prior_weight": prior_weight,
         });
         let manifest = blobs.put(manifest.to_string().as_bytes()).unwrap();
-        let job = Rc::new(Job::open("id".into(), &manifest, blobs).unwrap());
+        let job = Arc::new(Job::open("id".into(), &manifest, blobs).unwrap());
         let backend = Backend { vendor: Vendor::Cpu, device: Device::Cpu };
         let ladder = vec![Savers { micro_batch: 2, ..Default::default() }];
         Self {
