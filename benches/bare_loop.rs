@@ -45,11 +45,12 @@ fn main() -> Result<()> {
     let job = Arc::new(Job { id: String::new(), manifest, model, blobs });
     let compute = if text("precision")? == "bf16" { Kind::BFloat16 } else { Kind::Float };
     let ladder = vec![Savers { micro_batch: number("batch")? as u32, ..Default::default() }];
-    let mut learner = Learner::new(job, backend, compute, ladder, trainee, vec![latent])?;
+    let mut learner =
+        Learner::new(job, backend, compute, ladder, trainee, vec![latent], |warning| eprintln!("{warning}"))?;
 
     let started = Instant::now();
     let step = |step| {
-        learner.take_step_alone(Step(step as u32), |warning| eprintln!("{warning}"))?;
+        learner.take_step_alone(Step(step as u32))?;
         Ok(started.elapsed().as_secs_f64())
     };
     println!("{:?}", (1..=number("steps")?).map(step).collect::<Result<Vec<_>>>()?);

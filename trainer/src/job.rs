@@ -2,6 +2,7 @@ use anyhow::{Context, Result};
 use coord_blobs::{Blob, BlobFolder};
 use coord_job::{Manifest, Picture};
 use coord_model::Model;
+use coord_model::trainee::Trainee;
 use coord_proto::worker::fault;
 
 /// A failure that any device would meet, as opposed to a failure of this one.
@@ -27,6 +28,10 @@ impl Job {
         let manifest = Manifest::from_json(&blobs.read(manifest)?)?;
         let model = Model::open(&manifest.model.files_in(&blobs))?;
         Ok(Self { id, manifest, model, blobs })
+    }
+
+    pub fn tokens(&self, prompt: &str, trainee: &Trainee) -> Result<Vec<u32>> {
+        Ok(self.model.tokenizer.encode(prompt, self.manifest.reading(trainee))?.ids)
     }
 
     pub fn picture(&self, position: usize) -> Result<&Picture> {

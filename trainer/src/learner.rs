@@ -1,6 +1,6 @@
 //! One device's work on a job: summing the gradients of slots, within its memory and precision.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -13,13 +13,14 @@ use coord_step::{Slot, Step};
 use tch::{Device, Kind, Tensor};
 
 use crate::family::{Lesson, TextCache};
+use crate::inputs::{Inputs, inputs};
 use crate::job::{DeviceError, Job};
-use crate::latents::Latent;
+use crate::ladder::Ladder;
 use crate::loss_scale::LossScale;
 use crate::networks::Networks;
 use crate::nn::{AttentionKernel, Placement};
-use crate::state::{State, norm};
-use crate::torch::{Backend, attempt};
+use crate::state::{State, Total, norm};
+use crate::torch::{Backend, attempt, download};
 use crate::watchdog::timed;
 
 #[derive(Debug)]
@@ -30,22 +31,32 @@ pub enum Pass {
     Spoilt(String),
 }
 
+/// A micro-batch whose kernels have been queued, with two scalars that are still on the device.
+struct Queued {
+    examples: Vec<Example>,
+    loss: Tensor,
+    /// That of the sum after it, at the loss scale.
+    norm: Tensor,
+}
+
 pub struct Learner {
     pub state: State,
     job: Arc<Job>,
     backend: Backend,
     compute: Kind,
-    savers: Savers,
-    fallbacks: VecDeque<Savers>,
+    ladder: Ladder,
+    warn: Box<dyn Fn(String)>,
     networks: Option<Networks>,
     text: TextCache,
     slots: Slots,
-    latents: Vec<Blob>,
+    inputs: Inputs,
     loss_scale: LossScale,
     /// The loss scale that the sum is in at the moment.
     sum_scale: f64,
     /// That of the true gradients, as of the last pass.
     sum_norm: Option<f64>,
+    /// The optimizer's sample of the sum, if the last pass completed a step.
+    sum_sample: Option<Tensor>,
 }
 
 impl Learner {
@@ -53,32 +64,42 @@ impl Learner {
         job: Arc<Job>,
         backend: Backend,
         compute: Kind,
-        ladder: Vec<Savers>,
+        plans: Vec<Savers>,
         trainee: Trainee,
         latents: Vec<Blob>,
+        warn: impl Fn(String) + 'static,
     ) -> Result<Self> {
-        let mut fallbacks = VecDeque::from(ladder);
-        let savers = fallbacks.pop_front().context("no way of running the job was planned")?;
-        let (manifest, device) = (&job.manifest, optimizer_device(backend, savers));
+        let mut ladder = Ladder::new(plans)?;
+        let state = loop {
+            let device = optimizer_device(backend, ladder.current);
+            match attempt(|| State::new(&job.manifest, &job.model, trainee.clone(), backend.device, device)) {
+                Err(error) if backend.is_out_of_memory(&error) => {
+                    warn(ladder.descend(error, |savers| optimizer_device(backend, *savers) != device)?);
+                    backend.release_cache()?;
+                }
+                outcome => break outcome?,
+            }
+        };
         Ok(Self {
-            state: State::new(manifest, &job.model, trainee, backend.device, device)?,
+            state,
             text: TextCache::default(),
             slots: Slots::new(&job.manifest),
+            inputs: inputs(job.clone(), trainee, latents, backend.is_gpu()),
             job,
             backend,
             compute,
-            savers,
-            fallbacks,
+            ladder,
+            warn: Box::new(warn),
             networks: None,
-            latents,
             loss_scale: LossScale::new(),
             sum_scale: 1.0,
             sum_norm: None,
+            sum_sample: None,
         })
     }
 
     pub fn savers(&self) -> Savers {
-        self.savers
+        self.ladder.current
     }
 
     pub fn precision(&self) -> Kind {
@@ -91,8 +112,8 @@ impl Learner {
             device: self.backend.device,
             compute: self.compute,
             rounding: self.job.manifest.settings.train.frozen_weights,
-            narrow_weights: self.savers.narrow_weights,
-            attention: if self.savers.chunked_attention {
+            narrow_weights: self.savers().narrow_weights,
+            attention: if self.savers().chunked_attention {
                 AttentionKernel::Chunked
             } else {
                 AttentionKernel::Fused
@@ -102,7 +123,7 @@ impl Learner {
                 self.state.parameters.values.numel() as u64,
                 &Setup {
                     compute_bytes: self.compute.elt_size_in_bytes() as u64,
-                    recompute: self.savers.recompute,
+                    recompute: self.savers().recompute,
                     ..Default::default()
                 },
             ),
@@ -127,16 +148,11 @@ impl Learner {
     }
 
     pub fn tokens(&self, prompt: &str) -> Result<Vec<u32>> {
-        Ok(self
-            .job
-            .model
-            .tokenizer
-            .encode(prompt, self.job.manifest.reading(&self.state.parameters.trainee))?
-            .ids)
+        self.job.tokens(prompt, &self.state.parameters.trainee)
     }
 
     pub fn make_room_for_vae(&mut self) -> Result<()> {
-        if self.savers.unload_to_decode { self.unload() } else { Ok(()) }
+        if self.savers().unload_to_decode { self.unload() } else { Ok(()) }
     }
 
     /// The mean loss on the held-out pictures.
@@ -144,7 +160,7 @@ impl Learner {
         let (examples, mut sum) = (validation_examples(&self.job.manifest), 0.0);
         for examples in examples
             .chunk_by(|a, b| a.picture == b.picture)
-            .flat_map(|own| own.chunks(self.savers.micro_batch.max(1) as usize))
+            .flat_map(|own| own.chunks(self.savers().micro_batch.max(1) as usize))
             .collect::<Vec<_>>()
         {
             let lessons = self.lessons(examples)?;
@@ -158,62 +174,114 @@ impl Learner {
         self.backend.release_cache()
     }
 
-    /// Adds as many of `slots` to the sum as one micro-batch holds.
-    pub fn compute(&mut self, step: Step, slots: &[Slot]) -> Result<Pass> {
-        let mut examples = Vec::new();
-        let mut taken = 0;
-        for slot in slots {
-            let own = self.slots.examples(step.0, slot.0);
-            if taken > 0 && examples.len() + own.len() > self.savers.micro_batch as usize {
-                break;
+    /// Adds the first of `slots` to the sum: one micro-batch on a CPU. On a card it adds all of them unless
+    /// `is_interrupted`, because the host then has to wait for the card only once.
+    pub fn compute(
+        &mut self,
+        step: Step,
+        slots: &[Slot],
+        mut is_interrupted: impl FnMut() -> bool,
+    ) -> Result<Pass> {
+        let scale = if self.compute == Kind::Half { self.loss_scale.get() } else { 1.0 };
+        let (mut queued, mut taken) = (Vec::new(), 0);
+        let readings = attempt(|| {
+            self.scale_sum(scale);
+            while taken == 0 || taken < slots.len() && self.backend.is_gpu() && !is_interrupted() {
+                let (count, examples) = self.micro_batch(step, &slots[taken..]);
+                taken += count;
+                // The next step is most likely dealt as this one was.
+                let (next_step, next_slots) =
+                    if taken < slots.len() { (step, &slots[taken..]) } else { (step.next(), slots) };
+                let (_, upcoming) = self.micro_batch(next_step, next_slots);
+                self.inputs.expect(&[&examples[..], &upcoming].concat());
+                queued.push(self.queue(examples, scale)?);
             }
-            examples.extend(own);
-            taken += 1;
-        }
-        let size =
-            |example: &Example| self.job.manifest.picture(example.picture).map(|one| one.size.to_string());
-        let sizes: Vec<_> = examples.iter().map(size).collect();
-        let kind = (sizes, self.savers, self.compute, self.networks.is_some());
-        let remedy = match timed(kind, || attempt(|| self.learn(&examples))) {
-            Ok(loss) if loss.is_finite() => return Ok(Pass::Done { slots: taken, loss }),
-            Ok(_) => self.after_overflow(step, &examples)?,
+            self.read(&queued, taken == self.job.manifest.settings.train.batch.get() as usize)
+        });
+        let remedy = match readings {
+            Ok(readings) => {
+                match readings.iter().position(|pair| !pair.iter().all(|value| value.is_finite())) {
+                    None => {
+                        self.sum_norm = readings.last().map(|[_, norm]| norm / scale);
+                        return Ok(Pass::Done {
+                            slots: taken,
+                            loss: readings.iter().map(|[loss, _]| loss).sum(),
+                        });
+                    }
+                    Some(first) => self.after_overflow(step, &queued[first].examples)?,
+                }
+            }
             Err(error) => self.after_failure(error)?,
         };
         self.clear();
         Ok(Pass::Spoilt(remedy))
     }
 
-    /// The examples' loss, or something that is not finite if any gradient is not.
-    fn learn(&mut self, examples: &[Example]) -> Result<f64> {
-        let scale = if self.compute == Kind::Half { self.loss_scale.get() } else { 1.0 };
-        self.scale_sum(scale);
-        let mut lessons = self.lessons(examples)?;
-        lessons.sort_by_key(|lesson| lesson.input.size());
+    /// Adds all of `slots` to a sum of zero, and returns their loss.
+    pub fn compute_all(&mut self, step: Step, slots: &[Slot]) -> Result<f64> {
+        let (mut done, mut total_loss) = (0, 0.0);
+        while done < slots.len() {
+            (done, total_loss) = match self.compute(step, &slots[done..], || false)? {
+                Pass::Done { slots, loss } => (done + slots, total_loss + loss),
+                Pass::Spoilt(remedy) => {
+                    (self.warn)(remedy);
+                    (0, 0.0)
+                }
+            };
+        }
+        Ok(total_loss)
+    }
 
-        let Savers { micro_batch, recompute, .. } = self.savers;
-        let networks = self.networks()?;
-        let buckets = lessons.chunk_by(|a, b| a.input.size() == b.input.size());
-        let passes = buckets.flat_map(|bucket| bucket.chunks(micro_batch.max(1) as usize));
-        let losses = passes.map(|pass| networks.learn(pass, recompute, scale)).collect::<Result<Vec<_>>>()?;
-        // The only time in a lone worker's step that the host waits for the device.
-        let loss = Tensor::stack(&losses, 0).sum(Kind::Double);
-        let both = Vec::<f64>::try_from(
-            Tensor::stack(&[loss, norm(&mut self.state.parameters.sum)?], 0).to_device(Device::Cpu),
-        )?;
-        self.sum_norm = Some(both[1] / scale);
-        Ok(if both[1].is_finite() { both[0] } else { f64::NAN })
+    /// How many of `slots` one micro-batch holds, and their examples.
+    fn micro_batch(&mut self, step: Step, slots: &[Slot]) -> (usize, Vec<Example>) {
+        let (mut taken, mut examples) = (0, Vec::new());
+        for slot in slots {
+            let own = self.slots.examples(step.0, slot.0);
+            if taken > 0 && examples.len() + own.len() > self.savers().micro_batch as usize {
+                break;
+            }
+            examples.extend(own);
+            taken += 1;
+        }
+        (taken, examples)
+    }
+
+    fn queue(&mut self, examples: Vec<Example>, scale: f64) -> Result<Queued> {
+        let size = |example: &Example| self.job.manifest.picture(example.picture).map(|one| one.size);
+        let kind =
+            (Vec::from_iter(examples.iter().map(size)), self.savers(), self.compute, self.networks.is_some());
+        timed(kind, || {
+            let mut lessons = self.lessons(&examples)?;
+            lessons.sort_by_key(|lesson| lesson.input.size());
+            let Savers { micro_batch, recompute, .. } = self.savers();
+            let networks = self.networks()?;
+            let buckets = lessons.chunk_by(|a, b| a.input.size() == b.input.size());
+            let passes = buckets.flat_map(|bucket| bucket.chunks(micro_batch.max(1) as usize));
+            let losses =
+                passes.map(|pass| networks.learn(pass, recompute, scale)).collect::<Result<Vec<_>>>()?;
+            let loss = losses.into_iter().reduce(|sum, loss| sum + loss).context("a slot has no image")?;
+            Ok(Queued { loss, norm: norm(&self.state.parameters.sum)?, examples })
+        })
+    }
+
+    /// Each micro-batch's loss and norm. This is the only time in a lone worker's step that the host waits for the
+    /// device, so if the sum `is_total`, it also fetches what the optimizer will need.
+    fn read(&mut self, queued: &[Queued], is_total: bool) -> Result<Vec<[f64; 2]>> {
+        let mut wanted =
+            vec![Tensor::stack(&Vec::from_iter(queued.iter().flat_map(|one| [&one.loss, &one.norm])), 0)];
+        if is_total {
+            let sum = self.sum();
+            wanted.extend(self.state.sample(&sum));
+        }
+        let size = |example: &Example| self.job.manifest.picture(example.picture).map(|one| one.size);
+        let sizes = BTreeSet::from_iter(queued.iter().flat_map(|one| &one.examples).map(size));
+        let mut fetched = timed(("wait", sizes, queued.len(), self.savers()), || download(&wanted));
+        self.sum_sample = fetched.drain(1..).next();
+        Ok(Vec::<f64>::try_from(&fetched[0])?.as_chunks().0.into())
     }
 
     fn lessons(&mut self, examples: &[Example]) -> Result<Vec<Lesson>> {
-        let mut lesson = |example: &Example| {
-            let latent = self.latents.get(example.picture).context("a picture has not been encoded")?;
-            let latent = Latent::read_one(&self.job.blobs.read(latent)?, example.randomness)?;
-            let picture = self.job.picture(example.picture)?;
-            let prompt = self
-                .tokens(&self.job.manifest.variety(picture).prompt(&picture.caption, example.randomness))?;
-            Ok(self.networks()?.family.lesson(example, &latent, prompt))
-        };
-        examples.iter().map(&mut lesson).collect()
+        examples.iter().map(|example| self.inputs.take(example)).collect()
     }
 
     fn after_overflow(&mut self, step: Step, examples: &[Example]) -> Result<String> {
@@ -241,17 +309,26 @@ impl Learner {
     }
 
     /// Moves one rung down the ladder if the failure was for want of memory.
-    pub fn after_failure(&mut self, error: anyhow::Error) -> Result<String> {
+    fn after_failure(&mut self, error: anyhow::Error) -> Result<String> {
         if !self.backend.is_out_of_memory(&error) {
             return Err(error);
         }
-        let Some(savers) = self.fallbacks.pop_front() else {
-            return Err(error.context("memory ran out with every saver on; free some, or lower `resolution`"));
-        };
-        self.savers = savers;
-        self.unload()?;
-        self.state.move_optimizer(optimizer_device(self.backend, savers));
-        Ok(format!("memory ran out; going on with {}", savers.describe()))
+        let remedy = self.ladder.descend(error, |_| true)?;
+        self.state.move_optimizer(optimizer_device(self.backend, self.savers()));
+        self.unload().map(|()| remedy)
+    }
+
+    /// Tries again with more savers for as long as memory runs out.
+    pub fn thriftily<T>(&mut self, mut work: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+        loop {
+            match attempt(|| work(self)) {
+                Ok(done) => return Ok(done),
+                Err(error) => {
+                    let remedy = self.after_failure(error)?;
+                    (self.warn)(remedy);
+                }
+            }
+        }
     }
 
     fn scale_sum(&mut self, scale: f64) {
@@ -267,37 +344,36 @@ impl Learner {
         self.state.parameters.sum.shallow_clone()
     }
 
-    pub fn clear(&mut self) {
-        let _ = self.state.parameters.sum.zero_();
-        self.sum_norm = None;
+    /// The sum, for a worker that has computed the whole step.
+    pub fn sum_as_total(&mut self) -> Total {
+        let mut total = Total::new(self.sum(), self.sum_norm);
+        total.sample = self.sum_sample.take();
+        total
     }
 
-    pub fn apply(&mut self, total: Tensor) -> Result<()> {
+    pub fn clear(&mut self) {
+        let _ = self.state.parameters.sum.zero_();
+        (self.sum_norm, self.sum_sample) = (None, None);
+    }
+
+    pub fn apply(&mut self, total: Total) -> Result<()> {
         self.update(self.state.step + 1, total)?;
         self.state.step += 1;
         Ok(())
     }
 
     /// Moves this worker's own weights by a whole step, and returns its loss. The sum must be zero.
-    pub fn take_step_alone(&mut self, step: Step, warn: impl Fn(String)) -> Result<f64> {
+    pub fn take_step_alone(&mut self, step: Step) -> Result<f64> {
         let slots: Vec<_> = (0..self.job.manifest.settings.train.batch.get()).map(Slot).collect();
-        let (mut done, mut total_loss) = (0, 0.0);
-        while done < slots.len() {
-            (done, total_loss) = match self.compute(step, &slots[done..])? {
-                Pass::Done { slots, loss } => (done + slots, total_loss + loss),
-                Pass::Spoilt(remedy) => {
-                    warn(remedy);
-                    (0, 0.0)
-                }
-            };
-        }
-        let sum = self.sum();
-        self.update(step.0, sum).map(|()| total_loss / slots.len() as f64)
+        let (loss, total) = (self.compute_all(step, &slots)?, self.sum_as_total());
+        self.update(step.0, total).map(|()| loss / slots.len() as f64)
     }
 
-    fn update(&mut self, step: u32, total: Tensor) -> Result<()> {
-        let known_norm = self.sum_norm.filter(|_| total.data_ptr() == self.state.parameters.sum.data_ptr());
-        timed(("update", total.device()), || self.state.update(&self.job.manifest, step, total, known_norm))?;
+    fn update(&mut self, step: u32, mut total: Total) -> Result<()> {
+        self.thriftily(|learner| {
+            let kind = ("update", total.values.device(), learner.savers().host_optimizer);
+            timed(kind, || learner.state.update(&learner.job.manifest, step, &mut total))
+        })?;
         self.loss_scale.step_ended();
         self.clear();
         Ok(())

@@ -3,7 +3,9 @@
 mod audit;
 pub mod export;
 pub mod family;
+mod inputs;
 pub mod job;
+mod ladder;
 pub mod latents;
 pub mod learner;
 mod local;

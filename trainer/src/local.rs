@@ -61,7 +61,8 @@ impl Local {
         self.settled.take().inspect(|(_, settled)| self.values.copy_(settled));
         let (ahead, (wanted, change)) = (std::mem::take(&mut self.ahead), self.head_start.take()?);
         (wanted == round && ahead.slots.iter().all(|slot| slots.contains(slot))).then(|| {
-            self.values += change.to_device(self.values.device());
+            // Added on the host: a card's plan has no room for another copy of the weights.
+            self.values.copy_(&(change + self.values.to_device(Device::Cpu)));
             self.own.extend(&ahead.slots);
             ahead
         })

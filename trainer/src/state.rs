@@ -7,7 +7,7 @@ use coord_job::Manifest;
 use coord_model::Model;
 use coord_model::trainee::Trainee;
 use coord_proto::worker::fault;
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Tensor};
 
 use crate::export::Content;
 use crate::job::{DeviceError, JobError};
@@ -54,19 +54,17 @@ impl State {
         self.optimizer.buffers().into_iter().for_each(|tensor| *tensor = tensor.to_device(device));
     }
 
-    /// Moves the weights by the total of all of a step's gradients: divides once, clips, updates.
-    /// `known_norm` spares a card a second wait.
-    pub fn update(
-        &mut self,
-        manifest: &Manifest,
-        step: u32,
-        mut total: Tensor,
-        known_norm: Option<f64>,
-    ) -> Result<()> {
+    /// The values of a total that the optimizer reads on the host, if any.
+    pub fn sample(&self, total: &Tensor) -> Option<Tensor> {
+        self.optimizer.sample(total)
+    }
+
+    /// Moves the weights by the total of all of a step's gradients: divides once, clips, updates. If memory runs out,
+    /// call it again with the same total, and it goes on where it stopped.
+    pub fn update(&mut self, manifest: &Manifest, step: u32, total: &mut Total) -> Result<()> {
         let (settings, train) = (&manifest.settings, &manifest.settings.train);
         let batch = f64::from(train.batch.get());
-        let norm =
-            known_norm.map_or_else(|| norm(&mut total).map(|norm| norm.double_value(&[])), Ok)? / batch;
+        let norm = total.norm()? / batch;
         ensure!(
             norm.is_finite(),
             JobError(format!("the gradient of step {step} overflowed; lower `learning_rate`"))
@@ -74,16 +72,17 @@ impl State {
         let [main, text] = [Some(&settings.rate()), train.text_rate()]
             .map(|rate| rate.map_or(0.0, |rate| train.scheduled(rate, step, manifest.steps())));
         let boost = settings.lora.plus_ratio.get();
-        self.updates += 1;
-        self.optimizer.update(&Update {
-            step: self.updates,
+        let update = Update {
+            step: self.updates + 1,
             rates: [main, main * boost, text, text * boost],
             weight_decay: settings.weight_decay(),
             parameters: &self.parameters.values,
-            total: &total,
-            sample: None,
+            total: &total.values,
+            sample: total.sample.as_ref(),
             gradient_scale: clip_factor(norm, train.max_grad_norm.get()) / batch,
-        });
+        };
+        self.optimizer.resume(&update, &mut total.parts_applied);
+        self.updates += 1;
         Ok(())
     }
 
@@ -124,13 +123,33 @@ impl State {
     }
 }
 
-/// A total that was reduced is on the host, and is summed there in one fixed order: every member
-/// then clips by exactly the same factor, whatever its vendor and its threads.
-pub fn norm(total: &mut Tensor) -> Result<Tensor> {
-    if total.device() != Device::Cpu {
-        return Ok(total.norm().to_kind(Kind::Double));
+/// The sum of all of a step's gradients, with whatever the host has read of it already.
+pub struct Total {
+    pub values: Tensor,
+    pub norm: Option<f64>,
+    /// [`State::sample`], on the host.
+    pub sample: Option<Tensor>,
+    parts_applied: usize,
+}
+
+impl Total {
+    pub fn new(values: Tensor, norm: Option<f64>) -> Self {
+        Self { values, norm, sample: None, parts_applied: 0 }
     }
-    with_host_floats(total, |values| {
+
+    fn norm(&mut self) -> Result<f64> {
+        let known = self.norm.map_or_else(|| norm(&self.values).map(|norm| norm.double_value(&[])), Ok)?;
+        Ok(*self.norm.insert(known))
+    }
+}
+
+/// On the host it is summed in one fixed order: every member that holds the total there then clips by exactly
+/// the same factor, whatever its vendor and its threads.
+pub fn norm(total: &Tensor) -> Result<Tensor> {
+    if total.device() != Device::Cpu {
+        return Ok(total.norm());
+    }
+    with_host_floats(&mut total.shallow_clone(), |values| {
         let mut lanes = [0f64; 8];
         for chunk in values.chunks(lanes.len()) {
             lanes

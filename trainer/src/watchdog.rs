@@ -4,6 +4,7 @@
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -61,9 +62,10 @@ pub fn timed<T>(kind: impl Hash, work: impl FnOnce() -> T) -> T {
     let mut hasher = DefaultHasher::new();
     kind.hash(&mut hasher);
     watchdog().begin(hasher.finish(), Instant::now());
-    let outcome = work();
+    // libtorch's errors are panics, and the work that follows one must not inherit this work's patience.
+    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     watchdog().end(hasher.finish(), Instant::now());
-    outcome
+    outcome.unwrap_or_else(|error| panic::resume_unwind(error))
 }
 
 /// Runs a wait, which may take any time.

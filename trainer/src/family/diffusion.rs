@@ -5,7 +5,7 @@ use coord_job::{Example, Purpose};
 use coord_model::config::{NoiseConfig, Prediction};
 use tch::Tensor;
 
-use super::{Lesson, normal};
+use super::{Lesson, Objective, normal};
 use crate::latents::Latent;
 
 pub struct Diffusion {
@@ -96,5 +96,11 @@ impl Diffusion {
             },
             randomness: example.randomness,
         }
+    }
+}
+
+impl Objective for Diffusion {
+    fn sample(&self, example: &Example, latent: &Latent, prompt: Vec<u32>) -> Lesson {
+        self.lesson(example, latent, prompt, self.draws(example, latent))
     }
 }

@@ -1,4 +1,4 @@
-//! What differs between families of models. The step loop knows a family only by [`Family`], and a
+//! What differs between families of models. The step loop knows a family only by [`Family`] and [`Objective`], and a
 //! picture only by its [`Lesson`], so one that predicts a flow needs nothing else changed.
 
 mod diffusion;
@@ -6,8 +6,9 @@ mod sampler;
 mod stable_diffusion;
 
 use anyhow::Result;
-use coord_job::settings::Drawing;
+use coord_job::settings::{Drawing, Settings};
 use coord_job::{Example, Purpose, Randomness};
+use coord_model::Model;
 pub use diffusion::{Diffusion, Draws};
 pub use sampler::denoise;
 pub use stable_diffusion::{StableDiffusion, TextCache};
@@ -42,9 +43,16 @@ pub struct Scene<'a> {
     pub noise: &'a dyn Fn(u32) -> Tensor,
 }
 
-pub trait Family {
-    fn lesson(&self, example: &Example, latent: &Latent, prompt: Vec<u32>) -> Lesson;
+/// Noises an image, and says what the network should predict. It needs no weights, and runs on any thread.
+pub trait Objective: Send + Sync {
+    fn sample(&self, example: &Example, latent: &Latent, prompt: Vec<u32>) -> Lesson;
+}
 
+pub fn objective(model: &Model, settings: &Settings) -> Box<dyn Objective> {
+    Box::new(Diffusion::new(&model.architecture.noise, &settings.loss))
+}
+
+pub trait Family {
     /// The answers, in fp32, to lessons of one size.
     fn predict<'a>(&'a self, tape: &mut Tape<'a>, lessons: &[Lesson]) -> Result<Tensor>;
 

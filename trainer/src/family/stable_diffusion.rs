@@ -5,14 +5,13 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
-use coord_job::Example;
 use coord_job::settings::Settings;
 use coord_model::needs::MAX_CACHED_PROMPTS;
 use coord_model::{Model, Network};
 use tch::Tensor;
 
 use super::{Diffusion, Family, Lesson, Scene, denoise};
-use crate::latents::{Extent, Latent};
+use crate::latents::Extent;
 use crate::nn::{Dropout, Encoded, Loader, Placement, Tape, TextEncoders, Unet};
 use crate::parameters::Parameters;
 use crate::torch::upload;
@@ -94,10 +93,6 @@ impl StableDiffusion {
 }
 
 impl Family for StableDiffusion {
-    fn lesson(&self, example: &Example, latent: &Latent, prompt: Vec<u32>) -> Lesson {
-        self.diffusion.lesson(example, latent, prompt, self.diffusion.draws(example, latent))
-    }
-
     fn predict<'a>(&'a self, tape: &mut Tape<'a>, lessons: &[Lesson]) -> Result<Tensor> {
         let text = self.encode(tape, &Vec::from_iter(lessons.iter().map(|lesson| &lesson.prompt[..])))?;
         let input = Tensor::cat(&Vec::from_iter(lessons.iter().map(|lesson| &lesson.input)), 0);

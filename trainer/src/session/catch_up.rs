@@ -2,7 +2,6 @@
 
 use anyhow::{Context, Result, bail};
 use coord_collective::{CollectiveError, FeedReceiver};
-use coord_proto::worker::report::Body as Report;
 use coord_proto::worker::{FeedHeader, fault};
 use coord_step::{Feed, Stamp, ToLeader, Work};
 use prost::Message;
@@ -16,6 +15,7 @@ use super::{Session, loaded};
 use crate::audit::{discrepancy, witness};
 use crate::job::DeviceError;
 use crate::local::Local;
+use crate::state::Total;
 use crate::torch::with_host_bytes;
 
 /// A donor that is this far ahead of a follower waits for it, as it will have to once that has entered.
@@ -45,8 +45,9 @@ impl Session {
 
     pub(super) fn start_feed(&mut self, feed: Feed, state: Stamp) -> Result<()> {
         let (learner, reporter) = (loaded(&mut self.learner)?, self.reporter.clone());
-        let witness = Some(witness(learner, |remedy| reporter.send(Report::Warning(remedy)))?);
-        let first = (FeedHeader { state: Some(state.into()), witness }, self.products.snapshot(learner)?);
+        let witness = Some(witness(learner)?);
+        let first =
+            (FeedHeader { state: Some(state.into()), witness, norm: None }, self.products.snapshot(learner)?);
 
         let exchange = self.exchange.as_ref().context(ALONE)?;
         let room = BACKLOG_BYTES / (4 * learner.state.parameters.sum.numel()).max(1);
@@ -71,13 +72,15 @@ impl Session {
         Ok(())
     }
 
-    pub(super) fn feed_total(&mut self, stamp: Stamp, total: &Tensor) -> Result<()> {
+    pub(super) fn feed_total(&mut self, stamp: Stamp, total: &Total) -> Result<()> {
         let Some(exchange) = self.exchange.as_ref().filter(|_| !self.feeds.outgoing.is_empty()) else {
             return Ok(());
         };
-        let body = with_host_bytes(&mut total.to_device(Device::Cpu), |bytes| Bytes::copy_from_slice(bytes))?;
+        let body =
+            with_host_bytes(&mut total.values.to_device(Device::Cpu), |bytes| Bytes::copy_from_slice(bytes))?;
         for Outgoing { feed, frames, .. } in &self.feeds.outgoing {
-            let frame = (FeedHeader { state: Some(stamp.into()), witness: None }, body.clone());
+            let frame =
+                (FeedHeader { state: Some(stamp.into()), witness: None, norm: total.norm }, body.clone());
             let unwanted = self.orders.superseded(&mut self.member, |member| member.is_feeding(*feed));
             // A feed that has broken has said so already.
             wait_unless(&exchange.runtime, frames.send(frame), unwanted);
@@ -115,12 +118,13 @@ impl Session {
             drop(body);
             self.local =
                 self.local.take().map(|old| Local::new(old.cadence, &learner.state.parameters.values));
-            let own = witness(learner, |remedy| self.reporter.send(Report::Warning(remedy)))?;
+            let own = witness(learner)?;
             if let Some(cause) = discrepancy(theirs, own) {
                 bail!(DeviceError(fault::Kind::Miscomputed, cause));
             }
         } else {
-            self.take_total(state.step, Tensor::f_from_data_size(&body, &[count as i64], Kind::Float)?)?;
+            let values = Tensor::f_from_data_size(&body, &[count as i64], Kind::Float)?;
+            self.take_total(state.step, Total::new(values, header.norm))?;
         }
         self.reporter.tell_leader(self.member.followed(state));
         Ok(())

@@ -25,16 +25,17 @@ use coord_proto::worker::report::Body as Report;
 use coord_proto::worker::{Empty, Fault, Load, Open, Opened, Task, TaskDone, fault, task};
 use coord_step::{Member, MemberId, Sketch, Slot, Stamp, Step, Term, Work};
 use exchange::Exchange;
+use futures::FutureExt;
 use orders::Orders;
 use port::Reporter;
 use products::Products;
-use tch::Tensor;
 
 use crate::audit::sketch;
 use crate::job::{DeviceError, Job, JobError};
 use crate::kind_of;
 use crate::learner::{Learner, Pass};
 use crate::local::Local;
+use crate::state::Total;
 use crate::torch::{Backend, attempt};
 use crate::watchdog::waiting;
 
@@ -212,7 +213,9 @@ impl Session {
 
     fn new_learner(&self, trainee: Trainee, latents: Vec<Blob>) -> Result<Learner> {
         let (compute, ladder) = (kind_of(self.open.precision()), self.open.ladder.clone());
-        Learner::new(self.job.clone(), self.backend, compute, ladder, trainee, latents)
+        let reporter = self.reporter.clone();
+        let warn = move |text| reporter.send(Report::Warning(text));
+        Learner::new(self.job.clone(), self.backend, compute, ladder, trainee, latents, warn)
     }
 
     /// A picture that has no file is drawn first, by the base model.
@@ -240,9 +243,7 @@ impl Session {
                 .state
                 .restore(self.job.blobs.open_verified(&Blob::from_wire(checkpoint.state.as_ref())?)?)?;
         }
-        while let Err(error) = attempt(|| learner.networks().map(drop)) {
-            self.reporter.send(Report::Warning(learner.after_failure(error)?));
-        }
+        learner.thriftily(|learner| learner.networks().map(drop))?;
         let state = load.term.map(|term| Stamp::start(Term(term), Step(learner.state.step)));
         let cadence = Cadence::new(&self.job.manifest, load.origin, load.interval);
         self.member = Member::new(state, Step(cadence.last_round()));
@@ -252,8 +253,11 @@ impl Session {
     }
 
     fn compute(&mut self, step: Step, slots: &[Slot]) -> Result<()> {
-        let started = Instant::now();
-        match loaded(&mut self.learner)?.compute(step, slots)? {
+        let (started, work) = (Instant::now(), self.member.work());
+        let is_interrupted = || {
+            self.orders.superseded(&mut self.member, |member| member.work() == work).now_or_never().is_some()
+        };
+        match loaded(&mut self.learner)?.compute(step, slots, is_interrupted)? {
             Pass::Done { slots: count, loss } => {
                 self.rest(started);
                 self.member.computed(&slots[..count], loss, started.elapsed().as_secs_f64());
@@ -303,23 +307,23 @@ impl Session {
     }
 
     /// A round's total is a sum of gradients or, under `local`, a change of the weights.
-    fn take_total(&mut self, round: Step, total: Tensor) -> Result<()> {
+    fn take_total(&mut self, round: Step, total: Total) -> Result<()> {
         let learner = loaded(&mut self.learner)?;
         let Some(local) = &mut self.local else { return learner.apply(total) };
-        local.apply(&total);
+        local.apply(&total.values);
         learner.state.step = local.cadence.last_step(round.0);
         Ok(())
     }
 
     fn apply(&mut self, stamp: Stamp, members: &[MemberId]) -> Result<()> {
         let total = match (&self.exchange, &mut self.local) {
-            (Some(exchange), _) if members.len() > 1 => exchange.total.shallow_clone(),
+            (Some(exchange), _) if members.len() > 1 => Total::new(exchange.total.shallow_clone(), None),
             (_, Some(local)) => {
                 let mut change = local.anchor.empty_like();
                 local.contribute(stamp.step, &mut change);
-                change
+                Total::new(change, None)
             }
-            _ => loaded(&mut self.learner)?.sum(),
+            _ => loaded(&mut self.learner)?.sum_as_total(),
         };
         self.feed_total(stamp, &total)?;
         self.take_total(stamp.step, total)?;

@@ -52,33 +52,23 @@ impl Products {
 
     pub fn encode(&mut self, position: usize, upcoming: &[usize]) -> Result<Blob> {
         let wanted = self.job.picture(position)?;
-        let views = self
-            .studio
-            .encode_file(position, upcoming)
+        // No saver applies to the VAE: tiling changes the latents, so only the job can ask for it.
+        let with_remedy = |error: anyhow::Error| match self.backend.is_out_of_memory(&error) {
+            true => error.context("memory ran out; free some, set `tiled_vae = true`, or lower `resolution`"),
+            false => error,
+        };
+        let views = attempt(|| self.studio.encode_file(position, upcoming))
+            .map_err(with_remedy)
             .with_context(|| format!("cannot encode {}", wanted.name))?;
         Ok(self.job.blobs.put(&Latent::write_all(&views)?)?)
     }
 
     pub fn encode_drawn(&mut self, learner: &mut Learner, drawing: &Drawing) -> Result<Blob> {
-        let latent = self.thriftily(learner, |studio, learner| {
-            let picture = studio.draw(learner, drawing, Randomness::new(0, "class", 0))?;
-            studio.encode(&picture, Extent::whole(drawing.size))
+        let latent = learner.thriftily(|learner| {
+            let picture = self.studio.draw(learner, drawing, Randomness::new(0, "class", 0))?;
+            self.studio.encode(&picture, Extent::whole(drawing.size))
         });
         Ok(self.job.blobs.put(&Latent::write_all(&[latent.context("cannot draw a class picture")?])?)?)
-    }
-
-    /// Tries again with more savers for as long as memory runs out.
-    fn thriftily<T>(
-        &mut self,
-        learner: &mut Learner,
-        work: impl Fn(&mut Studio, &mut Learner) -> Result<T>,
-    ) -> Result<T> {
-        loop {
-            match attempt(|| work(&mut self.studio, learner)) {
-                Ok(done) => return Ok(done),
-                Err(error) => self.warn(learner.after_failure(error)?),
-            }
-        }
     }
 
     fn warn(&self, text: String) {
@@ -113,15 +103,19 @@ impl Products {
         Ok(())
     }
 
+    fn state_of(&self, learner: &mut Learner) -> Result<Content<'static>> {
+        learner.thriftily(|learner| learner.state.checkpoint(&self.job.id))
+    }
+
     pub fn snapshot(&self, learner: &mut Learner) -> Result<Vec<u8>> {
         self.make_room()?;
-        learner.state.checkpoint(&self.job.id)?.to_bytes()
+        self.state_of(learner)?.to_bytes()
     }
 
     /// Where memory allows, only a copy is made on the step's path. One that cannot be written is not worth a job.
     fn checkpoint_in_passing(&mut self, learner: &mut Learner) -> Result<()> {
         self.finish_writing();
-        let (content, step) = (learner.state.checkpoint(&self.job.id)?, learner.state.step);
+        let (content, step) = (self.state_of(learner)?, learner.state.step);
         let (blobs, reporter) = (self.job.blobs.clone(), self.reporter.clone());
         let announce = move |written| match written {
             Ok(state) => announce_checkpoint(&reporter, step, state),
@@ -142,7 +136,7 @@ impl Products {
     /// The checkpoint that a job stops or ends with.
     pub fn checkpoint(&mut self, learner: &mut Learner) -> Result<()> {
         self.finish_writing();
-        let state = self.put_patiently(&learner.state.checkpoint(&self.job.id)?)?;
+        let state = self.put_patiently(&self.state_of(learner)?)?;
         announce_checkpoint(&self.reporter, learner.state.step, state);
         Ok(())
     }
@@ -156,13 +150,17 @@ impl Products {
     /// `None` without held-out pictures. A failure is not worth a job.
     pub fn validate(&mut self, learner: &mut Learner) -> Option<f64> {
         self.job.manifest.validation_pictures.first()?;
-        let loss = self.thriftily(learner, |_, learner| learner.validate());
+        let loss = learner.thriftily(Learner::validate);
         loss.map_err(|error| self.warn(format!("the held-out loss could not be measured: {error:#}"))).ok()
     }
 
     pub fn export(&mut self, learner: &mut Learner) -> Result<()> {
         let (loss, step) = (self.validate(learner), learner.state.step);
         self.make_room()?;
+        learner.thriftily(|learner| self.publish_model(learner, step, loss))
+    }
+
+    fn publish_model(&self, learner: &Learner, step: u32, loss: Option<f64>) -> Result<()> {
         for (path, content) in export::files(&self.job, &learner.state, self.started)? {
             let validation_loss = loss.filter(|_| path == self.job.manifest.model_path(step));
             self.publish(
@@ -177,13 +175,13 @@ impl Products {
     /// sample that fails is not worth a job.
     pub fn draw(&mut self, learner: &mut Learner, prompt: u32) {
         let (job, step) = (self.job.clone(), learner.state.step);
-        let drawn = self.thriftily(learner, |studio, learner| {
+        let drawn = learner.thriftily(|learner| {
             let drawing =
                 job.manifest.samples().nth(prompt as usize).context("the job has no such prompt")?;
             let randomness = Randomness::new(job.manifest.settings.train.seed, "sample", prompt.into());
             let kind = ("sample", drawing.size, learner.savers());
             let mut png = Cursor::new(Vec::new());
-            timed(kind, || attempt(|| studio.draw(learner, &drawing, randomness)))?
+            timed(kind, || self.studio.draw(learner, &drawing, randomness))?
                 .write_to(&mut png, ImageFormat::Png)?;
             Ok(job.blobs.put(png.get_ref())?)
         });

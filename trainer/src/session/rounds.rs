@@ -4,7 +4,6 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use coord_proto::worker::report::Body as Report;
 use coord_step::{Slot, Stamp, Step};
 use futures::FutureExt;
 use tokio_util::sync::CancellationToken;
@@ -39,8 +38,7 @@ impl Session {
         let Some(step) = cadence.step_at(round.0, slot.0) else {
             return Ok(Progress { slots, ..Default::default() });
         };
-        let loss = loaded(&mut self.learner)?
-            .take_step_alone(Step(step), |remedy| self.reporter.send(Report::Warning(remedy)))?;
+        let loss = loaded(&mut self.learner)?.take_step_alone(Step(step))?;
         self.rest(started);
         Ok(Progress { slots, loss: weight * loss, seconds: weight * started.elapsed().as_secs_f64() })
     }

@@ -61,6 +61,7 @@ impl Bench {
                 ladder,
                 job.manifest.trainee(),
                 vec![latent; 2],
+                drop,
             )
             .unwrap(),
             remedies: vec![],
@@ -71,7 +72,11 @@ impl Bench {
     fn sum(&mut self) -> anyhow::Result<Tensor> {
         let mut done = 0;
         while done < 2 {
-            match self.learner.compute(Step(self.learner.state.step + 1), &[Slot(0), Slot(1)][done..])? {
+            match self.learner.compute(
+                Step(self.learner.state.step + 1),
+                &[Slot(0), Slot(1)][done..],
+                || false,
+            )? {
                 Pass::Done { slots, .. } => done += slots,
                 Pass::Spoilt(remedy) => {
                     self.remedies.push(remedy);
@@ -89,7 +94,8 @@ impl Bench {
     }
 
     fn step(&mut self) {
-        let total = self.sum().unwrap();
+        let _ = self.sum().unwrap();
+        let total = self.learner.sum_as_total();
         self.learner.apply(total).unwrap();
     }
 }

@@ -5,6 +5,7 @@ use coord_trainer::family::Scene;
 use coord_trainer::latents::{Latent, pixels, with_hole};
 use coord_trainer::nn::{Decoder, Encoder, Loader, Placement};
 use coord_trainer::state::State;
+use coord_trainer::state::Total;
 use image::RgbImage;
 use tch::{Device, Tensor};
 
@@ -92,7 +93,9 @@ fn check_training(case: &Case) {
             assert_same(case, "loss", &(loss / batch));
             assert_each_same(case, "gradient", &state, &(&state.parameters.sum / batch));
         }
-        state.update(manifest, step + 1, state.parameters.sum.shallow_clone(), None).unwrap();
+        state
+            .update(manifest, step + 1, &mut Total::new(state.parameters.sum.shallow_clone(), None))
+            .unwrap();
         let _ = state.parameters.sum.zero_();
     }
     assert_each_same(case, "end", &state, &state.parameters.values);

@@ -1,0 +1,28 @@
+//! A slot's inputs to the network: its latents, noise and tokens. They depend only on the job, the step and
+//! the slot, so they can be prepared a step ahead.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use coord_blobs::Blob;
+use coord_job::Example;
+use coord_model::trainee::Trainee;
+
+use crate::family::{self, Lesson};
+use crate::job::Job;
+use crate::latents::Latent;
+use crate::prefetch::Prefetcher;
+
+pub type Inputs = Prefetcher<Example, Lesson>;
+
+/// `latents` are in the order of the manifest's images.
+pub fn inputs(job: Arc<Job>, trainee: Trainee, latents: Vec<Blob>, is_prefetched: bool) -> Inputs {
+    let objective = family::objective(&job.model, &job.manifest.settings);
+    Prefetcher::new(is_prefetched, move |example: &Example| {
+        let latent = latents.get(example.picture).context("a picture has not been encoded")?;
+        let latent = Latent::read_one(&job.blobs.read(latent)?, example.randomness)?;
+        let picture = job.picture(example.picture)?;
+        let prompt = job.manifest.variety(picture).prompt(&picture.caption, example.randomness);
+        Ok(objective.sample(example, &latent, job.tokens(&prompt, &trainee)?))
+    })
+}

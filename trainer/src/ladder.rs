@@ -1,0 +1,33 @@
+//! The memory plans that the scheduler made for a device, from the fastest to the one that needs least.
+
+use std::collections::VecDeque;
+
+use anyhow::{Context, Result};
+use coord_proto::worker::Savers;
+
+pub struct Ladder {
+    pub current: Savers,
+    fallbacks: VecDeque<Savers>,
+}
+
+impl Ladder {
+    pub fn new(plans: Vec<Savers>) -> Result<Self> {
+        let mut fallbacks = VecDeque::from(plans);
+        Ok(Self {
+            current: fallbacks.pop_front().context("no way of running the job was planned")?,
+            fallbacks,
+        })
+    }
+
+    /// Moves to the next plan that `helps`, after `error` for lack of memory. Returns what to tell the user.
+    pub fn descend(&mut self, error: anyhow::Error, helps: impl Fn(&Savers) -> bool) -> Result<String> {
+        let Some(mut next) = std::iter::from_fn(|| self.fallbacks.pop_front()).find(helps) else {
+            return Err(error
+                .context("memory ran out with every saver on; free some, or lower `resolution` or `rank`"));
+        };
+        // Moving the optimizer's state back to a card that is short of memory could fail half-way.
+        next.host_optimizer |= self.current.host_optimizer;
+        self.current = next;
+        Ok(format!("memory ran out; going on with {}", next.describe()))
+    }
+}
