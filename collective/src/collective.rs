@@ -57,7 +57,10 @@ impl Collective {
             } else {
                 Vec::from_iter(above.take())
             };
-            match Group::form(library, Ranks { own: rank, count: route.group.len() }, streams).await? {
+            let is_whole_job = above.is_none() && children.is_empty();
+            match Group::form(library, Ranks { own: rank, count: route.group.len() }, is_whole_job, streams)
+                .await?
+            {
                 Ok(formed) => group = Some(formed),
                 Err(streams) if rank == 0 => children.extend(streams),
                 Err(mut streams) => above = streams.pop(),
@@ -89,7 +92,30 @@ impl Collective {
         }
     }
 
-    /// The same in place, for a route without groups.
+    /// Whether all the members reduce through one vendor's library. Only then do the next two methods work.
+    pub fn is_one_group(&self) -> bool {
+        self.group.as_ref().is_some_and(|group| group.is_whole_job)
+    }
+
+    /// Sets the device's own total to the sum of every member's own.
+    pub async fn all_reduce_on_device(&mut self, own: &dyn Device) -> Result<(), CollectiveError> {
+        own.total().ok_or(CollectiveError::Protocol("its device has no room for the total"))?;
+        self.only_group()?.all_reduce_on_device(own).await
+    }
+
+    /// Gives every member the value that one of them computes.
+    pub async fn share(&mut self, compute: impl FnOnce() -> f64) -> Result<f64, CollectiveError> {
+        self.only_group()?.share(compute).await
+    }
+
+    fn only_group(&mut self) -> Result<&mut Group, CollectiveError> {
+        self.group
+            .as_mut()
+            .filter(|group| group.is_whole_job)
+            .ok_or(CollectiveError::Protocol("its route has several groups"))
+    }
+
+    /// [`Self::all_reduce`] in place, for a route without groups.
     pub async fn all_reduce_on_host(
         &mut self,
         round: u64,

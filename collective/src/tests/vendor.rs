@@ -12,6 +12,7 @@ use crate::{Collective, CollectiveError, Device, Library, Mesh, issue_ticket, la
 struct HostMemory {
     sum: Vec<f32>,
     staging: Vec<Cell<f32>>,
+    total: Option<Vec<Cell<f32>>>,
 }
 
 // SAFETY: the vectors are never resized, and the stand-in touches them only while it is polled.
@@ -30,6 +31,10 @@ unsafe impl Device for HostMemory {
 
     fn staging_values(&self) -> usize {
         self.staging.len()
+    }
+
+    fn total(&self) -> Option<*mut f32> {
+        self.total.as_ref().map(|total| total.as_ptr().cast_mut().cast())
     }
 
     fn is_idle(&self) -> Result<bool, String> {
@@ -74,7 +79,7 @@ async fn reduce((member, collective): (usize, &mut Collective)) -> Result<Vec<f3
     let sum = Vec::from_iter((1..=7).map(|value| (value * 10_usize.pow(member as u32)) as f32));
     let mut total = vec![f32::NAN; sum.len()];
     collective
-        .all_reduce(1, &HostMemory { sum, staging: vec![Cell::new(0.0); 3] }, &mut total)
+        .all_reduce(1, &HostMemory { sum, staging: vec![Cell::new(0.0); 3], total: None }, &mut total)
         .await
         .map(|()| total)
 }
@@ -139,6 +144,24 @@ async fn one_group_needs_no_stream_and_two_vendors_meet_over_streams() {
     assert_eq!(["init", "reduce", "broadcast", "abort"].map(|call| nvidia.count(call)), [3, 9, 0, 3]);
     assert_sums(form(&[red, green, (None, None), red, green]).await).await;
     assert_eq!(["init", "reduce", "broadcast", "abort"].map(|call| amd.count(call)), [2, 6, 6, 2]);
+}
+
+#[tokio::test]
+async fn in_one_group_each_rank_may_keep_the_total_on_its_device_and_all_get_the_heads_norm() {
+    let (_stand_in, library) = stand_in();
+    let card = (Some("nccl"), Some(&library));
+    assert!(!form(&[card, card, (None, None)]).await.iter().any(Collective::is_one_group));
+
+    let Ok([mut first, mut second]) = <[_; 2]>::try_from(form(&[card; 2]).await) else { panic!() };
+    let own = HostMemory {
+        sum: vec![100.0; 7],
+        staging: vec![Cell::new(0.0); 3],
+        total: Some(vec![Cell::new(0.0); 7]),
+    };
+    let (on_host, ()) = tokio::try_join!(reduce((0, &mut first)), second.all_reduce_on_device(&own)).unwrap();
+    assert_eq!(on_host, [101.0, 102.0, 103.0, 104.0, 105.0, 106.0, 107.0]);
+    assert_eq!(Vec::from_iter(own.total.unwrap().iter().map(Cell::get)), on_host);
+    assert_eq!(tokio::try_join!(first.share(|| 1.5), second.share(|| 2.5)).unwrap(), (1.5, 1.5));
 }
 
 #[tokio::test]

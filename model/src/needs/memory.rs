@@ -77,7 +77,11 @@ impl Needs {
         if !self.workload.trains {
             return 0;
         }
-        let updating = 5 * 4 * self.largest_update;
+        // Under NCCL or RCCL a card holds the total where the activations were. One that is too large to plan for
+        // goes through the host unless there happens to be room.
+        let total =
+            if setup.is_shared && !setup.is_host { self.gradient_bytes().min(COPIED_STATE_BYTES) } else { 0 };
+        let updating = 5 * 4 * self.largest_update + total;
         // A small checkpoint is put together in host memory, and so is the state that a joiner is sent.
         let copy = Some(4 * self.parameters + self.optimizer_bytes)
             .filter(|&bytes| setup.is_shared || bytes <= COPIED_STATE_BYTES);

@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
-use coord_collective::{Collective, CollectiveError, Library, Mesh, Route};
+use anyhow::{Context, Result, ensure};
+use coord_collective::{Collective, CollectiveError, Device, LIBRARY_VARIABLE, Library, Mesh, Route};
 use coord_proto::v1::Vendor;
 use coord_proto::worker::report::Body as Report;
 use coord_proto::worker::{Open, Peer};
 use coord_step::{Epoch, MemberId, Stamp, Term};
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 use tokio::runtime::Runtime;
 
 use super::port::Reporter;
-use crate::torch::{Reducible, with_host_floats};
+use crate::state::{Total, norm};
+use crate::torch::{Reducible, host_buffer, host_floats};
 use crate::vendor_library;
 use crate::watchdog::waiting;
 
@@ -25,6 +26,8 @@ pub struct Exchange {
     reducible: Option<Reducible>,
     /// In host memory, and empty until it is first needed.
     pub total: Tensor,
+    /// The last total's, if its group has agreed on one. Unlike cards would each sum it in another order.
+    norm: Option<f64>,
     pub runtime: Runtime,
 }
 
@@ -71,35 +74,73 @@ impl Exchange {
             failed: None,
             reporter,
         };
-        Ok(Some(Self { ties, reducible: None, total: Tensor::new(), runtime }))
+        Ok(Some(Self { ties, reducible: None, total: Tensor::new(), norm: None, runtime }))
     }
 
     pub fn prepare_total(&mut self, like: &Tensor) {
-        if !self.total.defined() {
-            self.total = Tensor::zeros(like.size(), (Kind::Float, Device::Cpu));
-        }
+        prepare(&mut self.total, like);
     }
 
-    /// Fills `total`, unless `superseded` ends first.
-    pub fn reduce(
-        &mut self,
-        stamp: Stamp,
-        sum: Tensor,
-        superseded: impl Future<Output = ()>,
-    ) -> Result<Reduced> {
-        self.prepare_total(&sum);
-        let Self { ties, reducible, total, runtime } = self;
+    /// Allocates what [`Self::reduce`] cannot do without.
+    pub fn prepare(&mut self, stamp: Stamp, sum: Tensor) {
+        let Self { ties, reducible, .. } = self;
         if ties.formed.take_if(|(formed, _)| *formed != epoch(stamp)).is_some() || ties.formed.is_none() {
             *reducible = None;
         }
         let is_grouped = ties.route(stamp).is_ok_and(|route| !route.group.is_empty());
-        let own = reducible.get_or_insert_with(|| Reducible::new(sum, is_grouped));
-        with_host_floats(total, |total| {
-            let reduce = ties.through(stamp, async |collective| {
-                collective.all_reduce(stamp.step.0.into(), own, total).await
-            });
-            wait_unless(runtime, reduce, superseded)
-        })
+        reducible.get_or_insert_with(|| Reducible::new(sum, is_grouped));
+    }
+
+    /// Works out the total, unless `superseded` ends first. It stays on the card if one NCCL or RCCL group is the
+    /// whole job and the card has room for it.
+    pub fn reduce(&mut self, stamp: Stamp, superseded: impl Future<Output = ()>) -> Result<Reduced> {
+        let Self { ties, reducible, total, norm: agreed_norm, runtime } = self;
+        let own = reducible.as_mut().context("the exchange was not prepared")?;
+        let reduce = ties.through(stamp, async |collective| {
+            if collective.is_one_group() && own.reserve_total() {
+                collective.all_reduce_on_device(own).await?;
+            } else {
+                prepare(total, own.values());
+                let values = host_floats(total)
+                    .map_err(|_| CollectiveError::Protocol("its total is no fp32 buffer"))?;
+                collective.all_reduce(stamp.step.0.into(), own, values).await?;
+            }
+            let of_total =
+                || norm(own.card_total().unwrap_or(total)).map_or(f64::NAN, |norm| norm.double_value(&[]));
+            *agreed_norm =
+                if collective.is_one_group() { Some(collective.share(of_total).await?) } else { None };
+            Ok(())
+        });
+        let reduced = wait_unless(runtime, reduce, superseded);
+        // The collectives share a stream with the training, and only a new process gets a new one.
+        ensure!(
+            !ties.library.as_ref().is_some_and(|library| library.has_stuck_abort())
+                || own.is_idle() == Ok(true),
+            "{} could not abort a reduction, which now blocks the card; set {LIBRARY_VARIABLE}=off if this recurs",
+            ties.library_name()
+        );
+        if !matches!(reduced, Some(Ok(()))) {
+            self.release_total();
+        }
+        Ok(reduced)
+    }
+
+    /// The result of the last reduction.
+    pub fn take_total(&mut self) -> Total {
+        let on_card = self.reducible.as_mut().and_then(Reducible::take_total);
+        Total::new(on_card.unwrap_or_else(|| self.total.shallow_clone()), self.norm.take())
+    }
+
+    /// Gives a total that will not be applied back to the card.
+    pub fn release_total(&mut self) {
+        drop(self.take_total());
+    }
+}
+
+/// Pinned if `like` is on a card, since every value goes from there and back in each step.
+fn prepare(total: &mut Tensor, like: &Tensor) {
+    if !total.defined() {
+        *total = host_buffer(like.numel() as i64, Kind::Float, like.device()).zero_();
     }
 }
 
@@ -107,6 +148,10 @@ impl Ties {
     pub fn introduce(&mut self, peer: &Peer) {
         let addresses = peer.addresses.iter().filter_map(|address| address.parse().ok());
         self.mesh.introduce(MemberId(peer.member), addresses.collect());
+    }
+
+    fn library_name(&self) -> &'static str {
+        if self.vendor == Vendor::Amd { "RCCL" } else { "NCCL" }
     }
 
     pub fn learn(&mut self, route: Route) {
@@ -160,7 +205,7 @@ impl Ties {
         let (collective, relayed) = Collective::form(&self.mesh, route, self.is_compressed, library).await?;
         // Only now is it clear that the cause was no lost rank.
         if let Some(cause) = self.failed.as_mut().and_then(|(_, cause)| cause.take()) {
-            let name = if self.vendor == Vendor::Amd { "RCCL" } else { "NCCL" };
+            let name = self.library_name();
             self.reporter
                 .send(Report::Warning(format!("{name} failed ({cause}); its group goes on over streams")));
         }

@@ -253,6 +253,7 @@ impl Session {
     }
 
     fn compute(&mut self, step: Step, slots: &[Slot]) -> Result<()> {
+        self.exchange.iter_mut().for_each(Exchange::release_total);
         let (started, work) = (Instant::now(), self.member.work());
         let is_interrupted = || {
             self.orders.superseded(&mut self.member, |member| member.work() == work).now_or_never().is_some()
@@ -285,12 +286,12 @@ impl Session {
         let reduced = if self.local.is_some() {
             self.reduce_locally(stamp, &mut exchange)
         } else {
-            let (sum, work) = (loaded(&mut self.learner)?.sum(), self.member.work());
-            exchange.reduce(
-                stamp,
-                sum,
-                self.orders.superseded(&mut self.member, |member| member.work() == work),
-            )
+            loaded(&mut self.learner)?.thriftily(|learner| {
+                exchange.prepare(stamp, learner.sum());
+                Ok(())
+            })?;
+            let work = self.member.work();
+            exchange.reduce(stamp, self.orders.superseded(&mut self.member, |member| member.work() == work))
         };
         self.exchange = Some(exchange);
         let answer = match reduced? {
@@ -316,8 +317,8 @@ impl Session {
     }
 
     fn apply(&mut self, stamp: Stamp, members: &[MemberId]) -> Result<()> {
-        let total = match (&self.exchange, &mut self.local) {
-            (Some(exchange), _) if members.len() > 1 => Total::new(exchange.total.shallow_clone(), None),
+        let total = match (&mut self.exchange, &mut self.local) {
+            (Some(exchange), _) if members.len() > 1 => exchange.take_total(),
             (_, Some(local)) => {
                 let mut change = local.anchor.empty_like();
                 local.contribute(stamp.step, &mut change);

@@ -3,7 +3,7 @@
 use coord_collective::Device;
 use tch::{Kind, Tensor};
 
-use super::shim;
+use super::{attempt, shim};
 
 /// 32 MiB, which the memory plan's allowance covers.
 const STAGING_VALUES: i64 = 1 << 23;
@@ -11,6 +11,9 @@ const STAGING_VALUES: i64 = 1 << 23;
 pub struct Reducible {
     sum: Tensor,
     staging: Tensor,
+    total: Option<Tensor>,
+    /// Whether the card has lacked the memory for a total. Each failed try empties the allocator's cache.
+    is_short: bool,
 }
 
 impl Reducible {
@@ -20,25 +23,47 @@ impl Reducible {
         Self {
             staging: Tensor::empty([staged], (Kind::Float, sum.device())),
             sum: sum.to_kind(Kind::Float).contiguous(),
+            total: None,
+            is_short: false,
         }
+    }
+
+    /// Makes room for the total on a card, where the activations were. Returns whether there is any.
+    pub fn reserve_total(&mut self) -> bool {
+        if self.sum.device().is_cuda() && !self.is_short && self.total.is_none() {
+            self.total = attempt(|| Ok(self.sum.empty_like())).ok();
+            self.is_short = self.total.is_none();
+        }
+        self.total.is_some()
+    }
+
+    pub fn values(&self) -> &Tensor {
+        &self.sum
+    }
+
+    pub fn card_total(&self) -> Option<&Tensor> {
+        self.total.as_ref()
+    }
+
+    /// No collective may be writing to it.
+    pub fn take_total(&mut self) -> Option<Tensor> {
+        self.total.take()
     }
 }
 
-fn download(from: &Tensor, to: &mut [f32]) {
-    // SAFETY: the view is of exactly the slice, and is gone before the borrow ends.
-    let mut view = unsafe {
-        Tensor::from_blob(
-            to.as_mut_ptr().cast_const().cast(),
-            &[to.len() as i64],
-            &[1],
-            Kind::Float,
-            tch::Device::Cpu,
-        )
-    };
-    view.copy_(&from.narrow(0, 0, to.len() as i64));
+/// # Safety
+/// The view must be gone before the values are.
+unsafe fn view(values: *const f32, length: usize) -> Tensor {
+    // SAFETY: the caller's promise.
+    unsafe { Tensor::from_blob(values.cast(), &[length as i64], &[1], Kind::Float, tch::Device::Cpu) }
 }
 
-// SAFETY: both tensors are contiguous fp32, and `Exchange` keeps them for longer than its collective.
+fn download(from: &Tensor, to: &mut [f32]) {
+    // SAFETY: the view is of exactly the slice, and the copy has ended when it returns.
+    unsafe { view(to.as_mut_ptr(), to.len()) }.copy_(&from.narrow(0, 0, to.len() as i64));
+}
+
+// SAFETY: the tensors are contiguous fp32, and `Exchange` keeps them until its collective has finished or been dropped.
 // The trainer never leaves the default stream.
 unsafe impl Device for Reducible {
     fn sum(&self) -> *const f32 {
@@ -55,6 +80,10 @@ unsafe impl Device for Reducible {
 
     fn staging_values(&self) -> usize {
         self.staging.numel()
+    }
+
+    fn total(&self) -> Option<*mut f32> {
+        self.total.as_ref().map(|total| total.data_ptr().cast())
     }
 
     fn is_idle(&self) -> Result<bool, String> {
@@ -74,6 +103,7 @@ unsafe impl Device for Reducible {
     }
 
     fn fill_staging(&self, from: &[f32]) {
-        self.staging.narrow(0, 0, from.len() as i64).copy_(&Tensor::from_slice(from));
+        // SAFETY: the view is only read, and the copy has ended when it returns.
+        self.staging.narrow(0, 0, from.len() as i64).copy_(&unsafe { view(from.as_ptr(), from.len()) });
     }
 }
