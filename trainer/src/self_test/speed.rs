@@ -1,0 +1,73 @@
+//! How fast a device is, and whether its attention is fused.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use tch::{Kind, Tensor};
+
+use crate::nn::{AttentionKernel, attend};
+use crate::torch::Backend;
+
+/// A timing that is shorter than this is repeated on more work.
+const ENOUGH_SECONDS: f64 = 0.02;
+
+/// The shortest of a few runs, after one that warms the kernels up.
+fn seconds(backend: Backend, work: impl Fn()) -> f64 {
+    let timed = |_| {
+        let started = Instant::now();
+        work();
+        backend.synchronize();
+        started.elapsed().as_secs_f64()
+    };
+    (0..3).map(timed).skip(1).fold(f64::INFINITY, f64::min)
+}
+
+/// Starts small, because a CPU without 16-bit instructions is a hundred times slower in them.
+pub fn flops(backend: Backend, kind: Kind) -> f64 {
+    let (largest_width, largest_batch) = if backend.is_gpu() { (640, 16) } else { (256, 2) };
+    let (mut width, mut batch) = (16, 1);
+    loop {
+        let random = |shape: &[i64]| Tensor::rand(shape, (Kind::Float, backend.device)).to_kind(kind) / 64.0;
+        let (picture, kernel) = (random(&[batch, width, 32, 32]), random(&[width, width, 3, 3]));
+        let (rows, matrix) = (random(&[batch * 1024, width]), random(&[width, 8 * width]));
+        let seconds = seconds(backend, || {
+            drop(picture.conv2d(&kernel, None::<&Tensor>, [1, 1], [1, 1], [1, 1], 1));
+            drop(rows.mm(&matrix));
+        });
+        if seconds > ENOUGH_SECONDS || batch == largest_batch {
+            return (2 * batch * 1024 * width * width * (9 + 8)) as f64 / seconds;
+        } else if width < largest_width {
+            width = (2 * width).min(largest_width);
+        } else {
+            batch *= 2;
+        }
+    }
+}
+
+pub fn seconds_per_operation(backend: Backend) -> f64 {
+    const LAYERS: u32 = 100;
+    let matrix = Tensor::eye(16, (Kind::Float, backend.device)).set_requires_grad(true);
+    let chain =
+        || (0..LAYERS).fold(matrix.shallow_clone(), |x, _| x.mm(&matrix).silu()).sum(Kind::Float).backward();
+    // Two operations forwards and four backwards.
+    seconds(backend, chain) / f64::from(6 * LAYERS)
+}
+
+/// libtorch falls back to holding every score without a word, so only the memory tells.
+pub fn is_attention_fused(backend: Backend, kind: Kind) -> Result<bool> {
+    const TOKENS: i64 = 2048;
+    let input = |()| {
+        Tensor::rand([1, 1, TOKENS, 40], (Kind::Float, backend.device)).to_kind(kind).set_requires_grad(true)
+    };
+    let inputs = [(); 3].map(input);
+    let threads = tch::get_num_threads();
+    // The CPU's kernel has a buffer for each thread, which on a large machine would look like the scores.
+    tch::set_num_threads(1);
+    let needed = backend.measure(|| {
+        attend(AttentionKernel::Fused, &inputs, false).sum(Kind::Float).backward();
+        Ok(())
+    });
+    tch::set_num_threads(threads);
+    Ok(needed? < (TOKENS * TOKENS) as u64 * kind.elt_size_in_bytes() as u64)
+}
+
