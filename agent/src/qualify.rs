@@ -6,44 +6,73 @@ use coord_proto::v1::{Capability, Precision, PrecisionCheck, Vendor};
 use coord_proto::worker::SelfTest;
 use prost::Message;
 
+use crate::allocator;
 use crate::launch::{Launch, cause_of_death, last_words};
 
 const GFX_OVERRIDE: &str = "HSA_OVERRIDE_GFX_VERSION";
 const ATTENTION_FLAG: &str = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL";
+const ATTENTION_KERNELS: &str = "COORD_ATTENTION";
 
 /// ROCm compiles its kernels on first use, which takes minutes on a slow machine.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(300);
 
-/// Tests the device as it is, then with whichever of ROCm's switches might mend what failed. A
-/// switch stays in `launch` only if it did.
-pub(crate) async fn qualify(launch: &mut Launch, deadline: Duration) -> Result<SelfTest, String> {
-    let target = launch.candidate.card.as_ref().and_then(|card| card.amd_target.clone());
-    let mut passed = match (self_test(launch, deadline).await, target.as_deref().and_then(near_target)) {
-        (Err(failure), Some(near)) => {
-            try_with(launch, (GFX_OVERRIDE, near), deadline, |_| true).await.ok_or(failure)?
+type Outcome = Result<SelfTest, String>;
+
+/// A variable, its value, and the outcomes that it might improve.
+type Switch = (&'static str, &'static str, fn(&Outcome) -> bool);
+
+/// Tests the device as it is, then with whichever switches might mend what failed. A switch stays in `launch`
+/// only if it did.
+pub(crate) async fn qualify(launch: &mut Launch, deadline: Duration) -> Outcome {
+    let mut outcome = self_test(launch, deadline).await;
+    for (name, value, might_help) in switches(launch) {
+        if might_help(&outcome) {
+            let mut changed = launch.clone();
+            changed.tweaks.retain(|(other, _)| *other != name);
+            changed.tweaks.push((name, value.to_owned()));
+            let tried = self_test(&changed, deadline).await;
+            if merit(&tried) > merit(&outcome) {
+                (*launch, outcome) = (changed, tried);
+            }
         }
-        (outcome, _) => outcome?,
-    };
-    if launch.candidate.vendor() == Vendor::Amd && !fuses_attention(&passed) {
-        let helps =
-            |test: &SelfTest| fuses_attention(test) && working(test).count() >= working(&passed).count();
-        passed = try_with(launch, (ATTENTION_FLAG, "1"), deadline, helps).await.unwrap_or(passed);
     }
-    Ok(passed)
+    outcome
 }
 
-async fn try_with(
-    launch: &mut Launch,
-    (name, value): (&'static str, &str),
-    deadline: Duration,
-    helps: impl Fn(&SelfTest) -> bool,
-) -> Option<SelfTest> {
-    launch.tweaks.push((name, value.to_owned()));
-    let passed = self_test(launch, deadline).await.ok().filter(helps);
-    if passed.is_none() {
-        launch.tweaks.pop();
+fn switches(launch: &Launch) -> Vec<Switch> {
+    let Some(card) = &launch.candidate.card else { return Vec::new() };
+    let mut switches: Vec<Switch> = Vec::new();
+    if card.vendor == Vendor::Amd {
+        if let Some(near) = card.amd_target.as_deref().and_then(near_target) {
+            switches.push((GFX_OVERRIDE, near, Result::is_err));
+        }
+        switches
+            .push((ATTENTION_FLAG, "1", |outcome| outcome.as_ref().is_ok_and(|test| !fuses_attention(test))));
+    } else {
+        switches.push((allocator::VARIABLE, allocator::NOT_EXPANDABLE, Result::is_err));
+        switches.push((ATTENTION_KERNELS, "no-cudnn", may_have_failed_in_attention));
     }
-    passed
+    // It costs every precision its fused kernel, so it is for a card that would have no 16-bit one.
+    switches.push((ATTENTION_KERNELS, "unfused", |outcome| {
+        merit(outcome).0 < 2 && may_have_failed_in_attention(outcome)
+    }));
+    switches
+}
+
+/// How many precisions work, and whether one of 16 bits has fused attention.
+fn merit(outcome: &Outcome) -> (usize, bool) {
+    outcome.as_ref().map_or((0, false), |test| (working(test).count(), fuses_attention(test)))
+}
+
+/// A failed check names its operation, and a crash names none.
+fn may_have_failed_in_attention(outcome: &Outcome) -> bool {
+    let is_suspect = |failure: &str| failure.contains("attention") || failure.contains("crashed");
+    match outcome {
+        Ok(test) => {
+            test.capability.iter().flat_map(|own| &own.precisions).any(|check| is_suspect(&check.failure))
+        }
+        Err(failure) => is_suspect(failure),
+    }
 }
 
 /// The target of the same generation that every ROCm build has kernels for.
@@ -64,8 +93,34 @@ fn fuses_attention(test: &SelfTest) -> bool {
     working(test).any(|check| check.precision() != Precision::Fp32 && check.fused_attention)
 }
 
-pub(crate) async fn self_test(launch: &Launch, deadline: Duration) -> Result<SelfTest, String> {
-    let child = launch.spawn(launch.command(1, None).arg("self-test"))?;
+/// A faulting kernel takes a card's whole process with it, so each precision gets its own. A CPU's share one.
+pub(crate) async fn self_test(launch: &Launch, deadline: Duration) -> Outcome {
+    let (first, apart) = Precision::ALL.split_at(if launch.candidate.card.is_some() { 1 } else { 3 });
+    let mut test = run_child(launch, first, deadline).await?;
+    // The VAE, the loss and the optimizer need fp32 whatever else works.
+    let failure = check_in(&test, Precision::Fp32)?.failure;
+    if !failure.is_empty() {
+        return Err(format!("it fails in fp32: {failure}; update its driver, or undo any overclock"));
+    }
+    for &precision in apart {
+        let check = run_child(launch, &[precision], deadline).await.and_then(|own| check_in(&own, precision));
+        let failed = |failure| PrecisionCheck { precision: precision.into(), failure, ..Default::default() };
+        test.capability.get_or_insert_default().precisions.push(check.unwrap_or_else(failed));
+    }
+    Ok(test)
+}
+
+fn check_in(test: &SelfTest, precision: Precision) -> Result<PrecisionCheck, String> {
+    let mut checks = test.capability.iter().flat_map(|capability| &capability.precisions);
+    let check = checks.find(|check| check.precision() == precision).cloned();
+    check.ok_or_else(|| {
+        "the trainer's answer makes no sense; install coord and coord-trainer from one build".into()
+    })
+}
+
+async fn run_child(launch: &Launch, precisions: &[Precision], deadline: Duration) -> Outcome {
+    let options = precisions.iter().map(|precision| format!("--precision={}", precision.name()));
+    let child = launch.spawn(launch.command(1, None).arg("self-test").args(options))?;
     let output = tokio::time::timeout(deadline, child.wait_with_output()).await.map_err(|_| {
         format!("its self-test hung for {} s; reboot, or update the card's driver", deadline.as_secs())
     })?;
@@ -73,18 +128,7 @@ pub(crate) async fn self_test(launch: &Launch, deadline: Duration) -> Result<Sel
     if !output.status.success() {
         return Err(cause_of_death(output.status, &last_words(&output.stderr[..]).await));
     }
-    let test = SelfTest::decode(&output.stdout[..]).unwrap_or_default();
-    // The VAE, the loss and the optimizer need fp32 whatever else works.
-    let mut checks = test.capability.iter().flat_map(|capability| &capability.precisions);
-    match checks.find(|check| check.precision() == Precision::Fp32).map(|check| check.failure.as_str()) {
-        Some("") => Ok(test),
-        Some(failure) => {
-            Err(format!("it fails in fp32: {failure}; update its driver, or undo any overclock"))
-        }
-        None => {
-            Err("the trainer's answer makes no sense; install coord and coord-trainer from one build".into())
-        }
-    }
+    Ok(SelfTest::decode(&output.stdout[..]).unwrap_or_default())
 }
 
 #[cfg(test)]
@@ -158,6 +202,14 @@ mod tests {
             Ok(vec![format!("{ATTENTION_FLAG}=1")])
         );
         assert_eq!(outcome("gfx1101", &script("wrong"), DEADLINE).await, Ok(vec![]));
+    }
+
+    #[tokio::test]
+    async fn a_crash_in_one_precision_does_not_cost_the_card() {
+        assert_eq!(
+            outcome("gfx1100", "case $* in *bf16*) kill -ABRT $$; esac\nfused", DEADLINE).await,
+            Ok(vec![])
+        );
     }
 
     #[tokio::test]

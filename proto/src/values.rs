@@ -43,6 +43,8 @@ impl Vendor {
 }
 
 impl Precision {
+    pub const ALL: [Self; 3] = [Self::Fp32, Self::Bf16, Self::Fp16];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Unspecified => "unknown",

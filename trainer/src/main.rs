@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use coord_blobs::BlobFolder;
-use coord_proto::v1::Vendor;
-use coord_trainer::torch::{Backend, attempt, process, silence_panics};
+use coord_proto::v1::{Precision, Vendor};
+use coord_trainer::torch::{AttentionKernels, Backend, attempt, process, silence_panics};
 use coord_trainer::{self_test, session};
 use prost::Message;
 
@@ -18,6 +18,9 @@ struct Arguments {
     vendor: Vendor,
     #[arg(long)]
     threads: Option<u16>,
+    /// Which of libtorch's attention kernels may be used.
+    #[arg(long, env = "COORD_ATTENTION", value_enum, default_value_t)]
+    attention: AttentionKernels,
     #[command(subcommand)]
     mode: Mode,
 }
@@ -25,7 +28,10 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Mode {
     /// Check the device, and write what it can do to standard output.
-    SelfTest,
+    SelfTest {
+        #[arg(long, value_parser = precision, default_values = ["fp32", "bf16", "fp16"])]
+        precision: Vec<Precision>,
+    },
     /// Work on the job that arrives on standard input.
     Serve {
         #[arg(long)]
@@ -40,6 +46,10 @@ enum Mode {
 
 fn vendor(name: &str) -> Result<Vendor, &'static str> {
     Vendor::named(name).ok_or("use cpu, nvidia or amd")
+}
+
+fn precision(name: &str) -> Result<Precision, &'static str> {
+    Precision::ALL.into_iter().find(|precision| precision.name() == name).ok_or("use fp32, bf16 or fp16")
 }
 
 fn main() {
@@ -59,12 +69,15 @@ fn main() {
 fn run(arguments: Arguments) -> Result<()> {
     let mut output = process::claim_stdout()?;
     let backend = Backend::open(arguments.vendor)?;
+    arguments.attention.allow()?;
     if let Some(threads) = arguments.threads {
         tch::set_num_threads(threads.into());
         rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global()?;
     }
     match arguments.mode {
-        Mode::SelfTest => Ok(output.write_all(&self_test::run(backend)?.encode_to_vec())?),
+        Mode::SelfTest { precision } => {
+            Ok(output.write_all(&self_test::run(backend, &precision)?.encode_to_vec())?)
+        }
         Mode::Serve { blobs, duty, memory } => {
             backend.limit_memory(memory);
             session::serve(backend, BlobFolder::open(blobs)?, duty, output)

@@ -70,4 +70,3 @@ pub fn is_attention_fused(backend: Backend, kind: Kind) -> Result<bool> {
     tch::set_num_threads(threads);
     Ok(needed? < (TOKENS * TOKENS) as u64 * kind.elt_size_in_bytes() as u64)
 }
-

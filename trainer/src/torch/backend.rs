@@ -113,3 +113,18 @@ impl Backend {
         }
     }
 }
+
+/// libtorch picks one attention kernel for a shape and tries no other if that fails.
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+pub enum AttentionKernels {
+    #[default]
+    All,
+    NoCudnn,
+    Unfused,
+}
+
+impl AttentionKernels {
+    pub fn allow(self) -> Result<()> {
+        Ok(shim::allow_attention(self == Self::All, self != Self::Unfused)?)
+    }
+}

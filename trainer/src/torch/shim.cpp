@@ -57,6 +57,14 @@ char *coord_forbid_tf32() {
   });
 }
 
+char *coord_allow_attention(bool cudnn, bool fused) {
+  return guarded([&] {
+    at::globalContext().setSDPUseCuDNN(cudnn);
+    at::globalContext().setSDPUseFlash(fused);
+    at::globalContext().setSDPUseMemEfficient(fused);
+  });
+}
+
 char *coord_backward_on_this_thread() {
   return guarded([] { c10::AutogradState::get_tls_state().set_multithreading_enabled(false); });
 }

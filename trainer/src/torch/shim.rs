@@ -20,6 +20,7 @@ pub type GiveBack = extern "C" fn(*mut c_void) -> bool;
 
 unsafe extern "C" {
     safe fn coord_forbid_tf32() -> *mut c_char;
+    safe fn coord_allow_attention(cudnn: bool, fused: bool) -> *mut c_char;
     safe fn coord_backward_on_this_thread() -> *mut c_char;
     safe fn coord_gpu_memory(memory: &mut GpuMemory) -> *mut c_char;
     safe fn coord_gpu_free_and_total(bytes: &mut [u64; 2]) -> *mut c_char;
@@ -46,6 +47,10 @@ pub(super) fn outcome(error: *mut c_char) -> Result<(), TchError> {
 /// cuDNN's default rounds fp32 inputs to 10 bits, and an NVIDIA card would then disagree with the others.
 pub fn forbid_tf32() -> Result<(), TchError> {
     outcome(coord_forbid_tf32())
+}
+
+pub fn allow_attention(cudnn: bool, fused: bool) -> Result<(), TchError> {
+    outcome(coord_allow_attention(cudnn, fused))
 }
 
 /// With one card to a process, handing each backward pass to another thread only costs time.

@@ -1,0 +1,191 @@
+//! Each kind of operation that training needs, forwards and backwards, in the shapes and memory layouts of real
+//! jobs. GPU libraries choose a kernel by these, and one kernel can fail where the others work.
+
+use coord_job::settings::Optimizer;
+use coord_job::{Purpose, Randomness};
+use tch::{Device, Kind, Tensor};
+
+use crate::family::normal;
+use crate::nn::{AttentionKernel, attend, dropout};
+use crate::optimizer::{self, Stretch, Update};
+use crate::torch::{Factors, project, upload};
+
+#[derive(Clone, Copy)]
+pub enum Operation {
+    Convolution,
+    LoraLayer,
+    Embedding,
+    DropoutMask,
+    Update(Optimizer),
+    Attention { head_size: i64, keys: Keys },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Keys {
+    Own,
+    Prompt,
+    Causal,
+}
+
+/// SD 1.5 has heads of 40, 80 and 160 values; SD 2, SDXL and CLIP have 64.
+pub const ALL: [Operation; 13] = [
+    Operation::Convolution,
+    Operation::LoraLayer,
+    Operation::Embedding,
+    Operation::DropoutMask,
+    Operation::Update(Optimizer::Adamw),
+    Operation::Update(Optimizer::Adafactor),
+    Operation::Attention { head_size: 40, keys: Keys::Own },
+    Operation::Attention { head_size: 40, keys: Keys::Prompt },
+    Operation::Attention { head_size: 64, keys: Keys::Own },
+    Operation::Attention { head_size: 64, keys: Keys::Prompt },
+    Operation::Attention { head_size: 64, keys: Keys::Causal },
+    Operation::Attention { head_size: 80, keys: Keys::Prompt },
+    Operation::Attention { head_size: 160, keys: Keys::Own },
+];
+
+const PROMPT_TOKENS: i64 = 77;
+
+/// Where an operation runs. On the host in fp64, it gives the values that a device must match.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub device: Device,
+    pub kind: Kind,
+    /// A UNet's real width, or a small one for a CPU, which can be very slow in 16 bits.
+    pub is_full_size: bool,
+}
+
+impl Operation {
+    pub fn name(self) -> String {
+        match self {
+            Self::Convolution => "convolution".into(),
+            Self::LoraLayer => "LoRA layer".into(),
+            Self::Embedding => "embedding".into(),
+            Self::DropoutMask => "dropout mask".into(),
+            Self::Update(_) => "optimizer step".into(),
+            Self::Attention { head_size, .. } => format!("attention with heads of {head_size}"),
+        }
+    }
+
+    /// Its output and any gradients, on the host in fp64.
+    pub fn run(self, target: Target) -> Vec<Tensor> {
+        let results = match self {
+            Self::Convolution => target.convolution(),
+            Self::LoraLayer => target.lora_layer(),
+            Self::Embedding => target.embedding(),
+            Self::DropoutMask => target.dropout_mask(),
+            Self::Update(optimizer) => target.update(optimizer),
+            Self::Attention { head_size, keys } => target.attention(head_size, keys),
+        };
+        results.iter().map(|result| result.detach().to_device(Device::Cpu).to_kind(Kind::Double)).collect()
+    }
+}
+
+fn seeded(name: &str, shape: &[i64]) -> Tensor {
+    normal(Randomness::new(0, name, 0), Purpose::Noise, shape)
+}
+
+impl Target {
+    fn width(self) -> i64 {
+        if self.is_full_size { 320 } else { 32 }
+    }
+
+    fn constant(self, name: &str, shape: &[i64]) -> Tensor {
+        upload(&seeded(name, shape).to_kind(self.kind), self.device)
+    }
+
+    /// Scaled to keep the size of the `inputs` values that each output sums.
+    fn weight(self, name: &str, shape: &[i64], inputs: i64) -> Tensor {
+        self.constant(name, shape) / (inputs as f64).sqrt()
+    }
+
+    fn leaf(self, name: &str, shape: &[i64]) -> Tensor {
+        self.constant(name, shape).set_requires_grad(true)
+    }
+
+    /// The output, and the leaves' gradients of a random projection of it.
+    fn with_gradients(self, output: Tensor, leaves: &[&Tensor]) -> Vec<Tensor> {
+        (&output * self.constant("direction", &output.size())).sum(None).backward();
+        [output].into_iter().chain(leaves.iter().map(|leaf| leaf.grad())).collect()
+    }
+
+    fn convolution(self) -> Vec<Tensor> {
+        let width = self.width();
+        let image = self.leaf("image", &[1, width, 4, 4]);
+        let kernel = self.weight("kernel", &[width, width, 3, 3], 9 * width).set_requires_grad(true);
+        let [bias, gain] = ["bias", "gain"].map(|name| self.constant(name, &[width]));
+        let convolve = |x: Tensor, stride| x.conv2d(&kernel, Some(&bias), [stride; 2], [1, 1], [1, 1], 1);
+        let hidden = convolve(image.upsample_nearest2d([8, 8], None, None), 1);
+        let hidden = hidden
+            .group_norm(width / if self.is_full_size { 10 } else { 8 }, Some(&gain), Some(&bias), 1e-5, true)
+            .silu();
+        self.with_gradients(convolve(hidden, 2), &[&image, &kernel])
+    }
+
+    fn lora_layer(self) -> Vec<Tensor> {
+        let (width, rank) = (self.width(), 4);
+        let rows = self.leaf("rows", &[2 * PROMPT_TOKENS, width]);
+        let [gain, shift] = ["gain", "shift"].map(|name| self.constant(name, &[width]));
+        let (down, up) =
+            (self.weight("down", &[3, rank, width], width), self.weight("up", &[3, width, rank], rank));
+        let factors = Factors { down_sum: down.zeros_like(), up_sum: up.zeros_like(), down, up, scale: 0.5 };
+        let (weight, bias) =
+            (self.weight("weight", &[3 * width, width], width), self.constant("bias", &[3 * width]));
+        let normed = rows.layer_norm([width], Some(gain), Some(shift), 1e-5, true);
+        let mut results = self
+            .with_gradients(project(&normed, (&weight, Some(&bias)), &factors, None).gelu("none"), &[&rows]);
+        results.extend([factors.down_sum, factors.up_sum]);
+        results
+    }
+
+    fn embedding(self) -> Vec<Tensor> {
+        let table = self.leaf("table", &[50, self.width()]);
+        let ids = Tensor::from_slice(&Vec::from_iter((0..PROMPT_TOKENS).map(|at| at * at % 50)));
+        self.with_gradients(table.index_select(0, &upload(&ids, self.device)), &[&table])
+    }
+
+    /// It relies on 32-bit products wrapping round.
+    fn dropout_mask(self) -> Vec<Tensor> {
+        let keys = upload(&Tensor::from_slice(&[0x6b43_a9b5, -0x1234_5677]).view([2, 1]), self.device);
+        vec![dropout::is_kept(&dropout::hash_table(1024, self.device), &keys, 0.25)]
+    }
+
+    /// Always in fp32. Adam divides by the gradient's size, so it is given exact gradients, not rounded ones.
+    fn update(self, kind: Optimizer) -> Vec<Tensor> {
+        let parameters = &Tensor::zeros([256], (Kind::Float, self.device));
+        let halves =
+            [0, 128].map(|start| Stretch { range: start..start + 128, shape: vec![4, 32], group: 0 });
+        let mut optimizer = optimizer::new(kind, &halves, self.device);
+        for (step, name) in [(1, "first"), (2, "second")] {
+            let total = &upload(&seeded(name, &[256]), self.device);
+            optimizer.update(&Update {
+                step,
+                rates: [0.1; 4],
+                weight_decay: 0.01,
+                parameters,
+                total,
+                sample: None,
+                gradient_scale: 1.0,
+            });
+        }
+        vec![parameters.shallow_clone()]
+    }
+
+    /// Queries, keys and values are views of one layer's output, as in the networks.
+    fn attention(self, head_size: i64, keys: Keys) -> Vec<Tensor> {
+        let (tokens, heads) = if self.is_full_size { (256, 2) } else { (16, 1) };
+        let tokens = if keys == Keys::Causal { PROMPT_TOKENS } else { tokens };
+        let packed = |name, tokens, parts| self.leaf(name, &[2, tokens, parts, heads, head_size]);
+        let leaves = match keys {
+            Keys::Prompt => vec![packed("queries", tokens, 1), packed("prompt", PROMPT_TOKENS, 2)],
+            Keys::Own | Keys::Causal => vec![packed("all", tokens, 3)],
+        };
+        let parts: Vec<_> = leaves.iter().flat_map(|leaf| leaf.unbind(2)).collect();
+        let output = attend(
+            AttentionKernel::Fused,
+            &[0, 1, 2].map(|at| parts[at].transpose(1, 2)),
+            keys == Keys::Causal,
+        );
+        self.with_gradients(output, &Vec::from_iter(&leaves))
+    }
+}
