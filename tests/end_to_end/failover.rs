@@ -130,11 +130,13 @@ fn a_job_outlasts_the_loss_of_any_etcd_member_and_of_all_and_of_the_object_store
         });
     }
 
-    let lapses =
-        |cluster: &mut Cluster| cluster.coordinators[0].process().stderr().matches("has not renewed").count();
-    let before = lapses(&mut cluster);
     etcd(&mut cluster, &|etcd| etcd.members.iter_mut().for_each(|member| member.kill()));
-    wait_for("the lease to lapse", || (lapses(&mut cluster) > before).then_some(()));
+    for coordinator in &mut cluster.coordinators {
+        wait_for("the lease to lapse", || {
+            let said = coordinator.process().stderr();
+            (said.rfind("has not renewed") > said.rfind("standing by")).then_some(())
+        });
+    }
     etcd(&mut cluster, &|etcd| etcd.members.iter_mut().for_each(|member| member.start()));
     write(&cluster);
 

@@ -1,7 +1,7 @@
 //! One suite for both stores, then what is peculiar to each. The etcd is a real one.
 
 use coord_proto::v1::{self, LossHistory, ResultFile};
-use coord_test_servers::Etcd;
+use coord_test_servers::{Etcd, signal, wait_for};
 use futures::future::join_all;
 
 use super::format::FORMAT;
@@ -143,6 +143,35 @@ async fn a_leader_that_has_been_replaced_cannot_write() {
         assert_eq!(old.write(batch).await.unwrap_err().to_string(), "another coordinator has taken over");
     }
     assert_eq!(new.get("key").await.unwrap(), Some(2u32));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_leader_stays_when_etcds_own_freezes_and_revokes_what_it_knew_on_thawing() {
+    let etcd = Etcd::start(3);
+    let store = elect(&etcd).await.store().await.unwrap();
+    let frozen = etcd.leader();
+    let control = |line: &str| etcd.control_through(&etcd.urls[(frozen + 1) % 3], line).ok();
+    let holder = || {
+        let found: serde_json::Value =
+            serde_json::from_str(&control("--command-timeout=1s get /coord/leader -w json")?).unwrap();
+        Some(
+            ["create_revision", "lease"]
+                .map(|key| found["kvs"][0][key].as_i64().expect("no coordinator leads")),
+        )
+    };
+    let [claimed, first] = wait_for("the leader's key", holder);
+
+    signal(etcd.members[frozen].id(), "STOP");
+    wait_for("another lease", || holder().filter(|&[_, lease]| lease != first));
+    // The frozen member revokes a lease that it has seen expire, as the others have by now.
+    wait_for("the first lease to expire", || {
+        control(&format!("lease timetolive {first:x}")).filter(|said| said.contains("expired"))
+    });
+    signal(etcd.members[frozen].id(), "CONT");
+    wait_for("the frozen member", || etcd.control_through(&etcd.urls[frozen], "endpoint health").ok());
+
+    store.write(Batch::default().put("key", &1u32)).await.unwrap();
+    assert_eq!(wait_for("the leader's key", holder)[0], claimed);
 }
 
 #[tokio::test]

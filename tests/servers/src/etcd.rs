@@ -97,11 +97,12 @@ impl Etcd {
 
     /// Runs `etcdctl`, and returns its output or its complaint.
     pub fn control(&self, line: &str) -> Result<String, String> {
+        self.control_through(&self.urls.join(","), line)
+    }
+
+    pub fn control_through(&self, urls: &str, line: &str) -> Result<String, String> {
         let mut command = Command::new("etcdctl");
-        command
-            .arg(format!("--endpoints={}", self.urls.join(",")))
-            .args(&self.control_options)
-            .args(line.split(' '));
+        command.arg(format!("--endpoints={urls}")).args(&self.control_options).args(line.split(' '));
         let output = command.current_dir(&self.folder).env("NO_PROXY", "*").output().unwrap();
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }

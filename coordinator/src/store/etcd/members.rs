@@ -61,6 +61,17 @@ impl Members {
         Ok(Self { urls, options, prefix, current: Mutex::default() })
     }
 
+    /// One for each member alone, with a connection of its own.
+    pub fn each(&self) -> Vec<Self> {
+        let alone = |url: &String| Self {
+            urls: vec![url.clone()],
+            options: self.options.clone(),
+            prefix: self.prefix.clone(),
+            current: Mutex::default(),
+        };
+        self.urls.iter().map(alone).collect()
+    }
+
     pub fn name(&self) -> String {
         format!("etcd at {}", self.urls.join(", "))
     }

@@ -3,6 +3,7 @@
 //! arrives late cannot undo a newer one.
 
 mod election;
+mod lease;
 mod members;
 
 use std::collections::HashSet;
@@ -18,9 +19,13 @@ use tokio::sync::Mutex;
 
 use super::Change;
 
+const LEADER: &str = "leader";
+const COORDINATORS: &str = "coordinators/";
 const FENCE: &str = "fence";
 const RECORDS: &str = "records/";
 const PATIENCE: Duration = Duration::from_secs(5);
+/// For calls that must be repeated elsewhere within a lease.
+const HASTE: Duration = Duration::from_millis(1500);
 /// etcd takes 128 operations and 1.5 MiB in a request, and one operation is the fence's.
 const TRANSACTION: (usize, usize) = (127, 1 << 20);
 const PAGE: i64 = 500;
