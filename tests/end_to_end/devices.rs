@@ -1,9 +1,8 @@
 //! Promises 2 and 3: it fits or says so first, and nothing falls back silently.
 
-use std::path::Path;
 use std::process::Command;
 
-use crate::support::{AGREEMENT, Daemon, Desk, Finished, disagreement};
+use crate::support::{AGREEMENT, Daemon, Desk, Finished, disagreement, program};
 
 /// As on a machine without a GPU, whatever this one has.
 fn without_gpus(command: &mut Command) -> Finished {
@@ -23,7 +22,7 @@ fn the_cpu_is_never_used_unasked() {
 
 #[test]
 fn the_trainer_loads_the_gpu_back_end_itself_and_fails_without_a_card() {
-    let trainer = Path::new(env!("CARGO_BIN_EXE_coord")).with_file_name("coord-trainer");
+    let trainer = program("coord-trainer");
     let self_test = |vendor| {
         without_gpus(
             Command::new(&trainer).args(["--vendor", vendor, "self-test"]).env_remove("LD_LIBRARY_PATH"),

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use super::{Daemon, Finished, Lora, repository};
+use super::{Daemon, Finished, Lora, program, repository};
 
 /// A user's folder, in which `coord` runs. Jobs are known by their names: `a.toml` trains into `out/a`.
 pub struct Desk(tempfile::TempDir);
@@ -40,13 +40,13 @@ impl Desk {
     }
 
     pub fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_coord"));
+        let mut command = Command::new(program("coord"));
         command.args(line.split_whitespace()).current_dir(self.0.path());
-        for variable in
-            ["COORD_TOKEN", "COORD_LOG", "HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "LD_LIBRARY_PATH"]
-        {
+        for variable in ["COORD_TOKEN", "COORD_LOG", "HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"] {
             command.env_remove(variable);
         }
+        // cargo puts its own folders on the library path. A container's driver may need to be there.
+        command.env("LD_LIBRARY_PATH", std::env::var_os("COORD_TEST_DRIVER_PATH").unwrap_or_default());
         command
             .env("XDG_DATA_HOME", self.path("data"))
             .env("HF_HOME", self.path("hub"))
@@ -116,7 +116,7 @@ impl Desk {
 
     /// A trainer that is the real one, started by a shell script that may first change `"$@"`.
     pub fn wrapped_trainer(&self, script: &str) -> PathBuf {
-        let real = Path::new(env!("CARGO_BIN_EXE_coord")).with_file_name("coord-trainer");
+        let real = program("coord-trainer");
         self.write("draft", format!("#!/usr/bin/env bash\n{script}\nexec {real:?} \"$@\"\n"));
         let wrapper = self.path(&format!("trainer-{:.8}", coord_blobs::Digest::of(script)));
         // Copied by another process: a file that this one has had open for writing may be "busy".

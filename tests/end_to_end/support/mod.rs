@@ -25,6 +25,15 @@ pub const AGREEMENT: f64 = 1e-3;
 pub const ENDLESS: &str = "steps = 1000000\nbatch = 4\n";
 pub const PAIR: &str = "steps = 1000000\nbatch = 4\n[cluster]\nworkers = 2\n";
 
+/// The GPU kit runs these tests on another machine, where it names both folders.
+fn folder(variable: &str, beside: &str) -> PathBuf {
+    std::env::var_os(variable).map_or_else(|| Path::new(beside).parent().unwrap().into(), PathBuf::from)
+}
+
 pub fn repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join(path)
+    folder("COORD_TEST_REPOSITORY", env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+pub fn program(name: &str) -> PathBuf {
+    folder("COORD_TEST_BIN", env!("CARGO_BIN_EXE_coord")).join(name)
 }

@@ -17,7 +17,8 @@ pub use s3::S3;
 
 /// Something that the Makefile keeps in the user's cache: the peers' Python, and what they wrote.
 pub fn cached(name: &str) -> PathBuf {
-    let path = dirs::cache_dir().unwrap().join("coord").join(name);
+    let usual = || dirs::cache_dir().unwrap().join("coord");
+    let path = std::env::var_os("COORD_TEST_CACHE").map_or_else(usual, PathBuf::from).join(name);
     assert!(path.exists(), "{} is missing; run the tests through make", path.display());
     path
 }
