@@ -28,6 +28,8 @@ impl Ladder {
         // Moving the optimizer's state back to a card that is short of memory could fail half-way.
         next.host_optimizer |= self.current.host_optimizer;
         self.current = next;
-        Ok(format!("memory ran out; going on with {}", next.describe()))
+        // libtorch goes on for a paragraph, with advice on settings that the agent has made already.
+        let cause = error.root_cause().to_string().split(". ").take(2).collect::<Vec<_>>().join(". ");
+        Ok(format!("memory ran out; going on with {}. The error was: {cause}", next.describe()))
     }
 }

@@ -2,8 +2,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
-use coord_model::Element;
 use coord_model::stored::Index;
+use coord_model::{Element, TensorInfo};
 
 /// The tensors of a LoRA, or of another result, that was saved in fp32.
 #[derive(PartialEq)]
@@ -11,13 +11,30 @@ pub struct Lora(BTreeMap<String, Vec<f32>>);
 
 impl Lora {
     pub fn read(path: &Path) -> Self {
-        let tensors = Index::read(path).unwrap().tensors.into_iter().map(|(name, tensor)| {
+        Self::read_some(path, |_, _| true)
+    }
+
+    /// A checkpoint's fp32 tensors whose names begin with `prefix`.
+    pub fn in_checkpoint(path: &Path, prefix: &str) -> Self {
+        Self::read_some(path, |name, tensor| name.starts_with(prefix) && tensor.element == Ok(Element::F32))
+    }
+
+    fn read_some(path: &Path, is_wanted: impl Fn(&str, &TensorInfo) -> bool) -> Self {
+        let wanted =
+            Index::read(path).unwrap().tensors.into_iter().filter(|(name, tensor)| is_wanted(name, tensor));
+        let tensors = wanted.map(|(name, tensor)| {
             assert_eq!(tensor.element, Ok(Element::F32));
             let mut bytes = vec![0; 4 * tensor.span() as usize];
             tensor.read(&mut bytes).unwrap();
             (name, bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
         });
         Self(tensors.collect())
+    }
+
+    /// ‖self − expected‖ / ‖expected‖.
+    pub fn relative_error(&self, expected: &Self) -> f64 {
+        self.distance(expected)
+            / expected.0.values().flatten().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
     }
 
     fn distance(&self, other: &Self) -> f64 {

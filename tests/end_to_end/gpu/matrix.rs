@@ -1,0 +1,213 @@
+//! Three steps of small models with every family, method, optimizer, precision and memory saver, beside the CPU.
+//!
+//! The first step's gradient is compared as well as the weights. Adam magnifies rounding in small gradients, so
+//! only the gradient tells a wrong kernel from one that rounds differently.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use coord_blobs::Blob;
+use coord_proto::worker::{Savers, command, report};
+use coord_test_servers::cached;
+
+use super::Card;
+use crate::support::{Cluster, Daemon, Lora, Passing, Tap, disagreement, repository};
+
+/// How far two runs' weight changes may differ in fp32 after a few steps. Lion's and 8-bit AdamW's jump where a
+/// value rounds the other way.
+pub fn change_bound(optimizer: &str) -> f64 {
+    if ["lion", "adamw8bit"].contains(&optimizer) { 5e-2 } else { 5e-3 }
+}
+
+struct Outcome {
+    /// The optimizer's moments after one step, which are multiples of the gradient and of its square.
+    gradient: Lora,
+    /// After the first step and the third.
+    weights: [Lora; 2],
+    sample: Vec<u8>,
+}
+
+struct Rig {
+    cluster: Cluster,
+    /// Replaces the planner's choice on the card.
+    savers: Arc<Mutex<Option<Savers>>>,
+    jobs: std::cell::Cell<u32>,
+    _agents: [Daemon; 2],
+    _card: Card,
+}
+
+impl Rig {
+    fn start() -> Self {
+        let (card, cluster, savers) = (Card::shared(), Cluster::start(), Arc::new(Mutex::new(None)));
+        for number in 0..3 {
+            let image = std::fs::read(repository(&format!("examples/demo/pictures/0{number}.png"))).unwrap();
+            cluster.desk.write(&format!("images/{number}.png"), image);
+        }
+        let agents = [("card", &card.option[..]), ("cpu", "")].map(|(name, option)| {
+            let (tap, folder, savers) = (Tap::default(), cluster.desk.path(name), savers.clone());
+            tap.watch(move |_, passing| match passing {
+                Passing::Command(command::Body::Open(open)) => {
+                    savers
+                        .lock()
+                        .unwrap()
+                        .filter(|_| name == "card")
+                        .inspect(|&savers| open.ladder = vec![savers]);
+                }
+                // Copied now, since only the last one is kept.
+                Passing::Report(report::Body::Checkpoint(checkpoint)) => {
+                    let blob = Blob::from_wire(checkpoint.state.as_ref()).unwrap().sha256;
+                    std::fs::copy(
+                        folder.join(format!("blobs/{blob}")),
+                        folder.join(format!("step{}", checkpoint.step)),
+                    )
+                    .unwrap();
+                }
+                _ => {}
+            });
+            tap.agent(&cluster, name, option)
+        });
+        Self { cluster, savers, jobs: 0.into(), _agents: agents, _card: card }
+    }
+
+    fn train(&self, agent: &str, family: &str, settings: &str) -> Outcome {
+        let (desk, name) = (&self.cluster.desk, format!("job{}", self.jobs.replace(self.jobs.get() + 1)));
+        let base: PathBuf = if family == "shapes" {
+            repository("models/shapes-sd")
+        } else {
+            cached("references").join(family)
+        };
+        let precision = if settings.contains("train.precision") { "" } else { "train.precision = 'fp32'" };
+        desk.write(
+            &format!("{name}.toml"),
+            format!(
+                "model.base = {base:?}\ndata = [{{images = 'images', prompt = 'a sks circle'}}]\ncluster.agents = [{agent:?}]\n\
+                 train.steps = 3\ntrain.batch = 2\ntrain.resolution = 64\ntrain.max_grad_norm = 0\ncheckpoint.every = 1\n\
+                 samples = {{prompts = ['a sks circle'], steps = 2, at_start = false}}\n{precision}\n{settings}"
+            ),
+        );
+        let said = self.cluster.coord(&format!("submit {name}.toml")).succeeded().stderr;
+        assert!(!said.contains("warning"), "{said}");
+        let checkpoint =
+            |step, prefix| Lora::in_checkpoint(&desk.path(&format!("{agent}/step{step}")), prefix);
+        let sample =
+            image::open(desk.path(&format!("out/{name}/samples/{name}-step00000003-00.png"))).unwrap();
+        Outcome {
+            gradient: checkpoint(1, "exp_avg"),
+            weights: [1, 3].map(|step| checkpoint(step, "parameters")),
+            sample: sample.into_bytes(),
+        }
+    }
+
+    /// In fp32.
+    fn assert_matches_cpu(&self, family: &str, settings: &str, optimizer: &str) {
+        // The card goes first, so that it encodes the images.
+        let [card, cpu] = ["card", "cpu"].map(|agent| self.train(agent, family, settings));
+        assert_within([1e-3, change_bound(optimizer), 0.5], &card, &cpu, &format!("{family}, {settings}"));
+    }
+}
+
+/// The bounds are on the gradient, on the change in the weights, and on a sample's mean difference in levels.
+#[track_caller]
+fn assert_within(bounds: [f64; 3], card: &Outcome, cpu: &Outcome, case: &str) {
+    let levels: f64 = card.sample.iter().zip(&cpu.sample).map(|(a, b)| f64::from(a.abs_diff(*b))).sum();
+    let errors = [
+        card.gradient.relative_error(&cpu.gradient),
+        disagreement(&cpu.weights[0], &cpu.weights[1], &card.weights[1]),
+        levels / cpu.sample.len() as f64,
+    ];
+    let line = format!(
+        "{}: gradient {:.0e}, weights {:.0e}, sample {:.2}",
+        case.replace('\n', ", "),
+        errors[0],
+        errors[1],
+        errors[2]
+    );
+    println!("{line}");
+    assert!(
+        errors.iter().zip(bounds).all(|(&error, bound)| error < bound),
+        "{line}; the bounds are {bounds:?}"
+    );
+}
+
+const TEXT: &str = "train.text_encoder_learning_rate = 1e-5";
+const LOCON: &str =
+    "lora = {rank = 8, conv_rank = 4, dropout = 0.1, rank_dropout = 0.1, module_dropout = 0.1}";
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_family_and_method_matches_the_cpu() {
+    let rig = Rig::start();
+    let cases = [
+        ("sd15", format!("{LOCON}\n{TEXT}\ntrain.max_tokens = 150\nloss.kind = 'huber'")),
+        ("sd21", "method = 'hypernetwork'\nhypernetwork.layer_norm = true".into()),
+        ("sdxl", "method = 'embedding'\nembedding = {token = 'sks', vectors = 2, init = 'red'}".into()),
+        ("sdxl-v", "lora.plus_ratio = 2\ntrain.frozen_weights = 'int8'\ntrain.tiled_vae = true".into()),
+        ("inpainting", "method = 'full'".into()),
+        (
+            "shapes",
+            format!("method = 'dreambooth'\n{TEXT}\nprior = {{prompt = 'a circle', count = 2, steps = 2}}"),
+        ),
+    ];
+    cases.iter().for_each(|(family, settings)| rig.assert_matches_cpu(family, settings, "adamw"));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_optimizer_matches_the_cpu_with_its_state_on_the_card_and_on_the_host() {
+    let rig = Rig::start();
+    for optimizer in ["adamw", "adamw8bit", "adafactor", "prodigy", "lion"] {
+        let settings = format!("train.optimizer = '{optimizer}'");
+        let cpu = rig.train("cpu", "shapes", &settings);
+        for host_optimizer in [false, true] {
+            *rig.savers.lock().unwrap() =
+                Some(Savers { micro_batch: 2, host_optimizer, ..Default::default() });
+            let (card, case) = (
+                rig.train("card", "shapes", &settings),
+                format!("{optimizer}, on the host: {host_optimizer}"),
+            );
+            assert_within([1e-3, change_bound(optimizer), 0.5], &card, &cpu, &case);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_precision_and_saver_matches_the_cpu() {
+    let (rig, settings) = (Rig::start(), format!("{LOCON}\n{TEXT}\ntrain.frozen_weights = 'int8'"));
+    let cpu = rig.train("cpu", "shapes", &settings);
+    let none = Savers { micro_batch: 2, ..Default::default() };
+    let singly = [
+        Savers { micro_batch: 1, ..none },
+        Savers { recompute: true, ..none },
+        Savers { recompute: true, narrow_weights: true, ..none },
+        Savers { chunked_attention: true, ..none },
+        Savers { unload_to_decode: true, ..none },
+    ];
+    let all = Savers {
+        micro_batch: 1,
+        recompute: true,
+        narrow_weights: true,
+        chunked_attention: true,
+        host_optimizer: true,
+        unload_to_decode: true,
+    };
+    let agents = rig.cluster.coord("agents --json").json();
+    let card = agents.as_array().unwrap().iter().find(|agent| agent["name"] == "card").unwrap();
+    let checks = card["devices"][0]["capability"]["precisions"].as_array().unwrap();
+    for precision in checks
+        .iter()
+        .filter(|check| check["failure"].is_null())
+        .map(|check| check["precision"].as_str().unwrap())
+    {
+        let (bounds, plans) = match precision {
+            "fp32" => ([1e-3, change_bound("adamw"), 0.5], [&singly[..], &[all]].concat()),
+            "fp16" => ([2e-2, 0.3, 2.0], vec![none, all]),
+            _ => ([0.1, 0.7, 8.0], vec![none, all]),
+        };
+        for savers in plans {
+            *rig.savers.lock().unwrap() = Some(savers);
+            let card = rig.train("card", "shapes", &format!("{settings}\ntrain.precision = '{precision}'"));
+            assert_within(bounds, &card, &cpu, &format!("{precision}, {}", savers.describe()));
+        }
+    }
+}

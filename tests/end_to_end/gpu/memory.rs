@@ -1,0 +1,96 @@
+//! A card's memory: the prediction, and what happens when it is taken away.
+
+use std::io::{BufRead, BufReader};
+use std::os::unix::ffi::OsStrExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
+
+use coord_proto::worker::report;
+
+use super::Card;
+use crate::support::{AGREEMENT, Cluster, Desk, Passing, Tap, disagreement, program};
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_card_keeps_within_its_prediction_and_its_savers_change_nothing() {
+    let card = Card::exclusive();
+    let desk = Desk::new();
+    let run = |name: &str, train: &str, options: &str| {
+        desk.job(
+            name,
+            &format!("{train}\nbatch = 4\nresolution = 256\nprecision = \"fp32\"\ntiled_vae = true"),
+        );
+        // So large that moving the optimizer's state to the host is among the savers that matter.
+        desk.edit(&format!("{name}.toml"), "rank = 8", "rank = 512");
+        desk.coord(&format!("run {name}.toml {} {options} --threads 1", card.option))
+    };
+    run("start", "steps = 1\nlearning_rate = 0", "").succeeded();
+    run("roomy", "steps = 3", "").succeeded();
+
+    let refusal = run("refused", "steps = 3", "--memory 1MiB").failed(1, &["it needs "]).stderr;
+    let least = refusal.split("it needs ").nth(1).unwrap().split(" and ").next().unwrap();
+    // The figure is rounded to a tenth of its unit.
+    let rounding = if least.ends_with("GiB") { 52 << 20 } else { 2 << 20 };
+    let lent = coord_agent::parse_memory(least).unwrap() + rounding;
+    let said = run("cramped", "steps = 3", &format!("--memory {lent}B")).succeeded().stderr;
+    assert!(said.contains("micro-batch 1") || said.contains("activation checkpointing"), "{said}");
+    // Which savers are needed at the very edge depends on the card, so they are shown, not checked.
+    println!("{said}");
+
+    for name in ["roomy", "cramped"] {
+        let worker = &desk.report(name)["workers"][0];
+        let [peak, predicted] = ["peak_bytes", "predicted_bytes"].map(|key| worker[key].as_u64().unwrap());
+        assert!(0 < peak && peak <= predicted, "{worker}");
+    }
+    assert!(disagreement(&desk.lora("start"), &desk.lora("roomy"), &desk.lora("cramped")) < AGREEMENT);
+}
+
+/// Takes all but `spare` bytes of a trainer's card, until its standard input closes.
+fn fill_card(trainer: u32, vendor: &str, spare: u64) -> Child {
+    let environment = std::fs::read(format!("/proc/{trainer}/environ")).unwrap();
+    let variables = environment.split(|&byte| byte == 0).filter_map(|entry| {
+        let (name, value) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
+        Some([name, &value[1..]].map(std::ffi::OsStr::from_bytes).into())
+    });
+    let mut filler = Command::new(program("examples/fill-card"));
+    filler
+        .args([vendor, &spare.to_string()])
+        .env_clear()
+        .envs::<_, &std::ffi::OsStr, &std::ffi::OsStr>(variables)
+        .env_remove("PYTORCH_ALLOC_CONF");
+    let mut filler = filler.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let said = BufReader::new(filler.stdout.take().unwrap()).lines().next();
+    println!("{}", said.expect("the card could not be filled").unwrap());
+    filler
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_card_that_another_process_fills_after_planning_takes_a_thriftier_plan() {
+    let (card, cluster, tap) = (Card::exclusive(), Cluster::start(), Tap::default());
+    let (_agent, desk) = (tap.agent(&cluster, "rig", &card.option), &cluster.desk);
+    let train = "steps = 2\nbatch = 16\nresolution = 256\nprecision = 'fp32'\nlearning_rate = 1e-3";
+    cluster.fetch_when_done(&cluster.detach("roomy", train));
+    let drivers_part =
+        cluster.coord("agents --json").json()[0]["devices"][0]["capability"]["runtime_bytes"].take();
+    let peak =
+        desk.report("roomy")["workers"][0]["peak_bytes"].as_u64().unwrap() - drivers_part.as_u64().unwrap();
+
+    let (filler, vendor) =
+        (Arc::new(Mutex::new(None)), card.option.split([' ', ':']).nth(1).unwrap().to_owned());
+    let held = filler.clone();
+    tap.watch(move |trainer, passing| {
+        if let Passing::Report(report::Body::Loaded(_)) = passing {
+            *held.lock().unwrap() = Some(fill_card(trainer, &vendor, peak / 2));
+        }
+    });
+    let job = cluster.detach("cramped", train);
+    cluster.fetch_when_done(&job);
+    filler.lock().unwrap().take().unwrap().wait().unwrap();
+
+    let logs = cluster.logs(&job);
+    // With the error's own text, which differs between cards and libraries.
+    println!("{logs}");
+    assert!(logs.contains("memory ran out; going on with"), "{logs}");
+    assert!(disagreement(&desk.untrained(false), &desk.lora("roomy"), &desk.lora("cramped")) < AGREEMENT);
+}
