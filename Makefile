@@ -21,12 +21,13 @@ IMAGES ?= coordinator agent-cpu agent-cuda agent-rocm
 REPOSITORY ?= coord
 BASE ?= debian:bookworm-slim
 OPERATIONS := $(CACHE)/operations
+ON_STAND_IN := COORD_TEST_DEVICE=nvidia:0 tests/stand-in/run
 export PATH := $(PATH):$(CACHE)/servers/bin:$(OPERATIONS)/programs/bin
 export COORD_TEST_BIN := $(BIN)
 # etcd-client's build runs protoc. Where there is none, protox stands in, which cargo can install.
 export PROTOC ?= $(or $(shell command -v protoc),$(CACHE)/tools/bin/protox)
 
-.PHONY: build dist install images operations test-operations test-deploy demo test lint test-root test-peers test-full test-kohya test-gpu bench bench-memory bench-large bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
+.PHONY: build dist install images operations test-operations test-deploy demo test lint test-root test-peers test-full test-kohya test-gpu test-allocations bench bench-memory bench-large bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
 
 ## Builds coord and its trainer, and installs the libtorch that this machine's cards need.
 build: compile
@@ -52,10 +53,15 @@ images: dist
 demo: compile
 	examples/demo/run.sh $(BIN) out/demo
 
-## The CUDA build is installed to check that the trainer can load a GPU back end; no card is needed.
+## No card is needed: the GPU tests run on a stand-in. The CUDA build is installed to load its back end and NVRTC.
 test: compile servers references
 	$(BIN)/coord setup --build cu130 > /dev/null
 	$(CARGO) test $(WHOLE) --no-fail-fast
+	$(ON_STAND_IN) $(CARGO) test $(WHOLE) --no-fail-fast --test end_to_end --test numerics -- --ignored gpu:: stand_in::
+
+## Fails each allocation of a job on the stand-in card in turn, where `make test` fails a sample of them.
+test-allocations: compile peers
+	COORD_TEST_STRIDE=1 $(ON_STAND_IN) $(CARGO) test $(WHOLE) --test end_to_end -- --ignored each_failed_allocation --nocapture
 
 ## A partition between network namespaces, and full disks. It needs root and iproute2.
 test-root: compile
@@ -90,9 +96,10 @@ test-kohya: compile $(SD15)/model_index.json $(FULL)/sdxl/model_index.json
 	COORD_TEST_KOHYA_KEYS=$(abspath $(KEYS)) $(CARGO) test $(WHOLE) --test numerics -- --ignored kohyas_own
 
 ## Everything that needs a card: make test-gpu DEVICE=nvidia:0
-test-gpu: build
+test-gpu: build references
 	@test $(DEVICE) != cpu || { echo "Name a card: make test-gpu DEVICE=nvidia:0" >&2; exit 2; }
-	COORD_TEST_DEVICE=$(DEVICE) $(CARGO) test $(WHOLE) --test end_to_end -- --ignored gpu:: --test-threads 1
+	$(CARGO) build $(WHOLE) --example fill-card
+	COORD_TEST_DEVICE=$(DEVICE) COORD_TEST_DRIVER_PATH="$$LD_LIBRARY_PATH" $(CARGO) test $(WHOLE) --test end_to_end -- --ignored gpu:: --test-threads 1
 
 ## Beside diffusers and DDP: make bench [ONLY="small full start equal unequal ceiling preparing"] [DEVICE=nvidia:0]
 bench: compile $(SD15)/model_index.json
@@ -131,6 +138,7 @@ references: peers
 		$(PYTHON) tests/peers/write_reference.py $(REFERENCES) && \
 		$(PYTHON) tests/peers/write_courses.py $(REFERENCES)/courses.safetensors && \
 		$(PYTHON) tests/peers/write_tokens.py models/shapes-sd $(REFERENCES)/tokens.json && \
+		$(PYTHON) tests/peers/write_operations.py models/shapes-sd $(REFERENCES)/operations.json && \
 		$(PYTHON) tests/peers/write_pictures.py $(REFERENCES)/pictures && \
 		cat $(PEER_SOURCES) > $(REFERENCES)/sources; }
 

@@ -19,5 +19,6 @@ mod networks;
 mod phases;
 mod resuming;
 mod root;
+mod stand_in;
 mod storage;
 mod support;

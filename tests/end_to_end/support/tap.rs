@@ -26,6 +26,10 @@ pub struct Tap(Arc<Mutex<Option<Watcher>>>);
 
 impl Tap {
     pub fn agent(&self, cluster: &Cluster, name: &str, options: &str) -> Daemon {
+        Daemon::agent(&mut self.agent_command(cluster, name, options))
+    }
+
+    pub fn agent_command(&self, cluster: &Cluster, name: &str, options: &str) -> std::process::Command {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         // The agent's pipes stay open as descriptors 5 and 6, where the tap opens them through /proc.
         let script = format!(
@@ -34,9 +38,9 @@ impl Tap {
         );
         let tap = self.clone();
         thread::spawn(move || listener.incoming().for_each(|socket| tap.splice(socket.unwrap())));
-        Daemon::agent(
-            cluster.agent_command(name, options).env("COORD_TRAINER", cluster.desk.wrapped_trainer(&script)),
-        )
+        let mut command = cluster.agent_command(name, options);
+        command.env("COORD_TRAINER", cluster.desk.wrapped_trainer(&script));
+        command
     }
 
     pub fn watch(&self, watcher: impl Fn(u32, Passing) + Send + Sync + 'static) {

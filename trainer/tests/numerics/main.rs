@@ -7,3 +7,4 @@ mod learner;
 mod outputs;
 mod parity;
 mod savers;
+mod stand_in;

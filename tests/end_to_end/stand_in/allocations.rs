@@ -1,0 +1,108 @@
+//! Fails one of a job's allocations at a time. `make test-allocations` fails every one of them in turn.
+
+use super::{Trace, stand_in};
+use crate::support::{Cluster, Daemon, Lora, repository};
+
+/// An agent whose trainers write their traces, and take further variables from the desk's file `settings`.
+fn traced_agent(cluster: &Cluster) -> Daemon {
+    let [traces, settings] = ["traces", "settings"].map(|name| cluster.desk.path(name));
+    std::fs::create_dir(&traces).unwrap();
+    let script = format!("[[ $* == *serve* ]] && export STAND_IN_TRACE={traces:?} $(cat {settings:?})");
+    let mut command = cluster.agent_command("rig", "--device nvidia:0");
+    Daemon::agent(command.env("COORD_TRAINER", cluster.desk.wrapped_trainer(&script)))
+}
+
+struct Sweep {
+    cluster: Cluster,
+    jobs: u32,
+}
+
+impl Sweep {
+    /// Returns the job's log, and its LoRA if it succeeded.
+    fn train(&mut self, optimizer: &str, settings: &str) -> (String, Option<Lora>) {
+        let (desk, name) = (&self.cluster.desk, format!("job{}", self.jobs));
+        self.jobs += 1;
+        // Bytes after its end make the image a new file, which is encoded again.
+        let image = std::fs::read(repository("examples/demo/pictures/00.png")).unwrap();
+        desk.write("images/0.png", [&image[..], name.as_bytes()].concat());
+        let job = format!(
+            "model.base = {:?}\ndata = [{{images = 'images', prompt = 'a sks circle'}}]\nlora.rank = 8\noutput.precision = 'fp32'\n\
+             train = {{steps = 2, batch = 2, precision = 'fp32', optimizer = '{optimizer}', text_encoder_learning_rate = {rate}, learning_rate = {rate}}}\n\
+             checkpoint.every = 1\nsamples = {{prompts = ['a circle'], steps = 1, at_start = false}}",
+            repository("models/shapes-sd"),
+            rate = if optimizer == "prodigy" { 100.0 } else { 1e-3 },
+        );
+        desk.write(&format!("{name}.toml"), job);
+        desk.write("settings", settings);
+        let finished = self.cluster.coord(&format!("submit {name}.toml"));
+        assert!(
+            !["panicked", "backtrace"].iter().any(|sign| finished.stderr.contains(sign)),
+            "{}",
+            finished.stderr
+        );
+        let has_sample = desk.path(&format!("out/{name}/samples/{name}-step00000002-00.png")).exists();
+        assert_eq!(has_sample, finished.code == Some(0), "{settings}: {}", finished.stderr);
+        (finished.stderr, has_sample.then(|| desk.lora(&name)))
+    }
+}
+
+/// The numbers of the allocations to fail: every `stride`th, and those around a step's end, where the update is.
+fn chosen(trace: &Trace, stride: usize) -> Vec<usize> {
+    let is_allocation = |(event, _): &&(String, String)| event == "allocation";
+    let first_wait =
+        trace.0.iter().position(|(event, detail)| event == "synchronisation" && detail == "device").unwrap();
+    let (count, update) = (
+        trace.0.iter().filter(is_allocation).count(),
+        trace.0[..first_wait].iter().filter(is_allocation).count(),
+    );
+    (1..=count).filter(|number| number % stride == 0 || (update..update + 14).contains(number)).collect()
+}
+
+#[test]
+#[ignore = "needs the stand-in card"]
+fn each_failed_allocation_ends_in_a_thriftier_plan_or_a_clear_error() {
+    let (_card, mut sweep) = (stand_in(), Sweep { cluster: Cluster::start(), jobs: 0 });
+    let _agent = traced_agent(&sweep.cluster);
+    let stride = std::env::var("COORD_TEST_STRIDE").map_or(97, |stride| stride.parse().unwrap());
+    for optimizer in ["adamw", "adamw8bit", "adafactor", "prodigy", "lion"] {
+        let expected = sweep.train(optimizer, "").1.unwrap();
+        let trace = Trace::take_all(&sweep.cluster.desk).pop().unwrap();
+        let (mut has_recovered, numbers) =
+            (false, chosen(&trace, if optimizer == "adamw" { stride } else { usize::MAX }));
+        println!("{optimizer}: {} of {} allocations", numbers.len(), trace.total("allocation"));
+        for number in numbers {
+            match sweep.train(optimizer, &format!("STAND_IN_FAIL_ALLOCATION={number}")) {
+                (said, Some(lora)) => {
+                    assert!(said.contains("memory ran out; going on with"), "{optimizer}, {number}: {said}");
+                    let error = lora.relative_error(&expected);
+                    assert!(error < 1e-5, "{optimizer}, {number}: {error:.1e}");
+                    has_recovered = true;
+                }
+                // No plan changes what the VAE needs, and it runs before all that has one.
+                (said, None) => assert!(
+                    !has_recovered && said.contains("memory ran out; free some"),
+                    "{optimizer}, {number}: {said}"
+                ),
+            }
+        }
+        assert!(has_recovered);
+        Trace::take_all(&sweep.cluster.desk);
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in card"]
+fn a_librarys_own_words_for_a_full_card_count_and_a_card_that_stays_full_is_named() {
+    let (_card, mut sweep) = (stand_in(), Sweep { cluster: Cluster::start(), jobs: 0 });
+    let _agent = traced_agent(&sweep.cluster);
+    sweep.train("adamw", "").1.unwrap();
+    let number = chosen(&Trace::take_all(&sweep.cluster.desk)[0], usize::MAX)[0] - 100;
+
+    let (said, lora) = sweep.train(
+        "adamw",
+        &format!("STAND_IN_FAIL_ALLOCATION={number} STAND_IN_FAILURE_TEXT=CUDNN_STATUS_INTERNAL_ERROR"),
+    );
+    assert!(lora.is_some() && said.contains("The error was: CUDNN_STATUS_INTERNAL_ERROR"), "{said}");
+    let (said, lora) = sweep.train("adamw", &format!("STAND_IN_FAIL_ALLOCATION={number}+"));
+    assert!(lora.is_none() && said.contains("memory ran out with every saver on; free some"), "{said}");
+}

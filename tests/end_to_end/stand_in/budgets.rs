@@ -1,0 +1,113 @@
+//! The work of a steady step. A fast card waits for the host, so these counts decide its speed.
+
+use coord_proto::worker::command;
+use coord_test_servers::cached;
+use serde_json::Value;
+
+use super::{Trace, stand_in};
+use crate::support::{AGREEMENT, Cluster, Daemon, Passing, Tap, disagreement};
+
+/// Its trainers take one image at a time, so a step has as many micro-batches as images.
+fn traced_agent(cluster: &Cluster, devices: &str) -> Daemon {
+    let (tap, traces) = (Tap::default(), cluster.desk.path("traces"));
+    tap.watch(|_, passing| {
+        if let Passing::Command(command::Body::Open(open)) = passing {
+            open.ladder[0].micro_batch = 1;
+        }
+    });
+    std::fs::create_dir(&traces).unwrap();
+    Daemon::agent(tap.agent_command(cluster, "rig", devices).env("STAND_IN_TRACE", traces))
+}
+
+/// Trains for two steps and for four, and gives each card's events in one step as half of the difference.
+fn steady_step(cluster: &Cluster, train: &str, lora: &str) -> impl Fn(&str) -> Vec<f64> + use<> {
+    let traces = |steps: u32| {
+        cluster.desk.job("job", &format!("steps = {steps}\n{train}"));
+        cluster.desk.edit("job.toml", "[lora]", &format!("[lora]\n{lora}"));
+        let said = cluster.coord("submit job.toml").succeeded().stderr;
+        assert!(!said.contains("warning"), "{said}");
+        (Trace::take_all(&cluster.desk), said.contains("encoding "))
+    };
+    // A cluster's first job also encodes the images, and its traces come with the self-test's.
+    let (short, _) = std::iter::repeat_with(|| traces(2)).find(|(_, has_encoded)| !has_encoded).unwrap();
+    let (long, _) = traces(4);
+    move |event| {
+        long.iter().zip(&short).map(|(long, short)| (long.total(event) - short.total(event)) / 2.0).collect()
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in card"]
+fn a_step_waits_for_the_card_once_with_any_optimizer_dropout_and_number_of_micro_batches() {
+    let (_card, cluster) = (stand_in(), Cluster::start());
+    let _agent = traced_agent(&cluster, "--device nvidia:0");
+    let dropouts = "conv_rank = 4\ndropout = 0.1\nrank_dropout = 0.1\nmodule_dropout = 0.1";
+    let mut operations = Vec::new();
+    for optimizer in ["adamw", "adamw8bit", "adafactor", "prodigy", "lion"] {
+        let step = steady_step(
+            &cluster,
+            &format!("batch = 2\nprecision = 'fp16'\noptimizer = '{optimizer}'"),
+            dropouts,
+        );
+        assert_eq!((step("synchronisation"), step("bytes-pageable")), (vec![1.0], vec![0.0]), "{optimizer}");
+        // Two images' inputs take 16 kB, and their masks would take 100 kB.
+        assert!(step("bytes-to-card")[0] < 20e3, "{optimizer}");
+        operations.push(step("operation")[0]);
+    }
+    println!("operations: {operations:?}");
+    assert!(
+        operations.iter().all(|&count| count < 1.5 * operations[0]),
+        "an optimizer takes kernels for each tensor"
+    );
+}
+
+#[test]
+#[ignore = "needs the stand-in card"]
+fn a_step_takes_fewer_operations_than_release_15ebad3_and_half_of_diffusers() {
+    let (_card, cluster) = (stand_in(), Cluster::start());
+    let _agent = traced_agent(&cluster, "--device nvidia:0");
+    let peers: Value =
+        serde_json::from_slice(&std::fs::read(cached("references/operations.json")).unwrap()).unwrap();
+    // What this test counts with that release's programs in COORD_TEST_BIN.
+    for (targets, release) in [("transformer", 721.0), ("attention", 555.0)] {
+        let step = steady_step(&cluster, "batch = 1\nprecision = 'bf16'", &format!("targets = '{targets}'"));
+        let (ours, theirs) = (step("operation")[0], peers[targets].as_f64().unwrap());
+        println!("{targets}: {ours} operations; the release takes {release}, and diffusers {theirs}");
+        assert!(ours <= 0.85 * release && ours <= 0.5 * theirs);
+    }
+}
+
+const SHARED: &str = "batch = 6\nprecision = 'fp32'\nlearning_rate = 1e-3";
+
+fn assert_agrees_with_the_cpu(cluster: &Cluster) {
+    let desk = &cluster.desk;
+    assert!(desk.samples("job").iter().all(|&samples| samples > 0));
+    let cpu = desk.train_alone("cpu", &format!("steps = 4\n{SHARED}"));
+    assert!(disagreement(&desk.untrained(false), &cpu, &desk.lora("job")) < AGREEMENT);
+}
+
+#[test]
+#[ignore = "needs the stand-in card"]
+fn two_cards_under_nccl_copy_no_gradient_to_the_host() {
+    let (_card, cluster) = (stand_in(), Cluster::start());
+    let _agent = traced_agent(&cluster, "--device nvidia:0 --device nvidia:1");
+    let step = steady_step(&cluster, &format!("{SHARED}\n[cluster]\nworkers = 2"), "");
+    // Either card may export the model, so only their sum is steady. What remains is a loss and a norm for each
+    // of the six micro-batches, and the total's norm.
+    assert_eq!(step("bytes-to-host").iter().sum::<f64>(), 4.0 * 13.0);
+    assert_agrees_with_the_cpu(&cluster);
+}
+
+#[test]
+#[ignore = "needs the stand-in card"]
+fn both_vendors_share_a_job_through_pinned_memory() {
+    let (_card, cluster) = (stand_in(), Cluster::start());
+    let _agent = traced_agent(&cluster, "--device nvidia:0 --device nvidia:1 --device amd:0");
+    let step = steady_step(&cluster, &format!("{SHARED}\n[cluster]\nworkers = 3"), "");
+    let logs = cluster.logs("job");
+    let group = logs.lines().find(|line| line.ends_with("reduce through their vendor's library")).unwrap();
+    assert_eq!(["nvidia:0", "nvidia:1", "amd:0"].map(|card| group.contains(card)), [true, true, false]);
+    assert!(step("bytes-to-host").iter().sum::<f64>() > 3e5);
+    assert_eq!(step("bytes-pageable").iter().sum::<f64>(), 0.0);
+    assert_agrees_with_the_cpu(&cluster);
+}

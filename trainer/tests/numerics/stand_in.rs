@@ -1,0 +1,43 @@
+//! The stand-in card refuses what a real one would. Every test that runs on it relies on that.
+
+use coord_proto::v1::Vendor;
+use coord_trainer::torch::{Backend, attempt, download, host_buffer, upload};
+use tch::kind::{FLOAT_CPU, FLOAT_CUDA};
+use tch::{Device, Kind, Tensor};
+
+#[test]
+#[ignore = "needs the stand-in card"]
+fn the_stand_in_card_is_as_strict_as_a_real_one() {
+    let folder = std::env::var("COORD_LIBTORCH_NVIDIA").expect("run this under tests/stand-in/run");
+    // SAFETY: it only registers itself with libtorch, and is never unloaded. `Backend` then finds it by name.
+    #[allow(unsafe_code)]
+    std::mem::forget(unsafe { libloading::Library::new(format!("{folder}/lib/libtorch_cuda.so")) }.unwrap());
+    let backend = Backend::open(Vendor::Nvidia).unwrap();
+    let error = |work: &dyn Fn() -> Tensor| attempt(|| Ok(work())).unwrap_err().to_string();
+    let ones = Tensor::ones([4, 4], FLOAT_CUDA);
+
+    assert!(error(&|| &ones + Tensor::ones([4], FLOAT_CPU)).contains("same device"));
+    assert!(error(&|| ones.index_select(0, &Tensor::from_slice(&[0i64]))).contains("same device"));
+    assert!(error(&|| ones.mm(&ones.to_kind(Kind::Half))).contains("expected scalar type"));
+    assert!(error(&|| Tensor::empty([1 << 32], FLOAT_CUDA)).contains("CUDA out of memory"));
+
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let access = maps.lines().find_map(|line| {
+        let [start, end] =
+            [0, 1].map(|at| usize::from_str_radix(line.split(['-', ' ']).nth(at).unwrap(), 16).unwrap());
+        (start..end).contains(&ones.data_ptr().addr()).then(|| line.split(' ').nth(1).unwrap())
+    });
+    assert_eq!(access, Some("---s"), "the host can neither read nor write the card's memory");
+
+    let early = ones.to_device_(Device::Cpu, Kind::Float, true, false);
+    assert!(early.double_value(&[0, 0]).is_nan(), "a copy has not arrived before the host waits");
+    assert_eq!(
+        (&download(&[ones.shallow_clone()])[0], early.double_value(&[0, 0])),
+        (&Tensor::ones([4, 4], FLOAT_CPU), 1.0)
+    );
+
+    let mut pinned = host_buffer(4, Kind::Float, backend.device).zero_();
+    let on_card = upload(&pinned, backend.device);
+    pinned += 1;
+    assert!(error(&|| on_card.to_device(Device::Cpu)).contains("changed pinned memory"));
+}
