@@ -8,15 +8,16 @@ use anyhow::{Context, Result};
 use coord_blobs::BlobFolder;
 use coord_job::Manifest;
 use coord_model::{Model, ModelFiles};
-use coord_proto::v1::Vendor;
+use coord_proto::v1::{Precision, Vendor};
 use coord_proto::worker::Savers;
 use coord_step::Step;
 use coord_trainer::job::Job;
+use coord_trainer::kind_of;
 use coord_trainer::latents::Latent;
 use coord_trainer::learner::Learner;
 use coord_trainer::torch::{Backend, process};
 use serde_json::{Value, json};
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 fn main() -> Result<()> {
     let work: Value = serde_json::from_str(&std::env::args().nth(1).context("give a workload.py's JSON")?)?;
@@ -43,7 +44,8 @@ fn main() -> Result<()> {
     let (model, trainee) =
         (Model::open(&ModelFiles::in_folder(Path::new(text("model")?))?)?, manifest.trainee());
     let job = Arc::new(Job { id: String::new(), manifest, model, blobs });
-    let compute = if text("precision")? == "bf16" { Kind::BFloat16 } else { Kind::Float };
+    let precision = Precision::named(text("precision")?).context("no such precision")?;
+    let compute = kind_of(precision);
     let ladder = vec![Savers { micro_batch: number("batch")? as u32, ..Default::default() }];
     let mut learner =
         Learner::new(job, backend, compute, ladder, trainee, vec![latent], |warning| eprintln!("{warning}"))?;

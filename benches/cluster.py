@@ -1,5 +1,6 @@
 """Runs jobs through `coord submit` on a fresh coordinator, and reads their times from its log."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -18,6 +19,17 @@ LOGGING = {"COORD_LOG_FORMAT": "json", "COORD_LOG": "warn,coord=info,coord_coord
 def peak_resident_bytes(process: int) -> int:
     status = Path(f"/proc/{process}/status").read_text()
     return int(status.split("VmHWM:")[1].split()[0]) * 1024
+
+
+def libtorch_for(device: str) -> Path:
+    """The one that is named for the device, or else this Python's."""
+    named = os.getenv(f"COORD_LIBTORCH_{device.split(':')[0].upper()}") or os.getenv("COORD_LIBTORCH")
+    if named:
+        return Path(named)
+    torch = importlib.util.find_spec("torch")
+    if torch is None or torch.origin is None:
+        raise SystemExit("this Python has no PyTorch; install torch==2.11.0 for your card")
+    return Path(torch.origin).parent
 
 
 def job_head(model: Path, photos: Path) -> str:
@@ -62,15 +74,16 @@ class Cluster:
         return done.stdout
 
     def submit(self, job: str) -> dict[str, Any]:
-        """The job's report, with the coordinator's log of it and the peak memory of the servers added."""
+        """The job's report, with its plan, the coordinator's log of it and the servers' peak memory."""
         (self.folder / "job.toml").write_text(job)
-        if obstacle := json.loads(self.ask("plan", "job.toml", "--json"))["obstacle"]:
-            raise SystemExit(obstacle)
+        plan = json.loads(self.ask("plan", "job.toml", "--json"))
+        if plan["obstacle"]:
+            raise SystemExit(plan["obstacle"])
         log = self.folder / "server.log"
         known, submitted = log.stat().st_size, time.time()
         self.ask("submit", "job.toml", "--out", "out")
         report: dict[str, Any] = json.loads((self.folder / "out/report.json").read_text())
-        added = {"submitted": submitted, "events": log.read_bytes()[known:].decode()}
+        added = {"plan": plan, "submitted": submitted, "events": log.read_bytes()[known:].decode()}
         return report | added | {"log": self.ask("logs", "job"), "servers_bytes": self.peak_bytes()}
 
     def peak_bytes(self) -> int:

@@ -1,6 +1,6 @@
 """The peer's side of compare.py: diffusers and PEFT at their best, with only the UNet in memory.
 
-python diffusers_step.py encode|train ARGUMENTS_AS_JSON
+python diffusers_step.py ARGUMENTS_AS_JSON
 """
 
 import json
@@ -9,37 +9,41 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from cluster import peak_resident_bytes
 from diffusers import DDPMScheduler, UNet2DConditionModel
 from diffusers.training_utils import cast_training_params
-from PIL import Image, ImageOps
 from torch.nn.parallel import DistributedDataParallel
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/peers"))
-from peer_lora import UNET_TARGETS, load_pipeline, lora_config
+from peer_lora import UNET_TARGETS, lora_config
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def encode(model: str, photos: str, resolution: int, cache: str, device: str) -> None:
-    pipeline = load_pipeline(Path(model)).to(device)
-    latents = []
-    for path in sorted(Path(photos).iterdir()):
-        picture = ImageOps.fit(Image.open(path).convert("RGB"), (resolution,) * 2, Image.Resampling.LANCZOS)
-        pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None].to(device) / 127.5 - 1
-        latents.append(pipeline.vae.encode(pixels).latent_dist.sample() * pipeline.vae.config.scaling_factor)
-    states, _ = pipeline.encode_prompt("a photo of sks dog", device, 1, False)
-    torch.save({"latents": torch.cat(latents).contiguous(), "states": states}, cache)
+def conditioning(unet: UNet2DConditionModel, batch: int, device: str) -> dict[str, object]:
+    """Random values in place of a cached prompt's, since they do not change the time."""
+    config = unet.config
+    given: dict[str, object] = {
+        "encoder_hidden_states": torch.randn(batch, 77, config.cross_attention_dim, device=device)
+    }
+    if config.addition_embed_type == "text_time":
+        pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
+        sizes = {"text_embeds": pooled, "time_ids": 6}
+        given["added_cond_kwargs"] = {key: torch.rand(batch, n, device=device) for key, n in sizes.items()}
+    return given
 
 
 def train(
     model: str,
-    cache: str,
+    resolution: int,
     steps: int,
     rank: int,
     targets: str,
     device: str,
+    precision: str,
+    compiled: bool,
     shares: list[int],
     number: int,
     meeting: str,
@@ -47,31 +51,40 @@ def train(
     """As rank `number` of as many as there are shares of the batch."""
     on_card, batch = device != "cpu", shares[number]
     torch.set_num_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
-    cached = torch.load(cache)
+    if on_card:
+        torch.cuda.set_device(number)
     noising = DDPMScheduler.from_pretrained(model, subfolder="scheduler")
-    frozen = torch.bfloat16 if on_card else torch.float32
+    frozen = DTYPES[precision]
     unet = UNet2DConditionModel.from_pretrained(model, subfolder="unet", dtype=frozen).requires_grad_(False)
     unet.to(device).add_adapter(lora_config(rank, rank, UNET_TARGETS[targets]))
     cast_training_params(unet, torch.float32)
     parameters = [parameter for parameter in unet.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, 1e-4, fused=True)
+    scaler = torch.amp.GradScaler(device, enabled=precision == "fp16")
+    latents = torch.randn(batch, 4, resolution // 8, resolution // 8, device=device)
+    given = conditioning(unet, batch, device)
     if len(shares) > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        torch.distributed.init_process_group("gloo", f"file://{meeting}", world_size=len(shares), rank=number)
+        backend = "nccl" if on_card else "gloo"
+        torch.distributed.init_process_group(
+            backend, f"file://{meeting}", world_size=len(shares), rank=number
+        )
         unet = DistributedDataParallel(unet, broadcast_buffers=False, gradient_as_bucket_view=True)
+    if compiled:
+        unet = torch.compile(unet, mode="reduce-overhead")
 
     began, ends = time.time(), []
     for _ in range(steps):
-        latents = cached["latents"][torch.randint(len(cached["latents"]), (batch,))]
         noise, timesteps = torch.randn_like(latents), torch.randint(1000, (batch,), device=device)
-        noisy, states = noising.add_noise(latents, noise, timesteps), cached["states"].expand(batch, -1, -1)
-        with torch.autocast(device, torch.bfloat16, enabled=on_card):
-            predicted = unet(noisy, timesteps, states).sample
+        with torch.autocast(device, frozen, enabled=precision != "fp32"):
+            predicted = unet(noising.add_noise(latents, noise, timesteps), timesteps, **given).sample
         loss = F.mse_loss(predicted.float(), noise)
         # DDP averages the ranks, whatever their shares.
-        (loss * (batch * len(shares) / sum(shares))).backward()
+        scaler.scale(loss * (batch * len(shares) / sum(shares))).backward()
+        scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         loss.item()
         ends.append(time.time())
@@ -80,8 +93,4 @@ def train(
 
 
 if __name__ == "__main__":
-    arguments = json.loads(sys.argv[2])
-    if sys.argv[1] == "encode":
-        encode(**arguments)
-    else:
-        train(**arguments)
+    train(**json.loads(sys.argv[1]))

@@ -1,6 +1,7 @@
 """One piece of training, which coord, its bare loop and diffusers can each do."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -8,14 +9,12 @@ import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from cluster import events_of, job_head, on_core, running, times_of
+from cluster import events_of, job_head, libtorch_for, on_core, running, times_of
 
-SCRATCH = tempfile.TemporaryDirectory()
 PEER = [sys.executable, str(Path(__file__).with_name("diffusers_step.py"))]
 
 
@@ -29,9 +28,10 @@ class Workload:
     batch: int
     steps: int
     targets: str = "attention"
+    on_cards: str = "bf16"
 
     def precision(self) -> str:
-        return "fp32" if self.device == "cpu" else "bf16"
+        return "fp32" if self.device == "cpu" else self.on_cards
 
     def job(self, workers: int = 1, seed: int = 1) -> str:
         train = {"steps": self.steps, "batch": self.batch, "resolution": self.resolution, "seed": seed}
@@ -80,30 +80,33 @@ def with_coord(coord: Path, work: Workload, cores: Sequence[int | None] = (None,
 def with_bare_loop(coord: Path, work: Workload, core: int | None = None) -> Timing:
     line = [*on_core(core), str(coord.with_name("examples") / "bare-loop")]
     arguments = json.dumps(asdict(work) | {"precision": work.precision()}, default=str)
-    return Timing(json.loads(subprocess.check_output([*line, arguments])))
-
-
-@cache
-def peers_latents(model: Path, photos: Path, resolution: int, device: str) -> str:
-    path = f"{SCRATCH.name}/{model.name}-{resolution}.pt"
-    arguments = {"model": model, "photos": photos, "resolution": resolution, "cache": path, "device": device}
-    subprocess.run([*PEER, "encode", json.dumps(arguments, default=str)], check=True)
-    return path
+    # The path that an agent gives a trainer.
+    libtorch = libtorch_for(work.device)
+    folders = [
+        libtorch / "lib",
+        *libtorch.glob("../nvidia/*/lib"),
+        *filter(None, [os.getenv("LD_LIBRARY_PATH")]),
+    ]
+    environment = os.environ | {"LD_LIBRARY_PATH": ":".join(map(str, folders))}
+    return Timing(json.loads(subprocess.check_output([*line, arguments], env=environment)))
 
 
 def with_diffusers(
-    work: Workload, cores: Sequence[int | None] = (None,), shares: Sequence[int] = ()
+    work: Workload, cores: Sequence[int | None] = (None,), shares: Sequence[int] = (), compiled: bool = False
 ) -> Timing:
     """Several cores make it DDP, with even shares of the batch unless they are given."""
     device = "cpu" if work.device == "cpu" else "cuda"
-    latents = peers_latents(work.model, work.photos, work.resolution, device)
     shares = shares or [work.batch // len(cores)] * len(cores)
     with tempfile.TemporaryDirectory() as meeting:
-        common = {key: getattr(work, key) for key in ("model", "steps", "rank", "targets")}
-        common |= {"cache": latents, "device": device, "shares": shares, "meeting": f"{meeting}/store"}
+        common = {key: getattr(work, key) for key in ("model", "resolution", "steps", "rank", "targets")}
+        common |= {"precision": work.precision(), "compiled": compiled}
+        common |= {"device": device, "shares": shares, "meeting": f"{meeting}/store"}
         commanded, processes = time.time(), []
         for number, core in enumerate(cores):
             arguments = json.dumps(common | {"number": number}, default=str)
-            processes.append(subprocess.Popen([*on_core(core), *PEER, "train", arguments], stdout=-1))
-        said = json.loads([process.communicate()[0] for process in processes][0])
+            processes.append(subprocess.Popen([*on_core(core), *PEER, arguments], stdout=-1))
+        outputs = [process.communicate()[0] for process in processes]
+    if any(process.returncode for process in processes):
+        raise SystemExit("diffusers failed")
+    said = json.loads(outputs[0])
     return Timing(said["ends"], said["began"] - commanded, said["peak_bytes"])

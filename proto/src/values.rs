@@ -53,6 +53,10 @@ impl Precision {
             Self::Fp16 => "fp16",
         }
     }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|precision| precision.name() == name)
+    }
 }
 
 impl Savers {

@@ -49,7 +49,7 @@ fn vendor(name: &str) -> Result<Vendor, &'static str> {
 }
 
 fn precision(name: &str) -> Result<Precision, &'static str> {
-    Precision::ALL.into_iter().find(|precision| precision.name() == name).ok_or("use fp32, bf16 or fp16")
+    Precision::named(name).ok_or("use fp32, bf16 or fp16")
 }
 
 fn main() {
