@@ -17,17 +17,19 @@ SEED ?= 1
 PREFIX ?= /usr/local
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 DIST := out/dist/coord-$(VERSION)-linux-$(shell uname -m)
+KIT := out/coord-gpu-kit
 IMAGES ?= coordinator agent-cpu agent-cuda agent-rocm
 REPOSITORY ?= coord
 BASE ?= debian:bookworm-slim
 OPERATIONS := $(CACHE)/operations
+STAND_IN_TESTS ?= gpu:: stand_in::
 ON_STAND_IN := COORD_TEST_DEVICE=nvidia:0 tests/stand-in/run
 export PATH := $(PATH):$(CACHE)/servers/bin:$(OPERATIONS)/programs/bin
 export COORD_TEST_BIN := $(BIN)
 # etcd-client's build runs protoc. Where there is none, protox stands in, which cargo can install.
 export PROTOC ?= $(or $(shell command -v protoc),$(CACHE)/tools/bin/protox)
 
-.PHONY: build dist install images operations test-operations test-deploy demo test lint test-root test-peers test-full test-kohya test-gpu test-allocations bench bench-memory bench-large bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
+.PHONY: build dist install images operations test-operations test-deploy demo test lint test-root test-peers test-full test-kohya test-gpu test-allocations test-two-vendors gpu-kit test-gpu-kit bench bench-memory bench-large bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
 
 ## Builds coord and its trainer, and installs the libtorch that this machine's cards need.
 build: compile
@@ -57,7 +59,7 @@ demo: compile
 test: compile servers references
 	$(BIN)/coord setup --build cu130 > /dev/null
 	$(CARGO) test $(WHOLE) --no-fail-fast
-	$(ON_STAND_IN) $(CARGO) test $(WHOLE) --no-fail-fast --test end_to_end --test numerics -- --ignored gpu:: stand_in::
+	$(ON_STAND_IN) $(CARGO) test $(WHOLE) --no-fail-fast --test end_to_end --test numerics -- --ignored $(STAND_IN_TESTS)
 
 ## Fails each allocation of a job on the stand-in card in turn, where `make test` fails a sample of them.
 test-allocations: compile peers
@@ -100,6 +102,20 @@ test-gpu: build references
 	@test $(DEVICE) != cpu || { echo "Name a card: make test-gpu DEVICE=nvidia:0" >&2; exit 2; }
 	$(CARGO) build $(WHOLE) --example fill-card
 	COORD_TEST_DEVICE=$(DEVICE) COORD_TEST_DRIVER_PATH="$$LD_LIBRARY_PATH" $(CARGO) test $(WHOLE) --test end_to_end -- --ignored gpu:: --test-threads 1
+
+## SD 1.5 at full size on an NVIDIA and an AMD stand-in card of 4 GiB each: make test-two-vendors [PHOTOS=DIR]
+test-two-vendors: compile $(SD15)/model_index.json
+	STAND_IN_MEMORY_MIB=4096 tests/stand-in/run $(PYTHON) tests/stand-in/check_two_vendors.py $(BIN)/coord $(SD15) $(PHOTOS)
+
+## The GPU tests and benchmarks, for a machine that has a card and PyTorch but no compiler or network.
+gpu-kit: compile peers
+	$(CARGO) build $(WHOLE) --example bare-loop --example fill-card
+	$(PYTHON) tests/gpu-kit/pack.py $(BIN) $(KIT).tar.xz
+
+## The kit's first part, unpacked, on the stand-in card. Two cores need more time than a card does.
+test-gpu-kit: gpu-kit
+	rm -rf $(KIT) && tar xf $(KIT).tar.xz -C $(dir $(KIT))
+	tests/stand-in/run $(PYTHON) $(KIT)/run 1 --patience 3 || { cat $(KIT)/summary.txt; exit 1; }
 
 ## Beside diffusers and DDP: make bench [ONLY="small full start equal unequal ceiling preparing"] [DEVICE=nvidia:0]
 bench: compile $(SD15)/model_index.json

@@ -17,7 +17,15 @@ from diffusers.training_utils import cast_training_params
 from peer_lora import UNET_TARGETS, lora_config
 from torch.utils._python_dispatch import TorchDispatchMode
 
-FREE = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "_record_function", "scalar_tensor", "_local_scalar_dense")
+FREE = (
+    "empty",
+    "new_empty",
+    "_unsafe_view",
+    "lift_fresh",
+    "_record_function",
+    "scalar_tensor",
+    "_local_scalar_dense",
+)
 
 
 class Counter(TorchDispatchMode):

@@ -1,0 +1,152 @@
+#!/usr/bin/env python3
+"""Check coord on this machine's card, and add the results to summary.txt. See docs/gpu-checks.md.
+
+Part 1 checks that training is right. Part 2 times it beside diffusers, and part 3 beside torch.compile.
+A part stops within ten minutes. Run it again to do the stages that have not passed.
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+KIT = Path(__file__).resolve().parents[2]
+sys.path.append(str(KIT / "benches"))
+from cluster import libtorch_for  # noqa: E402
+
+SUMMARY, WORK, COORD = KIT / "summary.txt", KIT / "work", KIT / "bin/coord"
+MACHINE = [sys.executable, str(KIT / "tests/gpu-kit/machine.py")]
+PART_SECONDS = 590
+FAMILIES = ["sd15", "sd21", "sdxl", "sdxl-v", "inpainting"]
+RESOLUTIONS = {"sd15": 512, "sdxl": 1024}
+# Of what a stage prints, the summary keeps the end.
+KEPT_LINES = 400
+
+
+@dataclass
+class Stage:
+    name: str
+    seconds: int
+    command: list[object]
+
+
+def checks(device: str) -> list[Stage]:
+    """Any test that is added under `gpu::` becomes part of the kit."""
+    threads = min(4, len(os.sched_getaffinity(0)))
+    tests = [KIT / "bin/end_to_end", "--ignored", "--show-output", f"--test-threads={threads}"]
+    return [
+        Stage("the machine", 20, [*MACHINE, "describe", device]),
+        Stage("coord doctor", 300, [*MACHINE, "doctor", COORD, device]),
+        Stage("small models", 90, [*MACHINE, "models", WORK / "references", "small", *FAMILIES]),
+        Stage("families, methods, optimizers, precisions and savers", 300, [*tests, "gpu::matrix::"]),
+        Stage("memory", 300, [*tests, "gpu::memory::"]),
+        Stage("whole jobs", 400, [*tests, "gpu::", "--skip=gpu::matrix::", "--skip=gpu::memory::"]),
+    ]
+
+
+def benchmarks(device: str, precision: str, compiled: bool, small: bool) -> list[Stage]:
+    size, stages = "small" if small else "full", []
+    for family, resolution in RESOLUTIONS.items():
+        stages.append(Stage(f"{size} {family} weights", 200, [*MACHINE, "models", WORK / size, size, family]))
+        for batch in [1] if compiled else [1, 4]:
+            side, steps = (64, 8) if small else (resolution, 60)
+            bench = [
+                sys.executable,
+                KIT / "benches/on_card.py",
+                COORD,
+                WORK / size / family,
+                device,
+                precision,
+            ]
+            name = f"{size} {family} at {side} px, {precision}, batch {batch}{', compiled' * compiled}"
+            stages.append(
+                Stage(
+                    name,
+                    PART_SECONDS if compiled else 300,
+                    [*bench, side, batch, steps, *["--compiled"] * compiled],
+                )
+            )
+    return stages
+
+
+def environment(device: str) -> dict[str, str]:
+    """The kit's own diffusers comes first. A container's driver may be where no linker looks."""
+    driver = [*filter(None, [os.getenv("LD_LIBRARY_PATH")]), "/usr/local/nvidia/lib64"]
+    return os.environ | {
+        "PYTHONPATH": ":".join(str(KIT / folder) for folder in ("python", "benches", "tests/peers")),
+        "LD_LIBRARY_PATH": ":".join(driver),
+        "COORD_LIBTORCH": os.getenv("COORD_LIBTORCH") or str(libtorch_for("cpu")),
+        "COORD_TEST_BIN": str(KIT / "bin"),
+        "COORD_TEST_CACHE": str(WORK),
+        "COORD_TEST_DEVICE": device,
+        "COORD_TEST_DRIVER_PATH": ":".join(driver),
+        "COORD_TEST_REPOSITORY": str(KIT),
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "HF_HUB_OFFLINE": "1",
+    }
+
+
+def perform(stage: Stage, seconds: float, variables: dict[str, str]) -> tuple[str, str]:
+    """Returns the verdict and what the stage printed. Any servers that it started end with it."""
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        line = [str(word) for word in stage.command]
+        process = subprocess.Popen(line, env=variables, stdout=output, stderr=output, start_new_session=True)
+        try:
+            verdict = "FAILED" if process.wait(seconds) else "passed"
+        except subprocess.TimeoutExpired:
+            verdict = "OUT OF TIME"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        output.seek(0)
+        return verdict, output.read()
+
+
+def record(text: str) -> None:
+    with SUMMARY.open("a", encoding="utf-8") as summary:
+        print(text, file=summary)
+
+
+def main(part: int, device: str, precision: str, small: bool, patience: float) -> None:
+    deadline, variables = time.monotonic() + patience * PART_SECONDS, environment(device)
+    earlier = SUMMARY.read_text(encoding="utf-8") if SUMMARY.exists() else ""
+    record(f"== Part {part} on {device}, coord {(KIT / 'COMMIT').read_text().strip()}, {time.strftime('%F')}")
+    unfinished = 0
+    for stage in checks(device) if part == 1 else benchmarks(device, precision, part == 3, small):
+        title, started = f"{device}, {stage.name}", time.monotonic()
+        if f"\npassed: {title} (" in earlier:
+            print(f"passed before: {title}")
+            continue
+        verdict, said = "NOT RUN", ""
+        if started < deadline:
+            verdict, said = perform(stage, min(patience * stage.seconds, deadline - started), variables)
+        line = f"{verdict}: {title} ({time.monotonic() - started:.0f} s)"
+        print(line, flush=True)
+        kept = [f"    {one}" for one in said.splitlines() if one.strip()][-KEPT_LINES:]
+        record("\n".join([line, *kept]))
+        unfinished += verdict != "passed"
+    print(f"The results are in {SUMMARY}.")
+    if unfinished:
+        raise SystemExit(
+            f"{unfinished} of the stages did not pass. Running part {part} again does only those."
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("part", type=int, choices=[1, 2, 3])
+    parser.add_argument(
+        "--device", default="nvidia:0", help="as `bin/coord doctor` names it (default: nvidia:0)"
+    )
+    parser.add_argument("--precision", choices=["bf16", "fp16"], default="bf16", help="for parts 2 and 3")
+    parser.add_argument("--small", action="store_true", help="rehearse part 2 or 3 with small models")
+    parser.add_argument("--patience", type=float, default=1, help="multiplies every time limit")
+    main(**vars(parser.parse_args()))
