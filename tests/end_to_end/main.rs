@@ -5,6 +5,7 @@ mod access;
 mod agreement;
 mod bad_input;
 mod blame;
+mod compatibility;
 mod datasets;
 mod devices;
 mod downloads;

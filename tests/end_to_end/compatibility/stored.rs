@@ -1,0 +1,68 @@
+//! Data folders, checkpoints and tokens.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::{RELEASES, access, released_report, start_cluster, steps, unpack};
+use crate::support::{Desk, Lora};
+
+/// An exported file's metadata, without what differs between two exports of one job.
+fn metadata(path: &Path) -> BTreeMap<String, String> {
+    let (_, header) = safetensors::SafeTensors::read_metadata(&fs::read(path).unwrap()).unwrap();
+    let is_steady = |key: &str| !["_at", "date", "hash", "comment"].iter().any(|part| key.contains(part));
+    header.metadata().clone().unwrap().into_iter().filter(|(key, _)| is_steady(key)).collect()
+}
+
+fn assert_finished_as_the_release_did(desk: &Desk, job: &str) {
+    let file = format!("{job}/{job}.{}", if job == "hypernetwork" { "pt" } else { "safetensors" });
+    let [ours, released] = ["out", "expected"].map(|folder| desk.path(&format!("{folder}/{file}")));
+    // Processors round differently. The bound is about 1% of what the last steps change.
+    let error = Lora::read(&ours).relative_error(&Lora::read(&released));
+    println!("{job}: {error:.1e}");
+    assert!(error < 2e-5, "{job}: {error:.1e}");
+    if job != "hypernetwork" {
+        assert_eq!(metadata(&ours), metadata(&released));
+    }
+    let losses = |report: Value| serde_json::from_value::<Vec<f64>>(report["loss"].clone()).unwrap();
+    let [ours, released] = [desk.report(job), released_report(desk, job)].map(losses);
+    assert_eq!(ours.len(), released.len());
+    assert!(ours.iter().zip(&released).all(|(ours, released)| (ours / released - 1.0).abs() < 1e-3));
+}
+
+#[test]
+fn a_releases_paused_jobs_finish_with_the_same_weights_and_its_tokens_keep_their_rights() {
+    for release in RELEASES {
+        let (desk, record) = unpack(release);
+        let (cluster, _agent) = start_cluster(desk);
+        let desk = &cluster.desk;
+        let as_holder_of = |token, line: &str| desk.coord(&format!("{line} {}", access(&cluster, token)));
+        as_holder_of("released-admin", "token list").succeeded();
+        as_holder_of("user", "token list").failed(2, &["admin"]);
+        as_holder_of("revoked", "jobs").failed(2, &["token"]);
+
+        for job in record["steps"].as_object().unwrap().keys().filter(|job| *job != "local") {
+            let ([paused, last], status) = (steps(desk, &record, job), cluster.status(job));
+            assert_eq!((&status["state"], &status["step"]), (&"paused".into(), &paused.into()));
+            as_holder_of("user", &format!("resume {job} --steps {last}")).succeeded();
+            cluster.fetch_when_done(job);
+            assert!(cluster.logs(job).contains(&format!("resuming from the checkpoint of step {paused}\n")));
+            assert_finished_as_the_release_did(desk, job);
+        }
+        assert!(desk.path("out/adamw/samples/adamw-step00000000-00.png").exists());
+    }
+}
+
+#[test]
+fn a_releases_interrupted_run_finishes_with_the_same_weights() {
+    for release in RELEASES {
+        let (desk, record) = unpack(release);
+        let [paused, last] = steps(&desk, &record, "local");
+        desk.edit("local.toml", "1000000", &last.to_string());
+        let said = desk.coord("run local.toml --device cpu --threads 1").succeeded().stderr;
+        assert!(said.contains(&format!("resuming from the checkpoint of step {paused}\n")), "{said}");
+        assert_finished_as_the_release_did(&desk, "local");
+    }
+}
