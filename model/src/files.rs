@@ -32,6 +32,11 @@ pub enum Network {
 impl Network {
     pub const ALL: [Self; 4] = [Self::Unet, Self::Vae, Self::TextEncoder, Self::TextEncoder2];
 
+    /// Its folder in a diffusers model.
+    pub fn folder(self) -> &'static str {
+        self.config().trim_end_matches("/config.json")
+    }
+
     pub fn config(self) -> &'static str {
         match self {
             Self::Unet => "unet/config.json",

@@ -1,6 +1,7 @@
 //! The networks, the optimizer and the step loop. Internal: only `coord-trainer` and its tests use it.
 
 mod audit;
+mod checkpoint;
 pub mod export;
 pub mod family;
 mod inputs;

@@ -1,31 +1,24 @@
 //! All that training changes. Every member holds the same, and a checkpoint is exactly this.
 
-use std::io::{Read, Seek};
-
 use anyhow::{Result, ensure};
 use coord_job::Manifest;
 use coord_model::Model;
 use coord_model::trainee::Trainee;
-use coord_proto::worker::fault;
 use tch::{Device, Tensor};
 
-use crate::export::Content;
-use crate::job::{DeviceError, JobError};
+use crate::job::JobError;
 use crate::nn::sides;
 use crate::optimizer::{self, Optimizer, Stretch, Update, clip_factor};
 use crate::parameters::Parameters;
-use crate::tensor_file::{Entry, TensorFile};
 use crate::torch::with_host_floats;
-
-const CHECKPOINT_FORMAT: u32 = 1;
 
 pub struct State {
     /// The last step that was applied.
     pub step: u32,
     /// How many steps the optimizer has seen. Under `local` that is only this member's.
-    updates: u32,
+    pub(crate) updates: u32,
     pub parameters: Parameters,
-    optimizer: Box<dyn Optimizer>,
+    pub(crate) optimizer: Box<dyn Optimizer>,
 }
 
 impl State {
@@ -84,42 +77,6 @@ impl State {
         self.optimizer.resume(&update, &mut total.parts_applied);
         self.updates += 1;
         Ok(())
-    }
-
-    fn tensors(&mut self) -> Vec<(String, Tensor)> {
-        let mut tensors = vec![("parameters".to_owned(), self.parameters.values.shallow_clone())];
-        tensors.extend(self.optimizer.state());
-        tensors
-    }
-
-    /// It refers to the state, and must be written before the next step. The job's id keeps two equal
-    /// jobs from sharing a blob that either may delete.
-    pub fn checkpoint(&mut self, job: &str) -> Result<Content<'static>> {
-        let cause = format!("the weights are not finite after step {}; lower `learning_rate`", self.step);
-        ensure!(
-            self.parameters.values.sum(None).double_value(&[]).is_finite(),
-            DeviceError(fault::Kind::NotFinite, cause)
-        );
-        let labels = [
-            ("format", CHECKPOINT_FORMAT.to_string()),
-            ("step", self.step.to_string()),
-            ("updates", self.updates.to_string()),
-            ("job", job.into()),
-        ];
-        let entries = self.tensors().iter().map(|(name, tensor)| Entry::of(name, tensor)).collect();
-        Ok(Content::tensors(entries, labels.map(|(key, value)| (key.to_owned(), value)).into()))
-    }
-
-    pub fn restore(&mut self, checkpoint: impl Read + Seek) -> Result<()> {
-        let saved = TensorFile::open(checkpoint)?;
-        let number = |key| saved.labels.get(key).map_or("", String::as_str).parse::<u32>();
-        ensure!(
-            number("format")? <= CHECKPOINT_FORMAT,
-            JobError("its checkpoint is from a newer coord; upgrade the cluster, and resume it".into())
-        );
-        self.step = number("step")?;
-        self.updates = number("updates").unwrap_or(self.step);
-        self.tensors().iter().try_for_each(|(name, own)| saved.copy_into(name, own))
     }
 }
 

@@ -52,6 +52,38 @@ impl Entry<'_> {
     }
 }
 
+/// A file that has yet to be written.
+pub enum Content<'a> {
+    Bytes(Vec<u8>),
+    Tensors(Vec<Entry<'a>>, Labels),
+}
+
+impl<'a> Content<'a> {
+    pub fn tensors(entries: Vec<Entry<'a>>, labels: Labels) -> Self {
+        Self::Tensors(arrange(entries), labels)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes.len() as u64,
+            Self::Tensors(entries, _) => entries.iter().map(Entry::bytes).sum(),
+        }
+    }
+
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        // With room for a header, so that a large state is never moved.
+        let mut bytes = Vec::with_capacity(self.bytes() as usize + (1 << 20));
+        self.write(&mut bytes).map(|()| bytes)
+    }
+
+    pub fn write(&self, out: &mut dyn Write) -> Result<()> {
+        match self {
+            Self::Bytes(bytes) => Ok(out.write_all(bytes)?),
+            Self::Tensors(entries, labels) => write(entries, labels, out),
+        }
+    }
+}
+
 /// The widest elements come first, so that each is aligned.
 pub fn arrange(mut entries: Vec<Entry>) -> Vec<Entry> {
     entries.sort_by_cached_key(|entry| (Reverse(entry.kind.elt_size_in_bytes()), entry.name.clone()));

@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use serde_json::Value;
+use coord_blobs::Digest;
+use coord_job::settings::Settings;
+use coord_model::{Architecture, ModelFiles};
+use coord_test_servers::cached;
+use serde_json::{Value, json};
 
 use super::{RELEASES, access, released_report, start_cluster, steps, unpack};
 use crate::support::{Desk, Lora};
@@ -65,4 +69,28 @@ fn a_releases_interrupted_run_finishes_with_the_same_weights() {
         assert!(said.contains(&format!("resuming from the checkpoint of step {paused}\n")), "{said}");
         assert_finished_as_the_release_did(&desk, "local");
     }
+}
+
+/// Format 1 has no names, and optimizer state is still stored by offset. So the order is part of both formats.
+#[test]
+fn each_family_and_method_keeps_its_parameters_in_the_released_order() {
+    let lora = json!({"conv_rank": 2, "plus_ratio": 2});
+    let text = json!({"text_encoder_learning_rate": 1e-4});
+    let methods = [
+        json!({"lora": lora, "train": text}),
+        json!({"method": "full", "train": text}),
+        json!({"method": "embedding"}),
+        json!({"method": "hypernetwork", "hypernetwork": {"activation": "relu", "layer_norm": true}}),
+    ];
+    let order_hash = |family: &str| {
+        let files = ModelFiles::in_folder(&cached("references").join(family)).unwrap();
+        let architecture = Architecture::read(&files).unwrap();
+        let lines = methods.iter().flat_map(|method| {
+            let settings: Settings = serde_json::from_value(method.clone()).unwrap();
+            settings.trainee().parameters(&architecture)
+        });
+        let lines = lines.map(|one| format!("{} {} {}\n", one.network.folder(), one.name, json!(one.shape)));
+        format!("{:.12}", Digest::of(lines.collect::<String>()))
+    };
+    assert_eq!(["sd15", "sd21", "sdxl"].map(order_hash), ["", "", ""]);
 }

@@ -4,7 +4,6 @@ mod hypernetwork;
 mod metadata;
 mod whole_model;
 
-use std::io::Write;
 use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
@@ -15,38 +14,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::job::{Job, JobError};
 use crate::state::State;
-use crate::tensor_file::{self, Entry, Labels, arrange};
-
-pub enum Content<'a> {
-    Bytes(Vec<u8>),
-    Tensors(Vec<Entry<'a>>, Labels),
-}
-
-impl<'a> Content<'a> {
-    pub fn tensors(entries: Vec<Entry<'a>>, labels: Labels) -> Self {
-        Self::Tensors(arrange(entries), labels)
-    }
-
-    pub fn bytes(&self) -> u64 {
-        match self {
-            Self::Bytes(bytes) => bytes.len() as u64,
-            Self::Tensors(entries, _) => entries.iter().map(Entry::bytes).sum(),
-        }
-    }
-
-    pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        // With room for a header, so that a large state is never moved.
-        let mut bytes = Vec::with_capacity(self.bytes() as usize + (1 << 20));
-        self.write(&mut bytes).map(|()| bytes)
-    }
-
-    pub fn write(&self, out: &mut dyn Write) -> Result<()> {
-        match self {
-            Self::Bytes(bytes) => Ok(out.write_all(bytes)?),
-            Self::Tensors(entries, labels) => tensor_file::write(entries, labels, out),
-        }
-    }
-}
+use crate::tensor_file::{self, Content, Entry, arrange};
 
 /// Each file of the model as it stands, by its path in the results. The one that stands for it comes last.
 pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<Vec<(String, Content<'a>)>> {

@@ -16,10 +16,11 @@ use image::ImageFormat;
 
 use super::port::Reporter;
 use super::studio::Studio;
-use crate::export::{self, Content};
+use crate::export;
 use crate::job::Job;
 use crate::latents::{Extent, Latent};
 use crate::learner::Learner;
+use crate::tensor_file::Content;
 use crate::torch::{Backend, attempt};
 use crate::watchdog::{timed, waiting};
 

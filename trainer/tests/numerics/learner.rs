@@ -142,18 +142,22 @@ fn a_checkpoint_holds_all_that_any_optimizer_needs() {
 #[test]
 fn a_checkpoint_of_a_newer_format_is_refused() {
     let mut bench = Bench::new(Kind::Float, 1.0, json!({}));
-    let (mut bytes, label) = (bench.checkpoint(), br#""format":"1"#);
+    let (mut bytes, label) = (bench.checkpoint(), br#""format":"2"#);
     let at = bytes.windows(label.len()).position(|window| window == label).unwrap();
-    bytes[at + label.len() - 1] = b'2';
-    assert!(
-        bench
-            .learner
-            .state
-            .restore(Cursor::new(bytes))
-            .unwrap_err()
-            .to_string()
-            .contains("from a newer coord")
-    );
+    bytes[at + label.len() - 1] = b'3';
+    let error = bench.learner.state.restore(Cursor::new(bytes)).unwrap_err();
+    assert!(error.to_string().contains("from a newer coord"), "{error}");
+}
+
+#[test]
+fn a_checkpoint_is_refused_if_parameters_of_one_shape_have_changed_places() {
+    let mut bench = Bench::new(Kind::Float, 1.0, json!({}));
+    let bytes = bench.checkpoint();
+    let list = &mut bench.learner.state.parameters.list;
+    let twin = list.iter().rposition(|parameter| parameter.shape == list[0].shape).unwrap();
+    list.swap(0, twin);
+    let error = bench.learner.state.restore(Cursor::new(bytes)).unwrap_err();
+    assert!(error.to_string().contains("in another order"), "{error}");
 }
 
 #[test]
