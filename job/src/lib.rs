@@ -1,6 +1,7 @@
 //! What a job is: its job.toml, its pictures, the manifest that travels, and the slots of each step.
 
 mod buckets;
+mod cache_keys;
 mod cadence;
 pub mod dataset;
 mod file;

@@ -3,10 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
-use coord_blobs::{Blob, Digest};
-use coord_job::{Manifest, Picture};
-use coord_model::files::START;
-use coord_model::{Architecture, Network};
+use coord_blobs::Blob;
 use coord_proto::v1;
 use coord_proto::worker::report::Body;
 use coord_proto::worker::{Checkpoint, Load, Open, Opened, command, task};
@@ -123,11 +120,7 @@ async fn encode(crew: &mut Crew<'_>) -> Result<Vec<Blob>, Stop> {
     let cluster = crew.cluster.clone();
     let (store, blobs) = (&cluster.store, &cluster.blobs);
     let (manifest, architecture) = (crew.manifest, &crew.demand.reckoning.needs.workload.architecture);
-    let recipes: Vec<_> = manifest
-        .all_pictures()
-        .enumerate()
-        .map(|(position, picture)| recipe(manifest, architecture, position, picture))
-        .collect();
+    let recipes = manifest.latent_keys(architecture.is_inpainting());
     let mut latents = HashMap::new();
     let mut missing = Vec::new();
     for (recipe, position) in recipes.iter().zip(0..) {
@@ -159,26 +152,4 @@ async fn encode(crew: &mut Crew<'_>) -> Result<Vec<Blob>, Stop> {
         .map(|recipe| latents[recipe])
         .collect::<Option<_>>()
         .context("a worker delivered no latents")?)
-}
-
-/// Names everything that a picture's latents depend on. Raise its number if encoding ever changes.
-fn recipe(manifest: &Manifest, architecture: &Architecture, position: usize, picture: &Picture) -> Digest {
-    let (files, train) = (&manifest.model.files, &manifest.settings.train);
-    let hashes = |blobs: Vec<&Blob>| Vec::from_iter(blobs.into_iter().map(|blob| blob.sha256.to_string()));
-    let vae = Network::Vae
-        .weight_files(files)
-        .into_iter()
-        .map(|(_, blob)| blob)
-        .chain(files.get(Network::Vae.config()));
-    let views =
-        (picture.size, picture.scaled, manifest.variety(picture).crop, manifest.variety(picture).flip);
-    let encoding = (hashes(vae.collect()), train.tiled_vae, architecture.is_inpainting(), views);
-    let drawing = manifest.class_picture(position).map(|drawing| {
-        let model = files.iter().filter(|(name, _)| *name != START).map(|(_, blob)| blob);
-        (drawing, hashes(model.collect()), train.frozen_weights, train.clip_skip, train.max_tokens)
-    });
-    Digest::of(format!(
-        "latents 3 {encoding:?} {:?} {drawing:?}",
-        hashes(picture.file.iter().chain(&picture.mask).collect())
-    ))
 }

@@ -1,0 +1,137 @@
+//! Keys of the latent cache, which all jobs on a coordinator share.
+//!
+//! A key is the hash of a JSON object that names everything its latents depend on. The objects are written out
+//! here, so renaming a Rust type cannot change a key.
+
+use std::collections::BTreeMap;
+
+use coord_blobs::{Blob, Digest};
+use coord_model::Network;
+use coord_model::files::START;
+use serde_json::{Value, json};
+
+use crate::settings::Drawing;
+use crate::{Manifest, Picture};
+
+/// Raise this when encoding or generation gives other values for the same inputs.
+const VERSION: u32 = 4;
+
+impl Manifest {
+    /// One key for each of [`Self::all_pictures`].
+    pub fn latent_keys(&self, is_inpainting: bool) -> Vec<Digest> {
+        let key = |(position, picture): (usize, &Picture)| {
+            let variety = self.variety(picture);
+            let inputs = json!({
+                "version": VERSION,
+                "vae": self.model_hashes(|name| self.is_vae_file(name)),
+                "tiled_vae": self.settings.train.tiled_vae,
+                "inpainting": is_inpainting,
+                "file": picture.file,
+                "mask": picture.mask,
+                "size": picture.size,
+                "scaled": picture.scaled,
+                "crop": variety.crop,
+                "flip": variety.flip,
+                "generation": self.class_picture(position).map(|config| self.generation_inputs(config)),
+            });
+            hash(inputs)
+        };
+        self.all_pictures().enumerate().map(key).collect()
+    }
+
+    /// The base model generates class images, without the adapter that the job starts from.
+    fn generation_inputs(&self, config: Drawing) -> Value {
+        let Drawing { prompt, negative_prompt, size, seed, steps, guidance, sampler } = config;
+        let train = &self.settings.train;
+        json!({
+            "model": self.model_hashes(|name| name != START),
+            "prompt": prompt,
+            "negative_prompt": negative_prompt,
+            "size": size,
+            "seed": seed,
+            "steps": steps,
+            "guidance": guidance,
+            "sampler": sampler,
+            "precision": train.precision,
+            "frozen_weights": train.frozen_weights,
+            "clip_skip": train.clip_skip,
+            "max_tokens": train.max_tokens,
+        })
+    }
+
+    fn is_vae_file(&self, name: &str) -> bool {
+        name == Network::Vae.config()
+            || Network::Vae.weight_files(&self.model.files).iter().any(|(own, _)| *own == name)
+    }
+
+    fn model_hashes(&self, is_wanted: impl Fn(&str) -> bool) -> BTreeMap<&String, &Blob> {
+        self.model.files.iter().filter(|(name, _)| is_wanted(name)).collect()
+    }
+}
+
+/// Sorts the keys first, since a feature of serde_json decides whether objects keep them sorted.
+fn hash(mut inputs: Value) -> Digest {
+    inputs.sort_all_objects();
+    Digest::of(inputs.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn manifest() -> Value {
+        let blob = |name: &str| Blob::of(name.as_bytes());
+        let names = [Network::Vae.config(), Network::Vae.weights(), Network::Unet.weights(), START];
+        let train = json!({"precision": "auto", "frozen_weights": "saved", "clip_skip": 1, "max_tokens": 75,
+                           "tiled_vae": false, "seed": 1});
+        json!({
+            "format": 1,
+            "name": "dog",
+            "model": {"name": "base", "files": BTreeMap::from(names.map(|name| (name, blob(name))))},
+            "pictures": [{"name": "0.png", "file": blob("0.png"), "caption": "sks dog", "size": 512}],
+            "class_pictures": [{"name": "", "file": null, "caption": "a dog", "size": 512}],
+            "class_drawing": {"steps": 25, "guidance": 7.5},
+            "settings": {"train": train},
+        })
+    }
+
+    fn keys(manifest: Value) -> Vec<Digest> {
+        serde_json::from_value::<Manifest>(manifest).unwrap().latent_keys(false)
+    }
+
+    #[test]
+    fn keys_are_the_same_in_every_build() {
+        assert_eq!(Vec::from_iter(keys(manifest()).iter().map(|key| format!("{key:.12}"))), ["", ""]);
+    }
+
+    #[test]
+    fn a_key_changes_with_exactly_what_its_latents_depend_on() {
+        let other = json!(Blob::of(b"other"));
+        let file = |name: &str| format!("/model/files/{}", name.replace('/', "~1"));
+        // Whether the key of the image changes, and that of the generated class image.
+        let cases = [
+            ("/name".into(), json!("cat"), [false, false]),
+            ("/settings/train/seed".into(), json!(2), [false, false]),
+            ("/pictures/0/caption".into(), json!("sks cat"), [false, false]),
+            (file(START), other.clone(), [false, false]),
+            ("/pictures/0/file".into(), other.clone(), [true, false]),
+            ("/pictures/0/size".into(), json!(256), [true, false]),
+            (file(Network::Vae.weights()), other.clone(), [true, true]),
+            ("/settings/train/tiled_vae".into(), json!(true), [true, true]),
+            (file(Network::Unet.weights()), other, [false, true]),
+            ("/class_pictures/0/caption".into(), json!("a cat"), [false, true]),
+            ("/class_drawing/steps".into(), json!(5), [false, true]),
+            ("/class_drawing/guidance".into(), json!(2), [false, true]),
+            ("/settings/train/precision".into(), json!("fp32"), [false, true]),
+            ("/settings/train/frozen_weights".into(), json!("int8"), [false, true]),
+            ("/settings/train/clip_skip".into(), json!(2), [false, true]),
+            ("/settings/train/max_tokens".into(), json!(150), [false, true]),
+        ];
+        for (pointer, value, expected) in cases {
+            let mut edited = manifest();
+            *edited.pointer_mut(&pointer).unwrap() = value;
+            let (before, after) = (keys(manifest()), keys(edited));
+            assert_eq!([0, 1].map(|image| before[image] != after[image]), expected, "{pointer}");
+        }
+    }
+}
