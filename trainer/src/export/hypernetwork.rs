@@ -8,6 +8,7 @@ use coord_model::stored::{Value, write_archive};
 use coord_model::trainee::Hypernetwork;
 use tch::Device;
 
+use super::metadata::spelling;
 use crate::state::State;
 
 /// Always in fp32, which is what A1111 keeps them in.
@@ -25,7 +26,7 @@ pub(super) fn archive(shape: &Hypernetwork, state: &State, manifest: &Manifest) 
         ("name", Value::Text(manifest.name.to_string())),
         ("step", Value::Integer(state.step as i32)),
         ("layer_structure", reals(shape.layers.clone())),
-        ("activation_func", Value::Text(format!("{:?}", shape.activation).to_lowercase())),
+        ("activation_func", Value::Text(spelling(shape.activation))),
         ("is_layer_norm", Value::Flag(shape.layer_norm)),
         ("weight_initialization", Value::Text("Normal".into())),
         // A1111 and ComfyUI disagree about what its absence means.

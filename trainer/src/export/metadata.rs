@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use coord_job::settings::Method;
+use coord_job::settings::{Method, Optimizer};
 use coord_job::{Manifest, Picture};
 use coord_model::config::Prediction;
 use coord_model::{Architecture, Family};
@@ -32,6 +32,15 @@ pub(super) fn describe(
         Method::Embedding => ("/textual-inversion", false),
         Method::Full | Method::Hypernetwork => ("", false),
     };
+    let optimizer = match train.optimizer {
+        Optimizer::Adamw => "Adamw",
+        Optimizer::Adamw8bit => "Adamw8bit",
+        Optimizer::Adafactor => "Adafactor",
+        Optimizer::Prodigy => "Prodigy",
+        Optimizer::Lion => "Lion",
+    };
+    // A whole number keeps its `.0`.
+    let float = |number: f64| json!(number).to_string();
     let flag = |is_so| if is_so { "True" } else { "False" }.to_owned();
     let unless = |number: f64, usual: f64| if number == usual { "None".into() } else { number.to_string() };
     let size = manifest.resolution();
@@ -49,15 +58,15 @@ pub(super) fn describe(
         ("ss_max_token_length", unless((75 * train.max_tokens.chunks()).into(), 75.0)),
         ("ss_min_snr_gamma", unless(loss.min_snr_gamma.get(), 0.0)),
         ("ss_noise_offset", unless(loss.noise_offset.get(), 0.0)),
-        ("ss_loss_type", json!(loss.kind).as_str().unwrap_or_default().into()),
+        ("ss_loss_type", spelling(loss.kind)),
         ("ss_lr_warmup_steps", train.warmup.steps(manifest.steps()).to_string()),
         ("ss_learning_rate", settings.rate().to_string()),
         ("ss_unet_lr", settings.rate().to_string()),
         ("ss_text_encoder_lr", train.text_rate().map_or("None".into(), ToString::to_string)),
-        ("ss_optimizer", format!("{:?}(weight_decay={})", train.optimizer, settings.weight_decay())),
-        ("ss_lr_scheduler", format!("{:?}", train.schedule).to_lowercase()),
-        ("ss_max_grad_norm", format!("{:?}", train.max_grad_norm.get())),
-        ("ss_prior_loss_weight", format!("{:?}", manifest.prior_weight.get())),
+        ("ss_optimizer", format!("{optimizer}(weight_decay={})", settings.weight_decay())),
+        ("ss_lr_scheduler", spelling(train.schedule)),
+        ("ss_max_grad_norm", float(train.max_grad_norm.get())),
+        ("ss_prior_loss_weight", float(manifest.prior_weight.get())),
         ("ss_steps", step.to_string()),
         ("ss_max_train_steps", manifest.steps().to_string()),
         ("ss_epoch", epoch.to_string()),
@@ -92,7 +101,7 @@ pub(super) fn describe(
     let of_a_lora = [
         ("ss_network_module", "networks.lora".into()),
         ("ss_network_dim", lora.rank.get().to_string()),
-        ("ss_network_alpha", format!("{:?}", lora.alpha())),
+        ("ss_network_alpha", float(lora.alpha())),
         ("ss_network_dropout", unless(lora.dropout.get(), 0.0)),
         ("ss_network_args", arguments.to_string()),
     ];
@@ -102,6 +111,11 @@ pub(super) fn describe(
         .chain(manifest.model.revision.clone().map(|commit| ("ss_sd_model_revision", commit)))
         .map(|(key, value)| (key.to_owned(), value))
         .collect()
+}
+
+/// An enum value as job.toml spells it.
+pub(super) fn spelling(value: impl serde::Serialize) -> String {
+    json!(value).as_str().unwrap_or_default().into()
 }
 
 fn bucket_info(manifest: &Manifest) -> String {
