@@ -29,7 +29,7 @@ export COORD_TEST_BIN := $(BIN)
 # etcd-client's build runs protoc. Where there is none, protox stands in, which cargo can install.
 export PROTOC ?= $(or $(shell command -v protoc),$(CACHE)/tools/bin/protox)
 
-.PHONY: build dist install images operations test-operations test-deploy demo test lint test-root test-peers test-full test-kohya test-gpu test-allocations test-two-vendors gpu-kit test-gpu-kit bench bench-memory bench-large bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
+.PHONY: job-reference build dist install images operations test-operations test-deploy demo test lint test-root test-peers test-full test-kohya test-gpu test-allocations test-two-vendors gpu-kit test-gpu-kit bench bench-memory bench-large bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
 
 ## Builds coord and its trainer, and installs the libtorch that this machine's cards need.
 build: compile
@@ -68,6 +68,10 @@ test-allocations: compile peers
 ## A partition between network namespaces, and full disks. It needs root and iproute2.
 test-root: compile
 	$(CARGO) test $(WHOLE) --test end_to_end -- --ignored root::
+
+## Rewrites the key tables of docs/job-toml.md from the types' doc comments.
+job-reference: libtorch
+	COORD_WRITE_REFERENCE=1 $(CARGO) test $(WHOLE) --lib the_reference_page
 
 lint: libtorch peers
 	$(CARGO) fmt --all --check

@@ -12,9 +12,15 @@ const MOST_SIDE: u32 = 4096;
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Buckets {
+    /// The shortest side.
+    /// Default: half the resolution.
     pub min: Option<Count<LEAST_SIDE, MOST_SIDE>>,
+    /// The longest side.
+    /// Default: twice the resolution.
     pub max: Option<Count<LEAST_SIDE, MOST_SIDE>>,
+    /// Sides are multiples of this.
     pub step: Count<8, 1024>,
+    /// `false` leaves small images at their size, and ignores `min` and `max`.
     pub upscale: bool,
 }
 

@@ -12,31 +12,59 @@ use crate::{Crop, Variety};
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DataSource {
+    /// A folder or a zip.
     pub images: PathBuf,
+    /// The caption of images that have none.
+    /// Default: the words of a folder name such as `10_sks dog`.
     pub prompt: Option<String>,
+    /// How often each image appears in an epoch.
+    /// Default: that folder name's number, or 1.
     pub repeats: Option<Count<1, 10_000>>,
+    /// Also read the subfolders.
     #[serde(default = "yes")]
     pub subfolders: bool,
+    /// The resolution of these images only.
+    /// Default: that of `[train]`.
     pub resolution: Option<Size>,
+    /// Weight the loss by each image's `"alpha"` channel, or by the brightness of the image of the same name
+    /// in this folder.
     pub mask: Option<Mask>,
+    /// Mirror an image half of the time.
     #[serde(default)]
     pub flip: bool,
+    /// `"center"` or `"random"`.
     #[serde(default)]
     pub crop: Crop,
+    /// Read only caption files with this extension.
+    /// Default: `.txt` and `.caption`.
     pub caption_extension: Option<String>,
+    /// The code page of text files that are not Unicode, such as `"windows-1252"`.
     pub encoding: Option<CodePage>,
+    /// A JSON or JSONL file of captions.
+    /// Default: any `metadata.jsonl`.
     pub metadata: Option<PathBuf>,
+    /// The field of the metadata that holds the caption.
+    /// Default: `text`, `caption` or `prompt`.
     pub caption_column: Option<String>,
+    /// Put before every caption, with a space.
     #[serde(default)]
     pub caption_prefix: String,
+    /// Put after every caption, with a space.
     #[serde(default)]
     pub caption_suffix: String,
+    /// Lines with `[name]` and `[filewords]`: a list, a text file, `"subject"`, `"style"`,
+    /// `"subject_filewords"` or `"style_filewords"`.
     pub templates: Option<Templates>,
+    /// Shuffle a caption's tags, which are its parts between commas.
     #[serde(default)]
     pub shuffle_tags: bool,
+    /// This many tags at the start are neither shuffled nor dropped.
+    /// Default: 0.
     pub keep_tags: Option<Count<0, 1000>>,
+    /// The probability of dropping each tag.
     #[serde(default)]
     pub tag_dropout: Chance,
+    /// The probability of dropping the whole caption.
     #[serde(default)]
     pub caption_dropout: Chance,
 }
@@ -94,18 +122,30 @@ pub enum Templates {
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PriorSource {
+    /// A folder of class images. Without it, the base model generates them.
     pub images: Option<PathBuf>,
+    /// The prompt for generated class images, or the caption of those in `images` that have none.
     pub prompt: Option<String>,
-    /// How many to draw, or the most to take from the folder.
+    /// How many class images to generate, or to take from the folder.
+    /// Default: 200 generated, or the whole folder.
     pub count: Option<Count<1, 1_000_000>>,
+    /// The weight of their loss.
+    /// Default: 1.
     pub weight: Option<NonNegative>,
+    /// Sampling steps for generating them, with DPM++ 2M.
+    /// Default: 25.
     pub steps: Option<Count<1, 1000>>,
+    /// The guidance scale for generating them.
+    /// Default: 7.5.
     pub guidance: Option<NonNegative>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ValidationSource {
+    /// A folder of images that are not trained on.
     pub images: PathBuf,
+    /// The caption of images that have none.
+    /// Default: the first in `[[data]]`.
     pub prompt: Option<String>,
 }

@@ -4,6 +4,8 @@ mod data;
 mod diagnostic;
 mod paths;
 mod prompts;
+#[cfg(test)]
+mod reference;
 mod schema;
 mod sweep;
 mod tables;

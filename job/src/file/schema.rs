@@ -1,7 +1,6 @@
-//! The JSON Schema of job.toml, made from the types that read it and the manual that describes it.
+//! The JSON Schema of job.toml, derived from the types that read it. Their doc comments are its descriptions.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
@@ -13,7 +12,6 @@ use crate::settings::{
 };
 use crate::text::CodePage;
 
-const MANUAL: &str = include_str!("../../../docs/job-toml.md");
 /// schemars does not see serde's aliases.
 const ALIASES: [(&str, &[&str]); 4] = [
     ("method", &["dreambooth"]),
@@ -58,16 +56,17 @@ pub fn schema() -> Value {
         SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true).into_generator();
     let mut schema = generator.into_root_schema_for::<Tables>().to_value();
     (schema["title"], schema["required"]) = ("coord's job.toml".into(), json!(["model", "data"]));
-    let manual = manual();
     visit(&mut schema, "", &mut |path, property| {
         if let Some((_, aliases)) = ALIASES.iter().find(|(own, _)| *own == path) {
-            *property = json!({"anyOf": [property.take(), {"enum": aliases}]});
+            let [description, default] = ["description", "default"].map(|keyword| property[keyword].take());
+            let spellings = json!([without_nulls(property.take()), {"enum": aliases}]);
+            *property = json!({"anyOf": spellings, "description": description, "default": default});
         }
-        if let Some(keywords) = property.as_object_mut() {
-            // The manual has the defaults, some of which depend on other keys.
-            keywords.retain(|keyword, _| !["default", "description"].contains(&keyword.as_str()));
-            keywords.extend(manual.get(path).map(|text| ("description".into(), text.as_str().into())));
+        // TOML has no null, and a table's default would only repeat its keys'.
+        if property["default"].is_object() {
+            property["default"].take();
         }
+        *property = without_nulls(property.take());
     });
     schema
 }
@@ -87,44 +86,9 @@ fn visit(table: &mut Value, prefix: &str, each: &mut impl FnMut(&str, &mut Value
     }
 }
 
-/// What the manual's table of keys says of each.
-fn manual() -> BTreeMap<String, String> {
-    let rows = MANUAL
-        .lines()
-        .skip_while(|line| *line != "## Keys")
-        .skip(1)
-        .take_while(|line| !line.starts_with("## "));
-    let (mut table, mut described) = (String::new(), BTreeMap::new());
-    for row in rows {
-        let [_, names, default, meaning, _] = Vec::from_iter(row.split('|').map(str::trim))[..] else {
-            continue;
-        };
-        let text =
-            if default.is_empty() { meaning.into() } else { format!("{meaning}\n\nDefault: {default}") };
-        for name in names.split('`').skip(1).step_by(2) {
-            let path = if name.starts_with('[') {
-                table = format!("{}.", name.trim_matches(['[', ']']));
-                name.trim_matches(['[', ']']).into()
-            } else {
-                format!("{table}{name}")
-            };
-            described.insert(path, text.trim().to_owned());
-        }
+fn without_nulls(mut property: Value) -> Value {
+    if let Some(keywords) = property.as_object_mut() {
+        keywords.retain(|_, value| !value.is_null());
     }
-    described
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_manual_lists_exactly_the_keys_that_are_read() {
-        let (read, listed) = (keys(), Vec::from_iter(manual().into_keys()));
-        let only = |these: &[String], those: &[String]| {
-            Vec::from_iter(these.iter().filter(|key| !those.contains(key)).cloned())
-        };
-        assert_eq!((only(&read, &listed), only(&listed, &read)), (vec![], vec![]));
-        assert!(read.contains(&"data.flip".into()));
-    }
+    property
 }

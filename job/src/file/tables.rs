@@ -15,22 +15,42 @@ use crate::settings::{
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Tables {
+    /// Names the result files.
+    /// Default: the file's stem.
     pub name: Option<JobName>,
+    /// What is trained: `"lora"`, `"full"` (all weights; also `"dreambooth"`), `"embedding"` or
+    /// `"hypernetwork"`.
     pub method: Method,
+    /// The base model. See [Models](models.md).
     pub model: Option<ModelTable>,
+    /// One table for each folder of training images. See [Datasets](datasets.md).
     pub data: Vec<DataSource>,
+    /// With this table, each image is trained together with a class image: DreamBooth's prior preservation.
     pub prior: Option<PriorSource>,
+    /// With this table, every saved model gets a loss on held-out images, at four fixed levels of noise.
     pub validation: Option<ValidationSource>,
+    /// With this table, even an empty one, each image keeps about its own aspect ratio.
     pub buckets: Option<Buckets>,
+    /// For `method = "lora"`.
     pub lora: Lora,
+    /// For `method = "embedding"`, which is textual inversion.
     pub embedding: Embedding,
+    /// For `method = "hypernetwork"`, as A1111 defines it.
     pub hypernetwork: Hypernetwork,
+    /// The length of the job, the optimizer and the precision.
     pub train: Train,
+    /// How the error of a prediction is weighted.
     pub loss: Loss,
+    /// Sample images, generated at `resolution`. A prompt starts from the same noise every time. A sample
+    /// that fails is only a warning.
     pub samples: Samples,
+    /// The trained model's files. See [Results](#results).
     pub output: Output,
+    /// State for resuming. A job that succeeds keeps only its last checkpoint.
     pub checkpoint: Checkpoint,
+    /// Which devices train the job. See [Scheduling](cluster.md#scheduling).
     pub cluster: Cluster,
+    /// Lists of values to try. See [Sweeps](#sweeps).
     #[schemars(with = "serde_json::Map<String, serde_json::Value>")]
     pub sweep: toml::Table,
 }
@@ -38,10 +58,20 @@ pub(super) struct Tables {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ModelTable {
+    /// A hub id, a diffusers folder, or a `.safetensors` or `.ckpt` file.
     pub base: String,
+    /// A branch, tag or commit on the hub.
+    /// Default: `"main"`.
     pub revision: Option<String>,
+    /// Another VAE: a hub id, a folder or a file.
+    /// Default: the base's own.
     pub vae: Option<String>,
+    /// A LoRA, embedding or hypernetwork to continue from.
     pub start: Option<PathBuf>,
+    /// `"epsilon"` or `"v"`.
+    /// Default: the base's own.
     pub prediction: Option<Prediction>,
+    /// Rescale the noise schedule so that it ends in pure noise.
+    /// Default: the base's own.
     pub zero_terminal_snr: Option<bool>,
 }

@@ -7,19 +7,27 @@ use super::{Bytes, Count, NonNegative};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Cluster {
+    /// A number waits for that many devices, and uses them all.
     pub workers: Workers,
+    /// `"exact"`, or one of the lossy modes for [slow links](networks.md#slow-links): `"compressed"` and
+    /// `"local"`.
     pub sync: SyncMode,
-    /// Under `local`, the steps in a round; by default as many as the links need.
+    /// Under `"local"`, the steps between two exchanges.
+    /// Default: chosen from the links' speed.
     pub sync_every: Option<Count<2, 10_000>>,
-    /// Higher goes first.
+    /// A higher priority starts first, and takes devices from lower ones if it must.
     #[serde(deserialize_with = "whole")]
     #[schemars(extend("type" = ["integer", "string"]))]
     pub priority: i32,
-    /// Each list that is not empty narrows the devices that may take part.
+    /// Use only these of `"nvidia"`, `"amd"` and `"cpu"`.
+    /// Default: any.
     pub vendors: Vec<Vendor>,
+    /// Use only the agents with these names.
+    /// Default: any.
     pub agents: Vec<String>,
+    /// Use only devices with this much usable memory, such as `"12GiB"`.
     pub min_memory: Option<Bytes>,
-    /// In the currency of the agents' `--price`.
+    /// The most that the job may cost, in the currency of the agents' `--price`.
     pub max_cost: Option<NonNegative>,
 }
 

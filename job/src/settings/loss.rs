@@ -6,13 +6,18 @@ use super::{Count, NonNegative};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Loss {
+    /// `"l2"`, `"huber"` or `"smooth_l1"`.
     pub kind: LossKind,
+    /// The error at which the last two turn from quadratic to linear.
     pub huber_c: NonNegative,
+    /// `"snr"` goes from 1 for a clean image to `huber_c` for pure noise. `"constant"` stays at `huber_c`.
     pub huber_schedule: HuberSchedule,
-    /// Zero turns it off.
+    /// Min-SNR weighting. 0 turns it off, and 5 is usual.
     pub min_snr_gamma: NonNegative,
+    /// Adds this multiple of one random value for each channel to the noise.
     pub noise_offset: NonNegative,
-    /// The first, and the one after the last.
+    /// Train only on `[first, end]`, not including `end`.
+    /// Default: all.
     pub timesteps: Option<[Count<0, 100_000>; 2]>,
 }
 

@@ -30,16 +30,25 @@ impl Method {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Lora {
+    /// From 1 to 1024.
     pub rank: Count<1, 1024>,
+    /// The LoRA's change is scaled by `alpha / rank`. 0 means `rank`.
+    /// Default: `rank`.
     pub alpha: Option<NonNegative>,
+    /// `"transformer"` is kohya's set of layers, and `"attention"` is diffusers' set.
     pub targets: Targets,
+    /// LoCon: also adapt the ResNet blocks, with this rank for 3x3 convolutions.
     pub conv_rank: Option<Count<1, 1024>>,
+    /// The alpha of those convolutions.
+    /// Default: `conv_rank`.
     pub conv_alpha: Option<NonNegative>,
-    /// Of single values between the two factors, of whole ranks, and of whole layers.
+    /// The probability of dropping a value between the two factors.
     pub dropout: Chance,
+    /// The probability of dropping a rank.
     pub rank_dropout: Chance,
+    /// The probability of dropping a layer's adapter.
     pub module_dropout: Chance,
-    /// LoRA+: how many times the learning rate the `up` factors get.
+    /// LoRA+: the `up` factors' learning rate is multiplied by this.
     pub plus_ratio: NonNegative,
 }
 
@@ -89,10 +98,12 @@ pub enum Targets {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Embedding {
-    /// Its word in captions and prompts; by default the job's name.
+    /// The embedding's word in captions and prompts, where `[name]` also stands for it.
+    /// Default: `name`.
     pub token: Option<JobName>,
+    /// How many vectors to learn, up to 75.
     pub vectors: Count<1, 75>,
-    /// The words whose vectors it starts from; zeros if there are none.
+    /// The words whose vectors it starts from. `""` starts from zeros.
     pub init: String,
 }
 
@@ -105,8 +116,12 @@ impl Default for Embedding {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Hypernetwork {
+    /// The layers' widths, as multiples of the input's.
     pub layers: LayerStructure,
+    /// `"linear"`, `"relu"`, `"leakyrelu"`, `"elu"`, `"swish"` (Hardswish, as in A1111), `"tanh"`,
+    /// `"sigmoid"` or `"mish"`.
     pub activation: Nonlinearity,
+    /// Add a layer norm after each layer.
     pub layer_norm: bool,
 }
 

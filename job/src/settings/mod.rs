@@ -137,9 +137,13 @@ impl Settings {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Output {
+    /// Also export a model every so many steps.
     pub every: Option<Count<1, MAX_STEPS>>,
+    /// Also export a model every so many epochs.
     pub every_epochs: Option<Count<1, MAX_STEPS>>,
+    /// `"fp16"`, `"bf16"` or `"fp32"`.
     pub precision: OutputPrecision,
+    /// `"file"`, or `"diffusers"`, which writes a full model as a folder.
     pub format: OutputFormat,
 }
 
@@ -163,7 +167,9 @@ pub enum OutputPrecision {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Checkpoint {
+    /// A time, or a number of steps.
     pub every: Interval,
+    /// How many of the newest checkpoints to keep.
     pub keep: Count<1, 1000>,
 }
 

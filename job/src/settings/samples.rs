@@ -9,17 +9,25 @@ use super::{Count, MAX_STEPS, NonNegative, Size};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Samples {
+    /// Up to 100 prompts, sampled at the end of the job. kohya's options may follow each: `--n`, `--w`,
+    /// `--h`, `--d`, `--s`, `--l`, `--ss`.
     pub prompts: Vec<SamplePrompt>,
-    /// Its prompts are added to the others when job.toml is read.
+    /// More prompts, in kohya's `.txt`, `.toml` or `.json`.
     #[serde(skip_serializing)]
     pub file: Option<PathBuf>,
+    /// For prompts without `--n`.
     pub negative_prompt: String,
+    /// Also sample every so many steps.
     pub every: Option<Count<1, MAX_STEPS>>,
+    /// Also sample every so many epochs.
     pub every_epochs: Option<Count<1, MAX_STEPS>>,
-    /// Also draw the untrained model's pictures, to compare with.
+    /// Also sample before the first step.
     pub at_start: bool,
+    /// `"ddim"`, `"euler"`, `"euler_a"` or `"dpm++2m"`.
     pub sampler: Sampler,
+    /// Sampling steps, for prompts without `--s`.
     pub steps: Count<1, 1000>,
+    /// The guidance scale, for prompts without `--l`.
     pub guidance: NonNegative,
 }
 

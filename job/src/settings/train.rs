@@ -7,29 +7,48 @@ use super::{Count, LearningRate, MAX_STEPS, NonNegative, Schedule, Size, Warmup}
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Train {
+    /// The length of the job, in optimizer steps.
+    /// Default: 800.
     pub steps: Option<Count<1, MAX_STEPS>>,
+    /// The length in epochs, instead of `steps`. It is rounded up to whole steps.
     pub epochs: Option<Count<1, MAX_STEPS>>,
+    /// Images in a step, over all devices together, not counting class images.
     pub batch: Count<1, 4096>,
+    /// A multiple of 8, or `[width, height]`.
+    /// Default: the model's own.
     pub resolution: Option<Size>,
-    /// Its default and that of `weight_decay` depend on the method: see [`super::Settings::rate`].
+    /// A number, or A1111's list such as `"0.01:100, 0.005:1000"`. If the list runs out, the job ends there.
+    /// Default: LoRA 1e-4, full 2e-6, embedding 5e-3, hypernetwork 1e-5; a fifth of that for Lion; 1 for
+    /// Prodigy.
     pub learning_rate: Option<LearningRate>,
+    /// If this is absent or 0, the text encoders are frozen.
     pub text_encoder_learning_rate: Option<LearningRate>,
+    /// `"adamw"`, `"adamw8bit"`, `"adafactor"`, `"prodigy"` or `"lion"`.
     pub optimizer: Optimizer,
+    /// Decoupled weight decay.
+    /// Default: 0.01; 0 for an embedding.
     pub weight_decay: Option<NonNegative>,
-    /// Zero turns clipping off.
+    /// The whole batch's gradient is clipped to this norm. 0 turns clipping off.
     pub max_grad_norm: NonNegative,
+    /// The learning rate schedule: `"constant"`, `"linear"`, `"cosine"`, `"restarts"` or `"polynomial"`.
     pub schedule: Schedule,
+    /// A number of steps, or, below 1, a fraction of the job.
     pub warmup: Warmup,
-    /// Of `restarts`.
+    /// The number of cycles of `"restarts"`.
     pub cycles: Count<1, 1000>,
-    /// Of `polynomial`.
+    /// The power of `"polynomial"`.
     pub power: NonNegative,
-    /// As A1111 counts: 1 is the text encoder's last layer.
+    /// As A1111 counts: 1 is the text encoder's last layer. SDXL ignores it.
     pub clip_skip: Count<1, 12>,
+    /// 75, 150 or 225. A longer caption is truncated, with a warning.
     pub max_tokens: MaxTokens,
+    /// `"fp32"`, `"bf16"` or `"fp16"`; `"auto"` chooses for each device. See [Devices](devices.md#precision).
     pub precision: Precision,
+    /// Round the base model to `"fp16"`, `"bf16"` or `"int8"`, to save memory.
     pub frozen_weights: FrozenWeights,
+    /// Encode and decode in 256-pixel tiles, to save memory. The latents differ slightly.
     pub tiled_vae: bool,
+    /// Seeds the order of the images, the noise and everything else that is random.
     #[serde(deserialize_with = "whole")]
     #[schemars(extend("type" = ["integer", "string"]))]
     pub seed: u64,
