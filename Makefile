@@ -53,7 +53,7 @@ images: dist
 		-t $(REPOSITORY)/$$image:$(VERSION) -t $(REPOSITORY)/$$image:latest $(DIST) || exit; done
 
 demo: compile
-	examples/demo/run.sh $(BIN) out/demo
+	crates/demo/run.sh $(BIN) out/demo
 
 ## No card is needed: the GPU tests run on a stand-in. The CUDA build is installed to load its back end and NVRTC.
 test: compile servers references

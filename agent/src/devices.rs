@@ -1,7 +1,7 @@
 //! From the owner's options to devices that are known to work.
 
+use coord_libtorch::{Hardware, Runtimes};
 use coord_proto::v1::{Device, Vendor};
-use coord_runtime::{Hardware, Runtimes};
 
 use crate::discovery::{Discovery, Machine, host_memory, processor_name};
 use crate::launch::Launch;

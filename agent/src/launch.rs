@@ -5,10 +5,10 @@ use std::env;
 use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
 
+use coord_libtorch::Runtime;
 use coord_model::needs::GPU_WORKSPACE_BYTES;
 use coord_proto::printable;
 use coord_proto::v1::Vendor;
-use coord_runtime::Runtime;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::process::{Child, Command};
 

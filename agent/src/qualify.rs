@@ -136,7 +136,7 @@ mod tests {
     use std::fs;
     use std::process::Command;
 
-    use coord_runtime::Runtime;
+    use coord_libtorch::Runtime;
 
     use super::*;
     use crate::discovery::{Card, Machine};

@@ -125,7 +125,7 @@ fn publish(files: &mut HashMap<String, Vec<u8>>, project: &str, version: &str, m
 
 #[test]
 fn setup_installs_the_pinned_wheels_libraries_and_goes_on_where_it_stopped() {
-    let (desk, version, library) = (Desk::new(), coord_runtime::LIBTORCH_VERSION, "x".repeat(200_000));
+    let (desk, version, library) = (Desk::new(), coord_libtorch::LIBTORCH_VERSION, "x".repeat(200_000));
     let setup = |server: &StandInServer| {
         let mut command = desk.command(&format!("setup --build cu126 --index {}/simple", server.url));
         Daemon::start(command.env("COORD_RUNTIMES", desk.path("runtimes")).env("NO_PROXY", "*")).finish()

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::fs::{self, OpenOptions};
 use std::path::{Path, PathBuf};
 
+use coord_libtorch::Hardware;
 use coord_proto::v1::Vendor;
-use coord_runtime::Hardware;
 
 use super::{Card, Machine};
 

@@ -9,8 +9,8 @@ mod tests;
 use std::collections::HashMap;
 use std::path::PathBuf;
 
+use coord_libtorch::Hardware;
 use coord_proto::v1::Vendor;
-use coord_runtime::Hardware;
 
 /// Where the drivers are asked.
 pub struct Machine {

@@ -1,5 +1,5 @@
+use coord_libtorch::Hardware;
 use coord_proto::v1::Vendor;
-use coord_runtime::Hardware;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 

@@ -26,14 +26,15 @@ pub const ENDLESS: &str = "steps = 1000000\nbatch = 4\n";
 pub const PAIR: &str = "steps = 1000000\nbatch = 4\n[cluster]\nworkers = 2\n";
 
 /// The GPU kit runs these tests on another machine, where it names both folders.
-fn folder(variable: &str, beside: &str) -> PathBuf {
-    std::env::var_os(variable).map_or_else(|| Path::new(beside).parent().unwrap().into(), PathBuf::from)
+fn folder(variable: &str, built_in: &str, levels_up: usize) -> PathBuf {
+    let usual = || Path::new(built_in).ancestors().nth(levels_up).unwrap().into();
+    std::env::var_os(variable).map_or_else(usual, PathBuf::from)
 }
 
 pub fn repository(path: &str) -> PathBuf {
-    folder("COORD_TEST_REPOSITORY", env!("CARGO_MANIFEST_DIR")).join(path)
+    folder("COORD_TEST_REPOSITORY", env!("CARGO_MANIFEST_DIR"), 2).join(path)
 }
 
 pub fn program(name: &str) -> PathBuf {
-    folder("COORD_TEST_BIN", env!("CARGO_BIN_EXE_coord")).join(name)
+    folder("COORD_TEST_BIN", env!("CARGO_BIN_EXE_coord"), 1).join(name)
 }

@@ -323,7 +323,7 @@ pub struct Doctor {
 #[derive(Args)]
 pub struct Setup {
     /// Install this build instead of those that suit the cards found
-    #[arg(long, value_parser = PossibleValuesParser::new(coord_runtime::BUILDS.map(|build| build.name)))]
+    #[arg(long, value_parser = PossibleValuesParser::new(coord_libtorch::BUILDS.map(|build| build.name)))]
     pub build: Vec<String>,
     /// A mirror of PyTorch's wheels: a package index's URL
     #[arg(long, value_name = "URL", env = "COORD_WHEEL_INDEX")]

@@ -3,8 +3,8 @@
 use anyhow::anyhow;
 use coord_agent::discovery::Machine;
 use coord_agent::{Checked, DeviceOptions, DeviceRequest, Loan, ReadyDevice, Trainer, check_devices, survey};
+use coord_libtorch::{Build, Hardware, LIBTORCH_VERSION, Runtimes, install};
 use coord_proto::v1::Vendor;
-use coord_runtime::{Build, Hardware, LIBTORCH_VERSION, Runtimes, install};
 use serde_json::{Value, json};
 
 use crate::arguments::{Doctor, Setup};
