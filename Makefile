@@ -10,7 +10,7 @@ FULL := $(CACHE)/full-size
 SD15 := $(FULL)/sd15
 FAMILIES ?= sd15 sd21 inpainting sdxl
 PEER_SOURCES := $(sort $(wildcard tests/peers/*.py tests/peers/*.txt))
-PHOTOS ?= examples/demo/pictures
+PHOTOS ?= docs/examples/demo/images
 DEVICE ?= cpu
 MINUTES ?= 30
 SEED ?= 1
@@ -42,7 +42,7 @@ dist: compile
 	$(BIN)/coord completions bash > $(DIST)/share/bash-completion/completions/coord
 	$(BIN)/coord completions zsh > $(DIST)/share/zsh/site-functions/_coord
 	$(BIN)/coord completions fish > $(DIST)/share/fish/vendor_completions.d/coord.fish
-	tar c LICENSE README.md docs deploy proto/coord/v1 models/shapes-sd examples/*.toml examples/demo/job.toml examples/demo/pictures | tar x -C $(DIST)
+	tar c LICENSE README.md docs deploy proto/coord/v1 tests/fixtures/shapes-sd | tar x -C $(DIST)
 	tar czf $(DIST).tar.gz --owner=0 --group=0 -C $(dir $(DIST)) $(notdir $(DIST))
 
 install: dist
@@ -124,16 +124,16 @@ test-gpu-kit: gpu-kit
 ## Beside diffusers and DDP: make bench [ONLY="small full start equal unequal ceiling preparing"] [DEVICE=nvidia:0]
 bench: compile $(SD15)/model_index.json
 	$(CARGO) build $(WHOLE) --example bare-loop
-	$(PYTHON) benches/compare.py $(BIN)/coord $(SD15) $(PHOTOS) --device $(DEVICE) --only $(ONLY)
+	$(PYTHON) tests/benches/compare.py $(BIN)/coord $(SD15) $(PHOTOS) --device $(DEVICE) --only $(ONLY)
 
 bench-memory: compile $(SD15)/model_index.json
-	$(PYTHON) benches/memory.py $(BIN)/coord $(SD15) $(PHOTOS) --device $(DEVICE)
+	$(PYTHON) tests/benches/memory.py $(BIN)/coord $(SD15) $(PHOTOS) --device $(DEVICE)
 
 bench-large: compile $(SD15)/model_index.json $(FULL)/sdxl/model_index.json
-	$(PYTHON) benches/memory.py $(BIN)/coord $(FULL) $(PHOTOS) --device $(DEVICE) --large
+	$(PYTHON) tests/benches/memory.py $(BIN)/coord $(FULL) $(PHOTOS) --device $(DEVICE) --large
 
 bench-datasets: compile peers
-	$(PYTHON) benches/dataset_growth.py $(BIN)/coord
+	$(PYTHON) tests/benches/dataset_growth.py $(BIN)/coord
 
 bench-recovery: compile servers
 	$(CARGO) test $(WHOLE) --bench cluster -- recovery
@@ -157,8 +157,8 @@ references: peers
 		rm -rf $(REFERENCES) && mkdir -p $(REFERENCES) && export HF_HUB_OFFLINE=1 && \
 		$(PYTHON) tests/peers/write_reference.py $(REFERENCES) && \
 		$(PYTHON) tests/peers/write_courses.py $(REFERENCES)/courses.safetensors && \
-		$(PYTHON) tests/peers/write_tokens.py models/shapes-sd $(REFERENCES)/tokens.json && \
-		$(PYTHON) tests/peers/write_operations.py models/shapes-sd $(REFERENCES)/operations.json && \
+		$(PYTHON) tests/peers/write_tokens.py tests/fixtures/shapes-sd $(REFERENCES)/tokens.json && \
+		$(PYTHON) tests/peers/write_operations.py tests/fixtures/shapes-sd $(REFERENCES)/operations.json && \
 		$(PYTHON) tests/peers/write_pictures.py $(REFERENCES)/pictures && \
 		cat $(PEER_SOURCES) > $(REFERENCES)/sources; }
 

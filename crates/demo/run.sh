@@ -2,7 +2,7 @@
 # A whole cluster on this machine: a coordinator and two agents that share nothing but a network.
 # usage: run.sh FOLDER_WITH_COORD OUT_DIR
 set -euo pipefail
-bin=$1 out=$2 here=$(dirname "$0")
+bin=$1 out=$2 demo=$(dirname "$0")/../../docs/examples/demo
 state=$(mktemp -d)
 trap 'kill $(jobs -p) 2> /dev/null; wait; rm -rf "$state"' EXIT
 
@@ -30,6 +30,6 @@ servers=3
 await agents_joined
 "$bin/coord" agents --token-file "$admin"
 
-"$bin/coord" submit "$here/job.toml" --out "$out" --token-file "$admin"
-"$bin/coord-demo" "$out/before-and-after.png" "$here"/pictures/0[0-3].png "$out"/samples/sks-circle-step00000{000,400}-0?.png
+"$bin/coord" submit "$demo/job.toml" --out "$out" --token-file "$admin"
+"$bin/coord-demo" "$out/before-and-after.png" "$demo"/images/0[0-3].png "$out"/samples/sks-circle-step00000{000,400}-0?.png
 echo "$out/before-and-after.png shows the subject (top), and the model's idea of it before (middle) and after (bottom)."

@@ -9,7 +9,7 @@ fn one_agent_and_three_unequal_ones_agree_with_and_without_clipping() {
     let _agents = [("fast", "100%"), ("slow", "50%"), ("slowest", "25%")]
         .map(|(name, duty)| cluster.agent(name, &format!("--duty {duty}")));
     let start = desk.untrained(true);
-    let classes = repository("examples/demo/circles");
+    let classes = repository("docs/examples/demo/circles");
     let train = |name: &str, max_norm: f64, workers: u32| {
         let train = format!(
             "steps = 30\nbatch = 8\nlearning_rate = 1e-3\ntext_encoder_learning_rate = 5e-4\nmax_grad_norm = {max_norm}\n\

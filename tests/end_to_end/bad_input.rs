@@ -22,7 +22,7 @@ fn a_bad_job_is_refused_before_anything_is_contacted() {
     desk.job("job", "steps = = 3");
     refuse(&["job.toml:11:"]);
     desk.job("job", "");
-    desk.edit("job.toml", "demo/pictures", "demo/no-pictures");
+    desk.edit("job.toml", "demo/images", "demo/no-images");
     refuse(&["cannot read the picture folder", "no-pictures"]);
     assert!(!desk.path("out").exists());
 }
@@ -30,7 +30,7 @@ fn a_bad_job_is_refused_before_anything_is_contacted() {
 #[test]
 fn a_bad_model_is_named() {
     let desk = Desk::new();
-    let model = repository("models/shapes-sd");
+    let model = repository("tests/fixtures/shapes-sd");
     desk.job("job", "");
     desk.edit("job.toml", &format!("{model:?}"), "\"model\"");
     let refuse = |words: &[&str]| desk.coord("run job.toml --device cpu").failed(2, words);
@@ -55,7 +55,7 @@ fn a_file_that_is_no_fit_base_or_start_is_named_before_any_agent_starts() {
     let lora = fs::read(desk.path("out/lora/lora.safetensors")).unwrap();
     let refuse = |model: &str, words: &[&str]| {
         desk.job("job", "");
-        desk.edit("job.toml", &format!("base = {:?}", repository("models/shapes-sd")), model);
+        desk.edit("job.toml", &format!("base = {:?}", repository("tests/fixtures/shapes-sd")), model);
         desk.coord("run job.toml --device cpu").failed(2, words);
         assert!(!desk.path("out/job").exists());
     };

@@ -19,7 +19,7 @@ fn set_aside(cluster: &Cluster, agent: &str) -> Value {
 /// Puts the UNet in an agent's cache under its own name, with every weight changed.
 fn spoil_unet(cluster: &Cluster, agent: &str, change: impl Fn(u16) -> u16) {
     let mut bytes =
-        fs::read(repository("models/shapes-sd/unet/diffusion_pytorch_model.safetensors")).unwrap();
+        fs::read(repository("tests/fixtures/shapes-sd/unet/diffusion_pytorch_model.safetensors")).unwrap();
     let (name, start) =
         (Blob::of(&bytes).sha256, 8 + safetensors::SafeTensors::read_metadata(&bytes).unwrap().0);
     bytes[start..]

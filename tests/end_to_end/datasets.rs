@@ -46,7 +46,7 @@ fn pattern(width: u32, height: u32) -> RgbImage {
 }
 
 fn write_job(desk: &Desk, name: &str, data: &str, rest: &str) {
-    let base = repository("models/shapes-sd");
+    let base = repository("tests/fixtures/shapes-sd");
     desk.write(
         &format!("{name}.toml"),
         format!("model.base = {base:?}\noutput.precision = 'fp32'\nlora.rank = 8\n{rest}\n[[data]]\n{data}"),
@@ -224,14 +224,14 @@ fn buckets_and_variety_train_alike_on_one_worker_and_two_and_are_encoded_once() 
 fn a_radeon_owners_command_line_imports_and_trains() {
     let desk = Desk::new();
     for number in 0..12 {
-        let picture = fs::read(repository(&format!("examples/demo/pictures/{number:02}.png"))).unwrap();
+        let picture = fs::read(repository(&format!("docs/examples/demo/images/{number:02}.png"))).unwrap();
         desk.write(&format!("datasets/thing/20_sks circle/{number}.png"), picture);
     }
     desk.write("prompt.txt", "sks circle --w 64 --h 64 --s 4\n");
     let printed = desk.coord(&format!("import {RADEON_OWNERS} --out -")).succeeded().stdout;
     assert!(printed.contains("base = \"stable-diffusion-v1-5/stable-diffusion-v1-5\""), "{printed}");
 
-    let import = format!("import {RADEON_OWNERS} --base {}", repository("models/shapes-sd").display());
+    let import = format!("import {RADEON_OWNERS} --base {}", repository("tests/fixtures/shapes-sd").display());
     let said = desk.coord(&import).succeeded().stderr;
     assert!(
         said.contains("no_half_vae: the VAE")

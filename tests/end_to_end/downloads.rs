@@ -14,7 +14,7 @@ use crate::support::{Cluster, Daemon, Desk, StandInServer, repository};
 fn hub(published_hash: impl Fn(&[u8]) -> Digest) -> StandInServer {
     let mut files = HashMap::new();
     let mut siblings = vec![json!({"rfilename": "unet/diffusion_pytorch_model.safetensors"})];
-    for (name, path) in coord_model::ModelFiles::in_folder(&repository("models/shapes-sd")).unwrap().0 {
+    for (name, path) in coord_model::ModelFiles::in_folder(&repository("tests/fixtures/shapes-sd")).unwrap().0 {
         let name = name.replace("unet/diffusion_pytorch_model", "unet/diffusion_pytorch_model.fp16");
         let bytes = fs::read(path).unwrap();
         let lfs = name.ends_with(".safetensors").then(|| json!({"sha256": published_hash(&bytes)}));
@@ -35,7 +35,7 @@ fn run_from(
     variables: &[(&str, &str)],
 ) -> crate::support::Finished {
     desk.job("job", "steps = 2");
-    desk.edit("job.toml", &format!("{:?}", repository("models/shapes-sd")), &format!("{id:?}"));
+    desk.edit("job.toml", &format!("{:?}", repository("tests/fixtures/shapes-sd")), &format!("{id:?}"));
     let mut command = desk.command("run job.toml --device cpu --threads 1 --fresh");
     Daemon::start(command.env("HF_ENDPOINT", &hub.url).env("NO_PROXY", "*").envs(variables.iter().copied()))
         .finish()
@@ -67,7 +67,7 @@ fn an_agent_fetches_a_hub_model_itself_and_never_with_the_users_token() {
         let _agent =
             Daemon::agent(cluster.agent_command(name, "").env("HF_ENDPOINT", &hub.url).env("NO_PROXY", "*"));
         desk.job(name, &format!("steps = 1\n[cluster]\nagents = ['{name}']"));
-        desk.edit(&format!("{name}.toml"), &format!("{:?}", repository("models/shapes-sd")), "'acme/shapes'");
+        desk.edit(&format!("{name}.toml"), &format!("{:?}", repository("tests/fixtures/shapes-sd")), "'acme/shapes'");
         let mut submit = desk.command(&format!("submit {name}.toml --token-file server/admin.token"));
         let variables = [("HF_ENDPOINT", users.url.as_str()), ("NO_PROXY", "*"), ("HF_TOKEN", "hf_key")];
         let said = Daemon::start(submit.envs(variables)).finish().succeeded().stderr;
@@ -95,7 +95,7 @@ fn a_revision_is_pinned_to_its_commit() {
     let plan = |revision: &str| {
         desk.job("job", "");
         let model = format!("'acme/shapes'\nrevision = {revision:?}");
-        desk.edit("job.toml", &format!("{:?}", repository("models/shapes-sd")), &model);
+        desk.edit("job.toml", &format!("{:?}", repository("tests/fixtures/shapes-sd")), &model);
         Daemon::start(desk.command("plan job.toml --json").env("HF_ENDPOINT", &hub.url).env("NO_PROXY", "*"))
             .finish()
     };

@@ -22,10 +22,10 @@ pub fn shows_the_subject(path: &Path) -> bool {
 /// Trains the demo's job with these further keys under `[train]`, and checks that it learnt.
 /// Returns the mean loss of its last hundred steps.
 pub fn learn_the_demo(desk: &Desk, train: &str, devices: &str) -> f64 {
-    let demo = repository("examples/demo");
+    let demo = repository("docs/examples/demo");
     desk.write("demo.toml", std::fs::read(demo.join("job.toml")).unwrap());
     desk.edit("demo.toml", "\"../../", &format!("\"{}/../../", demo.display()));
-    desk.edit("demo.toml", "\"pictures\"", &format!("{:?}", demo.join("pictures")));
+    desk.edit("demo.toml", "\"images\"", &format!("{:?}", demo.join("images")));
     desk.edit("demo.toml", "workers = 2", "");
     desk.edit("demo.toml", "[train]", &format!("[train]\n{train}"));
     desk.coord(&format!("run demo.toml {devices}")).succeeded();
@@ -93,7 +93,7 @@ fn results_are_laid_out_and_labelled_as_other_tools_expect() {
         ["ss_base_model_version", "ss_v2", "ss_output_name", "ss_steps", "ss_resolution", "ss_network_alpha"];
     assert_eq!(read.map(|key| &metadata[key]), ["sd_v1", "False", "rex", "5", "(64, 64)", "2.0"]);
     let tags: Value = serde_json::from_str(&metadata["ss_tag_frequency"]).unwrap();
-    assert_eq!(tags["pictures"]["a photo of a sks circle"], 12);
+    assert_eq!(tags["images"]["a photo of a sks circle"], 12);
 }
 
 #[test]

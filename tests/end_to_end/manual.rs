@@ -20,7 +20,7 @@ fn shell_lines(page: &str) -> impl Iterator<Item = &str> {
 #[test]
 fn the_readmes_commands_train_a_lora_alone_and_on_a_cluster() {
     let (desk, readme) = (Desk::new(), fs::read_to_string(repository("README.md")).unwrap());
-    desk.write("photos/dog/00.png", fs::read(repository("examples/demo/pictures/00.png")).unwrap());
+    desk.write("photos/dog/00.png", fs::read(repository("docs/examples/demo/images/00.png")).unwrap());
     let (mut daemons, mut trained) = (Vec::new(), 0);
     for line in shell_lines(&readme).filter_map(|line| line.strip_prefix("coord ")) {
         let with = |more: &str| desk.command(&format!("{line} {more}"));
@@ -28,7 +28,7 @@ fn the_readmes_commands_train_a_lora_alone_and_on_a_cluster() {
         match line.split(' ').next().unwrap() {
             "setup" => finish("--build cpu"),
             "init" => {
-                finish(&format!("--base {}", repository("models/shapes-sd").display()));
+                finish(&format!("--base {}", repository("tests/fixtures/shapes-sd").display()));
                 desk.edit("job.toml", "steps = 400", "steps = 3");
             }
             "plan" => finish("--device cpu"),

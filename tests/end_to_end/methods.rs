@@ -13,7 +13,7 @@ const ALONE: &str = "--device cpu --threads 1";
 fn desk() -> Desk {
     let desk = Desk::new();
     for number in 0..12 {
-        let picture = fs::read(repository(&format!("examples/demo/pictures/{number:02}.png"))).unwrap();
+        let picture = fs::read(repository(&format!("docs/examples/demo/images/{number:02}.png"))).unwrap();
         desk.write(&format!("{}/{number}.png", if number < 9 { "seen" } else { "unseen" }), picture);
     }
     desk
@@ -21,7 +21,7 @@ fn desk() -> Desk {
 
 fn write_job(desk: &Desk, name: &str, family: &str, method: &str, rest: &str) {
     let base =
-        if family == "shapes" { repository("models/shapes-sd") } else { cached("references").join(family) };
+        if family == "shapes" { repository("tests/fixtures/shapes-sd") } else { cached("references").join(family) };
     let head = format!(
         "method = {method:?}\noutput.precision = 'fp32'\nmodel.base = {base:?}\nvalidation.images = 'unseen'\n\
          data = [{{images = 'seen', prompt = 'a photo of a sks circle'}}]\ntrain.resolution = 64\n"
@@ -141,7 +141,7 @@ fn class_pictures_are_drawn_once_and_alike_by_any_fleet() {
 #[test]
 fn a_separate_vae_takes_the_place_of_the_models_own() {
     let desk = desk();
-    let own = repository("models/shapes-sd/vae/diffusion_pytorch_model.safetensors");
+    let own = repository("tests/fixtures/shapes-sd/vae/diffusion_pytorch_model.safetensors");
     let mut changed = fs::read(&own).unwrap();
     let header = 8 + u64::from_le_bytes(*changed.first_chunk().unwrap()) as usize;
     changed[header..].iter_mut().step_by(4).for_each(|low_byte| *low_byte = 0);
@@ -203,8 +203,8 @@ fn a_mask_keeps_what_it_hides_out_of_the_loss() {
 fn every_example_and_a_job_from_init_can_be_planned() {
     let desk = desk();
     fs::rename(desk.path("seen"), desk.path("photos")).unwrap();
-    let shapes = repository("models/shapes-sd");
-    let examples = fs::read_dir(repository("examples")).unwrap().map(|entry| entry.unwrap().path());
+    let shapes = repository("tests/fixtures/shapes-sd");
+    let examples = fs::read_dir(repository("docs/examples")).unwrap().map(|entry| entry.unwrap().path());
     let examples: Vec<_> =
         examples.filter(|path| path.is_file()).map(|path| fs::read_to_string(path).unwrap()).collect();
     assert!(examples.len() >= 6);

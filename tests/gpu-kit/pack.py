@@ -19,10 +19,11 @@ from clip_vocabulary import merges_file  # noqa: E402
 LIMIT_BYTES = 55 << 20
 SOURCES = [
     "LICENSE",
-    "benches/*.py",
+    "tests/benches/*.py",
     "docs/gpu-checks.md",
-    "examples/demo",
-    "models",
+    "docs/examples/demo",
+    "tests/fixtures/sd15-configs",
+    "tests/fixtures/shapes-sd",
     "tests/gpu-kit",
     "tests/peers",
 ]

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 KIT = Path(__file__).resolve().parents[2]
-sys.path.append(str(KIT / "benches"))
+sys.path.append(str(KIT / "tests/benches"))
 from cluster import libtorch_for  # noqa: E402
 
 SUMMARY, WORK, COORD = KIT / "summary.txt", KIT / "work", KIT / "bin/coord"
@@ -58,7 +58,7 @@ def benchmarks(device: str, precision: str, compiled: bool, small: bool) -> list
             side, steps = (64, 8) if small else (resolution, 60)
             bench = [
                 sys.executable,
-                KIT / "benches/on_card.py",
+                KIT / "tests/benches/on_card.py",
                 COORD,
                 WORK / size / family,
                 device,
@@ -79,7 +79,7 @@ def environment(device: str) -> dict[str, str]:
     """The kit's own diffusers comes first. A container's driver may be where no linker looks."""
     driver = [*filter(None, [os.getenv("LD_LIBRARY_PATH")]), "/usr/local/nvidia/lib64"]
     return os.environ | {
-        "PYTHONPATH": ":".join(str(KIT / folder) for folder in ("python", "benches", "tests/peers")),
+        "PYTHONPATH": ":".join(str(KIT / folder) for folder in ("python", "tests/benches", "tests/peers")),
         "LD_LIBRARY_PATH": ":".join(driver),
         "COORD_LIBTORCH": os.getenv("COORD_LIBTORCH") or str(libtorch_for("cpu")),
         "COORD_TEST_BIN": str(KIT / "bin"),

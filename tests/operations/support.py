@@ -44,5 +44,5 @@ def free_port():
 
 def demo_job(root=REPOSITORY):
     """The demo's job.toml, for any folder."""
-    text = (root / "examples/demo/job.toml").read_text().replace("../..", str(root))
-    return text.replace('"pictures"', f'"{root}/examples/demo/pictures"')
+    text = (root / "docs/examples/demo/job.toml").read_text().replace("../../..", str(root))
+    return text.replace('"images"', f'"{root}/docs/examples/demo/images"')

@@ -21,7 +21,7 @@ def succeeds(*line):
 def test_the_tarball_trains_the_demo_elsewhere(tmp_path):
     run("tar", "xf", f"{DIST}.tar.gz", "--strip-components=1", cwd=tmp_path)
     run("bin/coord", "setup", cwd=tmp_path)
-    run("bin/coord", "run", "examples/demo/job.toml", "--device=cpu", "--device=cpu", cwd=tmp_path)
+    run("bin/coord", "run", "docs/examples/demo/job.toml", "--device=cpu", "--device=cpu", cwd=tmp_path)
     assert (tmp_path / "out/sks-circle/sks-circle.safetensors").exists()
     run("bash", "-n", "share/bash-completion/completions/coord", cwd=tmp_path)
 

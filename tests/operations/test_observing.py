@@ -123,7 +123,7 @@ def test_a_generated_client_submits_and_follows_a_job(cluster, tmp_path):
         blobs_pb2_grpc.BlobsStub(channel).Put(iter([blobs_pb2.PutRequest(blob=blob, data=data)]))
         return blob
 
-    model, picture = REPOSITORY / "models/shapes-sd", REPOSITORY / "examples/demo/pictures/00.png"
+    model, picture = REPOSITORY / "tests/fixtures/shapes-sd", REPOSITORY / "docs/examples/demo/images/00.png"
     manifest = {
         "format": 1,
         "name": "from-python",
@@ -179,7 +179,7 @@ def test_the_dashboard_the_metrics_and_tensorboard_show_a_job(cluster, browser, 
     )
     job = (
         re.sub(r'.* on (gray|black)",\n', "", job)
-        + f"[output]\nevery = 80\n[validation]\nimages = '{REPOSITORY}/examples/demo/pictures'\n"
+        + f"[output]\nevery = 80\n[validation]\nimages = '{REPOSITORY}/docs/examples/demo/images'\n"
     )
     (tmp_path / "job.toml").write_text(job)
     (tmp_path / "odd.toml").write_text(

@@ -19,9 +19,9 @@ ROOT = Path(__file__).parents[2]
 PICTURES = 16
 JOB = f"""
 [model]
-base = '{ROOT / "models/shapes-sd"}'
+base = '{ROOT / "tests/fixtures/shapes-sd"}'
 [[data]]
-images = '{ROOT / "examples/demo/pictures"}'
+images = '{ROOT / "docs/examples/demo/images"}'
 prompt = "a photo of a sks circle"
 [lora]
 rank = 8
@@ -71,7 +71,7 @@ def main(coord: str) -> None:
         job.write_text(JOB)
         subprocess.run([coord, "run", job, "--out", folder, "--device", "cpu", "--threads", "1"], check=True)
 
-        pipeline = load_pipeline(ROOT / "models/shapes-sd")
+        pipeline = load_pipeline(ROOT / "tests/fixtures/shapes-sd")
         pipeline.scheduler = DDIMScheduler.from_config(pipeline.scheduler.config)
         before = pictures_with_subject(pipeline)
         complaints = Complaints()

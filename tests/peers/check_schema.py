@@ -20,7 +20,7 @@ def main(coord: str) -> None:
     schema = json.loads(subprocess.run([coord, "schema"], check=True, capture_output=True).stdout)
     Draft7Validator.check_schema(schema)
     validator = Draft7Validator(schema)
-    examples = [path for path in Path("examples").rglob("*.toml") if path.name != "Cargo.toml"]
+    examples = [path for path in Path("docs/examples").rglob("*.toml") if path.name != "Cargo.toml"]
     assert examples
     for text in [path.read_text() for path in examples] + SOUND:
         validator.validate(tomllib.loads(text))

@@ -17,7 +17,7 @@ from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProject
 
 Configs = dict[str, dict[str, Any]]
 
-SD15 = Path(__file__).parents[2] / "models/sd15-configs"
+SD15 = Path(__file__).parents[2] / "tests/fixtures/sd15-configs"
 
 
 def text(width: int, layers: int, **more: Any) -> dict[str, Any]:

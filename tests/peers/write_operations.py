@@ -37,7 +37,7 @@ class Counter(TorchDispatchMode):
 
 
 def count(model: Path, targets: str) -> int:
-    """The step of benches/diffusers_step.py, with the batched kernels that PyTorch picks on a card."""
+    """The step of tests/benches/diffusers_step.py, with the batched kernels that PyTorch picks on a card."""
     noising = DDPMScheduler.from_pretrained(model, subfolder="scheduler")
     unet = UNet2DConditionModel.from_pretrained(model, subfolder="unet", dtype=torch.bfloat16)
     unet.requires_grad_(False).add_adapter(lora_config(8, 8, UNET_TARGETS[targets]))

@@ -18,7 +18,7 @@ from peer_lora import load_pipeline
 from safetensors.torch import save_file
 from torch import Tensor
 
-SHAPES_SD = Path(__file__).resolve().parents[2] / "models/shapes-sd"
+SHAPES_SD = Path(__file__).resolve().parents[2] / "tests/fixtures/shapes-sd"
 PROMPTS = [f"a photo of a {TOKEN} circle", "A red square, on black!"]
 LONG = ", and then a green triangle" * 14
 TEXT = {"text_encoder_learning_rate": 5e-4}

@@ -7,7 +7,7 @@ import logging
 import sys
 from pathlib import Path
 
-sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("benches", "tests/peers")]
+sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("tests/benches", "tests/peers")]
 from check_loading import check_every_tensor_arrived
 from cluster import GIB, job_head, running
 from peer_lora import Complaints, load_pipeline

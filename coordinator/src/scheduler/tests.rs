@@ -16,7 +16,7 @@ const GIB: f64 = (1u64 << 30) as f64;
 const LAN_MBITS: f64 = 2500.0;
 
 static SD15: LazyLock<Architecture> = LazyLock::new(|| {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../models/sd15-configs");
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/sd15-configs");
     let files = Network::ALL.map(Network::config).into_iter().chain(["scheduler/scheduler_config.json"]);
     Architecture::read(&ModelFiles(files.map(|file| (file.into(), folder.join(file))).collect())).unwrap()
 });

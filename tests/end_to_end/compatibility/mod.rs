@@ -16,7 +16,7 @@ const RELEASES: [&str; 1] = ["15ebad3"];
 
 /// A folder with the release's files, and its `record.json`.
 fn unpack(release: &str) -> (Desk, Value) {
-    let (desk, model) = (Desk::new(), repository("models/shapes-sd"));
+    let (desk, model) = (Desk::new(), repository("tests/fixtures/shapes-sd"));
     let file = File::open(repository(&format!("tests/fixtures/releases/{release}.zip"))).unwrap();
     let mut archive = zip::ZipArchive::new(file).unwrap();
     archive.extract(desk.path("")).unwrap();

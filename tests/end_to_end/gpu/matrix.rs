@@ -40,7 +40,7 @@ impl Rig {
     fn start() -> Self {
         let (card, cluster, savers) = (Card::shared(), Cluster::start(), Arc::new(Mutex::new(None)));
         for number in 0..3 {
-            let image = std::fs::read(repository(&format!("examples/demo/pictures/0{number}.png"))).unwrap();
+            let image = std::fs::read(repository(&format!("docs/examples/demo/images/0{number}.png"))).unwrap();
             cluster.desk.write(&format!("images/{number}.png"), image);
         }
         let agents = [("card", &card.option[..]), ("cpu", "")].map(|(name, option)| {
@@ -72,7 +72,7 @@ impl Rig {
     fn train(&self, agent: &str, family: &str, settings: &str) -> Outcome {
         let (desk, name) = (&self.cluster.desk, format!("job{}", self.jobs.replace(self.jobs.get() + 1)));
         let base: PathBuf = if family == "shapes" {
-            repository("models/shapes-sd")
+            repository("tests/fixtures/shapes-sd")
         } else {
             cached("references").join(family)
         };

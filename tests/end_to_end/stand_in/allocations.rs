@@ -23,13 +23,13 @@ impl Sweep {
         let (desk, name) = (&self.cluster.desk, format!("job{}", self.jobs));
         self.jobs += 1;
         // Bytes after its end make the image a new file, which is encoded again.
-        let image = std::fs::read(repository("examples/demo/pictures/00.png")).unwrap();
+        let image = std::fs::read(repository("docs/examples/demo/images/00.png")).unwrap();
         desk.write("images/0.png", [&image[..], name.as_bytes()].concat());
         let job = format!(
             "model.base = {:?}\ndata = [{{images = 'images', prompt = 'a sks circle'}}]\nlora.rank = 8\noutput.precision = 'fp32'\n\
              train = {{steps = 2, batch = 2, precision = 'fp32', optimizer = '{optimizer}', text_encoder_learning_rate = {rate}, learning_rate = {rate}}}\n\
              checkpoint.every = 1\nsamples = {{prompts = ['a circle'], steps = 1, at_start = false}}",
-            repository("models/shapes-sd"),
+            repository("tests/fixtures/shapes-sd"),
             rate = if optimizer == "prodigy" { 100.0 } else { 1e-3 },
         );
         desk.write(&format!("{name}.toml"), job);

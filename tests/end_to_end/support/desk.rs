@@ -25,7 +25,7 @@ impl Desk {
 
     /// The demo's model and subject, with `train` under `[train]`, where further tables may follow.
     pub fn job(&self, name: &str, train: &str) {
-        let [model, pictures] = ["models/shapes-sd", "examples/demo/pictures"].map(repository);
+        let [model, pictures] = ["tests/fixtures/shapes-sd", "docs/examples/demo/images"].map(repository);
         let head = format!(
             "[model]\nbase = {model:?}\n[[data]]\nimages = {pictures:?}\nprompt = \"a photo of a sks circle\"\n\
              [lora]\nrank = 8\n[output]\nprecision = \"fp32\"\n"

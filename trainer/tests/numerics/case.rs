@@ -40,7 +40,7 @@ pub struct Case {
 }
 
 pub fn shapes_sd() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../models/shapes-sd")
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/shapes-sd")
 }
 
 pub fn relative_error(ours: &Tensor, theirs: &Tensor) -> f64 {

@@ -11,7 +11,7 @@ from pathlib import Path
 from cluster import job_head, submit
 
 MIB = 2**20
-SHAPES_SD = Path(__file__).parents[1] / "models/shapes-sd"
+SHAPES_SD = Path(__file__).parents[2] / "tests/fixtures/shapes-sd"
 SAMPLES = "\n[samples]\nprompts = ['a dog']\nsteps = 1\nat_start = false"
 
 # What is lent, and what follows [train]. The last two use shapes-sd.

@@ -12,7 +12,7 @@ from pathlib import Path
 from cluster import job_head, running
 from PIL import Image
 
-SHAPES_SD = Path(__file__).parents[1] / "models/shapes-sd"
+SHAPES_SD = Path(__file__).parents[2] / "tests/fixtures/shapes-sd"
 
 
 def measure(coord: Path, count: int) -> None:

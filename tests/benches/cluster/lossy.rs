@@ -13,14 +13,14 @@ const SLOWNESS: f64 = 3.0;
 /// The demo's subject: nine pictures to train on, and three to hold out.
 fn write_job(desk: &Desk, name: &str, seed: u32, steps: u32, cluster: &str) {
     for number in 0..12 {
-        let picture = fs::read(repository(&format!("examples/demo/pictures/{number:02}.png"))).unwrap();
+        let picture = fs::read(repository(&format!("docs/examples/demo/images/{number:02}.png"))).unwrap();
         desk.write(&format!("{}/{number}.png", if number < 9 { "seen" } else { "unseen" }), picture);
     }
     let job = format!(
         "model.base = {:?}\nvalidation.images = 'unseen'\nlora.rank = 8\noutput.precision = 'fp32'\n\
          data = [{{images = 'seen', prompt = 'a photo of a sks circle'}}]\n\
          train = {{steps = {steps}, batch = 4, learning_rate = 1e-3, schedule = 'cosine', seed = {seed}}}\n[cluster]\n{cluster}",
-        repository("models/shapes-sd")
+        repository("tests/fixtures/shapes-sd")
     );
     desk.write(&format!("{name}.toml"), job);
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 from cluster import GIB, submit
 from workload import Timing, Workload, timing_of, with_bare_loop, with_diffusers
 
-PHOTOS = Path(__file__).parents[1] / "examples/demo/pictures"
+PHOTOS = Path(__file__).parents[2] / "docs/examples/demo/images"
 
 
 def median_step(timing: Timing) -> float:

@@ -7,7 +7,7 @@ mod recovery;
 mod scale;
 mod soak;
 #[allow(dead_code, unused_imports)]
-#[path = "../../tests/end_to_end/support/mod.rs"]
+#[path = "../../end_to_end/support/mod.rs"]
 mod support;
 
 use std::time::SystemTime;

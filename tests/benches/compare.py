@@ -19,7 +19,7 @@ from cluster import GIB, LOGGING, job_head, on_core, running, times_of
 from PIL import Image
 from workload import Workload, timing_of, with_bare_loop, with_coord, with_diffusers
 
-SHAPES_SD = Path(__file__).parents[1] / "models/shapes-sd"
+SHAPES_SD = Path(__file__).parents[2] / "tests/fixtures/shapes-sd"
 Ratios = dict[str, float]
 
 

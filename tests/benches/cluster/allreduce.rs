@@ -105,7 +105,7 @@ impl Link<'_> {
 
     fn compare(&self, title: &str) {
         let (rate, count) = (self.bytes_per_second(), self.ranks.len() as f64);
-        let gloo = [cached("peers/bin/python"), repository("benches/gloo_allreduce.py")];
+        let gloo = [cached("peers/bin/python"), repository("tests/benches/gloo_allreduce.py")];
         for megabytes in [50, 200] {
             let [ours, theirs] = [
                 self.ours(megabytes)[0],
@@ -141,7 +141,7 @@ pub fn run() {
     let (bridge, ends) = (&network.bridge, [1, 2].map(|machine| format!("{}d{machine}", network.bridge)));
     let mut line = Daemon::start(
         Command::new(cached("peers/bin/python"))
-            .arg(repository("benches/delay_line.py"))
+            .arg(repository("tests/benches/delay_line.py"))
             .args(&ends)
             .arg("0.05"),
     );
