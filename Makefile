@@ -159,7 +159,7 @@ references: peers
 		$(PYTHON) tests/peers/write_courses.py $(REFERENCES)/courses.safetensors && \
 		$(PYTHON) tests/peers/write_tokens.py tests/fixtures/shapes-sd $(REFERENCES)/tokens.json && \
 		$(PYTHON) tests/peers/write_operations.py tests/fixtures/shapes-sd $(REFERENCES)/operations.json && \
-		$(PYTHON) tests/peers/write_pictures.py $(REFERENCES)/pictures && \
+		$(PYTHON) tests/peers/write_images.py $(REFERENCES)/images && \
 		cat $(PEER_SOURCES) > $(REFERENCES)/sources; }
 
 compile: libtorch

@@ -71,10 +71,7 @@ impl Cluster {
     }
 
     pub async fn read_manifest(&self, manifest: Blob) -> Result<Manifest> {
-        ensure!(
-            manifest.size <= MAX_MANIFEST_BYTES,
-            "the job's manifest is over 256 MiB; use fewer pictures"
-        );
+        ensure!(manifest.size <= MAX_MANIFEST_BYTES, "the job's manifest is over 256 MiB; use fewer images");
         ensure!(
             self.blobs.contains(&manifest),
             "the job's manifest is not on the coordinator; submit the job again"
@@ -100,8 +97,8 @@ impl Cluster {
         let read = move || {
             let model = manifest.model.files_in(cluster.blobs.folder());
             if uploaded == Uploaded::Everything {
-                manifest.all_pictures().try_for_each(|picture| {
-                    picture.blobs().try_for_each(|blob| cluster.expect(&picture.name, &blob))
+                manifest.all_images().try_for_each(|image| {
+                    image.blobs().try_for_each(|blob| cluster.expect(&image.name, &blob))
                 })?;
                 starting_values(&Model::open(&model)?, &manifest.trainee())?;
             }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use coord_blobs::{Blob, BlobStore, Digest, FolderError, Keeper};
-use coord_job::{Manifest, Picture};
+use coord_job::{ImageRecord, Manifest};
 use coord_proto::v1;
 use prost::Message;
 use tonic::Status;
@@ -88,7 +88,7 @@ fn inputs(manifest: &Manifest) -> impl Iterator<Item = Digest> {
         .files
         .values()
         .copied()
-        .chain(manifest.all_pictures().flat_map(Picture::blobs))
+        .chain(manifest.all_images().flat_map(ImageRecord::blobs))
         .map(|blob| blob.sha256)
 }
 

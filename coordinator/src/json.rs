@@ -6,7 +6,7 @@ use coord_proto::v1::{
 };
 use serde_json::{Value, json};
 
-/// The model with the lowest loss on the held-out pictures, and that loss.
+/// The model with the lowest loss on the held-out images, and that loss.
 pub fn best_model(job: &Job) -> Option<(&ResultFile, f64)> {
     job.files.iter().filter_map(|file| Some((file, file.validation_loss?))).min_by(|a, b| a.1.total_cmp(&b.1))
 }

@@ -78,7 +78,7 @@ async fn drive(roster: &mut Roster) -> Result<JobState> {
                 return Ok(JobState::Paused);
             }
         };
-        // Read again after waiting: a long queue should not hold every job's list of pictures.
+        // Read again after waiting: a long queue should not hold every job's list of images.
         let (manifest, demand) = read(&cluster, &job).await?;
         // Boxed, so that a queued job does not hold the room that a run needs.
         let outcome = Box::pin(run::run(roster, &manifest, &demand, grant)).await;

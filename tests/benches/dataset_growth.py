@@ -20,7 +20,7 @@ def measure(coord: Path, count: int) -> None:
         for number in range(count):
             noise = Image.frombytes("RGB", (12, 9), random.randbytes(324))
             noise.resize((320, 240)).save(f"{name}/{number}.jpg")
-            Path(f"{name}/{number}.txt").write_text(f"a picture, number {number}")
+            Path(f"{name}/{number}.txt").write_text(f"an image, number {number}")
         (cluster.folder / "job.toml").write_text(job_head(SHAPES_SD, Path(name)) + "[train]\nsteps = 2")
         for turn in ("first", "second"):
             line = [str(coord.resolve()), "submit", "job.toml", "--token-file", "server/admin.token"]
@@ -36,7 +36,7 @@ def measure(coord: Path, count: int) -> None:
             assert status == 0
             trainer = json.loads(cluster.ask("status", "job", "--json"))["workers"][0]["peak_bytes"]
             print(
-                f"{count} pictures, {turn} time: {seconds:.1f} s, {len(new)} new blobs, "
+                f"{count} images, {turn} time: {seconds:.1f} s, {len(new)} new blobs, "
                 f"{'some' if 'encoding' in cluster.ask('logs', 'job') else 'none'} encoded; "
                 f"MiB: command line {usage.ru_maxrss >> 10}, servers {cluster.peak_bytes() >> 20}, "
                 f"trainer {trainer >> 20}",
@@ -45,5 +45,5 @@ def measure(coord: Path, count: int) -> None:
 
 
 if __name__ == "__main__":
-    for pictures in (1000, 10_000):
-        measure(Path(sys.argv[1]), pictures)
+    for images in (1000, 10_000):
+        measure(Path(sys.argv[1]), images)

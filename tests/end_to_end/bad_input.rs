@@ -23,7 +23,7 @@ fn a_bad_job_is_refused_before_anything_is_contacted() {
     refuse(&["job.toml:11:"]);
     desk.job("job", "");
     desk.edit("job.toml", "demo/images", "demo/no-images");
-    refuse(&["cannot read the picture folder", "no-pictures"]);
+    refuse(&["cannot read the image folder", "no-images"]);
     assert!(!desk.path("out").exists());
 }
 

@@ -1,10 +1,10 @@
-//! Pictures, captions and settings as people have them.
+//! Images, captions and settings as people have them.
 
 use std::fs;
 use std::io::{Cursor, Write};
 use std::path::PathBuf;
 
-use coord_job::picture::decode;
+use coord_job::images::decode;
 use coord_test_servers::cached;
 use image::{ImageFormat, Rgb, RgbImage, imageops};
 use serde_json::json;
@@ -25,7 +25,7 @@ const RADEON_OWNERS: &str = "train_network.py --enable_bucket --min_bucket_reso=
 /// Each odd file, with the plain one that it stands for.
 fn twins(folder: &str) -> Vec<(PathBuf, PathBuf)> {
     let files =
-        fs::read_dir(cached("references/pictures").join(folder)).unwrap().map(|entry| entry.unwrap().path());
+        fs::read_dir(cached("references/images").join(folder)).unwrap().map(|entry| entry.unwrap().path());
     let mut twins: Vec<_> = files
         .filter(|path| path.extension().unwrap() == "odd")
         .map(|odd| (odd.clone(), odd.with_extension("png")))
@@ -35,9 +35,9 @@ fn twins(folder: &str) -> Vec<(PathBuf, PathBuf)> {
     twins
 }
 
-fn png(picture: &RgbImage) -> Vec<u8> {
+fn png(image: &RgbImage) -> Vec<u8> {
     let mut bytes = Cursor::new(Vec::new());
-    picture.write_to(&mut bytes, ImageFormat::Png).unwrap();
+    image.write_to(&mut bytes, ImageFormat::Png).unwrap();
     bytes.into_inner()
 }
 
@@ -78,7 +78,7 @@ fn every_file_that_cannot_be_used_is_named_in_one_go() {
     let desk = Desk::new();
     let data = format!(
         "images = {:?}\nprompt = 'p'\n[[data]]\nimages = 'none'",
-        cached("references/pictures/refused")
+        cached("references/images/refused")
     );
     write_job(&desk, "job", &data, "");
     let named = [
@@ -89,7 +89,7 @@ fn every_file_that_cannot_be_used_is_named_in_one_go() {
         "raw.nef: it is a camera's raw",
         "cut.jpg: it is damaged",
         "cut-progressive.jpg: it is damaged",
-        "picture folder none",
+        "image folder none",
     ];
     desk.coord("run job.toml --device cpu").failed(2, &named);
 }
@@ -142,8 +142,8 @@ fn a_dataset_saved_in_every_lossless_odd_way_trains_like_its_clean_twin() {
 #[test]
 fn a_slot_trains_on_the_view_and_the_prompt_that_it_draws() {
     let (desk, wide) = (Desk::new(), pattern(96, 64));
-    let losses = |name: &str, picture: &RgbImage, data: &str| {
-        desk.write(&format!("{name}/a.png"), png(picture));
+    let losses = |name: &str, image: &RgbImage, data: &str| {
+        desk.write(&format!("{name}/a.png"), png(image));
         write_job(
             &desk,
             name,
@@ -200,7 +200,7 @@ fn buckets_and_variety_train_alike_on_one_worker_and_two_and_are_encoded_once() 
         cluster.coord(&format!("submit {name}.toml")).succeeded();
     }
     assert!(disagreement(&desk.untrained(false), &desk.lora("one"), &desk.lora("two")) < AGREEMENT);
-    assert!(cluster.logs("one").contains("encoding 6 pictures") && !cluster.logs("two").contains("encoding"));
+    assert!(cluster.logs("one").contains("encoding 6 images") && !cluster.logs("two").contains("encoding"));
 
     // Its coordinator cannot be reached, which must not hide the data.
     let unreachable = desk
@@ -224,14 +224,15 @@ fn buckets_and_variety_train_alike_on_one_worker_and_two_and_are_encoded_once() 
 fn a_radeon_owners_command_line_imports_and_trains() {
     let desk = Desk::new();
     for number in 0..12 {
-        let picture = fs::read(repository(&format!("docs/examples/demo/images/{number:02}.png"))).unwrap();
-        desk.write(&format!("datasets/thing/20_sks circle/{number}.png"), picture);
+        let image = fs::read(repository(&format!("docs/examples/demo/images/{number:02}.png"))).unwrap();
+        desk.write(&format!("datasets/thing/20_sks circle/{number}.png"), image);
     }
     desk.write("prompt.txt", "sks circle --w 64 --h 64 --s 4\n");
     let printed = desk.coord(&format!("import {RADEON_OWNERS} --out -")).succeeded().stdout;
     assert!(printed.contains("base = \"stable-diffusion-v1-5/stable-diffusion-v1-5\""), "{printed}");
 
-    let import = format!("import {RADEON_OWNERS} --base {}", repository("tests/fixtures/shapes-sd").display());
+    let import =
+        format!("import {RADEON_OWNERS} --base {}", repository("tests/fixtures/shapes-sd").display());
     let said = desk.coord(&import).succeeded().stderr;
     assert!(
         said.contains("no_half_vae: the VAE")

@@ -14,7 +14,8 @@ use crate::support::{Cluster, Daemon, Desk, StandInServer, repository};
 fn hub(published_hash: impl Fn(&[u8]) -> Digest) -> StandInServer {
     let mut files = HashMap::new();
     let mut siblings = vec![json!({"rfilename": "unet/diffusion_pytorch_model.safetensors"})];
-    for (name, path) in coord_model::ModelFiles::in_folder(&repository("tests/fixtures/shapes-sd")).unwrap().0 {
+    for (name, path) in coord_model::ModelFiles::in_folder(&repository("tests/fixtures/shapes-sd")).unwrap().0
+    {
         let name = name.replace("unet/diffusion_pytorch_model", "unet/diffusion_pytorch_model.fp16");
         let bytes = fs::read(path).unwrap();
         let lfs = name.ends_with(".safetensors").then(|| json!({"sha256": published_hash(&bytes)}));
@@ -67,7 +68,11 @@ fn an_agent_fetches_a_hub_model_itself_and_never_with_the_users_token() {
         let _agent =
             Daemon::agent(cluster.agent_command(name, "").env("HF_ENDPOINT", &hub.url).env("NO_PROXY", "*"));
         desk.job(name, &format!("steps = 1\n[cluster]\nagents = ['{name}']"));
-        desk.edit(&format!("{name}.toml"), &format!("{:?}", repository("tests/fixtures/shapes-sd")), "'acme/shapes'");
+        desk.edit(
+            &format!("{name}.toml"),
+            &format!("{:?}", repository("tests/fixtures/shapes-sd")),
+            "'acme/shapes'",
+        );
         let mut submit = desk.command(&format!("submit {name}.toml --token-file server/admin.token"));
         let variables = [("HF_ENDPOINT", users.url.as_str()), ("NO_PROXY", "*"), ("HF_TOKEN", "hf_key")];
         let said = Daemon::start(submit.envs(variables)).finish().succeeded().stderr;

@@ -8,11 +8,11 @@ use serde_json::Value;
 
 use crate::support::{Desk, repository};
 
-/// Whether a picture has the demo's subject: much blue, around some yellow.
+/// Whether an image has the demo's subject: much blue, around some yellow.
 pub fn shows_the_subject(path: &Path) -> bool {
-    let picture = image::open(path).unwrap().into_rgb8();
+    let image = image::open(path).unwrap().into_rgb8();
     let count = |is_colour: fn([i32; 3]) -> bool| {
-        picture.pixels().filter(|pixel| is_colour(pixel.0.map(i32::from))).count()
+        image.pixels().filter(|pixel| is_colour(pixel.0.map(i32::from))).count()
     };
     let blue = count(|[red, green, blue]| blue - red.max(green) > 60);
     let yellow = count(|[red, green, blue]| red.min(green) - blue > 80);
@@ -37,7 +37,7 @@ pub fn learn_the_demo(desk: &Desk, train: &str, devices: &str) -> f64 {
         (0..4).filter(|&prompt| shows_the_subject(&path(prompt))).count()
     };
     let (before, after) = (shown_at(0), shown_at(report["steps"].as_u64().unwrap()));
-    assert!(before == 0 && after >= 3, "the subject shows in {before} pictures before and {after} after");
+    assert!(before == 0 && after >= 3, "the subject shows in {before} images before and {after} after");
     report["loss"].as_array().unwrap().iter().rev().take(100).map(|loss| loss.as_f64().unwrap()).sum::<f64>()
         / 100.0
 }

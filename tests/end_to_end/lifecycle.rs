@@ -92,7 +92,7 @@ fn a_sweep_trains_each_value_and_encodes_once() {
     let desk = Desk::new();
     desk.job("try", "steps = 3\n[sweep]\ntrain.learning_rate = [1e-4, 1e-3]");
     let said = desk.coord("run try.toml --device cpu --threads 1 --out out").succeeded().stderr;
-    assert_eq!(said.matches("encoding 12 pictures").count(), 1, "{said}");
+    assert_eq!(said.matches("encoding 12 images").count(), 1, "{said}");
     assert_eq!(
         desk.lora("try-learning_rate-0.001"),
         desk.train_alone("plain", "steps = 3\nlearning_rate = 1e-3")
@@ -101,7 +101,7 @@ fn a_sweep_trains_each_value_and_encodes_once() {
 }
 
 #[test]
-fn plan_shows_the_cluster_without_uploading_pictures_or_weights() {
+fn plan_shows_the_cluster_without_uploading_images_or_weights() {
     let cluster = Cluster::start();
     let _agents =
         [("roomy", ""), ("tiny", "--memory 64MiB")].map(|(name, options)| cluster.agent(name, options));

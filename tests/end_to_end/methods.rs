@@ -9,19 +9,22 @@ use crate::support::{AGREEMENT, Desk, Lora, disagreement, repository};
 
 const ALONE: &str = "--device cpu --threads 1";
 
-/// Nine of the demo's pictures to train on, and three to hold out.
+/// Nine of the demo's images to train on, and three to hold out.
 fn desk() -> Desk {
     let desk = Desk::new();
     for number in 0..12 {
-        let picture = fs::read(repository(&format!("docs/examples/demo/images/{number:02}.png"))).unwrap();
-        desk.write(&format!("{}/{number}.png", if number < 9 { "seen" } else { "unseen" }), picture);
+        let image = fs::read(repository(&format!("docs/examples/demo/images/{number:02}.png"))).unwrap();
+        desk.write(&format!("{}/{number}.png", if number < 9 { "seen" } else { "unseen" }), image);
     }
     desk
 }
 
 fn write_job(desk: &Desk, name: &str, family: &str, method: &str, rest: &str) {
-    let base =
-        if family == "shapes" { repository("tests/fixtures/shapes-sd") } else { cached("references").join(family) };
+    let base = if family == "shapes" {
+        repository("tests/fixtures/shapes-sd")
+    } else {
+        cached("references").join(family)
+    };
     let head = format!(
         "method = {method:?}\noutput.precision = 'fp32'\nmodel.base = {base:?}\nvalidation.images = 'unseen'\n\
          data = [{{images = 'seen', prompt = 'a photo of a sks circle'}}]\ntrain.resolution = 64\n"
@@ -104,20 +107,17 @@ fn every_family_trains_and_coord_sample_draws_what_the_job_drew() {
         let said = desk.coord(&format!("run {name}.toml {ALONE}")).succeeded().stderr;
         assert!(!said.contains("warning"), "{said}");
         desk.coord(&format!("sample {name}.toml {ALONE}")).succeeded();
-        let picture = |folder, step| {
+        let image = |folder, step| {
             image::open(desk.path(&format!("out/{name}/{folder}samples/{name}-step0000000{step}-00.png")))
                 .unwrap()
         };
-        assert_eq!((picture("", 2).width(), picture("", 2).height()), (80, 64));
-        assert!(
-            picture("drawn/", 0) == picture("", 2) && picture("", 0) != picture("", 2),
-            "{family} {method}"
-        );
+        assert_eq!((image("", 2).width(), image("", 2).height()), (80, 64));
+        assert!(image("drawn/", 0) == image("", 2) && image("", 0) != image("", 2), "{family} {method}");
     }
 }
 
 #[test]
-fn class_pictures_are_drawn_once_and_alike_by_any_fleet() {
+fn class_images_are_drawn_once_and_alike_by_any_fleet() {
     let desk = desk();
     let train = |name: &str, rest: &str, options: &str| {
         write_job(&desk, name, "shapes", "lora", &format!("train.steps = 6\n{rest}"));
@@ -128,14 +128,14 @@ fn class_pictures_are_drawn_once_and_alike_by_any_fleet() {
     let prior = "[prior]\nprompt = 'a photo of a circle'\ncount = 8\nsteps = 4";
     let (start, _) = train("start", "train.learning_rate = 0", "");
     let (one, said) = train("one", prior, "");
-    assert!(said.contains("class pictures"), "{said}");
+    assert!(said.contains("class images"), "{said}");
     assert!(
         disagreement(&start, &one, &train("two", &format!("cluster.workers = 2\n{prior}"), "--device cpu").0)
             < AGREEMENT
     );
     assert!(disagreement(&start, &one, &train("none", "", "").0) > 0.1);
     let (_, said) = train("one", &format!("train.seed = 2\n{prior}"), "");
-    assert!(!said.contains("class pictures"), "{said}");
+    assert!(!said.contains("class images"), "{said}");
 }
 
 #[test]

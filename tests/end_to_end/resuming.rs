@@ -73,6 +73,6 @@ fn run_goes_on_after_ctrl_c_and_a_crash_and_past_a_damaged_checkpoint_and_to_mor
     desk.edit("job.toml", "steps = 60", "steps = 62");
     assert!(again("").contains("resuming from the checkpoint of step 60"));
     let trained_on = desk.lora("job");
-    assert!(again("--fresh").contains("encoding 12 pictures"));
+    assert!(again("--fresh").contains("encoding 12 images"));
     assert_eq!(desk.lora("job"), trained_on);
 }

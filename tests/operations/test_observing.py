@@ -123,7 +123,7 @@ def test_a_generated_client_submits_and_follows_a_job(cluster, tmp_path):
         blobs_pb2_grpc.BlobsStub(channel).Put(iter([blobs_pb2.PutRequest(blob=blob, data=data)]))
         return blob
 
-    model, picture = REPOSITORY / "tests/fixtures/shapes-sd", REPOSITORY / "docs/examples/demo/images/00.png"
+    model, image = REPOSITORY / "tests/fixtures/shapes-sd", REPOSITORY / "docs/examples/demo/images/00.png"
     manifest = {
         "format": 1,
         "name": "from-python",
@@ -132,7 +132,7 @@ def test_a_generated_client_submits_and_follows_a_job(cluster, tmp_path):
             "files": {str(path.relative_to(model)): put(path.read_bytes()) for path in model.glob("*/*")},
         },
         "pictures": [
-            {"name": "a.png", "file": put(picture.read_bytes()), "caption": "a circle", "size": [64, 64]}
+            {"name": "a.png", "file": put(image.read_bytes()), "caption": "a circle", "size": [64, 64]}
         ],
         "settings": {"train": {"steps": 5}},
     }

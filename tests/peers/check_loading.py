@@ -16,7 +16,7 @@ from peer_lora import Complaints, all_kohya_tensors, load_pipeline
 from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[2]
-PICTURES = 16
+IMAGES = 16
 JOB = f"""
 [model]
 base = '{ROOT / "tests/fixtures/shapes-sd"}'
@@ -34,16 +34,16 @@ text_encoder_learning_rate = 1e-3
 """
 
 
-def pictures_with_subject(pipeline: StableDiffusionPipeline) -> int:
+def images_with_subject(pipeline: StableDiffusionPipeline) -> int:
     """The subject is much blue around some yellow."""
-    pictures = pipeline(
-        ["a photo of a sks circle"] * PICTURES,
+    images = pipeline(
+        ["a photo of a sks circle"] * IMAGES,
         num_inference_steps=30,
         guidance_scale=3,
         generator=torch.Generator().manual_seed(0),
         output_type="np",
     ).images
-    red, green, blue = np.moveaxis(pictures * 255, -1, 0)
+    red, green, blue = np.moveaxis(images * 255, -1, 0)
     blues = (blue - np.maximum(red, green) > 60).sum((1, 2))
     yellows = (np.minimum(red, green) - blue > 80).sum((1, 2))
     return int(((blues > 300) & (yellows > 80)).sum())
@@ -73,7 +73,7 @@ def main(coord: str) -> None:
 
         pipeline = load_pipeline(ROOT / "tests/fixtures/shapes-sd")
         pipeline.scheduler = DDIMScheduler.from_config(pipeline.scheduler.config)
-        before = pictures_with_subject(pipeline)
+        before = images_with_subject(pipeline)
         complaints = Complaints()
         for library in ("diffusers", "peft", "transformers"):
             logging.getLogger(library).addHandler(complaints)
@@ -81,11 +81,11 @@ def main(coord: str) -> None:
         assert not complaints.heard, complaints.heard
         saved = load_file(result)
         check_every_tensor_arrived(pipeline, saved)
-        after = pictures_with_subject(pipeline)
+        after = images_with_subject(pipeline)
 
     print(f"diffusers took all {len(saved)} tensors")
-    print(f"the subject is in {before} of {PICTURES} pictures before, and {after} after")
-    assert before == 0 and after >= PICTURES * 3 // 4
+    print(f"the subject is in {before} of {IMAGES} images before, and {after} after")
+    assert before == 0 and after >= IMAGES * 3 // 4
 
 
 if __name__ == "__main__":

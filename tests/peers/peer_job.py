@@ -155,7 +155,7 @@ def predict(pipeline: DiffusionPipeline, case: Settings, inputs: Tensor, timeste
 def losses(
     loss: Settings, noising: DDPMScheduler, errors: Tensor, timesteps: Tensor, masks: Tensor
 ) -> Tensor:
-    """One for each picture."""
+    """One for each image."""
     snr, kind, each = compute_snr(noising, timesteps), loss.get("kind", "l2"), errors.square()
     if kind != "l2":
         knee = torch.full_like(snr, loss["huber_c"])

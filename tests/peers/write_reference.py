@@ -186,7 +186,7 @@ def write(case: Settings, height: int, width: int, out: Path) -> None:
 
 def main(folder: Path, full_size: str | None = None) -> None:
     if full_size:
-        # One picture, to fit in memory.
+        # One image, to fit in memory.
         side, steps = (256, 3) if full_size == "sdxl" else (512, 10 if full_size == "sd15" else 3)
         case = describe(folder / full_size, {"lora": {"rank": 16, "alpha": 16}, "train": TEXT}, 1, 0, steps)
         write(case, side, side, folder / f"{full_size}.safetensors")

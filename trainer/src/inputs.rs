@@ -19,10 +19,10 @@ pub type Inputs = Prefetcher<Example, Lesson>;
 pub fn inputs(job: Arc<Job>, trainee: Trainee, latents: Vec<Blob>, is_prefetched: bool) -> Inputs {
     let objective = family::objective(&job.model, &job.manifest.settings);
     Prefetcher::new(is_prefetched, move |example: &Example| {
-        let latent = latents.get(example.picture).context("a picture has not been encoded")?;
+        let latent = latents.get(example.image).context("an image has not been encoded")?;
         let latent = Latent::read_one(&job.blobs.read(latent)?, example.randomness)?;
-        let picture = job.picture(example.picture)?;
-        let prompt = job.manifest.variety(picture).prompt(&picture.caption, example.randomness);
+        let image = job.image(example.image)?;
+        let prompt = job.manifest.variety(image).prompt(&image.caption, example.randomness);
         Ok(objective.sample(example, &latent, job.tokens(&prompt, &trainee)?))
     })
 }

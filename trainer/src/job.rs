@@ -1,6 +1,6 @@
 use anyhow::{Context, Result};
 use coord_blobs::{Blob, BlobFolder};
-use coord_job::{Manifest, Picture};
+use coord_job::{ImageRecord, Manifest};
 use coord_model::Model;
 use coord_model::trainee::Trainee;
 use coord_proto::worker::fault;
@@ -34,7 +34,7 @@ impl Job {
         Ok(self.model.tokenizer.encode(prompt, self.manifest.reading(trainee))?.ids)
     }
 
-    pub fn picture(&self, position: usize) -> Result<&Picture> {
-        self.manifest.picture(position).context("the job has no such picture")
+    pub fn image(&self, position: usize) -> Result<&ImageRecord> {
+        self.manifest.image(position).context("the job has no such image")
     }
 }

@@ -1,9 +1,9 @@
-//! A picture's latents. Their distribution is cached, and each slot draws from it anew.
+//! An image's latents. Their distribution is cached, and each slot draws from it anew.
 
 use std::io::Cursor;
 
 use anyhow::{Result, ensure};
-use coord_job::picture::{Frame, View};
+use coord_job::images::{Frame, View};
 use coord_job::settings::Size;
 use coord_job::{Purpose, Randomness};
 use image::RgbImage;
@@ -15,7 +15,7 @@ use crate::tensor_file::{Entry, TensorFile, serialize};
 /// Each costs one more pass through the VAE, which is why they are not drawn anew for every slot.
 const HOLES: u64 = 8;
 
-/// What SDXL is told of a picture: its height and width, the top and left of its crop, and the
+/// What SDXL is told of an image: its height and width, the top and left of its crop, and the
 /// height and width that it is trained at.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Extent(pub [f32; 6]);
@@ -43,9 +43,8 @@ pub struct Latent {
 }
 
 /// `[1, 3, height, width]`, from -1 to 1.
-pub fn pixels(picture: &RgbImage) -> Tensor {
-    let bytes =
-        Tensor::from_slice(picture.as_raw()).view([1, picture.height().into(), picture.width().into(), 3]);
+pub fn pixels(image: &RgbImage) -> Tensor {
+    let bytes = Tensor::from_slice(image.as_raw()).view([1, image.height().into(), image.width().into(), 3]);
     bytes.permute([0, 3, 1, 2]).contiguous().to_kind(Kind::Float) / 127.5 - 1.0
 }
 
@@ -57,13 +56,13 @@ impl Latent {
         Ok(Self { mean, deviation, extent, mask: None, holes: None })
     }
 
-    /// `mask` is grey, and has the picture's size.
+    /// `mask` is grey, and has the image's size.
     pub fn set_mask(&mut self, mask: &RgbImage) {
         self.mask =
             Some(((pixels(mask).narrow(1, 0, 1) + 1.0) / 2.0).adaptive_avg_pool2d(&self.mean.size()[2..]));
     }
 
-    /// A quarter of them cover the whole picture, and the rest are up to three rectangles and ellipses.
+    /// A quarter of them cover the whole image, and the rest are up to three rectangles and ellipses.
     pub fn cut_holes(&mut self, encoder: &Encoder, pixels: &Tensor, randomness: Randomness) {
         let size = pixels.size();
         let along = |side: usize| Tensor::linspace(0.0, 1.0, size[side], tch::kind::FLOAT_CPU);
@@ -93,7 +92,7 @@ impl Latent {
         self.holes = Some(Tensor::cat(&Vec::from_iter((0..HOLES).map(hole)), 0));
     }
 
-    /// One file for all the crops and flips of a picture.
+    /// One file for all the crops and flips of an image.
     pub fn write_all(views: &[Self]) -> Result<Vec<u8>> {
         let mut entries = Vec::new();
         for (number, view) in views.iter().enumerate() {
@@ -132,7 +131,7 @@ impl Latent {
     }
 }
 
-/// The hole, which is 1 where the picture is missing, and then the latents of what is left.
+/// The hole, which is 1 where the image is missing, and then the latents of what is left.
 pub fn with_hole(encoder: &Encoder, pixels: &Tensor, hole: &Tensor) -> Tensor {
     let [left, _] = encoder.encode(&(pixels * hole.lt(0.5)));
     Tensor::cat(&[hole.upsample_nearest2d(&left.size()[2..], None, None), left], 1)

@@ -155,11 +155,11 @@ impl Learner {
         if self.savers().unload_to_decode { self.unload() } else { Ok(()) }
     }
 
-    /// The mean loss on the held-out pictures.
+    /// The mean loss on the held-out images.
     pub fn validate(&mut self) -> Result<f64> {
         let (examples, mut sum) = (validation_examples(&self.job.manifest), 0.0);
         for examples in examples
-            .chunk_by(|a, b| a.picture == b.picture)
+            .chunk_by(|a, b| a.image == b.image)
             .flat_map(|own| own.chunks(self.savers().micro_batch.max(1) as usize))
             .collect::<Vec<_>>()
         {
@@ -247,7 +247,7 @@ impl Learner {
     }
 
     fn queue(&mut self, examples: Vec<Example>, scale: f64) -> Result<Queued> {
-        let size = |example: &Example| self.job.manifest.picture(example.picture).map(|one| one.size);
+        let size = |example: &Example| self.job.manifest.image(example.image).map(|one| one.size);
         let kind =
             (Vec::from_iter(examples.iter().map(size)), self.savers(), self.compute, self.networks.is_some());
         timed(kind, || {
@@ -273,7 +273,7 @@ impl Learner {
             let sum = self.sum();
             wanted.extend(self.state.sample(&sum));
         }
-        let size = |example: &Example| self.job.manifest.picture(example.picture).map(|one| one.size);
+        let size = |example: &Example| self.job.manifest.image(example.image).map(|one| one.size);
         let sizes = BTreeSet::from_iter(queued.iter().flat_map(|one| &one.examples).map(size));
         let mut fetched = timed(("wait", sizes, queued.len(), self.savers()), || download(&wanted));
         self.sum_sample = fetched.drain(1..).next();
@@ -297,7 +297,7 @@ impl Learner {
             self.unload()?;
             return Ok(format!("fp16 keeps overflowing in step {step}; going on in fp32"));
         }
-        let name = |example: &Example| Ok(self.job.picture(example.picture)?.name.as_str());
+        let name = |example: &Example| Ok(self.job.image(example.image)?.name.as_str());
         let names = examples.iter().map(name).collect::<Result<Vec<_>>>()?.join(", ");
         let or_widen = if self.compute == Kind::Half { ", or set precision = \"auto\"" } else { "" };
         bail!(DeviceError(

@@ -62,7 +62,7 @@ impl Networks {
             .double_value(&[]))
     }
 
-    /// The latents of a new picture.
+    /// The latents of a new image.
     pub fn draw(&self, scene: &Scene) -> Result<Tensor> {
         self.working_copy.iter().for_each(WorkingCopy::refresh);
         self.family.draw(scene)

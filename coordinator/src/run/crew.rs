@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use coord_blobs::Blob;
-use coord_job::{Cadence, Manifest, Picture};
+use coord_job::{Cadence, ImageRecord, Manifest};
 use coord_proto::v1::JobState;
 use coord_proto::worker::report::Body;
 use coord_proto::worker::{HubFile, Sources, Task, command, task};
@@ -22,7 +22,7 @@ use crate::scheduler::Demand;
 
 /// The most steps and cost that a coordinator's crash leaves off the record. Trainers remember the steps.
 const SAVE_INTERVAL: Duration = Duration::from_secs(5);
-/// One picture is computed while the next arrives and the last one's latents leave.
+/// One image is computed while the next arrives and the last one's latents leave.
 const TASKS_IN_HAND: usize = 3;
 const PLENTY_FOR_EACH: usize = 4;
 pub const WORKING: &[Stage] = &[Stage::Starting, Stage::Active];
@@ -227,8 +227,8 @@ impl<'a> Crew<'a> {
     }
 
     fn input_of(&self, task: task::Kind) -> Vec<Blob> {
-        let task::Kind::Encode(picture) = task else { return Vec::new() };
-        self.manifest.picture(picture as usize).into_iter().flat_map(Picture::blobs).collect()
+        let task::Kind::Encode(image) = task else { return Vec::new() };
+        self.manifest.image(image as usize).into_iter().flat_map(ImageRecord::blobs).collect()
     }
 
     /// No trainer is closed before what it has delivered is on record.

@@ -102,7 +102,7 @@ async fn start(crew: &mut Crew<'_>, grant: Grant) -> Result<(), Stop> {
     prepare::open(crew, grant)?;
     prepare::first_members(crew, checkpoint).await?;
     if job.step() == 0 && !crew.manifest.only_samples {
-        let validate = crew.manifest.validation_pictures.first().map(|_| task::Kind::Validate(Empty {}));
+        let validate = crew.manifest.validation_images.first().map(|_| task::Kind::Validate(Empty {}));
         let draws = draws(crew.manifest).filter(|_| crew.manifest.settings.samples.at_start);
         crew.share_out(validate.into_iter().chain(draws).collect(), "trying the untrained model").await?;
     }

@@ -115,7 +115,7 @@ pub async fn recall_latents(crew: &mut Crew<'_>) {
     }
 }
 
-/// Every picture's latents. Only those that no earlier job has made are encoded.
+/// Every image's latents. Only those that no earlier job has made are encoded.
 async fn encode(crew: &mut Crew<'_>) -> Result<Vec<Blob>, Stop> {
     let cluster = crew.cluster.clone();
     let (store, blobs) = (&cluster.store, &cluster.blobs);
@@ -132,14 +132,14 @@ async fn encode(crew: &mut Crew<'_>) -> Result<Vec<Blob>, Stop> {
         }
     }
     let (drawn, read): (Vec<u32>, _) =
-        missing.into_iter().partition(|&position| manifest.class_picture(position as usize).is_some());
-    for (positions, verb, noun) in [(read, "encoding", "pictures"), (drawn, "drawing", "class pictures")] {
+        missing.into_iter().partition(|&position| manifest.class_image(position as usize).is_some());
+    for (positions, verb, noun) in [(read, "encoding", "images"), (drawn, "drawing", "class images")] {
         if positions.is_empty() {
             continue;
         }
         crew.job.note(format!("{verb} {} {noun}", positions.len()));
         let tasks = positions.iter().copied().map(task::Kind::Encode).collect();
-        // Each is recorded at once, since a class picture takes too long to lose.
+        // Each is recorded at once, since a class image takes too long to lose.
         let keep = |task: usize, latent: Blob| {
             let recipe = recipes[positions[task] as usize];
             store.write_unawaited(Batch::default().put(key::latent(&recipe), &v1::Blob::from(latent)));

@@ -24,7 +24,7 @@ pub struct Demand {
     pub(super) is_on_hub: bool,
     pub(super) steps: u32,
     pub batch: u32,
-    pub pictures_per_slot: u32,
+    pub images_per_slot: u32,
     pub precision: Precision,
     pub cluster: Cluster,
     pub(super) history: History,
@@ -63,7 +63,7 @@ impl Demand {
             is_on_hub: !manifest.model.hub.is_empty(),
             steps: manifest.steps(),
             batch: settings.train.batch.get(),
-            pictures_per_slot: if manifest.class_pictures.is_empty() { 1 } else { 2 },
+            images_per_slot: if manifest.class_images.is_empty() { 1 } else { 2 },
             precision: settings.train.precision,
             cluster: settings.cluster.clone(),
             history: History::default(),
@@ -72,10 +72,10 @@ impl Demand {
     }
 
     pub fn after(&self, history: History) -> Self {
-        let Self { reckoning, batch, pictures_per_slot, precision, cluster, model, .. } = self;
+        let Self { reckoning, batch, images_per_slot, precision, cluster, model, .. } = self;
         let cluster = Cluster { priority: 0, ..cluster.clone() };
         let budget = cluster.max_cost.map(|_| (history.steps_left, history.spent, model));
-        let job = (&reckoning.needs.workload, batch, pictures_per_slot, precision, cluster);
+        let job = (&reckoning.needs.workload, batch, images_per_slot, precision, cluster);
         let class = Digest::of(format!(
             "{job:?} {budget:?} {:?}",
             (history.has_started, &history.shunned, &history.owner)
@@ -95,7 +95,7 @@ impl Demand {
         if self.cluster.sync == SyncMode::Local { MOST_LOCAL_WORKERS } else { self.batch as usize }
     }
 
-    /// From a device's pace for pictures to that for the protocol's slots, which under `local` are whole steps.
+    /// From a device's pace for images to that for the protocol's slots, which under `local` are whole steps.
     pub fn slot_pace(&self, pace: Pace) -> Pace {
         if self.cluster.sync == SyncMode::Local { Pace::per_slot(pace.seconds(self.batch)) } else { pace }
     }

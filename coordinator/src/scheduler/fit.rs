@@ -11,7 +11,7 @@ use coord_step::Pace;
 use super::reckoning::{Basis, Way, Ways};
 use super::{Demand, Offer};
 
-/// Latents in a pass beyond which a device gets no faster: one 512-pixel picture, or eight.
+/// Latents in a pass beyond which a device gets no faster: one 512-pixel image, or eight.
 const SATURATION: (u64, u64) = (4096, 8 * 4096);
 /// The part of the self-test's speed that whole networks reach on a CPU and on a GPU, before any has been
 /// measured. A GPU's matrix units wait for the norms and activations, which only move memory.
@@ -137,7 +137,7 @@ pub(super) fn basis(demand: &Demand, offer: &Offer, check: &PrecisionCheck) -> B
         fused_attention: check.fused_attention,
         is_host: offer.is_cpu(),
         is_shared: demand.may_be_shared(),
-        micro_batch: useful.min(demand.batch * demand.pictures_per_slot),
+        micro_batch: useful.min(demand.batch * demand.images_per_slot),
         ..Default::default()
     }
 }
@@ -145,13 +145,13 @@ pub(super) fn basis(demand: &Demand, offer: &Offer, check: &PrecisionCheck) -> B
 fn rung(demand: &Demand, offer: &Offer, check: &PrecisionCheck, way: &Way, slowdown: f64) -> Rung {
     let Way { savers, ref work, bytes } = *way;
     let seconds_per_operation = offer.device.capability.as_ref().map_or(0.0, |own| own.seconds_per_operation);
-    let passes_per_slot = demand.pictures_per_slot.div_ceil(savers.micro_batch);
+    let passes_per_slot = demand.images_per_slot.div_ceil(savers.micro_batch);
     let efficiency = if offer.is_cpu() { EFFICIENCY.0 } else { EFFICIENCY.1 };
     let pace = Pace {
-        seconds_per_slot: f64::from(demand.pictures_per_slot) * work.flops_per_picture
+        seconds_per_slot: f64::from(demand.images_per_slot) * work.flops_per_image
             / (efficiency * check.flops),
         seconds_per_pass: f64::from(passes_per_slot) * work.operations_per_pass * seconds_per_operation,
-        slots_per_pass: (savers.micro_batch / demand.pictures_per_slot).max(1),
+        slots_per_pass: (savers.micro_batch / demand.images_per_slot).max(1),
     };
     // Copies that the arithmetic does not count, so that no saver is free.
     let tolls = [

@@ -23,7 +23,7 @@ const LEAST_ROUNDS: u32 = 10;
 
 #[derive(Clone, Debug)]
 pub struct Estimate {
-    /// Of a step's pictures or, under `local`, of a round's steps.
+    /// Of a step's images or, under `local`, of a round's steps.
     pub shares: Vec<u32>,
     /// Under `local`, the steps in a round; otherwise zero.
     pub interval: u32,

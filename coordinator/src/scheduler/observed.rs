@@ -41,7 +41,7 @@ impl Observed {
         if shares(&paces, batch, Sharing::Fastest)[slowest] == 0 {
             return Some((
                 members[slowest].0,
-                "the others finish a step before it would finish one picture".into(),
+                "the others finish a step before it would finish one image".into(),
             ));
         }
         // Which link is slow cannot be told from here, so the exchange is assumed to vanish only

@@ -87,7 +87,7 @@ pub(super) async fn file(
         .ok_or_else(missing)?;
     site.cluster.blobs.fetch(&blob).await.map_err(failed)?;
     let pieces = read_out(site.cluster.blobs.folder().clone(), blob, 0).await.map_err(failed)?;
-    // An agent made it, so nothing but a picture is ever shown in the browser.
+    // An agent made it, so nothing but an image is ever shown in the browser.
     let (kind, disposition) = if path.ends_with(".png") {
         ("image/png", "inline")
     } else {

@@ -28,11 +28,11 @@ pub enum Command {
     Agent(Agent),
     /// Send a job to a cluster, follow it, and fetch its results; Ctrl-C detaches
     Submit(Submit),
-    /// Show a job's pictures, and its memory, shares, time and cost, without running it
+    /// Show a job's images, and its memory, shares, time and cost, without running it
     Plan(Plan),
-    /// Draw pictures with what a job has trained
+    /// Draw images with what a job has trained
     Sample(Sample),
-    /// Write a job.toml for a folder of pictures
+    /// Write a job.toml for a folder of images
     Init(Init),
     /// Write a job.toml from kohya's config TOML, dataset TOML, GUI JSON or command line
     Import(Import),
@@ -163,7 +163,7 @@ pub struct Serve {
     /// Keep blobs in s3://BUCKET/PREFIX, with the AWS_* variables, or in a shared folder
     #[arg(long, value_name = "URL")]
     pub blobs: Option<String>,
-    /// The most that models, pictures, results and checkpoints may take
+    /// The most that models, images, results and checkpoints may take
     #[arg(long, value_name = "SIZE", default_value = "200GiB", value_parser = parse_memory)]
     pub max_store: u64,
     /// Also serve the dashboard and the metrics here, without TLS: for this machine, or a proxy
@@ -207,7 +207,7 @@ pub struct Agent {
     /// What the cluster calls this machine [default: its host name]
     #[arg(long)]
     pub name: Option<String>,
-    /// Where models and pictures are cached [default: ~/.local/share/coord/agent]
+    /// Where models and images are cached [default: ~/.local/share/coord/agent]
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
     /// The most that this cache may take
@@ -273,7 +273,7 @@ pub struct Sample {
     /// What to draw, perhaps with kohya's options: "a dog --n blurry --d 7" [default: the job's samples]
     #[arg(long = "prompt", value_name = "TEXT", value_parser = |text: &str| SamplePrompt::try_from(text.to_owned()))]
     pub prompts: Vec<SamplePrompt>,
-    /// Where the pictures go [default: out/NAME/drawn]
+    /// Where the images go [default: out/NAME/drawn]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     #[command(flatten)]
@@ -284,13 +284,13 @@ pub struct Sample {
 
 #[derive(Args)]
 pub struct Init {
-    /// The pictures
+    /// The images
     #[arg(default_value = ".")]
     pub folder: PathBuf,
     /// A hub id, a diffusers folder, or a .safetensors or .ckpt file
     #[arg(long, value_name = "MODEL", default_value = "stable-diffusion-v1-5/stable-diffusion-v1-5")]
     pub base: String,
-    /// For pictures without a caption file [default: a photo of sks FOLDER]
+    /// For images without a caption file [default: a photo of sks FOLDER]
     #[arg(long, value_name = "TEXT")]
     pub prompt: Option<String>,
     /// The file to write, which must not exist

@@ -1,9 +1,9 @@
-//! kohya's aspect buckets: the size that each picture is trained at.
+//! kohya's aspect buckets: the size that each image is trained at.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::picture::Frame;
+use crate::images::Frame;
 use crate::settings::{Count, Size};
 
 const LEAST_SIDE: u32 = 16;
@@ -30,7 +30,7 @@ impl Default for Buckets {
     }
 }
 
-/// Chooses each picture's frame.
+/// Chooses each image's frame.
 pub enum Framer {
     Nearest(Vec<Size>),
     NoUpscale { area: f64, step: u32 },
@@ -139,9 +139,9 @@ mod tests {
             ((1000, 1500), "384x640 (427, 640) 384x576 832x1216 (832, 1248) 832x1216"),
             ((300, 200), "640x384 (640, 427) 256x192 1216x832 (1248, 832) 256x192"),
         ];
-        for (picture, expected) in table {
+        for (image, expected) in table {
             let columns = [512, 1024].map(|side| {
-                let [usual, small] = [true, false].map(|upscale| framer(side, 64, upscale).frame(picture));
+                let [usual, small] = [true, false].map(|upscale| framer(side, 64, upscale).frame(image));
                 format!("{} {:?} {}", usual.size, usual.scaled, small.size)
             });
             assert_eq!(columns.join(" "), expected);
@@ -160,7 +160,7 @@ mod tests {
         #![proptest_config(crate::seeded(1000))]
 
         #[test]
-        fn any_picture_gets_a_frame_that_it_covers(
+        fn any_image_gets_a_frame_that_it_covers(
             width in prop_oneof![1..80_u32, 1..3000_u32],
             height in prop_oneof![1..80_u32, 1..3000_u32],
             side in 1..5_u32,

@@ -11,32 +11,32 @@ use coord_model::files::START;
 use serde_json::{Value, json};
 
 use crate::settings::Drawing;
-use crate::{Manifest, Picture};
+use crate::{ImageRecord, Manifest};
 
 /// Raise this when encoding or generation gives other values for the same inputs.
 const VERSION: u32 = 4;
 
 impl Manifest {
-    /// One key for each of [`Self::all_pictures`].
+    /// One key for each of [`Self::all_images`].
     pub fn latent_keys(&self, is_inpainting: bool) -> Vec<Digest> {
-        let key = |(position, picture): (usize, &Picture)| {
-            let variety = self.variety(picture);
+        let key = |(position, image): (usize, &ImageRecord)| {
+            let variety = self.variety(image);
             let inputs = json!({
                 "version": VERSION,
                 "vae": self.model_hashes(|name| self.is_vae_file(name)),
                 "tiled_vae": self.settings.train.tiled_vae,
                 "inpainting": is_inpainting,
-                "file": picture.file,
-                "mask": picture.mask,
-                "size": picture.size,
-                "scaled": picture.scaled,
+                "file": image.file,
+                "mask": image.mask,
+                "size": image.size,
+                "scaled": image.scaled,
                 "crop": variety.crop,
                 "flip": variety.flip,
-                "generation": self.class_picture(position).map(|config| self.generation_inputs(config)),
+                "generation": self.class_image(position).map(|config| self.generation_inputs(config)),
             });
             hash(inputs)
         };
-        self.all_pictures().enumerate().map(key).collect()
+        self.all_images().enumerate().map(key).collect()
     }
 
     /// The base model generates class images, without the adapter that the job starts from.

@@ -1,6 +1,6 @@
 //! How the step protocol's rounds lie over a job's steps.
 //!
-//! As a rule a round is a step, and its slots are pictures. Under `sync = "local"` a round is many
+//! As a rule a round is a step, and its slots are images. Under `sync = "local"` a round is many
 //! steps, and each slot is a whole step that one member takes on its own copy of the weights.
 
 use crate::Manifest;

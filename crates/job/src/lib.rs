@@ -1,13 +1,13 @@
-//! What a job is: its job.toml, its pictures, the manifest that travels, and the slots of each step.
+//! What a job is: its job.toml, its images, the manifest that travels, and the slots of each step.
 
 mod buckets;
 mod cache_keys;
 mod cadence;
 pub mod dataset;
 mod file;
+pub mod images;
 pub mod import;
 mod manifest;
-pub mod picture;
 pub mod preview;
 mod results;
 pub mod settings;
@@ -20,7 +20,7 @@ mod workload;
 pub use buckets::{Buckets, Framer};
 pub use cadence::Cadence;
 pub use file::{DataSource, JobFile, JobFileError, Mask, PriorSource, ValidationSource, schema};
-pub use manifest::{ClassDrawing, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef, Picture};
+pub use manifest::{ClassDrawing, ImageRecord, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef};
 pub use results::{FOLDER_INDEX, is_result_path};
 pub use slots::{Example, Purpose, Randomness, Slots, validation_examples};
 pub use variety::{Crop, Variety};

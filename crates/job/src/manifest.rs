@@ -7,7 +7,7 @@ use coord_model::needs::MAX_CACHED_PROMPTS;
 use serde::{Deserialize, Serialize};
 
 use crate::Variety;
-use crate::picture::{Frame, View};
+use crate::images::{Frame, View};
 use crate::settings::{Count, Drawing, JobName, MAX_STEPS, NonNegative, Sampler, Settings, Size};
 
 pub const MANIFEST_FORMAT: u32 = 1;
@@ -23,15 +23,16 @@ pub struct Manifest {
     pub format: u32,
     pub name: JobName,
     pub model: ModelRef,
-    pub pictures: Vec<Picture>,
+    #[serde(rename = "pictures")]
+    pub images: Vec<ImageRecord>,
     /// For prior preservation: each slot also trains on one of these.
-    #[serde(default)]
-    pub class_pictures: Vec<Picture>,
+    #[serde(default, rename = "class_pictures")]
+    pub class_images: Vec<ImageRecord>,
     #[serde(default)]
     pub class_drawing: ClassDrawing,
     /// Held out: their loss is measured, and never trained on.
-    #[serde(default)]
-    pub validation_pictures: Vec<Picture>,
+    #[serde(default, rename = "validation_pictures")]
+    pub validation_images: Vec<ImageRecord>,
     #[serde(default)]
     pub varieties: Vec<Variety>,
     /// It takes no steps, and draws the samples of its model.
@@ -43,7 +44,7 @@ pub struct Manifest {
     pub settings: Settings,
 }
 
-/// How class pictures that have no file are drawn.
+/// How class images that have no file are drawn.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ClassDrawing {
@@ -87,7 +88,7 @@ impl ModelRef {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Picture {
+pub struct ImageRecord {
     /// For people: its folder's name and its path within, joined by `/`.
     pub name: String,
     /// Without one, the base model draws it from its caption.
@@ -108,7 +109,7 @@ pub struct Picture {
     pub variety: Option<usize>,
 }
 
-impl Picture {
+impl ImageRecord {
     pub fn frame(&self, dimensions: (u32, u32)) -> Frame {
         self.scaled.map_or_else(
             || Frame::covering(dimensions, self.size),
@@ -127,9 +128,9 @@ pub enum ManifestError {
     Newer(u32),
     #[error("the job's manifest is not valid: {0}")]
     Malformed(#[from] serde_json::Error),
-    #[error("the job has no pictures")]
-    NoPictures,
-    #[error("pictures times repeats comes to over {MAX_EPOCH_SLOTS}; lower `repeats`")]
+    #[error("the job has no images")]
+    NoImages,
+    #[error("images times repeats comes to over {MAX_EPOCH_SLOTS}; lower `repeats`")]
     EpochTooLong,
     #[error("the job comes to over {MAX_STEPS} steps; lower `epochs`")]
     TooManySteps,
@@ -157,13 +158,10 @@ impl Manifest {
     pub fn check(&self) -> Result<(), ManifestError> {
         if let Some((_, problem)) = self.settings.conflict() {
             Err(ManifestError::Conflict(problem))
-        } else if self.pictures.is_empty() && !self.only_samples {
-            Err(ManifestError::NoPictures)
-        } else if self
-            .all_pictures()
-            .any(|picture| picture.variety.is_some_and(|at| at >= self.varieties.len()))
-        {
-            Err(ManifestError::Conflict("a picture's `variety` is not among the `varieties`"))
+        } else if self.images.is_empty() && !self.only_samples {
+            Err(ManifestError::NoImages)
+        } else if self.all_images().any(|image| image.variety.is_some_and(|at| at >= self.varieties.len())) {
+            Err(ManifestError::Conflict("an image's `variety` is not among the `varieties`"))
         } else if self.epoch_slots() > MAX_EPOCH_SLOTS {
             Err(ManifestError::EpochTooLong)
         } else if self.settings.total_steps(self.epoch_slots()) > MAX_STEPS.into() {
@@ -176,7 +174,7 @@ impl Manifest {
     }
 
     pub fn epoch_slots(&self) -> u64 {
-        self.pictures.iter().map(|picture| u64::from(picture.repeats.get())).sum()
+        self.images.iter().map(|image| u64::from(image.repeats.get())).sum()
     }
 
     pub fn steps(&self) -> u32 {
@@ -184,29 +182,29 @@ impl Manifest {
             * self.settings.total_steps(self.epoch_slots()).min(MAX_STEPS.into()) as u32
     }
 
-    /// The pictures, the class pictures, then the held-out ones. Elsewhere a picture is known by its position in this.
-    pub fn all_pictures(&self) -> impl Iterator<Item = &Picture> + Clone {
-        self.pictures.iter().chain(&self.class_pictures).chain(&self.validation_pictures)
+    /// The images, the class images, then the held-out ones. Elsewhere an image is known by its position in this.
+    pub fn all_images(&self) -> impl Iterator<Item = &ImageRecord> + Clone {
+        self.images.iter().chain(&self.class_images).chain(&self.validation_images)
     }
 
-    pub fn picture(&self, position: usize) -> Option<&Picture> {
-        self.all_pictures().nth(position)
+    pub fn image(&self, position: usize) -> Option<&ImageRecord> {
+        self.all_images().nth(position)
     }
 
-    pub fn variety(&self, picture: &Picture) -> &Variety {
+    pub fn variety(&self, image: &ImageRecord) -> &Variety {
         static NONE: LazyLock<Variety> = LazyLock::new(Variety::default);
-        picture.variety.and_then(|at| self.varieties.get(at)).unwrap_or(&NONE)
+        image.variety.and_then(|at| self.varieties.get(at)).unwrap_or(&NONE)
     }
 
-    /// The crops and flips that a picture is trained in.
-    pub fn views(&self, picture: &Picture, frame: Frame) -> Vec<View> {
-        frame.views(self.variety(picture).crop, self.variety(picture).flip)
+    /// The crops and flips that an image is trained in.
+    pub fn views(&self, image: &ImageRecord, frame: Frame) -> Vec<View> {
+        frame.views(self.variety(image).crop, self.variety(image).flip)
     }
 
-    /// How many of the pictures have each size.
+    /// How many of the images have each size.
     pub fn buckets(&self) -> BTreeMap<Size, usize> {
         let mut buckets = BTreeMap::new();
-        self.pictures.iter().for_each(|picture| *buckets.entry(picture.size).or_default() += 1);
+        self.images.iter().for_each(|image| *buckets.entry(image.size).or_default() += 1);
         buckets
     }
 
@@ -218,14 +216,14 @@ impl Manifest {
             .map(|prompt| self.settings.samples.drawing(prompt, self.resolution()))
     }
 
-    /// For a picture without a file. Its seed is its number in its list, so that other jobs can share it.
-    pub fn class_picture(&self, position: usize) -> Option<Drawing> {
-        let picture = self.picture(position).filter(|picture| picture.file.is_none())?;
+    /// For an image without a file. Its seed is its number in its list, so that other jobs can share it.
+    pub fn class_image(&self, position: usize) -> Option<Drawing> {
+        let image = self.image(position).filter(|image| image.file.is_none())?;
         Some(Drawing {
-            prompt: picture.caption.clone(),
+            prompt: image.caption.clone(),
             negative_prompt: String::new(),
-            size: picture.size,
-            seed: Some(position.checked_sub(self.pictures.len()).unwrap_or(position) as u64),
+            size: image.size,
+            seed: Some(position.checked_sub(self.images.len()).unwrap_or(position) as u64),
             steps: self.class_drawing.steps.get(),
             guidance: self.class_drawing.guidance.get(),
             sampler: Sampler::Dpmpp2m,
@@ -233,8 +231,7 @@ impl Manifest {
     }
 
     pub fn drawings(&self) -> impl Iterator<Item = Drawing> {
-        self.samples()
-            .chain((0..self.all_pictures().count()).filter_map(|position| self.class_picture(position)))
+        self.samples().chain((0..self.all_images().count()).filter_map(|position| self.class_image(position)))
     }
 
     /// Every text that the text encoder will see, if they are few enough to keep what it makes of them.
@@ -242,8 +239,8 @@ impl Manifest {
         let mut prompts = BTreeSet::from_iter(
             self.drawings().flat_map(|drawing| [drawing.prompt, drawing.negative_prompt]),
         );
-        for picture in self.all_pictures() {
-            prompts.extend(self.variety(picture).prompts(&picture.caption)?);
+        for image in self.all_images() {
+            prompts.extend(self.variety(image).prompts(&image.caption)?);
             if prompts.len() > MAX_CACHED_PROMPTS {
                 return None;
             }
@@ -251,9 +248,9 @@ impl Manifest {
         Some(prompts)
     }
 
-    /// The usual size of sample pictures.
+    /// The usual size of sample images.
     pub fn resolution(&self) -> Size {
-        let first = self.pictures.first().map(|picture| picture.size);
+        let first = self.images.first().map(|image| image.size);
         self.settings.train.resolution.or(first).unwrap_or(Size { width: 512, height: 512 })
     }
 }

@@ -82,7 +82,7 @@ impl Manifest {
         models.map(|step| self.model_path(step)).chain(drawn_at.flat_map(drawn))
     }
 
-    /// Where the picture for a sample prompt, counted from 0, goes in the results folder.
+    /// Where the image for a sample prompt, counted from 0, goes in the results folder.
     pub fn sample_path(&self, step: u32, prompt: u32) -> String {
         format!("samples/{}-step{step:08}-{prompt:02}.png", self.name)
     }

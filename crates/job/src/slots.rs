@@ -10,7 +10,7 @@ use rand_distr::StandardNormal;
 use sha2::{Digest, Sha256};
 
 use crate::settings::Size;
-use crate::{Manifest, Picture};
+use crate::{ImageRecord, Manifest};
 
 /// Each use of chance has its own stream, so that a new one disturbs no other. The numbers are
 /// part of what a checkpoint means: never reuse or change one.
@@ -77,26 +77,26 @@ impl Randomness {
     }
 }
 
-/// One picture's turn in a step.
+/// One image's turn in a step.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Example {
-    /// A position in [`Manifest::all_pictures`].
-    pub picture: usize,
+    /// A position in [`Manifest::all_images`].
+    pub image: usize,
     /// Its part in the slot's loss.
     pub weight: f64,
     pub randomness: Randomness,
-    /// For a held-out picture: how far along the noise schedule it is shown, from 0 to 1.
+    /// For a held-out image: how far along the noise schedule it is shown, from 0 to 1.
     pub fixed_noise: Option<f64>,
 }
 
-/// Each held-out picture at four levels of noise. No seed changes them, so jobs can be compared.
+/// Each held-out image at four levels of noise. No seed changes them, so jobs can be compared.
 pub fn validation_examples(manifest: &Manifest) -> Vec<Example> {
     const LEVELS: u32 = 4;
-    let first = manifest.pictures.len() + manifest.class_pictures.len();
-    let turns = (0..manifest.validation_pictures.len())
-        .flat_map(|picture| (0..LEVELS).map(move |level| (picture, level)));
-    let example = |((picture, level), turn)| Example {
-        picture: first + picture,
+    let first = manifest.images.len() + manifest.class_images.len();
+    let turns =
+        (0..manifest.validation_images.len()).flat_map(|image| (0..LEVELS).map(move |level| (image, level)));
+    let example = |((image, level), turn)| Example {
+        image: first + image,
         weight: 1.0,
         randomness: Randomness::new(0, "validation", turn),
         fixed_noise: Some((f64::from(level) + 0.5) / f64::from(LEVELS)),
@@ -104,7 +104,7 @@ pub fn validation_examples(manifest: &Manifest) -> Vec<Example> {
     turns.zip(0..).map(example).collect()
 }
 
-/// Pictures dealt in a new order every epoch.
+/// Images dealt in a new order every epoch.
 struct Deck {
     label: &'static str,
     weight: f64,
@@ -115,20 +115,24 @@ struct Deck {
 }
 
 impl Deck {
-    fn new<'a>(label: &'static str, weight: f64, pictures: impl Iterator<Item = (u32, &'a Picture)>) -> Self {
+    fn new<'a>(
+        label: &'static str,
+        weight: f64,
+        images: impl Iterator<Item = (u32, &'a ImageRecord)>,
+    ) -> Self {
         let mut buckets = BTreeMap::<Size, Vec<u32>>::new();
-        for (position, picture) in pictures {
+        for (position, image) in images {
             buckets
-                .entry(picture.size)
+                .entry(image.size)
                 .or_default()
-                .extend(std::iter::repeat_n(position, picture.repeats.get() as usize));
+                .extend(std::iter::repeat_n(position, image.repeats.get() as usize));
         }
         let length = buckets.values().map(|bucket| bucket.len() as u64).sum();
         Self { label, weight, buckets: buckets.into_values().collect(), length, shuffled: None }
     }
 
     /// Steps are of one size wherever a bucket has enough, since only those run as one pass. What is
-    /// left of each bucket shares steps, so that every step is full and an epoch has each picture once.
+    /// left of each bucket shares steps, so that every step is full and an epoch has each image once.
     fn order(&self, seed: u64, epoch: u64, batch: u64) -> Vec<u32> {
         let mut chance = Randomness::new(seed, self.label, epoch).stream(Purpose::Order);
         let mut buckets = self.buckets.clone();
@@ -159,9 +163,9 @@ impl Deck {
         let cached = self.shuffled.take().filter(|(cached, _)| *cached == epoch);
         let (_, order) =
             self.shuffled.insert(cached.unwrap_or_else(|| (epoch, self.order(seed, epoch, batch))));
-        let picture = order[(turn % order.len() as u64) as usize] as usize;
+        let image = order[(turn % order.len() as u64) as usize] as usize;
         Some(Example {
-            picture,
+            image,
             weight: self.weight,
             randomness: Randomness::new(seed, self.label, turn),
             fixed_noise: None,
@@ -177,18 +181,18 @@ pub struct Slots {
 
 impl Slots {
     pub fn new(manifest: &Manifest) -> Self {
-        let classes = (manifest.pictures.len() as u32..).zip(&manifest.class_pictures);
+        let classes = (manifest.images.len() as u32..).zip(&manifest.class_images);
         Self {
             seed: manifest.settings.train.seed,
             batch: manifest.settings.train.batch.get().into(),
             decks: [
-                Deck::new("instance", 1.0, (0..).zip(&manifest.pictures)),
+                Deck::new("instance", 1.0, (0..).zip(&manifest.images)),
                 Deck::new("class", manifest.prior_weight.get(), classes),
             ],
         }
     }
 
-    /// The instance picture of a slot and, under prior preservation, its class picture. Steps count from 1.
+    /// The instance image of a slot and, under prior preservation, its class image. Steps count from 1.
     pub fn examples(&mut self, step: u32, slot: u32) -> Vec<Example> {
         let turn = u64::from(step.saturating_sub(1)) * self.batch + u64::from(slot);
         self.decks.iter_mut().filter_map(|deck| deck.deal(self.seed, turn, self.batch)).collect()
@@ -202,12 +206,12 @@ mod tests {
 
     use super::*;
 
-    /// Three pictures, of which the first comes twice in an epoch, and two class pictures; batch 3.
+    /// Three images, of which the first comes twice in an epoch, and two class images; batch 3.
     fn slots(seed: u64) -> Slots {
-        let picture = |repeats| json!({"name": "p", "file": Blob::of(b""), "caption": "", "size": 64, "repeats": repeats});
+        let image = |repeats| json!({"name": "p", "file": Blob::of(b""), "caption": "", "size": 64, "repeats": repeats});
         let manifest = json!({
             "format": 1, "name": "j", "model": {"name": "m", "files": {}}, "prior_weight": 0.5,
-            "pictures": [picture(2), picture(1), picture(1)], "class_pictures": [picture(1), picture(1)],
+            "pictures": [image(2), image(1), image(1)], "class_pictures": [image(1), image(1)],
             "settings": {"train": {"batch": 3, "seed": seed}},
         });
         Slots::new(&Manifest::from_json(manifest.to_string().as_bytes()).unwrap())
@@ -218,13 +222,13 @@ mod tests {
     }
 
     #[test]
-    fn every_epoch_holds_each_picture_as_often_as_it_repeats() {
+    fn every_epoch_holds_each_image_as_often_as_it_repeats() {
         let mut slots = slots(1);
         let dealt: Vec<_> = turns().map(|(step, slot)| slots.examples(step, slot)).collect();
         for epoch in dealt.chunks(4) {
-            let mut pictures: Vec<_> = epoch.iter().flatten().map(|example| example.picture).collect();
-            pictures.sort_unstable();
-            assert_eq!(pictures, [0, 0, 1, 2, 3, 3, 4, 4]);
+            let mut images: Vec<_> = epoch.iter().flatten().map(|example| example.image).collect();
+            images.sort_unstable();
+            assert_eq!(images, [0, 0, 1, 2, 3, 3, 4, 4]);
         }
         assert!(dealt.iter().all(|slot| slot[0].weight == 1.0 && slot[1].weight == 0.5));
         assert_ne!(dealt[0][0].randomness, dealt[0][1].randomness);
@@ -244,15 +248,15 @@ mod tests {
 
         #[test]
         fn buckets_keep_epochs_whole_and_most_steps_of_one_size(counts in proptest::collection::vec(1..40_u32, 2..5), batch in 1..7_u32) {
-            let picture = |(repeats, bucket): (_, u32)| json!({"name": "p", "file": null, "caption": "", "size": 64 * bucket, "repeats": repeats});
+            let image = |(repeats, bucket): (_, u32)| json!({"name": "p", "file": null, "caption": "", "size": 64 * bucket, "repeats": repeats});
             let manifest = json!({
                 "format": 1, "name": "j", "model": {"name": "m", "files": {}}, "settings": {"train": {"batch": batch}},
-                "pictures": Vec::from_iter(counts.iter().zip(1..).map(picture)),
+                "pictures": Vec::from_iter(counts.iter().zip(1..).map(image)),
             });
             let (mut slots, length) = (Slots::new(&Manifest::from_json(manifest.to_string().as_bytes()).unwrap()), counts.iter().sum::<u32>());
-            let dealt: Vec<_> = (0..6 * length).map(|turn| slots.examples(1 + turn / batch, turn % batch)[0].picture).collect();
+            let dealt: Vec<_> = (0..6 * length).map(|turn| slots.examples(1 + turn / batch, turn % batch)[0].image).collect();
             for epoch in dealt.chunks(length as usize) {
-                let seen = (0..counts.len()).map(|picture| epoch.iter().filter(|&&own| own == picture).count() as u32);
+                let seen = (0..counts.len()).map(|image| epoch.iter().filter(|&&own| own == image).count() as u32);
                 proptest::prop_assert_eq!(&Vec::from_iter(seen), &counts);
             }
             let mixed = dealt.chunks(batch as usize).filter(|step| step.iter().any(|&own| own != step[0])).count();
@@ -264,8 +268,7 @@ mod tests {
     #[test]
     fn the_streams_are_those_of_earlier_releases() {
         let mut slots = slots(1);
-        let order: Vec<_> =
-            turns().take(8).map(|(step, slot)| slots.examples(step, slot)[0].picture).collect();
+        let order: Vec<_> = turns().take(8).map(|(step, slot)| slots.examples(step, slot)[0].image).collect();
         let randomness = slots.examples(1, 0)[0].randomness;
         let drawn = (randomness.below(Purpose::Timestep, 1000), randomness.normal(Purpose::Noise, 2));
         assert_eq!((order, drawn), (vec![1, 0, 0, 2, 2, 1, 0, 0], (152, vec![0.08756335, 0.09177128])));

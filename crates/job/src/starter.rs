@@ -1,34 +1,33 @@
-//! A first job.toml for some pictures.
+//! A first job.toml for some images.
 
 use toml::Value;
 
 use crate::dataset::Found;
 use crate::settings::JobName;
 
-/// How often a step's batch of four should have shown each picture.
+/// How often a step's batch of four should have shown each image.
 const SHOWINGS: usize = 150;
 
 pub struct Subject<'a> {
     pub name: &'a str,
     pub base: &'a str,
-    pub images: &'a str,
-    /// `None` if every picture has a caption without it.
+    pub folder: &'a str,
+    /// `None` if every image has a caption without it.
     pub prompt: Option<&'a str>,
-    pub pictures: &'a [Found],
+    pub images: &'a [Found],
 }
 
-pub fn job_toml(&Subject { name, base, images, prompt, pictures }: &Subject) -> String {
+pub fn job_toml(&Subject { name, base, folder, prompt, images }: &Subject) -> String {
     let name = JobName::try_from(name.to_owned()).map_or("lora".into(), |name| name.to_string());
-    let steps = (pictures.len() * SHOWINGS / 4).clamp(400, 4000).next_multiple_of(100);
-    let (every, first) =
-        (steps / 4, pictures.first().map_or("", |picture| &picture.caption).replace(" --", " "));
-    let [name, base, images, first] = [&name, base, images, &first].map(Value::from);
+    let steps = (images.len() * SHOWINGS / 4).clamp(400, 4000).next_multiple_of(100);
+    let (every, first) = (steps / 4, images.first().map_or("", |image| &image.caption).replace(" --", " "));
+    let [name, base, folder, first] = [&name, base, folder, &first].map(Value::from);
     let prompt = prompt
-        .map(|prompt| format!("prompt = {} # for pictures without a caption file\n", Value::from(prompt)))
+        .map(|prompt| format!("prompt = {} # for images without a caption file\n", Value::from(prompt)))
         .unwrap_or_default();
     let has_shapes =
-        pictures.iter().any(|Found { dimensions: (width, height), .. }| width.abs_diff(*height) > width / 10);
-    let buckets = if has_shapes { "\n[buckets] # each picture keeps about its own shape\n" } else { "" };
+        images.iter().any(|Found { dimensions: (width, height), .. }| width.abs_diff(*height) > width / 10);
+    let buckets = if has_shapes { "\n[buckets] # each image keeps about its own shape\n" } else { "" };
     format!(
         "# Every key is described in coord's docs/job-toml.md.
 name = {name}
@@ -37,7 +36,7 @@ name = {name}
 base = {base}
 
 [[data]]
-images = {images}
+images = {folder}
 {prompt}{buckets}
 [lora]
 rank = 16

@@ -1,4 +1,4 @@
-//! How a picture and its caption differ from one slot to the next.
+//! How an image and its caption differ from one slot to the next.
 
 use rand::RngExt;
 use rand::seq::{IndexedRandom, SliceRandom};

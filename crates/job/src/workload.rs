@@ -82,9 +82,7 @@ impl Manifest {
                 Optimizer::Prodigy => OptimizerSize::BytesEach(11),
                 Optimizer::Adafactor => OptimizerSize::Factored,
             },
-            size: largest(self.all_pictures().map(|picture| picture.size).collect())
-                .or(draws)
-                .unwrap_or((64, 64)),
+            size: largest(self.all_images().map(|image| image.size).collect()).or(draws).unwrap_or((64, 64)),
             prompts: self.prompts().map_or(MAX_CACHED_PROMPTS + 1, |prompts| prompts.len()),
             chunks: train.max_tokens.chunks(),
             draws,

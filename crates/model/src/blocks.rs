@@ -53,7 +53,7 @@ pub enum Role {
     Fixed,
     Attention,
     Projection,
-    /// In a ResNet, or where the picture is halved or doubled.
+    /// In a ResNet, or where the image is halved or doubled.
     Convolution,
 }
 

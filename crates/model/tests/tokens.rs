@@ -27,7 +27,8 @@ fn assert_matches(files: &ModelFiles, column: &str) {
 #[test]
 fn a_folders_vocabulary_gives_transformers_ids_in_either_form() {
     let mut files =
-        ModelFiles::in_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/shapes-sd")).unwrap();
+        ModelFiles::in_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/shapes-sd"))
+            .unwrap();
     assert_matches(&files, "shapes");
 
     let vocabulary = files.0.remove("tokenizer/vocab.json").unwrap();

@@ -10,11 +10,11 @@ const STEPS: u32 = 600;
 /// An exchange takes so many times what one worker needs for a whole step.
 const SLOWNESS: f64 = 3.0;
 
-/// The demo's subject: nine pictures to train on, and three to hold out.
+/// The demo's subject: nine images to train on, and three to hold out.
 fn write_job(desk: &Desk, name: &str, seed: u32, steps: u32, cluster: &str) {
     for number in 0..12 {
-        let picture = fs::read(repository(&format!("docs/examples/demo/images/{number:02}.png"))).unwrap();
-        desk.write(&format!("{}/{number}.png", if number < 9 { "seen" } else { "unseen" }), picture);
+        let image = fs::read(repository(&format!("docs/examples/demo/images/{number:02}.png"))).unwrap();
+        desk.write(&format!("{}/{number}.png", if number < 9 { "seen" } else { "unseen" }), image);
     }
     let job = format!(
         "model.base = {:?}\nvalidation.images = 'unseen'\nlora.rank = 8\noutput.precision = 'fp32'\n\

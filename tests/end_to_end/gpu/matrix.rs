@@ -40,7 +40,8 @@ impl Rig {
     fn start() -> Self {
         let (card, cluster, savers) = (Card::shared(), Cluster::start(), Arc::new(Mutex::new(None)));
         for number in 0..3 {
-            let image = std::fs::read(repository(&format!("docs/examples/demo/images/0{number}.png"))).unwrap();
+            let image =
+                std::fs::read(repository(&format!("docs/examples/demo/images/0{number}.png"))).unwrap();
             cluster.desk.write(&format!("images/{number}.png"), image);
         }
         let agents = [("card", &card.option[..]), ("cpu", "")].map(|(name, option)| {

@@ -25,9 +25,9 @@ impl Desk {
 
     /// The demo's model and subject, with `train` under `[train]`, where further tables may follow.
     pub fn job(&self, name: &str, train: &str) {
-        let [model, pictures] = ["tests/fixtures/shapes-sd", "docs/examples/demo/images"].map(repository);
+        let [model, images] = ["tests/fixtures/shapes-sd", "docs/examples/demo/images"].map(repository);
         let head = format!(
-            "[model]\nbase = {model:?}\n[[data]]\nimages = {pictures:?}\nprompt = \"a photo of a sks circle\"\n\
+            "[model]\nbase = {model:?}\n[[data]]\nimages = {images:?}\nprompt = \"a photo of a sks circle\"\n\
              [lora]\nrank = 8\n[output]\nprecision = \"fp32\"\n"
         );
         self.write(&format!("{name}.toml"), format!("{head}[train]\n{train}\n"));

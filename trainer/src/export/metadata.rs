@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use coord_job::settings::{Method, Optimizer};
-use coord_job::{Manifest, Picture};
+use coord_job::{ImageRecord, Manifest};
 use coord_model::config::Prediction;
 use coord_model::{Architecture, Family};
 use serde_json::json;
@@ -74,10 +74,10 @@ pub(super) fn describe(
         ("ss_total_batch_size", train.batch.get().to_string()),
         ("ss_resolution", format!("({}, {})", size.width, size.height)),
         ("ss_num_train_images", manifest.epoch_slots().to_string()),
-        ("ss_num_reg_images", manifest.class_pictures.len().to_string()),
-        ("ss_dataset_dirs", dataset_folders(&manifest.pictures)),
-        ("ss_reg_dataset_dirs", dataset_folders(&manifest.class_pictures)),
-        ("ss_tag_frequency", tag_frequency(&manifest.pictures)),
+        ("ss_num_reg_images", manifest.class_images.len().to_string()),
+        ("ss_dataset_dirs", dataset_folders(&manifest.images)),
+        ("ss_reg_dataset_dirs", dataset_folders(&manifest.class_images)),
+        ("ss_tag_frequency", tag_frequency(&manifest.images)),
         ("ss_bucket_info", bucket_info(manifest)),
         ("ss_training_started_at", seconds(started)),
         ("ss_training_finished_at", seconds(now)),
@@ -128,28 +128,28 @@ fn bucket_info(manifest: &Manifest) -> String {
     json!({"buckets": BTreeMap::from_iter(numbered)}).to_string()
 }
 
-fn by_folder(pictures: &[Picture]) -> BTreeMap<&str, Vec<&Picture>> {
+fn by_folder(images: &[ImageRecord]) -> BTreeMap<&str, Vec<&ImageRecord>> {
     let mut folders = BTreeMap::<_, Vec<_>>::new();
-    for picture in pictures {
-        folders.entry(picture.name.rsplit('/').nth(1).unwrap_or_default()).or_default().push(picture);
+    for image in images {
+        folders.entry(image.name.rsplit('/').nth(1).unwrap_or_default()).or_default().push(image);
     }
     folders
 }
 
-fn dataset_folders(pictures: &[Picture]) -> String {
-    let summary = |(folder, pictures): (_, Vec<&Picture>)| {
-        (folder, json!({"n_repeats": pictures[0].repeats, "img_count": pictures.len()}))
+fn dataset_folders(images: &[ImageRecord]) -> String {
+    let summary = |(folder, images): (_, Vec<&ImageRecord>)| {
+        (folder, json!({"n_repeats": images[0].repeats, "img_count": images.len()}))
     };
-    json!(by_folder(pictures).into_iter().map(summary).collect::<BTreeMap<_, _>>()).to_string()
+    json!(by_folder(images).into_iter().map(summary).collect::<BTreeMap<_, _>>()).to_string()
 }
 
-fn tag_frequency(pictures: &[Picture]) -> String {
-    let count = |(folder, pictures): (_, Vec<&Picture>)| {
+fn tag_frequency(images: &[ImageRecord]) -> String {
+    let count = |(folder, images): (_, Vec<&ImageRecord>)| {
         let mut counts = BTreeMap::<_, u32>::new();
-        let tags = pictures.iter().flat_map(|picture| picture.caption.split(',')).map(str::trim);
+        let tags = images.iter().flat_map(|image| image.caption.split(',')).map(str::trim);
         tags.filter(|tag| !tag.is_empty())
             .for_each(|tag| *counts.entry(tag.to_lowercase()).or_default() += 1);
         (folder, counts)
     };
-    json!(by_folder(pictures).into_iter().map(count).collect::<BTreeMap<_, _>>()).to_string()
+    json!(by_folder(images).into_iter().map(count).collect::<BTreeMap<_, _>>()).to_string()
 }

@@ -1,4 +1,4 @@
-//! How Stable Diffusion noises a picture, and what it makes of each level of noise.
+//! How Stable Diffusion noises an image, and what it makes of each level of noise.
 
 use coord_job::settings::{HuberSchedule, Loss};
 use coord_job::{Example, Purpose};
@@ -21,7 +21,7 @@ pub struct Draws {
     /// One number for each channel.
     pub offset: Tensor,
     pub timestep: u32,
-    /// Which of an inpainting picture's holes it has.
+    /// Which of an inpainting image's holes it has.
     pub hole: i64,
 }
 
@@ -38,7 +38,7 @@ impl Diffusion {
         self.signal_variances.len() as u32
     }
 
-    /// The part of the variance that is still picture.
+    /// The part of the variance that is still image.
     pub(super) fn signal(&self, timestep: u32) -> f64 {
         self.signal_variances[timestep.min(self.timesteps() - 1) as usize]
     }
@@ -70,11 +70,11 @@ impl Diffusion {
             noise += offset * loss.noise_offset.get();
         }
         let signal = self.signal(timestep);
-        let (picture_part, noise_part, snr) = (signal.sqrt(), (1.0 - signal).sqrt(), signal / (1.0 - signal));
-        let noisy = &latents * picture_part + &noise * noise_part;
+        let (image_part, noise_part, snr) = (signal.sqrt(), (1.0 - signal).sqrt(), signal / (1.0 - signal));
+        let noisy = &latents * image_part + &noise * noise_part;
         let (target, natural_weight) = match self.prediction {
             Prediction::Epsilon => (noise, snr),
-            Prediction::V => (noise * picture_part - latents * noise_part, snr + 1.0),
+            Prediction::V => (noise * image_part - latents * noise_part, snr + 1.0),
         };
         let (gamma, least_knee) = (loss.min_snr_gamma.get(), loss.huber_c.get());
         Lesson {
@@ -90,7 +90,7 @@ impl Diffusion {
             mask: latent.mask.as_ref().map(Tensor::shallow_clone),
             knee: match loss.huber_schedule {
                 HuberSchedule::Snr => {
-                    least_knee + (1.0 - least_knee) / (1.0 + noise_part / picture_part).powi(2)
+                    least_knee + (1.0 - least_knee) / (1.0 + noise_part / image_part).powi(2)
                 }
                 HuberSchedule::Constant => least_knee,
             },

@@ -1,5 +1,5 @@
-//! What differs between families of models. The step loop knows a family only by [`Family`] and [`Objective`], and a
-//! picture only by its [`Lesson`], so one that predicts a flow needs nothing else changed.
+//! What differs between families of models. The step loop knows a family only by [`Family`] and [`Objective`], and an
+//! image only by its [`Lesson`], so one that predicts a flow needs nothing else changed.
 
 mod diffusion;
 mod sampler;
@@ -17,7 +17,7 @@ use tch::Tensor;
 use crate::latents::{Extent, Latent};
 use crate::nn::Tape;
 
-/// What the network is shown of one picture, and what it should answer. All of it is made on the host.
+/// What the network is shown of one image, and what it should answer. All of it is made on the host.
 pub struct Lesson {
     pub input: Tensor,
     pub target: Tensor,
@@ -32,12 +32,12 @@ pub struct Lesson {
     pub randomness: Randomness,
 }
 
-/// One picture to draw, with all that is needed for it.
+/// One image to draw, with all that is needed for it.
 pub struct Scene<'a> {
     pub drawing: &'a Drawing,
     /// The negative one first.
     pub prompts: [&'a [u32]; 2],
-    /// For an inpainting model, the latents of a picture that is all hole.
+    /// For an inpainting model, the latents of an image that is all hole.
     pub blank: Option<&'a Tensor>,
     /// The noise to start from, and after each step that to add, by the step's number.
     pub noise: &'a dyn Fn(u32) -> Tensor,
@@ -56,7 +56,7 @@ pub trait Family {
     /// The answers, in fp32, to lessons of one size.
     fn predict<'a>(&'a self, tape: &mut Tape<'a>, lessons: &[Lesson]) -> Result<Tensor>;
 
-    /// The latents of a new picture.
+    /// The latents of a new image.
     fn draw(&self, scene: &Scene) -> Result<Tensor>;
 }
 

@@ -1,4 +1,4 @@
-//! From pure noise to a picture's latents, as diffusers' schedulers of the same names go.
+//! From pure noise to an image's latents, as diffusers' schedulers of the same names go.
 
 use coord_job::settings::Sampler;
 use coord_model::config::Prediction;
@@ -9,7 +9,7 @@ use super::Diffusion;
 /// A level with no signal at all would have an infinite sigma.
 const LEAST_SIGNAL: f64 = 1.0 / (1 << 24) as f64;
 
-/// The factors of the picture and of the noise.
+/// The factors of the image and of the noise.
 #[derive(Clone, Copy)]
 struct Level(f64, f64);
 
@@ -64,23 +64,23 @@ pub fn denoise(
     let mut before: Option<(Tensor, f64)> = None;
     for ((timestep, now, next), number) in course.into_iter().zip(1..) {
         let answer = predict(&latents, timestep);
-        let (picture, seen) = match diffusion.prediction {
+        let (image, seen) = match diffusion.prediction {
             Prediction::Epsilon => ((&latents - &answer * now.1) / now.0, answer),
             Prediction::V => (&latents * now.0 - &answer * now.1, answer * now.0 + &latents * now.1),
         };
         latents = match sampler {
-            Sampler::Ddim | Sampler::Euler => picture * next.0 + seen * next.1,
+            Sampler::Ddim | Sampler::Euler => image * next.0 + seen * next.1,
             Sampler::EulerA => {
                 let kept = next.sigma() / now.sigma();
-                picture * next.0 + (seen * kept + noise(number) * (1.0 - kept * kept).sqrt()) * next.1
+                image * next.0 + (seen * kept + noise(number) * (1.0 - kept * kept).sqrt()) * next.1
             }
             Sampler::Dpmpp2m => {
                 let (kept, stride) = (next.sigma() / now.sigma(), (now.sigma() / next.sigma()).ln());
                 let aim = match before.take().filter(|_| stride.is_finite()) {
-                    Some((last, last_stride)) => &picture + (&picture - last) * (stride / last_stride / 2.0),
-                    None => picture.shallow_clone(),
+                    Some((last, last_stride)) => &image + (&image - last) * (stride / last_stride / 2.0),
+                    None => image.shallow_clone(),
                 };
-                before = Some((picture, stride));
+                before = Some((image, stride));
                 latents * (next.1 / now.1) + aim * (next.0 * (1.0 - kept))
             }
         };

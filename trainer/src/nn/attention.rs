@@ -108,7 +108,7 @@ impl Attention {
     }
 }
 
-/// The VAE's attention among a picture's pixels.
+/// The VAE's attention among an image's pixels.
 pub(super) struct PixelAttention {
     group_norm: GroupNorm,
     attention: Attention,

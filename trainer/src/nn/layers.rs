@@ -50,7 +50,7 @@ pub(super) struct Conv {
 }
 
 impl Conv {
-    /// A convolution that keeps the picture's size.
+    /// A convolution that keeps the image's size.
     pub fn load(at: Loader) -> Result<Self> {
         let weight = at.large("weight")?;
         let padding = weight.size()[2] / 2;
@@ -72,7 +72,7 @@ impl Conv {
         );
         self.adapter
             .iter()
-            .fold(output, |output, adapter| adapter.add_to_picture(output, x, self.stride, self.padding))
+            .fold(output, |output, adapter| adapter.add_to_image(output, x, self.stride, self.padding))
     }
 }
 
@@ -130,12 +130,12 @@ impl LayerNorm {
 }
 
 /// `[batch, channels, height, width]` as one row for each pixel.
-pub(super) fn to_rows(picture: &Tensor) -> Tensor {
-    picture.permute([0, 2, 3, 1]).flatten(0, 2)
+pub(super) fn to_rows(image: &Tensor) -> Tensor {
+    image.permute([0, 2, 3, 1]).flatten(0, 2)
 }
 
-/// Adds rows back to the picture that they came from.
-pub(super) fn add_rows(picture: &Tensor, rows: &Tensor) -> Tensor {
-    let size = picture.size();
-    picture + rows.view([size[0], size[2], size[3], size[1]]).permute([0, 3, 1, 2])
+/// Adds rows back to the image that they came from.
+pub(super) fn add_rows(image: &Tensor, rows: &Tensor) -> Tensor {
+    let size = image.size();
+    image + rows.view([size[0], size[2], size[3], size[1]]).permute([0, 3, 1, 2])
 }

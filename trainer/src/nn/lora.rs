@@ -17,7 +17,7 @@ pub(super) struct Adapter {
 }
 
 impl Adapter {
-    pub fn add_to_picture(&self, output: Tensor, x: &Tensor, stride: i64, padding: i64) -> Tensor {
+    pub fn add_to_image(&self, output: Tensor, x: &Tensor, stride: i64, padding: i64) -> Tensor {
         let mut narrow = x.conv2d(&self.down.get(), None::<&Tensor>, [stride; 2], [padding; 2], [1, 1], 1);
         if self.scale != 1.0 {
             narrow *= self.scale;

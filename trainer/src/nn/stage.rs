@@ -12,14 +12,14 @@ use super::tape::Tape;
 use super::transformer::Transformer;
 use crate::watchdog;
 
-/// Which sides are padded before a picture is halved.
+/// Which sides are padded before an image is halved.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Padding {
     AllRound,
     RightAndBelow,
 }
 
-/// What the UNet is told besides the picture.
+/// What the UNet is told besides the image.
 pub(super) struct Conditioning<'t> {
     pub time: &'t Tensor,
     pub context: &'t Tensor,

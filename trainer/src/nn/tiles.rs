@@ -1,5 +1,5 @@
 //! Runs the VAE on overlapping tiles, and fades them into each other. Its norms and attention then
-//! see a tile instead of the picture, so the result differs slightly: that is why tiling is job-wide.
+//! see a tile instead of the image, so the result differs slightly: that is why tiling is job-wide.
 
 use coord_model::needs::VAE_TILE;
 use tch::{Device, Kind, Tensor};
@@ -54,8 +54,8 @@ mod tests {
     fn tiles_of_a_local_operation_join_without_seams() {
         let pool = |x: &Tensor| x.avg_pool2d([8, 8], [8, 8], [0, 0], false, true, None);
         for (height, width) in [(8, 8), (TILE, TILE + 1), (75, 3 * TILE)] {
-            let picture = Tensor::rand([1, 3, 8 * height, 8 * width], (Kind::Float, Device::Cpu));
-            assert!(in_tiles(&picture, [8, 1], pool).allclose(&pool(&picture), 1e-5, 1e-6, false));
+            let image = Tensor::rand([1, 3, 8 * height, 8 * width], (Kind::Float, Device::Cpu));
+            assert!(in_tiles(&image, [8, 1], pool).allclose(&pool(&image), 1e-5, 1e-6, false));
         }
     }
 }

@@ -11,7 +11,7 @@ use super::text::Encoded;
 pub struct Unet {
     placement: Placement,
     time_embedding: Embedding,
-    /// SDXL's, of the pooled prompt and the picture's extent.
+    /// SDXL's, of the pooled prompt and the image's extent.
     add_embedding: Option<Embedding>,
     stages: Stages,
 }
@@ -54,7 +54,7 @@ impl Unet {
         })
     }
 
-    /// Its answer to `latents`, in fp32. `extents` has six numbers for each picture.
+    /// Its answer to `latents`, in fp32. `extents` has six numbers for each image.
     pub fn forward<'a>(
         &'a self,
         tape: &mut Tape<'a>,

@@ -28,10 +28,10 @@ pub fn flops(backend: Backend, kind: Kind) -> f64 {
     let (mut width, mut batch) = (16, 1);
     loop {
         let random = |shape: &[i64]| Tensor::rand(shape, (Kind::Float, backend.device)).to_kind(kind) / 64.0;
-        let (picture, kernel) = (random(&[batch, width, 32, 32]), random(&[width, width, 3, 3]));
+        let (image, kernel) = (random(&[batch, width, 32, 32]), random(&[width, width, 3, 3]));
         let (rows, matrix) = (random(&[batch * 1024, width]), random(&[width, 8 * width]));
         let seconds = seconds(backend, || {
-            drop(picture.conv2d(&kernel, None::<&Tensor>, [1, 1], [1, 1], [1, 1], 1));
+            drop(image.conv2d(&kernel, None::<&Tensor>, [1, 1], [1, 1], [1, 1], 1));
             drop(rows.mm(&matrix));
         });
         if seconds > ENOUGH_SECONDS || batch == largest_batch {

@@ -1,7 +1,7 @@
 //! Decodes, scales and crops an image for the VAE. None of it needs the device.
 
 use anyhow::{Context, Result};
-use coord_job::picture;
+use coord_job::images;
 use image::RgbImage;
 
 use crate::job::{Job, JobError};
@@ -15,10 +15,10 @@ pub struct DecodedView {
 }
 
 pub fn decode_views(job: &Job, position: usize) -> Result<Vec<DecodedView>> {
-    let wanted = job.picture(position)?;
-    let file = wanted.file.context("the picture has no file")?;
+    let wanted = job.image(position)?;
+    let file = wanted.file.context("the image has no file")?;
     let unreadable = |error| JobError(format!("{}: {error}", wanted.name));
-    let decode = |blob| anyhow::Ok(picture::decode(&job.blobs.read(&blob)?).map_err(unreadable)?);
+    let decode = |blob| anyhow::Ok(image::decode(&job.blobs.read(&blob)?).map_err(unreadable)?);
     let whole = decode(file)?.over_white();
     let mask = wanted.mask.map(|mask| anyhow::Ok(decode(mask)?.into_mask(mask == file))).transpose()?;
     let frame = wanted.frame(whole.dimensions());

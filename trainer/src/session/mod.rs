@@ -196,7 +196,7 @@ impl Session {
             self.member.cleared();
         }
         match task.kind.context("a task of an unknown kind")? {
-            task::Kind::Encode(picture) => latent = Some(self.encode(picture as usize)?),
+            task::Kind::Encode(image) => latent = Some(self.encode(image as usize)?),
             task::Kind::Validate(_) => {
                 let loss = self.products.validate(loaded(&mut self.learner)?);
                 loss.into_iter().for_each(|loss| self.reporter.send(Report::UntrainedLoss(loss)));
@@ -218,12 +218,12 @@ impl Session {
         Learner::new(self.job.clone(), self.backend, compute, ladder, trainee, latents, warn)
     }
 
-    /// A picture that has no file is drawn first, by the base model.
+    /// An image that has no file is drawn first, by the base model.
     fn encode(&mut self, position: usize) -> Result<Blob> {
-        let Some(drawing) = self.job.manifest.class_picture(position) else {
+        let Some(drawing) = self.job.manifest.class_image(position) else {
             self.learner = None;
             let mut upcoming = self.orders.upcoming_encodes();
-            upcoming.retain(|&position| self.job.manifest.class_picture(position).is_none());
+            upcoming.retain(|&position| self.job.manifest.class_image(position).is_none());
             return self.products.encode(position, &upcoming);
         };
         if self.learner.is_none() {

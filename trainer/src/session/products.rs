@@ -1,4 +1,4 @@
-//! What a trainer makes besides gradients: latents, sample pictures, models and checkpoints.
+//! What a trainer makes besides gradients: latents, sample images, models and checkpoints.
 
 use std::io::Cursor;
 use std::sync::Arc;
@@ -52,7 +52,7 @@ impl Products {
     }
 
     pub fn encode(&mut self, position: usize, upcoming: &[usize]) -> Result<Blob> {
-        let wanted = self.job.picture(position)?;
+        let wanted = self.job.image(position)?;
         // No saver applies to the VAE: tiling changes the latents, so only the job can ask for it.
         let with_remedy = |error: anyhow::Error| match self.backend.is_out_of_memory(&error) {
             true => error.context("memory ran out; free some, set `tiled_vae = true`, or lower `resolution`"),
@@ -66,10 +66,10 @@ impl Products {
 
     pub fn encode_drawn(&mut self, learner: &mut Learner, drawing: &Drawing) -> Result<Blob> {
         let latent = learner.thriftily(|learner| {
-            let picture = self.studio.draw(learner, drawing, Randomness::new(0, "class", 0))?;
-            self.studio.encode(&picture, Extent::whole(drawing.size))
+            let image = self.studio.draw(learner, drawing, Randomness::new(0, "class", 0))?;
+            self.studio.encode(&image, Extent::whole(drawing.size))
         });
-        Ok(self.job.blobs.put(&Latent::write_all(&[latent.context("cannot draw a class picture")?])?)?)
+        Ok(self.job.blobs.put(&Latent::write_all(&[latent.context("cannot draw a class image")?])?)?)
     }
 
     fn warn(&self, text: String) {
@@ -148,9 +148,9 @@ impl Products {
         }
     }
 
-    /// `None` without held-out pictures. A failure is not worth a job.
+    /// `None` without held-out images. A failure is not worth a job.
     pub fn validate(&mut self, learner: &mut Learner) -> Option<f64> {
-        self.job.manifest.validation_pictures.first()?;
+        self.job.manifest.validation_images.first()?;
         let loss = learner.thriftily(Learner::validate);
         loss.map_err(|error| self.warn(format!("the held-out loss could not be measured: {error:#}"))).ok()
     }
@@ -172,7 +172,7 @@ impl Products {
         Ok(())
     }
 
-    /// A prompt starts from the same noise at every step, so that its pictures can be compared. A
+    /// A prompt starts from the same noise at every step, so that its images can be compared. A
     /// sample that fails is not worth a job.
     pub fn draw(&mut self, learner: &mut Learner, prompt: u32) {
         let (job, step) = (self.job.clone(), learner.state.step);

@@ -1,4 +1,4 @@
-//! The VAE's work: from pictures to latents, and from drawn latents to pictures.
+//! The VAE's work: from images to latents, and from drawn latents to images.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -86,7 +86,7 @@ impl Studio {
         })
     }
 
-    /// An inpainting model draws by filling a picture that is all hole.
+    /// An inpainting model draws by filling an image that is all hole.
     fn blank(&mut self, learner: &mut Learner, size: Size) -> Result<Option<Tensor>> {
         if self.job.model.architecture.is_inpainting() && !self.blanks.contains_key(&size) {
             learner.make_room_for_vae()?;

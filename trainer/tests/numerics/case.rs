@@ -146,7 +146,7 @@ impl Case {
                 hole: 0,
             };
             let example = Example {
-                picture: 0,
+                image: 0,
                 weight: self.described["weights"][at].as_f64().unwrap(),
                 randomness: Randomness::new(0, "", at as u64),
                 fixed_noise: None,

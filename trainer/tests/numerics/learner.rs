@@ -15,7 +15,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::case::{Case, relative_error, shapes_sd};
 
-/// A job of one picture and one class picture, with batch 2.
+/// A job of one image and one class image, with batch 2.
 struct Bench {
     learner: Learner,
     remedies: Vec<String>,
@@ -43,11 +43,11 @@ impl Bench {
                 .unwrap(),
             )
             .unwrap();
-        let picture = |name| json!([{"name": name, "file": latent, "caption": "a circle", "size": [80, 56]}]);
+        let image = |name| json!([{"name": name, "file": latent, "caption": "a circle", "size": [80, 56]}]);
         train["batch"] = 2.into();
         let manifest = json!({
             "format": 1, "name": "bench", "model": {"name": "", "files": files}, "settings": {"train": train},
-            "pictures": picture("dog.png"), "class_pictures": picture("class.png"), "prior_weight": prior_weight,
+            "pictures": image("dog.png"), "class_pictures": image("class.png"), "prior_weight": prior_weight,
         });
         let manifest = blobs.put(manifest.to_string().as_bytes()).unwrap();
         let job = Arc::new(Job::open("id".into(), &manifest, blobs).unwrap());
@@ -109,7 +109,7 @@ fn an_fp16_overflow_is_redone_at_a_lower_scale() {
 }
 
 #[test]
-fn fp16_that_keeps_overflowing_widens_if_it_may_and_else_names_the_picture() {
+fn fp16_that_keeps_overflowing_widens_if_it_may_and_else_names_the_image() {
     let mut auto = Bench::new(Kind::Half, 1e12, json!({}));
     assert_eq!(auto.sum().unwrap(), Bench::new(Kind::Float, 1e12, json!({})).sum().unwrap());
     assert!(

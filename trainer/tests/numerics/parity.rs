@@ -50,19 +50,19 @@ fn check_vae(case: &Case) {
     let (at, config) =
         (Loader::new(model, Network::Vae, Placement::plain(Device::Cpu)), &model.architecture.vae);
     let encoder = Encoder::load(at.clone(), config, false).unwrap();
-    let as_picture = |bytes: &Tensor| {
+    let as_image = |bytes: &Tensor| {
         let (height, width, _) = bytes.size3().unwrap();
         pixels(
             &RgbImage::from_raw(width as u32, height as u32, bytes.flatten(0, -1).try_into().unwrap())
                 .unwrap(),
         )
     };
-    let pictures = Tensor::cat(&Vec::from_iter(case.expected("pixels").unbind(0).iter().map(as_picture)), 0);
-    let latent = Latent::encode(&encoder, &pictures, Default::default()).unwrap();
+    let images = Tensor::cat(&Vec::from_iter(case.expected("pixels").unbind(0).iter().map(as_image)), 0);
+    let latent = Latent::encode(&encoder, &images, Default::default()).unwrap();
     assert_same(case, "mean", &latent.mean);
     assert_same(case, "deviation", &latent.deviation);
     if case.reference.has("holes") {
-        assert_same(case, "beside", &with_hole(&encoder, &pictures, &case.expected("holes")));
+        assert_same(case, "beside", &with_hole(&encoder, &images, &case.expected("holes")));
     }
     let decoder = Decoder::load(at, config, false).unwrap();
     assert_same(case, "sample_pixels", &decoder.decode(&case.expected("sample_latents")));

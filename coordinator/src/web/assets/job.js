@@ -50,26 +50,26 @@ function workers({ workers, seconds_per_step }) {
   const row = (worker) => el("div.worker", {},
     el("div.spread", {},
       el("b", {}, worker.name, el("span.quiet", {}, ` ${worker.device}`)),
-      el("span", {}, `${Math.round((100 * worker.samples) / samples)}% of the pictures`)),
+      el("span", {}, `${Math.round((100 * worker.samples) / samples)}% of the images`)),
     worker.share > 0 && whole > 0 &&
       bar(["work", worker.compute_seconds / whole], ["room", (slowest - worker.compute_seconds) / whole], ["exchange", 1 - slowest / whole]),
     el("div.spread.quiet", {},
-      el("span", {}, worker.share ? `share ${worker.share}, in ${span(worker.compute_seconds)}` : `${worker.samples} pictures`),
+      el("span", {}, worker.share ? `share ${worker.share}, in ${span(worker.compute_seconds)}` : `${worker.samples} images`),
       el("span", {}, `peak ${size(worker.peak_bytes)}`)));
   return [workers.map(row), working.length > 0 && legend(["work", "computing"], ["room", "waiting"], ["exchange", "exchange and update"])];
 }
 
 function samples(job) {
-  const pictures = job.files.filter(({ path }) => path.startsWith("samples/"));
-  if (!pictures.length) return empty("Pictures appear here if the job has [samples].");
-  const all = [...new Set(pictures.map(({ step }) => step))].sort((a, b) => a - b);
+  const images = job.files.filter(({ path }) => path.startsWith("samples/"));
+  if (!images.length) return empty("Images appear here if the job has [samples].");
+  const all = [...new Set(images.map(({ step }) => step))].sort((a, b) => a - b);
   const steps = all.filter((_, at) => at === 0 || (all.length - 1 - at) % Math.ceil(all.length / MOST_SAMPLE_STEPS) === 0);
   const prompt = ({ path }) => path.slice(path.lastIndexOf("-"));
   const cell = (step, wanted) => {
-    const file = pictures.find((file) => file.step === step && prompt(file) === wanted);
+    const file = images.find((file) => file.step === step && prompt(file) === wanted);
     return file && el("a", { href: address(job, file) }, el("img", { src: address(job, file), alt: file.path, loading: "lazy" }));
   };
-  const rows = [...new Set(pictures.map(prompt))].sort().map((wanted) => steps.map((step) => cell(step, wanted)));
+  const rows = [...new Set(images.map(prompt))].sort().map((wanted) => steps.map((step) => cell(step, wanted)));
   return el("div.samples", {}, table(steps.map((step) => `step ${step}`), rows));
 }
 

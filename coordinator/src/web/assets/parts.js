@@ -15,7 +15,7 @@ export function el(name, attributes, ...children) {
   return node;
 }
 
-// Changes only what differs, so that pictures, scrolling and selections survive a refresh.
+// Changes only what differs, so that images, scrolling and selections survive a refresh.
 export function update(parent, children) {
   const attributes = (node) => JSON.stringify([...node.attributes].map(({ name, value }) => [name, value]));
   children.forEach((fresh, at) => {

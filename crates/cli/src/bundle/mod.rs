@@ -1,7 +1,7 @@
 //! From a job.toml to its manifests and the files that they name. Only here are its paths read.
 
 mod digests;
-mod pictures;
+mod images;
 mod surprises;
 
 use std::collections::{BTreeMap, HashMap};
@@ -16,8 +16,8 @@ use coord_job::{ClassDrawing, JobFile, MANIFEST_FORMAT, Manifest, ModelRef};
 use coord_model::files::is_text;
 use coord_model::{Architecture, Model, ModelError, Network, Source};
 use coord_proto::Connection;
-pub use pictures::{Folder, scan};
-use pictures::{Pictures, Scans};
+pub use images::{Folder, scan};
+use images::{Images, Scans};
 
 use crate::failure::{Failure, Outcome};
 use crate::progress;
@@ -26,7 +26,7 @@ use crate::terminal::{tell, warning};
 /// Where each blob is on this machine.
 type Files = BTreeMap<Blob, PathBuf>;
 
-/// A job file whose pictures have been found and checked. That is quick and needs no network, so
+/// A job file whose images have been found and checked. That is quick and needs no network, so
 /// it comes before anything that is slow.
 pub struct Draft {
     jobs: Vec<JobFile>,
@@ -80,22 +80,22 @@ impl Draft {
         let mut settings = job.settings.clone();
         let size = settings.train.resolution.unwrap_or(Size { width: side, height: side });
         settings.train.resolution = Some(size);
-        let Pictures { trained, classes, held_out, varieties, folders } = self
+        let Images { trained, classes, held_out, varieties, folders } = self
             .scans
-            .pictures(job, size, &mut files)
+            .images(job, size, &mut files)
             .map_err(|problem| Failure::bad_input(anyhow!(problem)))?;
         let (prior, usual) = (job.prior.as_ref(), ClassDrawing::default());
         let manifest = Manifest {
             format: MANIFEST_FORMAT,
             name: job.name.clone(),
             model: refer_to(&source, &model, digests, &mut files)?,
-            pictures: trained,
-            class_pictures: classes,
+            images: trained,
+            class_images: classes,
             class_drawing: ClassDrawing {
                 steps: prior.and_then(|prior| prior.steps).unwrap_or(usual.steps),
                 guidance: prior.and_then(|prior| prior.guidance).unwrap_or(usual.guidance),
             },
-            validation_pictures: held_out,
+            validation_images: held_out,
             varieties,
             only_samples: job.data.is_empty(),
             prior_weight: prior.and_then(|prior| prior.weight).unwrap_or(NonNegative::ONE),

@@ -1,7 +1,7 @@
 //! Where a job would do less than its file seems to say.
 
 use coord_job::settings::{Count, Method};
-use coord_job::{JobFile, Manifest, Picture};
+use coord_job::{ImageRecord, JobFile, Manifest};
 use coord_model::{Family, Model, Tokenizer};
 
 /// An embedding whose word is in no caption would never change.
@@ -13,8 +13,8 @@ pub fn idle_embedding(manifest: &Manifest, model: &Model) -> Option<String> {
     };
     let is_idle = manifest.settings.method == Method::Embedding
         && !manifest.only_samples
-        && !manifest.pictures.iter().any(|picture| {
-            manifest.variety(picture).whole_prompts(&picture.caption).any(|prompt| has_token(&prompt))
+        && !manifest.images.iter().any(|image| {
+            manifest.variety(image).whole_prompts(&image.caption).any(|prompt| has_token(&prompt))
         });
     is_idle.then(|| {
         format!("no caption has the embedding's word; write `{token}` or [name] in them, or in `prompt`")
@@ -26,11 +26,11 @@ pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
     let reading = manifest.reading(&trainee);
     let is_cut = |prompt: &String| model.tokenizer.encode(prompt, reading).is_ok_and(|tokens| tokens.cut > 0);
     let longest =
-        |picture: &Picture| manifest.variety(picture).whole_prompts(&picture.caption).max_by_key(String::len);
+        |image: &ImageRecord| manifest.variety(image).whole_prompts(&image.caption).max_by_key(String::len);
     let captions = manifest
-        .all_pictures()
-        .filter(|picture| longest(picture).iter().any(is_cut))
-        .map(|picture| format!("that of {}", picture.name));
+        .all_images()
+        .filter(|image| longest(image).iter().any(is_cut))
+        .map(|image| format!("that of {}", image.name));
     let samples =
         manifest.samples().flat_map(|drawing| [drawing.prompt, drawing.negative_prompt]).filter(is_cut);
     let cut: Vec<_> = captions.chain(samples.map(|prompt| format!("\"{prompt:.40}...\""))).collect();
@@ -42,12 +42,12 @@ pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
             cut.len()
         ));
     }
-    let classes = manifest.class_pictures.len() as u32;
+    let classes = manifest.class_images.len() as u32;
     if let Some(count) =
         job.prior.as_ref().and_then(|prior| prior.count).filter(|count| count.get() > classes)
     {
         surprises.push(format!(
-            "[prior] asks for {} pictures, and its folder has {classes}; those are used",
+            "[prior] asks for {} images, and its folder has {classes}; those are used",
             count.get()
         ));
     }

@@ -25,15 +25,15 @@ pub fn init(Init { folder, base, prompt, out }: Init) -> Outcome {
     let subject = Subject {
         name: &name,
         base: &base,
-        images: &as_seen_from(&out, &folder),
+        folder: &as_seen_from(&out, &folder),
         prompt: prompt.as_deref(),
-        pictures: &scan.pictures,
+        images: &scan.images,
     };
     write_new(&out, &starter::job_toml(&subject))?;
     tell(format_args!(
-        "wrote {0} for {1} pictures; read it, then `coord run {0}`",
+        "wrote {0} for {1} images; read it, then `coord run {0}`",
         out.display(),
-        scan.pictures.len()
+        scan.images.len()
     ));
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The half of `coord plan` that needs no device: pictures, captions, buckets and steps.
+//! The half of `coord plan` that needs no device: images, captions, buckets and steps.
 
 use std::fs;
 use std::path::Path;
@@ -12,15 +12,15 @@ use crate::failure::{Failure, Outcome};
 use crate::terminal::{print, print_table, tell};
 
 pub fn as_json(Bundle { manifest, folders, .. }: &Bundle) -> Value {
-    let folder = |folder: &Folder| json!({"name": folder.name, "pictures": folder.pictures, "captions": folder.captions, "repeats": folder.repeats});
+    let folder = |folder: &Folder| json!({"name": folder.name, "pictures": folder.images, "captions": folder.captions, "repeats": folder.repeats});
     let buckets =
-        manifest.buckets().into_iter().map(|(size, pictures)| json!({"size": size, "pictures": pictures}));
+        manifest.buckets().into_iter().map(|(size, images)| json!({"size": size, "pictures": images}));
     json!({
         "name": manifest.name,
         "model": manifest.model.name,
         "revision": manifest.model.revision,
-        "pictures": manifest.pictures.len(),
-        "class_pictures": manifest.class_pictures.len(),
+        "pictures": manifest.images.len(),
+        "class_pictures": manifest.class_images.len(),
         "folders": Vec::from_iter(folders.iter().map(folder)),
         "buckets": Vec::from_iter(buckets),
         "resolution": manifest.resolution(),
@@ -32,7 +32,7 @@ pub fn as_json(Bundle { manifest, folders, .. }: &Bundle) -> Value {
 pub fn show(Bundle { manifest, architecture, folders, .. }: &Bundle) {
     let (steps, batch) = (manifest.steps(), manifest.settings.train.batch.get());
     let epochs = f64::from(steps) * f64::from(batch) / manifest.epoch_slots() as f64;
-    let (pictures, classes) = (manifest.pictures.len(), manifest.class_pictures.len());
+    let (images, classes) = (manifest.images.len(), manifest.class_images.len());
     print(format_args!(
         "{}: {} for {} ({})",
         manifest.name,
@@ -40,24 +40,24 @@ pub fn show(Bundle { manifest, architecture, folders, .. }: &Bundle) {
         manifest.model.name,
         architecture.family.name()
     ));
-    print(format_args!("{pictures} pictures and {classes} class pictures at {}", manifest.resolution()));
+    print(format_args!("{images} images and {classes} class images at {}", manifest.resolution()));
     print(format_args!("{steps} steps of batch {batch}, which is {epochs:.1} epochs\n\n"));
     let row = |folder: &Folder| {
         let fallback = folder.fallback.clone().unwrap_or_default();
         [
             folder.name.clone(),
-            folder.pictures.to_string(),
+            folder.images.to_string(),
             folder.repeats.to_string(),
             folder.captions.to_string(),
             fallback,
         ]
     };
-    print_table(["FOLDER", "PICTURES", "REPEATS", "CAPTIONS", "OTHERWISE"], folders.iter().map(row));
+    print_table(["FOLDER", "IMAGES", "REPEATS", "CAPTIONS", "OTHERWISE"], folders.iter().map(row));
     print("");
     let buckets = manifest.buckets();
     if buckets.keys().ne([&manifest.resolution()]) {
         print_table(
-            ["BUCKET", "PICTURES"],
+            ["BUCKET", "IMAGES"],
             buckets.into_iter().map(|(size, count)| [size.to_string(), count.to_string()]),
         );
         print("");

@@ -1,4 +1,4 @@
-//! Unpacks a zip of pictures into a temporary folder.
+//! Unpacks a zip of images into a temporary folder.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
@@ -20,9 +20,9 @@ pub(super) fn unpack(path: &Path, code_page: Option<CodePage>) -> Result<TempDir
     let file = File::open(path).map_err(|error| error.to_string())?;
     let packed = file.metadata().map_err(|error| error.to_string())?.len();
     let mut zip = ZipArchive::new(BufReader::new(file))
-        .map_err(|error| format!("it is neither a folder nor a whole zip ({error}); set `images` to the folder that the pictures are in"))?;
+        .map_err(|error| format!("it is neither a folder nor a whole zip ({error}); set `images` to the folder that the images are in"))?;
     if zip.len() > MAX_FILES {
-        return Err(format!("it has over {MAX_FILES} files; make one with only the pictures"));
+        return Err(format!("it has over {MAX_FILES} files; make one with only the images"));
     }
     let unpacked =
         (0..zip.len()).filter_map(|at| Some(zip.by_index_raw(at).ok()?.size())).fold(0, u64::saturating_add);

@@ -1,4 +1,4 @@
-//! Where each picture's caption comes from.
+//! Where each image's caption comes from.
 
 use std::collections::{HashMap, HashSet};
 
@@ -47,7 +47,7 @@ impl<'a> Captions<'a> {
     pub fn new(
         source: &'a DataSource,
         texts: &[&'a Entry],
-        pictures: &[&'a Entry],
+        images: &[&'a Entry],
         findings: &mut Findings,
     ) -> Self {
         let (tables, texts): (Vec<_>, Vec<_>) =
@@ -66,38 +66,32 @@ impl<'a> Captions<'a> {
         for entry in texts.into_iter().filter(is_chosen) {
             files.entry(naming::key(naming::split(&entry.within).0)).or_default().push(entry);
         }
-        Self {
-            source,
-            files,
-            used: HashSet::new(),
-            rows: metadata::read(source, &tables, pictures, findings),
-        }
+        Self { source, files, used: HashSet::new(), rows: metadata::read(source, &tables, images, findings) }
     }
 
     pub fn of(
         &mut self,
-        picture: &Entry,
+        image: &Entry,
         concept: Option<Concept>,
         findings: &mut Findings,
     ) -> Result<Option<(String, Origin)>, String> {
         let source = self.source;
         // Some downloaders add to the whole name: a.png.txt.
-        let mut stems =
-            [picture.within.as_str(), naming::split(&picture.within).0].into_iter().map(naming::key);
+        let mut stems = [image.within.as_str(), naming::split(&image.within).0].into_iter().map(naming::key);
         let stem = stems.find(|stem| self.files.contains_key(stem));
         let files = stem.as_ref().map_or(&[][..], |stem| &self.files[stem]);
         self.used.extend(stem);
-        let own = match self.rows.get(picture.within.as_str()) {
+        let own = match self.rows.get(image.within.as_str()) {
             Some(row) => {
                 files.iter().for_each(|file| findings.warn(Warning::Overruled, file));
                 let caption = Some(tidy(row)).filter(|caption| !caption.is_empty());
-                caption.is_none().then(|| findings.warn(Warning::EmptyCaption, picture));
+                caption.is_none().then(|| findings.warn(Warning::EmptyCaption, image));
                 caption
             }
             None => from_files(files, source, findings)?,
         };
         let named = concept.map(|concept| concept.words).filter(|words| !words.is_empty());
-        let named = if source.templates.is_some() { Some(naming::words(&picture.within)) } else { named };
+        let named = if source.templates.is_some() { Some(naming::words(&image.within)) } else { named };
         let choices = [
             (own.as_deref(), Origin::Own),
             (source.prompt.as_deref(), Origin::Fallback),
@@ -141,7 +135,7 @@ fn from_files(
         }
         if let Some((_, other)) = found.filter(|(other, _)| *other != caption) {
             return Err(format!(
-                "{file}: {other} has another caption for the same picture; remove one, or set `caption_extension`"
+                "{file}: {other} has another caption for the same image; remove one, or set `caption_extension`"
             ));
         }
         found = Some((caption, file));

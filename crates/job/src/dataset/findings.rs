@@ -7,7 +7,7 @@ const EXAMPLES: usize = 5;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Warning {
-    NoPicture,
+    NoImage,
     OtherToolsMask,
     NoRepeats,
     OutsideConcepts,
@@ -16,24 +16,24 @@ pub(super) enum Warning {
     SeveralLines,
     Orphan,
     Overruled,
-    RowWithoutPicture,
+    RowWithoutImage,
     NothingMasked,
 }
 
 impl Warning {
     fn words(self) -> &'static str {
         match self {
-            Self::NoPicture => "not a picture, so left out",
+            Self::NoImage => "not an image, so left out",
             Self::OtherToolsMask => "named like OneTrainer's masks, so left out",
             Self::NoRepeats => "in a folder of 0 repeats, so left out",
             Self::OutsideConcepts => "outside the folders named like `10_sks dog`, so trained once an epoch",
             Self::BadProfile => "the colour profile is unusable, so it is ignored",
-            Self::EmptyCaption => "the caption is empty, so the picture takes the prompt",
+            Self::EmptyCaption => "the caption is empty, so the image takes the prompt",
             Self::SeveralLines => "the caption has several lines, and only the first is used",
-            Self::Orphan => "a caption that belongs to no picture",
+            Self::Orphan => "a caption that belongs to no image",
             Self::Overruled => "a caption file that is not used, since the metadata has a caption",
-            Self::RowWithoutPicture => "in the metadata, but not among the pictures",
-            Self::NothingMasked => "mask = \"alpha\" does nothing, since no picture is transparent",
+            Self::RowWithoutImage => "in the metadata, but not among the images",
+            Self::NothingMasked => "mask = \"alpha\" does nothing, since no image is transparent",
         }
     }
 }

@@ -10,11 +10,11 @@ use rayon::prelude::*;
 use super::findings::{Findings, Warning};
 use super::listing::Entry;
 use super::naming;
-use crate::picture::{self, Format};
+use crate::images::{self, Format};
 use crate::text;
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
-/// Each holds a whole picture.
+/// Each holds a whole image.
 const MAX_THREADS: usize = 8;
 
 /// Told how many files are done, and of how many.
@@ -28,7 +28,7 @@ pub(super) struct Sighting<'a> {
     has_bad_profile: bool,
 }
 
-/// Those of the files that are sound pictures.
+/// Those of the files that are sound images.
 pub(super) fn all<'a>(files: &[&'a Entry], progress: Progress, findings: &mut Findings) -> Vec<Sighting<'a>> {
     let done = AtomicUsize::new(0);
     let counted = |entry: &&'a Entry| {
@@ -45,7 +45,7 @@ pub(super) fn all<'a>(files: &[&'a Entry], progress: Progress, findings: &mut Fi
     for (entry, outcome) in files.iter().zip(outcomes) {
         match outcome {
             Err(problem) => findings.refuse(entry, problem),
-            Ok(None) => findings.warn(Warning::NoPicture, entry),
+            Ok(None) => findings.warn(Warning::NoImage, entry),
             Ok(Some(_)) if entry.within.ends_with("-masklabel.png") => {
                 findings.warn(Warning::OtherToolsMask, entry)
             }
@@ -60,7 +60,7 @@ pub(super) fn all<'a>(files: &[&'a Entry], progress: Progress, findings: &mut Fi
     sightings
 }
 
-/// `None` for a file that neither is nor claims to be a picture.
+/// `None` for a file that neither is nor claims to be an image.
 fn one(entry: &Entry) -> Result<Option<Sighting<'_>>, String> {
     let mut head = Vec::new();
     // Opening a pipe would wait for ever.
@@ -69,7 +69,7 @@ fn one(entry: &Entry) -> Result<Option<Sighting<'_>>, String> {
             .and_then(|file| file.take(Format::HEAD).read_to_end(&mut head))
             .map_err(|error| error.to_string())?;
     }
-    if Format::of(&head).is_none() && !naming::claims_to_be_picture(&entry.within) {
+    if Format::of(&head).is_none() && !naming::claims_to_be_image(&entry.within) {
         return Ok(None);
     }
     let bytes = text::read_bytes(&entry.path, MAX_FILE_BYTES)?;
@@ -78,7 +78,7 @@ fn one(entry: &Entry) -> Result<Option<Sighting<'_>>, String> {
     } else if bytes.starts_with(b"version https://git-lfs") {
         return Err("it is a Git LFS pointer; run `git lfs pull`".into());
     }
-    let decoded = picture::decode(&bytes).map_err(|error| error.to_string())?;
+    let decoded = image::decode(&bytes).map_err(|error| error.to_string())?;
     let (dimensions, is_opaque) = (decoded.dimensions(), decoded.is_opaque());
     Ok(Some(Sighting {
         entry,

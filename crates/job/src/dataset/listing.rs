@@ -74,7 +74,7 @@ impl Listing {
             }
             if entries.len() + visited.len() > MAX_FILES {
                 return Err(refusal(format!(
-                    "it has over {MAX_FILES} files; name the folder that the pictures are in"
+                    "it has over {MAX_FILES} files; name the folder that the images are in"
                 )));
             }
         }
@@ -97,7 +97,7 @@ impl Listing {
     }
 }
 
-/// A job that is run among its pictures must not train on its own samples the next time.
+/// A job that is run among its images must not train on its own samples the next time.
 fn holds_results(folder: &Path) -> bool {
     folder.join(".coord").is_dir() || folder.join("report.json").is_file() && folder.join("samples").is_dir()
 }

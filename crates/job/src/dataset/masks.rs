@@ -1,4 +1,4 @@
-//! Pairs each picture with the mask of its loss.
+//! Pairs each image with the mask of its loss.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -12,47 +12,46 @@ use super::{DatasetError, naming};
 use crate::{DataSource, Mask};
 
 pub(super) struct Masks {
-    /// In the pictures' order.
+    /// In the images' order.
     pub each: Vec<Option<(Blob, PathBuf)>>,
     pub listing: Option<Listing>,
 }
 
 pub(super) fn find(
     source: &DataSource,
-    pictures: &[Sighting],
+    images: &[Sighting],
     progress: Progress,
     findings: &mut Findings,
 ) -> Result<Masks, DatasetError> {
     let located = |mask: &Sighting| (mask.file, mask.entry.path.clone());
     let Some(Mask::Folder(folder)) = &source.mask else {
-        if source.mask.is_some() && pictures.iter().all(|picture| picture.is_opaque) {
+        if source.mask.is_some() && images.iter().all(|image| image.is_opaque) {
             findings.warn(Warning::NothingMasked, source.images.display());
         }
-        let own =
-            |picture: &Sighting| (source.mask.is_some() && !picture.is_opaque).then(|| located(picture));
-        return Ok(Masks { each: pictures.iter().map(own).collect(), listing: None });
+        let own = |image: &Sighting| (source.mask.is_some() && !image.is_opaque).then(|| located(image));
+        return Ok(Masks { each: images.iter().map(own).collect(), listing: None });
     };
     let listing = Listing::of(folder, source, &[])?;
     let files =
-        Vec::from_iter(listing.entries.iter().filter(|entry| naming::claims_to_be_picture(&entry.within)));
+        Vec::from_iter(listing.entries.iter().filter(|entry| naming::claims_to_be_image(&entry.within)));
     let stem = |entry: &Entry| naming::key(naming::split(&entry.within).0);
     let masks: HashMap<_, _> =
         inspect::all(&files, progress, findings).into_iter().map(|mask| (stem(mask.entry), mask)).collect();
     let aspect = |sighting: &Sighting| f64::from(sighting.dimensions.0) / f64::from(sighting.dimensions.1);
-    let pair = |picture: &Sighting| {
-        let own = stem(picture.entry);
+    let pair = |image: &Sighting| {
+        let own = stem(image.entry);
         match masks.get(&own).or_else(|| masks.get(naming::file_name(&own))) {
             None => findings.refuse(
-                picture.entry,
-                format!("it has no mask; put a picture with its name into {}", folder.display()),
+                image.entry,
+                format!("it has no mask; put an image with its name into {}", folder.display()),
             ),
-            Some(mask) if (aspect(mask) / aspect(picture) - 1.0).abs() > 0.02 => {
-                let ((width, height), (own_width, own_height)) = (mask.dimensions, picture.dimensions);
-                findings.refuse(mask.entry, format!("it is {width}x{height}, and its picture {own_width}x{own_height}; give it the same shape"));
+            Some(mask) if (aspect(mask) / aspect(image) - 1.0).abs() > 0.02 => {
+                let ((width, height), (own_width, own_height)) = (mask.dimensions, image.dimensions);
+                findings.refuse(mask.entry, format!("it is {width}x{height}, and its image {own_width}x{own_height}; give it the same shape"));
             }
             Some(mask) => return Some(located(mask)),
         }
         None
     };
-    Ok(Masks { each: pictures.iter().map(pair).collect(), listing: Some(listing) })
+    Ok(Masks { each: images.iter().map(pair).collect(), listing: Some(listing) })
 }

@@ -22,11 +22,11 @@ pub(super) fn is_one(entry: &Entry, source: &DataSource) -> bool {
         || source.metadata.as_ref().is_some_and(|named| named.ends_with(name))
 }
 
-/// The captions by their pictures' paths. `found` is read unless the source names a file.
+/// The captions by their images' paths. `found` is read unless the source names a file.
 pub(super) fn read<'a>(
     source: &DataSource,
     found: &[&Entry],
-    pictures: &[&'a Entry],
+    images: &[&'a Entry],
     findings: &mut Findings,
 ) -> HashMap<&'a str, String> {
     let tables = match &source.metadata {
@@ -39,7 +39,7 @@ pub(super) fn read<'a>(
             .collect(),
     };
     let (index, mut captions) =
-        (if tables.is_empty() { HashMap::new() } else { index(pictures) }, HashMap::new());
+        (if tables.is_empty() { HashMap::new() } else { index(images) }, HashMap::new());
     for (path, shown, folder) in tables {
         let text = text::read_as(path, MAX_BYTES, source.encoding)
             .map_err(|problem| findings.refuse(&shown, problem));
@@ -49,13 +49,13 @@ pub(super) fn read<'a>(
             let problem = match named.map(|(caption, name)| (look_up(&index, folder, &name), caption, name)) {
                 Err(problem) => problem,
                 Ok((None, _, name)) => {
-                    findings.warn(Warning::RowWithoutPicture, name);
+                    findings.warn(Warning::RowWithoutImage, name);
                     continue;
                 }
                 Ok((Some(None), _, name)) => {
-                    format!("several pictures could be {name:?}; write its folder and its extension too")
+                    format!("several images could be {name:?}; write its folder and its extension too")
                 }
-                Ok((Some(Some(picture)), caption, name)) => match captions.insert(picture, caption.clone()) {
+                Ok((Some(Some(image)), caption, name)) => match captions.insert(image, caption.clone()) {
                     Some(other) if other != caption => {
                         format!("{name:?} already has another caption; keep one")
                     }
@@ -70,10 +70,10 @@ pub(super) fn read<'a>(
 
 type Index<'a> = HashMap<String, Option<&'a str>>;
 
-/// Every way of naming a picture. One that fits several leads to `None`.
-fn index<'a>(pictures: &[&'a Entry]) -> Index<'a> {
+/// Every way of naming an image. One that fits several leads to `None`.
+fn index<'a>(images: &[&'a Entry]) -> Index<'a> {
     let mut index = Index::new();
-    for path in pictures.iter().map(|entry| entry.within.as_str()) {
+    for path in images.iter().map(|entry| entry.within.as_str()) {
         let name = naming::file_name(path);
         for spelling in [naming::split(path).0, name, naming::split(name).0] {
             index
@@ -82,7 +82,7 @@ fn index<'a>(pictures: &[&'a Entry]) -> Index<'a> {
                 .or_insert(Some(path));
         }
     }
-    index.extend(pictures.iter().map(|entry| (naming::key(&entry.within), Some(entry.within.as_str()))));
+    index.extend(images.iter().map(|entry| (naming::key(&entry.within), Some(entry.within.as_str()))));
     index
 }
 
@@ -95,7 +95,7 @@ fn look_up<'a>(index: &Index<'a>, folder: &str, name: &str) -> Option<Option<&'a
 
 type Named = Result<(String, Row), String>;
 
-/// Each with its place in the file, and the picture that it names.
+/// Each with its place in the file, and the image that it names.
 fn rows(text: &str) -> Box<dyn Iterator<Item = (String, Named)> + '_> {
     let whole = serde_json::from_str::<Row>(text).ok().filter(|whole| whole.values().all(Value::is_object));
     if let Some(whole) = whole {
@@ -110,7 +110,7 @@ fn rows(text: &str) -> Box<dyn Iterator<Item = (String, Named)> + '_> {
         let name = PATH_COLUMNS
             .iter()
             .find_map(|column| row.get(*column)?.as_str())
-            .ok_or("it names no picture; add \"file_name\"")?;
+            .ok_or("it names no image; add \"file_name\"")?;
         Ok((name.to_owned(), row))
     };
     let lines = text

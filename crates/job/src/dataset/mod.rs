@@ -1,4 +1,4 @@
-//! Finds a folder's pictures and their captions, and checks them all before any device is used.
+//! Finds a folder's images and their captions, and checks them all before any device is used.
 
 mod archive;
 mod captions;
@@ -25,7 +25,7 @@ use naming::Concept;
 use crate::DataSource;
 use crate::settings::Count;
 
-const MAX_PICTURES: usize = 500_000;
+const MAX_IMAGES: usize = 500_000;
 
 #[derive(Debug, PartialEq)]
 pub struct Found {
@@ -43,9 +43,9 @@ pub struct Found {
 
 #[derive(Debug)]
 pub struct Scan {
-    pub pictures: Vec<Found>,
+    pub images: Vec<Found>,
     pub warnings: Vec<String>,
-    /// Every picture is in a folder such as `10_sks dog`, and so needs no prompt.
+    /// Every image is in a folder such as `10_sks dog`, and so needs no prompt.
     pub is_named_by_folders: bool,
     /// What was unpacked from a zip lasts as long as these do.
     _listings: (Listing, Option<Listing>),
@@ -53,11 +53,11 @@ pub struct Scan {
 
 #[derive(Debug, thiserror::Error)]
 pub enum DatasetError {
-    #[error("cannot read the picture folder {}: {cause}. Paths in job.toml start at its own folder", path.display())]
+    #[error("cannot read the image folder {}: {cause}. Paths in job.toml start at its own folder", path.display())]
     Folder { path: PathBuf, cause: std::io::Error },
     #[error("{}: {problem}", path.display())]
     Source { path: PathBuf, problem: String },
-    #[error("{} holds no pictures; set `images` to a folder of JPEG, PNG, WebP, BMP or TIFF files", .0.display())]
+    #[error("{} holds no images; set `images` to a folder of JPEG, PNG, WebP, BMP or TIFF files", .0.display())]
     Empty(PathBuf),
     #[error("some files cannot be used:\n  {}", .0.join("\n  "))]
     Unusable(Vec<String>),
@@ -74,15 +74,15 @@ pub fn scan(source: &DataSource, others: &[PathBuf], progress: Progress) -> Resu
         .into_iter()
         .partition(|entry| listing.concept(entry).is_some_and(|concept| concept.repeats == 0));
     off.into_iter().for_each(|entry| findings.warn(Warning::NoRepeats, entry));
-    if files.len() > MAX_PICTURES {
-        return Err(listing.refusal(format!("it has over {MAX_PICTURES} pictures; name a folder with fewer")));
+    if files.len() > MAX_IMAGES {
+        return Err(listing.refusal(format!("it has over {MAX_IMAGES} images; name a folder with fewer")));
     }
     let sightings = inspect::all(&files, progress, &mut findings);
     let mut captions = Captions::new(source, &texts, &files, &mut findings);
     let masks = masks::find(source, &sightings, progress, &mut findings)?;
     let has_concepts = sightings.iter().any(|sighting| listing.concept(sighting.entry).is_some());
 
-    let (mut pictures, mut uncaptioned) = (Vec::new(), Vec::new());
+    let (mut images, mut uncaptioned) = (Vec::new(), Vec::new());
     for (&Sighting { entry, file, dimensions, .. }, mask) in sightings.iter().zip(masks.each) {
         let concept = listing.concept(entry);
         if has_concepts && concept.is_none() && source.repeats.is_none() {
@@ -95,7 +95,7 @@ pub fn scan(source: &DataSource, others: &[PathBuf], progress: Progress) -> Resu
         match captions.of(entry, concept, &mut findings) {
             Ok(Some((caption, origin))) => {
                 let (path, name) = (entry.path.clone(), format!("{}/{}", listing.title, entry.within));
-                pictures.push(Found { path, name, file, dimensions, caption, origin, repeats, mask });
+                images.push(Found { path, name, file, dimensions, caption, origin, repeats, mask });
             }
             Ok(None) => uncaptioned.push(entry),
             Err(problem) => findings.problems.push(problem),
@@ -104,21 +104,21 @@ pub fn scan(source: &DataSource, others: &[PathBuf], progress: Progress) -> Resu
     captions.unused().into_iter().for_each(|entry| findings.warn(Warning::Orphan, entry));
     if let Some(first) = uncaptioned.first() {
         findings.problems.push(format!(
-            "{} of the pictures, such as {first}, have no caption; add prompt = \"a photo of ...\" beside \
-             `images`, or a .txt file beside each picture",
+            "{} of the images, such as {first}, have no caption; add prompt = \"a photo of ...\" beside \
+             `images`, or a .txt file beside each image",
             uncaptioned.len()
         ));
     }
     if !findings.problems.is_empty() {
         Err(DatasetError::Unusable(findings.problems))
-    } else if pictures.is_empty() {
+    } else if images.is_empty() {
         Err(DatasetError::Empty(source.images.clone()))
     } else {
         let is_named_by_folders = sightings
             .iter()
             .all(|one| listing.concept(one.entry).is_some_and(|concept| !concept.words.is_empty()));
         Ok(Scan {
-            pictures,
+            images,
             is_named_by_folders,
             warnings: findings.warnings(),
             _listings: (listing, masks.listing),

@@ -16,8 +16,8 @@ const LITTER: [&str; 9] = [
 /// WSL's marks of a download, editors' backups and sidecars, trainers' caches and settings, and notebooks.
 const LITTER_ENDINGS: [&str; 10] =
     ["zone.identifier", "~", ".bak", ".xmp", ".aae", ".npz", ".toml", ".ipynb", ".lnk", ".url"];
-/// A file with one of these must be a readable picture; any other is one only if its content says so.
-const PICTURE_EXTENSIONS: [&str; 14] =
+/// A file with one of these must be a readable image; any other is one only if its content says so.
+const IMAGE_EXTENSIONS: [&str; 14] =
     ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "heic", "heif", "avif", "jxl"];
 /// Above this, a number is a year or a date.
 const MOST_REPEATS: u32 = 1000;
@@ -43,11 +43,11 @@ pub(super) fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-pub(super) fn claims_to_be_picture(path: &str) -> bool {
-    PICTURE_EXTENSIONS.contains(&split(path).1.to_lowercase().as_str())
+pub(super) fn claims_to_be_image(path: &str) -> bool {
+    IMAGE_EXTENSIONS.contains(&split(path).1.to_lowercase().as_str())
 }
 
-/// What A1111 makes of a picture's name when it has no caption.
+/// What A1111 makes of an image's name when it has no caption.
 pub(super) fn words(path: &str) -> &str {
     split(file_name(path)).0.trim_start_matches(|c: char| c.is_ascii_digit() || c == '-').trim()
 }

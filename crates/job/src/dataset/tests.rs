@@ -7,13 +7,13 @@ use zip::write::SimpleFileOptions;
 
 use super::*;
 use crate::JobFile;
-use crate::picture::tests::encoded;
+use crate::images::tests::encoded;
 
-/// Stands for a picture's content.
-const PICTURE: &[u8] = b"picture";
+/// Stands for an image's content.
+const IMAGE: &[u8] = b"image";
 
 fn content(bytes: &[u8]) -> Vec<u8> {
-    if bytes == PICTURE { encoded(RgbImage::new(4, 4), ImageFormat::Png) } else { bytes.into() }
+    if bytes == IMAGE { encoded(RgbImage::new(4, 4), ImageFormat::Png) } else { bytes.into() }
 }
 
 fn zipped(files: &[(&str, &[u8])]) -> Vec<u8> {
@@ -40,7 +40,7 @@ fn read(keys: &str, files: &[(&str, &[u8])]) -> Result<Scan, String> {
 }
 
 fn summary(scan: &Scan) -> Vec<String> {
-    scan.pictures
+    scan.images
         .iter()
         .map(|found| format!("{} x{}: {}", found.name, found.repeats.get(), found.caption))
         .collect()
@@ -52,23 +52,23 @@ fn assert_has(text: &str, parts: &[&str]) {
 }
 
 #[test]
-fn pictures_are_found_by_content_and_litter_is_passed_over() {
+fn images_are_found_by_content_and_litter_is_passed_over() {
     let files = [
-        ("dog/a.JPG", PICTURE),
+        ("dog/a.JPG", IMAGE),
         ("dog/A.TXT", b"\xef\xbb\xbfa\xc2\xa0dog,  asleep \r\n"),
-        ("dog/b", PICTURE),
-        ("dog/cafe\u{301}.png", PICTURE),
+        ("dog/b", IMAGE),
+        ("dog/cafe\u{301}.png", IMAGE),
         ("dog/caf\u{e9}.png.txt", b"coffee"),
-        ("dog/more/c.png", PICTURE),
+        ("dog/more/c.png", IMAGE),
         ("dog/more/c.caption", b"\n"),
         ("dog/._a.JPG", b"resource fork"),
         ("dog/a.JPG:Zone.Identifier", b""),
         ("dog/a.npz", b""),
         ("dog/Thumbs.db", b""),
-        ("dog/.ipynb_checkpoints/a-checkpoint.png", PICTURE),
+        ("dog/.ipynb_checkpoints/a-checkpoint.png", IMAGE),
         ("dog/out/dog/.coord/lock", b""),
-        ("dog/out/dog/samples/s.png", PICTURE),
-        ("dog/class/a.png", PICTURE),
+        ("dog/out/dog/samples/s.png", IMAGE),
+        ("dog/class/a.png", IMAGE),
         ("dog/BMW.pdf", b"BMW is a make of car"),
         ("dog/b.txt.txt", b"hidden extensions"),
     ];
@@ -91,8 +91,7 @@ fn pictures_are_found_by_content_and_litter_is_passed_over() {
 
 #[test]
 fn kohyas_folders_give_repeats_and_captions_from_the_parent_or_the_leaf() {
-    let files =
-        ["img/10_sks dog/a.png", "img/2_cat_toy/a.png", "img/0_off/a.png"].map(|name| (name, PICTURE));
+    let files = ["img/10_sks dog/a.png", "img/2_cat_toy/a.png", "img/0_off/a.png"].map(|name| (name, IMAGE));
     let found = |keys| summary(&read(keys, &files).unwrap());
     assert_eq!(
         found("images = 'img'"),
@@ -109,21 +108,21 @@ fn kohyas_folders_give_repeats_and_captions_from_the_parent_or_the_leaf() {
 #[test]
 fn every_unusable_file_is_named_at_once() {
     let files = [
-        ("d/a.png", &content(PICTURE)[..40]),
+        ("d/a.png", &content(IMAGE)[..40]),
         ("d/b.jpg", b"\0\0\0\x18ftypheic\0\0\0\0"),
-        ("d/c.png", PICTURE),
+        ("d/c.png", IMAGE),
         ("d/c.txt", b"caf\xe9"),
-        ("d/d.png", PICTURE),
+        ("d/d.png", IMAGE),
         ("d/d.txt", b"one"),
         ("d/d.caption", b"another"),
         ("d/e.webp", b""),
-        ("d/f.png", PICTURE),
+        ("d/f.png", IMAGE),
         ("d/f.txt", &[b'a'; 70_000]),
-        ("d/g.png", PICTURE),
+        ("d/g.png", IMAGE),
     ];
     let expected = [
         "a.png: it is damaged",
-        "b.jpg: it is a HEIC picture",
+        "b.jpg: it is a HEIC image",
         "c.txt: it is not UTF-8",
         "d.caption has another caption",
         "e.webp: it is empty",
@@ -136,7 +135,7 @@ fn every_unusable_file_is_named_at_once() {
 #[test]
 fn a_code_page_is_decoded_on_request_beside_unicode() {
     let files =
-        [("d/a.png", PICTURE), ("d/a.txt", b"\x8c\xa2"), ("d/b.png", PICTURE), ("d/b.txt", "猫".as_bytes())];
+        [("d/a.png", IMAGE), ("d/a.txt", b"\x8c\xa2"), ("d/b.png", IMAGE), ("d/b.txt", "猫".as_bytes())];
     assert_eq!(
         summary(&read("images = 'd'\nencoding = 'cp932'", &files).unwrap()),
         ["d/a.png x1: 犬", "d/b.png x1: 猫"]
@@ -157,26 +156,26 @@ fn the_three_kinds_of_metadata_say_the_same() {
     for (key, name, table) in tables {
         let scan = read(
             &format!("images = 'd'\nprompt = 'p'\n{key}"),
-            &[("d/train/a.png", PICTURE), ("d/z/a.png", PICTURE), (name, table)],
+            &[("d/train/a.png", IMAGE), ("d/z/a.png", IMAGE), (name, table)],
         )
         .unwrap();
         assert_eq!(summary(&scan), ["d/train/a.png x1: a dog, sks", "d/z/a.png x1: p"], "{name}");
         assert_eq!(scan.warnings.len(), usize::from(key.is_empty()));
     }
     let rows = b"{\"file_name\": \"a.png\", \"text\": \"x\", \"prompt\": \"y\"}\nnot json";
-    let error = read("images = 'd'", &[("d/a.png", PICTURE), ("d/metadata.jsonl", rows)]).unwrap_err();
+    let error = read("images = 'd'", &[("d/a.png", IMAGE), ("d/metadata.jsonl", rows)]).unwrap_err();
     assert_has(&error, &["metadata.jsonl:1: set `caption_column`", "metadata.jsonl:2: it is no JSON"]);
 }
 
 #[test]
 fn a_zip_reads_like_its_folder_and_stays_within_bounds() {
     let unzip = |zip: &[u8]| read("images = 'p.zip'", &[("p.zip", zip)]);
-    let scan = unzip(&zipped(&[("5_犬\\a.png", PICTURE), ("__MACOSX/5_犬/._a.png", b"fork")])).unwrap();
-    assert_eq!((summary(&scan), scan.pictures[0].path.exists()), (vec!["p/5_犬/a.png x5: 犬".into()], true));
+    let scan = unzip(&zipped(&[("5_犬\\a.png", IMAGE), ("__MACOSX/5_犬/._a.png", b"fork")])).unwrap();
+    assert_eq!((summary(&scan), scan.images[0].path.exists()), (vec!["p/5_犬/a.png x5: 犬".into()], true));
 
     assert_has(&unzip(&zipped(&[("a.png", b"?")])).unwrap_err(), &["p.zip/a.png: it is not a JPEG"]);
-    assert_has(&unzip(&zipped(&[("../a.png", PICTURE)])).unwrap_err(), &["points outside"]);
-    let mut zip = zipped(&[("a.png", PICTURE)]);
+    assert_has(&unzip(&zipped(&[("../a.png", IMAGE)])).unwrap_err(), &["points outside"]);
+    let mut zip = zipped(&[("a.png", IMAGE)]);
     assert_has(&unzip(&zip[..60]).unwrap_err(), &["nor a whole zip"]);
     let directory = zip.windows(4).position(|mark| mark == b"PK\x01\x02").unwrap();
     zip[directory + 27] = 0x7f;
@@ -184,13 +183,13 @@ fn a_zip_reads_like_its_folder_and_stays_within_bounds() {
 }
 
 #[test]
-fn a_mask_must_be_there_and_have_its_pictures_shape() {
+fn a_mask_must_be_there_and_have_its_images_shape() {
     let wide = encoded(RgbImage::new(8, 4), ImageFormat::Png);
     let files = [
-        ("d/a.jpg", PICTURE),
-        ("d/b.jpg", PICTURE),
-        ("d/c.jpg", PICTURE),
-        ("d/masks/A.PNG", PICTURE),
+        ("d/a.jpg", IMAGE),
+        ("d/b.jpg", IMAGE),
+        ("d/c.jpg", IMAGE),
+        ("d/masks/A.PNG", IMAGE),
         ("d/masks/b.png", &wide),
     ];
     let error = read("images = 'd'\nprompt = 'p'\nmask = 'd/masks'", &files).unwrap_err();
@@ -204,7 +203,7 @@ fn links_are_followed_once() {
     let root = tempfile::tempdir().unwrap();
     let [folder, elsewhere] = ["d", "elsewhere"].map(|name| root.path().join(name));
     [&folder, &elsewhere].iter().for_each(|path| fs::create_dir(path).unwrap());
-    fs::write(elsewhere.join("a.png"), content(PICTURE)).unwrap();
+    fs::write(elsewhere.join("a.png"), content(IMAGE)).unwrap();
     std::os::unix::fs::symlink(&elsewhere, folder.join("linked")).unwrap();
     std::os::unix::fs::symlink(&folder, elsewhere.join("back")).unwrap();
     let source = DataSource::plain(folder.clone(), Some("p".into()));
@@ -230,7 +229,7 @@ proptest! {
             2 => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
             _ => text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         };
-        let scan = read("images = 'd'", &[("d/a.png", PICTURE), ("d/a.txt", &bytes)]).unwrap();
-        prop_assert_eq!((&scan.pictures[0].caption, scan.warnings), (&words.join(" "), vec![]));
+        let scan = read("images = 'd'", &[("d/a.png", IMAGE), ("d/a.txt", &bytes)]).unwrap();
+        prop_assert_eq!((&scan.images[0].caption, scan.warnings), (&words.join(" "), vec![]));
     }
 }

@@ -1,4 +1,4 @@
-//! The tables of job.toml that name pictures.
+//! The tables of job.toml that name images.
 
 use std::path::{Path, PathBuf};
 
@@ -101,7 +101,7 @@ impl DataSource {
 #[serde(from = "String")]
 pub enum Mask {
     Alpha,
-    /// It has a picture with the same stem for each.
+    /// It has an image with the same stem for each.
     Folder(PathBuf),
 }
 

@@ -128,11 +128,10 @@ impl JobFile {
             fail(None, "no model is named; add [model] with base = \"FILE, FOLDER or HUB ID\"")
         })?;
         if data.is_empty() {
-            return Err(fail(None, "no pictures are named; add [[data]] with images = \"FOLDER\""));
+            return Err(fail(None, "no images are named; add [[data]] with images = \"FOLDER\""));
         }
         if prior.as_ref().is_some_and(|prior| prior.images.is_none() && prior.prompt.is_none()) {
-            let problem =
-                "[prior] needs a `prompt` to draw class pictures from, or `images`, a folder of them";
+            let problem = "[prior] needs a `prompt` to draw class images from, or `images`, a folder of them";
             return Err(fail(diagnostic::line_of(text, "[prior"), problem));
         }
         if data.iter().any(|source| source.images.as_os_str().is_empty()) {
@@ -205,7 +204,7 @@ impl JobFile {
         Some(DataSource { encoding: first.encoding, resolution: first.resolution, ..plain })
     }
 
-    /// Held-out pictures are worded as the first `[[data]]` is.
+    /// Held-out images are worded as the first `[[data]]` is.
     pub fn held_out_source(&self) -> Option<DataSource> {
         let (held, first) = (self.validation.as_ref()?, self.data.first()?.clone());
         let prompt = held.prompt.clone().or_else(|| self.data.iter().find_map(|data| data.prompt.clone()));
@@ -230,7 +229,7 @@ impl JobFile {
         })
     }
 
-    /// Those whose pictures are not the subject's, even if they lie among them.
+    /// Those whose images are not the subject's, even if they lie among them.
     pub fn side_folders(&self) -> Vec<PathBuf> {
         let masks = self.data.iter().filter_map(DataSource::mask_folder).map(Into::into);
         masks

@@ -8,9 +8,9 @@ use crate::variety::FILEWORDS;
 
 const MAX_LINES: usize = 1000;
 const SUBJECT: [&str; 6] =
-    ["a photo", "a picture", "a close-up", "a sharp photo", "a snapshot", "a well-lit photo"];
+    ["a photo", "an image", "a close-up", "a sharp photo", "a snapshot", "a well-lit photo"];
 const STYLE: [&str; 6] =
-    ["a painting", "a picture", "an artwork", "an illustration", "a detailed picture", "a scene"];
+    ["a painting", "an image", "an artwork", "an illustration", "a detailed image", "a scene"];
 
 pub(super) fn lines(templates: &Templates, folder: &Path) -> Result<Vec<String>, String> {
     let set = |starts: [&str; 6], rest: &str| starts.map(|start| format!("{start} {rest}")).to_vec();

@@ -38,7 +38,7 @@ const BUCKETS: [&str; 5] =
 #[derive(Default)]
 pub(super) struct Data {
     pub batch: Option<String>,
-    pub has_class_pictures: bool,
+    pub has_class_images: bool,
 }
 
 impl Importer<'_> {
@@ -50,7 +50,7 @@ impl Importer<'_> {
             own.overlay(&subset);
             let rest = std::mem::replace(&mut self.options, own);
             if self.options.take_flag("is_reg") {
-                self.class_pictures(&mut data);
+                self.class_images(&mut data);
             } else {
                 let batch = self.options.take("batch_size");
                 match &data.batch {
@@ -70,14 +70,14 @@ impl Importer<'_> {
                     Some(_) => {}
                 }
                 first_buckets.get_or_insert(spelt);
-                self.pictures(method);
+                self.images(method);
             }
             leftovers::sort(std::mem::replace(&mut self.options, rest).into_rest(), &mut self.remarks);
         }
         data
     }
 
-    /// At least one of them has pictures to train on.
+    /// At least one of them has images to train on.
     fn subsets(&mut self) -> Vec<Options> {
         let mut subsets = std::mem::take(&mut self.options.subsets);
         subsets.iter_mut().for_each(|subset| subset.set("is_flat", vec!["true".into()]));
@@ -101,12 +101,12 @@ impl Importer<'_> {
         subsets
     }
 
-    fn pictures(&mut self, method: Option<Method>) {
+    fn images(&mut self, method: Option<Method>) {
         self.sheet.open("data");
         self.put("data.images", "pictures", "");
         match self.take_path("image_dir") {
             Some(folder) => self.put("data.images", folder, "image_dir"),
-            None => self.note("no pictures were named; set `images` to their folder"),
+            None => self.note("no images were named; set `images` to their folder"),
         }
         if self.options.take_flag("is_flat") {
             // A dataset TOML reads neither the folders within nor the number in a folder's name.
@@ -164,18 +164,18 @@ impl Importer<'_> {
         }
     }
 
-    fn class_pictures(&mut self, data: &mut Data) {
+    fn class_images(&mut self, data: &mut Data) {
         let (folder, words) = (self.take_path("image_dir"), self.options.take("class_tokens"));
         self.options.split_off(&INHERITED);
         self.options.split_off(&["is_flat", "num_repeats", "batch_size"]);
         match folder {
-            Some(folder) if data.has_class_pictures => {
-                self.lose(&folder, "a job has one folder of class pictures; put them all under the first")
+            Some(folder) if data.has_class_images => {
+                self.lose(&folder, "a job has one folder of class images; put them all under the first")
             }
             Some(folder) => {
                 self.put("prior.images", folder, "reg_data_dir");
-                data.has_class_pictures = self.sheet.get("prior.images").is_some();
-                if let Some(words) = words.filter(|_| data.has_class_pictures) {
+                data.has_class_images = self.sheet.get("prior.images").is_some();
+                if let Some(words) = words.filter(|_| data.has_class_images) {
                     self.put("prior.prompt", words, "class_tokens");
                 }
             }

@@ -61,16 +61,16 @@ impl Importer<'_> {
         if batch > factors[0] {
             let [own, passes, cards] = factors;
             self.note(format!(
-                "`batch` counts a whole update: {own} pictures x {passes} accumulation steps x {cards} GPUs"
+                "`batch` counts a whole update: {own} images x {passes} accumulation steps x {cards} GPUs"
             ));
         }
         self.put("train.batch", typed(&batch.to_string()), "train_batch_size");
     }
 
-    /// kohya's class pictures fill steps of their own, and here each comes beside a picture.
+    /// kohya's class images fill steps of their own, and here each comes beside an image.
     fn put_steps(&mut self, key: &str, steps: &str, option: &str, data: &Data) {
         match typed(steps) {
-            Value::Integer(steps) if data.has_class_pictures => self.put(key, (steps + 1) / 2, option),
+            Value::Integer(steps) if data.has_class_images => self.put(key, (steps + 1) / 2, option),
             steps => self.put(key, steps, option),
         }
     }
@@ -94,8 +94,8 @@ impl Importer<'_> {
                 self.put_steps(key, &steps, option, data);
             }
         }
-        if data.has_class_pictures {
-            self.note("each step also trains as many class pictures, so numbers of steps are halved to train the same pictures");
+        if data.has_class_images {
+            self.note("each step also trains as many class images, so numbers of steps are halved to train the same images");
         }
     }
 
@@ -190,7 +190,7 @@ impl Importer<'_> {
             }
             _ => self.lose("min_timestep and max_timestep", "the first must be below the second"),
         }
-        if let Some(weight) = self.options.take("prior_loss_weight").filter(|_| data.has_class_pictures) {
+        if let Some(weight) = self.options.take("prior_loss_weight").filter(|_| data.has_class_images) {
             self.put("prior.weight", typed(&weight), "prior_loss_weight");
         }
     }

@@ -45,7 +45,7 @@ pub enum LossKind {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum HuberSchedule {
-    /// From 1 for a clean picture down to `huber_c` for pure noise.
+    /// From 1 for a clean image down to `huber_c` for pure noise.
     Snr,
     Constant,
 }

@@ -77,7 +77,7 @@ impl TryFrom<String> for Sampler {
     }
 }
 
-/// One picture to draw.
+/// One image to draw.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Drawing {
     pub prompt: String,

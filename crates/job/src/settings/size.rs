@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::Count;
 use super::numbers::Loose;
 
-/// A picture's size in pixels, each side a multiple of 8 as the VAE needs.
+/// An image's size in pixels, each side a multiple of 8 as the VAE needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "Loose", into = "Loose")]
 pub struct Size {

@@ -97,7 +97,7 @@ impl Architecture {
         }
     }
 
-    /// Such a UNet also takes a mask, and the latents of the masked picture.
+    /// Such a UNet also takes a mask, and the latents of the masked image.
     pub fn is_inpainting(&self) -> bool {
         self.unet.in_channels == 2 * self.vae.latent_channels + 1
     }
@@ -111,7 +111,7 @@ impl Architecture {
         &self.texts[usize::from(network == Network::TextEncoder2)]
     }
 
-    /// The side of the pictures that the model was trained on.
+    /// The side of the images that the model was trained on.
     pub fn native_resolution(&self) -> u32 {
         self.unet.sample_size * self.vae.shrink()
     }

@@ -42,7 +42,7 @@ impl Config for NoiseConfig {
 }
 
 impl NoiseConfig {
-    /// For each timestep, the part of the variance that is still picture (`alphas_cumprod`).
+    /// For each timestep, the part of the variance that is still image (`alphas_cumprod`).
     pub fn signal_variances(&self) -> Vec<f64> {
         let (first, last) = (self.beta_start.sqrt(), self.beta_end.sqrt());
         let beta =

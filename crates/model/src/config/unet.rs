@@ -18,7 +18,7 @@ pub struct UnetConfig {
     transformer_layers_per_block: Option<PerLevel>,
     #[serde(default)]
     pub use_linear_projection: bool,
-    /// SDXL's: the features of each number that gives the picture's size and crop, and all of them
+    /// SDXL's: the features of each number that gives the image's size and crop, and all of them
     /// together with the pooled prompt.
     pub addition_time_embed_dim: Option<u32>,
     pub projection_class_embeddings_input_dim: Option<u32>,

@@ -4,8 +4,8 @@ use crate::blocks::{BlockKind, Layer};
 /// The work of training, forwards and backwards.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Arithmetic {
-    pub flops_per_picture: f64,
-    /// However many pictures the pass holds.
+    pub flops_per_image: f64,
+    /// However many images the pass holds.
     pub operations_per_pass: f64,
 }
 
@@ -27,7 +27,7 @@ impl Needs {
         let layers = self.unet.iter().flat_map(|block| &block.layers).chain(text);
         let operations = |layer: &Layer| if trainee.adapts(layer) { 12.0 } else { 4.0 };
         Arithmetic {
-            flops_per_picture: flops,
+            flops_per_image: flops,
             operations_per_pass: layers.map(operations).sum::<f64>() * (3.0 + again),
         }
     }

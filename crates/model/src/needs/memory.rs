@@ -24,7 +24,7 @@ impl Needs {
         self.vae_half(&self.encoder, setup)
     }
 
-    /// Either half runs in fp32 on one picture. Its attention is fused on a CPU, and chunked on a GPU.
+    /// Either half runs in fp32 on one image. Its attention is fused on a CPU, and chunked on a GPU.
     fn vae_half(&self, half: &[Sized], setup: &Setup) -> u64 {
         let chunked_attention = !setup.is_host;
         let setup =

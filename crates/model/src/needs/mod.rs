@@ -41,14 +41,14 @@ pub struct Workload {
     /// Bytes in a frozen weight of the UNet and of the text encoder, after any rounding.
     pub weight_bytes: [u64; 2],
     pub optimizer: OptimizerSize,
-    /// The width and height of the largest picture.
+    /// The width and height of the largest image.
     pub size: (u32, u32),
     pub prompts: usize,
     /// The host memory that sync takes for each parameter, alone and among others.
     pub sync_bytes_each: [u64; 2],
     /// Of 75 tokens, in each prompt.
     pub chunks: u32,
-    /// The size of the largest sample or class picture that it draws.
+    /// The size of the largest sample or class image that it draws.
     pub draws: Option<(u32, u32)>,
     pub tiled_vae: bool,
 }
@@ -94,7 +94,7 @@ pub struct Needs {
     largest_update: u64,
 }
 
-/// A block, with the pixels of its input for one picture.
+/// A block, with the pixels of its input for one image.
 #[derive(Clone, Debug)]
 struct Sized {
     block: Block,
@@ -150,7 +150,7 @@ impl Needs {
         4 * self.parameters
     }
 
-    /// Latents in the largest picture.
+    /// Latents in the largest image.
     pub fn latent_pixels(&self) -> u64 {
         self.unet[0].pixels
     }

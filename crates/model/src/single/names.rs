@@ -138,7 +138,7 @@ fn vae_path(path: &str, levels: usize) -> String {
         ("to_out.0", "proj_out"),
         (".to_", "."),
     ];
-    // The decoder's levels are numbered from the picture's side.
+    // The decoder's levels are numbered from the image's side.
     let turn = |path: String, stage| {
         path.replace(&format!("up_blocks.{stage}"), &format!("up.{}", levels - 1 - stage))
     };

@@ -1,4 +1,4 @@
-"""Writes one picture in many odd ways, each beside the plain PNG that it must decode to.
+"""Writes one image in many odd ways, each beside the plain PNG that it must decode to.
 
 exact/ holds the lossless ways. close/ holds those where Pillow and Little CMS give the answer, and
 decoders may round differently. refused/ holds files that must be named.
@@ -21,9 +21,9 @@ RELATIVE = ImageCms.Intent.RELATIVE_COLORIMETRIC
 D50 = (0.9642, 1.0, 0.8249)
 
 
-def saved(picture: Image.Image, kind: str, **options: Any) -> bytes:
+def saved(image: Image.Image, kind: str, **options: Any) -> bytes:
     out = io.BytesIO()
-    picture.save(out, kind, **options)
+    image.save(out, kind, **options)
     return out.getvalue()
 
 
@@ -33,8 +33,8 @@ def tiff(values: np.ndarray, **options: Any) -> bytes:
     return out.getvalue()
 
 
-def over_white(picture: Image.Image) -> Image.Image:
-    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert(
+def over_white(image: Image.Image) -> Image.Image:
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert(
         "RGB"
     )
 
@@ -96,17 +96,17 @@ def lossless(colour: Image.Image) -> dict[str, tuple[bytes, Image.Image]]:
         "png-srgb": (saved(colour, "PNG", icc_profile=srgb), colour),
         "webp-alpha": (saved(glass, "WEBP", lossless=True), over_white(glass)),
     }
-    for kind, picture in itertools.product(("PNG", "TIFF", "BMP"), (grey, palette, bits)):
-        ways[f"{kind}-{picture.mode}"] = (saved(picture, kind), picture)
-    for kind, picture in itertools.product(("PNG", "TIFF"), (glass, grey_glass)):
-        ways[f"{kind}-{picture.mode}"] = (saved(picture, kind), over_white(picture))
-    for picture, key in [
+    for kind, image in itertools.product(("PNG", "TIFF", "BMP"), (grey, palette, bits)):
+        ways[f"{kind}-{image.mode}"] = (saved(image, kind), image)
+    for kind, image in itertools.product(("PNG", "TIFF"), (glass, grey_glass)):
+        ways[f"{kind}-{image.mode}"] = (saved(image, kind), over_white(image))
+    for image, key in [
         (palette, bytes(range(200))),
         (grey, grey.getpixel((9, 9))),
         (colour, colour.getpixel((9, 9))),
     ]:
-        keyed = saved(picture, "PNG", transparency=key)
-        ways[f"png-keyed-{picture.mode}"] = (keyed, over_white(Image.open(io.BytesIO(keyed))))
+        keyed = saved(image, "PNG", transparency=key)
+        ways[f"png-keyed-{image.mode}"] = (keyed, over_white(Image.open(io.BytesIO(keyed))))
     for kind, code in itertools.product(("PNG", "WEBP", "TIFF"), range(1, 9)):
         ways[f"{kind}-turned-{code}"] = turned(colour, kind, code, lossless=True)
     return ways
@@ -142,16 +142,16 @@ def lossy(colour: Image.Image) -> dict[str, tuple[bytes, Image.Image]]:
         premultiplied,
         over_white(Image.fromarray(np.dstack([np.asarray(colour), alpha]))),
     )
-    for picture in (colour, colour.convert("L"), inked):
-        icc = profiles()[picture.mode]
+    for image in (colour, colour.convert("L"), inked):
+        icc = profiles()[image.mode]
         managed = ImageCms.profileToProfile(
-            picture, io.BytesIO(icc), ImageCms.createProfile("sRGB"), RELATIVE, outputMode="RGB"
+            image, io.BytesIO(icc), ImageCms.createProfile("sRGB"), RELATIVE, outputMode="RGB"
         )
-        assert managed and np.abs(np.asarray(managed, int) - picture.convert("RGB")).mean() > 4
-        for kind in ["JPEG", "TIFF"] + ["PNG"] * (picture.mode != "CMYK"):
+        assert managed and np.abs(np.asarray(managed, int) - image.convert("RGB")).mean() > 4
+        for kind in ["JPEG", "TIFF"] + ["PNG"] * (image.mode != "CMYK"):
             options = best if kind == "JPEG" else {}
-            ways[f"{kind}-profile-{picture.mode}"] = (
-                saved(picture, kind, icc_profile=icc, **options),
+            ways[f"{kind}-profile-{image.mode}"] = (
+                saved(image, kind, icc_profile=icc, **options),
                 managed,
             )
     return ways

@@ -1,4 +1,4 @@
-//! From a picture file to the pixels that are trained on.
+//! From an image file to the pixels that are trained on.
 
 mod colour;
 mod format;
@@ -21,26 +21,26 @@ use image::{DynamicImage, GrayImage, ImageDecoder, ImageError, Limits, Luma, Rgb
 const MAX_PIXELS: u64 = 300_000_000;
 
 #[derive(Debug, thiserror::Error)]
-pub enum PictureError {
-    #[error("it is not a JPEG, PNG, WebP, BMP or TIFF picture; convert it or move it away")]
+pub enum ImageError {
+    #[error("it is not a JPEG, PNG, WebP, BMP or TIFF image; convert it or move it away")]
     UnknownFormat,
     #[error("it is {0}, which coord cannot read; save it as JPEG or PNG, or move it away")]
     Unreadable(String),
     #[error("it is an animation, or has several pages; save one of them, or move it away")]
     Animated,
-    #[error("it has {0}x{1} pixels, and a picture has from 1 to {MAX_PIXELS}; scale it down")]
+    #[error("it has {0}x{1} pixels, and an image has from 1 to {MAX_PIXELS}; scale it down")]
     Extent(u32, u32),
     #[error("it is damaged ({0}); replace it or move it away")]
     Damaged(String),
 }
 
-impl PictureError {
+impl ImageError {
     fn damaged(cause: impl Display) -> Self {
         Self::Damaged(cause.to_string().trim().replace('\n', " "))
     }
 }
 
-impl From<ImageError> for PictureError {
+impl From<ImageError> for ImageError {
     fn from(error: ImageError) -> Self {
         match error {
             ImageError::Unsupported(error) => Self::Unreadable(format!("an unusual variant ({error})")),
@@ -57,9 +57,9 @@ pub struct Decoded {
     pub has_bad_profile: bool,
 }
 
-/// Decodes a picture by its content.
-pub fn decode(bytes: &[u8]) -> Result<Decoded, PictureError> {
-    let samples = match Format::of(bytes).ok_or(PictureError::UnknownFormat)? {
+/// Decodes an image by its content.
+pub fn decode(bytes: &[u8]) -> Result<Decoded, ImageError> {
+    let samples = match Format::of(bytes).ok_or(ImageError::UnknownFormat)? {
         Format::Jpeg => jpeg::read(bytes)?,
         Format::Tiff => tiff::read(bytes)?,
         Format::Png => {
@@ -73,30 +73,30 @@ pub fn decode(bytes: &[u8]) -> Result<Decoded, PictureError> {
             read_still(decoder.has_animation(), decoder)?
         }
         Format::Bmp => read_still(false, BmpDecoder::new(Cursor::new(bytes))?)?,
-        Format::Other(name) => return Err(PictureError::Unreadable(name.into())),
+        Format::Other(name) => return Err(ImageError::Unreadable(name.into())),
     };
-    samples.develop().ok_or_else(|| PictureError::damaged("it has fewer pixels than it claims"))
+    samples.develop().ok_or_else(|| ImageError::damaged("it has fewer pixels than it claims"))
 }
 
-fn check_extent(width: u32, height: u32) -> Result<(), PictureError> {
+fn check_extent(width: u32, height: u32) -> Result<(), ImageError> {
     let is_sound = (1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height)));
-    is_sound.then_some(()).ok_or(PictureError::Extent(width, height))
+    is_sound.then_some(()).ok_or(ImageError::Extent(width, height))
 }
 
-fn read_still(is_animated: bool, mut decoder: impl ImageDecoder) -> Result<Samples, PictureError> {
+fn read_still(is_animated: bool, mut decoder: impl ImageDecoder) -> Result<Samples, ImageError> {
     if is_animated {
-        return Err(PictureError::Animated);
+        return Err(ImageError::Animated);
     }
     let ((width, height), kind) = (decoder.dimensions(), decoder.color_type());
     check_extent(width, height)?;
     let profile = decoder.icc_profile().ok().flatten();
     let orientation = decoder.orientation().ok();
-    let picture = DynamicImage::from_decoder(decoder)?;
+    let image = DynamicImage::from_decoder(decoder)?;
     let (inks, values) = match (kind.has_color(), kind.has_alpha()) {
-        (true, true) => (Inks::Rgb, picture.into_rgba8().into_raw()),
-        (true, false) => (Inks::Rgb, picture.into_rgb8().into_raw()),
-        (false, true) => (Inks::Grey, picture.into_luma_alpha8().into_raw()),
-        (false, false) => (Inks::Grey, picture.into_luma8().into_raw()),
+        (true, true) => (Inks::Rgb, image.into_rgba8().into_raw()),
+        (true, false) => (Inks::Rgb, image.into_rgb8().into_raw()),
+        (false, true) => (Inks::Grey, image.into_luma_alpha8().into_raw()),
+        (false, false) => (Inks::Grey, image.into_luma8().into_raw()),
     };
     Ok(Samples { width, height, inks, has_alpha: kind.has_alpha(), values, profile, orientation })
 }
@@ -121,7 +121,7 @@ impl Decoded {
         self.colours
     }
 
-    /// How much each pixel counts, in grey: by a picture's own opacity, or by a separate one's brightness.
+    /// How much each pixel counts, in grey: by an image's own opacity, or by a separate one's brightness.
     pub fn into_mask(self, is_own: bool) -> RgbImage {
         let (width, height) = self.dimensions();
         RgbImage::from_fn(width, height, |x, y| {

@@ -41,9 +41,9 @@ impl Samples {
             Some(Conversion::Done(rgb)) => rgb,
             _ => plainly(inks, values),
         };
-        let upright = |mut picture: DynamicImage| {
-            picture.apply_orientation(orientation.unwrap_or(Orientation::NoTransforms));
-            picture
+        let upright = |mut image: DynamicImage| {
+            image.apply_orientation(orientation.unwrap_or(Orientation::NoTransforms));
+            image
         };
         Some(Decoded {
             colours: upright(RgbImage::from_raw(width, height, rgb)?.into()).into_rgb8(),
@@ -86,7 +86,7 @@ fn by_profile(profile: &[u8], inks: Inks, values: &[u8]) -> Option<Conversion> {
         let mut rgb = vec![0; values.len() / inks as usize * 3];
         transform.transform(values, &mut rgb).ok().map(|()| rgb)
     };
-    // The many spellings of sRGB differ by rounding, which must not tell a picture from its untagged twin.
+    // The many spellings of sRGB differ by rounding, which must not tell an image from its untagged twin.
     let probe: Vec<u8> =
         (0..216).flat_map(|at| [at / 36, at / 6 % 6, at % 6].map(|level: u8| level * 51)).collect();
     let is_srgb = inks != Inks::Cmyk

@@ -1,17 +1,17 @@
-//! Which part of a picture is trained on, and at what size.
+//! Which part of an image is trained on, and at what size.
 
 use fast_image_resize::images::{Image, ImageRef};
 use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
 use image::{RgbImage, imageops};
 
-use super::PictureError;
+use super::ImageError;
 use crate::Crop;
 use crate::settings::Size;
 
 /// In quarters of what is left over, across and down. Each costs a pass through the VAE, so there are few.
 const PLACES: [(u32, u32); 5] = [(2, 2), (0, 1), (4, 3), (1, 4), (3, 0)];
 
-/// A picture is scaled to `scaled`, and `size` is cut from that.
+/// An image is scaled to `scaled`, and `size` is cut from that.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Frame {
     pub scaled: (u32, u32),
@@ -27,7 +27,7 @@ pub struct View {
 }
 
 impl Frame {
-    /// Scales a picture until it just covers `size`.
+    /// Scales an image until it just covers `size`.
     pub fn covering((width, height): (u32, u32), size: Size) -> Self {
         let zoom =
             f64::max(f64::from(size.width) / f64::from(width), f64::from(size.height) / f64::from(height));
@@ -65,8 +65,8 @@ impl Frame {
     }
 
     /// Only the part that is kept is scaled, so a long strip takes no more memory than a square.
-    pub fn cut(&self, picture: &RgbImage, view: View) -> Result<RgbImage, PictureError> {
-        let ((width, height), size) = (picture.dimensions(), self.size);
+    pub fn cut(&self, image: &RgbImage, view: View) -> Result<RgbImage, ImageError> {
+        let ((width, height), size) = (image.dimensions(), self.size);
         let span = |start: u32, length: u32, scaled: u32, whole: u32| {
             let edge = |at: u32| {
                 (f64::from(at) * f64::from(whole) / f64::from(scaled.max(length))).min(whole.into())
@@ -81,11 +81,11 @@ impl Frame {
             .resize_alg(ResizeAlg::Convolution(FilterType::Lanczos3))
             .crop(left, top, across, down);
         let source =
-            ImageRef::new(width, height, picture.as_raw(), PixelType::U8x3).map_err(PictureError::damaged)?;
+            ImageRef::new(width, height, image.as_raw(), PixelType::U8x3).map_err(ImageError::damaged)?;
         let mut part = RgbImage::new(size.width, size.height);
         let mut target = Image::from_slice_u8(size.width, size.height, &mut part, PixelType::U8x3)
-            .map_err(PictureError::damaged)?;
-        Resizer::new().resize(&source, &mut target, &options).map_err(PictureError::damaged)?;
+            .map_err(ImageError::damaged)?;
+        Resizer::new().resize(&source, &mut target, &options).map_err(ImageError::damaged)?;
         if view.is_flipped {
             imageops::flip_horizontal_in_place(&mut part);
         }

@@ -1,27 +1,27 @@
-//! From the folders that a job names to the pictures of its manifest.
+//! From the folders that a job names to the images of its manifest.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use coord_job::dataset::{self, DatasetError, Found, Origin, Scan};
-use coord_job::picture::Frame;
+use coord_job::images::Frame;
 use coord_job::settings::{Count, Size};
-use coord_job::{DataSource, Framer, JobFile, Picture, Variety};
+use coord_job::{DataSource, Framer, ImageRecord, JobFile, Variety};
 
 use super::Files;
 use crate::progress;
 use crate::terminal::{tell, warning};
 
-const USUAL_CLASS_PICTURES: u32 = 200;
+const USUAL_CLASS_IMAGES: u32 = 200;
 
 /// Each folder is read once, however many jobs name it.
 pub struct Scans(Vec<(DataSource, Scan)>);
 
 #[derive(Default)]
-pub struct Pictures {
-    pub trained: Vec<Picture>,
-    pub classes: Vec<Picture>,
-    pub held_out: Vec<Picture>,
+pub struct Images {
+    pub trained: Vec<ImageRecord>,
+    pub classes: Vec<ImageRecord>,
+    pub held_out: Vec<ImageRecord>,
     pub varieties: Vec<Variety>,
     pub folders: Vec<Folder>,
 }
@@ -30,15 +30,15 @@ pub struct Pictures {
 #[derive(Default)]
 pub struct Folder {
     pub name: String,
-    pub pictures: usize,
+    pub images: usize,
     pub repeats: u32,
-    /// How many pictures have their own, and what the first of the others takes.
+    /// How many images have their own, and what the first of the others takes.
     pub captions: usize,
     pub fallback: Option<String>,
 }
 
 pub fn scan(source: &DataSource, others: &[PathBuf]) -> Result<Scan, DatasetError> {
-    let scan = dataset::scan(source, others, &progress::counts("reading pictures"))?;
+    let scan = dataset::scan(source, others, &progress::counts("reading images"))?;
     scan.warnings.iter().for_each(|text| tell(warning(text)));
     Ok(scan)
 }
@@ -63,13 +63,13 @@ impl Scans {
     }
 
     fn found(&self, source: &DataSource) -> &[Found] {
-        self.0.iter().find(|(own, _)| own == source).map_or(&[], |(_, scan)| &scan.pictures)
+        self.0.iter().find(|(own, _)| own == source).map_or(&[], |(_, scan)| &scan.images)
     }
 
-    pub fn pictures(&self, job: &JobFile, resolution: Size, files: &mut Files) -> Result<Pictures, String> {
+    pub fn images(&self, job: &JobFile, resolution: Size, files: &mut Files) -> Result<Images, String> {
         let token = job.settings.embedding.token.as_ref().unwrap_or(&job.name).as_str();
-        let drawn = |caption: &str| Picture {
-            name: "a class picture".into(),
+        let drawn = |caption: &str| ImageRecord {
+            name: "a class image".into(),
             file: None,
             mask: None,
             caption: caption.replace("[name]", token),
@@ -80,10 +80,10 @@ impl Scans {
         };
         let mut take = |source: &DataSource, most: u32, variety| {
             let framer = Framer::new(source.resolution.unwrap_or(resolution), job.buckets)?;
-            let picture = |found: &Found| {
+            let image = |found: &Found| {
                 files.extend([(found.file, found.path.clone())].into_iter().chain(found.mask.clone()));
                 let frame = framer.frame(found.dimensions);
-                Picture {
+                ImageRecord {
                     name: found.name.clone(),
                     file: Some(found.file),
                     mask: found.mask.as_ref().map(|(blob, _)| *blob),
@@ -94,9 +94,9 @@ impl Scans {
                     ..drawn(&found.caption)
                 }
             };
-            Ok::<Vec<_>, String>(self.found(source).iter().take(most as usize).map(picture).collect())
+            Ok::<Vec<_>, String>(self.found(source).iter().take(most as usize).map(image).collect())
         };
-        let mut all = Pictures::default();
+        let mut all = Images::default();
         for source in &job.data {
             let variety = Some(source.variety(token)).filter(|variety| *variety != Variety::default());
             all.trained.extend(take(source, u32::MAX, variety.is_some().then_some(all.varieties.len()))?);
@@ -109,16 +109,16 @@ impl Scans {
                 Some(source) => take(&source, count(u32::MAX), None)?,
                 None => vec![
                     drawn(prior.prompt.as_deref().unwrap_or_default());
-                    count(USUAL_CLASS_PICTURES) as usize
+                    count(USUAL_CLASS_IMAGES) as usize
                 ],
             };
         }
         if let Some(source) = job.held_out_source() {
             // Always in the first template's words, so that losses can be compared.
             let first = source.variety(token);
-            let worded = |picture: Picture| Picture {
-                caption: first.whole_prompts(&picture.caption).take(1).collect(),
-                ..picture
+            let worded = |image: ImageRecord| ImageRecord {
+                caption: first.whole_prompts(&image.caption).take(1).collect(),
+                ..image
             };
             all.held_out = take(&source, u32::MAX, None)?.into_iter().map(worded).collect();
         }
@@ -126,16 +126,16 @@ impl Scans {
     }
 }
 
-fn folders(pictures: &[Found]) -> Vec<Folder> {
+fn folders(images: &[Found]) -> Vec<Folder> {
     let mut folders = BTreeMap::<_, Folder>::new();
-    for found in pictures {
+    for found in images {
         let name = found.name.rsplit_once('/').map_or("", |(folder, _)| folder);
         let folder = folders.entry(name).or_insert_with(|| Folder {
             name: name.into(),
             repeats: found.repeats.get(),
             ..Default::default()
         });
-        folder.pictures += 1;
+        folder.images += 1;
         if found.origin == Origin::Own {
             folder.captions += 1;
         } else {

@@ -1,4 +1,4 @@
-//! Tells pictures by their first bytes, also those that cannot be read, so that they can be named.
+//! Tells images by their first bytes, also those that cannot be read, so that they can be named.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Format {
@@ -36,13 +36,13 @@ impl Format {
             (is_raw, Self::Other(RAW)),
             (is_tiff, Self::Tiff),
             (has(0, b"GIF87a") || has(0, b"GIF89a"), Self::Other("a GIF")),
-            (is_brand(&[b"avif", b"avis"]), Self::Other("an AVIF picture")),
+            (is_brand(&[b"avif", b"avis"]), Self::Other("an AVIF image")),
             (
                 is_brand(&[b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1"]),
-                Self::Other("a HEIC picture"),
+                Self::Other("a HEIC image"),
             ),
-            (has(0, b"\xff\x0a") || has(4, b"JXL "), Self::Other("a JPEG XL picture")),
-            (has(4, b"jP  "), Self::Other("a JPEG 2000 picture")),
+            (has(0, b"\xff\x0a") || has(4, b"JXL "), Self::Other("a JPEG XL image")),
+            (has(4, b"jP  "), Self::Other("a JPEG 2000 image")),
             (has(0, b"8BPS\0"), Self::Other("a Photoshop document")),
         ];
         kinds.into_iter().find_map(|(is_so, format)| is_so.then_some(format))

@@ -5,16 +5,16 @@ use proptest::prelude::*;
 
 use super::*;
 
-pub fn encoded(picture: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
+pub fn encoded(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
     let mut bytes = Cursor::new(Vec::new());
-    picture.into().write_to(&mut bytes, format).unwrap();
+    image.into().write_to(&mut bytes, format).unwrap();
     bytes.into_inner()
 }
 
 fn samples() -> [Vec<u8>; 5] {
-    let picture = RgbImage::from_fn(40, 24, |x, y| Rgb([x * 37, y * 91, x * y].map(|value| value as u8)));
+    let image = RgbImage::from_fn(40, 24, |x, y| Rgb([x * 37, y * 91, x * y].map(|value| value as u8)));
     [ImageFormat::Jpeg, ImageFormat::Png, ImageFormat::WebP, ImageFormat::Bmp, ImageFormat::Tiff]
-        .map(|format| encoded(picture.clone(), format))
+        .map(|format| encoded(image.clone(), format))
 }
 
 #[test]
@@ -28,7 +28,7 @@ fn transparency_lies_over_white_or_is_the_mask() {
 fn a_file_that_is_cut_short_is_damaged_in_every_format() {
     for bytes in samples() {
         let outcome = decode(&bytes[..bytes.len() * 3 / 4]).map(|_| ());
-        assert!(matches!(outcome, Err(PictureError::Damaged(_))), "{:?}: {outcome:?}", Format::of(&bytes));
+        assert!(matches!(outcome, Err(ImageError::Damaged(_))), "{:?}: {outcome:?}", Format::of(&bytes));
     }
 }
 
@@ -36,7 +36,7 @@ fn a_file_that_is_cut_short_is_damaged_in_every_format() {
 fn too_many_pixels_are_refused_from_the_header() {
     let mut bmp = encoded(RgbImage::new(1, 1), ImageFormat::Bmp);
     bmp[18..26].copy_from_slice([30_000_u32.to_le_bytes(); 2].as_flattened());
-    assert!(matches!(decode(&bmp), Err(PictureError::Extent(30_000, 30_000))));
+    assert!(matches!(decode(&bmp), Err(ImageError::Extent(30_000, 30_000))));
 }
 
 proptest! {
