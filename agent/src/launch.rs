@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
 
 use coord_libtorch::Runtime;
-use coord_model::needs::GPU_WORKSPACE_BYTES;
+use coord_model::resources::GPU_WORKSPACE_BYTES;
 use coord_proto::printable;
 use coord_proto::v1::Vendor;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};

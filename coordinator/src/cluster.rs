@@ -5,7 +5,7 @@ use anyhow::{Result, bail, ensure};
 use coord_blobs::{Blob, BlobStore, Digest};
 use coord_job::Manifest;
 use coord_model::files::is_text;
-use coord_model::needs::Workload;
+use coord_model::resources::Workload;
 use coord_model::{Architecture, Model, starting_values};
 use tokio::sync::{Semaphore, watch};
 
@@ -100,7 +100,7 @@ impl Cluster {
                 manifest.all_images().try_for_each(|image| {
                     image.blobs().try_for_each(|blob| cluster.expect(&image.name, &blob))
                 })?;
-                starting_values(&Model::open(&model)?, &manifest.trainee())?;
+                starting_values(&Model::open(&model)?, &manifest.trainable())?;
             }
             let architecture = Architecture::read(&model)?;
             if let Some(misfit) = manifest.misfit(&architecture) {

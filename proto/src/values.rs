@@ -1,7 +1,7 @@
 //! Small questions about the protocol's values, and the words that users see for them.
 
 use crate::v1::{Capability, JobState, Precision, PrecisionCheck, Vendor};
-use crate::worker::Savers;
+use crate::worker::MemoryPlan;
 
 impl JobState {
     pub fn name(self) -> &'static str {
@@ -59,7 +59,7 @@ impl Precision {
     }
 }
 
-impl Savers {
+impl MemoryPlan {
     pub fn names(&self) -> Vec<&'static str> {
         let savers = [
             (self.recompute, "activation checkpointing"),

@@ -9,7 +9,7 @@ use coord_blobs::BlobFolder;
 use coord_job::Manifest;
 use coord_model::{Model, ModelFiles};
 use coord_proto::v1::{Precision, Vendor};
-use coord_proto::worker::Savers;
+use coord_proto::worker::MemoryPlan;
 use coord_step::Step;
 use coord_trainer::job::Job;
 use coord_trainer::kind_of;
@@ -41,14 +41,15 @@ fn main() -> Result<()> {
         },
     });
     let manifest = Manifest::from_json(manifest.to_string().as_bytes())?;
-    let (model, trainee) =
-        (Model::open(&ModelFiles::in_folder(Path::new(text("model")?))?)?, manifest.trainee());
+    let (model, trainable) =
+        (Model::open(&ModelFiles::in_folder(Path::new(text("model")?))?)?, manifest.trainable());
     let job = Arc::new(Job { id: String::new(), manifest, model, blobs });
     let precision = Precision::named(text("precision")?).context("no such precision")?;
     let compute = kind_of(precision);
-    let ladder = vec![Savers { micro_batch: number("batch")? as u32, ..Default::default() }];
-    let mut learner =
-        Learner::new(job, backend, compute, ladder, trainee, vec![latent], |warning| eprintln!("{warning}"))?;
+    let ladder = vec![MemoryPlan { micro_batch: number("batch")? as u32, ..Default::default() }];
+    let mut learner = Learner::new(job, backend, compute, ladder, trainable, vec![latent], |warning| {
+        eprintln!("{warning}")
+    })?;
 
     let started = Instant::now();
     let step = |step| {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use coord_blobs::Blob;
 use coord_job::Example;
-use coord_model::trainee::Trainee;
+use coord_model::trainable::TrainableSpec;
 
 use crate::family::{self, Lesson};
 use crate::job::Job;
@@ -16,13 +16,13 @@ use crate::prefetch::Prefetcher;
 pub type Inputs = Prefetcher<Example, Lesson>;
 
 /// `latents` are in the order of the manifest's images.
-pub fn inputs(job: Arc<Job>, trainee: Trainee, latents: Vec<Blob>, is_prefetched: bool) -> Inputs {
+pub fn inputs(job: Arc<Job>, trainable: TrainableSpec, latents: Vec<Blob>, is_prefetched: bool) -> Inputs {
     let objective = family::objective(&job.model, &job.manifest.settings);
     Prefetcher::new(is_prefetched, move |example: &Example| {
         let latent = latents.get(example.image).context("an image has not been encoded")?;
         let latent = Latent::read_one(&job.blobs.read(latent)?, example.randomness)?;
         let image = job.image(example.image)?;
-        let prompt = job.manifest.variety(image).prompt(&image.caption, example.randomness);
-        Ok(objective.sample(example, &latent, job.tokens(&prompt, &trainee)?))
+        let prompt = job.manifest.augmentation(image).prompt(&image.caption, example.randomness);
+        Ok(objective.sample(example, &latent, job.tokens(&prompt, &trainable)?))
     })
 }

@@ -2,7 +2,7 @@ use anyhow::{Context, Result};
 use coord_blobs::{Blob, BlobFolder};
 use coord_job::{ImageRecord, Manifest};
 use coord_model::Model;
-use coord_model::trainee::Trainee;
+use coord_model::trainable::TrainableSpec;
 use coord_proto::worker::fault;
 
 /// A failure that any device would meet, as opposed to a failure of this one.
@@ -30,8 +30,8 @@ impl Job {
         Ok(Self { id, manifest, model, blobs })
     }
 
-    pub fn tokens(&self, prompt: &str, trainee: &Trainee) -> Result<Vec<u32>> {
-        Ok(self.model.tokenizer.encode(prompt, self.manifest.reading(trainee))?.ids)
+    pub fn tokens(&self, prompt: &str, trainable: &TrainableSpec) -> Result<Vec<u32>> {
+        Ok(self.model.tokenizer.encode(prompt, self.manifest.reading(trainable))?.ids)
     }
 
     pub fn image(&self, position: usize) -> Result<&ImageRecord> {

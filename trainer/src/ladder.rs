@@ -3,15 +3,15 @@
 use std::collections::VecDeque;
 
 use anyhow::{Context, Result};
-use coord_proto::worker::Savers;
+use coord_proto::worker::MemoryPlan;
 
 pub struct Ladder {
-    pub current: Savers,
-    fallbacks: VecDeque<Savers>,
+    pub current: MemoryPlan,
+    fallbacks: VecDeque<MemoryPlan>,
 }
 
 impl Ladder {
-    pub fn new(plans: Vec<Savers>) -> Result<Self> {
+    pub fn new(plans: Vec<MemoryPlan>) -> Result<Self> {
         let mut fallbacks = VecDeque::from(plans);
         Ok(Self {
             current: fallbacks.pop_front().context("no way of running the job was planned")?,
@@ -20,7 +20,7 @@ impl Ladder {
     }
 
     /// Moves to the next plan that `helps`, after `error` for lack of memory. Returns what to tell the user.
-    pub fn descend(&mut self, error: anyhow::Error, helps: impl Fn(&Savers) -> bool) -> Result<String> {
+    pub fn descend(&mut self, error: anyhow::Error, helps: impl Fn(&MemoryPlan) -> bool) -> Result<String> {
         let Some(mut next) = std::iter::from_fn(|| self.fallbacks.pop_front()).find(helps) else {
             return Err(error
                 .context("memory ran out with every saver on; free some, or lower `resolution` or `rank`"));

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use coord_blobs::Blob;
 use coord_job::{Example, Slots, settings, validation_examples};
-use coord_model::needs::{Setup, has_working_copy};
-use coord_model::trainee::Trainee;
-use coord_proto::worker::{Savers, fault};
+use coord_model::resources::{Setup, has_working_copy};
+use coord_model::trainable::TrainableSpec;
+use coord_proto::worker::{MemoryPlan, fault};
 use coord_step::{Slot, Step};
 use tch::{Device, Kind, Tensor};
 
@@ -64,15 +64,16 @@ impl Learner {
         job: Arc<Job>,
         backend: Backend,
         compute: Kind,
-        plans: Vec<Savers>,
-        trainee: Trainee,
+        plans: Vec<MemoryPlan>,
+        trainable: TrainableSpec,
         latents: Vec<Blob>,
         warn: impl Fn(String) + 'static,
     ) -> Result<Self> {
         let mut ladder = Ladder::new(plans)?;
         let state = loop {
             let device = optimizer_device(backend, ladder.current);
-            match attempt(|| State::new(&job.manifest, &job.model, trainee.clone(), backend.device, device)) {
+            match attempt(|| State::new(&job.manifest, &job.model, trainable.clone(), backend.device, device))
+            {
                 Err(error) if backend.is_out_of_memory(&error) => {
                     warn(ladder.descend(error, |savers| optimizer_device(backend, *savers) != device)?);
                     backend.release_cache()?;
@@ -84,7 +85,7 @@ impl Learner {
             state,
             text: TextCache::default(),
             slots: Slots::new(&job.manifest),
-            inputs: inputs(job.clone(), trainee, latents, backend.is_gpu()),
+            inputs: inputs(job.clone(), trainable, latents, backend.is_gpu()),
             job,
             backend,
             compute,
@@ -98,7 +99,7 @@ impl Learner {
         })
     }
 
-    pub fn savers(&self) -> Savers {
+    pub fn savers(&self) -> MemoryPlan {
         self.ladder.current
     }
 
@@ -119,7 +120,7 @@ impl Learner {
                 AttentionKernel::Fused
             },
             working_copy: has_working_copy(
-                &self.state.parameters.trainee,
+                &self.state.parameters.trainable,
                 self.state.parameters.values.numel() as u64,
                 &Setup {
                     compute_bytes: self.compute.elt_size_in_bytes() as u64,
@@ -148,7 +149,7 @@ impl Learner {
     }
 
     pub fn tokens(&self, prompt: &str) -> Result<Vec<u32>> {
-        self.job.tokens(prompt, &self.state.parameters.trainee)
+        self.job.tokens(prompt, &self.state.parameters.trainable)
     }
 
     pub fn make_room_for_vae(&mut self) -> Result<()> {
@@ -253,7 +254,7 @@ impl Learner {
         timed(kind, || {
             let mut lessons = self.lessons(&examples)?;
             lessons.sort_by_key(|lesson| lesson.input.size());
-            let Savers { micro_batch, recompute, .. } = self.savers();
+            let MemoryPlan { micro_batch, recompute, .. } = self.savers();
             let networks = self.networks()?;
             let buckets = lessons.chunk_by(|a, b| a.input.size() == b.input.size());
             let passes = buckets.flat_map(|bucket| bucket.chunks(micro_batch.max(1) as usize));
@@ -380,6 +381,6 @@ impl Learner {
     }
 }
 
-fn optimizer_device(backend: Backend, savers: Savers) -> Device {
+fn optimizer_device(backend: Backend, savers: MemoryPlan) -> Device {
     if savers.host_optimizer { Device::Cpu } else { backend.device }
 }

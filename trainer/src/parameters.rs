@@ -7,7 +7,7 @@ use std::ops::Range;
 use anyhow::Result;
 use coord_job::settings::Settings;
 use coord_job::{Purpose, Randomness};
-use coord_model::trainee::{Parameter, Part, Trainee};
+use coord_model::trainable::{Parameter, Part, TrainableSpec};
 use coord_model::{Model, Network, starting_values};
 use tch::{Device, Kind, Tensor};
 
@@ -23,20 +23,20 @@ pub struct Parameters {
     pub values: Tensor,
     /// The sum of the gradients of this worker's slots.
     pub sum: Tensor,
-    pub trainee: Trainee,
+    pub trainable: TrainableSpec,
     pub list: Vec<Parameter>,
     /// What the networks compute with, each with its position in the list.
     leaves: HashMap<(Network, String), (usize, Tensor)>,
 }
 
 impl Parameters {
-    pub fn new(model: &Model, trainee: Trainee, settings: &Settings, device: Device) -> Result<Self> {
-        let list = trainee.parameters(&model.architecture);
-        let given = match trainee {
-            Trainee::Nothing => HashMap::new(),
-            _ => starting_values(model, &trainee).map_err(|error| JobError(error.to_string()))?,
+    pub fn new(model: &Model, trainable: TrainableSpec, settings: &Settings, device: Device) -> Result<Self> {
+        let list = trainable.parameters(&model.architecture);
+        let given = match trainable {
+            TrainableSpec::Nothing => HashMap::new(),
+            _ => starting_values(model, &trainable).map_err(|error| JobError(error.to_string()))?,
         };
-        let parameters = Self::zeros(trainee, list, (Kind::Float, device))?;
+        let parameters = Self::zeros(trainable, list, (Kind::Float, device))?;
         for (parameter, mut view) in parameters.views(&parameters.values) {
             let start = match given.get(&parameter.name) {
                 Some(given) => read_stored(&given.tensor)?.to_kind(Kind::Float) * given.factor,
@@ -48,14 +48,18 @@ impl Parameters {
         Ok(parameters)
     }
 
-    pub(crate) fn zeros(trainee: Trainee, list: Vec<Parameter>, options: (Kind, Device)) -> Result<Self> {
+    pub(crate) fn zeros(
+        trainable: TrainableSpec,
+        list: Vec<Parameter>,
+        options: (Kind, Device),
+    ) -> Result<Self> {
         let count: u64 = list.iter().map(Parameter::count).sum();
         let [values, sum] = [(); 2].map(|()| Tensor::zeros([count as i64], options));
         let (mut parameters, mut leaves) =
-            (Self { values, sum, trainee, list, leaves: HashMap::new() }, HashMap::new());
+            (Self { values, sum, trainable, list, leaves: HashMap::new() }, HashMap::new());
         let views = parameters.views(&parameters.values).zip(parameters.views(&parameters.sum));
         for (position, ((parameter, view), (_, gradient))) in views.enumerate() {
-            let leaf = view.detach().set_requires_grad(!parameters.trainee.is_idle(parameter));
+            let leaf = view.detach().set_requires_grad(!parameters.trainable.is_idle(parameter));
             set_gradient(&leaf, &gradient)?;
             leaves.insert((parameter.network, parameter.path.clone()), (position, leaf));
         }

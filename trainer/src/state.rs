@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use coord_job::Manifest;
 use coord_model::Model;
-use coord_model::trainee::Trainee;
+use coord_model::trainable::TrainableSpec;
 use tch::{Device, Tensor};
 
 use crate::job::JobError;
@@ -25,11 +25,11 @@ impl State {
     pub fn new(
         manifest: &Manifest,
         model: &Model,
-        trainee: Trainee,
+        trainable: TrainableSpec,
         device: Device,
         optimizer_device: Device,
     ) -> Result<Self> {
-        let parameters = Parameters::new(model, trainee, &manifest.settings, device)?;
+        let parameters = Parameters::new(model, trainable, &manifest.settings, device)?;
         let stretches = parameters.ranges().map(|(parameter, range)| {
             let (is_text, is_boosted) = parameter.group();
             Stretch {

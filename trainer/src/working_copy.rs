@@ -2,7 +2,7 @@
 //! each gradient to the fp32 sum, takes a third of an adapted layer's kernels. With the copy, a whole pass takes five.
 
 use anyhow::Result;
-use coord_model::trainee::{Parameter, Part};
+use coord_model::trainable::{Parameter, Part};
 use tch::{Kind, Tensor};
 
 use crate::parameters::Parameters;
@@ -27,7 +27,7 @@ impl WorkingCopy {
         let (rows, device) = (Tensor::from_slice(&Vec::from_iter(rows)), master.values.device());
         let list: Vec<Parameter> = ranges.iter().map(|&(parameter, _)| parameter.clone()).collect();
         Ok(Self {
-            parameters: Parameters::zeros(master.trainee.clone(), list, (kind, device))?,
+            parameters: Parameters::zeros(master.trainable.clone(), list, (kind, device))?,
             master: [&master.values, &master.sum].map(|flat| flat.view([-1, width])),
             master_rows: upload(&rows, device),
             copy_rows: upload(&rows.argsort(0, false), device),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use coord_job::settings::{SyncMode, Workers};
-use coord_model::needs::{OptimizerSize, Workload};
+use coord_model::resources::{OptimizerSize, Workload};
 
 use super::fit::{Misfit, basis, fit, precision, suits};
 use super::place::{Obstacle, estimate};

@@ -53,7 +53,7 @@ impl Demand {
     pub(crate) fn reckoned(manifest: &Manifest, reckoning: Arc<Reckoning>) -> Self {
         let (settings, workload) = (&manifest.settings, &reckoning.needs.workload);
         let speed_depends_on =
-            (&workload.architecture, &workload.trainee, workload.size, settings.train.precision);
+            (&workload.architecture, &workload.trainable, workload.size, settings.train.precision);
         let kind = Digest::of(format!("{speed_depends_on:?}"));
         let demand = Self {
             kind,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytesize::ByteSize;
 use coord_job::settings;
 use coord_proto::v1::{Precision, PrecisionCheck, Vendor};
-use coord_proto::worker::Savers;
+use coord_proto::worker::MemoryPlan;
 use coord_step::Pace;
 
 use super::reckoning::{Basis, Way, Ways};
@@ -21,7 +21,7 @@ const EFFICIENCY: (f64, f64) = (0.7, 0.35);
 pub struct Fit {
     pub precision: Precision,
     /// The savers to start with, then ever thriftier ones. Never empty.
-    pub ladder: Vec<Savers>,
+    pub ladder: Vec<MemoryPlan>,
     /// The predicted peak with the first of them.
     pub bytes: u64,
     pub pace: Pace,
@@ -42,7 +42,7 @@ pub enum Misfit {
 }
 
 struct Rung {
-    savers: Savers,
+    savers: MemoryPlan,
     bytes: u64,
     pace: Pace,
     seconds: f64,

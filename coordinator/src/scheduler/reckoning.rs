@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use coord_model::needs::{Arithmetic, Needs, Setup, Workload};
-use coord_proto::worker::Savers;
+use coord_model::resources::{Arithmetic, ResourceEstimator, Setup, Workload};
+use coord_proto::worker::MemoryPlan;
 
 use crate::lock;
 
@@ -21,7 +21,7 @@ pub(super) struct Ways {
 
 #[derive(Debug)]
 pub(super) struct Way {
-    pub savers: Savers,
+    pub savers: MemoryPlan,
     pub work: Arithmetic,
     pub bytes: u64,
 }
@@ -31,19 +31,23 @@ type Proposed = ((Basis, u64), Option<String>);
 
 #[derive(Debug)]
 pub struct Reckoning {
-    pub needs: Needs,
+    pub needs: ResourceEstimator,
     ways: Mutex<HashMap<Basis, Arc<Ways>>>,
     pub(super) last_proposal: Mutex<Option<Proposed>>,
 }
 
 impl Reckoning {
     pub fn new(workload: Workload) -> Self {
-        Self { needs: Needs::new(workload), ways: Mutex::default(), last_proposal: Mutex::default() }
+        Self {
+            needs: ResourceEstimator::new(workload),
+            ways: Mutex::default(),
+            last_proposal: Mutex::default(),
+        }
     }
 
     pub(super) fn ways(&self, basis: Basis) -> Arc<Ways> {
-        let way = |savers: Savers| {
-            let Savers {
+        let way = |savers: MemoryPlan| {
+            let MemoryPlan {
                 micro_batch,
                 recompute,
                 narrow_weights,
@@ -70,11 +74,11 @@ impl Reckoning {
     }
 }
 
-fn combinations(largest_micro_batch: u32) -> impl Iterator<Item = Savers> {
+fn combinations(largest_micro_batch: u32) -> impl Iterator<Item = MemoryPlan> {
     let micro_batches =
         std::iter::successors(Some(largest_micro_batch), |&size| (size > 1).then(|| size.div_ceil(2)));
     let with_savers = |micro_batch| {
-        (0..32).map(move |bits| Savers {
+        (0..32).map(move |bits| MemoryPlan {
             micro_batch,
             recompute: bits & 1 != 0,
             narrow_weights: bits & 2 != 0,

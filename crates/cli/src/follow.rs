@@ -9,9 +9,9 @@ use tokio::sync::watch;
 use tonic::Status;
 
 use crate::failure::Outcome;
-use crate::persistence::Persistence;
 use crate::progress::JobBar;
 use crate::results::{Results, final_model};
+use crate::retry::RetryPolicy;
 use crate::terminal::{tell, warning};
 use coord_coordinator::json::best_model;
 
@@ -65,7 +65,7 @@ async fn show(connection: &Connection, latest: &watch::Sender<Job>) -> Outcome {
     let say = bar.printer();
     // What an earlier `coord run` of the same job logged has been seen.
     let mut first_line = latest.borrow().log_lines;
-    let persistence = Persistence::default();
+    let persistence = RetryPolicy::default();
     loop {
         let statuses = async {
             let mut stream = connection.jobs().watch_job(JobRequest { job: id.clone() }).await?.into_inner();

@@ -6,9 +6,9 @@ mod client;
 mod commands;
 mod failure;
 mod follow;
-mod persistence;
 mod progress;
 mod results;
+mod retry;
 mod tensorboard;
 mod terminal;
 

@@ -8,7 +8,7 @@ use coord_proto::Connection;
 use coord_proto::v1::{Job, JobRequest};
 
 use crate::failure::{Failure, Outcome};
-use crate::persistence::Persistence;
+use crate::retry::RetryPolicy;
 use crate::tensorboard;
 use crate::terminal::tell;
 use coord_coordinator::json;
@@ -60,7 +60,7 @@ impl Results {
     }
 
     pub async fn write_report(&self, connection: &Connection, job: &Job) -> Outcome {
-        let persistence = Persistence::default();
+        let persistence = RetryPolicy::default();
         let mut loss = loop {
             match connection.jobs().get_loss(JobRequest { job: job.id.clone() }).await {
                 Ok(history) => break history.into_inner().loss,

@@ -10,7 +10,7 @@ use coord_model::Network;
 use coord_model::files::START;
 use serde_json::{Value, json};
 
-use crate::settings::Drawing;
+use crate::settings::GenerationConfig;
 use crate::{ImageRecord, Manifest};
 
 /// Raise this when encoding or generation gives other values for the same inputs.
@@ -20,7 +20,7 @@ impl Manifest {
     /// One key for each of [`Self::all_images`].
     pub fn latent_keys(&self, is_inpainting: bool) -> Vec<Digest> {
         let key = |(position, image): (usize, &ImageRecord)| {
-            let variety = self.variety(image);
+            let augmentation = self.augmentation(image);
             let inputs = json!({
                 "version": VERSION,
                 "vae": self.model_hashes(|name| self.is_vae_file(name)),
@@ -30,8 +30,8 @@ impl Manifest {
                 "mask": image.mask,
                 "size": image.size,
                 "scaled": image.scaled,
-                "crop": variety.crop,
-                "flip": variety.flip,
+                "crop": augmentation.crop,
+                "flip": augmentation.flip,
                 "generation": self.class_image(position).map(|config| self.generation_inputs(config)),
             });
             hash(inputs)
@@ -40,8 +40,8 @@ impl Manifest {
     }
 
     /// The base model generates class images, without the adapter that the job starts from.
-    fn generation_inputs(&self, config: Drawing) -> Value {
-        let Drawing { prompt, negative_prompt, size, seed, steps, guidance, sampler } = config;
+    fn generation_inputs(&self, config: GenerationConfig) -> Value {
+        let GenerationConfig { prompt, negative_prompt, size, seed, steps, guidance, sampler } = config;
         let train = &self.settings.train;
         json!({
             "model": self.model_hashes(|name| name != START),

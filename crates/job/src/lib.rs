@@ -1,5 +1,6 @@
 //! What a job is: its job.toml, its images, the manifest that travels, and the slots of each step.
 
+mod augmentation;
 mod buckets;
 mod cache_keys;
 mod cadence;
@@ -14,16 +15,15 @@ pub mod settings;
 mod slots;
 pub mod starter;
 mod text;
-mod variety;
 mod workload;
 
+pub use augmentation::{Augmentation, Crop};
 pub use buckets::{Buckets, Framer};
 pub use cadence::Cadence;
 pub use file::{DataSource, JobFile, JobFileError, Mask, PriorSource, ValidationSource, schema};
-pub use manifest::{ClassDrawing, ImageRecord, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef};
+pub use manifest::{ClassGeneration, ImageRecord, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef};
 pub use results::{FOLDER_INDEX, is_result_path};
 pub use slots::{Example, Purpose, Randomness, Slots, validation_examples};
-pub use variety::{Crop, Variety};
 
 /// The same cases in every run, unless `PROPTEST_RNG_SEED` names others.
 #[cfg(test)]

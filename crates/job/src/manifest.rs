@@ -3,12 +3,12 @@ use std::sync::LazyLock;
 
 use coord_blobs::{Blob, BlobFolder};
 use coord_model::ModelFiles;
-use coord_model::needs::MAX_CACHED_PROMPTS;
+use coord_model::resources::MAX_CACHED_PROMPTS;
 use serde::{Deserialize, Serialize};
 
-use crate::Variety;
+use crate::Augmentation;
 use crate::images::{Frame, View};
-use crate::settings::{Count, Drawing, JobName, MAX_STEPS, NonNegative, Sampler, Settings, Size};
+use crate::settings::{Count, GenerationConfig, JobName, MAX_STEPS, NonNegative, Sampler, Settings, Size};
 
 pub const MANIFEST_FORMAT: u32 = 1;
 /// An epoch's order is held in memory.
@@ -28,13 +28,13 @@ pub struct Manifest {
     /// For prior preservation: each slot also trains on one of these.
     #[serde(default, rename = "class_pictures")]
     pub class_images: Vec<ImageRecord>,
-    #[serde(default)]
-    pub class_drawing: ClassDrawing,
+    #[serde(default, rename = "class_drawing")]
+    pub class_generation: ClassGeneration,
     /// Held out: their loss is measured, and never trained on.
     #[serde(default, rename = "validation_pictures")]
     pub validation_images: Vec<ImageRecord>,
-    #[serde(default)]
-    pub varieties: Vec<Variety>,
+    #[serde(default, rename = "varieties")]
+    pub augmentations: Vec<Augmentation>,
     /// It takes no steps, and draws the samples of its model.
     #[serde(default)]
     pub only_samples: bool,
@@ -47,12 +47,12 @@ pub struct Manifest {
 /// How class images that have no file are drawn.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct ClassDrawing {
+pub struct ClassGeneration {
     pub steps: Count<1, 1000>,
     pub guidance: NonNegative,
 }
 
-impl Default for ClassDrawing {
+impl Default for ClassGeneration {
     fn default() -> Self {
         Self { steps: Count::of::<25>(), guidance: NonNegative(7.5) }
     }
@@ -104,9 +104,9 @@ pub struct ImageRecord {
     /// What it is scaled to before the crop, if not just enough to cover `size`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scaled: Option<(u32, u32)>,
-    /// A position in the manifest's `varieties`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub variety: Option<usize>,
+    /// A position in the manifest's `augmentations`.
+    #[serde(default, skip_serializing_if = "Option::is_none", rename = "variety")]
+    pub augmentation: Option<usize>,
 }
 
 impl ImageRecord {
@@ -160,7 +160,10 @@ impl Manifest {
             Err(ManifestError::Conflict(problem))
         } else if self.images.is_empty() && !self.only_samples {
             Err(ManifestError::NoImages)
-        } else if self.all_images().any(|image| image.variety.is_some_and(|at| at >= self.varieties.len())) {
+        } else if self
+            .all_images()
+            .any(|image| image.augmentation.is_some_and(|at| at >= self.augmentations.len()))
+        {
             Err(ManifestError::Conflict("an image's `variety` is not among the `varieties`"))
         } else if self.epoch_slots() > MAX_EPOCH_SLOTS {
             Err(ManifestError::EpochTooLong)
@@ -191,14 +194,14 @@ impl Manifest {
         self.all_images().nth(position)
     }
 
-    pub fn variety(&self, image: &ImageRecord) -> &Variety {
-        static NONE: LazyLock<Variety> = LazyLock::new(Variety::default);
-        image.variety.and_then(|at| self.varieties.get(at)).unwrap_or(&NONE)
+    pub fn augmentation(&self, image: &ImageRecord) -> &Augmentation {
+        static NONE: LazyLock<Augmentation> = LazyLock::new(Augmentation::default);
+        image.augmentation.and_then(|at| self.augmentations.get(at)).unwrap_or(&NONE)
     }
 
     /// The crops and flips that an image is trained in.
     pub fn views(&self, image: &ImageRecord, frame: Frame) -> Vec<View> {
-        frame.views(self.variety(image).crop, self.variety(image).flip)
+        frame.views(self.augmentation(image).crop, self.augmentation(image).flip)
     }
 
     /// How many of the images have each size.
@@ -208,39 +211,39 @@ impl Manifest {
         buckets
     }
 
-    pub fn samples(&self) -> impl Iterator<Item = Drawing> {
+    pub fn samples(&self) -> impl Iterator<Item = GenerationConfig> {
         self.settings
             .samples
             .prompts
             .iter()
-            .map(|prompt| self.settings.samples.drawing(prompt, self.resolution()))
+            .map(|prompt| self.settings.samples.generation(prompt, self.resolution()))
     }
 
     /// For an image without a file. Its seed is its number in its list, so that other jobs can share it.
-    pub fn class_image(&self, position: usize) -> Option<Drawing> {
+    pub fn class_image(&self, position: usize) -> Option<GenerationConfig> {
         let image = self.image(position).filter(|image| image.file.is_none())?;
-        Some(Drawing {
+        Some(GenerationConfig {
             prompt: image.caption.clone(),
             negative_prompt: String::new(),
             size: image.size,
             seed: Some(position.checked_sub(self.images.len()).unwrap_or(position) as u64),
-            steps: self.class_drawing.steps.get(),
-            guidance: self.class_drawing.guidance.get(),
+            steps: self.class_generation.steps.get(),
+            guidance: self.class_generation.guidance.get(),
             sampler: Sampler::Dpmpp2m,
         })
     }
 
-    pub fn drawings(&self) -> impl Iterator<Item = Drawing> {
+    pub fn generations(&self) -> impl Iterator<Item = GenerationConfig> {
         self.samples().chain((0..self.all_images().count()).filter_map(|position| self.class_image(position)))
     }
 
     /// Every text that the text encoder will see, if they are few enough to keep what it makes of them.
     pub fn prompts(&self) -> Option<BTreeSet<String>> {
         let mut prompts = BTreeSet::from_iter(
-            self.drawings().flat_map(|drawing| [drawing.prompt, drawing.negative_prompt]),
+            self.generations().flat_map(|generation| [generation.prompt, generation.negative_prompt]),
         );
         for image in self.all_images() {
-            prompts.extend(self.variety(image).prompts(&image.caption)?);
+            prompts.extend(self.augmentation(image).prompts(&image.caption)?);
             if prompts.len() > MAX_CACHED_PROMPTS {
                 return None;
             }

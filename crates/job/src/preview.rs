@@ -50,7 +50,7 @@ fn figure(
     locate: &dyn Fn(&Blob) -> Option<PathBuf>,
 ) -> String {
     let prompt = manifest
-        .variety(image)
+        .augmentation(image)
         .prompt(&image.caption, Randomness::new(manifest.settings.train.seed, "preview", turn));
     let image = thumbnail(image, locate).map_or("It cannot be read any more.".into(), |jpeg| {
         format!("<img alt=\"\" src=\"data:image/jpeg;base64,{}\">", BASE64_STANDARD.encode(jpeg))

@@ -1,18 +1,18 @@
 //! What a job asks of a device.
 
 use coord_model::files::START;
-use coord_model::needs::{MAX_CACHED_PROMPTS, OptimizerSize, Workload};
-use coord_model::trainee::{self, Trainee};
-use coord_model::{Architecture, Network, Reading};
+use coord_model::resources::{MAX_CACHED_PROMPTS, OptimizerSize, Workload};
+use coord_model::trainable::{self, TrainableSpec};
+use coord_model::{Architecture, Network, TokenizeOptions};
 
 use crate::Manifest;
 use crate::settings::{FrozenWeights, Method, Optimizer, Settings, Size, SyncMode, Targets};
 
 impl Settings {
-    pub fn trainee(&self) -> Trainee {
+    pub fn trainable(&self) -> TrainableSpec {
         let (lora, hypernetwork, text) = (&self.lora, &self.hypernetwork, self.train.text_rate().is_some());
         match self.method {
-            Method::Lora => Trainee::Lora(trainee::Lora {
+            Method::Lora => TrainableSpec::Lora(trainable::Lora {
                 rank: lora.rank.get(),
                 alpha: lora.alpha(),
                 beyond_attention: lora.targets == Targets::Transformer,
@@ -20,9 +20,9 @@ impl Settings {
                 text,
                 is_plus: lora.plus_ratio.get() != 1.0,
             }),
-            Method::Full => Trainee::Full { text },
-            Method::Embedding => Trainee::Embedding { vectors: self.embedding.vectors.get() },
-            Method::Hypernetwork => Trainee::Hypernetwork(trainee::Hypernetwork {
+            Method::Full => TrainableSpec::Full { text },
+            Method::Embedding => TrainableSpec::Embedding { vectors: self.embedding.vectors.get() },
+            Method::Hypernetwork => TrainableSpec::Hypernetwork(trainable::Hypernetwork {
                 layers: hypernetwork.layers.multiples().into(),
                 activation: hypernetwork.activation,
                 layer_norm: hypernetwork.layer_norm,
@@ -32,11 +32,11 @@ impl Settings {
 }
 
 impl Manifest {
-    pub fn trainee(&self) -> Trainee {
+    pub fn trainable(&self) -> TrainableSpec {
         if self.only_samples && !self.model.files.contains_key(START) {
-            Trainee::Nothing
+            TrainableSpec::Nothing
         } else {
-            self.settings.trainee()
+            self.settings.trainable()
         }
     }
 
@@ -45,11 +45,14 @@ impl Manifest {
         self.settings.embedding.token.as_ref().unwrap_or(&self.name).as_str()
     }
 
-    /// How prompts are read while `trainee` is in place.
-    pub fn reading(&self, trainee: &Trainee) -> Reading<'_> {
-        let new_word =
-            if let Trainee::Embedding { vectors } = *trainee { Some((self.token(), vectors)) } else { None };
-        Reading { chunks: self.settings.train.max_tokens.chunks() as usize, new_word }
+    /// How prompts are read while `trainable` is in place.
+    pub fn reading(&self, trainable: &TrainableSpec) -> TokenizeOptions<'_> {
+        let new_word = if let TrainableSpec::Embedding { vectors } = *trainable {
+            Some((self.token(), vectors))
+        } else {
+            None
+        };
+        TokenizeOptions { chunks: self.settings.train.max_tokens.chunks() as usize, new_word }
     }
 
     /// Needs the model's configs but not its weights, so a job can be planned before they are uploaded.
@@ -70,9 +73,9 @@ impl Manifest {
         let largest = |sizes: Vec<Size>| {
             sizes.into_iter().map(|size| (size.width, size.height)).max_by_key(|size| size.0 * size.1)
         };
-        let draws = largest(self.drawings().map(|drawing| drawing.size).collect());
+        let draws = largest(self.generations().map(|generation| generation.size).collect());
         Workload {
-            trainee: self.trainee(),
+            trainable: self.trainable(),
             trains: !self.only_samples,
             weight_bytes: [(0, Network::Unet), (1, Network::TextEncoder)].map(weight_bytes),
             optimizer: match train.optimizer {

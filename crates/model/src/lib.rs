@@ -5,13 +5,13 @@ pub mod config;
 mod error;
 pub mod files;
 mod hub;
-pub mod needs;
+pub mod resources;
 pub mod single;
 mod source;
 mod start;
 pub mod stored;
 mod tokenizer;
-pub mod trainee;
+pub mod trainable;
 mod weights;
 
 use std::collections::HashMap;
@@ -21,11 +21,11 @@ pub use error::ModelError;
 pub use files::{ModelFiles, Network};
 pub use hub::{download_from_hub, place_on_hub};
 use single::Spellings;
-pub use source::{Named, Source, Wanted, locate};
+pub use source::{ModelLocation, ModelRequest, Source, locate};
 pub use start::{StartingValue, starting_values};
 use stored::Index;
 pub use stored::{Element, TensorInfo};
-pub use tokenizer::{Reading, Tokenizer, Tokens};
+pub use tokenizer::{TokenizeOptions, Tokenizer, Tokens};
 pub use weights::Weights;
 
 /// A model whose configs, tokenizer and weights have been checked against each other.

@@ -16,18 +16,18 @@ const EXTENSIONS: [&str; 5] = [".safetensors", ".ckpt", ".bin", ".pt", ".pth"];
 
 /// A path or a hub id.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Named {
+pub struct ModelLocation {
     pub written: String,
     /// The same, read as a path.
     pub path: PathBuf,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Wanted {
-    pub base: Named,
+pub struct ModelRequest {
+    pub base: ModelLocation,
     /// Of `base` on the hub: a branch, a tag or a commit.
     pub revision: Option<String>,
-    pub vae: Option<Named>,
+    pub vae: Option<ModelLocation>,
     pub start: Option<PathBuf>,
     pub prediction: Option<Prediction>,
     pub zero_terminal_snr: Option<bool>,
@@ -46,7 +46,7 @@ pub struct Source {
 }
 
 /// Whatever is on the hub is downloaded unless it is cached.
-pub fn locate(wanted: &Wanted, progress: Progress<'_>) -> Result<Source, ModelError> {
+pub fn locate(wanted: &ModelRequest, progress: Progress<'_>) -> Result<Source, ModelError> {
     let scratch = tempfile::tempdir().map_err(|error| ModelError::file("temporary folder", error))?;
     let whole = wanted.base.path.canonicalize().unwrap_or_default();
     let name = whole.file_name().map_or(wanted.base.written.clone(), |name| name.to_string_lossy().into());
@@ -90,13 +90,13 @@ impl Source {
 
 /// One file goes by the name `alone`; of a folder, `choose` picks the files.
 fn find(
-    named: &Named,
+    named: &ModelLocation,
     revision: Option<&str>,
     alone: &str,
     choose: impl Fn(&[String], Prefer) -> Result<Chosen, ModelError>,
     progress: Progress<'_>,
 ) -> Result<(ModelFiles, Option<String>), ModelError> {
-    let Named { written, path } = named;
+    let ModelLocation { written, path } = named;
     if path.is_dir() {
         return Ok((ModelFiles::under(path, &choose(&list(path), Prefer::Full)?), None));
     }

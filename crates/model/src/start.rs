@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use crate::files::START;
 use crate::single::unet_paths;
 use crate::stored::{Index, TensorInfo};
-use crate::trainee::{Lora, Parameter, Part, Trainee, kohya_module};
+use crate::trainable::{Lora, Parameter, Part, TrainableSpec, kohya_module};
 use crate::{Architecture, Model, ModelError, Network};
 
 pub struct StartingValue {
@@ -17,15 +17,15 @@ pub struct StartingValue {
 type Values = HashMap<String, StartingValue>;
 
 /// By the parameters' names. Nothing in the file may be left over; a parameter that it lacks starts afresh.
-pub fn starting_values(model: &Model, trainee: &Trainee) -> Result<Values, ModelError> {
+pub fn starting_values(model: &Model, trainable: &TrainableSpec) -> Result<Values, ModelError> {
     let Ok(path) = model.files.path(START) else { return Ok(Values::new()) };
     let index =
         Index::read(path).map_err(|problem| ModelError::Start(format!("{}: {problem}", path.display())))?;
-    let parameters = trainee.parameters(&model.architecture);
-    let values = match trainee {
-        Trainee::Lora(_) => lora(&index, &model.architecture, &parameters),
-        Trainee::Embedding { .. } | Trainee::Hypernetwork(_) => by_name(&index, &parameters),
-        Trainee::Full { .. } | Trainee::Nothing => {
+    let parameters = trainable.parameters(&model.architecture);
+    let values = match trainable {
+        TrainableSpec::Lora(_) => lora(&index, &model.architecture, &parameters),
+        TrainableSpec::Embedding { .. } | TrainableSpec::Hypernetwork(_) => by_name(&index, &parameters),
+        TrainableSpec::Full { .. } | TrainableSpec::Nothing => {
             Err("a whole model is trained on by naming it as `base`".into())
         }
     };
@@ -96,7 +96,7 @@ fn lora(index: &Index, architecture: &Architecture, parameters: &[Parameter]) ->
         is_plus: false,
     };
     let (possible, original) =
-        (Trainee::Lora(everything).parameters(architecture), unet_paths(&architecture.unet));
+        (TrainableSpec::Lora(everything).parameters(architecture), unet_paths(&architecture.unet));
     // Either way of naming the UNet's layers is found in the wild.
     let mut layers = HashMap::new();
     for down in possible.iter().filter(|parameter| parameter.part != Part::Up) {

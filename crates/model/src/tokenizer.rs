@@ -31,7 +31,7 @@ enum Vocabulary {
 
 /// How a job reads its prompts.
 #[derive(Clone, Copy, Debug)]
-pub struct Reading<'a> {
+pub struct TokenizeOptions<'a> {
     /// Each is encoded by itself, and holds 75 tokens.
     pub chunks: usize,
     /// An embedding's word, and the number of its vectors.
@@ -115,7 +115,7 @@ impl Tokenizer {
         }
     }
 
-    pub fn encode(&self, text: &str, reading: Reading) -> Result<Tokens, ModelError> {
+    pub fn encode(&self, text: &str, reading: TokenizeOptions) -> Result<Tokens, ModelError> {
         let (room, mut tokens) = (self.positions - 2, Tokens { ids: Vec::new(), cut: 0 });
         for &pad in &self.pads {
             let mut words = Vec::new();

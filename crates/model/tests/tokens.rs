@@ -3,11 +3,11 @@
 
 use std::path::Path;
 
-use coord_model::{Model, ModelFiles, Reading, Tokenizer};
+use coord_model::{Model, ModelFiles, TokenizeOptions, Tokenizer};
 use coord_test_servers::cached;
 use serde_json::Value;
 
-const PLAIN: Reading = Reading { chunks: 1, new_word: None };
+const PLAIN: TokenizeOptions = TokenizeOptions { chunks: 1, new_word: None };
 
 fn random_model(family: &str) -> ModelFiles {
     ModelFiles::in_folder(&cached("references").join(family)).unwrap()
@@ -50,9 +50,9 @@ fn clips_vocabulary_gives_transformers_ids_from_a_folder_and_built_in() {
 fn what_does_not_fit_is_counted_and_a_new_word_is_found_only_whole() {
     let tokenizer = Model::open(&random_model("sd15")).unwrap().tokenizer;
     assert_eq!(tokenizer.encode(&"dog ".repeat(80), PLAIN).unwrap().cut, 5);
-    assert_eq!(tokenizer.encode(&"dog ".repeat(230), Reading { chunks: 3, ..PLAIN }).unwrap().cut, 5);
+    assert_eq!(tokenizer.encode(&"dog ".repeat(230), TokenizeOptions { chunks: 3, ..PLAIN }).unwrap().cut, 5);
     let ids = tokenizer
-        .encode("Rex, rexes and T-rex", Reading { new_word: Some(("rex", 2)), ..PLAIN })
+        .encode("Rex, rexes and T-rex", TokenizeOptions { new_word: Some(("rex", 2)), ..PLAIN })
         .unwrap()
         .ids;
     let new: Vec<_> = ids.iter().filter_map(|id| id.checked_sub(Tokenizer::NEW)).collect();

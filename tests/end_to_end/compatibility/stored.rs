@@ -87,7 +87,7 @@ fn each_family_and_method_keeps_its_parameters_in_the_released_order() {
         let architecture = Architecture::read(&files).unwrap();
         let lines = methods.iter().flat_map(|method| {
             let settings: Settings = serde_json::from_value(method.clone()).unwrap();
-            settings.trainee().parameters(&architecture)
+            settings.trainable().parameters(&architecture)
         });
         let lines = lines.map(|one| format!("{} {} {}\n", one.network.folder(), one.name, json!(one.shape)));
         format!("{:.12}", Digest::of(lines.collect::<String>()))

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use coord_blobs::Blob;
-use coord_proto::worker::{Savers, command, report};
+use coord_proto::worker::{MemoryPlan, command, report};
 use coord_test_servers::cached;
 
 use super::Card;
@@ -30,7 +30,7 @@ struct Outcome {
 struct Rig {
     cluster: Cluster,
     /// Replaces the planner's choice on the card.
-    savers: Arc<Mutex<Option<Savers>>>,
+    savers: Arc<Mutex<Option<MemoryPlan>>>,
     jobs: std::cell::Cell<u32>,
     _agents: [Daemon; 2],
     _card: Card,
@@ -161,7 +161,7 @@ fn every_optimizer_matches_the_cpu_with_its_state_on_the_card_and_on_the_host() 
         let cpu = rig.train("cpu", "shapes", &settings);
         for host_optimizer in [false, true] {
             *rig.savers.lock().unwrap() =
-                Some(Savers { micro_batch: 2, host_optimizer, ..Default::default() });
+                Some(MemoryPlan { micro_batch: 2, host_optimizer, ..Default::default() });
             let (card, case) = (
                 rig.train("card", "shapes", &settings),
                 format!("{optimizer}, on the host: {host_optimizer}"),
@@ -176,15 +176,15 @@ fn every_optimizer_matches_the_cpu_with_its_state_on_the_card_and_on_the_host() 
 fn every_precision_and_saver_matches_the_cpu() {
     let (rig, settings) = (Rig::start(), format!("{LOCON}\n{TEXT}\ntrain.frozen_weights = 'int8'"));
     let cpu = rig.train("cpu", "shapes", &settings);
-    let none = Savers { micro_batch: 2, ..Default::default() };
+    let none = MemoryPlan { micro_batch: 2, ..Default::default() };
     let singly = [
-        Savers { micro_batch: 1, ..none },
-        Savers { recompute: true, ..none },
-        Savers { recompute: true, narrow_weights: true, ..none },
-        Savers { chunked_attention: true, ..none },
-        Savers { unload_to_decode: true, ..none },
+        MemoryPlan { micro_batch: 1, ..none },
+        MemoryPlan { recompute: true, ..none },
+        MemoryPlan { recompute: true, narrow_weights: true, ..none },
+        MemoryPlan { chunked_attention: true, ..none },
+        MemoryPlan { unload_to_decode: true, ..none },
     ];
-    let all = Savers {
+    let all = MemoryPlan {
         micro_batch: 1,
         recompute: true,
         narrow_weights: true,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use coord_job::Manifest;
 use coord_model::stored::{Value, write_archive};
-use coord_model::trainee::Hypernetwork;
+use coord_model::trainable::Hypernetwork;
 use tch::Device;
 
 use super::metadata::spelling;

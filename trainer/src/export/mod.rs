@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use anyhow::{Result, ensure};
 use coord_blobs::Hashing;
 use coord_job::settings::{OutputFormat, OutputPrecision};
-use coord_model::trainee::{Part, Trainee};
+use coord_model::trainable::{Part, TrainableSpec};
 use tch::{Device, Kind, Tensor};
 
 use crate::job::{Job, JobError};
@@ -31,14 +31,14 @@ pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<
         JobError("the weights have grown beyond the output's precision; lower `learning_rate`".into())
     );
     let mut labels = metadata::describe(manifest, &job.model.architecture, state.step, started);
-    let content = match &parameters.trainee {
-        Trainee::Full { .. } if manifest.settings.output.format == OutputFormat::Diffusers => {
+    let content = match &parameters.trainable {
+        TrainableSpec::Full { .. } if manifest.settings.output.format == OutputFormat::Diffusers => {
             let within = |(path, content)| (format!("{}/{path}", manifest.model_stem(state.step)), content);
             return Ok(whole_model::folder(&job.model, parameters, kind)?.into_iter().map(within).collect());
         }
-        Trainee::Full { .. } => whole_model::single_file(&job.model, parameters, kind, labels)?,
-        Trainee::Hypernetwork(shape) => Content::Bytes(hypernetwork::archive(shape, state, manifest)?),
-        Trainee::Lora(_) | Trainee::Embedding { .. } | Trainee::Nothing => {
+        TrainableSpec::Full { .. } => whole_model::single_file(&job.model, parameters, kind, labels)?,
+        TrainableSpec::Hypernetwork(shape) => Content::Bytes(hypernetwork::archive(shape, state, manifest)?),
+        TrainableSpec::Lora(_) | TrainableSpec::Embedding { .. } | TrainableSpec::Nothing => {
             let mut entries = Vec::new();
             // One copy from a card, where each tensor would take two.
             let values = parameters.values.to_device(Device::Cpu);

@@ -6,7 +6,7 @@ mod sampler;
 mod stable_diffusion;
 
 use anyhow::Result;
-use coord_job::settings::{Drawing, Settings};
+use coord_job::settings::{GenerationConfig, Settings};
 use coord_job::{Example, Purpose, Randomness};
 use coord_model::Model;
 pub use diffusion::{Diffusion, Draws};
@@ -34,7 +34,7 @@ pub struct Lesson {
 
 /// One image to draw, with all that is needed for it.
 pub struct Scene<'a> {
-    pub drawing: &'a Drawing,
+    pub generation: &'a GenerationConfig,
     /// The negative one first.
     pub prompts: [&'a [u32]; 2],
     /// For an inpainting model, the latents of an image that is all hole.

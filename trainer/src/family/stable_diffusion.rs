@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use coord_job::settings::Settings;
-use coord_model::needs::MAX_CACHED_PROMPTS;
+use coord_model::resources::MAX_CACHED_PROMPTS;
 use coord_model::{Model, Network};
 use tch::Tensor;
 
@@ -52,7 +52,7 @@ impl StableDiffusion {
             TextEncoders::load(model, settings.train.clip_skip.get(), |network| loader(network, placement))
         };
         let text = match prompts
-            .filter(|prompts| prompts.len() <= MAX_CACHED_PROMPTS && !parameters.trainee.changes_text())
+            .filter(|prompts| prompts.len() <= MAX_CACHED_PROMPTS && !parameters.trainable.changes_text())
         {
             None => Text::Live(encoders(placement)?),
             Some(prompts) => {
@@ -101,10 +101,10 @@ impl Family for StableDiffusion {
         Ok(self.unet.forward(tape, &input, &timesteps, &text, extents.as_flattened()))
     }
 
-    fn draw(&self, Scene { drawing, prompts, blank, noise }: &Scene) -> Result<Tensor> {
+    fn draw(&self, Scene { generation, prompts, blank, noise }: &Scene) -> Result<Tensor> {
         let (_no_grad, device) = (tch::no_grad_guard(), self.placement.device);
         let text = self.encode(&mut Tape::new(false), prompts)?;
-        let extents = [Extent::whole(drawing.size).0; 2];
+        let extents = [Extent::whole(generation.size).0; 2];
         let predict = |latents: &Tensor, timestep: u32| {
             let with_blank = |blank: &Tensor| Tensor::cat(&[latents, &upload(blank, device)], 1);
             let both = blank.map_or_else(|| latents.shallow_clone(), with_blank).repeat([2, 1, 1, 1]);
@@ -112,12 +112,12 @@ impl Family for StableDiffusion {
                 .unet
                 .forward(&mut Tape::new(false), &both, &[timestep as f32; 2], &text, extents.as_flattened())
                 .chunk(2, 0);
-            answers[0].lerp(&answers[1], drawing.guidance)
+            answers[0].lerp(&answers[1], generation.guidance)
         };
         Ok(denoise(
             &self.diffusion,
-            drawing.sampler,
-            drawing.steps,
+            generation.sampler,
+            generation.steps,
             |number| upload(&noise(number), device),
             predict,
         ))

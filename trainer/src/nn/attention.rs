@@ -1,5 +1,5 @@
 use anyhow::Result;
-use coord_model::needs::ATTENTION_CHUNK;
+use coord_model::resources::ATTENTION_CHUNK;
 use tch::Tensor;
 
 use super::hypernetwork::Mlp;

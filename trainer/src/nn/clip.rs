@@ -1,7 +1,7 @@
 use anyhow::Result;
 use coord_model::Tokenizer;
 use coord_model::config::{Activation, TextConfig};
-use coord_model::trainee::Trainee;
+use coord_model::trainable::TrainableSpec;
 use tch::{Device, Tensor};
 
 use super::attention::{Attending, Attention};
@@ -74,7 +74,7 @@ impl Clip {
         Ok(Self {
             device: at.placement.device,
             token_embedding: at.large("embeddings.token_embedding.weight")?,
-            new_tokens: at.parameter(Trainee::VECTORS).map(|(_, vectors)| vectors),
+            new_tokens: at.parameter(TrainableSpec::VECTORS).map(|(_, vectors)| vectors),
             position_embedding: at.small("embeddings.position_embedding.weight")?,
             layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
             final_layer_norm: LayerNorm::load(at.at("final_layer_norm"), config.layer_norm_eps)?,

@@ -1,5 +1,5 @@
 use anyhow::Result;
-use coord_model::trainee::{Hypernetwork, Nonlinearity};
+use coord_model::trainable::{Hypernetwork, Nonlinearity};
 use tch::Tensor;
 
 use super::layers::{LAYER_NORM_EPS, LayerNorm, Linear};

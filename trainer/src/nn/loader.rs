@@ -3,7 +3,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use coord_job::settings::FrozenWeights;
 use coord_model::blocks::join;
-use coord_model::trainee::{Parameter, Part, Trainee};
+use coord_model::trainable::{Parameter, Part, TrainableSpec};
 use coord_model::{Model, Network, TensorInfo, Weights};
 use tch::{Device, Kind, Tensor};
 
@@ -97,8 +97,8 @@ impl<'a> Loader<'a> {
 
     /// For the keys and for the values, of whatever the layer `to_keys` takes.
     pub(super) fn hypernetwork(&self, to_keys: &str) -> Result<Option<[Mlp; 2]>> {
-        match self.training.map(|(parameters, _)| &parameters.trainee) {
-            Some(Trainee::Hypernetwork(shape)) if self.network == Network::Unet => {
+        match self.training.map(|(parameters, _)| &parameters.trainable) {
+            Some(TrainableSpec::Hypernetwork(shape)) if self.network == Network::Unet => {
                 let weight = self.weights.info(&join(&self.at(to_keys).path, "weight"));
                 let width = weight.and_then(|info| info.shape.get(1)).context("the model lacks a layer")?;
                 let side = |side| Mlp::load(Self { path: format!("{width}.{side}"), ..self.clone() }, shape);

@@ -1,7 +1,7 @@
 //! Runs the VAE on overlapping tiles, and fades them into each other. Its norms and attention then
 //! see a tile instead of the image, so the result differs slightly: that is why tiling is job-wide.
 
-use coord_model::needs::VAE_TILE;
+use coord_model::resources::VAE_TILE;
 use tch::{Device, Kind, Tensor};
 
 const TILE: i64 = VAE_TILE as i64;

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use coord_model::needs::OPTIMIZER_PIECE;
+use coord_model::resources::OPTIMIZER_PIECE;
 use tch::{Device, Kind, Tensor};
 
 use super::{Optimizer, Stretch, Update, transfer};

@@ -9,7 +9,7 @@ mod prodigy;
 use std::ops::Range;
 
 use coord_job::settings;
-use coord_model::needs::OPTIMIZER_PIECE;
+use coord_model::resources::OPTIMIZER_PIECE;
 use tch::{Device, Tensor};
 
 use crate::torch::upload;

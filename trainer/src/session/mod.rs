@@ -19,7 +19,7 @@ use catch_up::Feeds;
 use coord_blobs::{Blob, BlobFolder};
 use coord_job::Cadence;
 use coord_job::settings::SyncMode;
-use coord_model::trainee::Trainee;
+use coord_model::trainable::TrainableSpec;
 use coord_proto::worker::command::Body as Command;
 use coord_proto::worker::report::Body as Report;
 use coord_proto::worker::{Empty, Fault, Load, Open, Opened, Task, TaskDone, fault, task};
@@ -211,25 +211,25 @@ impl Session {
         Ok(())
     }
 
-    fn new_learner(&self, trainee: Trainee, latents: Vec<Blob>) -> Result<Learner> {
+    fn new_learner(&self, trainable: TrainableSpec, latents: Vec<Blob>) -> Result<Learner> {
         let (compute, ladder) = (kind_of(self.open.precision()), self.open.ladder.clone());
         let reporter = self.reporter.clone();
         let warn = move |text| reporter.send(Report::Warning(text));
-        Learner::new(self.job.clone(), self.backend, compute, ladder, trainee, latents, warn)
+        Learner::new(self.job.clone(), self.backend, compute, ladder, trainable, latents, warn)
     }
 
     /// An image that has no file is drawn first, by the base model.
     fn encode(&mut self, position: usize) -> Result<Blob> {
-        let Some(drawing) = self.job.manifest.class_image(position) else {
+        let Some(generation) = self.job.manifest.class_image(position) else {
             self.learner = None;
             let mut upcoming = self.orders.upcoming_encodes();
             upcoming.retain(|&position| self.job.manifest.class_image(position).is_none());
             return self.products.encode(position, &upcoming);
         };
         if self.learner.is_none() {
-            self.learner = Some(self.new_learner(Trainee::Nothing, Vec::new())?);
+            self.learner = Some(self.new_learner(TrainableSpec::Nothing, Vec::new())?);
         }
-        self.products.encode_drawn(loaded(&mut self.learner)?, &drawing)
+        self.products.encode_drawn(loaded(&mut self.learner)?, &generation)
     }
 
     #[tracing::instrument(skip_all)]
@@ -237,7 +237,7 @@ impl Session {
         self.learner = None;
         self.products.finish_encoding()?;
         let latents = load.latents.iter().map(Blob::try_from).collect::<Result<_, _>>()?;
-        let learner = self.learner.insert(self.new_learner(self.job.manifest.trainee(), latents)?);
+        let learner = self.learner.insert(self.new_learner(self.job.manifest.trainable(), latents)?);
         if let Some(checkpoint) = load.checkpoint {
             learner
                 .state

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result};
 use coord_blobs::{Blob, FolderError};
 use coord_job::Randomness;
-use coord_job::settings::Drawing;
-use coord_model::needs::COPIED_STATE_BYTES;
+use coord_job::settings::GenerationConfig;
+use coord_model::resources::COPIED_STATE_BYTES;
 use coord_proto::v1::ResultFile;
 use coord_proto::worker::{Checkpoint, report};
 use image::ImageFormat;
@@ -64,10 +64,10 @@ impl Products {
         Ok(self.job.blobs.put(&Latent::write_all(&views)?)?)
     }
 
-    pub fn encode_drawn(&mut self, learner: &mut Learner, drawing: &Drawing) -> Result<Blob> {
+    pub fn encode_drawn(&mut self, learner: &mut Learner, generation: &GenerationConfig) -> Result<Blob> {
         let latent = learner.thriftily(|learner| {
-            let image = self.studio.draw(learner, drawing, Randomness::new(0, "class", 0))?;
-            self.studio.encode(&image, Extent::whole(drawing.size))
+            let image = self.studio.draw(learner, generation, Randomness::new(0, "class", 0))?;
+            self.studio.encode(&image, Extent::whole(generation.size))
         });
         Ok(self.job.blobs.put(&Latent::write_all(&[latent.context("cannot draw a class image")?])?)?)
     }
@@ -177,12 +177,12 @@ impl Products {
     pub fn draw(&mut self, learner: &mut Learner, prompt: u32) {
         let (job, step) = (self.job.clone(), learner.state.step);
         let drawn = learner.thriftily(|learner| {
-            let drawing =
+            let generation =
                 job.manifest.samples().nth(prompt as usize).context("the job has no such prompt")?;
             let randomness = Randomness::new(job.manifest.settings.train.seed, "sample", prompt.into());
-            let kind = ("sample", drawing.size, learner.savers());
+            let kind = ("sample", generation.size, learner.savers());
             let mut png = Cursor::new(Vec::new());
-            timed(kind, || self.studio.draw(learner, &drawing, randomness))?
+            timed(kind, || self.studio.draw(learner, &generation, randomness))?
                 .write_to(&mut png, ImageFormat::Png)?;
             Ok(job.blobs.put(png.get_ref())?)
         });

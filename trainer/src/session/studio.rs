@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use coord_job::settings::{Drawing, Size};
+use coord_job::settings::{GenerationConfig, Size};
 use coord_job::{Purpose, Randomness};
 use coord_model::Network;
 use image::RgbImage;
@@ -102,14 +102,14 @@ impl Studio {
     pub fn draw(
         &mut self,
         learner: &mut Learner,
-        drawing: &Drawing,
+        generation: &GenerationConfig,
         randomness: Randomness,
     ) -> Result<RgbImage> {
-        let (job, size) = (self.job.clone(), drawing.size);
+        let (job, size) = (self.job.clone(), generation.size);
         let vae = &job.model.architecture.vae;
         let shape =
             [1, vae.latent_channels, size.height / vae.shrink(), size.width / vae.shrink()].map(i64::from);
-        let randomness = drawing.seed.map_or(randomness, |seed| Randomness::new(seed, "sample", 0));
+        let randomness = generation.seed.map_or(randomness, |seed| Randomness::new(seed, "sample", 0));
         let noise = |number: u32| {
             normal(
                 if number == 0 { randomness } else { randomness.within(&number.to_string()) },
@@ -119,8 +119,8 @@ impl Studio {
         };
         let blank = self.blank(learner, size)?;
         let [negative, prompt] =
-            [learner.tokens(&drawing.negative_prompt)?, learner.tokens(&drawing.prompt)?];
-        let scene = Scene { drawing, prompts: [&negative, &prompt], blank: blank.as_ref(), noise: &noise };
+            [learner.tokens(&generation.negative_prompt)?, learner.tokens(&generation.prompt)?];
+        let scene = Scene { generation, prompts: [&negative, &prompt], blank: blank.as_ref(), noise: &noise };
         let latents = learner.networks()?.draw(&scene)?;
         anyhow::ensure!(latents.isfinite().all().int64_value(&[]) == 1, "its latents are not finite");
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use coord_blobs::{Blob, BlobFolder};
 use coord_job::{Example, Manifest, Randomness};
-use coord_model::trainee::Parameter;
+use coord_model::trainable::Parameter;
 use coord_model::{Model, ModelFiles};
 use coord_test_servers::cached;
 use coord_trainer::family::{Diffusion, Draws, Lesson};
@@ -90,13 +90,13 @@ impl Case {
 
     pub fn tokens(&self, text: &str) -> Vec<u32> {
         let manifest = &self.job.manifest;
-        self.job.model.tokenizer.encode(text, manifest.reading(&manifest.trainee())).unwrap().ids
+        self.job.model.tokenizer.encode(text, manifest.reading(&manifest.trainable())).unwrap().ids
     }
 
     /// The state as a job of these settings starts.
     pub fn fresh(&self) -> State {
         let Job { manifest, model, .. } = &self.job;
-        State::new(manifest, model, manifest.trainee(), Device::Cpu, Device::Cpu).unwrap()
+        State::new(manifest, model, manifest.trainable(), Device::Cpu, Device::Cpu).unwrap()
     }
 
     /// The state at the peers' starting weights, and networks that use it.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use coord_blobs::BlobFolder;
 use coord_model::ModelFiles;
 use coord_proto::v1::Vendor;
-use coord_proto::worker::Savers;
+use coord_proto::worker::MemoryPlan;
 use coord_step::{Slot, Step};
 use coord_trainer::job::{DeviceError, Job};
 use coord_trainer::latents::Latent;
@@ -52,14 +52,14 @@ impl Bench {
         let manifest = blobs.put(manifest.to_string().as_bytes()).unwrap();
         let job = Arc::new(Job::open("id".into(), &manifest, blobs).unwrap());
         let backend = Backend { vendor: Vendor::Cpu, device: Device::Cpu };
-        let ladder = vec![Savers { micro_batch: 2, ..Default::default() }];
+        let ladder = vec![MemoryPlan { micro_batch: 2, ..Default::default() }];
         Self {
             learner: Learner::new(
                 job.clone(),
                 backend,
                 compute,
                 ladder,
-                job.manifest.trainee(),
+                job.manifest.trainable(),
                 vec![latent; 2],
                 drop,
             )

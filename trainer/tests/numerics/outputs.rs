@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use coord_job::settings::{Method, OutputFormat, OutputPrecision, Settings};
 use coord_model::files::START;
-use coord_model::{Architecture, Model, ModelFiles, Named, Wanted};
+use coord_model::{Architecture, Model, ModelFiles, ModelRequest, Named};
 use coord_test_servers::cached;
 use coord_trainer::export;
 use coord_trainer::state::State;
@@ -66,7 +66,7 @@ fn diffusers_loads_every_output_whole_and_a_single_file_is_its_folder() {
                 [file.with_file_name("foreign.safetensors"), file.with_file_name("foreign.ckpt"), file]
             {
                 let base = Named { written: String::new(), path };
-                let wanted = Wanted {
+                let wanted = ModelRequest {
                     base,
                     revision: None,
                     vae: None,
@@ -103,7 +103,7 @@ fn at_full_size_the_names_and_shapes_are_kohyas_own() {
             let settings: Settings =
                 serde_json::from_value(json!({"lora": lora, "train": {"text_encoder_learning_rate": 1}}))
                     .unwrap();
-            let parameters = settings.trainee().parameters(&architecture);
+            let parameters = settings.trainable().parameters(&architecture);
             let ours: BTreeSet<_> = parameters.into_iter().map(|one| (one.name, one.shape)).collect();
             let listed = fs::read_to_string(folder.join(format!("{family}-{kind}-keys.tsv"))).unwrap();
             let row = |line: &str| {

@@ -74,12 +74,16 @@ fn check_forward_passes(case: &Case) {
     assert_same(case, "predicted", &case.predict(&state));
 
     let (samples, sides) = (&case.job.manifest.settings.samples, case.expected("pixels").size());
-    let drawing =
-        samples.drawing(&samples.prompts[0], Size { width: sides[2] as u32, height: sides[1] as u32 });
-    let [negative, prompt] = [&drawing.negative_prompt, &drawing.prompt].map(|text| case.tokens(text));
+    let generation =
+        samples.generation(&samples.prompts[0], Size { width: sides[2] as u32, height: sides[1] as u32 });
+    let [negative, prompt] = [&generation.negative_prompt, &generation.prompt].map(|text| case.tokens(text));
     let (blank, noise) = (case.reference.tensor("blank").ok(), |_| case.expected("sample_noise"));
-    let scene =
-        Scene { drawing: &drawing, prompts: [&negative, &prompt], blank: blank.as_ref(), noise: &noise };
+    let scene = Scene {
+        generation: &generation,
+        prompts: [&negative, &prompt],
+        blank: blank.as_ref(),
+        noise: &noise,
+    };
     let drawn = case.networks(&state, Placement::plain(Device::Cpu)).family.draw(&scene).unwrap();
     assert_same(case, "sample_latents", &drawn);
 }

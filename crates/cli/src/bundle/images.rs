@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use coord_job::dataset::{self, DatasetError, Found, Origin, Scan};
 use coord_job::images::Frame;
 use coord_job::settings::{Count, Size};
-use coord_job::{DataSource, Framer, ImageRecord, JobFile, Variety};
+use coord_job::{Augmentation, DataSource, Framer, ImageRecord, JobFile};
 
 use super::Files;
 use crate::progress;
@@ -22,7 +22,7 @@ pub struct Images {
     pub trained: Vec<ImageRecord>,
     pub classes: Vec<ImageRecord>,
     pub held_out: Vec<ImageRecord>,
-    pub varieties: Vec<Variety>,
+    pub augmentations: Vec<Augmentation>,
     pub folders: Vec<Folder>,
 }
 
@@ -76,9 +76,9 @@ impl Scans {
             size: resolution,
             scaled: None,
             repeats: Count::of::<1>(),
-            variety: None,
+            augmentation: None,
         };
-        let mut take = |source: &DataSource, most: u32, variety| {
+        let mut take = |source: &DataSource, most: u32, augmentation| {
             let framer = Framer::new(source.resolution.unwrap_or(resolution), job.buckets)?;
             let image = |found: &Found| {
                 files.extend([(found.file, found.path.clone())].into_iter().chain(found.mask.clone()));
@@ -90,7 +90,7 @@ impl Scans {
                     size: frame.size,
                     scaled: (frame != Frame::covering(found.dimensions, frame.size)).then_some(frame.scaled),
                     repeats: found.repeats,
-                    variety,
+                    augmentation,
                     ..drawn(&found.caption)
                 }
             };
@@ -98,9 +98,14 @@ impl Scans {
         };
         let mut all = Images::default();
         for source in &job.data {
-            let variety = Some(source.variety(token)).filter(|variety| *variety != Variety::default());
-            all.trained.extend(take(source, u32::MAX, variety.is_some().then_some(all.varieties.len()))?);
-            all.varieties.extend(variety);
+            let augmentation = Some(source.augmentation(token))
+                .filter(|augmentation| *augmentation != Augmentation::default());
+            all.trained.extend(take(
+                source,
+                u32::MAX,
+                augmentation.is_some().then_some(all.augmentations.len()),
+            )?);
+            all.augmentations.extend(augmentation);
             all.folders.extend(folders(self.found(source)));
         }
         if let Some(prior) = &job.prior {
@@ -115,7 +120,7 @@ impl Scans {
         }
         if let Some(source) = job.held_out_source() {
             // Always in the first template's words, so that losses can be compared.
-            let first = source.variety(token);
+            let first = source.augmentation(token);
             let worded = |image: ImageRecord| ImageRecord {
                 caption: first.whole_prompts(&image.caption).take(1).collect(),
                 ..image

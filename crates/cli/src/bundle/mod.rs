@@ -2,7 +2,7 @@
 
 mod digests;
 mod images;
-mod surprises;
+mod lints;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use anyhow::{Context, anyhow};
 use coord_blobs::{Blob, Remote};
 use coord_job::settings::{Count, NonNegative, Size};
-use coord_job::{ClassDrawing, JobFile, MANIFEST_FORMAT, Manifest, ModelRef};
+use coord_job::{ClassGeneration, JobFile, MANIFEST_FORMAT, Manifest, ModelRef};
 use coord_model::files::is_text;
 use coord_model::{Architecture, Model, ModelError, Network, Source};
 use coord_proto::Connection;
@@ -74,43 +74,43 @@ impl Draft {
         let source = coord_model::locate(&job.model, &mut progress::downloads()).map_err(model_failure)?;
         let model = Model::open(&source.files).map_err(model_failure)?;
         if !job.data.is_empty() || job.model.start.is_some() {
-            coord_model::starting_values(&model, &job.settings.trainee()).map_err(model_failure)?;
+            coord_model::starting_values(&model, &job.settings.trainable()).map_err(model_failure)?;
         }
         let (mut files, side) = (Files::new(), model.architecture.native_resolution());
         let mut settings = job.settings.clone();
         let size = settings.train.resolution.unwrap_or(Size { width: side, height: side });
         settings.train.resolution = Some(size);
-        let Images { trained, classes, held_out, varieties, folders } = self
+        let Images { trained, classes, held_out, augmentations, folders } = self
             .scans
             .images(job, size, &mut files)
             .map_err(|problem| Failure::bad_input(anyhow!(problem)))?;
-        let (prior, usual) = (job.prior.as_ref(), ClassDrawing::default());
+        let (prior, usual) = (job.prior.as_ref(), ClassGeneration::default());
         let manifest = Manifest {
             format: MANIFEST_FORMAT,
             name: job.name.clone(),
             model: refer_to(&source, &model, digests, &mut files)?,
             images: trained,
             class_images: classes,
-            class_drawing: ClassDrawing {
+            class_generation: ClassGeneration {
                 steps: prior.and_then(|prior| prior.steps).unwrap_or(usual.steps),
                 guidance: prior.and_then(|prior| prior.guidance).unwrap_or(usual.guidance),
             },
             validation_images: held_out,
-            varieties,
+            augmentations,
             only_samples: job.data.is_empty(),
             prior_weight: prior.and_then(|prior| prior.weight).unwrap_or(NonNegative::ONE),
             settings,
         };
         manifest.check().map_err(Failure::bad_input)?;
         if let Some(problem) =
-            manifest.misfit(&model.architecture).or_else(|| surprises::idle_embedding(&manifest, &model))
+            manifest.misfit(&model.architecture).or_else(|| lints::idle_embedding(&manifest, &model))
         {
             return Err(Failure::bad_input(anyhow!(problem)));
         }
         source
             .warnings
             .iter()
-            .chain(&surprises::list(job, &manifest, &model))
+            .chain(&lints::list(job, &manifest, &model))
             .for_each(|text| tell(warning(text)));
         Ok(Bundle {
             manifest,

@@ -8,8 +8,8 @@ use coord_proto::v1::{
 
 use crate::arguments::Listing;
 use crate::failure::Outcome;
-use crate::persistence::Persistence;
 use crate::progress::summary;
+use crate::retry::RetryPolicy;
 use crate::terminal::{print, print_json, print_table, size, tell};
 use coord_coordinator::json;
 
@@ -107,7 +107,7 @@ pub async fn status(job: String, listing: Listing) -> Outcome {
 
 /// With `--json`, one object on each line.
 pub async fn logs(job: String, follow: bool, listing: Listing) -> Outcome {
-    let (connection, persistence) = (listing.access.connect().await?, Persistence::default());
+    let (connection, persistence) = (listing.access.connect().await?, RetryPolicy::default());
     // A name could come to mean a newer job.
     let id = connection.jobs().get_job(JobRequest { job }).await?.into_inner().id;
     let mut first_line = 0;

@@ -6,7 +6,7 @@ use anyhow::{anyhow, ensure};
 use coord_agent::DeviceOptions;
 use coord_job::JobFile;
 use coord_job::settings::{Method, OutputFormat, SamplePrompt};
-use coord_model::{Named, Wanted};
+use coord_model::{ModelRequest, Named};
 
 use super::run::run_here;
 use super::submit::run_on_cluster;
@@ -52,9 +52,16 @@ fn drawing_job(
     settings.cluster.workers = Default::default();
     job.model = if settings.method == Method::Full {
         let base = Named { written: path.display().to_string(), path };
-        Wanted { base, revision: None, vae: None, start: None, prediction: None, zero_terminal_snr: None }
+        ModelRequest {
+            base,
+            revision: None,
+            vae: None,
+            start: None,
+            prediction: None,
+            zero_terminal_snr: None,
+        }
     } else {
-        Wanted { start: Some(path), ..job.model }
+        ModelRequest { start: Some(path), ..job.model }
     };
     Ok(JobFile { data: Vec::new(), prior: None, validation: None, ..job })
 }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::settings::{Chance, Count, NonNegative, Size};
 use crate::text::CodePage;
-use crate::{Crop, Variety};
+use crate::{Augmentation, Crop};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -79,9 +79,9 @@ impl DataSource {
     }
 
     /// `name` stands in for `[name]`.
-    pub fn variety(&self, name: &str) -> Variety {
+    pub fn augmentation(&self, name: &str) -> Augmentation {
         let lines = if let Some(Templates::Lines(lines)) = &self.templates { &lines[..] } else { &[] };
-        Variety {
+        Augmentation {
             templates: lines.iter().map(|line| line.replace("[name]", name)).collect(),
             shuffle_tags: self.shuffle_tags,
             keep_tags: self.keep_tags.map_or(0, Count::get),

@@ -17,7 +17,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use coord_model::{Named, Wanted};
+use coord_model::{ModelLocation, ModelRequest};
 use data::Templates;
 pub use data::{DataSource, Mask, PriorSource, ValidationSource};
 pub(crate) use diagnostic::explain;
@@ -42,7 +42,7 @@ pub struct JobFileError {
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobFile {
     pub name: JobName,
-    pub model: Wanted,
+    pub model: ModelRequest,
     pub data: Vec<DataSource>,
     pub prior: Option<PriorSource>,
     pub validation: Option<ValidationSource>,
@@ -188,13 +188,19 @@ impl JobFile {
         ];
         others.into_iter().flatten().for_each(|images| *images = resolve(folder, images));
         let ModelTable { base, revision, vae, start, prediction, zero_terminal_snr } = model;
-        let named = |written: String| Named {
+        let named = |written: String| ModelLocation {
             path: resolve(folder, Path::new(written.trim())),
             written: written.trim().into(),
         };
         let start = start.map(|start| resolve(folder, &start));
-        let model =
-            Wanted { base: named(base), revision, vae: vae.map(named), start, prediction, zero_terminal_snr };
+        let model = ModelRequest {
+            base: named(base),
+            revision,
+            vae: vae.map(named),
+            start,
+            prediction,
+            zero_terminal_snr,
+        };
         Ok(Self { name, model, data, prior, validation, buckets, settings })
     }
 

@@ -60,7 +60,7 @@ fn as_line(keys: &Map<String, Value>, defaults: &Value) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::settings::{Drawing, Sampler, Samples, Size};
+    use crate::settings::{GenerationConfig, Sampler, Samples, Size};
 
     #[test]
     fn the_three_kinds_of_file_say_the_same() {
@@ -78,7 +78,7 @@ mod tests {
                 "[prompt]\nnegative_prompt = 'blurry, bad'\nscale = 6\nwidth = 512\nsample_steps = 24\n[[prompt.subset]]\nprompt = 'sks dog'\nwidth = 768\nseed = 7\nsample_sampler = 'Euler a'",
             ),
         ];
-        let expected = Drawing {
+        let expected = GenerationConfig {
             prompt: "sks dog".into(),
             negative_prompt: "blurry, bad".into(),
             size: Size { width: 768, height: 512 },
@@ -90,7 +90,7 @@ mod tests {
         for (extension, text) in files {
             let [only] = &parse(text, extension).unwrap()[..] else { panic!("{extension}") };
             assert_eq!(
-                Samples::default().drawing(only, Size { width: 512, height: 512 }),
+                Samples::default().generation(only, Size { width: 512, height: 512 }),
                 expected,
                 "{extension}"
             );

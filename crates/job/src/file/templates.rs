@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::{MAX_BYTES, Templates, paths};
+use crate::augmentation::FILEWORDS;
 use crate::text;
-use crate::variety::FILEWORDS;
 
 const MAX_LINES: usize = 1000;
 const SUBJECT: [&str; 6] =

@@ -1,4 +1,4 @@
-use coord_model::trainee::Nonlinearity;
+use coord_model::trainable::Nonlinearity;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

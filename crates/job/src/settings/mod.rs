@@ -20,7 +20,7 @@ pub use loss::{HuberSchedule, Loss, LossKind};
 pub use method::{Embedding, Hypernetwork, Lora, Method, Targets};
 pub use name::JobName;
 pub use numbers::{Bytes, Chance, Count, NonNegative};
-pub use samples::{Drawing, SamplePrompt, Sampler, Samples};
+pub use samples::{GenerationConfig, SamplePrompt, Sampler, Samples};
 pub use schedule::{Schedule, Warmup};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -79,7 +79,7 @@ impl TryFrom<String> for Sampler {
 
 /// One image to draw.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Drawing {
+pub struct GenerationConfig {
     pub prompt: String,
     pub negative_prompt: String,
     pub size: Size,
@@ -104,10 +104,10 @@ impl TryFrom<String> for SamplePrompt {
 }
 
 impl Samples {
-    fn usual(&self, size: Size) -> Drawing {
+    fn usual(&self, size: Size) -> GenerationConfig {
         let (steps, guidance, negative_prompt) =
             (self.steps.get(), self.guidance.get(), self.negative_prompt.clone());
-        Drawing {
+        GenerationConfig {
             prompt: String::new(),
             negative_prompt,
             size,
@@ -118,15 +118,15 @@ impl Samples {
         }
     }
 
-    pub fn drawing(&self, prompt: &SamplePrompt, size: Size) -> Drawing {
-        let mut drawing = self.usual(size);
+    pub fn generation(&self, prompt: &SamplePrompt, size: Size) -> GenerationConfig {
+        let mut generation = self.usual(size);
         // It was checked when it was read.
-        let _ = drawing.amend(&prompt.0);
-        drawing
+        let _ = generation.amend(&prompt.0);
+        generation
     }
 }
 
-impl Drawing {
+impl GenerationConfig {
     fn amend(&mut self, line: &str) -> Result<(), String> {
         let mut parts = line.split(" --");
         self.prompt = parts.next().unwrap_or_default().trim().into();

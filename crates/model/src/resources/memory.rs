@@ -1,18 +1,20 @@
 use super::activations::Footprint;
 use super::{
-    COPIED_STATE_BYTES, GPU_WORKSPACE_BYTES, Needs, Setup, Sized, has_working_copy, largest, weights,
+    COPIED_STATE_BYTES, GPU_WORKSPACE_BYTES, ResourceEstimator, Setup, Sized, has_working_copy, largest,
+    weights,
 };
 use crate::blocks::{BlockKind, Skip};
 use crate::config::TextConfig;
-use crate::trainee::Trainee;
+use crate::trainable::TrainableSpec;
 
 /// Kernels' code and scratch space, the allocator's slack, and the trainer's own heap.
 const ALLOWANCE_BYTES: u64 = 200 << 20;
 
-impl Needs {
+impl ResourceEstimator {
     /// The most memory that the job's tensors and files take at once, in any of its phases.
     pub fn peak_bytes(&self, setup: &Setup) -> u64 {
-        let phases = [self.encoding(setup), self.loading(setup), self.training(setup), self.drawing(setup)];
+        let phases =
+            [self.encoding(setup), self.loading(setup), self.training(setup), self.generation(setup)];
         let peak = phases.into_iter().max().unwrap_or(0);
         // A GPU's allocator keeps its blocks whole, and they do not pack perfectly. The same slack holds a
         // convolution's workspace: if that does not fit, libtorch tries an algorithm with a smaller one.
@@ -35,7 +37,7 @@ impl Needs {
 
     fn stored_bytes(&self, network: usize, setup: &Setup) -> u64 {
         let saved = self.workload.weight_bytes[network];
-        if matches!(self.workload.trainee, Trainee::Full { text } if text || network == 0) {
+        if matches!(self.workload.trainable, TrainableSpec::Full { text } if text || network == 0) {
             return 0;
         }
         if setup.narrow_weights { saved.min(setup.compute_bytes) } else { setup.compute_bytes }
@@ -54,7 +56,7 @@ impl Needs {
             true => self.text_encoder(setup),
             false => u64::from(setup.is_host) * states * setup.compute_bytes,
         };
-        let copied = has_working_copy(&self.workload.trainee, self.parameters, setup);
+        let copied = has_working_copy(&self.workload.trainable, self.parameters, setup);
         unet * self.stored_bytes(0, setup) + text + u64::from(copied) * 6 * self.parameters
     }
 
@@ -114,7 +116,7 @@ impl Needs {
 
     /// Weights that train are fp32, and a pass in 16 bits keeps a copy of each.
     fn narrowed(&self, sized: &Sized, setup: &Setup) -> u64 {
-        if self.workload.trainee.is_full() && setup.compute_bytes == 2 {
+        if self.workload.trainable.is_full() && setup.compute_bytes == 2 {
             2 * weights(&sized.layers)
         } else {
             0
@@ -128,7 +130,7 @@ impl Needs {
     }
 
     fn text_pass(&self, setup: &Setup) -> u64 {
-        let trainee = &self.workload.trainee;
+        let trainable = &self.workload.trainable;
         let per_token = |text: &TextConfig| {
             let per_layer = if setup.recompute {
                 text.hidden_size
@@ -138,12 +140,12 @@ impl Needs {
             u64::from(text.num_hidden_layers) * u64::from(per_layer)
         };
         let per_token: u64 = self.workload.architecture.texts.iter().map(per_token).sum();
-        let narrowed = trainee.is_full() && setup.compute_bytes == 2 && !setup.recompute;
+        let narrowed = trainable.is_full() && setup.compute_bytes == 2 && !setup.recompute;
         let kept = per_token * self.tokens() * u64::from(setup.micro_batch) * setup.compute_bytes;
-        u64::from(trainee.changes_text()) * (kept + u64::from(narrowed) * 2 * weights(&self.text_layers))
+        u64::from(trainable.changes_text()) * (kept + u64::from(narrowed) * 2 * weights(&self.text_layers))
     }
 
-    fn drawing(&self, setup: &Setup) -> u64 {
+    fn generation(&self, setup: &Setup) -> u64 {
         if self.workload.draws.is_none() {
             return 0;
         }

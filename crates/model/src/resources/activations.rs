@@ -1,8 +1,8 @@
 //! The tensors that each block holds, counted from the trainer's own forward passes.
 
-use super::{ATTENTION_CHUNK, Needs, Setup, Sized, largest};
+use super::{ATTENTION_CHUNK, ResourceEstimator, Setup, Sized, largest};
 use crate::blocks::BlockKind;
-use crate::trainee::Trainee;
+use crate::trainable::TrainableSpec;
 
 /// Bytes that one block needs.
 pub(super) struct Footprint {
@@ -18,18 +18,19 @@ pub(super) struct Footprint {
     pub inference: u64,
 }
 
-impl Needs {
+impl ResourceEstimator {
     pub(super) fn footprint(&self, sized: &Sized, setup: &Setup) -> Footprint {
         let block = &sized.block;
         let channel = sized.pixels * u64::from(setup.micro_batch) * setup.compute_bytes;
         let (input, output) = (channel * u64::from(block.inputs), channel * u64::from(block.outputs));
         // A convolution copies its input, output and weight into the layout that its kernel likes.
-        let trainee = &self.workload.trainee;
+        let trainable = &self.workload.trainable;
         // A weight that trains has its gradient made apart, and then added to the sum.
-        let gradient = if trainee.is_full() { largest(&sized.layers) * (4 + setup.compute_bytes) } else { 0 };
+        let gradient =
+            if trainable.is_full() { largest(&sized.layers) * (4 + setup.compute_bytes) } else { 0 };
         let weight = largest(&sized.layers) * setup.compute_bytes;
         // A convolution's adapter has an output as large as its own.
-        let adapted = if matches!(trainee, Trainee::Lora(lora) if lora.convolutions.is_some()) {
+        let adapted = if matches!(trainable, TrainableSpec::Lora(lora) if lora.convolutions.is_some()) {
             2 * output
         } else {
             0
@@ -55,10 +56,12 @@ impl Needs {
             BlockKind::Attention => plain(0, output, 0, 8 * input + self.scores(sized, 1, setup).1),
             BlockKind::Transformer { heads, context, depth, .. } => {
                 let (depth, context) = (u64::from(depth), u64::from(context));
-                let (rank, beyond_attention, widening) = match trainee {
-                    Trainee::Lora(lora) => (lora.rank.into(), lora.beyond_attention, 0),
-                    Trainee::Hypernetwork(shape) => (0, false, 4 * shape.layers.iter().sum::<f64>() as u64),
-                    _ => (0, trainee.is_full(), 0),
+                let (rank, beyond_attention, widening) = match trainable {
+                    TrainableSpec::Lora(lora) => (lora.rank.into(), lora.beyond_attention, 0),
+                    TrainableSpec::Hypernetwork(shape) => {
+                        (0, false, 4 * shape.layers.iter().sum::<f64>() as u64)
+                    }
+                    _ => (0, trainable.is_full(), 0),
                 };
                 let (kept_scores, passing_scores) = self.scores(sized, heads, setup);
                 let prompt = self.tokens() * u64::from(setup.micro_batch) * setup.compute_bytes;

@@ -10,11 +10,11 @@ use crate::terminal::warning;
 
 /// Puts up with a coordinator's absence for as long as a restart or an election may take.
 #[derive(Default)]
-pub struct Persistence {
+pub struct RetryPolicy {
     lost_at: Cell<Option<Instant>>,
 }
 
-impl Persistence {
+impl RetryPolicy {
     pub fn reached(&self) {
         self.lost_at.set(None);
     }

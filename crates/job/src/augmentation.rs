@@ -12,7 +12,7 @@ pub(crate) const FILEWORDS: &str = "[filewords]";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Variety {
+pub struct Augmentation {
     /// A slot takes one of these, with the caption in place of `[filewords]`.
     pub templates: Vec<String>,
     pub shuffle_tags: bool,
@@ -33,7 +33,7 @@ pub enum Crop {
     Random,
 }
 
-impl Variety {
+impl Augmentation {
     fn edits_tags(&self) -> bool {
         self.shuffle_tags || self.tag_dropout.get() > 0.0
     }
@@ -81,15 +81,16 @@ mod tests {
 
     use super::*;
 
-    fn prompts(variety: Value, caption: &str) -> Vec<String> {
-        let variety: Variety = serde_json::from_value(variety).unwrap();
-        (0..1000).map(|turn| variety.prompt(caption, Randomness::new(1, "slot", turn))).collect()
+    fn prompts(augmentation: Value, caption: &str) -> Vec<String> {
+        let augmentation: Augmentation = serde_json::from_value(augmentation).unwrap();
+        (0..1000).map(|turn| augmentation.prompt(caption, Randomness::new(1, "slot", turn))).collect()
     }
 
     #[test]
     fn captions_and_tags_are_dropped_as_often_as_asked() {
-        let count =
-            |variety, prompt: &str| prompts(variety, "sks, dog").iter().filter(|own| *own == prompt).count();
+        let count = |augmentation, prompt: &str| {
+            prompts(augmentation, "sks, dog").iter().filter(|own| *own == prompt).count()
+        };
         assert!((70..130).contains(&count(json!({"caption_dropout": 0.1}), "")));
         assert!((250..350).contains(&count(json!({"tag_dropout": 0.3, "keep_tags": 1}), "sks")));
         assert!((450..550).contains(&count(json!({"shuffle_tags": true}), "dog, sks")));
@@ -97,10 +98,14 @@ mod tests {
 
     #[test]
     fn the_prompts_that_are_announced_are_those_that_come() {
-        let variety = json!({"templates": ["a photo of rex, [filewords]", "rex"], "caption_dropout": 0.2});
-        let announced: BTreeSet<_> =
-            serde_json::from_value::<Variety>(variety.clone()).unwrap().prompts("asleep").unwrap().collect();
-        assert_eq!(announced, BTreeSet::from_iter(prompts(variety, "asleep")));
+        let augmentation =
+            json!({"templates": ["a photo of rex, [filewords]", "rex"], "caption_dropout": 0.2});
+        let announced: BTreeSet<_> = serde_json::from_value::<Augmentation>(augmentation.clone())
+            .unwrap()
+            .prompts("asleep")
+            .unwrap()
+            .collect();
+        assert_eq!(announced, BTreeSet::from_iter(prompts(augmentation, "asleep")));
         assert_eq!(Vec::from_iter(announced), ["", "a photo of rex, asleep", "rex"]);
     }
 
@@ -115,8 +120,8 @@ mod tests {
             turn: u64,
         ) {
             let tags = Vec::from_iter(tags.iter().map(String::as_str));
-            let variety = json!({"shuffle_tags": true, "keep_tags": keep, "tag_dropout": dropout});
-            let prompt = serde_json::from_value::<Variety>(variety).unwrap().prompt(&tags.join(" ,"), Randomness::new(1, "slot", turn));
+            let augmentation = json!({"shuffle_tags": true, "keep_tags": keep, "tag_dropout": dropout});
+            let prompt = serde_json::from_value::<Augmentation>(augmentation).unwrap().prompt(&tags.join(" ,"), Randomness::new(1, "slot", turn));
             let mut seen: Vec<_> = prompt.split(", ").filter(|tag| !tag.is_empty()).collect();
             prop_assert!(seen.starts_with(&tags[..keep.min(tags.len())]));
             seen.sort_unstable();

@@ -10,7 +10,7 @@ use crate::single::unet_paths;
 use crate::{Architecture, Family, Network};
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Trainee {
+pub enum TrainableSpec {
     /// The base model as it is.
     Nothing,
     Lora(Lora),
@@ -99,7 +99,7 @@ impl Parameter {
     }
 }
 
-impl Trainee {
+impl TrainableSpec {
     pub const VECTORS: &str = "embeddings.new";
 
     pub fn is_full(&self) -> bool {

@@ -6,15 +6,15 @@ use coord_model::{Family, Model, Tokenizer};
 
 /// An embedding whose word is in no caption would never change.
 pub fn idle_embedding(manifest: &Manifest, model: &Model) -> Option<String> {
-    let (trainee, token) = (manifest.trainee(), manifest.token());
+    let (trainable, token) = (manifest.trainable(), manifest.token());
     let has_token = |caption: &str| {
-        let tokens = model.tokenizer.encode(caption, manifest.reading(&trainee));
+        let tokens = model.tokenizer.encode(caption, manifest.reading(&trainable));
         tokens.is_ok_and(|tokens| tokens.ids.contains(&Tokenizer::NEW))
     };
     let is_idle = manifest.settings.method == Method::Embedding
         && !manifest.only_samples
         && !manifest.images.iter().any(|image| {
-            manifest.variety(image).whole_prompts(&image.caption).any(|prompt| has_token(&prompt))
+            manifest.augmentation(image).whole_prompts(&image.caption).any(|prompt| has_token(&prompt))
         });
     is_idle.then(|| {
         format!("no caption has the embedding's word; write `{token}` or [name] in them, or in `prompt`")
@@ -22,22 +22,25 @@ pub fn idle_embedding(manifest: &Manifest, model: &Model) -> Option<String> {
 }
 
 pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
-    let (mut surprises, train, trainee) = (Vec::new(), &manifest.settings.train, manifest.trainee());
-    let reading = manifest.reading(&trainee);
+    let (mut lints, train, trainable) = (Vec::new(), &manifest.settings.train, manifest.trainable());
+    let reading = manifest.reading(&trainable);
     let is_cut = |prompt: &String| model.tokenizer.encode(prompt, reading).is_ok_and(|tokens| tokens.cut > 0);
-    let longest =
-        |image: &ImageRecord| manifest.variety(image).whole_prompts(&image.caption).max_by_key(String::len);
+    let longest = |image: &ImageRecord| {
+        manifest.augmentation(image).whole_prompts(&image.caption).max_by_key(String::len)
+    };
     let captions = manifest
         .all_images()
         .filter(|image| longest(image).iter().any(is_cut))
         .map(|image| format!("that of {}", image.name));
-    let samples =
-        manifest.samples().flat_map(|drawing| [drawing.prompt, drawing.negative_prompt]).filter(is_cut);
+    let samples = manifest
+        .samples()
+        .flat_map(|generation| [generation.prompt, generation.negative_prompt])
+        .filter(is_cut);
     let cut: Vec<_> = captions.chain(samples.map(|prompt| format!("\"{prompt:.40}...\""))).collect();
     if let Some(first) = cut.first() {
         let room = reading.chunks * (model.architecture.texts[0].max_position_embeddings as usize - 2);
         let remedy = if reading.chunks < 3 { "raise `max_tokens`" } else { "shorten them" };
-        surprises.push(format!(
+        lints.push(format!(
             "{} of the captions and prompts are cut at {room} tokens, such as {first}; {remedy}",
             cut.len()
         ));
@@ -46,18 +49,17 @@ pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
     if let Some(count) =
         job.prior.as_ref().and_then(|prior| prior.count).filter(|count| count.get() > classes)
     {
-        surprises.push(format!(
+        lints.push(format!(
             "[prior] asks for {} images, and its folder has {classes}; those are used",
             count.get()
         ));
     }
     let steps = manifest.steps();
     if manifest.settings.rate().last_step() == Some(steps) && train.steps.map(Count::get) != Some(steps) {
-        surprises.push(format!("the list of learning rates ends at step {steps}, and so does the job"));
+        lints.push(format!("the list of learning rates ends at step {steps}, and so does the job"));
     }
     if model.architecture.family == Family::Sdxl && train.clip_skip.get() > 1 {
-        surprises
-            .push("`clip_skip` does nothing for SDXL, which always reads the layers before the last".into());
+        lints.push("`clip_skip` does nothing for SDXL, which always reads the layers before the last".into());
     }
-    surprises
+    lints
 }

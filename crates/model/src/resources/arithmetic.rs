@@ -1,4 +1,4 @@
-use super::{Needs, Setup, Sized};
+use super::{ResourceEstimator, Setup, Sized};
 use crate::blocks::{BlockKind, Layer};
 
 /// The work of training, forwards and backwards.
@@ -9,9 +9,9 @@ pub struct Arithmetic {
     pub operations_per_pass: f64,
 }
 
-impl Needs {
+impl ResourceEstimator {
     pub fn arithmetic(&self, setup: &Setup) -> Arithmetic {
-        let trainee = &self.workload.trainee;
+        let trainable = &self.workload.trainable;
         let text = if self.text_is_live() { &self.text_layers[..] } else { &[] };
         let products = self.unet.iter().map(|block| self.products(block)).sum::<u64>()
             + self.tokens() * text.iter().filter(|layer| layer.bias).map(Layer::weights).sum::<u64>();
@@ -21,11 +21,11 @@ impl Needs {
         let again = f64::from(setup.recompute);
         let unfused = if setup.chunked_attention || !setup.fused_attention { 2.0 } else { 1.0 };
         let flops = 2.0
-            * (products as f64 * (2.0 + again + f64::from(trainee.is_full()))
+            * (products as f64 * (2.0 + again + f64::from(trainable.is_full()))
                 + attention as f64 * (3.5 + again) * unfused);
 
         let layers = self.unet.iter().flat_map(|block| &block.layers).chain(text);
-        let operations = |layer: &Layer| if trainee.adapts(layer) { 12.0 } else { 4.0 };
+        let operations = |layer: &Layer| if trainable.adapts(layer) { 12.0 } else { 4.0 };
         Arithmetic {
             flops_per_image: flops,
             operations_per_pass: layers.map(operations).sum::<f64>() * (3.0 + again),

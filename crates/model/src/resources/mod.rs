@@ -8,7 +8,7 @@ pub use arithmetic::Arithmetic;
 
 use crate::Architecture;
 use crate::blocks::{Block, Layer};
-use crate::trainee::{Parameter, Trainee};
+use crate::trainable::{Parameter, TrainableSpec};
 
 /// A frozen text encoder is unloaded if the job has no more prompts than this.
 pub const MAX_CACHED_PROMPTS: usize = 1024;
@@ -25,8 +25,8 @@ pub const ATTENTION_CHUNK: u64 = 4 << 20;
 
 /// Whether a LoRA in 16 bits is converted once for each pass, which saves kernels and takes 6 bytes for each
 /// parameter. A plan that needs activation checkpointing has no room for that if the LoRA is large.
-pub fn has_working_copy(trainee: &Trainee, parameters: u64, setup: &Setup) -> bool {
-    matches!(trainee, Trainee::Lora(_))
+pub fn has_working_copy(trainable: &TrainableSpec, parameters: u64, setup: &Setup) -> bool {
+    matches!(trainable, TrainableSpec::Lora(_))
         && setup.compute_bytes == 2
         && (!setup.recompute || parameters <= 1 << 24)
 }
@@ -35,7 +35,7 @@ pub fn has_working_copy(trainee: &Trainee, parameters: u64, setup: &Setup) -> bo
 #[derive(Clone, Debug, PartialEq)]
 pub struct Workload {
     pub architecture: Architecture,
-    pub trainee: Trainee,
+    pub trainable: TrainableSpec,
     /// Otherwise it only draws.
     pub trains: bool,
     /// Bytes in a frozen weight of the UNet and of the text encoder, after any rounding.
@@ -81,7 +81,7 @@ pub struct Setup {
 
 /// A workload with its layers listed once, ready to be asked about many setups.
 #[derive(Clone, Debug)]
-pub struct Needs {
+pub struct ResourceEstimator {
     pub workload: Workload,
     unet: Vec<Sized>,
     drawing_unet: Vec<Sized>,
@@ -102,7 +102,7 @@ struct Sized {
     pixels: u64,
 }
 
-impl Needs {
+impl ResourceEstimator {
     pub fn new(workload: Workload) -> Self {
         let Architecture { unet, vae, .. } = &workload.architecture;
         let drawn = workload.draws.unwrap_or(workload.size);
@@ -117,7 +117,7 @@ impl Needs {
             };
             blocks.into_iter().map(size).collect()
         };
-        let parameters = workload.trainee.parameters(&workload.architecture);
+        let parameters = workload.trainable.parameters(&workload.architecture);
         let count = parameters.iter().map(Parameter::count).sum();
         let (optimizer_bytes, largest_update) = match workload.optimizer {
             OptimizerSize::BytesEach(bytes) => (bytes * count, OPTIMIZER_PIECE.min(count)),
@@ -161,7 +161,7 @@ impl Needs {
 
     /// Whether the text encoder stays in memory and runs in every pass.
     fn text_is_live(&self) -> bool {
-        self.workload.trainee.changes_text() || self.workload.prompts > MAX_CACHED_PROMPTS
+        self.workload.trainable.changes_text() || self.workload.prompts > MAX_CACHED_PROMPTS
     }
 }
 
