@@ -11,10 +11,10 @@ use coord_model::{Model, ModelFiles};
 use coord_proto::v1::{Precision, Vendor};
 use coord_proto::worker::MemoryPlan;
 use coord_step::Step;
+use coord_trainer::engine::TrainEngine;
 use coord_trainer::job::Job;
 use coord_trainer::kind_of;
 use coord_trainer::latents::Latent;
-use coord_trainer::learner::Learner;
 use coord_trainer::torch::{Backend, process};
 use serde_json::{Value, json};
 use tch::Tensor;
@@ -30,7 +30,7 @@ fn main() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let (blobs, side) = (BlobFolder::open(folder.path())?, number("resolution")?);
     let [mean, deviation] = [(); 2].map(|()| Tensor::rand([1, 4, side / 8, side / 8], tch::kind::FLOAT_CPU));
-    let latent = Latent { mean, deviation, extent: Default::default(), mask: None, holes: None };
+    let latent = Latent { mean, deviation, size_conditioning: Default::default(), mask: None, holes: None };
     let latent = blobs.put(&Latent::write_all(&[latent])?)?;
     let manifest = json!({
         "format": 1, "name": "bare", "model": {"name": "", "files": {}},
@@ -47,13 +47,13 @@ fn main() -> Result<()> {
     let precision = Precision::named(text("precision")?).context("no such precision")?;
     let compute = kind_of(precision);
     let ladder = vec![MemoryPlan { micro_batch: number("batch")? as u32, ..Default::default() }];
-    let mut learner = Learner::new(job, backend, compute, ladder, trainable, vec![latent], |warning| {
+    let mut engine = TrainEngine::new(job, backend, compute, ladder, trainable, vec![latent], |warning| {
         eprintln!("{warning}")
     })?;
 
     let started = Instant::now();
     let step = |step| {
-        learner.take_step_alone(Step(step as u32))?;
+        engine.take_step_alone(Step(step as u32))?;
         Ok(started.elapsed().as_secs_f64())
     };
     println!("{:?}", (1..=number("steps")?).map(step).collect::<Result<Vec<_>>>()?);

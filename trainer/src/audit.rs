@@ -6,7 +6,7 @@ use coord_proto::worker::Witness;
 use coord_step::{Sketch, Slot, Step};
 use tch::{Device, Kind, Tensor};
 
-use crate::learner::Learner;
+use crate::engine::TrainEngine;
 use crate::torch::with_host_floats;
 
 /// How far the loss and the gradient may differ, with both workers in fp32 and otherwise.
@@ -17,11 +17,11 @@ pub fn sketch(values: &Tensor) -> Result<Sketch> {
 }
 
 /// Computes the first slot of the next step. The sum must be zero, and is so again afterwards.
-pub fn witness(learner: &mut Learner) -> Result<Witness> {
-    let loss = learner.compute_all(Step(learner.state.step).next(), &[Slot(0)])?;
-    let gradient = Some(sketch(&learner.sum())?.into());
-    learner.clear();
-    Ok(Witness { loss, gradient, in_fp32: learner.precision() == Kind::Float })
+pub fn witness(engine: &mut TrainEngine) -> Result<Witness> {
+    let loss = engine.compute_all(Step(engine.state.step).next(), &[Slot(0)])?;
+    let gradient = Some(sketch(&engine.sum())?.into());
+    engine.clear();
+    Ok(Witness { loss, gradient, in_fp32: engine.precision() == Kind::Float })
 }
 
 /// What is wrong with `own`, if rounding cannot explain it.

@@ -8,12 +8,12 @@ use coord_blobs::Blob;
 use coord_job::Example;
 use coord_model::trainable::TrainableSpec;
 
-use crate::family::{self, Lesson};
+use crate::family::{self, TrainingSample};
 use crate::job::Job;
 use crate::latents::Latent;
 use crate::prefetch::Prefetcher;
 
-pub type Inputs = Prefetcher<Example, Lesson>;
+pub type Inputs = Prefetcher<Example, TrainingSample>;
 
 /// `latents` are in the order of the manifest's images.
 pub fn inputs(job: Arc<Job>, trainable: TrainableSpec, latents: Vec<Blob>, is_prefetched: bool) -> Inputs {

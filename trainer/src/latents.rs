@@ -18,9 +18,9 @@ const HOLES: u64 = 8;
 /// What SDXL is told of an image: its height and width, the top and left of its crop, and the
 /// height and width that it is trained at.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Extent(pub [f32; 6]);
+pub struct SizeConditioning(pub [f32; 6]);
 
-impl Extent {
+impl SizeConditioning {
     pub fn whole(size: Size) -> Self {
         Self([size.height, size.width, 0, 0, size.height, size.width].map(|side| side as f32))
     }
@@ -35,7 +35,7 @@ impl Extent {
 pub struct Latent {
     pub mean: Tensor,
     pub deviation: Tensor,
-    pub extent: Extent,
+    pub size_conditioning: SizeConditioning,
     /// How much each latent counts in the loss.
     pub mask: Option<Tensor>,
     /// For an inpainting model, several of what it takes besides the noisy latents.
@@ -49,11 +49,11 @@ pub fn pixels(image: &RgbImage) -> Tensor {
 }
 
 impl Latent {
-    pub fn encode(encoder: &Encoder, pixels: &Tensor, extent: Extent) -> Result<Self> {
+    pub fn encode(encoder: &Encoder, pixels: &Tensor, size_conditioning: SizeConditioning) -> Result<Self> {
         let [mean, deviation] = encoder.encode(pixels);
         let finite = (mean.sum(Kind::Double) + deviation.sum(Kind::Double)).double_value(&[]).is_finite();
         ensure!(finite, "the VAE gave numbers that are not finite");
-        Ok(Self { mean, deviation, extent, mask: None, holes: None })
+        Ok(Self { mean, deviation, size_conditioning, mask: None, holes: None })
     }
 
     /// `mask` is grey, and has the image's size.
@@ -96,11 +96,11 @@ impl Latent {
     pub fn write_all(views: &[Self]) -> Result<Vec<u8>> {
         let mut entries = Vec::new();
         for (number, view) in views.iter().enumerate() {
-            let extent = Tensor::from_slice(&view.extent.0);
+            let size_conditioning = Tensor::from_slice(&view.size_conditioning.0);
             let parts = [
                 ("mean", Some(&view.mean)),
                 ("deviation", Some(&view.deviation)),
-                ("extent", Some(&extent)),
+                ("extent", Some(&size_conditioning)),
                 ("mask", view.mask.as_ref()),
                 ("holes", view.holes.as_ref()),
             ];
@@ -120,11 +120,11 @@ impl Latent {
         let view = randomness.below(Purpose::View, views as u32);
         let part = |name: &str| file.tensor(&format!("{view}.{name}"));
         let perhaps = |name: &str| file.has(&format!("{view}.{name}")).then(|| part(name)).transpose();
-        let extent = Vec::try_from(part("extent")?)?.try_into().unwrap_or_default();
+        let size_conditioning = Vec::try_from(part("extent")?)?.try_into().unwrap_or_default();
         Ok(Self {
             mean: part("mean")?,
             deviation: part("deviation")?,
-            extent: Extent(extent),
+            size_conditioning: SizeConditioning(size_conditioning),
             mask: perhaps("mask")?,
             holes: perhaps("holes")?,
         })

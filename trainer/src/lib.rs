@@ -2,15 +2,15 @@
 
 mod audit;
 mod checkpoint;
+pub mod engine;
 pub mod export;
 pub mod family;
 mod inputs;
 pub mod job;
-mod ladder;
 pub mod latents;
-pub mod learner;
 mod local;
 mod loss_scale;
+mod memory_plans;
 pub mod networks;
 pub mod nn;
 pub mod optimizer;

@@ -7,8 +7,8 @@ use coord_job::settings::{LossKind, Settings};
 use coord_model::Model;
 use tch::{Kind, Reduction, Tensor};
 
-use crate::family::{Family, Lesson, Scene, StableDiffusion, TextCache};
-use crate::nn::{Dropout, Placement, Tape};
+use crate::family::{Family, GenerationInputs, StableDiffusion, TextCache, TrainingSample};
+use crate::nn::{BlockRunner, Dropout, Placement};
 use crate::parameters::Parameters;
 use crate::torch::{attempt, upload};
 use crate::working_copy::WorkingCopy;
@@ -39,14 +39,14 @@ impl Networks {
     }
 
     /// Adds `scale` times the lessons' gradients to the parameters' sum, and returns their loss.
-    pub fn learn(&self, lessons: &[Lesson], recompute: bool, scale: f64) -> Result<Tensor> {
-        let mut tape = Tape::new(recompute);
+    pub fn learn(&self, samples: &[TrainingSample], recompute: bool, scale: f64) -> Result<Tensor> {
+        let mut runner = BlockRunner::new(recompute);
         let value = attempt(|| {
             self.working_copy.iter().for_each(WorkingCopy::refresh);
-            self.dropout.begin_pass(&Vec::from_iter(lessons.iter().map(|lesson| lesson.randomness)));
-            let loss = loss(self.loss, &self.family.predict(&mut tape, lessons)?, lessons);
+            self.dropout.begin_pass(&Vec::from_iter(samples.iter().map(|sample| sample.randomness)));
+            let loss = loss(self.loss, &self.family.predict(&mut runner, samples)?, samples);
             let value = loss.detach();
-            tape.backward(if scale == 1.0 { loss } else { loss * scale })?;
+            runner.backward(if scale == 1.0 { loss } else { loss * scale })?;
             self.working_copy.iter().for_each(WorkingCopy::add_gradients_to_master);
             Ok(value)
         });
@@ -55,41 +55,41 @@ impl Networks {
     }
 
     /// The sum of the lessons' mean squared errors.
-    pub fn evaluate(&self, lessons: &[Lesson]) -> Result<f64> {
+    pub fn evaluate(&self, samples: &[TrainingSample]) -> Result<f64> {
         let _no_grad = tch::no_grad_guard();
         self.working_copy.iter().for_each(WorkingCopy::refresh);
-        Ok(loss(LossKind::L2, &self.family.predict(&mut Tape::new(false), lessons)?, lessons)
+        Ok(loss(LossKind::L2, &self.family.predict(&mut BlockRunner::new(false), samples)?, samples)
             .double_value(&[]))
     }
 
     /// The latents of a new image.
-    pub fn draw(&self, scene: &Scene) -> Result<Tensor> {
+    pub fn draw(&self, inputs: &GenerationInputs) -> Result<Tensor> {
         self.working_copy.iter().for_each(WorkingCopy::refresh);
-        self.family.draw(scene)
+        self.family.draw(inputs)
     }
 }
 
 /// The weighted sum of each lesson's mean loss. The robust kinds are kohya's.
-fn loss(kind: LossKind, predicted: &Tensor, lessons: &[Lesson]) -> Tensor {
+fn loss(kind: LossKind, predicted: &Tensor, samples: &[TrainingSample]) -> Tensor {
     let device = predicted.device();
-    let joined = |part: &dyn Fn(&Lesson) -> Tensor| {
-        upload(&Tensor::cat(&Vec::from_iter(lessons.iter().map(part)), 0), device)
+    let joined = |part: &dyn Fn(&TrainingSample) -> Tensor| {
+        upload(&Tensor::cat(&Vec::from_iter(samples.iter().map(part)), 0), device)
     };
-    let numbers = |number: fn(&Lesson) -> f64| {
+    let numbers = |number: fn(&TrainingSample) -> f64| {
         upload(
-            &Tensor::from_slice(&Vec::from_iter(lessons.iter().map(|lesson| number(lesson) as f32))),
+            &Tensor::from_slice(&Vec::from_iter(samples.iter().map(|sample| number(sample) as f32))),
             device,
         )
     };
-    let mut errors = predicted.mse_loss(&joined(&|lesson| lesson.target.shallow_clone()), Reduction::None);
+    let mut errors = predicted.mse_loss(&joined(&|sample| sample.target.shallow_clone()), Reduction::None);
     if kind != LossKind::L2 {
-        let knees = numbers(|lesson| lesson.knee).view([-1, 1, 1, 1]);
-        errors = ((errors + knees.square()).sqrt() - &knees) * 2.0;
-        errors = if kind == LossKind::Huber { errors * knees } else { errors };
+        let huber_c = numbers(|sample| sample.huber_c).view([-1, 1, 1, 1]);
+        errors = ((errors + huber_c.square()).sqrt() - &huber_c) * 2.0;
+        errors = if kind == LossKind::Huber { errors * huber_c } else { errors };
     }
-    if lessons.iter().any(|lesson| lesson.mask.is_some()) {
-        let whole = |lesson: &Lesson| lesson.target.narrow(1, 0, 1).ones_like();
-        errors *= joined(&|lesson| lesson.mask.as_ref().map_or_else(|| whole(lesson), Tensor::shallow_clone));
+    if samples.iter().any(|sample| sample.mask.is_some()) {
+        let whole = |sample: &TrainingSample| sample.target.narrow(1, 0, 1).ones_like();
+        errors *= joined(&|sample| sample.mask.as_ref().map_or_else(|| whole(sample), Tensor::shallow_clone));
     }
-    errors.mean_dim(&[1, 2, 3][..], false, Kind::Float).dot(&numbers(|lesson| lesson.weight))
+    errors.mean_dim(&[1, 2, 3][..], false, Kind::Float).dot(&numbers(|sample| sample.weight))
 }

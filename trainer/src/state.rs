@@ -8,7 +8,7 @@ use tch::{Device, Tensor};
 
 use crate::job::JobError;
 use crate::nn::sides;
-use crate::optimizer::{self, Optimizer, Stretch, Update, clip_factor};
+use crate::optimizer::{self, Optimizer, ParamSlice, Update, clip_factor};
 use crate::parameters::Parameters;
 use crate::torch::with_host_floats;
 
@@ -30,16 +30,16 @@ impl State {
         optimizer_device: Device,
     ) -> Result<Self> {
         let parameters = Parameters::new(model, trainable, &manifest.settings, device)?;
-        let stretches = parameters.ranges().map(|(parameter, range)| {
+        let slices = parameters.ranges().map(|(parameter, range)| {
             let (is_text, is_boosted) = parameter.group();
-            Stretch {
+            ParamSlice {
                 range,
                 shape: sides(&parameter.shape),
                 group: 2 * usize::from(is_text) + usize::from(is_boosted),
             }
         });
         let optimizer =
-            optimizer::new(manifest.settings.train.optimizer, &Vec::from_iter(stretches), optimizer_device);
+            optimizer::new(manifest.settings.train.optimizer, &Vec::from_iter(slices), optimizer_device);
         Ok(Self { step: 0, updates: 0, parameters, optimizer })
     }
 

@@ -5,7 +5,7 @@ use coord_job::{Example, Purpose};
 use coord_model::config::{NoiseConfig, Prediction};
 use tch::Tensor;
 
-use super::{Lesson, Objective, normal};
+use super::{Objective, TrainingSample, normal};
 use crate::latents::Latent;
 
 pub struct Diffusion {
@@ -62,7 +62,13 @@ impl Diffusion {
         }
     }
 
-    pub fn lesson(&self, example: &Example, latent: &Latent, prompt: Vec<u32>, draws: Draws) -> Lesson {
+    pub fn sample(
+        &self,
+        example: &Example,
+        latent: &Latent,
+        prompt: Vec<u32>,
+        draws: Draws,
+    ) -> TrainingSample {
         let Draws { latents, mut noise, offset, timestep, hole } = draws;
         let plain = Loss::default();
         let loss = if example.fixed_noise.is_some() { &plain } else { &self.loss };
@@ -76,8 +82,8 @@ impl Diffusion {
             Prediction::Epsilon => (noise, snr),
             Prediction::V => (noise * image_part - latents * noise_part, snr + 1.0),
         };
-        let (gamma, least_knee) = (loss.min_snr_gamma.get(), loss.huber_c.get());
-        Lesson {
+        let (gamma, min_huber_c) = (loss.min_snr_gamma.get(), loss.huber_c.get());
+        TrainingSample {
             input: latent
                 .holes
                 .iter()
@@ -85,14 +91,14 @@ impl Diffusion {
             target,
             timestep: timestep as f32,
             prompt,
-            extent: latent.extent,
+            size_conditioning: latent.size_conditioning,
             weight: example.weight * if gamma > 0.0 { snr.min(gamma) / natural_weight } else { 1.0 },
             mask: latent.mask.as_ref().map(Tensor::shallow_clone),
-            knee: match loss.huber_schedule {
+            huber_c: match loss.huber_schedule {
                 HuberSchedule::Snr => {
-                    least_knee + (1.0 - least_knee) / (1.0 + noise_part / image_part).powi(2)
+                    min_huber_c + (1.0 - min_huber_c) / (1.0 + noise_part / image_part).powi(2)
                 }
-                HuberSchedule::Constant => least_knee,
+                HuberSchedule::Constant => min_huber_c,
             },
             randomness: example.randomness,
         }
@@ -100,7 +106,7 @@ impl Diffusion {
 }
 
 impl Objective for Diffusion {
-    fn sample(&self, example: &Example, latent: &Latent, prompt: Vec<u32>) -> Lesson {
-        self.lesson(example, latent, prompt, self.draws(example, latent))
+    fn sample(&self, example: &Example, latent: &Latent, prompt: Vec<u32>) -> TrainingSample {
+        self.sample(example, latent, prompt, self.draws(example, latent))
     }
 }

@@ -1,5 +1,5 @@
 //! What differs between families of models. The step loop knows a family only by [`Family`] and [`Objective`], and an
-//! image only by its [`Lesson`], so one that predicts a flow needs nothing else changed.
+//! image only by its [`TrainingSample`], so one that predicts a flow needs nothing else changed.
 
 mod diffusion;
 mod sampler;
@@ -14,26 +14,26 @@ pub use sampler::denoise;
 pub use stable_diffusion::{StableDiffusion, TextCache};
 use tch::Tensor;
 
-use crate::latents::{Extent, Latent};
-use crate::nn::Tape;
+use crate::latents::{Latent, SizeConditioning};
+use crate::nn::BlockRunner;
 
 /// What the network is shown of one image, and what it should answer. All of it is made on the host.
-pub struct Lesson {
+pub struct TrainingSample {
     pub input: Tensor,
     pub target: Tensor,
     pub timestep: f32,
     pub prompt: Vec<u32>,
-    pub extent: Extent,
+    pub size_conditioning: SizeConditioning,
     /// Its part in the loss, and each latent's part in that.
     pub weight: f64,
     pub mask: Option<Tensor>,
     /// The error at which a robust loss turns from square to straight.
-    pub knee: f64,
+    pub huber_c: f64,
     pub randomness: Randomness,
 }
 
 /// One image to draw, with all that is needed for it.
-pub struct Scene<'a> {
+pub struct GenerationInputs<'a> {
     pub generation: &'a GenerationConfig,
     /// The negative one first.
     pub prompts: [&'a [u32]; 2],
@@ -45,7 +45,7 @@ pub struct Scene<'a> {
 
 /// Noises an image, and says what the network should predict. It needs no weights, and runs on any thread.
 pub trait Objective: Send + Sync {
-    fn sample(&self, example: &Example, latent: &Latent, prompt: Vec<u32>) -> Lesson;
+    fn sample(&self, example: &Example, latent: &Latent, prompt: Vec<u32>) -> TrainingSample;
 }
 
 pub fn objective(model: &Model, settings: &Settings) -> Box<dyn Objective> {
@@ -54,10 +54,10 @@ pub fn objective(model: &Model, settings: &Settings) -> Box<dyn Objective> {
 
 pub trait Family {
     /// The answers, in fp32, to lessons of one size.
-    fn predict<'a>(&'a self, tape: &mut Tape<'a>, lessons: &[Lesson]) -> Result<Tensor>;
+    fn predict<'a>(&'a self, runner: &mut BlockRunner<'a>, samples: &[TrainingSample]) -> Result<Tensor>;
 
     /// The latents of a new image.
-    fn draw(&self, scene: &Scene) -> Result<Tensor>;
+    fn draw(&self, inputs: &GenerationInputs) -> Result<Tensor>;
 }
 
 pub fn normal(randomness: Randomness, purpose: Purpose, shape: &[i64]) -> Tensor {

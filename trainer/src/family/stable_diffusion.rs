@@ -10,9 +10,9 @@ use coord_model::resources::MAX_CACHED_PROMPTS;
 use coord_model::{Model, Network};
 use tch::Tensor;
 
-use super::{Diffusion, Family, Lesson, Scene, denoise};
-use crate::latents::Extent;
-use crate::nn::{Dropout, Encoded, Loader, Placement, Tape, TextEncoders, Unet};
+use super::{Diffusion, Family, GenerationInputs, TrainingSample, denoise};
+use crate::latents::SizeConditioning;
+use crate::nn::{BlockRunner, Dropout, Encoded, Loader, Placement, TextEncoders, Unet};
 use crate::parameters::Parameters;
 use crate::torch::upload;
 use crate::watchdog;
@@ -65,7 +65,7 @@ impl StableDiffusion {
                     for ids in unknown {
                         known.insert(
                             ids.clone(),
-                            encoders.forward(&mut Tape::new(false), &[ids], true).to_host(),
+                            encoders.forward(&mut BlockRunner::new(false), &[ids], true).to_host(),
                         );
                         watchdog::progressed();
                     }
@@ -80,9 +80,9 @@ impl StableDiffusion {
         Ok(Self { placement, diffusion, dropout: dropout.clone(), text, unet })
     }
 
-    fn encode<'a>(&'a self, tape: &mut Tape<'a>, prompts: &[&[u32]]) -> Result<Encoded> {
+    fn encode<'a>(&'a self, runner: &mut BlockRunner<'a>, prompts: &[&[u32]]) -> Result<Encoded> {
         match &self.text {
-            Text::Live(encoders) => Ok(encoders.forward(tape, prompts, !self.dropout.is_active())),
+            Text::Live(encoders) => Ok(encoders.forward(runner, prompts, !self.dropout.is_active())),
             Text::Cached(cache) => {
                 let known = cache.0.borrow();
                 let encoded: Option<Vec<_>> = prompts.iter().map(|&ids| known.get(ids)).collect();
@@ -93,24 +93,33 @@ impl StableDiffusion {
 }
 
 impl Family for StableDiffusion {
-    fn predict<'a>(&'a self, tape: &mut Tape<'a>, lessons: &[Lesson]) -> Result<Tensor> {
-        let text = self.encode(tape, &Vec::from_iter(lessons.iter().map(|lesson| &lesson.prompt[..])))?;
-        let input = Tensor::cat(&Vec::from_iter(lessons.iter().map(|lesson| &lesson.input)), 0);
-        let (timesteps, extents): (Vec<_>, Vec<_>) =
-            lessons.iter().map(|lesson| (lesson.timestep, lesson.extent.0)).unzip();
-        Ok(self.unet.forward(tape, &input, &timesteps, &text, extents.as_flattened()))
+    fn predict<'a>(&'a self, runner: &mut BlockRunner<'a>, samples: &[TrainingSample]) -> Result<Tensor> {
+        let text = self.encode(runner, &Vec::from_iter(samples.iter().map(|sample| &sample.prompt[..])))?;
+        let input = Tensor::cat(&Vec::from_iter(samples.iter().map(|sample| &sample.input)), 0);
+        let (timesteps, size_conditionings): (Vec<_>, Vec<_>) =
+            samples.iter().map(|sample| (sample.timestep, sample.size_conditioning.0)).unzip();
+        Ok(self.unet.forward(runner, &input, &timesteps, &text, size_conditionings.as_flattened()))
     }
 
-    fn draw(&self, Scene { generation, prompts, blank, noise }: &Scene) -> Result<Tensor> {
+    fn draw(
+        &self,
+        GenerationInputs { generation, prompts, blank, noise }: &GenerationInputs,
+    ) -> Result<Tensor> {
         let (_no_grad, device) = (tch::no_grad_guard(), self.placement.device);
-        let text = self.encode(&mut Tape::new(false), prompts)?;
-        let extents = [Extent::whole(generation.size).0; 2];
+        let text = self.encode(&mut BlockRunner::new(false), prompts)?;
+        let size_conditionings = [SizeConditioning::whole(generation.size).0; 2];
         let predict = |latents: &Tensor, timestep: u32| {
             let with_blank = |blank: &Tensor| Tensor::cat(&[latents, &upload(blank, device)], 1);
             let both = blank.map_or_else(|| latents.shallow_clone(), with_blank).repeat([2, 1, 1, 1]);
             let answers = self
                 .unet
-                .forward(&mut Tape::new(false), &both, &[timestep as f32; 2], &text, extents.as_flattened())
+                .forward(
+                    &mut BlockRunner::new(false),
+                    &both,
+                    &[timestep as f32; 2],
+                    &text,
+                    size_conditionings.as_flattened(),
+                )
                 .chunk(2, 0);
             answers[0].lerp(&answers[1], generation.guidance)
         };

@@ -7,7 +7,7 @@ use tch::{Device, Tensor};
 use super::attention::{Attending, Attention};
 use super::layers::{LayerNorm, Linear};
 use super::loader::Loader;
-use super::tape::Tape;
+use super::runner::BlockRunner;
 use super::weight::Weight;
 use crate::torch::upload;
 
@@ -103,7 +103,7 @@ impl Clip {
     /// Of whole chunks' rows, the states at `kept` and, if it gives any, the pooled ones at `ends`.
     pub fn forward<'a>(
         &'a self,
-        tape: &mut Tape<'a>,
+        runner: &mut BlockRunner<'a>,
         ids: &[u32],
         kept: Tensor,
         ends: impl FnOnce() -> Tensor,
@@ -111,22 +111,22 @@ impl Clip {
         let batch = ids.len() as i64 / self.position_embedding.size()[0];
         let ids =
             upload(&Tensor::from_slice(&Vec::from_iter(ids.iter().map(|&id| i64::from(id)))), self.device);
-        let rows = tape.segment(self.embeddings_train, [&ids], |[ids]| self.embed(ids));
-        let through = |tape: &mut Tape<'a>, layers: &'a [EncoderLayer], rows: Tensor| {
+        let rows = runner.segment(self.embeddings_train, [&ids], |[ids]| self.embed(ids));
+        let through = |runner: &mut BlockRunner<'a>, layers: &'a [EncoderLayer], rows: Tensor| {
             layers.iter().fold(rows, |rows, layer| {
-                tape.segment(layer.self_attn.trains, [&rows], move |[rows]| layer.forward(rows, batch))
+                runner.segment(layer.self_attn.trains, [&rows], move |[rows]| layer.forward(rows, batch))
             })
         };
         let (before, after) =
             self.layers.split_at(self.layers.len().saturating_sub(self.tap.layers_left_out));
-        let rows = through(tape, before, rows);
-        let states = tape.segment(false, [&rows, &kept], |[rows, kept]| {
+        let rows = through(runner, before, rows);
+        let states = runner.segment(false, [&rows, &kept], |[rows, kept]| {
             let rows = rows.index_select(0, kept);
             if self.tap.is_normed { self.final_layer_norm.forward(&rows) } else { rows }
         });
         let pooled = self.text_projection.as_ref().map(|projection| {
-            let rows = through(tape, after, rows);
-            tape.segment(false, [&rows, &ends()], |[rows, ends]| {
+            let rows = through(runner, after, rows);
+            runner.segment(false, [&rows, &ends()], |[rows, ends]| {
                 projection.forward(&self.final_layer_norm.forward(&rows.index_select(0, ends)))
             })
         });

@@ -2,7 +2,7 @@ use anyhow::Result;
 use tch::Tensor;
 
 use super::loader::Loader;
-use super::lora::{Adapter, RowAdapters};
+use super::lora::{LoraAdapter, RowAdapters};
 use super::weight::Weight;
 
 /// PyTorch's default.
@@ -44,7 +44,7 @@ impl Linear {
 pub(super) struct Conv {
     weight: Weight,
     bias: Weight,
-    adapter: Option<Adapter>,
+    adapter: Option<LoraAdapter>,
     stride: i64,
     padding: i64,
 }

@@ -10,7 +10,7 @@ use tch::{Device, Kind, Tensor};
 use super::AttentionKernel;
 use super::dropout::Dropout;
 use super::hypernetwork::Mlp;
-use super::lora::Adapter;
+use super::lora::LoraAdapter;
 use super::stored::{read_named, read_onto};
 use super::weight::Weight;
 use crate::parameters::Parameters;
@@ -87,12 +87,12 @@ impl<'a> Loader<'a> {
         Some((parameter, Weight::whole(leaf, self.placement.compute)))
     }
 
-    pub(super) fn adapter(&self) -> Option<Adapter> {
+    pub(super) fn adapter(&self) -> Option<LoraAdapter> {
         let ((parameter, down), (_, up)) = self.parameter("down").zip(self.parameter("up"))?;
         let Part::Down(alpha) = parameter.part else { return None };
         let (rank, dropout) = (parameter.shape[0], self.training?.1.clone());
         let columns = dropout.add_layer(&parameter.name, rank.into());
-        Some(Adapter { down, up, scale: alpha / f64::from(rank), dropout, columns })
+        Some(LoraAdapter { down, up, scale: alpha / f64::from(rank), dropout, columns })
     }
 
     /// For the keys and for the values, of whatever the layer `to_keys` takes.

@@ -8,7 +8,7 @@ use super::weight::Weight;
 use crate::torch::{Factors, project};
 
 /// One layer's low-rank change: `scale * up * down`.
-pub(super) struct Adapter {
+pub(super) struct LoraAdapter {
     pub down: Weight,
     pub up: Weight,
     pub scale: f64,
@@ -16,7 +16,7 @@ pub(super) struct Adapter {
     pub columns: Columns,
 }
 
-impl Adapter {
+impl LoraAdapter {
     pub fn add_to_image(&self, output: Tensor, x: &Tensor, stride: i64, padding: i64) -> Tensor {
         let mut narrow = x.conv2d(&self.down.get(), None::<&Tensor>, [stride; 2], [padding; 2], [1, 1], 1);
         if self.scale != 1.0 {
@@ -39,9 +39,9 @@ pub(super) struct RowAdapters {
 }
 
 impl RowAdapters {
-    pub fn join(adapters: Vec<Adapter>) -> Result<Option<Self>> {
+    pub fn join(adapters: Vec<LoraAdapter>) -> Result<Option<Self>> {
         let Some(first) = adapters.first() else { return Ok(None) };
-        let batch = |part: fn(&Adapter) -> Tensor| {
+        let batch = |part: fn(&LoraAdapter) -> Tensor| {
             as_batch(Vec::from_iter(adapters.iter().map(|adapter| part(adapter).flatten(1, -1))))
         };
         let factors = Factors {

@@ -8,7 +8,7 @@ use super::attention::PixelAttention;
 use super::layers::{Conv, GroupNorm, Grouping};
 use super::loader::Loader;
 use super::resnet::Resnet;
-use super::tape::Tape;
+use super::runner::BlockRunner;
 use super::transformer::Transformer;
 use crate::watchdog;
 
@@ -66,36 +66,41 @@ impl Stages {
         blocks.iter().map(load).collect::<Result<_>>().map(Self)
     }
 
-    pub fn forward<'a>(&'a self, tape: &mut Tape<'a>, mut x: Tensor, given: Option<Conditioning>) -> Tensor {
+    pub fn forward<'a>(
+        &'a self,
+        runner: &mut BlockRunner<'a>,
+        mut x: Tensor,
+        given: Option<Conditioning>,
+    ) -> Tensor {
         let mut kept: Vec<Tensor> = Vec::new();
         for &(ref stage, ref skip, trains) in &self.0 {
             let joined = if *skip == Skip::Take { kept.pop() } else { None };
             x = match (stage, &given, joined) {
-                (Stage::Conv(conv), ..) => tape.segment(trains, [&x], |[x]| conv.forward(x)),
+                (Stage::Conv(conv), ..) => runner.segment(trains, [&x], |[x]| conv.forward(x)),
                 (Stage::PaddedConv(conv), ..) => conv.forward(&x.constant_pad_nd([0, 1, 0, 1])),
                 (Stage::Upsample(conv), ..) => {
                     // An odd side was rounded up on the way down, so doubling would overshoot.
                     let doubled = || x.size()[2..].iter().map(|side| 2 * side).collect();
                     let size: Vec<_> = kept.last().map_or_else(doubled, |skip| skip.size()[2..].into());
-                    tape.segment(trains, [&x], move |[x]| {
+                    runner.segment(trains, [&x], move |[x]| {
                         conv.forward(&x.upsample_nearest2d(&size[..], None, None))
                     })
                 }
                 (Stage::Head(norm, conv), ..) => {
-                    tape.segment(trains, [&x], |[x]| conv.forward(&norm.activate(x)))
+                    runner.segment(trains, [&x], |[x]| conv.forward(&norm.activate(x)))
                 }
                 (Stage::Attention(attention), ..) => attention.forward(&x),
                 (Stage::Resnet(resnet), None, _) => resnet.forward(&x, None),
                 (Stage::Resnet(resnet), Some(given), None) => {
-                    tape.segment(trains, [&x, given.time], |[x, time]| resnet.forward(x, Some(time)))
+                    runner.segment(trains, [&x, given.time], |[x, time]| resnet.forward(x, Some(time)))
                 }
                 (Stage::Resnet(resnet), Some(given), Some(joined)) => {
-                    tape.segment(trains, [&x, &joined, given.time], |[x, joined, time]| {
+                    runner.segment(trains, [&x, &joined, given.time], |[x, joined, time]| {
                         resnet.forward(&Tensor::cat(&[x, joined], 1), Some(time))
                     })
                 }
                 (Stage::Transformer(transformer), Some(given), _) => {
-                    transformer.forward(tape, &x, given.context)
+                    transformer.forward(runner, &x, given.context)
                 }
                 (Stage::Transformer(_), None, _) => unreachable!("only the UNet has transformers"),
             };

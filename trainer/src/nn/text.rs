@@ -5,7 +5,7 @@ use coord_model::{Family, Model, Network};
 use tch::{Device, Tensor};
 
 use super::clip::{Clip, Tap};
-use super::{Loader, Placement, Tape};
+use super::{BlockRunner, Loader, Placement};
 use crate::torch::upload;
 
 pub struct Encoded {
@@ -56,7 +56,12 @@ impl TextEncoders {
     }
 
     /// With `may_share`, a prompt that is repeated is encoded once.
-    pub fn forward<'a>(&'a self, tape: &mut Tape<'a>, prompts: &[&[u32]], may_share: bool) -> Encoded {
+    pub fn forward<'a>(
+        &'a self,
+        runner: &mut BlockRunner<'a>,
+        prompts: &[&[u32]],
+        may_share: bool,
+    ) -> Encoded {
         let mut distinct: Vec<&[u32]> = Vec::new();
         let mut place = |&prompt| {
             distinct.iter().position(|&other| may_share && other == prompt).unwrap_or_else(|| {
@@ -88,11 +93,11 @@ impl TextEncoders {
                 place * length + ids[place * length..].iter().position(|&id| id == self.end).unwrap_or(0)
             };
             let states;
-            (states, pooled) = encoder.forward(tape, &ids, kept.shallow_clone(), || {
+            (states, pooled) = encoder.forward(runner, &ids, kept.shallow_clone(), || {
                 on_device(order.iter().map(first_end).collect())
             });
             context = Some(match context {
-                Some(first) => tape.segment(false, [&first, &states], |both| Tensor::cat(&both, 1)),
+                Some(first) => runner.segment(false, [&first, &states], |both| Tensor::cat(&both, 1)),
                 None => states,
             });
         }

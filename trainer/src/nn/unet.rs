@@ -4,8 +4,8 @@ use tch::{Device, Kind, Tensor};
 
 use super::layers::{Grouping, Linear};
 use super::loader::{Loader, Placement};
+use super::runner::BlockRunner;
 use super::stage::{Conditioning, Padding, Stages};
-use super::tape::Tape;
 use super::text::Encoded;
 
 pub struct Unet {
@@ -54,27 +54,34 @@ impl Unet {
         })
     }
 
-    /// Its answer to `latents`, in fp32. `extents` has six numbers for each image.
+    /// Its answer to `latents`, in fp32. `size_conditionings` has six numbers for each image.
     pub fn forward<'a>(
         &'a self,
-        tape: &mut Tape<'a>,
+        runner: &mut BlockRunner<'a>,
         latents: &Tensor,
         timesteps: &[f32],
         text: &Encoded,
-        extents: &[f32],
+        size_conditionings: &[f32],
     ) -> Tensor {
         let own = &self.time_embedding;
         let features = self.placement.put(&own.features(timesteps, timesteps.len()));
         let time = match self.add_embedding.as_ref().zip(text.pooled.as_ref()) {
-            None => tape.segment(own.trains, [&features], |[features]| own.forward(features).silu()),
+            None => runner.segment(own.trains, [&features], |[features]| own.forward(features).silu()),
             Some((added, pooled)) => {
-                let extents = self.placement.put(&added.features(extents, timesteps.len()));
-                tape.segment(own.trains, [&features, pooled, &extents], |[features, pooled, extents]| {
-                    (own.forward(features) + added.forward(&Tensor::cat(&[pooled, extents], 1))).silu()
-                })
+                let size_conditionings =
+                    self.placement.put(&added.features(size_conditionings, timesteps.len()));
+                runner.segment(
+                    own.trains,
+                    [&features, pooled, &size_conditionings],
+                    |[features, pooled, size_conditionings]| {
+                        (own.forward(features)
+                            + added.forward(&Tensor::cat(&[pooled, size_conditionings], 1)))
+                        .silu()
+                    },
+                )
             }
         };
         let given = Conditioning { time: &time, context: &text.context };
-        self.stages.forward(tape, self.placement.put(latents), Some(given)).to_kind(Kind::Float)
+        self.stages.forward(runner, self.placement.put(latents), Some(given)).to_kind(Kind::Float)
     }
 }

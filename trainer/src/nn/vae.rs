@@ -5,8 +5,8 @@ use tch::{Device, Tensor};
 
 use super::layers::Grouping;
 use super::loader::{Loader, Placement};
+use super::runner::BlockRunner;
 use super::stage::{Padding, Stages};
-use super::tape::Tape;
 use super::tiles::in_tiles;
 
 struct Half {
@@ -33,7 +33,9 @@ impl Half {
     /// `scales` are the input's and the output's cells along a side of one latent.
     fn forward(&self, input: &Tensor, scales: [i64; 2]) -> Tensor {
         let whole = |input: &Tensor| {
-            self.stages.forward(&mut Tape::new(false), self.placement.put(input), None).to_device(Device::Cpu)
+            self.stages
+                .forward(&mut BlockRunner::new(false), self.placement.put(input), None)
+                .to_device(Device::Cpu)
         };
         if self.tiled { in_tiles(input, scales, whole) } else { whole(input) }
     }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use coord_model::resources::OPTIMIZER_PIECE;
 use tch::{Device, Kind, Tensor};
 
-use super::{Optimizer, Stretch, Update, transfer};
+use super::{Optimizer, ParamSlice, Update, transfer};
 use crate::torch::decay_and_subtract;
 
 const EPS: f64 = 1e-30;
@@ -16,15 +16,15 @@ pub(super) struct Adafactor(Vec<Batch>);
 
 /// Tensors of one shape and learning rate. They are updated together, since a LoRA has hundreds that are small.
 struct Batch {
-    tensors: Vec<Stretch>,
+    tensors: Vec<ParamSlice>,
     /// The running mean of each squared gradient: whole for a vector, and otherwise along its last side and along
     /// the one before. The first side is the batch's.
     means: Vec<Tensor>,
 }
 
 impl Adafactor {
-    pub fn new(tensors: &[Stretch], device: Device) -> Self {
-        let mut alike = BTreeMap::<_, Vec<Stretch>>::new();
+    pub fn new(tensors: &[ParamSlice], device: Device) -> Self {
+        let mut alike = BTreeMap::<_, Vec<ParamSlice>>::new();
         tensors
             .iter()
             .for_each(|tensor| alike.entry((tensor.group, &tensor.shape)).or_default().push(tensor.clone()));
@@ -37,7 +37,7 @@ impl Adafactor {
 }
 
 impl Batch {
-    fn new(tensors: &[Stretch], device: Device) -> Self {
+    fn new(tensors: &[ParamSlice], device: Device) -> Self {
         let count = &[tensors.len() as i64][..];
         let shapes = match &tensors[0].shape[..] {
             [outer @ .., rows, columns] => {
@@ -61,7 +61,7 @@ impl Optimizer for Adafactor {
 
     fn update_part(&mut self, part: usize, update: &Update) {
         let (batch, weight) = (&mut self.0[part], f64::from(update.step).powf(DECAY));
-        let (Stretch { shape, group, .. }, device) = (&batch.tensors[0], batch.means[0].device());
+        let (ParamSlice { shape, group, .. }, device) = (&batch.tensors[0], batch.means[0].device());
         // One row for each tensor. It starts as the gradient.
         let mut change = transfer(&Tensor::stack(&batch.views(update.total), 0), device)
             .g_mul_scalar_(update.gradient_scale);

@@ -1,7 +1,7 @@
 use tch::{Device, Kind, Tensor};
 
 use super::moment::Moment;
-use super::{Optimizer, Stretch, Update, pieces};
+use super::{Optimizer, ParamSlice, Update, pieces};
 use crate::torch::{AdamWSettings, fused_adamw};
 
 pub(super) const BETAS: [f64; 2] = [0.9, 0.999];
@@ -9,10 +9,10 @@ pub(super) const EPS: f64 = 1e-8;
 pub(super) const MOMENT_NAMES: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 
 /// Each piece with the running means of its gradient and of that squared.
-pub(super) struct AdamW(Vec<(Stretch, [Moment; 2])>);
+pub(super) struct AdamW(Vec<(ParamSlice, [Moment; 2])>);
 
 impl AdamW {
-    pub fn new(tensors: &[Stretch], in_bytes: bool, device: Device) -> Self {
+    pub fn new(tensors: &[ParamSlice], in_bytes: bool, device: Device) -> Self {
         Self(
             pieces(tensors)
                 .map(|piece| (piece.clone(), Moment::pair(in_bytes, piece.shape[0], device)))
@@ -64,7 +64,7 @@ impl Optimizer for AdamW {
 /// Updates one piece. `step` is the power of the betas in the bias correction.
 pub(super) fn adamw_step(
     update: &Update,
-    piece: &Stretch,
+    piece: &ParamSlice,
     moments: &mut [Moment; 2],
     mut gradient: Tensor,
     step: f64,

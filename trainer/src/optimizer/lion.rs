@@ -1,14 +1,14 @@
 use tch::{Device, Kind, Tensor};
 
-use super::{Optimizer, Stretch, Update, pieces};
+use super::{Optimizer, ParamSlice, Update, pieces};
 
 const BETAS: [f64; 2] = [0.9, 0.99];
 
 /// Each piece with its momentum.
-pub(super) struct Lion(Vec<(Stretch, Tensor)>);
+pub(super) struct Lion(Vec<(ParamSlice, Tensor)>);
 
 impl Lion {
-    pub fn new(tensors: &[Stretch], device: Device) -> Self {
+    pub fn new(tensors: &[ParamSlice], device: Device) -> Self {
         Self(
             pieces(tensors)
                 .map(|piece| (piece.clone(), Tensor::zeros(piece.shape, (Kind::Float, device))))

@@ -16,14 +16,14 @@ use crate::torch::upload;
 
 /// One tensor in the flat buffer.
 #[derive(Clone, Debug)]
-pub struct Stretch {
+pub struct ParamSlice {
     pub range: Range<i64>,
     pub shape: Vec<i64>,
     /// Its learning rate's position among [`Update::rates`].
     pub group: usize,
 }
 
-impl Stretch {
+impl ParamSlice {
     fn of(&self, flat: &Tensor) -> Tensor {
         flat.slice(0, self.range.start, self.range.end, 1).view(&self.shape[..])
     }
@@ -44,13 +44,13 @@ pub struct Update<'a> {
 
 impl Update<'_> {
     /// A copy that may be changed.
-    fn gradient(&self, stretch: &Stretch, device: Device) -> Tensor {
-        transfer(&stretch.of(self.total), device) * self.gradient_scale
+    fn gradient(&self, slice: &ParamSlice, device: Device) -> Tensor {
+        transfer(&slice.of(self.total), device) * self.gradient_scale
     }
 
     /// Decays the weights at `rate`, and subtracts `change`.
-    fn step_by(&self, stretch: &Stretch, rate: f64, change: Tensor) {
-        let (mut values, change) = (stretch.of(self.parameters), transfer(&change, self.parameters.device()));
+    fn step_by(&self, slice: &ParamSlice, rate: f64, change: Tensor) {
+        let (mut values, change) = (slice.of(self.parameters), transfer(&change, self.parameters.device()));
         if self.weight_decay != 0.0 {
             values *= 1.0 - rate * self.weight_decay;
         }
@@ -94,7 +94,7 @@ pub trait Optimizer {
 }
 
 /// The state may be on another device than the parameters.
-pub fn new(kind: settings::Optimizer, tensors: &[Stretch], device: Device) -> Box<dyn Optimizer> {
+pub fn new(kind: settings::Optimizer, tensors: &[ParamSlice], device: Device) -> Box<dyn Optimizer> {
     match kind {
         settings::Optimizer::Adamw => Box::new(adamw::AdamW::new(tensors, false, device)),
         settings::Optimizer::Adamw8bit => Box::new(adamw::AdamW::new(tensors, true, device)),
@@ -106,12 +106,12 @@ pub fn new(kind: settings::Optimizer, tensors: &[Stretch], device: Device) -> Bo
 
 /// Each group in flat pieces that are updated at once, which bounds the temporaries. A piece's
 /// state is named by where it starts, so their size is part of the checkpoint format.
-fn pieces(tensors: &[Stretch]) -> impl Iterator<Item = Stretch> {
+fn pieces(tensors: &[ParamSlice]) -> impl Iterator<Item = ParamSlice> {
     tensors.chunk_by(|a, b| a.group == b.group).flat_map(|group| {
         let (first, end) = (&group[0], group[group.len() - 1].range.end);
         (first.range.start..end).step_by(OPTIMIZER_PIECE as usize).map(move |start| {
             let end = end.min(start + OPTIMIZER_PIECE as i64);
-            Stretch { range: start..end, shape: vec![end - start], group: first.group }
+            ParamSlice { range: start..end, shape: vec![end - start], group: first.group }
         })
     })
 }

@@ -12,7 +12,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::adamw::{BETAS, EPS, MOMENT_NAMES, adamw_step};
 use super::moment::Moment;
-use super::{Optimizer, Stretch, Update, pieces, transfer};
+use super::{Optimizer, ParamSlice, Update, pieces, transfer};
 use crate::torch::{AdamWSettings, host_floats};
 
 const FIRST_D: f64 = 1e-6;
@@ -25,7 +25,7 @@ const CHUNK: usize = 1 << 15;
 const UNCORRECTED: f64 = 1e9;
 
 pub(super) struct Prodigy {
-    pieces: Vec<(Stretch, [Moment; 2])>,
+    pieces: Vec<(ParamSlice, [Moment; 2])>,
     /// The sample's positions in the flat buffer: on the host, and on the optimizer's device.
     positions: [Tensor; 2],
     /// For each of those, its learning rate's group.
@@ -49,10 +49,10 @@ struct Estimate {
 }
 
 impl Prodigy {
-    pub fn new(tensors: &[Stretch], device: Device) -> Self {
+    pub fn new(tensors: &[ParamSlice], device: Device) -> Self {
         let stride =
             if tensors.last().is_some_and(|last| last.range.end > SAMPLED_ABOVE) { STRIDE } else { 1 };
-        let sample = |tensor: &Stretch| tensor.range.clone().step_by(stride);
+        let sample = |tensor: &ParamSlice| tensor.range.clone().step_by(stride);
         let positions = Tensor::from_slice(&Vec::from_iter(tensors.iter().flat_map(sample)));
         Self {
             pieces: pieces(tensors)

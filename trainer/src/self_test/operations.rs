@@ -7,7 +7,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::family::normal;
 use crate::nn::{AttentionKernel, attend, dropout};
-use crate::optimizer::{self, Stretch, Update};
+use crate::optimizer::{self, ParamSlice, Update};
 use crate::torch::{Factors, project, upload};
 
 #[derive(Clone, Copy)]
@@ -154,7 +154,7 @@ impl Target {
     fn update(self, kind: Optimizer) -> Vec<Tensor> {
         let parameters = &Tensor::zeros([256], (Kind::Float, self.device));
         let halves =
-            [0, 128].map(|start| Stretch { range: start..start + 128, shape: vec![4, 32], group: 0 });
+            [0, 128].map(|start| ParamSlice { range: start..start + 128, shape: vec![4, 32], group: 0 });
         let mut optimizer = optimizer::new(kind, &halves, self.device);
         for (step, name) in [(1, "first"), (2, "second")] {
             let total = &upload(&seeded(name, &[256]), self.device);

@@ -44,15 +44,15 @@ impl Session {
     }
 
     pub(super) fn start_feed(&mut self, feed: Feed, state: Stamp) -> Result<()> {
-        let (learner, reporter) = (loaded(&mut self.learner)?, self.reporter.clone());
-        let witness = Some(witness(learner)?);
+        let (engine, reporter) = (loaded(&mut self.engine)?, self.reporter.clone());
+        let witness = Some(witness(engine)?);
         let first =
-            (FeedHeader { state: Some(state.into()), witness, norm: None }, self.products.snapshot(learner)?);
+            (FeedHeader { state: Some(state.into()), witness, norm: None }, self.tasks.snapshot(engine)?);
 
         let exchange = self.exchange.as_ref().context(ALONE)?;
-        let room = BACKLOG_BYTES / (4 * learner.state.parameters.sum.numel()).max(1);
+        let room = BACKLOG_BYTES / (4 * engine.state.parameters.sum.numel()).max(1);
         let (frames, mut queued) = mpsc::channel(room.clamp(2, 4096));
-        let dialling = exchange.ties.mesh.feed_to(feed);
+        let dialling = exchange.group.mesh.feed_to(feed);
         let send = async move {
             let (mut sender, mut next) = (dialling.await?, Some((first.0, Bytes::from(first.1))));
             while let Some((header, body)) = next {
@@ -89,9 +89,9 @@ impl Session {
     }
 
     pub(super) fn follow(&mut self, feed: Feed) -> Result<()> {
-        let (exchange, learner) = (self.exchange.as_mut().context(ALONE)?, loaded(&mut self.learner)?);
-        let count = learner.state.parameters.sum.numel();
-        let (open, mesh) = (self.feeds.incoming.take(), &exchange.ties.mesh);
+        let (exchange, engine) = (self.exchange.as_mut().context(ALONE)?, loaded(&mut self.engine)?);
+        let count = engine.state.parameters.sum.numel();
+        let (open, mesh) = (self.feeds.incoming.take(), &exchange.group.mesh);
         let receive = async {
             let mut receiver = match open {
                 Some((_, receiver)) => receiver,
@@ -114,11 +114,11 @@ impl Session {
         let header = FeedHeader::decode(&header[..])?;
         let state = Stamp::from(header.state.unwrap_or_default());
         if let Some(theirs) = header.witness {
-            learner.state.restore(std::io::Cursor::new(&body))?;
+            engine.state.restore(std::io::Cursor::new(&body))?;
             drop(body);
             self.local =
-                self.local.take().map(|old| Local::new(old.cadence, &learner.state.parameters.values));
-            let own = witness(learner)?;
+                self.local.take().map(|old| Local::new(old.cadence, &engine.state.parameters.values));
+            let own = witness(engine)?;
             if let Some(cause) = discrepancy(theirs, own) {
                 bail!(DeviceError(fault::Kind::Miscomputed, cause));
             }

@@ -21,7 +21,7 @@ use crate::watchdog::waiting;
 pub type Reduced = Option<Result<(), CollectiveError>>;
 
 pub struct Exchange {
-    pub ties: Ties,
+    pub group: ProcessGroup,
     /// After the ties, so that a library has let go of it when it is dropped.
     reducible: Option<Reducible>,
     /// In host memory, and empty until it is first needed.
@@ -32,7 +32,7 @@ pub struct Exchange {
 }
 
 /// This worker's links to the others.
-pub struct Ties {
+pub struct ProcessGroup {
     pub mesh: Mesh,
     routes: Vec<Route>,
     formed: Option<((Term, Epoch), Collective)>,
@@ -64,7 +64,7 @@ impl Exchange {
             open.loopback_only,
             open.relay_token.parse().ok(),
         ))?;
-        let ties = Ties {
+        let group = ProcessGroup {
             mesh,
             routes: Vec::new(),
             formed: None,
@@ -74,7 +74,7 @@ impl Exchange {
             failed: None,
             reporter,
         };
-        Ok(Some(Self { ties, reducible: None, total: Tensor::new(), norm: None, runtime }))
+        Ok(Some(Self { group, reducible: None, total: Tensor::new(), norm: None, runtime }))
     }
 
     pub fn prepare_total(&mut self, like: &Tensor) {
@@ -83,20 +83,20 @@ impl Exchange {
 
     /// Allocates what [`Self::reduce`] cannot do without.
     pub fn prepare(&mut self, stamp: Stamp, sum: Tensor) {
-        let Self { ties, reducible, .. } = self;
-        if ties.formed.take_if(|(formed, _)| *formed != epoch(stamp)).is_some() || ties.formed.is_none() {
+        let Self { group, reducible, .. } = self;
+        if group.formed.take_if(|(formed, _)| *formed != epoch(stamp)).is_some() || group.formed.is_none() {
             *reducible = None;
         }
-        let is_grouped = ties.route(stamp).is_ok_and(|route| !route.group.is_empty());
+        let is_grouped = group.route(stamp).is_ok_and(|route| !route.group.is_empty());
         reducible.get_or_insert_with(|| Reducible::new(sum, is_grouped));
     }
 
     /// Works out the total, unless `superseded` ends first. It stays on the card if one NCCL or RCCL group is the
     /// whole job and the card has room for it.
     pub fn reduce(&mut self, stamp: Stamp, superseded: impl Future<Output = ()>) -> Result<Reduced> {
-        let Self { ties, reducible, total, norm: agreed_norm, runtime } = self;
+        let Self { group, reducible, total, norm: agreed_norm, runtime } = self;
         let own = reducible.as_mut().context("the exchange was not prepared")?;
-        let reduce = ties.through(stamp, async |collective| {
+        let reduce = group.through(stamp, async |collective| {
             if collective.is_one_group() && own.reserve_total() {
                 collective.all_reduce_on_device(own).await?;
             } else {
@@ -114,10 +114,10 @@ impl Exchange {
         let reduced = wait_unless(runtime, reduce, superseded);
         // The collectives share a stream with the training, and only a new process gets a new one.
         ensure!(
-            !ties.library.as_ref().is_some_and(|library| library.has_stuck_abort())
+            !group.library.as_ref().is_some_and(|library| library.has_stuck_abort())
                 || own.is_idle() == Ok(true),
             "{} could not abort a reduction, which now blocks the card; set {LIBRARY_VARIABLE}=off if this recurs",
-            ties.library_name()
+            group.library_name()
         );
         if !matches!(reduced, Some(Ok(()))) {
             self.release_total();
@@ -144,7 +144,7 @@ fn prepare(total: &mut Tensor, like: &Tensor) {
     }
 }
 
-impl Ties {
+impl ProcessGroup {
     pub fn introduce(&mut self, peer: &Peer) {
         let addresses = peer.addresses.iter().filter_map(|address| address.parse().ok());
         self.mesh.introduce(MemberId(peer.member), addresses.collect());

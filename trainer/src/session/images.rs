@@ -5,13 +5,13 @@ use coord_job::images;
 use image::RgbImage;
 
 use crate::job::{Job, JobError};
-use crate::latents::Extent;
+use crate::latents::SizeConditioning;
 
 /// One crop or flip of an image.
 pub struct DecodedView {
     pub image: RgbImage,
     pub mask: Option<RgbImage>,
-    pub extent: Extent,
+    pub size_conditioning: SizeConditioning,
 }
 
 pub fn decode_views(job: &Job, position: usize) -> Result<Vec<DecodedView>> {
@@ -26,7 +26,7 @@ pub fn decode_views(job: &Job, position: usize) -> Result<Vec<DecodedView>> {
         Ok(DecodedView {
             image: frame.cut(&whole, view).map_err(unreadable)?,
             mask: mask.as_ref().map(|mask| frame.cut(mask, view)).transpose().map_err(unreadable)?,
-            extent: Extent::cropped(whole.dimensions(), frame, view),
+            size_conditioning: SizeConditioning::cropped(whole.dimensions(), frame, view),
         })
     };
     job.manifest.views(wanted, frame).into_iter().map(cut).collect()

@@ -1,13 +1,13 @@
 //! The step loop: obeys the coordinator's commands, and does what the member's state machine asks.
 
 mod catch_up;
+mod codec;
 mod exchange;
 mod images;
 mod orders;
 mod port;
-mod products;
 mod rounds;
-mod studio;
+mod tasks;
 
 use std::fs::File;
 use std::ops::ControlFlow;
@@ -28,12 +28,12 @@ use exchange::Exchange;
 use futures::FutureExt;
 use orders::Orders;
 use port::Reporter;
-use products::Products;
+use tasks::TaskRunner;
 
 use crate::audit::sketch;
+use crate::engine::{Pass, TrainEngine};
 use crate::job::{DeviceError, Job, JobError};
 use crate::kind_of;
-use crate::learner::{Learner, Pass};
 use crate::local::Local;
 use crate::state::Total;
 use crate::torch::{Backend, attempt};
@@ -68,9 +68,9 @@ struct Session {
     orders: Orders,
     feeds: Feeds,
     reporter: Reporter,
-    products: Products,
+    tasks: TaskRunner,
     exchange: Option<Exchange>,
-    learner: Option<Learner>,
+    engine: Option<TrainEngine>,
     local: Option<Local>,
     member: Member,
 }
@@ -90,8 +90,8 @@ fn span_of(work: &Work) -> tracing::Span {
     }
 }
 
-fn loaded(learner: &mut Option<Learner>) -> Result<&mut Learner> {
-    learner.as_mut().context("work was asked for before the job was loaded")
+fn loaded(engine: &mut Option<TrainEngine>) -> Result<&mut TrainEngine> {
+    engine.as_mut().context("work was asked for before the job was loaded")
 }
 
 impl Session {
@@ -107,12 +107,12 @@ impl Session {
         let is_compressed = job.manifest.settings.cluster.sync == SyncMode::Compressed;
         let exchange = Exchange::open(&open, is_compressed, backend.vendor, reporter.clone())?;
         reporter.send(Report::Opened(Opened {
-            port: exchange.as_ref().map_or(0, |exchange| exchange.ties.mesh.port()).into(),
+            port: exchange.as_ref().map_or(0, |exchange| exchange.group.mesh.port()).into(),
         }));
         Ok(Self {
-            products: Products::new(job.clone(), backend, reporter.clone()),
+            tasks: TaskRunner::new(job.clone(), backend, reporter.clone()),
             member: Member::default(),
-            learner: None,
+            engine: None,
             local: None,
             feeds: Feeds::default(),
             backend,
@@ -138,7 +138,7 @@ impl Session {
             match command {
                 Some(command) => {
                     if self.obey(command)?.is_break() {
-                        self.products.finish_writing();
+                        self.tasks.finish_writing();
                         return Ok(());
                     }
                 }
@@ -154,11 +154,11 @@ impl Session {
             Command::Load(load) => self.load(load)?,
             Command::Peers(peers) => {
                 if let Some(exchange) = &mut self.exchange {
-                    peers.peers.iter().for_each(|peer| exchange.ties.introduce(peer));
+                    peers.peers.iter().for_each(|peer| exchange.group.introduce(peer));
                 }
             }
             Command::Route(route) => {
-                self.exchange.iter_mut().for_each(|exchange| exchange.ties.learn(route.clone()))
+                self.exchange.iter_mut().for_each(|exchange| exchange.group.learn(route.clone()))
             }
             _ => return Ok(ControlFlow::Break(())),
         }
@@ -171,7 +171,7 @@ impl Session {
             Work::Compute { step, slots } if self.local.is_some() => self.compute_locally(step, &slots)?,
             Work::Compute { step, slots } => self.compute(step, &slots)?,
             Work::Clear => {
-                loaded(&mut self.learner)?.clear();
+                loaded(&mut self.engine)?.clear();
                 self.local.iter_mut().for_each(Local::rewind);
                 self.member.cleared();
             }
@@ -198,12 +198,12 @@ impl Session {
         match task.kind.context("a task of an unknown kind")? {
             task::Kind::Encode(image) => latent = Some(self.encode(image as usize)?),
             task::Kind::Validate(_) => {
-                let loss = self.products.validate(loaded(&mut self.learner)?);
+                let loss = self.tasks.validate(loaded(&mut self.engine)?);
                 loss.into_iter().for_each(|loss| self.reporter.send(Report::UntrainedLoss(loss)));
             }
-            task::Kind::Draw(prompt) => self.products.draw(loaded(&mut self.learner)?, prompt),
-            task::Kind::Export(_) => self.products.export(loaded(&mut self.learner)?)?,
-            task::Kind::Checkpoint(_) => self.products.checkpoint(loaded(&mut self.learner)?)?,
+            task::Kind::Draw(prompt) => self.tasks.draw(loaded(&mut self.engine)?, prompt),
+            task::Kind::Export(_) => self.tasks.export(loaded(&mut self.engine)?)?,
+            task::Kind::Checkpoint(_) => self.tasks.checkpoint(loaded(&mut self.engine)?)?,
         }
         self.reporter
             .send_with(Report::TaskDone(TaskDone { id: task.id, latent: latent.map(Into::into) }), latent);
@@ -211,43 +211,43 @@ impl Session {
         Ok(())
     }
 
-    fn new_learner(&self, trainable: TrainableSpec, latents: Vec<Blob>) -> Result<Learner> {
+    fn new_engine(&self, trainable: TrainableSpec, latents: Vec<Blob>) -> Result<TrainEngine> {
         let (compute, ladder) = (kind_of(self.open.precision()), self.open.ladder.clone());
         let reporter = self.reporter.clone();
         let warn = move |text| reporter.send(Report::Warning(text));
-        Learner::new(self.job.clone(), self.backend, compute, ladder, trainable, latents, warn)
+        TrainEngine::new(self.job.clone(), self.backend, compute, ladder, trainable, latents, warn)
     }
 
     /// An image that has no file is drawn first, by the base model.
     fn encode(&mut self, position: usize) -> Result<Blob> {
         let Some(generation) = self.job.manifest.class_image(position) else {
-            self.learner = None;
+            self.engine = None;
             let mut upcoming = self.orders.upcoming_encodes();
             upcoming.retain(|&position| self.job.manifest.class_image(position).is_none());
-            return self.products.encode(position, &upcoming);
+            return self.tasks.encode(position, &upcoming);
         };
-        if self.learner.is_none() {
-            self.learner = Some(self.new_learner(TrainableSpec::Nothing, Vec::new())?);
+        if self.engine.is_none() {
+            self.engine = Some(self.new_engine(TrainableSpec::Nothing, Vec::new())?);
         }
-        self.products.encode_drawn(loaded(&mut self.learner)?, &generation)
+        self.tasks.encode_generated(loaded(&mut self.engine)?, &generation)
     }
 
     #[tracing::instrument(skip_all)]
     fn load(&mut self, load: Load) -> Result<()> {
-        self.learner = None;
-        self.products.finish_encoding()?;
+        self.engine = None;
+        self.tasks.finish_encoding()?;
         let latents = load.latents.iter().map(Blob::try_from).collect::<Result<_, _>>()?;
-        let learner = self.learner.insert(self.new_learner(self.job.manifest.trainable(), latents)?);
+        let engine = self.engine.insert(self.new_engine(self.job.manifest.trainable(), latents)?);
         if let Some(checkpoint) = load.checkpoint {
-            learner
+            engine
                 .state
                 .restore(self.job.blobs.open_verified(&Blob::from_wire(checkpoint.state.as_ref())?)?)?;
         }
-        learner.thriftily(|learner| learner.networks().map(drop))?;
-        let state = load.term.map(|term| Stamp::start(Term(term), Step(learner.state.step)));
+        engine.retry_on_oom(|engine| engine.networks().map(drop))?;
+        let state = load.term.map(|term| Stamp::start(Term(term), Step(engine.state.step)));
         let cadence = Cadence::new(&self.job.manifest, load.origin, load.interval);
         self.member = Member::new(state, Step(cadence.last_round()));
-        self.local = cadence.is_local().then(|| Local::new(cadence, &learner.state.parameters.values));
+        self.local = cadence.is_local().then(|| Local::new(cadence, &engine.state.parameters.values));
         self.reporter.send(Report::Loaded(Empty {}));
         Ok(())
     }
@@ -258,7 +258,7 @@ impl Session {
         let is_interrupted = || {
             self.orders.superseded(&mut self.member, |member| member.work() == work).now_or_never().is_some()
         };
-        match loaded(&mut self.learner)?.compute(step, slots, is_interrupted)? {
+        match loaded(&mut self.engine)?.compute(step, slots, is_interrupted)? {
             Pass::Done { slots: count, loss } => {
                 self.rest(started);
                 self.member.computed(&slots[..count], loss, started.elapsed().as_secs_f64());
@@ -286,8 +286,8 @@ impl Session {
         let reduced = if self.local.is_some() {
             self.reduce_locally(stamp, &mut exchange)
         } else {
-            loaded(&mut self.learner)?.thriftily(|learner| {
-                exchange.prepare(stamp, learner.sum());
+            loaded(&mut self.engine)?.retry_on_oom(|engine| {
+                exchange.prepare(stamp, engine.sum());
                 Ok(())
             })?;
             let work = self.member.work();
@@ -296,7 +296,7 @@ impl Session {
         self.exchange = Some(exchange);
         let answer = match reduced? {
             Some(Ok(())) => {
-                let weights = &loaded(&mut self.learner)?.state.parameters.values;
+                let weights = &loaded(&mut self.engine)?.state.parameters.values;
                 let shared = self.local.as_ref().map_or(weights, |local| &local.anchor);
                 self.member.reduced(Sketch::is_due(stamp.step).then(|| sketch(shared)).transpose()?)
             }
@@ -309,10 +309,10 @@ impl Session {
 
     /// A round's total is a sum of gradients or, under `local`, a change of the weights.
     fn take_total(&mut self, round: Step, total: Total) -> Result<()> {
-        let learner = loaded(&mut self.learner)?;
-        let Some(local) = &mut self.local else { return learner.apply(total) };
+        let engine = loaded(&mut self.engine)?;
+        let Some(local) = &mut self.local else { return engine.apply(total) };
         local.apply(&total.values);
-        learner.state.step = local.cadence.last_step(round.0);
+        engine.state.step = local.cadence.last_step(round.0);
         Ok(())
     }
 
@@ -324,15 +324,15 @@ impl Session {
                 local.contribute(stamp.step, &mut change);
                 Total::new(change, None)
             }
-            _ => loaded(&mut self.learner)?.sum_as_total(),
+            _ => loaded(&mut self.engine)?.sum_as_total(),
         };
         self.feed_total(stamp, &total)?;
         self.take_total(stamp.step, total)?;
-        let learner = loaded(&mut self.learner)?;
+        let engine = loaded(&mut self.engine)?;
         self.member.applied();
         let started = Instant::now();
         let rank = members.iter().position(|member| member.0 == self.open.member).unwrap_or_default();
-        self.products.after_step(learner, rank, members.len())?;
+        self.tasks.after_step(engine, rank, members.len())?;
         self.rest(started);
         Ok(())
     }

@@ -38,7 +38,7 @@ impl Session {
         let Some(step) = cadence.step_at(round.0, slot.0) else {
             return Ok(Progress { slots, ..Default::default() });
         };
-        let loss = loaded(&mut self.learner)?.take_step_alone(Step(step))?;
+        let loss = loaded(&mut self.engine)?.take_step_alone(Step(step))?;
         self.rest(started);
         Ok(Progress { slots, loss: weight * loss, seconds: weight * started.elapsed().as_secs_f64() })
     }
@@ -58,14 +58,14 @@ impl Session {
     /// Exchanges the round's changes on another thread, and takes steps of the next meanwhile.
     pub(super) fn reduce_locally(&mut self, stamp: Stamp, exchange: &mut Exchange) -> Result<Reduced> {
         exchange.prepare_total(&self.local()?.anchor);
-        let Exchange { ties, total, runtime, .. } = exchange;
+        let Exchange { group, total, runtime, .. } = exchange;
         self.local()?.contribute(stamp.step, total);
         let (work, ended, runtime) = (self.member.work(), &CancellationToken::new(), &*runtime);
         with_host_floats(total, |values| {
             thread::scope(|scope| {
                 let exchanging = scope.spawn(move || {
                     let _end = ended.clone().drop_guard();
-                    let reduce = ties.through(stamp, async |collective| {
+                    let reduce = group.through(stamp, async |collective| {
                         collective.all_reduce_on_host(stamp.step.0.into(), values).await
                     });
                     runtime.block_on(ended.run_until_cancelled(reduce))

@@ -8,11 +8,11 @@ use coord_job::{Example, Manifest, Randomness};
 use coord_model::trainable::Parameter;
 use coord_model::{Model, ModelFiles};
 use coord_test_servers::cached;
-use coord_trainer::family::{Diffusion, Draws, Lesson};
+use coord_trainer::family::{Diffusion, Draws, TrainingSample};
 use coord_trainer::job::Job;
-use coord_trainer::latents::{Extent, Latent};
+use coord_trainer::latents::{Latent, SizeConditioning};
 use coord_trainer::networks::Networks;
-use coord_trainer::nn::{Placement, Tape};
+use coord_trainer::nn::{BlockRunner, Placement};
 use coord_trainer::state::State;
 use coord_trainer::tensor_file::TensorFile;
 use serde_json::{Value, json};
@@ -122,17 +122,19 @@ impl Case {
     /// For the first step's lessons.
     pub fn predict(&self, state: &State) -> Tensor {
         let networks = self.networks(state, Placement::plain(Device::Cpu));
-        tch::no_grad(|| networks.family.predict(&mut Tape::new(false), &self.lessons(0)).unwrap())
+        tch::no_grad(|| networks.family.predict(&mut BlockRunner::new(false), &self.samples(0)).unwrap())
     }
 
-    pub fn lessons(&self, step: u32) -> Vec<Lesson> {
+    pub fn samples(&self, step: u32) -> Vec<TrainingSample> {
         let diffusion = Diffusion::new(&self.job.model.architecture.noise, &self.job.manifest.settings.loss);
-        let lesson = |(at, caption): (usize, &Value)| {
+        let sample = |(at, caption): (usize, &Value)| {
             let own = |name: &str| self.expected(name).narrow(0, at as i64, 1);
             let latent = Latent {
                 mean: own("mean"),
                 deviation: own("deviation"),
-                extent: Extent(serde_json::from_value(self.described["extent"].clone()).unwrap()),
+                size_conditioning: SizeConditioning(
+                    serde_json::from_value(self.described["extent"].clone()).unwrap(),
+                ),
                 mask: Some(own("masks")).filter(|mask| mask.min().double_value(&[]) < 1.0),
                 holes: self.reference.has("beside").then(|| own("beside")),
             };
@@ -151,8 +153,8 @@ impl Case {
                 randomness: Randomness::new(0, "", at as u64),
                 fixed_noise: None,
             };
-            diffusion.lesson(&example, &latent, self.tokens(caption.as_str().unwrap()), draws)
+            diffusion.sample(&example, &latent, self.tokens(caption.as_str().unwrap()), draws)
         };
-        self.described["captions"].as_array().unwrap().iter().enumerate().map(lesson).collect()
+        self.described["captions"].as_array().unwrap().iter().enumerate().map(sample).collect()
     }
 }

@@ -5,7 +5,7 @@ use std::fs::File;
 use coord_job::settings::{LearningRate, Train};
 use coord_test_servers::cached;
 use coord_trainer::family::{Diffusion, denoise};
-use coord_trainer::optimizer::{self, Stretch, Update};
+use coord_trainer::optimizer::{self, ParamSlice, Update};
 use coord_trainer::tensor_file::TensorFile;
 use serde_json::{from_value, json};
 use tch::{Device, Tensor};
@@ -37,12 +37,12 @@ fn optimizers_follow_their_references() {
         let [start, aim, end] =
             ["start", "aim", "end"].map(|kind| Tensor::cat(&parts(kind).map(|part| part.flatten(0, -1)), 0));
         let mut taken = 0;
-        let stretches = parts("start").map(|part| {
+        let slices = parts("start").map(|part| {
             taken += part.numel() as i64;
-            Stretch { range: taken - part.numel() as i64..taken, shape: part.size(), group: 0 }
+            ParamSlice { range: taken - part.numel() as i64..taken, shape: part.size(), group: 0 }
         });
         let kind = from_value(json!(name.trim_end_matches("-sampled"))).unwrap();
-        let (mut optimizer, parameters) = (optimizer::new(kind, &stretches, Device::Cpu), &start.copy());
+        let (mut optimizer, parameters) = (optimizer::new(kind, &slices, Device::Cpu), &start.copy());
         for step in 1..=STEPS {
             let total = &(parameters - &aim + (&aim * f64::from(step)).sin());
             optimizer.update(&Update {

@@ -3,8 +3,8 @@
 
 mod case;
 mod courses;
-mod learner;
+mod engine;
+mod memory_plans;
 mod outputs;
 mod parity;
-mod savers;
 mod stand_in;

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use coord_job::settings::{Method, OutputFormat, OutputPrecision, Settings};
 use coord_model::files::START;
-use coord_model::{Architecture, Model, ModelFiles, ModelRequest, Named};
+use coord_model::{Architecture, Model, ModelFiles, ModelLocation, ModelRequest};
 use coord_test_servers::cached;
 use coord_trainer::export;
 use coord_trainer::state::State;
@@ -65,7 +65,7 @@ fn diffusers_loads_every_output_whole_and_a_single_file_is_its_folder() {
             for path in
                 [file.with_file_name("foreign.safetensors"), file.with_file_name("foreign.ckpt"), file]
             {
-                let base = Named { written: String::new(), path };
+                let base = ModelLocation { written: String::new(), path };
                 let wanted = ModelRequest {
                     base,
                     revision: None,

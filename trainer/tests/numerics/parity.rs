@@ -1,7 +1,7 @@
 use coord_job::settings::Size;
 use coord_model::Network;
 use coord_test_servers::cached;
-use coord_trainer::family::Scene;
+use coord_trainer::family::GenerationInputs;
 use coord_trainer::latents::{Latent, pixels, with_hole};
 use coord_trainer::nn::{Decoder, Encoder, Loader, Placement};
 use coord_trainer::state::State;
@@ -78,13 +78,13 @@ fn check_forward_passes(case: &Case) {
         samples.generation(&samples.prompts[0], Size { width: sides[2] as u32, height: sides[1] as u32 });
     let [negative, prompt] = [&generation.negative_prompt, &generation.prompt].map(|text| case.tokens(text));
     let (blank, noise) = (case.reference.tensor("blank").ok(), |_| case.expected("sample_noise"));
-    let scene = Scene {
+    let inputs = GenerationInputs {
         generation: &generation,
         prompts: [&negative, &prompt],
         blank: blank.as_ref(),
         noise: &noise,
     };
-    let drawn = case.networks(&state, Placement::plain(Device::Cpu)).family.draw(&scene).unwrap();
+    let drawn = case.networks(&state, Placement::plain(Device::Cpu)).family.draw(&inputs).unwrap();
     assert_same(case, "sample_latents", &drawn);
 }
 
@@ -92,7 +92,7 @@ fn check_training(case: &Case) {
     let ((mut state, networks), manifest) = (case.start(Placement::plain(Device::Cpu)), &case.job.manifest);
     let (start, batch) = (state.parameters.values.copy(), f64::from(manifest.settings.train.batch.get()));
     for step in 0..manifest.steps() {
-        let loss = networks.learn(&case.lessons(step), false, 1.0).unwrap();
+        let loss = networks.learn(&case.samples(step), false, 1.0).unwrap();
         if step == 0 {
             assert_same(case, "loss", &(loss / batch));
             assert_each_same(case, "gradient", &state, &(&state.parameters.sum / batch));

@@ -6,7 +6,7 @@ use anyhow::{anyhow, ensure};
 use coord_agent::DeviceOptions;
 use coord_job::JobFile;
 use coord_job::settings::{Method, OutputFormat, SamplePrompt};
-use coord_model::{ModelRequest, Named};
+use coord_model::{ModelLocation, ModelRequest};
 
 use super::run::run_here;
 use super::submit::run_on_cluster;
@@ -51,7 +51,7 @@ fn drawing_job(
     (settings.samples.at_start, settings.output.format) = (false, OutputFormat::File);
     settings.cluster.workers = Default::default();
     job.model = if settings.method == Method::Full {
-        let base = Named { written: path.display().to_string(), path };
+        let base = ModelLocation { written: path.display().to_string(), path };
         ModelRequest {
             base,
             revision: None,

@@ -103,7 +103,7 @@ impl Importer<'_> {
 
     fn images(&mut self, method: Option<Method>) {
         self.sheet.open("data");
-        self.put("data.images", "pictures", "");
+        self.put("data.images", "images", "");
         match self.take_path("image_dir") {
             Some(folder) => self.put("data.images", folder, "image_dir"),
             None => self.note("no images were named; set `images` to their folder"),

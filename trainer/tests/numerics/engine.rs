@@ -6,9 +6,9 @@ use coord_model::ModelFiles;
 use coord_proto::v1::Vendor;
 use coord_proto::worker::MemoryPlan;
 use coord_step::{Slot, Step};
+use coord_trainer::engine::{Pass, TrainEngine};
 use coord_trainer::job::{DeviceError, Job};
 use coord_trainer::latents::Latent;
-use coord_trainer::learner::{Learner, Pass};
 use coord_trainer::torch::Backend;
 use serde_json::{Map, Value, json};
 use tch::{Device, Kind, Tensor};
@@ -17,7 +17,7 @@ use crate::case::{Case, relative_error, shapes_sd};
 
 /// A job of one image and one class image, with batch 2.
 struct Bench {
-    learner: Learner,
+    engine: TrainEngine,
     remedies: Vec<String>,
     _blobs: tempfile::TempDir,
 }
@@ -36,7 +36,7 @@ impl Bench {
                 &Latent::write_all(&[Latent {
                     mean,
                     deviation,
-                    extent: Default::default(),
+                    size_conditioning: Default::default(),
                     mask: None,
                     holes: None,
                 }])
@@ -54,7 +54,7 @@ impl Bench {
         let backend = Backend { vendor: Vendor::Cpu, device: Device::Cpu };
         let ladder = vec![MemoryPlan { micro_batch: 2, ..Default::default() }];
         Self {
-            learner: Learner::new(
+            engine: TrainEngine::new(
                 job.clone(),
                 backend,
                 compute,
@@ -72,8 +72,8 @@ impl Bench {
     fn sum(&mut self) -> anyhow::Result<Tensor> {
         let mut done = 0;
         while done < 2 {
-            match self.learner.compute(
-                Step(self.learner.state.step + 1),
+            match self.engine.compute(
+                Step(self.engine.state.step + 1),
                 &[Slot(0), Slot(1)][done..],
                 || false,
             )? {
@@ -84,19 +84,19 @@ impl Bench {
                 }
             }
             // As a survivor does: it offers its sum, and is then given more slots.
-            let _ = self.learner.sum();
+            let _ = self.engine.sum();
         }
-        Ok(self.learner.sum())
+        Ok(self.engine.sum())
     }
 
     fn checkpoint(&mut self) -> Vec<u8> {
-        self.learner.state.checkpoint("id").unwrap().to_bytes().unwrap()
+        self.engine.state.checkpoint("id").unwrap().to_bytes().unwrap()
     }
 
     fn step(&mut self) {
         let _ = self.sum().unwrap();
-        let total = self.learner.sum_as_total();
-        self.learner.apply(total).unwrap();
+        let total = self.engine.sum_as_total();
+        self.engine.apply(total).unwrap();
     }
 }
 
@@ -130,12 +130,12 @@ fn a_checkpoint_holds_all_that_any_optimizer_needs() {
         };
         let (mut whole, mut resumed) = (bench(), bench());
         (0..3).for_each(|_| whole.step());
-        resumed.learner.state.restore(Cursor::new(whole.checkpoint())).unwrap();
+        resumed.engine.state.restore(Cursor::new(whole.checkpoint())).unwrap();
         for bench in [&mut whole, &mut resumed] {
             (0..2).for_each(|_| bench.step());
         }
-        assert_eq!(resumed.learner.state.step, 5);
-        assert_eq!(resumed.learner.state.parameters.values, whole.learner.state.parameters.values);
+        assert_eq!(resumed.engine.state.step, 5);
+        assert_eq!(resumed.engine.state.parameters.values, whole.engine.state.parameters.values);
     }
 }
 
@@ -145,7 +145,7 @@ fn a_checkpoint_of_a_newer_format_is_refused() {
     let (mut bytes, label) = (bench.checkpoint(), br#""format":"2"#);
     let at = bytes.windows(label.len()).position(|window| window == label).unwrap();
     bytes[at + label.len() - 1] = b'3';
-    let error = bench.learner.state.restore(Cursor::new(bytes)).unwrap_err();
+    let error = bench.engine.state.restore(Cursor::new(bytes)).unwrap_err();
     assert!(error.to_string().contains("from a newer coord"), "{error}");
 }
 
@@ -153,10 +153,10 @@ fn a_checkpoint_of_a_newer_format_is_refused() {
 fn a_checkpoint_is_refused_if_parameters_of_one_shape_have_changed_places() {
     let mut bench = Bench::new(Kind::Float, 1.0, json!({}));
     let bytes = bench.checkpoint();
-    let list = &mut bench.learner.state.parameters.list;
+    let list = &mut bench.engine.state.parameters.list;
     let twin = list.iter().rposition(|parameter| parameter.shape == list[0].shape).unwrap();
     list.swap(0, twin);
-    let error = bench.learner.state.restore(Cursor::new(bytes)).unwrap_err();
+    let error = bench.engine.state.restore(Cursor::new(bytes)).unwrap_err();
     assert!(error.to_string().contains("in another order"), "{error}");
 }
 
@@ -164,9 +164,9 @@ fn a_checkpoint_is_refused_if_parameters_of_one_shape_have_changed_places() {
 fn eight_bit_adamw_moves_the_weights_nearly_as_adamw_does() {
     let change = |optimizer| {
         let mut bench = Bench::new(Kind::Float, 1.0, json!({"optimizer": optimizer}));
-        let start = bench.learner.state.parameters.values.copy();
+        let start = bench.engine.state.parameters.values.copy();
         (0..20).for_each(|_| bench.step());
-        &bench.learner.state.parameters.values - start
+        &bench.engine.state.parameters.values - start
     };
     let error = relative_error(&change("adamw8bit"), &change("adamw"));
     assert!((1e-5..0.05).contains(&error), "{error:.1e}");

@@ -15,7 +15,7 @@ fn gradient(placement: Placement, recompute: bool, micro_batch: usize) -> Tensor
 
 fn gradient_of(case: &Case, placement: Placement, recompute: bool, micro_batch: usize) -> Tensor {
     let (state, networks) = case.start(placement);
-    for pass in case.lessons(0).chunks(micro_batch) {
+    for pass in case.samples(0).chunks(micro_batch) {
         let _ = networks.learn(pass, recompute, 1.0).unwrap();
     }
     state.parameters.sum
@@ -25,7 +25,7 @@ fn gradient_of(case: &Case, placement: Placement, recompute: bool, micro_batch: 
 fn savers_that_keep_the_mathematics_give_the_plain_gradient() {
     let narrow = Placement { narrow_weights: true, ..plain() };
     let chunked = Placement { attention: AttentionKernel::Chunked, ..plain() };
-    let savers = [
+    let memory_plan = [
         ("checkpointing", plain(), true, 4),
         ("micro-batches", plain(), false, 3),
         ("narrow weights", narrow, true, 4),
@@ -38,7 +38,7 @@ fn savers_that_keep_the_mathematics_give_the_plain_gradient() {
             (lora.dropout, lora.rank_dropout, lora.module_dropout) = (chance, chance, chance);
         }
         let expected = gradient_of(&case, plain(), false, 4);
-        for (name, placement, recompute, micro_batch) in savers {
+        for (name, placement, recompute, micro_batch) in memory_plan {
             let error = relative_error(&gradient_of(&case, placement, recompute, micro_batch), &expected);
             assert!(error < 1e-5, "{}, {name}: {error:.1e}", case.name);
         }

@@ -5,12 +5,12 @@ use std::collections::VecDeque;
 use anyhow::{Context, Result};
 use coord_proto::worker::MemoryPlan;
 
-pub struct Ladder {
+pub struct MemoryPlans {
     pub current: MemoryPlan,
     fallbacks: VecDeque<MemoryPlan>,
 }
 
-impl Ladder {
+impl MemoryPlans {
     pub fn new(plans: Vec<MemoryPlan>) -> Result<Self> {
         let mut fallbacks = VecDeque::from(plans);
         Ok(Self {

@@ -12,11 +12,11 @@ use coord_proto::worker::{MemoryPlan, fault};
 use coord_step::{Slot, Step};
 use tch::{Device, Kind, Tensor};
 
-use crate::family::{Lesson, TextCache};
+use crate::family::{TextCache, TrainingSample};
 use crate::inputs::{Inputs, inputs};
 use crate::job::{DeviceError, Job};
-use crate::ladder::Ladder;
 use crate::loss_scale::LossScale;
+use crate::memory_plans::MemoryPlans;
 use crate::networks::Networks;
 use crate::nn::{AttentionKernel, Placement};
 use crate::state::{State, Total, norm};
@@ -39,12 +39,12 @@ struct Queued {
     norm: Tensor,
 }
 
-pub struct Learner {
+pub struct TrainEngine {
     pub state: State,
     job: Arc<Job>,
     backend: Backend,
     compute: Kind,
-    ladder: Ladder,
+    ladder: MemoryPlans,
     warn: Box<dyn Fn(String)>,
     networks: Option<Networks>,
     text: TextCache,
@@ -59,7 +59,7 @@ pub struct Learner {
     sum_sample: Option<Tensor>,
 }
 
-impl Learner {
+impl TrainEngine {
     pub fn new(
         job: Arc<Job>,
         backend: Backend,
@@ -69,13 +69,17 @@ impl Learner {
         latents: Vec<Blob>,
         warn: impl Fn(String) + 'static,
     ) -> Result<Self> {
-        let mut ladder = Ladder::new(plans)?;
+        let mut ladder = MemoryPlans::new(plans)?;
         let state = loop {
             let device = optimizer_device(backend, ladder.current);
             match attempt(|| State::new(&job.manifest, &job.model, trainable.clone(), backend.device, device))
             {
                 Err(error) if backend.is_out_of_memory(&error) => {
-                    warn(ladder.descend(error, |savers| optimizer_device(backend, *savers) != device)?);
+                    warn(
+                        ladder.descend(error, |memory_plan| {
+                            optimizer_device(backend, *memory_plan) != device
+                        })?,
+                    );
                     backend.release_cache()?;
                 }
                 outcome => break outcome?,
@@ -99,7 +103,7 @@ impl Learner {
         })
     }
 
-    pub fn savers(&self) -> MemoryPlan {
+    pub fn memory_plan(&self) -> MemoryPlan {
         self.ladder.current
     }
 
@@ -113,8 +117,8 @@ impl Learner {
             device: self.backend.device,
             compute: self.compute,
             rounding: self.job.manifest.settings.train.frozen_weights,
-            narrow_weights: self.savers().narrow_weights,
-            attention: if self.savers().chunked_attention {
+            narrow_weights: self.memory_plan().narrow_weights,
+            attention: if self.memory_plan().chunked_attention {
                 AttentionKernel::Chunked
             } else {
                 AttentionKernel::Fused
@@ -124,7 +128,7 @@ impl Learner {
                 self.state.parameters.values.numel() as u64,
                 &Setup {
                     compute_bytes: self.compute.elt_size_in_bytes() as u64,
-                    recompute: self.savers().recompute,
+                    recompute: self.memory_plan().recompute,
                     ..Default::default()
                 },
             ),
@@ -153,7 +157,7 @@ impl Learner {
     }
 
     pub fn make_room_for_vae(&mut self) -> Result<()> {
-        if self.savers().unload_to_decode { self.unload() } else { Ok(()) }
+        if self.memory_plan().unload_to_decode { self.unload() } else { Ok(()) }
     }
 
     /// The mean loss on the held-out images.
@@ -161,11 +165,11 @@ impl Learner {
         let (examples, mut sum) = (validation_examples(&self.job.manifest), 0.0);
         for examples in examples
             .chunk_by(|a, b| a.image == b.image)
-            .flat_map(|own| own.chunks(self.savers().micro_batch.max(1) as usize))
+            .flat_map(|own| own.chunks(self.memory_plan().micro_batch.max(1) as usize))
             .collect::<Vec<_>>()
         {
-            let lessons = self.lessons(examples)?;
-            sum += self.networks()?.evaluate(&lessons)?;
+            let samples = self.samples(examples)?;
+            sum += self.networks()?.evaluate(&samples)?;
         }
         Ok(sum / examples.len() as f64)
     }
@@ -238,7 +242,7 @@ impl Learner {
         let (mut taken, mut examples) = (0, Vec::new());
         for slot in slots {
             let own = self.slots.examples(step.0, slot.0);
-            if taken > 0 && examples.len() + own.len() > self.savers().micro_batch as usize {
+            if taken > 0 && examples.len() + own.len() > self.memory_plan().micro_batch as usize {
                 break;
             }
             examples.extend(own);
@@ -249,14 +253,18 @@ impl Learner {
 
     fn queue(&mut self, examples: Vec<Example>, scale: f64) -> Result<Queued> {
         let size = |example: &Example| self.job.manifest.image(example.image).map(|one| one.size);
-        let kind =
-            (Vec::from_iter(examples.iter().map(size)), self.savers(), self.compute, self.networks.is_some());
+        let kind = (
+            Vec::from_iter(examples.iter().map(size)),
+            self.memory_plan(),
+            self.compute,
+            self.networks.is_some(),
+        );
         timed(kind, || {
-            let mut lessons = self.lessons(&examples)?;
-            lessons.sort_by_key(|lesson| lesson.input.size());
-            let MemoryPlan { micro_batch, recompute, .. } = self.savers();
+            let mut samples = self.samples(&examples)?;
+            samples.sort_by_key(|sample| sample.input.size());
+            let MemoryPlan { micro_batch, recompute, .. } = self.memory_plan();
             let networks = self.networks()?;
-            let buckets = lessons.chunk_by(|a, b| a.input.size() == b.input.size());
+            let buckets = samples.chunk_by(|a, b| a.input.size() == b.input.size());
             let passes = buckets.flat_map(|bucket| bucket.chunks(micro_batch.max(1) as usize));
             let losses =
                 passes.map(|pass| networks.learn(pass, recompute, scale)).collect::<Result<Vec<_>>>()?;
@@ -276,12 +284,12 @@ impl Learner {
         }
         let size = |example: &Example| self.job.manifest.image(example.image).map(|one| one.size);
         let sizes = BTreeSet::from_iter(queued.iter().flat_map(|one| &one.examples).map(size));
-        let mut fetched = timed(("wait", sizes, queued.len(), self.savers()), || download(&wanted));
+        let mut fetched = timed(("wait", sizes, queued.len(), self.memory_plan()), || download(&wanted));
         self.sum_sample = fetched.drain(1..).next();
         Ok(Vec::<f64>::try_from(&fetched[0])?.as_chunks().0.into())
     }
 
-    fn lessons(&mut self, examples: &[Example]) -> Result<Vec<Lesson>> {
+    fn samples(&mut self, examples: &[Example]) -> Result<Vec<TrainingSample>> {
         examples.iter().map(|example| self.inputs.take(example)).collect()
     }
 
@@ -315,12 +323,12 @@ impl Learner {
             return Err(error);
         }
         let remedy = self.ladder.descend(error, |_| true)?;
-        self.state.move_optimizer(optimizer_device(self.backend, self.savers()));
+        self.state.move_optimizer(optimizer_device(self.backend, self.memory_plan()));
         self.unload().map(|()| remedy)
     }
 
     /// Tries again with more savers for as long as memory runs out.
-    pub fn thriftily<T>(&mut self, mut work: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+    pub fn retry_on_oom<T>(&mut self, mut work: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
         loop {
             match attempt(|| work(self)) {
                 Ok(done) => return Ok(done),
@@ -371,9 +379,9 @@ impl Learner {
     }
 
     fn update(&mut self, step: u32, mut total: Total) -> Result<()> {
-        self.thriftily(|learner| {
-            let kind = ("update", total.values.device(), learner.savers().host_optimizer);
-            timed(kind, || learner.state.update(&learner.job.manifest, step, &mut total))
+        self.retry_on_oom(|engine| {
+            let kind = ("update", total.values.device(), engine.memory_plan().host_optimizer);
+            timed(kind, || engine.state.update(&engine.job.manifest, step, &mut total))
         })?;
         self.loss_scale.step_ended();
         self.clear();
@@ -381,6 +389,6 @@ impl Learner {
     }
 }
 
-fn optimizer_device(backend: Backend, savers: MemoryPlan) -> Device {
-    if savers.host_optimizer { Device::Cpu } else { backend.device }
+fn optimizer_device(backend: Backend, memory_plan: MemoryPlan) -> Device {
+    if memory_plan.host_optimizer { Device::Cpu } else { backend.device }
 }

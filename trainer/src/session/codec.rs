@@ -11,15 +11,15 @@ use image::RgbImage;
 use tch::{Device, Kind, Tensor};
 
 use super::images::{DecodedView, decode_views};
-use crate::family::{Scene, normal};
+use crate::engine::TrainEngine;
+use crate::family::{GenerationInputs, normal};
 use crate::job::Job;
-use crate::latents::{Extent, Latent, pixels, with_hole};
-use crate::learner::Learner;
+use crate::latents::{Latent, SizeConditioning, pixels, with_hole};
 use crate::nn::{AttentionKernel, Decoder, Encoder, Loader, Placement};
 use crate::prefetch::Prefetcher;
 use crate::watchdog::timed;
 
-pub struct Studio {
+pub struct ImageCodec {
     job: Arc<Job>,
     device: Device,
     images: Prefetcher<usize, Vec<DecodedView>>,
@@ -27,7 +27,7 @@ pub struct Studio {
     blanks: HashMap<Size, Tensor>,
 }
 
-impl Studio {
+impl ImageCodec {
     pub fn new(job: Arc<Job>, device: Device) -> Self {
         let own = job.clone();
         let images = Prefetcher::new(device.is_cuda(), move |&position| decode_views(&own, position));
@@ -62,19 +62,19 @@ impl Studio {
     pub fn encode_file(&mut self, position: usize, upcoming: &[usize]) -> Result<Vec<Latent>> {
         self.images.expect(&[&[position], upcoming].concat());
         let views = self.images.take(&position)?;
-        let encode = |DecodedView { image, mask, extent }| {
-            let mut latent = self.encode(&image, extent)?;
+        let encode = |DecodedView { image, mask, size_conditioning }| {
+            let mut latent = self.encode(&image, size_conditioning)?;
             mask.inspect(|mask| latent.set_mask(mask));
             Ok(latent)
         };
         views.into_iter().map(encode).collect()
     }
 
-    pub fn encode(&mut self, fitted: &RgbImage, extent: Extent) -> Result<Latent> {
+    pub fn encode(&mut self, fitted: &RgbImage, size_conditioning: SizeConditioning) -> Result<Latent> {
         let is_inpainting = self.job.model.architecture.is_inpainting();
         let (encoder, pixels) = (self.encoder()?, pixels(fitted));
         timed(fitted.dimensions(), || {
-            let mut latent = Latent::encode(encoder, &pixels, extent)?;
+            let mut latent = Latent::encode(encoder, &pixels, size_conditioning)?;
             if is_inpainting {
                 latent.cut_holes(
                     encoder,
@@ -87,9 +87,9 @@ impl Studio {
     }
 
     /// An inpainting model draws by filling an image that is all hole.
-    fn blank(&mut self, learner: &mut Learner, size: Size) -> Result<Option<Tensor>> {
+    fn blank(&mut self, engine: &mut TrainEngine, size: Size) -> Result<Option<Tensor>> {
         if self.job.model.architecture.is_inpainting() && !self.blanks.contains_key(&size) {
-            learner.make_room_for_vae()?;
+            engine.make_room_for_vae()?;
             let hole = Tensor::ones([1, 1, size.height.into(), size.width.into()], tch::kind::FLOAT_CPU);
             let blank = with_hole(self.encoder()?, &hole.repeat([1, 3, 1, 1]), &hole);
             self.blanks.insert(size, blank);
@@ -101,7 +101,7 @@ impl Studio {
     /// Unless the drawing has a seed of its own, its noise comes from `randomness`.
     pub fn draw(
         &mut self,
-        learner: &mut Learner,
+        engine: &mut TrainEngine,
         generation: &GenerationConfig,
         randomness: Randomness,
     ) -> Result<RgbImage> {
@@ -117,14 +117,19 @@ impl Studio {
                 &shape,
             )
         };
-        let blank = self.blank(learner, size)?;
+        let blank = self.blank(engine, size)?;
         let [negative, prompt] =
-            [learner.tokens(&generation.negative_prompt)?, learner.tokens(&generation.prompt)?];
-        let scene = Scene { generation, prompts: [&negative, &prompt], blank: blank.as_ref(), noise: &noise };
-        let latents = learner.networks()?.draw(&scene)?;
+            [engine.tokens(&generation.negative_prompt)?, engine.tokens(&generation.prompt)?];
+        let inputs = GenerationInputs {
+            generation,
+            prompts: [&negative, &prompt],
+            blank: blank.as_ref(),
+            noise: &noise,
+        };
+        let latents = engine.networks()?.draw(&inputs)?;
         anyhow::ensure!(latents.isfinite().all().int64_value(&[]) == 1, "its latents are not finite");
 
-        learner.make_room_for_vae()?;
+        engine.make_room_for_vae()?;
         let pixels = Decoder::load(self.vae(), vae, job.manifest.settings.train.tiled_vae)?.decode(&latents);
         let bytes = ((pixels + 1.0) * 127.5).round().clamp(0, 255).to_kind(Kind::Uint8).permute([0, 2, 3, 1]);
         RgbImage::from_raw(size.width, size.height, bytes.flatten(0, -1).try_into()?)

@@ -6,12 +6,12 @@ use crate::torch::backward_from;
 /// outputs are kept, and the backward pass runs each segment again, last first.
 ///
 /// Every input of a segment that needs a gradient must be the output of another segment.
-pub struct Tape<'a> {
+pub struct BlockRunner<'a> {
     recompute: bool,
     segments: Vec<(Tensor, Box<dyn FnOnce() -> Tensor + 'a>)>,
 }
 
-impl<'a> Tape<'a> {
+impl<'a> BlockRunner<'a> {
     pub fn new(recompute: bool) -> Self {
         Self { recompute, segments: Vec::new() }
     }

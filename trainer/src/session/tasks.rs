@@ -14,12 +14,12 @@ use coord_proto::v1::ResultFile;
 use coord_proto::worker::{Checkpoint, report};
 use image::ImageFormat;
 
+use super::codec::ImageCodec;
 use super::port::Reporter;
-use super::studio::Studio;
+use crate::engine::TrainEngine;
 use crate::export;
 use crate::job::Job;
-use crate::latents::{Extent, Latent};
-use crate::learner::Learner;
+use crate::latents::{Latent, SizeConditioning};
 use crate::tensor_file::Content;
 use crate::torch::{Backend, attempt};
 use crate::watchdog::{timed, waiting};
@@ -28,20 +28,20 @@ use crate::watchdog::{timed, waiting};
 const SPARE_HOST_BYTES: u64 = 32 << 20;
 const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
 
-pub struct Products {
+pub struct TaskRunner {
     job: Arc<Job>,
     backend: Backend,
     reporter: Reporter,
-    studio: Studio,
+    codec: ImageCodec,
     started: SystemTime,
     last_checkpoint: Instant,
     writing: Option<JoinHandle<()>>,
 }
 
-impl Products {
+impl TaskRunner {
     pub fn new(job: Arc<Job>, backend: Backend, reporter: Reporter) -> Self {
         Self {
-            studio: Studio::new(job.clone(), backend.device),
+            codec: ImageCodec::new(job.clone(), backend.device),
             job,
             backend,
             reporter,
@@ -58,16 +58,20 @@ impl Products {
             true => error.context("memory ran out; free some, set `tiled_vae = true`, or lower `resolution`"),
             false => error,
         };
-        let views = attempt(|| self.studio.encode_file(position, upcoming))
+        let views = attempt(|| self.codec.encode_file(position, upcoming))
             .map_err(with_remedy)
             .with_context(|| format!("cannot encode {}", wanted.name))?;
         Ok(self.job.blobs.put(&Latent::write_all(&views)?)?)
     }
 
-    pub fn encode_drawn(&mut self, learner: &mut Learner, generation: &GenerationConfig) -> Result<Blob> {
-        let latent = learner.thriftily(|learner| {
-            let image = self.studio.draw(learner, generation, Randomness::new(0, "class", 0))?;
-            self.studio.encode(&image, Extent::whole(generation.size))
+    pub fn encode_generated(
+        &mut self,
+        engine: &mut TrainEngine,
+        generation: &GenerationConfig,
+    ) -> Result<Blob> {
+        let latent = engine.retry_on_oom(|engine| {
+            let image = self.codec.draw(engine, generation, Randomness::new(0, "class", 0))?;
+            self.codec.encode(&image, SizeConditioning::whole(generation.size))
         });
         Ok(self.job.blobs.put(&Latent::write_all(&[latent.context("cannot draw a class image")?])?)?)
     }
@@ -77,46 +81,46 @@ impl Products {
     }
 
     pub fn finish_encoding(&mut self) -> Result<()> {
-        self.studio.unload();
+        self.codec.unload();
         self.backend.release_cache()
     }
 
     /// What is due after a step. The first member saves, and the sample prompts are dealt round.
     /// The last step's products are asked for by the coordinator, which can ask again.
-    pub fn after_step(&mut self, learner: &mut Learner, rank: usize, members: usize) -> Result<()> {
+    pub fn after_step(&mut self, engine: &mut TrainEngine, rank: usize, members: usize) -> Result<()> {
         let job = self.job.clone();
-        let (settings, step) = (&job.manifest.settings, learner.state.step);
+        let (settings, step) = (&job.manifest.settings, engine.state.step);
         if step >= job.manifest.steps() {
             return Ok(());
         }
         if rank == 0 && job.manifest.model_rhythm().is_due(step) {
-            self.export(learner)?;
+            self.export(engine)?;
         }
         if job.manifest.sample_rhythm().is_due(step) {
             (rank..settings.samples.prompts.len())
                 .step_by(members)
-                .for_each(|prompt| self.draw(learner, prompt as u32));
+                .for_each(|prompt| self.draw(engine, prompt as u32));
         }
         // Last, since resuming from it does not come back to this step.
         if rank == 0 && settings.checkpoint.every.is_due(step, self.last_checkpoint.elapsed()) {
-            self.checkpoint_in_passing(learner)?;
+            self.checkpoint_in_passing(engine)?;
         }
         Ok(())
     }
 
-    fn state_of(&self, learner: &mut Learner) -> Result<Content<'static>> {
-        learner.thriftily(|learner| learner.state.checkpoint(&self.job.id))
+    fn state_of(&self, engine: &mut TrainEngine) -> Result<Content<'static>> {
+        engine.retry_on_oom(|engine| engine.state.checkpoint(&self.job.id))
     }
 
-    pub fn snapshot(&self, learner: &mut Learner) -> Result<Vec<u8>> {
+    pub fn snapshot(&self, engine: &mut TrainEngine) -> Result<Vec<u8>> {
         self.make_room()?;
-        self.state_of(learner)?.to_bytes()
+        self.state_of(engine)?.to_bytes()
     }
 
     /// Where memory allows, only a copy is made on the step's path. One that cannot be written is not worth a job.
-    fn checkpoint_in_passing(&mut self, learner: &mut Learner) -> Result<()> {
+    fn checkpoint_in_passing(&mut self, engine: &mut TrainEngine) -> Result<()> {
         self.finish_writing();
-        let (content, step) = (self.state_of(learner)?, learner.state.step);
+        let (content, step) = (self.state_of(engine)?, engine.state.step);
         let (blobs, reporter) = (self.job.blobs.clone(), self.reporter.clone());
         let announce = move |written| match written {
             Ok(state) => announce_checkpoint(&reporter, step, state),
@@ -135,10 +139,10 @@ impl Products {
     }
 
     /// The checkpoint that a job stops or ends with.
-    pub fn checkpoint(&mut self, learner: &mut Learner) -> Result<()> {
+    pub fn checkpoint(&mut self, engine: &mut TrainEngine) -> Result<()> {
         self.finish_writing();
-        let state = self.put_patiently(&self.state_of(learner)?)?;
-        announce_checkpoint(&self.reporter, learner.state.step, state);
+        let state = self.put_patiently(&self.state_of(engine)?)?;
+        announce_checkpoint(&self.reporter, engine.state.step, state);
         Ok(())
     }
 
@@ -149,20 +153,20 @@ impl Products {
     }
 
     /// `None` without held-out images. A failure is not worth a job.
-    pub fn validate(&mut self, learner: &mut Learner) -> Option<f64> {
+    pub fn validate(&mut self, engine: &mut TrainEngine) -> Option<f64> {
         self.job.manifest.validation_images.first()?;
-        let loss = learner.thriftily(Learner::validate);
+        let loss = engine.retry_on_oom(TrainEngine::validate);
         loss.map_err(|error| self.warn(format!("the held-out loss could not be measured: {error:#}"))).ok()
     }
 
-    pub fn export(&mut self, learner: &mut Learner) -> Result<()> {
-        let (loss, step) = (self.validate(learner), learner.state.step);
+    pub fn export(&mut self, engine: &mut TrainEngine) -> Result<()> {
+        let (loss, step) = (self.validate(engine), engine.state.step);
         self.make_room()?;
-        learner.thriftily(|learner| self.publish_model(learner, step, loss))
+        engine.retry_on_oom(|engine| self.publish_model(engine, step, loss))
     }
 
-    fn publish_model(&self, learner: &Learner, step: u32, loss: Option<f64>) -> Result<()> {
-        for (path, content) in export::files(&self.job, &learner.state, self.started)? {
+    fn publish_model(&self, engine: &TrainEngine, step: u32, loss: Option<f64>) -> Result<()> {
+        for (path, content) in export::files(&self.job, &engine.state, self.started)? {
             let validation_loss = loss.filter(|_| path == self.job.manifest.model_path(step));
             self.publish(
                 ResultFile { path, blob: None, step, validation_loss },
@@ -174,15 +178,15 @@ impl Products {
 
     /// A prompt starts from the same noise at every step, so that its images can be compared. A
     /// sample that fails is not worth a job.
-    pub fn draw(&mut self, learner: &mut Learner, prompt: u32) {
-        let (job, step) = (self.job.clone(), learner.state.step);
-        let drawn = learner.thriftily(|learner| {
+    pub fn draw(&mut self, engine: &mut TrainEngine, prompt: u32) {
+        let (job, step) = (self.job.clone(), engine.state.step);
+        let drawn = engine.retry_on_oom(|engine| {
             let generation =
                 job.manifest.samples().nth(prompt as usize).context("the job has no such prompt")?;
             let randomness = Randomness::new(job.manifest.settings.train.seed, "sample", prompt.into());
-            let kind = ("sample", generation.size, learner.savers());
+            let kind = ("sample", generation.size, engine.memory_plan());
             let mut png = Cursor::new(Vec::new());
-            timed(kind, || self.studio.draw(learner, &generation, randomness))?
+            timed(kind, || self.codec.draw(engine, &generation, randomness))?
                 .write_to(&mut png, ImageFormat::Png)?;
             Ok(job.blobs.put(png.get_ref())?)
         });
