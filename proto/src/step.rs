@@ -62,15 +62,15 @@ impl From<worker::Committed> for step::Committed {
     }
 }
 
-impl From<step::Feed> for worker::Feed {
-    fn from(feed: step::Feed) -> Self {
-        Self { link: out(feed.link), peer: feed.peer.0 }
+impl From<step::Transfer> for worker::Transfer {
+    fn from(transfer: step::Transfer) -> Self {
+        Self { link: out(transfer.link), peer: transfer.peer.0 }
     }
 }
 
-impl From<worker::Feed> for step::Feed {
-    fn from(feed: worker::Feed) -> Self {
-        Self { link: back(feed.link), peer: MemberId(feed.peer) }
+impl From<worker::Transfer> for step::Transfer {
+    fn from(transfer: worker::Transfer) -> Self {
+        Self { link: back(transfer.link), peer: MemberId(transfer.peer) }
     }
 }
 
@@ -95,9 +95,9 @@ impl From<ToMember> for command::Body {
                 Body::Commit(worker::Commit { stamp: out(stamp), committed: out(committed) })
             }
             ToMember::Halt(stamp) => Body::Halt(stamp.into()),
-            ToMember::Feed(feed) => Body::Feed(feed.into()),
-            ToMember::Unfeed(feed) => Body::Unfeed(feed.into()),
-            ToMember::Follow(feed) => Body::Follow(feed.into()),
+            ToMember::Transfer(transfer) => Body::Transfer(transfer.into()),
+            ToMember::EndTransfer(transfer) => Body::EndTransfer(transfer.into()),
+            ToMember::Follow(transfer) => Body::Follow(transfer.into()),
             ToMember::Stored(step) => Body::Stored(step.0),
         };
         Self::ToMember(worker::ToMember { body: Some(body) })
@@ -111,9 +111,9 @@ impl From<worker::ToMember> for ToMember {
             Body::Plan(plan) => Self::Plan(plan.into()),
             Body::Commit(commit) => Self::Commit(back(commit.stamp), back(commit.committed)),
             Body::Halt(stamp) => Self::Halt(stamp.into()),
-            Body::Feed(feed) => Self::Feed(feed.into()),
-            Body::Unfeed(feed) => Self::Unfeed(feed.into()),
-            Body::Follow(feed) => Self::Follow(feed.into()),
+            Body::Transfer(transfer) => Self::Transfer(transfer.into()),
+            Body::EndTransfer(transfer) => Self::EndTransfer(transfer.into()),
+            Body::Follow(transfer) => Self::Follow(transfer.into()),
             Body::Stored(step) => Self::Stored(Step(step)),
         }
     }
@@ -122,30 +122,29 @@ impl From<worker::ToMember> for ToMember {
 impl From<ToLeader> for report::Body {
     fn from(message: ToLeader) -> Self {
         use to_leader::Body;
-        let body =
-            match message {
-                ToLeader::Holding(step::Holding { stamp, slots, loss, busy_seconds, sketch }) => {
-                    let (stamp, slots, sketch) = (out(stamp), slots_out(slots), sketch.map(Into::into));
-                    Body::Holding(worker::Holding { stamp, slots, loss, busy_seconds, sketch })
-                }
-                ToLeader::ReduceFailed { stamp, reason } => {
-                    Body::ReduceFailed(worker::Failure { stamp: out(stamp), reason })
-                }
-                ToLeader::Standing(standing) => Body::Standing(worker::Standing {
-                    halt: out(standing.halt),
-                    state: standing.state.map(Into::into),
-                    pending: standing.pending.map(|step::Pending { plan, loss, holds_total }| {
-                        worker::Pending { plan: out(plan), loss, holds_total }
-                    }),
-                    journal: standing.journal.into_iter().map(Into::into).collect(),
+        let body = match message {
+            ToLeader::StepReady(step::StepReady { stamp, slots, loss, busy_seconds, sketch }) => {
+                let (stamp, slots, sketch) = (out(stamp), slots_out(slots), sketch.map(Into::into));
+                Body::StepReady(worker::StepReady { stamp, slots, loss, busy_seconds, sketch })
+            }
+            ToLeader::ReduceFailed { stamp, reason } => {
+                Body::ReduceFailed(worker::Failure { stamp: out(stamp), reason })
+            }
+            ToLeader::MemberStatus(member_status) => Body::MemberStatus(worker::MemberStatus {
+                halt: out(member_status.halt),
+                state: member_status.state.map(Into::into),
+                pending: member_status.pending.map(|step::Pending { plan, loss, holds_total }| {
+                    worker::Pending { plan: out(plan), loss, holds_total }
                 }),
-                ToLeader::Following { link, state } => {
-                    Body::Following(worker::Following { link: out(link), state: out(state) })
-                }
-                ToLeader::FeedBroken { link, reason } => {
-                    Body::FeedBroken(worker::Failure { stamp: out(link), reason })
-                }
-            };
+                journal: member_status.journal.into_iter().map(Into::into).collect(),
+            }),
+            ToLeader::Following { link, state } => {
+                Body::Following(worker::Following { link: out(link), state: out(state) })
+            }
+            ToLeader::TransferBroken { link, reason } => {
+                Body::TransferBroken(worker::Failure { stamp: out(link), reason })
+            }
+        };
         Self::ToLeader(worker::ToLeader { body: Some(body) })
     }
 }
@@ -153,28 +152,28 @@ impl From<ToLeader> for report::Body {
 impl From<worker::ToLeader> for ToLeader {
     fn from(message: worker::ToLeader) -> Self {
         use to_leader::Body;
-        match message.body.unwrap_or(Body::Holding(Default::default())) {
-            Body::Holding(worker::Holding { stamp, slots, loss, busy_seconds, sketch }) => {
+        match message.body.unwrap_or(Body::StepReady(Default::default())) {
+            Body::StepReady(worker::StepReady { stamp, slots, loss, busy_seconds, sketch }) => {
                 let (slots, sketch) = (slots.into_iter().map(Slot).collect(), sketch.map(Into::into));
-                Self::Holding(step::Holding { stamp: back(stamp), slots, loss, busy_seconds, sketch })
+                Self::StepReady(step::StepReady { stamp: back(stamp), slots, loss, busy_seconds, sketch })
             }
             Body::ReduceFailed(failed) => {
                 Self::ReduceFailed { stamp: back(failed.stamp), reason: failed.reason }
             }
-            Body::Standing(standing) => {
-                Self::Standing(step::Standing {
-                    halt: back(standing.halt),
-                    state: standing.state.map(Into::into),
-                    pending: standing.pending.map(|worker::Pending { plan, loss, holds_total }| {
-                        step::Pending { plan: back(plan), loss, holds_total }
-                    }),
-                    journal: standing.journal.into_iter().map(Into::into).collect(),
-                })
-            }
+            Body::MemberStatus(member_status) => Self::MemberStatus(step::MemberStatus {
+                halt: back(member_status.halt),
+                state: member_status.state.map(Into::into),
+                pending: member_status.pending.map(|worker::Pending { plan, loss, holds_total }| {
+                    step::Pending { plan: back(plan), loss, holds_total }
+                }),
+                journal: member_status.journal.into_iter().map(Into::into).collect(),
+            }),
             Body::Following(following) => {
                 Self::Following { link: back(following.link), state: back(following.state) }
             }
-            Body::FeedBroken(failed) => Self::FeedBroken { link: back(failed.stamp), reason: failed.reason },
+            Body::TransferBroken(failed) => {
+                Self::TransferBroken { link: back(failed.stamp), reason: failed.reason }
+            }
         }
     }
 }

@@ -62,7 +62,7 @@ impl Precision {
 impl MemoryPlan {
     pub fn names(&self) -> Vec<&'static str> {
         let savers = [
-            (self.recompute, "activation checkpointing"),
+            (self.gradient_checkpointing, "activation checkpointing"),
             (self.narrow_weights, "narrow frozen weights"),
             (self.chunked_attention, "chunked attention"),
             (self.host_optimizer, "optimizer state in host memory"),

@@ -46,10 +46,11 @@ fn main() -> Result<()> {
     let job = Arc::new(Job { id: String::new(), manifest, model, blobs });
     let precision = Precision::named(text("precision")?).context("no such precision")?;
     let compute = kind_of(precision);
-    let ladder = vec![MemoryPlan { micro_batch: number("batch")? as u32, ..Default::default() }];
-    let mut engine = TrainEngine::new(job, backend, compute, ladder, trainable, vec![latent], |warning| {
-        eprintln!("{warning}")
-    })?;
+    let memory_plans = vec![MemoryPlan { micro_batch: number("batch")? as u32, ..Default::default() }];
+    let mut engine =
+        TrainEngine::new(job, backend, compute, memory_plans, trainable, vec![latent], |warning| {
+            eprintln!("{warning}")
+        })?;
 
     let started = Instant::now();
     let step = |step| {

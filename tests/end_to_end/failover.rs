@@ -42,7 +42,7 @@ fn a_lone_worker_finishes_without_a_coordinator(mut cluster: Cluster) {
     let _agent = tap.agent(&cluster, "rig", "--duty 25%");
     tap.watch(move |_, passing| {
         if let Passing::Report(report::Body::ToLeader(message)) = passing
-            && matches!(message.clone().into(), ToLeader::Holding(holding) if holding.stamp.step.0 == 40)
+            && matches!(message.clone().into(), ToLeader::StepReady(step_ready) if step_ready.stamp.step.0 == 40)
         {
             finished.send(()).unwrap();
         }

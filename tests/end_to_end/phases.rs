@@ -17,7 +17,7 @@ enum Phase {
     /// It waits in the ring for the other, whose plan is held up.
     Reducing,
     /// It has the total, and the leader has not heard so.
-    Holding,
+    StepReady,
     /// The step is committed, and it has not heard so.
     Committed,
     /// It has been sent the commit, and not the next plan.
@@ -53,9 +53,9 @@ fn ambush(phase: Phase, [victim, other]: [&Tap; 2], strike: impl Fn() + Send + S
             (Some(ToMember::Commit(..)), _) => Phase::Committed,
             (_, Passing::Delivered) if was_plan.swap(false, Ordering::Relaxed) => Phase::Computing,
             (_, Passing::Report(report::Body::ToLeader(message)))
-                if matches!(message.clone().into(), ToLeader::Holding(_)) =>
+                if matches!(message.clone().into(), ToLeader::StepReady(_)) =>
             {
-                Phase::Holding
+                Phase::StepReady
             }
             _ => return,
         };
@@ -73,7 +73,7 @@ fn at_each_phase(signal_name: &'static str, hits_the_agent: bool, cause: &str) {
     };
     let mut older = recruit(0);
     let job = cluster.detach("job", PAIR);
-    let phases = [Phase::Computing, Phase::Reducing, Phase::Holding, Phase::Committed, Phase::Applying];
+    let phases = [Phase::Computing, Phase::Reducing, Phase::StepReady, Phase::Committed, Phase::Applying];
     for (phase, number) in phases.into_iter().zip(1..) {
         let newer = recruit(number);
         let (agent, victim, tap) = &older;

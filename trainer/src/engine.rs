@@ -44,7 +44,7 @@ pub struct TrainEngine {
     job: Arc<Job>,
     backend: Backend,
     compute: Kind,
-    ladder: MemoryPlans,
+    memory_plans: MemoryPlans,
     warn: Box<dyn Fn(String)>,
     networks: Option<Networks>,
     text: TextCache,
@@ -69,14 +69,14 @@ impl TrainEngine {
         latents: Vec<Blob>,
         warn: impl Fn(String) + 'static,
     ) -> Result<Self> {
-        let mut ladder = MemoryPlans::new(plans)?;
+        let mut memory_plans = MemoryPlans::new(plans)?;
         let state = loop {
-            let device = optimizer_device(backend, ladder.current);
+            let device = optimizer_device(backend, memory_plans.current);
             match attempt(|| State::new(&job.manifest, &job.model, trainable.clone(), backend.device, device))
             {
                 Err(error) if backend.is_out_of_memory(&error) => {
                     warn(
-                        ladder.descend(error, |memory_plan| {
+                        memory_plans.descend(error, |memory_plan| {
                             optimizer_device(backend, *memory_plan) != device
                         })?,
                     );
@@ -93,7 +93,7 @@ impl TrainEngine {
             job,
             backend,
             compute,
-            ladder,
+            memory_plans,
             warn: Box::new(warn),
             networks: None,
             loss_scale: LossScale::new(),
@@ -104,7 +104,7 @@ impl TrainEngine {
     }
 
     pub fn memory_plan(&self) -> MemoryPlan {
-        self.ladder.current
+        self.memory_plans.current
     }
 
     pub fn precision(&self) -> Kind {
@@ -128,7 +128,7 @@ impl TrainEngine {
                 self.state.parameters.values.numel() as u64,
                 &Setup {
                     compute_bytes: self.compute.elt_size_in_bytes() as u64,
-                    recompute: self.memory_plan().recompute,
+                    gradient_checkpointing: self.memory_plan().gradient_checkpointing,
                     ..Default::default()
                 },
             ),
@@ -262,12 +262,13 @@ impl TrainEngine {
         timed(kind, || {
             let mut samples = self.samples(&examples)?;
             samples.sort_by_key(|sample| sample.input.size());
-            let MemoryPlan { micro_batch, recompute, .. } = self.memory_plan();
+            let MemoryPlan { micro_batch, gradient_checkpointing, .. } = self.memory_plan();
             let networks = self.networks()?;
             let buckets = samples.chunk_by(|a, b| a.input.size() == b.input.size());
             let passes = buckets.flat_map(|bucket| bucket.chunks(micro_batch.max(1) as usize));
-            let losses =
-                passes.map(|pass| networks.learn(pass, recompute, scale)).collect::<Result<Vec<_>>>()?;
+            let losses = passes
+                .map(|pass| networks.learn(pass, gradient_checkpointing, scale))
+                .collect::<Result<Vec<_>>>()?;
             let loss = losses.into_iter().reduce(|sum, loss| sum + loss).context("a slot has no image")?;
             Ok(Queued { loss, norm: norm(&self.state.parameters.sum)?, examples })
         })
@@ -322,7 +323,7 @@ impl TrainEngine {
         if !self.backend.is_out_of_memory(&error) {
             return Err(error);
         }
-        let remedy = self.ladder.descend(error, |_| true)?;
+        let remedy = self.memory_plans.descend(error, |_| true)?;
         self.state.move_optimizer(optimizer_device(self.backend, self.memory_plan()));
         self.unload().map(|()| remedy)
     }

@@ -39,8 +39,13 @@ impl Networks {
     }
 
     /// Adds `scale` times the lessons' gradients to the parameters' sum, and returns their loss.
-    pub fn learn(&self, samples: &[TrainingSample], recompute: bool, scale: f64) -> Result<Tensor> {
-        let mut runner = BlockRunner::new(recompute);
+    pub fn learn(
+        &self,
+        samples: &[TrainingSample],
+        gradient_checkpointing: bool,
+        scale: f64,
+    ) -> Result<Tensor> {
+        let mut runner = BlockRunner::new(gradient_checkpointing);
         let value = attempt(|| {
             self.working_copy.iter().for_each(WorkingCopy::refresh);
             self.dropout.begin_pass(&Vec::from_iter(samples.iter().map(|sample| sample.randomness)));

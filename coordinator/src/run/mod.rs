@@ -78,7 +78,7 @@ pub async fn run(
 }
 
 fn draws(manifest: &Manifest) -> impl Iterator<Item = task::Kind> + use<> {
-    (0..manifest.settings.samples.prompts.len() as u32).map(task::Kind::Draw)
+    (0..manifest.settings.samples.prompts.len() as u32).map(task::Kind::Sample)
 }
 
 #[tracing::instrument(name = "prepare", skip_all)]

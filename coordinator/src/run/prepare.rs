@@ -34,7 +34,7 @@ pub fn open(crew: &mut Crew, Grant { seats, left_out }: Grant) -> Result<()> {
             ticket: ticket.clone(),
             loopback_only: crew.cluster.embedded,
             precision: seat.fit.precision.into(),
-            ladder: seat.fit.ladder,
+            memory_plans: seat.fit.memory_plans,
             trace: coord_telemetry::current_trace().unwrap_or_else(|| crew.job.record.borrow().trace.clone()),
             relay_token: String::new(),
             cpu_neighbours: neighbours.count() as u32,

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use coord_collective::Layout;
+use coord_collective::Topology;
 use coord_proto::worker::{Route, command};
 use coord_step::{Epoch, MemberId, Plan, Term};
 
@@ -14,7 +14,7 @@ use crate::scheduler::{self, Offer};
 pub struct Router {
     epoch: Option<(Term, Epoch)>,
     members: Vec<MemberId>,
-    layout: Layout,
+    layout: Topology,
     relayed: HashSet<(MemberId, MemberId)>,
     told: Vec<String>,
 }
@@ -27,7 +27,7 @@ impl Router {
             return;
         }
         self.members = plan.members();
-        self.layout = self.lay_out(crew);
+        self.layout = self.plan_routes(crew);
         let ids: Vec<_> = self.members.iter().map(|member| member.0).collect();
         for (at, &member) in self.members.iter().enumerate().filter(|_| ids.len() > 1) {
             crew.send(
@@ -50,11 +50,11 @@ impl Router {
         crew.job.note(format!(
             "{name} cannot reach {other}, nor be reached by it; its gradients go through the coordinator"
         ));
-        let Layout { parents, ring, .. } = self.lay_out(crew);
+        let Topology { parents, ring, .. } = self.plan_routes(crew);
         self.members.len() > 2 && (parents, ring) != (self.layout.parents.clone(), self.layout.ring.clone())
     }
 
-    fn lay_out(&self, crew: &Crew) -> Layout {
+    fn plan_routes(&self, crew: &Crew) -> Topology {
         let located = peers::locate(crew);
         // The loss of one whose agent has gone is on its way.
         let gone = Offer::default();

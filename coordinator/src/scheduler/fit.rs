@@ -21,7 +21,7 @@ const EFFICIENCY: (f64, f64) = (0.7, 0.35);
 pub struct Fit {
     pub precision: Precision,
     /// The savers to start with, then ever thriftier ones. Never empty.
-    pub ladder: Vec<MemoryPlan>,
+    pub memory_plans: Vec<MemoryPlan>,
     /// The predicted peak with the first of them.
     pub bytes: u64,
     pub pace: Pace,
@@ -69,17 +69,18 @@ pub fn fit(demand: &Demand, offer: &Offer) -> Result<Fit, Misfit> {
 
     let first = rungs.iter().position(|rung| rung.bytes <= offer.device.usable_bytes).unwrap_or_default();
     let Rung { savers, bytes, pace, .. } = rungs[first];
-    let (mut ladder, mut least) = (vec![savers], bytes);
+    let (mut memory_plans, mut least) = (vec![savers], bytes);
     for rung in &rungs[first..] {
         if rung.bytes < least {
             least = rung.bytes;
-            ladder.push(rung.savers);
+            memory_plans.push(rung.savers);
         }
     }
     // For what the prediction does not foresee, such as fp16 giving way to fp32.
-    ladder
-        .extend(ways.all.last().map(|way| way.savers).filter(|thriftiest| ladder.last() != Some(thriftiest)));
-    Ok(Fit { precision: check.precision(), ladder, bytes, pace })
+    memory_plans.extend(
+        ways.all.last().map(|way| way.savers).filter(|thriftiest| memory_plans.last() != Some(thriftiest)),
+    );
+    Ok(Fit { precision: check.precision(), memory_plans, bytes, pace })
 }
 
 fn admit(demand: &Demand, offer: &Offer) -> Result<(), Misfit> {

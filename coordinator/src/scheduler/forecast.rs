@@ -1,6 +1,6 @@
 //! How long a team would take for a job, and at what cost.
 
-use coord_collective::{COMPRESSED_BYTES_EACH, Layout, Station, lay_out};
+use coord_collective::{COMPRESSED_BYTES_EACH, RankInfo, Topology, plan_routes};
 use coord_job::settings::{Count, SyncMode};
 use coord_step::{Pace, compute_seconds, shares};
 
@@ -36,8 +36,8 @@ pub struct Estimate {
 }
 
 /// `is_relayed` is for positions in the team.
-pub fn layout(demand: &Demand, team: &[&Offer], is_relayed: impl Fn(usize, usize) -> bool) -> Layout {
-    fn station<'a>(offer: &'a Offer, sync: SyncMode) -> Station<'a> {
+pub fn layout(demand: &Demand, team: &[&Offer], is_relayed: impl Fn(usize, usize) -> bool) -> Topology {
+    fn rank<'a>(offer: &'a Offer, sync: SyncMode) -> RankInfo<'a> {
         // Local rounds are exchanged while the card computes, and a library's kernels would hold that up.
         let capability = offer
             .device
@@ -47,11 +47,11 @@ pub fn layout(demand: &Demand, team: &[&Offer], is_relayed: impl Fn(usize, usize
         let library = capability.map(|own| (own.collective.as_str(), own.collective_version));
         let (bytes_per_second, round_trip_seconds) =
             (offer.bytes_per_second(), offer.link.round_trip_seconds);
-        Station { host: &offer.host, site: &offer.site, library, bytes_per_second, round_trip_seconds }
+        RankInfo { host: &offer.host, site: &offer.site, library, bytes_per_second, round_trip_seconds }
     }
     let (sync, bytes) = (demand.cluster.sync, demand.reckoning.needs.gradient_bytes() as f64);
     let bytes = if sync == SyncMode::Compressed { bytes / 4.0 * COMPRESSED_BYTES_EACH } else { bytes };
-    lay_out(&Vec::from_iter(team.iter().map(|offer| station(offer, sync))), bytes, is_relayed)
+    plan_routes(&Vec::from_iter(team.iter().map(|offer| rank(offer, sync))), bytes, is_relayed)
 }
 
 /// With the commit, which takes a round trip.

@@ -45,8 +45,8 @@ pub fn preview(demand: &Demand, offers: &[Offer]) -> JobPlan {
             Err(misfit) => return DevicePlan { left_out: misfit.to_string(), ..plan },
         };
         plan.precision = fit.precision.name().into();
-        plan.micro_batch = fit.ladder[0].micro_batch;
-        plan.savers = fit.ladder[0].names().into_iter().map(Into::into).collect();
+        plan.micro_batch = fit.memory_plans[0].micro_batch;
+        plan.savers = fit.memory_plans[0].names().into_iter().map(Into::into).collect();
         plan.predicted_bytes = fit.bytes;
         match (seat, &placed) {
             (Some(seat), _) => plan.share = seat.share,

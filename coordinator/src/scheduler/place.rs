@@ -31,7 +31,7 @@ impl Seat {
             "{}: {}, {}; {needed} of {usable}",
             offer.name(),
             fit.precision.name(),
-            fit.ladder[0].describe()
+            fit.memory_plans[0].describe()
         )
     }
 }

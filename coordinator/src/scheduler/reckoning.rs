@@ -49,7 +49,7 @@ impl Reckoning {
         let way = |savers: MemoryPlan| {
             let MemoryPlan {
                 micro_batch,
-                recompute,
+                gradient_checkpointing,
                 narrow_weights,
                 chunked_attention,
                 host_optimizer,
@@ -57,7 +57,7 @@ impl Reckoning {
             } = savers;
             let setup = Setup {
                 micro_batch,
-                recompute,
+                gradient_checkpointing,
                 narrow_weights,
                 chunked_attention,
                 host_optimizer,
@@ -80,7 +80,7 @@ fn combinations(largest_micro_batch: u32) -> impl Iterator<Item = MemoryPlan> {
     let with_savers = |micro_batch| {
         (0..32).map(move |bits| MemoryPlan {
             micro_batch,
-            recompute: bits & 1 != 0,
+            gradient_checkpointing: bits & 1 != 0,
             narrow_weights: bits & 2 != 0,
             chunked_attention: bits & 4 != 0,
             host_optimizer: bits & 8 != 0,
@@ -88,5 +88,7 @@ fn combinations(largest_micro_batch: u32) -> impl Iterator<Item = MemoryPlan> {
         })
     };
     // Without recomputing, the backward pass would keep every widened weight.
-    micro_batches.flat_map(with_savers).filter(|savers| savers.recompute || !savers.narrow_weights)
+    micro_batches
+        .flat_map(with_savers)
+        .filter(|savers| savers.gradient_checkpointing || !savers.narrow_weights)
 }

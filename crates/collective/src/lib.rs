@@ -6,27 +6,27 @@
 
 mod codec;
 mod collective;
-mod door;
 mod error;
-mod feed;
-mod layout;
 mod links;
+mod listener;
 mod mesh;
 mod relay;
 #[cfg(test)]
 mod tests;
 mod ticket;
+mod topology;
+mod transfer;
 mod vendor;
 
 pub use codec::COMPRESSED_BYTES_EACH;
 pub use collective::Collective;
 pub use coord_proto::worker::{Route, Ticket};
 pub use error::CollectiveError;
-pub use feed::{FeedReceiver, FeedSender};
-pub use layout::{Layout, Station, lay_out};
 pub use mesh::Mesh;
 pub use ticket::{Authority, issue_ticket};
 use tokio::io::{AsyncRead, AsyncWrite};
+pub use topology::{RankInfo, Topology, plan_routes};
+pub use transfer::{TransferReceiver, TransferSender};
 pub use vendor::{Device, LIBRARY_VARIABLE, Library};
 
 trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}

@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use coord_proto::Token;
 use coord_proto::worker::Ticket;
-use coord_step::{Feed, MemberId, Stamp};
+use coord_step::{MemberId, Stamp, Transfer};
 use futures::future::select_ok;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::door::{Door, GREETING_TIMEOUT, LinkId, greet, tuned, welcome};
+use crate::listener::{GREETING_TIMEOUT, LinkId, PeerListener, greet, tuned, welcome};
 use crate::ticket::Tls;
-use crate::{CollectiveError, FeedReceiver, FeedSender, Stream, relay};
+use crate::{CollectiveError, Stream, TransferReceiver, TransferSender, relay};
 
 /// What a firewall that drops packets costs, if the other end has one too.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -27,7 +27,7 @@ pub struct Mesh {
     tls: Tls,
     relay: Option<Token>,
     peers: HashMap<MemberId, Vec<SocketAddr>>,
-    door: Arc<Door>,
+    listener: Arc<PeerListener>,
 }
 
 pub(crate) struct Link {
@@ -46,7 +46,7 @@ impl Mesh {
         let tls = Tls::new(ticket)?;
         Ok(Self {
             me,
-            door: Door::open(tls.clone(), loopback_only).await?.into(),
+            listener: PeerListener::open(tls.clone(), loopback_only).await?.into(),
             tls,
             relay,
             peers: HashMap::new(),
@@ -54,7 +54,7 @@ impl Mesh {
     }
 
     pub fn port(&self) -> u16 {
-        self.door.port
+        self.listener.port
     }
 
     /// Where a member may be listening.
@@ -63,13 +63,16 @@ impl Mesh {
     }
 
     /// The future can run in the background while steps go on.
-    pub fn feed_to(&self, feed: Feed) -> impl Future<Output = Result<FeedSender, CollectiveError>> + use<> {
+    pub fn feed_to(
+        &self,
+        transfer: Transfer,
+    ) -> impl Future<Output = Result<TransferSender, CollectiveError>> + use<> {
         let mesh = self.clone();
-        async move { Ok(FeedSender(mesh.link(feed.link, mesh.me, feed.peer).await?.stream)) }
+        async move { Ok(TransferSender(mesh.link(transfer.link, mesh.me, transfer.peer).await?.stream)) }
     }
 
-    pub async fn feed_from(&self, feed: Feed) -> Result<FeedReceiver, CollectiveError> {
-        Ok(FeedReceiver(self.link(feed.link, feed.peer, self.me).await?.stream))
+    pub async fn feed_from(&self, transfer: Transfer) -> Result<TransferReceiver, CollectiveError> {
+        Ok(TransferReceiver(self.link(transfer.link, transfer.peer, self.me).await?.stream))
     }
 
     /// This member is one of the two. It waits for the other however long that computes: the leader
@@ -87,7 +90,7 @@ impl Mesh {
                 None => self.meet_at_relay(id, is_in_charge).await,
             }
         };
-        let answered = async { Link { stream: self.door.arrival(id).await, is_relayed: false } };
+        let answered = async { Link { stream: self.listener.arrival(id).await, is_relayed: false } };
         if is_in_charge {
             let mut link = tokio::select! { link = dialled => link?, link = answered => link };
             link.stream.write_u8(0).await?;

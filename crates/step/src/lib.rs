@@ -16,7 +16,7 @@ mod tests;
 pub use ids::{Epoch, MemberId, Slot, Stamp, Step, Term};
 pub use leader::{Action, Ending, Leader, LeaderConfig};
 pub use member::{Member, Work};
-pub use message::{Committed, Feed, Holding, Pending, Plan, Standing, ToLeader, ToMember};
+pub use message::{Committed, MemberStatus, Pending, Plan, StepReady, ToLeader, ToMember, Transfer};
 pub use pace::Pace;
 pub use shares::{Sharing, compute_seconds, shares};
 pub use sketch::Sketch;

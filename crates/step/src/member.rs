@@ -1,8 +1,8 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use crate::{
-    Committed, Feed, Holding, MemberId, Pending, Plan, Sketch, Slot, Stamp, Standing, Step, ToLeader,
-    ToMember,
+    Committed, MemberId, MemberStatus, Pending, Plan, Sketch, Slot, Stamp, Step, StepReady, ToLeader,
+    ToMember, Transfer,
 };
 
 /// What a member has to do now. It is asked again after every message and every piece of work.
@@ -28,14 +28,14 @@ pub enum Work {
         members: Vec<MemberId>,
     },
     /// Start this feed with the state, then call [`Member::fed`]. The sum is zero meanwhile.
-    Feed {
-        feed: Feed,
+    Transfer {
+        transfer: Transfer,
         state: Stamp,
     },
     /// Take the next thing from this feed, the state or a total; then call [`Member::followed`] or
     /// [`Member::follow_failed`]. Give up as soon as the work is something else.
-    Follow(Feed),
-    /// Send the leader [`Member::standing`].
+    Follow(Transfer),
+    /// Send the leader [`Member::member_status`].
     Answer,
     Wait,
 }
@@ -64,9 +64,9 @@ pub struct Member {
     summed: BTreeSet<Slot>,
     loss: f64,
     busy_seconds: f64,
-    following: Option<Feed>,
+    following: Option<Transfer>,
     /// Each with whether it has been started.
-    feeds: Vec<(Feed, bool)>,
+    transfers: Vec<(Transfer, bool)>,
     newest_feed: Stamp,
     journal: VecDeque<Committed>,
 }
@@ -81,18 +81,20 @@ impl Member {
         match message {
             ToMember::Plan(plan) if plan.stamp > self.newest => self.adopt(plan),
             ToMember::Halt(stamp) if stamp > self.newest => self.halt(stamp),
-            ToMember::Follow(feed) if feed.link > self.newest => {
-                (self.newest, self.following) = (feed.link, Some(feed));
+            ToMember::Follow(transfer) if transfer.link > self.newest => {
+                (self.newest, self.following) = (transfer.link, Some(transfer));
                 (self.upcoming, self.unanswered_halt) = (None, None);
                 self.current.take_if(|(_, phase)| !matches!(phase, Phase::Committed(_)));
-                self.feeds.clear();
+                self.transfers.clear();
             }
-            ToMember::Feed(feed) if feed.link > self.newest_feed && feed.link.term >= self.newest.term => {
-                self.newest_feed = feed.link;
-                self.feeds.push((feed, false));
+            ToMember::Transfer(transfer)
+                if transfer.link > self.newest_feed && transfer.link.term >= self.newest.term =>
+            {
+                self.newest_feed = transfer.link;
+                self.transfers.push((transfer, false));
             }
-            ToMember::Plan(_) | ToMember::Halt(_) | ToMember::Follow(_) | ToMember::Feed(_) => {}
-            ToMember::Unfeed(feed) => self.feeds.retain(|(own, _)| *own != feed),
+            ToMember::Plan(_) | ToMember::Halt(_) | ToMember::Follow(_) | ToMember::Transfer(_) => {}
+            ToMember::EndTransfer(transfer) => self.transfers.retain(|(own, _)| *own != transfer),
             // Whichever leader says so: a later one can only commit the same total.
             ToMember::Commit(stamp, committed) => {
                 if let Some((plan, phase @ Phase::Waiting { holds_total: true })) = &mut self.current
@@ -126,22 +128,24 @@ impl Member {
     fn halt(&mut self, stamp: Stamp) {
         (self.newest, self.unanswered_halt, self.following) = (stamp, Some(stamp), None);
         self.upcoming = None;
-        self.feeds.retain(|(feed, _)| feed.link.term == stamp.term);
+        self.transfers.retain(|(transfer, _)| transfer.link.term == stamp.term);
         if let Some((_, phase @ Phase::Summing)) = &mut self.current {
             *phase = Phase::Waiting { holds_total: false };
         }
     }
 
     pub fn work(&self) -> Work {
-        let unstarted = self.feeds.iter().find(|(_, is_started)| !is_started);
+        let unstarted = self.transfers.iter().find(|(_, is_started)| !is_started);
         match (&self.current, self.following, unstarted.zip(self.state)) {
             (Some((plan, Phase::Committed(_))), ..) => {
                 Work::Apply { stamp: plan.stamp, members: plan.members() }
             }
             _ if self.unanswered_halt.is_some() => Work::Answer,
             (None, ..) if !self.summed.is_empty() => Work::Clear,
-            (_, Some(feed), _) => Work::Follow(feed),
-            (.., Some((&(feed, _), state))) if self.summed.is_empty() => Work::Feed { feed, state },
+            (_, Some(transfer), _) => Work::Follow(transfer),
+            (.., Some((&(transfer, _), state))) if self.summed.is_empty() => {
+                Work::Transfer { transfer, state }
+            }
             (Some((plan, Phase::Summing)), ..) => {
                 let slots: Vec<_> = plan.slots.iter().copied().filter(|s| !self.summed.contains(s)).collect();
                 if self.summed.len() + slots.len() > plan.slots.len() {
@@ -157,8 +161,8 @@ impl Member {
     }
 
     /// Whether the leader still wants this feed.
-    pub fn is_feeding(&self, feed: Feed) -> bool {
-        self.feeds.contains(&(feed, true))
+    pub fn is_feeding(&self, transfer: Transfer) -> bool {
+        self.transfers.contains(&(transfer, true))
     }
 
     pub fn computed(&mut self, slots: &[Slot], loss: f64, busy_seconds: f64) {
@@ -185,7 +189,7 @@ impl Member {
             _ => Phase::Waiting { holds_total: true },
         };
         let slots = self.summed.iter().copied().collect();
-        Some(ToLeader::Holding(Holding { stamp: plan.stamp, slots, loss, busy_seconds, sketch }))
+        Some(ToLeader::StepReady(StepReady { stamp: plan.stamp, slots, loss, busy_seconds, sketch }))
     }
 
     pub fn reduce_failed(&mut self, reason: String) -> Option<ToLeader> {
@@ -209,8 +213,8 @@ impl Member {
         self.current = next.map(|plan| (plan, Phase::Summing));
     }
 
-    pub fn fed(&mut self, feed: Feed) {
-        self.feeds.iter_mut().for_each(|(own, is_started)| *is_started |= *own == feed);
+    pub fn fed(&mut self, transfer: Transfer) {
+        self.transfers.iter_mut().for_each(|(own, is_started)| *is_started |= *own == transfer);
     }
 
     pub fn followed(&mut self, state: Stamp) -> Option<ToLeader> {
@@ -221,16 +225,16 @@ impl Member {
     }
 
     pub fn follow_failed(&mut self, reason: String) -> Option<ToLeader> {
-        Some(ToLeader::FeedBroken { link: self.following.take()?.link, reason })
+        Some(ToLeader::TransferBroken { link: self.following.take()?.link, reason })
     }
 
-    pub fn standing(&mut self) -> Option<ToLeader> {
+    pub fn member_status(&mut self) -> Option<ToLeader> {
         let pending = |(plan, phase): &(Plan, Phase)| Pending {
             plan: Plan { slots: self.summed.iter().copied().collect(), ..plan.clone() },
             loss: self.loss,
             holds_total: *phase == Phase::Waiting { holds_total: true },
         };
-        Some(ToLeader::Standing(Standing {
+        Some(ToLeader::MemberStatus(MemberStatus {
             pending: self.current.as_ref().map(pending),
             halt: self.unanswered_halt.take()?,
             state: self.state,

@@ -5,13 +5,13 @@ pub enum ToMember {
     Plan(Plan),
     /// Every member holds the total that was reduced under this stamp: apply it.
     Commit(Stamp, Committed),
-    /// Take no further step and obey no older plan; answer with a [`Standing`].
+    /// Take no further step and obey no older plan; answer with a [`MemberStatus`].
     Halt(Stamp),
     /// Send `peer` the state, and after it the total of every step.
-    Feed(Feed),
-    Unfeed(Feed),
+    Transfer(Transfer),
+    EndTransfer(Transfer),
     /// Take no part in steps, and replace the state with the one that `peer` sends.
-    Follow(Feed),
+    Follow(Transfer),
     /// The steps up to this one are on record, so the journal can do without them.
     Stored(Step),
 }
@@ -35,7 +35,7 @@ impl Plan {
 
 /// One end of the stream over which a member brings another up to date.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Feed {
+pub struct Transfer {
     /// Its epoch is used for nothing else.
     pub link: Stamp,
     pub peer: MemberId,
@@ -53,19 +53,19 @@ pub struct Committed {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum ToLeader {
-    Holding(Holding),
+    StepReady(StepReady),
     ReduceFailed {
         stamp: Stamp,
         reason: String,
     },
-    Standing(Standing),
+    MemberStatus(MemberStatus),
     /// A follower has got as far as `state`.
     Following {
         link: Stamp,
         state: Stamp,
     },
     /// From either end.
-    FeedBroken {
+    TransferBroken {
         link: Stamp,
         reason: String,
     },
@@ -73,7 +73,7 @@ pub enum ToLeader {
 
 /// The member has the step's total, to which it gave `slots`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Holding {
+pub struct StepReady {
     pub stamp: Stamp,
     pub slots: Vec<Slot>,
     /// The sum of these slots' losses.
@@ -86,7 +86,7 @@ pub struct Holding {
 
 /// Where a halted member stands.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Standing {
+pub struct MemberStatus {
     pub halt: Stamp,
     /// The stamp under which it applied its last step. Equal stamps mean equal histories.
     pub state: Option<Stamp>,

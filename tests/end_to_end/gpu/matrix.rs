@@ -52,7 +52,7 @@ impl Rig {
                         .lock()
                         .unwrap()
                         .filter(|_| name == "card")
-                        .inspect(|&savers| open.ladder = vec![savers]);
+                        .inspect(|&savers| open.memory_plans = vec![savers]);
                 }
                 // Copied now, since only the last one is kept.
                 Passing::Report(report::Body::Checkpoint(checkpoint)) => {
@@ -179,14 +179,14 @@ fn every_precision_and_saver_matches_the_cpu() {
     let none = MemoryPlan { micro_batch: 2, ..Default::default() };
     let singly = [
         MemoryPlan { micro_batch: 1, ..none },
-        MemoryPlan { recompute: true, ..none },
-        MemoryPlan { recompute: true, narrow_weights: true, ..none },
+        MemoryPlan { gradient_checkpointing: true, ..none },
+        MemoryPlan { gradient_checkpointing: true, narrow_weights: true, ..none },
         MemoryPlan { chunked_attention: true, ..none },
         MemoryPlan { unload_to_decode: true, ..none },
     ];
     let all = MemoryPlan {
         micro_batch: 1,
-        recompute: true,
+        gradient_checkpointing: true,
         narrow_weights: true,
         chunked_attention: true,
         host_optimizer: true,

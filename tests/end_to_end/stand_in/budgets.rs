@@ -12,7 +12,7 @@ fn traced_agent(cluster: &Cluster, devices: &str) -> Daemon {
     let (tap, traces) = (Tap::default(), cluster.desk.path("traces"));
     tap.watch(|_, passing| {
         if let Passing::Command(command::Body::Open(open)) = passing {
-            open.ladder[0].micro_batch = 1;
+            open.memory_plans[0].micro_batch = 1;
         }
     });
     std::fs::create_dir(&traces).unwrap();

@@ -64,7 +64,7 @@ fn a_driver_that_would_spill_to_host_memory_is_held_to_the_plan() {
     let _agent = Daemon::agent(command.envs(variables).env("STAND_IN_MACHINE", cluster.desk.path("")));
     tap.watch(|_, passing| {
         if let Passing::Command(command::Body::Open(open)) = passing {
-            open.ladder.insert(0, MemoryPlan { micro_batch: 24, ..Default::default() });
+            open.memory_plans.insert(0, MemoryPlan { micro_batch: 24, ..Default::default() });
         }
     });
     let job = cluster.detach("job", "steps = 1\nbatch = 24\nresolution = 256\nprecision = 'fp32'");

@@ -2,18 +2,18 @@ use tch::{TchError, Tensor};
 
 use crate::torch::backward_from;
 
-/// Activation checkpointing. A forward pass is a chain of segments; with `recompute` only their
+/// Activation checkpointing. A forward pass is a chain of segments; with `gradient_checkpointing` only their
 /// outputs are kept, and the backward pass runs each segment again, last first.
 ///
 /// Every input of a segment that needs a gradient must be the output of another segment.
 pub struct BlockRunner<'a> {
-    recompute: bool,
+    gradient_checkpointing: bool,
     segments: Vec<(Tensor, Box<dyn FnOnce() -> Tensor + 'a>)>,
 }
 
 impl<'a> BlockRunner<'a> {
-    pub fn new(recompute: bool) -> Self {
-        Self { recompute, segments: Vec::new() }
+    pub fn new(gradient_checkpointing: bool) -> Self {
+        Self { gradient_checkpointing, segments: Vec::new() }
     }
 
     /// `trains` says whether `work` uses a parameter.
@@ -23,7 +23,7 @@ impl<'a> BlockRunner<'a> {
         inputs: [&Tensor; N],
         work: impl Fn([&Tensor; N]) -> Tensor + 'a,
     ) -> Tensor {
-        if !self.recompute || !trains && !inputs.iter().any(|input| input.requires_grad()) {
+        if !self.gradient_checkpointing || !trains && !inputs.iter().any(|input| input.requires_grad()) {
             return work(inputs);
         }
         let output = {

@@ -1,9 +1,9 @@
 //! Both ends of a feed: a donor sends its state and then each step's total, and goes on meanwhile.
 
 use anyhow::{Context, Result, bail};
-use coord_collective::{CollectiveError, FeedReceiver};
-use coord_proto::worker::{FeedHeader, fault};
-use coord_step::{Feed, Stamp, ToLeader, Work};
+use coord_collective::{CollectiveError, TransferReceiver};
+use coord_proto::worker::{TransferHeader, fault};
+use coord_step::{Stamp, ToLeader, Transfer, Work};
 use prost::Message;
 use prost::bytes::Bytes;
 use tch::{Device, Kind, Tensor};
@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::exchange::wait_unless;
 use super::{Session, loaded};
-use crate::audit::{discrepancy, witness};
+use crate::audit::{discrepancy, reference};
 use crate::job::DeviceError;
 use crate::local::Local;
 use crate::state::Total;
@@ -25,34 +25,36 @@ const STATE_BYTES: (usize, usize) = (16, 32 << 20);
 const ALONE: &str = "a job for one worker cannot have a follower";
 
 #[derive(Default)]
-pub struct Feeds {
+pub struct Transfers {
     outgoing: Vec<Outgoing>,
-    incoming: Option<(Feed, FeedReceiver)>,
+    incoming: Option<(Transfer, TransferReceiver)>,
 }
 
 struct Outgoing {
-    feed: Feed,
-    frames: mpsc::Sender<(FeedHeader, Bytes)>,
+    transfer: Transfer,
+    frames: mpsc::Sender<(TransferHeader, Bytes)>,
     _sending: AbortOnDropHandle<()>,
 }
 
 impl Session {
     /// Closes the feeds that the leader has done with.
     pub(super) fn prune_feeds(&mut self, work: &Work) {
-        self.feeds.outgoing.retain(|outgoing| self.member.is_feeding(outgoing.feed));
-        self.feeds.incoming.take_if(|(feed, _)| *work != Work::Follow(*feed));
+        self.transfers.outgoing.retain(|outgoing| self.member.is_feeding(outgoing.transfer));
+        self.transfers.incoming.take_if(|(transfer, _)| *work != Work::Follow(*transfer));
     }
 
-    pub(super) fn start_feed(&mut self, feed: Feed, state: Stamp) -> Result<()> {
+    pub(super) fn start_transfer(&mut self, transfer: Transfer, state: Stamp) -> Result<()> {
         let (engine, reporter) = (loaded(&mut self.engine)?, self.reporter.clone());
-        let witness = Some(witness(engine)?);
-        let first =
-            (FeedHeader { state: Some(state.into()), witness, norm: None }, self.tasks.snapshot(engine)?);
+        let reference = Some(reference(engine)?);
+        let first = (
+            TransferHeader { state: Some(state.into()), reference, norm: None },
+            self.tasks.snapshot(engine)?,
+        );
 
         let exchange = self.exchange.as_ref().context(ALONE)?;
         let room = BACKLOG_BYTES / (4 * engine.state.parameters.sum.numel()).max(1);
         let (frames, mut queued) = mpsc::channel(room.clamp(2, 4096));
-        let dialling = exchange.group.mesh.feed_to(feed);
+        let dialling = exchange.group.mesh.feed_to(transfer);
         let send = async move {
             let (mut sender, mut next) = (dialling.await?, Some((first.0, Bytes::from(first.1))));
             while let Some((header, body)) = next {
@@ -64,43 +66,51 @@ impl Session {
         };
         let sending = exchange.runtime.spawn(async move {
             if let Err(error) = send.await {
-                reporter.send(ToLeader::FeedBroken { link: feed.link, reason: error.to_string() }.into());
+                reporter
+                    .send(ToLeader::TransferBroken { link: transfer.link, reason: error.to_string() }.into());
             }
         });
-        self.feeds.outgoing.push(Outgoing { feed, frames, _sending: AbortOnDropHandle::new(sending) });
-        self.member.fed(feed);
+        self.transfers.outgoing.push(Outgoing {
+            transfer,
+            frames,
+            _sending: AbortOnDropHandle::new(sending),
+        });
+        self.member.fed(transfer);
         Ok(())
     }
 
     pub(super) fn feed_total(&mut self, stamp: Stamp, total: &Total) -> Result<()> {
-        let Some(exchange) = self.exchange.as_ref().filter(|_| !self.feeds.outgoing.is_empty()) else {
+        let Some(exchange) = self.exchange.as_ref().filter(|_| !self.transfers.outgoing.is_empty()) else {
             return Ok(());
         };
         let body =
             with_host_bytes(&mut total.values.to_device(Device::Cpu), |bytes| Bytes::copy_from_slice(bytes))?;
-        for Outgoing { feed, frames, .. } in &self.feeds.outgoing {
-            let frame =
-                (FeedHeader { state: Some(stamp.into()), witness: None, norm: total.norm }, body.clone());
-            let unwanted = self.orders.superseded(&mut self.member, |member| member.is_feeding(*feed));
+        for Outgoing { transfer, frames, .. } in &self.transfers.outgoing {
+            let frame = (
+                TransferHeader { state: Some(stamp.into()), reference: None, norm: total.norm },
+                body.clone(),
+            );
+            let unwanted = self.orders.superseded(&mut self.member, |member| member.is_feeding(*transfer));
             // A feed that has broken has said so already.
             wait_unless(&exchange.runtime, frames.send(frame), unwanted);
         }
         Ok(())
     }
 
-    pub(super) fn follow(&mut self, feed: Feed) -> Result<()> {
+    pub(super) fn follow(&mut self, transfer: Transfer) -> Result<()> {
         let (exchange, engine) = (self.exchange.as_mut().context(ALONE)?, loaded(&mut self.engine)?);
         let count = engine.state.parameters.sum.numel();
-        let (open, mesh) = (self.feeds.incoming.take(), &exchange.group.mesh);
+        let (open, mesh) = (self.transfers.incoming.take(), &exchange.group.mesh);
         let receive = async {
             let mut receiver = match open {
                 Some((_, receiver)) => receiver,
-                None => mesh.feed_from(feed).await?,
+                None => mesh.feed_from(transfer).await?,
             };
             let frame = receiver.receive(count * STATE_BYTES.0 + STATE_BYTES.1).await?;
             Ok::<_, CollectiveError>((receiver, frame))
         };
-        let unwanted = self.orders.superseded(&mut self.member, |member| member.work() == Work::Follow(feed));
+        let unwanted =
+            self.orders.superseded(&mut self.member, |member| member.work() == Work::Follow(transfer));
         let (receiver, [header, body]) = match wait_unless(&exchange.runtime, receive, unwanted) {
             None => return Ok(()),
             Some(Ok(received)) => received,
@@ -109,16 +119,16 @@ impl Session {
                 return Ok(());
             }
         };
-        self.feeds.incoming = Some((feed, receiver));
+        self.transfers.incoming = Some((transfer, receiver));
 
-        let header = FeedHeader::decode(&header[..])?;
+        let header = TransferHeader::decode(&header[..])?;
         let state = Stamp::from(header.state.unwrap_or_default());
-        if let Some(theirs) = header.witness {
+        if let Some(theirs) = header.reference {
             engine.state.restore(std::io::Cursor::new(&body))?;
             drop(body);
             self.local =
                 self.local.take().map(|old| Local::new(old.cadence, &engine.state.parameters.values));
-            let own = witness(engine)?;
+            let own = reference(engine)?;
             if let Some(cause) = discrepancy(theirs, own) {
                 bail!(DeviceError(fault::Kind::Miscomputed, cause));
             }

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use catch_up::Feeds;
+use catch_up::Transfers;
 use coord_blobs::{Blob, BlobFolder};
 use coord_job::Cadence;
 use coord_job::settings::SyncMode;
@@ -66,7 +66,7 @@ struct Session {
     open: Open,
     job: Arc<Job>,
     orders: Orders,
-    feeds: Feeds,
+    transfers: Transfers,
     reporter: Reporter,
     tasks: TaskRunner,
     exchange: Option<Exchange>,
@@ -114,7 +114,7 @@ impl Session {
             member: Member::default(),
             engine: None,
             local: None,
-            feeds: Feeds::default(),
+            transfers: Transfers::default(),
             backend,
             duty,
             open,
@@ -177,9 +177,9 @@ impl Session {
             }
             Work::Reduce { stamp, members } => self.reduce(stamp, members)?,
             Work::Apply { stamp, members } => self.apply(stamp, &members)?,
-            Work::Feed { feed, state } => self.start_feed(feed, state)?,
-            Work::Follow(feed) => self.follow(feed)?,
-            Work::Answer => self.reporter.tell_leader(self.member.standing()),
+            Work::Transfer { transfer, state } => self.start_transfer(transfer, state)?,
+            Work::Follow(transfer) => self.follow(transfer)?,
+            Work::Answer => self.reporter.tell_leader(self.member.member_status()),
             Work::Wait if self.can_look_ahead() => self.look_ahead()?,
             Work::Wait => bail!("the agent has gone"),
         }
@@ -201,7 +201,7 @@ impl Session {
                 let loss = self.tasks.validate(loaded(&mut self.engine)?);
                 loss.into_iter().for_each(|loss| self.reporter.send(Report::UntrainedLoss(loss)));
             }
-            task::Kind::Draw(prompt) => self.tasks.draw(loaded(&mut self.engine)?, prompt),
+            task::Kind::Sample(prompt) => self.tasks.draw(loaded(&mut self.engine)?, prompt),
             task::Kind::Export(_) => self.tasks.export(loaded(&mut self.engine)?)?,
             task::Kind::Checkpoint(_) => self.tasks.checkpoint(loaded(&mut self.engine)?)?,
         }
@@ -212,10 +212,10 @@ impl Session {
     }
 
     fn new_engine(&self, trainable: TrainableSpec, latents: Vec<Blob>) -> Result<TrainEngine> {
-        let (compute, ladder) = (kind_of(self.open.precision()), self.open.ladder.clone());
+        let (compute, memory_plans) = (kind_of(self.open.precision()), self.open.memory_plans.clone());
         let reporter = self.reporter.clone();
         let warn = move |text| reporter.send(Report::Warning(text));
-        TrainEngine::new(self.job.clone(), self.backend, compute, ladder, trainable, latents, warn)
+        TrainEngine::new(self.job.clone(), self.backend, compute, memory_plans, trainable, latents, warn)
     }
 
     /// An image that has no file is drawn first, by the base model.

@@ -52,13 +52,13 @@ impl Bench {
         let manifest = blobs.put(manifest.to_string().as_bytes()).unwrap();
         let job = Arc::new(Job::open("id".into(), &manifest, blobs).unwrap());
         let backend = Backend { vendor: Vendor::Cpu, device: Device::Cpu };
-        let ladder = vec![MemoryPlan { micro_batch: 2, ..Default::default() }];
+        let memory_plans = vec![MemoryPlan { micro_batch: 2, ..Default::default() }];
         Self {
             engine: TrainEngine::new(
                 job.clone(),
                 backend,
                 compute,
-                ladder,
+                memory_plans,
                 job.manifest.trainable(),
                 vec![latent; 2],
                 drop,

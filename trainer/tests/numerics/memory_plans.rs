@@ -9,14 +9,19 @@ fn plain() -> Placement {
     Placement::plain(Device::Cpu)
 }
 
-fn gradient(placement: Placement, recompute: bool, micro_batch: usize) -> Tensor {
-    gradient_of(&Case::small(), placement, recompute, micro_batch)
+fn gradient(placement: Placement, gradient_checkpointing: bool, micro_batch: usize) -> Tensor {
+    gradient_of(&Case::small(), placement, gradient_checkpointing, micro_batch)
 }
 
-fn gradient_of(case: &Case, placement: Placement, recompute: bool, micro_batch: usize) -> Tensor {
+fn gradient_of(
+    case: &Case,
+    placement: Placement,
+    gradient_checkpointing: bool,
+    micro_batch: usize,
+) -> Tensor {
     let (state, networks) = case.start(placement);
     for pass in case.samples(0).chunks(micro_batch) {
-        let _ = networks.learn(pass, recompute, 1.0).unwrap();
+        let _ = networks.learn(pass, gradient_checkpointing, 1.0).unwrap();
     }
     state.parameters.sum
 }
@@ -38,8 +43,11 @@ fn savers_that_keep_the_mathematics_give_the_plain_gradient() {
             (lora.dropout, lora.rank_dropout, lora.module_dropout) = (chance, chance, chance);
         }
         let expected = gradient_of(&case, plain(), false, 4);
-        for (name, placement, recompute, micro_batch) in memory_plan {
-            let error = relative_error(&gradient_of(&case, placement, recompute, micro_batch), &expected);
+        for (name, placement, gradient_checkpointing, micro_batch) in memory_plan {
+            let error = relative_error(
+                &gradient_of(&case, placement, gradient_checkpointing, micro_batch),
+                &expected,
+            );
             assert!(error < 1e-5, "{}, {name}: {error:.1e}", case.name);
         }
     }

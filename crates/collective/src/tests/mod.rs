@@ -2,8 +2,8 @@ mod streams;
 #[allow(unsafe_code)]
 mod vendor;
 
-use crate::Station;
+use crate::RankInfo;
 
-fn station<'a>(host: &'a str, site: &'a str, library: Option<(&'a str, u32)>, megabits: f64) -> Station<'a> {
-    Station { host, site, library, bytes_per_second: megabits * 125e3, round_trip_seconds: 0.0 }
+fn rank<'a>(host: &'a str, site: &'a str, library: Option<(&'a str, u32)>, megabits: f64) -> RankInfo<'a> {
+    RankInfo { host, site, library, bytes_per_second: megabits * 125e3, round_trip_seconds: 0.0 }
 }

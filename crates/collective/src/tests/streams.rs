@@ -1,12 +1,12 @@
 use futures::future::join_all;
 use proptest::prelude::*;
 
-use super::station;
+use super::rank;
 use crate::links::{Links, Place, Upstream};
-use crate::{CollectiveError, Layout, Stream, lay_out};
+use crate::{CollectiveError, Stream, Topology, plan_routes};
 
 /// Over in-memory pipes that hold less than one chunk.
-fn wire(layout: &Layout, members: usize, chunk_values: usize, is_compressed: bool) -> Vec<Links> {
+fn wire(topology: &Topology, members: usize, chunk_values: usize, is_compressed: bool) -> Vec<Links> {
     let pipe = || <[_; 2]>::from(tokio::io::duplex(32)).map(|end| Box::new(end) as Stream);
     let alone = |_| Links {
         children: Vec::new(),
@@ -15,16 +15,16 @@ fn wire(layout: &Layout, members: usize, chunk_values: usize, is_compressed: boo
         residual: is_compressed.then(Vec::new),
     };
     let mut all: Vec<_> = (0..members).map(alone).collect();
-    for (&child, &parent) in &layout.parents {
+    for (&child, &parent) in &topology.parents {
         let [up, down] = pipe();
         all[child].upstream = Upstream::Parent(up);
         all[parent].children.push(down);
     }
-    let size = layout.ring.len();
+    let size = topology.ring.len();
     let (outward, mut inward): (Vec<_>, Vec<_>) = (0..size).map(|_| pipe().into()).unzip();
     inward.rotate_right(1);
     for (rank, (to_next, from_previous)) in outward.into_iter().zip(inward).enumerate().filter(|_| size > 1) {
-        all[layout.ring[rank]].upstream =
+        all[topology.ring[rank]].upstream =
             Upstream::Ring { place: Place { rank, size }, to_next, from_previous };
     }
     all
@@ -40,7 +40,7 @@ fn reduce(all: &mut [Links], round: u64, mut parts: Vec<Vec<f32>>) -> Vec<Vec<f3
 }
 
 /// Each member's machine, site and speed, and its part: which is zero if it had no share.
-fn fleets() -> impl Strategy<Value = (Layout, Vec<Vec<f32>>)> {
+fn fleets() -> impl Strategy<Value = (Topology, Vec<Vec<f32>>)> {
     let member = |length| {
         let part =
             prop_oneof![4 => prop::collection::vec(-100f32..100.0, length), 1 => Just(vec![0.0; length])];
@@ -54,10 +54,10 @@ fn fleets() -> impl Strategy<Value = (Layout, Vec<Vec<f32>>)> {
     let members = prop_oneof![0..40usize, 250..600usize]
         .prop_flat_map(move |length| prop::collection::vec(member(length), 2..8));
     (members, any::<u64>()).prop_map(|(members, relayed)| {
-        let stations: Vec<_> =
-            members.iter().map(|&(host, site, megabits, _)| station(host, site, None, megabits)).collect();
-        let layout = lay_out(&stations, 1e8, |a, b| relayed >> (8 * a.min(b) + a.max(b)) & 3 == 0);
-        (layout, members.into_iter().map(|(.., part)| part).collect())
+        let ranks: Vec<_> =
+            members.iter().map(|&(host, site, megabits, _)| rank(host, site, None, megabits)).collect();
+        let topology = plan_routes(&ranks, 1e8, |a, b| relayed >> (8 * a.min(b) + a.max(b)) & 3 == 0);
+        (topology, members.into_iter().map(|(.., part)| part).collect())
     })
 }
 
@@ -67,9 +67,9 @@ fn bits(values: &[f32]) -> Vec<u32> {
 
 proptest! {
     #[test]
-    fn every_member_gets_the_same_bytes_of_the_right_sum((layout, parts) in fleets(), chunk_values in prop_oneof![1..30usize, 250..700usize], is_compressed: bool) {
+    fn every_member_gets_the_same_bytes_of_the_right_sum((topology, parts) in fleets(), chunk_values in prop_oneof![1..30usize, 250..700usize], is_compressed: bool) {
         const ROUNDS: u32 = 6;
-        let mut all = wire(&layout, parts.len(), chunk_values, is_compressed);
+        let mut all = wire(&topology, parts.len(), chunk_values, is_compressed);
         let mut over_rounds = vec![0f64; parts[0].len()];
         for round in 1..=ROUNDS {
             let totals = reduce(&mut all, round.into(), parts.clone());
@@ -87,7 +87,7 @@ proptest! {
 }
 
 fn pair(is_compressed: bool) -> Vec<Links> {
-    wire(&Layout { ring: vec![0, 1], ..Default::default() }, 2, 4, is_compressed)
+    wire(&Topology { ring: vec![0, 1], ..Default::default() }, 2, 4, is_compressed)
 }
 
 #[test]

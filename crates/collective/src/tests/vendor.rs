@@ -6,8 +6,8 @@ use coord_step::MemberId;
 use coord_test_servers::{StandInNccl, compile_with_nccl, nvidia_file};
 use futures::future::{join_all, select_all};
 
-use super::station;
-use crate::{Collective, CollectiveError, Device, Library, Mesh, issue_ticket, lay_out};
+use super::rank;
+use crate::{Collective, CollectiveError, Device, Library, Mesh, issue_ticket, plan_routes};
 
 struct HostMemory {
     sum: Vec<f32>,
@@ -65,11 +65,14 @@ async fn form(members: &[(Option<&str>, Option<&Arc<Library>>)]) -> Vec<Collecti
             .iter_mut()
             .for_each(|mesh| mesh.introduce(MemberId(id), vec![(Ipv4Addr::LOCALHOST, port).into()]));
     }
-    let stations: Vec<_> =
-        members.iter().map(|(kind, _)| station("rig", "", kind.map(|kind| (kind, 1)), 1000.0)).collect();
-    let layout = lay_out(&stations, 1e6, |_, _| false);
+    let ranks: Vec<_> =
+        members.iter().map(|(kind, _)| rank("rig", "", kind.map(|kind| (kind, 1)), 1000.0)).collect();
+    let topology = plan_routes(&ranks, 1e6, |_, _| false);
     let one = async |at: usize| {
-        Collective::form(&meshes[at], &layout.route(at, &ids), false, members[at].1.cloned()).await.unwrap().0
+        Collective::form(&meshes[at], &topology.route(at, &ids), false, members[at].1.cloned())
+            .await
+            .unwrap()
+            .0
     };
     join_all((0..members.len()).map(one)).await
 }
@@ -112,9 +115,9 @@ fn the_real_library_loads_and_its_header_has_our_layout() {
             is<ncclResult_t(ncclComm_t)>(ncclCommAbort);
             is<const char *(ncclResult_t)>(ncclGetErrorString);
         }";
-    let layout = crate::vendor::layout_as_c_assertions();
+    let topology = crate::vendor::layout_as_c_assertions();
     let source = format!(
-        "#include <nccl.h>\nstatic_assert(NCCL_VERSION_CODE == {});\n{layout}{signatures}",
+        "#include <nccl.h>\nstatic_assert(NCCL_VERSION_CODE == {});\n{topology}{signatures}",
         library.version
     );
     compile_with_nccl(

@@ -18,7 +18,7 @@ impl ResourceEstimator {
         let attention: u64 = self.unet.iter().map(|block| self.attention_products(block)).sum();
 
         // A frozen layer's backward pass costs what its forward pass did; attention's, two and a half times.
-        let again = f64::from(setup.recompute);
+        let again = f64::from(setup.gradient_checkpointing);
         let unfused = if setup.chunked_attention || !setup.fused_attention { 2.0 } else { 1.0 };
         let flops = 2.0
             * (products as f64 * (2.0 + again + f64::from(trainable.is_full()))

@@ -99,10 +99,14 @@ impl ResourceEstimator {
         let mut peak = 0;
         for sized in &self.unet {
             let Footprint { saved, segment, output, passing, .. } = self.footprint(sized, setup);
-            let own = if setup.recompute { segment + output + self.widened(sized, setup) } else { saved };
+            let own = if setup.gradient_checkpointing {
+                segment + output + self.widened(sized, setup)
+            } else {
+                saved
+            };
             let saved = saved + self.narrowed(sized, setup);
             peak = peak.max(kept + own + passing + skip_gradients);
-            kept += if setup.recompute { output } else { saved };
+            kept += if setup.gradient_checkpointing { output } else { saved };
             skip_gradients += if sized.block.skip == Skip::Keep { self.result(sized, setup) } else { 0 };
         }
         peak
@@ -132,7 +136,7 @@ impl ResourceEstimator {
     fn text_pass(&self, setup: &Setup) -> u64 {
         let trainable = &self.workload.trainable;
         let per_token = |text: &TextConfig| {
-            let per_layer = if setup.recompute {
+            let per_layer = if setup.gradient_checkpointing {
                 text.hidden_size
             } else {
                 8 * text.hidden_size + 3 * text.intermediate_size
@@ -140,7 +144,7 @@ impl ResourceEstimator {
             u64::from(text.num_hidden_layers) * u64::from(per_layer)
         };
         let per_token: u64 = self.workload.architecture.texts.iter().map(per_token).sum();
-        let narrowed = trainable.is_full() && setup.compute_bytes == 2 && !setup.recompute;
+        let narrowed = trainable.is_full() && setup.compute_bytes == 2 && !setup.gradient_checkpointing;
         let kept = per_token * self.tokens() * u64::from(setup.micro_batch) * setup.compute_bytes;
         u64::from(trainable.changes_text()) * (kept + u64::from(narrowed) * 2 * weights(&self.text_layers))
     }

@@ -28,7 +28,7 @@ pub const ATTENTION_CHUNK: u64 = 4 << 20;
 pub fn has_working_copy(trainable: &TrainableSpec, parameters: u64, setup: &Setup) -> bool {
     matches!(trainable, TrainableSpec::Lora(_))
         && setup.compute_bytes == 2
-        && (!setup.recompute || parameters <= 1 << 24)
+        && (!setup.gradient_checkpointing || parameters <= 1 << 24)
 }
 
 /// What decides a job's needs on any device.
@@ -72,7 +72,7 @@ pub struct Setup {
     /// Whether it has others to reduce with. A lone worker needs no buffer for the total.
     pub is_shared: bool,
     pub micro_batch: u32,
-    pub recompute: bool,
+    pub gradient_checkpointing: bool,
     pub narrow_weights: bool,
     pub chunked_attention: bool,
     pub host_optimizer: bool,

@@ -1,5 +1,5 @@
 use crate::pace::PaceMeter;
-use crate::{Feed, MemberId, Stamp, Step};
+use crate::{MemberId, Stamp, Step, Transfer};
 
 /// Reports that show no gain before the others wait for a follower anyway.
 const STALLS: u32 = 3;
@@ -8,7 +8,7 @@ const STALLS: u32 = 3;
 pub(super) struct Follower {
     pub meter: PaceMeter,
     /// Its end of the feed, whose peer is the donor.
-    pub feed: Option<Feed>,
+    pub transfer: Option<Transfer>,
     pub broken_feeds: u32,
     pub state: Option<Stamp>,
     least_lag: u32,
@@ -17,17 +17,17 @@ pub(super) struct Follower {
 
 impl Follower {
     pub fn new(meter: PaceMeter) -> Self {
-        Self { meter, feed: None, broken_feeds: 0, state: None, least_lag: u32::MAX, stalls: 0 }
+        Self { meter, transfer: None, broken_feeds: 0, state: None, least_lag: u32::MAX, stalls: 0 }
     }
 
     pub fn is_fed_by(&self, donor: MemberId) -> bool {
-        self.feed.is_some_and(|feed| feed.peer == donor)
+        self.transfer.is_some_and(|transfer| transfer.peer == donor)
     }
 
     /// Forgets its feed, which it returns, and what came over it.
-    pub fn cut_off(&mut self) -> Option<Feed> {
+    pub fn cut_off(&mut self) -> Option<Transfer> {
         (self.state, self.least_lag, self.stalls) = (None, u32::MAX, 0);
-        self.feed.take()
+        self.transfer.take()
     }
 
     pub fn has_reached(&mut self, state: Stamp, committed: Step) {

@@ -1,10 +1,10 @@
 //! Who takes part. A member can be lost at any time; everything else happens between two steps.
 
 use super::follower::Follower;
-use super::muster::{Place, Verdict, resolve};
+use super::recovery::{Place, Verdict, resolve};
 use super::{Action, Ending, Leader, Seat, TRIES};
 use crate::pace::PaceMeter;
-use crate::{Committed, Feed, MemberId, Pace, Stamp, ToMember};
+use crate::{Committed, MemberId, Pace, Stamp, ToMember, Transfer};
 
 impl Leader {
     /// Has a worker without the state catch up from a member, and then take part.
@@ -55,7 +55,7 @@ impl Leader {
         for follower in self.followers.values_mut().filter(|follower| follower.is_fed_by(member)) {
             follower.cut_off();
         }
-        if let Some((_, standings)) = &mut self.muster {
+        if let Some((_, standings)) = &mut self.recovery {
             standings.remove(&member);
         }
         self.failed_reduces = 0;
@@ -69,27 +69,28 @@ impl Leader {
         let Some(seat) = self.unseat(member) else { return };
         self.followers.insert(member, Follower::new(seat.meter));
         self.actions.push_back(Action::Healing { member, from, drift });
-        self.feed(member, from);
+        self.transfer(member, from);
     }
 
-    fn feed(&mut self, worker: MemberId, donor: MemberId) {
+    fn transfer(&mut self, worker: MemberId, donor: MemberId) {
         let link = self.new_stamp();
         let Some(follower) = self.followers.get_mut(&worker) else { return };
-        follower.feed = Some(Feed { link, peer: donor });
-        self.send(donor, ToMember::Feed(Feed { link, peer: worker }));
-        self.send(worker, ToMember::Follow(Feed { link, peer: donor }));
+        follower.transfer = Some(Transfer { link, peer: donor });
+        self.send(donor, ToMember::Transfer(Transfer { link, peer: worker }));
+        self.send(worker, ToMember::Follow(Transfer { link, peer: donor }));
     }
 
     fn cut_feed(&mut self, worker: MemberId) {
-        if let Some(Feed { link, peer: donor }) = self.followers.get_mut(&worker).and_then(Follower::cut_off)
+        if let Some(Transfer { link, peer: donor }) =
+            self.followers.get_mut(&worker).and_then(Follower::cut_off)
         {
-            self.send(donor, ToMember::Unfeed(Feed { link, peer: worker }));
+            self.send(donor, ToMember::EndTransfer(Transfer { link, peer: worker }));
         }
     }
 
     fn follower_on(&mut self, link: Stamp) -> Option<(MemberId, &mut Follower)> {
         let mut followers = self.followers.iter_mut().map(|(&id, follower)| (id, follower));
-        followers.find(|(_, follower)| follower.feed.is_some_and(|feed| feed.link == link))
+        followers.find(|(_, follower)| follower.transfer.is_some_and(|transfer| transfer.link == link))
     }
 
     pub(super) fn note_following(&mut self, link: Stamp, state: Stamp) {
@@ -111,7 +112,7 @@ impl Leader {
 
     pub(super) fn halt(&mut self) {
         let halt = self.new_stamp();
-        self.muster = Some((halt, Default::default()));
+        self.recovery = Some((halt, Default::default()));
         self.actions.extend(self.seats.keys().map(|&id| Action::Send(id, ToMember::Halt(halt))));
     }
 
@@ -120,7 +121,7 @@ impl Leader {
         if self.has_ended {
             return;
         }
-        if let Some((_, standings)) = self.muster.take_if(|(_, heard)| heard.len() == self.seats.len()) {
+        if let Some((_, standings)) = self.recovery.take_if(|(_, heard)| heard.len() == self.seats.len()) {
             match resolve(&standings) {
                 Some(verdict) => self.obey(verdict),
                 None => return self.end(Ending::Deserted),
@@ -129,7 +130,7 @@ impl Leader {
         if self.seats.is_empty() {
             return self.end(Ending::Deserted);
         }
-        let Some(state) = self.state.filter(|_| self.muster.is_none()) else { return };
+        let Some(state) = self.state.filter(|_| self.recovery.is_none()) else { return };
         let has_business =
             self.is_stopping || !self.leaving.is_empty() || self.followers.values().any(Follower::is_near);
         if self.open.is_none() {
@@ -139,10 +140,10 @@ impl Leader {
             self.halt();
         }
         let unfed: Vec<_> =
-            self.followers.iter().filter(|(_, one)| one.feed.is_none()).map(|(&id, _)| id).collect();
+            self.followers.iter().filter(|(_, one)| one.transfer.is_none()).map(|(&id, _)| id).collect();
         // The first member has the saving to do.
         if let Some(donor) = self.seats.keys().copied().max_by_key(|id| (!self.leaving.contains(id), *id)) {
-            unfed.into_iter().for_each(|worker| self.feed(worker, donor));
+            unfed.into_iter().for_each(|worker| self.transfer(worker, donor));
         }
     }
 

@@ -3,7 +3,7 @@
 mod action;
 mod follower;
 mod membership;
-mod muster;
+mod recovery;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -14,8 +14,8 @@ use crate::pace::PaceMeter;
 use crate::shares::top_up;
 use crate::sketch::drifters;
 use crate::{
-    Committed, Epoch, Holding, MemberId, Pace, Plan, Sharing, Slot, Stamp, Standing, Step, Term, ToLeader,
-    ToMember,
+    Committed, Epoch, MemberId, MemberStatus, Pace, Plan, Sharing, Slot, Stamp, Step, StepReady, Term,
+    ToLeader, ToMember,
 };
 
 /// Reductions that may fail in a row with nobody lost, or feeds to one follower, before a worker is expelled.
@@ -32,12 +32,12 @@ pub struct LeaderConfig {
 struct Seat {
     meter: PaceMeter,
     slots: Vec<Slot>,
-    holding: Option<Holding>,
+    step_ready: Option<StepReady>,
 }
 
 impl Seat {
     fn new(meter: PaceMeter) -> Self {
-        Self { meter, slots: Vec::new(), holding: None }
+        Self { meter, slots: Vec::new(), step_ready: None }
     }
 }
 
@@ -52,7 +52,7 @@ pub struct Leader {
     ring: Option<Epoch>,
     epochs: u64,
     /// A halt, and the answers to it so far.
-    muster: Option<(Stamp, BTreeMap<MemberId, Standing>)>,
+    recovery: Option<(Stamp, BTreeMap<MemberId, MemberStatus>)>,
     seats: BTreeMap<MemberId, Seat>,
     followers: BTreeMap<MemberId, Follower>,
     leaving: BTreeSet<MemberId>,
@@ -90,7 +90,7 @@ impl Leader {
             open: None,
             ring: None,
             epochs: 0,
-            muster: None,
+            recovery: None,
             seats: members.into_iter().map(|(id, pace)| (id, Seat::new(PaceMeter::new(pace)))).collect(),
             followers: BTreeMap::new(),
             leaving: BTreeSet::new(),
@@ -120,7 +120,7 @@ impl Leader {
         let is_current = |stamp| self.open == Some(stamp) && self.seats.contains_key(&from);
         match message {
             _ if self.has_ended => {}
-            ToLeader::Holding(holding) if is_current(holding.stamp) => self.hold(from, holding),
+            ToLeader::StepReady(step_ready) if is_current(step_ready.stamp) => self.hold(from, step_ready),
             ToLeader::ReduceFailed { stamp, reason } if is_current(stamp) => {
                 self.failed_reduces += 1;
                 if self.failed_reduces < TRIES {
@@ -129,28 +129,28 @@ impl Leader {
                     self.expel(from, format!("it could not exchange gradients in {TRIES} tries: {reason}"));
                 }
             }
-            ToLeader::Holding(_) | ToLeader::ReduceFailed { .. } => {}
-            ToLeader::Standing(standing) => {
-                if let Some((halt, standings)) = &mut self.muster
-                    && standing.halt == *halt
+            ToLeader::StepReady(_) | ToLeader::ReduceFailed { .. } => {}
+            ToLeader::MemberStatus(member_status) => {
+                if let Some((halt, standings)) = &mut self.recovery
+                    && member_status.halt == *halt
                     && self.seats.contains_key(&from)
                 {
-                    standings.insert(from, standing);
+                    standings.insert(from, member_status);
                 }
             }
             ToLeader::Following { link, state } => self.note_following(link, state),
-            ToLeader::FeedBroken { link, reason } => self.note_broken_feed(link, reason),
+            ToLeader::TransferBroken { link, reason } => self.note_broken_feed(link, reason),
         }
         self.advance();
     }
 
-    fn hold(&mut self, from: MemberId, holding: Holding) {
-        let stamp = holding.stamp;
+    fn hold(&mut self, from: MemberId, step_ready: StepReady) {
+        let stamp = step_ready.stamp;
         match self.seats.get_mut(&from) {
-            Some(seat) if seat.slots == holding.slots => seat.holding = Some(holding),
+            Some(seat) if seat.slots == step_ready.slots => seat.step_ready = Some(step_ready),
             _ => return self.end(Ending::WrongSlots(from)),
         }
-        if self.seats.values().all(|seat| seat.holding.is_some()) {
+        if self.seats.values().all(|seat| seat.step_ready.is_some()) {
             self.commit(stamp);
         }
     }
@@ -159,14 +159,14 @@ impl Leader {
         let mut committed = Committed { step: stamp.step, ..Default::default() };
         let mut sketches = Vec::new();
         for (&id, seat) in &mut self.seats {
-            let Some(holding) = seat.holding.take() else { continue };
-            let share = holding.slots.len() as u32;
-            seat.meter.record(share, holding.busy_seconds);
+            let Some(step_ready) = seat.step_ready.take() else { continue };
+            let share = step_ready.slots.len() as u32;
+            seat.meter.record(share, step_ready.busy_seconds);
             seat.slots.clear();
-            committed.loss += holding.loss / f64::from(self.config.batch);
-            committed.busy_seconds = committed.busy_seconds.max(holding.busy_seconds);
+            committed.loss += step_ready.loss / f64::from(self.config.batch);
+            committed.busy_seconds = committed.busy_seconds.max(step_ready.busy_seconds);
             committed.shares.push((id, share));
-            sketches.extend(holding.sketch.map(|sketch| (id, sketch)));
+            sketches.extend(step_ready.sketch.map(|sketch| (id, sketch)));
         }
         (self.state, self.open, self.failed_reduces) = (Some(stamp), None, 0);
         let is_shared = self.seats.len() > 1;
@@ -203,7 +203,7 @@ impl Leader {
             let missing = share as usize - seat.slots.len();
             seat.slots.extend(slots.by_ref().take(missing));
             seat.slots.sort_unstable();
-            seat.holding = None;
+            seat.step_ready = None;
         }
     }
 

@@ -19,9 +19,9 @@ fn plan(stamp: Stamp, members: &[MemberId], slots: &[u32]) -> ToMember {
     })
 }
 
-fn holding(stamp: Stamp, slots: &[u32]) -> ToLeader {
+fn step_ready(stamp: Stamp, slots: &[u32]) -> ToLeader {
     let slots: Vec<_> = slots.iter().copied().map(Slot).collect();
-    ToLeader::Holding(Holding { stamp, loss: slots.len() as f64, busy_seconds: 1.0, slots, sketch: None })
+    ToLeader::StepReady(StepReady { stamp, loss: slots.len() as f64, busy_seconds: 1.0, slots, sketch: None })
 }
 
 fn commit(stamp: Stamp) -> ToMember {
@@ -46,11 +46,11 @@ fn drain(leader: &mut Leader) -> Vec<Action> {
 #[test]
 fn nothing_is_committed_until_every_member_holds_the_total() {
     let mut leader = leader_of_two();
-    leader.handle(A, holding(stamp(1, 1), &[0, 1]));
-    leader.handle(A, holding(stamp(1, 1), &[0, 1]));
+    leader.handle(A, step_ready(stamp(1, 1), &[0, 1]));
+    leader.handle(A, step_ready(stamp(1, 1), &[0, 1]));
     assert_eq!(drain(&mut leader), []);
 
-    leader.handle(B, holding(stamp(1, 1), &[2, 3]));
+    leader.handle(B, step_ready(stamp(1, 1), &[2, 3]));
     let actions = drain(&mut leader);
     assert!(matches!(actions[0], Action::Send(A, ToMember::Commit(at, _)) if at == stamp(1, 1)));
     assert!(matches!(&actions[2], Action::Committed(done) if done.loss == 1.0));
@@ -59,7 +59,7 @@ fn nothing_is_committed_until_every_member_holds_the_total() {
 #[test]
 fn a_slot_counted_twice_fails_the_job() {
     let mut leader = leader_of_two();
-    leader.handle(B, holding(stamp(1, 1), &[1, 2, 3]));
+    leader.handle(B, step_ready(stamp(1, 1), &[1, 2, 3]));
     assert_eq!(drain(&mut leader), [Action::Ended(Ending::WrongSlots(B))]);
 }
 
@@ -68,7 +68,7 @@ fn a_report_from_before_a_loss_is_dropped() {
     let mut leader = leader_of_two();
     leader.remove(B);
     assert_eq!(drain(&mut leader), [Action::Send(A, plan(stamp(2, 1), &[A], &[0, 1, 2, 3]))]);
-    leader.handle(A, holding(stamp(1, 1), &[0, 1]));
+    leader.handle(A, step_ready(stamp(1, 1), &[0, 1]));
     assert_eq!(drain(&mut leader), []);
 }
 
@@ -134,7 +134,7 @@ fn a_lone_member_runs_to_the_end_without_hearing_from_the_leader() {
     for step in 1..=3 {
         assert_eq!(member.work(), Work::Compute { step: Step(step), slots: vec![Slot(0)] });
         member.computed(&[Slot(0)], 1.0, 1.0);
-        assert_eq!(member.reduced(None), Some(holding(stamp(1, step), &[0])));
+        assert_eq!(member.reduced(None), Some(step_ready(stamp(1, step), &[0])));
         member.applied();
     }
     assert_eq!(member.work(), Work::Wait);
@@ -145,17 +145,17 @@ fn a_member_leaves_after_the_step_and_the_last_one_stops_the_job() {
     let mut leader = leader_of_two();
     leader.release(B);
     assert_eq!(drain(&mut leader), []);
-    leader.handle(A, holding(stamp(1, 1), &[0, 1]));
-    leader.handle(B, holding(stamp(1, 1), &[2, 3]));
+    leader.handle(A, step_ready(stamp(1, 1), &[0, 1]));
+    leader.handle(B, step_ready(stamp(1, 1), &[2, 3]));
     let alone = Action::Send(A, plan(stamp(2, 2), &[A], &[0, 1, 2, 3]));
     assert_eq!(drain(&mut leader)[3..], [Action::Released(B), alone]);
 
     leader.release(A);
     assert_eq!(drain(&mut leader), [Action::Send(A, ToMember::Halt(stamp(3, 0)))]);
-    leader.handle(A, holding(stamp(2, 2), &[0, 1, 2, 3]));
+    leader.handle(A, step_ready(stamp(2, 2), &[0, 1, 2, 3]));
     let (halt, state) = (stamp(3, 0), Some(stamp(2, 2)));
-    let standing = Standing { halt, state, pending: None, journal: vec![] };
-    leader.handle(A, ToLeader::Standing(standing));
+    let member_status = MemberStatus { halt, state, pending: None, journal: vec![] };
+    leader.handle(A, ToLeader::MemberStatus(member_status));
     assert!(matches!(drain(&mut leader)[..], [Action::Committed(_), Action::Ended(Ending::Stopped)]));
 }
 
@@ -165,8 +165,8 @@ fn the_others_go_on_while_a_joiner_is_far_behind() {
     let joiner = MemberId(2);
     leader.join(joiner, Pace::per_slot(1.0));
     let take_step = |leader: &mut Leader, step| {
-        leader.handle(A, holding(stamp(1, step), &[0, 1]));
-        leader.handle(B, holding(stamp(1, step), &[2, 3]));
+        leader.handle(A, step_ready(stamp(1, step), &[0, 1]));
+        leader.handle(B, step_ready(stamp(1, step), &[2, 3]));
         drain(leader).iter().any(|action| matches!(action, Action::Send(_, ToMember::Plan(_))))
     };
     let reach = |leader: &mut Leader, step| {

@@ -245,7 +245,7 @@ impl Simulator {
 
     fn tell_leader(&mut self, from: MemberId, mut message: ToLeader) {
         match (self.sabotage, &mut message) {
-            (Some(Sabotage::CommitBeforeAllHold), ToLeader::Holding(holding)) => {
+            (Some(Sabotage::CommitBeforeAllHold), ToLeader::StepReady(step_ready)) => {
                 let planned = |node: &Node| match node.inbox.back()? {
                     ToMember::Plan(plan) => Some((node.worker.id, plan.slots.clone())),
                     _ => None,
@@ -255,10 +255,13 @@ impl Simulator {
                     _ => planned(node),
                 };
                 for (other, slots) in self.nodes.iter().filter_map(pending).collect::<Vec<_>>() {
-                    self.leader.handle(other, ToLeader::Holding(Holding { slots, ..holding.clone() }));
+                    self.leader.handle(other, ToLeader::StepReady(StepReady { slots, ..step_ready.clone() }));
                 }
             }
-            (Some(Sabotage::HideHeldTotals), ToLeader::Standing(Standing { pending: Some(pending), .. })) => {
+            (
+                Some(Sabotage::HideHeldTotals),
+                ToLeader::MemberStatus(MemberStatus { pending: Some(pending), .. }),
+            ) => {
                 pending.holds_total = false;
             }
             (Some(Sabotage::EnterBeforeCatchingUp), ToLeader::Following { state, .. }) => {

@@ -25,7 +25,7 @@ pub enum Frame {
 #[derive(Default)]
 pub struct Links {
     sums: HashMap<(Stamp, MemberId), Gradients>,
-    feeds: HashMap<Stamp, VecDeque<(Stamp, Frame)>>,
+    transfers: HashMap<Stamp, VecDeque<(Stamp, Frame)>>,
 }
 
 pub struct Worker {
@@ -39,12 +39,12 @@ pub struct Worker {
     pub took_part_in: Option<Step>,
     sum: Gradients,
     total: Gradients,
-    feeds: Vec<Feed>,
+    transfers: Vec<Transfer>,
 }
 
 impl Worker {
     pub fn new(id: MemberId, member: Member, weights: Weights, seconds_per_slot: f64) -> Self {
-        let (sum, total, feeds) = Default::default();
+        let (sum, total, transfers) = Default::default();
         Self {
             id,
             member,
@@ -54,7 +54,7 @@ impl Worker {
             took_part_in: None,
             sum,
             total,
-            feeds,
+            transfers,
         }
     }
 
@@ -95,11 +95,11 @@ impl Worker {
                 }
             }
             Work::Apply { stamp, .. } => {
-                self.feeds.retain(|&feed| self.member.is_feeding(feed));
-                for feed in &self.feeds {
+                self.transfers.retain(|&transfer| self.member.is_feeding(transfer));
+                for transfer in &self.transfers {
                     links
-                        .feeds
-                        .entry(feed.link)
+                        .transfers
+                        .entry(transfer.link)
                         .or_default()
                         .push_back((stamp, Frame::Total(self.total.clone())));
                 }
@@ -107,14 +107,16 @@ impl Worker {
                 self.apply(total, batch)?;
                 self.member.applied();
             }
-            Work::Feed { feed, state } => {
-                links.feeds.insert(feed.link, [(state, Frame::State(self.weights))].into());
-                self.feeds.push(feed);
-                self.member.fed(feed);
+            Work::Transfer { transfer, state } => {
+                links.transfers.insert(transfer.link, [(state, Frame::State(self.weights))].into());
+                self.transfers.push(transfer);
+                self.member.fed(transfer);
             }
             Work::Follow(_) if fails => return Ok(self.member.follow_failed("reset".into())),
-            Work::Follow(feed) => {
-                if let Some((stamp, frame)) = links.feeds.get_mut(&feed.link).and_then(VecDeque::pop_front) {
+            Work::Follow(transfer) => {
+                if let Some((stamp, frame)) =
+                    links.transfers.get_mut(&transfer.link).and_then(VecDeque::pop_front)
+                {
                     match frame {
                         Frame::State(weights) => (self.weights, self.has_drifted) = (weights, false),
                         Frame::Total(total) => self.apply(total, batch)?,
@@ -122,7 +124,7 @@ impl Worker {
                     return Ok(self.member.followed(stamp));
                 }
             }
-            Work::Answer => return Ok(self.member.standing()),
+            Work::Answer => return Ok(self.member.member_status()),
             Work::Wait => {}
         }
         Ok(None)

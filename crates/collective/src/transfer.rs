@@ -6,10 +6,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::Stream;
 
-pub struct FeedSender(pub(crate) Stream);
-pub struct FeedReceiver(pub(crate) Stream);
+pub struct TransferSender(pub(crate) Stream);
+pub struct TransferReceiver(pub(crate) Stream);
 
-impl FeedSender {
+impl TransferSender {
     /// Waits until the frame is asked for. A stream that then stalls is dead, not read by a slow device.
     pub async fn send(&mut self, header: &[u8], body: &[u8]) -> io::Result<()> {
         self.0.read_u8().await?;
@@ -21,7 +21,7 @@ impl FeedSender {
     }
 }
 
-impl FeedReceiver {
+impl TransferReceiver {
     /// The next header and body, neither longer than `limit`.
     pub async fn receive(&mut self, limit: usize) -> io::Result<[Vec<u8>; 2]> {
         self.0.write_u8(0).await?;

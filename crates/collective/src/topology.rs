@@ -14,7 +14,7 @@ const RELAY_TOLL: f64 = 2.0;
 
 /// One member, as far as its links go.
 #[derive(Clone, Copy, Debug)]
-pub struct Station<'a> {
+pub struct RankInfo<'a> {
     pub host: &'a str,
     /// Empty unless its owner has named a network that they trust.
     pub site: &'a str,
@@ -25,7 +25,7 @@ pub struct Station<'a> {
     pub round_trip_seconds: f64,
 }
 
-impl Station<'_> {
+impl RankInfo<'_> {
     fn place(&self) -> (&str, &str) {
         (self.site, if self.site.is_empty() { self.host } else { "" })
     }
@@ -33,7 +33,7 @@ impl Station<'_> {
 
 /// Members are known by their positions among the stations.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Layout {
+pub struct Topology {
     /// Those that reduce through a library. Only the first of each has a place in what follows.
     pub groups: Vec<Vec<usize>>,
     /// Each child's.
@@ -59,33 +59,33 @@ fn partition<K: PartialEq>(
 
 /// The quickest way to reduce `bytes`. `is_relayed` says which pairs are known to reach each other only
 /// through the coordinator.
-pub fn lay_out(stations: &[Station], bytes: f64, is_relayed: impl Fn(usize, usize) -> bool) -> Layout {
-    let mut layout = Layout::default();
-    let places = partition(0..stations.len(), |at| stations[at].place());
+pub fn plan_routes(ranks: &[RankInfo], bytes: f64, is_relayed: impl Fn(usize, usize) -> bool) -> Topology {
+    let mut topology = Topology::default();
+    let places = partition(0..ranks.len(), |at| ranks[at].place());
     let (mut roots, mut within) = (Vec::new(), 0f64);
     for members in &places {
-        let kinds = partition(members.iter().copied(), |at| stations[at].library.ok_or(at));
+        let kinds = partition(members.iter().copied(), |at| ranks[at].library.ok_or(at));
         let mut heads: Vec<_> = kinds.iter().map(|kind| kind[0]).collect();
         // So that the stream between two machines is crossed once.
-        heads.sort_by_key(|&at| stations[at].host);
-        layout.groups.extend(kinds.into_iter().filter(|kind| kind.len() > 1));
+        heads.sort_by_key(|&at| ranks[at].host);
+        topology.groups.extend(kinds.into_iter().filter(|kind| kind.len() > 1));
         let hops = 2.0 * (members.len() - 1) as f64;
         let measured =
-            members.iter().map(|&at| stations[at].bytes_per_second).fold(HOST_BYTES_PER_SECOND, f64::min);
-        let is_one_host = members.iter().all(|&at| stations[at].host == stations[members[0]].host);
+            members.iter().map(|&at| ranks[at].bytes_per_second).fold(HOST_BYTES_PER_SECOND, f64::min);
+        let is_one_host = members.iter().all(|&at| ranks[at].host == ranks[members[0]].host);
         let rate = if is_one_host { HOST_BYTES_PER_SECOND } else { measured.max(SITE_BYTES_PER_SECOND) };
         within = within.max(hops * (bytes / members.len() as f64 / rate + HOP_SECONDS));
         if places.len() == 1 {
-            return Layout { ring: heads, seconds: within, ..layout };
+            return Topology { ring: heads, seconds: within, ..topology };
         }
         // In a chain, no link within the place carries more than one copy each way.
-        layout.parents.extend(heads.windows(2).map(|pair| (pair[1], pair[0])));
+        topology.parents.extend(heads.windows(2).map(|pair| (pair[1], pair[0])));
         roots.push(heads[0]);
     }
 
-    let rate = |at: usize| stations[at].bytes_per_second.min(HOST_BYTES_PER_SECOND);
+    let rate = |at: usize| ranks[at].bytes_per_second.min(HOST_BYTES_PER_SECOND);
     let toll = |a, b| if is_relayed(a, b) { RELAY_TOLL } else { 1.0 };
-    let hop = HOP_SECONDS + roots.iter().map(|&at| stations[at].round_trip_seconds / 2.0).fold(0.0, f64::max);
+    let hop = HOP_SECONDS + roots.iter().map(|&at| ranks[at].round_trip_seconds / 2.0).fold(0.0, f64::max);
     let ring = ring_order(&roots, &is_relayed);
     let (count, hops) = (ring.len() as f64, 2.0 * ring.len().saturating_sub(1) as f64);
     let edges = ring.iter().zip(ring.iter().cycle().skip(1));
@@ -99,10 +99,10 @@ pub fn lay_out(stations: &[Station], bytes: f64, is_relayed: impl Fn(usize, usiz
     let hub = roots.iter().map(|&hub| (hub, through(hub))).min_by(|a, b| a.1.total_cmp(&b.1));
     match hub.filter(|&(_, seconds)| roots.len() > 2 && seconds < round) {
         Some((hub, seconds)) => {
-            layout.parents.extend(roots.iter().filter(|&&other| other != hub).map(|&spoke| (spoke, hub)));
-            Layout { ring: vec![hub], seconds: seconds.max(within), ..layout }
+            topology.parents.extend(roots.iter().filter(|&&other| other != hub).map(|&spoke| (spoke, hub)));
+            Topology { ring: vec![hub], seconds: seconds.max(within), ..topology }
         }
-        None => Layout { ring, seconds: round.max(within), ..layout },
+        None => Topology { ring, seconds: round.max(within), ..topology },
     }
 }
 
@@ -118,7 +118,7 @@ fn ring_order(roots: &[usize], is_relayed: &impl Fn(usize, usize) -> bool) -> Ve
     ring
 }
 
-impl Layout {
+impl Topology {
     /// One member's part. `ids` has what each is called.
     pub fn route(&self, at: usize, ids: &[u32]) -> Route {
         let named = |members: &[usize]| members.iter().map(|&member| ids[member]).collect();
@@ -146,17 +146,23 @@ impl Layout {
 mod tests {
     use super::*;
 
-    fn station(host: &str, megabits: f64) -> Station<'_> {
-        Station { host, site: "", library: None, bytes_per_second: megabits * 125e3, round_trip_seconds: 0.0 }
+    fn rank(host: &str, megabits: f64) -> RankInfo<'_> {
+        RankInfo {
+            host,
+            site: "",
+            library: None,
+            bytes_per_second: megabits * 125e3,
+            round_trip_seconds: 0.0,
+        }
     }
 
-    fn layout(stations: &[Station]) -> Layout {
-        lay_out(stations, 1e8, |_, _| false)
+    fn topology(ranks: &[RankInfo]) -> Topology {
+        plan_routes(ranks, 1e8, |_, _| false)
     }
 
     #[test]
     fn only_one_library_in_one_version_and_one_place_makes_a_group() {
-        let card = |host, site, library| Station { site, library: Some(library), ..station(host, 1000.0) };
+        let card = |host, site, library| RankInfo { site, library: Some(library), ..rank(host, 1000.0) };
         let (nccl, newer, rccl) = (("nccl", 22809), ("nccl", 23007), ("rccl", 22809));
         let cards = [
             card("a", "", nccl),
@@ -167,14 +173,14 @@ mod tests {
             card("c", "lab", rccl),
             card("d", "lab", rccl),
         ];
-        assert_eq!(layout(&cards).groups, [[0, 2], [5, 6]]);
+        assert_eq!(topology(&cards).groups, [[0, 2], [5, 6]]);
     }
 
     #[test]
     fn one_sum_for_each_site_crosses_the_slow_link() {
-        let at_home = |host| Station { site: "home", ..station(host, 20.0) };
-        let Layout { parents, ring, seconds, .. } =
-            layout(&[at_home("a"), station("rented", 1000.0), at_home("b"), at_home("a")]);
+        let at_home = |host| RankInfo { site: "home", ..rank(host, 20.0) };
+        let Topology { parents, ring, seconds, .. } =
+            topology(&[at_home("a"), rank("rented", 1000.0), at_home("b"), at_home("a")]);
         assert_eq!(
             (Vec::from_iter(parents), ring, seconds.round()),
             (vec![(2, 3), (3, 0)], vec![0, 1], 40.0)
@@ -183,18 +189,18 @@ mod tests {
 
     #[test]
     fn equals_form_a_ring_and_homes_go_through_a_better_connected_member() {
-        let equals = layout(&["a", "b", "c"].map(|host| station(host, 20.0)));
+        let equals = topology(&["a", "b", "c"].map(|host| rank(host, 20.0)));
         assert_eq!((equals.ring, equals.seconds.round()), (vec![0, 1, 2], 53.0));
-        let mixed = layout(&[station("a", 20.0), station("rented", 1000.0), station("b", 20.0)]);
+        let mixed = topology(&[rank("a", 20.0), rank("rented", 1000.0), rank("b", 20.0)]);
         assert_eq!((&mixed.ring, mixed.seconds.round()), (&vec![1], 40.0));
         assert_eq!(mixed.route(1, &[7, 8, 9]), Route { children: vec![7, 9], ..Default::default() });
     }
 
     #[test]
     fn members_that_cannot_reach_each_other_are_kept_apart() {
-        let stations = ["a", "b", "c", "d"].map(|host| station(host, 100.0));
+        let ranks = ["a", "b", "c", "d"].map(|host| rank(host, 100.0));
         let first_two = |a: usize, b: usize| a != b && a.max(b) < 2;
-        assert_eq!(lay_out(&stations, 1e8, first_two).ring, [0, 2, 1, 3]);
-        assert_eq!(lay_out(&stations[..3], 1e8, first_two).ring, [2]);
+        assert_eq!(plan_routes(&ranks, 1e8, first_two).ring, [0, 2, 1, 3]);
+        assert_eq!(plan_routes(&ranks[..3], 1e8, first_two).ring, [2]);
     }
 }

@@ -38,13 +38,13 @@ impl LinkId {
 
 type Arrivals = watch::Sender<std::sync::Mutex<BTreeMap<LinkId, Stream>>>;
 
-pub(crate) struct Door {
+pub(crate) struct PeerListener {
     pub port: u16,
     arrivals: Arc<Arrivals>,
     _answering: AbortOnDropHandle<()>,
 }
 
-impl Door {
+impl PeerListener {
     pub async fn open(tls: Tls, loopback_only: bool) -> io::Result<Self> {
         let listener = if loopback_only {
             TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Committed, MemberId, Pending, Slot, Stamp, Standing};
+use crate::{Committed, MemberId, MemberStatus, Pending, Slot, Stamp};
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Verdict {
@@ -22,12 +22,14 @@ pub(super) enum Place {
     Astray,
 }
 
-pub(super) fn resolve(standings: &BTreeMap<MemberId, Standing>) -> Option<Verdict> {
-    let best = standings.values().filter_map(|standing| standing.state).max()?;
-    let foremost = || standings.values().filter(|standing| standing.state == Some(best));
+pub(super) fn resolve(standings: &BTreeMap<MemberId, MemberStatus>) -> Option<Verdict> {
+    let best = standings.values().filter_map(|member_status| member_status.state).max()?;
+    let foremost = || standings.values().filter(|member_status| member_status.state == Some(best));
 
     let mut journal = BTreeMap::new();
-    journal.extend(foremost().flat_map(|standing| &standing.journal).map(|step| (step.step, step.clone())));
+    journal.extend(
+        foremost().flat_map(|member_status| &member_status.journal).map(|step| (step.step, step.clone())),
+    );
     let mut state = best;
     if let Some((stamp, committed)) = perhaps_committed(foremost().flat_map(|one| &one.pending).collect()) {
         state = stamp;
@@ -35,16 +37,16 @@ pub(super) fn resolve(standings: &BTreeMap<MemberId, Standing>) -> Option<Verdic
     }
 
     let mut taken = BTreeSet::new();
-    let mut place = |standing: &Standing| match &standing.pending {
+    let mut place = |member_status: &MemberStatus| match &member_status.pending {
         Some(pending) if pending.holds_total && pending.plan.stamp == state => Place::OneCommitShort,
-        _ if standing.state != Some(state) => Place::Astray,
+        _ if member_status.state != Some(state) => Place::Astray,
         Some(Pending { plan, .. }) if plan.slots.iter().all(|slot| !taken.contains(slot)) => {
             taken.extend(plan.slots.iter().copied());
             Place::There(plan.slots.clone())
         }
         _ => Place::There(Vec::new()),
     };
-    let places = standings.iter().map(|(&member, standing)| (member, place(standing))).collect();
+    let places = standings.iter().map(|(&member, member_status)| (member, place(member_status))).collect();
     Some(Verdict { state, journal: journal.into_values().collect(), places })
 }
 
