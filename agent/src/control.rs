@@ -14,10 +14,10 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status, Streaming};
 
-use crate::crew::{Crew, NOTABLE_BYTES};
+use crate::context::AgentContext;
+use crate::peer_blobs::PeerBlobServer;
+use crate::pool::{NOTABLE_BYTES, WorkerPool};
 use crate::probe::measure_link;
-use crate::shelf::Shelf;
-use crate::surroundings::Surroundings;
 use crate::{ReadyDevice, host_name};
 
 const RETRY_DELAYS: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(1));
@@ -95,21 +95,21 @@ impl Agent {
                 Some(Err(error)) => retry.after(error).await?,
             }
         };
-        let open_shelf = || {
-            Shelf::open(cache.clone())
+        let open_peer_server = || {
+            PeerBlobServer::open(cache.clone())
                 .map_err(|error| tracing::warn!("its site cannot fetch files from it: {error}"))
                 .ok()
         };
-        let shelf = (!site.is_empty()).then(open_shelf).flatten();
-        let surroundings = Surroundings::new(cache, max_cache_bytes, Remote(bulk), token, site);
-        let crew = Crew::new(devices, surroundings.clone(), busy);
+        let peer_server = (!site.is_empty()).then(open_peer_server).flatten();
+        let context = AgentContext::new(cache, max_cache_bytes, Remote(bulk), token, site);
+        let pool = WorkerPool::new(devices, context.clone(), busy);
         let mut control = Control {
             name,
             instance: rand::random(),
             link,
-            surroundings,
-            crew,
-            shelf,
+            context,
+            pool,
+            peer_server,
             is_draining: false,
             stop,
         };
@@ -168,9 +168,9 @@ struct Control {
     name: String,
     instance: u64,
     link: Link,
-    surroundings: Arc<Surroundings>,
-    crew: Crew,
-    shelf: Option<Shelf>,
+    context: Arc<AgentContext>,
+    pool: WorkerPool,
+    peer_server: Option<PeerBlobServer>,
     is_draining: bool,
     stop: CancellationToken,
 }
@@ -179,7 +179,7 @@ impl Control {
     async fn serve(&mut self, mut retry: Retry) -> Result<(), AttachError> {
         let mut lost_at = Instant::now();
         loop {
-            let (stop, has_trainers) = (self.stop.clone(), !self.crew.is_idle());
+            let (stop, has_trainers) = (self.stop.clone(), !self.pool.is_idle());
             let give_up = async {
                 stop.cancelled().await;
                 tokio::time::sleep_until(lost_at + if has_trainers { ORPHANHOOD.1 } else { Duration::ZERO })
@@ -188,7 +188,7 @@ impl Control {
             let attached = tokio::select! { biased; () = give_up => return Ok(()), attached = self.attach() => attached };
             let error = match attached {
                 Ok((incoming, _connection)) => {
-                    self.crew.announce(!self.crew.is_idle());
+                    self.pool.announce(!self.pool.is_idle());
                     retry = Retry { was_ever_attached: true, ..Default::default() };
                     let Err(status) = self.converse(incoming).await else { return Ok(()) };
                     lost_at = Instant::now();
@@ -196,36 +196,35 @@ impl Control {
                 }
                 Err(error) => error,
             };
-            self.surroundings.connect(None);
+            self.context.connect(None);
             // Without a coordinator, trainers soon have nothing to do.
-            self.crew.announce(false);
+            self.pool.announce(false);
             if lost_at.elapsed() > ORPHANHOOD.0 {
-                self.crew.abort_all();
+                self.pool.abort_all();
             }
             retry.after(error).await?;
         }
     }
 
     async fn attach(&mut self) -> Result<(Streaming<ToAgent>, Connection), AttachError> {
-        let connection = connect(&self.surroundings.token()).await?;
-        let cached =
-            self.surroundings.folder().list().unwrap_or_default().into_iter().map(|entry| entry.blob);
+        let connection = connect(&self.context.token()).await?;
+        let cached = self.context.folder().list().unwrap_or_default().into_iter().map(|entry| entry.blob);
         let hello = Hello {
             protocol: PROTOCOL_VERSION,
             name: self.name.clone(),
             instance: self.instance,
             host: host_name(),
-            devices: self.crew.descriptions(),
+            devices: self.pool.descriptions(),
             link: Some(self.link),
             cached: cached.filter(|blob| blob.size >= NOTABLE_BYTES).map(Into::into).collect(),
-            workers: self.crew.workers(),
+            workers: self.pool.workers(),
             draining: self.is_draining || self.stop.is_cancelled(),
-            site: self.surroundings.site.clone(),
+            site: self.context.site.clone(),
             addresses: own_addresses(),
-            shelf: self.shelf.as_ref().map(|shelf| shelf.description.clone()),
+            peer_server: self.peer_server.as_ref().map(|peer_server| peer_server.description.clone()),
         };
         let (outbox, outgoing) = mpsc::unbounded_channel();
-        self.surroundings.connect(Some(outbox));
+        self.context.connect(Some(outbox));
         let bodies =
             tokio_stream::once(from_agent::Body::Hello(hello)).chain(UnboundedReceiverStream::new(outgoing));
         let greet = async {
@@ -245,7 +244,7 @@ impl Control {
             ))
             .into());
         }
-        self.surroundings.remote.0.learn(welcome.addresses);
+        self.context.remote.0.learn(welcome.addresses);
         let address = connection.addresses().into_iter().next().unwrap_or_default();
         tracing::info!("connected to {} as {}", printable(&address), self.name);
         Ok((incoming, connection))
@@ -254,19 +253,19 @@ impl Control {
     /// Succeeds when the agent has done stopping.
     async fn converse(&mut self, mut incoming: Streaming<ToAgent>) -> Result<(), Status> {
         let (mut silence, mut has_said_so) = (Silence::start(), false);
-        while !(self.stop.is_cancelled() && self.crew.is_idle()) {
+        while !(self.stop.is_cancelled() && self.pool.is_idle()) {
             tokio::select! {
                 message = incoming.message() => {
                     silence.heard();
                     match message?.ok_or_else(stopped)?.body {
-                        Some(to_agent::Body::Command(command)) => self.crew.obey(command),
-                        Some(to_agent::Body::Welcome(welcome)) => self.surroundings.remote.0.learn(welcome.addresses),
-                        Some(to_agent::Body::SetAside(order)) => self.crew.set_aside(order),
-                        Some(to_agent::Body::Loan(loan)) => self.shelf.iter().for_each(|shelf| shelf.lend(loan.clone())),
+                        Some(to_agent::Body::Command(command)) => self.pool.obey(command),
+                        Some(to_agent::Body::Welcome(welcome)) => self.context.remote.0.learn(welcome.addresses),
+                        Some(to_agent::Body::Quarantine(order)) => self.pool.set_aside(order),
+                        Some(to_agent::Body::BlobGrant(grant)) => self.peer_server.iter().for_each(|peer_server| peer_server.lend(grant.clone())),
                         Some(to_agent::Body::Drain(true)) => self.is_draining = true,
                         Some(to_agent::Body::Drain(false)) => {
                             (self.is_draining, has_said_so) = (false, false);
-                            self.crew.take_back_devices();
+                            self.pool.take_back_devices();
                         }
                         Some(to_agent::Body::Heartbeat(_)) | None => {}
                     }
@@ -275,17 +274,17 @@ impl Control {
                     if missed >= Silence::LIMIT {
                         return Err(silent());
                     }
-                    self.surroundings.send(from_agent::Body::Heartbeat(Empty {}));
+                    self.context.send(from_agent::Body::Heartbeat(Empty {}));
                 }
                 () = self.stop.cancelled(), if !has_said_so => {
                     has_said_so = true;
-                    self.surroundings.send(from_agent::Body::Stopping(Empty {}));
+                    self.context.send(from_agent::Body::Stopping(Empty {}));
                 }
-                () = self.crew.tend() => {}
+                () = self.pool.tend() => {}
             }
         }
         // The coordinator hangs up when it has read the last report.
-        self.surroundings.connect(None);
+        self.context.connect(None);
         let _ = timeout(GREETING, async { while let Ok(Some(_)) = incoming.message().await {} }).await;
         Ok(())
     }

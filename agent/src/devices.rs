@@ -7,7 +7,7 @@ use crate::discovery::{Discovery, Machine, host_memory, processor_name};
 use crate::launch::Launch;
 use crate::qualify::{DEADLINE, qualify, self_test};
 use crate::selection::{Candidate, select};
-use crate::{DeviceOptions, Loan, SelectionError, Trainer};
+use crate::{DeviceOptions, ResourceLimits, SelectionError, Trainer};
 
 /// Bounds on a GPU driver's own memory, whose measurement another program can disturb.
 const DRIVER_BYTES: (u64, u64) = (300 << 20, 1500 << 20);
@@ -37,16 +37,16 @@ impl ReadyDevice {
 
     /// What a job could have now. `found` is a fresh look at the cards.
     pub(crate) fn usable_bytes(&self, found: &Discovery) -> u64 {
-        let Candidate { card, loan, sharers } = &self.launch.candidate;
+        let Candidate { card, limits, sharers } = &self.launch.candidate;
         let free = match card {
-            None if loan.memory.is_some() => host_memory().0,
+            None if limits.memory.is_some() => host_memory().0,
             None => host_memory().0 / sharers,
             Some(card) => {
                 let now = found.cards.iter().find(|now| now.id() == card.id() && now.total_bytes > 0);
                 now.map_or(self.description.usable_bytes, |now| now.free_bytes)
             }
         };
-        free.min(loan.memory.unwrap_or(u64::MAX))
+        free.min(limits.memory.unwrap_or(u64::MAX))
     }
 }
 
@@ -69,7 +69,7 @@ pub async fn survey(trainer: &Trainer) -> Discovery {
 async fn count_wsl_cards(machine: &Machine, trainer: &Trainer) -> Result<u32, String> {
     let mut all = machine.wsl_cards(1).pop();
     all.iter_mut().for_each(|card| card.isolation.retain(|(name, _)| *name != "HIP_VISIBLE_DEVICES"));
-    let launch = launch(trainer, Candidate { card: all, loan: Loan::default(), sharers: 1 })?;
+    let launch = launch(trainer, Candidate { card: all, limits: ResourceLimits::default(), sharers: 1 })?;
     Ok(self_test(&launch, DEADLINE).await?.cards)
 }
 
@@ -114,14 +114,14 @@ async fn check(trainer: &Trainer, candidate: Candidate, model: String) -> Result
                 (test.total_bytes, test.free_bytes + capability.runtime_bytes);
         }
     }
-    let Candidate { card, loan, .. } = &launch.candidate;
+    let Candidate { card, limits, .. } = &launch.candidate;
     let description = Device {
         id: launch.candidate.id(),
         vendor: launch.candidate.vendor().into(),
         model,
         total_bytes: card.as_ref().map_or_else(|| host_memory().1, |card| card.total_bytes),
         usable_bytes: card.as_ref().map_or(0, |card| card.free_bytes),
-        duty: loan.duty.unwrap_or(1.0),
+        duty: limits.duty.unwrap_or(1.0),
         capability: Some(capability),
         ..Default::default()
     };

@@ -48,7 +48,7 @@ impl Launch {
         command.args(["--vendor", self.candidate.vendor().name()]);
         // OpenMP's idle threads spin, so more threads than cores is not just useless but many times slower.
         let even_share = (cores() / self.candidate.sharers.max(neighbours.into())).max(1);
-        command.arg(format!("--threads={}", self.candidate.loan.threads.map_or(even_share, u64::from)));
+        command.arg(format!("--threads={}", self.candidate.limits.threads.map_or(even_share, u64::from)));
         let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let others = env::split_paths(&inherited).filter(|path| !path.as_os_str().is_empty());
         let libraries = self.runtime.libraries().into_iter().chain(others);

@@ -2,19 +2,19 @@
 //! starts and watches one trainer on each device that has a job.
 
 mod allocator;
+mod context;
 mod control;
-mod courier;
-mod crew;
 mod devices;
 pub mod discovery;
 mod launch;
+mod peer_blobs;
+mod pool;
 mod probe;
 mod qualify;
 mod request;
 mod selection;
-mod shelf;
 mod supply;
-mod surroundings;
+mod uploader;
 mod worker;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -22,7 +22,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use control::{Agent, AttachError};
 pub use devices::{Checked, ReadyDevice, check_devices, survey, usable_devices};
 pub use launch::Trainer;
-pub use request::{DeviceOptions, DeviceRequest, Loan, parse_duty, parse_memory};
+pub use request::{DeviceOptions, DeviceRequest, ResourceLimits, parse_duty, parse_memory};
 pub use selection::SelectionError;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -141,7 +141,7 @@ mod tests {
     use super::*;
     use crate::discovery::{Card, Machine};
     use crate::selection::Candidate;
-    use crate::{Loan, Trainer};
+    use crate::{ResourceLimits, Trainer};
 
     /// Qualifies an AMD card whose trainer is `script`, which may call `fused`, `unfused` or `wrong`.
     async fn outcome(target: &str, script: &str, deadline: Duration) -> Result<Vec<String>, String> {
@@ -174,7 +174,7 @@ mod tests {
         let mut launch = Launch {
             trainer: Trainer(trainer),
             runtime: Runtime { name: "test".into(), root: folder.path().into() },
-            candidate: Candidate { card: Some(card), loan: Loan::default(), sharers: 1 },
+            candidate: Candidate { card: Some(card), limits: ResourceLimits::default(), sharers: 1 },
             tweaks: Vec::new(),
         };
         qualify(&mut launch, deadline).await?;

@@ -8,13 +8,13 @@ use coord_proto::v1::Vendor;
 
 /// How much of a device is lent. What is not said falls to the options for all devices.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Loan {
+pub struct ResourceLimits {
     pub memory: Option<u64>,
     pub duty: Option<f64>,
     pub threads: Option<u16>,
 }
 
-impl Loan {
+impl ResourceLimits {
     pub(crate) fn or(self, other: Self) -> Self {
         Self {
             memory: self.memory.or(other.memory),
@@ -30,14 +30,14 @@ pub struct DeviceRequest {
     pub vendor: Vendor,
     /// A GPU's index or UUID.
     pub which: String,
-    pub loan: Loan,
+    pub limits: ResourceLimits,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct DeviceOptions {
     /// Empty for every discrete GPU that works.
     pub requests: Vec<DeviceRequest>,
-    pub loan: Loan,
+    pub limits: ResourceLimits,
 }
 
 impl FromStr for DeviceRequest {
@@ -50,13 +50,13 @@ impl FromStr for DeviceRequest {
         let vendor = Vendor::named(vendor).filter(|&vendor| (vendor == Vendor::Cpu) == which.is_empty());
         let vendor =
             vendor.ok_or("a device is cpu, nvidia:N or amd:N; `coord doctor` lists this machine's")?;
-        let mut loan = Loan::default();
+        let mut limits = ResourceLimits::default();
         for part in parts {
             match part.split_once('=') {
-                Some(("memory", amount)) => loan.memory = Some(parse_memory(amount)?),
-                Some(("duty", share)) => loan.duty = Some(parse_duty(share)?),
+                Some(("memory", amount)) => limits.memory = Some(parse_memory(amount)?),
+                Some(("duty", share)) => limits.duty = Some(parse_duty(share)?),
                 Some(("threads", count)) => {
-                    loan.threads =
+                    limits.threads =
                         Some(count.parse().ok().filter(|&count| count > 0).ok_or("threads is 1 or more")?);
                 }
                 _ => {
@@ -66,7 +66,7 @@ impl FromStr for DeviceRequest {
                 }
             }
         }
-        Ok(Self { vendor, which: which.to_owned(), loan })
+        Ok(Self { vendor, which: which.to_owned(), limits })
     }
 }
 
@@ -95,7 +95,7 @@ mod tests {
     fn a_device_may_carry_its_own_loan() {
         let request: DeviceRequest = "nvidia:GPU-12ab,memory=6GiB,duty=50%".parse().unwrap();
         assert_eq!(request.to_string(), "nvidia:GPU-12ab");
-        assert_eq!(request.loan, Loan { memory: Some(6 << 30), duty: Some(0.5), threads: None });
+        assert_eq!(request.limits, ResourceLimits { memory: Some(6 << 30), duty: Some(0.5), threads: None });
     }
 
     #[test]

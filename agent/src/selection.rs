@@ -3,14 +3,14 @@
 use coord_proto::v1::Vendor;
 
 use crate::discovery::{Card, Discovery};
-use crate::{DeviceOptions, DeviceRequest, Loan};
+use crate::{DeviceOptions, DeviceRequest, ResourceLimits};
 
 /// A device that has yet to pass its self-test.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Candidate {
     /// `None` for the CPU.
     pub card: Option<Card>,
-    pub loan: Loan,
+    pub limits: ResourceLimits,
     /// How many devices share the same memory and cores.
     pub sharers: u64,
 }
@@ -39,9 +39,9 @@ pub enum SelectionError {
 }
 
 pub(crate) fn select(found: &Discovery, options: &DeviceOptions) -> Result<Vec<Candidate>, SelectionError> {
-    let gpu = |card: &Card, loan: Loan| Candidate {
+    let gpu = |card: &Card, limits: ResourceLimits| Candidate {
         card: Some(card.clone()),
-        loan: loan.or(options.loan),
+        limits: limits.or(options.limits),
         sharers: 1,
     };
     if options.requests.is_empty() {
@@ -49,21 +49,21 @@ pub(crate) fn select(found: &Discovery, options: &DeviceOptions) -> Result<Vec<C
             .cards
             .iter()
             .filter(|card| !card.integrated)
-            .map(|card| gpu(card, Loan::default()))
+            .map(|card| gpu(card, ResourceLimits::default()))
             .collect());
     }
     let cpus = options.requests.iter().filter(|request| request.vendor == Vendor::Cpu).count() as u64;
     let mut chosen: Vec<Candidate> = Vec::new();
     for request in &options.requests {
         if request.vendor == Vendor::Cpu {
-            chosen.push(Candidate { card: None, loan: request.loan.or(options.loan), sharers: cpus });
+            chosen.push(Candidate { card: None, limits: request.limits.or(options.limits), sharers: cpus });
             continue;
         }
         let card = find(found, request)?;
         if chosen.iter().any(|other| other.card.as_ref() == Some(card)) {
             return Err(SelectionError::Twice(card.id()));
         }
-        chosen.push(gpu(card, request.loan));
+        chosen.push(gpu(card, request.limits));
     }
     Ok(chosen)
 }

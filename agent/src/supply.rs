@@ -5,16 +5,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytesize::ByteSize;
 use coord_blobs::{Blob, Remote, Tally, TransferError};
-use coord_proto::worker::{Fetching, HubFile, Lender, Sources, report};
+use coord_proto::worker::{Fetching, HubFile, PeerSource, Sources, report};
 use coord_proto::{Fingerprint, RETRY_PAUSE, Token, connect, printable};
 
-use crate::surroundings::{Pin, Surroundings};
+use crate::context::{AgentContext, Pin};
 
 const REPORT_BYTES: u64 = 16 << 20;
 
 struct Errand {
     worker: u64,
-    surroundings: Arc<Surroundings>,
+    context: Arc<AgentContext>,
     tally: Tally,
     reported: AtomicU64,
 }
@@ -22,27 +22,27 @@ struct Errand {
 #[tracing::instrument(skip_all, fields(blobs = needs.len()))]
 pub(crate) async fn fetch(
     worker: u64,
-    surroundings: &Arc<Surroundings>,
+    context: &Arc<AgentContext>,
     mut needs: Vec<Blob>,
     sources: Sources,
 ) -> Result<(), TransferError> {
-    let cache = surroundings.folder();
-    surroundings.pin(worker, Pin::Needed, &needs);
+    let cache = context.folder();
+    context.pin(worker, Pin::Needed, &needs);
     needs.retain(|blob| !cache.touch(blob));
     let errand = Arc::new(Errand {
         worker,
-        surroundings: surroundings.clone(),
+        context: context.clone(),
         tally: Tally::new(needs.iter().copied()),
         reported: 0.into(),
     });
-    surroundings.book(errand.tally.total_bytes).await?;
-    for lender in sources.lenders {
+    context.book(errand.tally.total_bytes).await?;
+    for lender in sources.peers {
         errand.borrow(&lender, &needs).await;
         errand.tick_off(&mut needs, &printable(&lender.name));
     }
     for file in sources.hub {
         if let Err(cause) = errand.download(file, &needs).await {
-            surroundings.report(
+            context.report(
                 worker,
                 report::Body::Note(format!("the model comes from the coordinator, since {cause}")),
             );
@@ -51,8 +51,7 @@ pub(crate) async fn fetch(
     }
     errand.tick_off(&mut needs, "the hub");
     loop {
-        match surroundings.remote.fill(cache, needs.clone(), &|blob, bytes| errand.advance(blob, bytes)).await
-        {
+        match context.remote.fill(cache, needs.clone(), &|blob, bytes| errand.advance(blob, bytes)).await {
             Err(error) if error.may_pass() => tokio::time::sleep(RETRY_PAUSE).await,
             outcome => return outcome,
         }
@@ -63,7 +62,7 @@ impl Errand {
     fn advance(&self, blob: &Blob, bytes: u64) {
         let done_bytes = self.tally.advance(blob, bytes);
         if self.reported.swap(done_bytes / REPORT_BYTES, Ordering::Relaxed) != done_bytes / REPORT_BYTES {
-            self.surroundings.report(
+            self.context.report(
                 self.worker,
                 report::Body::Fetching(Fetching { done_bytes, total_bytes: self.tally.total_bytes }),
             );
@@ -71,12 +70,10 @@ impl Errand {
     }
 
     fn tick_off(&self, needs: &mut Vec<Blob>, source: &str) {
-        let bytes: u64 = needs
-            .extract_if(.., |blob| self.surroundings.folder().contains(blob))
-            .map(|blob| blob.size)
-            .sum();
+        let bytes: u64 =
+            needs.extract_if(.., |blob| self.context.folder().contains(blob)).map(|blob| blob.size).sum();
         if bytes > 0 {
-            self.surroundings.report(
+            self.context.report(
                 self.worker,
                 report::Body::Note(format!("fetched {} from {source}", ByteSize(bytes))),
             );
@@ -84,14 +81,14 @@ impl Errand {
     }
 
     /// Whatever goes wrong, the coordinator still has everything.
-    async fn borrow(&self, lender: &Lender, needs: &[Blob]) -> Option<()> {
+    async fn borrow(&self, lender: &PeerSource, needs: &[Blob]) -> Option<()> {
         let authority = Fingerprint(lender.authority[..].try_into().ok().filter(|_| !needs.is_empty())?);
         let connection =
             connect(&Token { addresses: lender.addresses.clone(), authority, secret: lender.secret.clone() })
                 .await
                 .ok()?;
         Remote(connection)
-            .borrow(self.surroundings.folder(), needs, &|blob, bytes| self.advance(blob, bytes))
+            .borrow(self.context.folder(), needs, &|blob, bytes| self.advance(blob, bytes))
             .await;
         Some(())
     }
@@ -103,7 +100,7 @@ impl Errand {
         };
         let errand = self.clone();
         let download = move || {
-            let place = errand.surroundings.folder().path(&blob);
+            let place = errand.context.folder().path(&blob);
             coord_model::download_from_hub(
                 &file.path,
                 &place,

@@ -15,9 +15,9 @@ use tokio_util::codec::LengthDelimitedCodec;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use crate::courier::Courier;
+use crate::context::AgentContext;
 use crate::launch::{cause_of_death, last_words};
-use crate::surroundings::Surroundings;
+use crate::uploader::ReportUploader;
 use crate::{ReadyDevice, supply};
 
 /// Heartbeats that may be missed before the first, which follows loading a vendor's libraries from
@@ -30,7 +30,7 @@ const LAST_DELIVERIES: Duration = Duration::from_secs(60);
 pub(crate) struct Worker {
     pub device: usize,
     commands: UnboundedSender<Command>,
-    courier: Arc<Courier>,
+    uploader: Arc<ReportUploader>,
     abort: CancellationToken,
 }
 
@@ -40,20 +40,20 @@ impl Worker {
         id: u64,
         open: &Open,
         device: ReadyDevice,
-        surroundings: Arc<Surroundings>,
+        context: Arc<AgentContext>,
     ) -> (Self, impl Future<Output = ()> + use<>) {
         let (commands, inbox) = mpsc::unbounded_channel();
-        let (courier, abort) = (Arc::new(Courier::new(id, surroundings.clone())), CancellationToken::new());
+        let (uploader, abort) =
+            (Arc::new(ReportUploader::new(id, context.clone())), CancellationToken::new());
         let worker =
-            Self { device: open.device as usize, commands, courier: courier.clone(), abort: abort.clone() };
+            Self { device: open.device as usize, commands, uploader: uploader.clone(), abort: abort.clone() };
         let neighbours = open.cpu_neighbours;
         let span =
             tracing::info_span!(parent: None, "worker", job = open.job, device = device.description.id);
         let trace = coord_telemetry::continue_trace(&span, &open.trace);
         let life = async move {
-            let attendant =
-                Attendant { id, device: device.description.id.clone(), surroundings, courier, trace };
-            match spawn(&device, neighbours, &attendant.surroundings) {
+            let attendant = Attendant { id, device: device.description.id.clone(), context, uploader, trace };
+            match spawn(&device, neighbours, &attendant.context) {
                 Ok(mut child) => {
                     abort.run_until_cancelled(attendant.attend(&mut child, inbox)).await;
                     // The device is free only when the process is gone, but one that is stuck in a driver never goes.
@@ -61,8 +61,8 @@ impl Worker {
                 }
                 Err(cause) => attendant.fail(crashed(cause)),
             }
-            attendant.surroundings.unpin_all(id);
-            let _ = attendant.surroundings.make_room(0).await;
+            attendant.context.unpin_all(id);
+            let _ = attendant.context.make_room(0).await;
             tracing::info!("{} is free again", attendant.device);
         };
         (worker, life.instrument(span))
@@ -81,11 +81,11 @@ impl Worker {
     }
 
     pub fn recap(&self) {
-        self.courier.recap();
+        self.uploader.recap();
     }
 }
 
-fn spawn(device: &ReadyDevice, neighbours: u32, surroundings: &Surroundings) -> Result<Child, String> {
+fn spawn(device: &ReadyDevice, neighbours: u32, context: &AgentContext) -> Result<Child, String> {
     let ReadyDevice { description, launch } = device;
     // A card is always limited to what the job was planned for. Windows' driver would otherwise move tensors
     // to host memory instead of failing, and training would go on many times slower.
@@ -94,13 +94,13 @@ fn spawn(device: &ReadyDevice, neighbours: u32, surroundings: &Surroundings) -> 
     command
         .arg("serve")
         .arg("--blobs")
-        .arg(surroundings.folder().root())
+        .arg(context.folder().root())
         .arg(format!("--duty={}", description.duty));
     // NCCL and RCCL listen without encryption or a password.
-    if surroundings.site.is_empty() && std::env::var_os("NCCL_SOCKET_IFNAME").is_none() {
+    if context.site.is_empty() && std::env::var_os("NCCL_SOCKET_IFNAME").is_none() {
         command.env("NCCL_SOCKET_IFNAME", "lo");
     }
-    if let (Some(lent), None) = (launch.candidate.loan.memory, &launch.candidate.card) {
+    if let (Some(lent), None) = (launch.candidate.limits.memory, &launch.candidate.card) {
         command.arg(format!("--memory={lent}"));
     }
     launch.spawn(&mut command)
@@ -110,8 +110,8 @@ struct Attendant {
     trace: String,
     id: u64,
     device: String,
-    surroundings: Arc<Surroundings>,
-    courier: Arc<Courier>,
+    context: Arc<AgentContext>,
+    uploader: Arc<ReportUploader>,
 }
 
 fn framing() -> tokio_util::codec::length_delimited::Builder {
@@ -125,13 +125,13 @@ fn crashed(cause: impl ToString) -> Fault {
 impl Attendant {
     fn fail(&self, fault: Fault) {
         tracing::warn!("{} stopped: {}", self.device, fault.cause);
-        self.courier.fail(fault);
+        self.uploader.fail(fault);
     }
 
     async fn attend(&self, child: &mut Child, inbox: UnboundedReceiver<Command>) {
         let live = async {
             let outcome = self.converse(child, inbox).await;
-            self.courier.close();
+            self.uploader.close();
             let Err(fault) = outcome else { return std::future::pending().await };
             // At once: the other members are waiting to hear of it.
             self.fail(fault);
@@ -140,7 +140,7 @@ impl Attendant {
         };
         tokio::select! {
             () = live => {}
-            delivered = self.courier.deliver() => delivered.unwrap_or_else(|cause| self.fail(crashed(cause))),
+            delivered = self.uploader.deliver() => delivered.unwrap_or_else(|cause| self.fail(crashed(cause))),
         }
     }
 
@@ -162,7 +162,7 @@ impl Attendant {
             let needs = command.needs.drain(..).map(|blob| Blob::try_from(&blob));
             let needs: Vec<_> = needs.collect::<Result<_, _>>().map_err(crashed)?;
             if !needs.is_empty() {
-                supply::fetch(self.id, &self.surroundings, needs, command.sources.take().unwrap_or_default())
+                supply::fetch(self.id, &self.context, needs, command.sources.take().unwrap_or_default())
                     .await
                     .map_err(|error| {
                         let is_full = matches!(&error, TransferError::Local(local) if local.is_full());
@@ -177,7 +177,7 @@ impl Attendant {
                 && let Some(ticket) = &open.ticket
             {
                 open.relay_token =
-                    Token { secret: ticket.relay_secret.clone(), ..self.surroundings.token() }.reveal();
+                    Token { secret: ticket.relay_secret.clone(), ..self.context.token() }.reveal();
             }
             // A trainer that cannot be written to is dying, and its own words say why.
             let _ = frames.send(prost::bytes::Bytes::from(command.encode_to_vec())).await;
@@ -202,7 +202,7 @@ impl Attendant {
             silence.heard();
             let is_loaded = matches!(report.body, Some(report::Body::Loaded(_)));
             patience = patience.min(if is_loaded { Silence::LIMIT } else { PATIENCE.1 });
-            self.courier.take(Report { worker: self.id, ..report });
+            self.uploader.take(Report { worker: self.id, ..report });
         }
     }
 }

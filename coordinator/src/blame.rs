@@ -21,7 +21,7 @@ pub enum Verdict {
     /// The job does without the device.
     Shun,
     /// So does every job.
-    SetAside,
+    Quarantine,
     GiveUp,
 }
 
@@ -48,7 +48,7 @@ impl Blame {
     pub fn fault(&mut self, device: &DeviceKey, kind: Kind, cause: String, step: u32) -> Verdict {
         let strikes = self.strikes.remove(device).map_or(1, |(strikes, _)| strikes + 1);
         match kind {
-            Kind::Miscomputed => Verdict::SetAside,
+            Kind::Miscomputed => Verdict::Quarantine,
             Kind::Crashed if strikes < STRIKES => {
                 self.strikes.insert(device.clone(), (strikes, 0));
                 Verdict::TryAgain

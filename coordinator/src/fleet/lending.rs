@@ -1,7 +1,7 @@
 //! Has an agent get a job's files from those on its site that have them already.
 
 use coord_blobs::Blob;
-use coord_proto::worker::{Lender, Loan, to_agent};
+use coord_proto::worker::{BlobGrant, PeerSource, to_agent};
 
 use super::Fleet;
 use crate::access::new_secret;
@@ -11,7 +11,7 @@ const LENDERS: usize = 2;
 
 impl Fleet {
     /// Each is told to let one new secret read `blobs`, and nothing else.
-    pub fn lenders(&self, borrower: &str, model: &[Blob], blobs: &[Blob]) -> Vec<Lender> {
+    pub fn peers(&self, borrower: &str, model: &[Blob], blobs: &[Blob]) -> Vec<PeerSource> {
         let state = lock(&self.state);
         let Some(own) = state.sessions.get(borrower).filter(|own| !own.hello.site.is_empty()) else {
             return Vec::new();
@@ -22,16 +22,16 @@ impl Fleet {
             neighbours.filter(|other| model.iter().any(|blob| other.cached.contains(&blob.sha256))).collect();
         holders.sort_by_key(|other| (other.endpoints.host != own.endpoints.host, other.workers.len()));
         let lend = |holder: &super::Session| {
-            let (shelf, secret) = (holder.hello.shelf.as_ref()?, new_secret());
-            holder.send(to_agent::Body::Loan(Loan {
+            let (peer_server, secret) = (holder.hello.peer_server.as_ref()?, new_secret());
+            holder.send(to_agent::Body::BlobGrant(BlobGrant {
                 secret: secret.clone(),
                 blobs: blobs.iter().copied().map(Into::into).collect(),
             }));
-            let addresses = holder.endpoints.addresses_from(&own.endpoints, shelf.port as u16);
-            Some(Lender {
+            let addresses = holder.endpoints.addresses_from(&own.endpoints, peer_server.port as u16);
+            Some(PeerSource {
                 name: holder.hello.name.clone(),
                 addresses,
-                authority: shelf.authority.clone(),
+                authority: peer_server.authority.clone(),
                 secret,
             })
         };

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use coord_blobs::Digest;
 use coord_proto::v1;
-use coord_proto::worker::{Command, Empty, FreeMemory, Hello, Report, SetAside, command, report, to_agent};
+use coord_proto::worker::{Command, Empty, FreeMemory, Hello, Quarantine, Report, command, report, to_agent};
 pub use endpoints::Endpoints;
 use lease::Claim;
 pub use lease::{Event, Lease, Tenant, WorkerId};
@@ -182,7 +182,7 @@ impl Fleet {
     pub fn set_aside(&self, device: &DeviceKey, reason: &str) {
         self.with(&device.agent, |session| {
             session.hello.devices.get_mut(device.index)?.set_aside = reason.into();
-            session.send(to_agent::Body::SetAside(SetAside {
+            session.send(to_agent::Body::Quarantine(Quarantine {
                 device: device.index as u32,
                 reason: reason.into(),
             }));

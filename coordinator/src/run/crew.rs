@@ -89,11 +89,11 @@ impl<'a> Crew<'a> {
         let on_hub = |(name, path): (&String, &String)| {
             Some(HubFile { blob: Some((*model.files.get(name)?).into()), path: path.clone() })
         };
-        let lenders = self.cluster.fleet.lenders(&one.lease.device.agent, &self.demand.model, &needs);
+        let peers = self.cluster.fleet.peers(&one.lease.device.agent, &self.demand.model, &needs);
         one.lease.send_from(
             body,
             needs,
-            Some(Sources { lenders, hub: model.hub.iter().filter_map(on_hub).collect() }),
+            Some(Sources { peers, hub: model.hub.iter().filter_map(on_hub).collect() }),
         );
     }
 

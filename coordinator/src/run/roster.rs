@@ -294,7 +294,7 @@ impl Roster {
         self.job.warn(format!("lost {name}: {cause}"));
         match self.blame.fault(&device, fault.kind(), format!("{name}: {cause}"), self.job.step()) {
             Verdict::TryAgain | Verdict::Shun => Ok(()),
-            Verdict::SetAside => {
+            Verdict::Quarantine => {
                 self.set_aside(&device, &format!("{name}: {cause}"));
                 Ok(())
             }

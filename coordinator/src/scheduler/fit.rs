@@ -34,7 +34,7 @@ pub enum Misfit {
     #[error("it has failed this job before")]
     Shunned,
     #[error("it is set aside; `coord agents` says why")]
-    SetAside,
+    Quarantine,
     #[error("it failed its self-test in {0}")]
     Precision(&'static str),
     #[error("the job needs {} there, and it has {}", ByteSize(*needed), ByteSize(*usable))]
@@ -91,7 +91,7 @@ fn admit(demand: &Demand, offer: &Offer) -> Result<(), Misfit> {
         settings::Vendor::Cpu => offer.is_cpu(),
     };
     if !offer.device.set_aside.is_empty() {
-        Err(Misfit::SetAside)
+        Err(Misfit::Quarantine)
     } else if demand.history.shunned.contains(&offer.key) {
         Err(Misfit::Shunned)
     } else if !wanted.vendors.is_empty() && !wanted.vendors.iter().any(is_its_vendor) {

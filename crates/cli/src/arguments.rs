@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser, Subcommand};
-use coord_agent::{DeviceOptions, DeviceRequest, Loan, parse_duty, parse_memory};
+use coord_agent::{DeviceOptions, DeviceRequest, ResourceLimits, parse_duty, parse_memory};
 use coord_job::settings::SamplePrompt;
 
 /// Trains Stable Diffusion LoRAs, models, embeddings and hypernetworks on whatever GPUs you can reach.
@@ -370,7 +370,7 @@ pub struct Devices {
 
 impl From<Devices> for DeviceOptions {
     fn from(Devices { requests, memory, threads, duty }: Devices) -> Self {
-        Self { requests, loan: Loan { memory, duty, threads } }
+        Self { requests, limits: ResourceLimits { memory, duty, threads } }
     }
 }
 

@@ -2,7 +2,9 @@
 
 use anyhow::anyhow;
 use coord_agent::discovery::Machine;
-use coord_agent::{Checked, DeviceOptions, DeviceRequest, Loan, ReadyDevice, Trainer, check_devices, survey};
+use coord_agent::{
+    Checked, DeviceOptions, DeviceRequest, ReadyDevice, ResourceLimits, Trainer, check_devices, survey,
+};
 use coord_libtorch::{Build, Hardware, LIBTORCH_VERSION, Runtimes, install};
 use coord_proto::v1::Vendor;
 use serde_json::{Value, json};
@@ -71,8 +73,9 @@ pub async fn doctor(arguments: Doctor) -> Outcome {
         let discrete = found.cards.iter().filter(|card| !card.integrated);
         let devices =
             discrete.map(|card| (card.vendor, card.index.to_string())).chain([(Vendor::Cpu, String::new())]);
-        options.requests =
-            devices.map(|(vendor, which)| DeviceRequest { vendor, which, loan: Loan::default() }).collect();
+        options.requests = devices
+            .map(|(vendor, which)| DeviceRequest { vendor, which, limits: ResourceLimits::default() })
+            .collect();
     }
     let checked = check_devices(&trainer, &found, &options).await.map_err(Failure::bad_input)?;
     found.cards.retain(|card| card.integrated);

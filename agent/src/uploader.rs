@@ -10,16 +10,16 @@ use coord_proto::worker::report::Body;
 use coord_proto::worker::{Fault, Report, from_agent};
 use tokio::sync::Notify;
 
+use crate::context::{AgentContext, Pin};
 use crate::lock;
-use crate::surroundings::{Pin, Surroundings};
 
 /// Of checkpoints that wait for a slow or absent coordinator, only so many of the newest are kept.
 const WAITING_CHECKPOINTS: usize = 3;
 const FULL_PAUSE: Duration = Duration::from_secs(2);
 
-pub(crate) struct Courier {
+pub(crate) struct ReportUploader {
     worker: u64,
-    surroundings: Arc<Surroundings>,
+    context: Arc<AgentContext>,
     /// `None` comes after the last.
     queue: Mutex<VecDeque<Option<Report>>>,
     arrived: Notify,
@@ -39,9 +39,9 @@ fn is_ending(body: &Body) -> bool {
     matches!(body, Body::Fault(_) | Body::JobFailed(_))
 }
 
-impl Courier {
-    pub fn new(worker: u64, surroundings: Arc<Surroundings>) -> Self {
-        Self { worker, surroundings, queue: Mutex::default(), arrived: Notify::new(), said: Mutex::default() }
+impl ReportUploader {
+    pub fn new(worker: u64, context: Arc<AgentContext>) -> Self {
+        Self { worker, context, queue: Mutex::default(), arrived: Notify::new(), said: Mutex::default() }
     }
 
     /// Only what follows from an upload waits for it.
@@ -50,17 +50,17 @@ impl Courier {
             Some(Body::File(_) | Body::Checkpoint(_) | Body::TaskDone(_)) => self.enqueue(report),
             Some(ending) if is_ending(&ending) => self.end(ending),
             Some(Body::Heartbeat(_)) => {}
-            _ => self.surroundings.send(from_agent::Body::Report(report)),
+            _ => self.context.send(from_agent::Body::Report(report)),
         }
     }
 
     fn enqueue(&self, report: Report) {
-        self.surroundings.pin(self.worker, Pin::Undelivered, &made(&report));
+        self.context.pin(self.worker, Pin::Undelivered, &made(&report));
         let mut queue = lock(&self.queue);
         queue.push_back(Some(report));
         let mut waiting = (0..queue.len()).rev().filter(|&at| queue[at].as_ref().is_some_and(is_checkpoint));
         if let Some(stale) = waiting.nth(WAITING_CHECKPOINTS).and_then(|at| queue.remove(at)).flatten() {
-            made(&stale).iter().for_each(|blob| self.surroundings.forget(self.worker, blob));
+            made(&stale).iter().for_each(|blob| self.context.forget(self.worker, blob));
         }
         self.arrived.notify_one();
     }
@@ -74,12 +74,12 @@ impl Courier {
         let mut said = lock(&self.said);
         if !said.iter().any(is_ending) {
             said.push(ending.clone());
-            self.surroundings.report(self.worker, ending);
+            self.context.report(self.worker, ending);
         }
     }
 
     pub fn recap(&self) {
-        lock(&self.said).iter().for_each(|body| self.surroundings.report(self.worker, body.clone()));
+        lock(&self.said).iter().for_each(|body| self.context.report(self.worker, body.clone()));
     }
 
     pub fn close(&self) {
@@ -101,27 +101,27 @@ impl Courier {
 
     async fn hand_over(&self, report: Report) -> Result<(), String> {
         let files: Vec<_> =
-            made(&report).into_iter().map(|blob| (blob, self.surroundings.folder().path(&blob))).collect();
+            made(&report).into_iter().map(|blob| (blob, self.context.folder().path(&blob))).collect();
         let mut has_warned = false;
         while !files.is_empty()
-            && let Err(error) = self.surroundings.remote.upload(files.clone(), &|_, _| ()).await
+            && let Err(error) = self.context.remote.upload(files.clone(), &|_, _| ()).await
         {
             if !error.may_pass() {
                 return Err(format!("a result was not delivered: {error}"));
             }
             if !std::mem::replace(&mut has_warned, true) {
-                self.surroundings
+                self.context
                     .report(self.worker, Body::Warning(format!("{error}; what was made waits until then")));
             }
             tokio::time::sleep(if error.is_full() { FULL_PAUSE } else { RETRY_PAUSE }).await;
         }
         if let Some(body @ (Body::File(_) | Body::Checkpoint(_))) = &report.body {
-            files.iter().for_each(|(blob, _)| self.surroundings.forget(self.worker, blob));
+            files.iter().for_each(|(blob, _)| self.context.forget(self.worker, blob));
             let mut said = lock(&self.said);
             said.retain(|old| !(is_checkpoint(&report) && matches!(old, Body::Checkpoint(_))));
             said.push(body.clone());
         }
-        self.surroundings.send(from_agent::Body::Report(report));
+        self.context.send(from_agent::Body::Report(report));
         Ok(())
     }
 }

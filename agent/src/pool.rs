@@ -4,15 +4,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use coord_proto::worker::{Command, Empty, Fault, FreeMemory, SetAside, command, from_agent, report};
+use coord_proto::worker::{Command, Empty, Fault, FreeMemory, Quarantine, command, from_agent, report};
 use coord_proto::{printable, v1};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Interval, MissedTickBehavior};
 
 use crate::ReadyDevice;
+use crate::context::AgentContext;
 use crate::discovery::{Discovery, Machine};
-use crate::surroundings::Surroundings;
 use crate::worker::Worker;
 
 const MEMORY_CHECK: Duration = Duration::from_secs(5);
@@ -20,9 +20,9 @@ const LAST_LOOK: Duration = Duration::from_millis(500);
 /// Smaller blobs, and smaller changes in free memory, decide no plan.
 pub(crate) const NOTABLE_BYTES: u64 = 32 << 20;
 
-pub(crate) struct Crew {
+pub(crate) struct WorkerPool {
     devices: Vec<ReadyDevice>,
-    surroundings: Arc<Surroundings>,
+    context: Arc<AgentContext>,
     workers: HashMap<u64, Worker>,
     lives: JoinSet<(u64, Discovery)>,
     looks: JoinSet<Discovery>,
@@ -30,17 +30,13 @@ pub(crate) struct Crew {
     busy: watch::Sender<bool>,
 }
 
-impl Crew {
-    pub fn new(
-        devices: Vec<ReadyDevice>,
-        surroundings: Arc<Surroundings>,
-        busy: watch::Sender<bool>,
-    ) -> Self {
+impl WorkerPool {
+    pub fn new(devices: Vec<ReadyDevice>, context: Arc<AgentContext>, busy: watch::Sender<bool>) -> Self {
         let mut memory_check = tokio::time::interval(MEMORY_CHECK);
         memory_check.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
             devices,
-            surroundings,
+            context,
             workers: HashMap::new(),
             lives: JoinSet::new(),
             looks: JoinSet::new(),
@@ -70,7 +66,7 @@ impl Crew {
         self.workers.values().for_each(Worker::abort);
     }
 
-    pub fn set_aside(&mut self, SetAside { device, reason }: SetAside) {
+    pub fn set_aside(&mut self, Quarantine { device, reason }: Quarantine) {
         if let Some(ReadyDevice { description, .. }) = self.devices.get_mut(device as usize) {
             tracing::warn!("{} is set aside: {}", description.id, printable(&reason));
             description.set_aside = reason;
@@ -87,7 +83,7 @@ impl Crew {
             && let Some(device) = self.devices.get(open.device as usize)
         {
             tracing::info!("{} starts on job {}", device.description.id, printable(&open.job));
-            let (worker, life) = Worker::start(id, open, device.clone(), self.surroundings.clone());
+            let (worker, life) = Worker::start(id, open, device.clone(), self.context.clone());
             let is_card = device.is_card();
             self.lives.spawn(async move {
                 life.await;
@@ -100,8 +96,8 @@ impl Crew {
             Some(worker) => worker.deliver(command),
             None => {
                 let fault = Fault { cause: "the agent has no such trainer".into(), ..Default::default() };
-                self.surroundings.report(id, report::Body::Fault(fault));
-                self.surroundings.report(id, report::Body::Exited(Empty {}));
+                self.context.report(id, report::Body::Fault(fault));
+                self.context.report(id, report::Body::Exited(Empty {}));
             }
         }
     }
@@ -116,7 +112,7 @@ impl Crew {
                 self.announce(!self.is_idle());
                 // First, so that the next job is planned with the memory that this one gave back.
                 self.report_memory(&found);
-                self.surroundings.report(id, report::Body::Exited(Empty {}));
+                self.context.report(id, report::Body::Exited(Empty {}));
             }
             _ = self.memory_check.tick(), if self.looks.is_empty() => {
                 self.looks.spawn(look_at_cards(self.devices.iter().any(ReadyDevice::is_card)));
@@ -131,7 +127,7 @@ impl Crew {
             let usable_bytes = device.usable_bytes(found);
             if usable_bytes.abs_diff(device.description.usable_bytes) >= NOTABLE_BYTES {
                 device.description.usable_bytes = usable_bytes;
-                self.surroundings
+                self.context
                     .send(from_agent::Body::FreeMemory(FreeMemory { device: index as u32, usable_bytes }));
             }
         }

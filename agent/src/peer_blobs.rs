@@ -8,7 +8,7 @@ use coord_blobs::{Blob, BlobFolder, Digest, Pieces, read_out};
 use coord_collective::Authority;
 use coord_proto::v1::blobs_server::{Blobs, BlobsServer};
 use coord_proto::v1::{GetRequest, PutRequest, PutResponse, StatRequest, StatResponse};
-use coord_proto::worker::{self, Loan};
+use coord_proto::worker::{self, BlobGrant};
 use coord_proto::{COORDINATOR_NAME, Fingerprint, WINDOW_BYTES};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
@@ -16,56 +16,56 @@ use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
 use tonic::{Request, Response, Status, Streaming};
 
-const KEPT_LOANS: usize = 64;
+const KEPT_GRANTS: usize = 64;
 /// A borrower may call before the coordinator's word has arrived.
 const WORD_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Each secret's hash, with what it may read.
-type Loans = VecDeque<(Digest, HashSet<Blob>)>;
+type Grants = VecDeque<(Digest, HashSet<Blob>)>;
 
-pub(crate) struct Shelf {
-    pub description: worker::Shelf,
-    loans: watch::Sender<Loans>,
+pub(crate) struct PeerBlobServer {
+    pub description: worker::PeerServer,
+    grants: watch::Sender<Grants>,
     _serving: AbortOnDropHandle<Result<(), tonic::transport::Error>>,
 }
 
-impl Shelf {
+impl PeerBlobServer {
     pub fn open(folder: BlobFolder) -> Result<Self, Box<dyn std::error::Error>> {
         let authority = Authority::new("coord agent")?;
         let (certificate, key) = authority.certify(COORDINATOR_NAME)?;
         let identity = Identity::from_pem(certificate.pem() + &authority.0.pem(), key.serialize_pem());
         let incoming = TcpIncoming::bind((Ipv4Addr::UNSPECIFIED, 0).into())?.with_nodelay(Some(true));
-        let description = worker::Shelf {
+        let description = worker::PeerServer {
             port: incoming.local_addr()?.port().into(),
             authority: Fingerprint::of(authority.0.der()).0.to_vec().into(),
         };
-        let (loans, known) = watch::channel(Loans::new());
+        let (grants, known) = watch::channel(Grants::new());
         let server = Server::builder()
             .tls_config(ServerTlsConfig::new().identity(identity).timeout(Duration::from_secs(20)))?;
         let router = server
             .initial_stream_window_size(WINDOW_BYTES)
-            .add_service(BlobsServer::new(Counter { folder, loans: known }));
+            .add_service(BlobsServer::new(Counter { folder, grants: known }));
         Ok(Self {
             description,
-            loans,
+            grants,
             _serving: AbortOnDropHandle::new(tokio::spawn(router.serve_with_incoming(incoming))),
         })
     }
 
-    pub fn lend(&self, Loan { secret, blobs }: Loan) {
-        self.loans.send_modify(|loans| {
-            loans.push_front((
+    pub fn lend(&self, BlobGrant { secret, blobs }: BlobGrant) {
+        self.grants.send_modify(|grants| {
+            grants.push_front((
                 Digest::of(secret),
                 blobs.iter().filter_map(|blob| blob.try_into().ok()).collect(),
             ));
-            loans.truncate(KEPT_LOANS);
+            grants.truncate(KEPT_GRANTS);
         });
     }
 }
 
 struct Counter {
     folder: BlobFolder,
-    loans: watch::Receiver<Loans>,
+    grants: watch::Receiver<Grants>,
 }
 
 fn refusal() -> Status {
@@ -81,9 +81,9 @@ impl Blobs for Counter {
             Digest::of(coord_proto::bearer(request.metadata())),
             Blob::from_wire(request.get_ref().blob.as_ref())?,
         );
-        let mut loans = self.loans.clone();
-        let is_lent =
-            loans.wait_for(|loans| loans.iter().any(|(own, blobs)| *own == secret && blobs.contains(&blob)));
+        let mut grants = self.grants.clone();
+        let is_lent = grants
+            .wait_for(|grants| grants.iter().any(|(own, blobs)| *own == secret && blobs.contains(&blob)));
         tokio::time::timeout(WORD_PATIENCE, is_lent)
             .await
             .ok()
@@ -113,12 +113,12 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let [ours, theirs] = ["ours", "theirs"].map(|name| BlobFolder::open(root.path().join(name)).unwrap());
         let [lent, private] = [b"lent", b"kept"].map(|bytes| ours.put(bytes).unwrap());
-        let shelf = Shelf::open(ours).unwrap();
-        shelf.lend(Loan { secret: "right".into(), blobs: vec![lent.into()] });
+        let peer_server = PeerBlobServer::open(ours).unwrap();
+        peer_server.lend(BlobGrant { secret: "right".into(), blobs: vec![lent.into()] });
         for (secret, expected) in [("wrong", [false; 2]), ("right", [true, false])] {
-            let authority = Fingerprint(shelf.description.authority[..].try_into().unwrap());
+            let authority = Fingerprint(peer_server.description.authority[..].try_into().unwrap());
             let token = Token {
-                addresses: vec![format!("127.0.0.1:{}", shelf.description.port)],
+                addresses: vec![format!("127.0.0.1:{}", peer_server.description.port)],
                 authority,
                 secret: secret.into(),
             };

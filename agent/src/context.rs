@@ -21,7 +21,7 @@ pub(crate) enum Pin {
     Undelivered,
 }
 
-pub(crate) struct Surroundings {
+pub(crate) struct AgentContext {
     pub remote: Remote,
     /// Empty unless the machine is on a network that its owner trusts.
     pub site: String,
@@ -32,7 +32,7 @@ pub(crate) struct Surroundings {
     outbox: Mutex<Option<UnboundedSender<from_agent::Body>>>,
 }
 
-impl Surroundings {
+impl AgentContext {
     pub fn new(
         folder: BlobFolder,
         max_bytes: Option<u64>,
@@ -109,12 +109,12 @@ impl Surroundings {
 
     /// Evicts what no worker has pinned, until the cache is within its limit with `bytes` more.
     pub async fn make_room(self: &Arc<Self>, bytes: u64) -> Result<(), FolderError> {
-        let surroundings = self.clone();
+        let context = self.clone();
         let collect = move || {
             // Pinning waits meanwhile, so that a blob cannot go just after a worker has found it there.
-            let pinned = lock(&surroundings.pinned);
-            let collect = || surroundings.cache.collect(&pinned.values().flatten().copied().collect(), bytes);
-            if surroundings.owns_cache { collect() } else { Ok(()) }
+            let pinned = lock(&context.pinned);
+            let collect = || context.cache.collect(&pinned.values().flatten().copied().collect(), bytes);
+            if context.owns_cache { collect() } else { Ok(()) }
         };
         tokio::task::spawn_blocking(collect).await.unwrap_or(Ok(()))
     }
