@@ -76,6 +76,7 @@ job-reference: libtorch
 lint: libtorch peers
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy $(WHOLE) --all-targets -- -D warnings
+	$(PYTHON) tests/layout/check_imports.py
 	$(PEERS)/bin/ruff check
 	$(PEERS)/bin/ruff format --check
 	$(PEERS)/bin/mypy --cache-dir $(CACHE)/mypy

@@ -34,9 +34,7 @@ def tiff(values: np.ndarray, **options: Any) -> bytes:
 
 
 def over_white(image: Image.Image) -> Image.Image:
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert(
-        "RGB"
-    )
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
 def fixed(*numbers: float) -> bytes:
