@@ -2,7 +2,7 @@
 //! a wrong kernel or a damaged model file is found out before its gradients count.
 
 use anyhow::Result;
-use coord_proto::worker::Witness;
+use coord_proto::worker::ReferenceGradient;
 use coord_step::{Sketch, Slot, Step};
 use tch::{Device, Kind, Tensor};
 
@@ -17,18 +17,18 @@ pub fn sketch(values: &Tensor) -> Result<Sketch> {
 }
 
 /// Computes the first slot of the next step. The sum must be zero, and is so again afterwards.
-pub fn witness(engine: &mut TrainEngine) -> Result<Witness> {
+pub fn reference(engine: &mut TrainEngine) -> Result<ReferenceGradient> {
     let loss = engine.compute_all(Step(engine.state.step).next(), &[Slot(0)])?;
     let gradient = Some(sketch(&engine.sum())?.into());
     engine.clear();
-    Ok(Witness { loss, gradient, in_fp32: engine.precision() == Kind::Float })
+    Ok(ReferenceGradient { loss, gradient, in_fp32: engine.precision() == Kind::Float })
 }
 
 /// What is wrong with `own`, if rounding cannot explain it.
-pub fn discrepancy(theirs: Witness, own: Witness) -> Option<String> {
+pub fn discrepancy(theirs: ReferenceGradient, own: ReferenceGradient) -> Option<String> {
     let allowed = TOLERANCE[usize::from(!(theirs.in_fp32 && own.in_fp32))];
     let loss = (own.loss / theirs.loss - 1.0).abs();
-    let [theirs, own] = [theirs, own].map(|witness| Sketch::from(witness.gradient.unwrap_or_default()));
+    let [theirs, own] = [theirs, own].map(|reference| Sketch::from(reference.gradient.unwrap_or_default()));
     let gradient = theirs.distance(&own);
     (loss > allowed.0 || gradient > allowed.1).then(|| {
         format!(

@@ -52,19 +52,19 @@ fn figure(
     let prompt = manifest
         .augmentation(image)
         .prompt(&image.caption, Randomness::new(manifest.settings.train.seed, "preview", turn));
-    let image = thumbnail(image, locate).map_or("It cannot be read any more.".into(), |jpeg| {
+    let content = thumbnail(image, locate).map_or("It cannot be read any more.".into(), |jpeg| {
         format!("<img alt=\"\" src=\"data:image/jpeg;base64,{}\">", BASE64_STANDARD.encode(jpeg))
     });
     let (prompt, name, size, repeats) =
         (escape(&prompt), escape(&image.name), image.size, image.repeats.get());
     format!(
-        "<figure><div>{image}</div><figcaption>{prompt}<small>{name}, {size}, {repeats} an epoch</small></figcaption></figure>\n"
+        "<figure><div>{content}</div><figcaption>{prompt}<small>{name}, {size}, {repeats} an epoch</small></figcaption></figure>\n"
     )
 }
 
 /// The centre crop, darkened where its mask does not count it.
 fn thumbnail(image: &ImageRecord, locate: &dyn Fn(&Blob) -> Option<PathBuf>) -> Option<Vec<u8>> {
-    let decode = |blob: Blob| image::decode(&std::fs::read(locate(&blob)?).ok()?).ok();
+    let decode = |blob: Blob| images::decode(&std::fs::read(locate(&blob)?).ok()?).ok();
     let whole = decode(image.file?)?.over_white();
     let (frame, Size { width, height }) = (image.frame(whole.dimensions()), image.size);
     let shrink = |side: u32| (side * SIDE / width.max(height)).max(1);

@@ -18,7 +18,7 @@ pub fn decode_views(job: &Job, position: usize) -> Result<Vec<DecodedView>> {
     let wanted = job.image(position)?;
     let file = wanted.file.context("the image has no file")?;
     let unreadable = |error| JobError(format!("{}: {error}", wanted.name));
-    let decode = |blob| anyhow::Ok(image::decode(&job.blobs.read(&blob)?).map_err(unreadable)?);
+    let decode = |blob| anyhow::Ok(images::decode(&job.blobs.read(&blob)?).map_err(unreadable)?);
     let whole = decode(file)?.over_white();
     let mask = wanted.mask.map(|mask| anyhow::Ok(decode(mask)?.into_mask(mask == file))).transpose()?;
     let frame = wanted.frame(whole.dimensions());

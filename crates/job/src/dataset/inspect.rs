@@ -78,7 +78,7 @@ fn one(entry: &Entry) -> Result<Option<Sighting<'_>>, String> {
     } else if bytes.starts_with(b"version https://git-lfs") {
         return Err("it is a Git LFS pointer; run `git lfs pull`".into());
     }
-    let decoded = image::decode(&bytes).map_err(|error| error.to_string())?;
+    let decoded = images::decode(&bytes).map_err(|error| error.to_string())?;
     let (dimensions, is_opaque) = (decoded.dimensions(), decoded.is_opaque());
     Ok(Some(Sighting {
         entry,

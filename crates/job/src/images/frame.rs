@@ -4,7 +4,7 @@ use fast_image_resize::images::{Image, ImageRef};
 use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
 use image::{RgbImage, imageops};
 
-use super::ImageError;
+use super::DecodeError;
 use crate::Crop;
 use crate::settings::Size;
 
@@ -65,7 +65,7 @@ impl Frame {
     }
 
     /// Only the part that is kept is scaled, so a long strip takes no more memory than a square.
-    pub fn cut(&self, image: &RgbImage, view: View) -> Result<RgbImage, ImageError> {
+    pub fn cut(&self, image: &RgbImage, view: View) -> Result<RgbImage, DecodeError> {
         let ((width, height), size) = (image.dimensions(), self.size);
         let span = |start: u32, length: u32, scaled: u32, whole: u32| {
             let edge = |at: u32| {
@@ -81,11 +81,11 @@ impl Frame {
             .resize_alg(ResizeAlg::Convolution(FilterType::Lanczos3))
             .crop(left, top, across, down);
         let source =
-            ImageRef::new(width, height, image.as_raw(), PixelType::U8x3).map_err(ImageError::damaged)?;
+            ImageRef::new(width, height, image.as_raw(), PixelType::U8x3).map_err(DecodeError::damaged)?;
         let mut part = RgbImage::new(size.width, size.height);
         let mut target = Image::from_slice_u8(size.width, size.height, &mut part, PixelType::U8x3)
-            .map_err(ImageError::damaged)?;
-        Resizer::new().resize(&source, &mut target, &options).map_err(ImageError::damaged)?;
+            .map_err(DecodeError::damaged)?;
+        Resizer::new().resize(&source, &mut target, &options).map_err(DecodeError::damaged)?;
         if view.is_flipped {
             imageops::flip_horizontal_in_place(&mut part);
         }

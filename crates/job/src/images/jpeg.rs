@@ -6,18 +6,18 @@ use zune_core::colorspace::ColorSpace;
 use zune_core::options::DecoderOptions;
 use zune_jpeg::JpegDecoder;
 
-use super::{ImageError, Inks, Samples, check_extent};
+use super::{DecodeError, Inks, Samples, check_extent};
 
-pub(super) fn read(bytes: &[u8]) -> Result<Samples, ImageError> {
+pub(super) fn read(bytes: &[u8]) -> Result<Samples, DecodeError> {
     // Strict mode would refuse the stray bytes that many cameras leave between segments.
     let options =
         DecoderOptions::default().set_strict_mode(false).set_max_width(usize::MAX).set_max_height(usize::MAX);
     let mut decoder = JpegDecoder::new_with_options(ZCursor::new(bytes), options);
     let damaged = |error: zune_jpeg::errors::DecodeErrors| {
         if error.is_recoverable_eof() {
-            ImageError::damaged("it is cut short")
+            DecodeError::damaged("it is cut short")
         } else {
-            ImageError::damaged(error)
+            DecodeError::damaged(error)
         }
     };
     decoder.decode_headers().map_err(damaged)?;

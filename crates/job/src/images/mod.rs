@@ -21,7 +21,7 @@ use image::{DynamicImage, GrayImage, ImageDecoder, ImageError, Limits, Luma, Rgb
 const MAX_PIXELS: u64 = 300_000_000;
 
 #[derive(Debug, thiserror::Error)]
-pub enum ImageError {
+pub enum DecodeError {
     #[error("it is not a JPEG, PNG, WebP, BMP or TIFF image; convert it or move it away")]
     UnknownFormat,
     #[error("it is {0}, which coord cannot read; save it as JPEG or PNG, or move it away")]
@@ -34,13 +34,13 @@ pub enum ImageError {
     Damaged(String),
 }
 
-impl ImageError {
+impl DecodeError {
     fn damaged(cause: impl Display) -> Self {
         Self::Damaged(cause.to_string().trim().replace('\n', " "))
     }
 }
 
-impl From<ImageError> for ImageError {
+impl From<ImageError> for DecodeError {
     fn from(error: ImageError) -> Self {
         match error {
             ImageError::Unsupported(error) => Self::Unreadable(format!("an unusual variant ({error})")),
@@ -58,8 +58,8 @@ pub struct Decoded {
 }
 
 /// Decodes an image by its content.
-pub fn decode(bytes: &[u8]) -> Result<Decoded, ImageError> {
-    let samples = match Format::of(bytes).ok_or(ImageError::UnknownFormat)? {
+pub fn decode(bytes: &[u8]) -> Result<Decoded, DecodeError> {
+    let samples = match Format::of(bytes).ok_or(DecodeError::UnknownFormat)? {
         Format::Jpeg => jpeg::read(bytes)?,
         Format::Tiff => tiff::read(bytes)?,
         Format::Png => {
@@ -73,19 +73,19 @@ pub fn decode(bytes: &[u8]) -> Result<Decoded, ImageError> {
             read_still(decoder.has_animation(), decoder)?
         }
         Format::Bmp => read_still(false, BmpDecoder::new(Cursor::new(bytes))?)?,
-        Format::Other(name) => return Err(ImageError::Unreadable(name.into())),
+        Format::Other(name) => return Err(DecodeError::Unreadable(name.into())),
     };
-    samples.develop().ok_or_else(|| ImageError::damaged("it has fewer pixels than it claims"))
+    samples.develop().ok_or_else(|| DecodeError::damaged("it has fewer pixels than it claims"))
 }
 
-fn check_extent(width: u32, height: u32) -> Result<(), ImageError> {
+fn check_extent(width: u32, height: u32) -> Result<(), DecodeError> {
     let is_sound = (1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height)));
-    is_sound.then_some(()).ok_or(ImageError::Extent(width, height))
+    is_sound.then_some(()).ok_or(DecodeError::Extent(width, height))
 }
 
-fn read_still(is_animated: bool, mut decoder: impl ImageDecoder) -> Result<Samples, ImageError> {
+fn read_still(is_animated: bool, mut decoder: impl ImageDecoder) -> Result<Samples, DecodeError> {
     if is_animated {
-        return Err(ImageError::Animated);
+        return Err(DecodeError::Animated);
     }
     let ((width, height), kind) = (decoder.dimensions(), decoder.color_type());
     check_extent(width, height)?;

@@ -28,7 +28,7 @@ fn transparency_lies_over_white_or_is_the_mask() {
 fn a_file_that_is_cut_short_is_damaged_in_every_format() {
     for bytes in samples() {
         let outcome = decode(&bytes[..bytes.len() * 3 / 4]).map(|_| ());
-        assert!(matches!(outcome, Err(ImageError::Damaged(_))), "{:?}: {outcome:?}", Format::of(&bytes));
+        assert!(matches!(outcome, Err(DecodeError::Damaged(_))), "{:?}: {outcome:?}", Format::of(&bytes));
     }
 }
 
@@ -36,7 +36,7 @@ fn a_file_that_is_cut_short_is_damaged_in_every_format() {
 fn too_many_pixels_are_refused_from_the_header() {
     let mut bmp = encoded(RgbImage::new(1, 1), ImageFormat::Bmp);
     bmp[18..26].copy_from_slice([30_000_u32.to_le_bytes(); 2].as_flattened());
-    assert!(matches!(decode(&bmp), Err(ImageError::Extent(30_000, 30_000))));
+    assert!(matches!(decode(&bmp), Err(DecodeError::Extent(30_000, 30_000))));
 }
 
 proptest! {

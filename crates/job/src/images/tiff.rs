@@ -7,7 +7,7 @@ use tiff::decoder::{Decoder, DecodingResult, Limits};
 use tiff::tags::Tag;
 use tiff::{ColorType, TiffError};
 
-use super::{ImageError, Inks, MAX_PIXELS, Samples, check_extent, format};
+use super::{DecodeError, Inks, MAX_PIXELS, Samples, check_extent, format};
 
 const DNG_VERSION: Tag = Tag::Unknown(50706);
 const PALETTE: u16 = 3;
@@ -15,7 +15,7 @@ const PREMULTIPLIED: u16 = 1;
 
 type Reader<'a> = Decoder<Cursor<&'a [u8]>>;
 
-impl From<TiffError> for ImageError {
+impl From<TiffError> for DecodeError {
     fn from(error: TiffError) -> Self {
         match error {
             TiffError::UnsupportedError(cause) => unusual(cause.to_string()),
@@ -24,8 +24,8 @@ impl From<TiffError> for ImageError {
     }
 }
 
-fn unusual(what: String) -> ImageError {
-    ImageError::Unreadable(format!("an unusual TIFF ({what})"))
+fn unusual(what: String) -> DecodeError {
+    DecodeError::Unreadable(format!("an unusual TIFF ({what})"))
 }
 
 fn open(bytes: &[u8]) -> Result<Reader<'_>, TiffError> {
@@ -43,11 +43,11 @@ fn is_thumbnail(reader: &mut Reader) -> bool {
     number(reader, Tag::NewSubfileType).is_some_and(|kind| kind & 1 == 1)
 }
 
-pub(super) fn read(bytes: &[u8]) -> Result<Samples, ImageError> {
+pub(super) fn read(bytes: &[u8]) -> Result<Samples, DecodeError> {
     let mut reader = open(bytes)?;
     // Most raw formats are TIFFs that begin with a thumbnail.
     if is_thumbnail(&mut reader) || reader.find_tag(DNG_VERSION)?.is_some() {
-        return Err(ImageError::Unreadable(format::RAW.into()));
+        return Err(DecodeError::Unreadable(format::RAW.into()));
     }
     let (width, height) = reader.dimensions()?;
     check_extent(width, height)?;
@@ -59,12 +59,12 @@ pub(super) fn read(bytes: &[u8]) -> Result<Samples, ImageError> {
         read_page(&mut reader)?
     };
     if reader.more_images() && reader.next_image().is_ok() && !is_thumbnail(&mut reader) {
-        return Err(ImageError::Animated);
+        return Err(DecodeError::Animated);
     }
     Ok(samples)
 }
 
-fn read_page(reader: &mut Reader) -> Result<Samples, ImageError> {
+fn read_page(reader: &mut Reader) -> Result<Samples, DecodeError> {
     let ((width, height), kind) = (reader.dimensions()?, reader.colortype()?);
     let (inks, has_alpha, bits) = match kind {
         ColorType::Gray(bits) => (Inks::Grey, false, bits),
