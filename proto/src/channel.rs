@@ -27,7 +27,7 @@ pub const RETRY_PATIENCE: Duration = Duration::from_secs(60);
 pub const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// An encrypted channel that presents a token's secret with every call.
-pub type Link = InterceptedService<Channel, Bearer>;
+pub type AuthorizedChannel = InterceptedService<Channel, Bearer>;
 
 #[derive(Clone)]
 pub struct Bearer(AsciiMetadataValue);
@@ -51,7 +51,7 @@ pub fn bearer(metadata: &tonic::metadata::MetadataMap) -> &str {
 /// One connection to the leading coordinator. If it breaks, the next call opens one to whichever leads then.
 #[derive(Clone)]
 pub struct Connection {
-    link: Link,
+    channel: AuthorizedChannel,
     dialer: Arc<Dialer>,
 }
 
@@ -80,7 +80,7 @@ pub async fn connect(token: &Token) -> Result<Connection, ConnectError> {
         .http2_keep_alive_interval(Duration::from_secs(5))
         .keep_alive_timeout(Duration::from_secs(20))
         .connect_with_connector_lazy(connector);
-    Ok(Connection { link: Link::new(channel, Bearer(bearer)), dialer })
+    Ok(Connection { channel: AuthorizedChannel::new(channel, Bearer(bearer)), dialer })
 }
 
 impl Connection {
@@ -95,32 +95,32 @@ impl Connection {
     }
 
     /// For a service that has no method here.
-    pub fn link(&self) -> Link {
-        self.link.clone()
+    pub fn link(&self) -> AuthorizedChannel {
+        self.channel.clone()
     }
 
-    pub fn jobs(&self) -> JobsClient<Link> {
-        JobsClient::new(self.link.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    pub fn jobs(&self) -> JobsClient<AuthorizedChannel> {
+        JobsClient::new(self.channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
-    pub fn fleet(&self) -> FleetClient<Link> {
-        FleetClient::new(self.link.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    pub fn fleet(&self) -> FleetClient<AuthorizedChannel> {
+        FleetClient::new(self.channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
-    pub fn tokens(&self) -> TokensClient<Link> {
-        TokensClient::new(self.link.clone())
+    pub fn tokens(&self) -> TokensClient<AuthorizedChannel> {
+        TokensClient::new(self.channel.clone())
     }
 
-    pub fn blobs(&self) -> BlobsClient<Link> {
-        BlobsClient::new(self.link.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    pub fn blobs(&self) -> BlobsClient<AuthorizedChannel> {
+        BlobsClient::new(self.channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
-    pub fn agents(&self) -> AgentsClient<Link> {
-        AgentsClient::new(self.link.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    pub fn agents(&self) -> AgentsClient<AuthorizedChannel> {
+        AgentsClient::new(self.channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
-    pub fn relay(&self) -> RelayClient<Link> {
-        RelayClient::new(self.link.clone())
+    pub fn relay(&self) -> RelayClient<AuthorizedChannel> {
+        RelayClient::new(self.channel.clone())
     }
 }
 

@@ -17,9 +17,9 @@ use tokio_rustls::client::TlsStream;
 use crate::pinning::PinnedAuthority;
 use crate::{COORDINATOR_NAME, Token, printable};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The head start that each address has over the next.
-const STAGGER: Duration = Duration::from_millis(250);
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 /// Ordered by how much each tells a user.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
@@ -80,14 +80,14 @@ impl Dialer {
     }
 
     pub async fn dial(&self) -> Result<TlsStream<TcpStream>, ConnectError> {
-        let deadline = Instant::now() + PATIENCE;
-        let attempt = |(address, turn): (String, u32)| async move {
-            tokio::time::sleep(STAGGER * turn).await;
+        let deadline = Instant::now() + DIAL_TIMEOUT;
+        let attempt = |(address, index): (String, u32)| async move {
+            tokio::time::sleep(ATTEMPT_DELAY * index).await;
             loop {
                 match self.open(&address).await {
                     // An election may be under way.
                     Err(ConnectError::NoLeader(_)) if Instant::now() < deadline => {
-                        tokio::time::sleep(STAGGER).await;
+                        tokio::time::sleep(ATTEMPT_DELAY).await;
                     }
                     outcome => return (address, outcome),
                 }
@@ -114,7 +114,8 @@ impl Dialer {
             socket.set_nodelay(true)?;
             self.tls.connect(self.name.clone(), socket).await
         };
-        let outcome = timeout(PATIENCE, open).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
+        let outcome =
+            timeout(DIAL_TIMEOUT, open).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
         outcome.map_err(|error| {
             match (error.kind(), error.get_ref().and_then(|inner| inner.downcast_ref())) {
                 (_, Some(rustls::Error::InvalidCertificate(_))) => {

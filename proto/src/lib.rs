@@ -2,22 +2,22 @@
 
 mod channel;
 mod dial;
+mod heartbeat;
 mod pinning;
-mod silence;
 mod step;
 mod text;
 mod token;
 mod values;
 
 pub use channel::{
-    Connection, Link, MAX_MESSAGE_BYTES, RETRY_PATIENCE, RETRY_PAUSE, WINDOW_BYTES, bearer, connect, explain,
-    is_transient,
+    AuthorizedChannel, Connection, MAX_MESSAGE_BYTES, RETRY_PATIENCE, RETRY_PAUSE, WINDOW_BYTES, bearer,
+    connect, explain, is_transient,
 };
 pub use dial::ConnectError;
 pub use generated::v1;
 pub use generated::worker::v1 as worker;
+pub use heartbeat::{HEARTBEAT, Silence};
 pub use pinning::{COORDINATOR_NAME, Fingerprint};
-pub use silence::{HEARTBEAT, Silence};
 pub use text::{printable, root_cause};
 pub use token::{Token, TokenError};
 

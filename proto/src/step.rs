@@ -6,23 +6,23 @@ use coord_step::{MemberId, Slot, Step, ToLeader, ToMember};
 
 use crate::worker::{self, command, report, to_leader, to_member};
 
-fn out<T, Wire: From<T>>(value: T) -> Option<Wire> {
+fn to_wire<T, Wire: From<T>>(value: T) -> Option<Wire> {
     Some(value.into())
 }
 
-fn back<Wire: Default, T: From<Wire>>(field: Option<Wire>) -> T {
+fn from_wire<Wire: Default, T: From<Wire>>(field: Option<Wire>) -> T {
     field.unwrap_or_default().into()
 }
 
-fn shares_out(shares: Vec<(MemberId, u32)>) -> Vec<worker::Share> {
+fn shares_to_wire(shares: Vec<(MemberId, u32)>) -> Vec<worker::Share> {
     shares.into_iter().map(|(member, slots)| worker::Share { member: member.0, slots }).collect()
 }
 
-fn shares_back(shares: Vec<worker::Share>) -> Vec<(MemberId, u32)> {
+fn shares_from_wire(shares: Vec<worker::Share>) -> Vec<(MemberId, u32)> {
     shares.into_iter().map(|share| (MemberId(share.member), share.slots)).collect()
 }
 
-fn slots_out(slots: Vec<Slot>) -> Vec<u32> {
+fn slots_to_wire(slots: Vec<Slot>) -> Vec<u32> {
     slots.into_iter().map(|slot| slot.0).collect()
 }
 
@@ -40,37 +40,41 @@ impl From<worker::Stamp> for step::Stamp {
 
 impl From<step::Plan> for worker::Plan {
     fn from(step::Plan { stamp, shares, slots }: step::Plan) -> Self {
-        Self { stamp: out(stamp), shares: shares_out(shares), slots: slots_out(slots) }
+        Self { stamp: to_wire(stamp), shares: shares_to_wire(shares), slots: slots_to_wire(slots) }
     }
 }
 
 impl From<worker::Plan> for step::Plan {
     fn from(worker::Plan { stamp, shares, slots }: worker::Plan) -> Self {
-        Self { stamp: back(stamp), shares: shares_back(shares), slots: slots.into_iter().map(Slot).collect() }
+        Self {
+            stamp: from_wire(stamp),
+            shares: shares_from_wire(shares),
+            slots: slots.into_iter().map(Slot).collect(),
+        }
     }
 }
 
 impl From<step::Committed> for worker::Committed {
     fn from(step::Committed { step, loss, shares, busy_seconds }: step::Committed) -> Self {
-        Self { step: step.0, loss, shares: shares_out(shares), busy_seconds }
+        Self { step: step.0, loss, shares: shares_to_wire(shares), busy_seconds }
     }
 }
 
 impl From<worker::Committed> for step::Committed {
     fn from(worker::Committed { step, loss, shares, busy_seconds }: worker::Committed) -> Self {
-        Self { step: Step(step), loss, shares: shares_back(shares), busy_seconds }
+        Self { step: Step(step), loss, shares: shares_from_wire(shares), busy_seconds }
     }
 }
 
 impl From<step::Transfer> for worker::Transfer {
     fn from(transfer: step::Transfer) -> Self {
-        Self { link: out(transfer.link), peer: transfer.peer.0 }
+        Self { link: to_wire(transfer.link), peer: transfer.peer.0 }
     }
 }
 
 impl From<worker::Transfer> for step::Transfer {
     fn from(transfer: worker::Transfer) -> Self {
-        Self { link: back(transfer.link), peer: MemberId(transfer.peer) }
+        Self { link: from_wire(transfer.link), peer: MemberId(transfer.peer) }
     }
 }
 
@@ -92,7 +96,7 @@ impl From<ToMember> for command::Body {
         let body = match message {
             ToMember::Plan(plan) => Body::Plan(plan.into()),
             ToMember::Commit(stamp, committed) => {
-                Body::Commit(worker::Commit { stamp: out(stamp), committed: out(committed) })
+                Body::Commit(worker::Commit { stamp: to_wire(stamp), committed: to_wire(committed) })
             }
             ToMember::Halt(stamp) => Body::Halt(stamp.into()),
             ToMember::Transfer(transfer) => Body::Transfer(transfer.into()),
@@ -109,7 +113,7 @@ impl From<worker::ToMember> for ToMember {
         use to_member::Body;
         match message.body.unwrap_or(Body::Plan(Default::default())) {
             Body::Plan(plan) => Self::Plan(plan.into()),
-            Body::Commit(commit) => Self::Commit(back(commit.stamp), back(commit.committed)),
+            Body::Commit(commit) => Self::Commit(from_wire(commit.stamp), from_wire(commit.committed)),
             Body::Halt(stamp) => Self::Halt(stamp.into()),
             Body::Transfer(transfer) => Self::Transfer(transfer.into()),
             Body::EndTransfer(transfer) => Self::EndTransfer(transfer.into()),
@@ -124,25 +128,27 @@ impl From<ToLeader> for report::Body {
         use to_leader::Body;
         let body = match message {
             ToLeader::StepReady(step::StepReady { stamp, slots, loss, busy_seconds, sketch }) => {
-                let (stamp, slots, sketch) = (out(stamp), slots_out(slots), sketch.map(Into::into));
+                let (stamp, slots, sketch) = (to_wire(stamp), slots_to_wire(slots), sketch.map(Into::into));
                 Body::StepReady(worker::StepReady { stamp, slots, loss, busy_seconds, sketch })
             }
             ToLeader::ReduceFailed { stamp, reason } => {
-                Body::ReduceFailed(worker::Failure { stamp: out(stamp), reason })
+                Body::ReduceFailed(worker::Failure { stamp: to_wire(stamp), reason })
             }
-            ToLeader::MemberStatus(member_status) => Body::MemberStatus(worker::MemberStatus {
-                halt: out(member_status.halt),
-                state: member_status.state.map(Into::into),
-                pending: member_status.pending.map(|step::Pending { plan, loss, holds_total }| {
-                    worker::Pending { plan: out(plan), loss, holds_total }
-                }),
-                journal: member_status.journal.into_iter().map(Into::into).collect(),
-            }),
+            ToLeader::MemberStatus(status) => {
+                Body::MemberStatus(worker::MemberStatus {
+                    halt: to_wire(status.halt),
+                    state: status.state.map(Into::into),
+                    pending: status.pending.map(|step::Pending { plan, loss, holds_total }| {
+                        worker::Pending { plan: to_wire(plan), loss, holds_total }
+                    }),
+                    journal: status.journal.into_iter().map(Into::into).collect(),
+                })
+            }
             ToLeader::Following { link, state } => {
-                Body::Following(worker::Following { link: out(link), state: out(state) })
+                Body::Following(worker::Following { link: to_wire(link), state: to_wire(state) })
             }
             ToLeader::TransferBroken { link, reason } => {
-                Body::TransferBroken(worker::Failure { stamp: out(link), reason })
+                Body::TransferBroken(worker::Failure { stamp: to_wire(link), reason })
             }
         };
         Self::ToLeader(worker::ToLeader { body: Some(body) })
@@ -155,24 +161,32 @@ impl From<worker::ToLeader> for ToLeader {
         match message.body.unwrap_or(Body::StepReady(Default::default())) {
             Body::StepReady(worker::StepReady { stamp, slots, loss, busy_seconds, sketch }) => {
                 let (slots, sketch) = (slots.into_iter().map(Slot).collect(), sketch.map(Into::into));
-                Self::StepReady(step::StepReady { stamp: back(stamp), slots, loss, busy_seconds, sketch })
+                Self::StepReady(step::StepReady {
+                    stamp: from_wire(stamp),
+                    slots,
+                    loss,
+                    busy_seconds,
+                    sketch,
+                })
             }
             Body::ReduceFailed(failed) => {
-                Self::ReduceFailed { stamp: back(failed.stamp), reason: failed.reason }
+                Self::ReduceFailed { stamp: from_wire(failed.stamp), reason: failed.reason }
             }
-            Body::MemberStatus(member_status) => Self::MemberStatus(step::MemberStatus {
-                halt: back(member_status.halt),
-                state: member_status.state.map(Into::into),
-                pending: member_status.pending.map(|worker::Pending { plan, loss, holds_total }| {
-                    step::Pending { plan: back(plan), loss, holds_total }
-                }),
-                journal: member_status.journal.into_iter().map(Into::into).collect(),
-            }),
+            Body::MemberStatus(status) => {
+                Self::MemberStatus(step::MemberStatus {
+                    halt: from_wire(status.halt),
+                    state: status.state.map(Into::into),
+                    pending: status.pending.map(|worker::Pending { plan, loss, holds_total }| {
+                        step::Pending { plan: from_wire(plan), loss, holds_total }
+                    }),
+                    journal: status.journal.into_iter().map(Into::into).collect(),
+                })
+            }
             Body::Following(following) => {
-                Self::Following { link: back(following.link), state: back(following.state) }
+                Self::Following { link: from_wire(following.link), state: from_wire(following.state) }
             }
             Body::TransferBroken(failed) => {
-                Self::TransferBroken { link: back(failed.stamp), reason: failed.reason }
+                Self::TransferBroken { link: from_wire(failed.stamp), reason: failed.reason }
             }
         }
     }

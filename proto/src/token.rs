@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use crate::Fingerprint;
 
 const PREFIX: &str = "coord1_";
-const CHECK_BYTES: usize = 4;
+const CHECKSUM_BYTES: usize = 4;
 
 /// All that a client needs: where the coordinators are, how to know them, and its own secret.
 #[derive(Clone, PartialEq, Eq)]
@@ -47,7 +47,7 @@ impl Token {
             secret: self.secret.clone(),
         };
         let mut bytes = fields.encode_to_vec();
-        bytes.extend_from_slice(&Sha256::digest(&bytes)[..CHECK_BYTES]);
+        bytes.extend_from_slice(&Sha256::digest(&bytes)[..CHECKSUM_BYTES]);
         format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(bytes))
     }
 }
@@ -60,8 +60,8 @@ impl FromStr for Token {
         let text: String = text.chars().filter(|&c| !c.is_whitespace() && c != '\u{feff}').collect();
         let encoded = text.strip_prefix(PREFIX).ok_or(TokenError::NotAToken)?;
         let bytes = URL_SAFE_NO_PAD.decode(encoded).map_err(|_| TokenError::Damaged)?;
-        let (body, check) = bytes.split_last_chunk::<CHECK_BYTES>().ok_or(TokenError::Damaged)?;
-        if !Sha256::digest(body).starts_with(check) {
+        let (body, checksum) = bytes.split_last_chunk::<CHECKSUM_BYTES>().ok_or(TokenError::Damaged)?;
+        if !Sha256::digest(body).starts_with(checksum) {
             return Err(TokenError::Damaged);
         }
         let fields = Fields::decode(body).map_err(|_| TokenError::Damaged)?;

@@ -61,14 +61,14 @@ impl Precision {
 
 impl MemoryPlan {
     pub fn names(&self) -> Vec<&'static str> {
-        let savers = [
+        let options = [
             (self.gradient_checkpointing, "activation checkpointing"),
             (self.narrow_weights, "narrow frozen weights"),
             (self.chunked_attention, "chunked attention"),
             (self.host_optimizer, "optimizer state in host memory"),
             (self.unload_to_decode, "unloading for samples"),
         ];
-        savers.into_iter().filter_map(|(on, name)| on.then_some(name)).collect()
+        options.into_iter().filter_map(|(on, name)| on.then_some(name)).collect()
     }
 
     pub fn describe(&self) -> String {

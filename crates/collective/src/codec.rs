@@ -7,27 +7,28 @@ const BLOCK: usize = 256;
 const SCALE_BYTES: usize = 4;
 pub const COMPRESSED_BYTES_EACH: f64 = (BLOCK + SCALE_BYTES) as f64 / BLOCK as f64;
 
-pub(crate) fn length(values: usize) -> usize {
+pub(crate) fn encoded_len(values: usize) -> usize {
     values + SCALE_BYTES * values.div_ceil(BLOCK)
 }
 
-fn value_of(level: i8, scale: f32) -> f32 {
+fn dequantize(level: i8, scale: f32) -> f32 {
     f32::from(level) * f32::from(level).abs() * scale
 }
 
 /// Encodes `values` plus what earlier roundings have left in `residual`, which keeps what this one leaves.
 pub(crate) fn encode(values: &[f32], residual: &mut [f32], bytes: &mut Vec<u8>) {
     bytes.clear();
-    for (values, owed) in values.chunks(BLOCK).zip(residual.chunks_mut(BLOCK)) {
-        owed.iter_mut().zip(values).for_each(|(owed, value)| *owed += value);
+    for (values, residual) in values.chunks(BLOCK).zip(residual.chunks_mut(BLOCK)) {
+        residual.iter_mut().zip(values).for_each(|(residual, value)| *residual += value);
         // By their bits, so that a NaN is the largest and spoils the total, as it would an exact one.
-        let largest = f32::from_bits(owed.iter().map(|owed| owed.abs().to_bits()).max().unwrap_or(0));
+        let largest =
+            f32::from_bits(residual.iter().map(|residual| residual.abs().to_bits()).max().unwrap_or(0));
         let scale = if largest < 1e-30 { 0.0 } else { largest / (127.0 * 127.0) };
         let inverse = if scale > 0.0 { scale.recip() } else { 0.0 };
         bytes.extend(scale.to_le_bytes());
-        bytes.extend(owed.iter_mut().map(|owed| {
-            let level = ((owed.abs() * inverse).sqrt() + 0.5).copysign(*owed) as i8;
-            *owed -= value_of(level, scale);
+        bytes.extend(residual.iter_mut().map(|residual| {
+            let level = ((residual.abs() * inverse).sqrt() + 0.5).copysign(*residual) as i8;
+            *residual -= dequantize(level, scale);
             level as u8
         }));
     }
@@ -38,6 +39,6 @@ pub(crate) fn decode(bytes: &[u8], values: &mut [f32], put: impl Fn(&mut f32, f3
     for (block, values) in bytes.chunks(SCALE_BYTES + BLOCK).zip(values.chunks_mut(BLOCK)) {
         let Some((scale, levels)) = block.split_first_chunk() else { return };
         let scale = f32::from_le_bytes(*scale);
-        values.iter_mut().zip(levels).for_each(|(value, &level)| put(value, value_of(level as i8, scale)));
+        values.iter_mut().zip(levels).for_each(|(value, &level)| put(value, dequantize(level as i8, scale)));
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use coord_step::{MemberId, Stamp};
 use futures::future::{OptionFuture, try_join_all};
 
-use crate::links::{CHUNK_VALUES, Links, Place, Upstream};
-use crate::mesh::Link;
+use crate::connector::Link;
+use crate::links::{CHUNK_VALUES, Links, RingPosition, Upstream};
 use crate::vendor::{Group, Ranks};
 use crate::{CollectiveError, Device, Library, Mesh, Route};
 
@@ -26,29 +26,30 @@ impl Collective {
         library: Option<Arc<Library>>,
     ) -> Result<(Self, Vec<MemberId>), CollectiveError> {
         let (stamp, me) = (Stamp::from(route.stamp.unwrap_or_default()), mesh.me);
-        let outward =
+        let link_to =
             async |to: u32| mesh.link(stamp, me, MemberId(to)).await.map(|link| (MemberId(to), link));
-        let inward =
+        let link_from =
             async |from: u32| mesh.link(stamp, MemberId(from), me).await.map(|link| (MemberId(from), link));
-        let position = |members: &[u32]| members.iter().position(|&member| member == me.0);
-        let place = position(&route.ring).map(|rank| Place { rank, size: route.ring.len() });
-        let neighbours =
-            place.map(|Place { rank, size }| [1, size - 1].map(|offset| route.ring[(rank + offset) % size]));
-        let rank = position(&route.group);
-        let (head, followers) =
+        let index_in = |members: &[u32]| members.iter().position(|&member| member == me.0);
+        let position = index_in(&route.ring).map(|rank| RingPosition { rank, size: route.ring.len() });
+        let neighbours = position.map(|RingPosition { rank, size }| {
+            [1, size - 1].map(|offset| route.ring[(rank + offset) % size])
+        });
+        let rank = index_in(&route.group);
+        let (head, other_ranks) =
             if rank == Some(0) { (None, &route.group[1..]) } else { (route.group.first().copied(), &[][..]) };
 
         let above = route.parent.or(head).or(neighbours.map(|[next, _]| next));
         let below =
-            route.children.iter().chain(followers).copied().chain(neighbours.map(|[_, previous]| previous));
-        let above = async { OptionFuture::from(above.map(&outward)).await.transpose() };
-        let (above, below) = tokio::try_join!(above, try_join_all(below.map(&inward)))?;
+            route.children.iter().chain(other_ranks).copied().chain(neighbours.map(|[_, previous]| previous));
+        let above = async { OptionFuture::from(above.map(&link_to)).await.transpose() };
+        let (above, below) = tokio::try_join!(above, try_join_all(below.map(&link_from)))?;
         let relayed =
             above.iter().chain(&below).filter(|(_, link)| link.is_relayed).map(|(peer, _)| *peer).collect();
         let stream = |(_, Link { stream, .. })| stream;
         let (mut above, mut children): (_, Vec<_>) =
             (above.map(stream), below.into_iter().map(stream).collect());
-        let from_previous = place.and_then(|_| children.pop());
+        let from_previous = position.and_then(|_| children.pop());
 
         let mut group = None;
         if let Some(rank) = rank {
@@ -66,8 +67,10 @@ impl Collective {
                 Err(mut streams) => above = streams.pop(),
             }
         }
-        let upstream = match (above, place.zip(from_previous)) {
-            (Some(to_next), Some((place, from_previous))) => Upstream::Ring { place, to_next, from_previous },
+        let upstream = match (above, position.zip(from_previous)) {
+            (Some(to_next), Some((position, from_previous))) => {
+                Upstream::Ring { position, to_next, from_previous }
+            }
             (Some(parent), None) => Upstream::Parent(parent),
             (None, _) => Upstream::None,
         };

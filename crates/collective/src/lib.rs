@@ -6,10 +6,10 @@
 
 mod codec;
 mod collective;
+mod connector;
 mod error;
 mod links;
 mod listener;
-mod mesh;
 mod relay;
 #[cfg(test)]
 mod tests;
@@ -20,9 +20,9 @@ mod vendor;
 
 pub use codec::COMPRESSED_BYTES_EACH;
 pub use collective::Collective;
+pub use connector::Mesh;
 pub use coord_proto::worker::{Route, Ticket};
 pub use error::CollectiveError;
-pub use mesh::Mesh;
 pub use ticket::{Authority, issue_ticket};
 use tokio::io::{AsyncRead, AsyncWrite};
 pub use topology::{RankInfo, Topology, plan_routes};

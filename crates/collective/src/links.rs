@@ -17,7 +17,7 @@ use crate::{CollectiveError, Stream, codec};
 /// 256 KiB: small enough to stay in cache from decryption through addition to encryption.
 pub(crate) const CHUNK_VALUES: usize = 1 << 16;
 /// A small buffer is cut finer, or its links would take turns and not work at once.
-const LEAST_CHUNKS: usize = 32;
+const MIN_CHUNKS: usize = 32;
 const _: () = assert!(cfg!(target_endian = "little"), "values go on the wire as they lie in memory");
 
 type Outcome = Result<(), CollectiveError>;
@@ -34,16 +34,16 @@ pub(crate) struct Links {
 pub(crate) enum Upstream {
     None,
     Parent(Stream),
-    Ring { place: Place, to_next: Stream, from_previous: Stream },
+    Ring { position: RingPosition, to_next: Stream, from_previous: Stream },
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Place {
+pub(crate) struct RingPosition {
     pub rank: usize,
     pub size: usize,
 }
 
-impl Place {
+impl RingPosition {
     fn hops(self) -> usize {
         2 * (self.size - 1)
     }
@@ -67,18 +67,18 @@ impl Chunk<'_> {
     }
 
     /// This member has added all that it will. Each does so once for each chunk, so one residual is enough.
-    fn seal(&mut self) {
+    fn compress(&mut self) {
         if let Some(residual) = &mut self.residual {
             codec::encode(self.values, residual, &mut self.packed);
             codec::decode(&self.packed, self.values, |value, sent| *value = sent);
         }
     }
 
-    async fn replace(&mut self, from: &mut (impl AsyncRead + Unpin)) -> io::Result<()> {
+    async fn overwrite_from(&mut self, from: &mut (impl AsyncRead + Unpin)) -> io::Result<()> {
         if self.residual.is_none() {
             return from.read_exact(bytemuck::cast_slice_mut(self.values)).await.map(drop);
         }
-        self.packed.resize(codec::length(self.values.len()), 0);
+        self.packed.resize(codec::encoded_len(self.values.len()), 0);
         from.read_exact(&mut self.packed).await?;
         codec::decode(&self.packed, self.values, |value, sent| *value = sent);
         Ok(())
@@ -86,16 +86,16 @@ impl Chunk<'_> {
 }
 
 /// One reduction, as the tasks on each of its streams share it.
-struct Round<'a> {
+struct Reduction<'a> {
     /// What both ends of a stream must agree on.
-    terms: Vec<u8>,
+    header: Vec<u8>,
     chunks: Vec<Mutex<Chunk<'a>>>,
     lengths: Vec<usize>,
     is_compressed: bool,
     /// How many chunks each child has delivered.
     delivered: watch::Sender<Vec<usize>>,
     /// Unbounded, as the ring's is, so that receiving never waits for sending: that could deadlock.
-    downward: Vec<UnboundedSender<usize>>,
+    child_queues: Vec<UnboundedSender<usize>>,
 }
 
 impl Links {
@@ -110,9 +110,8 @@ impl Links {
         }
         let Self { children, upstream, chunk_values, residual } = self;
         let is_compressed = residual.is_some();
-        let chunk_values =
-            &(*chunk_values).min((values.len() / LEAST_CHUNKS).next_multiple_of(1024).max(1024));
-        let terms = [round, values.len() as u64, *chunk_values as u64, is_compressed.into()]
+        let chunk_values = &(*chunk_values).min((values.len() / MIN_CHUNKS).next_multiple_of(1024).max(1024));
+        let header = [round, values.len() as u64, *chunk_values as u64, is_compressed.into()]
             .map(u64::to_le_bytes)
             .concat();
         residual.iter_mut().for_each(|residual| residual.resize(values.len(), 0.0));
@@ -121,24 +120,25 @@ impl Links {
         let chunks = values
             .chunks_mut(*chunk_values)
             .map(|values| Mutex::new(Chunk { values, residual: residuals.next(), packed: Vec::new() }));
-        let (downward, queues): (Vec<_>, Vec<_>) = children.iter().map(|_| unbounded_channel()).unzip();
+        let (child_queues, queues): (Vec<_>, Vec<_>) = children.iter().map(|_| unbounded_channel()).unzip();
         let delivered = watch::Sender::new(vec![0; children.len()]);
-        let round = &Round { terms, chunks: chunks.collect(), lengths, is_compressed, delivered, downward };
+        let reduction =
+            &Reduction { header, chunks: chunks.collect(), lengths, is_compressed, delivered, child_queues };
 
         let below = children
             .iter_mut()
             .zip(queues)
             .enumerate()
-            .map(|(child, (stream, finished))| round.serve_child(child, stream, finished));
+            .map(|(child, (stream, finished))| reduction.serve_child(child, stream, finished));
         let above = async {
             match upstream {
-                Upstream::None => round.finish_here().await,
-                Upstream::Parent(stream) => round.serve_parent(stream).await,
-                Upstream::Ring { place, to_next, from_previous } => {
+                Upstream::None => reduction.finish_as_root().await,
+                Upstream::Parent(stream) => reduction.serve_parent(stream).await,
+                Upstream::Ring { position, to_next, from_previous } => {
                     let (onward, queue) = unbounded_channel();
                     tokio::try_join!(
-                        round.send_round(to_next, *place, queue),
-                        round.receive_round(from_previous, *place, onward)
+                        reduction.send_ring(to_next, *position, queue),
+                        reduction.receive_ring(from_previous, *position, onward)
                     )
                     .map(drop)
                 }
@@ -148,29 +148,29 @@ impl Links {
     }
 }
 
-impl Round<'_> {
+impl Reduction<'_> {
     /// Nothing is sent until its receiver says that it reads. A stream that then stalls is dead, not
     /// waiting for a slower device.
-    async fn invite(&self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-        stream.write_all(&self.terms).await?;
+    async fn send_ready(&self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+        stream.write_all(&self.header).await?;
         stream.flush().await
     }
 
-    async fn await_invitation(&self, stream: &mut (impl AsyncRead + Unpin)) -> Outcome {
-        let mut theirs = vec![0; self.terms.len()];
+    async fn wait_until_ready(&self, stream: &mut (impl AsyncRead + Unpin)) -> Outcome {
+        let mut theirs = vec![0; self.header.len()];
         stream.read_exact(&mut theirs).await?;
-        (theirs == self.terms)
+        (theirs == self.header)
             .then_some(())
             .ok_or(CollectiveError::Protocol("it has another step or buffer size"))
     }
 
     /// Waits until a chunk has the parts of all who are below this member.
-    async fn gathered(&self, chunk: usize) {
+    async fn wait_for_children(&self, chunk: usize) {
         let _ = self.delivered.subscribe().wait_for(|counts| counts.iter().all(|&count| count > chunk)).await;
     }
 
-    fn hand_down(&self, chunk: usize) {
-        for child in &self.downward {
+    fn queue_for_children(&self, chunk: usize) {
+        for child in &self.child_queues {
             let _ = child.send(chunk);
         }
     }
@@ -195,19 +195,19 @@ impl Round<'_> {
         chunk: usize,
         frame: &mut Vec<u8>,
     ) -> io::Result<()> {
-        self.gathered(chunk).await;
-        self.chunks[chunk].lock().await.seal();
+        self.wait_for_children(chunk).await;
+        self.chunks[chunk].lock().await.compress();
         self.send(stream, chunk, frame).await
     }
 
-    async fn add(
+    async fn receive_and_add(
         &self,
         stream: &mut (impl AsyncRead + Unpin),
         chunk: usize,
         scratch: &mut Vec<f32>,
     ) -> io::Result<()> {
         let count = self.lengths[chunk];
-        let bytes = if self.is_compressed { codec::length(count) } else { 4 * count };
+        let bytes = if self.is_compressed { codec::encoded_len(count) } else { 4 * count };
         scratch.resize(bytes.div_ceil(4), 0.0);
         stream.read_exact(&mut bytemuck::cast_slice_mut(scratch)[..bytes]).await?;
         let values = &mut self.chunks[chunk].lock().await.values;
@@ -225,70 +225,74 @@ impl Round<'_> {
         stream: &mut Stream,
         mut finished: UnboundedReceiver<usize>,
     ) -> Outcome {
-        self.invite(stream).await?;
+        self.send_ready(stream).await?;
         let (mut reader, mut writer) = split(stream);
-        let gather = async {
+        let reduce = async {
             let mut scratch = Vec::new();
             for chunk in 0..self.chunks.len() {
                 if reader.read_u32_le().await? as usize != chunk {
-                    return Err(UNDUE);
+                    return Err(UNEXPECTED_CHUNK);
                 }
-                self.add(&mut reader, chunk, &mut scratch).await?;
+                self.receive_and_add(&mut reader, chunk, &mut scratch).await?;
                 self.delivered.send_modify(|counts| counts[child] += 1);
             }
             Ok(())
         };
-        let spread = async {
+        let broadcast = async {
             let mut frame = Vec::new();
             for _ in 0..self.chunks.len() {
-                self.send(&mut writer, finished.recv().await.ok_or(UNDUE)?, &mut frame).await?;
+                self.send(&mut writer, finished.recv().await.ok_or(UNEXPECTED_CHUNK)?, &mut frame).await?;
             }
             Ok(())
         };
-        tokio::try_join!(gather, spread).map(drop)
+        tokio::try_join!(reduce, broadcast).map(drop)
     }
 
-    async fn finish_here(&self) -> Outcome {
+    async fn finish_as_root(&self) -> Outcome {
         for (number, chunk) in self.chunks.iter().enumerate() {
-            self.gathered(number).await;
-            chunk.lock().await.seal();
-            self.hand_down(number);
+            self.wait_for_children(number).await;
+            chunk.lock().await.compress();
+            self.queue_for_children(number);
         }
         Ok(())
     }
 
     async fn serve_parent(&self, stream: &mut Stream) -> Outcome {
-        self.await_invitation(stream).await?;
+        self.wait_until_ready(stream).await?;
         let (mut reader, mut writer) = split(stream);
-        let give = async {
+        let send = async {
             let mut frame = Vec::new();
             for chunk in 0..self.chunks.len() {
                 self.send_part(&mut writer, chunk, &mut frame).await?;
             }
             Ok(())
         };
-        let take = async {
+        let receive = async {
             let mut is_due = vec![true; self.chunks.len()];
             for _ in 0..self.chunks.len() {
                 let chunk = reader.read_u32_le().await? as usize;
-                is_due.get_mut(chunk).map(std::mem::take).filter(|&was_due| was_due).ok_or(UNDUE)?;
-                self.chunks[chunk].lock().await.replace(&mut reader).await?;
-                self.hand_down(chunk);
+                is_due
+                    .get_mut(chunk)
+                    .map(std::mem::take)
+                    .filter(|&was_due| was_due)
+                    .ok_or(UNEXPECTED_CHUNK)?;
+                self.chunks[chunk].lock().await.overwrite_from(&mut reader).await?;
+                self.queue_for_children(chunk);
             }
             Ok(())
         };
-        tokio::try_join!(give, take).map(drop)
+        tokio::try_join!(send, receive).map(drop)
     }
 
-    async fn send_round(
+    async fn send_ring(
         &self,
         stream: &mut Stream,
-        place: Place,
+        position: RingPosition,
         mut onward: UnboundedReceiver<usize>,
     ) -> Outcome {
-        self.await_invitation(stream).await?;
+        self.wait_until_ready(stream).await?;
         let (mut starting_here, mut frame) =
-            ((place.rank..self.chunks.len()).step_by(place.size), Vec::new());
+            ((position.rank..self.chunks.len()).step_by(position.size), Vec::new());
         loop {
             // Chunks under way go first, so that nobody further round waits for them.
             if let Ok(chunk) = onward.try_recv() {
@@ -303,34 +307,35 @@ impl Round<'_> {
         }
     }
 
-    async fn receive_round(
+    async fn receive_ring(
         &self,
         stream: &mut Stream,
-        place: Place,
+        position: RingPosition,
         onward: UnboundedSender<usize>,
     ) -> Outcome {
         if !self.chunks.is_empty() {
-            self.gathered(0).await;
+            self.wait_for_children(0).await;
         }
-        self.invite(stream).await?;
+        self.send_ready(stream).await?;
         let (mut due, mut scratch) =
-            (Vec::from_iter((0..self.chunks.len()).map(|chunk| place.first_arrival(chunk))), Vec::new());
-        let arrivals: usize = due.iter().map(|&hop| 1 + usize::from(hop + place.size < place.hops())).sum();
+            (Vec::from_iter((0..self.chunks.len()).map(|chunk| position.first_arrival(chunk))), Vec::new());
+        let arrivals: usize =
+            due.iter().map(|&hop| 1 + usize::from(hop + position.size < position.hops())).sum();
         for _ in 0..arrivals {
             let chunk = stream.read_u32_le().await? as usize;
-            let hop = due.get(chunk).copied().filter(|&hop| hop < place.hops()).ok_or(UNDUE)?;
-            due[chunk] += place.size;
-            if hop < place.size - 1 {
-                self.gathered(chunk).await;
-                self.add(stream, chunk, &mut scratch).await?;
-                self.chunks[chunk].lock().await.seal();
+            let hop = due.get(chunk).copied().filter(|&hop| hop < position.hops()).ok_or(UNEXPECTED_CHUNK)?;
+            due[chunk] += position.size;
+            if hop < position.size - 1 {
+                self.wait_for_children(chunk).await;
+                self.receive_and_add(stream, chunk, &mut scratch).await?;
+                self.chunks[chunk].lock().await.compress();
             } else {
-                self.chunks[chunk].lock().await.replace(stream).await?;
+                self.chunks[chunk].lock().await.overwrite_from(stream).await?;
             }
-            if hop + 2 >= place.size {
-                self.hand_down(chunk);
+            if hop + 2 >= position.size {
+                self.queue_for_children(chunk);
             }
-            if hop + 1 < place.hops() {
+            if hop + 1 < position.hops() {
                 onward.send(chunk).map_err(|_| CollectiveError::Protocol("sending has stopped"))?;
             }
         }
@@ -338,4 +343,4 @@ impl Round<'_> {
     }
 }
 
-const UNDUE: CollectiveError = CollectiveError::Protocol("it sent a chunk that was not due");
+const UNEXPECTED_CHUNK: CollectiveError = CollectiveError::Protocol("it sent a chunk that was not due");

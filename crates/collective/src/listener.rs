@@ -17,10 +17,10 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::Stream;
 use crate::ticket::Tls;
 
-pub(crate) const GREETING_TIMEOUT: Duration = Duration::from_secs(20);
-const DEAD_LINK: Duration = Duration::from_secs(9);
+pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
+const DEAD_LINK_TIMEOUT: Duration = Duration::from_secs(9);
 /// Both ends dial, so some streams are never asked for. Those of the oldest epochs make room.
-const KEPT_STREAMS: usize = 256;
+const MAX_UNCLAIMED_STREAMS: usize = 256;
 
 /// Names a stream in one epoch: term, epoch, and the two members, of whom the first is in charge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,12 +36,12 @@ impl LinkId {
     }
 }
 
-type Arrivals = watch::Sender<std::sync::Mutex<BTreeMap<LinkId, Stream>>>;
+type AcceptedStreams = watch::Sender<std::sync::Mutex<BTreeMap<LinkId, Stream>>>;
 
 pub(crate) struct PeerListener {
     pub port: u16,
-    arrivals: Arc<Arrivals>,
-    _answering: AbortOnDropHandle<()>,
+    accepted: Arc<AcceptedStreams>,
+    _accept_task: AbortOnDropHandle<()>,
 }
 
 impl PeerListener {
@@ -54,16 +54,16 @@ impl PeerListener {
                 Err(_) => TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0)).await?,
             }
         };
-        let (port, arrivals) = (listener.local_addr()?.port(), Arc::<Arrivals>::default());
+        let (port, accepted) = (listener.local_addr()?.port(), Arc::<AcceptedStreams>::default());
         Ok(Self {
             port,
-            _answering: AbortOnDropHandle::new(tokio::spawn(answer(listener, tls, arrivals.clone()))),
-            arrivals,
+            _accept_task: AbortOnDropHandle::new(tokio::spawn(accept_loop(listener, tls, accepted.clone()))),
+            accepted,
         })
     }
 
-    pub async fn arrival(&self, link: LinkId) -> Stream {
-        let mut changes = self.arrivals.subscribe();
+    pub async fn take_stream(&self, link: LinkId) -> Stream {
+        let mut changes = self.accepted.subscribe();
         loop {
             let found = changes.borrow_and_update().lock().ok().and_then(|mut streams| streams.remove(&link));
             if let Some(stream) = found {
@@ -74,31 +74,32 @@ impl PeerListener {
     }
 }
 
-async fn answer(listener: TcpListener, tls: Tls, arrivals: Arc<Arrivals>) {
+async fn accept_loop(listener: TcpListener, tls: Tls, accepted: Arc<AcceptedStreams>) {
     loop {
         let Ok((socket, _)) = listener.accept().await else {
             // Out of file descriptors, most likely; that passes as strangers time out.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let (tls, arrivals) = (tls.clone(), arrivals.clone());
+        let (tls, accepted) = (tls.clone(), accepted.clone());
         tokio::spawn(async move {
             let Ok(Ok((link, stream))) =
-                timeout(GREETING_TIMEOUT, async { welcome(&tls, tuned(socket)?).await }).await
+                timeout(HANDSHAKE_TIMEOUT, async { accept_link(&tls, configure_socket(socket)?).await })
+                    .await
             else {
                 return;
             };
-            arrivals.send_modify(|streams| {
+            accepted.send_modify(|streams| {
                 if let Ok(streams) = streams.get_mut() {
                     streams.insert(link, stream);
-                    (streams.len() > KEPT_STREAMS).then(|| streams.pop_first());
+                    (streams.len() > MAX_UNCLAIMED_STREAMS).then(|| streams.pop_first());
                 }
             });
         });
     }
 }
 
-pub(crate) async fn greet(mut stream: Stream, link: LinkId) -> io::Result<Stream> {
+pub(crate) async fn send_link_id(mut stream: Stream, link: LinkId) -> io::Result<Stream> {
     stream.write_all(&link.0.map(u64::to_le_bytes).concat()).await?;
     stream.flush().await?;
     // In TLS 1.3 a client learns that it was refused only when it reads.
@@ -106,7 +107,7 @@ pub(crate) async fn greet(mut stream: Stream, link: LinkId) -> io::Result<Stream
     Ok(stream)
 }
 
-pub(crate) async fn welcome(tls: &Tls, stream: Stream) -> io::Result<(LinkId, Stream)> {
+pub(crate) async fn accept_link(tls: &Tls, stream: Stream) -> io::Result<(LinkId, Stream)> {
     let mut stream = tls.accept(stream).await?;
     let mut link = LinkId([0; 4]);
     for part in &mut link.0 {
@@ -117,10 +118,12 @@ pub(crate) async fn welcome(tls: &Tls, stream: Stream) -> io::Result<(LinkId, St
     Ok((link, stream))
 }
 
-pub(crate) fn tuned(socket: TcpStream) -> io::Result<Stream> {
+pub(crate) fn configure_socket(socket: TcpStream) -> io::Result<Stream> {
     socket.set_nodelay(true)?;
     let options = SockRef::from(&socket);
-    options.set_tcp_keepalive(&TcpKeepalive::new().with_time(DEAD_LINK / 3).with_interval(DEAD_LINK / 6))?;
-    coord_platform::limit_unanswered(&socket, DEAD_LINK)?;
+    options.set_tcp_keepalive(
+        &TcpKeepalive::new().with_time(DEAD_LINK_TIMEOUT / 3).with_interval(DEAD_LINK_TIMEOUT / 6),
+    )?;
+    coord_platform::limit_unanswered(&socket, DEAD_LINK_TIMEOUT)?;
     Ok(Box::new(socket))
 }

@@ -10,7 +10,7 @@ const HOST_BYTES_PER_SECOND: f64 = 1e9;
 const SITE_BYTES_PER_SECOND: f64 = 115e6;
 const HOP_SECONDS: f64 = 2e-4;
 /// The coordinator's own line takes a relayed stream both in and out.
-const RELAY_TOLL: f64 = 2.0;
+const RELAY_COST_FACTOR: f64 = 2.0;
 
 /// One member, as far as its links go.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +26,7 @@ pub struct RankInfo<'a> {
 }
 
 impl RankInfo<'_> {
-    fn place(&self) -> (&str, &str) {
+    fn locality(&self) -> (&str, &str) {
         (self.site, if self.site.is_empty() { self.host } else { "" })
     }
 }
@@ -61,9 +61,9 @@ fn partition<K: PartialEq>(
 /// through the coordinator.
 pub fn plan_routes(ranks: &[RankInfo], bytes: f64, is_relayed: impl Fn(usize, usize) -> bool) -> Topology {
     let mut topology = Topology::default();
-    let places = partition(0..ranks.len(), |at| ranks[at].place());
-    let (mut roots, mut within) = (Vec::new(), 0f64);
-    for members in &places {
+    let localities = partition(0..ranks.len(), |at| ranks[at].locality());
+    let (mut roots, mut local_seconds) = (Vec::new(), 0f64);
+    for members in &localities {
         let kinds = partition(members.iter().copied(), |at| ranks[at].library.ok_or(at));
         let mut heads: Vec<_> = kinds.iter().map(|kind| kind[0]).collect();
         // So that the stream between two machines is crossed once.
@@ -74,9 +74,9 @@ pub fn plan_routes(ranks: &[RankInfo], bytes: f64, is_relayed: impl Fn(usize, us
             members.iter().map(|&at| ranks[at].bytes_per_second).fold(HOST_BYTES_PER_SECOND, f64::min);
         let is_one_host = members.iter().all(|&at| ranks[at].host == ranks[members[0]].host);
         let rate = if is_one_host { HOST_BYTES_PER_SECOND } else { measured.max(SITE_BYTES_PER_SECOND) };
-        within = within.max(hops * (bytes / members.len() as f64 / rate + HOP_SECONDS));
-        if places.len() == 1 {
-            return Topology { ring: heads, seconds: within, ..topology };
+        local_seconds = local_seconds.max(hops * (bytes / members.len() as f64 / rate + HOP_SECONDS));
+        if localities.len() == 1 {
+            return Topology { ring: heads, seconds: local_seconds, ..topology };
         }
         // In a chain, no link within the place carries more than one copy each way.
         topology.parents.extend(heads.windows(2).map(|pair| (pair[1], pair[0])));
@@ -84,33 +84,35 @@ pub fn plan_routes(ranks: &[RankInfo], bytes: f64, is_relayed: impl Fn(usize, us
     }
 
     let rate = |at: usize| ranks[at].bytes_per_second.min(HOST_BYTES_PER_SECOND);
-    let toll = |a, b| if is_relayed(a, b) { RELAY_TOLL } else { 1.0 };
+    let cost_factor = |a, b| if is_relayed(a, b) { RELAY_COST_FACTOR } else { 1.0 };
     let hop = HOP_SECONDS + roots.iter().map(|&at| ranks[at].round_trip_seconds / 2.0).fold(0.0, f64::max);
     let ring = ring_order(&roots, &is_relayed);
     let (count, hops) = (ring.len() as f64, 2.0 * ring.len().saturating_sub(1) as f64);
     let edges = ring.iter().zip(ring.iter().cycle().skip(1));
-    let round = hops
-        * (edges.map(|(&from, &to)| toll(from, to) * bytes / count / rate(from)).fold(0.0, f64::max) + hop);
-    let through = |hub: usize| {
+    let ring_seconds = hops
+        * (edges.map(|(&from, &to)| cost_factor(from, to) * bytes / count / rate(from)).fold(0.0, f64::max)
+            + hop);
+    let hub_seconds = |hub: usize| {
         let spokes = roots.iter().filter(|&&other| other != hub);
-        let slowest = spokes.clone().map(|&spoke| toll(spoke, hub) * bytes / rate(spoke)).fold(0.0, f64::max);
-        slowest.max(spokes.map(|&spoke| toll(spoke, hub)).sum::<f64>() * bytes / rate(hub)) + 2.0 * hop
+        let slowest =
+            spokes.clone().map(|&spoke| cost_factor(spoke, hub) * bytes / rate(spoke)).fold(0.0, f64::max);
+        slowest.max(spokes.map(|&spoke| cost_factor(spoke, hub)).sum::<f64>() * bytes / rate(hub)) + 2.0 * hop
     };
-    let hub = roots.iter().map(|&hub| (hub, through(hub))).min_by(|a, b| a.1.total_cmp(&b.1));
-    match hub.filter(|&(_, seconds)| roots.len() > 2 && seconds < round) {
+    let hub = roots.iter().map(|&hub| (hub, hub_seconds(hub))).min_by(|a, b| a.1.total_cmp(&b.1));
+    match hub.filter(|&(_, seconds)| roots.len() > 2 && seconds < ring_seconds) {
         Some((hub, seconds)) => {
             topology.parents.extend(roots.iter().filter(|&&other| other != hub).map(|&spoke| (spoke, hub)));
-            Topology { ring: vec![hub], seconds: seconds.max(within), ..topology }
+            Topology { ring: vec![hub], seconds: seconds.max(local_seconds), ..topology }
         }
-        None => Topology { ring, seconds: round.max(within), ..topology },
+        None => Topology { ring, seconds: ring_seconds.max(local_seconds), ..topology },
     }
 }
 
 /// Puts reachable members between those that cannot reach each other, as far as there are any.
 fn ring_order(roots: &[usize], is_relayed: &impl Fn(usize, usize) -> bool) -> Vec<usize> {
-    let troubles = |at: usize| roots.iter().filter(|&&other| is_relayed(at, other)).count();
+    let relayed_peers = |at: usize| roots.iter().filter(|&&other| is_relayed(at, other)).count();
     let (mut left, mut ring) = (roots.to_vec(), Vec::<usize>::new());
-    left.sort_by_cached_key(|&at| std::cmp::Reverse(troubles(at)));
+    left.sort_by_cached_key(|&at| std::cmp::Reverse(relayed_peers(at)));
     while !left.is_empty() {
         let next = left.iter().position(|&at| ring.last().is_none_or(|&last| !is_relayed(last, at)));
         ring.push(left.remove(next.unwrap_or(0)));
@@ -121,14 +123,14 @@ fn ring_order(roots: &[usize], is_relayed: &impl Fn(usize, usize) -> bool) -> Ve
 impl Topology {
     /// One member's part. `ids` has what each is called.
     pub fn route(&self, at: usize, ids: &[u32]) -> Route {
-        let named = |members: &[usize]| members.iter().map(|&member| ids[member]).collect();
+        let to_ids = |members: &[usize]| members.iter().map(|&member| ids[member]).collect();
         Route {
             stamp: None,
             group: self
                 .groups
                 .iter()
                 .find(|group| group.contains(&at))
-                .map(|group| named(group))
+                .map(|group| to_ids(group))
                 .unwrap_or_default(),
             parent: self.parents.get(&at).map(|&parent| ids[parent]),
             children: self
@@ -137,7 +139,11 @@ impl Topology {
                 .filter(|&(_, &parent)| parent == at)
                 .map(|(&child, _)| ids[child])
                 .collect(),
-            ring: if self.ring.len() > 1 && self.ring.contains(&at) { named(&self.ring) } else { Vec::new() },
+            ring: if self.ring.len() > 1 && self.ring.contains(&at) {
+                to_ids(&self.ring)
+            } else {
+                Vec::new()
+            },
         }
     }
 }
@@ -161,7 +167,7 @@ mod tests {
     }
 
     #[test]
-    fn only_one_library_in_one_version_and_one_place_makes_a_group() {
+    fn a_group_shares_a_library_its_version_and_a_locality() {
         let card = |host, site, library| RankInfo { site, library: Some(library), ..rank(host, 1000.0) };
         let (nccl, newer, rccl) = (("nccl", 22809), ("nccl", 23007), ("rccl", 22809));
         let cards = [

@@ -67,7 +67,7 @@ pub struct Member {
     following: Option<Transfer>,
     /// Each with whether it has been started.
     transfers: Vec<(Transfer, bool)>,
-    newest_feed: Stamp,
+    newest_transfer: Stamp,
     journal: VecDeque<Committed>,
 }
 
@@ -79,7 +79,7 @@ impl Member {
 
     pub fn handle(&mut self, message: ToMember) {
         match message {
-            ToMember::Plan(plan) if plan.stamp > self.newest => self.adopt(plan),
+            ToMember::Plan(plan) if plan.stamp > self.newest => self.accept_plan(plan),
             ToMember::Halt(stamp) if stamp > self.newest => self.halt(stamp),
             ToMember::Follow(transfer) if transfer.link > self.newest => {
                 (self.newest, self.following) = (transfer.link, Some(transfer));
@@ -88,9 +88,9 @@ impl Member {
                 self.transfers.clear();
             }
             ToMember::Transfer(transfer)
-                if transfer.link > self.newest_feed && transfer.link.term >= self.newest.term =>
+                if transfer.link > self.newest_transfer && transfer.link.term >= self.newest.term =>
             {
-                self.newest_feed = transfer.link;
+                self.newest_transfer = transfer.link;
                 self.transfers.push((transfer, false));
             }
             ToMember::Plan(_) | ToMember::Halt(_) | ToMember::Follow(_) | ToMember::Transfer(_) => {}
@@ -111,7 +111,7 @@ impl Member {
         matches!(self.current, Some((_, Phase::Committed(_))))
     }
 
-    fn adopt(&mut self, plan: Plan) {
+    fn accept_plan(&mut self, plan: Plan) {
         let Some(Stamp { step: applied, .. }) = self.state else { return };
         let settled = if self.is_committed() { applied.next() } else { applied };
         if plan.stamp.step != settled.next() {
@@ -206,10 +206,10 @@ impl Member {
         self.state = Some(plan.stamp);
         self.journal.push_back(committed);
         self.cleared();
-        let is_in_force = (plan.stamp.term, plan.stamp.epoch) == (self.newest.term, self.newest.epoch);
-        let runs_on_alone = plan.shares.len() == 1 && is_in_force && plan.stamp.step < self.last;
+        let is_current_epoch = (plan.stamp.term, plan.stamp.epoch) == (self.newest.term, self.newest.epoch);
+        let continues_alone = plan.shares.len() == 1 && is_current_epoch && plan.stamp.step < self.last;
         plan.stamp.step = plan.stamp.step.next();
-        let next = self.upcoming.take().or(runs_on_alone.then_some(plan));
+        let next = self.upcoming.take().or(continues_alone.then_some(plan));
         self.current = next.map(|plan| (plan, Phase::Summing));
     }
 

@@ -38,7 +38,7 @@ pub(crate) struct PaceMeter {
 impl PaceMeter {
     const WINDOW: usize = 5;
     /// A first step also pays for warm-up, so it is never believed alone.
-    const ENOUGH: usize = 2;
+    const MIN_SAMPLES: usize = 2;
 
     pub fn new(predicted: Pace) -> Self {
         Self { predicted, slowdowns: VecDeque::new() }
@@ -55,7 +55,7 @@ impl PaceMeter {
     }
 
     pub fn pace(&self) -> Pace {
-        if self.slowdowns.len() < Self::ENOUGH {
+        if self.slowdowns.len() < Self::MIN_SAMPLES {
             return self.predicted;
         }
         let mut sorted = Vec::from(self.slowdowns.clone());

@@ -4,8 +4,8 @@ use crate::{MemberId, Step};
 
 pub const PROJECTIONS: usize = 8;
 /// Replicas whose weights differ by more than this part of their norm are healed.
-const DRIFT: f64 = 1e-5;
-const EVERY_STEPS: u32 = 50;
+const MAX_DRIFT: f64 = 1e-5;
+const INTERVAL_STEPS: u32 = 50;
 
 /// A vector's norm, and its products with fixed vectors of random signs. The products of two
 /// vectors differ by about the distance between them.
@@ -17,7 +17,7 @@ pub struct Sketch {
 
 impl Sketch {
     pub fn is_due(step: Step) -> bool {
-        step.0.is_multiple_of(EVERY_STEPS)
+        step.0.is_multiple_of(INTERVAL_STEPS)
     }
 
     pub fn of(values: &[f32]) -> Self {
@@ -44,10 +44,10 @@ impl Sketch {
 }
 
 /// The replica that most others agree with, and how far each of the rest has drifted from it.
-pub(crate) fn drifters(sketches: &[(MemberId, Sketch)]) -> Option<(MemberId, Vec<(MemberId, f64)>)> {
+pub(crate) fn find_drifted(sketches: &[(MemberId, Sketch)]) -> Option<(MemberId, Vec<(MemberId, f64)>)> {
     let far_from = |&(member, reference): &(MemberId, Sketch)| {
         let distances = sketches.iter().map(|(other, sketch)| (*other, reference.distance(sketch)));
-        (member, distances.filter(|&(_, distance)| distance > DRIFT).collect::<Vec<_>>())
+        (member, distances.filter(|&(_, distance)| distance > MAX_DRIFT).collect::<Vec<_>>())
     };
     sketches.iter().filter(|(_, own)| own.norm.is_finite()).map(far_from).min_by_key(|(_, far)| far.len())
 }
@@ -72,7 +72,7 @@ mod tests {
     fn the_majority_names_the_reference_and_it_is_never_one_that_is_not_finite() {
         let drifted = |shifts: &[f32]| {
             let sketches: Vec<_> = (0..).map(MemberId).zip(shifts.iter().copied().map(weights)).collect();
-            let (reference, far) = drifters(&sketches).unwrap();
+            let (reference, far) = find_drifted(&sketches).unwrap();
             (reference.0, far.into_iter().map(|(member, _)| member.0).collect::<Vec<_>>())
         };
         assert_eq!(drifted(&[0.0, 1e-6]), (0, vec![]));

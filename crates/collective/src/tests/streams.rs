@@ -2,7 +2,7 @@ use futures::future::join_all;
 use proptest::prelude::*;
 
 use super::rank;
-use crate::links::{Links, Place, Upstream};
+use crate::links::{Links, RingPosition, Upstream};
 use crate::{CollectiveError, Stream, Topology, plan_routes};
 
 /// Over in-memory pipes that hold less than one chunk.
@@ -25,7 +25,7 @@ fn wire(topology: &Topology, members: usize, chunk_values: usize, is_compressed:
     inward.rotate_right(1);
     for (rank, (to_next, from_previous)) in outward.into_iter().zip(inward).enumerate().filter(|_| size > 1) {
         all[topology.ring[rank]].upstream =
-            Upstream::Ring { place: Place { rank, size }, to_next, from_previous };
+            Upstream::Ring { position: RingPosition { rank, size }, to_next, from_previous };
     }
     all
 }
@@ -77,10 +77,10 @@ proptest! {
             for (at, sum) in over_rounds.iter_mut().enumerate() {
                 *sum += f64::from(totals[0][at]);
                 // Whatever compression has kept back so far, some member still owes.
-                let owed: Vec<_> = all.iter().filter_map(|links| Some(f64::from(links.residual.as_ref()?[at]))).collect();
+                let residuals: Vec<_> = all.iter().filter_map(|links| Some(f64::from(links.residual.as_ref()?[at]))).collect();
                 let exact: f64 = parts.iter().map(|part| f64::from(part[at])).sum();
-                prop_assert!((*sum + owed.iter().sum::<f64>() - exact * f64::from(round)).abs() < 3e-4 * f64::from(round));
-                prop_assert!(owed.iter().all(|owed| owed.abs() < 0.81 * parts.len() as f64));
+                prop_assert!((*sum + residuals.iter().sum::<f64>() - exact * f64::from(round)).abs() < 3e-4 * f64::from(round));
+                prop_assert!(residuals.iter().all(|residual| residual.abs() < 0.81 * parts.len() as f64));
             }
         }
     }
@@ -92,8 +92,8 @@ fn pair(is_compressed: bool) -> Vec<Links> {
 
 #[test]
 fn compression_hides_no_overflow() {
-    for spoilt in [f32::NAN, f32::INFINITY] {
-        assert!(!reduce(&mut pair(true), 1, vec![vec![1.0, spoilt], vec![1.0; 2]])[0][1].is_finite());
+    for non_finite in [f32::NAN, f32::INFINITY] {
+        assert!(!reduce(&mut pair(true), 1, vec![vec![1.0, non_finite], vec![1.0; 2]])[0][1].is_finite());
     }
 }
 

@@ -115,9 +115,9 @@ fn the_real_library_loads_and_its_header_has_our_layout() {
             is<ncclResult_t(ncclComm_t)>(ncclCommAbort);
             is<const char *(ncclResult_t)>(ncclGetErrorString);
         }";
-    let topology = crate::vendor::layout_as_c_assertions();
+    let layout = crate::vendor::layout_as_c_assertions();
     let source = format!(
-        "#include <nccl.h>\nstatic_assert(NCCL_VERSION_CODE == {});\n{topology}{signatures}",
+        "#include <nccl.h>\nstatic_assert(NCCL_VERSION_CODE == {});\n{layout}{signatures}",
         library.version
     );
     compile_with_nccl(

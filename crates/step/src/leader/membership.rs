@@ -1,8 +1,8 @@
 //! Who takes part. A member can be lost at any time; everything else happens between two steps.
 
 use super::follower::Follower;
-use super::recovery::{Place, Verdict, resolve};
-use super::{Action, Ending, Leader, Seat, TRIES};
+use super::recovery::{Position, RecoveryPlan, resolve};
+use super::{Action, ActiveMember, Ending, Leader, MAX_TRIES};
 use crate::pace::PaceMeter;
 use crate::{Committed, MemberId, Pace, Stamp, ToMember, Transfer};
 
@@ -15,10 +15,10 @@ impl Leader {
 
     /// Lets a worker go as soon as that costs no work.
     pub fn release(&mut self, worker: MemberId) {
-        if self.seats.contains_key(&worker) {
+        if self.members.contains_key(&worker) {
             self.leaving.insert(worker);
         } else if self.followers.contains_key(&worker) {
-            self.forget(worker);
+            self.remove_worker(worker);
             self.actions.push_back(Action::Released(worker));
         }
         self.advance();
@@ -33,46 +33,46 @@ impl Leader {
     /// Goes on without a worker that is gone. The others keep their sums and split its slots.
     pub fn remove(&mut self, worker: MemberId) {
         if !self.has_ended {
-            self.forget(worker);
+            self.remove_worker(worker);
             self.advance();
         }
     }
 
-    pub(super) fn expel(&mut self, worker: MemberId, reason: String) {
+    pub(super) fn evict(&mut self, worker: MemberId, reason: String) {
         self.actions.push_back(Action::Expelled(worker, reason));
-        self.forget(worker);
+        self.remove_worker(worker);
     }
 
-    fn forget(&mut self, worker: MemberId) {
-        self.cut_feed(worker);
+    fn remove_worker(&mut self, worker: MemberId) {
+        self.end_transfer(worker);
         self.followers.remove(&worker);
         self.leaving.remove(&worker);
-        self.unseat(worker);
+        self.deactivate(worker);
     }
 
-    fn unseat(&mut self, member: MemberId) -> Option<Seat> {
-        let seat = self.seats.remove(&member)?;
-        for follower in self.followers.values_mut().filter(|follower| follower.is_fed_by(member)) {
-            follower.cut_off();
+    fn deactivate(&mut self, member: MemberId) -> Option<ActiveMember> {
+        let active = self.members.remove(&member)?;
+        for follower in self.followers.values_mut().filter(|follower| follower.receives_from(member)) {
+            follower.reset_transfer();
         }
-        if let Some((_, standings)) = &mut self.recovery {
-            standings.remove(&member);
+        if let Some((_, statuses)) = &mut self.recovery {
+            statuses.remove(&member);
         }
         self.failed_reduces = 0;
-        if !self.seats.is_empty() {
+        if !self.members.is_empty() {
             self.begin_epoch();
         }
-        Some(seat)
+        Some(active)
     }
 
-    pub(super) fn heal(&mut self, member: MemberId, from: MemberId, drift: f64) {
-        let Some(seat) = self.unseat(member) else { return };
-        self.followers.insert(member, Follower::new(seat.meter));
+    pub(super) fn resync(&mut self, member: MemberId, from: MemberId, drift: f64) {
+        let Some(active) = self.deactivate(member) else { return };
+        self.followers.insert(member, Follower::new(active.meter));
         self.actions.push_back(Action::Healing { member, from, drift });
-        self.transfer(member, from);
+        self.start_transfer(member, from);
     }
 
-    fn transfer(&mut self, worker: MemberId, donor: MemberId) {
+    fn start_transfer(&mut self, worker: MemberId, donor: MemberId) {
         let link = self.new_stamp();
         let Some(follower) = self.followers.get_mut(&worker) else { return };
         follower.transfer = Some(Transfer { link, peer: donor });
@@ -80,9 +80,9 @@ impl Leader {
         self.send(worker, ToMember::Follow(Transfer { link, peer: donor }));
     }
 
-    fn cut_feed(&mut self, worker: MemberId) {
+    fn end_transfer(&mut self, worker: MemberId) {
         if let Some(Transfer { link, peer: donor }) =
-            self.followers.get_mut(&worker).and_then(Follower::cut_off)
+            self.followers.get_mut(&worker).and_then(Follower::reset_transfer)
         {
             self.send(donor, ToMember::EndTransfer(Transfer { link, peer: worker }));
         }
@@ -93,27 +93,30 @@ impl Leader {
         followers.find(|(_, follower)| follower.transfer.is_some_and(|transfer| transfer.link == link))
     }
 
-    pub(super) fn note_following(&mut self, link: Stamp, state: Stamp) {
+    pub(super) fn on_following(&mut self, link: Stamp, state: Stamp) {
         let committed = self.state.unwrap_or_default().step;
         if let Some((_, follower)) = self.follower_on(link) {
-            follower.has_reached(state, committed);
+            follower.record_progress(state, committed);
         }
     }
 
-    pub(super) fn note_broken_feed(&mut self, link: Stamp, reason: String) {
+    pub(super) fn on_transfer_broken(&mut self, link: Stamp, reason: String) {
         let Some((worker, follower)) = self.follower_on(link) else { return };
-        follower.broken_feeds += 1;
-        if follower.broken_feeds < TRIES {
-            self.cut_feed(worker);
+        follower.failed_transfers += 1;
+        if follower.failed_transfers < MAX_TRIES {
+            self.end_transfer(worker);
         } else {
-            self.expel(worker, format!("it could not be sent the job's state in {TRIES} tries: {reason}"));
+            self.evict(
+                worker,
+                format!("it could not be sent the job's state in {MAX_TRIES} tries: {reason}"),
+            );
         }
     }
 
     pub(super) fn halt(&mut self) {
         let halt = self.new_stamp();
         self.recovery = Some((halt, Default::default()));
-        self.actions.extend(self.seats.keys().map(|&id| Action::Send(id, ToMember::Halt(halt))));
+        self.actions.extend(self.members.keys().map(|&id| Action::Send(id, ToMember::Halt(halt))));
     }
 
     /// Does whatever has become possible. Every input ends here.
@@ -121,46 +124,55 @@ impl Leader {
         if self.has_ended {
             return;
         }
-        if let Some((_, standings)) = self.recovery.take_if(|(_, heard)| heard.len() == self.seats.len()) {
-            match resolve(&standings) {
-                Some(verdict) => self.obey(verdict),
+        if let Some((_, statuses)) =
+            self.recovery.take_if(|(_, statuses)| statuses.len() == self.members.len())
+        {
+            match resolve(&statuses) {
+                Some(recovery_plan) => self.apply_recovery(recovery_plan),
                 None => return self.end(Ending::Deserted),
             }
         }
-        if self.seats.is_empty() {
+        if self.members.is_empty() {
             return self.end(Ending::Deserted);
         }
         let Some(state) = self.state.filter(|_| self.recovery.is_none()) else { return };
-        let has_business =
-            self.is_stopping || !self.leaving.is_empty() || self.followers.values().any(Follower::is_near);
+        let has_pending_change = self.is_stopping
+            || !self.leaving.is_empty()
+            || self.followers.values().any(Follower::is_nearly_caught_up);
         if self.open.is_none() {
             self.between_steps(state);
-        } else if self.seats.len() == 1 && has_business {
+        } else if self.members.len() == 1 && has_pending_change {
             // A lone member never comes to rest by itself.
             self.halt();
         }
-        let unfed: Vec<_> =
-            self.followers.iter().filter(|(_, one)| one.transfer.is_none()).map(|(&id, _)| id).collect();
+        let without_transfer: Vec<_> = self
+            .followers
+            .iter()
+            .filter(|(_, follower)| follower.transfer.is_none())
+            .map(|(&id, _)| id)
+            .collect();
         // The first member has the saving to do.
-        if let Some(donor) = self.seats.keys().copied().max_by_key(|id| (!self.leaving.contains(id), *id)) {
-            unfed.into_iter().for_each(|worker| self.transfer(worker, donor));
+        if let Some(donor) = self.members.keys().copied().max_by_key(|id| (!self.leaving.contains(id), *id)) {
+            without_transfer.into_iter().for_each(|worker| self.start_transfer(worker, donor));
         }
     }
 
-    fn obey(&mut self, Verdict { state, journal, places }: Verdict) {
+    fn apply_recovery(&mut self, RecoveryPlan { state, journal, positions }: RecoveryPlan) {
         let last = journal.last().filter(|last| last.step == state.step).cloned();
         let last = last.unwrap_or(Committed { step: state.step, loss: f64::NAN, ..Default::default() });
-        (self.open, self.ring) = (None, None);
+        (self.open, self.ring_epoch) = (None, None);
         if self.state.replace(state).is_none() {
             self.actions.push_back(Action::Adopted { applied: state.step, journal });
         }
-        for (member, place) in places {
-            match place {
-                Place::There(slots) => drop(self.seats.entry(member).and_modify(|seat| seat.slots = slots)),
-                Place::OneCommitShort => self.send(member, ToMember::Commit(state, last.clone())),
-                Place::Astray => {
-                    let seat = self.unseat(member);
-                    self.followers.extend(seat.map(|seat| (member, Follower::new(seat.meter))));
+        for (member, position) in positions {
+            match position {
+                Position::UpToDate(slots) => {
+                    drop(self.members.entry(member).and_modify(|active| active.slots = slots))
+                }
+                Position::NeedsCommit => self.send(member, ToMember::Commit(state, last.clone())),
+                Position::NeedsState => {
+                    let active = self.deactivate(member);
+                    self.followers.extend(active.map(|active| (member, Follower::new(active.meter))));
                 }
             }
         }
@@ -173,21 +185,27 @@ impl Leader {
         if self.is_stopping {
             return self.end(Ending::Stopped);
         }
-        if self.followers.values().any(|follower| follower.is_near() && follower.state != Some(state)) {
+        if self
+            .followers
+            .values()
+            .any(|follower| follower.is_nearly_caught_up() && follower.state != Some(state))
+        {
             return;
         }
-        while let Some((&worker, _)) = self.followers.iter().find(|(_, follower)| follower.is_near()) {
-            self.cut_feed(worker);
+        while let Some((&worker, _)) =
+            self.followers.iter().find(|(_, follower)| follower.is_nearly_caught_up())
+        {
+            self.end_transfer(worker);
             let follower = self.followers.remove(&worker);
-            self.seats.extend(follower.map(|follower| (worker, Seat::new(follower.meter))));
+            self.members.extend(follower.map(|follower| (worker, ActiveMember::new(follower.meter))));
             self.actions.push_back(Action::Entered(worker, state.step));
-            self.ring = None;
+            self.ring_epoch = None;
         }
-        if self.seats.keys().all(|member| self.leaving.contains(member)) {
+        if self.members.keys().all(|member| self.leaving.contains(member)) {
             return self.end(Ending::Stopped);
         }
         while let Some(member) = self.leaving.pop_first() {
-            self.forget(member);
+            self.remove_worker(member);
             self.actions.push_back(Action::Released(member));
         }
         self.plan(state.step.next());
@@ -195,7 +213,7 @@ impl Leader {
 
     pub(super) fn end(&mut self, ending: Ending) {
         while let Some(&worker) = self.followers.keys().next() {
-            self.forget(worker);
+            self.remove_worker(worker);
             self.actions.push_back(Action::Released(worker));
         }
         self.has_ended = true;

@@ -12,14 +12,14 @@ use follower::Follower;
 
 use crate::pace::PaceMeter;
 use crate::shares::top_up;
-use crate::sketch::drifters;
+use crate::sketch::find_drifted;
 use crate::{
     Committed, Epoch, MemberId, MemberStatus, Pace, Plan, Sharing, Slot, Stamp, Step, StepReady, Term,
     ToLeader, ToMember,
 };
 
 /// Reductions that may fail in a row with nobody lost, or feeds to one follower, before a worker is expelled.
-const TRIES: u32 = 3;
+const MAX_TRIES: u32 = 3;
 
 #[derive(Clone, Copy, Debug)]
 pub struct LeaderConfig {
@@ -29,15 +29,15 @@ pub struct LeaderConfig {
     pub sharing: Sharing,
 }
 
-struct Seat {
+struct ActiveMember {
     meter: PaceMeter,
     slots: Vec<Slot>,
-    step_ready: Option<StepReady>,
+    ready: Option<StepReady>,
 }
 
-impl Seat {
+impl ActiveMember {
     fn new(meter: PaceMeter) -> Self {
-        Self { meter, slots: Vec::new(), step_ready: None }
+        Self { meter, slots: Vec::new(), ready: None }
     }
 }
 
@@ -49,11 +49,11 @@ pub struct Leader {
     /// The step in progress.
     open: Option<Stamp>,
     /// The epoch of the members' ring, until the members change.
-    ring: Option<Epoch>,
+    ring_epoch: Option<Epoch>,
     epochs: u64,
     /// A halt, and the answers to it so far.
     recovery: Option<(Stamp, BTreeMap<MemberId, MemberStatus>)>,
-    seats: BTreeMap<MemberId, Seat>,
+    members: BTreeMap<MemberId, ActiveMember>,
     followers: BTreeMap<MemberId, Follower>,
     leaving: BTreeSet<MemberId>,
     is_stopping: bool,
@@ -69,7 +69,7 @@ impl Leader {
         applied: Step,
         members: impl IntoIterator<Item = (MemberId, Pace)>,
     ) -> Self {
-        let mut leader = Self::seating(config, members);
+        let mut leader = Self::with_members(config, members);
         leader.state = Some(Stamp::start(config.term, applied));
         leader.advance();
         leader
@@ -77,21 +77,24 @@ impl Leader {
 
     /// Takes over workers from a leader of an earlier term, wherever they have got to.
     pub fn adopt(config: LeaderConfig, members: impl IntoIterator<Item = (MemberId, Pace)>) -> Self {
-        let mut leader = Self::seating(config, members);
+        let mut leader = Self::with_members(config, members);
         leader.halt();
         leader.advance();
         leader
     }
 
-    fn seating(config: LeaderConfig, members: impl IntoIterator<Item = (MemberId, Pace)>) -> Self {
+    fn with_members(config: LeaderConfig, members: impl IntoIterator<Item = (MemberId, Pace)>) -> Self {
         Self {
             config,
             state: None,
             open: None,
-            ring: None,
+            ring_epoch: None,
             epochs: 0,
             recovery: None,
-            seats: members.into_iter().map(|(id, pace)| (id, Seat::new(PaceMeter::new(pace)))).collect(),
+            members: members
+                .into_iter()
+                .map(|(id, pace)| (id, ActiveMember::new(PaceMeter::new(pace))))
+                .collect(),
             followers: BTreeMap::new(),
             leaving: BTreeSet::new(),
             is_stopping: false,
@@ -108,49 +111,52 @@ impl Leader {
 
     /// Each member's pace, as measured so far.
     pub fn paces(&self) -> impl Iterator<Item = (MemberId, Pace)> {
-        self.seats.iter().map(|(&id, seat)| (id, seat.meter.pace()))
+        self.members.iter().map(|(&id, active)| (id, active.meter.pace()))
     }
 
     /// Has the next step begin an epoch, so that the members can link up another way.
     pub fn reroute(&mut self) {
-        self.ring.take_if(|_| self.seats.len() > 1);
+        self.ring_epoch.take_if(|_| self.members.len() > 1);
     }
 
     pub fn handle(&mut self, from: MemberId, message: ToLeader) {
-        let is_current = |stamp| self.open == Some(stamp) && self.seats.contains_key(&from);
+        let is_current = |stamp| self.open == Some(stamp) && self.members.contains_key(&from);
         match message {
             _ if self.has_ended => {}
-            ToLeader::StepReady(step_ready) if is_current(step_ready.stamp) => self.hold(from, step_ready),
+            ToLeader::StepReady(ready) if is_current(ready.stamp) => self.on_step_ready(from, ready),
             ToLeader::ReduceFailed { stamp, reason } if is_current(stamp) => {
                 self.failed_reduces += 1;
-                if self.failed_reduces < TRIES {
+                if self.failed_reduces < MAX_TRIES {
                     self.begin_epoch();
                 } else {
-                    self.expel(from, format!("it could not exchange gradients in {TRIES} tries: {reason}"));
+                    self.evict(
+                        from,
+                        format!("it could not exchange gradients in {MAX_TRIES} tries: {reason}"),
+                    );
                 }
             }
             ToLeader::StepReady(_) | ToLeader::ReduceFailed { .. } => {}
-            ToLeader::MemberStatus(member_status) => {
-                if let Some((halt, standings)) = &mut self.recovery
-                    && member_status.halt == *halt
-                    && self.seats.contains_key(&from)
+            ToLeader::MemberStatus(status) => {
+                if let Some((halt, statuses)) = &mut self.recovery
+                    && status.halt == *halt
+                    && self.members.contains_key(&from)
                 {
-                    standings.insert(from, member_status);
+                    statuses.insert(from, status);
                 }
             }
-            ToLeader::Following { link, state } => self.note_following(link, state),
-            ToLeader::TransferBroken { link, reason } => self.note_broken_feed(link, reason),
+            ToLeader::Following { link, state } => self.on_following(link, state),
+            ToLeader::TransferBroken { link, reason } => self.on_transfer_broken(link, reason),
         }
         self.advance();
     }
 
-    fn hold(&mut self, from: MemberId, step_ready: StepReady) {
-        let stamp = step_ready.stamp;
-        match self.seats.get_mut(&from) {
-            Some(seat) if seat.slots == step_ready.slots => seat.step_ready = Some(step_ready),
+    fn on_step_ready(&mut self, from: MemberId, ready: StepReady) {
+        let stamp = ready.stamp;
+        match self.members.get_mut(&from) {
+            Some(active) if active.slots == ready.slots => active.ready = Some(ready),
             _ => return self.end(Ending::WrongSlots(from)),
         }
-        if self.seats.values().all(|seat| seat.step_ready.is_some()) {
+        if self.members.values().all(|active| active.ready.is_some()) {
             self.commit(stamp);
         }
     }
@@ -158,28 +164,28 @@ impl Leader {
     fn commit(&mut self, stamp: Stamp) {
         let mut committed = Committed { step: stamp.step, ..Default::default() };
         let mut sketches = Vec::new();
-        for (&id, seat) in &mut self.seats {
-            let Some(step_ready) = seat.step_ready.take() else { continue };
-            let share = step_ready.slots.len() as u32;
-            seat.meter.record(share, step_ready.busy_seconds);
-            seat.slots.clear();
-            committed.loss += step_ready.loss / f64::from(self.config.batch);
-            committed.busy_seconds = committed.busy_seconds.max(step_ready.busy_seconds);
+        for (&id, active) in &mut self.members {
+            let Some(ready) = active.ready.take() else { continue };
+            let share = ready.slots.len() as u32;
+            active.meter.record(share, ready.busy_seconds);
+            active.slots.clear();
+            committed.loss += ready.loss / f64::from(self.config.batch);
+            committed.busy_seconds = committed.busy_seconds.max(ready.busy_seconds);
             committed.shares.push((id, share));
-            sketches.extend(step_ready.sketch.map(|sketch| (id, sketch)));
+            sketches.extend(ready.sketch.map(|sketch| (id, sketch)));
         }
         (self.state, self.open, self.failed_reduces) = (Some(stamp), None, 0);
-        let is_shared = self.seats.len() > 1;
+        let is_shared = self.members.len() > 1;
         if is_shared {
             let commit = |&id| Action::Send(id, ToMember::Commit(stamp, committed.clone()));
-            self.actions.extend(self.seats.keys().map(commit));
+            self.actions.extend(self.members.keys().map(commit));
         }
         self.actions.push_back(Action::Committed(committed));
         if !is_shared && stamp.step < self.config.last {
             // A lone member has moved on already, and needs no plan to do so.
             self.open_step(stamp.step.next());
-        } else if let Some((reference, drifted)) = drifters(&sketches) {
-            drifted.into_iter().for_each(|(member, drift)| self.heal(member, reference, drift));
+        } else if let Some((reference, drifted)) = find_drifted(&sketches) {
+            drifted.into_iter().for_each(|(member, drift)| self.resync(member, reference, drift));
         }
     }
 
@@ -190,26 +196,27 @@ impl Leader {
 
     /// Deals the slots that nobody has, under the ring's epoch or a new one.
     fn open_step(&mut self, step: Step) {
-        let epoch = self.ring.unwrap_or_else(|| self.new_stamp().epoch);
-        (self.ring, self.open) = (Some(epoch), Some(Stamp { term: self.config.term, epoch, step }));
+        let epoch = self.ring_epoch.unwrap_or_else(|| self.new_stamp().epoch);
+        (self.ring_epoch, self.open) = (Some(epoch), Some(Stamp { term: self.config.term, epoch, step }));
 
-        let dealt: BTreeSet<_> = self.seats.values().flat_map(|seat| &seat.slots).copied().collect();
-        let slots: Vec<_> = (0..self.config.batch).map(Slot).filter(|slot| !dealt.contains(slot)).collect();
+        let assigned: BTreeSet<_> = self.members.values().flat_map(|active| &active.slots).copied().collect();
+        let slots: Vec<_> =
+            (0..self.config.batch).map(Slot).filter(|slot| !assigned.contains(slot)).collect();
         let paces: Vec<_> = self.paces().map(|(_, pace)| pace).collect();
-        let held = self.seats.values().map(|seat| seat.slots.len() as u32).collect();
+        let held = self.members.values().map(|active| active.slots.len() as u32).collect();
         let shares = top_up(&paces, held, slots.len() as u32, self.config.sharing);
         let mut slots = slots.into_iter();
-        for (seat, share) in self.seats.values_mut().zip(shares) {
-            let missing = share as usize - seat.slots.len();
-            seat.slots.extend(slots.by_ref().take(missing));
-            seat.slots.sort_unstable();
-            seat.step_ready = None;
+        for (active, share) in self.members.values_mut().zip(shares) {
+            let missing = share as usize - active.slots.len();
+            active.slots.extend(slots.by_ref().take(missing));
+            active.slots.sort_unstable();
+            active.ready = None;
         }
     }
 
     /// Has the open step reduced again. The members keep their sums.
     fn begin_epoch(&mut self) {
-        self.ring = None;
+        self.ring_epoch = None;
         if let Some(open) = self.open {
             self.plan(open.step);
         }
@@ -218,9 +225,10 @@ impl Leader {
     fn plan(&mut self, step: Step) {
         self.open_step(step);
         let Some(stamp) = self.open else { return };
-        let shares: Vec<_> = self.seats.iter().map(|(&id, seat)| (id, seat.slots.len() as u32)).collect();
-        for (&id, seat) in &self.seats {
-            let plan = Plan { stamp, shares: shares.clone(), slots: seat.slots.clone() };
+        let shares: Vec<_> =
+            self.members.iter().map(|(&id, active)| (id, active.slots.len() as u32)).collect();
+        for (&id, active) in &self.members {
+            let plan = Plan { stamp, shares: shares.clone(), slots: active.slots.clone() };
             self.actions.push_back(Action::Send(id, ToMember::Plan(plan)));
         }
     }

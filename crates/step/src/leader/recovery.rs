@@ -5,60 +5,60 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::{Committed, MemberId, MemberStatus, Pending, Slot, Stamp};
 
 #[derive(Debug, PartialEq)]
-pub(super) struct Verdict {
+pub(super) struct RecoveryPlan {
     pub state: Stamp,
     /// What is known of the steps that lead to it, in order.
     pub journal: Vec<Committed>,
-    pub places: BTreeMap<MemberId, Place>,
+    pub positions: BTreeMap<MemberId, Position>,
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Place {
+pub(super) enum Position {
     /// It has the state, and keeps these slots of the next step.
-    There(Vec<Slot>),
+    UpToDate(Vec<Slot>),
     /// It holds the total that leads there.
-    OneCommitShort,
+    NeedsCommit,
     /// It must be sent the state.
-    Astray,
+    NeedsState,
 }
 
-pub(super) fn resolve(standings: &BTreeMap<MemberId, MemberStatus>) -> Option<Verdict> {
-    let best = standings.values().filter_map(|member_status| member_status.state).max()?;
-    let foremost = || standings.values().filter(|member_status| member_status.state == Some(best));
+pub(super) fn resolve(statuses: &BTreeMap<MemberId, MemberStatus>) -> Option<RecoveryPlan> {
+    let best = statuses.values().filter_map(|status| status.state).max()?;
+    let most_advanced = || statuses.values().filter(|status| status.state == Some(best));
 
     let mut journal = BTreeMap::new();
-    journal.extend(
-        foremost().flat_map(|member_status| &member_status.journal).map(|step| (step.step, step.clone())),
-    );
+    journal.extend(most_advanced().flat_map(|status| &status.journal).map(|step| (step.step, step.clone())));
     let mut state = best;
-    if let Some((stamp, committed)) = perhaps_committed(foremost().flat_map(|one| &one.pending).collect()) {
+    if let Some((stamp, committed)) =
+        possibly_committed(most_advanced().flat_map(|status| &status.pending).collect())
+    {
         state = stamp;
         journal.insert(stamp.step, committed);
     }
 
     let mut taken = BTreeSet::new();
-    let mut place = |member_status: &MemberStatus| match &member_status.pending {
-        Some(pending) if pending.holds_total && pending.plan.stamp == state => Place::OneCommitShort,
-        _ if member_status.state != Some(state) => Place::Astray,
+    let mut position = |status: &MemberStatus| match &status.pending {
+        Some(pending) if pending.holds_total && pending.plan.stamp == state => Position::NeedsCommit,
+        _ if status.state != Some(state) => Position::NeedsState,
         Some(Pending { plan, .. }) if plan.slots.iter().all(|slot| !taken.contains(slot)) => {
             taken.extend(plan.slots.iter().copied());
-            Place::There(plan.slots.clone())
+            Position::UpToDate(plan.slots.clone())
         }
-        _ => Place::There(Vec::new()),
+        _ => Position::UpToDate(Vec::new()),
     };
-    let places = standings.iter().map(|(&member, member_status)| (member, place(member_status))).collect();
-    Some(Verdict { state, journal: journal.into_values().collect(), places })
+    let positions = statuses.iter().map(|(&member, status)| (member, position(status))).collect();
+    Some(RecoveryPlan { state, journal: journal.into_values().collect(), positions })
 }
 
 /// If everyone who is in the newest plan holds its total, the last leader may have committed it
 /// to a member that is not here. Committing it again keeps that step from having two results.
-fn perhaps_committed(mut pending: Vec<&Pending>) -> Option<(Stamp, Committed)> {
-    let newest = pending.iter().map(|one| &one.plan).max_by_key(|plan| plan.stamp)?;
-    pending.retain(|one| one.plan.stamp == newest.stamp);
+fn possibly_committed(mut pending: Vec<&Pending>) -> Option<(Stamp, Committed)> {
+    let newest = pending.iter().map(|member| &member.plan).max_by_key(|plan| plan.stamp)?;
+    pending.retain(|member| member.plan.stamp == newest.stamp);
     // The loss of a member that is not here is lost with it.
-    let slots: usize = pending.iter().map(|one| one.plan.slots.len()).sum();
-    let loss = pending.iter().map(|one| one.loss).sum::<f64>() / slots as f64;
+    let slots: usize = pending.iter().map(|member| member.plan.slots.len()).sum();
+    let loss = pending.iter().map(|member| member.loss).sum::<f64>() / slots as f64;
     let committed =
         Committed { step: newest.stamp.step, loss, shares: newest.shares.clone(), busy_seconds: 0.0 };
-    pending.iter().all(|one| one.holds_total).then_some((newest.stamp, committed))
+    pending.iter().all(|member| member.holds_total).then_some((newest.stamp, committed))
 }

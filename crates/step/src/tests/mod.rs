@@ -73,13 +73,13 @@ fn a_report_from_before_a_loss_is_dropped() {
 }
 
 #[test]
-fn reductions_that_keep_failing_expel_a_member_with_the_reason() {
+fn reductions_that_keep_failing_evict_a_member_with_the_reason() {
     let mut leader = leader_of_two();
     for epoch in 1..=3 {
         leader.handle(A, ToLeader::ReduceFailed { stamp: stamp(epoch, 1), reason: "reset".into() });
     }
-    let [.., expelled, planned] = &drain(&mut leader)[..] else { panic!() };
-    assert!(matches!(expelled, Action::Expelled(A, reason) if reason.ends_with("3 tries: reset")));
+    let [.., evicted, planned] = &drain(&mut leader)[..] else { panic!() };
+    assert!(matches!(evicted, Action::Expelled(A, reason) if reason.ends_with("3 tries: reset")));
     assert_eq!(*planned, Action::Send(B, plan(stamp(4, 1), &[B], &[0, 1, 2, 3])));
 }
 
@@ -154,8 +154,8 @@ fn a_member_leaves_after_the_step_and_the_last_one_stops_the_job() {
     assert_eq!(drain(&mut leader), [Action::Send(A, ToMember::Halt(stamp(3, 0)))]);
     leader.handle(A, step_ready(stamp(2, 2), &[0, 1, 2, 3]));
     let (halt, state) = (stamp(3, 0), Some(stamp(2, 2)));
-    let member_status = MemberStatus { halt, state, pending: None, journal: vec![] };
-    leader.handle(A, ToLeader::MemberStatus(member_status));
+    let status = MemberStatus { halt, state, pending: None, journal: vec![] };
+    leader.handle(A, ToLeader::MemberStatus(status));
     assert!(matches!(drain(&mut leader)[..], [Action::Committed(_), Action::Ended(Ending::Stopped)]));
 }
 

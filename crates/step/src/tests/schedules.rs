@@ -1,46 +1,52 @@
 use std::collections::BTreeMap;
 
-use super::simulator::{Sabotage, Simulator};
+use super::simulator::{Mutation, Simulator};
 use super::{A, B};
 use crate::Step;
 
 const SCHEDULES: u64 = 10_000;
 
-fn schedule(seed: u64, sabotage: Option<Sabotage>) -> (Simulator, Vec<String>) {
+fn schedule(seed: u64, mutation: Option<Mutation>) -> (Simulator, Vec<String>) {
     let speeds = &[1.0, 0.3, 4.0, 1.0, 2.0][..=(seed % 5) as usize];
     let mut simulator = Simulator::new(seed, speeds, 1 + (seed / 5 % 8) as u32, Step(12));
-    simulator.sabotage = sabotage;
+    simulator.mutation = mutation;
     let outcome = simulator.run([0.003, 0.01, 0.03][(seed / 40 % 3) as usize]);
     (simulator, outcome)
 }
 
 #[test]
 fn every_schedule_counts_each_slot_once_has_one_result_for_each_step_and_ends() {
-    let mut seen = BTreeMap::new();
+    let mut event_counts = BTreeMap::new();
     for seed in 0..SCHEDULES {
         let (simulator, outcome) = schedule(seed, None);
         assert!(outcome.is_empty(), "seed {seed}: {outcome:?}");
-        simulator.seen.into_iter().for_each(|(what, times)| *seen.entry(what).or_insert(0) += times);
+        simulator
+            .event_counts
+            .into_iter()
+            .for_each(|(what, times)| *event_counts.entry(what).or_insert(0) += times);
     }
-    println!("{seen:?}");
+    println!("{event_counts:?}");
     let faults = ["crash", "freeze", "partition", "leader change", "drain", "join", "drift"];
     for what in faults.into_iter().chain(["entry", "healing", "steps adopted", "restart"]) {
-        assert!(seen.get(what).is_some_and(|&times| times > 1000), "too little of {what}: {seen:?}");
+        assert!(
+            event_counts.get(what).is_some_and(|&times| times > 1000),
+            "too little of {what}: {event_counts:?}"
+        );
     }
 }
 
 #[test]
 fn each_broken_rule_is_caught() {
     let rules = [
-        (Sabotage::CommitBeforeAllHold, "is redone"),
-        (Sabotage::ForgetLostSlots, "other slots"),
-        (Sabotage::ObeyOldLeaders, "no progress"),
-        (Sabotage::HideHeldTotals, "two results"),
-        (Sabotage::EnterBeforeCatchingUp, "no progress"),
+        (Mutation::CommitBeforeAllHold, "is redone"),
+        (Mutation::ForgetLostSlots, "other slots"),
+        (Mutation::ObeyOldLeaders, "no progress"),
+        (Mutation::HideHeldTotals, "two results"),
+        (Mutation::EnterBeforeCatchingUp, "no progress"),
     ];
-    for (sabotage, complaint) in rules {
-        let mut failures = (0..SCHEDULES).flat_map(|seed| schedule(seed, Some(sabotage)).1);
-        assert!(failures.any(|failure| failure.contains(complaint)), "{sabotage:?} went unnoticed");
+    for (mutation, expected_failure) in rules {
+        let mut failures = (0..SCHEDULES).flat_map(|seed| schedule(seed, Some(mutation)).1);
+        assert!(failures.any(|failure| failure.contains(expected_failure)), "{mutation:?} went unnoticed");
     }
 }
 

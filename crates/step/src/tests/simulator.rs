@@ -12,13 +12,13 @@ use rand_chacha::ChaCha8Rng;
 use super::worker::{Links, Weights, Worker};
 use crate::*;
 
-/// Faults strike during these ticks. After them, the job must end within `CALM_TICKS`.
-const STORMY_TICKS: u32 = 1500;
-const CALM_TICKS: u32 = 30_000;
+/// Faults strike during these ticks. After them, the job must end within `RECOVERY_TICKS`.
+const FAULT_TICKS: u32 = 1500;
+const RECOVERY_TICKS: u32 = 30_000;
 
 /// A lie that has the effect of a state machine without one of its rules.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Sabotage {
+pub enum Mutation {
     CommitBeforeAllHold,
     ForgetLostSlots,
     ObeyOldLeaders,
@@ -28,10 +28,10 @@ pub enum Sabotage {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Health {
-    Well,
+    Healthy,
     Frozen,
     /// It works on, and nothing passes between it and the leader.
-    CutOff,
+    Partitioned,
     Dead,
 }
 
@@ -39,7 +39,7 @@ struct Node {
     worker: Worker,
     health: Health,
     /// Whether the present leader has been told of it, and not that it is gone.
-    is_led: bool,
+    is_attached: bool,
     inbox: VecDeque<ToMember>,
     outbox: VecDeque<ToLeader>,
     /// What is still on its way from earlier leaders.
@@ -47,10 +47,10 @@ struct Node {
 }
 
 pub struct Simulator {
-    pub sabotage: Option<Sabotage>,
+    pub mutation: Option<Mutation>,
     pub committed: Vec<Committed>,
     /// How often each notable thing has happened.
-    pub seen: BTreeMap<&'static str, u32>,
+    pub event_counts: BTreeMap<&'static str, u32>,
     rng: ChaCha8Rng,
     config: LeaderConfig,
     leader: Leader,
@@ -68,9 +68,9 @@ impl Simulator {
     pub fn new(seed: u64, seconds_per_slot: &[f64], batch: u32, last: Step) -> Self {
         let config = LeaderConfig { term: Term(1), batch, last, sharing: Sharing::Fastest };
         let mut simulator = Self {
-            sabotage: None,
+            mutation: None,
             committed: Vec::new(),
-            seen: BTreeMap::new(),
+            event_counts: BTreeMap::new(),
             rng: ChaCha8Rng::seed_from_u64(seed),
             config,
             leader: Leader::adopt(config, []),
@@ -93,54 +93,56 @@ impl Simulator {
     }
 
     fn run_to_end(&mut self, fault_rate: f64) -> Result<(), String> {
-        for tick in 0..STORMY_TICKS + CALM_TICKS {
-            self.obey_leader()?;
+        for tick in 0..FAULT_TICKS + RECOVERY_TICKS {
+            self.run_leader_actions()?;
             let is_done = |node: &Node| node.worker.weights.step == self.config.last;
-            if self.is_finished && self.led().all(|(_, node)| node.health != Health::Well || is_done(node)) {
+            if self.is_finished
+                && self.attached().all(|(_, node)| node.health != Health::Healthy || is_done(node))
+            {
                 return Ok(());
             }
-            let rate = if tick < STORMY_TICKS { fault_rate } else { 0.0 };
+            let rate = if tick < FAULT_TICKS { fault_rate } else { 0.0 };
             let at = self.rng.random_range(0..self.nodes.len());
             if self.rng.random_bool(rate) {
-                self.strike(at);
+                self.inject_fault(at);
             } else {
-                self.act(at, rate)?;
+                self.advance_node(at, rate)?;
             }
         }
         Err(format!("no progress after step {}", self.acknowledged))
     }
 
-    fn note(&mut self, what: &'static str) {
-        *self.seen.entry(what).or_default() += 1;
+    fn count_event(&mut self, what: &'static str) {
+        *self.event_counts.entry(what).or_default() += 1;
     }
 
-    fn led(&self) -> impl Iterator<Item = (MemberId, &Node)> {
-        self.nodes.iter().filter(|node| node.is_led).map(|node| (node.worker.id, node))
+    fn attached(&self) -> impl Iterator<Item = (MemberId, &Node)> {
+        self.nodes.iter().filter(|node| node.is_attached).map(|node| (node.worker.id, node))
     }
 
     fn paces(&self) -> Vec<(MemberId, Pace)> {
-        self.led().map(|(id, _)| (id, Pace::per_slot(1.0))).collect()
+        self.attached().map(|(id, _)| (id, Pace::per_slot(1.0))).collect()
     }
 
     fn add_node(&mut self, state: Option<Stamp>, seconds_per_slot: f64) -> MemberId {
         let id = MemberId(self.nodes.len() as u32);
         let worker = Worker::new(id, Member::new(state, self.config.last), self.checkpoint, seconds_per_slot);
         let (inbox, outbox, stale) = Default::default();
-        self.nodes.push(Node { worker, health: Health::Well, is_led: true, inbox, outbox, stale });
+        self.nodes.push(Node { worker, health: Health::Healthy, is_attached: true, inbox, outbox, stale });
         id
     }
 
     fn start_from_checkpoint(&mut self, seconds_per_slot: &[f64]) {
-        self.nodes.iter_mut().for_each(|node| (node.is_led, node.health) = (false, Health::Dead));
+        self.nodes.iter_mut().for_each(|node| (node.is_attached, node.health) = (false, Health::Dead));
         self.config.term.0 += 1;
-        self.go_back_to(self.checkpoint.step);
+        self.roll_back_to(self.checkpoint.step);
         for &seconds in seconds_per_slot {
             self.add_node(Some(Stamp::start(self.config.term, self.checkpoint.step)), seconds);
         }
         self.leader = Leader::start(self.config, self.checkpoint.step, self.paces());
     }
 
-    fn go_back_to(&mut self, step: Step) {
+    fn roll_back_to(&mut self, step: Step) {
         self.acknowledged = step;
         self.results.retain(|&at, _| at <= step);
     }
@@ -151,29 +153,29 @@ impl Simulator {
         self.is_finished = false;
         for node in &mut self.nodes {
             node.stale.append(&mut node.inbox);
-            node.is_led =
-                node.health != Health::Dead && self.rng.random_bool(if node.is_led { 0.85 } else { 0.2 });
-            if node.is_led {
-                node.health = Health::Well;
+            node.is_attached = node.health != Health::Dead
+                && self.rng.random_bool(if node.is_attached { 0.85 } else { 0.2 });
+            if node.is_attached {
+                node.health = Health::Healthy;
             }
         }
         self.leader = Leader::adopt(self.config, self.paces());
     }
 
-    fn strike(&mut self, at: usize) {
+    fn inject_fault(&mut self, at: usize) {
         let node = &mut self.nodes[at];
-        let is_well = node.health == Health::Well;
+        let is_healthy = node.health == Health::Healthy;
         let fault = match self.rng.random_range(0..12) {
-            0 if is_well => {
+            0 if is_healthy => {
                 node.health = Health::Dead;
                 "crash"
             }
-            1 | 2 if is_well => {
+            1 | 2 if is_healthy => {
                 node.health = Health::Frozen;
                 "freeze"
             }
-            3 if is_well => {
-                node.health = Health::CutOff;
+            3 if is_healthy => {
+                node.health = Health::Partitioned;
                 "partition"
             }
             4 => {
@@ -194,41 +196,45 @@ impl Simulator {
                 "leader change"
             }
         };
-        self.note(fault);
+        self.count_event(fault);
     }
 
-    fn act(&mut self, at: usize, fault_rate: f64) -> Result<(), String> {
+    fn advance_node(&mut self, at: usize, fault_rate: f64) -> Result<(), String> {
         let [duplicates, fails] = [5.0, 0.5].map(|times| self.rng.random_bool(times * fault_rate));
         let node = &mut self.nodes[at];
         let id = node.worker.id;
         match (node.health, self.rng.random_range(0..16)) {
-            (Health::Frozen, 0) => node.health = Health::Well,
-            (Health::Frozen | Health::CutOff | Health::Dead, 1) if node.is_led => {
-                node.is_led = false;
+            (Health::Frozen, 0) => node.health = Health::Healthy,
+            (Health::Frozen | Health::Partitioned | Health::Dead, 1) if node.is_attached => {
+                node.is_attached = false;
                 self.leader.remove(id);
             }
-            (Health::Well | Health::CutOff, 2) => {
+            (Health::Healthy | Health::Partitioned, 2) => {
                 if let Some(mut message) = node.stale.pop_front() {
-                    if let (Some(Sabotage::ObeyOldLeaders), ToMember::Plan(plan)) =
-                        (self.sabotage, &mut message)
+                    if let (Some(Mutation::ObeyOldLeaders), ToMember::Plan(plan)) =
+                        (self.mutation, &mut message)
                     {
                         plan.stamp = Stamp { term: self.config.term, epoch: Epoch(999), ..plan.stamp };
                     }
                     node.worker.member.handle(message);
                 }
             }
-            (Health::Well, 3..=5) => {
-                take(&mut node.inbox, duplicates).into_iter().for_each(|one| node.worker.member.handle(one));
+            (Health::Healthy, 3..=5) => {
+                take(&mut node.inbox, duplicates)
+                    .into_iter()
+                    .for_each(|message| node.worker.member.handle(message));
             }
-            (Health::Well | Health::Frozen | Health::Dead, 6..=8) => {
-                take(&mut node.outbox, duplicates).into_iter().for_each(|one| self.tell_leader(id, one));
+            (Health::Healthy | Health::Frozen | Health::Dead, 6..=8) => {
+                take(&mut node.outbox, duplicates)
+                    .into_iter()
+                    .for_each(|message| self.tell_leader(id, message));
             }
-            (Health::Well | Health::CutOff, 9..) => {
+            (Health::Healthy | Health::Partitioned, 9..) => {
                 let is_shared =
                     matches!(node.worker.member.work(), Work::Apply { members, .. } if members.len() > 1);
                 node.outbox.extend(node.worker.work(&mut self.links, self.config.batch, fails)?);
                 // A lone member's steps are provisional, so they are checked when others share them.
-                if is_shared && node.is_led {
+                if is_shared && node.is_attached {
                     let weights = node.worker.weights;
                     if *self.results.entry(weights.step).or_insert(weights) != weights {
                         return Err(format!("step {} has two results", weights.step));
@@ -244,8 +250,8 @@ impl Simulator {
     }
 
     fn tell_leader(&mut self, from: MemberId, mut message: ToLeader) {
-        match (self.sabotage, &mut message) {
-            (Some(Sabotage::CommitBeforeAllHold), ToLeader::StepReady(step_ready)) => {
+        match (self.mutation, &mut message) {
+            (Some(Mutation::CommitBeforeAllHold), ToLeader::StepReady(ready)) => {
                 let planned = |node: &Node| match node.inbox.back()? {
                     ToMember::Plan(plan) => Some((node.worker.id, plan.slots.clone())),
                     _ => None,
@@ -255,16 +261,16 @@ impl Simulator {
                     _ => planned(node),
                 };
                 for (other, slots) in self.nodes.iter().filter_map(pending).collect::<Vec<_>>() {
-                    self.leader.handle(other, ToLeader::StepReady(StepReady { slots, ..step_ready.clone() }));
+                    self.leader.handle(other, ToLeader::StepReady(StepReady { slots, ..ready.clone() }));
                 }
             }
             (
-                Some(Sabotage::HideHeldTotals),
+                Some(Mutation::HideHeldTotals),
                 ToLeader::MemberStatus(MemberStatus { pending: Some(pending), .. }),
             ) => {
                 pending.holds_total = false;
             }
-            (Some(Sabotage::EnterBeforeCatchingUp), ToLeader::Following { state, .. }) => {
+            (Some(Mutation::EnterBeforeCatchingUp), ToLeader::Following { state, .. }) => {
                 state.step = self.acknowledged;
             }
             _ => {}
@@ -272,12 +278,12 @@ impl Simulator {
         self.leader.handle(from, message);
     }
 
-    fn obey_leader(&mut self) -> Result<(), String> {
+    fn run_leader_actions(&mut self) -> Result<(), String> {
         while let Some(action) = self.leader.poll() {
             match action {
                 Action::Send(to, mut message) => {
-                    if let (Some(Sabotage::ForgetLostSlots), ToMember::Plan(plan)) =
-                        (self.sabotage, &mut message)
+                    if let (Some(Mutation::ForgetLostSlots), ToMember::Plan(plan)) =
+                        (self.mutation, &mut message)
                         && plan.stamp.epoch > Epoch(1)
                     {
                         plan.slots.truncate(1);
@@ -293,15 +299,15 @@ impl Simulator {
                     self.committed.push(committed);
                 }
                 Action::Adopted { applied, .. } => self.adopt(applied),
-                Action::Entered(..) => self.note("entry"),
-                Action::Healing { .. } => self.note("healing"),
+                Action::Entered(..) => self.count_event("entry"),
+                Action::Healing { .. } => self.count_event("healing"),
                 Action::Released(id) | Action::Expelled(id, _) => {
                     let node = &mut self.nodes[id.0 as usize];
-                    (node.is_led, node.health) = (false, Health::Dead);
+                    (node.is_attached, node.health) = (false, Health::Dead);
                 }
                 Action::Ended(Ending::Finished) => self.is_finished = true,
                 Action::Ended(Ending::Stopped | Ending::Deserted) => {
-                    self.note("restart");
+                    self.count_event("restart");
                     self.start_from_checkpoint(&[1.0, 2.0, 1.0]);
                 }
                 Action::Ended(Ending::WrongSlots(_)) => return Err("a member summed other slots".into()),
@@ -311,12 +317,13 @@ impl Simulator {
     }
 
     fn adopt(&mut self, applied: Step) {
-        let has_survivor = self.led().any(|(_, node)| node.worker.took_part_in == Some(self.acknowledged));
+        let has_survivor =
+            self.attached().any(|(_, node)| node.worker.took_part_in == Some(self.acknowledged));
         if applied < self.acknowledged && has_survivor {
             self.redone
                 .push(format!("step {} is redone although one of its members lives", self.acknowledged));
         }
-        self.note(if applied > self.acknowledged { "steps adopted" } else { "adoption" });
+        self.count_event(if applied > self.acknowledged { "steps adopted" } else { "adoption" });
         if applied < self.checkpoint.step {
             self.start_from_checkpoint(&[1.0, 1.0]);
         } else if !has_survivor {

@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::listener::{GREETING_TIMEOUT, LinkId, PeerListener, greet, tuned, welcome};
+use crate::listener::{HANDSHAKE_TIMEOUT, LinkId, PeerListener, accept_link, configure_socket, send_link_id};
 use crate::ticket::Tls;
 use crate::{CollectiveError, Stream, TransferReceiver, TransferSender, relay};
 
@@ -83,16 +83,16 @@ impl Mesh {
         from: MemberId,
         to: MemberId,
     ) -> Result<Link, CollectiveError> {
-        let (id, is_in_charge) = (LinkId::new(stamp, from, to), from == self.me);
+        let (id, is_controlling) = (LinkId::new(stamp, from, to), from == self.me);
         let dialled = async {
-            match self.dial(if is_in_charge { to } else { from }, id).await {
+            match self.dial(if is_controlling { to } else { from }, id).await {
                 Some(stream) => Ok(Link { stream, is_relayed: false }),
-                None => self.meet_at_relay(id, is_in_charge).await,
+                None => self.connect_via_relay(id, is_controlling).await,
             }
         };
-        let answered = async { Link { stream: self.listener.arrival(id).await, is_relayed: false } };
-        if is_in_charge {
-            let mut link = tokio::select! { link = dialled => link?, link = answered => link };
+        let accepted = async { Link { stream: self.listener.take_stream(id).await, is_relayed: false } };
+        if is_controlling {
+            let mut link = tokio::select! { link = dialled => link?, link = accepted => link };
             link.stream.write_u8(0).await?;
             link.stream.flush().await?;
             return Ok(link);
@@ -103,7 +103,7 @@ impl Mesh {
             Err(_) => std::future::pending().await,
         };
         let dialled = async { Ok(chosen(dialled.await?).await) };
-        tokio::select! { link = dialled => link, link = async { chosen(answered.await).await } => Ok(link) }
+        tokio::select! { link = dialled => link, link = async { chosen(accepted.await).await } => Ok(link) }
     }
 
     async fn dial(&self, peer: MemberId, id: LinkId) -> Option<Stream> {
@@ -111,23 +111,23 @@ impl Mesh {
         let attempt = |&address| {
             Box::pin(async move {
                 let socket = timeout(DIAL_TIMEOUT, TcpStream::connect::<SocketAddr>(address)).await??;
-                timeout(GREETING_TIMEOUT, self.tls.connect(tuned(socket)?)).await?
+                timeout(HANDSHAKE_TIMEOUT, self.tls.connect(configure_socket(socket)?)).await?
             })
         };
         // Only the first to prove itself is greeted, since a peer keeps one stream for each link.
         let (stream, _) = select_ok(addresses.iter().map(attempt)).await.ok()?;
-        timeout(GREETING_TIMEOUT, greet(stream, id)).await.ok()?.ok()
+        timeout(HANDSHAKE_TIMEOUT, send_link_id(stream, id)).await.ok()?.ok()
     }
 
-    async fn meet_at_relay(&self, id: LinkId, is_in_charge: bool) -> Result<Link, CollectiveError> {
+    async fn connect_via_relay(&self, id: LinkId, is_controlling: bool) -> Result<Link, CollectiveError> {
         let Some(token) = &self.relay else { return std::future::pending().await };
         let pipe = relay::pipe(token, id.name()).await?;
-        let (named, stream) = if is_in_charge {
-            (id, greet(self.tls.connect(pipe).await?, id).await?)
+        let (received_id, stream) = if is_controlling {
+            (id, send_link_id(self.tls.connect(pipe).await?, id).await?)
         } else {
-            welcome(&self.tls, pipe).await?
+            accept_link(&self.tls, pipe).await?
         };
-        (named == id)
+        (received_id == id)
             .then_some(Link { stream, is_relayed: true })
             .ok_or(CollectiveError::Protocol("the relay joined the wrong members"))
     }
