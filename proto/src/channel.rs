@@ -17,12 +17,13 @@ use crate::worker::agents_client::AgentsClient;
 use crate::worker::relay_client::RelayClient;
 use crate::{COORDINATOR_NAME, ConnectError, Token, printable, root_cause};
 
-/// Room for the list of a very large dataset's blobs.
+/// The gRPC message limit, which leaves room for the list of a very large dataset's blobs.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
-/// HTTP/2's default of 1 MiB would cap a link with a 100 ms round trip near 84 Mbit/s.
+/// The HTTP/2 flow-control window. The default of 1 MiB would cap a link with a 100 ms round trip near 84
+/// Mbit/s.
 pub const WINDOW_BYTES: u32 = 16 << 20;
 
-/// How long transient failures are put up with: enough for a coordinator to be restarted.
+/// How long transient failures are retried: long enough for a coordinator to restart.
 pub const RETRY_PATIENCE: Duration = Duration::from_secs(60);
 pub const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
@@ -42,7 +43,7 @@ impl Interceptor for Bearer {
     }
 }
 
-/// The secret that a call came with; empty if none.
+/// The bearer secret of a call; empty if it has none.
 pub fn bearer(metadata: &tonic::metadata::MetadataMap) -> &str {
     let header = metadata.get("authorization").and_then(|value| value.to_str().ok());
     header.and_then(|header| header.strip_prefix("Bearer ")).unwrap_or_default()
@@ -84,7 +85,7 @@ pub async fn connect(token: &Token) -> Result<Connection, ConnectError> {
 }
 
 impl Connection {
-    /// Where a coordinator may be, the one that answered last first.
+    /// The known addresses of coordinators, starting with the one that answered last.
     pub fn addresses(&self) -> Vec<String> {
         self.dialer.addresses()
     }
@@ -94,7 +95,7 @@ impl Connection {
         self.dialer.learn(addresses);
     }
 
-    /// For a service that has no method here.
+    /// The underlying channel, for a service that has no method here.
     pub fn link(&self) -> AuthorizedChannel {
         self.channel.clone()
     }
@@ -124,7 +125,7 @@ impl Connection {
     }
 }
 
-/// A failed call in words: the coordinator's own, or what became of the connection.
+/// Describes a failed call to a user: the coordinator's message, or the cause of the connection's failure.
 pub fn explain(status: &Status) -> String {
     match std::error::Error::source(status) {
         Some(source) => format!("the connection to the coordinator failed: {}", root_cause(source)),
@@ -132,7 +133,7 @@ pub fn explain(status: &Status) -> String {
     }
 }
 
-/// Whether a call failed for want of a connection, so that it is worth making again.
+/// Whether a call failed because the coordinator was unavailable, so that it is worth retrying.
 pub fn is_transient(status: &Status) -> bool {
     status.code() == tonic::Code::Unavailable || std::error::Error::source(status).is_some()
 }

@@ -1,5 +1,5 @@
-//! Finds the leading coordinator among a token's addresses. Only it completes a TLS handshake:
-//! one that stands by hangs up.
+//! Finds the leading coordinator among a token's addresses. Only the leader completes a TLS handshake; a
+//! standby closes the connection.
 
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -18,10 +18,10 @@ use crate::pinning::PinnedAuthority;
 use crate::{COORDINATOR_NAME, Token, printable};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
-/// The head start that each address has over the next.
+/// The head start that each address has over the next, as in Happy Eyeballs (RFC 8305).
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
-/// Ordered by how much each tells a user.
+/// Ordered from least to most informative. When every address fails, the most informative error is reported.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub enum ConnectError {
     #[error("the token names no coordinator or has no usable secret; copy it again from the coordinator")]

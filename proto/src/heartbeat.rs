@@ -4,15 +4,15 @@ use tokio::time::{Interval, MissedTickBehavior, interval};
 
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 
-/// Counts the heartbeats that a peer has missed. It counts its own ticks, not time, so that a
-/// process which was itself stopped does not wake to find everyone else late.
+/// Counts the heartbeats that a peer has missed. It counts its own ticks, not elapsed time, so that a process
+/// which was itself suspended does not find all its peers late when it resumes.
 pub struct Silence {
     ticks: Interval,
     missed: u32,
 }
 
 impl Silence {
-    /// After this many, a peer is taken for frozen or cut off.
+    /// After this many missed heartbeats, a peer is considered frozen or disconnected.
     pub const LIMIT: u32 = 6;
 
     pub fn start() -> Self {

@@ -1,4 +1,7 @@
-//! The wire protocol, tokens, and how a channel to a coordinator is opened.
+//! The wire protocol: the generated gRPC types, access tokens, and the connection to the leading coordinator.
+//! [`v1`] is public and stable; [`worker`] is internal.
+//!
+//! May import: step, telemetry.
 
 mod channel;
 mod dial;
@@ -24,7 +27,7 @@ pub use token::{Token, TokenError};
 /// The descriptors of `coord.v1`, for reflection.
 pub const PUBLIC_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));
 
-/// Raised whenever agents and coordinators of different builds would misunderstand each other.
+/// Incremented whenever agents and coordinators of different builds would misunderstand each other.
 pub const PROTOCOL_VERSION: u32 = 4;
 
 pub fn protocol_mismatch(agent: u32, coordinator: u32) -> String {

@@ -24,8 +24,8 @@ impl Fingerprint {
     }
 }
 
-/// A coordinator sends its authority along with its own certificate. This picks it out by
-/// fingerprint, and verifies as usual with it as the only root.
+/// A coordinator sends its authority's certificate along with its own. This verifier finds the authority by
+/// fingerprint, and then verifies as usual with it as the only root.
 #[derive(Debug)]
 pub(crate) struct PinnedAuthority {
     fingerprint: Fingerprint,

@@ -1,5 +1,5 @@
-//! The step protocol's messages on the wire. A missing stamp reads as the oldest possible one,
-//! which both state machines drop.
+//! Converts the step protocol's messages to and from protobuf. A missing stamp reads as the oldest possible
+//! one, which both state machines drop.
 
 use coord_step as step;
 use coord_step::{MemberId, Slot, Step, ToLeader, ToMember};

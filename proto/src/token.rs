@@ -11,7 +11,8 @@ use crate::Fingerprint;
 const PREFIX: &str = "coord1_";
 const CHECKSUM_BYTES: usize = 4;
 
-/// All that a client needs: where the coordinators are, how to know them, and its own secret.
+/// All that a client needs: the coordinators' addresses, their authority's fingerprint, and the client's
+/// secret.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Token {
     /// `host:port`, in the order to try them.

@@ -1,4 +1,4 @@
-//! Small questions about the protocol's values, and the words that users see for them.
+//! Predicates on the protocol's values, and the names that users see for them.
 
 use crate::v1::{Capability, JobState, Precision, PrecisionCheck, Vendor};
 use crate::worker::MemoryPlan;
@@ -17,7 +17,7 @@ impl JobState {
         }
     }
 
-    /// Whether it stays as it is until a user does something.
+    /// Whether the job stays in this state until a user acts.
     pub fn is_at_rest(self) -> bool {
         self == Self::Paused || self.has_ended()
     }
