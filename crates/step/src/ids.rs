@@ -1,10 +1,10 @@
 use std::fmt;
 
-/// Counts a job's leaders.
+/// Increases with each new leader of a job, like a term in Raft.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Term(pub u64);
 
-/// Counts changes of membership within a term. Each epoch has its own links between members.
+/// Increases with each change of membership within a term. The members open new links in each epoch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Epoch(pub u64);
 
@@ -19,7 +19,7 @@ pub struct Slot(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MemberId(pub u32);
 
-/// Dates a message. The derived order is the order of freshness.
+/// A message's logical time. A greater stamp is newer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Stamp {
     pub term: Term,
@@ -28,7 +28,8 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    /// That of a state which was loaded, not reached by steps. It outranks those of earlier terms.
+    /// The stamp of a state that was loaded, not reached by steps. It is newer than any stamp of an earlier
+    /// term.
     pub fn start(term: Term, applied: Step) -> Self {
         Self { term, epoch: Epoch(0), step: applied }
     }

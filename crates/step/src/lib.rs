@@ -1,7 +1,14 @@
 //! The step protocol: how several workers take one optimizer step together.
 //!
-//! [`Leader`] and [`Member`] do no I/O and read no clock. Whoever drives them delivers each
-//! side's messages in order, and tells the leader when a member is gone.
+//! The leader assigns each member some of the batch's *slots*. A member accumulates their gradients in its
+//! *sum*, and the members all-reduce their sums into the *total*. Once every member holds the total, the
+//! leader commits the step and the members apply it. A worker that lacks the training *state* (weights and
+//! optimizer) is a *follower*, until a member, its *donor*, has brought it up to date.
+//!
+//! [`Leader`] and [`Member`] are state machines that do no I/O and read no clock. Their drivers must deliver
+//! each side's messages in order, and tell the leader when a member is gone.
+//!
+//! May import: nothing.
 
 mod ids;
 mod leader;

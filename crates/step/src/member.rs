@@ -5,7 +5,7 @@ use crate::{
     ToMember, Transfer,
 };
 
-/// What a member has to do now. It is asked again after every message and every piece of work.
+/// What a member must do next. Its driver asks again after every message and every piece of work.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Work {
     /// Add any of these slots' gradients to the sum, then call [`Member::computed`].
@@ -15,25 +15,25 @@ pub enum Work {
     },
     /// Zero the sum, then call [`Member::cleared`].
     Clear,
-    /// Reduce the sum into the total, leaving the sum as it is; then call [`Member::reduced`] or
-    /// [`Member::reduce_failed`]. Give up as soon as the work is something else.
+    /// All-reduce the sum into the total, leaving the sum unchanged; then call [`Member::reduced`] or
+    /// [`Member::reduce_failed`]. Give up as soon as [`Member::work`] returns something else.
     Reduce {
         stamp: Stamp,
         members: Vec<MemberId>,
     },
-    /// Send the total down every feed, update the weights from it and zero the sum; then call
+    /// Send the total to every follower, update the weights from it and zero the sum; then call
     /// [`Member::applied`].
     Apply {
         stamp: Stamp,
         members: Vec<MemberId>,
     },
-    /// Start this feed with the state, then call [`Member::fed`]. The sum is zero meanwhile.
+    /// Start this transfer by sending the state, then call [`Member::fed`]. The sum is zero meanwhile.
     Transfer {
         transfer: Transfer,
         state: Stamp,
     },
-    /// Take the next thing from this feed, the state or a total; then call [`Member::followed`] or
-    /// [`Member::follow_failed`]. Give up as soon as the work is something else.
+    /// Receive this transfer's next frame, the state or a total; then call [`Member::followed`] or
+    /// [`Member::follow_failed`]. Give up as soon as [`Member::work`] returns something else.
     Follow(Transfer),
     /// Send the leader [`Member::member_status`].
     Answer,
@@ -43,7 +43,7 @@ pub enum Work {
 #[derive(Clone, Debug, PartialEq)]
 enum Phase {
     Summing,
-    /// The leader speaks next.
+    /// The member waits for the leader's next message.
     Waiting {
         holds_total: bool,
     },
@@ -53,26 +53,28 @@ enum Phase {
 /// One worker's side of the protocol.
 #[derive(Debug, Default)]
 pub struct Member {
+    /// The stamp of the last applied step; `None` until the worker has the state.
     state: Option<Stamp>,
     last: Step,
     current: Option<(Plan, Phase)>,
     /// A plan that arrived while a committed step was still to be applied.
     upcoming: Option<Plan>,
-    /// Of the last plan, halt or order to follow that was obeyed.
+    /// The stamp of the last plan, halt or `Follow` that was accepted. Older ones are dropped.
     newest: Stamp,
     unanswered_halt: Option<Stamp>,
     summed: BTreeSet<Slot>,
     loss: f64,
     busy_seconds: f64,
     following: Option<Transfer>,
-    /// Each with whether it has been started.
+    /// The outgoing transfers, each with whether it has started.
     transfers: Vec<(Transfer, bool)>,
     newest_transfer: Stamp,
+    /// The applied steps that the coordinator may not have stored yet.
     journal: VecDeque<Committed>,
 }
 
 impl Member {
-    /// `state` is [`Stamp::start`] for a run's first members. One that joins later has none.
+    /// `state` is [`Stamp::start`] for a run's first members, and `None` for a worker that joins later.
     pub fn new(state: Option<Stamp>, last: Step) -> Self {
         Self { state, last, ..Self::default() }
     }
@@ -95,7 +97,7 @@ impl Member {
             }
             ToMember::Plan(_) | ToMember::Halt(_) | ToMember::Follow(_) | ToMember::Transfer(_) => {}
             ToMember::EndTransfer(transfer) => self.transfers.retain(|(own, _)| *own != transfer),
-            // Whichever leader says so: a later one can only commit the same total.
+            // A commit from any leader is accepted, since a later leader can only commit the same total.
             ToMember::Commit(stamp, committed) => {
                 if let Some((plan, phase @ Phase::Waiting { holds_total: true })) = &mut self.current
                     && plan.stamp == stamp
@@ -160,7 +162,7 @@ impl Member {
         }
     }
 
-    /// Whether the leader still wants this feed.
+    /// Whether this transfer has started and the leader still wants it.
     pub fn is_feeding(&self, transfer: Transfer) -> bool {
         self.transfers.contains(&(transfer, true))
     }
@@ -171,7 +173,7 @@ impl Member {
         self.busy_seconds += busy_seconds;
     }
 
-    /// The sum is zero again, as asked or because a failed pass had spoilt it.
+    /// Records that the sum was zeroed, on request or because a failed pass had corrupted it.
     pub fn cleared(&mut self) {
         self.summed.clear();
         self.loss = 0.0;

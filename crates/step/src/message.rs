@@ -5,14 +5,14 @@ pub enum ToMember {
     Plan(Plan),
     /// Every member holds the total that was reduced under this stamp: apply it.
     Commit(Stamp, Committed),
-    /// Take no further step and obey no older plan; answer with a [`MemberStatus`].
+    /// Stop stepping, ignore older plans, and reply with a [`MemberStatus`].
     Halt(Stamp),
     /// Send `peer` the state, and after it the total of every step.
     Transfer(Transfer),
     EndTransfer(Transfer),
     /// Take no part in steps, and replace the state with the one that `peer` sends.
     Follow(Transfer),
-    /// The steps up to this one are on record, so the journal can do without them.
+    /// The coordinator has stored the steps up to this one, so the journal may drop them.
     Stored(Step),
 }
 
@@ -20,10 +20,10 @@ pub enum ToMember {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
     pub stamp: Stamp,
-    /// Everyone who reduces, in ring order, with the number of its slots. A member that is listed
-    /// alone runs on by itself.
+    /// Every member of the all-reduce, in ring order, with its number of slots. A member that is listed alone
+    /// continues with later steps without waiting for plans or commits.
     pub shares: Vec<(MemberId, u32)>,
-    /// All that the member's sum must contain, including what it has computed already.
+    /// Every slot that the member's sum must contain, including those that it has already computed.
     pub slots: Vec<Slot>,
 }
 
@@ -33,10 +33,10 @@ impl Plan {
     }
 }
 
-/// One end of the stream over which a member brings another up to date.
+/// One end of the stream over which a donor brings a follower up to date.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Transfer {
-    /// Its epoch is used for nothing else.
+    /// Identifies the stream. Its epoch is used for nothing else.
     pub link: Stamp,
     pub peer: MemberId,
 }
@@ -59,19 +59,19 @@ pub enum ToLeader {
         reason: String,
     },
     MemberStatus(MemberStatus),
-    /// A follower has got as far as `state`.
+    /// A follower has reached `state`.
     Following {
         link: Stamp,
         state: Stamp,
     },
-    /// From either end.
+    /// A transfer failed. Either end may report it.
     TransferBroken {
         link: Stamp,
         reason: String,
     },
 }
 
-/// The member has the step's total, to which it gave `slots`.
+/// The member holds the step's total, to which it contributed `slots`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct StepReady {
     pub stamp: Stamp,
@@ -80,25 +80,25 @@ pub struct StepReady {
     pub loss: f64,
     /// Time spent on these slots, without any waiting for others.
     pub busy_seconds: f64,
-    /// Of the weights before the step, when one is due.
+    /// A sketch of the weights before the step, when one is due.
     pub sketch: Option<Sketch>,
 }
 
-/// Where a halted member stands.
+/// A member's reply to a halt.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MemberStatus {
     pub halt: Stamp,
-    /// The stamp under which it applied its last step. Equal stamps mean equal histories.
+    /// The stamp under which the member applied its last step. Equal stamps mean equal histories.
     pub state: Option<Stamp>,
     pub pending: Option<Pending>,
-    /// The steps that it has applied and that may not be on record.
+    /// The applied steps that the coordinator may not have stored yet.
     pub journal: Vec<Committed>,
 }
 
 /// The step that a halted member was in.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pending {
-    /// With those of its slots that are in the sum.
+    /// The plan, with only the slots that are already in the sum.
     pub plan: Plan,
     pub loss: f64,
     pub holds_total: bool,

@@ -28,7 +28,7 @@ impl Pace {
     }
 }
 
-/// Corrects a predicted pace by the median of recent steps, so that one hiccup moves no slot.
+/// Corrects a predicted pace by the median slowdown of recent steps, so that one outlier moves no slot.
 #[derive(Clone, Debug)]
 pub(crate) struct PaceMeter {
     predicted: Pace,
@@ -37,7 +37,7 @@ pub(crate) struct PaceMeter {
 
 impl PaceMeter {
     const WINDOW: usize = 5;
-    /// A first step also pays for warm-up, so it is never believed alone.
+    /// The first step includes warm-up, so one measurement is not enough.
     const MIN_SAMPLES: usize = 2;
 
     pub fn new(predicted: Pace) -> Self {

@@ -2,9 +2,9 @@ use crate::Pace;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sharing {
-    /// Whatever ends the step soonest, even if a device gets nothing.
+    /// Minimises the step time, even if a device gets no slot.
     Fastest,
-    /// Every device gets a slot, as far as the batch goes.
+    /// Gives every device a slot, if the batch is large enough.
     Everyone,
 }
 
@@ -13,7 +13,7 @@ pub fn shares(paces: &[Pace], batch: u32, sharing: Sharing) -> Vec<u32> {
     top_up(paces, vec![0; paces.len()], batch, sharing)
 }
 
-/// Deals `more` slots to devices that already have `counts`.
+/// Greedily assigns `more` slots to devices that already have `counts`.
 pub(crate) fn top_up(paces: &[Pace], mut counts: Vec<u32>, more: u32, sharing: Sharing) -> Vec<u32> {
     for _ in 0..more {
         let must_wait = |device: usize| sharing == Sharing::Everyone && counts[device] > 0;
@@ -27,7 +27,7 @@ pub(crate) fn top_up(paces: &[Pace], mut counts: Vec<u32>, more: u32, sharing: S
     counts
 }
 
-/// When the last device finishes its share.
+/// The time until the last device finishes its share.
 pub fn compute_seconds(paces: &[Pace], shares: &[u32]) -> f64 {
     paces.iter().zip(shares).map(|(pace, &slots)| pace.seconds(slots)).fold(0.0, f64::max)
 }

@@ -1,14 +1,15 @@
-//! Compares two large vectors on different machines by a few numbers.
+//! Compares two large vectors on different machines by a few random projections: the AMS sketch (Alon, Matias
+//! and Szegedy, 1996, "The space complexity of approximating the frequency moments").
 
 use crate::{MemberId, Step};
 
 pub const PROJECTIONS: usize = 8;
-/// Replicas whose weights differ by more than this part of their norm are healed.
+/// A replica whose weights differ by more than this fraction of their norm is sent the state again.
 const MAX_DRIFT: f64 = 1e-5;
 const INTERVAL_STEPS: u32 = 50;
 
-/// A vector's norm, and its products with fixed vectors of random signs. The products of two
-/// vectors differ by about the distance between them.
+/// A vector's norm, and its dot products with fixed vectors of random signs. The products of two vectors
+/// differ by about the Euclidean distance between the vectors.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Sketch {
     pub norm: f64,

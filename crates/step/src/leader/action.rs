@@ -5,7 +5,8 @@ use crate::{Committed, MemberId, Step, ToMember};
 pub enum Action {
     Send(MemberId, ToMember),
     Committed(Committed),
-    /// A new leader has found where the job stands, and what is known of the steps up to there.
+    /// A new leader has recovered the job's last applied step, and what the members know of the steps up to
+    /// it.
     Adopted {
         applied: Step,
         journal: Vec<Committed>,
@@ -18,9 +19,9 @@ pub enum Action {
         from: MemberId,
         drift: f64,
     },
-    /// The leader has no more to say to this worker, which owes it nothing.
+    /// The worker has left the job with no work outstanding, and gets no more messages.
     Released(MemberId),
-    /// The job goes on without a worker that the others cannot work with.
+    /// The job continues without a worker that repeatedly failed to exchange data with the others.
     Expelled(MemberId, String),
     Ended(Ending),
 }
@@ -29,9 +30,9 @@ pub enum Action {
 pub enum Ending {
     /// The members have been sent the commit of the last step.
     Finished,
-    /// The members wait between two steps, because it was asked or because all of them must leave.
+    /// The members wait between two steps, because a stop was requested or all of them must leave.
     Stopped,
-    /// Nobody who has the state is left.
+    /// No worker that has the state is left.
     Deserted,
     /// A member summed other slots than it was given.
     WrongSlots(MemberId),

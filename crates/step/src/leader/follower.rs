@@ -1,16 +1,17 @@
 use crate::pace::PaceMeter;
 use crate::{MemberId, Stamp, Step, Transfer};
 
-/// Reports that show no gain before the others wait for a follower anyway.
+/// After this many reports that show no smaller lag, the members wait for a follower anyway.
 const MAX_STALLS: u32 = 3;
 
-/// A worker that is catching up with the members while they go on.
+/// A worker that is catching up while the members keep training.
 pub(super) struct Follower {
     pub meter: PaceMeter,
-    /// Its end of the feed, whose peer is the donor.
+    /// The follower's end of the transfer, whose peer is the donor.
     pub transfer: Option<Transfer>,
     pub failed_transfers: u32,
     pub state: Option<Stamp>,
+    /// The smallest lag so far, in steps.
     min_lag: u32,
     stalls: u32,
 }
@@ -24,7 +25,7 @@ impl Follower {
         self.transfer.is_some_and(|transfer| transfer.peer == donor)
     }
 
-    /// Forgets its feed, which it returns, and what came over it.
+    /// Forgets the progress so far, and returns the transfer that was in use.
     pub fn reset_transfer(&mut self) -> Option<Transfer> {
         (self.state, self.min_lag, self.stalls) = (None, u32::MAX, 0);
         self.transfer.take()
@@ -37,7 +38,7 @@ impl Follower {
         self.state = self.state.max(Some(state));
     }
 
-    /// Whether waiting for it now costs the others no more than it ever will.
+    /// Whether the follower is as close as it will get, so that the members should wait for it now.
     pub fn is_nearly_caught_up(&self) -> bool {
         self.min_lag <= 1 || self.stalls >= MAX_STALLS
     }

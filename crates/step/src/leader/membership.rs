@@ -1,4 +1,4 @@
-//! Who takes part. A member can be lost at any time; everything else happens between two steps.
+//! Changes of membership. A member can be lost at any time; every other change happens between two steps.
 
 use super::follower::Follower;
 use super::recovery::{Position, RecoveryPlan, resolve};
@@ -7,13 +7,13 @@ use crate::pace::PaceMeter;
 use crate::{Committed, MemberId, Pace, Stamp, ToMember, Transfer};
 
 impl Leader {
-    /// Has a worker without the state catch up from a member, and then take part.
+    /// Adds a worker that lacks the state. It follows a member until it has caught up, and then becomes one.
     pub fn join(&mut self, worker: MemberId, pace: Pace) {
         self.followers.insert(worker, Follower::new(PaceMeter::new(pace)));
         self.advance();
     }
 
-    /// Lets a worker go as soon as that costs no work.
+    /// Releases a worker as soon as no work would be lost.
     pub fn release(&mut self, worker: MemberId) {
         if self.members.contains_key(&worker) {
             self.leaving.insert(worker);
@@ -30,7 +30,7 @@ impl Leader {
         self.advance();
     }
 
-    /// Goes on without a worker that is gone. The others keep their sums and split its slots.
+    /// Continues without a worker that is gone. The others keep their sums and split its slots.
     pub fn remove(&mut self, worker: MemberId) {
         if !self.has_ended {
             self.remove_worker(worker);
@@ -119,7 +119,7 @@ impl Leader {
         self.actions.extend(self.members.keys().map(|&id| Action::Send(id, ToMember::Halt(halt))));
     }
 
-    /// Does whatever has become possible. Every input ends here.
+    /// Makes every transition that is now possible. Every input ends with this call.
     pub(super) fn advance(&mut self) {
         if self.has_ended {
             return;
@@ -142,7 +142,7 @@ impl Leader {
         if self.open.is_none() {
             self.between_steps(state);
         } else if self.members.len() == 1 && has_pending_change {
-            // A lone member never comes to rest by itself.
+            // A lone member does not wait between steps, so it must be halted.
             self.halt();
         }
         let without_transfer: Vec<_> = self
@@ -151,7 +151,7 @@ impl Leader {
             .filter(|(_, follower)| follower.transfer.is_none())
             .map(|(&id, _)| id)
             .collect();
-        // The first member has the saving to do.
+        // The donor is the last member that is not leaving, since the first is busy writing checkpoints.
         if let Some(donor) = self.members.keys().copied().max_by_key(|id| (!self.leaving.contains(id), *id)) {
             without_transfer.into_iter().for_each(|worker| self.start_transfer(worker, donor));
         }

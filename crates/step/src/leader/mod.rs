@@ -1,4 +1,4 @@
-//! The leader's state, and the steps. What happens between steps is in `membership`.
+//! The leader's state, and how it plans and commits a step. `membership` has what happens between steps.
 
 mod action;
 mod follower;
@@ -18,7 +18,8 @@ use crate::{
     ToLeader, ToMember,
 };
 
-/// Reductions that may fail in a row with nobody lost, or feeds to one follower, before a worker is expelled.
+/// A worker is evicted after this many failed transfers to it, or this many failed all-reduces in a row with
+/// no member lost.
 const MAX_TRIES: u32 = 3;
 
 #[derive(Clone, Copy, Debug)]
@@ -41,17 +42,17 @@ impl ActiveMember {
     }
 }
 
-/// Deals each step's slots, and commits the step once every member holds its total.
+/// Assigns each step's slots, and commits the step once every member holds its total.
 pub struct Leader {
     config: LeaderConfig,
-    /// That of the last commit. A new leader has none until it has heard its members.
+    /// The stamp of the last commit. A new leader has none until every member has reported its status.
     state: Option<Stamp>,
     /// The step in progress.
     open: Option<Stamp>,
-    /// The epoch of the members' ring, until the members change.
+    /// The epoch of the members' links; `None` when the next plan must begin a new epoch.
     ring_epoch: Option<Epoch>,
     epochs: u64,
-    /// A halt, and the answers to it so far.
+    /// The halt in progress, and the replies to it so far.
     recovery: Option<(Stamp, BTreeMap<MemberId, MemberStatus>)>,
     members: BTreeMap<MemberId, ActiveMember>,
     followers: BTreeMap<MemberId, Follower>,
@@ -75,7 +76,7 @@ impl Leader {
         leader
     }
 
-    /// Takes over workers from a leader of an earlier term, wherever they have got to.
+    /// Takes over the workers of an earlier term's leader, whichever step they have reached.
     pub fn adopt(config: LeaderConfig, members: impl IntoIterator<Item = (MemberId, Pace)>) -> Self {
         let mut leader = Self::with_members(config, members);
         leader.halt();
@@ -114,7 +115,7 @@ impl Leader {
         self.members.iter().map(|(&id, active)| (id, active.meter.pace()))
     }
 
-    /// Has the next step begin an epoch, so that the members can link up another way.
+    /// Makes the next step begin a new epoch, so that the members can connect by another route.
     pub fn reroute(&mut self) {
         self.ring_epoch.take_if(|_| self.members.len() > 1);
     }
@@ -194,7 +195,7 @@ impl Leader {
         Stamp { term: self.config.term, epoch: Epoch(self.epochs), step: Step(0) }
     }
 
-    /// Deals the slots that nobody has, under the ring's epoch or a new one.
+    /// Assigns the slots that no member has, under the current epoch or a new one.
     fn open_step(&mut self, step: Step) {
         let epoch = self.ring_epoch.unwrap_or_else(|| self.new_stamp().epoch);
         (self.ring_epoch, self.open) = (Some(epoch), Some(Stamp { term: self.config.term, epoch, step }));
@@ -214,7 +215,7 @@ impl Leader {
         }
     }
 
-    /// Has the open step reduced again. The members keep their sums.
+    /// Restarts the open step's all-reduce in a new epoch. The members keep their sums.
     fn begin_epoch(&mut self) {
         self.ring_epoch = None;
         if let Some(open) = self.open {

@@ -1,4 +1,4 @@
-//! Where a job goes on from, given where each of its halted members stands.
+//! Chooses the state that a job continues from, given the status of each halted member.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,18 +7,19 @@ use crate::{Committed, MemberId, MemberStatus, Pending, Slot, Stamp};
 #[derive(Debug, PartialEq)]
 pub(super) struct RecoveryPlan {
     pub state: Stamp,
-    /// What is known of the steps that lead to it, in order.
+    /// What is known of the steps that lead to `state`, in order.
     pub journal: Vec<Committed>,
     pub positions: BTreeMap<MemberId, Position>,
 }
 
+/// Where a member is, relative to the chosen state.
 #[derive(Debug, PartialEq)]
 pub(super) enum Position {
-    /// It has the state, and keeps these slots of the next step.
+    /// The member has the state, and keeps these slots of the next step.
     UpToDate(Vec<Slot>),
-    /// It holds the total that leads there.
+    /// The member holds the total whose commit leads to the state.
     NeedsCommit,
-    /// It must be sent the state.
+    /// The member must be sent the state.
     NeedsState,
 }
 
@@ -50,12 +51,12 @@ pub(super) fn resolve(statuses: &BTreeMap<MemberId, MemberStatus>) -> Option<Rec
     Some(RecoveryPlan { state, journal: journal.into_values().collect(), positions })
 }
 
-/// If everyone who is in the newest plan holds its total, the last leader may have committed it
-/// to a member that is not here. Committing it again keeps that step from having two results.
+/// If every surviving member of the newest plan holds its total, the previous leader may have sent the commit
+/// to a member that is now missing. Committing again keeps that step from having two results.
 fn possibly_committed(mut pending: Vec<&Pending>) -> Option<(Stamp, Committed)> {
     let newest = pending.iter().map(|member| &member.plan).max_by_key(|plan| plan.stamp)?;
     pending.retain(|member| member.plan.stamp == newest.stamp);
-    // The loss of a member that is not here is lost with it.
+    // The mean leaves out the slots of missing members, whose losses are unknown.
     let slots: usize = pending.iter().map(|member| member.plan.slots.len()).sum();
     let loss = pending.iter().map(|member| member.loss).sum::<f64>() / slots as f64;
     let committed =

@@ -1,8 +1,7 @@
 //! Drives the real state machines through a random schedule of work, deliveries and faults.
 //!
-//! It stands in for their drivers too, and keeps to what those promise: each connection delivers in
-//! order, a worker that is silent is removed sooner or later, and a new term begins with whichever
-//! workers turn up.
+//! The simulator replaces their drivers and gives the same guarantees: each connection delivers in order, a
+//! silent worker is eventually removed, and a new term begins with whichever workers reconnect.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -12,11 +11,11 @@ use rand_chacha::ChaCha8Rng;
 use super::worker::{Links, Weights, Worker};
 use crate::*;
 
-/// Faults strike during these ticks. After them, the job must end within `RECOVERY_TICKS`.
+/// Faults are injected during these ticks. After them, the job must end within `RECOVERY_TICKS`.
 const FAULT_TICKS: u32 = 1500;
 const RECOVERY_TICKS: u32 = 30_000;
 
-/// A lie that has the effect of a state machine without one of its rules.
+/// Falsifies messages to imitate a state machine that lacks one of its rules, which the checks must catch.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mutation {
     CommitBeforeAllHold,
@@ -30,7 +29,7 @@ pub enum Mutation {
 enum Health {
     Healthy,
     Frozen,
-    /// It works on, and nothing passes between it and the leader.
+    /// The worker keeps running, but no message passes between it and the leader.
     Partitioned,
     Dead,
 }
@@ -38,25 +37,24 @@ enum Health {
 struct Node {
     worker: Worker,
     health: Health,
-    /// Whether the present leader has been told of it, and not that it is gone.
+    /// Whether the current leader knows the worker and has not been told that it is gone.
     is_attached: bool,
     inbox: VecDeque<ToMember>,
     outbox: VecDeque<ToLeader>,
-    /// What is still on its way from earlier leaders.
+    /// Messages from earlier leaders that are still in flight.
     stale: VecDeque<ToMember>,
 }
 
 pub struct Simulator {
     pub mutation: Option<Mutation>,
     pub committed: Vec<Committed>,
-    /// How often each notable thing has happened.
     pub event_counts: BTreeMap<&'static str, u32>,
     rng: ChaCha8Rng,
     config: LeaderConfig,
     leader: Leader,
     nodes: Vec<Node>,
     links: Links,
-    /// The weights that the workers of acknowledged steps have had, since the job last went back.
+    /// The weights after each step that was applied by several members, since the last rollback.
     results: BTreeMap<Step, Weights>,
     acknowledged: Step,
     checkpoint: Weights,
@@ -147,7 +145,7 @@ impl Simulator {
         self.results.retain(|&at, _| at <= step);
     }
 
-    /// Those whom the last leader had lost may be back, and those whom it had may be missing.
+    /// Workers that the previous leader had lost may return, and workers that it had may be missing.
     fn change_leader(&mut self) {
         self.config.term.0 += 1;
         self.is_finished = false;

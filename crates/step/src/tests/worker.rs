@@ -1,5 +1,5 @@
-//! A trainer without tensors. A gradient is the name of its slot and of the weights that it was
-//! taken at, and weights are a hash of every total that went into them, so nothing can go unseen.
+//! A trainer without tensors. A gradient names its slot and the weights that it was computed at, and weights
+//! are a hash of every total applied to them, so any difference in history is detected.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -12,7 +12,7 @@ pub struct Weights {
     history: u64,
 }
 
-/// Its order stands for rounding: the same slots summed by other members give other weights.
+/// The order models rounding: the same slots summed by other members give other weights.
 pub type Gradients = Vec<(MemberId, Weights, Slot)>;
 
 #[derive(Clone)]
@@ -21,7 +21,7 @@ pub enum Frame {
     Total(Gradients),
 }
 
-/// What passes between workers.
+/// The data in flight between workers.
 #[derive(Default)]
 pub struct Links {
     sums: HashMap<(Stamp, MemberId), Gradients>,
@@ -32,7 +32,7 @@ pub struct Worker {
     pub id: MemberId,
     pub member: Member,
     pub weights: Weights,
-    /// Whether its rounding has taken it away from the others.
+    /// Whether rounding has made this worker's weights differ from the others'.
     pub has_drifted: bool,
     pub seconds_per_slot: f64,
     /// The last commit that the leader announced, if this worker was in it.
