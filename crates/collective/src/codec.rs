@@ -1,7 +1,9 @@
-//! Values as 8-bit blocks: a scale, and then a signed byte for each.
+//! Block-wise 8-bit quantisation of gradients. A block is an fp32 scale followed by a signed byte for each
+//! value.
 //!
-//! A byte is the root of its value. Adam makes small gradients count as much as large ones, and even
-//! steps would round them to nothing.
+//! A byte encodes the square root of its value, because Adam makes small gradients count as much as large
+//! ones and linear quantisation would round them to zero. Each rounding error is added to the next step's
+//! value, which is the error feedback of Seide et al., 2014, "1-bit stochastic gradient descent".
 
 const BLOCK: usize = 256;
 const SCALE_BYTES: usize = 4;
@@ -15,12 +17,13 @@ fn dequantize(level: i8, scale: f32) -> f32 {
     f32::from(level) * f32::from(level).abs() * scale
 }
 
-/// Encodes `values` plus what earlier roundings have left in `residual`, which keeps what this one leaves.
+/// Encodes `values + residual`, and leaves the new rounding error in `residual`.
 pub(crate) fn encode(values: &[f32], residual: &mut [f32], bytes: &mut Vec<u8>) {
     bytes.clear();
     for (values, residual) in values.chunks(BLOCK).zip(residual.chunks_mut(BLOCK)) {
         residual.iter_mut().zip(values).for_each(|(residual, value)| *residual += value);
-        // By their bits, so that a NaN is the largest and spoils the total, as it would an exact one.
+        // Comparing bits makes a NaN the largest value, so that it reaches the total as it would
+        // uncompressed.
         let largest =
             f32::from_bits(residual.iter().map(|residual| residual.abs().to_bits()).max().unwrap_or(0));
         let scale = if largest < 1e-30 { 0.0 } else { largest / (127.0 * 127.0) };
@@ -34,7 +37,7 @@ pub(crate) fn encode(values: &[f32], residual: &mut [f32], bytes: &mut Vec<u8>) 
     }
 }
 
-/// Gives `put` each value's place and what was sent for it.
+/// Calls `put` with each element of `values` and the decoded value for it.
 pub(crate) fn decode(bytes: &[u8], values: &mut [f32], put: impl Fn(&mut f32, f32)) {
     for (block, values) in bytes.chunks(SCALE_BYTES + BLOCK).zip(values.chunks_mut(BLOCK)) {
         let Some((scale, levels)) = block.split_first_chunk() else { return };

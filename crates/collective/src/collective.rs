@@ -10,15 +10,16 @@ use crate::links::{CHUNK_VALUES, Links, RingPosition, Upstream};
 use crate::vendor::{Group, Ranks};
 use crate::{CollectiveError, Device, Library, Mesh, Route};
 
-/// After an error, or if a reduction is dropped half-way, it cannot be used again.
+/// One member's links for one epoch. It is unusable after an error, or after an all-reduce is dropped
+/// half-way.
 pub struct Collective {
     pub(crate) links: Links,
     group: Option<Group>,
 }
 
 impl Collective {
-    /// `library` is `None` if it has failed this group before, which then reduces over its streams.
-    /// It also returns the neighbours that are reached through the coordinator.
+    /// Connects to the neighbours in `route`, and also returns those that are reached through the relay.
+    /// `library` is `None` if it has failed for this group before; the group then reduces over its streams.
     pub async fn form(
         mesh: &Mesh,
         route: &Route,
@@ -79,7 +80,7 @@ impl Collective {
         Ok((Self { links, group }, relayed))
     }
 
-    /// Sets `total` to the sum of every member's own, which stays as it is.
+    /// Sets `total` to the sum of all members' sums. `own`'s sum is left unchanged.
     pub async fn all_reduce(
         &mut self,
         round: u64,
@@ -95,18 +96,18 @@ impl Collective {
         }
     }
 
-    /// Whether all the members reduce through one vendor's library. Only then do the next two methods work.
+    /// Whether all the members are in one NCCL or RCCL group, which the next two methods require.
     pub fn is_one_group(&self) -> bool {
         self.group.as_ref().is_some_and(|group| group.is_whole_job)
     }
 
-    /// Sets the device's own total to the sum of every member's own.
+    /// Sets the device's total to the sum of all members' sums, without a copy to the host.
     pub async fn all_reduce_on_device(&mut self, own: &dyn Device) -> Result<(), CollectiveError> {
-        own.total().ok_or(CollectiveError::Protocol("its device has no room for the total"))?;
+        own.total().ok_or(CollectiveError::Protocol("the device has no room for the total"))?;
         self.only_group()?.all_reduce_on_device(own).await
     }
 
-    /// Gives every member the value that one of them computes.
+    /// Calls `compute` on the group's first rank, and returns its result on every rank.
     pub async fn share(&mut self, compute: impl FnOnce() -> f64) -> Result<f64, CollectiveError> {
         self.only_group()?.share(compute).await
     }
@@ -115,7 +116,7 @@ impl Collective {
         self.group
             .as_mut()
             .filter(|group| group.is_whole_job)
-            .ok_or(CollectiveError::Protocol("its route has several groups"))
+            .ok_or(CollectiveError::Protocol("the route is not a single NCCL or RCCL group"))
     }
 
     /// [`Self::all_reduce`] in place, for a route without groups.
@@ -125,7 +126,7 @@ impl Collective {
         values: &mut [f32],
     ) -> Result<(), CollectiveError> {
         match self.group {
-            Some(_) => Err(CollectiveError::Protocol("its route needs a device")),
+            Some(_) => Err(CollectiveError::Protocol("a route with a group needs device buffers")),
             None => self.links.all_reduce(round, values).await,
         }
     }

@@ -1,4 +1,4 @@
-//! How two members get a stream: both dial, and only if neither gets through do they meet at the relay.
+//! Opens a stream between two members. Both dial, and they use the relay only if neither gets through.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -17,10 +17,10 @@ use crate::listener::{HANDSHAKE_TIMEOUT, LinkId, PeerListener, accept_link, conf
 use crate::ticket::Tls;
 use crate::{CollectiveError, Stream, TransferReceiver, TransferSender, relay};
 
-/// What a firewall that drops packets costs, if the other end has one too.
+/// The delay before falling back to the relay when firewalls at both ends drop packets.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// One member's way to the others. It answers them in the background from the moment it exists.
+/// Opens one member's streams to the others, and accepts theirs in the background for as long as it exists.
 #[derive(Clone)]
 pub struct Mesh {
     pub(crate) me: MemberId,
@@ -36,7 +36,7 @@ pub(crate) struct Link {
 }
 
 impl Mesh {
-    /// `relay` is a token whose secret is the ticket's.
+    /// `relay` is a token for the coordinator, with the ticket's `relay_secret` as its secret.
     pub async fn listen(
         me: MemberId,
         ticket: &Ticket,
@@ -57,12 +57,12 @@ impl Mesh {
         self.listener.port
     }
 
-    /// Where a member may be listening.
+    /// Records the addresses at which a member may be listening.
     pub fn introduce(&mut self, member: MemberId, addresses: Vec<SocketAddr>) {
         self.peers.insert(member, addresses);
     }
 
-    /// The future can run in the background while steps go on.
+    /// Opens the donor's end of a transfer. The future owns its data, so it can run while steps continue.
     pub fn feed_to(
         &self,
         transfer: Transfer,
@@ -75,8 +75,8 @@ impl Mesh {
         Ok(TransferReceiver(self.link(transfer.link, transfer.peer, self.me).await?.stream))
     }
 
-    /// This member is one of the two. It waits for the other however long that computes: the leader
-    /// ends an epoch that has lost one.
+    /// Opens the stream between `from` and `to`, one of which is this member. There is no timeout, since the
+    /// peer may still be computing; the leader ends the epoch if the peer is lost.
     pub(crate) async fn link(
         &self,
         stamp: Stamp,
@@ -97,7 +97,8 @@ impl Mesh {
             link.stream.flush().await?;
             return Ok(link);
         }
-        // Of two streams, one gets that byte and the other is closed or left idle.
+        // Both dials may succeed. The controlling end sends one byte on the stream that it chose, and closes
+        // the other or leaves it idle.
         let chosen = async |mut link: Link| match link.stream.read_u8().await {
             Ok(_) => link,
             Err(_) => std::future::pending().await,
@@ -114,7 +115,8 @@ impl Mesh {
                 timeout(HANDSHAKE_TIMEOUT, self.tls.connect(configure_socket(socket)?)).await?
             })
         };
-        // Only the first to prove itself is greeted, since a peer keeps one stream for each link.
+        // Only the first stream to finish its handshake gets the id, since a peer keeps one stream for each
+        // link.
         let (stream, _) = select_ok(addresses.iter().map(attempt)).await.ok()?;
         timeout(HANDSHAKE_TIMEOUT, send_link_id(stream, id)).await.ok()?.ok()
     }
@@ -176,7 +178,7 @@ mod tests {
             introduce(&mut caller, &member);
             caller.dial(member.me, LinkId([0; 4])).await.is_some()
         };
-        // This one trusts the member, so only the member's own check can refuse it.
+        // The intruder trusts the member, so only the member's own check can refuse it.
         let intruder = Ticket { authority: ours.authority.clone(), ..theirs.clone() };
         assert!(is_admitted(&ours).await);
         assert!(!is_admitted(&theirs).await);

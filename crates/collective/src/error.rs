@@ -4,7 +4,7 @@ use std::io;
 pub enum CollectiveError {
     #[error("the link to a peer broke: {0}")]
     Link(#[from] io::Error),
-    #[error("a peer is out of step: {0}")]
+    #[error("the all-reduce failed a consistency check: {0}")]
     Protocol(&'static str),
     #[error("a peer cannot be reached directly, and the relay failed: {0}")]
     Relay(String),

@@ -1,8 +1,11 @@
-//! All-reduce between the trainers of one job.
+//! All-reduce and state transfer between the trainers of one job.
 //!
-//! The coordinator [lays out](lay_out) a route from what it knows of the links. Cards that share a
-//! vendor's library reduce through that first. The rest goes over TLS streams on which both ends prove
-//! that they hold the job's [`Ticket`]: up a tree within each site, and round a ring of the trees' roots.
+//! The coordinator calls [`plan_routes`] with what it knows of the links, and sends each trainer its
+//! [`Route`]. GPUs that share NCCL or RCCL reduce through that library first. The rest goes over TLS streams
+//! whose ends both prove that they hold the job's [`Ticket`]: up a tree within each site, and around a ring
+//! of the trees' roots.
+//!
+//! May import: proto, step, platform.
 
 mod codec;
 mod collective;

@@ -1,9 +1,10 @@
-//! A pipelined all-reduce over streams, in place.
+//! A pipelined, in-place all-reduce over streams.
 //!
-//! A member adds up its children's parts of each chunk, and sends that to its parent. Among the roots,
-//! chunk k starts at rank k mod n and goes round once, gathering each one's part. Whoever adds the last
-//! part has the result, which goes round again and down every tree unchanged, so that every member ends
-//! with the same bytes. All chunks are on their way at once.
+//! A member adds its children's parts of each chunk to its own, and sends the result to its parent. The roots
+//! run a ring all-reduce (Patarasuk and Yuan, 2009, "Bandwidth optimal all-reduce algorithms for clusters of
+//! workstations"): chunk k starts at rank k mod n and goes around once, collecting each root's part. The root
+//! that adds the last part has the result, which goes around again and down every tree unchanged, so every
+//! member ends with the same bytes. All chunks are in flight at once.
 
 use std::io;
 
@@ -16,18 +17,19 @@ use crate::{CollectiveError, Stream, codec};
 
 /// 256 KiB: small enough to stay in cache from decryption through addition to encryption.
 pub(crate) const CHUNK_VALUES: usize = 1 << 16;
-/// A small buffer is cut finer, or its links would take turns and not work at once.
+/// A small buffer gets smaller chunks, or its links would take turns instead of working in parallel.
 const MIN_CHUNKS: usize = 32;
 const _: () = assert!(cfg!(target_endian = "little"), "values go on the wire as they lie in memory");
 
 type Outcome = Result<(), CollectiveError>;
 
-/// After an error, or if a reduction is dropped half-way, they cannot be used again.
+/// A member's streams to its neighbours. They are unusable after an error, or after an all-reduce is dropped
+/// half-way.
 pub(crate) struct Links {
     pub children: Vec<Stream>,
     pub upstream: Upstream,
     pub chunk_values: usize,
-    /// Under compression, what rounding has taken from this member's parts and the next will make up for.
+    /// Under compression, this member's rounding errors, which are added to its next parts.
     pub residual: Option<Vec<f32>>,
 }
 
@@ -48,7 +50,7 @@ impl RingPosition {
         2 * (self.size - 1)
     }
 
-    /// The hop, counted from 0, on which a chunk first arrives here.
+    /// The hop, counted from 0, on which a chunk first arrives at this rank.
     fn first_arrival(self, chunk: usize) -> usize {
         (self.rank + 2 * self.size - 1 - chunk % self.size) % self.size
     }
@@ -57,7 +59,7 @@ impl RingPosition {
 struct Chunk<'a> {
     values: &'a mut [f32],
     residual: Option<&'a mut [f32]>,
-    /// Under compression, the form in which it is to be sent.
+    /// Under compression, the encoded values.
     packed: Vec<u8>,
 }
 
@@ -66,7 +68,8 @@ impl Chunk<'_> {
         if self.residual.is_some() { &self.packed } else { bytemuck::cast_slice(self.values) }
     }
 
-    /// This member has added all that it will. Each does so once for each chunk, so one residual is enough.
+    /// Under compression, encodes the chunk once this member has added all its parts. Each member does so
+    /// once for each chunk, so one residual is enough.
     fn compress(&mut self) {
         if let Some(residual) = &mut self.residual {
             codec::encode(self.values, residual, &mut self.packed);
@@ -85,16 +88,17 @@ impl Chunk<'_> {
     }
 }
 
-/// One reduction, as the tasks on each of its streams share it.
+/// The state of one all-reduce, shared by the futures that serve its streams.
 struct Reduction<'a> {
-    /// What both ends of a stream must agree on.
+    /// The round, buffer length, chunk length and compression, on which both ends of a stream must agree.
     header: Vec<u8>,
     chunks: Vec<Mutex<Chunk<'a>>>,
     lengths: Vec<usize>,
     is_compressed: bool,
     /// How many chunks each child has delivered.
     delivered: watch::Sender<Vec<usize>>,
-    /// Unbounded, as the ring's is, so that receiving never waits for sending: that could deadlock.
+    /// The finished chunks to send to each child. These queues and the ring's are unbounded so that receiving
+    /// never waits for sending, which could deadlock.
     child_queues: Vec<UnboundedSender<usize>>,
 }
 
@@ -103,7 +107,7 @@ impl Links {
         self.children.is_empty() && matches!(self.upstream, Upstream::None)
     }
 
-    /// Replaces `values` with the sum of every member's. All must give the same `round` and length.
+    /// Replaces `values` with their sum over all members, who must all give the same `round` and length.
     pub async fn all_reduce(&mut self, round: u64, values: &mut [f32]) -> Outcome {
         if self.is_empty() {
             return Ok(());
@@ -149,8 +153,8 @@ impl Links {
 }
 
 impl Reduction<'_> {
-    /// Nothing is sent until its receiver says that it reads. A stream that then stalls is dead, not
-    /// waiting for a slower device.
+    /// Tells the sender that this end is reading. No chunk is sent before that, so a stream that stalls later
+    /// is dead, not waiting for a slower device.
     async fn send_ready(&self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
         stream.write_all(&self.header).await?;
         stream.flush().await
@@ -161,10 +165,10 @@ impl Reduction<'_> {
         stream.read_exact(&mut theirs).await?;
         (theirs == self.header)
             .then_some(())
-            .ok_or(CollectiveError::Protocol("it has another step or buffer size"))
+            .ok_or(CollectiveError::Protocol("a peer has another step or buffer size"))
     }
 
-    /// Waits until a chunk has the parts of all who are below this member.
+    /// Waits until every child's part of a chunk has been added.
     async fn wait_for_children(&self, chunk: usize) {
         let _ = self.delivered.subscribe().wait_for(|counts| counts.iter().all(|&count| count > chunk)).await;
     }
@@ -181,7 +185,7 @@ impl Reduction<'_> {
         chunk: usize,
         frame: &mut Vec<u8>,
     ) -> io::Result<()> {
-        // Copied, so that a slow stream does not keep the chunk from the others.
+        // The chunk is copied so that a slow stream does not hold its lock.
         frame.clear();
         frame.extend((chunk as u32).to_le_bytes());
         frame.extend_from_slice(self.chunks[chunk].lock().await.wire());
@@ -294,7 +298,7 @@ impl Reduction<'_> {
         let (mut starting_here, mut frame) =
             ((position.rank..self.chunks.len()).step_by(position.size), Vec::new());
         loop {
-            // Chunks under way go first, so that nobody further round waits for them.
+            // Chunks in flight go first, so that the next ranks do not wait for them.
             if let Ok(chunk) = onward.try_recv() {
                 self.send(stream, chunk, &mut frame).await?;
             } else if let Some(chunk) = starting_here.next() {
@@ -336,11 +340,11 @@ impl Reduction<'_> {
                 self.queue_for_children(chunk);
             }
             if hop + 1 < position.hops() {
-                onward.send(chunk).map_err(|_| CollectiveError::Protocol("sending has stopped"))?;
+                onward.send(chunk).map_err(|_| CollectiveError::Protocol("the ring's sender has stopped"))?;
             }
         }
         Ok(())
     }
 }
 
-const UNEXPECTED_CHUNK: CollectiveError = CollectiveError::Protocol("it sent a chunk that was not due");
+const UNEXPECTED_CHUNK: CollectiveError = CollectiveError::Protocol("a peer sent an unexpected chunk");

@@ -1,4 +1,4 @@
-//! Answers the peers that dial this member, and keeps their streams until they are asked for.
+//! Accepts connections from peers, and keeps each stream until this member claims it.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -19,10 +19,11 @@ use crate::ticket::Tls;
 
 pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 const DEAD_LINK_TIMEOUT: Duration = Duration::from_secs(9);
-/// Both ends dial, so some streams are never asked for. Those of the oldest epochs make room.
+/// Both ends dial, so some streams are never claimed. Beyond this number, those of the oldest epochs are
+/// closed.
 const MAX_UNCLAIMED_STREAMS: usize = 256;
 
-/// Names a stream in one epoch: term, epoch, and the two members, of whom the first is in charge.
+/// Identifies a stream: its term, its epoch, the member that controls it, and the other member.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct LinkId(pub [u64; 4]);
 
@@ -77,7 +78,7 @@ impl PeerListener {
 async fn accept_loop(listener: TcpListener, tls: Tls, accepted: Arc<AcceptedStreams>) {
     loop {
         let Ok((socket, _)) = listener.accept().await else {
-            // Out of file descriptors, most likely; that passes as strangers time out.
+            // The process is probably out of file descriptors, which are freed as other handshakes time out.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };

@@ -11,7 +11,7 @@ use crate::{CollectiveError, Stream};
 
 const PIECE_BYTES: usize = 256 << 10;
 
-/// Returns once the other end has asked for the same `link`.
+/// Opens a stream through the relay. Returns once the other end has asked for the same `link`.
 pub(crate) async fn pipe(token: &Token, link: String) -> Result<Stream, CollectiveError> {
     let connection = connect(token).await.map_err(|error| CollectiveError::Relay(error.to_string()))?;
     let (written, writer) = tokio::io::duplex(PIECE_BYTES);

@@ -11,8 +11,8 @@ use crate::{CollectiveError, Stream};
 
 const PEER_NAME: &str = "trainer.coord.internal";
 
-/// A new certificate authority. What it signs is valid from 1975 to 4096, so no wrong clock on a
-/// rented box can lock it out.
+/// A new certificate authority. Its certificates are valid from 1975 to 4096, so that a machine with a wrong
+/// clock can still connect.
 pub struct Authority(pub CertifiedIssuer<'static, KeyPair>);
 
 impl Authority {
@@ -31,7 +31,8 @@ impl Authority {
     }
 }
 
-/// A ticket for one run of one job. Its authority signs nothing else, and its key is dropped here.
+/// Issues a ticket for one run of one job. Its authority signs nothing else, and the authority's key is
+/// dropped.
 pub fn issue_ticket(relay_secret: String) -> Result<Ticket, CollectiveError> {
     let issue = || {
         let authority = Authority::new("coord job")?;

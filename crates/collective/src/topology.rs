@@ -1,45 +1,49 @@
-//! Which way the gradients go, and how long that takes. It is a pure function of the links.
+//! Plans the all-reduce's topology and estimates its time, as a pure function of the members' links.
 
 use std::collections::BTreeMap;
 
 use coord_proto::worker::Route;
 
-/// Copying out of a device, through TLS and loopback, and back.
+/// The bandwidth within one host: out of a device, through TLS and loopback, and into another device.
 const HOST_BYTES_PER_SECOND: f64 = 1e9;
-/// Gigabit Ethernet. Only each agent's way to the coordinator is measured, which may not use it.
+/// The least bandwidth assumed within a site, that of gigabit Ethernet. Only each agent's link to the
+/// coordinator is measured, and it may be slower.
 const SITE_BYTES_PER_SECOND: f64 = 115e6;
 const HOP_SECONDS: f64 = 2e-4;
-/// The coordinator's own line takes a relayed stream both in and out.
+/// A relayed stream crosses the coordinator's link twice, in and out.
 const RELAY_COST_FACTOR: f64 = 2.0;
 
-/// One member, as far as its links go.
+/// One member's location and links.
 #[derive(Clone, Copy, Debug)]
 pub struct RankInfo<'a> {
     pub host: &'a str,
-    /// Empty unless its owner has named a network that they trust.
+    /// The trusted network named by the agent's `--site`; empty if none.
     pub site: &'a str,
-    /// A vendor's library, and its version.
+    /// The member's collective library (`nccl` or `rccl`) and its version.
     pub library: Option<(&'a str, u32)>,
-    /// Of its way out.
+    /// The uplink bandwidth.
     pub bytes_per_second: f64,
     pub round_trip_seconds: f64,
 }
 
 impl RankInfo<'_> {
+    /// Members with equal localities share a fast network: a site or, without one, a host.
     fn locality(&self) -> (&str, &str) {
         (self.site, if self.site.is_empty() { self.host } else { "" })
     }
 }
 
-/// Members are known by their positions among the stations.
+/// The shape of an all-reduce. A member is identified by its index in the ranks given to [`plan_routes`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Topology {
-    /// Those that reduce through a library. Only the first of each has a place in what follows.
+    /// The groups that reduce through NCCL or RCCL. Only each group's first member appears in `parents` and
+    /// `ring`.
     pub groups: Vec<Vec<usize>>,
-    /// Each child's.
+    /// A map from child to parent.
     pub parents: BTreeMap<usize, usize>,
-    /// The roots. If there is only one, it is the hub of the others.
+    /// The trees' roots, in ring order. A single root is the hub of a star.
     pub ring: Vec<usize>,
+    /// The estimated time of one all-reduce.
     pub seconds: f64,
 }
 
@@ -57,8 +61,8 @@ fn partition<K: PartialEq>(
     parts
 }
 
-/// The quickest way to reduce `bytes`. `is_relayed` says which pairs are known to reach each other only
-/// through the coordinator.
+/// The fastest topology for an all-reduce of `bytes`. `is_relayed` says which pairs are known to reach each
+/// other only through the coordinator.
 pub fn plan_routes(ranks: &[RankInfo], bytes: f64, is_relayed: impl Fn(usize, usize) -> bool) -> Topology {
     let mut topology = Topology::default();
     let localities = partition(0..ranks.len(), |at| ranks[at].locality());
@@ -66,7 +70,7 @@ pub fn plan_routes(ranks: &[RankInfo], bytes: f64, is_relayed: impl Fn(usize, us
     for members in &localities {
         let kinds = partition(members.iter().copied(), |at| ranks[at].library.ok_or(at));
         let mut heads: Vec<_> = kinds.iter().map(|kind| kind[0]).collect();
-        // So that the stream between two machines is crossed once.
+        // Members of one host are made neighbours, so that the link between two hosts is crossed once.
         heads.sort_by_key(|&at| ranks[at].host);
         topology.groups.extend(kinds.into_iter().filter(|kind| kind.len() > 1));
         let hops = 2.0 * (members.len() - 1) as f64;
@@ -78,7 +82,7 @@ pub fn plan_routes(ranks: &[RankInfo], bytes: f64, is_relayed: impl Fn(usize, us
         if localities.len() == 1 {
             return Topology { ring: heads, seconds: local_seconds, ..topology };
         }
-        // In a chain, no link within the place carries more than one copy each way.
+        // In a chain, no link within the locality carries more than one copy each way.
         topology.parents.extend(heads.windows(2).map(|pair| (pair[1], pair[0])));
         roots.push(heads[0]);
     }
@@ -108,7 +112,8 @@ pub fn plan_routes(ranks: &[RankInfo], bytes: f64, is_relayed: impl Fn(usize, us
     }
 }
 
-/// Puts reachable members between those that cannot reach each other, as far as there are any.
+/// Orders the ring so that, where possible, members that need the relay to reach each other are not
+/// neighbours.
 fn ring_order(roots: &[usize], is_relayed: &impl Fn(usize, usize) -> bool) -> Vec<usize> {
     let relayed_peers = |at: usize| roots.iter().filter(|&&other| is_relayed(at, other)).count();
     let (mut left, mut ring) = (roots.to_vec(), Vec::<usize>::new());
@@ -121,7 +126,7 @@ fn ring_order(roots: &[usize], is_relayed: &impl Fn(usize, usize) -> bool) -> Ve
 }
 
 impl Topology {
-    /// One member's part. `ids` has what each is called.
+    /// The route of the member at index `at`. `ids` maps each index to a member id.
     pub fn route(&self, at: usize, ids: &[u32]) -> Route {
         let to_ids = |members: &[usize]| members.iter().map(|&member| ids[member]).collect();
         Route {

@@ -1,4 +1,4 @@
-//! A one-way stream of large frames, over which a member brings another worker up to date.
+//! A one-way stream of large frames, over which a donor brings a follower up to date.
 
 use std::io;
 
@@ -10,7 +10,8 @@ pub struct TransferSender(pub(crate) Stream);
 pub struct TransferReceiver(pub(crate) Stream);
 
 impl TransferSender {
-    /// Waits until the frame is asked for. A stream that then stalls is dead, not read by a slow device.
+    /// Waits until the receiver asks for a frame, and sends it. A stream that stalls after that is dead, not
+    /// waiting for a slow device.
     pub async fn send(&mut self, header: &[u8], body: &[u8]) -> io::Result<()> {
         self.0.read_u8().await?;
         for part in [header, body] {
@@ -22,7 +23,7 @@ impl TransferSender {
 }
 
 impl TransferReceiver {
-    /// The next header and body, neither longer than `limit`.
+    /// Receives the next header and body, each of at most `limit` bytes.
     pub async fn receive(&mut self, limit: usize) -> io::Result<[Vec<u8>; 2]> {
         self.0.write_u8(0).await?;
         self.0.flush().await?;

@@ -5,7 +5,7 @@ use super::rank;
 use crate::links::{Links, RingPosition, Upstream};
 use crate::{CollectiveError, Stream, Topology, plan_routes};
 
-/// Over in-memory pipes that hold less than one chunk.
+/// Connects the members by in-memory pipes that hold less than one chunk.
 fn wire(topology: &Topology, members: usize, chunk_values: usize, is_compressed: bool) -> Vec<Links> {
     let pipe = || <[_; 2]>::from(tokio::io::duplex(32)).map(|end| Box::new(end) as Stream);
     let alone = |_| Links {
@@ -39,7 +39,7 @@ fn reduce(all: &mut [Links], round: u64, mut parts: Vec<Vec<f32>>) -> Vec<Vec<f3
     parts
 }
 
-/// Each member's machine, site and speed, and its part: which is zero if it had no share.
+/// A random topology, and each member's values. Some are all zero, as for a member without slots.
 fn fleets() -> impl Strategy<Value = (Topology, Vec<Vec<f32>>)> {
     let member = |length| {
         let part =
@@ -76,7 +76,7 @@ proptest! {
             prop_assert!(totals.iter().all(|total| bits(total) == bits(&totals[0])));
             for (at, sum) in over_rounds.iter_mut().enumerate() {
                 *sum += f64::from(totals[0][at]);
-                // Whatever compression has kept back so far, some member still owes.
+                // Whatever compression has rounded away so far is in some member's residual.
                 let residuals: Vec<_> = all.iter().filter_map(|links| Some(f64::from(links.residual.as_ref()?[at]))).collect();
                 let exact: f64 = parts.iter().map(|part| f64::from(part[at])).sum();
                 prop_assert!((*sum + residuals.iter().sum::<f64>() - exact * f64::from(round)).abs() < 3e-4 * f64::from(round));

@@ -54,7 +54,8 @@ unsafe impl Device for HostMemory {
     }
 }
 
-/// Members on one machine, each of which offers a kind of library and may have one that works.
+/// Forms collectives on one host. Each member gives the library that it advertises and the one that it has
+/// loaded.
 async fn form(members: &[(Option<&str>, Option<&Arc<Library>>)]) -> Vec<Collective> {
     let (ticket, ids) = (issue_ticket(String::new()).unwrap(), Vec::from_iter(0..members.len() as u32));
     let mut meshes =
