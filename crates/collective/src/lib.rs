@@ -25,7 +25,7 @@ pub use codec::COMPRESSED_BYTES_EACH;
 pub use collective::Collective;
 pub use connector::Mesh;
 pub use coord_proto::worker::{Route, Ticket};
-pub use error::CollectiveError;
+pub use error::{CollectiveError, DeviceError, LibraryError};
 pub use ticket::{Authority, issue_ticket};
 use tokio::io::{AsyncRead, AsyncWrite};
 pub use topology::{RankInfo, Topology, plan_routes};

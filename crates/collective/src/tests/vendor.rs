@@ -7,7 +7,7 @@ use coord_test_servers::{StandInNccl, compile_with_nccl, nvidia_file};
 use futures::future::{join_all, select_all};
 
 use super::rank;
-use crate::{Collective, CollectiveError, Device, Library, Mesh, issue_ticket, plan_routes};
+use crate::{Collective, CollectiveError, Device, DeviceError, Library, Mesh, issue_ticket, plan_routes};
 
 struct HostMemory {
     sum: Vec<f32>,
@@ -37,7 +37,7 @@ unsafe impl Device for HostMemory {
         self.total.as_ref().map(|total| total.as_ptr().cast_mut().cast())
     }
 
-    fn is_idle(&self) -> Result<bool, String> {
+    fn is_idle(&self) -> Result<bool, DeviceError> {
         Ok(true)
     }
 
@@ -136,6 +136,7 @@ fn a_library_that_is_missing_or_too_old_is_refused() {
         Library::open(StandInNccl::build(21_700).library().as_os_str())
             .err()
             .unwrap()
+            .to_string()
             .contains("before 2.18")
     );
 }
@@ -183,7 +184,9 @@ async fn an_error_is_polled_for_and_a_call_that_is_left_waiting_is_aborted() {
     let mut pair = form(&[(Some("nccl"), Some(&library)); 2]).await;
     stand_in.set("fail-reduce", true);
     let (outcome, ..) = select_all(pair.iter_mut().enumerate().map(|member| Box::pin(reduce(member)))).await;
-    assert!(matches!(outcome, Err(CollectiveError::Library(cause)) if cause.contains("remote process")));
+    assert!(
+        matches!(outcome, Err(CollectiveError::Library(cause)) if cause.to_string().contains("remote process"))
+    );
     drop(pair);
     assert_eq!(["abort", "abort in mid-call"].map(|call| stand_in.count(call)), [1, 1]);
 }
@@ -195,6 +198,8 @@ async fn a_library_that_is_stuck_is_given_up_on() {
     stand_in.set("hang", true);
     tokio::time::pause();
     for outcome in join_all(pair.iter_mut().enumerate().map(reduce)).await {
-        assert!(matches!(outcome, Err(CollectiveError::Library(cause)) if cause.contains("stuck")));
+        assert!(
+            matches!(outcome, Err(CollectiveError::Library(cause)) if cause.to_string().contains("stuck"))
+        );
     }
 }
