@@ -2,11 +2,11 @@
 
 use std::env;
 
-use coord_collective::{LIBRARY_VARIABLE, Library};
+use coord_collective::{LIBRARY_VARIABLE, Library, LibraryError};
 use coord_proto::v1::Vendor;
 
 /// With its kind. `None` if there is none to try, and an error if it does not load.
-pub fn open(vendor: Vendor) -> Option<(&'static str, Result<Library, String>)> {
+pub fn open(vendor: Vendor) -> Option<(&'static str, Result<Library, LibraryError>)> {
     // The ROCm wheel ships `librccl.so`. Asking for the versioned name first could load another ROCm's copy.
     let (kind, usual) = match vendor {
         Vendor::Amd => ("rccl", &["librccl.so", "librccl.so.1"][..]),

@@ -115,7 +115,7 @@ impl Exchange {
         // The collectives share a stream with the training, and only a new process gets a new one.
         ensure!(
             !group.library.as_ref().is_some_and(|library| library.has_stuck_abort())
-                || own.is_idle() == Ok(true),
+                || matches!(own.is_idle(), Ok(true)),
             "{} could not abort a reduction, which now blocks the card; set {LIBRARY_VARIABLE}=off if this recurs",
             group.library_name()
         );
@@ -185,7 +185,7 @@ impl ProcessGroup {
         };
         let outcome = attempt.await;
         if let Err(CollectiveError::Library(cause)) = &outcome {
-            self.failed = Some((route.group, Some(cause.clone())));
+            self.failed = Some((route.group, Some(cause.to_string())));
         }
         self.formed = Some((epoch(stamp), outcome?));
         Ok(())
@@ -194,9 +194,9 @@ impl ProcessGroup {
     async fn form(&mut self, route: &Route) -> Result<Collective, CollectiveError> {
         self.failed.take_if(|(group, _)| *group != route.group);
         if !route.group.is_empty() && self.library.is_none() && self.failed.is_none() {
-            match vendor_library::open(self.vendor)
-                .map_or(Err("it is turned off".into()), |(_, opened)| opened)
-            {
+            match vendor_library::open(self.vendor).map_or(Err("it is turned off".into()), |(_, opened)| {
+                opened.map_err(|error| error.to_string())
+            }) {
                 Ok(library) => self.library = Some(library.into()),
                 Err(cause) => self.failed = Some((route.group.clone(), Some(cause))),
             }

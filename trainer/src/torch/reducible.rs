@@ -1,6 +1,6 @@
 //! A worker's sum, as a collective sees it.
 
-use coord_collective::Device;
+use coord_collective::{Device, DeviceError};
 use tch::{Kind, Tensor};
 
 use super::{attempt, shim};
@@ -86,12 +86,8 @@ unsafe impl Device for Reducible {
         self.total.as_ref().map(|total| total.data_ptr().cast())
     }
 
-    fn is_idle(&self) -> Result<bool, String> {
-        if self.sum.device().is_cuda() {
-            shim::gpu_is_idle().map_err(|error| error.to_string())
-        } else {
-            Ok(true)
-        }
+    fn is_idle(&self) -> Result<bool, DeviceError> {
+        if self.sum.device().is_cuda() { Ok(shim::gpu_is_idle()?) } else { Ok(true) }
     }
 
     fn copy_sum(&self, to: &mut [f32]) {
