@@ -1,10 +1,11 @@
 //! Where each tensor of a weight file lies. The format is told from the content.
 
 mod pickle;
-mod safe;
+mod safetensors_header;
 #[cfg(test)]
 mod tests;
-mod torch;
+mod torch_load;
+mod torch_save;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -12,7 +13,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::Arc;
 
-pub use torch::{Value, write_archive};
+pub use torch_save::{Value, write_archive};
 
 const CUT_SHORT: &str = "it is cut short or is no file of weights; download it again";
 
@@ -141,8 +142,8 @@ impl Index {
         let mut start = [0; 9];
         file.read_exact(&mut start).and_then(|()| file.rewind()).map_err(|_| CUT_SHORT)?;
         match start {
-            [.., b'{' | b' '] if start[4..8] == [0; 4] => safe::index(file, path.into()),
-            [b'P', b'K', ..] => torch::index(file, path.into()),
+            [.., b'{' | b' '] if start[4..8] == [0; 4] => safetensors_header::index(file, path.into()),
+            [b'P', b'K', ..] => torch_load::index(file, path.into()),
             [0x80, 2..=5, ..] => {
                 Err("it is a bare pickle, as PyTorch wrote before 2020; convert it to safetensors".into())
             }
