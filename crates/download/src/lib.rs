@@ -11,9 +11,9 @@ use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 
 /// Tries in a row that may bring no new byte.
-const FRUITLESS_TRIES: u32 = 3;
+const MAX_ATTEMPTS_WITHOUT_PROGRESS: u32 = 3;
 /// The HTTP client has no idle timeout, so a stalled transfer is noticed by reopening it this often.
-const REOPEN_EVERY: Duration = Duration::from_secs(120);
+const RECONNECT_INTERVAL: Duration = Duration::from_secs(120);
 
 #[derive(Debug, thiserror::Error)]
 pub enum DownloadError {
@@ -32,12 +32,12 @@ pub type Progress<'a> = &'a mut dyn FnMut(&str, u64, Option<u64>);
 
 pub struct Http {
     agent: ureq::Agent,
-    bearer: Option<String>,
+    bearer_token: Option<String>,
 }
 
 impl Http {
     /// The bearer token is not sent on to where a redirect leads.
-    pub fn new(bearer: Option<String>) -> Self {
+    pub fn new(bearer_token: Option<String>) -> Self {
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
             .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
@@ -47,13 +47,13 @@ impl Http {
             .user_agent(concat!("coord/", env!("CARGO_PKG_VERSION")))
             .timeout_connect(Some(Duration::from_secs(20)))
             .timeout_recv_response(Some(Duration::from_secs(180)))
-            .timeout_recv_body(Some(REOPEN_EVERY));
-        Self { agent: config.build().into(), bearer }
+            .timeout_recv_body(Some(RECONNECT_INTERVAL));
+        Self { agent: config.build().into(), bearer_token }
     }
 
     pub fn text(&self, url: &str) -> Result<String, DownloadError> {
         let mut response = self.get(url, 0)?;
-        response.body_mut().with_config().limit(64 << 20).read_to_string().map_err(|e| network(url, e))
+        response.body_mut().with_config().limit(64 << 20).read_to_string().map_err(|e| network_error(url, e))
     }
 
     /// Downloads to `path`, unless it exists. Several processes may ask for one file at once.
@@ -69,17 +69,17 @@ impl Http {
         }
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let partial = path.with_file_name(format!("{name}.partial"));
-        let mut file = open_locked(&partial).map_err(disk(&partial))?;
+        let mut file = open_locked(&partial).map_err(disk_error(&partial))?;
         if path.exists() {
             return Ok(());
         }
         let mut fruitless = 0;
         loop {
-            let before = length(&file, &partial)?;
+            let before = file_size(&file, &partial)?;
             match self.append(url, &mut file, &partial, &mut |done, total| progress(&name, done, total)) {
                 Err(error @ DownloadError::Network { .. }) => {
-                    fruitless = if length(&file, &partial)? > before { 0 } else { fruitless + 1 };
-                    if fruitless == FRUITLESS_TRIES {
+                    fruitless = if file_size(&file, &partial)? > before { 0 } else { fruitless + 1 };
+                    if fruitless == MAX_ATTEMPTS_WITHOUT_PROGRESS {
                         return Err(error);
                     }
                 }
@@ -87,12 +87,12 @@ impl Http {
             }
         }
         if let Some(expected) = sha256
-            && !expected.eq_ignore_ascii_case(&hash(&mut file).map_err(disk(&partial))?)
+            && !expected.eq_ignore_ascii_case(&sha256_of(&mut file).map_err(disk_error(&partial))?)
         {
-            fs::remove_file(&partial).map_err(disk(&partial))?;
+            fs::remove_file(&partial).map_err(disk_error(&partial))?;
             return Err(DownloadError::Corrupt { url: url.to_owned() });
         }
-        file.sync_all().and_then(|()| fs::rename(&partial, path)).map_err(disk(path))
+        file.sync_all().and_then(|()| fs::rename(&partial, path)).map_err(disk_error(path))
     }
 
     fn append(
@@ -102,14 +102,14 @@ impl Http {
         path: &Path,
         progress: &mut dyn FnMut(u64, Option<u64>),
     ) -> Result<(), DownloadError> {
-        let mut done = length(file, path)?;
+        let mut done = file_size(file, path)?;
         let response = match self.get(url, done) {
             // Nothing lies beyond what is here; whether that is the right file, only a fresh copy tells.
             Err(DownloadError::Status { status: 416, .. }) => self.get(url, 0)?,
             response => response?,
         };
         if response.status() != 206 {
-            file.set_len(0).map_err(disk(path))?;
+            file.set_len(0).map_err(disk_error(path))?;
             done = 0;
         }
         let total = response.body().content_length().map(|rest| done.saturating_add(rest));
@@ -117,18 +117,18 @@ impl Http {
         let mut buffer = vec![0; 1 << 18];
         loop {
             progress(done, total);
-            let count = body.read(&mut buffer).map_err(|error| network(url, error))?;
+            let count = body.read(&mut buffer).map_err(|error| network_error(url, error))?;
             if count == 0 {
                 return Ok(());
             }
-            file.write_all(&buffer[..count]).map_err(disk(path))?;
+            file.write_all(&buffer[..count]).map_err(disk_error(path))?;
             done += count as u64;
         }
     }
 
     fn get(&self, url: &str, from: u64) -> Result<Response<ureq::Body>, DownloadError> {
         let mut request = self.agent.get(url);
-        if let Some(token) = &self.bearer {
+        if let Some(token) = &self.bearer_token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         if from > 0 {
@@ -138,7 +138,7 @@ impl Http {
             ureq::Error::StatusCode(status) if status < 500 => {
                 DownloadError::Status { url: url.into(), status }
             }
-            other => network(url, other),
+            other => network_error(url, other),
         })
     }
 }
@@ -150,11 +150,11 @@ fn open_locked(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-fn length(file: &File, path: &Path) -> Result<u64, DownloadError> {
-    Ok(file.metadata().map_err(disk(path))?.len())
+fn file_size(file: &File, path: &Path) -> Result<u64, DownloadError> {
+    Ok(file.metadata().map_err(disk_error(path))?.len())
 }
 
-fn hash(file: &mut File) -> io::Result<String> {
+fn sha256_of(file: &mut File) -> io::Result<String> {
     file.rewind()?;
     let mut hasher = Sha256::new();
     let mut buffer = vec![0; 1 << 20];
@@ -166,10 +166,10 @@ fn hash(file: &mut File) -> io::Result<String> {
     }
 }
 
-fn network(url: &str, cause: impl ToString) -> DownloadError {
+fn network_error(url: &str, cause: impl ToString) -> DownloadError {
     DownloadError::Network { url: url.to_owned(), cause: cause.to_string() }
 }
 
-fn disk(path: &Path) -> impl FnOnce(io::Error) -> DownloadError {
+fn disk_error(path: &Path) -> impl FnOnce(io::Error) -> DownloadError {
     move |cause| DownloadError::Disk { path: path.to_owned(), cause }
 }

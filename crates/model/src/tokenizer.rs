@@ -10,7 +10,7 @@ use crate::{Architecture, Family, ModelError, ModelFiles};
 const START: &str = "<|startoftext|>";
 const END: &str = "<|endoftext|>";
 /// How CLIP cuts text into words.
-const WORDS: &str =
+const WORD_PATTERN: &str =
     r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+";
 
 /// CLIP's tokenizer, over a model's own vocabulary or else over OpenAI's.
@@ -19,14 +19,14 @@ pub struct Tokenizer {
     start: u32,
     pub end: u32,
     /// For each text encoder: OpenCLIP's pad with `!`, and take a typed one for padding too.
-    pads: Vec<u32>,
+    pad_ids: Vec<u32>,
     /// Of one chunk, with its start and its end.
-    positions: usize,
+    max_length: usize,
 }
 
 enum Vocabulary {
-    Own(Box<tokenizers::Tokenizer>),
-    Clip(instant_clip_tokenizer::Tokenizer),
+    FromModel(Box<tokenizers::Tokenizer>),
+    BuiltIn(instant_clip_tokenizer::Tokenizer),
 }
 
 /// How a job reads its prompts.
@@ -47,7 +47,7 @@ pub struct Tokens {
 }
 
 #[derive(Deserialize)]
-struct Pieces {
+struct BpeModel {
     vocab: HashMap<String, u32>,
     merges: Value,
 }
@@ -59,28 +59,28 @@ impl Tokenizer {
 
     pub(crate) fn read(files: &ModelFiles, architecture: &Architecture) -> Result<Self, ModelError> {
         #[derive(Deserialize)]
-        struct Whole {
-            model: Pieces,
+        struct TokenizerJson {
+            model: BpeModel,
         }
-        let known = architecture.texts.iter().map(|text| text.vocab_size).min().unwrap_or(0);
-        let (file, pieces) = if files.path(VOCABULARY).is_ok() {
+        let vocab_size = architecture.texts.iter().map(|text| text.vocab_size).min().unwrap_or(0);
+        let (file, bpe) = if files.path(VOCABULARY).is_ok() {
             let merges = files.text(MERGES)?;
             let merges =
                 merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version")).collect();
-            (VOCABULARY, Pieces { vocab: files.json(VOCABULARY)?, merges })
-        } else if files.path(TOKENIZER).is_ok() || known < Self::CLIP_TOKENS {
-            (TOKENIZER, files.json::<Whole>(TOKENIZER)?.model)
+            (VOCABULARY, BpeModel { vocab: files.json(VOCABULARY)?, merges })
+        } else if files.path(TOKENIZER).is_ok() || vocab_size < Self::CLIP_TOKENS {
+            (TOKENIZER, files.json::<TokenizerJson>(TOKENIZER)?.model)
         } else {
-            let clip = Vocabulary::Clip(instant_clip_tokenizer::Tokenizer::new());
+            let clip = Vocabulary::BuiltIn(instant_clip_tokenizer::Tokenizer::new());
             return Ok(Self::new(clip, [Self::CLIP_TOKENS - 2, Self::CLIP_TOKENS - 1, 0], architecture));
         };
-        let (vocabulary, marks) =
-            own_vocabulary(pieces, known).map_err(|problem| ModelError::file(file, problem))?;
-        Ok(Self::new(vocabulary, marks, architecture))
+        let (vocabulary, special_ids) =
+            build_vocabulary(bpe, vocab_size).map_err(|problem| ModelError::file(file, problem))?;
+        Ok(Self::new(vocabulary, special_ids, architecture))
     }
 
     fn new(vocabulary: Vocabulary, [start, end, exclamation]: [u32; 3], architecture: &Architecture) -> Self {
-        let pads = match architecture.family {
+        let pad_ids = match architecture.family {
             Family::Sd1 => vec![end],
             Family::Sd2 => vec![exclamation],
             Family::Sdxl => vec![end, exclamation],
@@ -89,20 +89,20 @@ impl Tokenizer {
             vocabulary,
             start,
             end,
-            pads,
-            positions: architecture.texts[0].max_position_embeddings as usize,
+            pad_ids,
+            max_length: architecture.texts[0].max_position_embeddings as usize,
         }
     }
 
     /// Without a start, an end or padding.
     pub fn words(&self, text: &str) -> Result<Vec<u32>, ModelError> {
         match &self.vocabulary {
-            Vocabulary::Own(own) => Ok(own
+            Vocabulary::FromModel(tokenizer) => Ok(tokenizer
                 .encode_fast(text, false)
                 .map_err(|error| ModelError::file("tokenizer", error))?
                 .get_ids()
                 .into()),
-            Vocabulary::Clip(clip) => {
+            Vocabulary::BuiltIn(clip) => {
                 let (mut composed, mut tokens) = (NormalizedString::from(text), Vec::new());
                 // transformers lowers each letter by itself, so no sigma becomes a final one.
                 let text = composed.nfc().get().replace('Σ', "σ");
@@ -115,15 +115,15 @@ impl Tokenizer {
         }
     }
 
-    pub fn encode(&self, text: &str, reading: TokenizeOptions) -> Result<Tokens, ModelError> {
-        let (room, mut tokens) = (self.positions - 2, Tokens { ids: Vec::new(), cut: 0 });
-        for &pad in &self.pads {
+    pub fn encode(&self, text: &str, options: TokenizeOptions) -> Result<Tokens, ModelError> {
+        let (capacity, mut tokens) = (self.max_length - 2, Tokens { ids: Vec::new(), cut: 0 });
+        for &pad in &self.pad_ids {
             let mut words = Vec::new();
             for (position, part) in
-                around(text, reading.new_word.map(|(word, _)| word)).into_iter().enumerate()
+                split_at_word(text, options.new_word.map(|(word, _)| word)).into_iter().enumerate()
             {
                 words.extend(
-                    (0..reading.new_word.filter(|_| position > 0).map_or(0, |(_, vectors)| vectors))
+                    (0..options.new_word.filter(|_| position > 0).map_or(0, |(_, vectors)| vectors))
                         .map(|vector| Self::NEW + vector),
                 );
                 for (position, piece) in part.split(|c| c == '!' && pad != self.end).enumerate() {
@@ -131,11 +131,11 @@ impl Tokenizer {
                     words.extend(self.words(piece)?);
                 }
             }
-            tokens.cut = tokens.cut.max(words.len().saturating_sub(reading.chunks * room));
-            for chunk in words.chunks(room).chain(std::iter::repeat(&[][..])).take(reading.chunks) {
+            tokens.cut = tokens.cut.max(words.len().saturating_sub(options.chunks * capacity));
+            for chunk in words.chunks(capacity).chain(std::iter::repeat(&[][..])).take(options.chunks) {
                 tokens
                     .ids
-                    .extend([&[self.start], chunk, &[self.end], &vec![pad; room - chunk.len()]].concat());
+                    .extend([&[self.start], chunk, &[self.end], &vec![pad; capacity - chunk.len()]].concat());
             }
         }
         Ok(tokens)
@@ -143,7 +143,7 @@ impl Tokenizer {
 }
 
 /// The parts of a text between the places where it has `word` as a whole word, in any case.
-fn around<'a>(text: &'a str, word: Option<&str>) -> Vec<&'a str> {
+fn split_at_word<'a>(text: &'a str, word: Option<&str>) -> Vec<&'a str> {
     let (mut parts, mut start) = (Vec::new(), 0);
     for (at, _) in text.char_indices() {
         if let Some(word) = word.filter(|word| at >= start && !word.is_empty())
@@ -160,29 +160,29 @@ fn around<'a>(text: &'a str, word: Option<&str>) -> Vec<&'a str> {
 }
 
 /// With the ids of the start, the end and `!`.
-fn own_vocabulary(
-    Pieces { vocab: vocabulary, merges }: Pieces,
-    known: u32,
+fn build_vocabulary(
+    BpeModel { vocab: vocabulary, merges }: BpeModel,
+    vocab_size: u32,
 ) -> Result<(Vocabulary, [u32; 3]), String> {
     let id = |token| vocabulary.get(token).copied().ok_or_else(|| format!("it has no {token}"));
     let (start, end, exclamation) = (id(START)?, id(END)?, id("!")?);
-    if vocabulary.values().any(|&id| id >= known) {
+    if vocabulary.values().any(|&id| id >= vocab_size) {
         return Err("it has more tokens than the text encoder knows".into());
     }
     let special = |id, content| {
         json!({"id": id, "content": content, "special": true, "normalized": false,
                    "single_word": false, "lstrip": false, "rstrip": false})
     };
-    let description = json!({
+    let config = json!({
         "added_tokens": [special(start, START), special(end, END)],
         "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}, {"type": "Lowercase"}]},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
-            {"type": "Split", "pattern": {"Regex": WORDS}, "behavior": "Removed", "invert": true},
+            {"type": "Split", "pattern": {"Regex": WORD_PATTERN}, "behavior": "Removed", "invert": true},
             {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true},
         ]},
         "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "unk_token": END,
                   "end_of_word_suffix": "</w>"},
     });
-    let inner = description.to_string().parse().map_err(|error| format!("{error}"))?;
-    Ok((Vocabulary::Own(Box::new(inner)), [start, end, exclamation]))
+    let inner = config.to_string().parse().map_err(|error| format!("{error}"))?;
+    Ok((Vocabulary::FromModel(Box::new(inner)), [start, end, exclamation]))
 }

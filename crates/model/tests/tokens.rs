@@ -7,7 +7,7 @@ use coord_model::{Model, ModelFiles, TokenizeOptions, Tokenizer};
 use coord_test_servers::cached;
 use serde_json::Value;
 
-const PLAIN: TokenizeOptions = TokenizeOptions { chunks: 1, new_word: None };
+const ONE_CHUNK: TokenizeOptions = TokenizeOptions { chunks: 1, new_word: None };
 
 fn random_model(family: &str) -> ModelFiles {
     ModelFiles::in_folder(&cached("references").join(family)).unwrap()
@@ -19,13 +19,13 @@ fn assert_matches(files: &ModelFiles, column: &str) {
         serde_json::from_slice(&std::fs::read(cached("references/tokens.json")).unwrap()).unwrap();
     assert!(cases.len() > 5);
     for case in cases {
-        let tokens = tokenizer.encode(case["prompt"].as_str().unwrap(), PLAIN).unwrap();
+        let tokens = tokenizer.encode(case["prompt"].as_str().unwrap(), ONE_CHUNK).unwrap();
         assert_eq!(Value::from(tokens.ids), case[column], "{}", case["prompt"]);
     }
 }
 
 #[test]
-fn a_folders_vocabulary_gives_transformers_ids_in_either_form() {
+fn ids_match_transformers_from_vocab_json_and_tokenizer_json() {
     let mut files =
         ModelFiles::in_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/shapes-sd"))
             .unwrap();
@@ -37,7 +37,7 @@ fn a_folders_vocabulary_gives_transformers_ids_in_either_form() {
 }
 
 #[test]
-fn clips_vocabulary_gives_transformers_ids_from_a_folder_and_built_in() {
+fn ids_match_transformers_with_clips_vocabulary_from_a_folder_or_built_in() {
     for (family, column) in [("sd15", "clip"), ("sd21", "open_clip")] {
         let mut files = random_model(family);
         assert_matches(&files, column);
@@ -47,12 +47,15 @@ fn clips_vocabulary_gives_transformers_ids_from_a_folder_and_built_in() {
 }
 
 #[test]
-fn what_does_not_fit_is_counted_and_a_new_word_is_found_only_whole() {
+fn truncated_tokens_are_counted_and_a_placeholder_matches_only_whole_words() {
     let tokenizer = Model::open(&random_model("sd15")).unwrap().tokenizer;
-    assert_eq!(tokenizer.encode(&"dog ".repeat(80), PLAIN).unwrap().cut, 5);
-    assert_eq!(tokenizer.encode(&"dog ".repeat(230), TokenizeOptions { chunks: 3, ..PLAIN }).unwrap().cut, 5);
+    assert_eq!(tokenizer.encode(&"dog ".repeat(80), ONE_CHUNK).unwrap().cut, 5);
+    assert_eq!(
+        tokenizer.encode(&"dog ".repeat(230), TokenizeOptions { chunks: 3, ..ONE_CHUNK }).unwrap().cut,
+        5
+    );
     let ids = tokenizer
-        .encode("Rex, rexes and T-rex", TokenizeOptions { new_word: Some(("rex", 2)), ..PLAIN })
+        .encode("Rex, rexes and T-rex", TokenizeOptions { new_word: Some(("rex", 2)), ..ONE_CHUNK })
         .unwrap()
         .ids;
     let new: Vec<_> = ids.iter().filter_map(|id| id.checked_sub(Tokenizer::NEW)).collect();

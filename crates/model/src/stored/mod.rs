@@ -42,20 +42,20 @@ pub struct TensorInfo {
     offset: u64,
 }
 
-pub(crate) fn contiguous(shape: &[u32]) -> Vec<u64> {
+pub(crate) fn contiguous_strides(shape: &[u32]) -> Vec<u64> {
     let after =
-        |at: usize| shape[at + 1..].iter().fold(1u64, |product, &side| product.saturating_mul(side.into()));
+        |at: usize| shape[at + 1..].iter().fold(1u64, |product, &dim| product.saturating_mul(dim.into()));
     (0..shape.len()).map(after).collect()
 }
 
 impl TensorInfo {
     /// The elements from its first to its last.
     pub fn span(&self) -> u64 {
-        let reach = |(&side, &stride): (&u32, &u64)| {
-            u64::from(side).checked_sub(1).map(|last| last.saturating_mul(stride))
+        let last_offset = |(&dim, &stride): (&u32, &u64)| {
+            u64::from(dim).checked_sub(1).map(|last| last.saturating_mul(stride))
         };
-        let reaches: Option<Vec<_>> = self.shape.iter().zip(&self.strides).map(reach).collect();
-        reaches.map_or(0, |reaches| reaches.into_iter().fold(1, u64::saturating_add))
+        let last_offsets: Option<Vec<_>> = self.shape.iter().zip(&self.strides).map(last_offset).collect();
+        last_offsets.map_or(0, |last_offsets| last_offsets.into_iter().fold(1, u64::saturating_add))
     }
 
     /// Fills `bytes` with the start of its span, as it is stored.
@@ -71,7 +71,7 @@ impl TensorInfo {
     }
 
     pub fn is_contiguous(&self) -> bool {
-        self.strides == contiguous(&self.shape)
+        self.strides == contiguous_strides(&self.shape)
     }
 
     /// For a small, contiguous tensor.
@@ -116,16 +116,16 @@ impl TensorInfo {
 
     /// The same tensor with other sides of 1, since a linear layer and a 1x1 convolution hold the same numbers.
     pub(crate) fn shaped(&self, name: &str, shape: &[u32]) -> Result<Self, String> {
-        let own = || self.shape.iter().zip(&self.strides).filter(|(side, _)| **side != 1);
-        if !own().map(|(side, _)| side).eq(shape.iter().filter(|&&side| side != 1)) {
+        let squeezed = || self.shape.iter().zip(&self.strides).filter(|(dim, _)| **dim != 1);
+        if !squeezed().map(|(dim, _)| dim).eq(shape.iter().filter(|&&dim| dim != 1)) {
             return Err(format!("{name} has the shape {:?}, where {shape:?} is needed", self.shape));
         }
         if let Err(other) = &self.element {
             return Err(format!("{name} is stored as {other}; use fp32, fp16 or bf16 weights"));
         }
-        let mut strides = own().map(|(_, &stride)| stride);
+        let mut strides = squeezed().map(|(_, &stride)| stride);
         let strides =
-            shape.iter().map(|&side| if side == 1 { 1 } else { strides.next().unwrap_or(1) }).collect();
+            shape.iter().map(|&dim| if dim == 1 { 1 } else { strides.next().unwrap_or(1) }).collect();
         Ok(Self { shape: shape.to_vec(), strides, ..self.clone() })
     }
 }

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 /// What the checkpoints of PyTorch and Lightning name. A file with anything else was made to be run.
-const HARMLESS: [&str; 15] = [
+const ALLOWED_GLOBALS: [&str; 15] = [
     "collections.OrderedDict",
     "collections.defaultdict",
     "torch._utils._rebuild_tensor_v2",
@@ -24,47 +24,47 @@ const HARMLESS: [&str; 15] = [
 const MAX_OBJECTS: usize = 4 << 20;
 const DAMAGED: &str = "its pickle is damaged; download it again";
 
-pub(super) type Id = usize;
+pub(super) type ObjectId = usize;
 
 #[derive(Debug)]
 pub(super) enum Object {
     Integer(i64),
     Text(String),
     /// A tuple or a list.
-    Sequence(Vec<Id>),
+    Sequence(Vec<ObjectId>),
     /// Keys and values in turn.
-    Dictionary(Vec<Id>),
+    Dictionary(Vec<ObjectId>),
     Global(String),
     Call {
-        function: Id,
-        arguments: Id,
+        function: ObjectId,
+        arguments: ObjectId,
     },
     /// Something that lies outside the pickle.
-    Persistent(Id),
+    Persistent(ObjectId),
     /// Of no interest to a reader of weights.
     Other,
 }
 
 #[derive(Default)]
-struct Machine<'a> {
+struct Unpickler<'a> {
     input: &'a [u8],
     objects: Vec<Object>,
-    stack: Vec<Id>,
+    stack: Vec<ObjectId>,
     marks: Vec<usize>,
-    memo: HashMap<u64, Id>,
+    memo: HashMap<u64, ObjectId>,
     refusal: Option<String>,
 }
 
 /// Every object, and the position of the one that was pickled.
-pub(super) fn parse(input: &[u8]) -> Result<(Vec<Object>, Id), String> {
-    let mut machine = Machine { input, ..Default::default() };
-    match machine.run() {
-        Some(root) => Ok((machine.objects, root)),
-        None => Err(machine.refusal.unwrap_or(DAMAGED.into())),
+pub(super) fn parse(input: &[u8]) -> Result<(Vec<Object>, ObjectId), String> {
+    let mut unpickler = Unpickler { input, ..Default::default() };
+    match unpickler.run() {
+        Some(root) => Ok((unpickler.objects, root)),
+        None => Err(unpickler.refusal.unwrap_or(DAMAGED.into())),
     }
 }
 
-impl<'a> Machine<'a> {
+impl<'a> Unpickler<'a> {
     fn take(&mut self, count: u64) -> Option<&'a [u8]> {
         self.input.split_off(..usize::try_from(count).ok()?)
     }
@@ -73,7 +73,7 @@ impl<'a> Machine<'a> {
         Some(self.take(bytes)?.iter().rfold(0, |number, &byte| number << 8 | u64::from(byte)))
     }
 
-    fn counted(&mut self, length_bytes: u64) -> Option<&'a [u8]> {
+    fn length_prefixed(&mut self, length_bytes: u64) -> Option<&'a [u8]> {
         self.number(length_bytes).and_then(|length| self.take(length))
     }
 
@@ -82,11 +82,11 @@ impl<'a> Machine<'a> {
         Some(String::from_utf8_lossy(line.trim_ascii_end()).into())
     }
 
-    fn pop_many(&mut self, count: usize) -> Option<Vec<Id>> {
+    fn pop_many(&mut self, count: usize) -> Option<Vec<ObjectId>> {
         Some(self.stack.split_off(self.stack.len().checked_sub(count)?))
     }
 
-    fn pop_to_mark(&mut self) -> Option<Vec<Id>> {
+    fn pop_to_mark(&mut self) -> Option<Vec<ObjectId>> {
         let mark = self.marks.pop()?;
         self.pop_many(self.stack.len().checked_sub(mark)?)
     }
@@ -96,9 +96,11 @@ impl<'a> Machine<'a> {
         Some(text.chars().take(100).collect())
     }
 
-    fn add_to_top(&mut self, items: Vec<Id>) -> Option<()> {
-        if let Object::Sequence(own) | Object::Dictionary(own) = &mut self.objects[*self.stack.last()?] {
-            own.extend(items);
+    fn add_to_top(&mut self, items: Vec<ObjectId>) -> Option<()> {
+        if let Object::Sequence(existing) | Object::Dictionary(existing) =
+            &mut self.objects[*self.stack.last()?]
+        {
+            existing.extend(items);
         }
         Some(())
     }
@@ -107,7 +109,7 @@ impl<'a> Machine<'a> {
         let global = format!("{module}.{name}")
             .replace("numpy._core", "numpy.core")
             .replace("__builtin__", "builtins");
-        if HARMLESS.contains(&&*global) || module == "torch" && name.ends_with("Storage") {
+        if ALLOWED_GLOBALS.contains(&&*global) || module == "torch" && name.ends_with("Storage") {
             return Some(Object::Global(global));
         }
         let shown: String = global.escape_debug().take(100).collect();
@@ -117,7 +119,7 @@ impl<'a> Machine<'a> {
         None
     }
 
-    fn run(&mut self) -> Option<Id> {
+    fn run(&mut self) -> Option<ObjectId> {
         while self.objects.len() < MAX_OBJECTS {
             match self.number(1)? as u8 {
                 b'.' => return self.stack.pop(),
@@ -126,23 +128,23 @@ impl<'a> Machine<'a> {
                 b'(' => self.marks.push(self.stack.len()),
                 // The second sets an object's attributes, which no tensor needs.
                 b'0' | b'b' => drop(self.stack.pop()?),
-                code @ (b'q' | b'r' | 0x94) => {
-                    let key = if code == 0x94 {
+                opcode @ (b'q' | b'r' | 0x94) => {
+                    let key = if opcode == 0x94 {
                         self.memo.len() as u64
                     } else {
-                        self.number(if code == b'q' { 1 } else { 4 })?
+                        self.number(if opcode == b'q' { 1 } else { 4 })?
                     };
                     self.memo.insert(key, *self.stack.last()?);
                 }
-                code @ (b'h' | b'j') => {
-                    let key = self.number(if code == b'h' { 1 } else { 4 })?;
+                opcode @ (b'h' | b'j') => {
+                    let key = self.number(if opcode == b'h' { 1 } else { 4 })?;
                     self.stack.push(*self.memo.get(&key)?);
                 }
                 b'a' => self.pop_many(1).and_then(|items| self.add_to_top(items))?,
                 b's' => self.pop_many(2).and_then(|items| self.add_to_top(items))?,
                 b'e' | b'u' | 0x90 => self.pop_to_mark().and_then(|items| self.add_to_top(items))?,
-                code => {
-                    let object = self.make(code)?;
+                opcode => {
+                    let object = self.build_object(opcode)?;
                     self.stack.push(self.objects.len());
                     self.objects.push(object);
                 }
@@ -151,9 +153,9 @@ impl<'a> Machine<'a> {
         None
     }
 
-    fn make(&mut self, code: u8) -> Option<Object> {
+    fn build_object(&mut self, opcode: u8) -> Option<Object> {
         let text = |bytes| Object::Text(String::from_utf8_lossy(bytes).into());
-        Some(match code {
+        Some(match opcode {
             b'K' => Object::Integer(self.number(1)? as i64),
             b'M' => Object::Integer(self.number(2)? as i64),
             b'J' => Object::Integer((self.number(4)? as i32).into()),
@@ -161,20 +163,20 @@ impl<'a> Machine<'a> {
                 length @ ..=7 => Object::Integer(self.number(length)? as i64),
                 length => self.take(length).map(|_| Object::Other)?,
             },
-            b'X' | b'T' => text(self.counted(4)?),
-            0x8c | b'U' => text(self.counted(1)?),
-            b'B' => self.counted(4).map(|_| Object::Other)?,
-            b'C' => self.counted(1).map(|_| Object::Other)?,
+            b'X' | b'T' => text(self.length_prefixed(4)?),
+            0x8c | b'U' => text(self.length_prefixed(1)?),
+            b'B' => self.length_prefixed(4).map(|_| Object::Other)?,
+            b'C' => self.length_prefixed(1).map(|_| Object::Other)?,
             b'G' => self.take(8).map(|_| Object::Other)?,
             b'N' | 0x88 | 0x89 | 0x8f => Object::Other,
             b')' | b']' => Object::Sequence(Vec::new()),
             b't' | b'l' => Object::Sequence(self.pop_to_mark()?),
-            0x85..=0x87 => Object::Sequence(self.pop_many((code - 0x84).into())?),
+            0x85..=0x87 => Object::Sequence(self.pop_many((opcode - 0x84).into())?),
             b'}' => Object::Dictionary(Vec::new()),
             b'Q' => Object::Persistent(self.stack.pop()?),
             b'c' | b'i' => {
                 let (module, name) = (self.line()?, self.line()?);
-                self.global(module, name).filter(|_| code == b'c')?
+                self.global(module, name).filter(|_| opcode == b'c')?
             }
             0x93 => {
                 let (name, module) = (self.pop_text()?, self.pop_text()?);

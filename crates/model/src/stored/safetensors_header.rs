@@ -6,7 +6,7 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
-use super::{CUT_SHORT, Element, Index, TensorInfo, contiguous};
+use super::{CUT_SHORT, Element, Index, TensorInfo, contiguous_strides};
 
 const MAX_HEADER_BYTES: u64 = 64 << 20;
 
@@ -31,13 +31,13 @@ pub(super) fn index(mut file: File, path: Arc<Path>) -> Result<Index, String> {
         let shape: Vec<_> = info
             .shape
             .iter()
-            .map(|&side| u32::try_from(side))
+            .map(|&dim| u32::try_from(dim))
             .collect::<Result<_, _>>()
             .map_err(|_| CUT_SHORT)?;
         let offset = 8 + length + info.data_offsets.0 as u64;
         index.tensors.insert(
             name,
-            TensorInfo { element, strides: contiguous(&shape), shape, file: path.clone(), offset },
+            TensorInfo { element, strides: contiguous_strides(&shape), shape, file: path.clone(), offset },
         );
     }
     Ok(index)

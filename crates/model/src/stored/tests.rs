@@ -48,20 +48,20 @@ fn read(bytes: &[u8]) -> Result<Vec<NamedValues>, String> {
 }
 
 #[test]
-fn an_archives_tensors_are_named_by_the_way_to_them() {
+fn nested_tensors_are_named_by_their_dotted_keys() {
     let values = Some(vec![0.0, 1.0, 2.0, 3.0, 4.0, 5.0]);
     assert_eq!(read(&archive()), Ok(vec![("320.0.b".into(), values.clone()), ("a".into(), values)]));
 }
 
 #[test]
-fn every_truncation_is_named() {
+fn every_truncation_is_reported() {
     for bytes in [safetensors(), archive()] {
         (0..bytes.len()).for_each(|length| assert_eq!(read(&bytes[..length]), Err(CUT_SHORT.into())));
     }
 }
 
 #[test]
-fn what_people_get_instead_of_weights_is_named() {
+fn lfs_pointers_web_pages_and_pickled_code_are_reported() {
     let cases: [(&[u8], _); 5] = [
         (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         (b"<!DOCTYPE html><html>", "a web page"),
@@ -73,7 +73,7 @@ fn what_people_get_instead_of_weights_is_named() {
 }
 
 #[test]
-fn a_pickle_that_contains_itself_or_is_nested_without_end_is_only_data() {
+fn a_cyclic_or_deeply_nested_pickle_does_not_overflow_the_stack() {
     assert_eq!(read(&with_pickle(b"]q\0h\0ah\0a.")), Ok(vec![]));
     assert_eq!(read(&with_pickle(&[&b")"[..], &[0x85; 500_000], b"."].concat())), Ok(vec![]));
 }
@@ -88,7 +88,7 @@ proptest! {
 
     /// The pickle is also changed by itself, since the zip's checksum would hide that from its parser.
     #[test]
-    fn whatever_is_accepted_of_a_changed_file_lies_within_it(changes in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4)) {
+    fn tensors_accepted_from_a_mutated_file_lie_within_it(changes in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4)) {
         let mut pickle = Vec::new();
         zip::ZipArchive::new(Cursor::new(archive())).unwrap().by_index(0).unwrap().read_to_end(&mut pickle).unwrap();
         for bytes in [mutated(safetensors(), &changes), mutated(archive(), &changes), with_pickle(&mutated(pickle, &changes))] {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use zip::{CompressionMethod, ZipArchive};
 
-use super::pickle::{self, Id, Object};
+use super::pickle::{self, Object, ObjectId};
 use super::{CUT_SHORT, Element, Index, TensorInfo};
 
 const MAX_PICKLE_BYTES: u64 = 64 << 20;
@@ -38,22 +38,22 @@ pub(super) fn index(file: File, path: Arc<Path>) -> Result<Index, String> {
         return Err("it is a zip that PyTorch did not write; unpack it, and name the model in it".into());
     }
     let (objects, root) = pickle::parse(&pickled)?;
-    Saved { objects, storages, path }.index(root).ok_or(CUT_SHORT.into())
+    Archive { objects, storages, path }.index(root).ok_or(CUT_SHORT.into())
 }
 
-struct Saved {
+struct Archive {
     objects: Vec<Object>,
     /// Each one's start and length in the file.
     storages: HashMap<String, (u64, u64)>,
     path: Arc<Path>,
 }
 
-impl Saved {
-    fn index(&self, root: Id) -> Option<Index> {
+impl Archive {
+    fn index(&self, root: ObjectId) -> Option<Index> {
         let (mut index, mut pending, mut seen) =
             (Index::default(), vec![(String::new(), root)], HashSet::new());
         while let Some((name, id)) = pending.pop() {
-            let mut visit = |key: &str, child: Id| {
+            let mut visit = |key: &str, child: ObjectId| {
                 if name.len() + key.len() < MAX_NAME_BYTES {
                     pending.push((
                         if name.is_empty() || name == "state_dict" {
@@ -79,9 +79,10 @@ impl Saved {
                     items.iter().zip(0..).for_each(|(&item, position)| visit(&format!("{position}"), item));
                 }
                 _ => {
-                    let inner =
-                        self.call(id, "_rebuild_parameter").and_then(|arguments| arguments.first().copied());
-                    if let Some(arguments) = self.call(inner.unwrap_or(id), "_rebuild_tensor_v2") {
+                    let inner = self
+                        .call_arguments(id, "_rebuild_parameter")
+                        .and_then(|arguments| arguments.first().copied());
+                    if let Some(arguments) = self.call_arguments(inner.unwrap_or(id), "_rebuild_tensor_v2") {
                         index.tensors.insert(name, self.tensor(arguments)?);
                     }
                 }
@@ -90,25 +91,25 @@ impl Saved {
         Some(index)
     }
 
-    fn items(&self, id: Id) -> Option<&[Id]> {
+    fn items(&self, id: ObjectId) -> Option<&[ObjectId]> {
         if let Object::Sequence(items) = &self.objects[id] { Some(items) } else { None }
     }
 
-    fn call(&self, id: Id, name: &str) -> Option<&[Id]> {
+    fn call_arguments(&self, id: ObjectId, name: &str) -> Option<&[ObjectId]> {
         let Object::Call { function, arguments } = self.objects[id] else { return None };
         matches!(&self.objects[function], Object::Global(global) if global.ends_with(name))
             .then(|| self.items(arguments))?
     }
 
-    fn number<T: TryFrom<i64>>(&self, id: Id) -> Option<T> {
+    fn number<T: TryFrom<i64>>(&self, id: ObjectId) -> Option<T> {
         if let Object::Integer(number) = self.objects[id] { number.try_into().ok() } else { None }
     }
 
-    fn numbers<T: TryFrom<i64>>(&self, id: Id) -> Option<Vec<T>> {
+    fn numbers<T: TryFrom<i64>>(&self, id: ObjectId) -> Option<Vec<T>> {
         self.items(id).filter(|items| items.len() <= 8)?.iter().map(|&item| self.number(item)).collect()
     }
 
-    fn tensor(&self, arguments: &[Id]) -> Option<TensorInfo> {
+    fn tensor(&self, arguments: &[ObjectId]) -> Option<TensorInfo> {
         let &[storage, first, shape, strides, ..] = arguments else { return None };
         let Object::Persistent(storage) = self.objects[storage] else { return None };
         let &[_, kind, key, ..] = self.items(storage)? else { return None };

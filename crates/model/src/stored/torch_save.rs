@@ -5,7 +5,7 @@ use std::io::{self, Cursor, Write};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
-use super::contiguous;
+use super::contiguous_strides;
 
 /// What a file for `torch.load(weights_only=True)` can hold.
 pub enum Value {
@@ -71,8 +71,8 @@ fn write_tensor(shape: &[u32], values: &[f32], out: &mut Vec<u8>, storages: &mut
     ];
     let view = [
         Value::Integer(0),
-        numbers(shape.iter().map(|&side| side.into()).collect()),
-        numbers(contiguous(shape)),
+        numbers(shape.iter().map(|&dim| dim.into()).collect()),
+        numbers(contiguous_strides(shape)),
         Value::Flag(false),
     ];
     out.extend(b"ctorch._utils\n_rebuild_tensor_v2\n((X\x07\0\0\0storagectorch\nFloatStorage\n");
