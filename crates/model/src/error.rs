@@ -33,6 +33,8 @@ pub enum ModelError {
     Offline(String),
     #[error("the hub's answer about `{0}` makes no sense; check HF_ENDPOINT")]
     HubAnswer(String),
+    #[error("the job names a path on the hub that is not of the form OWNER/MODEL/resolve/COMMIT/FILE")]
+    BadHubPath,
     #[error(transparent)]
     Download(#[from] DownloadError),
 }

@@ -144,11 +144,11 @@ pub fn download_from_hub(
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
     match parts[..] {
-        _ if hub.offline => Err(ModelError::file("hub", "HF_HUB_OFFLINE is set")),
+        _ if hub.offline => Err(ModelError::Offline(hub_path.to_owned())),
         [_, _, "resolve", commit, _, ..] if is_commit(commit) && parts.iter().all(is_plain) => {
             Ok(hub.http.file(&format!("{}/{hub_path}", hub.endpoint), destination, Some(sha256), progress)?)
         }
-        _ => Err(ModelError::file("place on the hub", "it is not that of a model's file")),
+        _ => Err(ModelError::BadHubPath),
     }
 }
 

@@ -48,7 +48,12 @@ fn by_name(index: &Index, parameters: &[Parameter]) -> Result<Values, String> {
             .ok_or(format!("it has no tensor {}", parameter.name))?;
         Ok((
             parameter.name.clone(),
-            StartingValue { tensor: tensor.shaped(&parameter.name, &parameter.shape)?, factor: 1.0 },
+            StartingValue {
+                tensor: tensor
+                    .shaped(&parameter.name, &parameter.shape)
+                    .map_err(|error| error.to_string())?,
+                factor: 1.0,
+            },
         ))
     };
     parameters.iter().map(value).collect()
@@ -136,7 +141,9 @@ fn lora(index: &Index, architecture: &Architecture, parameters: &[Parameter]) ->
         let Part::Down(own_alpha) = down.part else { continue };
         let factor = alpha.or(declared_alpha(index, down)).unwrap_or(rank.into()) / own_alpha;
         for (parameter, saved, factor) in [(down, saved_down, 1.0), (up, saved_up, factor)] {
-            let tensor = saved.shaped(&parameter.name, &parameter.shape).map_err(other_family)?;
+            let tensor = saved
+                .shaped(&parameter.name, &parameter.shape)
+                .map_err(|error| other_family(error.to_string()))?;
             values.insert(parameter.name.clone(), StartingValue { tensor, factor });
         }
     }

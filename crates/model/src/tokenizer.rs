@@ -52,6 +52,16 @@ struct BpeModel {
     merges: Value,
 }
 
+#[derive(Debug, thiserror::Error)]
+enum VocabularyError {
+    #[error("it has no {0}")]
+    MissingToken(&'static str),
+    #[error("it has more tokens than the text encoder knows")]
+    TooLarge,
+    #[error(transparent)]
+    Invalid(#[from] serde_json::Error),
+}
+
 impl Tokenizer {
     /// The id of an embedding's first vector, beyond any vocabulary.
     pub const NEW: u32 = 1 << 24;
@@ -163,11 +173,11 @@ fn split_at_word<'a>(text: &'a str, word: Option<&str>) -> Vec<&'a str> {
 fn build_vocabulary(
     BpeModel { vocab: vocabulary, merges }: BpeModel,
     vocab_size: u32,
-) -> Result<(Vocabulary, [u32; 3]), String> {
-    let id = |token| vocabulary.get(token).copied().ok_or_else(|| format!("it has no {token}"));
+) -> Result<(Vocabulary, [u32; 3]), VocabularyError> {
+    let id = |token| vocabulary.get(token).copied().ok_or(VocabularyError::MissingToken(token));
     let (start, end, exclamation) = (id(START)?, id(END)?, id("!")?);
     if vocabulary.values().any(|&id| id >= vocab_size) {
-        return Err("it has more tokens than the text encoder knows".into());
+        return Err(VocabularyError::TooLarge);
     }
     let special = |id, content| {
         json!({"id": id, "content": content, "special": true, "normalized": false,
@@ -183,6 +193,6 @@ fn build_vocabulary(
         "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "unk_token": END,
                   "end_of_word_suffix": "</w>"},
     });
-    let inner = config.to_string().parse().map_err(|error| format!("{error}"))?;
+    let inner = serde_json::from_str(&config.to_string())?;
     Ok((Vocabulary::FromModel(Box::new(inner)), [start, end, exclamation]))
 }

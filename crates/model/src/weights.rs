@@ -28,8 +28,8 @@ impl Weights {
             });
             let shown = if is_single { &spelling.name } else { &name };
             let info = named(&name).or(original).or_else(|| named(&format!("{}.weight", spelling.name)));
-            let info = info.ok_or_else(|| format!("it has no tensor {shown}"))?.shaped(shown, &shape)?;
-            tensors.insert(name, info);
+            let info = info.ok_or_else(|| format!("it has no tensor {shown}"))?.shaped(shown, &shape);
+            tensors.insert(name, info.map_err(|error| error.to_string())?);
         }
         Ok(Self(tensors))
     }

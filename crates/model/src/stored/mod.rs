@@ -1,5 +1,6 @@
 //! Where each tensor of a weight file lies. The format is told from the content.
 
+mod error;
 mod pickle;
 mod safetensors_header;
 #[cfg(test)]
@@ -13,9 +14,8 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::Arc;
 
+pub use error::{TensorError, UnsupportedDtype, WeightFileError};
 pub use torch_save::{Value, write_archive};
-
-const CUT_SHORT: &str = "it is cut short or is no file of weights; download it again";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Element {
@@ -33,8 +33,7 @@ impl Element {
 /// A tensor in a file. It is read by itself, so loading never holds a second copy of a model.
 #[derive(Clone, Debug)]
 pub struct TensorInfo {
-    /// Or the name of a type that no weight should have.
-    pub element: Result<Element, String>,
+    pub element: Result<Element, UnsupportedDtype>,
     pub shape: Vec<u32>,
     /// In elements.
     pub strides: Vec<u64>,
@@ -90,10 +89,12 @@ impl TensorInfo {
     /// A number such as a LoRA's alpha, which may also have been saved as an integer.
     pub(crate) fn scalar(&self) -> Option<f64> {
         let mut bytes = [0; 8];
-        match self.element.as_ref().map_err(String::as_str) {
+        match self.element {
             Ok(_) => self.values()?.first().copied().map(f64::from),
-            Err("I64") => self.read(&mut bytes).ok().map(|()| i64::from_le_bytes(bytes) as f64),
-            Err("F64") => self.read(&mut bytes).ok().map(|()| f64::from_le_bytes(bytes)),
+            Err(UnsupportedDtype::I64) => {
+                self.read(&mut bytes).ok().map(|()| i64::from_le_bytes(bytes) as f64)
+            }
+            Err(UnsupportedDtype::F64) => self.read(&mut bytes).ok().map(|()| f64::from_le_bytes(bytes)),
             Err(_) => None,
         }
     }
@@ -115,13 +116,17 @@ impl TensorInfo {
     }
 
     /// The same tensor with other sides of 1, since a linear layer and a 1x1 convolution hold the same numbers.
-    pub(crate) fn shaped(&self, name: &str, shape: &[u32]) -> Result<Self, String> {
+    pub(crate) fn shaped(&self, name: &str, shape: &[u32]) -> Result<Self, TensorError> {
         let squeezed = || self.shape.iter().zip(&self.strides).filter(|(dim, _)| **dim != 1);
         if !squeezed().map(|(dim, _)| dim).eq(shape.iter().filter(|&&dim| dim != 1)) {
-            return Err(format!("{name} has the shape {:?}, where {shape:?} is needed", self.shape));
+            return Err(TensorError::Shape {
+                name: name.into(),
+                found: self.shape.clone(),
+                expected: shape.to_vec(),
+            });
         }
-        if let Err(other) = &self.element {
-            return Err(format!("{name} is stored as {other}; use fp32, fp16 or bf16 weights"));
+        if let Err(dtype) = self.element.clone() {
+            return Err(TensorError::Dtype { name: name.into(), dtype });
         }
         let mut strides = squeezed().map(|(_, &stride)| stride);
         let strides =
@@ -137,25 +142,18 @@ pub struct Index {
 }
 
 impl Index {
-    pub fn read(path: &Path) -> Result<Self, String> {
-        let mut file = File::open(path).map_err(|error| error.to_string())?;
+    pub fn read(path: &Path) -> Result<Self, WeightFileError> {
+        let mut file = File::open(path)?;
         let mut start = [0; 9];
-        file.read_exact(&mut start).and_then(|()| file.rewind()).map_err(|_| CUT_SHORT)?;
+        file.read_exact(&mut start).and_then(|()| file.rewind()).map_err(|_| WeightFileError::Malformed)?;
         match start {
             [.., b'{' | b' '] if start[4..8] == [0; 4] => safetensors_header::index(file, path.into()),
             [b'P', b'K', ..] => torch_load::index(file, path.into()),
-            [0x80, 2..=5, ..] => {
-                Err("it is a bare pickle, as PyTorch wrote before 2020; convert it to safetensors".into())
-            }
-            _ if start.starts_with(b"version ") => {
-                Err("it is a Git LFS pointer, not the weights; run `git lfs pull` in the model's folder"
-                    .into())
-            }
-            _ if start.starts_with(b"GGUF") => {
-                Err("it is a GGUF file, whose weights are rounded; use the original".into())
-            }
-            [b'<', ..] => Err("it is a web page, not the weights; download the file again, logged in".into()),
-            _ => Err(CUT_SHORT.into()),
+            [0x80, 2..=5, ..] => Err(WeightFileError::LegacyPickle),
+            _ if start.starts_with(b"version ") => Err(WeightFileError::LfsPointer),
+            _ if start.starts_with(b"GGUF") => Err(WeightFileError::Gguf),
+            [b'<', ..] => Err(WeightFileError::WebPage),
+            _ => Err(WeightFileError::Malformed),
         }
     }
 

@@ -3,6 +3,8 @@
 
 use std::collections::HashMap;
 
+use super::WeightFileError;
+
 /// What the checkpoints of PyTorch and Lightning name. A file with anything else was made to be run.
 const ALLOWED_GLOBALS: [&str; 15] = [
     "collections.OrderedDict",
@@ -22,7 +24,6 @@ const ALLOWED_GLOBALS: [&str; 15] = [
     "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint",
 ];
 const MAX_OBJECTS: usize = 4 << 20;
-const DAMAGED: &str = "its pickle is damaged; download it again";
 
 pub(super) type ObjectId = usize;
 
@@ -52,15 +53,17 @@ struct Unpickler<'a> {
     stack: Vec<ObjectId>,
     marks: Vec<usize>,
     memo: HashMap<u64, ObjectId>,
-    refusal: Option<String>,
+    forbidden_global: Option<String>,
 }
 
 /// Every object, and the position of the one that was pickled.
-pub(super) fn parse(input: &[u8]) -> Result<(Vec<Object>, ObjectId), String> {
+pub(super) fn parse(input: &[u8]) -> Result<(Vec<Object>, ObjectId), WeightFileError> {
     let mut unpickler = Unpickler { input, ..Default::default() };
     match unpickler.run() {
         Some(root) => Ok((unpickler.objects, root)),
-        None => Err(unpickler.refusal.unwrap_or(DAMAGED.into())),
+        None => Err(unpickler
+            .forbidden_global
+            .map_or(WeightFileError::DamagedPickle, WeightFileError::ForbiddenGlobal)),
     }
 }
 
@@ -112,10 +115,7 @@ impl<'a> Unpickler<'a> {
         if ALLOWED_GLOBALS.contains(&&*global) || module == "torch" && name.ends_with("Storage") {
             return Some(Object::Global(global));
         }
-        let shown: String = global.escape_debug().take(100).collect();
-        self.refusal = Some(format!(
-            "it is a pickle that calls code ({shown}), which coord never runs; use a safetensors file"
-        ));
+        self.forbidden_global = Some(global.escape_debug().take(100).collect());
         None
     }
 

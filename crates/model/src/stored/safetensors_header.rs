@@ -6,19 +6,20 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
-use super::{CUT_SHORT, Element, Index, TensorInfo, contiguous_strides};
+use super::WeightFileError::{self, Malformed};
+use super::{Element, Index, TensorInfo, UnsupportedDtype, contiguous_strides};
 
 const MAX_HEADER_BYTES: u64 = 64 << 20;
 
-pub(super) fn index(mut file: File, path: Arc<Path>) -> Result<Index, String> {
-    let (size, mut length) = (file.metadata().map_err(|error| error.to_string())?.len(), [0; 8]);
-    file.read_exact(&mut length).map_err(|_| CUT_SHORT)?;
+pub(super) fn index(mut file: File, path: Arc<Path>) -> Result<Index, WeightFileError> {
+    let (size, mut length) = (file.metadata()?.len(), [0; 8]);
+    file.read_exact(&mut length).map_err(|_| Malformed)?;
     let length =
-        Some(u64::from_le_bytes(length)).filter(|&length| length <= MAX_HEADER_BYTES).ok_or(CUT_SHORT)?;
+        Some(u64::from_le_bytes(length)).filter(|&length| length <= MAX_HEADER_BYTES).ok_or(Malformed)?;
     let header: Metadata =
-        serde_json::from_reader(BufReader::new(file.take(length))).map_err(|_| CUT_SHORT)?;
+        serde_json::from_reader(BufReader::new(file.take(length))).map_err(|_| Malformed)?;
     if size.checked_sub(8 + length) != Some(header.data_len() as u64) {
-        return Err(CUT_SHORT.into());
+        return Err(Malformed);
     }
     let mut index = Index { metadata: header.metadata().clone().unwrap_or_default(), ..Default::default() };
     for (name, info) in header.tensors() {
@@ -26,14 +27,16 @@ pub(super) fn index(mut file: File, path: Arc<Path>) -> Result<Index, String> {
             Dtype::F32 => Ok(Element::F32),
             Dtype::F16 => Ok(Element::F16),
             Dtype::BF16 => Ok(Element::Bf16),
-            other => Err(other.to_string()),
+            Dtype::I64 => Err(UnsupportedDtype::I64),
+            Dtype::F64 => Err(UnsupportedDtype::F64),
+            other => Err(UnsupportedDtype::Other(other.to_string())),
         };
         let shape: Vec<_> = info
             .shape
             .iter()
             .map(|&dim| u32::try_from(dim))
             .collect::<Result<_, _>>()
-            .map_err(|_| CUT_SHORT)?;
+            .map_err(|_| Malformed)?;
         let offset = 8 + length + info.data_offsets.0 as u64;
         index.tensors.insert(
             name,

@@ -38,7 +38,7 @@ fn with_pickle(pickle: &[u8]) -> Vec<u8> {
 
 type NamedValues = (String, Option<Vec<f32>>);
 
-fn read(bytes: &[u8]) -> Result<Vec<NamedValues>, String> {
+fn read(bytes: &[u8]) -> Result<Vec<NamedValues>, WeightFileError> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
     let mut tensors: Vec<_> =
@@ -50,13 +50,15 @@ fn read(bytes: &[u8]) -> Result<Vec<NamedValues>, String> {
 #[test]
 fn nested_tensors_are_named_by_their_dotted_keys() {
     let values = Some(vec![0.0, 1.0, 2.0, 3.0, 4.0, 5.0]);
-    assert_eq!(read(&archive()), Ok(vec![("320.0.b".into(), values.clone()), ("a".into(), values)]));
+    assert_eq!(read(&archive()).unwrap(), [("320.0.b".into(), values.clone()), ("a".into(), values)]);
 }
 
 #[test]
 fn every_truncation_is_reported() {
     for bytes in [safetensors(), archive()] {
-        (0..bytes.len()).for_each(|length| assert_eq!(read(&bytes[..length]), Err(CUT_SHORT.into())));
+        for length in 0..bytes.len() {
+            assert!(matches!(read(&bytes[..length]), Err(WeightFileError::Malformed)), "{length} bytes");
+        }
     }
 }
 
@@ -69,13 +71,15 @@ fn lfs_pointers_web_pages_and_pickled_code_are_reported() {
         (&with_pickle(b"\x80\x04\x8c\x08builtins\x8c\x04eval\x93."), "calls code (builtins.eval)"),
         (&with_pickle(b"(ios\nsystem\n."), "calls code (os.system)"),
     ];
-    cases.into_iter().for_each(|(bytes, words)| assert!(read(bytes).unwrap_err().contains(words), "{words}"));
+    for (bytes, expected) in cases {
+        assert!(read(bytes).unwrap_err().to_string().contains(expected), "{expected}");
+    }
 }
 
 #[test]
 fn a_cyclic_or_deeply_nested_pickle_does_not_overflow_the_stack() {
-    assert_eq!(read(&with_pickle(b"]q\0h\0ah\0a.")), Ok(vec![]));
-    assert_eq!(read(&with_pickle(&[&b")"[..], &[0x85; 500_000], b"."].concat())), Ok(vec![]));
+    assert_eq!(read(&with_pickle(b"]q\0h\0ah\0a.")).unwrap(), []);
+    assert_eq!(read(&with_pickle(&[&b")"[..], &[0x85; 500_000], b"."].concat())).unwrap(), []);
 }
 
 fn mutated(mut bytes: Vec<u8>, changes: &[(prop::sample::Index, u8)]) -> Vec<u8> {

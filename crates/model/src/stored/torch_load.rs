@@ -8,37 +8,36 @@ use std::sync::Arc;
 
 use zip::{CompressionMethod, ZipArchive};
 
+use super::WeightFileError::{self, Malformed};
 use super::pickle::{self, Object, ObjectId};
-use super::{CUT_SHORT, Element, Index, TensorInfo};
+use super::{Element, Index, TensorInfo, UnsupportedDtype};
 
 const MAX_PICKLE_BYTES: u64 = 64 << 20;
 /// A tensor is named by the keys that lead to it, and real files have no longer ways than this.
 const MAX_NAME_BYTES: usize = 300;
 
-pub(super) fn index(file: File, path: Arc<Path>) -> Result<Index, String> {
-    let size = file.metadata().map_err(|error| error.to_string())?.len();
-    let mut archive = ZipArchive::new(BufReader::new(file)).map_err(|_| CUT_SHORT)?;
+pub(super) fn index(file: File, path: Arc<Path>) -> Result<Index, WeightFileError> {
+    let size = file.metadata()?.len();
+    let mut archive = ZipArchive::new(BufReader::new(file)).map_err(|_| Malformed)?;
     let (mut pickled, mut storages) = (Vec::new(), HashMap::new());
     for position in 0..archive.len() {
-        let member = archive.by_index(position).map_err(|_| CUT_SHORT)?;
+        let member = archive.by_index(position).map_err(|_| Malformed)?;
         let name = String::from_utf8_lossy(member.name_raw()).into_owned();
         if name.ends_with("/data.pkl") && pickled.is_empty() {
-            member.take(MAX_PICKLE_BYTES).read_to_end(&mut pickled).map_err(|_| CUT_SHORT)?;
+            member.take(MAX_PICKLE_BYTES).read_to_end(&mut pickled).map_err(|_| Malformed)?;
         } else if let Some((_, key)) = name.rsplit_once("/data/") {
             if member.compression() != CompressionMethod::Stored {
-                return Err(
-                    "it has been compressed again since PyTorch saved it; convert it to safetensors".into()
-                );
+                return Err(WeightFileError::Recompressed);
             }
             let start = member.data_start().filter(|start| start.saturating_add(member.size()) <= size);
-            storages.insert(key.to_owned(), (start.ok_or(CUT_SHORT)?, member.size()));
+            storages.insert(key.to_owned(), (start.ok_or(Malformed)?, member.size()));
         }
     }
     if pickled.is_empty() {
-        return Err("it is a zip that PyTorch did not write; unpack it, and name the model in it".into());
+        return Err(WeightFileError::OtherZip);
     }
     let (objects, root) = pickle::parse(&pickled)?;
-    Archive { objects, storages, path }.index(root).ok_or(CUT_SHORT.into())
+    Archive { objects, storages, path }.index(root).ok_or(Malformed)
 }
 
 struct Archive {
@@ -120,9 +119,9 @@ impl Archive {
             "torch.FloatStorage" => (Ok(Element::F32), 4),
             "torch.HalfStorage" => (Ok(Element::F16), 2),
             "torch.BFloat16Storage" => (Ok(Element::Bf16), 2),
-            "torch.LongStorage" => (Err("I64".into()), 8),
-            "torch.DoubleStorage" => (Err("F64".into()), 8),
-            other => (Err(other.into()), 1),
+            "torch.LongStorage" => (Err(UnsupportedDtype::I64), 8),
+            "torch.DoubleStorage" => (Err(UnsupportedDtype::F64), 8),
+            other => (Err(UnsupportedDtype::Other(other.into())), 1),
         };
         let (&(start, length), skipped) =
             (self.storages.get(key)?, self.number::<u64>(first)?.checked_mul(bytes)?);
