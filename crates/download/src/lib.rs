@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{BlockingRetryable, ConstantBuilder};
 use sha2::{Digest, Sha256};
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 
-/// Tries in a row that may bring no new byte.
-const MAX_ATTEMPTS_WITHOUT_PROGRESS: u32 = 3;
+/// A download fails after three attempts in a row that add no byte to the file.
+const RETRIES: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::ZERO).with_max_times(2);
 /// The HTTP client has no idle timeout, so a stalled transfer is noticed by reopening it this often.
 const RECONNECT_INTERVAL: Duration = Duration::from_secs(120);
 
@@ -73,19 +74,16 @@ impl Http {
         if path.exists() {
             return Ok(());
         }
-        let mut fruitless = 0;
-        loop {
+        // Returns whether the file is complete. A broken connection that made progress is no failure.
+        let mut attempt = || {
             let before = file_size(&file, &partial)?;
             match self.append(url, &mut file, &partial, &mut |done, total| progress(&name, done, total)) {
-                Err(error @ DownloadError::Network { .. }) => {
-                    fruitless = if file_size(&file, &partial)? > before { 0 } else { fruitless + 1 };
-                    if fruitless == MAX_ATTEMPTS_WITHOUT_PROGRESS {
-                        return Err(error);
-                    }
-                }
-                outcome => break outcome?,
+                Err(DownloadError::Network { .. }) if file_size(&file, &partial)? > before => Ok(false),
+                outcome => outcome.map(|()| true),
             }
-        }
+        };
+        let is_transient = |error: &DownloadError| matches!(error, DownloadError::Network { .. });
+        while !(&mut attempt).retry(RETRIES).when(is_transient).call()? {}
         if let Some(expected) = sha256
             && !expected.eq_ignore_ascii_case(&sha256_of(&mut file).map_err(disk_error(&partial))?)
         {
