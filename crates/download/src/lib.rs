@@ -1,4 +1,6 @@
-//! HTTP downloads that resume where they broke and are verified before they get their name.
+//! HTTP downloads that resume where they broke and are verified before they get their final name.
+//!
+//! May import: nothing.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Seek, Write};
@@ -13,7 +15,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 
 /// A download fails after three attempts in a row that add no byte to the file.
 const RETRIES: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::ZERO).with_max_times(2);
-/// The HTTP client has no idle timeout, so a stalled transfer is noticed by reopening it this often.
+/// The HTTP client has no idle timeout, so a stalled transfer is noticed by reconnecting this often.
 const RECONNECT_INTERVAL: Duration = Duration::from_secs(120);
 
 #[derive(Debug, thiserror::Error)]
@@ -28,16 +30,17 @@ pub enum DownloadError {
     Disk { path: PathBuf, cause: io::Error },
 }
 
-/// Told a download's name, the bytes that have arrived, and their total if it is known.
+/// A callback that gets the file's name, the bytes downloaded so far, and the total if it is known.
 pub type Progress<'a> = &'a mut dyn FnMut(&str, u64, Option<u64>);
 
+/// A blocking HTTP client.
 pub struct Http {
     agent: ureq::Agent,
     bearer_token: Option<String>,
 }
 
 impl Http {
-    /// The bearer token is not sent on to where a redirect leads.
+    /// The bearer token is dropped on redirects, so that it never reaches a CDN.
     pub fn new(bearer_token: Option<String>) -> Self {
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
@@ -57,7 +60,8 @@ impl Http {
         response.body_mut().with_config().limit(64 << 20).read_to_string().map_err(|e| network_error(url, e))
     }
 
-    /// Downloads to `path`, unless it exists. Several processes may ask for one file at once.
+    /// Downloads to `path`, unless it exists. Processes that ask for one file at once take turns through a
+    /// lock on its `.partial` file.
     pub fn file(
         &self,
         url: &str,
@@ -71,6 +75,7 @@ impl Http {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let partial = path.with_file_name(format!("{name}.partial"));
         let mut file = open_locked(&partial).map_err(disk_error(&partial))?;
+        // Another process may have finished the download while this one waited for the lock.
         if path.exists() {
             return Ok(());
         }
@@ -93,6 +98,7 @@ impl Http {
         file.sync_all().and_then(|()| fs::rename(&partial, path)).map_err(disk_error(path))
     }
 
+    /// Requests the bytes that `file` lacks, or starts over if the server ignores the range.
     fn append(
         &self,
         url: &str,
@@ -102,7 +108,7 @@ impl Http {
     ) -> Result<(), DownloadError> {
         let mut done = file_size(file, path)?;
         let response = match self.get(url, done) {
-            // Nothing lies beyond what is here; whether that is the right file, only a fresh copy tells.
+            // The partial file is at least as long as the server's, and may be another file: start over.
             Err(DownloadError::Status { status: 416, .. }) => self.get(url, 0)?,
             response => response?,
         };

@@ -2,6 +2,7 @@ use std::path::PathBuf;
 
 use coord_download::DownloadError;
 
+/// Why a model cannot be found, downloaded or opened. The messages use the keys of job.toml.
 #[derive(Debug, thiserror::Error)]
 pub enum ModelError {
     #[error("the model has no {0}; `base` must be a whole model, as a diffusers folder or in one file")]
@@ -11,7 +12,7 @@ pub enum ModelError {
     #[error("the model cannot be trained: {0}. Choose an SD 1.x, SD 2.x or SDXL model as `base`")]
     Unsupported(String),
     #[error(
-        "`base` is {0}, not a whole model. Name the model that it was made for; to train it on, name it as `start`"
+        "`base` is {0}, not a whole model. Name the model that it was made for; to continue training it, name it as `start`"
     )]
     AddOn(&'static str),
     #[error("the model's file has no VAE; name one with vae = \"...\" under [model]")]
@@ -25,13 +26,13 @@ pub enum ModelError {
     )]
     NoSuchPath(PathBuf),
     #[error(
-        "`{id}` is no folder beside job.toml, and the hub has no such model or does not show it to you (HTTP \
+        "`{id}` is not a folder beside job.toml, and the hub has no such model or does not show it to you (HTTP \
          {status}). Check the spelling and `revision`; for a gated model, accept its terms and set HF_TOKEN"
     )]
     NotOnHub { id: String, status: u16 },
-    #[error("`{0}` is no folder and has not been downloaded, and HF_HUB_OFFLINE is set; unset it")]
+    #[error("`{0}` is not on this machine, and HF_HUB_OFFLINE is set; unset it to download the model")]
     Offline(String),
-    #[error("the hub's answer about `{0}` makes no sense; check HF_ENDPOINT")]
+    #[error("the hub's response for `{0}` is not a list of a model's files; check HF_ENDPOINT")]
     HubAnswer(String),
     #[error("the job names a path on the hub that is not of the form OWNER/MODEL/resolve/COMMIT/FILE")]
     BadHubPath,

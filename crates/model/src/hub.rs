@@ -1,5 +1,9 @@
-//! Downloads from the Hugging Face hub into the cache that its own tools use, so neither fetches a
-//! file twice.
+//! Downloads models from the Hugging Face hub into `huggingface_hub`'s cache, so that each can use the
+//! other's snapshots.
+//!
+//! The `hf-hub` crate does not serve here. No version up to 1.0 checks a plain HTTP download's SHA-256.
+//! Version 1.0 does not resume one either, and brings 50 more crates; 0.4 and 0.5 set no timeouts, and
+//! corrupt a resumed file when a mirror ignores `Range`.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -10,8 +14,10 @@ use serde::Deserialize;
 use crate::files::{Chosen, is_text, list};
 use crate::{ModelError, ModelFiles};
 
+/// The hub's response to `/api/models/ID/revision/REVISION`.
 #[derive(Deserialize)]
 struct ModelInfo {
+    /// The commit that the revision resolves to.
     sha: String,
     siblings: Vec<RepoFile>,
 }
@@ -19,6 +25,7 @@ struct ModelInfo {
 #[derive(Deserialize)]
 struct RepoFile {
     rfilename: String,
+    /// Only files stored with Git LFS have a published SHA-256.
     lfs: Option<LfsInfo>,
 }
 
@@ -34,6 +41,7 @@ pub(crate) struct Hub {
     http: Http,
 }
 
+/// An empty variable counts as unset.
 fn env_var(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
@@ -58,8 +66,8 @@ impl Hub {
         }
     }
 
-    /// The files that `choose` picks, with their commit, as `revision` is now or, without a network,
-    /// as it was last downloaded. `validate` sees them when only the configs are there.
+    /// Downloads the files that `choose` picks from `revision`, and returns them with their commit. Without
+    /// a network it returns the last download. `validate` runs after the configs and before the weights.
     pub fn fetch(
         &self,
         id: &str,
@@ -122,7 +130,7 @@ impl Hub {
     }
 }
 
-/// For a file in the hub's cache: `OWNER/MODEL/resolve/COMMIT/FILE`.
+/// The URL path `OWNER/MODEL/resolve/COMMIT/FILE` of a local file, if it lies in the hub's cache.
 pub fn place_on_hub(path: &Path) -> Option<String> {
     let parts: Option<Vec<_>> =
         path.strip_prefix(Hub::from_environment().cache).ok()?.iter().map(|part| part.to_str()).collect();
@@ -131,7 +139,8 @@ pub fn place_on_hub(path: &Path) -> Option<String> {
     Some(format!("{owner}/{model}/resolve/{commit}/{}", file.join("/")))
 }
 
-/// `hub_path` comes from another machine, so it may name nothing but a file of a model.
+/// Downloads one file by the path that `place_on_hub` gave. `hub_path` comes from another machine, so
+/// anything but a model's file at a commit is refused.
 pub fn download_from_hub(
     hub_path: &str,
     destination: &Path,

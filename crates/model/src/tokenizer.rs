@@ -1,3 +1,5 @@
+//! Turns prompts into the token ids that transformers' `CLIPTokenizer` gives.
+
 use std::collections::HashMap;
 
 use serde::Deserialize;
@@ -9,7 +11,7 @@ use crate::{Architecture, Family, ModelError, ModelFiles};
 
 const START: &str = "<|startoftext|>";
 const END: &str = "<|endoftext|>";
-/// How CLIP cuts text into words.
+/// CLIP's pre-tokenizer, which splits text into words before byte-pair encoding.
 const WORD_PATTERN: &str =
     r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+";
 
@@ -18,34 +20,36 @@ pub struct Tokenizer {
     vocabulary: Vocabulary,
     start: u32,
     pub end: u32,
-    /// For each text encoder: OpenCLIP's pad with `!`, and take a typed one for padding too.
+    /// Each text encoder's padding token. OpenCLIP pads with `!`, and gives a `!` in a prompt that id too.
     pad_ids: Vec<u32>,
-    /// Of one chunk, with its start and its end.
+    /// Tokens in one chunk, including the start and end tokens.
     max_length: usize,
 }
 
 enum Vocabulary {
     FromModel(Box<tokenizers::Tokenizer>),
+    /// OpenAI's vocabulary, compiled in, because a single-file model has none and must load without a network.
     BuiltIn(instant_clip_tokenizer::Tokenizer),
 }
 
-/// How a job reads its prompts.
 #[derive(Clone, Copy, Debug)]
 pub struct TokenizeOptions<'a> {
-    /// Each is encoded by itself, and holds 75 tokens.
+    /// The number of chunks of 75 tokens. The text encoder runs on each separately.
     pub chunks: usize,
-    /// An embedding's word, and the number of its vectors.
+    /// Textual inversion's placeholder word, and the number of vectors that it stands for.
     pub new_word: Option<(&'a str, u32)>,
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Tokens {
-    /// Every chunk for the first text encoder, then for any second. See [`Tokenizer::NEW`].
+    /// All chunks for the first text encoder, then for the second if there is one. Ids from
+    /// [`Tokenizer::NEW`] on stand for the placeholder's vectors.
     pub ids: Vec<u32>,
-    /// How many tokens did not fit.
+    /// The number of tokens that were truncated.
     pub cut: usize,
 }
 
+/// The `model` of a tokenizer.json, or the contents of vocab.json and merges.txt.
 #[derive(Deserialize)]
 struct BpeModel {
     vocab: HashMap<String, u32>,
@@ -63,8 +67,9 @@ enum VocabularyError {
 }
 
 impl Tokenizer {
-    /// The id of an embedding's first vector, beyond any vocabulary.
+    /// The id of the placeholder's first vector. It lies beyond any vocabulary.
     pub const NEW: u32 = 1 << 24;
+    /// The size of OpenAI's vocabulary.
     pub const CLIP_TOKENS: u32 = 49_408;
 
     pub(crate) fn read(files: &ModelFiles, architecture: &Architecture) -> Result<Self, ModelError> {
@@ -104,7 +109,7 @@ impl Tokenizer {
         }
     }
 
-    /// Without a start, an end or padding.
+    /// The ids of `text`, without start, end or padding tokens.
     pub fn words(&self, text: &str) -> Result<Vec<u32>, ModelError> {
         match &self.vocabulary {
             Vocabulary::FromModel(tokenizer) => Ok(tokenizer
@@ -114,7 +119,7 @@ impl Tokenizer {
                 .into()),
             Vocabulary::BuiltIn(clip) => {
                 let (mut composed, mut tokens) = (NormalizedString::from(text), Vec::new());
-                // transformers lowers each letter by itself, so no sigma becomes a final one.
+                // transformers lowercases one letter at a time, so a Σ that ends a word does not become ς.
                 let text = composed.nfc().get().replace('Σ', "σ");
                 clip.encode(
                     &text.replace(START, " <start_of_text>").replace(END, " <end_of_text>"),
@@ -152,7 +157,7 @@ impl Tokenizer {
     }
 }
 
-/// The parts of a text between the places where it has `word` as a whole word, in any case.
+/// Splits `text` wherever `word` occurs as a whole word, ignoring case.
 fn split_at_word<'a>(text: &'a str, word: Option<&str>) -> Vec<&'a str> {
     let (mut parts, mut start) = (Vec::new(), 0);
     for (at, _) in text.char_indices() {
@@ -169,7 +174,8 @@ fn split_at_word<'a>(text: &'a str, word: Option<&str>) -> Vec<&'a str> {
     parts
 }
 
-/// With the ids of the start, the end and `!`.
+/// Configures the `tokenizers` crate as CLIP's tokenizer. Also returns the ids of the start token, the end
+/// token and `!`.
 fn build_vocabulary(
     BpeModel { vocab: vocabulary, merges }: BpeModel,
     vocab_size: u32,

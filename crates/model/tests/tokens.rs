@@ -1,4 +1,4 @@
-//! Token ids against transformers', which tests/peers/write_tokens.py wrote.
+//! Compares token ids with those of transformers, which tests/peers/write_tokens.py recorded.
 #![allow(clippy::unwrap_used)]
 
 use std::path::Path;

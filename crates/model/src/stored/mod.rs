@@ -1,4 +1,5 @@
-//! Where each tensor of a weight file lies. The format is told from the content.
+//! Indexes the tensors of a safetensors or PyTorch file without reading their values. The format is
+//! detected from the file's first bytes, not from its extension.
 
 mod error;
 mod pickle;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 pub use error::{TensorError, UnsupportedDtype, WeightFileError};
 pub use torch_save::{Value, write_archive};
 
+/// The dtypes that weights may have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Element {
     F32,
@@ -30,14 +32,15 @@ impl Element {
     }
 }
 
-/// A tensor in a file. It is read by itself, so loading never holds a second copy of a model.
+/// A tensor's place in a file. Tensors are read one at a time, so loading never holds a second copy of a model.
 #[derive(Clone, Debug)]
 pub struct TensorInfo {
     pub element: Result<Element, UnsupportedDtype>,
     pub shape: Vec<u32>,
-    /// In elements.
+    /// Strides in elements, as in PyTorch.
     pub strides: Vec<u64>,
     file: Arc<Path>,
+    /// Bytes from the start of the file to the first element.
     offset: u64,
 }
 
@@ -48,7 +51,7 @@ pub(crate) fn contiguous_strides(shape: &[u32]) -> Vec<u64> {
 }
 
 impl TensorInfo {
-    /// The elements from its first to its last.
+    /// The number of stored elements from the tensor's first to its last, including gaps between them.
     pub fn span(&self) -> u64 {
         let last_offset = |(&dim, &stride): (&u32, &u64)| {
             u64::from(dim).checked_sub(1).map(|last| last.saturating_mul(stride))
@@ -57,12 +60,12 @@ impl TensorInfo {
         last_offsets.map_or(0, |last_offsets| last_offsets.into_iter().fold(1, u64::saturating_add))
     }
 
-    /// Fills `bytes` with the start of its span, as it is stored.
+    /// Fills `bytes` with raw data, beginning at the tensor's first element.
     pub fn read(&self, bytes: &mut [u8]) -> io::Result<()> {
         self.open()?.read_exact(bytes)
     }
 
-    /// Its file, at the start of its span.
+    /// Opens the file, positioned at the tensor's first element.
     pub fn open(&self) -> io::Result<File> {
         let mut file = File::open(&self.file)?;
         file.seek(SeekFrom::Start(self.offset))?;
@@ -73,7 +76,7 @@ impl TensorInfo {
         self.strides == contiguous_strides(&self.shape)
     }
 
-    /// For a small, contiguous tensor.
+    /// Reads a contiguous tensor of at most 65,536 elements as f32.
     pub(crate) fn values(&self) -> Option<Vec<f32>> {
         let element = self.element.clone().ok().filter(|_| self.span() <= 1 << 16)?;
         let mut bytes = vec![0; (self.span() * element.bytes()) as usize];
@@ -86,7 +89,7 @@ impl TensorInfo {
         })
     }
 
-    /// A number such as a LoRA's alpha, which may also have been saved as an integer.
+    /// Reads a number such as a LoRA's alpha, which may also have been saved as an integer.
     pub(crate) fn scalar(&self) -> Option<f64> {
         let mut bytes = [0; 8];
         match self.element {
@@ -105,6 +108,7 @@ impl TensorInfo {
         self
     }
 
+    /// The query (0), key (1) or value (2) rows of a fused attention projection.
     pub(crate) fn third(mut self, which: u32) -> Self {
         if let (Some(rows), Some(stride), Ok(element)) =
             (self.shape.first_mut(), self.strides.first(), &self.element)
@@ -115,7 +119,8 @@ impl TensorInfo {
         self
     }
 
-    /// The same tensor with other sides of 1, since a linear layer and a 1x1 convolution hold the same numbers.
+    /// Views the tensor as `shape`, which may differ only in dimensions of size 1: a linear layer and a 1x1
+    /// convolution hold the same numbers. `name` is for the error.
     pub(crate) fn shaped(&self, name: &str, shape: &[u32]) -> Result<Self, TensorError> {
         let squeezed = || self.shape.iter().zip(&self.strides).filter(|(dim, _)| **dim != 1);
         if !squeezed().map(|(dim, _)| dim).eq(shape.iter().filter(|&&dim| dim != 1)) {
@@ -135,6 +140,7 @@ impl TensorInfo {
     }
 }
 
+/// The tensors of one weight file by name, and its safetensors metadata.
 #[derive(Debug, Default)]
 pub struct Index {
     pub tensors: HashMap<String, TensorInfo>,
@@ -147,6 +153,7 @@ impl Index {
         let mut start = [0; 9];
         file.read_exact(&mut start).and_then(|()| file.rewind()).map_err(|_| WeightFileError::Malformed)?;
         match start {
+            // A safetensors file begins with the length of its JSON header, as a little-endian u64.
             [.., b'{' | b' '] if start[4..8] == [0; 4] => safetensors_header::index(file, path.into()),
             [b'P', b'K', ..] => torch_load::index(file, path.into()),
             [0x80, 2..=5, ..] => Err(WeightFileError::LegacyPickle),
@@ -157,6 +164,7 @@ impl Index {
         }
     }
 
+    /// Whether any tensor's name contains `part`.
     pub fn has_any(&self, part: &str) -> bool {
         self.tensors.keys().any(|name| name.contains(part))
     }

@@ -1,11 +1,13 @@
-//! Reads a pickle as data: a call is written down, never made. Objects refer to each other by
-//! their positions in one list, so no cycle or depth can exhaust the stack.
+//! Reads a pickle as data: calls are recorded, never executed. Objects refer to each other by their index
+//! in one list, so neither cycles nor deep nesting can overflow the stack.
+//!
+//! Python's `pickletools` module documents the opcodes, whose names the comments here use.
 
 use std::collections::HashMap;
 
 use super::WeightFileError;
 
-/// What the checkpoints of PyTorch and Lightning name. A file with anything else was made to be run.
+/// The classes and functions that PyTorch and Lightning checkpoints refer to. Any other is refused.
 const ALLOWED_GLOBALS: [&str; 15] = [
     "collections.OrderedDict",
     "collections.defaultdict",
@@ -33,16 +35,16 @@ pub(super) enum Object {
     Text(String),
     /// A tuple or a list.
     Sequence(Vec<ObjectId>),
-    /// Keys and values in turn.
+    /// Alternating keys and values.
     Dictionary(Vec<ObjectId>),
     Global(String),
     Call {
         function: ObjectId,
         arguments: ObjectId,
     },
-    /// Something that lies outside the pickle.
+    /// A persistent id, by which PyTorch refers to a tensor's storage.
     Persistent(ObjectId),
-    /// Of no interest to a reader of weights.
+    /// A value that is not needed to find tensors, such as a float or `None`.
     Other,
 }
 
@@ -56,7 +58,7 @@ struct Unpickler<'a> {
     forbidden_global: Option<String>,
 }
 
-/// Every object, and the position of the one that was pickled.
+/// Returns all objects, and the index of the root.
 pub(super) fn parse(input: &[u8]) -> Result<(Vec<Object>, ObjectId), WeightFileError> {
     let mut unpickler = Unpickler { input, ..Default::default() };
     match unpickler.run() {
@@ -123,11 +125,13 @@ impl<'a> Unpickler<'a> {
         while self.objects.len() < MAX_OBJECTS {
             match self.number(1)? as u8 {
                 b'.' => return self.stack.pop(),
+                // PROTO and FRAME.
                 0x80 => drop(self.take(1)?),
                 0x95 => drop(self.take(8)?),
                 b'(' => self.marks.push(self.stack.len()),
-                // The second sets an object's attributes, which no tensor needs.
+                // POP and BUILD. BUILD sets an object's attributes, which no tensor needs.
                 b'0' | b'b' => drop(self.stack.pop()?),
+                // BINPUT, LONG_BINPUT and MEMOIZE.
                 opcode @ (b'q' | b'r' | 0x94) => {
                     let key = if opcode == 0x94 {
                         self.memo.len() as u64
@@ -136,6 +140,7 @@ impl<'a> Unpickler<'a> {
                     };
                     self.memo.insert(key, *self.stack.last()?);
                 }
+                // BINGET and LONG_BINGET.
                 opcode @ (b'h' | b'j') => {
                     let key = self.number(if opcode == b'h' { 1 } else { 4 })?;
                     self.stack.push(*self.memo.get(&key)?);
@@ -174,14 +179,17 @@ impl<'a> Unpickler<'a> {
             0x85..=0x87 => Object::Sequence(self.pop_many((opcode - 0x84).into())?),
             b'}' => Object::Dictionary(Vec::new()),
             b'Q' => Object::Persistent(self.stack.pop()?),
+            // GLOBAL and INST. INST is never accepted, but is read so that the error can name its class.
             b'c' | b'i' => {
                 let (module, name) = (self.line()?, self.line()?);
                 self.global(module, name).filter(|_| opcode == b'c')?
             }
+            // STACK_GLOBAL.
             0x93 => {
                 let (name, module) = (self.pop_text()?, self.pop_text()?);
                 self.global(module, name)?
             }
+            // REDUCE and NEWOBJ.
             b'R' | 0x81 => {
                 let (arguments, function) = (self.stack.pop()?, self.stack.pop()?);
                 match &self.objects[function] {

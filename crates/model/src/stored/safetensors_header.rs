@@ -1,3 +1,5 @@
+//! Indexes a safetensors file from its header. `SafeTensors::read_metadata` would need the whole file in memory.
+
 use std::fs::File;
 use std::io::{BufReader, Read};
 use std::path::Path;

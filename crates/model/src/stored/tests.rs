@@ -90,7 +90,7 @@ fn mutated(mut bytes: Vec<u8>, changes: &[(prop::sample::Index, u8)]) -> Vec<u8>
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(5000))]
 
-    /// The pickle is also changed by itself, since the zip's checksum would hide that from its parser.
+    /// The pickle is also mutated before zipping, since the zip's checksum would keep damage from its parser.
     #[test]
     fn tensors_accepted_from_a_mutated_file_lie_within_it(changes in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4)) {
         let mut pickle = Vec::new();

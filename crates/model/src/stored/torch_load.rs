@@ -1,4 +1,4 @@
-//! What `torch.save` writes: a zip of one pickle, and of each tensor's storage as it is.
+//! Indexes a file that `torch.save` wrote: a zip of one pickle and one uncompressed member for each storage.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -13,7 +13,7 @@ use super::pickle::{self, Object, ObjectId};
 use super::{Element, Index, TensorInfo, UnsupportedDtype};
 
 const MAX_PICKLE_BYTES: u64 = 64 << 20;
-/// A tensor is named by the keys that lead to it, and real files have no longer ways than this.
+/// A tensor's name is the dotted path of keys to it. No real file has longer ones, so they are skipped.
 const MAX_NAME_BYTES: usize = 300;
 
 pub(super) fn index(file: File, path: Arc<Path>) -> Result<Index, WeightFileError> {
@@ -42,7 +42,7 @@ pub(super) fn index(file: File, path: Arc<Path>) -> Result<Index, WeightFileErro
 
 struct Archive {
     objects: Vec<Object>,
-    /// Each one's start and length in the file.
+    /// Each storage's offset and length in the file, in bytes.
     storages: HashMap<String, (u64, u64)>,
     path: Arc<Path>,
 }
@@ -94,6 +94,7 @@ impl Archive {
         if let Object::Sequence(items) = &self.objects[id] { Some(items) } else { None }
     }
 
+    /// The arguments of `id`, if it is a call of a function whose name ends in `name`.
     fn call_arguments(&self, id: ObjectId, name: &str) -> Option<&[ObjectId]> {
         let Object::Call { function, arguments } = self.objects[id] else { return None };
         matches!(&self.objects[function], Object::Global(global) if global.ends_with(name))
@@ -108,6 +109,7 @@ impl Archive {
         self.items(id).filter(|items| items.len() <= 8)?.iter().map(|&item| self.number(item)).collect()
     }
 
+    /// Interprets the arguments of `_rebuild_tensor_v2`, and checks that the tensor lies within its storage.
     fn tensor(&self, arguments: &[ObjectId]) -> Option<TensorInfo> {
         let &[storage, first, shape, strides, ..] = arguments else { return None };
         let Object::Persistent(storage) = self.objects[storage] else { return None };

@@ -7,7 +7,7 @@ use zip::{CompressionMethod, ZipWriter};
 
 use super::contiguous_strides;
 
-/// What a file for `torch.load(weights_only=True)` can hold.
+/// A Python value that `torch.load(weights_only=True)` accepts.
 pub enum Value {
     None,
     Flag(bool),
@@ -17,7 +17,7 @@ pub enum Value {
     List(Vec<Value>),
     Tuple(Vec<Value>),
     Dictionary(Vec<(Value, Value)>),
-    /// Its shape and its values.
+    /// An fp32 tensor: the shape, and the values in row-major order.
     Tensor(Vec<u32>, Vec<f32>),
 }
 
@@ -37,6 +37,7 @@ pub fn write_archive(root: &Value) -> io::Result<Vec<u8>> {
     Ok(archive.finish()?.into_inner())
 }
 
+/// Appends `value` to a pickle of protocol 2, and the data of its tensors to `storages`.
 fn write(value: &Value, out: &mut Vec<u8>, storages: &mut Vec<Vec<u8>>) {
     let mut enclose = |opening: &[u8], items: &mut dyn Iterator<Item = &Value>, closing: &[u8]| {
         out.extend(opening);
