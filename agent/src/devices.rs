@@ -5,8 +5,8 @@ use coord_proto::v1::{Device, Vendor};
 
 use crate::discovery::{Discovery, Machine, host_memory, processor_name};
 use crate::launch::Launch;
-use crate::qualify::{DEADLINE, qualify, self_test};
 use crate::selection::{Candidate, select};
+use crate::self_test::{DEADLINE, qualify, self_test};
 use crate::{DeviceOptions, ResourceLimits, SelectionError, Trainer};
 
 /// Bounds on a GPU driver's own memory, whose measurement another program can disturb.

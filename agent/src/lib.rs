@@ -6,14 +6,14 @@ mod context;
 mod control;
 mod devices;
 pub mod discovery;
+mod fetch;
 mod launch;
 mod peer_blobs;
 mod pool;
 mod probe;
-mod qualify;
 mod request;
 mod selection;
-mod supply;
+mod self_test;
 mod uploader;
 mod worker;
 

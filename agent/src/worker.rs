@@ -18,7 +18,7 @@ use tracing::Instrument;
 use crate::context::AgentContext;
 use crate::launch::{cause_of_death, last_words};
 use crate::uploader::ReportUploader;
-use crate::{ReadyDevice, supply};
+use crate::{ReadyDevice, fetch};
 
 /// Heartbeats that may be missed before the first, which follows loading a vendor's libraries from
 /// a cold disk; and then while a model is loaded, which may make the whole machine swap.
@@ -162,7 +162,7 @@ impl Attendant {
             let needs = command.needs.drain(..).map(|blob| Blob::try_from(&blob));
             let needs: Vec<_> = needs.collect::<Result<_, _>>().map_err(crashed)?;
             if !needs.is_empty() {
-                supply::fetch(self.id, &self.context, needs, command.sources.take().unwrap_or_default())
+                fetch::fetch(self.id, &self.context, needs, command.sources.take().unwrap_or_default())
                     .await
                     .map_err(|error| {
                         let is_full = matches!(&error, TransferError::Local(local) if local.is_full());

@@ -1,25 +1,25 @@
 //! Files named by their SHA-256: the folders and object stores that hold them, and their transfer over gRPC.
 
-mod archive;
 mod blob;
 mod cache;
 mod chunks;
 mod client;
 mod folder;
+mod progress;
 mod quota;
 mod service;
+mod shared_store;
 mod store;
-mod tally;
 
-pub use archive::ArchiveLocation;
 pub use blob::{Blob, Digest, Hashing, InvalidBlob};
 pub use cache::Cache;
 pub use client::{Remote, TransferError};
 pub use folder::{BlobFolder, FolderError, write_atomically};
+pub use progress::Tally;
 pub use quota::{Entry, Limit};
 pub use service::{BlobService, Keeper, Pieces, read_out};
+pub use shared_store::ArchiveLocation;
 pub use store::BlobStore;
-pub use tally::Tally;
 
 /// Large enough to keep a link busy, and well under gRPC's message limit.
 const CHUNK_BYTES: usize = 1 << 20;

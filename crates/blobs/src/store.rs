@@ -3,8 +3,8 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::archive::Archive;
 use crate::folder::at;
+use crate::shared_store::Archive;
 use crate::{ArchiveLocation, Blob, BlobFolder, Cache, Digest, FolderError, Limit};
 
 /// For the copies of an archive's blobs, which are there to be read from and can all be fetched again.
