@@ -18,8 +18,8 @@ pub(crate) fn settings<'a>(lists: impl IntoIterator<Item = &'a str>, mut fractio
     {
         let (key, value) = entry.split_once(':').unwrap_or_default();
         match value.trim().parse::<f64>() {
-            Ok(own) if key.trim() == FRACTION => {
-                fraction = Some(fraction.map_or(own, |other| other.min(own)))
+            Ok(configured) if key.trim() == FRACTION => {
+                fraction = Some(fraction.map_or(configured, |other| other.min(configured)))
             }
             _ => entries.push(entry.to_owned()),
         }
@@ -33,13 +33,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_owners_settings_are_kept_and_the_lower_limit_counts() {
-        let own = "roundup_power2_divisions:[256:1,>:8], per_process_memory_fraction: 0.5";
+    fn the_users_settings_are_kept_and_the_lower_limit_wins() {
+        let configured = "roundup_power2_divisions:[256:1,>:8], per_process_memory_fraction: 0.5";
         assert_eq!(
-            settings([EXPANDABLE, own], Some(0.75)),
+            settings([EXPANDABLE, configured], Some(0.75)),
             "expandable_segments:True,roundup_power2_divisions:[256:1,>:8],per_process_memory_fraction:0.5000"
         );
-        assert!(settings([own], Some(0.25)).ends_with(">:8],per_process_memory_fraction:0.2500"));
+        assert!(settings([configured], Some(0.25)).ends_with(">:8],per_process_memory_fraction:0.2500"));
         assert_eq!(settings([""], None), "");
     }
 }

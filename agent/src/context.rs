@@ -12,7 +12,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use crate::lock;
 
 /// Covers the moment between a trainer's writing a file and its saying so.
-const GRACE: Duration = Duration::from_secs(2);
+const EVICTION_GRACE: Duration = Duration::from_secs(2);
 
 /// Why a worker keeps a blob in the cache.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -42,7 +42,7 @@ impl AgentContext {
     ) -> Arc<Self> {
         let limit = Limit {
             bytes: max_bytes.unwrap_or(u64::MAX),
-            grace: GRACE,
+            grace: EVICTION_GRACE,
             remedy: "raise the agent's --max-cache",
         };
         let (pinned, outbox) = Default::default();
@@ -66,7 +66,7 @@ impl AgentContext {
         Token { addresses: self.remote.0.addresses(), ..self.token.clone() }
     }
 
-    pub fn connect(&self, outbox: Option<UnboundedSender<from_agent::Body>>) {
+    pub fn set_outbox(&self, outbox: Option<UnboundedSender<from_agent::Body>>) {
         *lock(&self.outbox) = outbox;
     }
 
@@ -81,16 +81,16 @@ impl AgentContext {
         self.send(from_agent::Body::Report(Report { worker, body: Some(body), ..Default::default() }));
     }
 
-    pub fn pin(&self, worker: u64, why: Pin, blobs: &[Blob]) {
-        lock(&self.pinned).entry((worker, why)).or_default().extend(blobs.iter().map(|blob| blob.sha256));
+    pub fn pin(&self, worker: u64, reason: Pin, blobs: &[Blob]) {
+        lock(&self.pinned).entry((worker, reason)).or_default().extend(blobs.iter().map(|blob| blob.sha256));
     }
 
     pub fn unpin_all(&self, worker: u64) {
-        lock(&self.pinned).retain(|(pinner, _), _| *pinner != worker);
+        lock(&self.pinned).retain(|(owner, _), _| *owner != worker);
     }
 
     /// Deletes a product that this machine will not read again.
-    pub fn forget(&self, worker: u64, blob: &Blob) {
+    pub fn discard(&self, worker: u64, blob: &Blob) {
         let mut pinned = lock(&self.pinned);
         pinned.entry((worker, Pin::Undelivered)).or_default().remove(&blob.sha256);
         if self.owns_cache && pinned.values().all(|others| !others.contains(&blob.sha256)) {
@@ -98,12 +98,12 @@ impl AgentContext {
         }
     }
 
-    pub async fn book(self: &Arc<Self>, bytes: u64) -> Result<(), FolderError> {
-        if bytes == 0 || self.cache.try_book(bytes).is_ok() || self.make_room(bytes).await.is_ok() {
+    pub async fn reserve(self: &Arc<Self>, bytes: u64) -> Result<(), FolderError> {
+        if bytes == 0 || self.cache.try_reserve(bytes).is_ok() || self.make_room(bytes).await.is_ok() {
             return Ok(());
         }
         // What is in the way may only have been too fresh to evict.
-        tokio::time::sleep(GRACE).await;
+        tokio::time::sleep(EVICTION_GRACE).await;
         self.make_room(bytes).await
     }
 

@@ -16,14 +16,17 @@ use tonic::{Code, Status, Streaming};
 
 use crate::context::AgentContext;
 use crate::peer_blobs::PeerBlobServer;
-use crate::pool::{NOTABLE_BYTES, WorkerPool};
+use crate::pool::{SIGNIFICANT_BYTES, WorkerPool};
 use crate::probe::measure_link;
 use crate::{ReadyDevice, host_name};
 
-const RETRY_DELAYS: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(1));
-const GREETING: Duration = Duration::from_secs(10);
-/// How long trainers are kept without a coordinator: as a rule, and by an agent that is stopping.
-const ORPHANHOOD: (Duration, Duration) = (Duration::from_secs(3600), Duration::from_secs(10));
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(100);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(1);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long trainers are kept without a coordinator.
+const DISCONNECTED_LIMIT: Duration = Duration::from_secs(3600);
+/// How long an agent that is stopping keeps its trainers without a coordinator.
+const STOPPING_LIMIT: Duration = Duration::from_secs(10);
 
 /// A refusal that trying again would not change.
 #[derive(Debug, thiserror::Error)]
@@ -82,7 +85,7 @@ impl Agent {
 
     async fn serve(self, stop: CancellationToken, busy: watch::Sender<bool>) -> Result<(), AttachError> {
         let Self { name, token, cache, max_cache_bytes, devices, site, .. } = self;
-        let mut retry = Retry::default();
+        let mut reconnect = Reconnect::default();
         // Blobs get a connection of their own, so that no step waits behind a model.
         let (bulk, link) = loop {
             let first_contact = async {
@@ -92,7 +95,7 @@ impl Agent {
             match stop.run_until_cancelled(first_contact).await {
                 None => return Ok(()),
                 Some(Ok((link, bulk))) => break (bulk, link),
-                Some(Err(error)) => retry.after(error).await?,
+                Some(Err(error)) => reconnect.wait_after(error).await?,
             }
         };
         let open_peer_server = || {
@@ -103,7 +106,7 @@ impl Agent {
         let peer_server = (!site.is_empty()).then(open_peer_server).flatten();
         let context = AgentContext::new(cache, max_cache_bytes, Remote(bulk), token, site);
         let pool = WorkerPool::new(devices, context.clone(), busy);
-        let mut control = Control {
+        let mut control = ControlLoop {
             name,
             instance: rand::random(),
             link,
@@ -113,7 +116,7 @@ impl Agent {
             is_draining: false,
             stop,
         };
-        control.serve(retry).await
+        control.serve(reconnect).await
     }
 }
 
@@ -134,37 +137,37 @@ async fn stop_when_idle(
     std::future::pending().await
 }
 
-fn own_addresses() -> Vec<String> {
+fn local_addresses() -> Vec<String> {
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
     interfaces
-        .filter(|one| !one.is_loopback() && !one.is_link_local())
-        .map(|one| one.ip().to_string())
+        .filter(|interface| !interface.is_loopback() && !interface.is_link_local())
+        .map(|interface| interface.ip().to_string())
         .collect()
 }
 
 #[derive(Default)]
-struct Retry {
+struct Reconnect {
     delay: Duration,
-    last_complaint: String,
+    last_error: String,
     was_ever_attached: bool,
 }
 
-impl Retry {
-    async fn after(&mut self, error: AttachError) -> Result<(), AttachError> {
+impl Reconnect {
+    async fn wait_after(&mut self, error: AttachError) -> Result<(), AttachError> {
         if error.is_final(self.was_ever_attached) {
             return Err(error);
         }
-        if std::mem::replace(&mut self.last_complaint, error.to_string()) != self.last_complaint {
+        if std::mem::replace(&mut self.last_error, error.to_string()) != self.last_error {
             tracing::warn!("{error}; trying again");
         }
-        self.delay = (2 * self.delay).clamp(RETRY_DELAYS.0, RETRY_DELAYS.1);
+        self.delay = (2 * self.delay).clamp(MIN_RETRY_DELAY, MAX_RETRY_DELAY);
         // A whole fleet loses its coordinator at one moment.
         sleep(self.delay.mul_f64(rand::random_range(0.5..1.0))).await;
         Ok(())
     }
 }
 
-struct Control {
+struct ControlLoop {
     name: String,
     instance: u64,
     link: Link,
@@ -175,34 +178,36 @@ struct Control {
     stop: CancellationToken,
 }
 
-impl Control {
-    async fn serve(&mut self, mut retry: Retry) -> Result<(), AttachError> {
+impl ControlLoop {
+    async fn serve(&mut self, mut reconnect: Reconnect) -> Result<(), AttachError> {
         let mut lost_at = Instant::now();
         loop {
             let (stop, has_trainers) = (self.stop.clone(), !self.pool.is_idle());
             let give_up = async {
                 stop.cancelled().await;
-                tokio::time::sleep_until(lost_at + if has_trainers { ORPHANHOOD.1 } else { Duration::ZERO })
-                    .await;
+                tokio::time::sleep_until(
+                    lost_at + if has_trainers { STOPPING_LIMIT } else { Duration::ZERO },
+                )
+                .await;
             };
             let attached = tokio::select! { biased; () = give_up => return Ok(()), attached = self.attach() => attached };
             let error = match attached {
                 Ok((incoming, _connection)) => {
-                    self.pool.announce(!self.pool.is_idle());
-                    retry = Retry { was_ever_attached: true, ..Default::default() };
-                    let Err(status) = self.converse(incoming).await else { return Ok(()) };
+                    self.pool.set_busy(!self.pool.is_idle());
+                    reconnect = Reconnect { was_ever_attached: true, ..Default::default() };
+                    let Err(status) = self.handle_messages(incoming).await else { return Ok(()) };
                     lost_at = Instant::now();
                     status.into()
                 }
                 Err(error) => error,
             };
-            self.context.connect(None);
+            self.context.set_outbox(None);
             // Without a coordinator, trainers soon have nothing to do.
-            self.pool.announce(false);
-            if lost_at.elapsed() > ORPHANHOOD.0 {
+            self.pool.set_busy(false);
+            if lost_at.elapsed() > DISCONNECTED_LIMIT {
                 self.pool.abort_all();
             }
-            retry.after(error).await?;
+            reconnect.wait_after(error).await?;
         }
     }
 
@@ -216,18 +221,18 @@ impl Control {
             host: host_name(),
             devices: self.pool.descriptions(),
             link: Some(self.link),
-            cached: cached.filter(|blob| blob.size >= NOTABLE_BYTES).map(Into::into).collect(),
+            cached: cached.filter(|blob| blob.size >= SIGNIFICANT_BYTES).map(Into::into).collect(),
             workers: self.pool.workers(),
             draining: self.is_draining || self.stop.is_cancelled(),
             site: self.context.site.clone(),
-            addresses: own_addresses(),
-            peer_server: self.peer_server.as_ref().map(|peer_server| peer_server.description.clone()),
+            addresses: local_addresses(),
+            peer_server: self.peer_server.as_ref().map(|server| server.description.clone()),
         };
         let (outbox, outgoing) = mpsc::unbounded_channel();
-        self.context.connect(Some(outbox));
+        self.context.set_outbox(Some(outbox));
         let bodies =
             tokio_stream::once(from_agent::Body::Hello(hello)).chain(UnboundedReceiverStream::new(outgoing));
-        let greet = async {
+        let handshake = async {
             let mut incoming = connection
                 .agents()
                 .attach(bodies.map(|body| FromAgent { body: Some(body) }))
@@ -235,7 +240,7 @@ impl Control {
                 .into_inner();
             Ok::<_, Status>((incoming.message().await?.and_then(|first| first.body), incoming))
         };
-        let (first, incoming) = timeout(GREETING, greet).await.map_err(|_| silent())??;
+        let (first, incoming) = timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(|_| silent())??;
         let Some(to_agent::Body::Welcome(welcome)) = first else { return Err(stopped().into()) };
         if welcome.protocol != PROTOCOL_VERSION {
             return Err(Status::failed_precondition(coord_proto::protocol_mismatch(
@@ -251,21 +256,21 @@ impl Control {
     }
 
     /// Succeeds when the agent has done stopping.
-    async fn converse(&mut self, mut incoming: Streaming<ToAgent>) -> Result<(), Status> {
-        let (mut silence, mut has_said_so) = (Silence::start(), false);
+    async fn handle_messages(&mut self, mut incoming: Streaming<ToAgent>) -> Result<(), Status> {
+        let (mut silence, mut has_reported_stopping) = (Silence::start(), false);
         while !(self.stop.is_cancelled() && self.pool.is_idle()) {
             tokio::select! {
                 message = incoming.message() => {
                     silence.heard();
                     match message?.ok_or_else(stopped)?.body {
-                        Some(to_agent::Body::Command(command)) => self.pool.obey(command),
+                        Some(to_agent::Body::Command(command)) => self.pool.dispatch(command),
                         Some(to_agent::Body::Welcome(welcome)) => self.context.remote.0.learn(welcome.addresses),
-                        Some(to_agent::Body::Quarantine(order)) => self.pool.set_aside(order),
-                        Some(to_agent::Body::BlobGrant(grant)) => self.peer_server.iter().for_each(|peer_server| peer_server.lend(grant.clone())),
+                        Some(to_agent::Body::Quarantine(quarantine)) => self.pool.quarantine(quarantine),
+                        Some(to_agent::Body::BlobGrant(grant)) => self.peer_server.iter().for_each(|server| server.add_grant(grant.clone())),
                         Some(to_agent::Body::Drain(true)) => self.is_draining = true,
                         Some(to_agent::Body::Drain(false)) => {
-                            (self.is_draining, has_said_so) = (false, false);
-                            self.pool.take_back_devices();
+                            (self.is_draining, has_reported_stopping) = (false, false);
+                            self.pool.clear_quarantines();
                         }
                         Some(to_agent::Body::Heartbeat(_)) | None => {}
                     }
@@ -276,16 +281,17 @@ impl Control {
                     }
                     self.context.send(from_agent::Body::Heartbeat(Empty {}));
                 }
-                () = self.stop.cancelled(), if !has_said_so => {
-                    has_said_so = true;
+                () = self.stop.cancelled(), if !has_reported_stopping => {
+                    has_reported_stopping = true;
                     self.context.send(from_agent::Body::Stopping(Empty {}));
                 }
-                () = self.pool.tend() => {}
+                () = self.pool.handle_next_event() => {}
             }
         }
         // The coordinator hangs up when it has read the last report.
-        self.context.connect(None);
-        let _ = timeout(GREETING, async { while let Ok(Some(_)) = incoming.message().await {} }).await;
+        self.context.set_outbox(None);
+        let _ =
+            timeout(HANDSHAKE_TIMEOUT, async { while let Ok(Some(_)) = incoming.message().await {} }).await;
         Ok(())
     }
 }

@@ -4,9 +4,9 @@ use coord_libtorch::{Hardware, Runtimes};
 use coord_proto::v1::{Device, Vendor};
 
 use crate::discovery::{Discovery, Machine, host_memory, processor_name};
-use crate::launch::Launch;
+use crate::launch::LaunchConfig;
 use crate::selection::{Candidate, select};
-use crate::self_test::{DEADLINE, qualify, self_test};
+use crate::self_test::{SELF_TEST_TIMEOUT, self_test, test_with_workarounds};
 use crate::{DeviceOptions, ResourceLimits, SelectionError, Trainer};
 
 /// Bounds on a GPU driver's own memory, whose measurement another program can disturb.
@@ -15,7 +15,7 @@ const DRIVER_BYTES: (u64, u64) = (300 << 20, 1500 << 20);
 #[derive(Clone, Debug)]
 pub struct ReadyDevice {
     pub description: Device,
-    pub(crate) launch: Launch,
+    pub(crate) launch: LaunchConfig,
 }
 
 /// One device's verdict.
@@ -37,13 +37,14 @@ impl ReadyDevice {
 
     /// What a job could have now. `found` is a fresh look at the cards.
     pub(crate) fn usable_bytes(&self, found: &Discovery) -> u64 {
-        let Candidate { card, limits, sharers } = &self.launch.candidate;
+        let Candidate { card, limits, devices_sharing } = &self.launch.candidate;
         let free = match card {
             None if limits.memory.is_some() => host_memory().0,
-            None => host_memory().0 / sharers,
+            None => host_memory().0 / devices_sharing,
             Some(card) => {
-                let now = found.cards.iter().find(|now| now.id() == card.id() && now.total_bytes > 0);
-                now.map_or(self.description.usable_bytes, |now| now.free_bytes)
+                let current =
+                    found.cards.iter().find(|current| current.id() == card.id() && current.total_bytes > 0);
+                current.map_or(self.description.usable_bytes, |current| current.free_bytes)
             }
         };
         free.min(limits.memory.unwrap_or(u64::MAX))
@@ -69,14 +70,15 @@ pub async fn survey(trainer: &Trainer) -> Discovery {
 async fn count_wsl_cards(machine: &Machine, trainer: &Trainer) -> Result<u32, String> {
     let mut all = machine.wsl_cards(1).pop();
     all.iter_mut().for_each(|card| card.isolation.retain(|(name, _)| *name != "HIP_VISIBLE_DEVICES"));
-    let launch = launch(trainer, Candidate { card: all, limits: ResourceLimits::default(), sharers: 1 })?;
-    Ok(self_test(&launch, DEADLINE).await?.cards)
+    let launch =
+        launch(trainer, Candidate { card: all, limits: ResourceLimits::default(), devices_sharing: 1 })?;
+    Ok(self_test(&launch, SELF_TEST_TIMEOUT).await?.cards)
 }
 
-fn launch(trainer: &Trainer, candidate: Candidate) -> Result<Launch, String> {
+fn launch(trainer: &Trainer, candidate: Candidate) -> Result<LaunchConfig, String> {
     let hardware = candidate.card.as_ref().map_or(Hardware::Cpu, |card| card.hardware);
     let runtime = Runtimes::from_environment().find(hardware).map_err(|error| error.to_string())?;
-    Ok(Launch { trainer: trainer.clone(), runtime, candidate, tweaks: Vec::new() })
+    Ok(LaunchConfig { trainer: trainer.clone(), runtime, candidate, tweaks: Vec::new() })
 }
 
 /// Tests each device that the options ask for, one at a time so that their timings are their own.
@@ -85,17 +87,17 @@ pub async fn check_devices(
     found: &Discovery,
     options: &DeviceOptions,
 ) -> Result<Vec<Checked>, SelectionError> {
-    let mut verdicts: Vec<(Candidate, Checked)> = Vec::new();
+    let mut results: Vec<(Candidate, Checked)> = Vec::new();
     for candidate in select(found, options)? {
         let model = candidate.card.as_ref().map_or_else(processor_name, |card| card.model.clone());
-        let outcome = match verdicts.iter().find(|(twin, _)| *twin == candidate) {
-            Some((_, twin)) => twin.outcome.clone(),
+        let outcome = match results.iter().find(|(identical, _)| *identical == candidate) {
+            Some((_, identical)) => identical.outcome.clone(),
             None => check(trainer, candidate.clone(), model.clone()).await,
         };
         let id = candidate.id();
-        verdicts.push((candidate, Checked { id, model, outcome }));
+        results.push((candidate, Checked { id, model, outcome }));
     }
-    Ok(verdicts.into_iter().map(|(_, checked)| checked).collect())
+    Ok(results.into_iter().map(|(_, checked)| checked).collect())
 }
 
 async fn check(trainer: &Trainer, candidate: Candidate, model: String) -> Result<ReadyDevice, String> {
@@ -103,7 +105,7 @@ async fn check(trainer: &Trainer, candidate: Candidate, model: String) -> Result
         return Err(obstacle);
     }
     let mut launch = launch(trainer, candidate)?;
-    let test = qualify(&mut launch, DEADLINE).await?;
+    let test = test_with_workarounds(&mut launch, SELF_TEST_TIMEOUT).await?;
     let mut capability = test.capability.unwrap_or_default();
     capability.runtime = launch.runtime.name.clone();
     if let Some(card) = &mut launch.candidate.card {
@@ -136,7 +138,7 @@ pub async fn usable_devices(
     options: &DeviceOptions,
 ) -> Result<Vec<ReadyDevice>, SelectionError> {
     let only_cpus =
-        !options.requests.is_empty() && options.requests.iter().all(|one| one.vendor == Vendor::Cpu);
+        !options.requests.is_empty() && options.requests.iter().all(|request| request.vendor == Vendor::Cpu);
     let found = if only_cpus { Discovery::default() } else { survey(trainer).await };
     let (mut usable, mut reasons) = (Vec::new(), Vec::new());
     for Checked { id, model, outcome } in check_devices(trainer, &found, options).await? {

@@ -12,15 +12,15 @@ use crate::context::{AgentContext, Pin};
 
 const REPORT_BYTES: u64 = 16 << 20;
 
-struct Errand {
+struct Fetch {
     worker: u64,
     context: Arc<AgentContext>,
-    tally: Tally,
+    progress: Tally,
     reported: AtomicU64,
 }
 
-#[tracing::instrument(skip_all, fields(blobs = needs.len()))]
-pub(crate) async fn fetch(
+#[tracing::instrument(name = "fetch", skip_all, fields(blobs = needs.len()))]
+pub(crate) async fn fetch_blobs(
     worker: u64,
     context: &Arc<AgentContext>,
     mut needs: Vec<Blob>,
@@ -29,19 +29,19 @@ pub(crate) async fn fetch(
     let cache = context.folder();
     context.pin(worker, Pin::Needed, &needs);
     needs.retain(|blob| !cache.touch(blob));
-    let errand = Arc::new(Errand {
+    let fetch = Arc::new(Fetch {
         worker,
         context: context.clone(),
-        tally: Tally::new(needs.iter().copied()),
+        progress: Tally::new(needs.iter().copied()),
         reported: 0.into(),
     });
-    context.book(errand.tally.total_bytes).await?;
-    for lender in sources.peers {
-        errand.borrow(&lender, &needs).await;
-        errand.tick_off(&mut needs, &printable(&lender.name));
+    context.reserve(fetch.progress.total_bytes).await?;
+    for peer in sources.peers {
+        fetch.download_from_peer(&peer, &needs).await;
+        fetch.remove_fetched(&mut needs, &printable(&peer.name));
     }
     for file in sources.hub {
-        if let Err(cause) = errand.download(file, &needs).await {
+        if let Err(cause) = fetch.download_from_hub(file, &needs).await {
             context.report(
                 worker,
                 report::Body::Note(format!("the model comes from the coordinator, since {cause}")),
@@ -49,27 +49,31 @@ pub(crate) async fn fetch(
             break;
         }
     }
-    errand.tick_off(&mut needs, "the hub");
+    fetch.remove_fetched(&mut needs, "the hub");
     loop {
-        match context.remote.fill(cache, needs.clone(), &|blob, bytes| errand.advance(blob, bytes)).await {
-            Err(error) if error.may_pass() => tokio::time::sleep(RETRY_PAUSE).await,
+        match context
+            .remote
+            .download_missing(cache, needs.clone(), &|blob, bytes| fetch.advance(blob, bytes))
+            .await
+        {
+            Err(error) if error.is_retryable() => tokio::time::sleep(RETRY_PAUSE).await,
             outcome => return outcome,
         }
     }
 }
 
-impl Errand {
+impl Fetch {
     fn advance(&self, blob: &Blob, bytes: u64) {
-        let done_bytes = self.tally.advance(blob, bytes);
+        let done_bytes = self.progress.advance(blob, bytes);
         if self.reported.swap(done_bytes / REPORT_BYTES, Ordering::Relaxed) != done_bytes / REPORT_BYTES {
             self.context.report(
                 self.worker,
-                report::Body::Fetching(Fetching { done_bytes, total_bytes: self.tally.total_bytes }),
+                report::Body::Fetching(Fetching { done_bytes, total_bytes: self.progress.total_bytes }),
             );
         }
     }
 
-    fn tick_off(&self, needs: &mut Vec<Blob>, source: &str) {
+    fn remove_fetched(&self, needs: &mut Vec<Blob>, source: &str) {
         let bytes: u64 =
             needs.extract_if(.., |blob| self.context.folder().contains(blob)).map(|blob| blob.size).sum();
         if bytes > 0 {
@@ -81,31 +85,31 @@ impl Errand {
     }
 
     /// Whatever goes wrong, the coordinator still has everything.
-    async fn borrow(&self, lender: &PeerSource, needs: &[Blob]) -> Option<()> {
-        let authority = Fingerprint(lender.authority[..].try_into().ok().filter(|_| !needs.is_empty())?);
+    async fn download_from_peer(&self, peer: &PeerSource, needs: &[Blob]) -> Option<()> {
+        let authority = Fingerprint(peer.authority[..].try_into().ok().filter(|_| !needs.is_empty())?);
         let connection =
-            connect(&Token { addresses: lender.addresses.clone(), authority, secret: lender.secret.clone() })
+            connect(&Token { addresses: peer.addresses.clone(), authority, secret: peer.secret.clone() })
                 .await
                 .ok()?;
         Remote(connection)
-            .borrow(self.context.folder(), needs, &|blob, bytes| self.advance(blob, bytes))
+            .try_download(self.context.folder(), needs, &|blob, bytes| self.advance(blob, bytes))
             .await;
         Some(())
     }
 
     /// With this machine's own endpoint and token: a job brings neither.
-    async fn download(self: &Arc<Self>, file: HubFile, needs: &[Blob]) -> Result<(), String> {
+    async fn download_from_hub(self: &Arc<Self>, file: HubFile, needs: &[Blob]) -> Result<(), String> {
         let Some(blob) = Blob::from_wire(file.blob.as_ref()).ok().filter(|blob| needs.contains(blob)) else {
             return Ok(());
         };
-        let errand = self.clone();
+        let fetch = self.clone();
         let download = move || {
-            let place = errand.context.folder().path(&blob);
+            let destination = fetch.context.folder().path(&blob);
             coord_model::download_from_hub(
                 &file.path,
-                &place,
+                &destination,
                 &blob.sha256.to_string(),
-                &mut |_, bytes, _| errand.advance(&blob, bytes),
+                &mut |_, bytes, _| fetch.advance(&blob, bytes),
             )
         };
         tokio::task::spawn_blocking(download)

@@ -32,7 +32,7 @@ impl Trainer {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Launch {
+pub(crate) struct LaunchConfig {
     pub trainer: Trainer,
     pub runtime: Runtime,
     pub candidate: Candidate,
@@ -40,14 +40,14 @@ pub(crate) struct Launch {
     pub tweaks: Vec<(&'static str, String)>,
 }
 
-impl Launch {
+impl LaunchConfig {
     /// `neighbours` is how many trainers will compute on this machine's CPU, as far as is known.
     /// `gpu_bytes` limits what the trainer's tensors may take of a card.
     pub fn command(&self, neighbours: u32, gpu_bytes: Option<u64>) -> Command {
         let mut command = Command::new(&self.trainer.0);
         command.args(["--vendor", self.candidate.vendor().name()]);
         // OpenMP's idle threads spin, so more threads than cores is not just useless but many times slower.
-        let even_share = (cores() / self.candidate.sharers.max(neighbours.into())).max(1);
+        let even_share = (cores() / self.candidate.devices_sharing.max(neighbours.into())).max(1);
         command.arg(format!("--threads={}", self.candidate.limits.threads.map_or(even_share, u64::from)));
         let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let others = env::split_paths(&inherited).filter(|path| !path.as_os_str().is_empty());
@@ -63,7 +63,7 @@ impl Launch {
             self.configure_memory(&mut command, card, gpu_bytes);
         }
         // Ctrl-C is the agent's to handle.
-        coord_platform::shield_from_interruptions(&mut command);
+        coord_platform::shield_from_ctrl_c(&mut command);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         command
     }
@@ -104,7 +104,7 @@ fn cores() -> u64 {
 }
 
 /// Reads a trainer's standard error to its end, and returns the last lines.
-pub(crate) async fn last_words(stderr: impl AsyncRead + Unpin) -> String {
+pub(crate) async fn stderr_tail(stderr: impl AsyncRead + Unpin) -> String {
     const LINES: usize = 4;
     const LINE_BYTES: u64 = 600;
     let mut stderr = BufReader::new(stderr);
@@ -123,15 +123,15 @@ pub(crate) async fn last_words(stderr: impl AsyncRead + Unpin) -> String {
 }
 
 /// Why a trainer ended, for someone who cannot see that machine.
-pub(crate) fn cause_of_death(status: ExitStatus, last_words: &str) -> String {
+pub(crate) fn describe_exit(status: ExitStatus, stderr_tail: &str) -> String {
     let status_text = status.to_string();
-    match (status.code(), last_words) {
+    match (status.code(), stderr_tail) {
         (Some(_), "") => format!("the trainer ended with {status_text}"),
-        (Some(_), _) => last_words.to_owned(),
+        (Some(_), _) => stderr_tail.to_owned(),
         (None, _) if status_text.contains("SIGKILL") => {
             "the trainer was killed (SIGKILL), by someone or by the kernel for lack of memory".into()
         }
         (None, "") => format!("the trainer crashed ({status_text}); `coord doctor` checks its device"),
-        (None, _) => format!("the trainer crashed ({status_text}): {last_words}"),
+        (None, _) => format!("the trainer crashed ({status_text}): {stderr_tail}"),
     }
 }

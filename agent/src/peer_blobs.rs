@@ -18,7 +18,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 const KEPT_GRANTS: usize = 64;
 /// A borrower may call before the coordinator's word has arrived.
-const WORD_PATIENCE: Duration = Duration::from_secs(2);
+const GRANT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Each secret's hash, with what it may read.
 type Grants = VecDeque<(Digest, HashSet<Blob>)>;
@@ -39,12 +39,12 @@ impl PeerBlobServer {
             port: incoming.local_addr()?.port().into(),
             authority: Fingerprint::of(authority.0.der()).0.to_vec().into(),
         };
-        let (grants, known) = watch::channel(Grants::new());
+        let (grants, receiver) = watch::channel(Grants::new());
         let server = Server::builder()
             .tls_config(ServerTlsConfig::new().identity(identity).timeout(Duration::from_secs(20)))?;
         let router = server
             .initial_stream_window_size(WINDOW_BYTES)
-            .add_service(BlobsServer::new(Counter { folder, grants: known }));
+            .add_service(BlobsServer::new(PeerBlobService { folder, grants: receiver }));
         Ok(Self {
             description,
             grants,
@@ -52,7 +52,7 @@ impl PeerBlobServer {
         })
     }
 
-    pub fn lend(&self, BlobGrant { secret, blobs }: BlobGrant) {
+    pub fn add_grant(&self, BlobGrant { secret, blobs }: BlobGrant) {
         self.grants.send_modify(|grants| {
             grants.push_front((
                 Digest::of(secret),
@@ -63,7 +63,7 @@ impl PeerBlobServer {
     }
 }
 
-struct Counter {
+struct PeerBlobService {
     folder: BlobFolder,
     grants: watch::Receiver<Grants>,
 }
@@ -73,7 +73,7 @@ fn refusal() -> Status {
 }
 
 #[tonic::async_trait]
-impl Blobs for Counter {
+impl Blobs for PeerBlobService {
     type GetStream = Pieces;
 
     async fn get(&self, request: Request<GetRequest>) -> Result<Response<Pieces>, Status> {
@@ -82,12 +82,13 @@ impl Blobs for Counter {
             Blob::from_wire(request.get_ref().blob.as_ref())?,
         );
         let mut grants = self.grants.clone();
-        let is_lent = grants
-            .wait_for(|grants| grants.iter().any(|(own, blobs)| *own == secret && blobs.contains(&blob)));
-        tokio::time::timeout(WORD_PATIENCE, is_lent)
+        let is_granted = grants.wait_for(|grants| {
+            grants.iter().any(|(holder, blobs)| *holder == secret && blobs.contains(&blob))
+        });
+        tokio::time::timeout(GRANT_TIMEOUT, is_granted)
             .await
             .ok()
-            .and_then(|lent| lent.ok().map(drop))
+            .and_then(|granted| granted.ok().map(drop))
             .ok_or_else(refusal)?;
         Ok(Response::new(read_out(self.folder.clone(), blob, request.get_ref().offset).await?))
     }
@@ -109,12 +110,12 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_secret_reads_only_what_was_lent_to_it() {
+    async fn a_secret_reads_only_the_blobs_granted_to_it() {
         let root = tempfile::tempdir().unwrap();
         let [ours, theirs] = ["ours", "theirs"].map(|name| BlobFolder::open(root.path().join(name)).unwrap());
-        let [lent, private] = [b"lent", b"kept"].map(|bytes| ours.put(bytes).unwrap());
+        let [granted, private] = [b"lent", b"kept"].map(|bytes| ours.put(bytes).unwrap());
         let peer_server = PeerBlobServer::open(ours).unwrap();
-        peer_server.lend(BlobGrant { secret: "right".into(), blobs: vec![lent.into()] });
+        peer_server.add_grant(BlobGrant { secret: "right".into(), blobs: vec![granted.into()] });
         for (secret, expected) in [("wrong", [false; 2]), ("right", [true, false])] {
             let authority = Fingerprint(peer_server.description.authority[..].try_into().unwrap());
             let token = Token {
@@ -122,8 +123,10 @@ mod tests {
                 authority,
                 secret: secret.into(),
             };
-            Remote(connect(&token).await.unwrap()).borrow(&theirs, &[lent, private], &|_, _| ()).await;
-            assert_eq!([lent, private].map(|blob| theirs.contains(&blob)), expected);
+            Remote(connect(&token).await.unwrap())
+                .try_download(&theirs, &[granted, private], &|_, _| ())
+                .await;
+            assert_eq!([granted, private].map(|blob| theirs.contains(&blob)), expected);
         }
     }
 }

@@ -15,31 +15,31 @@ use crate::context::AgentContext;
 use crate::discovery::{Discovery, Machine};
 use crate::worker::Worker;
 
-const MEMORY_CHECK: Duration = Duration::from_secs(5);
-const LAST_LOOK: Duration = Duration::from_millis(500);
+const MEMORY_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+const EXIT_DISCOVERY_TIMEOUT: Duration = Duration::from_millis(500);
 /// Smaller blobs, and smaller changes in free memory, decide no plan.
-pub(crate) const NOTABLE_BYTES: u64 = 32 << 20;
+pub(crate) const SIGNIFICANT_BYTES: u64 = 32 << 20;
 
 pub(crate) struct WorkerPool {
     devices: Vec<ReadyDevice>,
     context: Arc<AgentContext>,
     workers: HashMap<u64, Worker>,
-    lives: JoinSet<(u64, Discovery)>,
-    looks: JoinSet<Discovery>,
+    supervisors: JoinSet<(u64, Discovery)>,
+    discoveries: JoinSet<Discovery>,
     memory_check: Interval,
     busy: watch::Sender<bool>,
 }
 
 impl WorkerPool {
     pub fn new(devices: Vec<ReadyDevice>, context: Arc<AgentContext>, busy: watch::Sender<bool>) -> Self {
-        let mut memory_check = tokio::time::interval(MEMORY_CHECK);
+        let mut memory_check = tokio::time::interval(MEMORY_CHECK_INTERVAL);
         memory_check.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
             devices,
             context,
             workers: HashMap::new(),
-            lives: JoinSet::new(),
-            looks: JoinSet::new(),
+            supervisors: JoinSet::new(),
+            discoveries: JoinSet::new(),
             memory_check,
             busy,
         }
@@ -58,39 +58,44 @@ impl WorkerPool {
         self.workers.is_empty()
     }
 
-    pub fn announce(&self, is_busy: bool) {
-        self.busy.send_if_modified(|said| std::mem::replace(said, is_busy) != is_busy);
+    pub fn set_busy(&self, is_busy: bool) {
+        self.busy.send_if_modified(|old| std::mem::replace(old, is_busy) != is_busy);
     }
 
     pub fn abort_all(&self) {
         self.workers.values().for_each(Worker::abort);
     }
 
-    pub fn set_aside(&mut self, Quarantine { device, reason }: Quarantine) {
+    pub fn quarantine(&mut self, Quarantine { device, reason }: Quarantine) {
         if let Some(ReadyDevice { description, .. }) = self.devices.get_mut(device as usize) {
             tracing::warn!("{} is set aside: {}", description.id, printable(&reason));
             description.set_aside = reason;
         }
     }
 
-    pub fn take_back_devices(&mut self) {
+    pub fn clear_quarantines(&mut self) {
         self.devices.iter_mut().for_each(|device| device.description.set_aside.clear());
     }
 
-    pub fn obey(&mut self, command: Command) {
+    pub fn dispatch(&mut self, command: Command) {
         let id = command.worker;
         if let Some(command::Body::Open(open)) = &command.body
             && let Some(device) = self.devices.get(open.device as usize)
         {
             tracing::info!("{} starts on job {}", device.description.id, printable(&open.job));
-            let (worker, life) = Worker::start(id, open, device.clone(), self.context.clone());
+            let (worker, supervise) = Worker::start(id, open, device.clone(), self.context.clone());
             let is_card = device.is_card();
-            self.lives.spawn(async move {
-                life.await;
-                (id, tokio::time::timeout(LAST_LOOK, look_at_cards(is_card)).await.unwrap_or_default())
+            self.supervisors.spawn(async move {
+                supervise.await;
+                (
+                    id,
+                    tokio::time::timeout(EXIT_DISCOVERY_TIMEOUT, discover_cards(is_card))
+                        .await
+                        .unwrap_or_default(),
+                )
             });
             self.workers.insert(id, worker);
-            self.announce(true);
+            self.set_busy(true);
         }
         match self.workers.get(&id) {
             Some(worker) => worker.deliver(command),
@@ -104,20 +109,20 @@ impl WorkerPool {
 
     /// Deals with one thing that has happened by itself. It is called only while there is a
     /// connection, so a coordinator hears of the exit of every trainer that it was told of.
-    pub async fn tend(&mut self) {
+    pub async fn handle_next_event(&mut self) {
         tokio::select! {
-            Some(Ok((id, found))) = self.lives.join_next() => {
+            Some(Ok((id, found))) = self.supervisors.join_next() => {
                 // Again, since the connection may have been down when it was first said.
                 self.workers.remove(&id).inspect(|worker| worker.recap());
-                self.announce(!self.is_idle());
+                self.set_busy(!self.is_idle());
                 // First, so that the next job is planned with the memory that this one gave back.
                 self.report_memory(&found);
                 self.context.report(id, report::Body::Exited(Empty {}));
             }
-            _ = self.memory_check.tick(), if self.looks.is_empty() => {
-                self.looks.spawn(look_at_cards(self.devices.iter().any(ReadyDevice::is_card)));
+            _ = self.memory_check.tick(), if self.discoveries.is_empty() => {
+                self.discoveries.spawn(discover_cards(self.devices.iter().any(ReadyDevice::is_card)));
             }
-            Some(found) = self.looks.join_next() => self.report_memory(&found.unwrap_or_default()),
+            Some(found) = self.discoveries.join_next() => self.report_memory(&found.unwrap_or_default()),
         }
     }
 
@@ -125,7 +130,7 @@ impl WorkerPool {
         let is_idle = |index: usize| self.workers.values().all(|worker| worker.device != index);
         for (index, device) in self.devices.iter_mut().enumerate().filter(|(index, _)| is_idle(*index)) {
             let usable_bytes = device.usable_bytes(found);
-            if usable_bytes.abs_diff(device.description.usable_bytes) >= NOTABLE_BYTES {
+            if usable_bytes.abs_diff(device.description.usable_bytes) >= SIGNIFICANT_BYTES {
                 device.description.usable_bytes = usable_bytes;
                 self.context
                     .send(from_agent::Body::FreeMemory(FreeMemory { device: index as u32, usable_bytes }));
@@ -135,7 +140,7 @@ impl WorkerPool {
 }
 
 /// On a thread of its own: a driver may take long to answer, and no step should wait for it.
-async fn look_at_cards(has_cards: bool) -> Discovery {
-    let look = move || if has_cards { Machine::this().discover() } else { Discovery::default() };
-    tokio::task::spawn_blocking(look).await.unwrap_or_default()
+async fn discover_cards(has_cards: bool) -> Discovery {
+    let discover = move || if has_cards { Machine::this().discover() } else { Discovery::default() };
+    tokio::task::spawn_blocking(discover).await.unwrap_or_default()
 }

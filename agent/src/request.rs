@@ -92,7 +92,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_device_may_carry_its_own_loan() {
+    fn a_device_may_have_its_own_limits() {
         let request: DeviceRequest = "nvidia:GPU-12ab,memory=6GiB,duty=50%".parse().unwrap();
         assert_eq!(request.to_string(), "nvidia:GPU-12ab");
         assert_eq!(request.limits, ResourceLimits { memory: Some(6 << 30), duty: Some(0.5), threads: None });

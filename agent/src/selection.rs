@@ -12,7 +12,7 @@ pub struct Candidate {
     pub card: Option<Card>,
     pub limits: ResourceLimits,
     /// How many devices share the same memory and cores.
-    pub sharers: u64,
+    pub devices_sharing: u64,
 }
 
 impl Candidate {
@@ -42,7 +42,7 @@ pub(crate) fn select(found: &Discovery, options: &DeviceOptions) -> Result<Vec<C
     let gpu = |card: &Card, limits: ResourceLimits| Candidate {
         card: Some(card.clone()),
         limits: limits.or(options.limits),
-        sharers: 1,
+        devices_sharing: 1,
     };
     if options.requests.is_empty() {
         return Ok(found
@@ -56,7 +56,11 @@ pub(crate) fn select(found: &Discovery, options: &DeviceOptions) -> Result<Vec<C
     let mut chosen: Vec<Candidate> = Vec::new();
     for request in &options.requests {
         if request.vendor == Vendor::Cpu {
-            chosen.push(Candidate { card: None, limits: request.limits.or(options.limits), sharers: cpus });
+            chosen.push(Candidate {
+                card: None,
+                limits: request.limits.or(options.limits),
+                devices_sharing: cpus,
+            });
             continue;
         }
         let card = find(found, request)?;

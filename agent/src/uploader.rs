@@ -14,8 +14,8 @@ use crate::context::{AgentContext, Pin};
 use crate::lock;
 
 /// Of checkpoints that wait for a slow or absent coordinator, only so many of the newest are kept.
-const WAITING_CHECKPOINTS: usize = 3;
-const FULL_PAUSE: Duration = Duration::from_secs(2);
+const MAX_QUEUED_CHECKPOINTS: usize = 3;
+const STORE_FULL_PAUSE: Duration = Duration::from_secs(2);
 
 pub(crate) struct ReportUploader {
     worker: u64,
@@ -24,10 +24,10 @@ pub(crate) struct ReportUploader {
     queue: Mutex<VecDeque<Option<Report>>>,
     arrived: Notify,
     /// Every file and the newest checkpoint that were delivered, then why the trainer stopped.
-    said: Mutex<Vec<Body>>,
+    replayable: Mutex<Vec<Body>>,
 }
 
-fn made(report: &Report) -> Vec<Blob> {
+fn produced_blobs(report: &Report) -> Vec<Blob> {
     report.made.iter().filter_map(|blob| blob.try_into().ok()).collect()
 }
 
@@ -41,7 +41,13 @@ fn is_ending(body: &Body) -> bool {
 
 impl ReportUploader {
     pub fn new(worker: u64, context: Arc<AgentContext>) -> Self {
-        Self { worker, context, queue: Mutex::default(), arrived: Notify::new(), said: Mutex::default() }
+        Self {
+            worker,
+            context,
+            queue: Mutex::default(),
+            arrived: Notify::new(),
+            replayable: Mutex::default(),
+        }
     }
 
     /// Only what follows from an upload waits for it.
@@ -55,12 +61,12 @@ impl ReportUploader {
     }
 
     fn enqueue(&self, report: Report) {
-        self.context.pin(self.worker, Pin::Undelivered, &made(&report));
+        self.context.pin(self.worker, Pin::Undelivered, &produced_blobs(&report));
         let mut queue = lock(&self.queue);
         queue.push_back(Some(report));
         let mut waiting = (0..queue.len()).rev().filter(|&at| queue[at].as_ref().is_some_and(is_checkpoint));
-        if let Some(stale) = waiting.nth(WAITING_CHECKPOINTS).and_then(|at| queue.remove(at)).flatten() {
-            made(&stale).iter().for_each(|blob| self.context.forget(self.worker, blob));
+        if let Some(stale) = waiting.nth(MAX_QUEUED_CHECKPOINTS).and_then(|at| queue.remove(at)).flatten() {
+            produced_blobs(&stale).iter().for_each(|blob| self.context.discard(self.worker, blob));
         }
         self.arrived.notify_one();
     }
@@ -71,15 +77,15 @@ impl ReportUploader {
 
     /// The first cause is the telling one.
     fn end(&self, ending: Body) {
-        let mut said = lock(&self.said);
-        if !said.iter().any(is_ending) {
-            said.push(ending.clone());
+        let mut replayable = lock(&self.replayable);
+        if !replayable.iter().any(is_ending) {
+            replayable.push(ending.clone());
             self.context.report(self.worker, ending);
         }
     }
 
     pub fn recap(&self) {
-        lock(&self.said).iter().for_each(|body| self.context.report(self.worker, body.clone()));
+        lock(&self.replayable).iter().for_each(|body| self.context.report(self.worker, body.clone()));
     }
 
     pub fn close(&self) {
@@ -92,34 +98,36 @@ impl ReportUploader {
         loop {
             let next = lock(&self.queue).pop_front();
             match next {
-                Some(Some(report)) => self.hand_over(report).await?,
+                Some(Some(report)) => self.upload_and_send(report).await?,
                 Some(None) => return Ok(()),
                 None => self.arrived.notified().await,
             }
         }
     }
 
-    async fn hand_over(&self, report: Report) -> Result<(), String> {
-        let files: Vec<_> =
-            made(&report).into_iter().map(|blob| (blob, self.context.folder().path(&blob))).collect();
+    async fn upload_and_send(&self, report: Report) -> Result<(), String> {
+        let files: Vec<_> = produced_blobs(&report)
+            .into_iter()
+            .map(|blob| (blob, self.context.folder().path(&blob)))
+            .collect();
         let mut has_warned = false;
         while !files.is_empty()
             && let Err(error) = self.context.remote.upload(files.clone(), &|_, _| ()).await
         {
-            if !error.may_pass() {
+            if !error.is_retryable() {
                 return Err(format!("a result was not delivered: {error}"));
             }
             if !std::mem::replace(&mut has_warned, true) {
                 self.context
                     .report(self.worker, Body::Warning(format!("{error}; what was made waits until then")));
             }
-            tokio::time::sleep(if error.is_full() { FULL_PAUSE } else { RETRY_PAUSE }).await;
+            tokio::time::sleep(if error.is_full() { STORE_FULL_PAUSE } else { RETRY_PAUSE }).await;
         }
         if let Some(body @ (Body::File(_) | Body::Checkpoint(_))) = &report.body {
-            files.iter().for_each(|(blob, _)| self.context.forget(self.worker, blob));
-            let mut said = lock(&self.said);
-            said.retain(|old| !(is_checkpoint(&report) && matches!(old, Body::Checkpoint(_))));
-            said.push(body.clone());
+            files.iter().for_each(|(blob, _)| self.context.discard(self.worker, blob));
+            let mut replayable = lock(&self.replayable);
+            replayable.retain(|old| !(is_checkpoint(&report) && matches!(old, Body::Checkpoint(_))));
+            replayable.push(body.clone());
         }
         self.context.send(from_agent::Body::Report(report));
         Ok(())

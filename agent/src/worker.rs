@@ -15,17 +15,19 @@ use tokio_util::codec::LengthDelimitedCodec;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
+use crate::ReadyDevice;
 use crate::context::AgentContext;
-use crate::launch::{cause_of_death, last_words};
+use crate::fetch::fetch_blobs;
+use crate::launch::{describe_exit, stderr_tail};
 use crate::uploader::ReportUploader;
-use crate::{ReadyDevice, fetch};
 
-/// Heartbeats that may be missed before the first, which follows loading a vendor's libraries from
-/// a cold disk; and then while a model is loaded, which may make the whole machine swap.
-const PATIENCE: (u32, u32) = (180, 30);
-const DYING: Duration = Duration::from_secs(10);
+/// Heartbeats that a trainer may miss before its first, while it loads a vendor's libraries from a cold disk.
+const MISSED_AT_STARTUP: u32 = 180;
+/// Heartbeats that a trainer may miss while it loads a model, which may make the whole machine swap.
+const MISSED_WHILE_LOADING: u32 = 30;
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A crashed trainer's last checkpoint is worth this wait.
-const LAST_DELIVERIES: Duration = Duration::from_secs(60);
+const FINAL_UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) struct Worker {
     pub device: usize,
@@ -51,21 +53,22 @@ impl Worker {
         let span =
             tracing::info_span!(parent: None, "worker", job = open.job, device = device.description.id);
         let trace = coord_telemetry::continue_trace(&span, &open.trace);
-        let life = async move {
-            let attendant = Attendant { id, device: device.description.id.clone(), context, uploader, trace };
-            match spawn(&device, neighbours, &attendant.context) {
+        let task = async move {
+            let supervisor =
+                Supervisor { id, device: device.description.id.clone(), context, uploader, trace };
+            match spawn(&device, neighbours, &supervisor.context) {
                 Ok(mut child) => {
-                    abort.run_until_cancelled(attendant.attend(&mut child, inbox)).await;
+                    abort.run_until_cancelled(supervisor.supervise(&mut child, inbox)).await;
                     // The device is free only when the process is gone, but one that is stuck in a driver never goes.
-                    let _ = timeout(DYING, child.kill()).await;
+                    let _ = timeout(KILL_TIMEOUT, child.kill()).await;
                 }
-                Err(cause) => attendant.fail(crashed(cause)),
+                Err(cause) => supervisor.fail(crashed(cause)),
             }
-            attendant.context.unpin_all(id);
-            let _ = attendant.context.make_room(0).await;
-            tracing::info!("{} is free again", attendant.device);
+            supervisor.context.unpin_all(id);
+            let _ = supervisor.context.make_room(0).await;
+            tracing::info!("{} is free again", supervisor.device);
         };
-        (worker, life.instrument(span))
+        (worker, task.instrument(span))
     }
 
     pub fn deliver(&self, command: Command) {
@@ -100,13 +103,13 @@ fn spawn(device: &ReadyDevice, neighbours: u32, context: &AgentContext) -> Resul
     if context.site.is_empty() && std::env::var_os("NCCL_SOCKET_IFNAME").is_none() {
         command.env("NCCL_SOCKET_IFNAME", "lo");
     }
-    if let (Some(lent), None) = (launch.candidate.limits.memory, &launch.candidate.card) {
-        command.arg(format!("--memory={lent}"));
+    if let (Some(limit), None) = (launch.candidate.limits.memory, &launch.candidate.card) {
+        command.arg(format!("--memory={limit}"));
     }
     launch.spawn(&mut command)
 }
 
-struct Attendant {
+struct Supervisor {
     trace: String,
     id: u64,
     device: String,
@@ -122,21 +125,21 @@ fn crashed(cause: impl ToString) -> Fault {
     Fault { kind: fault::Kind::Crashed.into(), cause: cause.to_string() }
 }
 
-impl Attendant {
+impl Supervisor {
     fn fail(&self, fault: Fault) {
         tracing::warn!("{} stopped: {}", self.device, fault.cause);
         self.uploader.fail(fault);
     }
 
-    async fn attend(&self, child: &mut Child, inbox: UnboundedReceiver<Command>) {
+    async fn supervise(&self, child: &mut Child, inbox: UnboundedReceiver<Command>) {
         let live = async {
-            let outcome = self.converse(child, inbox).await;
+            let outcome = self.communicate(child, inbox).await;
             self.uploader.close();
             let Err(fault) = outcome else { return std::future::pending().await };
             // At once: the other members are waiting to hear of it.
             self.fail(fault);
             let _ = child.start_kill();
-            tokio::time::sleep(LAST_DELIVERIES).await;
+            tokio::time::sleep(FINAL_UPLOAD_TIMEOUT).await;
         };
         tokio::select! {
             () = live => {}
@@ -144,25 +147,30 @@ impl Attendant {
         }
     }
 
-    async fn converse(&self, child: &mut Child, inbox: UnboundedReceiver<Command>) -> Result<(), Fault> {
+    async fn communicate(&self, child: &mut Child, inbox: UnboundedReceiver<Command>) -> Result<(), Fault> {
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
         let ((stdin, stdout), stderr) = pipes.ok_or(crashed("the trainer has no pipes"))?;
         let watch = async {
-            let ((), words) = tokio::try_join!(self.listen(stdout), async { Ok(last_words(stderr).await) })?;
+            let ((), stderr) =
+                tokio::try_join!(self.read_reports(stdout), async { Ok(stderr_tail(stderr).await) })?;
             let status =
                 child.wait().await.map_err(|error| crashed(format!("the trainer was lost: {error}")))?;
-            if status.success() { Ok(()) } else { Err(crashed(cause_of_death(status, &words))) }
+            if status.success() { Ok(()) } else { Err(crashed(describe_exit(status, &stderr))) }
         };
-        tokio::select! { Err(fault) = self.feed(stdin, inbox) => Err(fault), outcome = watch => outcome }
+        tokio::select! { Err(fault) = self.write_commands(stdin, inbox) => Err(fault), outcome = watch => outcome }
     }
 
-    async fn feed(&self, stdin: ChildStdin, mut inbox: UnboundedReceiver<Command>) -> Result<(), Fault> {
+    async fn write_commands(
+        &self,
+        stdin: ChildStdin,
+        mut inbox: UnboundedReceiver<Command>,
+    ) -> Result<(), Fault> {
         let mut frames = framing().new_write(stdin);
         while let Some(mut command) = inbox.recv().await {
             let needs = command.needs.drain(..).map(|blob| Blob::try_from(&blob));
             let needs: Vec<_> = needs.collect::<Result<_, _>>().map_err(crashed)?;
             if !needs.is_empty() {
-                fetch::fetch(self.id, &self.context, needs, command.sources.take().unwrap_or_default())
+                fetch_blobs(self.id, &self.context, needs, command.sources.take().unwrap_or_default())
                     .await
                     .map_err(|error| {
                         let is_full = matches!(&error, TransferError::Local(local) if local.is_full());
@@ -185,15 +193,15 @@ impl Attendant {
         Ok(())
     }
 
-    async fn listen(&self, stdout: ChildStdout) -> Result<(), Fault> {
-        let (mut frames, mut silence, mut patience) =
-            (framing().new_read(stdout), Silence::start(), PATIENCE.0);
+    async fn read_reports(&self, stdout: ChildStdout) -> Result<(), Fault> {
+        let (mut frames, mut silence, mut max_missed) =
+            (framing().new_read(stdout), Silence::start(), MISSED_AT_STARTUP);
         loop {
             let frame = tokio::select! {
                 frame = frames.next() => frame,
-                missed = silence.tick() => match missed < patience {
+                missed = silence.tick() => match missed < max_missed {
                     true => continue,
-                    false => return Err(crashed(format!("the trainer froze: nothing was heard for {patience} s"))),
+                    false => return Err(crashed(format!("the trainer froze: nothing was heard for {max_missed} s"))),
                 },
             };
             let Some(Ok(frame)) = frame else { return Ok(()) };
@@ -201,7 +209,7 @@ impl Attendant {
                 .map_err(|error| crashed(format!("the trainer talks nonsense: {error}")))?;
             silence.heard();
             let is_loaded = matches!(report.body, Some(report::Body::Loaded(_)));
-            patience = patience.min(if is_loaded { Silence::LIMIT } else { PATIENCE.1 });
+            max_missed = max_missed.min(if is_loaded { Silence::LIMIT } else { MISSED_WHILE_LOADING });
             self.uploader.take(Report { worker: self.id, ..report });
         }
     }

@@ -27,8 +27,8 @@ pub(super) fn cards(machine: &Machine) -> Result<Vec<Card>, String> {
         gpus.zip(0..).map(|((keys, node), index)| card(machine, &node, &keys, index)).collect();
 
     // Without a UUID a card is named by its place among those that the runtime can open.
-    for (place, card) in cards.iter_mut().filter(|card| card.obstacle.is_none()).enumerate() {
-        card.isolation.push(("ROCR_VISIBLE_DEVICES", card.uuid.clone().unwrap_or(place.to_string())));
+    for (position, card) in cards.iter_mut().filter(|card| card.obstacle.is_none()).enumerate() {
+        card.isolation.push(("ROCR_VISIBLE_DEVICES", card.uuid.clone().unwrap_or(position.to_string())));
     }
     Ok(cards)
 }
@@ -43,7 +43,7 @@ pub(super) fn expose_peers(cards: &mut [Card]) {
         let peers =
             usable.iter().filter(|peer| peer.index != card.index && peer.amd_target == card.amd_target);
         let names: Vec<_> =
-            [&*card].into_iter().chain(peers).map(|one| one.isolation[0].1.as_str()).collect();
+            [&*card].into_iter().chain(peers).map(|card| card.isolation[0].1.as_str()).collect();
         if names.len() > 1 {
             card.isolation =
                 vec![("ROCR_VISIBLE_DEVICES", names.join(",")), ("HIP_VISIBLE_DEVICES", "0".into())];

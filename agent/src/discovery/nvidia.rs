@@ -47,7 +47,7 @@ pub(super) fn cards(machine: &Machine) -> Result<Vec<Card>, String> {
             Some("it is in MIG mode, so only its slices can train; `coord doctor` lists them".into());
         // The count is of places for slices, and the empty ones give an error.
         let slices = (0..device.mig_device_count().unwrap_or(0))
-            .filter_map(|place| device.mig_device_by_index(place).ok());
+            .filter_map(|position| device.mig_device_by_index(position).ok());
         for slice in slices {
             let mut card =
                 Card { index: cards.len() as u32, parent: Some(parent as u32), ..cards[parent].clone() };

@@ -8,12 +8,12 @@ use crate::{DeviceOptions, SelectionError};
 const MIB: u64 = 1 << 20;
 
 /// A machine made of files shaped like the kernel's.
-struct StandIn {
+struct FakeMachine {
     root: tempfile::TempDir,
     nodes: u32,
 }
 
-impl StandIn {
+impl FakeMachine {
     fn new() -> Self {
         Self { root: tempfile::tempdir().unwrap(), nodes: 0 }
     }
@@ -78,8 +78,8 @@ impl StandIn {
     }
 }
 
-fn xtx_beside_an_igpu() -> StandIn {
-    StandIn::new().cpu().radeon(100306, 0, [512, 20, 31000]).radeon(110000, 0xabc, [24560, 900, 31000])
+fn xtx_beside_an_igpu() -> FakeMachine {
+    FakeMachine::new().cpu().radeon(100306, 0, [512, 20, 31000]).radeon(110000, 0xabc, [24560, 900, 31000])
 }
 
 fn chosen(found: &Discovery, devices: &[&str]) -> Result<Vec<String>, SelectionError> {
@@ -101,13 +101,14 @@ fn an_integrated_gpu_is_used_only_on_request() {
 
 #[test]
 fn an_apu_is_known_by_its_target_or_else_by_its_memory() {
-    let machine = StandIn::new().radeon(110501, 0, [65536, 0, 31000]).radeon(130000, 0, [512, 0, 16000]);
+    let machine = FakeMachine::new().radeon(110501, 0, [65536, 0, 31000]).radeon(130000, 0, [512, 0, 16000]);
     assert!(machine.discover(&[]).cards.iter().all(|card| card.integrated));
 }
 
 #[test]
 fn a_6800_xt_without_a_uuid_is_named_by_its_place_among_the_cards_that_open() {
-    let machine = StandIn::new().cpu().radeon(90010, 7, [65520, 0, 0]).radeon(100300, 0, [16368, 0, 16000]);
+    let machine =
+        FakeMachine::new().cpu().radeon(90010, 7, [65520, 0, 0]).radeon(100300, 0, [16368, 0, 16000]);
     fs::remove_file(machine.root.path().join("dev/dri/renderD128")).unwrap();
     let [withheld, xt] = &machine.discover(&[]).cards[..] else { panic!() };
     assert_eq!(withheld.amd_target.as_deref(), Some("gfx90a"));
@@ -118,7 +119,7 @@ fn a_6800_xt_without_a_uuid_is_named_by_its_place_among_the_cards_that_open() {
 
 #[test]
 fn an_old_kernel_with_missing_keys_still_gives_a_card() {
-    let machine = StandIn::new().cpu().node("simd_count 256\nnonsense\nvendor_id x");
+    let machine = FakeMachine::new().cpu().node("simd_count 256\nnonsense\nvendor_id x");
     machine.write(
         "sys/class/kfd/kfd/topology/nodes/1/mem_banks/0/properties",
         "heap_type 1\nsize_in_bytes 4096",
@@ -129,7 +130,7 @@ fn an_old_kernel_with_missing_keys_still_gives_a_card() {
 
 #[test]
 fn nvidia_cards_report_free_memory_and_a_lost_one_hides_no_other() {
-    let [t4, lost, rtx] = &StandIn::new().nvidia().discover(&[]).cards[..] else { panic!() };
+    let [t4, lost, rtx] = &FakeMachine::new().nvidia().discover(&[]).cards[..] else { panic!() };
     assert_eq!(t4.hardware, Hardware::Nvidia { driver_cuda: (12, 2), capability: (7, 5) });
     assert_eq!(t4.isolation, [("CUDA_VISIBLE_DEVICES", "GPU-aaaa1111-0000".into())]);
     assert!(lost.obstacle.as_ref().unwrap().contains("dropped off the bus"));
@@ -178,7 +179,7 @@ fn a_radeons_runtime_sees_the_cards_that_rccl_may_pair_it_with() {
 
 #[test]
 fn a_number_that_cuda_may_read_as_another_card_gets_a_message() {
-    let machine = StandIn::new().nvidia();
+    let machine = FakeMachine::new().nvidia();
     let [t4, _, rtx] = &machine.discover(&[("CUDA_VISIBLE_DEVICES", "0")]).cards[..] else { panic!() };
     assert!(
         [t4, rtx].iter().all(|card| card.obstacle.as_ref().unwrap().contains("CUDA_DEVICE_ORDER=PCI_BUS_ID"))
@@ -188,7 +189,7 @@ fn a_number_that_cuda_may_read_as_another_card_gets_a_message() {
 
 #[test]
 fn mig_slices_take_the_place_of_their_card() {
-    let machine = StandIn::new().nvidia_with(&["-DMIG"]);
+    let machine = FakeMachine::new().nvidia_with(&["-DMIG"]);
     assert_eq!(machine.visible(&[]), ["nvidia:0", "nvidia:3", "nvidia:4"]);
     assert_eq!(machine.visible(&[("CUDA_VISIBLE_DEVICES", "MIG-eeee5555-0000")]), ["nvidia:4"]);
     assert_eq!(machine.visible(&[("CUDA_VISIBLE_DEVICES", "GPU-cccc")]), ["nvidia:3", "nvidia:4"]);

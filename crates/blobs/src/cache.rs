@@ -17,17 +17,18 @@ impl Cache {
     }
 
     /// Books room for new blobs, if there is some without deleting any.
-    pub fn try_book(&self, bytes: u64) -> Result<(), FolderError> {
+    pub fn try_reserve(&self, bytes: u64) -> Result<(), FolderError> {
         self.folder.check_space(bytes)?;
-        self.quota.try_take(bytes)
+        self.quota.try_reserve(bytes)
     }
 
     /// Deletes what is needless or in the way, and books room for new blobs.
     pub fn collect(&self, pinned: &HashSet<Digest>, bytes: u64) -> Result<(), FolderError> {
         self.folder.remove_leftovers()?;
-        for blob in self.quota.settle(self.folder.list()?, pinned, bytes, self.folder.free_bytes()) {
+        for blob in self.quota.choose_evictions(self.folder.list()?, pinned, bytes, self.folder.free_bytes())
+        {
             self.folder.remove(&blob)?;
         }
-        if bytes == 0 { Ok(()) } else { self.try_book(bytes) }
+        if bytes == 0 { Ok(()) } else { self.try_reserve(bytes) }
     }
 }

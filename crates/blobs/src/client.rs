@@ -10,11 +10,11 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use crate::chunks::chunks;
-use crate::folder::{Incoming, at};
+use crate::folder::{Incoming, io_error};
 use crate::{Blob, BlobFolder, FolderError};
 
 /// Transfers at once: enough to hide the round trips of many small files.
-const PARALLEL: usize = 8;
+const PARALLEL_TRANSFERS: usize = 8;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TransferError {
@@ -26,7 +26,7 @@ pub enum TransferError {
 
 impl TransferError {
     /// Whether it may pass when the coordinator is back, or has been given room.
-    pub fn may_pass(&self) -> bool {
+    pub fn is_retryable(&self) -> bool {
         matches!(self, Self::Remote(status) if is_transient(status)) || self.is_full()
     }
 
@@ -56,22 +56,26 @@ impl Remote {
         progress: Progress<'_>,
     ) -> Result<(), TransferError> {
         let statuses =
-            with_retries(|| 0, || self.stat(files.iter().map(|(blob, _)| *blob).collect())).await?;
+            retry_while_transient(|| 0, || self.stat(files.iter().map(|(blob, _)| *blob).collect())).await?;
         let uploads = files.into_iter().zip(statuses).map(|((blob, path), status)| async move {
             if !status.complete {
                 let sent = AtomicU64::new(0);
-                let noting =
+                let record_progress =
                     |blob: &Blob, bytes| progress(blob, sent.fetch_max(bytes, Ordering::Relaxed).max(bytes));
-                with_retries(|| sent.load(Ordering::Relaxed), || self.put(&blob, &path, &noting)).await?;
+                retry_while_transient(
+                    || sent.load(Ordering::Relaxed),
+                    || self.put(&blob, &path, &record_progress),
+                )
+                .await?;
             }
             progress(&blob, blob.size);
             Ok(())
         });
-        stream::iter(uploads).buffer_unordered(PARALLEL).try_collect().await
+        stream::iter(uploads).buffer_unordered(PARALLEL_TRANSFERS).try_collect().await
     }
 
     /// Downloads those of `blobs` that the folder lacks.
-    pub async fn fill(
+    pub async fn download_missing(
         &self,
         folder: &BlobFolder,
         blobs: Vec<Blob>,
@@ -79,20 +83,20 @@ impl Remote {
     ) -> Result<(), TransferError> {
         let downloads = blobs.into_iter().map(|blob| async move {
             let attempt = || async { self.get(&blob, folder.receive(&blob).await?, progress).await };
-            with_a_second_chance(|| with_retries(|| folder.received(&blob), attempt)).await
+            retry_once_if_corrupt(|| retry_while_transient(|| folder.received(&blob), attempt)).await
         });
-        stream::iter(downloads).buffer_unordered(PARALLEL).try_collect().await
+        stream::iter(downloads).buffer_unordered(PARALLEL_TRANSFERS).try_collect().await
     }
 
     /// Tries once for each of `blobs`, and no further if the connection fails. The folder shows which came.
-    pub async fn borrow(&self, folder: &BlobFolder, blobs: &[Blob], progress: Progress<'_>) {
+    pub async fn try_download(&self, folder: &BlobFolder, blobs: &[Blob], progress: Progress<'_>) {
         let downloads = blobs.iter().copied().map(|blob| async move {
             match async { self.get(&blob, folder.receive(&blob).await?, progress).await }.await {
-                Err(error) if error.may_pass() => Err(()),
+                Err(error) if error.is_retryable() => Err(()),
                 _ => Ok(()),
             }
         });
-        let _ = stream::iter(downloads).buffer_unordered(PARALLEL).try_collect::<()>().await;
+        let _ = stream::iter(downloads).buffer_unordered(PARALLEL_TRANSFERS).try_collect::<()>().await;
     }
 
     /// Downloads a blob to a path of the user's, which changes only when the whole file is there.
@@ -107,7 +111,7 @@ impl Remote {
         let attempt = || async {
             self.get(blob, Incoming::open(*blob, partial.clone(), path.to_owned()).await?, progress).await
         };
-        with_a_second_chance(|| with_retries(received, attempt)).await
+        retry_once_if_corrupt(|| retry_while_transient(received, attempt)).await
     }
 
     async fn stat(&self, blobs: Vec<Blob>) -> Result<Vec<BlobStatus>, TransferError> {
@@ -138,7 +142,7 @@ impl Remote {
         };
         let mut client = self.0.blobs();
         let (read, sent) = tokio::join!(read, client.put(requests));
-        read.map_err(at(path))?;
+        read.map_err(io_error(path))?;
         sent?;
         Ok(())
     }
@@ -175,7 +179,7 @@ impl Remote {
 }
 
 /// What was damaged may have been only a copy of an archived blob, or the part that was resumed from.
-async fn with_a_second_chance<F>(download: impl Fn() -> F) -> Result<(), TransferError>
+async fn retry_once_if_corrupt<F>(download: impl Fn() -> F) -> Result<(), TransferError>
 where
     F: Future<Output = Result<(), TransferError>>,
 {
@@ -187,7 +191,10 @@ where
 }
 
 /// Tries again for as long as a restart may take, and longer while `position` keeps advancing.
-async fn with_retries<T, F>(position: impl Fn() -> u64, attempt: impl Fn() -> F) -> Result<T, TransferError>
+async fn retry_while_transient<T, F>(
+    position: impl Fn() -> u64,
+    attempt: impl Fn() -> F,
+) -> Result<T, TransferError>
 where
     F: Future<Output = Result<T, TransferError>>,
 {

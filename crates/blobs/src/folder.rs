@@ -14,7 +14,7 @@ use crate::{Blob, Digest, Entry, Hashing};
 /// Left free on a disk, so that records and logs can still be written.
 const RESERVE_BYTES: u64 = 16 << 20;
 /// A transfer that has not moved for this long will not be resumed.
-const ABANDONED: Duration = Duration::from_secs(24 * 3600);
+const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Debug, thiserror::Error)]
 pub enum FolderError {
@@ -52,7 +52,7 @@ fn remedy(cause: &io::Error) -> &'static str {
     if is_full(cause) { "; free some space on that disk" } else { "" }
 }
 
-pub(crate) fn at(path: &Path) -> impl FnOnce(io::Error) -> FolderError {
+pub(crate) fn io_error(path: &Path) -> impl FnOnce(io::Error) -> FolderError {
     move |cause| FolderError::Io { path: path.to_owned(), cause }
 }
 
@@ -66,7 +66,7 @@ pub struct BlobFolder {
 impl BlobFolder {
     pub fn open(root: impl Into<PathBuf>) -> Result<Self, FolderError> {
         let root = root.into();
-        fs::create_dir_all(&root).map_err(at(&root))?;
+        fs::create_dir_all(&root).map_err(io_error(&root))?;
         Ok(Self { root })
     }
 
@@ -101,7 +101,7 @@ impl BlobFolder {
             let file = entry.metadata().ok()?;
             Some((entry.file_name().into_string().ok()?, file.len(), file.modified().ok()?))
         };
-        Ok(fs::read_dir(&self.root).map_err(at(&self.root))?.flatten().filter_map(describe))
+        Ok(fs::read_dir(&self.root).map_err(io_error(&self.root))?.flatten().filter_map(describe))
     }
 
     pub fn list(&self) -> Result<Vec<Entry>, FolderError> {
@@ -115,7 +115,7 @@ impl BlobFolder {
     pub(crate) fn remove_leftovers(&self) -> Result<(), FolderError> {
         for (name, _, changed) in self.files()? {
             let is_unfinished = name.ends_with(".partial") || name.starts_with(".tmp");
-            if is_unfinished && changed.elapsed().is_ok_and(|idle| idle > ABANDONED) {
+            if is_unfinished && changed.elapsed().is_ok_and(|idle| idle > ABANDONED_AFTER) {
                 let _ = fs::remove_file(self.root.join(name));
             }
         }
@@ -132,7 +132,7 @@ impl BlobFolder {
         let cause = || {
             io::Error::new(io::ErrorKind::StorageFull, format!("there is no room for {}", ByteSize(bytes)))
         };
-        if bytes <= self.free_bytes() { Ok(()) } else { Err(at(&self.root)(cause())) }
+        if bytes <= self.free_bytes() { Ok(()) } else { Err(io_error(&self.root)(cause())) }
     }
 
     /// How much of an interrupted transfer is here.
@@ -157,31 +157,31 @@ impl BlobFolder {
             let (file, blob) = hashing.finish();
             persist(file, &self.path(&blob)).map(|()| blob)
         };
-        store().map_err(at(&self.root))
+        store().map_err(io_error(&self.root))
     }
 
     /// For a blob that is too large for [`Self::read`].
     pub fn open_verified(&self, blob: &Blob) -> Result<File, FolderError> {
         let path = self.path(blob);
-        if Blob::of_file(&path).map_err(at(&path))? != *blob {
+        if Blob::of_file(&path).map_err(io_error(&path))? != *blob {
             return self.remove(blob).and(Err(FolderError::Mismatch(blob.sha256)));
         }
-        File::open(&path).map_err(at(&path))
+        File::open(&path).map_err(io_error(&path))
     }
 
     /// Makes a file of the user's stand for its blob, without a copy. That is sound only while the
     /// file stays as it is, so it suits a folder that one command fills and uses.
     pub fn link(&self, blob: &Blob, file: &Path) -> Result<(), FolderError> {
-        let target = fs::canonicalize(file).map_err(at(file))?;
+        let target = fs::canonicalize(file).map_err(io_error(file))?;
         self.remove(blob)?;
-        coord_platform::symlink(&target, &self.path(blob)).map_err(at(&self.root))
+        coord_platform::symlink(&target, &self.path(blob)).map_err(io_error(&self.root))
     }
 
     /// Reads a blob that is small enough for memory, and verifies it. A damaged one is removed, so
     /// that it is fetched or made again.
     pub fn read(&self, blob: &Blob) -> Result<Vec<u8>, FolderError> {
         let path = self.path(blob);
-        let bytes = fs::read(&path).map_err(at(&path))?;
+        let bytes = fs::read(&path).map_err(io_error(&path))?;
         if Blob::of(&bytes) != *blob {
             self.remove(blob)?;
             return Err(FolderError::Mismatch(blob.sha256));
@@ -192,7 +192,7 @@ impl BlobFolder {
     pub fn remove(&self, blob: &Blob) -> Result<(), FolderError> {
         let path = self.path(blob);
         match fs::remove_file(&path) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(at(&path)(error)),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(io_error(&path)(error)),
             _ => Ok(()),
         }
     }
@@ -214,7 +214,7 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<(), FolderError> {
         file.write_all(bytes)?;
         persist(file, path)
     };
-    write().map_err(at(path))
+    write().map_err(io_error(path))
 }
 
 /// With the usual permissions, which a temporary file would not have.
@@ -246,8 +246,8 @@ impl Incoming {
     ) -> Result<Option<Self>, FolderError> {
         let mut file = loop {
             let options = OpenOptions::new().read(true).append(true).create(true).clone();
-            let file = options.open(&partial).map_err(at(&partial))?;
-            let waited = lock(&file).await.map_err(at(&partial))?;
+            let file = options.open(&partial).map_err(io_error(&partial))?;
+            let waited = lock(&file).await.map_err(io_error(&partial))?;
             if !waited {
                 break file;
             }
@@ -264,7 +264,7 @@ impl Incoming {
             hash_to_end(&mut file, &mut hasher).map(|received| (file, hasher, received))
         };
         let resumed = tokio::task::spawn_blocking(resume).await.unwrap_or_else(|error| Err(error.into()));
-        let (file, hasher, received) = resumed.map_err(at(&partial))?;
+        let (file, hasher, received) = resumed.map_err(io_error(&partial))?;
         Ok(Some(Self { blob, file: file.into(), partial, destination, hasher, received }))
     }
 
@@ -275,7 +275,7 @@ impl Incoming {
     /// Forgets what has arrived.
     pub async fn restart(&mut self) -> Result<(), FolderError> {
         (self.hasher, self.received) = (Sha256::new(), 0);
-        self.file.set_len(0).await.map_err(at(&self.partial))
+        self.file.set_len(0).await.map_err(io_error(&self.partial))
     }
 
     /// Takes bytes that belong at `offset`, skipping any that are here already.
@@ -287,24 +287,24 @@ impl Incoming {
         if self.received + fresh.len() as u64 > self.blob.size {
             return Err(FolderError::Mismatch(digest));
         }
-        self.file.write_all(fresh).await.map_err(at(&self.partial))?;
+        self.file.write_all(fresh).await.map_err(io_error(&self.partial))?;
         self.hasher.update(fresh);
         self.received += fresh.len() as u64;
         Ok(())
     }
 
     pub async fn finish(mut self) -> Result<(), FolderError> {
-        self.file.flush().await.map_err(at(&self.partial))?;
+        self.file.flush().await.map_err(io_error(&self.partial))?;
         if self.received < self.blob.size {
             let (digest, expected) = (self.blob.sha256, self.received);
             return Err(FolderError::Gap { digest, expected, offset: self.blob.size });
         }
         if Digest(self.hasher.finalize().into()) != self.blob.sha256 {
-            fs::remove_file(&self.partial).map_err(at(&self.partial))?;
+            fs::remove_file(&self.partial).map_err(io_error(&self.partial))?;
             return Err(FolderError::Mismatch(self.blob.sha256));
         }
-        self.file.sync_all().await.map_err(at(&self.partial))?;
-        fs::rename(&self.partial, &self.destination).map_err(at(&self.destination))
+        self.file.sync_all().await.map_err(io_error(&self.partial))?;
+        fs::rename(&self.partial, &self.destination).map_err(io_error(&self.destination))
     }
 }
 

@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use crate::{Blob, Digest, FolderError};
 
 /// What no job has needed for this long goes even when there is room.
-const STALE: Duration = Duration::from_secs(30 * 24 * 3600);
+const STALE_AFTER: Duration = Duration::from_secs(30 * 24 * 3600);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Entry {
@@ -37,7 +37,7 @@ impl Quota {
         Self { limit, used: used.into() }
     }
 
-    pub fn try_take(&self, bytes: u64) -> Result<(), FolderError> {
+    pub fn try_reserve(&self, bytes: u64) -> Result<(), FolderError> {
         let Limit { bytes: limit, remedy, .. } = self.limit;
         let add = |used: u64| used.checked_add(bytes).filter(|&sum| sum <= limit);
         self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).map(drop).map_err(|used| {
@@ -52,7 +52,7 @@ impl Quota {
 
     /// Chooses the blobs to delete so that `wanted` more bytes fit, in the limit and in the `free`
     /// bytes of their disk. It frees a tenth more, so that the next blob does not start it again.
-    pub fn settle(
+    pub fn choose_evictions(
         &self,
         mut entries: Vec<Entry>,
         pinned: &HashSet<Digest>,
@@ -65,15 +65,15 @@ impl Quota {
             if used.saturating_add(wanted) > room { (room - room / 10).saturating_sub(wanted) } else { used };
         entries.retain(|entry| !pinned.contains(&entry.blob.sha256));
         entries.sort_by_key(|entry| entry.last_used);
-        let is_needless = |entry: &Entry| {
+        let should_evict = |entry: &Entry| {
             let idle = entry.last_used.elapsed().unwrap_or_default();
-            let goes = idle > STALE || (used > target && idle >= self.limit.grace);
-            used -= if goes { entry.blob.size } else { 0 };
-            goes
+            let is_evicted = idle > STALE_AFTER || (used > target && idle >= self.limit.grace);
+            used -= if is_evicted { entry.blob.size } else { 0 };
+            is_evicted
         };
-        let needless = entries.into_iter().take_while(is_needless).map(|entry| entry.blob).collect();
+        let evicted = entries.into_iter().take_while(should_evict).map(|entry| entry.blob).collect();
         self.used.store(used, Ordering::Relaxed);
-        needless
+        evicted
     }
 }
 
@@ -88,9 +88,13 @@ mod tests {
             last_used: SystemTime::now() - Duration::from_secs(3600) * hours.into() * 10,
         };
         let quota = Quota::new(Limit { bytes: limit, grace: Duration::from_secs(600), remedy: "" }, 0);
-        let gone =
-            quota.settle([0, 1, 2, 3, 9, 100].map(entry).into(), &[Digest([9; 32])].into(), wanted, free);
-        (gone.iter().map(|blob| blob.sha256.0[0]).collect(), quota.try_take(wanted).is_ok())
+        let gone = quota.choose_evictions(
+            [0, 1, 2, 3, 9, 100].map(entry).into(),
+            &[Digest([9; 32])].into(),
+            wanted,
+            free,
+        );
+        (gone.iter().map(|blob| blob.sha256.0[0]).collect(), quota.try_reserve(wanted).is_ok())
     }
 
     #[test]

@@ -11,7 +11,7 @@ use sha2::{Digest as _, Sha256};
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::chunks::chunks;
-use crate::folder::at;
+use crate::folder::io_error;
 use crate::{Blob, BlobFolder, BlobStore, Digest, FolderError};
 
 /// The owner of a store, who knows what in it is still needed.
@@ -60,7 +60,7 @@ impl Blobs for BlobService {
         let mut stream = request.into_inner();
         let first = stream.message().await?.unwrap_or_default();
         let (store, blob) = (self.0.blobs(), Blob::from_wire(first.blob.as_ref())?);
-        if !store.contains(&blob) && store.try_book(blob.size).await.is_err() {
+        if !store.contains(&blob) && store.try_reserve(blob.size).await.is_err() {
             self.0.make_room(blob.size).await?;
         }
         if let Some(mut incoming) = store.folder().receive(&blob).await? {
@@ -70,7 +70,7 @@ impl Blobs for BlobService {
             }
             incoming.finish().await?;
         }
-        store.keep(&blob).await?;
+        store.persist(&blob).await?;
         Ok(Response::new(PutResponse {}))
     }
 
@@ -85,12 +85,12 @@ impl Blobs for BlobService {
 /// A blob from `offset` on.
 pub async fn read_out(folder: BlobFolder, blob: Blob, offset: u64) -> Result<Pieces, FolderError> {
     let path = folder.path(&blob);
-    let chunks = chunks(&path, offset).await.map_err(at(&path))?.boxed();
+    let chunks = chunks(&path, offset).await.map_err(io_error(&path))?.boxed();
     // A file that has rotted on this disk is dropped, so that it is uploaded or fetched again.
     let checked = stream::try_unfold((chunks, Sha256::new()), move |(mut chunks, mut hasher)| {
         let folder = folder.clone();
         async move {
-            match chunks.try_next().await.map_err(at(&folder.path(&blob)))? {
+            match chunks.try_next().await.map_err(io_error(&folder.path(&blob)))? {
                 Some(data) => {
                     hasher.update(&data);
                     Ok(Some((GetResponse { data }, (chunks, hasher))))

@@ -13,13 +13,13 @@ use object_store::path::Path;
 use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart};
 
 use crate::chunks::chunks;
-use crate::folder::at;
+use crate::folder::io_error;
 use crate::quota::Quota;
 use crate::{Blob, BlobFolder, Digest, Entry, FolderError, Limit};
 
 /// S3 takes 10,000 parts, so a blob may have 160 GiB.
 const PART_BYTES: usize = 16 << 20;
-const PARTS_AT_ONCE: usize = 4;
+const PARALLEL_PARTS: usize = 4;
 
 /// Where an archive is: `s3://BUCKET/PREFIX` with the `AWS_*` variables, or a folder.
 #[derive(Clone, Debug)]
@@ -75,7 +75,7 @@ impl std::fmt::Display for ArchiveLocation {
 
 impl ArchiveLocation {
     fn failed(&self) -> impl Fn(object_store::Error) -> FolderError {
-        |cause| FolderError::Archive { url: self.url.clone(), cause: gist(&cause) }
+        |cause| FolderError::Archive { url: self.url.clone(), cause: summarize(&cause) }
     }
 
     /// Fails if the store cannot be reached, or refuses the credentials.
@@ -89,7 +89,7 @@ impl ArchiveLocation {
 }
 
 /// The server's own sentence if it sent one, without the XML and the layers of errors around it.
-fn gist(error: &object_store::Error) -> String {
+fn summarize(error: &object_store::Error) -> String {
     let cause = root_cause(error);
     let message = cause.split_once("<Message>").and_then(|(_, rest)| rest.split_once("</Message>"));
     printable(message.map_or(&*cause, |(message, _)| message).trim_end_matches('.'))
@@ -130,15 +130,15 @@ impl Archive {
     pub async fn upload(&self, blob: &Blob, from: &BlobFolder) -> Result<(), FolderError> {
         let (store, path, file) = (&self.location.store, self.location.path(blob), from.path(blob));
         if blob.size <= PART_BYTES as u64 {
-            let bytes = tokio::fs::read(&file).await.map_err(at(&file))?;
+            let bytes = tokio::fs::read(&file).await.map_err(io_error(&file))?;
             store.put(&path, bytes.into()).await.map_err(self.location.failed())?;
         } else {
             let upload = store.put_multipart(&path).await.map_err(self.location.failed())?;
             let mut parts = WriteMultipart::new_with_chunk_size(upload, PART_BYTES);
             let copy = async {
-                let mut chunks = std::pin::pin!(chunks(&file, 0).await.map_err(at(&file))?);
-                while let Some(chunk) = chunks.try_next().await.map_err(at(&file))? {
-                    parts.wait_for_capacity(PARTS_AT_ONCE).await.map_err(self.location.failed())?;
+                let mut chunks = std::pin::pin!(chunks(&file, 0).await.map_err(io_error(&file))?);
+                while let Some(chunk) = chunks.try_next().await.map_err(io_error(&file))? {
+                    parts.wait_for_capacity(PARALLEL_PARTS).await.map_err(self.location.failed())?;
                     parts.put(chunk);
                 }
                 Ok(())
@@ -189,8 +189,8 @@ impl Archive {
 
     pub async fn collect(&self, pinned: &HashSet<Digest>, bytes: u64) -> Result<(), FolderError> {
         let entries = self.index().iter().map(|(&blob, &last_used)| Entry { blob, last_used }).collect();
-        let needless = stream::iter(self.quota.settle(entries, pinned, bytes, u64::MAX));
-        needless.map(Ok).try_for_each_concurrent(16, async |blob| self.remove(&blob).await).await?;
-        if bytes == 0 { Ok(()) } else { self.quota.try_take(bytes) }
+        let evicted = stream::iter(self.quota.choose_evictions(entries, pinned, bytes, u64::MAX));
+        evicted.map(Ok).try_for_each_concurrent(16, async |blob| self.remove(&blob).await).await?;
+        if bytes == 0 { Ok(()) } else { self.quota.try_reserve(bytes) }
     }
 }

@@ -3,31 +3,31 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::folder::at;
+use crate::folder::io_error;
 use crate::shared_store::Archive;
 use crate::{ArchiveLocation, Blob, BlobFolder, Cache, Digest, FolderError, Limit};
 
 /// For the copies of an archive's blobs, which are there to be read from and can all be fetched again.
-const COPIES: Limit = Limit { bytes: 20 << 30, grace: Duration::from_secs(600), remedy: "" };
+const LOCAL_COPIES: Limit = Limit { bytes: 20 << 30, grace: Duration::from_secs(600), remedy: "" };
 
 /// A coordinator's blobs: in a folder, or in an archive with copies in the folder.
 pub struct BlobStore {
     local: Arc<Cache>,
-    archive: Option<Archive>,
+    shared: Option<Archive>,
 }
 
 impl BlobStore {
     pub async fn open(
         folder: BlobFolder,
-        archive: Option<ArchiveLocation>,
+        shared: Option<ArchiveLocation>,
         limit: Limit,
     ) -> Result<Self, FolderError> {
-        let local = Arc::new(Cache::new(folder, if archive.is_some() { COPIES } else { limit }));
-        let archive = match archive {
+        let local = Arc::new(Cache::new(folder, if shared.is_some() { LOCAL_COPIES } else { limit }));
+        let shared = match shared {
             Some(location) => Some(Archive::open(location, limit).await?),
             None => None,
         };
-        Ok(Self { local, archive })
+        Ok(Self { local, shared })
     }
 
     /// A blob is in it after [`Self::fetch`].
@@ -38,12 +38,12 @@ impl BlobStore {
     /// Asking counts as using it.
     pub fn contains(&self, blob: &Blob) -> bool {
         let is_here = self.folder().touch(blob);
-        self.archive.as_ref().map_or(is_here, |archive| archive.contains(blob))
+        self.shared.as_ref().map_or(is_here, |shared| shared.contains(blob))
     }
 
     /// Asking does not count as using it.
     pub fn holds(&self, blob: &Blob) -> bool {
-        self.archive.as_ref().map_or_else(|| self.folder().contains(blob), |archive| archive.holds(blob))
+        self.shared.as_ref().map_or_else(|| self.folder().contains(blob), |shared| shared.holds(blob))
     }
 
     /// For a blob that is small enough for memory.
@@ -55,11 +55,11 @@ impl BlobStore {
 
     pub async fn fetch(&self, blob: &Blob) -> Result<(), FolderError> {
         let is_here = self.folder().touch(blob);
-        match &self.archive {
+        match &self.shared {
             _ if is_here => Ok(()),
-            Some(archive) if archive.contains(blob) => {
+            Some(shared) if shared.contains(blob) => {
                 self.make_room_for_copy(blob.size).await;
-                archive.download(blob, self.folder()).await
+                shared.download(blob, self.folder()).await
             }
             _ => Err(FolderError::Missing(blob.sha256)),
         }
@@ -78,7 +78,7 @@ impl BlobStore {
                 Ok(found) if found == *blob => return Ok(true),
                 // Being unable to read it now is no reason to delete it.
                 Err(error) if error.kind() != ErrorKind::NotFound => {
-                    return Err(at(self.folder().root())(error));
+                    return Err(io_error(self.folder().root())(error));
                 }
                 _ => self.folder().remove(blob)?,
             }
@@ -89,42 +89,42 @@ impl BlobStore {
     pub async fn put(&self, bytes: Vec<u8>) -> Result<Blob, FolderError> {
         let folder = self.folder().clone();
         let blob = blocking(move || folder.put(&bytes)).await?;
-        self.keep(&blob).await.map(|()| blob)
+        self.persist(&blob).await.map(|()| blob)
     }
 
     /// Makes a blob that has arrived in the folder outlast this machine, if there is an archive.
-    pub(crate) async fn keep(&self, blob: &Blob) -> Result<(), FolderError> {
-        match &self.archive {
-            Some(archive) if !archive.contains(blob) => archive.upload(blob, self.folder()).await,
+    pub(crate) async fn persist(&self, blob: &Blob) -> Result<(), FolderError> {
+        match &self.shared {
+            Some(shared) if !shared.contains(blob) => shared.upload(blob, self.folder()).await,
             _ => Ok(()),
         }
     }
 
     pub async fn remove(&self, blob: &Blob) -> Result<(), FolderError> {
-        if let Some(archive) = &self.archive {
-            archive.remove(blob).await?;
+        if let Some(shared) = &self.shared {
+            shared.remove(blob).await?;
         }
         self.folder().remove(blob)
     }
 
-    pub(crate) async fn try_book(&self, bytes: u64) -> Result<(), FolderError> {
-        let Some(archive) = &self.archive else { return self.local.try_book(bytes) };
+    pub(crate) async fn try_reserve(&self, bytes: u64) -> Result<(), FolderError> {
+        let Some(shared) = &self.shared else { return self.local.try_reserve(bytes) };
         self.make_room_for_copy(bytes).await;
-        archive.quota.try_take(bytes)
+        shared.quota.try_reserve(bytes)
     }
 
     /// Deletes what is needless or in the way, and books room for new blobs.
     pub async fn collect(&self, pinned: HashSet<Digest>, bytes: u64) -> Result<(), FolderError> {
-        let Some(archive) = &self.archive else {
+        let Some(shared) = &self.shared else {
             let local = self.local.clone();
             return blocking(move || local.collect(&pinned, bytes)).await;
         };
-        archive.collect(&pinned, bytes).await
+        shared.collect(&pinned, bytes).await
     }
 
     /// Copies may exceed their limit for a while. If the disk is full, writing says so.
     async fn make_room_for_copy(&self, bytes: u64) {
-        if self.local.try_book(bytes).is_err() {
+        if self.local.try_reserve(bytes).is_err() {
             let local = self.local.clone();
             let _ = blocking(move || local.collect(&HashSet::new(), bytes)).await;
         }

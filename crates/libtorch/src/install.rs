@@ -71,7 +71,7 @@ pub fn install(
         };
         wanted.extend(pins.into_iter().filter(|pin| is_used(pin) && !seen.contains(&pin.project)));
     }
-    File::create(runtimes.ready_mark(build)).map_err(disk)?;
+    File::create(runtimes.ready_marker(build)).map_err(disk)?;
     Ok(runtimes.runtime(build))
 }
 

@@ -80,7 +80,7 @@ impl Runtimes {
     }
 
     pub fn installed(&self, build: &Build) -> Option<Runtime> {
-        (self.ready_mark(build).exists() && !self.holds_another_build(build)).then(|| self.runtime(build))
+        (self.ready_marker(build).exists() && !self.holds_another_build(build)).then(|| self.runtime(build))
     }
 
     /// coord 0.1.0 unpacked whichever torch a mirror had into the build's folder.
@@ -99,7 +99,7 @@ impl Runtimes {
         self.root.join(format!("{LIBTORCH_VERSION}-{}", build.folder))
     }
 
-    pub(crate) fn ready_mark(&self, build: &Build) -> PathBuf {
+    pub(crate) fn ready_marker(&self, build: &Build) -> PathBuf {
         self.folder(build).join(format!("{}.ready", build.name))
     }
 }
@@ -117,7 +117,7 @@ mod tests {
             let runtimes = Runtimes { root: folder.path().into() };
             for build in installed.iter().map(|name| Build::named(name).unwrap()) {
                 fs::create_dir_all(runtimes.folder(build)).unwrap();
-                fs::write(runtimes.ready_mark(build), "").unwrap();
+                fs::write(runtimes.ready_marker(build), "").unwrap();
             }
             runtimes
                 .first_installed(Hardware::Nvidia { driver_cuda, capability })

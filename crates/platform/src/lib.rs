@@ -38,8 +38,8 @@ pub fn symlink(target: &Path, link: &Path) -> io::Result<()> {
 }
 
 /// Keeps the terminal's Ctrl-C from a child.
-pub fn shield_from_interruptions(command: &mut tokio::process::Command) {
-    system::shield_from_interruptions(command);
+pub fn shield_from_ctrl_c(command: &mut tokio::process::Command) {
+    system::shield_from_ctrl_c(command);
 }
 
 /// Has a connection fail when what was sent stays unanswered for so long, where the system can.

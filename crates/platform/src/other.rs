@@ -25,7 +25,7 @@ pub fn symlink(_: &Path, _: &Path) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-pub fn shield_from_interruptions(_: &mut tokio::process::Command) {}
+pub fn shield_from_ctrl_c(_: &mut tokio::process::Command) {}
 
 pub fn last_change(file: &Metadata) -> io::Result<SystemTime> {
     file.modified()

@@ -31,6 +31,6 @@ pub fn private_file() -> OpenOptions {
     options
 }
 
-pub fn shield_from_interruptions(command: &mut tokio::process::Command) {
+pub fn shield_from_ctrl_c(command: &mut tokio::process::Command) {
     command.process_group(0);
 }
