@@ -10,7 +10,8 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use crate::chunks::chunks;
-use crate::folder::{Incoming, io_error};
+use crate::error::io_error;
+use crate::folder::Incoming;
 use crate::{Blob, BlobFolder, FolderError};
 
 /// Transfers at once: enough to hide the round trips of many small files.

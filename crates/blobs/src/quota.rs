@@ -2,20 +2,14 @@
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use crate::{Blob, Digest, FolderError};
+use crate::{Blob, Digest, Entry, FolderError};
 
 /// What no job has needed for this long goes even when there is room.
 const STALE_AFTER: Duration = Duration::from_secs(30 * 24 * 3600);
-
-#[derive(Clone, Copy, Debug)]
-pub struct Entry {
-    pub blob: Blob,
-    pub last_used: SystemTime,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limit {
@@ -79,6 +73,8 @@ impl Quota {
 
 #[cfg(test)]
 mod tests {
+    use std::time::SystemTime;
+
     use super::*;
 
     /// Blobs of 100 bytes, each named by the hours since it was used. Returns those that go.

@@ -11,7 +11,7 @@ use sha2::{Digest as _, Sha256};
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::chunks::chunks;
-use crate::folder::io_error;
+use crate::error::io_error;
 use crate::{Blob, BlobFolder, BlobStore, Digest, FolderError};
 
 /// The owner of a store, who knows what in it is still needed.

@@ -13,7 +13,7 @@ use object_store::path::Path;
 use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart};
 
 use crate::chunks::chunks;
-use crate::folder::io_error;
+use crate::error::io_error;
 use crate::quota::Quota;
 use crate::{Blob, BlobFolder, Digest, Entry, FolderError, Limit};
 

@@ -3,7 +3,7 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::folder::io_error;
+use crate::error::io_error;
 use crate::shared_store::Archive;
 use crate::{ArchiveLocation, Blob, BlobFolder, Cache, Digest, FolderError, Limit};
 
