@@ -6,7 +6,7 @@ use coord_proto::v1::{Device, Vendor};
 use crate::discovery::{Discovery, Machine, host_memory, processor_name};
 use crate::launch::LaunchConfig;
 use crate::selection::{Candidate, select};
-use crate::self_test::{SELF_TEST_TIMEOUT, self_test, test_with_workarounds};
+use crate::self_test::{DeviceError, SELF_TEST_TIMEOUT, self_test, test_with_workarounds};
 use crate::{DeviceOptions, ResourceLimits, SelectionError, Trainer};
 
 /// Bounds on a GPU driver's own memory, whose measurement another program can disturb.
@@ -22,7 +22,7 @@ pub struct ReadyDevice {
 pub struct Checked {
     pub id: String,
     pub model: String,
-    pub outcome: Result<ReadyDevice, String>,
+    pub outcome: Result<ReadyDevice, DeviceError>,
 }
 
 impl ReadyDevice {
@@ -67,7 +67,7 @@ pub async fn survey(trainer: &Trainer) -> Discovery {
     found
 }
 
-async fn count_wsl_cards(machine: &Machine, trainer: &Trainer) -> Result<u32, String> {
+async fn count_wsl_cards(machine: &Machine, trainer: &Trainer) -> Result<u32, DeviceError> {
     let mut all = machine.wsl_cards(1).pop();
     all.iter_mut().for_each(|card| card.isolation.retain(|(name, _)| *name != "HIP_VISIBLE_DEVICES"));
     let launch =
@@ -75,9 +75,9 @@ async fn count_wsl_cards(machine: &Machine, trainer: &Trainer) -> Result<u32, St
     Ok(self_test(&launch, SELF_TEST_TIMEOUT).await?.cards)
 }
 
-fn launch(trainer: &Trainer, candidate: Candidate) -> Result<LaunchConfig, String> {
+fn launch(trainer: &Trainer, candidate: Candidate) -> Result<LaunchConfig, DeviceError> {
     let hardware = candidate.card.as_ref().map_or(Hardware::Cpu, |card| card.hardware);
-    let runtime = Runtimes::from_environment().find(hardware).map_err(|error| error.to_string())?;
+    let runtime = Runtimes::from_environment().find(hardware)?;
     Ok(LaunchConfig { trainer: trainer.clone(), runtime, candidate, tweaks: Vec::new() })
 }
 
@@ -100,9 +100,9 @@ pub async fn check_devices(
     Ok(results.into_iter().map(|(_, checked)| checked).collect())
 }
 
-async fn check(trainer: &Trainer, candidate: Candidate, model: String) -> Result<ReadyDevice, String> {
+async fn check(trainer: &Trainer, candidate: Candidate, model: String) -> Result<ReadyDevice, DeviceError> {
     if let Some(obstacle) = candidate.card.as_ref().and_then(|card| card.obstacle.clone()) {
-        return Err(obstacle);
+        return Err(DeviceError::Unavailable(obstacle));
     }
     let mut launch = launch(trainer, candidate)?;
     let test = test_with_workarounds(&mut launch, SELF_TEST_TIMEOUT).await?;
@@ -145,7 +145,7 @@ pub async fn usable_devices(
         match outcome {
             Ok(device) => usable.push(device),
             Err(reason) if options.requests.is_empty() => reasons.push(format!("{id} ({model}): {reason}")),
-            Err(reason) => return Err(SelectionError::Unusable { device: id, reason }),
+            Err(reason) => return Err(SelectionError::Unusable { device: id, reason: reason.to_string() }),
         }
     }
     if usable.is_empty() {

@@ -12,6 +12,14 @@ use crate::context::{AgentContext, Pin};
 
 const REPORT_BYTES: u64 = 16 << 20;
 
+#[derive(Debug, thiserror::Error)]
+enum HubError {
+    #[error(transparent)]
+    Download(#[from] coord_model::ModelError),
+    #[error(transparent)]
+    Task(#[from] tokio::task::JoinError),
+}
+
 struct Fetch {
     worker: u64,
     context: Arc<AgentContext>,
@@ -98,7 +106,7 @@ impl Fetch {
     }
 
     /// With this machine's own endpoint and token: a job brings neither.
-    async fn download_from_hub(self: &Arc<Self>, file: HubFile, needs: &[Blob]) -> Result<(), String> {
+    async fn download_from_hub(self: &Arc<Self>, file: HubFile, needs: &[Blob]) -> Result<(), HubError> {
         let Some(blob) = Blob::from_wire(file.blob.as_ref()).ok().filter(|blob| needs.contains(blob)) else {
             return Ok(());
         };
@@ -112,9 +120,6 @@ impl Fetch {
                 &mut |_, bytes, _| fetch.advance(&blob, bytes),
             )
         };
-        tokio::task::spawn_blocking(download)
-            .await
-            .map_err(|error| error.to_string())?
-            .map_err(|error| error.to_string())
+        Ok(tokio::task::spawn_blocking(download).await??)
     }
 }

@@ -1,9 +1,10 @@
 //! How a trainer process is started, so that it sees one runtime and one card.
 
 use std::collections::VecDeque;
-use std::env;
 use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
+use std::sync::Arc;
+use std::{env, io};
 
 use coord_libtorch::Runtime;
 use coord_model::resources::GPU_WORKSPACE_BYTES;
@@ -87,14 +88,16 @@ impl LaunchConfig {
         }
     }
 
-    pub fn spawn(&self, command: &mut Command) -> Result<Child, String> {
-        command.spawn().map_err(|error| {
-            format!(
-                "{} does not start: {error}; `make build` puts it beside `coord`",
-                self.trainer.0.display()
-            )
-        })
+    pub fn spawn(&self, command: &mut Command) -> Result<Child, SpawnError> {
+        command.spawn().map_err(|cause| SpawnError { program: self.trainer.0.clone(), cause: cause.into() })
     }
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{} does not start: {cause}; `make build` puts it beside `coord`", program.display())]
+pub struct SpawnError {
+    program: PathBuf,
+    cause: Arc<io::Error>,
 }
 
 /// Physical cores, as libtorch itself would count, within any limit on this process.

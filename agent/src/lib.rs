@@ -21,9 +21,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use control::{Agent, AttachError};
 pub use devices::{Checked, ReadyDevice, check_devices, survey, usable_devices};
-pub use launch::Trainer;
-pub use request::{DeviceOptions, DeviceRequest, ResourceLimits, parse_duty, parse_memory};
+pub use launch::{SpawnError, Trainer};
+pub use request::{DeviceOptions, DeviceRequest, OptionError, ResourceLimits, parse_duty, parse_memory};
 pub use selection::SelectionError;
+pub use self_test::DeviceError;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -40,30 +40,39 @@ pub struct DeviceOptions {
     pub limits: ResourceLimits,
 }
 
-impl FromStr for DeviceRequest {
-    type Err = String;
+#[derive(Debug, thiserror::Error)]
+pub enum OptionError {
+    #[error("a device is cpu, nvidia:N or amd:N; `coord doctor` lists this machine's")]
+    Device,
+    #[error("give an amount with its unit, such as 6GiB or 7500MiB")]
+    Memory,
+    #[error("give a share from 1% to 100%, such as 50%")]
+    Duty,
+    #[error("threads is 1 or more")]
+    Threads,
+    #[error("`{0}` is not understood; use memory=6GiB, duty=50% or threads=4")]
+    UnknownLimit(String),
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for DeviceRequest {
+    type Err = OptionError;
+
+    fn from_str(text: &str) -> Result<Self, OptionError> {
         let mut parts = text.split(',').map(str::trim);
         let device = parts.next().unwrap_or_default();
         let (vendor, which) = device.split_once(':').unwrap_or((device, ""));
         let vendor = Vendor::named(vendor).filter(|&vendor| (vendor == Vendor::Cpu) == which.is_empty());
-        let vendor =
-            vendor.ok_or("a device is cpu, nvidia:N or amd:N; `coord doctor` lists this machine's")?;
+        let vendor = vendor.ok_or(OptionError::Device)?;
         let mut limits = ResourceLimits::default();
         for part in parts {
             match part.split_once('=') {
                 Some(("memory", amount)) => limits.memory = Some(parse_memory(amount)?),
                 Some(("duty", share)) => limits.duty = Some(parse_duty(share)?),
                 Some(("threads", count)) => {
-                    limits.threads =
-                        Some(count.parse().ok().filter(|&count| count > 0).ok_or("threads is 1 or more")?);
+                    let count = count.parse().ok().filter(|&count| count > 0);
+                    limits.threads = Some(count.ok_or(OptionError::Threads)?);
                 }
-                _ => {
-                    return Err(format!(
-                        "`{part}` is not understood; use memory=6GiB, duty=50% or threads=4"
-                    ));
-                }
+                _ => return Err(OptionError::UnknownLimit(part.to_owned())),
             }
         }
         Ok(Self { vendor, which: which.to_owned(), limits })
@@ -76,15 +85,15 @@ impl fmt::Display for DeviceRequest {
     }
 }
 
-pub fn parse_memory(text: &str) -> Result<u64, String> {
+pub fn parse_memory(text: &str) -> Result<u64, OptionError> {
     let bytes = text.parse::<ByteSize>().ok().map(|size| size.0).filter(|&bytes| bytes >= 1 << 20);
-    bytes.ok_or_else(|| "give an amount with its unit, such as 6GiB or 7500MiB".into())
+    bytes.ok_or(OptionError::Memory)
 }
 
-pub fn parse_duty(text: &str) -> Result<f64, String> {
+pub fn parse_duty(text: &str) -> Result<f64, OptionError> {
     let percent = text.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
     let percent = percent.filter(|percent| (1.0..=100.0).contains(percent));
-    percent.map(|percent| percent / 100.0).ok_or_else(|| "give a share from 1% to 100%, such as 50%".into())
+    percent.map(|percent| percent / 100.0).ok_or(OptionError::Duty)
 }
 
 #[cfg(test)]

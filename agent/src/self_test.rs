@@ -1,13 +1,17 @@
 //! Runs a device's self-test in a child process, where a driver may crash or hang without harm.
 
+use std::io;
+use std::process::ExitStatus;
+use std::sync::Arc;
 use std::time::Duration;
 
+use coord_libtorch::RuntimeError;
 use coord_proto::v1::{Capability, Precision, PrecisionCheck, Vendor};
 use coord_proto::worker::SelfTest;
 use prost::Message;
 
 use crate::allocator;
-use crate::launch::{LaunchConfig, describe_exit, stderr_tail};
+use crate::launch::{LaunchConfig, SpawnError, describe_exit, stderr_tail};
 
 const GFX_OVERRIDE: &str = "HSA_OVERRIDE_GFX_VERSION";
 const ATTENTION_FLAG: &str = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL";
@@ -16,7 +20,29 @@ const ATTENTION_KERNELS: &str = "COORD_ATTENTION";
 /// ROCm compiles its kernels on first use, which takes minutes on a slow machine.
 pub(crate) const SELF_TEST_TIMEOUT: Duration = Duration::from_secs(300);
 
-type Outcome = Result<SelfTest, String>;
+/// Why a device cannot be used.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum DeviceError {
+    /// Discovery has ruled the card out, for this reason.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error(transparent)]
+    Runtime(#[from] RuntimeError),
+    #[error(transparent)]
+    Spawn(#[from] SpawnError),
+    #[error("its self-test hung for {} s; reboot, or update the card's driver", .0.as_secs())]
+    Hung(Duration),
+    #[error("cannot wait for its self-test: {0}")]
+    Wait(Arc<io::Error>),
+    #[error("{}", describe_exit(*.0, .1))]
+    Exited(ExitStatus, String),
+    #[error("the trainer's answer makes no sense; install coord and coord-trainer from one build")]
+    BadAnswer,
+    #[error("it fails in fp32: {0}; update its driver, or undo any overclock")]
+    WrongInFp32(String),
+}
+
+type Outcome = Result<SelfTest, DeviceError>;
 
 /// A variable, its value, and the outcomes that it might improve.
 type Workaround = (&'static str, &'static str, fn(&Outcome) -> bool);
@@ -73,7 +99,7 @@ fn may_have_failed_in_attention(outcome: &Outcome) -> bool {
             .iter()
             .flat_map(|capability| &capability.precisions)
             .any(|check| is_suspect(&check.failure)),
-        Err(failure) => is_suspect(failure),
+        Err(error) => is_suspect(&error.to_string()),
     }
 }
 
@@ -102,34 +128,35 @@ pub(crate) async fn self_test(launch: &LaunchConfig, deadline: Duration) -> Outc
     // The VAE, the loss and the optimizer need fp32 whatever else works.
     let failure = find_check(&test, Precision::Fp32)?.failure;
     if !failure.is_empty() {
-        return Err(format!("it fails in fp32: {failure}; update its driver, or undo any overclock"));
+        return Err(DeviceError::WrongInFp32(failure));
     }
     for &precision in separate {
         let check =
             run_child(launch, &[precision], deadline).await.and_then(|result| find_check(&result, precision));
-        let failed = |failure| PrecisionCheck { precision: precision.into(), failure, ..Default::default() };
+        let failed = |error: DeviceError| PrecisionCheck {
+            precision: precision.into(),
+            failure: error.to_string(),
+            ..Default::default()
+        };
         test.capability.get_or_insert_default().precisions.push(check.unwrap_or_else(failed));
     }
     Ok(test)
 }
 
-fn find_check(test: &SelfTest, precision: Precision) -> Result<PrecisionCheck, String> {
+fn find_check(test: &SelfTest, precision: Precision) -> Result<PrecisionCheck, DeviceError> {
     let mut checks = test.capability.iter().flat_map(|capability| &capability.precisions);
-    let check = checks.find(|check| check.precision() == precision).cloned();
-    check.ok_or_else(|| {
-        "the trainer's answer makes no sense; install coord and coord-trainer from one build".into()
-    })
+    checks.find(|check| check.precision() == precision).cloned().ok_or(DeviceError::BadAnswer)
 }
 
 async fn run_child(launch: &LaunchConfig, precisions: &[Precision], deadline: Duration) -> Outcome {
     let options = precisions.iter().map(|precision| format!("--precision={}", precision.name()));
     let child = launch.spawn(launch.command(1, None).arg("self-test").args(options))?;
-    let output = tokio::time::timeout(deadline, child.wait_with_output()).await.map_err(|_| {
-        format!("its self-test hung for {} s; reboot, or update the card's driver", deadline.as_secs())
-    })?;
-    let output = output.map_err(|error| format!("its self-test was lost: {error}"))?;
+    let finished = tokio::time::timeout(deadline, child.wait_with_output()).await;
+    let output = finished
+        .map_err(|_| DeviceError::Hung(deadline))?
+        .map_err(|error| DeviceError::Wait(error.into()))?;
     if !output.status.success() {
-        return Err(describe_exit(output.status, &stderr_tail(&output.stderr[..]).await));
+        return Err(DeviceError::Exited(output.status, stderr_tail(&output.stderr[..]).await));
     }
     Ok(SelfTest::decode(&output.stdout[..]).unwrap_or_default())
 }
@@ -180,7 +207,7 @@ mod tests {
             candidate: Candidate { card: Some(card), limits: ResourceLimits::default(), devices_sharing: 1 },
             tweaks: Vec::new(),
         };
-        test_with_workarounds(&mut launch, deadline).await?;
+        test_with_workarounds(&mut launch, deadline).await.map_err(|error| error.to_string())?;
         Ok(launch.tweaks.iter().map(|(name, value)| format!("{name}={value}")).collect())
     }
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use coord_blobs::Blob;
+use coord_blobs::{Blob, TransferError};
 use coord_proto::RETRY_PAUSE;
 use coord_proto::worker::report::Body;
 use coord_proto::worker::{Fault, Report, from_agent};
@@ -94,7 +94,7 @@ impl ReportUploader {
     }
 
     /// Ends when it has been closed and has delivered everything.
-    pub async fn deliver(&self) -> Result<(), String> {
+    pub async fn deliver(&self) -> Result<(), TransferError> {
         loop {
             let next = lock(&self.queue).pop_front();
             match next {
@@ -105,7 +105,7 @@ impl ReportUploader {
         }
     }
 
-    async fn upload_and_send(&self, report: Report) -> Result<(), String> {
+    async fn upload_and_send(&self, report: Report) -> Result<(), TransferError> {
         let files: Vec<_> = produced_blobs(&report)
             .into_iter()
             .map(|blob| (blob, self.context.folder().path(&blob)))
@@ -115,7 +115,7 @@ impl ReportUploader {
             && let Err(error) = self.context.remote.upload(files.clone(), &|_, _| ()).await
         {
             if !error.is_retryable() {
-                return Err(format!("a result was not delivered: {error}"));
+                return Err(error);
             }
             if !std::mem::replace(&mut has_warned, true) {
                 self.context

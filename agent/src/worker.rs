@@ -18,7 +18,7 @@ use tracing::Instrument;
 use crate::ReadyDevice;
 use crate::context::AgentContext;
 use crate::fetch::fetch_blobs;
-use crate::launch::{describe_exit, stderr_tail};
+use crate::launch::{SpawnError, describe_exit, stderr_tail};
 use crate::uploader::ReportUploader;
 
 /// Heartbeats that a trainer may miss before its first, while it loads a vendor's libraries from a cold disk.
@@ -88,7 +88,7 @@ impl Worker {
     }
 }
 
-fn spawn(device: &ReadyDevice, neighbours: u32, context: &AgentContext) -> Result<Child, String> {
+fn spawn(device: &ReadyDevice, neighbours: u32, context: &AgentContext) -> Result<Child, SpawnError> {
     let ReadyDevice { description, launch } = device;
     // A card is always limited to what the job was planned for. Windows' driver would otherwise move tensors
     // to host memory instead of failing, and training would go on many times slower.
@@ -143,7 +143,9 @@ impl Supervisor {
         };
         tokio::select! {
             () = live => {}
-            delivered = self.uploader.deliver() => delivered.unwrap_or_else(|cause| self.fail(crashed(cause))),
+            delivered = self.uploader.deliver() => {
+                delivered.unwrap_or_else(|error| self.fail(crashed(format!("a result was not delivered: {error}"))));
+            }
         }
     }
 

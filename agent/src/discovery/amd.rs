@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use coord_libtorch::Hardware;
 use coord_proto::v1::Vendor;
 
-use super::{Card, Machine};
+use super::{Card, DriverError, Machine};
 
 const INTEGRATED_TARGETS: [&str; 9] =
     ["gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"];
@@ -15,10 +15,10 @@ const GIB: u64 = 1 << 30;
 
 type Properties = HashMap<String, u64>;
 
-pub(super) fn cards(machine: &Machine) -> Result<Vec<Card>, String> {
+pub(super) fn cards(machine: &Machine) -> Result<Vec<Card>, DriverError> {
     let nodes = numbered_folders(&machine.root.join("sys/class/kfd/kfd/topology/nodes"));
     if nodes.is_empty() {
-        return Err("AMD's amdgpu driver is not loaded here (no /sys/class/kfd)".into());
+        return Err(DriverError::NoAmdgpu);
     }
     // CPUs are nodes too.
     let gpus = nodes.into_iter().map(|node| (properties(&node), node));

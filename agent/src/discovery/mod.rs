@@ -11,6 +11,7 @@ use std::path::PathBuf;
 
 use coord_libtorch::Hardware;
 use coord_proto::v1::Vendor;
+use nvml_wrapper::error::NvmlError;
 
 /// Where the drivers are asked.
 pub struct Machine {
@@ -57,6 +58,15 @@ pub struct Discovery {
 
 pub use filter::FILTER_VARIABLES;
 
+/// Why a vendor's driver cannot list its cards.
+#[derive(Debug, thiserror::Error)]
+enum DriverError {
+    #[error("{}", nvidia::explain(.0))]
+    Nvml(#[from] NvmlError),
+    #[error("AMD's amdgpu driver is not loaded here (no /sys/class/kfd)")]
+    NoAmdgpu,
+}
+
 impl Machine {
     pub fn this() -> Self {
         let variable = |name: &str| Some((name.to_owned(), std::env::var(name).ok()?));
@@ -76,7 +86,7 @@ impl Machine {
                     amd::expose_peers(&mut cards);
                     discovery.cards.extend(cards);
                 }
-                Err(reason) => discovery.absent.push((vendor, reason)),
+                Err(error) => discovery.absent.push((vendor, error.to_string())),
             }
         }
         discovery

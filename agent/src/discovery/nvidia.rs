@@ -3,14 +3,13 @@ use coord_proto::v1::Vendor;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
-use super::{Card, Machine};
+use super::{Card, DriverError, Machine};
 
 const MIG_ENABLED: u32 = 1;
 
-pub(super) fn cards(machine: &Machine) -> Result<Vec<Card>, String> {
-    let nvml =
-        Nvml::builder().lib_path(machine.nvml_library.as_os_str()).init().map_err(|error| explain(&error))?;
-    let version = nvml.sys_cuda_driver_version().map_err(|error| explain(&error))?.unsigned_abs();
+pub(super) fn cards(machine: &Machine) -> Result<Vec<Card>, DriverError> {
+    let nvml = Nvml::builder().lib_path(machine.nvml_library.as_os_str()).init()?;
+    let version = nvml.sys_cuda_driver_version()?.unsigned_abs();
     let driver_cuda = (version / 1000, version % 1000 / 10);
     let card = |index, device: &Result<Device, NvmlError>| {
         let mut card = Card {
@@ -34,7 +33,7 @@ pub(super) fn cards(machine: &Machine) -> Result<Vec<Card>, String> {
         };
         card
     };
-    let count = nvml.device_count().map_err(|error| explain(&error))?;
+    let count = nvml.device_count()?;
     let devices: Vec<_> = (0..count).map(|index| nvml.device_by_index(index)).collect();
     let mut cards: Vec<_> = (0..).zip(&devices).map(|(index, device)| card(index, device)).collect();
     for (parent, device) in
@@ -78,7 +77,7 @@ fn identify(device: &Device, card: &mut Card) -> Result<(), NvmlError> {
     Ok(())
 }
 
-fn explain(error: &NvmlError) -> String {
+pub(super) fn explain(error: &NvmlError) -> String {
     match error {
         NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound => {
             "NVIDIA's driver is not installed here (no libnvidia-ml.so.1); in a container, pass `--gpus all`"

@@ -20,7 +20,7 @@ pub use folder::{BlobFolder, Entry, write_atomically};
 pub use progress::Tally;
 pub use quota::Limit;
 pub use service::{BlobService, Keeper, Pieces, read_out};
-pub use shared_store::ArchiveLocation;
+pub use shared_store::{ArchiveLocation, LocationError};
 pub use store::BlobStore;
 
 /// Large enough to keep a link busy, and well under gRPC's message limit.

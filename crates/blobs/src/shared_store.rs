@@ -29,10 +29,22 @@ pub struct ArchiveLocation {
     url: String,
 }
 
-impl std::str::FromStr for ArchiveLocation {
-    type Err = String;
+#[derive(Debug, thiserror::Error)]
+pub enum LocationError {
+    #[error("write s3://BUCKET/PREFIX, or the path of a shared folder")]
+    Scheme,
+    #[error("the folder {0} is not there; make it first")]
+    NoFolder(String),
+    #[error(transparent)]
+    Prefix(#[from] object_store::path::Error),
+    #[error(transparent)]
+    Settings(#[from] object_store::Error),
+}
 
-    fn from_str(url: &str) -> Result<Self, String> {
+impl std::str::FromStr for ArchiveLocation {
+    type Err = LocationError;
+
+    fn from_str(url: &str) -> Result<Self, LocationError> {
         let (store, prefix): (Arc<dyn ObjectStore>, _) = match url.split_once("://").unwrap_or(("file", url))
         {
             ("s3", place) => {
@@ -55,15 +67,15 @@ impl std::str::FromStr for ArchiveLocation {
                     }
                 }
                 let store = builder.with_bucket_name(bucket).with_retry(retry).build();
-                (Arc::new(store.map_err(|error| error.to_string())?), prefix)
+                (Arc::new(store?), prefix)
             }
             ("file", folder) => {
                 let store = LocalFileSystem::new_with_prefix(folder);
-                (Arc::new(store.map_err(|_| format!("the folder {folder} is not there; make it first"))?), "")
+                (Arc::new(store.map_err(|_| LocationError::NoFolder(folder.into()))?), "")
             }
-            _ => return Err("write s3://BUCKET/PREFIX, or the path of a shared folder".into()),
+            _ => return Err(LocationError::Scheme),
         };
-        Ok(Self { store, prefix: Path::parse(prefix).map_err(|error| error.to_string())?, url: url.into() })
+        Ok(Self { store, prefix: Path::parse(prefix)?, url: url.into() })
     }
 }
 

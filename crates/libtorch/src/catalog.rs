@@ -39,7 +39,7 @@ pub enum Hardware {
     Amd,
 }
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unsupported {
     #[error(
         "its compute capability is {0}.{1}, and libtorch {LIBTORCH_VERSION} needs 5.0 (GTX 900) or newer"

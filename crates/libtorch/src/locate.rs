@@ -22,7 +22,7 @@ impl Runtime {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum RuntimeError {
     #[error(transparent)]
     Unsupported(#[from] Unsupported),

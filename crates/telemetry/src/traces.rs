@@ -16,6 +16,14 @@ const HEADER: &str = "traceparent";
 /// A collector that is away must not keep a device or a user waiting.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum SetupError {
+    #[error(transparent)]
+    Runtime(#[from] std::io::Error),
+    #[error(transparent)]
+    Exporter(#[from] opentelemetry_otlp::ExporterBuildError),
+}
+
 pub struct Traces {
     provider: SdkTracerProvider,
     /// For OTLP over gRPC. It is its own, so that it outlasts the program's.
@@ -24,7 +32,7 @@ pub struct Traces {
 
 impl Traces {
     /// `None` unless an endpoint is named.
-    pub(crate) fn from_environment(service: &'static str) -> Result<Option<Self>, String> {
+    pub(crate) fn from_environment(service: &'static str) -> Result<Option<Self>, SetupError> {
         let variable = |name: &str| env::var(name).unwrap_or_default().to_lowercase();
         let has_endpoint = ["OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"]
             .iter()
@@ -35,14 +43,10 @@ impl Traces {
         {
             return Ok(None);
         }
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(1)
-            .enable_all()
-            .build()
-            .map_err(|error| error.to_string())?;
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let exporter = {
             let _within = runtime.enter();
-            SpanExporter::builder().build().map_err(|error| error.to_string())?
+            SpanExporter::builder().build()?
         };
         let resource = if variable("OTEL_SERVICE_NAME").is_empty() {
             Resource::builder().with_service_name(service)

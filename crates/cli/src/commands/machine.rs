@@ -105,7 +105,7 @@ fn as_json(Checked { id, model, outcome }: &Checked) -> Value {
             (value["failure"], value["variables"]) = (Value::Null, ready.tweaks().collect());
             value
         }
-        Err(failure) => json!({"device": id, "model": model, "failure": failure}),
+        Err(failure) => json!({"device": id, "model": model, "failure": failure.to_string()}),
     }
 }
 
