@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use backon::Retryable;
 use bytesize::ByteSize;
 use coord_blobs::{Blob, Remote, Tally, TransferError};
 use coord_proto::worker::{Fetching, HubFile, PeerSource, Sources, report};
@@ -58,16 +59,9 @@ pub(crate) async fn fetch_blobs(
         }
     }
     fetch.remove_fetched(&mut needs, "the hub");
-    loop {
-        match context
-            .remote
-            .download_missing(cache, needs.clone(), &|blob, bytes| fetch.advance(blob, bytes))
-            .await
-        {
-            Err(error) if error.is_retryable() => tokio::time::sleep(RETRY_PAUSE).await,
-            outcome => return outcome,
-        }
-    }
+    let progress = |blob: &Blob, bytes| fetch.advance(blob, bytes);
+    let download = || context.remote.download_missing(cache, needs.clone(), &progress);
+    download.retry(std::iter::repeat(RETRY_PAUSE)).when(TransferError::is_retryable).await
 }
 
 impl Fetch {

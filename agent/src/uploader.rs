@@ -1,9 +1,11 @@
 //! Delivers a trainer's products in order, however long the coordinator is away.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
+use backon::Retryable;
 use coord_blobs::{Blob, TransferError};
 use coord_proto::RETRY_PAUSE;
 use coord_proto::worker::report::Body;
@@ -110,18 +112,8 @@ impl ReportUploader {
             .into_iter()
             .map(|blob| (blob, self.context.folder().path(&blob)))
             .collect();
-        let mut has_warned = false;
-        while !files.is_empty()
-            && let Err(error) = self.context.remote.upload(files.clone(), &|_, _| ()).await
-        {
-            if !error.is_retryable() {
-                return Err(error);
-            }
-            if !std::mem::replace(&mut has_warned, true) {
-                self.context
-                    .report(self.worker, Body::Warning(format!("{error}; what was made waits until then")));
-            }
-            tokio::time::sleep(if error.is_full() { STORE_FULL_PAUSE } else { RETRY_PAUSE }).await;
+        if !files.is_empty() {
+            self.upload(&files).await?;
         }
         if let Some(body @ (Body::File(_) | Body::Checkpoint(_))) = &report.body {
             files.iter().for_each(|(blob, _)| self.context.discard(self.worker, blob));
@@ -131,5 +123,19 @@ impl ReportUploader {
         }
         self.context.send(from_agent::Body::Report(report));
         Ok(())
+    }
+
+    /// Retries for as long as the coordinator is unreachable or its store is full, and warns once.
+    async fn upload(&self, files: &[(Blob, PathBuf)]) -> Result<(), TransferError> {
+        let warned = Once::new();
+        (|| self.context.remote.upload(files.to_vec(), &|_, _| ()))
+            .retry(std::iter::repeat(RETRY_PAUSE))
+            .when(TransferError::is_retryable)
+            .adjust(|error, pause| if error.is_full() { Some(STORE_FULL_PAUSE) } else { pause })
+            .notify(|error, _| {
+                let warning = Body::Warning(format!("{error}; the results wait on the agent until then"));
+                warned.call_once(|| self.context.report(self.worker, warning));
+            })
+            .await
     }
 }

@@ -1,7 +1,9 @@
+use std::iter;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use backon::Retryable;
 use coord_proto::v1::{BlobStatus, GetRequest, PutRequest, StatRequest};
 use coord_proto::{Connection, RETRY_PATIENCE, RETRY_PAUSE, explain, is_transient};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -184,11 +186,11 @@ async fn retry_once_if_corrupt<F>(download: impl Fn() -> F) -> Result<(), Transf
 where
     F: Future<Output = Result<(), TransferError>>,
 {
-    match download().await {
-        Err(TransferError::Local(FolderError::Mismatch(_))) => download().await,
-        Err(TransferError::Remote(status)) if status.code() == tonic::Code::DataLoss => download().await,
-        outcome => outcome,
-    }
+    let is_corrupt = |error: &TransferError| match error {
+        TransferError::Local(error) => matches!(error, FolderError::Mismatch(_)),
+        TransferError::Remote(status) => status.code() == tonic::Code::DataLoss,
+    };
+    download.retry(iter::once(Duration::ZERO)).when(is_corrupt).await
 }
 
 /// Tries again for as long as a restart may take, and longer while `position` keeps advancing.
@@ -200,15 +202,11 @@ where
     F: Future<Output = Result<T, TransferError>>,
 {
     let mut stalled: Option<(u64, Instant)> = None;
-    loop {
-        let outcome = attempt().await;
-        if !matches!(&outcome, Err(TransferError::Remote(status)) if is_transient(status)) {
-            return outcome;
-        }
+    let should_retry = |error: &TransferError| {
         stalled.take_if(|(at, _)| *at < position());
-        if stalled.get_or_insert((position(), Instant::now())).1.elapsed() > RETRY_PATIENCE {
-            return outcome;
-        }
-        tokio::time::sleep(RETRY_PAUSE).await;
-    }
+        let (_, since) = stalled.get_or_insert((position(), Instant::now()));
+        matches!(error, TransferError::Remote(status) if is_transient(status))
+            && since.elapsed() <= RETRY_PATIENCE
+    };
+    attempt.retry(iter::repeat(RETRY_PAUSE)).when(should_retry).await
 }
