@@ -2,15 +2,16 @@
 //! it lists the store once and then knows what is there.
 
 use std::collections::{HashMap, HashSet};
+use std::env;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use coord_proto::{printable, root_cause};
 use futures::{StreamExt, TryStreamExt, stream};
-use object_store::aws::AmazonS3Builder;
+use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart};
+use object_store::{ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart};
 
 use crate::chunks::chunks;
 use crate::error::io_error;
@@ -20,6 +21,10 @@ use crate::{Blob, BlobFolder, Digest, Entry, FolderError, Limit};
 /// S3 takes 10,000 parts, so a blob may have 160 GiB.
 const PART_BYTES: usize = 16 << 20;
 const PARALLEL_PARTS: usize = 4;
+/// Where coord's defaults differ from object_store's. Its limit of 30 s for a whole request would cut off a
+/// model's download, so only a read that stalls times out.
+const S3_DEFAULTS: [(&str, &str); 3] =
+    [("AWS_ALLOW_HTTP", "true"), ("AWS_TIMEOUT", "365days"), ("AWS_READ_TIMEOUT", "60s")];
 
 /// Where an archive is: `s3://BUCKET/PREFIX` with the `AWS_*` variables, or a folder.
 #[derive(Clone, Debug)]
@@ -49,25 +54,7 @@ impl std::str::FromStr for ArchiveLocation {
         {
             ("s3", place) => {
                 let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
-                let retry = RetryConfig {
-                    max_retries: 3,
-                    retry_timeout: Duration::from_secs(30),
-                    ..Default::default()
-                };
-                // The usual limit of 30 s for a whole request would cut off a model's download.
-                let client =
-                    ClientOptions::new().with_timeout_disabled().with_read_timeout(Duration::from_secs(60));
-                let mut builder = AmazonS3Builder::new().with_client_options(client.with_allow_http(true));
-                for (name, value) in std::env::vars_os() {
-                    if let Some((name, value)) =
-                        name.to_str().filter(|name| name.starts_with("AWS_")).zip(value.to_str())
-                        && let Ok(key) = name.to_ascii_lowercase().parse()
-                    {
-                        builder = builder.with_config(key, value);
-                    }
-                }
-                let store = builder.with_bucket_name(bucket).with_retry(retry).build();
-                (Arc::new(store?), prefix)
+                (Arc::new(s3_bucket(bucket)?), prefix)
             }
             ("file", folder) => {
                 let store = LocalFileSystem::new_with_prefix(folder);
@@ -77,6 +64,16 @@ impl std::str::FromStr for ArchiveLocation {
         };
         Ok(Self { store, prefix: Path::parse(prefix)?, url: url.into() })
     }
+}
+
+fn s3_bucket(name: &str) -> object_store::Result<AmazonS3> {
+    let retry = RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(30), ..Default::default() };
+    let mut builder = AmazonS3Builder::from_env().with_bucket_name(name).with_retry(retry);
+    // `with_client_options` would discard variables such as `AWS_PROXY_URL`, so these are set one by one.
+    for (variable, value) in S3_DEFAULTS.into_iter().filter(|(variable, _)| env::var(variable).is_err()) {
+        builder = builder.with_config(variable.to_ascii_lowercase().parse()?, value);
+    }
+    builder.build()
 }
 
 impl std::fmt::Display for ArchiveLocation {
