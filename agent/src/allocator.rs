@@ -1,4 +1,4 @@
-//! The settings of libtorch's GPU allocator, which a trainer gets through one variable.
+//! The settings of libtorch's GPU caching allocator, which reach a trainer through one environment variable.
 
 /// libtorch reads the first of these that is set. The trainer is given only the last.
 pub(crate) const VARIABLES: [&str; 3] = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", VARIABLE];
@@ -10,7 +10,7 @@ pub(crate) const NOT_EXPANDABLE: &str = "expandable_segments:False";
 const FRACTION: &str = "per_process_memory_fraction";
 
 /// Joins lists of `key:value`, where a later list overrides an earlier one. The allocator may take `fraction`
-/// of the card, or less if a list says so.
+/// of the card's memory, or less if a list sets a lower fraction.
 pub(crate) fn settings<'a>(lists: impl IntoIterator<Item = &'a str>, mut fraction: Option<f64>) -> String {
     let mut entries = Vec::new();
     for entry in

@@ -1,4 +1,4 @@
-//! What all of an agent's workers share: the way to the coordinator, and the cache.
+//! State that all of an agent's workers share: the connections to the coordinator, and the blob cache.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
@@ -11,7 +11,8 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use crate::lock;
 
-/// Covers the moment between a trainer's writing a file and its saying so.
+/// A new blob is safe from eviction for this long, which covers the time between a trainer's writing it and
+/// reporting it.
 const EVICTION_GRACE: Duration = Duration::from_secs(2);
 
 /// Why a worker keeps a blob in the cache.
@@ -23,7 +24,7 @@ pub(crate) enum Pin {
 
 pub(crate) struct AgentContext {
     pub remote: Remote,
-    /// Empty unless the machine is on a network that its owner trusts.
+    /// The `--site` name. Empty unless the machine is on a network that its owner trusts.
     pub site: String,
     cache: Cache,
     owns_cache: bool,
@@ -61,7 +62,7 @@ impl AgentContext {
         &self.cache.folder
     }
 
-    /// With every address that has been learnt.
+    /// The agent's token, with every coordinator address learnt since it started.
     pub fn token(&self) -> Token {
         Token { addresses: self.remote.0.addresses(), ..self.token.clone() }
     }
@@ -70,7 +71,8 @@ impl AgentContext {
         *lock(&self.outbox) = outbox;
     }
 
-    /// Without a connection it is lost. The next leader asks for what it needs.
+    /// Sends a message to the coordinator, or drops it if there is no connection. The next leader asks for
+    /// what it needs.
     pub fn send(&self, body: from_agent::Body) {
         if let Some(outbox) = &*lock(&self.outbox) {
             let _ = outbox.send(body);
@@ -89,7 +91,8 @@ impl AgentContext {
         lock(&self.pinned).retain(|(owner, _), _| *owner != worker);
     }
 
-    /// Deletes a product that this machine will not read again.
+    /// Unpins a worker's output that this machine will not read again, and deletes it unless it has another
+    /// pin.
     pub fn discard(&self, worker: u64, blob: &Blob) {
         let mut pinned = lock(&self.pinned);
         pinned.entry((worker, Pin::Undelivered)).or_default().remove(&blob.sha256);
@@ -98,11 +101,12 @@ impl AgentContext {
         }
     }
 
+    /// Reserves cache space for `bytes` of new blobs, and evicts others if it must.
     pub async fn reserve(self: &Arc<Self>, bytes: u64) -> Result<(), FolderError> {
         if bytes == 0 || self.cache.try_reserve(bytes).is_ok() || self.make_room(bytes).await.is_ok() {
             return Ok(());
         }
-        // What is in the way may only have been too fresh to evict.
+        // The blobs that fill the cache may only have been too new to evict.
         tokio::time::sleep(EVICTION_GRACE).await;
         self.make_room(bytes).await
     }
@@ -111,7 +115,7 @@ impl AgentContext {
     pub async fn make_room(self: &Arc<Self>, bytes: u64) -> Result<(), FolderError> {
         let context = self.clone();
         let collect = move || {
-            // Pinning waits meanwhile, so that a blob cannot go just after a worker has found it there.
+            // The lock is held throughout, so that a blob cannot be evicted just after a worker has found it.
             let pinned = lock(&context.pinned);
             let collect = || context.cache.collect(&pinned.values().flatten().copied().collect(), bytes);
             if context.owns_cache { collect() } else { Ok(()) }

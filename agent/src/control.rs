@@ -1,4 +1,4 @@
-//! The agent's conversation with whichever coordinator leads, kept up for as long as the agent runs.
+//! The agent's control stream to the leading coordinator, which it reopens for as long as it runs.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ const DISCONNECTED_LIMIT: Duration = Duration::from_secs(3600);
 /// How long an agent that is stopping keeps its trainers without a coordinator.
 const STOPPING_LIMIT: Duration = Duration::from_secs(10);
 
-/// A refusal that trying again would not change.
+/// Why the agent could not connect. `Agent::run` returns only those errors that a retry would not fix.
 #[derive(Debug, thiserror::Error)]
 pub enum AttachError {
     #[error(transparent)]
@@ -64,17 +64,18 @@ pub struct Agent {
     pub name: String,
     pub token: Token,
     pub cache: BlobFolder,
-    /// `None` if the folder is the coordinator's too, which then decides what stays in it.
+    /// `None` if the cache is also the coordinator's blob folder. The coordinator then decides what to evict.
     pub max_cache_bytes: Option<u64>,
     pub devices: Vec<ReadyDevice>,
-    /// Empty unless the machine is on a network that its owner trusts.
+    /// The `--site` name. Empty unless the machine is on a network that its owner trusts.
     pub site: String,
-    /// It stops when it has had no trainer for this long, connected or not.
+    /// The agent stops when it has had no trainer for this long, connected or not.
     pub idle_limit: Option<Duration>,
 }
 
 impl Agent {
-    /// Serves until `stop` is cancelled and its trainers have left their jobs. Dropping it kills them.
+    /// Serves until `stop` is cancelled and the trainers have left their jobs. Dropping the future kills
+    /// them.
     pub async fn run(self, stop: CancellationToken) -> Result<(), AttachError> {
         let (idle_limit, (busy, is_busy)) = (self.idle_limit, watch::channel(false));
         tokio::select! {
@@ -86,7 +87,7 @@ impl Agent {
     async fn serve(self, stop: CancellationToken, busy: watch::Sender<bool>) -> Result<(), AttachError> {
         let Self { name, token, cache, max_cache_bytes, devices, site, .. } = self;
         let mut reconnect = Reconnect::default();
-        // Blobs get a connection of their own, so that no step waits behind a model.
+        // Blobs get a connection of their own, so that no step's messages wait behind a model's download.
         let (bulk, link) = loop {
             let first_contact = async {
                 let bulk = connect(&token).await?;
@@ -100,7 +101,9 @@ impl Agent {
         };
         let open_peer_server = || {
             PeerBlobServer::open(cache.clone())
-                .map_err(|error| tracing::warn!("its site cannot fetch files from it: {error}"))
+                .map_err(|error| {
+                    tracing::warn!("other agents at this site cannot fetch files from this one: {error}")
+                })
                 .ok()
         };
         let peer_server = (!site.is_empty()).then(open_peer_server).flatten();
@@ -145,6 +148,7 @@ fn local_addresses() -> Vec<String> {
         .collect()
 }
 
+/// Exponential backoff between attempts to connect. It logs an error only if it differs from the last.
 #[derive(Default)]
 struct Reconnect {
     delay: Duration,
@@ -161,7 +165,7 @@ impl Reconnect {
             tracing::warn!("{error}; trying again");
         }
         self.delay = (2 * self.delay).clamp(MIN_RETRY_DELAY, MAX_RETRY_DELAY);
-        // A whole fleet loses its coordinator at one moment.
+        // The delay has jitter, because all agents lose their coordinator at the same moment.
         sleep(self.delay.mul_f64(rand::random_range(0.5..1.0))).await;
         Ok(())
     }
@@ -202,7 +206,7 @@ impl ControlLoop {
                 Err(error) => error,
             };
             self.context.set_outbox(None);
-            // Without a coordinator, trainers soon have nothing to do.
+            // Trainers soon have nothing to do without a coordinator, so this time counts as idle.
             self.pool.set_busy(false);
             if lost_at.elapsed() > DISCONNECTED_LIMIT {
                 self.pool.abort_all();
@@ -255,7 +259,7 @@ impl ControlLoop {
         Ok((incoming, connection))
     }
 
-    /// Succeeds when the agent has done stopping.
+    /// Returns `Ok` once the agent has been told to stop and its last trainer has exited.
     async fn handle_messages(&mut self, mut incoming: Streaming<ToAgent>) -> Result<(), Status> {
         let (mut silence, mut has_reported_stopping) = (Silence::start(), false);
         while !(self.stop.is_cancelled() && self.pool.is_idle()) {
@@ -288,7 +292,7 @@ impl ControlLoop {
                 () = self.pool.handle_next_event() => {}
             }
         }
-        // The coordinator hangs up when it has read the last report.
+        // The coordinator closes the stream once it has read the last report.
         self.context.set_outbox(None);
         let _ =
             timeout(HANDSHAKE_TIMEOUT, async { while let Ok(Some(_)) = incoming.message().await {} }).await;

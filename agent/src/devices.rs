@@ -1,4 +1,4 @@
-//! From the owner's options to devices that are known to work.
+//! Turns the `--device` options into devices that have passed their self-test.
 
 use coord_libtorch::{Hardware, Runtimes};
 use coord_proto::v1::{Device, Vendor};
@@ -9,7 +9,8 @@ use crate::selection::{Candidate, select};
 use crate::self_test::{DeviceError, SELF_TEST_TIMEOUT, self_test, test_with_workarounds};
 use crate::{DeviceOptions, ResourceLimits, SelectionError, Trainer};
 
-/// Bounds on a GPU driver's own memory, whose measurement another program can disturb.
+/// Bounds on the measured memory of a GPU's driver context, since another program can disturb the
+/// measurement.
 const DRIVER_BYTES: (u64, u64) = (300 << 20, 1500 << 20);
 
 #[derive(Clone, Debug)]
@@ -18,7 +19,7 @@ pub struct ReadyDevice {
     pub(crate) launch: LaunchConfig,
 }
 
-/// One device's verdict.
+/// The result of testing one device.
 pub struct Checked {
     pub id: String,
     pub model: String,
@@ -26,7 +27,7 @@ pub struct Checked {
 }
 
 impl ReadyDevice {
-    /// The variables that it needs in order to work, or to work well.
+    /// The environment variables that the device needs in order to work, or to work well, as `NAME=value`.
     pub fn tweaks(&self) -> impl Iterator<Item = String> {
         self.launch.tweaks.iter().map(|(name, value)| format!("{name}={value}"))
     }
@@ -35,7 +36,7 @@ impl ReadyDevice {
         self.launch.candidate.card.is_some()
     }
 
-    /// What a job could have now. `found` is a fresh look at the cards.
+    /// The memory that a job could have now. `found` is a recent discovery.
     pub(crate) fn usable_bytes(&self, found: &Discovery) -> u64 {
         let Candidate { card, limits, devices_sharing } = &self.launch.candidate;
         let free = match card {
@@ -51,7 +52,7 @@ impl ReadyDevice {
     }
 }
 
-/// The machine's cards, with those that only a trainer can find.
+/// Discovers the machine's cards, including AMD cards under WSL2, which only a trainer can count.
 pub async fn survey(trainer: &Trainer) -> Discovery {
     let machine = Machine::this();
     let mut found = machine.discover();
@@ -81,7 +82,8 @@ fn launch(trainer: &Trainer, candidate: Candidate) -> Result<LaunchConfig, Devic
     Ok(LaunchConfig { trainer: trainer.clone(), runtime, candidate, tweaks: Vec::new() })
 }
 
-/// Tests each device that the options ask for, one at a time so that their timings are their own.
+/// Tests each device that the options ask for, one at a time so that they do not disturb each other's
+/// timings.
 pub async fn check_devices(
     trainer: &Trainer,
     found: &Discovery,
@@ -132,7 +134,8 @@ async fn check(trainer: &Trainer, candidate: Candidate, model: String) -> Result
     Ok(ready)
 }
 
-/// Every device that was named, or else every discrete GPU that works. Never the CPU unasked.
+/// Every device that the options name, or else every discrete GPU that works. The CPU is used only if it is
+/// named.
 pub async fn usable_devices(
     trainer: &Trainer,
     options: &DeviceOptions,

@@ -1,4 +1,5 @@
-//! Gets the blobs that a command needs from the nearest place: the cache, a neighbour, the hub, the coordinator.
+//! Fetches the blobs that a command needs from the nearest source: the cache, a peer at the same site, the
+//! Hugging Face Hub, or the coordinator.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,6 +12,7 @@ use coord_proto::{Fingerprint, RETRY_PAUSE, Token, connect, printable};
 
 use crate::context::{AgentContext, Pin};
 
+/// Progress is reported each time that this many more bytes have arrived.
 const REPORT_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -75,6 +77,7 @@ impl Fetch {
         }
     }
 
+    /// Removes from `needs` the blobs that are now cached, and tells the job's log where they came from.
     fn remove_fetched(&self, needs: &mut Vec<Blob>, source: &str) {
         let bytes: u64 =
             needs.extract_if(.., |blob| self.context.folder().contains(blob)).map(|blob| blob.size).sum();
@@ -86,7 +89,7 @@ impl Fetch {
         }
     }
 
-    /// Whatever goes wrong, the coordinator still has everything.
+    /// Failures are ignored, since the coordinator has every blob.
     async fn download_from_peer(&self, peer: &PeerSource, needs: &[Blob]) -> Option<()> {
         let authority = Fingerprint(peer.authority[..].try_into().ok().filter(|_| !needs.is_empty())?);
         let connection =
@@ -99,7 +102,7 @@ impl Fetch {
         Some(())
     }
 
-    /// With this machine's own endpoint and token: a job brings neither.
+    /// Uses this machine's own `HF_ENDPOINT` and `HF_TOKEN`, since a job carries neither.
     async fn download_from_hub(self: &Arc<Self>, file: HubFile, needs: &[Blob]) -> Result<(), HubError> {
         let Some(blob) = Blob::from_wire(file.blob.as_ref()).ok().filter(|blob| needs.contains(blob)) else {
             return Ok(());

@@ -1,4 +1,4 @@
-//! How a trainer process is started, so that it sees one runtime and one card.
+//! Starts a trainer process so that it sees one libtorch and one card.
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
@@ -17,7 +17,7 @@ use crate::allocator;
 use crate::discovery::{Card, FILTER_VARIABLES, Machine};
 use crate::selection::Candidate;
 
-/// In MiB.
+/// The variable that limits cuDNN's convolution workspace, in MiB.
 const WORKSPACE_LIMIT: &str = "CUDNN_CONV_WSCAP_DBG";
 
 /// The `coord-trainer` program.
@@ -25,7 +25,7 @@ const WORKSPACE_LIMIT: &str = "CUDNN_CONV_WSCAP_DBG";
 pub struct Trainer(pub PathBuf);
 
 impl Trainer {
-    /// The one that `COORD_TRAINER` names, or else the one beside this program.
+    /// The program that `COORD_TRAINER` names, or else the one beside this program.
     pub fn find() -> Self {
         let beside = || env::current_exe().unwrap_or_default().with_file_name("coord-trainer");
         Self(env::var_os("COORD_TRAINER").map_or_else(beside, PathBuf::from))
@@ -37,7 +37,7 @@ pub(crate) struct LaunchConfig {
     pub trainer: Trainer,
     pub runtime: Runtime,
     pub candidate: Candidate,
-    /// What the self-test has shown this card to need.
+    /// The environment variables that the self-test has shown this card to need.
     pub tweaks: Vec<(&'static str, String)>,
 }
 
@@ -47,7 +47,7 @@ impl LaunchConfig {
     pub fn command(&self, neighbours: u32, gpu_bytes: Option<u64>) -> Command {
         let mut command = Command::new(&self.trainer.0);
         command.args(["--vendor", self.candidate.vendor().name()]);
-        // OpenMP's idle threads spin, so more threads than cores is not just useless but many times slower.
+        // OpenMP's idle threads spin, so having more threads than cores is many times slower.
         let even_share = (cores() / self.candidate.devices_sharing.max(neighbours.into())).max(1);
         command.arg(format!("--threads={}", self.candidate.limits.threads.map_or(even_share, u64::from)));
         let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
@@ -63,7 +63,7 @@ impl LaunchConfig {
         if let Some(card) = &self.candidate.card {
             self.configure_memory(&mut command, card, gpu_bytes);
         }
-        // Ctrl-C is the agent's to handle.
+        // The agent handles Ctrl-C, and stops its trainers itself.
         coord_platform::shield_from_ctrl_c(&mut command);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         command
@@ -125,7 +125,7 @@ pub(crate) async fn stderr_tail(stderr: impl AsyncRead + Unpin) -> String {
     Vec::from(lines).join(" ")
 }
 
-/// Why a trainer ended, for someone who cannot see that machine.
+/// Explains a trainer's exit to a user who cannot see that machine.
 pub(crate) fn describe_exit(status: ExitStatus, stderr_tail: &str) -> String {
     let status_text = status.to_string();
     match (status.code(), stderr_tail) {

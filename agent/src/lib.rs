@@ -1,5 +1,7 @@
-//! An agent finds a machine's devices, holds the connection to the coordinator and the blobs, and
-//! starts and watches one trainer on each device that has a job.
+//! The agent: it finds and tests a machine's devices, keeps the connection to the coordinator, fetches and
+//! uploads blobs, and supervises one trainer process on each device that has a job.
+//!
+//! May import: blobs, collective, libtorch, model, platform, proto, telemetry.
 
 mod allocator;
 mod context;

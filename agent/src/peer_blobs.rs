@@ -1,4 +1,4 @@
-//! Serves blobs to the other agents of a site, as far as the coordinator has lent them.
+//! Serves cached blobs to agents at the same site. The coordinator authorises each blob.
 
 use std::collections::{HashSet, VecDeque};
 use std::net::Ipv4Addr;
@@ -17,10 +17,10 @@ use tonic::transport::{Identity, Server, ServerTlsConfig};
 use tonic::{Request, Response, Status, Streaming};
 
 const KEPT_GRANTS: usize = 64;
-/// A borrower may call before the coordinator's word has arrived.
+/// How long a request waits for its grant, since a peer may call before the coordinator's grant has arrived.
 const GRANT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Each secret's hash, with what it may read.
+/// The hash of each secret, with the blobs that it may read. The newest comes first.
 type Grants = VecDeque<(Digest, HashSet<Blob>)>;
 
 pub(crate) struct PeerBlobServer {
@@ -69,7 +69,7 @@ struct PeerBlobService {
 }
 
 fn refusal() -> Status {
-    Status::permission_denied("this agent gives out only what the coordinator has lent")
+    Status::permission_denied("this agent serves only the blobs that the coordinator has authorised")
 }
 
 #[tonic::async_trait]
@@ -113,7 +113,7 @@ mod tests {
     async fn a_secret_reads_only_the_blobs_granted_to_it() {
         let root = tempfile::tempdir().unwrap();
         let [ours, theirs] = ["ours", "theirs"].map(|name| BlobFolder::open(root.path().join(name)).unwrap());
-        let [granted, private] = [b"lent", b"kept"].map(|bytes| ours.put(bytes).unwrap());
+        let [granted, private] = [&b"granted"[..], b"private"].map(|bytes| ours.put(bytes).unwrap());
         let peer_server = PeerBlobServer::open(ours).unwrap();
         peer_server.add_grant(BlobGrant { secret: "right".into(), blobs: vec![granted.into()] });
         for (secret, expected) in [("wrong", [false; 2]), ("right", [true, false])] {

@@ -1,4 +1,4 @@
-//! The agent's devices, and the trainer on each that has one. They outlast its connections.
+//! The agent's devices and their trainers, which outlast its connections to the coordinator.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::worker::Worker;
 
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 const EXIT_DISCOVERY_TIMEOUT: Duration = Duration::from_millis(500);
-/// Smaller blobs, and smaller changes in free memory, decide no plan.
+/// Smaller blobs, and smaller changes in free memory, do not affect scheduling and are not reported.
 pub(crate) const SIGNIFICANT_BYTES: u64 = 32 << 20;
 
 pub(crate) struct WorkerPool {
@@ -49,7 +49,7 @@ impl WorkerPool {
         self.devices.iter().map(|device| device.description.clone()).collect()
     }
 
-    /// Each with its device's position.
+    /// Maps each worker's id to the index of its device.
     pub fn workers(&self) -> HashMap<u64, u32> {
         self.workers.iter().map(|(&id, worker)| (id, worker.device as u32)).collect()
     }
@@ -107,15 +107,17 @@ impl WorkerPool {
         }
     }
 
-    /// Deals with one thing that has happened by itself. It is called only while there is a
-    /// connection, so a coordinator hears of the exit of every trainer that it was told of.
+    /// Handles one trainer's exit or one check of free memory. It is called only while there is a connection,
+    /// so a coordinator hears of the exit of every trainer that it was told of.
     pub async fn handle_next_event(&mut self) {
         tokio::select! {
             Some(Ok((id, found))) = self.supervisors.join_next() => {
-                // Again, since the connection may have been down when it was first said.
+                // The worker's results are sent again, since the connection may have been down the first
+                // time.
                 self.workers.remove(&id).inspect(|worker| worker.recap());
                 self.set_busy(!self.is_idle());
-                // First, so that the next job is planned with the memory that this one gave back.
+                // Memory is reported before the exit, so that the next job is planned with what this one has
+                // freed.
                 self.report_memory(&found);
                 self.context.report(id, report::Body::Exited(Empty {}));
             }
@@ -139,7 +141,7 @@ impl WorkerPool {
     }
 }
 
-/// On a thread of its own: a driver may take long to answer, and no step should wait for it.
+/// Runs discovery on a blocking thread: a driver may take long to answer, and no step should wait for it.
 async fn discover_cards(has_cards: bool) -> Discovery {
     let discover = move || if has_cards { Machine::this().discover() } else { Discovery::default() };
     tokio::task::spawn_blocking(discover).await.unwrap_or_default()

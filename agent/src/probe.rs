@@ -7,7 +7,8 @@ use tonic::Status;
 const CHUNK_BYTES: usize = 64 << 10;
 const ENOUGH_SECONDS: f64 = 0.25;
 
-/// Times the way up, which on a home line is the slow one. A slow link is sent little.
+/// Measures the round trip and the upload bandwidth, which is the lower one on a home line. It stops early on
+/// a slow link.
 pub(crate) async fn measure_link(connection: &Connection) -> Result<Link, Status> {
     let chunk = ProbeRequest { data: vec![0; CHUNK_BYTES].into() };
     let time = async |chunks: usize| {

@@ -1,4 +1,4 @@
-//! What the owner of a machine says about its devices.
+//! Parses the `--device`, `--memory` and `--duty` options.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,10 +6,12 @@ use std::str::FromStr;
 use bytesize::ByteSize;
 use coord_proto::v1::Vendor;
 
-/// How much of a device is lent. What is not said falls to the options for all devices.
+/// How much of a device jobs may use. A limit that is `None` falls back to the option for all devices.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ResourceLimits {
+    /// In bytes.
     pub memory: Option<u64>,
+    /// The fraction of the time that the device may compute, from 0.01 to 1.
     pub duty: Option<f64>,
     pub threads: Option<u16>,
 }

@@ -11,7 +11,7 @@ pub struct Candidate {
     /// `None` for the CPU.
     pub card: Option<Card>,
     pub limits: ResourceLimits,
-    /// How many devices share the same memory and cores.
+    /// How many devices, this one included, share the same memory and cores.
     pub devices_sharing: u64,
 }
 

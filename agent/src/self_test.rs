@@ -44,11 +44,11 @@ pub enum DeviceError {
 
 type Outcome = Result<SelfTest, DeviceError>;
 
-/// A variable, its value, and the outcomes that it might improve.
+/// An environment variable, its value, and a test for the outcomes that it might improve.
 type Workaround = (&'static str, &'static str, fn(&Outcome) -> bool);
 
-/// Tests the device as it is, then with whichever switches might mend what failed. A switch stays in `launch`
-/// only if it did.
+/// Tests the device as it is, then with each workaround that might fix what failed. A workaround stays in
+/// `launch` only if it improved the outcome.
 pub(crate) async fn test_with_workarounds(launch: &mut LaunchConfig, deadline: Duration) -> Outcome {
     let mut outcome = self_test(launch, deadline).await;
     for (name, value, might_help) in workarounds(launch) {
@@ -78,19 +78,20 @@ fn workarounds(launch: &LaunchConfig) -> Vec<Workaround> {
         workarounds.push((allocator::VARIABLE, allocator::NOT_EXPANDABLE, Result::is_err));
         workarounds.push((ATTENTION_KERNELS, "no-cudnn", may_have_failed_in_attention));
     }
-    // It costs every precision its fused kernel, so it is for a card that would have no 16-bit one.
+    // Unfused attention applies to every precision, so it is tried only if no 16-bit precision works
+    // otherwise.
     workarounds.push((ATTENTION_KERNELS, "unfused", |outcome| {
         score(outcome).0 < 2 && may_have_failed_in_attention(outcome)
     }));
     workarounds
 }
 
-/// How many precisions work, and whether one of 16 bits has fused attention.
+/// Ranks an outcome by how many precisions work, then by whether a 16-bit one has fused attention.
 fn score(outcome: &Outcome) -> (usize, bool) {
     outcome.as_ref().map_or((0, false), |test| (working(test).count(), fuses_attention(test)))
 }
 
-/// A failed check names its operation, and a crash names none.
+/// A failed check names its operation. A crash names none, so it may have been in attention too.
 fn may_have_failed_in_attention(outcome: &Outcome) -> bool {
     let is_suspect = |failure: &str| failure.contains("attention") || failure.contains("crashed");
     match outcome {
@@ -103,7 +104,7 @@ fn may_have_failed_in_attention(outcome: &Outcome) -> bool {
     }
 }
 
-/// The target of the same generation that every ROCm build has kernels for.
+/// The `HSA_OVERRIDE_GFX_VERSION` of a target in the same generation that every ROCm build has kernels for.
 fn compatible_target(target: &str) -> Option<&'static str> {
     match target {
         "gfx1030" | "gfx1100" => None,
@@ -121,7 +122,8 @@ fn fuses_attention(test: &SelfTest) -> bool {
     working(test).any(|check| check.precision() != Precision::Fp32 && check.fused_attention)
 }
 
-/// A faulting kernel takes a card's whole process with it, so each precision gets its own. A CPU's share one.
+/// A faulting GPU kernel kills its process, so a card tests each precision in a separate one. A CPU tests all
+/// in one.
 pub(crate) async fn self_test(launch: &LaunchConfig, deadline: Duration) -> Outcome {
     let (first, separate) = Precision::ALL.split_at(if launch.candidate.card.is_some() { 1 } else { 3 });
     let mut test = run_child(launch, first, deadline).await?;
@@ -173,7 +175,8 @@ mod tests {
     use crate::selection::Candidate;
     use crate::{ResourceLimits, Trainer};
 
-    /// Qualifies an AMD card whose trainer is `script`, which may call `fused`, `unfused` or `wrong`.
+    /// Tests an AMD card whose trainer is `script`, which may call `fused`, `unfused` or `wrong`. Returns the
+    /// workarounds that were kept.
     async fn outcome(target: &str, script: &str, deadline: Duration) -> Result<Vec<String>, String> {
         let folder = tempfile::tempdir().unwrap();
         let mut functions = String::new();
@@ -197,7 +200,8 @@ mod tests {
         }
         let (draft, trainer) = (folder.path().join("draft"), folder.path().join("trainer"));
         fs::write(&draft, format!("#!/bin/sh\n{functions}{script}\n")).unwrap();
-        // Copied by another process: a file that this one has had open for writing may be "busy".
+        // Another process makes the copy, since running a file that this one has had open for writing may
+        // fail with ETXTBSY.
         assert!(Command::new("install").args([&draft, &trainer]).status().unwrap().success());
 
         let card = Card { amd_target: Some(target.into()), ..Machine::this().wsl_cards(1).remove(0) };

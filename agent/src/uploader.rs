@@ -1,4 +1,5 @@
-//! Delivers a trainer's products in order, however long the coordinator is away.
+//! Uploads the blobs that a trainer's reports name, and then forwards the reports in order, however long the
+//! coordinator is away.
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
@@ -15,17 +16,18 @@ use tokio::sync::Notify;
 use crate::context::{AgentContext, Pin};
 use crate::lock;
 
-/// Of checkpoints that wait for a slow or absent coordinator, only so many of the newest are kept.
+/// While the coordinator is slow or away, only this many of the newest checkpoints stay queued.
 const MAX_QUEUED_CHECKPOINTS: usize = 3;
 const STORE_FULL_PAUSE: Duration = Duration::from_secs(2);
 
 pub(crate) struct ReportUploader {
     worker: u64,
     context: Arc<AgentContext>,
-    /// `None` comes after the last.
+    /// Reports that wait for their uploads. `None` marks the end.
     queue: Mutex<VecDeque<Option<Report>>>,
     arrived: Notify,
-    /// Every file and the newest checkpoint that were delivered, then why the trainer stopped.
+    /// What `recap` sends again: every delivered file, the newest delivered checkpoint, and why the trainer
+    /// stopped.
     replayable: Mutex<Vec<Body>>,
 }
 
@@ -52,7 +54,7 @@ impl ReportUploader {
         }
     }
 
-    /// Only what follows from an upload waits for it.
+    /// Queues a report that depends on an upload, and forwards any other at once.
     pub fn take(&self, report: Report) {
         match report.body {
             Some(Body::File(_) | Body::Checkpoint(_) | Body::TaskDone(_)) => self.enqueue(report),
@@ -77,7 +79,7 @@ impl ReportUploader {
         self.end(Body::Fault(fault));
     }
 
-    /// The first cause is the telling one.
+    /// Only the first reason for stopping is reported, since later ones follow from it.
     fn end(&self, ending: Body) {
         let mut replayable = lock(&self.replayable);
         if !replayable.iter().any(is_ending) {
@@ -95,7 +97,7 @@ impl ReportUploader {
         self.arrived.notify_one();
     }
 
-    /// Ends when it has been closed and has delivered everything.
+    /// Returns once `close` has been called and every queued report is delivered.
     pub async fn deliver(&self) -> Result<(), TransferError> {
         loop {
             let next = lock(&self.queue).pop_front();

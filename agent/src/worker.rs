@@ -1,4 +1,4 @@
-//! One trainer process: feeds it commands and their blobs, and watches that it lives.
+//! Supervises one trainer process: fetches its blobs, pipes commands to it, and watches its heartbeats.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,7 +26,7 @@ const MISSED_AT_STARTUP: u32 = 180;
 /// Heartbeats that a trainer may miss while it loads a model, which may make the whole machine swap.
 const MISSED_WHILE_LOADING: u32 = 30;
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
-/// A crashed trainer's last checkpoint is worth this wait.
+/// How long uploads go on after a trainer has crashed, so that its last checkpoint is not lost.
 const FINAL_UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) struct Worker {
@@ -37,7 +37,7 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    /// The future is the process's life.
+    /// Also returns the future that runs the process, and ends when the device is free again.
     pub fn start(
         id: u64,
         open: &Open,
@@ -59,7 +59,8 @@ impl Worker {
             match spawn(&device, neighbours, &supervisor.context) {
                 Ok(mut child) => {
                     abort.run_until_cancelled(supervisor.supervise(&mut child, inbox)).await;
-                    // The device is free only when the process is gone, but one that is stuck in a driver never goes.
+                    // The device is free only when the process has exited, but one that is stuck in a driver
+                    // never does.
                     let _ = timeout(KILL_TIMEOUT, child.kill()).await;
                 }
                 Err(cause) => supervisor.fail(crashed(cause)),
@@ -136,7 +137,8 @@ impl Supervisor {
             let outcome = self.communicate(child, inbox).await;
             self.uploader.close();
             let Err(fault) = outcome else { return std::future::pending().await };
-            // At once: the other members are waiting to hear of it.
+            // The fault is reported before the uploads finish, since the other members are waiting for this
+            // one.
             self.fail(fault);
             let _ = child.start_kill();
             tokio::time::sleep(FINAL_UPLOAD_TIMEOUT).await;
@@ -189,7 +191,7 @@ impl Supervisor {
                 open.relay_token =
                     Token { secret: ticket.relay_secret.clone(), ..self.context.token() }.reveal();
             }
-            // A trainer that cannot be written to is dying, and its own words say why.
+            // A write fails only if the trainer is exiting, and its standard error says why.
             let _ = frames.send(prost::bytes::Bytes::from(command.encode_to_vec())).await;
         }
         Ok(())
@@ -207,8 +209,9 @@ impl Supervisor {
                 },
             };
             let Some(Ok(frame)) = frame else { return Ok(()) };
-            let report = Report::decode(frame)
-                .map_err(|error| crashed(format!("the trainer talks nonsense: {error}")))?;
+            let report = Report::decode(frame).map_err(|error| {
+                crashed(format!("the trainer sent a report that does not decode: {error}"))
+            })?;
             silence.heard();
             let is_loaded = matches!(report.body, Some(report::Body::Loaded(_)));
             max_missed = max_missed.min(if is_loaded { Silence::LIMIT } else { MISSED_WHILE_LOADING });

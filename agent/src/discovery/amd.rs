@@ -20,13 +20,13 @@ pub(super) fn cards(machine: &Machine) -> Result<Vec<Card>, DriverError> {
     if nodes.is_empty() {
         return Err(DriverError::NoAmdgpu);
     }
-    // CPUs are nodes too.
+    // CPUs are KFD nodes too, but have no SIMD units.
     let gpus = nodes.into_iter().map(|node| (properties(&node), node));
     let gpus = gpus.filter(|(keys, _)| keys.get("simd_count").is_some_and(|&count| count > 0));
     let mut cards: Vec<_> =
         gpus.zip(0..).map(|((keys, node), index)| card(machine, &node, &keys, index)).collect();
 
-    // Without a UUID a card is named by its place among those that the runtime can open.
+    // A card without a UUID is named by its position among those that the runtime can open.
     for (position, card) in cards.iter_mut().filter(|card| card.obstacle.is_none()).enumerate() {
         card.isolation.push(("ROCR_VISIBLE_DEVICES", card.uuid.clone().unwrap_or(position.to_string())));
     }
@@ -60,7 +60,8 @@ fn card(machine: &Machine, node: &Path, keys: &Properties, index: u32) -> Card {
 
     let target = known("gfx_target_version")
         .map(|v| format!("gfx{}{:x}{:x}", v / 10000 % 100, v / 100 % 100, v % 100));
-    // KFD's own figure for used memory misses other programs', and `local_mem_size` may be zero.
+    // Memory comes from DRM, because KFD does not count what other programs use, and its `local_mem_size` may
+    // be zero.
     let total_bytes = number("mem_info_vram_total").unwrap_or_else(|| banks_bytes(node));
     let has_own_board = drm.join("mem_info_vram_vendor").exists() || drm.join("board_info").exists();
     let borrows_memory = total_bytes <= 4 * GIB
@@ -82,7 +83,7 @@ fn card(machine: &Machine, node: &Path, keys: &Properties, index: u32) -> Card {
     }
 }
 
-/// A card of which nothing is known but its number.
+/// A card under WSL2, where only its index is known.
 pub(super) fn wsl_card(index: u32) -> Card {
     Card {
         vendor: Vendor::Amd,
@@ -100,7 +101,7 @@ pub(super) fn wsl_card(index: u32) -> Card {
     }
 }
 
-/// A container can see cards in sysfs that it was not given.
+/// Says why a device file does not open. A container can see cards in sysfs that it was not given.
 fn obstacle(machine: &Machine, file: &str) -> Option<String> {
     let error = OpenOptions::new().read(true).write(true).open(machine.root.join("dev").join(file)).err()?;
     Some(format!(
@@ -123,7 +124,7 @@ fn properties(folder: &Path) -> Properties {
     text.lines().filter_map(pair).collect()
 }
 
-/// In numeric order: 10 comes after 9.
+/// The subfolders whose names are numbers, in numeric order.
 fn numbered_folders(parent: &Path) -> Vec<PathBuf> {
     let numbered =
         |entry: fs::DirEntry| Some((entry.file_name().to_str()?.parse::<u32>().ok()?, entry.path()));

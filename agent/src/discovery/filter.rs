@@ -1,4 +1,4 @@
-//! The variables with which whoever started the agent has hidden cards from it.
+//! Applies the variables that hide cards from the agent, such as `CUDA_VISIBLE_DEVICES`.
 
 use std::collections::HashMap;
 
@@ -32,7 +32,7 @@ pub(super) fn apply(vendor: Vendor, environment: &HashMap<String, String>, cards
         let kept: Vec<_> = list.split(',').map_while(find).collect();
         if vendor == Vendor::Nvidia && is_ambiguous(list, environment, cards, &kept) {
             let remedy = format!(
-                "{name}=\"{list}\" is ambiguous, since CUDA numbers unlike cards differently from nvidia-smi; set \
+                "{name}=\"{list}\" is ambiguous, since CUDA and nvidia-smi number mixed cards differently; set \
                  {ORDER}=PCI_BUS_ID, or list UUIDs from `nvidia-smi -L`"
             );
             cards
@@ -53,8 +53,8 @@ pub(super) fn apply(vendor: Vendor, environment: &HashMap<String, String>, cards
     }
 }
 
-/// Unless it is told to go by the bus as NVML does, CUDA puts the card that it guesses to be fastest first. A
-/// number then names a card that only CUDA knows, which matters if the cards differ and some are left out.
+/// Whether an index in `list` may mean another card to CUDA than to NVML. NVML orders cards by PCI bus, and
+/// CUDA by default puts the fastest first. That matters if the cards differ and some are left out.
 fn is_ambiguous(list: &str, environment: &HashMap<String, String>, cards: &[Card], kept: &[usize]) -> bool {
     let whole = || cards.iter().enumerate().filter(|(_, card)| card.parent.is_none() && card.uuid.is_some());
     !kept.is_empty()
@@ -64,7 +64,7 @@ fn is_ambiguous(list: &str, environment: &HashMap<String, String>, cards: &[Card
         && whole().any(|(_, card)| whole().any(|(_, other)| other.model != card.model))
 }
 
-/// The start of a UUID is enough.
+/// Whether `entry` is a prefix of the card's UUID.
 fn has_uuid(card: &Card, entry: &str) -> bool {
     entry.len() > "GPU-".len()
         && card.uuid.as_ref().is_some_and(|uuid| uuid.to_lowercase().starts_with(&entry.to_lowercase()))

@@ -1,4 +1,4 @@
-//! Which GPUs a machine has, by their drivers' own accounts.
+//! Lists a machine's GPUs by asking their drivers.
 
 mod amd;
 mod filter;
@@ -13,9 +13,9 @@ use coord_libtorch::Hardware;
 use coord_proto::v1::Vendor;
 use nvml_wrapper::error::NvmlError;
 
-/// Where the drivers are asked.
+/// The paths and variables that discovery reads, which tests replace.
 pub struct Machine {
-    /// Holds `sys` and `dev`.
+    /// The folder that holds `sys` and `dev`.
     pub root: PathBuf,
     pub nvml_library: PathBuf,
     pub environment: HashMap<String, String>,
@@ -24,22 +24,23 @@ pub struct Machine {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Card {
     pub vendor: Vendor,
-    /// As nvidia-smi counts, or in the order of AMD's topology. MIG slices come after the cards. No filter changes it.
+    /// The index in nvidia-smi, or in AMD's KFD topology. MIG slices come after the cards. Hiding cards does
+    /// not change it.
     pub index: u32,
     pub uuid: Option<String>,
     /// For a MIG slice, the index of its card.
     pub parent: Option<u32>,
     pub model: String,
     pub hardware: Hardware,
-    /// Such as `gfx1100`.
+    /// The LLVM target, such as `gfx1100`.
     pub amd_target: Option<String>,
     pub integrated: bool,
-    /// Zero where no driver says, and the trainer has to be asked.
+    /// Zero if the driver does not report it. The self-test then supplies it.
     pub total_bytes: u64,
     pub free_bytes: u64,
-    /// The variables that make it a process's only card.
+    /// The environment variables that make this the only card that a process uses.
     pub isolation: Vec<(&'static str, String)>,
-    /// Why it cannot be used, with the remedy.
+    /// Why the card cannot be used, with the remedy.
     pub obstacle: Option<String>,
 }
 
@@ -52,7 +53,7 @@ impl Card {
 #[derive(Clone, Debug, Default)]
 pub struct Discovery {
     pub cards: Vec<Card>,
-    /// Why a vendor's cards could not be looked for.
+    /// Each vendor whose driver could not be asked, with the reason.
     pub absent: Vec<(Vendor, String)>,
 }
 
@@ -105,13 +106,13 @@ impl Machine {
     }
 }
 
-/// Memory that the host could give without swapping, and all that it has, within any container's limit.
+/// The host's available and total memory in bytes, within any container's limit.
 pub fn host_memory() -> (u64, u64) {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     let (free, total) = (system.available_memory(), system.total_memory());
     match system.cgroup_limits() {
-        // A group's page cache counts as used, but is given up on demand.
+        // A cgroup's page cache counts as used but can be reclaimed, so only its RSS is subtracted.
         Some(limits) => {
             (free.min(limits.total_memory.saturating_sub(limits.rss)), total.min(limits.total_memory))
         }

@@ -1,3 +1,5 @@
+//! NVIDIA cards and their MIG slices, from NVML.
+
 use coord_libtorch::Hardware;
 use coord_proto::v1::Vendor;
 use nvml_wrapper::error::NvmlError;
@@ -44,7 +46,7 @@ pub(super) fn cards(machine: &Machine) -> Result<Vec<Card>, DriverError> {
         }
         cards[parent].obstacle =
             Some("it is in MIG mode, so only its slices can train; `coord doctor` lists them".into());
-        // The count is of places for slices, and the empty ones give an error.
+        // NVML counts the positions for slices, and returns an error for each empty one.
         let slices = (0..device.mig_device_count().unwrap_or(0))
             .filter_map(|position| device.mig_device_by_index(position).ok());
         for slice in slices {
@@ -65,7 +67,7 @@ fn describe(device: &Device, driver_cuda: (u32, u32), card: &mut Card) -> Result
     Ok(())
 }
 
-/// All that a MIG slice does not share with its card.
+/// Fills in the fields that a MIG slice does not share with its card.
 fn identify(device: &Device, card: &mut Card) -> Result<(), NvmlError> {
     card.model = device.name()?;
     // CUDA numbers cards fastest first and NVML by bus, so only the UUID means the same to both.

@@ -7,7 +7,7 @@ use crate::{DeviceOptions, SelectionError};
 
 const MIB: u64 = 1 << 20;
 
-/// A machine made of files shaped like the kernel's.
+/// A fake sysfs and /dev in a temporary folder.
 struct FakeMachine {
     root: tempfile::TempDir,
     nodes: u32,

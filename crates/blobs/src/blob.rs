@@ -46,7 +46,7 @@ impl Blob {
     }
 }
 
-/// Passes bytes on, and finds out which blob they are.
+/// A writer that hashes and counts the bytes that pass through it.
 pub struct Hashing<W> {
     inner: W,
     hasher: Sha256,

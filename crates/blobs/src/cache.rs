@@ -3,7 +3,7 @@ use std::collections::HashSet;
 use crate::quota::Quota;
 use crate::{BlobFolder, Digest, FolderError, Limit};
 
-/// A folder that is kept within a limit.
+/// A blob folder with a size limit and LRU eviction.
 #[derive(Debug)]
 pub struct Cache {
     pub folder: BlobFolder,
@@ -16,13 +16,13 @@ impl Cache {
         Self { folder, quota: Quota::new(limit, used) }
     }
 
-    /// Books room for new blobs, if there is some without deleting any.
+    /// Reserves space for new blobs, if that needs no eviction.
     pub fn try_reserve(&self, bytes: u64) -> Result<(), FolderError> {
         self.folder.check_space(bytes)?;
         self.quota.try_reserve(bytes)
     }
 
-    /// Deletes what is needless or in the way, and books room for new blobs.
+    /// Evicts stale blobs and as many unpinned ones as it must, and reserves `bytes` for new blobs.
     pub fn collect(&self, pinned: &HashSet<Digest>, bytes: u64) -> Result<(), FolderError> {
         self.folder.remove_leftovers()?;
         for blob in self.quota.choose_evictions(self.folder.list()?, pinned, bytes, self.folder.free_bytes())

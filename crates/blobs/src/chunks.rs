@@ -8,7 +8,7 @@ use tokio_util::io::ReaderStream;
 
 use crate::CHUNK_BYTES;
 
-/// A file from `offset` on, in pieces that fit a message.
+/// Reads a file from `offset` on, in chunks that each fit a gRPC message.
 pub(crate) async fn chunks(
     path: &Path,
     offset: u64,

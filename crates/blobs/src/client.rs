@@ -1,3 +1,5 @@
+//! The client of the `Blobs` gRPC service.
+
 use std::iter;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -16,7 +18,7 @@ use crate::error::io_error;
 use crate::folder::Incoming;
 use crate::{Blob, BlobFolder, FolderError};
 
-/// Transfers at once: enough to hide the round trips of many small files.
+/// Enough concurrent transfers to hide the round trips of many small files.
 const PARALLEL_TRANSFERS: usize = 8;
 
 #[derive(Debug, thiserror::Error)]
@@ -28,7 +30,7 @@ pub enum TransferError {
 }
 
 impl TransferError {
-    /// Whether it may pass when the coordinator is back, or has been given room.
+    /// Whether a retry may succeed once the coordinator is back, or its store has room.
     pub fn is_retryable(&self) -> bool {
         matches!(self, Self::Remote(status) if is_transient(status)) || self.is_full()
     }
@@ -44,10 +46,11 @@ impl From<Status> for TransferError {
     }
 }
 
-/// Told how many bytes of one blob are in place so far.
+/// A callback that is told how many bytes of a blob have been transferred so far.
 type Progress<'a> = &'a (dyn Fn(&Blob, u64) + Sync);
 
-/// A coordinator's blob store. Transfers resume where they broke, and are verified on arrival.
+/// A client of a coordinator's or a peer's blobs. Transfers resume where they broke, and are verified on
+/// arrival.
 #[derive(Clone)]
 pub struct Remote(pub Connection);
 
@@ -91,7 +94,8 @@ impl Remote {
         stream::iter(downloads).buffer_unordered(PARALLEL_TRANSFERS).try_collect().await
     }
 
-    /// Tries once for each of `blobs`, and no further if the connection fails. The folder shows which came.
+    /// Tries once to download each of `blobs`, and stops if the connection fails. The caller checks the
+    /// folder to see which arrived.
     pub async fn try_download(&self, folder: &BlobFolder, blobs: &[Blob], progress: Progress<'_>) {
         let downloads = blobs.iter().copied().map(|blob| async move {
             match async { self.get(&blob, folder.receive(&blob).await?, progress).await }.await {
@@ -164,7 +168,7 @@ impl Remote {
                     Ok(Some(response)) => response,
                     Ok(None) => break,
                     Err(status) => {
-                        // What came of a damaged file is nothing to resume from.
+                        // The source's copy is damaged, so the bytes received so far cannot be resumed from.
                         if status.code() == tonic::Code::DataLoss {
                             incoming.restart().await?;
                         }
@@ -181,7 +185,7 @@ impl Remote {
     }
 }
 
-/// What was damaged may have been only a copy of an archived blob, or the part that was resumed from.
+/// The damage may have been only in the coordinator's local copy, or in the partial file that was resumed.
 async fn retry_once_if_corrupt<F>(download: impl Fn() -> F) -> Result<(), TransferError>
 where
     F: Future<Output = Result<(), TransferError>>,
@@ -193,7 +197,7 @@ where
     download.retry(iter::once(Duration::ZERO)).when(is_corrupt).await
 }
 
-/// Tries again for as long as a restart may take, and longer while `position` keeps advancing.
+/// Retries for as long as a coordinator's restart may take, and longer while `position` keeps advancing.
 async fn retry_while_transient<T, F>(
     position: impl Fn() -> u64,
     attempt: impl Fn() -> F,

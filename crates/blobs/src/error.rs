@@ -11,7 +11,7 @@ pub enum FolderError {
     Io { path: PathBuf, cause: io::Error },
     #[error("blob {0:.12} does not match its size or SHA-256; its file is damaged or was changed in transit")]
     Mismatch(Digest),
-    #[error("blob {digest:.12} goes on at byte {expected}, not {offset}")]
+    #[error("blob {digest:.12} resumes at byte {expected}, not {offset}")]
     Gap { digest: Digest, expected: u64, offset: u64 },
     #[error("blob {0:.12} is not there; submit its job again")]
     Missing(Digest),
@@ -24,7 +24,7 @@ pub enum FolderError {
 }
 
 impl FolderError {
-    /// Whether making room would mend it.
+    /// Whether freeing space would fix the error.
     pub fn is_full(&self) -> bool {
         match self {
             Self::Io { cause, .. } => is_full(cause),

@@ -12,7 +12,7 @@ use crate::blob::hash_to_end;
 use crate::error::io_error;
 use crate::{Blob, Digest, FolderError, Hashing};
 
-/// Left free on a disk, so that records and logs can still be written.
+/// The space that is left free on a disk, so that records and logs can still be written.
 const RESERVE_BYTES: u64 = 16 << 20;
 /// A transfer that has not moved for this long will not be resumed.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
@@ -53,10 +53,10 @@ impl BlobFolder {
         fs::metadata(self.path(blob)).is_ok_and(|file| file.len() == blob.size)
     }
 
-    /// Whether it is here. If so, it counts as used now.
+    /// Whether the blob is here. If so, it is marked as recently used.
     pub fn touch(&self, blob: &Blob) -> bool {
         let (is_here, path) = (self.contains(blob), self.path(blob));
-        // A link leads to a file of the user's.
+        // A symlink points at a user's own file, whose modification time must not change.
         if is_here && !path.is_symlink() {
             let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
         }
@@ -89,7 +89,7 @@ impl BlobFolder {
         Ok(())
     }
 
-    /// Some network file systems cannot tell, and say that they have no size at all.
+    /// The free space beyond the reserve. It is unlimited on network file systems that report a size of zero.
     pub(crate) fn free_bytes(&self) -> u64 {
         let known = fs4::statvfs(&self.root).ok().filter(|disk| disk.total_space() > 0);
         known.map_or(u64::MAX, |disk| disk.available_space().saturating_sub(RESERVE_BYTES))
@@ -102,7 +102,7 @@ impl BlobFolder {
         if bytes <= self.free_bytes() { Ok(()) } else { Err(io_error(&self.root)(cause())) }
     }
 
-    /// How much of an interrupted transfer is here.
+    /// How many bytes of an interrupted transfer are here.
     pub fn received(&self, blob: &Blob) -> u64 {
         fs::metadata(self.partial_path(blob)).map_or(0, |file| file.len().min(blob.size))
     }
@@ -127,7 +127,7 @@ impl BlobFolder {
         store().map_err(io_error(&self.root))
     }
 
-    /// For a blob that is too large for [`Self::read`].
+    /// Verifies and opens a blob that is too large for [`Self::read`]. A damaged one is removed.
     pub fn open_verified(&self, blob: &Blob) -> Result<File, FolderError> {
         let path = self.path(blob);
         if Blob::of_file(&path).map_err(io_error(&path))? != *blob {
@@ -136,8 +136,8 @@ impl BlobFolder {
         File::open(&path).map_err(io_error(&path))
     }
 
-    /// Makes a file of the user's stand for its blob, without a copy. That is sound only while the
-    /// file stays as it is, so it suits a folder that one command fills and uses.
+    /// Adds a user's file as a symlink instead of a copy. That is sound only while the file does not change,
+    /// so it suits a folder that one command fills and uses.
     pub fn link(&self, blob: &Blob, file: &Path) -> Result<(), FolderError> {
         let target = fs::canonicalize(file).map_err(io_error(file))?;
         self.remove(blob)?;
@@ -164,7 +164,8 @@ impl BlobFolder {
         }
     }
 
-    /// Starts or resumes receiving a blob, after anyone else who is at it. `None` if it is here.
+    /// Starts or resumes receiving a blob, after waiting for any other writer of it. `None` if the blob is
+    /// here already.
     pub(crate) async fn receive(&self, blob: &Blob) -> Result<Option<Incoming>, FolderError> {
         if self.contains(blob) {
             return Ok(None);
@@ -184,7 +185,7 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<(), FolderError> {
     write().map_err(io_error(path))
 }
 
-/// With the usual permissions, which a temporary file would not have.
+/// A temporary file with the umask's permissions, instead of tempfile's 0600.
 fn temporary_in(folder: &Path) -> io::Result<NamedTempFile> {
     tempfile::Builder::new().make_in(folder, |path| File::create_new(path))
 }
@@ -194,7 +195,7 @@ fn persist(file: NamedTempFile, path: &Path) -> io::Result<()> {
     file.persist(path).map(drop).map_err(|failed| failed.error)
 }
 
-/// A blob on its way to `destination`. What has arrived stays in `partial` if this is dropped.
+/// A blob that is being received. If this is dropped, what has arrived stays in `partial` to be resumed.
 pub(crate) struct Incoming {
     blob: Blob,
     file: tokio::fs::File,
@@ -239,7 +240,7 @@ impl Incoming {
         self.received
     }
 
-    /// Forgets what has arrived.
+    /// Discards what has arrived.
     pub async fn restart(&mut self) -> Result<(), FolderError> {
         (self.hasher, self.received) = (Sha256::new(), 0);
         self.file.set_len(0).await.map_err(io_error(&self.partial))

@@ -1,4 +1,7 @@
-//! Files named by their SHA-256: the folders and object stores that hold them, and their transfer over gRPC.
+//! Content-addressed files, named by their SHA-256: the folders and object stores that hold them, their size
+//! limits, and their transfer over gRPC.
+//!
+//! May import: platform, proto.
 
 mod blob;
 mod cache;

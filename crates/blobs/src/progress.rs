@@ -3,7 +3,7 @@ use std::sync::{Mutex, PoisonError};
 
 use crate::Blob;
 
-/// Adds up the progress of transfers that run side by side and may start over.
+/// Adds up the progress of concurrent transfers, any of which may start over.
 pub struct Tally {
     pub total_bytes: u64,
     done: Mutex<(u64, HashMap<Blob, u64>)>,
@@ -18,7 +18,7 @@ impl Tally {
         }
     }
 
-    /// Notes one blob's progress, and returns that of all.
+    /// Records that `bytes` of `blob` are done, and returns the bytes done of all blobs.
     pub fn advance(&self, blob: &Blob, bytes: u64) -> u64 {
         let (sum, each) = &mut *self.done.lock().unwrap_or_else(PoisonError::into_inner);
         let before = each.insert(*blob, bytes).unwrap_or(0);

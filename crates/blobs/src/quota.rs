@@ -1,4 +1,4 @@
-//! Keeps a set of blobs within a size, by forgetting those that nobody has needed for longest.
+//! Keeps a set of blobs within a size by evicting the least recently used.
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,21 +8,23 @@ use bytesize::ByteSize;
 
 use crate::{Blob, Digest, Entry, FolderError};
 
-/// What no job has needed for this long goes even when there is room.
+/// A blob that has not been used for this long is evicted even when there is room.
 const STALE_AFTER: Duration = Duration::from_secs(30 * 24 * 3600);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limit {
     pub bytes: u64,
-    /// What has been used this recently is kept, since a job may be about to name it.
+    /// A blob that was used this recently is kept, since a job may be about to refer to it.
     pub grace: Duration,
+    /// What the error tells the user to do when the limit is reached.
     pub remedy: &'static str,
 }
 
 #[derive(Debug)]
 pub(crate) struct Quota {
     limit: Limit,
-    /// Never too low: it forgets no deletion until the blobs are next listed.
+    /// Bytes stored or reserved. It may be too high, since deletions count only when the blobs are next
+    /// listed.
     used: AtomicU64,
 }
 
@@ -44,8 +46,8 @@ impl Quota {
         })
     }
 
-    /// Chooses the blobs to delete so that `wanted` more bytes fit, in the limit and in the `free`
-    /// bytes of their disk. It frees a tenth more, so that the next blob does not start it again.
+    /// Chooses the blobs to evict so that `wanted` more bytes fit, both in the limit and in the `free` bytes
+    /// of their disk. It frees a tenth more, so that the next blob does not cause another eviction.
     pub fn choose_evictions(
         &self,
         mut entries: Vec<Entry>,
@@ -77,7 +79,8 @@ mod tests {
 
     use super::*;
 
-    /// Blobs of 100 bytes, each named by the hours since it was used. Returns those that go.
+    /// Evicts from blobs of 100 bytes, each named by its idle time in tens of hours. Returns the evicted
+    /// ones, and whether `wanted` then fits.
     fn evicted(limit: u64, free: u64, wanted: u64) -> (Vec<u8>, bool) {
         let entry = |hours: u8| Entry {
             blob: Blob { sha256: Digest([hours; 32]), size: 100 },

@@ -1,3 +1,5 @@
+//! The server of the `Blobs` gRPC service.
+
 use std::io::ErrorKind;
 use std::sync::Arc;
 
@@ -14,17 +16,17 @@ use crate::chunks::chunks;
 use crate::error::io_error;
 use crate::{Blob, BlobFolder, BlobStore, Digest, FolderError};
 
-/// The owner of a store, who knows what in it is still needed.
+/// The owner of a store, which knows what blobs are still needed.
 #[tonic::async_trait]
 pub trait Keeper: Send + Sync + 'static {
     fn blobs(&self) -> &BlobStore;
-    /// Calls [`BlobStore::collect`].
+    /// Calls [`BlobStore::collect`] with the blobs that must stay.
     async fn make_room(&self, bytes: u64) -> Result<(), Status>;
 }
 
 pub type Pieces = BoxStream<'static, Result<GetResponse, Status>>;
 
-/// Serves a store. Whoever mounts it decides who may call it.
+/// Serves a store. It does no authorisation, which is up to the server that mounts it.
 pub struct BlobService(pub Arc<dyn Keeper>);
 
 impl From<FolderError> for Status {
@@ -82,11 +84,11 @@ impl Blobs for BlobService {
     }
 }
 
-/// A blob from `offset` on.
+/// Streams a blob from `offset` on. One that is read from its start is verified too.
 pub async fn read_out(folder: BlobFolder, blob: Blob, offset: u64) -> Result<Pieces, FolderError> {
     let path = folder.path(&blob);
     let chunks = chunks(&path, offset).await.map_err(io_error(&path))?.boxed();
-    // A file that has rotted on this disk is dropped, so that it is uploaded or fetched again.
+    // A file that is corrupt on this disk is removed, so that it is uploaded or fetched again.
     let checked = stream::try_unfold((chunks, Sha256::new()), move |(mut chunks, mut hasher)| {
         let folder = folder.clone();
         async move {

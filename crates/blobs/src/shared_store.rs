@@ -1,5 +1,5 @@
-//! Blobs in an object store that several coordinators share. Only the leading one writes to it, so
-//! it lists the store once and then knows what is there.
+//! Blobs in an object store that several coordinators share. Only the leader writes to it, so it lists the
+//! store once and then keeps an index in memory.
 
 use std::collections::{HashMap, HashSet};
 use std::env;
@@ -18,7 +18,7 @@ use crate::error::io_error;
 use crate::quota::Quota;
 use crate::{Blob, BlobFolder, Digest, Entry, FolderError, Limit};
 
-/// S3 takes 10,000 parts, so a blob may have 160 GiB.
+/// S3 allows 10,000 parts in an upload, which limits a blob to about 160 GiB.
 const PART_BYTES: usize = 16 << 20;
 const PARALLEL_PARTS: usize = 4;
 /// Where coord's defaults differ from object_store's. Its limit of 30 s for a whole request would cut off a
@@ -26,7 +26,7 @@ const PARALLEL_PARTS: usize = 4;
 const S3_DEFAULTS: [(&str, &str); 3] =
     [("AWS_ALLOW_HTTP", "true"), ("AWS_TIMEOUT", "365days"), ("AWS_READ_TIMEOUT", "60s")];
 
-/// Where an archive is: `s3://BUCKET/PREFIX` with the `AWS_*` variables, or a folder.
+/// The value of `--blobs`: `s3://BUCKET/PREFIX` with the `AWS_*` variables, or a shared folder.
 #[derive(Clone, Debug)]
 pub struct ArchiveLocation {
     store: Arc<dyn ObjectStore>,
@@ -97,7 +97,7 @@ impl ArchiveLocation {
     }
 }
 
-/// The server's own sentence if it sent one, without the XML and the layers of errors around it.
+/// The server's own message if it sent one, without the XML and the chain of errors around it.
 fn summarize(error: &object_store::Error) -> String {
     let cause = root_cause(error);
     let message = cause.split_once("<Message>").and_then(|(_, rest)| rest.split_once("</Message>"));
@@ -127,7 +127,7 @@ impl Archive {
         self.last_used.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Asking counts as using it.
+    /// Whether the blob is stored. If so, it is marked as recently used.
     pub fn contains(&self, blob: &Blob) -> bool {
         self.index().get_mut(blob).map(|last_used| *last_used = SystemTime::now()).is_some()
     }
@@ -153,7 +153,7 @@ impl Archive {
                 Ok(())
             };
             if let Err(error) = copy.await {
-                // The parts would be billed for as long as they lie there.
+                // The parts of an unfinished upload are billed until it is aborted.
                 let _ = parts.abort().await;
                 return Err(error);
             }
@@ -163,7 +163,8 @@ impl Archive {
         Ok(())
     }
 
-    /// One that turns out to be damaged or gone is forgotten, so that it can be uploaded again.
+    /// A blob that turns out to be damaged or missing is removed from the index, so that it can be uploaded
+    /// again.
     pub async fn download(&self, blob: &Blob, into: &BlobFolder) -> Result<(), FolderError> {
         let Some(mut incoming) = into.receive(blob).await? else { return Ok(()) };
         let download = async {

@@ -7,10 +7,10 @@ use crate::error::io_error;
 use crate::shared_store::Archive;
 use crate::{ArchiveLocation, Blob, BlobFolder, Cache, Digest, FolderError, Limit};
 
-/// For the copies of an archive's blobs, which are there to be read from and can all be fetched again.
+/// The limit on local copies of a shared store's blobs. None is pinned, since all can be fetched again.
 const LOCAL_COPIES: Limit = Limit { bytes: 20 << 30, grace: Duration::from_secs(600), remedy: "" };
 
-/// A coordinator's blobs: in a folder, or in an archive with copies in the folder.
+/// A coordinator's blobs: in a local folder, or in a shared store with copies cached in the folder.
 pub struct BlobStore {
     local: Arc<Cache>,
     shared: Option<Archive>,
@@ -30,23 +30,23 @@ impl BlobStore {
         Ok(Self { local, shared })
     }
 
-    /// A blob is in it after [`Self::fetch`].
+    /// The local folder, which holds a blob after [`Self::fetch`].
     pub fn folder(&self) -> &BlobFolder {
         &self.local.folder
     }
 
-    /// Asking counts as using it.
+    /// Whether the blob is stored. If so, it is marked as recently used.
     pub fn contains(&self, blob: &Blob) -> bool {
         let is_here = self.folder().touch(blob);
         self.shared.as_ref().map_or(is_here, |shared| shared.contains(blob))
     }
 
-    /// Asking does not count as using it.
+    /// Whether the blob is stored, without marking it as used.
     pub fn holds(&self, blob: &Blob) -> bool {
         self.shared.as_ref().map_or_else(|| self.folder().contains(blob), |shared| shared.holds(blob))
     }
 
-    /// For a blob that is small enough for memory.
+    /// Reads and verifies a blob that is small enough for memory.
     pub async fn read(&self, blob: &Blob) -> Result<Vec<u8>, FolderError> {
         self.fetch(blob).await?;
         let (folder, blob) = (self.folder().clone(), *blob);
@@ -67,7 +67,7 @@ impl BlobStore {
 
     /// Whether the blob is stored and whole. A damaged one is removed.
     pub async fn verify(&self, blob: &Blob) -> Result<bool, FolderError> {
-        // Twice, since the archive may have a sound one where the copy is damaged.
+        // There are two attempts, since the shared store's blob may be intact when the local copy is damaged.
         for _ in 0..2 {
             match self.fetch(blob).await {
                 Err(FolderError::Missing(_) | FolderError::Mismatch(_)) => break,
@@ -76,7 +76,7 @@ impl BlobStore {
             let path = self.folder().path(blob);
             match blocking(move || Blob::of_file(&path)).await {
                 Ok(found) if found == *blob => return Ok(true),
-                // Being unable to read it now is no reason to delete it.
+                // Any other read error may be temporary, so the file is not deleted.
                 Err(error) if error.kind() != ErrorKind::NotFound => {
                     return Err(io_error(self.folder().root())(error));
                 }
@@ -92,7 +92,7 @@ impl BlobStore {
         self.persist(&blob).await.map(|()| blob)
     }
 
-    /// Makes a blob that has arrived in the folder outlast this machine, if there is an archive.
+    /// Uploads a blob from the local folder to the shared store, if there is one that lacks it.
     pub(crate) async fn persist(&self, blob: &Blob) -> Result<(), FolderError> {
         match &self.shared {
             Some(shared) if !shared.contains(blob) => shared.upload(blob, self.folder()).await,
@@ -113,7 +113,7 @@ impl BlobStore {
         shared.quota.try_reserve(bytes)
     }
 
-    /// Deletes what is needless or in the way, and books room for new blobs.
+    /// Evicts stale blobs and as many unpinned ones as it must, and reserves `bytes` for new blobs.
     pub async fn collect(&self, pinned: HashSet<Digest>, bytes: u64) -> Result<(), FolderError> {
         let Some(shared) = &self.shared else {
             let local = self.local.clone();
@@ -122,7 +122,8 @@ impl BlobStore {
         shared.collect(&pinned, bytes).await
     }
 
-    /// Copies may exceed their limit for a while. If the disk is full, writing says so.
+    /// Errors are ignored: local copies may exceed their limit for a while, and a full disk fails the write
+    /// itself.
     async fn make_room_for_copy(&self, bytes: u64) {
         if self.local.try_reserve(bytes).is_err() {
             let local = self.local.clone();
@@ -131,7 +132,8 @@ impl BlobStore {
     }
 }
 
-/// Never ends if the runtime is shutting down, which drops the caller too.
+/// Runs `work` on a blocking thread. It never returns if the runtime is shutting down, which drops the caller
+/// too.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(work).await {
         Ok(outcome) => outcome,

@@ -1,3 +1,5 @@
+//! PyTorch's builds, and the hardware that each one runs on.
+
 /// The one libtorch that coord is built against and runs on. tch refuses to compile with another.
 pub const LIBTORCH_VERSION: &str = "2.11.0";
 
@@ -31,7 +33,7 @@ const ROCM: Build = Build {
 
 pub const BUILDS: [&Build; 5] = [&CPU, &CU130, &CU128, &CU126, &ROCM];
 
-/// What decides the build. Versions are (major, minor).
+/// The hardware that a build is chosen for. Versions are (major, minor).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hardware {
     Cpu,

@@ -1,4 +1,6 @@
-//! Which build of libtorch a device needs, how it is installed from PyTorch's wheels, and where it is.
+//! Chooses the libtorch build that a device needs, installs it from PyTorch's wheels, and locates it.
+//!
+//! May import: download.
 
 mod catalog;
 mod install;

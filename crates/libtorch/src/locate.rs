@@ -11,8 +11,9 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// libtorch's own folder, then those of the NVIDIA wheels beside it. libtorch finds these by itself, but
-    /// they open each other by bare name: NVRTC cannot compile without its `builtins` on the path.
+    /// The folders for `LD_LIBRARY_PATH`: libtorch's own, then those of the NVIDIA wheels beside it. libtorch
+    /// finds these by itself, but they open each other by bare name: NVRTC cannot compile without its
+    /// `builtins` on the path.
     pub fn libraries(&self) -> Vec<PathBuf> {
         let wheels = std::fs::read_dir(self.root.join("../nvidia")).into_iter().flatten().flatten();
         let mut folders: Vec<_> =
@@ -83,7 +84,8 @@ impl Runtimes {
         (self.ready_marker(build).exists() && !self.holds_another_build(build)).then(|| self.runtime(build))
     }
 
-    /// coord 0.1.0 unpacked whichever torch a mirror had into the build's folder.
+    /// Whether the build's folder holds a different build of torch. coord 0.1.0 unpacked whichever one a
+    /// mirror had.
     pub(crate) fn holds_another_build(&self, build: &Build) -> bool {
         let metadata =
             std::fs::read_to_string(self.folder(build).join("wheels/torch.metadata")).unwrap_or_default();

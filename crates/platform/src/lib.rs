@@ -1,4 +1,6 @@
 //! All that differs between operating systems, outside the trainer. No other crate has a `cfg` for one.
+//!
+//! May import: nothing.
 
 use std::fs::{Metadata, OpenOptions};
 use std::io;
@@ -11,24 +13,25 @@ mod system;
 
 pub use system::Interruptions;
 
-/// Elsewhere a backslash divides a path, and reusing an address would let two programs share a port.
+/// On Windows a backslash separates a path's parts, and `SO_REUSEADDR` would let two programs share a port.
 pub const IS_UNIX: bool = cfg!(unix);
 
 pub fn data_dir(role: &str) -> PathBuf {
     dirs::data_local_dir().unwrap_or_default().join("coord").join(role)
 }
 
-/// Each agent has two connections, and the usual limit is 1,024 files.
+/// Raises the limit on open files. A coordinator has two connections for each agent, and the usual limit is
+/// 1,024.
 pub fn allow_many_files() {
     let _ = rlimit::increase_nofile_limit(u64::MAX);
 }
 
-/// For a file that only its owner may read.
+/// Options that create a file which only its owner may read.
 pub fn private_file() -> OpenOptions {
     system::private_file()
 }
 
-/// Where the system knows it, a time that no program can set back.
+/// The file's ctime on Unix, which no program can set back. Elsewhere, its modification time.
 pub fn last_change(file: &Metadata) -> io::Result<SystemTime> {
     system::last_change(file)
 }
@@ -37,12 +40,13 @@ pub fn symlink(target: &Path, link: &Path) -> io::Result<()> {
     system::symlink(target, link)
 }
 
-/// Keeps the terminal's Ctrl-C from a child.
+/// Keeps the terminal's Ctrl-C from reaching a child process.
 pub fn shield_from_ctrl_c(command: &mut tokio::process::Command) {
     system::shield_from_ctrl_c(command);
 }
 
-/// Has a connection fail when what was sent stays unanswered for so long, where the system can.
+/// Sets `TCP_USER_TIMEOUT` on Linux, so that the connection fails when sent data stays unacknowledged for
+/// `limit`.
 pub fn limit_unanswered(socket: &tokio::net::TcpStream, limit: std::time::Duration) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     return socket2::SockRef::from(socket).set_tcp_user_timeout(Some(limit));

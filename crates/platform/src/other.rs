@@ -3,7 +3,7 @@ use std::io;
 use std::path::Path;
 use std::time::SystemTime;
 
-/// Ctrl-C.
+/// Listens for Ctrl-C.
 pub struct Interruptions;
 
 impl Interruptions {
@@ -16,7 +16,7 @@ impl Interruptions {
     }
 }
 
-/// It inherits the rights of the user's own data folder.
+/// The file inherits the permissions of the user's own data folder.
 pub fn private_file() -> OpenOptions {
     OpenOptions::new()
 }

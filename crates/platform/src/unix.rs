@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// Ctrl-C, and a service manager's word to stop. None is missed from the moment that this exists.
+/// Listens for SIGINT and SIGTERM. No signal is missed once this exists.
 pub struct Interruptions([Signal; 2]);
 
 impl Interruptions {

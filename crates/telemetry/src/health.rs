@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 
-/// Answers `grpc.health.v1` in the background, and returns where. It is in the clear and takes no
-/// token, since Kubernetes' probes can do neither, so it says only that the process responds.
+/// Serves `grpc.health.v1` in the background, and returns the bound address. Kubernetes' probes support
+/// neither TLS nor a token, so it uses neither, and reveals only that the process responds.
 pub fn serve_health(address: SocketAddr) -> io::Result<SocketAddr> {
     let (incoming, (reporter, service)) =
         (TcpIncoming::bind(address)?, tonic_health::server::health_reporter());

@@ -1,4 +1,6 @@
-//! Logs, traces and health probes, the same for every program.
+//! Logs, OpenTelemetry traces and health probes, the same for every program.
+//!
+//! May import: nothing.
 
 mod health;
 mod traces;
@@ -12,8 +14,8 @@ use tracing_subscriber::filter::{FilterExt, filter_fn};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{EnvFilter, fmt};
 
-/// Logs to standard error by `filter`, unless `COORD_LOG` has another, and sends traces where the
-/// `OTEL_*` variables say. Dropping the result sends those that are left.
+/// Logs to standard error with `filter`, unless `COORD_LOG` overrides it, and exports traces as the `OTEL_*`
+/// variables say. Dropping the result flushes the traces.
 pub fn start(service: &'static str, filter: &str) -> Option<Traces> {
     let filter = EnvFilter::try_from_env("COORD_LOG").unwrap_or_else(|_| EnvFilter::new(filter));
     let lines = fmt::layer().with_target(false).with_writer(io::stderr);

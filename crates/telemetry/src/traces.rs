@@ -13,8 +13,8 @@ use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 const HEADER: &str = "traceparent";
-/// A collector that is away must not keep a device or a user waiting.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+/// Limits the last flush, so that an unreachable collector does not keep a device or a user waiting.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum SetupError {
@@ -26,12 +26,13 @@ pub(crate) enum SetupError {
 
 pub struct Traces {
     provider: SdkTracerProvider,
-    /// For OTLP over gRPC. It is its own, so that it outlasts the program's.
+    /// Runs OTLP over gRPC. It is separate from the program's runtime, which may shut down before the last
+    /// flush.
     runtime: Option<Runtime>,
 }
 
 impl Traces {
-    /// `None` unless an endpoint is named.
+    /// `None` unless an OTLP endpoint is set and tracing is not disabled.
     pub(crate) fn from_environment(service: &'static str) -> Result<Option<Self>, SetupError> {
         let variable = |name: &str| env::var(name).unwrap_or_default().to_lowercase();
         let has_endpoint = ["OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"]
@@ -67,7 +68,7 @@ impl Traces {
 
 impl Drop for Traces {
     fn drop(&mut self) {
-        let _ = self.provider.shutdown_with_timeout(FLUSH_PATIENCE);
+        let _ = self.provider.shutdown_with_timeout(FLUSH_TIMEOUT);
         self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
     }
 }
@@ -78,13 +79,13 @@ fn traceparent(span: &Span) -> Option<String> {
     headers.remove(HEADER)
 }
 
-/// The W3C `traceparent` for what the current span causes elsewhere.
+/// The current span's W3C `traceparent`, to send with a request to another process.
 pub fn current_trace() -> Option<String> {
     traceparent(&Span::current())
 }
 
-/// Puts a new span under a `traceparent` from another process, and returns the one to pass on. A
-/// process that sends no traces passes on what it was given, so that the others' stay together.
+/// Makes `span` a child of a `traceparent` from another process, and returns the one to pass on. A process
+/// that exports no traces passes on what it was given, so that the other processes' spans stay in one trace.
 pub fn continue_trace(span: &Span, parent: &str) -> String {
     let headers = HashMap::from([(HEADER.to_owned(), parent.to_owned())]);
     let _ =
