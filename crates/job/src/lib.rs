@@ -10,6 +10,7 @@ pub mod images;
 pub mod import;
 mod manifest;
 pub mod preview;
+mod randomness;
 mod results;
 pub mod settings;
 mod slots;
@@ -22,8 +23,9 @@ pub use buckets::{Buckets, Framer};
 pub use cadence::Cadence;
 pub use file::{DataSource, JobFile, JobFileError, Mask, PriorSource, ValidationSource, schema};
 pub use manifest::{ClassGeneration, ImageRecord, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef};
+pub use randomness::{Purpose, Randomness};
 pub use results::{FOLDER_INDEX, is_result_path};
-pub use slots::{Example, Purpose, Randomness, Slots, validation_examples};
+pub use slots::{Example, Slots, validation_examples};
 
 /// The same cases in every run, unless `PROPTEST_RNG_SEED` names others.
 #[cfg(test)]
