@@ -30,14 +30,22 @@ impl Default for Buckets {
     }
 }
 
-/// Chooses each image's frame.
+#[derive(Debug, thiserror::Error)]
+pub enum BucketError {
+    #[error("in [buckets], `step` must be a multiple of 8, and at most the resolution, {0}")]
+    Step(Size),
+    #[error("in [buckets], the resolution, {0}, must lie between `min` and `max`")]
+    Range(Size),
+}
+
+/// Chooses each image's bucket, and how the image is scaled to fill it.
 pub enum Framer {
     Nearest(Vec<Size>),
     NoUpscale { area: f64, step: u32 },
 }
 
 impl Framer {
-    pub fn new(resolution: Size, buckets: Option<Buckets>) -> Result<Self, String> {
+    pub fn new(resolution: Size, buckets: Option<Buckets>) -> Result<Self, BucketError> {
         let Some(Buckets { min, max, step, upscale }) = buckets else {
             return Ok(Self::Nearest(vec![resolution]));
         };
@@ -46,18 +54,14 @@ impl Framer {
             (resolution.width.min(resolution.height), resolution.width.max(resolution.height));
         let down = |side: u32| side - side % step;
         if step % 8 != 0 || step > short {
-            return Err(format!(
-                "in [buckets], `step` must be a multiple of 8, and at most the resolution, {resolution}"
-            ));
+            return Err(BucketError::Step(resolution));
         } else if !upscale {
             return Ok(Self::NoUpscale { area: area.into(), step });
         }
         let min = down(min.map_or(short / 2, Count::get)).max(LEAST_SIDE.next_multiple_of(step));
         let max = max.map_or(2 * long, Count::get).next_multiple_of(step).min(down(MOST_SIDE));
         if min > short || max < down(long) {
-            return Err(format!(
-                "in [buckets], the resolution, {resolution}, must lie between `min` and `max`"
-            ));
+            return Err(BucketError::Range(resolution));
         }
         let side = down(area.isqrt());
         let pairs = (min..=max).step_by(step as usize).map(|width| (width, down(area / width).min(max)));

@@ -19,13 +19,14 @@ mod text;
 mod workload;
 
 pub use augmentation::{Augmentation, Crop};
-pub use buckets::{Buckets, Framer};
+pub use buckets::{BucketError, Buckets, Framer};
 pub use cadence::Cadence;
 pub use file::{DataSource, JobFile, JobFileError, Mask, PriorSource, ValidationSource, schema};
 pub use manifest::{ClassGeneration, ImageRecord, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef};
 pub use randomness::{Purpose, Randomness};
 pub use results::{FOLDER_INDEX, is_result_path};
 pub use slots::{Example, Slots, validation_examples};
+pub use text::ReadError;
 
 /// The same cases in every run, unless `PROPTEST_RNG_SEED` names others.
 #[cfg(test)]

@@ -1,10 +1,13 @@
 //! Text files, as editors save them.
 
-use std::fs;
 use std::path::Path;
+use std::{fs, io};
 
+use bytesize::ByteSize;
 use encoding_rs::{Encoding, UTF_8};
 use serde::Deserialize;
+
+use crate::settings::ValueError;
 
 /// A legacy encoding, for files that are not Unicode.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -12,7 +15,7 @@ use serde::Deserialize;
 pub struct CodePage(&'static Encoding);
 
 impl TryFrom<String> for CodePage {
-    type Error = &'static str;
+    type Error = ValueError;
 
     fn try_from(name: String) -> Result<Self, Self::Error> {
         let label = match name.trim().to_lowercase().as_str() {
@@ -24,9 +27,7 @@ impl TryFrom<String> for CodePage {
             _ => &name,
         };
         let known = Encoding::for_label_no_replacement(label.as_bytes());
-        known
-            .map(Self)
-            .ok_or("use a code page such as \"windows-1252\", \"windows-1251\", \"shift_jis\" or \"gbk\"")
+        known.map(Self).ok_or(ValueError::CodePage)
     }
 }
 
@@ -44,33 +45,51 @@ pub(crate) fn decode_as(bytes: &[u8], code_page: Option<CodePage>) -> Option<Str
     }
 }
 
-pub(crate) fn decode(bytes: &[u8]) -> Result<String, &'static str> {
-    decode_as(bytes, None).ok_or("it is not UTF-8 text; save it again as UTF-8")
+/// Why a file cannot be read. The caller names the file.
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("it is a link to nothing; repair it or remove it")]
+    BrokenLink,
+    #[error("it is not an ordinary file")]
+    NotAFile,
+    #[error("it is larger than {0}, the limit for such a file")]
+    TooLarge(ByteSize),
+    #[error("it is not UTF-8 text; save it again as UTF-8")]
+    NotUtf8,
+    #[error(
+        "it is not UTF-8 text; save it again as UTF-8, or name its code page beside `images`, such as \
+         encoding = \"windows-1252\""
+    )]
+    NeedsCodePage,
+    #[error("it is neither UTF-8 nor {0}; save it again as UTF-8")]
+    WrongCodePage(&'static str),
 }
 
-/// The whole of an ordinary file that has no more than `limit` bytes.
-pub(crate) fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, String> {
+pub(crate) fn decode(bytes: &[u8]) -> Result<String, ReadError> {
+    decode_as(bytes, None).ok_or(ReadError::NotUtf8)
+}
+
+/// Reads a regular file of at most `limit` bytes.
+pub(crate) fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, ReadError> {
     match fs::metadata(path) {
-        Err(_) if path.is_symlink() => Err("it is a link to nothing; mend it or remove it".into()),
-        Err(error) => Err(error.to_string()),
-        Ok(file) if !file.is_file() => Err("it is not an ordinary file".into()),
-        Ok(file) if file.len() > limit => {
-            Err(format!("it is larger than {}, the limit for such a file", bytesize::ByteSize(limit)))
-        }
-        Ok(_) => fs::read(path).map_err(|error| error.to_string()),
+        Err(_) if path.is_symlink() => Err(ReadError::BrokenLink),
+        Err(error) => Err(error.into()),
+        Ok(file) if !file.is_file() => Err(ReadError::NotAFile),
+        Ok(file) if file.len() > limit => Err(ReadError::TooLarge(ByteSize(limit))),
+        Ok(_) => Ok(fs::read(path)?),
     }
 }
 
-pub(crate) fn read(path: &Path, limit: u64) -> Result<String, String> {
-    Ok(decode(&read_bytes(path, limit)?)?)
+pub(crate) fn read(path: &Path, limit: u64) -> Result<String, ReadError> {
+    decode(&read_bytes(path, limit)?)
 }
 
-/// For a file of a `[[data]]` table, which can name a code page.
-pub(crate) fn read_as(path: &Path, limit: u64, code_page: Option<CodePage>) -> Result<String, String> {
-    decode_as(&read_bytes(path, limit)?, code_page).ok_or_else(|| match code_page {
-        Some(CodePage(encoding)) => format!("it is neither UTF-8 nor {}; save it again as UTF-8", encoding.name()),
-        None => "it is not UTF-8 text; save it again as UTF-8, or name its code page beside `images`, such as encoding = \"windows-1252\"".into(),
-    })
+/// Reads a text file of a `[[data]]` table, which can name a code page.
+pub(crate) fn read_as(path: &Path, limit: u64, code_page: Option<CodePage>) -> Result<String, ReadError> {
+    decode_as(&read_bytes(path, limit)?, code_page)
+        .ok_or(code_page.map_or(ReadError::NeedsCodePage, |page| ReadError::WrongCodePage(page.0.name())))
 }
 
 /// The lines that are not blank, whatever ends them.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use coord_job::dataset::{self, DatasetError, Found, Origin, Scan};
 use coord_job::images::Frame;
 use coord_job::settings::{Count, Size};
-use coord_job::{Augmentation, DataSource, Framer, ImageRecord, JobFile};
+use coord_job::{Augmentation, BucketError, DataSource, Framer, ImageRecord, JobFile};
 
 use super::Files;
 use crate::progress;
@@ -66,7 +66,7 @@ impl Scans {
         self.0.iter().find(|(own, _)| own == source).map_or(&[], |(_, scan)| &scan.images)
     }
 
-    pub fn images(&self, job: &JobFile, resolution: Size, files: &mut Files) -> Result<Images, String> {
+    pub fn images(&self, job: &JobFile, resolution: Size, files: &mut Files) -> Result<Images, BucketError> {
         let token = job.settings.embedding.token.as_ref().unwrap_or(&job.name).as_str();
         let drawn = |caption: &str| ImageRecord {
             name: "a class image".into(),
@@ -94,7 +94,7 @@ impl Scans {
                     ..drawn(&found.caption)
                 }
             };
-            Ok::<Vec<_>, String>(self.found(source).iter().take(most as usize).map(image).collect())
+            Ok::<Vec<_>, BucketError>(self.found(source).iter().take(most as usize).map(image).collect())
         };
         let mut all = Images::default();
         for source in &job.data {

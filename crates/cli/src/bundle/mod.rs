@@ -80,10 +80,8 @@ impl Draft {
         let mut settings = job.settings.clone();
         let size = settings.train.resolution.unwrap_or(Size { width: side, height: side });
         settings.train.resolution = Some(size);
-        let Images { trained, classes, held_out, augmentations, folders } = self
-            .scans
-            .images(job, size, &mut files)
-            .map_err(|problem| Failure::bad_input(anyhow!(problem)))?;
+        let Images { trained, classes, held_out, augmentations, folders } =
+            self.scans.images(job, size, &mut files).map_err(Failure::bad_input)?;
         let (prior, usual) = (job.prior.as_ref(), ClassGeneration::default());
         let manifest = Manifest {
             format: MANIFEST_FORMAT,

@@ -3,7 +3,6 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::anyhow;
 use coord_job::import::{self, Imported, Input, Wishes};
 use coord_proto::printable;
 
@@ -20,7 +19,7 @@ pub fn import(Import { mut words, base, out }: Import) -> Outcome {
     let out = pull(&mut words, "--out").map_or(out, PathBuf::from);
     let wishes = Wishes { base: base.as_deref(), rebase: &|path| as_seen_from(&out, path) };
     let Imported { job_toml, remarks } =
-        import::import(inputs(words)?, &wishes).map_err(|problem| Failure::bad_input(anyhow!(problem)))?;
+        import::import(inputs(words)?, &wishes).map_err(Failure::bad_input)?;
     if out == Path::new("-") {
         print(job_toml);
         return Ok(());

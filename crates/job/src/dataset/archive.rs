@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use bytesize::ByteSize;
 use tempfile::TempDir;
 use zip::ZipArchive;
+use zip::result::ZipError;
 
 use super::listing::MAX_FILES;
 use super::naming;
@@ -16,28 +17,45 @@ const MAX_EXPANSION: u64 = 100;
 /// Plain drawings shrink far more than photos.
 const ALWAYS_ALLOWED: u64 = 1 << 30;
 
-pub(super) fn unpack(path: &Path, code_page: Option<CodePage>) -> Result<TempDir, String> {
-    let file = File::open(path).map_err(|error| error.to_string())?;
-    let packed = file.metadata().map_err(|error| error.to_string())?.len();
-    let mut zip = ZipArchive::new(BufReader::new(file))
-        .map_err(|error| format!("it is neither a folder nor a whole zip ({error}); set `images` to the folder that the images are in"))?;
+#[derive(Debug, thiserror::Error)]
+pub enum ArchiveError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(
+        "it is neither a folder nor a whole zip ({0}); set `images` to the folder that the images are in"
+    )]
+    NotAZip(ZipError),
+    #[error("it has over {MAX_FILES} files; make one with only the images")]
+    TooManyFiles,
+    #[error("it would grow over {MAX_EXPANSION} times, to {0}; if that is right, unpack it yourself")]
+    TooLarge(ByteSize),
+    #[error("there is nowhere to unpack it ({0}); set TMPDIR")]
+    NoTempDir(io::Error),
+    #[error("it cannot be unpacked here ({0}); unpack it yourself")]
+    Unsupported(ZipError),
+    #[error("{0:?} in it points outside the zip; make the zip again from the folder")]
+    PathTraversal(String),
+    #[error("{0:?} in it is not of the size that it claims; make the zip again")]
+    WrongSize(String),
+    #[error("{name:?} cannot be unpacked into {} ({cause}); make the zip again, or set TMPDIR", folder.display())]
+    Extract { name: String, folder: PathBuf, cause: io::Error },
+}
+
+pub(super) fn unpack(path: &Path, code_page: Option<CodePage>) -> Result<TempDir, ArchiveError> {
+    let file = File::open(path)?;
+    let packed = file.metadata()?.len();
+    let mut zip = ZipArchive::new(BufReader::new(file)).map_err(ArchiveError::NotAZip)?;
     if zip.len() > MAX_FILES {
-        return Err(format!("it has over {MAX_FILES} files; make one with only the images"));
+        return Err(ArchiveError::TooManyFiles);
     }
     let unpacked =
         (0..zip.len()).filter_map(|at| Some(zip.by_index_raw(at).ok()?.size())).fold(0, u64::saturating_add);
     if unpacked > packed.saturating_mul(MAX_EXPANSION).max(ALWAYS_ALLOWED) {
-        return Err(format!(
-            "it would grow over {MAX_EXPANSION} times, to {}; if that is right, unpack it yourself",
-            ByteSize(unpacked)
-        ));
+        return Err(ArchiveError::TooLarge(ByteSize(unpacked)));
     }
-    let folder = tempfile::tempdir()
-        .map_err(|error| format!("there is nowhere to unpack it ({error}); set TMPDIR"))?;
+    let folder = tempfile::tempdir().map_err(ArchiveError::NoTempDir)?;
     for at in 0..zip.len() {
-        let member = zip
-            .by_index(at)
-            .map_err(|error| format!("it cannot be unpacked here ({error}); unpack it yourself"))?;
+        let member = zip.by_index(at).map_err(ArchiveError::Unsupported)?;
         // Archivers write UTF-8 without saying so, or their own code page. Then only the order and the pairing matter.
         let raw = member.name_raw();
         let name =
@@ -50,25 +68,18 @@ pub(super) fn unpack(path: &Path, code_page: Option<CodePage>) -> Result<TempDir
         });
         match written {
             Ok(written) if written == size => {}
-            Ok(_) => {
-                return Err(format!("{name:?} in it is not of the size that it claims; make the zip again"));
-            }
-            Err(error) => {
-                return Err(format!(
-                    "{name:?} cannot be unpacked into {} ({error}); make the zip again, or set TMPDIR",
-                    folder.path().display()
-                ));
-            }
+            Ok(_) => return Err(ArchiveError::WrongSize(name)),
+            Err(cause) => return Err(ArchiveError::Extract { name, folder: folder.path().into(), cause }),
         }
     }
     Ok(folder)
 }
 
 /// `None` for litter.
-fn place(name: &str) -> Result<Option<PathBuf>, String> {
+fn place(name: &str) -> Result<Option<PathBuf>, ArchiveError> {
     let parts: Vec<_> = name.split(['/', '\\']).filter(|part| !["", "."].contains(part)).collect();
     if parts.iter().any(|part| *part == ".." || part.ends_with(':')) {
-        return Err(format!("{name:?} in it points outside the zip; make the zip again from the folder"));
+        return Err(ArchiveError::PathTraversal(name.into()));
     }
     let is_wanted = !parts.is_empty() && !parts.iter().copied().any(naming::is_litter);
     Ok(is_wanted.then(|| parts.into_iter().map(|part| part.replace(':', "_")).collect()))

@@ -6,7 +6,7 @@ use super::findings::{Findings, Warning};
 use super::listing::Entry;
 use super::metadata;
 use super::naming::{self, Concept};
-use crate::{DataSource, text};
+use crate::{DataSource, ReadError, text};
 
 const USUAL_EXTENSIONS: [&str; 2] = ["txt", "caption"];
 pub(super) const MAX_BYTES: u64 = 1 << 16;
@@ -17,6 +17,17 @@ pub enum Origin {
     Own,
     /// The prompt, its folder's name or, under templates, its own.
     Fallback,
+}
+
+/// Each variant names the caption file as the user knows it.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum CaptionError {
+    #[error("{0}: {1}")]
+    Read(String, ReadError),
+    #[error("{0}: it is rich text; save it as plain text")]
+    RichText(String),
+    #[error("{0}: {1} has another caption for the same image; remove one, or set `caption_extension`")]
+    Conflict(String, String),
 }
 
 fn extension(entry: &Entry) -> String {
@@ -74,7 +85,7 @@ impl<'a> Captions<'a> {
         image: &Entry,
         concept: Option<Concept>,
         findings: &mut Findings,
-    ) -> Result<Option<(String, Origin)>, String> {
+    ) -> Result<Option<(String, Origin)>, CaptionError> {
         let source = self.source;
         // Some downloaders add to the whole name: a.png.txt.
         let mut stems = [image.within.as_str(), naming::split(&image.within).0].into_iter().map(naming::key);
@@ -120,13 +131,13 @@ fn from_files(
     files: &[&Entry],
     source: &DataSource,
     findings: &mut Findings,
-) -> Result<Option<String>, String> {
+) -> Result<Option<String>, CaptionError> {
     let mut found: Option<(String, &Entry)> = None;
     for &file in files {
         let text = text::read_as(&file.path, MAX_BYTES, source.encoding)
-            .map_err(|problem| format!("{file}: {problem}"))?;
+            .map_err(|cause| CaptionError::Read(file.to_string(), cause))?;
         if text.starts_with("{\\rtf") {
-            return Err(format!("{file}: it is rich text; save it as plain text"));
+            return Err(CaptionError::RichText(file.to_string()));
         }
         let mut lines = text::lines(&text).map(tidy).filter(|line| !line.is_empty());
         let Some(caption) = lines.next() else { continue };
@@ -134,9 +145,7 @@ fn from_files(
             findings.warn(Warning::SeveralLines, file);
         }
         if let Some((_, other)) = found.filter(|(other, _)| *other != caption) {
-            return Err(format!(
-                "{file}: {other} has another caption for the same image; remove one, or set `caption_extension`"
-            ));
+            return Err(CaptionError::Conflict(file.to_string(), other.to_string()));
         }
         found = Some((caption, file));
     }

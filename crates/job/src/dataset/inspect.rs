@@ -10,8 +10,8 @@ use rayon::prelude::*;
 use super::findings::{Findings, Warning};
 use super::listing::Entry;
 use super::naming;
-use crate::images::{self, Format};
-use crate::text;
+use crate::images::{self, Format, ImageError};
+use crate::{ReadError, text};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 /// Each holds a whole image.
@@ -26,6 +26,18 @@ pub(super) struct Sighting<'a> {
     pub dimensions: (u32, u32),
     pub is_opaque: bool,
     has_bad_profile: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum InspectError {
+    #[error(transparent)]
+    Read(#[from] ReadError),
+    #[error(transparent)]
+    Decode(#[from] ImageError),
+    #[error("it is empty; copy it again or move it away")]
+    Empty,
+    #[error("it is a Git LFS pointer; run `git lfs pull`")]
+    LfsPointer,
 }
 
 /// Those of the files that are sound images.
@@ -61,24 +73,24 @@ pub(super) fn all<'a>(files: &[&'a Entry], progress: Progress, findings: &mut Fi
 }
 
 /// `None` for a file that neither is nor claims to be an image.
-fn one(entry: &Entry) -> Result<Option<Sighting<'_>>, String> {
+fn one(entry: &Entry) -> Result<Option<Sighting<'_>>, InspectError> {
     let mut head = Vec::new();
     // Opening a pipe would wait for ever.
     if entry.path.is_file() {
         File::open(&entry.path)
             .and_then(|file| file.take(Format::HEAD).read_to_end(&mut head))
-            .map_err(|error| error.to_string())?;
+            .map_err(ReadError::Io)?;
     }
     if Format::of(&head).is_none() && !naming::claims_to_be_image(&entry.within) {
         return Ok(None);
     }
     let bytes = text::read_bytes(&entry.path, MAX_FILE_BYTES)?;
     if bytes.is_empty() {
-        return Err("it is empty; copy it again or move it away".into());
+        return Err(InspectError::Empty);
     } else if bytes.starts_with(b"version https://git-lfs") {
-        return Err("it is a Git LFS pointer; run `git lfs pull`".into());
+        return Err(InspectError::LfsPointer);
     }
-    let decoded = images::decode(&bytes).map_err(|error| error.to_string())?;
+    let decoded = images::decode(&bytes)?;
     let (dimensions, is_opaque) = (decoded.dimensions(), decoded.is_opaque());
     Ok(Some(Sighting {
         entry,

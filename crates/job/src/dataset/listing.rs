@@ -33,7 +33,6 @@ impl fmt::Display for Entry {
 pub(super) struct Listing {
     pub title: String,
     pub entries: Vec<Entry>,
-    source: Arc<Path>,
     _unpacked: Option<TempDir>,
 }
 
@@ -41,9 +40,9 @@ impl Listing {
     pub fn of(path: &Path, options: &DataSource, others: &[PathBuf]) -> Result<Self, DatasetError> {
         let unreadable = |path: &Path, cause| DatasetError::Folder { path: path.to_owned(), cause };
         let whole = fs::canonicalize(path).map_err(|cause| unreadable(path, cause))?;
-        let refusal = |problem| DatasetError::Source { path: path.to_owned(), problem };
+        let bad_zip = |cause| DatasetError::Archive { path: path.to_owned(), cause };
         let unpacked =
-            whole.is_file().then(|| archive::unpack(path, options.encoding)).transpose().map_err(refusal)?;
+            whole.is_file().then(|| archive::unpack(path, options.encoding)).transpose().map_err(bad_zip)?;
         let named = if path.file_name().is_some() { path } else { &whole };
         let title = if unpacked.is_some() { named.file_stem() } else { named.file_name() };
         let (source, mut entries) = (Arc::<Path>::from(path), Vec::new());
@@ -73,27 +72,16 @@ impl Listing {
                 }
             }
             if entries.len() + visited.len() > MAX_FILES {
-                return Err(refusal(format!(
-                    "it has over {MAX_FILES} files; name the folder that the images are in"
-                )));
+                return Err(DatasetError::TooManyFiles(path.to_owned()));
             }
         }
         entries.sort_by_cached_key(|entry| (naming::key(&entry.within), entry.path.clone()));
-        Ok(Self {
-            title: title.unwrap_or_default().to_string_lossy().into(),
-            entries,
-            source,
-            _unpacked: unpacked,
-        })
+        Ok(Self { title: title.unwrap_or_default().to_string_lossy().into(), entries, _unpacked: unpacked })
     }
 
     /// The nearest one that a file is in.
     pub fn concept<'a>(&'a self, entry: &'a Entry) -> Option<Concept<'a>> {
         entry.within.rsplit('/').skip(1).chain([self.title.as_str()]).find_map(Concept::of)
-    }
-
-    pub fn refusal(&self, problem: String) -> DatasetError {
-        DatasetError::Source { path: self.source.to_path_buf(), problem }
     }
 }
 

@@ -16,6 +16,22 @@ const CAPTION_COLUMNS: [&str; 3] = ["text", "caption", "prompt"];
 
 type Row = Map<String, Value>;
 
+#[derive(Debug, thiserror::Error)]
+enum RowError {
+    #[error("it is no JSON object ({0}); write one on each line")]
+    Json(serde_json::Error),
+    #[error("it names no image; add \"file_name\"")]
+    NoImage,
+    #[error("several images could be {0:?}; write its folder and its extension too")]
+    AmbiguousImage(String),
+    #[error("{0:?} already has another caption; keep one")]
+    Conflict(String),
+    #[error("set `caption_column` to the one that has the caption, of {}", .0.join(", "))]
+    UnknownColumn(Vec<String>),
+    #[error("the caption is over 64 KiB; shorten it")]
+    TooLong,
+}
+
 pub(super) fn is_one(entry: &Entry, source: &DataSource) -> bool {
     let name = naming::file_name(&entry.within);
     name.eq_ignore_ascii_case(USUAL_NAME)
@@ -52,13 +68,9 @@ pub(super) fn read<'a>(
                     findings.warn(Warning::RowWithoutImage, name);
                     continue;
                 }
-                Ok((Some(None), _, name)) => {
-                    format!("several images could be {name:?}; write its folder and its extension too")
-                }
+                Ok((Some(None), _, name)) => RowError::AmbiguousImage(name),
                 Ok((Some(Some(image)), caption, name)) => match captions.insert(image, caption.clone()) {
-                    Some(other) if other != caption => {
-                        format!("{name:?} already has another caption; keep one")
-                    }
+                    Some(other) if other != caption => RowError::Conflict(name),
                     _ => continue,
                 },
             };
@@ -93,7 +105,7 @@ fn look_up<'a>(index: &Index<'a>, folder: &str, name: &str) -> Option<Option<&'a
     starts.filter_map(|start| index.get(&path[start..])).next().copied()
 }
 
-type Named = Result<(String, Row), String>;
+type Named = Result<(String, Row), RowError>;
 
 /// Each with its place in the file, and the image that it names.
 fn rows(text: &str) -> Box<dyn Iterator<Item = (String, Named)> + '_> {
@@ -105,12 +117,9 @@ fn rows(text: &str) -> Box<dyn Iterator<Item = (String, Named)> + '_> {
         return Box::new(whole.into_iter().map(keyed));
     }
     let row = |line: &str| {
-        let row: Row = serde_json::from_str(line)
-            .map_err(|error| format!("it is no JSON object ({error}); write one on each line"))?;
-        let name = PATH_COLUMNS
-            .iter()
-            .find_map(|column| row.get(*column)?.as_str())
-            .ok_or("it names no image; add \"file_name\"")?;
+        let row: Row = serde_json::from_str(line).map_err(RowError::Json)?;
+        let name =
+            PATH_COLUMNS.iter().find_map(|column| row.get(*column)?.as_str()).ok_or(RowError::NoImage)?;
         Ok((name.to_owned(), row))
     };
     let lines = text
@@ -121,7 +130,7 @@ fn rows(text: &str) -> Box<dyn Iterator<Item = (String, Named)> + '_> {
     Box::new(lines.map(move |(line, number)| (format!(":{number}"), row(line))))
 }
 
-fn caption(row: &Row, chosen: Option<&str>) -> Result<String, String> {
+fn caption(row: &Row, chosen: Option<&str>) -> Result<String, RowError> {
     let spell = |column: &str| match row.get(column)? {
         Value::String(text) => Some(text.clone()),
         Value::Array(tags) => Some(Vec::from_iter(tags.iter().filter_map(Value::as_str)).join(", ")),
@@ -138,16 +147,9 @@ fn caption(row: &Row, chosen: Option<&str>) -> Result<String, String> {
     let is_ambiguous = parts.len() > 1;
     parts.extend(spell("tags").filter(|_| chosen.is_none()));
     if parts.is_empty() || is_ambiguous {
-        return Err(format!(
-            "set `caption_column` to the one that has the caption, of {}",
-            Vec::from_iter(row.keys().map(String::as_str)).join(", ")
-        ));
+        return Err(RowError::UnknownColumn(row.keys().cloned().collect()));
     }
     parts.retain(|part| !part.trim().is_empty());
     let caption = parts.join(", ");
-    if caption.len() as u64 > captions::MAX_BYTES {
-        Err("the caption is over 64 KiB; shorten it".into())
-    } else {
-        Ok(caption)
-    }
+    if caption.len() as u64 > captions::MAX_BYTES { Err(RowError::TooLong) } else { Ok(caption) }
 }

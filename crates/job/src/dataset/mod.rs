@@ -13,13 +13,14 @@ mod tests;
 
 use std::path::PathBuf;
 
+pub use archive::ArchiveError;
 use captions::Captions;
 pub use captions::Origin;
 use coord_blobs::Blob;
 use findings::{Findings, Warning};
 pub use inspect::Progress;
 use inspect::Sighting;
-use listing::Listing;
+use listing::{Listing, MAX_FILES};
 use naming::Concept;
 
 use crate::DataSource;
@@ -55,8 +56,12 @@ pub struct Scan {
 pub enum DatasetError {
     #[error("cannot read the image folder {}: {cause}. Paths in job.toml start at its own folder", path.display())]
     Folder { path: PathBuf, cause: std::io::Error },
-    #[error("{}: {problem}", path.display())]
-    Source { path: PathBuf, problem: String },
+    #[error("{}: {cause}", path.display())]
+    Archive { path: PathBuf, cause: ArchiveError },
+    #[error("{}: it has over {MAX_FILES} files; name the folder that the images are in", .0.display())]
+    TooManyFiles(PathBuf),
+    #[error("{}: it has over {MAX_IMAGES} images; name a folder with fewer", .0.display())]
+    TooManyImages(PathBuf),
     #[error("{} holds no images; set `images` to a folder of JPEG, PNG, WebP, BMP or TIFF files", .0.display())]
     Empty(PathBuf),
     #[error("some files cannot be used:\n  {}", .0.join("\n  "))]
@@ -75,7 +80,7 @@ pub fn scan(source: &DataSource, others: &[PathBuf], progress: Progress) -> Resu
         .partition(|entry| listing.concept(entry).is_some_and(|concept| concept.repeats == 0));
     off.into_iter().for_each(|entry| findings.warn(Warning::NoRepeats, entry));
     if files.len() > MAX_IMAGES {
-        return Err(listing.refusal(format!("it has over {MAX_IMAGES} images; name a folder with fewer")));
+        return Err(DatasetError::TooManyImages(source.images.clone()));
     }
     let sightings = inspect::all(&files, progress, &mut findings);
     let mut captions = Captions::new(source, &texts, &files, &mut findings);
@@ -98,7 +103,7 @@ pub fn scan(source: &DataSource, others: &[PathBuf], progress: Progress) -> Resu
                 images.push(Found { path, name, file, dimensions, caption, origin, repeats, mask });
             }
             Ok(None) => uncaptioned.push(entry),
-            Err(problem) => findings.problems.push(problem),
+            Err(problem) => findings.problems.push(problem.to_string()),
         }
     }
     captions.unused().into_iter().for_each(|entry| findings.warn(Warning::Orphan, entry));

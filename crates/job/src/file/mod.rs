@@ -13,6 +13,7 @@ mod templates;
 #[cfg(test)]
 mod tests;
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -61,7 +62,7 @@ impl JobFile {
         if bytes.len() as u64 > MAX_BYTES {
             return Err(fail("it is over 1 MiB, which no job file is. Give the path of a job.toml".into()));
         }
-        Self::parse(&text::decode(&bytes).map_err(|problem| fail(problem.into()))?, path)
+        Self::parse(&text::decode(&bytes).map_err(|error| fail(error.to_string()))?, path)
     }
 
     /// `path` is where the text came from: it gives the default name and the base of relative paths.
@@ -80,13 +81,14 @@ impl JobFile {
         if swept.is_empty() {
             return Ok(vec![job]);
         }
-        let in_sweep = |problem| fail(diagnostic::line_of(text, "[sweep"), format!("in [sweep], {problem}"));
+        let in_sweep = |problem: &dyn Display| {
+            fail(diagnostic::line_of(text, "[sweep"), format!("in [sweep], {problem}"))
+        };
         let variant = |sweep::Variant { label, table }| {
-            let name = format!("{}-{label}", job.name)
-                .try_into()
-                .map_err(|problem: &str| in_sweep(problem.into()))?;
+            let name =
+                JobName::try_from(format!("{}-{label}", job.name)).map_err(|error| in_sweep(&error))?;
             let tables = table.try_into().map_err(|error: toml::de::Error| {
-                in_sweep(format!("{label}: {}", diagnostic::reword(error.message(), "")))
+                in_sweep(&format!("{label}: {}", diagnostic::reword(error.message(), "")))
             })?;
             let mut variant = Self::from_tables(tables, text, path)?;
             if variant.settings.method == Method::Embedding {
@@ -96,12 +98,15 @@ impl JobFile {
             Ok(Self { name, ..variant })
         };
         let whole = toml::from_str(text).map_err(at_its_line)?;
-        sweep::expand(whole, &swept).map_err(in_sweep)?.into_iter().map(variant).collect()
+        sweep::expand(whole, &swept).map_err(|error| in_sweep(&error))?.into_iter().map(variant).collect()
     }
 
     fn from_tables(tables: Tables, text: &str, path: &Path) -> Result<Self, JobFileError> {
-        let fail =
-            |line, problem: &str| JobFileError { path: path.to_owned(), line, problem: problem.into() };
+        let fail = |line, problem: &dyn Display| JobFileError {
+            path: path.to_owned(),
+            line,
+            problem: problem.to_string(),
+        };
         let Tables {
             name,
             method,
@@ -125,19 +130,20 @@ impl JobFile {
 
         let model = model.filter(|model| !model.base.trim().is_empty());
         let model = model.ok_or_else(|| {
-            fail(None, "no model is named; add [model] with base = \"FILE, FOLDER or HUB ID\"")
+            fail(None, &"no model is named; add [model] with base = \"FILE, FOLDER or HUB ID\"")
         })?;
         if data.is_empty() {
-            return Err(fail(None, "no images are named; add [[data]] with images = \"FOLDER\""));
+            return Err(fail(None, &"no images are named; add [[data]] with images = \"FOLDER\""));
         }
         if prior.as_ref().is_some_and(|prior| prior.images.is_none() && prior.prompt.is_none()) {
-            let problem = "[prior] needs a `prompt` to draw class images from, or `images`, a folder of them";
-            return Err(fail(diagnostic::line_of(text, "[prior"), problem));
+            let problem =
+                "[prior] needs a `prompt` to generate class images from, or `images`, a folder of them";
+            return Err(fail(diagnostic::line_of(text, "[prior"), &problem));
         }
         if data.iter().any(|source| source.images.as_os_str().is_empty()) {
             return Err(fail(
                 diagnostic::line_of(text, "images"),
-                "`images` is empty; name a folder, or \".\" for this file's own",
+                &"`images` is empty; name a folder, or \".\" for this file's own",
             ));
         }
         if let Some(Err(problem)) = train.resolution.map(|size| Framer::new(size, buckets)) {
@@ -162,7 +168,7 @@ impl JobFile {
             cluster,
         };
         if let Some((key, problem)) = settings.conflict() {
-            return Err(fail(diagnostic::line_of(text, key), problem));
+            return Err(fail(diagnostic::line_of(text, key), &problem));
         }
         let stem = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         let name = name.map_or_else(|| stem.try_into(), Ok).map_err(|problem| {
@@ -244,8 +250,16 @@ impl JobFile {
     }
 }
 
-/// Whether a key of a table can have this value, whatever the others are.
-pub(crate) fn check(table: &str, key: &str, value: &toml::Value) -> Result<(), String> {
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum KeyError {
+    #[error("a path has no line breaks or tabs")]
+    ControlCharacter,
+    #[error("{}", diagnostic::reword(.0.message(), ""))]
+    Invalid(toml::de::Error),
+}
+
+/// Checks the value of one key in isolation from the other keys.
+pub(crate) fn check(table: &str, key: &str, value: &toml::Value) -> Result<(), KeyError> {
     let mut keys = toml::Table::from_iter([(key.to_owned(), value.clone())]);
     if let Some((_, needed)) =
         [("data", "images"), ("model", "base")].into_iter().find(|(own, _)| *own == table)
@@ -258,7 +272,7 @@ pub(crate) fn check(table: &str, key: &str, value: &toml::Value) -> Result<(), S
         _ => toml::Table::from_iter([(table.to_owned(), keys.into())]),
     };
     if paths::is_mangled(&whole) {
-        return Err("a path has no line breaks or tabs".into());
+        return Err(KeyError::ControlCharacter);
     }
-    whole.try_into::<Tables>().map(drop).map_err(|error| diagnostic::reword(error.message(), ""))
+    whole.try_into::<Tables>().map(drop).map_err(KeyError::Invalid)
 }

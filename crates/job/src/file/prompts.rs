@@ -1,11 +1,11 @@
 //! kohya's files of sample prompts: lines, TOML or JSON.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use crate::settings::SamplePrompt;
-use crate::text;
+use crate::settings::{SamplePrompt, ValueError};
+use crate::{ReadError, text};
 
 const OPTIONS: [(&str, &str); 7] = [
     ("negative_prompt", "n"),
@@ -17,20 +17,44 @@ const OPTIONS: [(&str, &str); 7] = [
     ("sample_sampler", "ss"),
 ];
 
-pub(super) fn read(path: &Path) -> Result<Vec<SamplePrompt>, String> {
-    let text = text::read(path, super::MAX_BYTES)
-        .map_err(|problem| format!("cannot read {}: {problem}", path.display()))?;
-    let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-    parse(&text, &extension).map_err(|problem| format!("{}: {problem}", path.display()))
+#[derive(Debug, thiserror::Error)]
+pub(super) enum PromptFileError {
+    #[error("cannot read {}: {cause}", path.display())]
+    Read { path: PathBuf, cause: ReadError },
+    #[error("{}: {cause}", path.display())]
+    Invalid { path: PathBuf, cause: PromptsError },
 }
 
-fn parse(text: &str, extension: &str) -> Result<Vec<SamplePrompt>, String> {
+/// Why the content of a prompt file is invalid.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum PromptsError {
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
+    #[error("{}", .0.message())]
+    Toml(#[from] toml::de::Error),
+    #[error("it has no [[prompt.subset]]")]
+    NoSubsets,
+    #[error("an entry has no `prompt`")]
+    NoPrompt,
+    #[error("each entry is a prompt, or a table with one")]
+    EntryType,
+    #[error(transparent)]
+    Prompt(#[from] ValueError),
+}
+
+pub(super) fn read(path: &Path) -> Result<Vec<SamplePrompt>, PromptFileError> {
+    let text = text::read(path, super::MAX_BYTES)
+        .map_err(|cause| PromptFileError::Read { path: path.into(), cause })?;
+    let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    parse(&text, &extension).map_err(|cause| PromptFileError::Invalid { path: path.into(), cause })
+}
+
+fn parse(text: &str, extension: &str) -> Result<Vec<SamplePrompt>, PromptsError> {
     let (defaults, entries): (Value, Vec<Value>) = match extension {
-        "json" => (Value::Null, serde_json::from_str(text).map_err(|error| error.to_string())?),
+        "json" => (Value::Null, serde_json::from_str(text)?),
         "toml" => {
-            let defaults =
-                toml::from_str::<Value>(text).map_err(|error| error.message().to_owned())?["prompt"].clone();
-            let entries = defaults["subset"].as_array().ok_or("it has no [[prompt.subset]]")?.clone();
+            let defaults = toml::from_str::<Value>(text)?["prompt"].clone();
+            let entries = defaults["subset"].as_array().ok_or(PromptsError::NoSubsets)?.clone();
             (defaults, entries)
         }
         _ => {
@@ -42,9 +66,9 @@ fn parse(text: &str, extension: &str) -> Result<Vec<SamplePrompt>, String> {
         }
     };
     let line = |entry: Value| match entry {
-        Value::String(line) => line.try_into(),
-        Value::Object(keys) => as_line(&keys, &defaults).ok_or("an entry has no `prompt`")?.try_into(),
-        _ => Err("each entry is a prompt, or a table with one".to_owned()),
+        Value::String(line) => Ok(line.try_into()?),
+        Value::Object(keys) => Ok(as_line(&keys, &defaults).ok_or(PromptsError::NoPrompt)?.try_into()?),
+        _ => Err(PromptsError::EntryType),
     };
     entries.into_iter().map(line).collect()
 }

@@ -10,32 +10,45 @@ pub(super) struct Variant {
     pub table: Table,
 }
 
-pub(super) fn expand(whole: Table, sweep: &Table) -> Result<Vec<Variant>, String> {
+#[derive(Debug, thiserror::Error)]
+pub(super) enum SweepError {
+    #[error("name {0} with its table, as in train.seed")]
+    NoTable(String),
+    #[error("{0} needs a list of the values to try")]
+    NoValues(String),
+    #[error("{0} cannot be swept")]
+    NotSweepable(String),
+    #[error("the lists make over {MAX_JOBS} jobs; try fewer values")]
+    TooManyJobs,
+    #[error("two jobs would be called {0}; list each value once")]
+    Duplicate(String),
+}
+
+pub(super) fn expand(whole: Table, sweep: &Table) -> Result<Vec<Variant>, SweepError> {
     let mut variants = vec![Variant { label: String::new(), table: whole }];
     for (path, values) in flatten(sweep) {
-        let (section, key) =
-            path.split_once('.').ok_or(format!("name {path} with its table, as in train.seed"))?;
+        let (section, key) = path.split_once('.').ok_or(SweepError::NoTable(path.clone()))?;
         let values = values.as_array().filter(|values| !values.is_empty());
-        let values = values.ok_or(format!("{path} needs a list of the values to try"))?;
+        let values = values.ok_or(SweepError::NoValues(path.clone()))?;
         if variants.len() * values.len() > MAX_JOBS {
-            return Err(format!("the lists make over {MAX_JOBS} jobs; try fewer values"));
+            return Err(SweepError::TooManyJobs);
         }
         let with = |variant: &Variant, value: &Value| {
             let mut table = variant.table.clone();
             let settings = table.entry(section).or_insert(Table::new().into()).as_table_mut();
-            settings.ok_or(format!("{path} cannot be swept"))?.insert(key.into(), value.clone());
+            settings.ok_or(SweepError::NotSweepable(path.clone()))?.insert(key.into(), value.clone());
             let label = format!("{}-{key}-{}", variant.label, spell(value));
             Ok(Variant { label: label.trim_start_matches('-').to_owned(), table })
         };
         let combinations =
             variants.iter().flat_map(|variant| values.iter().map(move |value| (variant, value)));
         variants =
-            combinations.map(|(variant, value)| with(variant, value)).collect::<Result<_, String>>()?;
+            combinations.map(|(variant, value)| with(variant, value)).collect::<Result<_, SweepError>>()?;
     }
     let is_repeat =
         |(at, variant): &(usize, &Variant)| variants[..*at].iter().any(|other| other.label == variant.label);
     match variants.iter().enumerate().find(is_repeat) {
-        Some((_, repeat)) => Err(format!("two jobs would be called {}; list each value once", repeat.label)),
+        Some((_, repeat)) => Err(SweepError::Duplicate(repeat.label.clone())),
         None => Ok(variants),
     }
 }

@@ -1,10 +1,10 @@
 //! Templates in A1111's syntax: lines with `[name]` and `[filewords]`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::{MAX_BYTES, Templates, paths};
 use crate::augmentation::FILEWORDS;
-use crate::text;
+use crate::{ReadError, text};
 
 const MAX_LINES: usize = 1000;
 const SUBJECT: [&str; 6] =
@@ -12,7 +12,18 @@ const SUBJECT: [&str; 6] =
 const STYLE: [&str; 6] =
     ["a painting", "an image", "an artwork", "an illustration", "a detailed image", "a scene"];
 
-pub(super) fn lines(templates: &Templates, folder: &Path) -> Result<Vec<String>, String> {
+#[derive(Debug, thiserror::Error)]
+pub(super) enum TemplateError {
+    #[error(
+        "cannot read {}: {cause}. coord's own sets are subject, style, subject_filewords and style_filewords",
+        path.display()
+    )]
+    Read { path: PathBuf, cause: ReadError },
+    #[error("give from 1 to {MAX_LINES} templates")]
+    Count,
+}
+
+pub(super) fn lines(templates: &Templates, folder: &Path) -> Result<Vec<String>, TemplateError> {
     let set = |starts: [&str; 6], rest: &str| starts.map(|start| format!("{start} {rest}")).to_vec();
     let lines = match templates {
         Templates::Lines(lines) => lines.clone(),
@@ -23,16 +34,11 @@ pub(super) fn lines(templates: &Templates, folder: &Path) -> Result<Vec<String>,
             "style_filewords" => set(STYLE, &format!("of {FILEWORDS}, in the style of [name]")),
             file => {
                 let path = paths::resolve(folder, Path::new(file));
-                let text = text::read(&path, MAX_BYTES).map_err(|problem| {
-                    format!("cannot read {}: {problem}. coord's own sets are subject, style, subject_filewords and style_filewords", path.display())
-                })?;
+                let text =
+                    text::read(&path, MAX_BYTES).map_err(|cause| TemplateError::Read { path, cause })?;
                 text::lines(&text).map(Into::into).collect()
             }
         },
     };
-    if (1..=MAX_LINES).contains(&lines.len()) {
-        Ok(lines)
-    } else {
-        Err(format!("give from 1 to {MAX_LINES} templates"))
-    }
+    if (1..=MAX_LINES).contains(&lines.len()) { Ok(lines) } else { Err(TemplateError::Count) }
 }

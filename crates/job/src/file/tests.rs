@@ -70,7 +70,7 @@ fn every_mistake_gets_its_line_and_a_remedy() {
         ("[prior]\ncount = 5", "rex.toml:5: [prior] needs a `prompt`"),
         ("[embedding]\nvectors = 2", "rex.toml:5: [embedding] needs method"),
         ("[output]\nformat = \"diffusers\"", "rex.toml:6: only method"),
-        ("[lora]\ndropout = 1", "rex.toml:6: use a chance"),
+        ("[lora]\ndropout = 1", "rex.toml:6: use a probability"),
         ("[train]\nmax_tokens = 77", "rex.toml:6: use 75, 150 or 225"),
         ("[loss]\ntimesteps = [500, 100]", "rex.toml:6: write [first, end]"),
         ("[samples]\nprompts = [\"a dog --w 500\"]", "rex.toml:6: in `--w 500`, use a multiple of 8"),

@@ -1,7 +1,9 @@
 //! Command lines as they are pasted: from bash, cmd.exe, PowerShell, a notebook or a forum.
 
+use super::ImportError;
+
 /// A backslash is kept, as in a Windows path, unless it continues a line or comes before a space in a path.
-pub fn split_words(text: &str) -> Result<Vec<String>, String> {
+pub fn split_words(text: &str) -> Result<Vec<String>, ImportError> {
     let is_comment = |line: &&str| line.starts_with('#') || line.starts_with("::") || line.starts_with("```");
     let lines = crate::text::lines(text)
         .filter(|line| !is_comment(line))
@@ -36,7 +38,7 @@ pub fn split_words(text: &str) -> Result<Vec<String>, String> {
     }
     words.extend(word);
     match closing {
-        Some(quote) => Err(format!("the command line lacks a closing {quote}; paste all of it")),
+        Some(quote) => Err(ImportError::UnclosedQuote(quote)),
         None => Ok(words),
     }
 }

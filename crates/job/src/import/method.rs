@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::Importer;
 use super::options::{is_off, typed};
+use super::{ImportError, Importer};
 use crate::settings::Method;
 
 const SD15: &str = "stable-diffusion-v1-5/stable-diffusion-v1-5";
@@ -16,7 +16,7 @@ const OTHER_FAMILIES: [&str; 4] = ["flux", "sd3", "lumina", "hunyuan"];
 
 impl Importer<'_> {
     /// `None` for a dataset alone, which then gets coord's defaults and not kohya's.
-    pub(super) fn method(&mut self) -> Result<Option<Method>, String> {
+    pub(super) fn method(&mut self) -> Result<Option<Method>, ImportError> {
         let options = &mut self.options;
         let script = options.script.clone().unwrap_or_default();
         let ticked =
@@ -31,10 +31,7 @@ impl Importer<'_> {
         if let Some(family) =
             OTHER_FAMILIES.iter().find(|family| clues.concat().to_lowercase().contains(*family))
         {
-            return Err(format!(
-                "these settings are for {}, and coord trains SD 1.x, SD 2.x and SDXL",
-                family.to_uppercase()
-            ));
+            return Err(ImportError::UnsupportedFamily(family));
         }
         let has_any = |names: &[&str]| names.iter().any(|name| options.has(name));
         let method = if script.contains("textual_inversion") || has_any(&["token_string"]) {
@@ -50,7 +47,7 @@ impl Importer<'_> {
         } else if options.is_empty() && !options.subsets.is_empty() {
             None
         } else {
-            return Err("it has none of the settings of kohya's trainer; give its config or dataset TOML, the GUI's JSON, or its command line".into());
+            return Err(ImportError::NoSettings);
         };
         if let Some(name) = self.options.take("output_name") {
             self.put("name", name, "output_name");

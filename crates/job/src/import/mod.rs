@@ -10,13 +10,14 @@ mod sheet;
 mod tests;
 mod training;
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 pub use command::split_words;
 use options::Options;
 use sheet::Sheet;
 
-use crate::text;
+use crate::{ReadError, text};
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -50,13 +51,38 @@ pub struct Imported {
     pub remarks: Remarks,
 }
 
-pub fn import(inputs: Vec<Input>, wishes: &Wishes) -> Result<Imported, String> {
+#[derive(Debug, thiserror::Error)]
+pub enum ImportError {
+    #[error(transparent)]
+    Read(#[from] ReadError),
+    #[error("{}: {cause}", path.display())]
+    InFile { path: PathBuf, cause: Box<ImportError> },
+    #[error("{0}. It is the `dataset_config`; name a copy of it as a second file")]
+    InDatasetConfig(Box<ImportError>),
+    #[error("it is not valid JSON: {0}")]
+    Json(serde_json::Error),
+    #[error("it is not kohya's TOML, JSON or command line. At line {line}: {problem}")]
+    Syntax { line: usize, problem: String },
+    #[error("the command line lacks a closing {0}; paste all of it")]
+    UnclosedQuote(char),
+    #[error("it is a job.toml already")]
+    AlreadyJobToml,
+    #[error("these settings are for {}, and coord trains SD 1.x, SD 2.x and SDXL", .0.to_uppercase())]
+    UnsupportedFamily(&'static str),
+    #[error(
+        "it has none of the settings of kohya's trainer; give its config or dataset TOML, the GUI's JSON, or \
+         its command line"
+    )]
+    NoSettings,
+}
+
+pub fn import(inputs: Vec<Input>, wishes: &Wishes) -> Result<Imported, ImportError> {
     let mut options = Options::default();
     for input in inputs {
         match input {
             Input::File(path) => options.read_file(&path)?,
             Input::Text(bytes) => options.read_text(&text::decode(&bytes)?)?,
-            Input::Words(words) => options.read_words(words)?,
+            Input::Words(words) => options.read_words(words),
         }
     }
     options.read_linked_files()?;
@@ -82,7 +108,7 @@ impl Importer<'_> {
     fn put(&mut self, key: &str, value: impl Into<toml::Value>, option: &str) {
         let value = value.into();
         if let Err(problem) = self.sheet.set(key, value.clone()) {
-            self.lose(&format!("{option} = {value}"), &problem);
+            self.lose(&format!("{option} = {value}"), problem);
         }
     }
 
@@ -108,7 +134,7 @@ impl Importer<'_> {
         if is_rooted { written.into() } else { (self.wishes.rebase)(Path::new(written)) }
     }
 
-    fn lose(&mut self, setting: &str, reason: &str) {
+    fn lose(&mut self, setting: &str, reason: impl Display) {
         self.remarks.lost.push(format!("{setting}: {reason}"));
     }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use super::{MAX_BYTES, command};
+use super::{ImportError, MAX_BYTES, command};
 use crate::{file, text};
 
 /// Other spellings, mostly the GUI's.
@@ -29,33 +29,31 @@ pub(super) struct Options {
 }
 
 impl Options {
-    pub fn read_file(&mut self, path: &Path) -> Result<(), String> {
+    pub fn read_file(&mut self, path: &Path) -> Result<(), ImportError> {
         self.folders.extend(path.parent().map(Into::into));
         text::read(path, MAX_BYTES)
+            .map_err(ImportError::Read)
             .and_then(|text| self.read_text(&text))
-            .map_err(|problem| format!("{}: {problem}", path.display()))
+            .map_err(|cause| ImportError::InFile { path: path.into(), cause: Box::new(cause) })
     }
 
-    pub fn read_text(&mut self, text: &str) -> Result<(), String> {
+    pub fn read_text(&mut self, text: &str) -> Result<(), ImportError> {
         let is_command = text
             .split_whitespace()
             .any(|word| word.starts_with("--") || word.trim_matches('"').ends_with(".py"));
         let table: Map<_, _> = match toml::from_str(text) {
             Ok(table) => table,
             Err(_) if text.trim_start().starts_with('{') => {
-                serde_json::from_str(text).map_err(|error| format!("it is not sound JSON: {error}"))?
+                serde_json::from_str(text).map_err(ImportError::Json)?
             }
-            Err(_) if is_command => return self.read_words(command::split_words(text)?),
+            Err(_) if is_command => return self.read_command(text),
             Err(error) => {
                 let (line, problem) = file::explain(text, &error);
-                return Err(format!(
-                    "it is no TOML, JSON or command line of kohya's. At line {}: {problem}",
-                    line.unwrap_or(1)
-                ));
+                return Err(ImportError::Syntax { line: line.unwrap_or(1), problem });
             }
         };
         if table.get("data").is_some_and(Value::is_array) {
-            return Err("it is a job.toml already".into());
+            return Err(ImportError::AlreadyJobToml);
         }
         let mut general = Self::default();
         general.read_table(table.get("general").unwrap_or(&Value::Null));
@@ -68,8 +66,7 @@ impl Options {
         }
         let has_datasets = table.contains_key("datasets");
         self.read_table(&table.into_iter().filter(|(name, _)| !has_datasets || name != "general").collect());
-        self.take("additional_parameters")
-            .map_or(Ok(()), |more| self.read_words(command::split_words(&more)?))
+        self.take("additional_parameters").map_or(Ok(()), |more| self.read_command(&more))
     }
 
     /// Headings mean nothing to kohya's trainer.
@@ -89,16 +86,19 @@ impl Options {
         }
     }
 
-    pub fn read_words(&mut self, words: Vec<String>) -> Result<(), String> {
+    fn read_command(&mut self, text: &str) -> Result<(), ImportError> {
+        command::split_words(text).map(|words| self.read_words(words))
+    }
+
+    pub fn read_words(&mut self, words: Vec<String>) {
         let command = command::parse(words);
         self.script = command.script.or(self.script.take());
         for (name, values) in command.options {
             self.set(&name, if values.is_empty() { vec!["true".into()] } else { values });
         }
-        Ok(())
     }
 
-    pub fn read_linked_files(&mut self) -> Result<(), String> {
+    pub fn read_linked_files(&mut self) -> Result<(), ImportError> {
         if let Some(written) = self.take("config_file") {
             let mut config = Self::default();
             config.read_file(&self.find(&if written.contains(".toml") || written.contains(".yaml") {
@@ -111,9 +111,8 @@ impl Options {
             self.folders.extend(config.folders);
         }
         if let Some(written) = self.take("dataset_config").filter(|_| self.subsets.is_empty()) {
-            self.read_file(&self.find(&written)).map_err(|problem| {
-                format!("{problem}. It is the `dataset_config`; name a copy of it as a second file")
-            })?;
+            self.read_file(&self.find(&written))
+                .map_err(|cause| ImportError::InDatasetConfig(Box::new(cause)))?;
         }
         Ok(())
     }

@@ -4,6 +4,8 @@ use std::fmt;
 
 use toml::Value;
 
+use crate::file::{self, KeyError};
+
 const ORDER: [&str; 11] =
     ["", "model", "data", "prior", "buckets", "lora", "embedding", "train", "loss", "samples", "output"];
 
@@ -16,9 +18,9 @@ impl Sheet {
         self.0.push((table.into(), Vec::new()));
     }
 
-    pub fn set(&mut self, path: &str, value: Value) -> Result<(), String> {
+    pub fn set(&mut self, path: &str, value: Value) -> Result<(), KeyError> {
         let (table, key) = path.split_once('.').unwrap_or(("", path));
-        crate::file::check(table, key, &value)?;
+        file::check(table, key, &value)?;
         if !self.0.iter().any(|(name, _)| name == table) {
             self.open(table);
         }

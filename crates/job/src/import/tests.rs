@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 use super::*;
 use crate::JobFile;
 
-fn imported(texts: &[&str]) -> Result<Imported, String> {
+fn imported(texts: &[&str]) -> Result<Imported, ImportError> {
     let inputs = texts.iter().map(|text| Input::Text(text.as_bytes().into())).collect();
     import(inputs, &Wishes { base: None, rebase: &|path| path.display().to_string() })
 }
@@ -112,13 +112,13 @@ fn what_is_not_kohyas_is_refused() {
         ("flux_train_network.py --seed 1", "for FLUX"),
         ("[package]\nname = 'x'", "none of the settings"),
         ("[[data]]\nimages = 'x'", "a job.toml already"),
-        ("{\"network_dim\": 4,", "not sound JSON"),
+        ("{\"network_dim\": 4,", "not valid JSON"),
         ("network_dim = 4\ntrain_data_dir = \"C:\\Users\"", "At line 2"),
         ("train_network.py --vae \"x", "closing \""),
         ("train_network.py --dataset_config none.toml", "name a copy of it"),
     ];
     for (text, expected) in cases {
-        let error = imported(&[text]).unwrap_err();
+        let error = imported(&[text]).unwrap_err().to_string();
         assert!(error.contains(expected), "{text}: {error}");
     }
 }

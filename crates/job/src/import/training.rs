@@ -116,7 +116,7 @@ impl Importer<'_> {
         if nearest != name {
             self.lose(
                 &format!("optimizer_type = {written}"),
-                &format!("the nearest here is {nearest}; check the learning rate"),
+                format!("the nearest here is {nearest}; check the learning rate"),
             );
         }
         self.put("train.optimizer", nearest, "");
@@ -136,7 +136,7 @@ impl Importer<'_> {
             if let Some(given) =
                 given.filter(|given| typed(given.to_lowercase().trim_matches(['(', ')'])) != typed(fixed))
             {
-                self.lose(&format!("{argument} = {given}"), &format!("coord's {nearest} always has {fixed}"));
+                self.lose(&format!("{argument} = {given}"), format!("coord's {nearest} always has {fixed}"));
             }
         }
         if let Some(norm) = self.options.take("max_grad_norm") {
@@ -212,7 +212,7 @@ impl Importer<'_> {
             for line in crate::text::lines(&written).filter(|line| !line.starts_with('#')) {
                 match SamplePrompt::try_from(line.to_owned()) {
                     Ok(_) => prompts.push(line),
-                    Err(problem) => self.lose(line, &problem),
+                    Err(problem) => self.lose(line, problem),
                 }
             }
             self.put("samples.prompts", prompts, "sample_prompts");

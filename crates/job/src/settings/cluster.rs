@@ -2,7 +2,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::numbers::{Loose, whole};
-use super::{Bytes, Count, NonNegative};
+use super::{Bytes, Count, NonNegative, ValueError};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -48,12 +48,14 @@ pub enum Workers {
 }
 
 impl TryFrom<Loose> for Workers {
-    type Error = String;
+    type Error = ValueError;
 
-    fn try_from(value: Loose) -> Result<Self, String> {
+    fn try_from(value: Loose) -> Result<Self, Self::Error> {
         match value {
             Loose::Text(text) if text == "auto" => Ok(Self::Auto),
-            number => number.try_into().map(Self::Exactly).map_err(|error| format!("{error}, or \"auto\"")),
+            number => {
+                number.try_into().map(Self::Exactly).map_err(|error| ValueError::Workers(Box::new(error)))
+            }
         }
     }
 }

@@ -3,7 +3,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::numbers::Loose;
-use super::{Count, MAX_STEPS};
+use super::{Count, MAX_STEPS, ValueError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Loose", into = "Loose")]
@@ -22,7 +22,7 @@ impl Interval {
 }
 
 impl TryFrom<Loose> for Interval {
-    type Error = &'static str;
+    type Error = ValueError;
 
     fn try_from(value: Loose) -> Result<Self, Self::Error> {
         let interval = match &value {
@@ -31,7 +31,7 @@ impl TryFrom<Loose> for Interval {
             }
             _ => value.try_into().ok().map(Self::Steps),
         };
-        interval.ok_or("use a number of steps, or a time such as \"5m\" or \"90s\"")
+        interval.ok_or(ValueError::Interval)
     }
 }
 

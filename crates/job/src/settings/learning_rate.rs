@@ -2,8 +2,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::NonNegative;
 use super::numbers::Loose;
+use super::{NonNegative, ValueError};
 
 /// One rate, or A1111's list of `rate:last_step`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,14 +52,14 @@ impl LearningRate {
 }
 
 impl TryFrom<Loose> for LearningRate {
-    type Error = &'static str;
+    type Error = ValueError;
 
     fn try_from(value: Loose) -> Result<Self, Self::Error> {
         let rate = match value {
             Loose::Text(list) => Self::parse(&list),
             number => NonNegative::try_from(number).ok().map(|rate| Self::constant(rate.get())),
         };
-        rate.ok_or("use a rate such as 1e-4, or a list with rising steps such as \"0.01:100, 0.005:1000\"")
+        rate.ok_or(ValueError::LearningRate)
     }
 }
 

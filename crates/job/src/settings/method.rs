@@ -2,7 +2,7 @@ use coord_model::trainable::Nonlinearity;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Chance, Count, JobName, NonNegative};
+use super::{Chance, Count, JobName, NonNegative, ValueError};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -146,7 +146,7 @@ impl LayerStructure {
 }
 
 impl TryFrom<Vec<NonNegative>> for LayerStructure {
-    type Error = &'static str;
+    type Error = ValueError;
 
     fn try_from(multiples: Vec<NonNegative>) -> Result<Self, Self::Error> {
         let multiples: Vec<_> = multiples.into_iter().map(NonNegative::get).collect();
@@ -156,7 +156,7 @@ impl TryFrom<Vec<NonNegative>> for LayerStructure {
             {
                 Ok(Self(multiples))
             }
-            _ => Err("use up to ten widths from 0.05 to 8 that begin and end with 1, such as [1, 2, 1]"),
+            _ => Err(ValueError::LayerStructure),
         }
     }
 }

@@ -2,6 +2,7 @@
 //! an error carries its line, and a manifest from the network gets the same checks.
 
 mod cluster;
+mod error;
 mod interval;
 mod learning_rate;
 mod loss;
@@ -14,6 +15,7 @@ mod size;
 mod train;
 
 pub use cluster::{Cluster, SyncMode, Vendor, Workers};
+pub use error::ValueError;
 pub use interval::Interval;
 pub use learning_rate::LearningRate;
 pub use loss::{HuberSchedule, Loss, LossKind};

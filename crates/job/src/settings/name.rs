@@ -3,6 +3,8 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::ValueError;
+
 /// A job's name. Result files are named after it, on any operating system.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
@@ -19,13 +21,13 @@ impl JobName {
 }
 
 impl TryFrom<String> for JobName {
-    type Error = &'static str;
+    type Error = ValueError;
 
     fn try_from(name: String) -> Result<Self, Self::Error> {
         if name.trim().is_empty() || name.len() > 200 {
-            Err("a name is 1 to 200 bytes long")
+            Err(ValueError::NameLength)
         } else if !Self::is_safe(&name) {
-            Err(r#"a name becomes a file name, so it cannot start with a dot or contain / \ : * ? " < > |"#)
+            Err(ValueError::NameCharacters)
         } else {
             Ok(Self(name))
         }

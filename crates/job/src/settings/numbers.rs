@@ -3,6 +3,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
+use super::ValueError;
+
 /// A value as people write it: `1e-4` and `"1e-4"` mean the same.
 #[derive(Clone, Debug, Serialize)]
 #[serde(untagged)]
@@ -88,12 +90,12 @@ impl<const MIN: u32, const MAX: u32> Count<MIN, MAX> {
 }
 
 impl<const MIN: u32, const MAX: u32> TryFrom<Loose> for Count<MIN, MAX> {
-    type Error = String;
+    type Error = ValueError;
 
-    fn try_from(value: Loose) -> Result<Self, String> {
+    fn try_from(value: Loose) -> Result<Self, Self::Error> {
         let fits = |number: &f64| number.fract() == 0.0 && (f64::from(MIN)..=f64::from(MAX)).contains(number);
         let count = value.number().filter(fits).map(|number| Self(number as u32));
-        count.ok_or_else(|| format!("use a whole number from {MIN} to {MAX}"))
+        count.ok_or(ValueError::Count { min: MIN, max: MAX })
     }
 }
 
@@ -117,11 +119,11 @@ impl NonNegative {
 }
 
 impl TryFrom<Loose> for NonNegative {
-    type Error = &'static str;
+    type Error = ValueError;
 
     fn try_from(value: Loose) -> Result<Self, Self::Error> {
         let number = value.number().filter(|number| number.is_finite() && *number >= 0.0);
-        number.map(Self).ok_or("use a number that is zero or more, such as 0.5 or 1e-4")
+        number.map(Self).ok_or(ValueError::NonNegative)
     }
 }
 
@@ -137,14 +139,10 @@ impl Chance {
 }
 
 impl TryFrom<Loose> for Chance {
-    type Error = &'static str;
+    type Error = ValueError;
 
     fn try_from(value: Loose) -> Result<Self, Self::Error> {
-        value
-            .number()
-            .filter(|number| (0.0..1.0).contains(number))
-            .map(Self)
-            .ok_or("use a chance from 0 to below 1, such as 0.1")
+        value.number().filter(|number| (0.0..1.0).contains(number)).map(Self).ok_or(ValueError::Probability)
     }
 }
 
@@ -154,12 +152,12 @@ impl TryFrom<Loose> for Chance {
 pub struct Bytes(pub u64);
 
 impl TryFrom<String> for Bytes {
-    type Error = &'static str;
+    type Error = ValueError;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         // A bare 6 is never meant as six bytes.
         let size = text.parse::<bytesize::ByteSize>().ok().filter(|_| text.contains(char::is_alphabetic));
-        size.map(|size| Self(size.0)).ok_or("use an amount with its unit, such as 6GiB or 7500MiB")
+        size.map(|size| Self(size.0)).ok_or(ValueError::Bytes)
     }
 }
 

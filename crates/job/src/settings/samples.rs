@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::numbers::Loose;
-use super::{Count, MAX_STEPS, NonNegative, Size};
+use super::{Count, MAX_STEPS, NonNegative, Size, ValueError};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -57,7 +57,7 @@ pub enum Sampler {
 }
 
 impl TryFrom<String> for Sampler {
-    type Error = &'static str;
+    type Error = ValueError;
 
     /// As kohya, A1111 and ComfyUI spell them.
     fn try_from(name: String) -> Result<Self, Self::Error> {
@@ -72,7 +72,7 @@ impl TryFrom<String> for Sampler {
             "euler" => Ok(Self::Euler),
             "eulera" | "eulerancestral" => Ok(Self::EulerA),
             "dpmpp2m" | "dpmsolverpp" => Ok(Self::Dpmpp2m),
-            _ => Err("use \"ddim\", \"euler\", \"euler_a\" or \"dpm++2m\""),
+            _ => Err(ValueError::Sampler),
         }
     }
 }
@@ -95,9 +95,9 @@ pub struct GenerationConfig {
 pub struct SamplePrompt(String);
 
 impl TryFrom<String> for SamplePrompt {
-    type Error = String;
+    type Error = ValueError;
 
-    fn try_from(line: String) -> Result<Self, String> {
+    fn try_from(line: String) -> Result<Self, Self::Error> {
         Samples::default().usual(Size { width: 512, height: 512 }).amend(&line)?;
         Ok(Self(line))
     }
@@ -127,23 +127,26 @@ impl Samples {
 }
 
 impl GenerationConfig {
-    fn amend(&mut self, line: &str) -> Result<(), String> {
+    fn amend(&mut self, line: &str) -> Result<(), ValueError> {
         let mut parts = line.split(" --");
         self.prompt = parts.next().unwrap_or_default().trim().into();
         for option in parts.map(str::trim) {
             let (letter, value) = option.split_once(' ').unwrap_or((option, ""));
-            self.set(letter, value.trim()).map_err(|problem| format!("in `--{option}`, {problem}"))?;
+            self.set(letter, value.trim()).map_err(|cause| ValueError::PromptOption {
+                option: option.into(),
+                cause: Box::new(cause),
+            })?;
         }
         Ok(())
     }
 
-    fn set(&mut self, letter: &str, value: &str) -> Result<(), String> {
+    fn set(&mut self, letter: &str, value: &str) -> Result<(), ValueError> {
         let loose = Loose::Text(value.into());
         match letter {
             "n" => self.negative_prompt = value.into(),
             "w" => self.size.width = Size::try_from(loose)?.width,
             "h" => self.size.height = Size::try_from(loose)?.height,
-            "d" => self.seed = Some(value.parse::<i64>().map_err(|_| "use a whole number")? as u64),
+            "d" => self.seed = Some(value.parse::<i64>().map_err(|_| ValueError::Integer)? as u64),
             "s" => self.steps = Count::<1, 1000>::try_from(loose)?.get(),
             "l" => self.guidance = NonNegative::try_from(loose)?.get(),
             "ss" => self.sampler = value.to_owned().try_into()?,

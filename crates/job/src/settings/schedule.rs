@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::numbers::Loose;
-use super::{LearningRate, MAX_STEPS, Train};
+use super::{LearningRate, MAX_STEPS, Train, ValueError};
 
 /// Where `polynomial` ends.
 const LEAST_RATE: f64 = 1e-7;
@@ -35,17 +35,13 @@ impl Warmup {
 }
 
 impl TryFrom<Loose> for Warmup {
-    type Error = &'static str;
+    type Error = ValueError;
 
     fn try_from(value: Loose) -> Result<Self, Self::Error> {
         let is_sound = |&number: &f64| {
             (0.0..=MAX_STEPS.into()).contains(&number) && (number < 1.0 || number.fract() == 0.0)
         };
-        value
-            .number()
-            .filter(is_sound)
-            .map(Self)
-            .ok_or("use a number of steps, or a part of the job such as 0.05")
+        value.number().filter(is_sound).map(Self).ok_or(ValueError::Warmup)
     }
 }
 

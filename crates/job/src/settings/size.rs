@@ -2,8 +2,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Count;
 use super::numbers::Loose;
+use super::{Count, ValueError};
 
 /// An image's size in pixels, each side a multiple of 8 as the VAE needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -14,7 +14,7 @@ pub struct Size {
 }
 
 impl TryFrom<Loose> for Size {
-    type Error = &'static str;
+    type Error = ValueError;
 
     fn try_from(value: Loose) -> Result<Self, Self::Error> {
         let sides = match value {
@@ -26,7 +26,7 @@ impl TryFrom<Loose> for Size {
         match sides.into_iter().map(side).collect::<Vec<_>>()[..] {
             [Some(side)] => Ok(Self { width: side, height: side }),
             [Some(width), Some(height)] => Ok(Self { width, height }),
-            _ => Err("use a multiple of 8 from 16 to 4096, such as 512, or [width, height]"),
+            _ => Err(ValueError::Size),
         }
     }
 }

@@ -2,7 +2,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::numbers::{Loose, whole};
-use super::{Count, LearningRate, MAX_STEPS, NonNegative, Schedule, Size, Warmup};
+use super::{Count, LearningRate, MAX_STEPS, NonNegative, Schedule, Size, ValueError, Warmup};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -128,13 +128,13 @@ impl MaxTokens {
 }
 
 impl TryFrom<Loose> for MaxTokens {
-    type Error = &'static str;
+    type Error = ValueError;
 
     fn try_from(value: Loose) -> Result<Self, Self::Error> {
         [75, 150, 225]
             .into_iter()
             .find(|&count| value.number() == Some(count.into()))
             .map(Self)
-            .ok_or("use 75, 150 or 225")
+            .ok_or(ValueError::MaxTokens)
     }
 }
