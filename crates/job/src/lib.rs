@@ -21,7 +21,9 @@ mod workload;
 pub use augmentation::{Augmentation, Crop};
 pub use buckets::{BucketError, Buckets, Framer};
 pub use cadence::Cadence;
-pub use file::{DataSource, JobFile, JobFileError, Mask, PriorSource, ValidationSource, schema};
+pub use file::{
+    DataSource, JobFile, JobFileError, LocalPaths, Mask, PathResolver, PriorSource, ValidationSource, schema,
+};
 pub use manifest::{ClassGeneration, ImageRecord, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef};
 pub use randomness::{Purpose, Randomness};
 pub use results::{FOLDER_INDEX, is_result_path};

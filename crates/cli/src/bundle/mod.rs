@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use anyhow::{Context, anyhow};
 use coord_blobs::{Blob, Remote};
 use coord_job::settings::{Count, NonNegative, Size};
-use coord_job::{ClassGeneration, JobFile, MANIFEST_FORMAT, Manifest, ModelRef};
+use coord_job::{ClassGeneration, JobFile, LocalPaths, MANIFEST_FORMAT, Manifest, ModelRef};
 use coord_model::files::is_text;
 use coord_model::{Architecture, Model, ModelError, Network, Source};
 use coord_proto::Connection;
@@ -45,7 +45,7 @@ pub struct Bundle {
 
 impl Draft {
     pub fn read(path: &Path) -> Outcome<Self> {
-        Self::of(JobFile::read(path).map_err(Failure::bad_input)?)
+        Self::of(JobFile::read(path, &LocalPaths).map_err(Failure::bad_input)?)
     }
 
     /// A job without `data` only draws its samples.

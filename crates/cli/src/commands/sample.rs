@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{anyhow, ensure};
 use coord_agent::DeviceOptions;
-use coord_job::JobFile;
 use coord_job::settings::{Method, OutputFormat, SamplePrompt};
+use coord_job::{JobFile, LocalPaths};
 use coord_model::{ModelLocation, ModelRequest};
 
 use super::run::run_here;
@@ -15,7 +15,7 @@ use crate::bundle::{Draft, usual_out};
 use crate::failure::{Failure, Outcome};
 
 pub async fn sample(arguments: Sample) -> Outcome {
-    let jobs = JobFile::read(&arguments.job).map_err(Failure::bad_input)?;
+    let jobs = JobFile::read(&arguments.job, &LocalPaths).map_err(Failure::bad_input)?;
     let [job] = jobs.try_into().map_err(|_| {
         Failure::bad_input(anyhow!("a sweep has several results; name a job.toml without [sweep]"))
     })?;

@@ -6,8 +6,8 @@ use proptest::prelude::*;
 use zip::write::SimpleFileOptions;
 
 use super::*;
-use crate::JobFile;
 use crate::images::tests::encoded;
+use crate::{JobFile, LocalPaths};
 
 /// Stands for an image's content.
 const IMAGE: &[u8] = b"image";
@@ -33,9 +33,13 @@ fn read(keys: &str, files: &[(&str, &[u8])]) -> Result<Scan, String> {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, content(bytes)).unwrap();
     }
-    let job = JobFile::parse(&format!("model.base = 'b'\n[[data]]\n{keys}"), &root.path().join("job.toml"))
-        .unwrap()
-        .remove(0);
+    let job = JobFile::parse(
+        &format!("model.base = 'b'\n[[data]]\n{keys}"),
+        &root.path().join("job.toml"),
+        &LocalPaths,
+    )
+    .unwrap()
+    .remove(0);
     scan(&job.data[0], &job.side_folders(), &|_, _| ()).map_err(|error| error.to_string())
 }
 

@@ -22,7 +22,8 @@ use coord_model::{ModelLocation, ModelRequest};
 use data::Templates;
 pub use data::{DataSource, Mask, PriorSource, ValidationSource};
 pub(crate) use diagnostic::explain;
-pub(crate) use paths::resolve;
+pub(crate) use paths::resolve_local;
+pub use paths::{LocalPaths, PathResolver};
 pub use schema::schema;
 use tables::{ModelTable, Tables};
 
@@ -53,7 +54,7 @@ pub struct JobFile {
 
 impl JobFile {
     /// One job, or one for each combination of a `[sweep]`'s values.
-    pub fn read(path: &Path) -> Result<Vec<Self>, JobFileError> {
+    pub fn read(path: &Path, resolver: &dyn PathResolver) -> Result<Vec<Self>, JobFileError> {
         let fail = |problem: String| JobFileError { path: path.to_owned(), line: None, problem };
         let mut bytes = Vec::new();
         File::open(path)
@@ -62,11 +63,11 @@ impl JobFile {
         if bytes.len() as u64 > MAX_BYTES {
             return Err(fail("it is over 1 MiB, which no job file is. Give the path of a job.toml".into()));
         }
-        Self::parse(&text::decode(&bytes).map_err(|error| fail(error.to_string()))?, path)
+        Self::parse(&text::decode(&bytes).map_err(|error| fail(error.to_string()))?, path, resolver)
     }
 
     /// `path` is where the text came from: it gives the default name and the base of relative paths.
-    pub fn parse(text: &str, path: &Path) -> Result<Vec<Self>, JobFileError> {
+    pub fn parse(text: &str, path: &Path, resolver: &dyn PathResolver) -> Result<Vec<Self>, JobFileError> {
         let fail = |line, problem: String| JobFileError { path: path.to_owned(), line, problem };
         let at_its_line = |error| {
             let (line, problem) = diagnostic::explain(text, &error);
@@ -77,7 +78,7 @@ impl JobFile {
         }
         let mut tables: Tables = toml::from_str(text).map_err(at_its_line)?;
         let swept = std::mem::take(&mut tables.sweep);
-        let job = Self::from_tables(tables, text, path)?;
+        let job = Self::from_tables(tables, text, path, resolver)?;
         if swept.is_empty() {
             return Ok(vec![job]);
         }
@@ -90,7 +91,7 @@ impl JobFile {
             let tables = table.try_into().map_err(|error: toml::de::Error| {
                 in_sweep(&format!("{label}: {}", diagnostic::reword(error.message(), "")))
             })?;
-            let mut variant = Self::from_tables(tables, text, path)?;
+            let mut variant = Self::from_tables(tables, text, path, resolver)?;
             if variant.settings.method == Method::Embedding {
                 // The captions have the word that the whole sweep is named after.
                 variant.settings.embedding.token.get_or_insert(job.name.clone());
@@ -101,7 +102,12 @@ impl JobFile {
         sweep::expand(whole, &swept).map_err(|error| in_sweep(&error))?.into_iter().map(variant).collect()
     }
 
-    fn from_tables(tables: Tables, text: &str, path: &Path) -> Result<Self, JobFileError> {
+    fn from_tables(
+        tables: Tables,
+        text: &str,
+        path: &Path,
+        resolver: &dyn PathResolver,
+    ) -> Result<Self, JobFileError> {
         let fail = |line, problem: &dyn Display| JobFileError {
             path: path.to_owned(),
             line,
@@ -127,6 +133,11 @@ impl JobFile {
             ..
         } = tables;
         let folder = path.parent().unwrap_or(Path::new(""));
+        let resolve = |written: &Path| {
+            resolver
+                .resolve(folder, written)
+                .map_err(|cause| fail(None, &format!("cannot use the path {written:?}: {cause}")))
+        };
 
         let model = model.filter(|model| !model.base.trim().is_empty());
         let model = model.ok_or_else(|| {
@@ -150,7 +161,7 @@ impl JobFile {
             return Err(fail(diagnostic::line_of(text, "[buckets"), &problem));
         }
         if let Some(file) = samples.file.take() {
-            let listed = prompts::read(&resolve(folder, &file));
+            let listed = prompts::read(&resolve(&file)?);
             samples
                 .prompts
                 .extend(listed.map_err(|problem| fail(diagnostic::line_of(text, "file"), &problem))?);
@@ -177,33 +188,39 @@ impl JobFile {
 
         for source in &mut data {
             let mask = if let Some(Mask::Folder(masks)) = &mut source.mask { Some(masks) } else { None };
-            [Some(&mut source.images), source.metadata.as_mut(), mask]
-                .into_iter()
-                .flatten()
-                .for_each(|path| *path = resolve(folder, path));
-            if let Some(templates) = &mut source.templates {
-                let lines = templates::lines(templates, folder);
-                *templates = Templates::Lines(
-                    lines.map_err(|problem| fail(diagnostic::line_of(text, "templates"), &problem))?,
-                );
+            for path in [Some(&mut source.images), source.metadata.as_mut(), mask].into_iter().flatten() {
+                *path = resolve(path)?;
             }
+            let lines = match source.templates.take() {
+                None => continue,
+                Some(Templates::Lines(lines)) => Ok(lines),
+                Some(Templates::Named(name)) => match templates::built_in(&name) {
+                    Some(lines) => Ok(lines),
+                    None => templates::read(resolve(Path::new(&name))?),
+                },
+            };
+            let lines = lines
+                .and_then(templates::check_count)
+                .map_err(|error| fail(diagnostic::line_of(text, "templates"), &error))?;
+            source.templates = Some(Templates::Lines(lines));
         }
         let others = [
             prior.as_mut().and_then(|prior| prior.images.as_mut()),
             validation.as_mut().map(|held| &mut held.images),
         ];
-        others.into_iter().flatten().for_each(|images| *images = resolve(folder, images));
+        for images in others.into_iter().flatten() {
+            *images = resolve(images)?;
+        }
         let ModelTable { base, revision, vae, start, prediction, zero_terminal_snr } = model;
-        let named = |written: String| ModelLocation {
-            path: resolve(folder, Path::new(written.trim())),
-            written: written.trim().into(),
+        let locate = |written: String| {
+            resolve(Path::new(written.trim()))
+                .map(|path| ModelLocation { path, written: written.trim().into() })
         };
-        let start = start.map(|start| resolve(folder, &start));
         let model = ModelRequest {
-            base: named(base),
+            base: locate(base)?,
             revision,
-            vae: vae.map(named),
-            start,
+            vae: vae.map(locate).transpose()?,
+            start: start.as_deref().map(resolve).transpose()?,
             prediction,
             zero_terminal_snr,
         };

@@ -1,11 +1,32 @@
-//! Paths, as people write them.
+//! Resolves the paths that a job.toml names.
 
+use std::io;
 use std::path::{Path, PathBuf};
 
 const KEYS: [&str; 8] = ["base", "vae", "start", "images", "mask", "metadata", "templates", "file"];
 
-/// Where a path leads that is written in a file in `folder`.
-pub(crate) fn resolve(folder: &Path, path: &Path) -> PathBuf {
+/// Maps each path in a job.toml to a path on this machine, or refuses it.
+///
+/// Every path that a job names passes through here before anything opens it, so a server can confine an
+/// uploaded job to its upload folder.
+pub trait PathResolver {
+    /// Resolves `written`, which a job.toml in `folder` names.
+    ///
+    /// The result grants access to everything under it, including the targets of symbolic links. It need not
+    /// exist: a hub id also arrives here, and counts as one only if no such path exists.
+    fn resolve(&self, folder: &Path, written: &Path) -> io::Result<PathBuf>;
+}
+
+/// Allows any path, for a user's own job.toml. It expands `~` and translates Windows paths.
+pub struct LocalPaths;
+
+impl PathResolver for LocalPaths {
+    fn resolve(&self, folder: &Path, written: &Path) -> io::Result<PathBuf> {
+        Ok(resolve_local(folder, written))
+    }
+}
+
+pub(crate) fn resolve_local(folder: &Path, path: &Path) -> PathBuf {
     let locate = |path: &Path| match (path.strip_prefix("~"), dirs::home_dir()) {
         (Ok(rest), Some(home)) => home.join(rest),
         _ => folder.join(path),
@@ -52,7 +73,7 @@ mod tests {
 
     #[test]
     fn a_windows_path_leads_where_wsl_has_it() {
-        let resolved = |path: &str| resolve(Path::new("jobs"), Path::new(path));
+        let resolved = |path: &str| resolve_local(Path::new("jobs"), Path::new(path));
         assert_eq!(resolved(r"C:\Users\Zoë\my dog"), Path::new("/mnt/c/Users/Zoë/my dog"));
         assert_eq!(resolved(r" photos\dog"), Path::new("jobs/photos/dog"));
         assert_eq!(resolved(r"~\dog"), dirs::home_dir().unwrap().join("dog"));

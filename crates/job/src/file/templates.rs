@@ -1,8 +1,8 @@
 //! Templates in A1111's syntax: lines with `[name]` and `[filewords]`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use super::{MAX_BYTES, Templates, paths};
+use super::MAX_BYTES;
 use crate::augmentation::FILEWORDS;
 use crate::{ReadError, text};
 
@@ -23,22 +23,23 @@ pub(super) enum TemplateError {
     Count,
 }
 
-pub(super) fn lines(templates: &Templates, folder: &Path) -> Result<Vec<String>, TemplateError> {
-    let set = |starts: [&str; 6], rest: &str| starts.map(|start| format!("{start} {rest}")).to_vec();
-    let lines = match templates {
-        Templates::Lines(lines) => lines.clone(),
-        Templates::Named(name) => match name.as_str() {
-            "subject" => set(SUBJECT, "of [name]"),
-            "subject_filewords" => set(SUBJECT, &format!("of [name], {FILEWORDS}")),
-            "style" => set(STYLE, "in the style of [name]"),
-            "style_filewords" => set(STYLE, &format!("of {FILEWORDS}, in the style of [name]")),
-            file => {
-                let path = paths::resolve(folder, Path::new(file));
-                let text =
-                    text::read(&path, MAX_BYTES).map_err(|cause| TemplateError::Read { path, cause })?;
-                text::lines(&text).map(Into::into).collect()
-            }
-        },
-    };
+/// The lines of one of coord's own template sets, or `None` if `name` is the path of a file.
+pub(super) fn built_in(name: &str) -> Option<Vec<String>> {
+    let set = |starts: [&str; 6], rest: &str| Some(starts.map(|start| format!("{start} {rest}")).to_vec());
+    match name {
+        "subject" => set(SUBJECT, "of [name]"),
+        "subject_filewords" => set(SUBJECT, &format!("of [name], {FILEWORDS}")),
+        "style" => set(STYLE, "in the style of [name]"),
+        "style_filewords" => set(STYLE, &format!("of {FILEWORDS}, in the style of [name]")),
+        _ => None,
+    }
+}
+
+pub(super) fn read(path: PathBuf) -> Result<Vec<String>, TemplateError> {
+    let text = text::read(&path, MAX_BYTES).map_err(|cause| TemplateError::Read { path, cause })?;
+    Ok(text::lines(&text).map(Into::into).collect())
+}
+
+pub(super) fn check_count(lines: Vec<String>) -> Result<Vec<String>, TemplateError> {
     if (1..=MAX_LINES).contains(&lines.len()) { Ok(lines) } else { Err(TemplateError::Count) }
 }

@@ -10,7 +10,8 @@ fn parse(rest: &str) -> Result<JobFile, String> {
 }
 
 fn parse_all(rest: &str) -> Result<Vec<JobFile>, String> {
-    JobFile::parse(&format!("{LEAST}{rest}"), Path::new("jobs/rex.toml")).map_err(|error| error.to_string())
+    JobFile::parse(&format!("{LEAST}{rest}"), Path::new("jobs/rex.toml"), &LocalPaths)
+        .map_err(|error| error.to_string())
 }
 
 #[test]
@@ -115,7 +116,8 @@ fn a_sweep_makes_a_job_for_each_combination() {
 
 #[test]
 fn a_name_cannot_leave_the_results_folder() {
-    let error = JobFile::parse(&format!("name = \"../x\"\n{LEAST}"), Path::new("j.toml")).unwrap_err();
+    let error =
+        JobFile::parse(&format!("name = \"../x\"\n{LEAST}"), Path::new("j.toml"), &LocalPaths).unwrap_err();
     assert!(error.to_string().starts_with("j.toml:1: a name becomes a file name"), "{error}");
 }
 
@@ -126,7 +128,7 @@ fn notepads_encodings_read_alike() {
     let text = format!("\u{feff}{LEAST}prompt = \"é\"\n").replace('\n', "\r\n");
     for bytes in [text.clone().into_bytes(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
         std::fs::write(&path, bytes).unwrap();
-        assert_eq!(JobFile::read(&path).unwrap()[0].data[0].prompt.as_deref(), Some("é"));
+        assert_eq!(JobFile::read(&path, &LocalPaths).unwrap()[0].data[0].prompt.as_deref(), Some("é"));
     }
 }
 

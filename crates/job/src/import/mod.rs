@@ -127,7 +127,7 @@ impl Importer<'_> {
     }
 
     fn path(&mut self, written: &str, option: &str) -> String {
-        if !crate::file::resolve(Path::new(""), Path::new(written)).exists() {
+        if !crate::file::resolve_local(Path::new(""), Path::new(written)).exists() {
             self.note(format!("{option}: {written} is not on this machine; correct the path"));
         }
         let is_rooted = written.starts_with(['~', '/', '\\']) || written.get(1..2) == Some(":");

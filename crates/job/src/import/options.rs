@@ -120,7 +120,7 @@ impl Options {
     /// A config from another machine usually arrives with its files beside it.
     fn find(&self, written: &str) -> PathBuf {
         let (as_written, name) = (
-            file::resolve(Path::new(""), Path::new(written)),
+            file::resolve_local(Path::new(""), Path::new(written)),
             written.rsplit(['/', '\\']).next().unwrap_or(written),
         );
         let mut places =

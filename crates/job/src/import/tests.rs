@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use serde_json::{Map, Value, json};
 
 use super::*;
-use crate::JobFile;
+use crate::{JobFile, LocalPaths};
 
 fn imported(texts: &[&str]) -> Result<Imported, ImportError> {
     let inputs = texts.iter().map(|text| Input::Text(text.as_bytes().into())).collect();
@@ -142,7 +142,7 @@ proptest! {
         let mut table = Map::from_iter(settings.into_iter().map(|(name, value)| (name.into(), value.into())));
         table.insert("pretrained_model_name_or_path".into(), "a/b".into());
         let imported = imported(&[&Value::from(table).to_string()]).unwrap();
-        let outcome = JobFile::parse(&imported.job_toml, Path::new("job.toml"));
+        let outcome = JobFile::parse(&imported.job_toml, Path::new("job.toml"), &LocalPaths);
         prop_assert!(outcome.is_ok(), "{outcome:?}\n{}", imported.job_toml);
     }
 
