@@ -7,13 +7,13 @@ use coord_proto::v1::{Job, JobRequest, JobState, LogsRequest};
 use coord_proto::{Connection, printable};
 use tokio::sync::watch;
 use tonic::Status;
+use coord_coordinator::json::best_model;
 
 use crate::failure::Outcome;
 use crate::progress::JobBar;
 use crate::results::{Results, final_model};
 use crate::retry::RetryPolicy;
 use crate::terminal::{tell, warning};
-use coord_coordinator::json::best_model;
 
 /// Several jobs each get a folder of their own within `out`. Fails if any did not succeed.
 pub async fn follow_all(connection: &Connection, jobs: Vec<Job>, out: &Path) -> Outcome {

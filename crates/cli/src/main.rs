@@ -1,16 +1,17 @@
 //! `coord`: the command line. It links no libtorch, so it runs on any laptop.
 
 mod arguments;
-mod bundle;
 mod client;
 mod commands;
 mod failure;
 mod follow;
+mod prepare;
 mod progress;
 mod results;
 mod retry;
 mod tensorboard;
 mod terminal;
+mod upload;
 
 use std::process::ExitCode;
 

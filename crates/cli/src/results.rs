@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
 use coord_blobs::{Blob, Remote, write_atomically};
+use coord_job::JobFile;
 use coord_proto::Connection;
 use coord_proto::v1::{Job, JobRequest};
 
@@ -12,6 +13,19 @@ use crate::retry::RetryPolicy;
 use crate::tensorboard;
 use crate::terminal::tell;
 use coord_coordinator::json;
+
+/// The results folder of a job when `--out` is not given.
+pub fn default_out(name: &str) -> PathBuf {
+    Path::new("out").join(name.replace(['/', '\\'], "_").trim_start_matches('.'))
+}
+
+/// The same for the job.toml at `path`. A sweep's folder is named after the file.
+pub fn default_out_for_file(path: &Path, jobs: &[JobFile]) -> PathBuf {
+    match jobs {
+        [only] => default_out(only.name.as_str()),
+        _ => Path::new("out").join(path.file_stem().unwrap_or_default()),
+    }
+}
 
 /// Its file or folder. For a job that made no model, the folder of its samples.
 pub fn final_model(job: &Job) -> &str {

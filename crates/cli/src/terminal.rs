@@ -21,6 +21,10 @@ pub fn warning(text: &str) -> String {
     format!("{} {}", style("warning:").for_stderr().yellow().bold(), printable(text))
 }
 
+pub fn print_warnings(warnings: &[String]) {
+    warnings.iter().for_each(|text| tell(warning(text)));
+}
+
 /// Names and reasons come from other machines, and must not steer the terminal.
 pub fn harmless(text: impl Display) -> String {
     text.to_string().lines().map(printable).collect::<Vec<_>>().join("\n")

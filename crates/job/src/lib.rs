@@ -2,6 +2,7 @@
 
 mod augmentation;
 mod buckets;
+pub mod bundle;
 mod cache_keys;
 mod cadence;
 pub mod dataset;

@@ -5,11 +5,11 @@ use coord_agent::{Agent, AttachError, Trainer, usable_devices};
 use coord_blobs::BlobFolder;
 use coord_coordinator::{Config, Coordinator, EtcdConfig, serve_with_etcd};
 use tokio_util::sync::CancellationToken;
+use coord_platform::{Interruptions, allow_many_files, data_dir};
 
 use crate::arguments::{self, Etcd};
 use crate::failure::{Failure, Outcome};
 use crate::terminal::size;
-use coord_platform::{Interruptions, allow_many_files, data_dir};
 
 const PASSWORD: &str = "COORD_ETCD_PASSWORD";
 

@@ -5,21 +5,22 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::Context;
-use coord_job::DataSource;
+use coord_job::{DataSource, dataset};
 use coord_job::starter::{self, Subject};
 
 use crate::arguments::Init;
-use crate::bundle::scan;
+use crate::progress;
 use crate::failure::{Failure, Outcome};
-use crate::terminal::tell;
+use crate::terminal::{print_warnings, tell};
 
 pub fn init(Init { folder, base, prompt, out }: Init) -> Outcome {
     let whole = folder.canonicalize().unwrap_or_else(|_| folder.clone());
     let name = whole.file_stem().unwrap_or_default().to_string_lossy();
     let is_given = prompt.is_some();
     let prompt = prompt.unwrap_or_else(|| format!("a photo of sks {name}"));
-    let scan =
-        scan(&DataSource::plain(folder.clone(), Some(prompt.clone())), &[]).map_err(Failure::bad_input)?;
+    let source = DataSource::plain(folder.clone(), Some(prompt.clone()));
+    let scan = dataset::scan(&source, &[], &progress::counts("reading images")).map_err(Failure::bad_input)?;
+    print_warnings(&scan.warnings);
     let prompt = (is_given || !scan.is_named_by_folders).then_some(prompt);
     let base = if Path::new(&base).exists() { as_seen_from(&out, Path::new(&base)) } else { base };
     let subject = Subject {

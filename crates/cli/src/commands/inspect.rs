@@ -5,13 +5,13 @@ use std::time::{Duration, UNIX_EPOCH};
 use coord_proto::v1::{
     Agent, Device, Job, JobRequest, JobState, ListAgentsRequest, ListJobsRequest, LogLine, LogsRequest,
 };
+use coord_coordinator::json;
 
 use crate::arguments::Listing;
 use crate::failure::Outcome;
 use crate::progress::summary;
 use crate::retry::RetryPolicy;
 use crate::terminal::{print, print_json, print_table, size, tell};
-use coord_coordinator::json;
 
 /// What its state alone does not say.
 fn details(job: &Job) -> String {

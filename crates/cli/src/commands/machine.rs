@@ -8,12 +8,12 @@ use coord_agent::{
 use coord_libtorch::{Build, Hardware, LIBTORCH_VERSION, Runtimes, install};
 use coord_proto::v1::Vendor;
 use serde_json::{Value, json};
+use coord_coordinator::json;
 
 use crate::arguments::{Doctor, Setup};
 use crate::failure::{Failure, Outcome};
 use crate::progress;
 use crate::terminal::{print, print_json, size, tell, warning};
-use coord_coordinator::json;
 
 /// Prints each libtorch's folder, which is what a build needs as `LIBTORCH`.
 pub async fn setup(arguments: Setup) -> Outcome {

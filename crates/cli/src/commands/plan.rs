@@ -2,17 +2,20 @@
 
 use coord_agent::{DeviceOptions, ReadyDevice, SelectionError, Trainer, host_name, usable_devices};
 use coord_coordinator::scheduler::{self, Demand, DeviceKey, Offer};
+use coord_job::bundle::Bundle;
 use coord_model::files::is_text;
 use coord_proto::Connection;
 use coord_proto::v1::{DevicePlan, JobPlan, SubmitRequest, SyncPlan};
 use serde_json::Value;
+use coord_coordinator::json;
 
 use super::plan_data;
 use crate::arguments::{Access, Listing, Plan};
-use crate::bundle::{Bundle, Draft};
+use crate::prepare;
+use crate::results::default_out_for_file;
+use crate::upload::upload;
 use crate::failure::{Failure, Outcome};
 use crate::terminal::{print, print_json, print_table, size, span, speed};
-use coord_coordinator::json;
 
 enum Fleet {
     Cluster(Connection),
@@ -22,17 +25,17 @@ enum Fleet {
 }
 
 pub async fn plan(arguments: Plan) -> Outcome {
-    let draft = Draft::read(&arguments.job)?;
+    let scanned = prepare::scan(prepare::read(&arguments.job)?)?;
     let preview = arguments
         .preview
-        .map(|named| named.unwrap_or_else(|| draft.usual_out(&arguments.job).join("preview.html")));
+        .map(|named| named.unwrap_or_else(|| default_out_for_file(&arguments.job, scanned.jobs()).join("preview.html")));
     let Listing { json: wants_json, access } = arguments.listing;
     // The data is shown even if there is no fleet to ask.
     let (fleet, outcome) = match Fleet::find(access, arguments.devices.into()).await {
         Ok(fleet) => (fleet, Ok(())),
         Err(failure) => (Fleet::Nothing("its devices could not be asked".into()), Err(failure)),
     };
-    let (bundles, mut plans) = (draft.finish().await?, Vec::new());
+    let (bundles, mut plans) = (prepare::build(scanned).await?, Vec::new());
     if let Some((path, first)) = preview.zip(bundles.first()) {
         plan_data::write_preview(first, &path)?;
     }
@@ -72,7 +75,7 @@ impl Fleet {
         match self {
             Self::Cluster(connection) => {
                 let is_config = |blob: &_| model.iter().any(|(name, file)| file == blob && is_text(name));
-                let manifest = Some(bundle.upload(connection, is_config).await?.into());
+                let manifest = Some(upload(bundle, connection, is_config).await?.into());
                 Ok(connection.jobs().plan(SubmitRequest { manifest }).await?.into_inner())
             }
             Self::ThisMachine(devices) => {

@@ -4,10 +4,10 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Context;
+use coord_job::bundle::{Bundle, Folder};
 use coord_job::preview::contact_sheet;
 use serde_json::{Value, json};
 
-use crate::bundle::{Bundle, Folder};
 use crate::failure::{Failure, Outcome};
 use crate::terminal::{print, print_table, tell};
 

@@ -9,28 +9,29 @@ use anyhow::{Context, anyhow};
 use coord_agent::{Agent, DeviceOptions, Trainer, host_name, usable_devices};
 use coord_blobs::BlobFolder;
 use coord_coordinator::{Config, Coordinator, Role};
+use coord_job::bundle::{Bundle, ScannedJobs};
 use coord_proto::v1::{JobRequest, JobState, ListAgentsRequest};
 use coord_proto::{Connection, Token, connect};
 
 use super::submit::send;
 use crate::arguments::Run;
-use crate::bundle::{Bundle, Draft};
+use crate::prepare;
 use crate::failure::{Failure, Outcome};
 use crate::follow::follow_all;
-use crate::results::Results;
+use crate::results::{Results, default_out_for_file};
 use crate::terminal::tell;
 use coord_platform::Interruptions;
 
 pub async fn run(arguments: Run) -> Outcome {
-    let draft = Draft::read(&arguments.job)?;
-    let out = arguments.out.unwrap_or_else(|| draft.usual_out(&arguments.job));
-    run_here(draft, &out, arguments.devices.into(), arguments.fresh).await
+    let scanned = prepare::scan(prepare::read(&arguments.job)?)?;
+    let out = arguments.out.unwrap_or_else(|| default_out_for_file(&arguments.job, scanned.jobs()));
+    run_here(scanned, &out, arguments.devices.into(), arguments.fresh).await
 }
 
 #[tracing::instrument(name = "run", skip_all)]
-pub async fn run_here(draft: Draft, out: &Path, devices: DeviceOptions, fresh: bool) -> Outcome {
+pub async fn run_here(scanned: ScannedJobs, out: &Path, devices: DeviceOptions, fresh: bool) -> Outcome {
     let devices = usable_devices(&Trainer::find(), &devices).await.map_err(Failure::bad_input)?;
-    let bundles = draft.finish().await?;
+    let bundles = prepare::build(scanned).await?;
 
     Results::open(out)?;
     let data_dir = out.join(".coord/state");

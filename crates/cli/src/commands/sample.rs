@@ -5,28 +5,29 @@ use std::path::PathBuf;
 use anyhow::{anyhow, ensure};
 use coord_agent::DeviceOptions;
 use coord_job::settings::{Method, OutputFormat, SamplePrompt};
-use coord_job::{JobFile, LocalPaths};
+use coord_job::JobFile;
 use coord_model::{ModelLocation, ModelRequest};
 
 use super::run::run_here;
 use super::submit::run_on_cluster;
 use crate::arguments::Sample;
-use crate::bundle::{Draft, usual_out};
+use crate::prepare;
+use crate::results::default_out;
 use crate::failure::{Failure, Outcome};
 
 pub async fn sample(arguments: Sample) -> Outcome {
-    let jobs = JobFile::read(&arguments.job, &LocalPaths).map_err(Failure::bad_input)?;
+    let jobs = prepare::read(&arguments.job)?;
     let [job] = jobs.try_into().map_err(|_| {
         Failure::bad_input(anyhow!("a sweep has several results; name a job.toml without [sweep]"))
     })?;
-    let out = arguments.out.unwrap_or_else(|| usual_out(job.name.as_str()).join("drawn"));
-    let draft =
-        Draft::of(vec![drawing_job(job, arguments.from, arguments.prompts).map_err(Failure::bad_input)?])?;
+    let out = arguments.out.unwrap_or_else(|| default_out(job.name.as_str()).join("drawn"));
+    let scanned =
+        prepare::scan(vec![drawing_job(job, arguments.from, arguments.prompts).map_err(Failure::bad_input)?])?;
     let devices = DeviceOptions::from(arguments.devices);
     if arguments.access.has_token() && devices.requests.is_empty() {
-        run_on_cluster(draft, &out, arguments.access, false).await
+        run_on_cluster(scanned, &out, arguments.access, false).await
     } else {
-        run_here(draft, &out, devices, true).await
+        run_here(scanned, &out, devices, true).await
     }
 }
 
@@ -37,7 +38,7 @@ fn drawing_job(
 ) -> anyhow::Result<JobFile> {
     let settings = &mut job.settings;
     let path = from.unwrap_or_else(|| {
-        usual_out(job.name.as_str()).join(format!("{}{}", job.name, settings.model_extension()))
+        default_out(job.name.as_str()).join(format!("{}{}", job.name, settings.model_extension()))
     });
     ensure!(
         path.exists(),

@@ -2,29 +2,31 @@
 
 use std::path::{Path, PathBuf};
 
+use coord_job::bundle::{Bundle, ScannedJobs};
 use coord_proto::v1::{Job, JobRequest, ListAgentsRequest, SubmitRequest};
 use coord_proto::{Connection, printable};
 
 use crate::arguments::{Access, Submit};
-use crate::bundle::{Bundle, Draft, usual_out};
+use crate::prepare;
+use crate::upload::upload;
 use crate::failure::Outcome;
 use crate::follow::follow_all;
-use crate::results::Results;
+use crate::results::{Results, default_out, default_out_for_file};
 use crate::terminal::{print, tell};
 use coord_platform::Interruptions;
 
 pub async fn submit(arguments: Submit) -> Outcome {
-    let draft = Draft::read(&arguments.job)?;
-    let out = arguments.out.unwrap_or_else(|| draft.usual_out(&arguments.job));
-    run_on_cluster(draft, &out, arguments.access, arguments.detach).await
+    let scanned = prepare::scan(prepare::read(&arguments.job)?)?;
+    let out = arguments.out.unwrap_or_else(|| default_out_for_file(&arguments.job, scanned.jobs()));
+    run_on_cluster(scanned, &out, arguments.access, arguments.detach).await
 }
 
 #[tracing::instrument(name = "submit", skip_all)]
-pub async fn run_on_cluster(draft: Draft, out: &Path, access: Access, detach: bool) -> Outcome {
+pub async fn run_on_cluster(scanned: ScannedJobs, out: &Path, access: Access, detach: bool) -> Outcome {
     let connection = access.connect().await?;
     // A wrong token should be heard of before a model is downloaded.
     connection.fleet().list_agents(ListAgentsRequest {}).await?;
-    let bundles = draft.finish().await?;
+    let bundles = prepare::build(scanned).await?;
     if !detach {
         Results::open(out)?;
     }
@@ -49,7 +51,7 @@ pub async fn run_on_cluster(draft: Draft, out: &Path, access: Access, detach: bo
 pub async fn send(connection: &Connection, bundles: &[Bundle]) -> Outcome<Vec<Job>> {
     let mut manifests = Vec::new();
     for bundle in bundles {
-        manifests.push(bundle.upload(connection, |_| true).await?);
+        manifests.push(upload(bundle, connection, |_| true).await?);
     }
     let mut jobs = Vec::new();
     for manifest in manifests {
@@ -63,7 +65,7 @@ pub async fn send(connection: &Connection, bundles: &[Bundle]) -> Outcome<Vec<Jo
 pub async fn fetch(job: String, out: Option<PathBuf>, access: Access) -> Outcome {
     let connection = access.connect().await?;
     let job = connection.jobs().get_job(JobRequest { job }).await?.into_inner();
-    let mut results = Results::open(&out.unwrap_or_else(|| usual_out(&job.name)))?;
+    let mut results = Results::open(&out.unwrap_or_else(|| default_out(&job.name)))?;
     results.fetch_files(&connection, &job).await?;
     results.write_report(&connection, &job).await?;
     let (files, folder, state) = (job.files.len(), results.folder.display(), job.state().name());

@@ -1,8 +1,9 @@
 //! Remembers the hashes of model files, which take seconds to work out and seldom change.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use coord_blobs::{Blob, Digest};
@@ -11,8 +12,29 @@ const WORTH_BYTES: u64 = 1 << 20;
 /// Above any file system's tick, within which a file could change again and keep its times.
 const SETTLED: Duration = Duration::from_secs(3);
 
-/// `notes` is a folder that may be lost or unwritable at no cost but time.
-pub fn blob_of(path: &Path, notes: &Path, now: SystemTime) -> io::Result<Blob> {
+pub struct DigestCache<'a> {
+    /// Keeps hashes between runs. If it is lost or read-only, files are only hashed again.
+    folder: &'a Path,
+    /// The jobs of a sweep share their model.
+    in_memory: HashMap<PathBuf, Blob>,
+}
+
+impl<'a> DigestCache<'a> {
+    pub fn new(folder: &'a Path) -> Self {
+        Self { folder, in_memory: HashMap::new() }
+    }
+
+    pub fn blob(&mut self, path: &Path) -> io::Result<Blob> {
+        if let Some(&known) = self.in_memory.get(path) {
+            return Ok(known);
+        }
+        let blob = blob_of(path, self.folder, SystemTime::now())?;
+        self.in_memory.insert(path.to_owned(), blob);
+        Ok(blob)
+    }
+}
+
+fn blob_of(path: &Path, notes: &Path, now: SystemTime) -> io::Result<Blob> {
     let about = fs::metadata(path)?;
     let changed = coord_platform::last_change(&about)?;
     let version = format!("{} {:?} {changed:?}", about.len(), about.modified()?);

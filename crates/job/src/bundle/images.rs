@@ -1,16 +1,12 @@
 //! From the folders that a job names to the images of its manifest.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
-
-use coord_job::dataset::{self, DatasetError, Found, Origin, Scan};
-use coord_job::images::Frame;
-use coord_job::settings::{Count, Size};
-use coord_job::{Augmentation, BucketError, DataSource, Framer, ImageRecord, JobFile};
 
 use super::Files;
-use crate::progress;
-use crate::terminal::{tell, warning};
+use crate::dataset::{self, DatasetError, Found, Origin, Scan};
+use crate::images::Frame;
+use crate::settings::{Count, Size};
+use crate::{Augmentation, BucketError, DataSource, Framer, ImageRecord, JobFile};
 
 const USUAL_CLASS_IMAGES: u32 = 200;
 
@@ -37,29 +33,33 @@ pub struct Folder {
     pub fallback: Option<String>,
 }
 
-pub fn scan(source: &DataSource, others: &[PathBuf]) -> Result<Scan, DatasetError> {
-    let scan = dataset::scan(source, others, &progress::counts("reading images"))?;
-    scan.warnings.iter().for_each(|text| tell(warning(text)));
-    Ok(scan)
-}
+/// The errors of all the folders that cannot be used, so that a user can fix them in one go.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", Vec::from_iter(.0.iter().map(DatasetError::to_string)).join("\n"))]
+pub struct ScanErrors(pub Vec<DatasetError>);
 
 impl Scans {
-    /// The problems of all folders are told together.
-    pub fn of(jobs: &[JobFile]) -> anyhow::Result<Self> {
+    pub fn of(
+        jobs: &[JobFile],
+        progress: dataset::Progress,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, ScanErrors> {
         let (mut seen, mut scans, mut problems) = (Vec::new(), Vec::new(), Vec::new());
         for job in jobs {
             for source in job.data.iter().cloned().chain(job.class_source()).chain(job.held_out_source()) {
                 if !seen.contains(&source) {
                     seen.push(source.clone());
-                    match scan(&source, &job.side_folders()) {
-                        Ok(scan) => scans.push((source, scan)),
-                        Err(problem) => problems.push(problem.to_string()),
+                    match dataset::scan(&source, &job.side_folders(), progress) {
+                        Ok(mut scan) => {
+                            warnings.append(&mut scan.warnings);
+                            scans.push((source, scan));
+                        }
+                        Err(problem) => problems.push(problem),
                     }
                 }
             }
         }
-        anyhow::ensure!(problems.is_empty(), problems.join("\n"));
-        Ok(Self(scans))
+        if problems.is_empty() { Ok(Self(scans)) } else { Err(ScanErrors(problems)) }
     }
 
     fn found(&self, source: &DataSource) -> &[Found] {

@@ -1,24 +1,22 @@
 //! Where a job would do less than its file seems to say.
 
-use coord_job::settings::{Count, Method};
-use coord_job::{ImageRecord, JobFile, Manifest};
 use coord_model::{Family, Model, Tokenizer};
 
-/// An embedding whose word is in no caption would never change.
-pub fn idle_embedding(manifest: &Manifest, model: &Model) -> Option<String> {
-    let (trainable, token) = (manifest.trainable(), manifest.token());
+use crate::settings::{Count, Method};
+use crate::{ImageRecord, JobFile, Manifest};
+
+/// Whether the job trains an embedding whose token is in no caption, so that it would never change.
+pub fn is_token_unused(manifest: &Manifest, model: &Model) -> bool {
+    let trainable = manifest.trainable();
     let has_token = |caption: &str| {
         let tokens = model.tokenizer.encode(caption, manifest.reading(&trainable));
         tokens.is_ok_and(|tokens| tokens.ids.contains(&Tokenizer::NEW))
     };
-    let is_idle = manifest.settings.method == Method::Embedding
+    manifest.settings.method == Method::Embedding
         && !manifest.only_samples
         && !manifest.images.iter().any(|image| {
             manifest.augmentation(image).whole_prompts(&image.caption).any(|prompt| has_token(&prompt))
-        });
-    is_idle.then(|| {
-        format!("no caption has the embedding's word; write `{token}` or [name] in them, or in `prompt`")
-    })
+        })
 }
 
 pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {

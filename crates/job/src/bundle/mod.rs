@@ -1,87 +1,119 @@
-//! From a job.toml to its manifests and the files that they name. Only here are its paths read.
+//! Builds a job's manifest, and lists the local files that must be uploaded with it.
+//!
+//! The way is [`JobFile::read`], [`ScannedJobs::scan`], [`ScannedJobs::build`]. The last two block, and append
+//! warnings to a list of the caller's, who thus has them after an error too.
 
 mod digests;
 mod images;
 mod lints;
+#[cfg(test)]
+mod tests;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use anyhow::{Context, anyhow};
-use coord_blobs::{Blob, Remote};
-use coord_job::settings::{Count, NonNegative, Size};
-use coord_job::{ClassGeneration, JobFile, LocalPaths, MANIFEST_FORMAT, Manifest, ModelRef};
+use coord_blobs::Blob;
 use coord_model::files::is_text;
 use coord_model::{Architecture, Model, ModelError, Network, Source};
-use coord_proto::Connection;
-pub use images::{Folder, scan};
+use digests::DigestCache;
+pub use images::{Folder, ScanErrors};
 use images::{Images, Scans};
 
-use crate::failure::{Failure, Outcome};
-use crate::progress;
-use crate::terminal::{tell, warning};
+use crate::settings::{Count, NonNegative, Size};
+use crate::{
+    BucketError, ClassGeneration, JobFile, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef, dataset,
+};
 
-/// Where each blob is on this machine.
+/// The local path of each blob.
 type Files = BTreeMap<Blob, PathBuf>;
 
-/// A job file whose images have been found and checked. That is quick and needs no network, so
-/// it comes before anything that is slow.
-pub struct Draft {
+/// The jobs of one job.toml, with their images found and checked. Scanning is quick and needs no network, so
+/// it is a step of its own that can come before anything slow.
+pub struct ScannedJobs {
     jobs: Vec<JobFile>,
     scans: Arc<Scans>,
 }
 
-/// One job, ready to send.
+/// One job's manifest and files, ready to upload.
 pub struct Bundle {
     pub manifest: Manifest,
     pub architecture: Architecture,
     pub files: Files,
     pub folders: Vec<Folder>,
-    /// Some of the files last only as long as these do.
-    _origins: (Source, Arc<Scans>),
+    /// Keeps alive the temporary folders that hold generated configs and unpacked zips.
+    _temporary_files: (Source, Arc<Scans>),
 }
 
-impl Draft {
-    pub fn read(path: &Path) -> Outcome<Self> {
-        Self::of(JobFile::read(path, &LocalPaths).map_err(Failure::bad_input)?)
+#[derive(Debug, thiserror::Error)]
+pub enum BuildError {
+    #[error(transparent)]
+    Model(#[from] ModelError),
+    #[error(transparent)]
+    Buckets(#[from] BucketError),
+    #[error(transparent)]
+    Manifest(#[from] ManifestError),
+    /// A setting does not suit the model; see [`Manifest::misfit`].
+    #[error("{0}")]
+    Incompatible(String),
+    #[error("no caption has the embedding's word; write `{0}` or [name] in them, or in `prompt`")]
+    UnusedToken(String),
+    #[error("cannot read {}: {cause}", path.display())]
+    Hash { path: PathBuf, cause: io::Error },
+}
+
+impl BuildError {
+    /// Whether the job must be corrected. Otherwise a download or the disk failed, and a retry may succeed.
+    pub fn is_bad_input(&self) -> bool {
+        !matches!(self, Self::Model(ModelError::Download(_) | ModelError::HubAnswer(_)) | Self::Hash { .. })
+    }
+}
+
+impl ScannedJobs {
+    /// Reads and checks the jobs' image folders. A job without `data` only generates its samples.
+    pub fn scan(
+        jobs: Vec<JobFile>,
+        progress: dataset::Progress,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, ScanErrors> {
+        Ok(Self { scans: Scans::of(&jobs, progress, warnings)?.into(), jobs })
     }
 
-    /// A job without `data` only draws its samples.
-    pub fn of(jobs: Vec<JobFile>) -> Outcome<Self> {
-        Ok(Self { scans: Scans::of(&jobs).map_err(Failure::bad_input)?.into(), jobs })
+    pub fn jobs(&self) -> &[JobFile] {
+        &self.jobs
     }
 
-    /// The results folder that is used when none is named.
-    pub fn usual_out(&self, path: &Path) -> PathBuf {
-        match &self.jobs[..] {
-            [only] => usual_out(only.name.as_str()),
-            _ => Path::new("out").join(path.file_stem().unwrap_or_default()),
-        }
+    /// Finds, checks and hashes each job's model, and downloads it first if necessary. `digest_cache` is a folder
+    /// that keeps the hashes of large files between calls.
+    pub fn build(
+        self,
+        digest_cache: &Path,
+        progress: coord_download::Progress,
+        warnings: &mut Vec<String>,
+    ) -> Result<Vec<Bundle>, BuildError> {
+        let mut digests = DigestCache::new(digest_cache);
+        self.jobs.iter().map(|job| self.bundle(job, &mut digests, progress, warnings)).collect()
     }
 
-    /// Finds the model, downloading it if need be, and checks it.
-    pub async fn finish(self) -> Outcome<Vec<Bundle>> {
-        let finish = move || {
-            let mut digests = HashMap::new();
-            self.jobs.iter().map(|job| self.bundle(job, &mut digests)).collect()
-        };
-        tokio::task::spawn_blocking(finish).await?
-    }
-
-    fn bundle(&self, job: &JobFile, digests: &mut HashMap<PathBuf, Blob>) -> Outcome<Bundle> {
-        let source = coord_model::locate(&job.model, &mut progress::downloads()).map_err(model_failure)?;
-        let model = Model::open(&source.files).map_err(model_failure)?;
+    fn bundle(
+        &self,
+        job: &JobFile,
+        digests: &mut DigestCache,
+        progress: coord_download::Progress,
+        warnings: &mut Vec<String>,
+    ) -> Result<Bundle, BuildError> {
+        let source = coord_model::locate(&job.model, progress)?;
+        let model = Model::open(&source.files)?;
         if !job.data.is_empty() || job.model.start.is_some() {
-            coord_model::starting_values(&model, &job.settings.trainable()).map_err(model_failure)?;
+            coord_model::starting_values(&model, &job.settings.trainable())?;
         }
         let (mut files, side) = (Files::new(), model.architecture.native_resolution());
         let mut settings = job.settings.clone();
         let size = settings.train.resolution.unwrap_or(Size { width: side, height: side });
         settings.train.resolution = Some(size);
         let Images { trained, classes, held_out, augmentations, folders } =
-            self.scans.images(job, size, &mut files).map_err(Failure::bad_input)?;
+            self.scans.images(job, size, &mut files)?;
         let (prior, usual) = (job.prior.as_ref(), ClassGeneration::default());
         let manifest = Manifest {
             format: MANIFEST_FORMAT,
@@ -99,23 +131,20 @@ impl Draft {
             prior_weight: prior.and_then(|prior| prior.weight).unwrap_or(NonNegative::ONE),
             settings,
         };
-        manifest.check().map_err(Failure::bad_input)?;
-        if let Some(problem) =
-            manifest.misfit(&model.architecture).or_else(|| lints::idle_embedding(&manifest, &model))
-        {
-            return Err(Failure::bad_input(anyhow!(problem)));
+        manifest.check()?;
+        if let Some(problem) = manifest.misfit(&model.architecture) {
+            return Err(BuildError::Incompatible(problem));
         }
-        source
-            .warnings
-            .iter()
-            .chain(&lints::list(job, &manifest, &model))
-            .for_each(|text| tell(warning(text)));
+        if lints::is_token_unused(&manifest, &model) {
+            return Err(BuildError::UnusedToken(manifest.token().into()));
+        }
+        warnings.extend(source.warnings.iter().cloned().chain(lints::list(job, &manifest, &model)));
         Ok(Bundle {
             manifest,
             architecture: model.architecture,
             files,
             folders,
-            _origins: (source, self.scans.clone()),
+            _temporary_files: (source, self.scans.clone()),
         })
     }
 }
@@ -123,17 +152,12 @@ impl Draft {
 fn refer_to(
     source: &Source,
     model: &Model,
-    digests: &mut HashMap<PathBuf, Blob>,
+    digests: &mut DigestCache,
     files: &mut Files,
-) -> Outcome<ModelRef> {
+) -> Result<ModelRef, BuildError> {
     let mut blobs = BTreeMap::new();
     for (name, path) in &source.files.0 {
-        let blob = match digests.get(path) {
-            Some(&known) => known,
-            None => digests::blob_of(path, &coord_platform::data_dir("digests"), SystemTime::now())
-                .with_context(|| format!("cannot read {}", path.display()))?,
-        };
-        digests.insert(path.clone(), blob);
+        let blob = digests.blob(path).map_err(|cause| BuildError::Hash { path: path.clone(), cause })?;
         blobs.insert(name.clone(), blob);
         files.insert(blob, path.clone());
     }
@@ -151,33 +175,4 @@ fn refer_to(
         files: blobs,
         hub,
     })
-}
-
-pub fn usual_out(name: &str) -> PathBuf {
-    Path::new("out").join(name.replace(['/', '\\'], "_").trim_start_matches('.'))
-}
-
-fn model_failure(error: ModelError) -> Failure {
-    if matches!(error, ModelError::Download(_) | ModelError::HubAnswer(_)) {
-        error.into()
-    } else {
-        Failure::bad_input(error)
-    }
-}
-
-impl Bundle {
-    /// Uploads the manifest and those of its files that `wanted` picks. Returns the manifest's blob.
-    #[tracing::instrument(skip_all)]
-    pub async fn upload(&self, connection: &Connection, wanted: impl Fn(&Blob) -> bool) -> Outcome<Blob> {
-        let json = serde_json::to_vec(&self.manifest)?;
-        let file = tempfile::NamedTempFile::new()?;
-        std::fs::write(&file, &json)?;
-        let manifest = Blob::of(&json);
-        let files =
-            self.files.iter().filter(|(blob, _)| wanted(blob)).map(|(blob, path)| (*blob, path.clone()));
-        let files: Vec<_> = files.chain([(manifest, file.path().to_owned())]).collect();
-        let progress = progress::transfers("uploading", files.iter().map(|(blob, _)| *blob).collect());
-        Remote(connection.clone()).upload(files, &progress).await?;
-        Ok(manifest)
-    }
 }

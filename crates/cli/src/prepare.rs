@@ -1,0 +1,31 @@
+//! Builds a job's manifests with `coord_job::bundle`, and shows the progress and the warnings.
+
+use std::path::Path;
+
+use coord_job::bundle::{Bundle, ScannedJobs};
+use coord_job::{JobFile, LocalPaths};
+
+use crate::failure::{Failure, Outcome};
+use crate::progress;
+use crate::terminal::print_warnings;
+
+pub fn read(path: &Path) -> Outcome<Vec<JobFile>> {
+    JobFile::read(path, &LocalPaths).map_err(Failure::bad_input)
+}
+
+pub fn scan(jobs: Vec<JobFile>) -> Outcome<ScannedJobs> {
+    let mut warnings = Vec::new();
+    let scanned = ScannedJobs::scan(jobs, &progress::counts("reading images"), &mut warnings);
+    print_warnings(&warnings);
+    scanned.map_err(Failure::bad_input)
+}
+
+pub async fn build(scanned: ScannedJobs) -> Outcome<Vec<Bundle>> {
+    let build = move || {
+        let mut warnings = Vec::new();
+        let bundles = scanned.build(&coord_platform::data_dir("digests"), &mut progress::downloads(), &mut warnings);
+        print_warnings(&warnings);
+        bundles.map_err(|error| if error.is_bad_input() { Failure::bad_input(error) } else { error.into() })
+    };
+    tokio::task::spawn_blocking(build).await?
+}
