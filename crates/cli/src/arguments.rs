@@ -1,3 +1,5 @@
+//! The commands and flags. Their doc comments are the help texts.
+
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -22,15 +24,15 @@ pub struct Arguments {
 pub enum Command {
     /// Train on this machine, with no server; resumes an unchanged job
     Run(Run),
-    /// Be the coordinator of a cluster
+    /// Run the coordinator of a cluster
     Serve(Serve),
-    /// Lend this machine's devices to a cluster
+    /// Offer this machine's devices to a cluster
     Agent(Agent),
     /// Send a job to a cluster, follow it, and fetch its results; Ctrl-C detaches
     Submit(Submit),
     /// Show a job's images, and its memory, shares, time and cost, without running it
     Plan(Plan),
-    /// Draw images with what a job has trained
+    /// Generate images with what a job has trained
     Sample(Sample),
     /// Write a job.toml for a folder of images
     Init(Init),
@@ -44,16 +46,16 @@ pub enum Command {
     Agents(Listing),
     /// Show one job
     Status {
-        /// Its id, or its name
+        /// The job's id or name
         job: String,
         #[command(flatten)]
         listing: Listing,
     },
     /// Print a job's log
     Logs {
-        /// Its id, or its name
+        /// The job's id or name
         job: String,
-        /// Go on until the job ends
+        /// Keep printing until the job ends
         #[arg(long, short)]
         follow: bool,
         #[command(flatten)]
@@ -61,7 +63,7 @@ pub enum Command {
     },
     /// Download what a job has made so far
     Fetch {
-        /// Its id, or its name
+        /// The job's id or name
         job: String,
         /// The results folder [default: out/NAME]
         #[arg(long, value_name = "DIR")]
@@ -73,21 +75,21 @@ pub enum Command {
     Cancel(Target),
     /// Save a job's state, and free its devices until it is resumed
     Pause(Target),
-    /// Go on with a job that is paused or has ended, from its last checkpoint
+    /// Continue a job that is paused or has ended, from its last checkpoint
     Resume {
         #[command(flatten)]
         target: Target,
-        /// Train on to this total
+        /// Train until this total number of steps
         #[arg(long, value_name = "N")]
         steps: Option<u32>,
     },
-    /// Forget a job that is paused or has ended, with its files and checkpoints
+    /// Delete a job that is paused or has ended, with its files and checkpoints
     Rm(Target),
-    /// Have an agent leave its jobs between two steps, and take no others
+    /// Make an agent leave its jobs between two steps, and take no others
     Drain {
-        /// Its name
+        /// The agent's name
         agent: String,
-        /// Have it take work again, on devices that were set aside too
+        /// Let the agent take work again, on its quarantined devices too
         #[arg(long)]
         undo: bool,
         #[command(flatten)]
@@ -108,7 +110,7 @@ pub enum Command {
 pub enum TokenCommand {
     /// Print a new token
     Create {
-        /// Whose it is. Jobs belong to this name
+        /// The token's owner. Jobs belong to this name
         name: String,
         /// A user submits jobs and changes their own; an agent only works on jobs
         #[arg(long, default_value = "user", value_parser = ["user", "agent", "admin"])]
@@ -116,11 +118,11 @@ pub enum TokenCommand {
         #[command(flatten)]
         access: Access,
     },
-    /// List the tokens that are good, without their secrets
+    /// List the valid tokens, without their secrets
     List(Listing),
-    /// End a token, and the connections that were made with it
+    /// Revoke a token, and close the connections that use it
     Revoke {
-        /// Its id, or its name
+        /// The token's id or name
         token: String,
         #[command(flatten)]
         access: Access,
@@ -129,7 +131,7 @@ pub enum TokenCommand {
 
 #[derive(Args)]
 pub struct Target {
-    /// Its id, or its name
+    /// The job's id or name
     pub job: String,
     #[command(flatten)]
     pub access: Access,
@@ -142,7 +144,7 @@ pub struct Run {
     /// The results folder [default: out/NAME]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
-    /// Start from step 0, forgetting earlier runs in the results folder
+    /// Start from step 0, discarding the checkpoints in the results folder
     #[arg(long)]
     pub fresh: bool,
     #[command(flatten)]
@@ -163,7 +165,7 @@ pub struct Serve {
     /// Keep blobs in s3://BUCKET/PREFIX, with the AWS_* variables, or in a shared folder
     #[arg(long, value_name = "URL")]
     pub blobs: Option<String>,
-    /// The most that models, images, results and checkpoints may take
+    /// The size limit for stored models, images, results and checkpoints
     #[arg(long, value_name = "SIZE", default_value = "200GiB", value_parser = parse_memory)]
     pub max_store: u64,
     /// Also serve the dashboard and the metrics here, without TLS: for this machine, or a proxy
@@ -185,10 +187,10 @@ pub struct Etcd {
     /// Keep the records in this etcd, and stand by while another coordinator leads
     #[arg(long = "etcd", value_name = "URL", value_delimiter = ',', requires = "blobs", value_parser = etcd_url)]
     pub urls: Vec<String>,
-    /// Begins every key; clusters that share an etcd each need their own
+    /// The prefix of every key; clusters that share an etcd each need their own
     #[arg(long, value_name = "PREFIX", default_value = "/coord", requires = "urls")]
     pub etcd_prefix: String,
-    /// The authority of etcd's certificates, in PEM [default: the system's]
+    /// The CA of etcd's certificates, in PEM [default: the system's]
     #[arg(long, value_name = "FILE", requires = "urls")]
     pub etcd_ca: Option<PathBuf>,
     /// A client certificate for etcd, in PEM
@@ -210,13 +212,14 @@ pub struct Agent {
     /// Where models and images are cached [default: ~/.local/share/coord/agent]
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
-    /// The most that this cache may take
+    /// The size limit of that cache
     #[arg(long, value_name = "SIZE", default_value = "50GiB", value_parser = parse_memory)]
     pub max_cache: u64,
     /// What one of its devices costs for an hour, in any currency that the cluster shares
     #[arg(long, value_name = "PER_DEVICE_HOUR", value_parser = price)]
     pub price: Option<f64>,
-    /// A network that you trust. Agents on one share files, and use NCCL or RCCL, which is not encrypted
+    /// The name of a network that you trust. Agents at one site share files, and use NCCL or RCCL, which is
+    /// not encrypted
     #[arg(long, value_name = "S")]
     pub site: Option<String>,
     /// Exit after this long without a job, such as 10m
@@ -263,14 +266,14 @@ pub struct Plan {
 }
 
 #[derive(Args)]
-#[command(after_help = "With a token and no --device it draws on the cluster; otherwise on this machine.")]
+#[command(after_help = "With a token and no --device it generates on the cluster; otherwise on this machine.")]
 pub struct Sample {
     #[arg(value_name = "JOB.toml")]
     pub job: PathBuf,
     /// One of the job's models [default: the last one in out/NAME]
     #[arg(long, value_name = "FILE")]
     pub from: Option<PathBuf>,
-    /// What to draw, perhaps with kohya's options: "a dog --n blurry --d 7" [default: the job's samples]
+    /// What to generate, perhaps with kohya's options: "a dog --n blurry --d 7" [default: the job's samples]
     #[arg(long = "prompt", value_name = "TEXT", value_parser = |text: &str| SamplePrompt::try_from(text.to_owned()))]
     pub prompts: Vec<SamplePrompt>,
     /// Where the images go [default: out/NAME/drawn]
@@ -284,13 +287,13 @@ pub struct Sample {
 
 #[derive(Args)]
 pub struct Init {
-    /// The images
+    /// The folder of images
     #[arg(default_value = ".")]
     pub folder: PathBuf,
     /// A hub id, a diffusers folder, or a .safetensors or .ckpt file
     #[arg(long, value_name = "MODEL", default_value = "stable-diffusion-v1-5/stable-diffusion-v1-5")]
     pub base: String,
-    /// For images without a caption file [default: a photo of sks FOLDER]
+    /// The caption of images without a caption file [default: a photo of sks FOLDER]
     #[arg(long, value_name = "TEXT")]
     pub prompt: Option<String>,
     /// The file to write, which must not exist
@@ -357,13 +360,13 @@ pub struct Devices {
     /// [default: every discrete GPU that works]
     #[arg(long = "device", value_name = "DEVICE")]
     pub requests: Vec<DeviceRequest>,
-    /// Lend no more than this of each device's memory, such as 6GiB
+    /// Use no more than this of each device's memory, such as 6GiB
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     memory: Option<u64>,
     /// CPU threads for each trainer [default: the cores, split among the `cpu` devices]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// Work only this part of the time, such as 50%
+    /// Work only this fraction of the time, such as 50%
     #[arg(long, value_name = "PERCENT", value_parser = parse_duty)]
     duty: Option<f64>,
 }

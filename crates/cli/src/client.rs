@@ -1,4 +1,4 @@
-//! From the command line's token to a connection.
+//! Reads the token that the command line names, and connects with it.
 
 use std::{env, fs};
 
@@ -15,7 +15,8 @@ impl Access {
         self.token_file.is_some() || env::var_os(VARIABLE).is_some()
     }
 
-    /// `usual_file` is the one of the coordinator's files that this command needs.
+    /// Reads the token. If none was given, the error suggests `suggested_file` from the coordinator's data
+    /// folder.
     pub fn token(&self, usual_file: &str) -> Outcome<Token> {
         let mut token = self.read(usual_file).map_err(Failure::bad_input)?;
         if let Some(server) = &self.server {

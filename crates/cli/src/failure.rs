@@ -1,3 +1,5 @@
+//! A command's error and its exit status.
+
 use std::process::ExitCode;
 
 use anyhow::anyhow;
@@ -9,7 +11,8 @@ use crate::terminal::{harmless, tell};
 
 pub type Outcome<T = ()> = Result<T, Failure>;
 
-/// What `?` makes of an error is a failure of the job or the connection, unless it is marked as bad input.
+/// An error with its exit status: 2 for bad input, and otherwise 1. `?` gives 1, except for the gRPC codes
+/// that mean bad input.
 pub struct Failure {
     error: anyhow::Error,
     is_bad_input: bool,

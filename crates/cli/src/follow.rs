@@ -15,7 +15,8 @@ use crate::results::{Results, final_model};
 use crate::retry::RetryPolicy;
 use crate::terminal::{tell, warning};
 
-/// Several jobs each get a folder of their own within `out`. Fails if any did not succeed.
+/// Follows the jobs in turn, and fails if any did not succeed. If there are several, each gets its own folder
+/// within `out`.
 pub async fn follow_all(connection: &Connection, jobs: Vec<Job>, out: &Path) -> Outcome {
     let several = jobs.len() > 1;
     let mut failures = Vec::new();
@@ -63,7 +64,7 @@ async fn show(connection: &Connection, latest: &watch::Sender<Job>) -> Outcome {
     let id = latest.borrow().id.clone();
     let mut bar = JobBar::new(&latest.borrow());
     let say = bar.printer();
-    // What an earlier `coord run` of the same job logged has been seen.
+    // This skips the lines that an earlier `coord run` of the same job has shown.
     let mut first_line = latest.borrow().log_lines;
     let persistence = RetryPolicy::default();
     loop {
@@ -84,7 +85,7 @@ async fn show(connection: &Connection, latest: &watch::Sender<Job>) -> Outcome {
                 .into_inner();
             while let Some(line) = stream.message().await? {
                 first_line += 1;
-                // The closing line is left to the caller, who says it with the exit status.
+                // The caller prints the closing line, together with the exit status.
                 if !line.is_last {
                     say(if line.warning { warning(&line.text) } else { printable(&line.text) });
                 }

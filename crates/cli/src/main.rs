@@ -1,4 +1,7 @@
-//! `coord`: the command line. It links no libtorch, so it runs on any laptop.
+//! `coord`, the command line: it parses arguments, calls the other crates and prints. It links no libtorch,
+//! so it runs on any laptop.
+//!
+//! May import: agent, blobs, coordinator, job, libtorch, model, platform, proto, telemetry.
 
 mod arguments;
 mod client;
@@ -27,7 +30,7 @@ fn main() -> ExitCode {
     let _traces = match arguments.command {
         Command::Serve(_) => coord_telemetry::start("coord-coordinator", DAEMON_LOG),
         Command::Agent(_) => coord_telemetry::start("coord-agent", DAEMON_LOG),
-        // Whatever else the inside of `coord run` has to say reaches the job's log.
+        // The coordinator and the agent within `coord run` report everything else through the job's log.
         _ => coord_telemetry::start("coord", "error,coord_agent::devices=warn"),
     };
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {

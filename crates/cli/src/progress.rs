@@ -18,7 +18,7 @@ fn bar(template: &str, length: u64) -> ProgressBar {
     ProgressBar::new(length).with_style(style.progress_chars("━╸─")).with_finish(ProgressFinish::AndClear)
 }
 
-/// For downloads that come one after another.
+/// A callback that shows one bar at a time, for consecutive downloads.
 pub fn downloads() -> impl FnMut(&str, u64, Option<u64>) {
     let mut current: Option<(String, ProgressBar)> = None;
     move |name, done, total| {
@@ -74,7 +74,7 @@ impl JobBar {
         Self { bar: bar(STEPS, job.steps.into()).with_prefix(printable(&job.name)), last_line: None }
     }
 
-    /// For printing above the bar.
+    /// A function that prints a line above the bar.
     pub fn printer(&self) -> impl Fn(String) + use<> {
         let bar = self.bar.clone();
         move |line| bar.suspend(|| tell(line))

@@ -1,3 +1,5 @@
+//! Downloads a job's files and writes its report.
+
 use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -27,14 +29,14 @@ pub fn default_out_for_file(path: &Path, jobs: &[JobFile]) -> PathBuf {
     }
 }
 
-/// Its file or folder. For a job that made no model, the folder of its samples.
+/// The name of the final model's file or folder. For a job that made no model, it is the folder of samples.
 pub fn final_model(job: &Job) -> &str {
     let outermost =
         job.files.iter().filter(|file| file.step == job.steps).filter_map(|file| file.path.split('/').next());
     outermost.min_by_key(|&name| name == "samples").unwrap_or_default()
 }
 
-/// The user's folder for one job. A file in it is always whole.
+/// The results folder of one job. Its files are written atomically.
 pub struct Results {
     pub folder: PathBuf,
     fetched: HashSet<(String, Blob)>,

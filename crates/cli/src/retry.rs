@@ -1,3 +1,5 @@
+//! Retries calls while the coordinator is unreachable.
+
 use std::cell::Cell;
 use std::time::Instant;
 
@@ -8,7 +10,8 @@ use tonic::Status;
 use crate::failure::Outcome;
 use crate::terminal::warning;
 
-/// Puts up with a coordinator's absence for as long as a restart or an election may take.
+/// Retries transient errors for as long as a restart or an election may take. The limit applies to each
+/// outage, since a stream can fail many times in one job.
 #[derive(Default)]
 pub struct RetryPolicy {
     lost_at: Cell<Option<Instant>>,
@@ -19,7 +22,7 @@ impl RetryPolicy {
         self.lost_at.set(None);
     }
 
-    /// Succeeds, after a pause, if the call is worth making again.
+    /// Waits and returns `Ok` if the call should be made again.
     pub async fn after(&self, status: Status, job: &str, say: impl Fn(String)) -> Outcome {
         match self.lost_at.get() {
             _ if !is_transient(&status) => return Err(status.into()),

@@ -58,7 +58,8 @@ fn image(path: &Path) -> Option<Image> {
     Some(Image { width: side(16)?, height: side(20)?, png })
 }
 
-/// `results` has the job's files. Steps are dated by the job's pace, since their own times are not kept.
+/// Writes the event file into `results`, which holds the job's files. Steps are dated by the job's speed,
+/// since their own times are not kept.
 pub fn write(results: &Path, job: &Job, loss: &[f32]) -> io::Result<()> {
     let folder = results.join("tensorboard");
     fs::create_dir_all(&folder)?;
@@ -99,6 +100,6 @@ pub fn write(results: &Path, job: &Job, loss: &[f32]) -> io::Result<()> {
         }
     }
     out.flush()?;
-    // One name, so that a job which is fetched again does not show twice.
+    // The name is fixed, so that a job which is fetched again does not show twice.
     fs::rename(draft, folder.join("events.out.tfevents.0.coord"))
 }

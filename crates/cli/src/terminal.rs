@@ -1,4 +1,4 @@
-//! Answers go to standard output, and everything else to standard error.
+//! Prints a command's results to standard output, and everything else to standard error.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -7,7 +7,7 @@ use std::time::Duration;
 use console::{Alignment, measure_text_width, pad_str, style};
 use coord_proto::printable;
 
-// A reader that has gone, as with `| head`, is no error.
+// Write errors are ignored, since a closed pipe, as after `| head`, is no failure.
 
 pub fn print(text: impl Display) {
     let _ = writeln!(io::stdout(), "{}", harmless(text));
@@ -25,7 +25,7 @@ pub fn print_warnings(warnings: &[String]) {
     warnings.iter().for_each(|text| tell(warning(text)));
 }
 
-/// Names and reasons come from other machines, and must not steer the terminal.
+/// Removes control characters, since names and messages from other machines must not control the terminal.
 pub fn harmless(text: impl Display) -> String {
     text.to_string().lines().map(printable).collect::<Vec<_>>().join("\n")
 }
@@ -52,7 +52,7 @@ pub fn size(bytes: u64) -> String {
     if bytes == 0 { "-".into() } else { bytesize::ByteSize(bytes).to_string() }
 }
 
-/// Its two largest units, such as `1h 20m`.
+/// A duration in its two largest units, such as `1h 20m`.
 pub fn span(seconds: f64) -> String {
     let whole = Duration::from_secs(seconds.ceil().min(1e10) as u64);
     humantime::format_duration(whole).to_string().split(' ').take(2).collect::<Vec<_>>().join(" ")

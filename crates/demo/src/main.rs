@@ -1,4 +1,6 @@
 //! `coord-demo SHEET.png IMAGE...` lays the images out in three rows of equal length.
+//!
+//! May import: nothing.
 
 use anyhow::{Context, Result};
 use image::imageops::{FilterType, replace};

@@ -1,4 +1,4 @@
-//! How an image and its caption differ from one slot to the next.
+//! Random changes to an image and its caption, chosen anew for each slot.
 
 use rand::RngExt;
 use rand::seq::{IndexedRandom, SliceRandom};
@@ -13,10 +13,10 @@ pub(crate) const FILEWORDS: &str = "[filewords]";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Augmentation {
-    /// A slot takes one of these, with the caption in place of `[filewords]`.
+    /// Each slot picks one of these, and puts the caption in place of `[filewords]`.
     pub templates: Vec<String>,
     pub shuffle_tags: bool,
-    /// So many tags at the start are neither moved nor dropped.
+    /// This many leading tags are neither shuffled nor dropped.
     pub keep_tags: u32,
     pub tag_dropout: Chance,
     pub caption_dropout: Chance,
@@ -59,13 +59,13 @@ impl Augmentation {
         }
     }
 
-    /// The prompts that have all of a caption's tags, in their order.
+    /// The caption in each template, with no tag shuffled or dropped.
     pub fn whole_prompts<'a>(&'a self, caption: &'a str) -> impl Iterator<Item = String> + 'a {
         let filled = self.templates.iter().map(move |template| template.replace(FILEWORDS, caption));
         filled.chain(self.templates.is_empty().then(|| caption.to_owned()))
     }
 
-    /// All that [`Self::prompt`] can give, unless they are too many to list.
+    /// Every prompt that [`Self::prompt`] can return, or `None` if tag edits make them too many to list.
     pub(crate) fn prompts<'a>(&'a self, caption: &'a str) -> Option<impl Iterator<Item = String> + 'a> {
         let dropped = (self.caption_dropout.get() > 0.0).then(String::new);
         (!self.edits_tags()).then(|| self.whole_prompts(caption).chain(dropped))

@@ -1,4 +1,4 @@
-//! kohya's aspect buckets: the size that each image is trained at.
+//! Aspect ratio bucketing as in kohya's sd-scripts, which chooses the size that each image is trained at.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -102,7 +102,8 @@ impl Framer {
                 if [size.width, size.height].iter().all(|side| (least..=MOST_SIDE).contains(side)) {
                     return Frame { scaled, size };
                 }
-                // kohya's trainer divides by zero here. The thin side becomes one step.
+                // kohya's trainer divides by zero on so thin an image. Here its short side becomes one bucket
+                // step.
                 let long =
                     down((f64::from(width.max(height)).min(area / f64::from(least)) as u32).min(MOST_SIDE))
                         .max(least);

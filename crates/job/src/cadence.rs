@@ -1,23 +1,24 @@
-//! How the step protocol's rounds lie over a job's steps.
+//! Maps the step protocol's rounds to a job's optimizer steps.
 //!
-//! As a rule a round is a step, and its slots are images. Under `sync = "local"` a round is many
-//! steps, and each slot is a whole step that one member takes on its own copy of the weights.
+//! Normally a round is one step, and its slots are images. Under `sync = "local"` a round is many steps, and
+//! each slot is a whole step that one member takes on its own copy of the weights.
 
 use crate::Manifest;
 use crate::settings::Interval;
 
 #[derive(Clone, Debug)]
 pub struct Cadence {
-    /// The step that the run starts after. Up to there, rounds and steps have the same numbers.
+    /// The last step before this run. Up to it, rounds and steps have the same numbers.
     origin: u32,
     steps: u32,
     batch: u32,
-    /// Under `local`, the slots in a round and each round's last step.
+    /// Under `sync = "local"`, the number of slots in a round, and each round's last step.
     local: Option<(u32, Vec<u32>)>,
 }
 
 impl Cadence {
-    /// `interval` is zero unless the sync is `local`. A round ends early where something is to be saved or drawn.
+    /// `interval` is the steps in a round under `sync = "local"`, and otherwise zero. A round ends early
+    /// where a checkpoint, a model or a sample is due.
     pub fn new(manifest: &Manifest, origin: u32, interval: u32) -> Self {
         let (steps, rhythms) = (manifest.steps(), [manifest.model_rhythm(), manifest.sample_rhythm()]);
         let is_due = |step: u32| {
@@ -27,7 +28,8 @@ impl Cadence {
         let ends = || {
             let (mut ends, mut start) = (Vec::new(), origin);
             for due in (origin.saturating_add(1)..=steps).filter(|&step| is_due(step)) {
-                // Of equal length, since a short one could not hide its exchange.
+                // Rounds get equal lengths, since a short one could not hide its all-reduce behind
+                // computation.
                 let (length, rounds) = (u64::from(due - start), u64::from((due - start).div_ceil(interval)));
                 ends.extend((1..=rounds).map(|round| start + (round * length / rounds) as u32));
                 start = due;
@@ -46,7 +48,7 @@ impl Cadence {
         self.local.is_some()
     }
 
-    /// In every round.
+    /// The number of slots in every round.
     pub fn slots(&self) -> u32 {
         self.local.as_ref().map_or(self.batch, |(interval, _)| *interval)
     }
@@ -75,7 +77,7 @@ impl Cadence {
         self.last_step(round).saturating_sub(self.last_step(round.saturating_sub(1)))
     }
 
-    /// Under `local`, the step that a slot stands for. A short round has empty slots, spread evenly.
+    /// Under `sync = "local"`, the step that a slot stands for. A short round has empty slots, spread evenly.
     pub fn step_at(&self, round: u32, slot: u32) -> Option<u32> {
         let filled = |slots: u32| {
             (u64::from(slots) * u64::from(self.steps_in(round)) / u64::from(self.slots())) as u32

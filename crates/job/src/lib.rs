@@ -1,4 +1,9 @@
-//! What a job is: its job.toml, its images, the manifest that travels, and the slots of each step.
+//! What a job is: its job.toml, its datasets, its manifest, and the images and random numbers of each step.
+//!
+//! On the submitting machine, [`JobFile`] reads job.toml and [`bundle`] turns it into a [`Manifest`]. The
+//! coordinator and the trainers see only the manifest, and [`Slots`] derives each step's examples from it.
+//!
+//! May import: blobs, download, model, platform.
 
 mod augmentation;
 mod buckets;
@@ -31,7 +36,7 @@ pub use results::{FOLDER_INDEX, is_result_path};
 pub use slots::{Example, Slots, validation_examples};
 pub use text::ReadError;
 
-/// The same cases in every run, unless `PROPTEST_RNG_SEED` names others.
+/// A proptest config that runs the same cases every time, unless `PROPTEST_RNG_SEED` is set.
 #[cfg(test)]
 fn seeded(cases: u32) -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};

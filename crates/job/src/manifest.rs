@@ -1,3 +1,5 @@
+//! The manifest: the form in which a job is sent, stored and trained.
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
@@ -11,7 +13,7 @@ use crate::images::{Frame, View};
 use crate::settings::{Count, GenerationConfig, JobName, MAX_STEPS, NonNegative, Sampler, Settings, Size};
 
 pub const MANIFEST_FORMAT: u32 = 1;
-/// An epoch's order is held in memory.
+/// An epoch's shuffled order is held in memory, which limits its length.
 const MAX_EPOCH_SLOTS: u64 = 10_000_000;
 const MAX_SAMPLE_PROMPTS: usize = 100;
 
@@ -25,17 +27,17 @@ pub struct Manifest {
     pub model: ModelRef,
     #[serde(rename = "pictures")]
     pub images: Vec<ImageRecord>,
-    /// For prior preservation: each slot also trains on one of these.
+    /// Class images for prior preservation (DreamBooth, Ruiz et al. 2022). Each slot also trains on one.
     #[serde(default, rename = "class_pictures")]
     pub class_images: Vec<ImageRecord>,
     #[serde(default, rename = "class_drawing")]
     pub class_generation: ClassGeneration,
-    /// Held out: their loss is measured, and never trained on.
+    /// Held-out images, whose loss is measured but never trained on.
     #[serde(default, rename = "validation_pictures")]
     pub validation_images: Vec<ImageRecord>,
     #[serde(default, rename = "varieties")]
     pub augmentations: Vec<Augmentation>,
-    /// It takes no steps, and draws the samples of its model.
+    /// The job takes no steps, and only generates its sample images.
     #[serde(default)]
     pub only_samples: bool,
     #[serde(default = "one")]
@@ -44,7 +46,7 @@ pub struct Manifest {
     pub settings: Settings,
 }
 
-/// How class images that have no file are drawn.
+/// How the base model generates the class images that have no file.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ClassGeneration {
@@ -65,17 +67,17 @@ fn one() -> NonNegative {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ModelRef {
-    /// For people: a hub id, or a folder's name.
+    /// The display name: a hub id, or the name of a folder or a file.
     pub name: String,
-    /// The hub's commit.
+    /// The commit on the hub, if the model came from there.
     #[serde(default)]
     pub revision: Option<String>,
-    /// Bytes in a weight of the UNet and of the text encoders, if the files' sizes do not tell.
+    /// Bytes per weight of the UNet and of the text encoders. Without it, they are estimated from file sizes.
     #[serde(default)]
     pub weight_bytes: Option<[Count<2, 4>; 2]>,
-    /// By their paths in a diffusers folder.
+    /// The model's files, by their paths in a diffusers folder.
     pub files: BTreeMap<String, Blob>,
-    /// Where agents can get some of those themselves: `OWNER/MODEL/resolve/COMMIT/FILE`.
+    /// For the files that agents can download from the hub themselves, `OWNER/MODEL/resolve/COMMIT/FILE`.
     #[serde(default)]
     pub hub: BTreeMap<String, String>,
 }
@@ -89,22 +91,23 @@ impl ModelRef {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ImageRecord {
-    /// For people: its folder's name and its path within, joined by `/`.
+    /// The display name: the dataset folder's name and the path within it, joined by `/`.
     pub name: String,
-    /// Without one, the base model draws it from its caption.
+    /// `None` for a class image that the base model generates from its caption.
     pub file: Option<Blob>,
-    /// Weighs its loss: by its alpha channel if this is its own file, and otherwise by this one's brightness.
+    /// The loss mask. If it equals `file`, the alpha channel weights the loss, and otherwise its brightness
+    /// does.
     #[serde(default)]
     pub mask: Option<Blob>,
     pub caption: String,
-    /// What it is scaled and cropped to.
+    /// The size after scaling and cropping.
     pub size: Size,
     #[serde(default = "Count::of::<1>")]
     pub repeats: Count<1, 10_000>,
-    /// What it is scaled to before the crop, if not just enough to cover `size`.
+    /// The size before the crop, in pixels. By default the image is scaled until it just covers `size`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scaled: Option<(u32, u32)>,
-    /// A position in the manifest's `augmentations`.
+    /// An index into the manifest's `augmentations`.
     #[serde(default, skip_serializing_if = "Option::is_none", rename = "variety")]
     pub augmentation: Option<usize>,
 }
@@ -185,7 +188,8 @@ impl Manifest {
             * self.settings.total_steps(self.epoch_slots()).min(MAX_STEPS.into()) as u32
     }
 
-    /// The images, the class images, then the held-out ones. Elsewhere an image is known by its position in this.
+    /// The training images, the class images, then the validation images. Other code identifies an image by
+    /// its position in this list.
     pub fn all_images(&self) -> impl Iterator<Item = &ImageRecord> + Clone {
         self.images.iter().chain(&self.class_images).chain(&self.validation_images)
     }
@@ -204,7 +208,7 @@ impl Manifest {
         frame.views(self.augmentation(image).crop, self.augmentation(image).flip)
     }
 
-    /// How many of the images have each size.
+    /// The number of training images of each size.
     pub fn buckets(&self) -> BTreeMap<Size, usize> {
         let mut buckets = BTreeMap::new();
         self.images.iter().for_each(|image| *buckets.entry(image.size).or_default() += 1);
@@ -219,7 +223,8 @@ impl Manifest {
             .map(|prompt| self.settings.samples.generation(prompt, self.resolution()))
     }
 
-    /// For an image without a file. Its seed is its number in its list, so that other jobs can share it.
+    /// How to generate the image at `position`, if it has no file. Its seed is its index among the class
+    /// images, so that other jobs can reuse it.
     pub fn class_image(&self, position: usize) -> Option<GenerationConfig> {
         let image = self.image(position).filter(|image| image.file.is_none())?;
         Some(GenerationConfig {
@@ -237,7 +242,7 @@ impl Manifest {
         self.samples().chain((0..self.all_images().count()).filter_map(|position| self.class_image(position)))
     }
 
-    /// Every text that the text encoder will see, if they are few enough to keep what it makes of them.
+    /// Every prompt that the text encoder will see, or `None` if they are too many to cache their embeddings.
     pub fn prompts(&self) -> Option<BTreeSet<String>> {
         let mut prompts = BTreeSet::from_iter(
             self.generations().flat_map(|generation| [generation.prompt, generation.negative_prompt]),
@@ -251,7 +256,7 @@ impl Manifest {
         Some(prompts)
     }
 
-    /// The usual size of sample images.
+    /// The default size of sample images.
     pub fn resolution(&self) -> Size {
         let first = self.images.first().map(|image| image.size);
         self.settings.train.resolution.or(first).unwrap_or(Size { width: 512, height: 512 })

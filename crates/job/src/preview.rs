@@ -13,14 +13,15 @@ use crate::images::{self, Frame};
 use crate::settings::Size;
 use crate::{ImageRecord, Manifest, Randomness};
 
-/// Of each kind. A browser struggles with more.
+/// The most images in each section. A browser struggles with more.
 const MAX_SHOWN: usize = 1000;
+/// A thumbnail's longer side, in pixels.
 const SIDE: u32 = 256;
 const STYLE: &str = "body{font:14px system-ui,sans-serif;margin:24px;color-scheme:light dark}\
     section{display:grid;grid-template-columns:repeat(auto-fill,256px);gap:20px}figure{margin:0;overflow-wrap:anywhere}\
     figure div{height:256px;display:grid;place-items:center;background:#8882;margin-bottom:6px}small{display:block;opacity:.65}";
 
-/// `locate` says where a blob is on this machine.
+/// Renders the page. `locate` returns a blob's local path.
 pub fn contact_sheet(manifest: &Manifest, locate: &(dyn Fn(&Blob) -> Option<PathBuf> + Sync)) -> String {
     let name = escape(manifest.name.as_str());
     let mut page = format!(
@@ -62,7 +63,7 @@ fn figure(
     )
 }
 
-/// The centre crop, darkened where its mask does not count it.
+/// A JPEG of the centre crop, darkened where the mask lowers the loss.
 fn thumbnail(image: &ImageRecord, locate: &dyn Fn(&Blob) -> Option<PathBuf>) -> Option<Vec<u8>> {
     let decode = |blob: Blob| images::decode(&std::fs::read(locate(&blob)?).ok()?).ok();
     let whole = decode(image.file?)?.over_white();

@@ -5,8 +5,8 @@ use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 use sha2::{Digest, Sha256};
 
-/// Each use of chance has its own stream, so that a new one disturbs no other. The numbers are
-/// part of what a checkpoint means: never reuse or change one.
+/// Selects a random stream. Each use has its own, so that adding one does not shift the others. Resumed jobs
+/// depend on these numbers: never reuse or change one.
 #[derive(Clone, Copy, Debug)]
 pub enum Purpose {
     Order = 0,
@@ -23,18 +23,18 @@ pub enum Purpose {
     DropoutHash = 11,
 }
 
-/// The random numbers that belong to one thing in one job.
+/// The key of a family of ChaCha8 streams, one for each [`Purpose`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Randomness([u8; 32]);
 
 impl Randomness {
-    /// For the thing that `label` and `number` name.
+    /// Derives a key from the job's seed, a label such as `"instance"`, and an index.
     pub fn new(seed: u64, label: &str, number: u64) -> Self {
         let hasher = Sha256::new().chain_update(seed.to_le_bytes()).chain_update(number.to_le_bytes());
         Self(hasher.chain_update(label).finalize().into())
     }
 
-    /// For a part of the thing, such as one layer's view of it.
+    /// Derives a child key, such as that of one layer.
     pub fn within(self, label: &str) -> Self {
         Self(Sha256::new().chain_update(self.0).chain_update(label).finalize().into())
     }
@@ -49,7 +49,7 @@ impl Randomness {
         self.stream(purpose).sample_iter(StandardNormal).take(count).collect()
     }
 
-    /// Uniform within plus and minus `bound`.
+    /// Uniform in `-bound..bound`.
     pub fn uniform(self, purpose: Purpose, count: usize, bound: f32) -> Vec<f32> {
         self.stream(purpose).random_iter().take(count).map(|unit: f32| (2.0 * unit - 1.0) * bound).collect()
     }

@@ -1,13 +1,13 @@
-//! The names of the files that a job makes.
+//! The files that a job produces: their names, and the steps at which they are due.
 
 use crate::Manifest;
 use crate::settings::{Count, JobName, MAX_STEPS, Method, OutputFormat, Settings};
 
-/// The file of a diffusers folder that is delivered last, and stands for the folder.
+/// The file of a diffusers folder that is delivered last, so that its presence marks the folder as complete.
 pub const FOLDER_INDEX: &str = "model_index.json";
 
 impl Settings {
-    /// With its dot. A folder has none.
+    /// The model file's extension, with its dot. It is empty for a diffusers folder.
     pub fn model_extension(&self) -> &'static str {
         match (self.output.format, self.method) {
             (OutputFormat::Diffusers, _) => "",
@@ -17,17 +17,17 @@ impl Settings {
     }
 }
 
-/// When something is made along the way.
+/// The steps at which an intermediate model or sample is due.
 #[derive(Clone, Copy)]
 pub struct Rhythm {
     steps: Option<u32>,
-    /// So many epochs, in slots.
+    /// The `every_epochs` setting, converted to slots.
     slots: Option<u64>,
     batch: u64,
 }
 
 impl Rhythm {
-    /// An epoch ends with the step that has its last slot.
+    /// Whether an output is due after `step`. An epoch ends with the step that has its last slot.
     pub fn is_due(self, step: u32) -> bool {
         let rounds = |step: u32| (u64::from(step) * self.batch).checked_div(self.slots?);
         self.steps.is_some_and(|every| step.is_multiple_of(every))
@@ -71,7 +71,7 @@ impl Manifest {
             .then_some(rest)
     }
 
-    /// Every file that a whole run makes.
+    /// The path of every file that a complete run produces.
     pub fn due_files(&self) -> impl Iterator<Item = String> {
         let (samples, last) = (&self.settings.samples, self.steps());
         let steps = move |rhythm: Rhythm| (1..last).filter(move |&step| rhythm.is_due(step)).chain([last]);

@@ -1,5 +1,5 @@
-//! What each slot of each step trains on. Everything here follows from the seed, the step and the
-//! slot, and nothing from who computes it: that is why the fleet does not change the training.
+//! Chooses what each slot of each step trains on. The choice depends only on the seed, the step and the slot,
+//! and not on the machine that computes it, so the fleet does not change the training.
 
 use std::collections::BTreeMap;
 
@@ -8,19 +8,19 @@ use rand::seq::SliceRandom;
 use crate::settings::Size;
 use crate::{ImageRecord, Manifest, Purpose, Randomness};
 
-/// One image's turn in a step.
+/// One use of an image in a step.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Example {
     /// A position in [`Manifest::all_images`].
     pub image: usize,
-    /// Its part in the slot's loss.
+    /// The weight of this example in the slot's loss.
     pub weight: f64,
     pub randomness: Randomness,
-    /// For a held-out image: how far along the noise schedule it is shown, from 0 to 1.
+    /// For a validation image, its fixed position in the noise schedule, from 0 to 1.
     pub fixed_noise: Option<f64>,
 }
 
-/// Each held-out image at four levels of noise. No seed changes them, so jobs can be compared.
+/// Each validation image at four noise levels. They ignore the job's seed, so that jobs can be compared.
 pub fn validation_examples(manifest: &Manifest) -> Vec<Example> {
     const LEVELS: u32 = 4;
     let first = manifest.images.len() + manifest.class_images.len();
@@ -35,13 +35,14 @@ pub fn validation_examples(manifest: &Manifest) -> Vec<Example> {
     turns.zip(0..).map(example).collect()
 }
 
-/// Images dealt in a new order every epoch.
+/// Yields a set of images in a new order every epoch.
 struct Deck {
     label: &'static str,
     weight: f64,
-    /// Of each size, as often as they repeat.
+    /// For each image size, the positions of its images, each listed as often as it repeats.
     buckets: Vec<Vec<u32>>,
     length: u64,
+    /// The latest epoch that was asked for, and its order.
     shuffled: Option<(u64, Vec<u32>)>,
 }
 
@@ -62,8 +63,9 @@ impl Deck {
         Self { label, weight, buckets: buckets.into_values().collect(), length, shuffled: None }
     }
 
-    /// Steps are of one size wherever a bucket has enough, since only those run as one pass. What is
-    /// left of each bucket shares steps, so that every step is full and an epoch has each image once.
+    /// Shuffles one epoch. A step takes its images from one bucket where possible, since only images of one
+    /// size run as one pass. The buckets' remainders share steps, so that every step is full and no image is
+    /// left out or repeated.
     fn order(&self, seed: u64, epoch: u64, batch: u64) -> Vec<u32> {
         let mut chance = Randomness::new(seed, self.label, epoch).stream(Purpose::Order);
         let mut buckets = self.buckets.clone();
@@ -80,7 +82,7 @@ impl Deck {
         if rest.len() < lead {
             rest.extend(steps.pop().unwrap_or_default());
         }
-        // The step that the last epoch ended in is filled first.
+        // The step in which the previous epoch ended is filled first.
         let (first, rest) = rest.split_at(lead.min(rest.len()));
         let mixed = rest.chunks_exact(batch);
         let last = mixed.remainder();
@@ -137,7 +139,7 @@ mod tests {
 
     use super::*;
 
-    /// Three images, of which the first comes twice in an epoch, and two class images; batch 3.
+    /// Three images, of which the first appears twice in an epoch, and two class images, at batch 3.
     fn slots(seed: u64) -> Slots {
         let image = |repeats| json!({"name": "p", "file": Blob::of(b""), "caption": "", "size": 64, "repeats": repeats});
         let manifest = json!({
@@ -195,7 +197,7 @@ mod tests {
         }
     }
 
-    /// A resumed job must go on as it began, whatever an upgrade of `rand` does.
+    /// A resumed job must see the same random numbers, even after an upgrade of `rand`.
     #[test]
     fn the_streams_are_those_of_earlier_releases() {
         let mut slots = slots(1);

@@ -1,11 +1,11 @@
-//! A first job.toml for some images.
+//! The job.toml that `coord init` writes for a folder of images.
 
 use toml::Value;
 
 use crate::dataset::Found;
 use crate::settings::JobName;
 
-/// How often a step's batch of four should have shown each image.
+/// How often each image should be trained on. The number of steps follows from this, at batch 4.
 const SHOWINGS: usize = 150;
 
 pub struct Subject<'a> {

@@ -1,4 +1,4 @@
-//! Text files, as editors save them.
+//! Reads text files in the encodings and with the line ends that editors save.
 
 use std::path::Path;
 use std::{fs, io};
@@ -31,11 +31,12 @@ impl TryFrom<String> for CodePage {
     }
 }
 
-/// By its byte-order mark; otherwise as UTF-8, which text in a code page hardly ever passes for.
+/// Decodes by the byte-order mark. Without one it tries UTF-8 first, since text in a code page is hardly ever
+/// valid UTF-8.
 pub(crate) fn decode_as(bytes: &[u8], code_page: Option<CodePage>) -> Option<String> {
     let read = |encoding: &'static Encoding, body| {
         let text = encoding.decode_without_bom_handling_and_without_replacement(body)?;
-        // The wrong encoding shows as NULs, or as controls that no one types.
+        // A wrong encoding shows as NULs, or as control characters that no one types.
         (!text.contains(|c| matches!(c, '\0' | '\u{80}'..='\u{84}' | '\u{86}'..='\u{9f}')))
             .then(|| text.into_owned())
     };
@@ -92,7 +93,7 @@ pub(crate) fn read_as(path: &Path, limit: u64, code_page: Option<CodePage>) -> R
         .ok_or(code_page.map_or(ReadError::NeedsCodePage, |page| ReadError::WrongCodePage(page.0.name())))
 }
 
-/// The lines that are not blank, whatever ends them.
+/// The trimmed lines that are not blank, with any kind of line end.
 pub(crate) fn lines(text: &str) -> impl Iterator<Item = &str> {
     text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty())
 }

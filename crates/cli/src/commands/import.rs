@@ -14,7 +14,7 @@ use crate::terminal::{print, tell};
 const MAX_PASTED_BYTES: u64 = 1 << 20;
 
 pub fn import(Import { mut words, base, out }: Import) -> Outcome {
-    // Whatever follows the first word reaches us as it is, our own options too.
+    // clap passes on everything after the first word unparsed, including coord's own options.
     let base = pull(&mut words, "--base").or(base);
     let out = pull(&mut words, "--out").map_or(out, PathBuf::from);
     let wishes = Wishes { base: base.as_deref(), rebase: &|path| as_seen_from(&out, path) };

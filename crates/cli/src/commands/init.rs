@@ -39,7 +39,7 @@ pub fn init(Init { folder, base, prompt, out }: Init) -> Outcome {
     Ok(())
 }
 
-/// A path from the working folder, as the job file `job` must write it.
+/// Rewrites a path that is relative to the working folder, so that it is correct in the job file `job`.
 pub fn as_seen_from(job: &Path, path: &Path) -> String {
     let is_here = job.parent().is_none_or(|folder| folder.as_os_str().is_empty() || folder == Path::new("."));
     let whole = std::path::absolute(path).ok().filter(|_| !is_here);

@@ -13,7 +13,7 @@ use crate::progress::summary;
 use crate::retry::RetryPolicy;
 use crate::terminal::{print, print_json, print_table, size, tell};
 
-/// What its state alone does not say.
+/// A running job's progress, or the reason for any other state.
 fn details(job: &Job) -> String {
     if job.state() == JobState::Running { summary(job) } else { job.reason.clone() }
 }
@@ -63,7 +63,7 @@ pub async fn agents(listing: Listing) -> Outcome {
 
 fn occupation(agent: &Agent, device: &Device) -> String {
     match (device.job.as_str(), agent.draining) {
-        ("", _) if !device.set_aside.is_empty() => format!("set aside {}", device.set_aside),
+        ("", _) if !device.set_aside.is_empty() => format!("quarantined {}", device.set_aside),
         ("", true) => "drained".into(),
         ("", false) => "idle".into(),
         (job, true) => format!("{job} (draining)"),
@@ -105,10 +105,10 @@ pub async fn status(job: String, listing: Listing) -> Outcome {
     Ok(())
 }
 
-/// With `--json`, one object on each line.
+/// Prints a job's log. With `--json`, each line is one object.
 pub async fn logs(job: String, follow: bool, listing: Listing) -> Outcome {
     let (connection, persistence) = (listing.access.connect().await?, RetryPolicy::default());
-    // A name could come to mean a newer job.
+    // Retries use the id, since the name could come to mean a newer job.
     let id = connection.jobs().get_job(JobRequest { job }).await?.into_inner().id;
     let mut first_line = 0;
     loop {
@@ -128,7 +128,7 @@ pub async fn logs(job: String, follow: bool, listing: Listing) -> Outcome {
 }
 
 fn log_text(line: &LogLine) -> String {
-    // The last moment that the format can spell.
+    // RFC 3339 cannot represent times after the year 9999.
     let time = UNIX_EPOCH + Duration::from_millis(line.unix_millis.min(253_402_300_799_000));
     let kind = if line.warning && !line.is_last { "warning: " } else { "" };
     format!("{} {kind}{}", humantime::format_rfc3339_seconds(time), line.text)

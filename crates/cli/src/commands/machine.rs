@@ -35,7 +35,7 @@ pub async fn setup(arguments: Setup) -> Outcome {
 fn suitable_builds() -> Outcome<Vec<&'static Build>> {
     let machine = Machine::this();
     let cards = machine.discover().cards;
-    // Under WSL2 only ROCm itself can see an AMD card, so it is installed on suspicion.
+    // Under WSL2 only ROCm itself can see an AMD card, so it is installed in case there is one.
     let cards = if cards.is_empty() && machine.is_wsl() { machine.wsl_cards(1) } else { cards };
     let mut wanted = Vec::new();
     for card in &cards {

@@ -20,7 +20,7 @@ use crate::terminal::{print, print_json, print_table, size, span, speed};
 enum Fleet {
     Cluster(Connection),
     ThisMachine(Vec<ReadyDevice>),
-    /// The job's data is still worth showing.
+    /// There are no devices, for this reason. The job's data is still shown.
     Nothing(String),
 }
 

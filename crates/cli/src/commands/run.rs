@@ -41,7 +41,7 @@ pub async fn run_here(scanned: ScannedJobs, out: &Path, devices: DeviceOptions, 
     }
     let blobs = BlobFolder::open(data_dir.join("blobs"))?;
     for (blob, file) in bundles.iter().flat_map(|bundle| &bundle.files) {
-        // It spares a copy. Where the file system has no links, the upload makes one.
+        // A link saves a copy. If the file system has no links, the upload copies the file.
         let _ = blobs.link(blob, file);
     }
 
@@ -111,7 +111,7 @@ async fn train(admin: &Token, bundles: &[Bundle], out: &Path) -> Outcome {
 }
 
 async fn pause(connection: &Connection, jobs: Vec<String>) -> Outcome {
-    // The last first, so that none starts on the devices that another gives up.
+    // Pausing in reverse order keeps a queued job from starting on the devices that another one frees.
     for job in jobs.into_iter().rev() {
         let job = connection.jobs().pause(JobRequest { job }).await?.into_inner();
         tell(format_args!("{} stands at step {} of {}", job.name, job.step, job.steps));

@@ -24,7 +24,7 @@ pub async fn submit(arguments: Submit) -> Outcome {
 #[tracing::instrument(name = "submit", skip_all)]
 pub async fn run_on_cluster(scanned: ScannedJobs, out: &Path, access: Access, detach: bool) -> Outcome {
     let connection = access.connect().await?;
-    // A wrong token should be heard of before a model is downloaded.
+    // This call reports a wrong token before a model is downloaded.
     connection.fleet().list_agents(ListAgentsRequest {}).await?;
     let bundles = prepare::build(scanned).await?;
     if !detach {

@@ -40,7 +40,7 @@ pub async fn token(command: TokenCommand) -> Outcome {
                 return Ok(());
             }
             let row = |TokenInfo { id, name, role, created_at }| {
-                // The last moment that the format can spell.
+                // RFC 3339 cannot represent times after the year 9999.
                 let created = UNIX_EPOCH + Duration::from_secs(created_at.min(253_402_300_799));
                 [id, name, role, humantime::format_rfc3339_seconds(created).to_string()]
             };

@@ -1,4 +1,4 @@
-//! Remembers the hashes of model files, which take seconds to work out and seldom change.
+//! Caches the hashes of model files, which take seconds to compute and seldom change.
 
 use std::collections::HashMap;
 use std::fs;
@@ -9,7 +9,8 @@ use std::time::{Duration, SystemTime};
 use coord_blobs::{Blob, Digest};
 
 const WORTH_BYTES: u64 = 1 << 20;
-/// Above any file system's tick, within which a file could change again and keep its times.
+/// A younger file is not cached, since it could change again within the resolution of the file system's
+/// timestamps. This is above that resolution on any file system.
 const SETTLED: Duration = Duration::from_secs(3);
 
 pub struct DigestCache<'a> {
@@ -72,7 +73,7 @@ mod tests {
         fs::write(&note, fs::read_to_string(&note).unwrap().replace(&real, &marked)).unwrap();
         assert_eq!(later().sha256.to_string(), marked);
 
-        // As `cp -p` does it: the size and the time of modification stay.
+        // Like `cp -p`, this keeps the size and the modification time.
         let changed = |about| coord_platform::last_change(&about).unwrap();
         while changed(fs::metadata(&path).unwrap()) == changed(about.clone()) {
             fs::write(&path, &second).unwrap();

@@ -1,4 +1,4 @@
-//! From the folders that a job names to the images of its manifest.
+//! Turns the folders that a job names into the image records of its manifest.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use crate::{Augmentation, BucketError, DataSource, Framer, ImageRecord, JobFile}
 
 const USUAL_CLASS_IMAGES: u32 = 200;
 
-/// Each folder is read once, however many jobs name it.
+/// The scanned folders. Each is read once, however many jobs of a sweep name it.
 pub struct Scans(Vec<(DataSource, Scan)>);
 
 #[derive(Default)]
@@ -22,14 +22,15 @@ pub struct Images {
     pub folders: Vec<Folder>,
 }
 
-/// What was found in one, for people.
+/// A summary of one folder of training images, for `coord plan`.
 #[derive(Default)]
 pub struct Folder {
     pub name: String,
     pub images: usize,
     pub repeats: u32,
-    /// How many images have their own, and what the first of the others takes.
+    /// The number of images that have a caption of their own.
     pub captions: usize,
+    /// The caption of the first image that has none of its own.
     pub fallback: Option<String>,
 }
 
@@ -119,7 +120,7 @@ impl Scans {
             };
         }
         if let Some(source) = job.held_out_source() {
-            // Always in the first template's words, so that losses can be compared.
+            // Validation always uses the first template, so that losses can be compared.
             let first = source.augmentation(token);
             let worded = |image: ImageRecord| ImageRecord {
                 caption: first.whole_prompts(&image.caption).take(1).collect(),

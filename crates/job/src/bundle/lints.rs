@@ -1,4 +1,4 @@
-//! Where a job would do less than its file seems to say.
+//! Warns where a job would do less than its job.toml seems to say.
 
 use coord_model::{Family, Model, Tokenizer};
 

@@ -14,7 +14,7 @@ use super::naming;
 use crate::text::{self, CodePage};
 
 const MAX_EXPANSION: u64 = 100;
-/// Plain drawings shrink far more than photos.
+/// A zip may always unpack to this many bytes, since flat artwork compresses far better than photos.
 const ALWAYS_ALLOWED: u64 = 1 << 30;
 
 #[derive(Debug, thiserror::Error)]
@@ -56,7 +56,8 @@ pub(super) fn unpack(path: &Path, code_page: Option<CodePage>) -> Result<TempDir
     let folder = tempfile::tempdir().map_err(ArchiveError::NoTempDir)?;
     for at in 0..zip.len() {
         let member = zip.by_index(at).map_err(ArchiveError::Unsupported)?;
-        // Archivers write UTF-8 without saying so, or their own code page. Then only the order and the pairing matter.
+        // Archivers write unmarked UTF-8, or their own code page. A name that cannot be decoded is read as
+        // Latin-1, which keeps the order and the pairing of images with captions.
         let raw = member.name_raw();
         let name =
             text::decode_as(raw, code_page).unwrap_or_else(|| raw.iter().copied().map(char::from).collect());
@@ -75,7 +76,7 @@ pub(super) fn unpack(path: &Path, code_page: Option<CodePage>) -> Result<TempDir
     Ok(folder)
 }
 
-/// `None` for litter.
+/// The relative path to unpack a member to, or `None` for a junk file.
 fn place(name: &str) -> Result<Option<PathBuf>, ArchiveError> {
     let parts: Vec<_> = name.split(['/', '\\']).filter(|part| !["", "."].contains(part)).collect();
     if parts.iter().any(|part| *part == ".." || part.ends_with(':')) {

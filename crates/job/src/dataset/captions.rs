@@ -1,4 +1,4 @@
-//! Where each image's caption comes from.
+//! Finds each image's caption.
 
 use std::collections::{HashMap, HashSet};
 
@@ -15,7 +15,7 @@ pub(super) const MAX_BYTES: u64 = 1 << 16;
 pub enum Origin {
     /// A caption file, or a row of the metadata.
     Own,
-    /// The prompt, its folder's name or, under templates, its own.
+    /// The table's `prompt`, the folder's name or, with templates, the image's file name.
     Fallback,
 }
 
@@ -48,7 +48,7 @@ pub(super) fn is_text(entry: &Entry, source: &DataSource) -> bool {
 
 pub(super) struct Captions<'a> {
     source: &'a DataSource,
-    /// By the key of their stem.
+    /// The caption files, by the [`naming::key`] of their path without its extension.
     files: HashMap<String, Vec<&'a Entry>>,
     used: HashSet<String>,
     rows: HashMap<&'a str, String>,
@@ -65,7 +65,7 @@ impl<'a> Captions<'a> {
             texts.iter().partition(|entry| metadata::is_one(entry, source));
         let (chosen, mut files) = (chosen_extension(source), HashMap::<_, Vec<_>>::new());
         let is_chosen = |entry: &&Entry| chosen.as_ref().is_none_or(|chosen| *chosen == extension(entry));
-        // If none has the chosen extension, the choice is more likely a slip than a wish for no captions.
+        // If no file has the chosen extension, that is more likely a typo than a wish for no captions.
         if let Some((first, chosen)) =
             texts.first().zip(chosen.as_ref()).filter(|_| !texts.iter().any(is_chosen))
         {
@@ -87,7 +87,7 @@ impl<'a> Captions<'a> {
         findings: &mut Findings,
     ) -> Result<Option<(String, Origin)>, CaptionError> {
         let source = self.source;
-        // Some downloaders add to the whole name: a.png.txt.
+        // Some downloaders append the extension to the whole name, as in a.png.txt.
         let mut stems = [image.within.as_str(), naming::split(&image.within).0].into_iter().map(naming::key);
         let stem = stems.find(|stem| self.files.contains_key(stem));
         let files = stem.as_ref().map_or(&[][..], |stem| &self.files[stem]);
@@ -126,7 +126,7 @@ impl<'a> Captions<'a> {
     }
 }
 
-/// The first line that is not blank, as in kohya's trainer.
+/// Reads one image's caption files. The caption is the first line that is not blank, as in kohya's trainer.
 fn from_files(
     files: &[&Entry],
     source: &DataSource,
@@ -153,7 +153,7 @@ fn from_files(
     Ok(found.map(|(caption, _)| caption))
 }
 
-/// Single spaces, and none of the invisible marks that joining files or pasting leaves.
+/// Collapses whitespace, and removes the invisible characters that joining files or pasting leaves.
 fn tidy(caption: &str) -> String {
     let visible = caption.replace(['\u{feff}', '\u{200b}', '\u{1a}'], "");
     visible.split_whitespace().collect::<Vec<_>>().join(" ")

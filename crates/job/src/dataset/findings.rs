@@ -1,4 +1,4 @@
-//! What is wrong or odd in a dataset. Every problem is listed; warnings of a kind share a line.
+//! Collects a dataset's errors and warnings. Every error is listed, and warnings of one kind share a line.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;

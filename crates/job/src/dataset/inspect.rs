@@ -1,4 +1,4 @@
-//! Decodes every file once, a few at a time, and keeps none of the pixels.
+//! Checks and hashes images by decoding each once, a few at a time. It keeps no pixels.
 
 use std::fs::File;
 use std::io::Read;
@@ -14,10 +14,10 @@ use crate::images::{self, Format, ImageError};
 use crate::{ReadError, text};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
-/// Each holds a whole image.
+/// Each thread holds a decoded image in memory.
 const MAX_THREADS: usize = 8;
 
-/// Told how many files are done, and of how many.
+/// Called with the number of files that are done, and their total.
 pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 pub(super) struct Sighting<'a> {
@@ -40,7 +40,7 @@ enum InspectError {
     LfsPointer,
 }
 
-/// Those of the files that are sound images.
+/// Returns the files that are valid images, and reports the others to `findings`.
 pub(super) fn all<'a>(files: &[&'a Entry], progress: Progress, findings: &mut Findings) -> Vec<Sighting<'a>> {
     let done = AtomicUsize::new(0);
     let counted = |entry: &&'a Entry| {
@@ -72,10 +72,10 @@ pub(super) fn all<'a>(files: &[&'a Entry], progress: Progress, findings: &mut Fi
     sightings
 }
 
-/// `None` for a file that neither is nor claims to be an image.
+/// Returns `None` for a file that has neither the content nor the extension of an image.
 fn one(entry: &Entry) -> Result<Option<Sighting<'_>>, InspectError> {
     let mut head = Vec::new();
-    // Opening a pipe would wait for ever.
+    // Opening a named pipe would block for ever.
     if entry.path.is_file() {
         File::open(&entry.path)
             .and_then(|file| file.take(Format::HEAD).read_to_end(&mut head))

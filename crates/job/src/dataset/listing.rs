@@ -1,4 +1,4 @@
-//! The files of a folder or a zip, without its litter.
+//! Lists the files of a folder or a zip, without junk files.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -16,12 +16,12 @@ pub(super) const MAX_FILES: usize = 1_000_000;
 #[derive(Debug)]
 pub(super) struct Entry {
     pub path: PathBuf,
-    /// Its path in the folder, joined by `/`.
+    /// The path relative to the dataset's folder, joined by `/`.
     pub within: String,
     source: Arc<Path>,
 }
 
-/// As the user knows it, also within a zip.
+/// Shows the path that the user knows, which for a zip is not the temporary one.
 impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let shown = self.source.join(&self.within).display().to_string();
@@ -47,7 +47,7 @@ impl Listing {
         let title = if unpacked.is_some() { named.file_stem() } else { named.file_name() };
         let (source, mut entries) = (Arc::<Path>::from(path), Vec::new());
 
-        // A link may lead back to a folder above it.
+        // Folders are visited once, since a link may lead back to a parent. `others` count as visited.
         let mut visited: HashSet<_> = others
             .iter()
             .filter_map(|other| fs::canonicalize(other).ok())
@@ -79,13 +79,14 @@ impl Listing {
         Ok(Self { title: title.unwrap_or_default().to_string_lossy().into(), entries, _unpacked: unpacked })
     }
 
-    /// The nearest one that a file is in.
+    /// The innermost kohya concept folder that holds `entry`.
     pub fn concept<'a>(&'a self, entry: &'a Entry) -> Option<Concept<'a>> {
         entry.within.rsplit('/').skip(1).chain([self.title.as_str()]).find_map(Concept::of)
     }
 }
 
-/// A job that is run among its images must not train on its own samples the next time.
+/// Whether this is a results folder. A job that is run among its images must not train on its own samples the
+/// next time.
 fn holds_results(folder: &Path) -> bool {
     folder.join(".coord").is_dir() || folder.join("report.json").is_file() && folder.join("samples").is_dir()
 }

@@ -1,4 +1,4 @@
-//! Pairs each image with the mask of its loss.
+//! Pairs each image with its loss mask.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use super::{DatasetError, naming};
 use crate::{DataSource, Mask};
 
 pub(super) struct Masks {
-    /// In the images' order.
+    /// Each image's mask, in the order of the images.
     pub each: Vec<Option<(Blob, PathBuf)>>,
     pub listing: Option<Listing>,
 }

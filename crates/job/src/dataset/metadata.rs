@@ -38,7 +38,7 @@ pub(super) fn is_one(entry: &Entry, source: &DataSource) -> bool {
         || source.metadata.as_ref().is_some_and(|named| named.ends_with(name))
 }
 
-/// The captions by their images' paths. `found` is read unless the source names a file.
+/// Returns the captions by their images' paths. The files in `found` are read unless `source` names one.
 pub(super) fn read<'a>(
     source: &DataSource,
     found: &[&Entry],
@@ -82,7 +82,7 @@ pub(super) fn read<'a>(
 
 type Index<'a> = HashMap<String, Option<&'a str>>;
 
-/// Every way of naming an image. One that fits several leads to `None`.
+/// Maps every way of naming an image to its path. An ambiguous name maps to `None`.
 fn index<'a>(images: &[&'a Entry]) -> Index<'a> {
     let mut index = Index::new();
     for path in images.iter().map(|entry| entry.within.as_str()) {
@@ -98,7 +98,8 @@ fn index<'a>(images: &[&'a Entry]) -> Index<'a> {
     index
 }
 
-/// kohya's tools write whole paths, perhaps of another machine, so ever shorter ends of a name are tried.
+/// kohya's tools write absolute paths, perhaps of another machine, so this tries ever shorter suffixes of the
+/// path.
 fn look_up<'a>(index: &Index<'a>, folder: &str, name: &str) -> Option<Option<&'a str>> {
     let path = naming::key(&format!("{folder}{}", name.replace('\\', "/").trim_start_matches("./")));
     let starts = [0].into_iter().chain(path.match_indices('/').map(|(at, _)| at + 1));
@@ -107,7 +108,7 @@ fn look_up<'a>(index: &Index<'a>, folder: &str, name: &str) -> Option<Option<&'a
 
 type Named = Result<(String, Row), RowError>;
 
-/// Each with its place in the file, and the image that it names.
+/// The rows of a file, each with its location for messages and the name of its image.
 fn rows(text: &str) -> Box<dyn Iterator<Item = (String, Named)> + '_> {
     let whole = serde_json::from_str::<Row>(text).ok().filter(|whole| whole.values().all(Value::is_object));
     if let Some(whole) = whole {

@@ -34,7 +34,7 @@ pub struct Found {
     /// The folder's name and the path within it.
     pub name: String,
     pub file: Blob,
-    /// When it is upright.
+    /// The width and height in pixels, after the EXIF orientation is applied.
     pub dimensions: (u32, u32),
     pub caption: String,
     pub origin: Origin,
@@ -48,7 +48,7 @@ pub struct Scan {
     pub warnings: Vec<String>,
     /// Every image is in a folder such as `10_sks dog`, and so needs no prompt.
     pub is_named_by_folders: bool,
-    /// What was unpacked from a zip lasts as long as these do.
+    /// Keeps alive the temporary folders of unpacked zips.
     _listings: (Listing, Option<Listing>),
 }
 
@@ -68,8 +68,8 @@ pub enum DatasetError {
     Unusable(Vec<String>),
 }
 
-/// Reads a folder or a zip, in the order of the files' names. The folders in `others` have another
-/// use in the job, and are left out if they lie within.
+/// Reads a folder or a zip, in the order of the file names. `others` are the job's folders of masks, class
+/// images and validation images, which are skipped if they lie within.
 pub fn scan(source: &DataSource, others: &[PathBuf], progress: Progress) -> Result<Scan, DatasetError> {
     let listing = Listing::of(&source.images, source, others)?;
     let mut findings = Findings::default();

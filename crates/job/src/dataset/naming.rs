@@ -13,13 +13,15 @@ const LITTER: [&str; 9] = [
     "system volume information",
     "icon\r",
 ];
-/// WSL's marks of a download, editors' backups and sidecars, trainers' caches and settings, and notebooks.
+/// WSL's download markers, editors' backups and sidecars, trainers' caches and settings, notebooks and
+/// shortcuts.
 const LITTER_ENDINGS: [&str; 10] =
     ["zone.identifier", "~", ".bak", ".xmp", ".aae", ".npz", ".toml", ".ipynb", ".lnk", ".url"];
-/// A file with one of these must be a readable image; any other is one only if its content says so.
+/// A file with one of these extensions must be a readable image. Any other file is an image only if its
+/// content says so.
 const IMAGE_EXTENSIONS: [&str; 14] =
     ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "heic", "heif", "avif", "jxl"];
-/// Above this, a number is a year or a date.
+/// A larger number at the start of a folder's name is a year or a date.
 const MOST_REPEATS: u32 = 1000;
 
 pub(super) fn is_litter(name: &str) -> bool {
@@ -29,7 +31,7 @@ pub(super) fn is_litter(name: &str) -> bool {
         || LITTER_ENDINGS.iter().any(|ending| name.ends_with(ending))
 }
 
-/// Names that Windows or macOS would take for one have the same key.
+/// Normalizes case and Unicode, so that names which Windows or macOS treat as one are equal.
 pub(super) fn key(path: &str) -> String {
     path.nfc().collect::<String>().to_lowercase()
 }
@@ -47,12 +49,12 @@ pub(super) fn claims_to_be_image(path: &str) -> bool {
     IMAGE_EXTENSIONS.contains(&split(path).1.to_lowercase().as_str())
 }
 
-/// What A1111 makes of an image's name when it has no caption.
+/// The caption that A1111 derives from the file name of an image that has none.
 pub(super) fn words(path: &str) -> &str {
     split(file_name(path)).0.trim_start_matches(|c: char| c.is_ascii_digit() || c == '-').trim()
 }
 
-/// A folder that is named as kohya's trainer wants, such as `10_sks dog`.
+/// A folder name in kohya's convention of repeats and caption, such as `10_sks dog`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Concept<'a> {
     pub repeats: u32,
@@ -62,7 +64,7 @@ pub(super) struct Concept<'a> {
 impl<'a> Concept<'a> {
     pub fn of(folder: &'a str) -> Option<Self> {
         let (number, words) = folder.split_once('_')?;
-        // `01_beach` counts folders, not repeats.
+        // In `01_beach` the number orders the folders, and is no repeat count.
         let repeats = number
             .parse()
             .ok()

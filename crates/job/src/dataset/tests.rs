@@ -9,7 +9,7 @@ use super::*;
 use crate::images::tests::encoded;
 use crate::{JobFile, LocalPaths};
 
-/// Stands for an image's content.
+/// A placeholder that `content` replaces with a PNG.
 const IMAGE: &[u8] = b"image";
 
 fn content(bytes: &[u8]) -> Vec<u8> {
@@ -25,7 +25,7 @@ fn zipped(files: &[(&str, &[u8])]) -> Vec<u8> {
     zip.finish().unwrap().into_inner()
 }
 
-/// `keys` follow `[[data]]`.
+/// Writes `files`, and scans them with `keys` as the body of `[[data]]`.
 fn read(keys: &str, files: &[(&str, &[u8])]) -> Result<Scan, String> {
     let root = tempfile::tempdir().unwrap();
     for (name, bytes) in files {

@@ -78,7 +78,7 @@ impl DataSource {
         Self { images, prompt, subfolders: true, ..Self::default() }
     }
 
-    /// `name` stands in for `[name]`.
+    /// This table's augmentation, with `name` in place of `[name]` in the templates.
     pub fn augmentation(&self, name: &str) -> Augmentation {
         let lines = if let Some(Templates::Lines(lines)) = &self.templates { &lines[..] } else { &[] };
         Augmentation {
@@ -101,7 +101,7 @@ impl DataSource {
 #[serde(from = "String")]
 pub enum Mask {
     Alpha,
-    /// It has an image with the same stem for each.
+    /// A folder with one mask for each image, named like that image.
     Folder(PathBuf),
 }
 
@@ -114,7 +114,7 @@ impl From<String> for Mask {
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "use \"subject\", \"style\", the path of a text file, or a list of lines")]
 pub enum Templates {
-    /// A set of coord's own, or a file. It becomes lines when job.toml is read.
+    /// The name of a built-in set, or a file's path. Reading job.toml replaces it with its lines.
     Named(String),
     Lines(Vec<String>),
 }

@@ -1,7 +1,7 @@
 //! Turns the TOML reader's errors into a cause and a remedy.
 
 pub(super) const BACKSLASH: &str = "In double quotes a backslash starts an escape: write a Windows path in single quotes, or with forward slashes";
-/// How serde's complaints of a wrong type end, and what to write instead.
+/// The endings of serde's type errors, each with its remedy.
 const TYPES: [(&str, &str); 5] = [
     ("expected a boolean", "use true or false, without quotes"),
     ("expected a string", "use text in quotes"),
@@ -73,7 +73,7 @@ pub(super) fn reword(message: &str, source: &str) -> String {
     }
 }
 
-/// For a key that is spelt right, but for another table or another trainer.
+/// Says where a key belongs that is valid in another table, or in kohya's trainer.
 fn place_of(key: &str, known: &[&str]) -> Option<String> {
     let header = |table: &str| if table == "data" { "[[data]]".into() } else { format!("[{table}]") };
     let keys = super::schema::keys();

@@ -1,4 +1,4 @@
-//! job.toml, as read on the user's machine.
+//! Reads and checks job.toml.
 
 mod data;
 mod diagnostic;
@@ -40,7 +40,7 @@ pub struct JobFileError {
     problem: String,
 }
 
-/// A job.toml whose paths have been made independent of the working folder.
+/// One job from a job.toml, with its paths resolved.
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobFile {
     pub name: JobName,
@@ -53,7 +53,7 @@ pub struct JobFile {
 }
 
 impl JobFile {
-    /// One job, or one for each combination of a `[sweep]`'s values.
+    /// Returns one job, or one for each combination of a `[sweep]`'s values.
     pub fn read(path: &Path, resolver: &dyn PathResolver) -> Result<Vec<Self>, JobFileError> {
         let fail = |problem: String| JobFileError { path: path.to_owned(), line: None, problem };
         let mut bytes = Vec::new();
@@ -93,7 +93,7 @@ impl JobFile {
             })?;
             let mut variant = Self::from_tables(tables, text, path, resolver)?;
             if variant.settings.method == Method::Embedding {
-                // The captions have the word that the whole sweep is named after.
+                // The captions use the sweep's name as the token, not the name of each of its jobs.
                 variant.settings.embedding.token.get_or_insert(job.name.clone());
             }
             Ok(Self { name, ..variant })
@@ -233,7 +233,7 @@ impl JobFile {
         Some(DataSource { encoding: first.encoding, resolution: first.resolution, ..plain })
     }
 
-    /// Held-out images are worded as the first `[[data]]` is.
+    /// The validation images, with the caption settings of the first `[[data]]`.
     pub fn held_out_source(&self) -> Option<DataSource> {
         let (held, first) = (self.validation.as_ref()?, self.data.first()?.clone());
         let prompt = held.prompt.clone().or_else(|| self.data.iter().find_map(|data| data.prompt.clone()));
@@ -258,7 +258,8 @@ impl JobFile {
         })
     }
 
-    /// Those whose images are not the subject's, even if they lie among them.
+    /// The folders of masks, class images and validation images. They are no training data, even if they lie
+    /// within a `[[data]]` folder.
     pub fn side_folders(&self) -> Vec<PathBuf> {
         let masks = self.data.iter().filter_map(DataSource::mask_folder).map(Into::into);
         masks

@@ -40,7 +40,7 @@ pub(crate) fn resolve_local(folder: &Path, path: &Path) -> PathBuf {
     }
 }
 
-/// With the drives where WSL has them.
+/// Translates a Windows path, with its drive where WSL mounts it.
 fn from_windows(path: &str) -> String {
     let path = path.replace('\\', "/");
     match path.as_bytes() {
@@ -51,7 +51,7 @@ fn from_windows(path: &str) -> String {
     }
 }
 
-/// The line of a path such as "photos\new", which is sound TOML for something else.
+/// The line of a path such as "photos\new", in which TOML reads the backslash as an escape.
 pub(super) fn escaped_by_accident(text: &str) -> Option<usize> {
     let mut lines = text.lines();
     lines

@@ -21,7 +21,7 @@ const ALIASES: [(&str, &[&str]); 4] = [
 ];
 const NUMBER: &str = r"^\s*[0-9.]+([eE][-+]?[0-9]+)?\s*$";
 
-/// For the types that also take a number in quotes, or several spellings.
+/// Implements `JsonSchema` for the types that also take a number in quotes, or several spellings.
 macro_rules! schemas {
     ($($(const $bounds:ident),* for $kind:ty => $schema:tt;)*) => {$(
         impl<$(const $bounds: u32),*> JsonSchema for $kind {

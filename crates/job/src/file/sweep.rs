@@ -5,7 +5,7 @@ use toml::{Table, Value};
 const MAX_JOBS: usize = 256;
 
 pub(super) struct Variant {
-    /// Tells it from the others, and can be part of a file name.
+    /// The swept keys and values, in a form that can be part of a file name.
     pub label: String,
     pub table: Table,
 }

@@ -1,4 +1,4 @@
-//! From a file's own colours and orientation to upright sRGB.
+//! Converts decoded pixels to upright sRGB.
 
 use image::metadata::Orientation;
 use image::{DynamicImage, GrayImage, RgbImage};
@@ -6,6 +6,7 @@ use moxcms::{ColorProfile, DataColorSpace, Layout, TransformOptions};
 
 use super::Decoded;
 
+/// Each variant's value is its number of channels.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Inks {
     Grey = 1,
@@ -18,7 +19,7 @@ pub(super) struct Samples {
     pub width: u32,
     pub height: u32,
     pub inks: Inks,
-    /// It follows each pixel's inks, which are not multiplied by it.
+    /// Whether an alpha value follows each pixel's colours. The colours are not premultiplied.
     pub has_alpha: bool,
     pub values: Vec<u8>,
     pub profile: Option<Vec<u8>>,
@@ -53,6 +54,7 @@ impl Samples {
     }
 }
 
+/// Converts to RGB without a colour profile.
 fn plainly(inks: Inks, values: Vec<u8>) -> Vec<u8> {
     let paper = |ink: u8, black: u8| ((u32::from(255 - ink) * u32::from(255 - black) + 127) / 255) as u8;
     match inks {
@@ -69,6 +71,7 @@ enum Conversion {
     Done(Vec<u8>),
 }
 
+/// Returns `None` if the ICC profile is unusable.
 fn by_profile(profile: &[u8], inks: Inks, values: &[u8]) -> Option<Conversion> {
     let profile = ColorProfile::new_from_slice(profile).ok()?;
     let (layout, inks, widened) = match (profile.color_space, inks) {
@@ -86,7 +89,8 @@ fn by_profile(profile: &[u8], inks: Inks, values: &[u8]) -> Option<Conversion> {
         let mut rgb = vec![0; values.len() / inks as usize * 3];
         transform.transform(values, &mut rgb).ok().map(|()| rgb)
     };
-    // The many spellings of sRGB differ by rounding, which must not tell an image from its untagged twin.
+    // The many sRGB profiles differ by rounding. Skipping them gives a tagged image the same pixels as an
+    // untagged copy.
     let probe: Vec<u8> =
         (0..216).flat_map(|at| [at / 36, at / 6 % 6, at % 6].map(|level: u8| level * 51)).collect();
     let is_srgb = inks != Inks::Cmyk

@@ -1,4 +1,4 @@
-//! Tells images by their first bytes, also those that cannot be read, so that they can be named.
+//! Detects image formats by their first bytes, including unsupported ones, so that an error can name them.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Format {
@@ -13,7 +13,7 @@ pub enum Format {
 pub(super) const RAW: &str = "a camera's raw file";
 
 impl Format {
-    /// How much of a file tells its format.
+    /// The number of leading bytes that [`Self::of`] needs.
     pub const HEAD: u64 = 32;
 
     pub fn of(bytes: &[u8]) -> Option<Self> {

@@ -1,4 +1,4 @@
-//! Which part of an image is trained on, and at what size.
+//! Resizes and crops an image to its training size.
 
 use fast_image_resize::images::{Image, ImageRef};
 use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
@@ -8,21 +8,23 @@ use super::DecodeError;
 use crate::Crop;
 use crate::settings::Size;
 
-/// In quarters of what is left over, across and down. Each costs a pass through the VAE, so there are few.
+/// The positions of a random crop, as (x, y) in quarters of the excess. Each costs a pass through the VAE, so
+/// there are few.
 const PLACES: [(u32, u32); 5] = [(2, 2), (0, 1), (4, 3), (1, 4), (3, 0)];
 
-/// An image is scaled to `scaled`, and `size` is cut from that.
+/// How an image is resized: it is scaled to `scaled` pixels, and `size` is cropped from that.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Frame {
     pub scaled: (u32, u32),
     pub size: Size,
 }
 
+/// One crop of a [`Frame`], with its offset in pixels of the scaled image.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct View {
     pub left: u32,
     pub top: u32,
-    /// Mirrored after it is cut.
+    /// Whether the crop is mirrored afterwards.
     pub is_flipped: bool,
 }
 
@@ -35,7 +37,7 @@ impl Frame {
         Self { scaled: (scale(width), scale(height)), size }
     }
 
-    /// The pixels that are left over, across and down.
+    /// The width and height, in pixels, by which the scaled image exceeds the crop.
     pub fn excess(&self) -> (u32, u32) {
         (self.scaled.0.saturating_sub(self.size.width), self.scaled.1.saturating_sub(self.size.height))
     }
@@ -44,7 +46,7 @@ impl Frame {
         self.view(PLACES[0], false)
     }
 
-    /// The centre comes first.
+    /// The distinct crops and flips. The centre crop comes first.
     pub fn views(&self, crop: Crop, flip: bool) -> Vec<View> {
         let (places, mut views) = (if crop == Crop::Random { &PLACES[..] } else { &PLACES[..1] }, Vec::new());
         for view in
@@ -64,15 +66,16 @@ impl Frame {
         View { left: part(excess.0, across), top: part(excess.1, down), is_flipped }
     }
 
-    /// Only the part that is kept is scaled, so a long strip takes no more memory than a square.
-    pub fn cut(&self, image: &RgbImage, view: View) -> Result<RgbImage, DecodeError> {
+    /// Resizes and crops `image`. Only the cropped part is scaled, so a long strip takes no more memory than
+    /// a square.
+    pub fn cut(&self, image: &RgbImage, view: View) -> Result<RgbImage, ImageError> {
         let ((width, height), size) = (image.dimensions(), self.size);
         let span = |start: u32, length: u32, scaled: u32, whole: u32| {
             let edge = |at: u32| {
                 (f64::from(at) * f64::from(whole) / f64::from(scaled.max(length))).min(whole.into())
             };
             let (start, end) = (edge(start), edge(start.saturating_add(length)));
-            // Rounding must not carry the sum of the two past the edge.
+            // Rounding must not carry the start plus the length past the image's edge.
             (start, if start + (end - start) > end { (end - start).next_down() } else { end - start })
         };
         let (left, across) = span(view.left, size.width, self.scaled.0, width);

@@ -1,4 +1,5 @@
-//! JPEG, below the `image` crate: that fills a cut-off file with grey, and drops CMYK before its profile is applied.
+//! Decodes JPEG with zune-jpeg directly. The `image` crate fills a truncated file with grey, and converts
+//! CMYK before its profile can be applied.
 
 use image::metadata::Orientation;
 use zune_core::bytestream::ZCursor;
@@ -29,11 +30,11 @@ pub(super) fn read(bytes: &[u8]) -> Result<Samples, DecodeError> {
         _ => (Inks::Rgb, ColorSpace::RGB),
     };
     decoder.set_options(options.jpeg_set_out_colorspace(space));
-    // Only in this mode is an early end an error.
+    // Only incremental mode reports a truncated file as an error.
     decoder.set_incremental_mode(true);
     let mut values = decoder.decode().map_err(damaged)?;
     if inks == Inks::Cmyk {
-        // Adobe stores 255 for no ink, and everyone has followed.
+        // JPEG files follow Adobe in storing 255 for no ink.
         values.iter_mut().for_each(|value| *value = !*value);
     }
     let orientation = decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif));

@@ -1,4 +1,4 @@
-//! From an image file to the pixels that are trained on.
+//! Decodes image files to the pixels that are trained on.
 
 mod colour;
 mod format;
@@ -17,7 +17,7 @@ pub use frame::{Frame, View};
 use image::codecs::{bmp::BmpDecoder, png::PngDecoder, webp::WebPDecoder};
 use image::{DynamicImage, GrayImage, ImageDecoder, ImageError, Limits, Luma, Rgb, RgbImage};
 
-/// Well above a 200-megapixel phone.
+/// This is well above the size of a 200-megapixel phone's photos.
 const MAX_PIXELS: u64 = 300_000_000;
 
 #[derive(Debug, thiserror::Error)]
@@ -49,17 +49,17 @@ impl From<ImageError> for DecodeError {
     }
 }
 
-/// Upright, and in sRGB.
+/// A decoded image, upright and in sRGB.
 pub struct Decoded {
     colours: RgbImage,
     opacity: Option<GrayImage>,
-    /// It has a colour profile that could not be used, and is taken as it is.
+    /// The file has an unusable colour profile, so its colours were not converted.
     pub has_bad_profile: bool,
 }
 
-/// Decodes an image by its content.
-pub fn decode(bytes: &[u8]) -> Result<Decoded, DecodeError> {
-    let samples = match Format::of(bytes).ok_or(DecodeError::UnknownFormat)? {
+/// Decodes an image in the format that its content shows.
+pub fn decode(bytes: &[u8]) -> Result<Decoded, ImageError> {
+    let samples = match Format::of(bytes).ok_or(ImageError::UnknownFormat)? {
         Format::Jpeg => jpeg::read(bytes)?,
         Format::Tiff => tiff::read(bytes)?,
         Format::Png => {
@@ -121,7 +121,8 @@ impl Decoded {
         self.colours
     }
 
-    /// How much each pixel counts, in grey: by an image's own opacity, or by a separate one's brightness.
+    /// Each pixel's loss weight, as grey: the alpha of a training image if `is_own`, and otherwise the
+    /// brightness of a separate mask.
     pub fn into_mask(self, is_own: bool) -> RgbImage {
         let (width, height) = self.dimensions();
         RgbImage::from_fn(width, height, |x, y| {

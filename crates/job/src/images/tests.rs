@@ -1,4 +1,4 @@
-//! How odd files decode is compared with Pillow and Little CMS in the end-to-end tests.
+//! The end-to-end tests compare the decoding of unusual files with Pillow and Little CMS.
 
 use image::{ImageFormat, Rgba, RgbaImage};
 use proptest::prelude::*;

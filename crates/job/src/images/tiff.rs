@@ -1,4 +1,5 @@
-//! TIFF, below the `image` crate: that has no palettes, grey with alpha, premultiplied alpha or CMYK profiles.
+//! Decodes TIFF with the `tiff` crate directly. The `image` crate supports no palettes, grey with alpha,
+//! premultiplied alpha or CMYK profiles.
 
 use std::io::Cursor;
 
@@ -125,7 +126,7 @@ fn read_page(reader: &mut Reader) -> Result<Samples, DecodeError> {
     })
 }
 
-/// Each row starts at a byte. The values are stretched to eight bits.
+/// Expands samples of 1, 2 or 4 bits to 8. Each row starts on a byte boundary.
 fn unpack(packed: &[u8], bits: usize, in_a_row: usize) -> Vec<u8> {
     let most = (1 << bits) - 1;
     let value =
@@ -142,7 +143,8 @@ fn from_luma_and_chroma([luma, blue, red]: [u8; 3]) -> [u8; 3] {
         .map(|value| value.round() as u8)
 }
 
-/// The decoder refuses a palette, but reads its indices if they are called grey.
+/// A copy of the file that is labelled as grey. The decoder refuses a palette image, but reads the indices of
+/// this copy.
 fn relabelled_as_grey(bytes: &[u8]) -> Option<Vec<u8>> {
     let is_big_endian = bytes.starts_with(b"MM");
     let word = |at: usize, length: usize| {
@@ -159,7 +161,7 @@ fn relabelled_as_grey(bytes: &[u8]) -> Option<Vec<u8>> {
     Some(copy)
 }
 
-/// A palette lists every red, then every green, then every blue.
+/// Looks the indices up in a palette, which lists every red, then every green, then every blue.
 fn through_palette(indices: Samples, palette: &[u16]) -> Samples {
     let (colours, channels) = (palette.len() / 3, 1 + usize::from(indices.has_alpha));
     let colour = |pixel: &[u8]| {

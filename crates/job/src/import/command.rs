@@ -1,8 +1,9 @@
-//! Command lines as they are pasted: from bash, cmd.exe, PowerShell, a notebook or a forum.
+//! Parses command lines that are pasted from bash, cmd.exe, PowerShell, a notebook or a forum.
 
 use super::ImportError;
 
-/// A backslash is kept, as in a Windows path, unless it continues a line or comes before a space in a path.
+/// Splits a command line into words. A backslash is kept, as in a Windows path, unless it continues a line or
+/// escapes a space.
 pub fn split_words(text: &str) -> Result<Vec<String>, ImportError> {
     let is_comment = |line: &&str| line.starts_with('#') || line.starts_with("::") || line.starts_with("```");
     let lines = crate::text::lines(text)
@@ -19,7 +20,7 @@ pub fn split_words(text: &str) -> Result<Vec<String>, ImportError> {
             (None, '"' | '“') => {
                 (closing, word) = (Some(if c == '"' { c } else { '”' }), word.or(Some(String::new())))
             }
-            // Within a word it is an apostrophe.
+            // Within a word, a single quote is an apostrophe.
             (None, '\'' | '‘') if starts_value => {
                 (closing, word) = (Some(if c == '\'' { c } else { '’' }), word.or(Some(String::new())))
             }
@@ -45,7 +46,7 @@ pub fn split_words(text: &str) -> Result<Vec<String>, ImportError> {
 
 pub(super) struct Command {
     pub script: Option<String>,
-    /// Those of `accelerate launch` too.
+    /// Each option with its values, including the options of `accelerate launch`.
     pub options: Vec<(String, Vec<String>)>,
 }
 

@@ -1,4 +1,4 @@
-//! kohya's folders and dataset TOML, as `[[data]]`, `[prior]` and `[buckets]`.
+//! Imports kohya's folders and dataset TOML as `[[data]]`, `[prior]` and `[buckets]`.
 
 use toml::Value;
 
@@ -6,7 +6,7 @@ use super::options::{Options, typed};
 use super::{Importer, leftovers};
 use crate::settings::Method;
 
-/// What the command line gives to every subset that does not say otherwise.
+/// The top-level options that every subset inherits unless it sets them itself.
 const INHERITED: [&str; 22] = [
     "resolution",
     "enable_bucket",
@@ -77,7 +77,7 @@ impl Importer<'_> {
         data
     }
 
-    /// At least one of them has images to train on.
+    /// The dataset's subsets, of which at least one holds training images.
     fn subsets(&mut self) -> Vec<Options> {
         let mut subsets = std::mem::take(&mut self.options.subsets);
         subsets.iter_mut().for_each(|subset| subset.set("is_flat", vec!["true".into()]));

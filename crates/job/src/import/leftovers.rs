@@ -1,9 +1,9 @@
-//! Says what became of each setting that has no key in job.toml.
+//! Reports each of kohya's options that has no key in job.toml.
 
 use super::Remarks;
 use super::options::{is_off, typed};
 
-/// A name that ends in `*` stands for all that begin so.
+/// Options that coord does not need, grouped by the reason. A trailing `*` matches any ending.
 const NEEDLESS: [(&str, &str); 9] = [
     (
         "attention is fused wherever the card can do it",
@@ -29,7 +29,7 @@ const NEEDLESS: [(&str, &str); 9] = [
     ("the family is recognised from the weights", "v2 model_list"),
     ("the loss is in report.json", "logging_dir log_prefix log_config console_log_*"),
 ];
-/// These do nothing at these values, or by themselves.
+/// Options that have no effect at the given value. `*` marks one that has none by itself at any value.
 const IDLE: [(&str, &str); 12] = [
     ("caption_separator", ","),
     ("huber_scale", "1"),
@@ -66,7 +66,7 @@ pub(super) fn sort(options: impl Iterator<Item = (String, String)>, remarks: &mu
             needless[group].push(name);
             continue;
         } else if is_listed(&name, "huggingface_* wandb_*") {
-            // They may be secrets, and job files get shared.
+            // The values may be secrets, and job files get shared.
             format!("{name}: coord sends nothing to such services")
         } else if name == "resume" {
             "resume: kohya's saved state cannot be read; name the file that it saved as `start` under [model]"

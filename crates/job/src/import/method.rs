@@ -1,4 +1,4 @@
-//! What is trained, and on which model.
+//! Imports the training method and the base model.
 
 use std::path::Path;
 
@@ -15,7 +15,7 @@ const MOVED: [(&str, &str); 2] = [
 const OTHER_FAMILIES: [&str; 4] = ["flux", "sd3", "lumina", "hunyuan"];
 
 impl Importer<'_> {
-    /// `None` for a dataset alone, which then gets coord's defaults and not kohya's.
+    /// Returns `None` for a dataset TOML alone, which then gets coord's defaults and not kohya's.
     pub(super) fn method(&mut self) -> Result<Option<Method>, ImportError> {
         let options = &mut self.options;
         let script = options.script.clone().unwrap_or_default();
@@ -113,7 +113,7 @@ impl Importer<'_> {
         if let Some(other) = [&algorithm, &kind, &module].into_iter().flatten().find(|name| !is_plain(name)) {
             self.lose(other, "coord trains LoRA and LoCon, so this is a LoRA of the same rank");
         }
-        // The GUI keeps these beside the others, also where it does not use them.
+        // The GUI saves these as top-level options, even for a network type that ignores them.
         for name in ["conv_dim", "conv_alpha", "rank_dropout", "module_dropout", "loraplus_lr_ratio"] {
             let value = self
                 .options

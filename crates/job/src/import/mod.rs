@@ -1,4 +1,4 @@
-//! From the settings of kohya's trainer to a job.toml that trains the same, and a list of what differs.
+//! Converts the settings of kohya's trainer to a job.toml that trains the same, and reports what differs.
 
 mod command;
 mod datasets;
@@ -31,9 +31,9 @@ pub enum Input {
 }
 
 pub struct Wishes<'a> {
-    /// Instead of the model that the settings name.
+    /// Replaces the base model that the settings name.
     pub base: Option<&'a str>,
-    /// From a path as kohya's trainer reads it, in the working folder, to how the job file must write it.
+    /// Rewrites a path that is relative to the working folder, as kohya's are, for the job file's folder.
     pub rebase: &'a dyn Fn(&Path) -> String,
 }
 
@@ -104,7 +104,8 @@ struct Importer<'a> {
 }
 
 impl Importer<'_> {
-    /// Writes a key, such as `train.steps`, unless job.toml would refuse its value. `option` is what it came from.
+    /// Writes a key such as `train.steps`. If job.toml would refuse the value, it reports kohya's `option` as
+    /// dropped.
     fn put(&mut self, key: &str, value: impl Into<toml::Value>, option: &str) {
         let value = value.into();
         if let Err(problem) = self.sheet.set(key, value.clone()) {
@@ -112,7 +113,7 @@ impl Importer<'_> {
         }
     }
 
-    /// Takes each option that is set to something other than zero, for the key beside it.
+    /// Copies each of kohya's options to its job.toml key, unless the option is unset, zero or false.
     fn carry(&mut self, pairs: &[(&str, &str)]) {
         for (option, key) in pairs {
             if let Some(value) = self.options.take_set(option) {

@@ -1,4 +1,5 @@
-//! kohya's settings, whichever way they were written. Each is taken once, so what is left was not understood.
+//! kohya's options, from TOML, JSON or a command line. Reading an option removes it, so those that remain
+//! were not understood.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -22,9 +23,9 @@ const ALIASES: [(&str, &str); 6] = [
 pub(super) struct Options {
     values: BTreeMap<String, Vec<String>>,
     pub script: Option<String>,
-    /// Of a dataset TOML, each with what it inherits.
+    /// The subsets of a dataset TOML, each with the options that it inherits.
     pub subsets: Vec<Options>,
-    /// Where the files that these name may also be.
+    /// The folders of the files read so far, which are searched for the files that they name.
     folders: Vec<PathBuf>,
 }
 
@@ -69,7 +70,7 @@ impl Options {
         self.take("additional_parameters").map_or(Ok(()), |more| self.read_command(&more))
     }
 
-    /// Headings mean nothing to kohya's trainer.
+    /// Flattens nested tables, since kohya's trainer ignores their headings.
     fn read_table(&mut self, table: &Value) {
         let spell = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
         for (name, value) in table
@@ -117,7 +118,7 @@ impl Options {
         Ok(())
     }
 
-    /// A config from another machine usually arrives with its files beside it.
+    /// Looks for a named file, also beside the config, where it usually is if both came from another machine.
     fn find(&self, written: &str) -> PathBuf {
         let (as_written, name) = (
             file::resolve_local(Path::new(""), Path::new(written)),
@@ -152,7 +153,7 @@ impl Options {
         self.values.remove(name).map(|values| values.join(","))
     }
 
-    /// Unless it is zero or false, which is how the GUI leaves a setting out.
+    /// Takes an option unless it is zero or false, which is how the GUI leaves a setting out.
     pub fn take_set(&mut self, name: &str) -> Option<String> {
         self.take(name).filter(|value| !is_off(value))
     }
@@ -161,7 +162,7 @@ impl Options {
         self.take_set(name).is_some()
     }
 
-    /// Spreads a list such as `optimizer_args` over options such as `optimizer_args.betas`.
+    /// Expands a list such as `optimizer_args` into options such as `optimizer_args.betas`.
     pub fn spread(&mut self, name: &str) {
         let words = self
             .values
@@ -175,7 +176,7 @@ impl Options {
         }
     }
 
-    /// Moves these options out.
+    /// Removes the named options and returns them.
     pub fn split_off(&mut self, names: &[&str]) -> Self {
         Self {
             values: names.iter().filter_map(|name| self.values.remove_entry(*name)).collect(),
@@ -196,7 +197,7 @@ pub(super) fn is_off(value: &str) -> bool {
     ["false", "no"].contains(&value.to_lowercase().as_str()) || value.parse() == Ok(0.0)
 }
 
-/// As TOML would have it.
+/// Parses a value as a TOML boolean, integer or float, or else keeps it as a string.
 pub(super) fn typed(value: &str) -> toml::Value {
     match value.parse::<f64>() {
         _ if value.eq_ignore_ascii_case("true") => true.into(),

@@ -1,4 +1,4 @@
-//! A job.toml as it is being written. It takes only what job.toml's reader takes.
+//! Builds a job.toml key by key, and accepts only values that its reader accepts.
 
 use std::fmt;
 
@@ -13,7 +13,7 @@ const ORDER: [&str; 11] =
 pub(super) struct Sheet(Vec<(String, Vec<(String, Value)>)>);
 
 impl Sheet {
-    /// Its keys go into the last table of that name.
+    /// Starts a table. [`Self::set`] writes to the last table of a name.
     pub fn open(&mut self, table: &str) {
         self.0.push((table.into(), Vec::new()));
     }

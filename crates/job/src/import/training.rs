@@ -1,4 +1,4 @@
-//! The length of the job, its optimizer and loss, and what it saves and draws.
+//! Imports the job's length, optimizer, loss, samples and outputs.
 
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use super::options::typed;
 use crate::settings::{Method, SamplePrompt};
 
 const USUAL_STEPS: &str = "1600";
-/// What coord's optimizers always do.
+/// The optimizer arguments that coord does not let a job change, with their values.
 const FIXED: [(&str, &[(&str, &str)]); 5] = [
     ("adamw", &[("betas", "0.9,0.999"), ("eps", "1e-8")]),
     ("adamw8bit", &[("betas", "0.9,0.999"), ("eps", "1e-8")]),
@@ -49,7 +49,7 @@ impl Importer<'_> {
         }
     }
 
-    /// kohya's is for one GPU and one pass. Here it is all that goes into an update.
+    /// kohya's batch size counts one pass on one GPU. coord's counts all the images of an update.
     fn batch(&mut self, data: &Data) {
         let own = data.batch.clone().or(self.options.take("train_batch_size"));
         self.options.take("train_batch_size");
@@ -67,7 +67,8 @@ impl Importer<'_> {
         self.put("train.batch", typed(&batch.to_string()), "train_batch_size");
     }
 
-    /// kohya's class images fill steps of their own, and here each comes beside an image.
+    /// Writes a number of steps, halved if there are class images. In kohya's trainer they take steps of
+    /// their own, while coord trains one beside each image.
     fn put_steps(&mut self, key: &str, steps: &str, option: &str, data: &Data) {
         match typed(steps) {
             Value::Integer(steps) if data.has_class_images => self.put(key, (steps + 1) / 2, option),
@@ -160,7 +161,7 @@ impl Importer<'_> {
             .options
             .take_set("lr_warmup")
             .map(|percent| percent.parse().map_or(percent, |percent: f64| (percent / 100.0).to_string()));
-        // Only `constant_with_warmup` warms up, of the two.
+        // kohya's `constant` ignores the warmup, unlike `constant_with_warmup`.
         if let Some(warmup) =
             self.options.take_set("lr_warmup_steps").or(percent).filter(|_| schedule != "constant")
         {
@@ -174,7 +175,7 @@ impl Importer<'_> {
             self.carry(&[("huber_c", "loss.huber_c"), ("huber_schedule", "loss.huber_schedule")]);
         }
         self.options.split_off(&["huber_c", "huber_schedule"]);
-        // The GUI keeps the numbers of both kinds of noise, and uses one.
+        // The GUI saves the options of both kinds of noise offset, and uses one.
         match self.options.take("noise_offset_type").as_deref() {
             Some("Multires") => self.options.split_off(&["noise_offset", "adaptive_noise_scale"]),
             Some(_) => self.options.split_off(&["multires_noise_iterations"]),
@@ -200,7 +201,7 @@ impl Importer<'_> {
             self.options.split_off(&["sample_sampler", "sample_every_n_epochs", "sample_at_first"]);
             return;
         };
-        // The GUI holds the prompts themselves.
+        // The option names a file, except in the GUI's JSON, where it holds the prompts themselves.
         if Path::new(&written)
             .extension()
             .is_some_and(|own| ["txt", "toml", "json"].iter().any(|known| own.eq_ignore_ascii_case(known)))

@@ -16,7 +16,7 @@ pub enum Method {
 }
 
 impl Method {
-    /// What it makes.
+    /// What the method produces, for messages.
     pub fn noun(self) -> &'static str {
         match self {
             Self::Lora => "a LoRA",
@@ -70,7 +70,7 @@ impl Default for Lora {
     }
 }
 
-/// Zero means the rank, as it does in kohya's trainer.
+/// An alpha of zero means the rank, as it does in kohya's trainer.
 fn alpha_or_rank(alpha: Option<NonNegative>, rank: u32) -> f64 {
     alpha.map(NonNegative::get).filter(|&alpha| alpha > 0.0).unwrap_or(rank.into())
 }
@@ -80,7 +80,7 @@ impl Lora {
         alpha_or_rank(self.alpha, self.rank.get())
     }
 
-    /// Their rank and alpha.
+    /// The rank and alpha for 3x3 convolutions, if they are adapted.
     pub fn convolutions(&self) -> Option<(u32, f64)> {
         self.conv_rank.map(|rank| (rank.get(), alpha_or_rank(self.conv_alpha, rank.get())))
     }

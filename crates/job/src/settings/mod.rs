@@ -56,9 +56,9 @@ impl Settings {
             Method::Hypernetwork => 1e-5,
         };
         let usual = match self.train.optimizer {
-            // It finds the rate itself, and this only scales it.
+            // Prodigy estimates the rate itself, and this only scales it.
             Optimizer::Prodigy => 1.0,
-            // Each of its steps is as large as Adam's largest.
+            // Each of Lion's updates is as large as Adam's largest.
             Optimizer::Lion => usual / 5.0,
             _ => usual,
         };
@@ -81,7 +81,7 @@ impl Settings {
         self.rate().last_step().map_or(asked, |last| asked.min(last.into()))
     }
 
-    /// A key that would have no effect beside the others, and why.
+    /// The first key that contradicts the others or would have no effect, and the message for it.
     pub(crate) fn conflict(&self) -> Option<(&'static str, &'static str)> {
         let Self { method, train, .. } = self;
         let is_add_on = matches!(method, Method::Embedding | Method::Hypernetwork);

@@ -5,7 +5,7 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::ValueError;
 
-/// A value as people write it: `1e-4` and `"1e-4"` mean the same.
+/// A value before it is checked, in which `1e-4` and `"1e-4"` mean the same.
 #[derive(Clone, Debug, Serialize)]
 #[serde(untagged)]
 pub(super) enum Loose {
@@ -62,7 +62,7 @@ impl<'de> de::Visitor<'de> for LooseVisitor {
     }
 }
 
-/// For a field of a plain integer type, which may also be quoted.
+/// Deserializes an integer that may be in quotes.
 pub(super) fn whole<'de, D: Deserializer<'de>, T: FromStr>(deserializer: D) -> Result<T, D::Error> {
     let value = serde_json::Value::deserialize(deserializer)?;
     let digits = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().into());
@@ -127,7 +127,7 @@ impl TryFrom<Loose> for NonNegative {
     }
 }
 
-/// From zero to just below one.
+/// A probability from 0 to below 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Loose")]
 pub struct Chance(f64);

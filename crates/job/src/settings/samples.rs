@@ -59,7 +59,7 @@ pub enum Sampler {
 impl TryFrom<String> for Sampler {
     type Error = ValueError;
 
-    /// As kohya, A1111 and ComfyUI spell them.
+    /// Accepts the spellings of kohya, A1111 and ComfyUI.
     fn try_from(name: String) -> Result<Self, Self::Error> {
         match name
             .to_lowercase()
@@ -77,7 +77,7 @@ impl TryFrom<String> for Sampler {
     }
 }
 
-/// One image to draw.
+/// The settings for generating one image.
 #[derive(Clone, Debug, PartialEq)]
 pub struct GenerationConfig {
     pub prompt: String,
@@ -120,7 +120,7 @@ impl Samples {
 
     pub fn generation(&self, prompt: &SamplePrompt, size: Size) -> GenerationConfig {
         let mut generation = self.usual(size);
-        // It was checked when it was read.
+        // This cannot fail, since the prompt was checked when it was read.
         let _ = generation.amend(&prompt.0);
         generation
     }
@@ -150,7 +150,8 @@ impl GenerationConfig {
             "s" => self.steps = Count::<1, 1000>::try_from(loose)?.get(),
             "l" => self.guidance = NonNegative::try_from(loose)?.get(),
             "ss" => self.sampler = value.to_owned().try_into()?,
-            // As in kohya's trainer: its files have options for other families too.
+            // Like kohya's trainer, this ignores unknown options, since prompt files also serve other model
+            // families.
             _ => {}
         }
         Ok(())

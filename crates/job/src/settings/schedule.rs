@@ -1,4 +1,4 @@
-//! How the learning rates change over a job, as diffusers' schedulers have it.
+//! Learning rate schedules, which match those of diffusers.
 
 use std::f64::consts::PI;
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::numbers::Loose;
 use super::{LearningRate, MAX_STEPS, Train, ValueError};
 
-/// Where `polynomial` ends.
+/// The rate at which `polynomial` ends.
 const LEAST_RATE: f64 = 1e-7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -23,7 +23,7 @@ pub enum Schedule {
     Polynomial,
 }
 
-/// A number of steps, or below 1 a part of the job.
+/// A number of steps or, below 1, a fraction of the job.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Loose")]
 pub struct Warmup(f64);
