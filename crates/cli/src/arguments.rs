@@ -266,7 +266,9 @@ pub struct Plan {
 }
 
 #[derive(Args)]
-#[command(after_help = "With a token and no --device it generates on the cluster; otherwise on this machine.")]
+#[command(
+    after_help = "With a token and no --device it generates on the cluster; otherwise on this machine."
+)]
 pub struct Sample {
     #[arg(value_name = "JOB.toml")]
     pub job: PathBuf,
@@ -386,13 +388,13 @@ fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
 fn host_and_port(text: &str) -> Result<String, &'static str> {
     let address = text.trim_start_matches("https://").trim_end_matches('/');
     let (host, port) = address.rsplit_once(':').ok_or(ADDRESS_FORM)?;
-    let is_sound = !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok();
-    is_sound.then(|| address.to_owned()).ok_or(ADDRESS_FORM)
+    let is_valid = !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok();
+    is_valid.then(|| address.to_owned()).ok_or(ADDRESS_FORM)
 }
 
 fn etcd_url(text: &str) -> Result<String, &'static str> {
-    let is_sound = host_and_port(text.trim_start_matches("http://")).is_ok();
-    is_sound.then(|| text.to_owned()).ok_or("write it as https://HOST:PORT or http://HOST:PORT")
+    let is_valid = host_and_port(text.trim_start_matches("http://")).is_ok();
+    is_valid.then(|| text.to_owned()).ok_or("write it as https://HOST:PORT or http://HOST:PORT")
 }
 
 fn price(text: &str) -> Result<f64, &'static str> {

@@ -17,15 +17,15 @@ impl Access {
 
     /// Reads the token. If none was given, the error suggests `suggested_file` from the coordinator's data
     /// folder.
-    pub fn token(&self, usual_file: &str) -> Outcome<Token> {
-        let mut token = self.read(usual_file).map_err(Failure::bad_input)?;
+    pub fn token(&self, suggested_file: &str) -> Outcome<Token> {
+        let mut token = self.read(suggested_file).map_err(Failure::bad_input)?;
         if let Some(server) = &self.server {
             token.addresses = vec![server.clone()];
         }
         Ok(token)
     }
 
-    fn read(&self, usual_file: &str) -> anyhow::Result<Token> {
+    fn read(&self, suggested_file: &str) -> anyhow::Result<Token> {
         let (source, text) = match (&self.token_file, env::var(VARIABLE)) {
             (Some(path), _) => {
                 let bytes = fs::read(path)
@@ -35,7 +35,7 @@ impl Access {
             (None, Ok(text)) => (VARIABLE.to_owned(), text),
             (None, Err(_)) => {
                 return Err(anyhow!(
-                    "no token was given. Pass --token-file with the {usual_file} from the coordinator's data \
+                    "no token was given. Pass --token-file with the {suggested_file} from the coordinator's data \
                      folder, or put its text in {VARIABLE}; `coord run` trains without a coordinator"
                 ));
             }

@@ -7,7 +7,7 @@ use console::style;
 use coord_proto::explain;
 use tonic::{Code, Status};
 
-use crate::terminal::{harmless, tell};
+use crate::terminal::{print_status, sanitize};
 
 pub type Outcome<T = ()> = Result<T, Failure>;
 
@@ -37,10 +37,10 @@ impl Failure {
     }
 
     pub fn report(&self) -> ExitCode {
-        tell(format_args!(
+        print_status(format_args!(
             "{} {}",
             style("error:").for_stderr().red().bold(),
-            harmless(format_args!("{:#}", self.error))
+            sanitize(format_args!("{:#}", self.error))
         ));
         ExitCode::from(if self.is_bad_input { 2 } else { 1 })
     }

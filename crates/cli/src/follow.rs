@@ -3,17 +3,17 @@
 use std::path::Path;
 
 use anyhow::anyhow;
+use coord_coordinator::json::best_model;
 use coord_proto::v1::{Job, JobRequest, JobState, LogsRequest};
 use coord_proto::{Connection, printable};
 use tokio::sync::watch;
 use tonic::Status;
-use coord_coordinator::json::best_model;
 
 use crate::failure::Outcome;
 use crate::progress::JobBar;
 use crate::results::{Results, final_model};
 use crate::retry::RetryPolicy;
-use crate::terminal::{tell, warning};
+use crate::terminal::{print_status, warning};
 
 /// Follows the jobs in turn, and fails if any did not succeed. If there are several, each gets its own folder
 /// within `out`.
@@ -26,12 +26,12 @@ pub async fn follow_all(connection: &Connection, jobs: Vec<Job>, out: &Path) -> 
         let name = printable(&job.name);
         match job.state() {
             JobState::Succeeded => {
-                tell(format_args!(
+                print_status(format_args!(
                     "{name} succeeded: {}",
                     results.folder.join(printable(final_model(&job))).display()
                 ));
                 if let Some((best, loss)) = best_model(&job) {
-                    tell(format_args!(
+                    print_status(format_args!(
                         "the lowest held-out loss, {loss:.5}, is that of {}",
                         printable(&best.path)
                     ));
@@ -63,15 +63,15 @@ async fn follow(connection: &Connection, job: Job, results: &mut Results) -> Out
 async fn show(connection: &Connection, latest: &watch::Sender<Job>) -> Outcome {
     let id = latest.borrow().id.clone();
     let mut bar = JobBar::new(&latest.borrow());
-    let say = bar.printer();
+    let print_line = bar.printer();
     // This skips the lines that an earlier `coord run` of the same job has shown.
     let mut first_line = latest.borrow().log_lines;
-    let persistence = RetryPolicy::default();
+    let retry = RetryPolicy::default();
     loop {
         let statuses = async {
             let mut stream = connection.jobs().watch_job(JobRequest { job: id.clone() }).await?.into_inner();
             while let Some(job) = stream.message().await? {
-                persistence.reached();
+                retry.reset();
                 bar.show(&job);
                 latest.send_replace(job);
             }
@@ -87,7 +87,7 @@ async fn show(connection: &Connection, latest: &watch::Sender<Job>) -> Outcome {
                 first_line += 1;
                 // The caller prints the closing line, together with the exit status.
                 if !line.is_last {
-                    say(if line.warning { warning(&line.text) } else { printable(&line.text) });
+                    print_line(if line.warning { warning(&line.text) } else { printable(&line.text) });
                 }
             }
             Ok(())
@@ -97,6 +97,6 @@ async fn show(connection: &Connection, latest: &watch::Sender<Job>) -> Outcome {
             Ok(_) => Status::unavailable("the coordinator has stopped"),
             Err(status) => status,
         };
-        persistence.after(status, &id, &say).await?;
+        retry.wait_to_retry(status, &id, &print_line).await?;
     }
 }

@@ -20,7 +20,7 @@ use std::process::ExitCode;
 
 use arguments::{Arguments, Command};
 use clap::{CommandFactory, Parser};
-use commands::{daemons, import, init, inspect, machine, plan, run, sample, steer, submit, token};
+use commands::{control, daemons, import, init, inspect, machine, plan, run, sample, submit, token};
 use failure::Outcome;
 
 const DAEMON_LOG: &str = "warn,coord=info";
@@ -61,11 +61,11 @@ async fn dispatch(command: Command) -> Outcome {
         Command::Status { job, listing } => inspect::status(job, listing).await,
         Command::Logs { job, follow, listing } => inspect::logs(job, follow, listing).await,
         Command::Fetch { job, out, access } => submit::fetch(job, out, access).await,
-        Command::Cancel(target) => steer::cancel(target).await,
-        Command::Pause(target) => steer::pause(target).await,
-        Command::Resume { target, steps } => steer::resume(target, steps).await,
-        Command::Rm(target) => steer::remove(target).await,
-        Command::Drain { agent, undo, access } => steer::drain(agent, undo, access).await,
+        Command::Cancel(target) => control::cancel(target).await,
+        Command::Pause(target) => control::pause(target).await,
+        Command::Resume { target, steps } => control::resume(target, steps).await,
+        Command::Rm(target) => control::remove(target).await,
+        Command::Drain { agent, undo, access } => control::drain(agent, undo, access).await,
         Command::Token(command) => token::token(command).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

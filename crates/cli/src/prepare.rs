@@ -23,7 +23,8 @@ pub fn scan(jobs: Vec<JobFile>) -> Outcome<ScannedJobs> {
 pub async fn build(scanned: ScannedJobs) -> Outcome<Vec<Bundle>> {
     let build = move || {
         let mut warnings = Vec::new();
-        let bundles = scanned.build(&coord_platform::data_dir("digests"), &mut progress::downloads(), &mut warnings);
+        let bundles =
+            scanned.build(&coord_platform::data_dir("digests"), &mut progress::downloads(), &mut warnings);
         print_warnings(&warnings);
         bundles.map_err(|error| if error.is_bad_input() { Failure::bad_input(error) } else { error.into() })
     };

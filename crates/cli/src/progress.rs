@@ -7,7 +7,7 @@ use coord_proto::printable;
 use coord_proto::v1::{Job, JobState};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::terminal::{span, speed, tell};
+use crate::terminal::{duration, print_status, speed};
 
 const LINE_EVERY: Duration = Duration::from_secs(10);
 const BYTES: &str = "{msg} {wide_bar:.cyan} {bytes}/{total_bytes} {bytes_per_sec}";
@@ -27,7 +27,7 @@ pub fn downloads() -> impl FnMut(&str, u64, Option<u64>) {
             let message = format!("downloading {}", printable(name));
             let bar = bar(BYTES, total.unwrap_or(0)).with_message(message.clone());
             if bar.is_hidden() {
-                tell(message);
+                print_status(message);
             }
             (name.to_owned(), bar)
         });
@@ -56,7 +56,7 @@ pub fn summary(job: &Job) -> String {
         .filter(|_| job.state() == JobState::Running && job.reason.is_empty() && job.seconds_per_step > 0.0)
     {
         Some(loss) => {
-            let left = span(f64::from(job.steps.saturating_sub(job.step)) * job.seconds_per_step);
+            let left = duration(f64::from(job.steps.saturating_sub(job.step)) * job.seconds_per_step);
             format!("loss {loss:.4}, {}, {left} left", speed(job.seconds_per_step))
         }
         None if job.reason.is_empty() => job.state().name().into(),
@@ -77,17 +77,22 @@ impl JobBar {
     /// A function that prints a line above the bar.
     pub fn printer(&self) -> impl Fn(String) + use<> {
         let bar = self.bar.clone();
-        move |line| bar.suspend(|| tell(line))
+        move |line| bar.suspend(|| print_status(line))
     }
 
     pub fn show(&mut self, job: &Job) {
         let summary = summary(job);
-        let is_news = self.last_line.as_ref().is_none_or(|(at, state, said)| {
-            *said != summary
+        let should_print = self.last_line.as_ref().is_none_or(|(at, state, last_summary)| {
+            *last_summary != summary
                 && (*state != job.state() || *state == JobState::Queued || at.elapsed() > LINE_EVERY)
         });
-        if self.bar.is_hidden() && is_news && !job.state().has_ended() {
-            tell(format_args!("{}: step {}/{}, {summary}", printable(&job.name), job.step, job.steps));
+        if self.bar.is_hidden() && should_print && !job.state().has_ended() {
+            print_status(format_args!(
+                "{}: step {}/{}, {summary}",
+                printable(&job.name),
+                job.step,
+                job.steps
+            ));
             self.last_line = Some((Instant::now(), job.state(), summary.clone()));
         }
         self.bar.set_position(job.step.into());

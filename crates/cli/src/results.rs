@@ -13,7 +13,7 @@ use coord_proto::v1::{Job, JobRequest};
 use crate::failure::{Failure, Outcome};
 use crate::retry::RetryPolicy;
 use crate::tensorboard;
-use crate::terminal::tell;
+use crate::terminal::print_status;
 use coord_coordinator::json;
 
 /// The results folder of a job when `--out` is not given.
@@ -76,11 +76,11 @@ impl Results {
     }
 
     pub async fn write_report(&self, connection: &Connection, job: &Job) -> Outcome {
-        let persistence = RetryPolicy::default();
+        let retry = RetryPolicy::default();
         let mut loss = loop {
             match connection.jobs().get_loss(JobRequest { job: job.id.clone() }).await {
                 Ok(history) => break history.into_inner().loss,
-                Err(status) => persistence.after(status, &job.id, tell).await?,
+                Err(status) => retry.wait_to_retry(status, &job.id, print_status).await?,
             }
         };
         loss.truncate(job.step as usize);

@@ -18,16 +18,16 @@ pub struct RetryPolicy {
 }
 
 impl RetryPolicy {
-    pub fn reached(&self) {
+    pub fn reset(&self) {
         self.lost_at.set(None);
     }
 
     /// Waits and returns `Ok` if the call should be made again.
-    pub async fn after(&self, status: Status, job: &str, say: impl Fn(String)) -> Outcome {
+    pub async fn wait_to_retry(&self, status: Status, job: &str, print_line: impl Fn(String)) -> Outcome {
         match self.lost_at.get() {
             _ if !is_transient(&status) => return Err(status.into()),
             None => {
-                say(warning(&format!("{}; trying again", explain(&status))));
+                print_line(warning(&format!("{}; trying again", explain(&status))));
                 self.lost_at.set(Some(Instant::now()));
             }
             Some(since) if since.elapsed() > RETRY_PATIENCE => {

@@ -63,8 +63,8 @@ fn image(path: &Path) -> Option<Image> {
 pub fn write(results: &Path, job: &Job, loss: &[f32]) -> io::Result<()> {
     let folder = results.join("tensorboard");
     fs::create_dir_all(&folder)?;
-    let draft = folder.join(".draft");
-    let mut out = BufWriter::new(File::create(&draft)?);
+    let partial = folder.join(".draft");
+    let mut out = BufWriter::new(File::create(&partial)?);
     let at = |step: u32| Event {
         wall_time: job.submitted_at as f64 + f64::from(step) * job.seconds_per_step,
         step: step.into(),
@@ -101,5 +101,5 @@ pub fn write(results: &Path, job: &Job, loss: &[f32]) -> io::Result<()> {
     }
     out.flush()?;
     // The name is fixed, so that a job which is fetched again does not show twice.
-    fs::rename(draft, folder.join("events.out.tfevents.0.coord"))
+    fs::rename(partial, folder.join("events.out.tfevents.0.coord"))
 }

@@ -10,10 +10,10 @@ use coord_proto::printable;
 // Write errors are ignored, since a closed pipe, as after `| head`, is no failure.
 
 pub fn print(text: impl Display) {
-    let _ = writeln!(io::stdout(), "{}", harmless(text));
+    let _ = writeln!(io::stdout(), "{}", sanitize(text));
 }
 
-pub fn tell(text: impl Display) {
+pub fn print_status(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
@@ -22,11 +22,11 @@ pub fn warning(text: &str) -> String {
 }
 
 pub fn print_warnings(warnings: &[String]) {
-    warnings.iter().for_each(|text| tell(warning(text)));
+    warnings.iter().for_each(|text| print_status(warning(text)));
 }
 
 /// Removes control characters, since names and messages from other machines must not control the terminal.
-pub fn harmless(text: impl Display) -> String {
+pub fn sanitize(text: impl Display) -> String {
     text.to_string().lines().map(printable).collect::<Vec<_>>().join("\n")
 }
 
@@ -53,7 +53,7 @@ pub fn size(bytes: u64) -> String {
 }
 
 /// A duration in its two largest units, such as `1h 20m`.
-pub fn span(seconds: f64) -> String {
+pub fn duration(seconds: f64) -> String {
     let whole = Duration::from_secs(seconds.ceil().min(1e10) as u64);
     humantime::format_duration(whole).to_string().split(' ').take(2).collect::<Vec<_>>().join(" ")
 }

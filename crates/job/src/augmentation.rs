@@ -5,7 +5,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::settings::Chance;
+use crate::settings::Probability;
 use crate::{Purpose, Randomness};
 
 pub(crate) const FILEWORDS: &str = "[filewords]";
@@ -18,8 +18,8 @@ pub struct Augmentation {
     pub shuffle_tags: bool,
     /// This many leading tags are neither shuffled nor dropped.
     pub keep_tags: u32,
-    pub tag_dropout: Chance,
-    pub caption_dropout: Chance,
+    pub tag_dropout: Probability,
+    pub caption_dropout: Probability,
     pub flip: bool,
     pub crop: Crop,
 }
@@ -39,28 +39,28 @@ impl Augmentation {
     }
 
     pub fn prompt(&self, caption: &str, randomness: Randomness) -> String {
-        let mut chance = randomness.stream(Purpose::Caption);
-        if chance.random_bool(self.caption_dropout.get()) {
+        let mut rng = randomness.stream(Purpose::Caption);
+        if rng.random_bool(self.caption_dropout.get()) {
             return String::new();
         }
         let mut words = caption.to_owned();
         if self.edits_tags() {
             let mut tags: Vec<_> = caption.split(',').map(str::trim).filter(|tag| !tag.is_empty()).collect();
-            let mut loose = tags.split_off(tags.len().min(self.keep_tags as usize));
+            let mut movable = tags.split_off(tags.len().min(self.keep_tags as usize));
             if self.shuffle_tags {
-                loose.shuffle(&mut chance);
+                movable.shuffle(&mut rng);
             }
-            tags.extend(loose.into_iter().filter(|_| !chance.random_bool(self.tag_dropout.get())));
+            tags.extend(movable.into_iter().filter(|_| !rng.random_bool(self.tag_dropout.get())));
             words = tags.join(", ");
         }
-        match self.templates.choose(&mut chance) {
+        match self.templates.choose(&mut rng) {
             Some(template) => template.replace(FILEWORDS, &words),
             None => words,
         }
     }
 
     /// The caption in each template, with no tag shuffled or dropped.
-    pub fn whole_prompts<'a>(&'a self, caption: &'a str) -> impl Iterator<Item = String> + 'a {
+    pub fn unedited_prompts<'a>(&'a self, caption: &'a str) -> impl Iterator<Item = String> + 'a {
         let filled = self.templates.iter().map(move |template| template.replace(FILEWORDS, caption));
         filled.chain(self.templates.is_empty().then(|| caption.to_owned()))
     }
@@ -68,7 +68,7 @@ impl Augmentation {
     /// Every prompt that [`Self::prompt`] can return, or `None` if tag edits make them too many to list.
     pub(crate) fn prompts<'a>(&'a self, caption: &'a str) -> Option<impl Iterator<Item = String> + 'a> {
         let dropped = (self.caption_dropout.get() > 0.0).then(String::new);
-        (!self.edits_tags()).then(|| self.whole_prompts(caption).chain(dropped))
+        (!self.edits_tags()).then(|| self.unedited_prompts(caption).chain(dropped))
     }
 }
 
@@ -83,7 +83,7 @@ mod tests {
 
     fn prompts(augmentation: Value, caption: &str) -> Vec<String> {
         let augmentation: Augmentation = serde_json::from_value(augmentation).unwrap();
-        (0..1000).map(|turn| augmentation.prompt(caption, Randomness::new(1, "slot", turn))).collect()
+        (0..1000).map(|index| augmentation.prompt(caption, Randomness::new(1, "slot", index))).collect()
     }
 
     #[test]
@@ -97,16 +97,16 @@ mod tests {
     }
 
     #[test]
-    fn the_prompts_that_are_announced_are_those_that_come() {
+    fn the_listed_prompts_are_those_that_slots_get() {
         let augmentation =
             json!({"templates": ["a photo of rex, [filewords]", "rex"], "caption_dropout": 0.2});
-        let announced: BTreeSet<_> = serde_json::from_value::<Augmentation>(augmentation.clone())
+        let listed: BTreeSet<_> = serde_json::from_value::<Augmentation>(augmentation.clone())
             .unwrap()
             .prompts("asleep")
             .unwrap()
             .collect();
-        assert_eq!(announced, BTreeSet::from_iter(prompts(augmentation, "asleep")));
-        assert_eq!(Vec::from_iter(announced), ["", "a photo of rex, asleep", "rex"]);
+        assert_eq!(listed, BTreeSet::from_iter(prompts(augmentation, "asleep")));
+        assert_eq!(Vec::from_iter(listed), ["", "a photo of rex, asleep", "rex"]);
     }
 
     proptest! {
@@ -117,11 +117,11 @@ mod tests {
             tags in prop::collection::btree_set("[a-zé犬()]{1,3}( [a-z]{1,3})?", 1..12),
             keep in 0..14_usize,
             dropout in prop::sample::select(&[0.0, 0.5]),
-            turn: u64,
+            index: u64,
         ) {
             let tags = Vec::from_iter(tags.iter().map(String::as_str));
             let augmentation = json!({"shuffle_tags": true, "keep_tags": keep, "tag_dropout": dropout});
-            let prompt = serde_json::from_value::<Augmentation>(augmentation).unwrap().prompt(&tags.join(" ,"), Randomness::new(1, "slot", turn));
+            let prompt = serde_json::from_value::<Augmentation>(augmentation).unwrap().prompt(&tags.join(" ,"), Randomness::new(1, "slot", index));
             let mut seen: Vec<_> = prompt.split(", ").filter(|tag| !tag.is_empty()).collect();
             prop_assert!(seen.starts_with(&tags[..keep.min(tags.len())]));
             seen.sort_unstable();

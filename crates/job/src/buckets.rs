@@ -6,18 +6,18 @@ use serde::Deserialize;
 use crate::images::Frame;
 use crate::settings::{Count, Size};
 
-const LEAST_SIDE: u32 = 16;
-const MOST_SIDE: u32 = 4096;
+const MIN_SIDE: u32 = 16;
+const MAX_SIDE: u32 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Buckets {
     /// The shortest side.
     /// Default: half the resolution.
-    pub min: Option<Count<LEAST_SIDE, MOST_SIDE>>,
+    pub min: Option<Count<MIN_SIDE, MAX_SIDE>>,
     /// The longest side.
     /// Default: twice the resolution.
-    pub max: Option<Count<LEAST_SIDE, MOST_SIDE>>,
+    pub max: Option<Count<MIN_SIDE, MAX_SIDE>>,
     /// Sides are multiples of this.
     pub step: Count<8, 1024>,
     /// `false` leaves small images at their size, and ignores `min` and `max`.
@@ -39,12 +39,12 @@ pub enum BucketError {
 }
 
 /// Chooses each image's bucket, and how the image is scaled to fill it.
-pub enum Framer {
+pub enum BucketSelector {
     Nearest(Vec<Size>),
     NoUpscale { area: f64, step: u32 },
 }
 
-impl Framer {
+impl BucketSelector {
     pub fn new(resolution: Size, buckets: Option<Buckets>) -> Result<Self, BucketError> {
         let Some(Buckets { min, max, step, upscale }) = buckets else {
             return Ok(Self::Nearest(vec![resolution]));
@@ -52,19 +52,20 @@ impl Framer {
         let (step, area) = (step.get(), resolution.width * resolution.height);
         let (short, long) =
             (resolution.width.min(resolution.height), resolution.width.max(resolution.height));
-        let down = |side: u32| side - side % step;
+        let round_down = |side: u32| side - side % step;
         if step % 8 != 0 || step > short {
             return Err(BucketError::Step(resolution));
         } else if !upscale {
             return Ok(Self::NoUpscale { area: area.into(), step });
         }
-        let min = down(min.map_or(short / 2, Count::get)).max(LEAST_SIDE.next_multiple_of(step));
-        let max = max.map_or(2 * long, Count::get).next_multiple_of(step).min(down(MOST_SIDE));
-        if min > short || max < down(long) {
+        let min = round_down(min.map_or(short / 2, Count::get)).max(MIN_SIDE.next_multiple_of(step));
+        let max = max.map_or(2 * long, Count::get).next_multiple_of(step).min(round_down(MAX_SIDE));
+        if min > short || max < round_down(long) {
             return Err(BucketError::Range(resolution));
         }
-        let side = down(area.isqrt());
-        let pairs = (min..=max).step_by(step as usize).map(|width| (width, down(area / width).min(max)));
+        let side = round_down(area.isqrt());
+        let pairs =
+            (min..=max).step_by(step as usize).map(|width| (width, round_down(area / width).min(max)));
         let both_ways = pairs.filter(|&(_, height)| height >= min).flat_map(|(a, b)| [(a, b), (b, a)]);
         let mut sizes: Vec<_> =
             both_ways.chain([(side, side)]).map(|(width, height)| Size { width, height }).collect();
@@ -75,42 +76,43 @@ impl Framer {
 
     pub fn frame(&self, (width, height): (u32, u32)) -> Frame {
         let (own, aspect) = (Size { width, height }, f64::from(width) / f64::from(height));
-        let miss = |width: f64, height: f64| (width / height - aspect).abs();
+        let aspect_error = |width: f64, height: f64| (width / height - aspect).abs();
         match *self {
             Self::Nearest(ref sizes) => {
                 let cost = |size: &Size| {
-                    if *size == own { -1.0 } else { miss(size.width.into(), size.height.into()) }
+                    if *size == own { -1.0 } else { aspect_error(size.width.into(), size.height.into()) }
                 };
                 let nearest = sizes.iter().copied().min_by(|a, b| cost(a).total_cmp(&cost(b)));
                 Frame::covering((width, height), nearest.unwrap_or(own))
             }
             Self::NoUpscale { area, step } => {
-                let down = |side: u32| side - side % step;
-                let snap = |side: f64| f64::from(down(side.round() as u32));
+                let round_down = |side: u32| side - side % step;
+                let snap = |side: f64| f64::from(round_down(side.round() as u32));
                 let (across, up) = (snap((area * aspect).sqrt()), snap((area / aspect).sqrt()));
                 let scaled = if f64::from(width) * f64::from(height) <= area {
                     (width, height)
-                } else if miss(across, snap(across / aspect)) < miss(snap(up * aspect), up) {
+                } else if aspect_error(across, snap(across / aspect)) < aspect_error(snap(up * aspect), up) {
                     (across as u32, (across / aspect).round() as u32)
                 } else {
                     ((up * aspect).round() as u32, up as u32)
                 };
-                let (size, least) = (
-                    Size { width: down(scaled.0), height: down(scaled.1) },
-                    LEAST_SIDE.next_multiple_of(step),
+                let (size, min_side) = (
+                    Size { width: round_down(scaled.0), height: round_down(scaled.1) },
+                    MIN_SIDE.next_multiple_of(step),
                 );
-                if [size.width, size.height].iter().all(|side| (least..=MOST_SIDE).contains(side)) {
+                if [size.width, size.height].iter().all(|side| (min_side..=MAX_SIDE).contains(side)) {
                     return Frame { scaled, size };
                 }
                 // kohya's trainer divides by zero on so thin an image. Here its short side becomes one bucket
                 // step.
-                let long =
-                    down((f64::from(width.max(height)).min(area / f64::from(least)) as u32).min(MOST_SIDE))
-                        .max(least);
+                let long = round_down(
+                    (f64::from(width.max(height)).min(area / f64::from(min_side)) as u32).min(MAX_SIDE),
+                )
+                .max(min_side);
                 let size = if width > height {
-                    Size { width: long, height: least }
+                    Size { width: long, height: min_side }
                 } else {
-                    Size { width: least, height: long }
+                    Size { width: min_side, height: long }
                 };
                 Frame::covering((width, height), size)
             }
@@ -126,14 +128,14 @@ mod tests {
     use super::*;
     use crate::Crop;
 
-    fn framer(side: u32, step: u32, upscale: bool) -> Framer {
+    fn selector(side: u32, step: u32, upscale: bool) -> BucketSelector {
         let buckets = Buckets {
             min: Count::new(256.min(side)),
             max: Count::new(2 * side),
             step: Count::new(step).unwrap(),
             upscale,
         };
-        Framer::new(Size { width: side, height: side }, Some(buckets)).unwrap()
+        BucketSelector::new(Size { width: side, height: side }, Some(buckets)).unwrap()
     }
 
     #[test]
@@ -146,19 +148,21 @@ mod tests {
         ];
         for (image, expected) in table {
             let columns = [512, 1024].map(|side| {
-                let [usual, small] = [true, false].map(|upscale| framer(side, 64, upscale).frame(image));
-                format!("{} {:?} {}", usual.size, usual.scaled, small.size)
+                let [default, small] = [true, false].map(|upscale| selector(side, 64, upscale).frame(image));
+                format!("{} {:?} {}", default.size, default.scaled, small.size)
             });
             assert_eq!(columns.join(" "), expected);
         }
-        let count = |side| if let Framer::Nearest(sizes) = framer(side, 64, true) { sizes.len() } else { 0 };
+        let count = |side| {
+            if let BucketSelector::Nearest(sizes) = selector(side, 64, true) { sizes.len() } else { 0 }
+        };
         assert_eq!([count(512), count(1024)], [17, 41]);
     }
 
     #[test]
     fn a_banner_gets_the_thinnest_bucket() {
-        assert_eq!(framer(512, 64, false).frame((500, 40)).size.to_string(), "448x64");
-        assert_eq!(framer(512, 64, true).frame((500, 40)).size.to_string(), "1024x256");
+        assert_eq!(selector(512, 64, false).frame((500, 40)).size.to_string(), "448x64");
+        assert_eq!(selector(512, 64, true).frame((500, 40)).size.to_string(), "1024x256");
     }
 
     proptest! {
@@ -172,14 +176,14 @@ mod tests {
             step in prop::sample::select(&[8, 32, 64]),
             upscale: bool,
         ) {
-            let frame = framer(64 * side, step, upscale).frame((width, height));
+            let frame = selector(64 * side, step, upscale).frame((width, height));
             let Frame { scaled, size } = frame;
-            prop_assert!(size.width % step == 0 && size.height % step == 0 && size.width.min(size.height) >= LEAST_SIDE);
+            prop_assert!(size.width % step == 0 && size.height % step == 0 && size.width.min(size.height) >= MIN_SIDE);
             prop_assert!(scaled.0 >= size.width && scaled.1 >= size.height);
             prop_assert!(f64::from(size.width * size.height) <= 1.05 * f64::from(64 * side).powi(2));
             let stretch = f64::from(scaled.0) * f64::from(height) / f64::from(scaled.1) / f64::from(width);
             prop_assert!((stretch - 1.0).abs() < 0.04);
-            let is_thin = size.width.min(size.height) == step.max(LEAST_SIDE);
+            let is_thin = size.width.min(size.height) == step.max(MIN_SIDE);
             prop_assert!(upscale || is_thin || scaled.0 <= width && scaled.1 <= height);
             for view in frame.views(Crop::Random, false).into_iter().take(3) {
                 prop_assert!(frame.cut(&RgbImage::new(width, height), view).is_ok());

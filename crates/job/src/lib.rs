@@ -9,7 +9,6 @@ mod augmentation;
 mod buckets;
 pub mod bundle;
 mod cache_keys;
-mod cadence;
 pub mod dataset;
 mod file;
 pub mod images;
@@ -18,6 +17,7 @@ mod manifest;
 pub mod preview;
 mod randomness;
 mod results;
+mod rounds;
 pub mod settings;
 mod slots;
 pub mod starter;
@@ -25,14 +25,14 @@ mod text;
 mod workload;
 
 pub use augmentation::{Augmentation, Crop};
-pub use buckets::{BucketError, Buckets, Framer};
-pub use cadence::Cadence;
+pub use buckets::{BucketError, BucketSelector, Buckets};
 pub use file::{
     DataSource, JobFile, JobFileError, LocalPaths, Mask, PathResolver, PriorSource, ValidationSource, schema,
 };
 pub use manifest::{ClassGeneration, ImageRecord, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef};
 pub use randomness::{Purpose, Randomness};
 pub use results::{FOLDER_INDEX, is_result_path};
+pub use rounds::Cadence;
 pub use slots::{Example, Slots, validation_examples};
 pub use text::ReadError;
 

@@ -268,7 +268,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_newer_format_is_refused_before_its_keys_are_judged() {
+    fn a_newer_format_is_refused_before_its_keys_are_checked() {
         assert!(matches!(Manifest::from_json(br#"{"format": 2, "new": 1}"#), Err(ManifestError::Newer(2))));
     }
 }

@@ -37,7 +37,7 @@ pub fn contact_sheet(manifest: &Manifest, locate: &(dyn Fn(&Blob) -> Option<Path
     {
         let shown: Vec<_> = images.iter().zip(0..).step_by(images.len().div_ceil(MAX_SHOWN)).collect();
         let figures: String =
-            shown.par_iter().map(|&(image, turn)| figure(manifest, image, turn, locate)).collect();
+            shown.par_iter().map(|&(image, index)| figure(manifest, image, index, locate)).collect();
         page +=
             &format!("<h2>{title}: {} of {}</h2><section>\n{figures}</section>\n", shown.len(), images.len());
     }
@@ -47,12 +47,12 @@ pub fn contact_sheet(manifest: &Manifest, locate: &(dyn Fn(&Blob) -> Option<Path
 fn figure(
     manifest: &Manifest,
     image: &ImageRecord,
-    turn: u64,
+    index: u64,
     locate: &dyn Fn(&Blob) -> Option<PathBuf>,
 ) -> String {
     let prompt = manifest
         .augmentation(image)
-        .prompt(&image.caption, Randomness::new(manifest.settings.train.seed, "preview", turn));
+        .prompt(&image.caption, Randomness::new(manifest.settings.train.seed, "preview", index));
     let content = thumbnail(image, locate).map_or("It cannot be read any more.".into(), |jpeg| {
         format!("<img alt=\"\" src=\"data:image/jpeg;base64,{}\">", BASE64_STANDARD.encode(jpeg))
     });

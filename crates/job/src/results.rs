@@ -19,34 +19,34 @@ impl Settings {
 
 /// The steps at which an intermediate model or sample is due.
 #[derive(Clone, Copy)]
-pub struct Rhythm {
+pub struct OutputSchedule {
     steps: Option<u32>,
     /// The `every_epochs` setting, converted to slots.
     slots: Option<u64>,
     batch: u64,
 }
 
-impl Rhythm {
+impl OutputSchedule {
     /// Whether an output is due after `step`. An epoch ends with the step that has its last slot.
     pub fn is_due(self, step: u32) -> bool {
-        let rounds = |step: u32| (u64::from(step) * self.batch).checked_div(self.slots?);
+        let periods = |step: u32| (u64::from(step) * self.batch).checked_div(self.slots?);
         self.steps.is_some_and(|every| step.is_multiple_of(every))
-            || rounds(step) > rounds(step.saturating_sub(1))
+            || periods(step) > periods(step.saturating_sub(1))
     }
 }
 
 impl Manifest {
-    pub fn model_rhythm(&self) -> Rhythm {
-        self.rhythm([self.settings.output.every, self.settings.output.every_epochs])
+    pub fn model_rhythm(&self) -> OutputSchedule {
+        self.schedule([self.settings.output.every, self.settings.output.every_epochs])
     }
 
-    pub fn sample_rhythm(&self) -> Rhythm {
-        self.rhythm([self.settings.samples.every, self.settings.samples.every_epochs])
+    pub fn sample_rhythm(&self) -> OutputSchedule {
+        self.schedule([self.settings.samples.every, self.settings.samples.every_epochs])
     }
 
-    fn rhythm(&self, [steps, epochs]: [Option<Count<1, MAX_STEPS>>; 2]) -> Rhythm {
+    fn schedule(&self, [steps, epochs]: [Option<Count<1, MAX_STEPS>>; 2]) -> OutputSchedule {
         let slots = epochs.map(|epochs| self.epoch_slots().saturating_mul(epochs.get().into()));
-        Rhythm { steps: steps.map(Count::get), slots, batch: self.settings.train.batch.get().into() }
+        OutputSchedule { steps: steps.map(Count::get), slots, batch: self.settings.train.batch.get().into() }
     }
 
     /// The name of the model of `step`, without an extension.
@@ -74,12 +74,14 @@ impl Manifest {
     /// The path of every file that a complete run produces.
     pub fn due_files(&self) -> impl Iterator<Item = String> {
         let (samples, last) = (&self.settings.samples, self.steps());
-        let steps = move |rhythm: Rhythm| (1..last).filter(move |&step| rhythm.is_due(step)).chain([last]);
-        let drawn_at = samples.at_start.then_some(0).into_iter().chain(steps(self.sample_rhythm()));
-        let drawn =
+        let steps = move |schedule: OutputSchedule| {
+            (1..last).filter(move |&step| schedule.is_due(step)).chain([last])
+        };
+        let sample_steps = samples.at_start.then_some(0).into_iter().chain(steps(self.sample_rhythm()));
+        let sample_paths =
             move |step| (0..samples.prompts.len() as u32).map(move |prompt| self.sample_path(step, prompt));
         let models = steps(self.model_rhythm()).filter(|_| !self.only_samples);
-        models.map(|step| self.model_path(step)).chain(drawn_at.flat_map(drawn))
+        models.map(|step| self.model_path(step)).chain(sample_steps.flat_map(sample_paths))
     }
 
     /// Where the image for a sample prompt, counted from 0, goes in the results folder.
@@ -112,8 +114,8 @@ mod tests {
 
     #[test]
     fn an_epoch_ends_with_the_step_that_has_its_last_slot() {
-        let rhythm = Rhythm { steps: Some(7), slots: Some(10), batch: 4 };
-        assert_eq!(Vec::from_iter((1..=10).filter(|&step| rhythm.is_due(step))), [3, 5, 7, 8, 10]);
+        let schedule = OutputSchedule { steps: Some(7), slots: Some(10), batch: 4 };
+        assert_eq!(Vec::from_iter((1..=10).filter(|&step| schedule.is_due(step))), [3, 5, 7, 8, 10]);
     }
 
     #[test]

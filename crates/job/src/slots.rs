@@ -24,19 +24,19 @@ pub struct Example {
 pub fn validation_examples(manifest: &Manifest) -> Vec<Example> {
     const LEVELS: u32 = 4;
     let first = manifest.images.len() + manifest.class_images.len();
-    let turns =
+    let indices =
         (0..manifest.validation_images.len()).flat_map(|image| (0..LEVELS).map(move |level| (image, level)));
-    let example = |((image, level), turn)| Example {
+    let example = |((image, level), index)| Example {
         image: first + image,
         weight: 1.0,
-        randomness: Randomness::new(0, "validation", turn),
+        randomness: Randomness::new(0, "validation", index),
         fixed_noise: Some((f64::from(level) + 0.5) / f64::from(LEVELS)),
     };
-    turns.zip(0..).map(example).collect()
+    indices.zip(0..).map(example).collect()
 }
 
 /// Yields a set of images in a new order every epoch.
-struct Deck {
+struct EpochSampler {
     label: &'static str,
     weight: f64,
     /// For each image size, the positions of its images, each listed as often as it repeats.
@@ -46,7 +46,7 @@ struct Deck {
     shuffled: Option<(u64, Vec<u32>)>,
 }
 
-impl Deck {
+impl EpochSampler {
     fn new<'a>(
         label: &'static str,
         weight: f64,
@@ -67,18 +67,18 @@ impl Deck {
     /// size run as one pass. The buckets' remainders share steps, so that every step is full and no image is
     /// left out or repeated.
     fn order(&self, seed: u64, epoch: u64, batch: u64) -> Vec<u32> {
-        let mut chance = Randomness::new(seed, self.label, epoch).stream(Purpose::Order);
+        let mut rng = Randomness::new(seed, self.label, epoch).stream(Purpose::Order);
         let mut buckets = self.buckets.clone();
-        buckets.iter_mut().for_each(|bucket| bucket.shuffle(&mut chance));
+        buckets.iter_mut().for_each(|bucket| bucket.shuffle(&mut rng));
         if let [only] = &mut buckets[..] {
             return std::mem::take(only);
         }
         let start = epoch * self.length;
         let (lead, batch) = ((start.next_multiple_of(batch) - start) as usize, batch as usize);
-        buckets.shuffle(&mut chance);
-        let (mut steps, odd): (Vec<_>, Vec<_>) =
+        buckets.shuffle(&mut rng);
+        let (mut steps, partial): (Vec<_>, Vec<_>) =
             buckets.iter().flat_map(|bucket| bucket.chunks(batch)).partition(|step| step.len() == batch);
-        let mut rest = odd.concat();
+        let mut rest = partial.concat();
         if rest.len() < lead {
             rest.extend(steps.pop().unwrap_or_default());
         }
@@ -87,20 +87,20 @@ impl Deck {
         let mixed = rest.chunks_exact(batch);
         let last = mixed.remainder();
         steps.extend(mixed);
-        steps.shuffle(&mut chance);
+        steps.shuffle(&mut rng);
         [first, &steps.concat(), last].concat()
     }
 
-    fn deal(&mut self, seed: u64, turn: u64, batch: u64) -> Option<Example> {
-        let epoch = turn.checked_div(self.length)?;
+    fn example(&mut self, seed: u64, index: u64, batch: u64) -> Option<Example> {
+        let epoch = index.checked_div(self.length)?;
         let cached = self.shuffled.take().filter(|(cached, _)| *cached == epoch);
         let (_, order) =
             self.shuffled.insert(cached.unwrap_or_else(|| (epoch, self.order(seed, epoch, batch))));
-        let image = order[(turn % order.len() as u64) as usize] as usize;
+        let image = order[(index % order.len() as u64) as usize] as usize;
         Some(Example {
             image,
             weight: self.weight,
-            randomness: Randomness::new(seed, self.label, turn),
+            randomness: Randomness::new(seed, self.label, index),
             fixed_noise: None,
         })
     }
@@ -109,7 +109,7 @@ impl Deck {
 pub struct Slots {
     seed: u64,
     batch: u64,
-    decks: [Deck; 2],
+    samplers: [EpochSampler; 2],
 }
 
 impl Slots {
@@ -118,17 +118,17 @@ impl Slots {
         Self {
             seed: manifest.settings.train.seed,
             batch: manifest.settings.train.batch.get().into(),
-            decks: [
-                Deck::new("instance", 1.0, (0..).zip(&manifest.images)),
-                Deck::new("class", manifest.prior_weight.get(), classes),
+            samplers: [
+                EpochSampler::new("instance", 1.0, (0..).zip(&manifest.images)),
+                EpochSampler::new("class", manifest.prior_weight.get(), classes),
             ],
         }
     }
 
     /// The instance image of a slot and, under prior preservation, its class image. Steps count from 1.
     pub fn examples(&mut self, step: u32, slot: u32) -> Vec<Example> {
-        let turn = u64::from(step.saturating_sub(1)) * self.batch + u64::from(slot);
-        self.decks.iter_mut().filter_map(|deck| deck.deal(self.seed, turn, self.batch)).collect()
+        let index = u64::from(step.saturating_sub(1)) * self.batch + u64::from(slot);
+        self.samplers.iter_mut().filter_map(|sampler| sampler.example(self.seed, index, self.batch)).collect()
     }
 }
 
@@ -150,29 +150,30 @@ mod tests {
         Slots::new(&Manifest::from_json(manifest.to_string().as_bytes()).unwrap())
     }
 
-    fn turns() -> impl DoubleEndedIterator<Item = (u32, u32)> {
+    fn indices() -> impl DoubleEndedIterator<Item = (u32, u32)> {
         (1..=8).flat_map(|step| (0..3).map(move |slot| (step, slot)))
     }
 
     #[test]
     fn every_epoch_holds_each_image_as_often_as_it_repeats() {
         let mut slots = slots(1);
-        let dealt: Vec<_> = turns().map(|(step, slot)| slots.examples(step, slot)).collect();
-        for epoch in dealt.chunks(4) {
+        let chosen: Vec<_> = indices().map(|(step, slot)| slots.examples(step, slot)).collect();
+        for epoch in chosen.chunks(4) {
             let mut images: Vec<_> = epoch.iter().flatten().map(|example| example.image).collect();
             images.sort_unstable();
             assert_eq!(images, [0, 0, 1, 2, 3, 3, 4, 4]);
         }
-        assert!(dealt.iter().all(|slot| slot[0].weight == 1.0 && slot[1].weight == 0.5));
-        assert_ne!(dealt[0][0].randomness, dealt[0][1].randomness);
+        assert!(chosen.iter().all(|slot| slot[0].weight == 1.0 && slot[1].weight == 0.5));
+        assert_ne!(chosen[0][0].randomness, chosen[0][1].randomness);
     }
 
     #[test]
     fn a_slot_does_not_depend_on_what_was_asked_before() {
         let (mut forwards, mut backwards) = (slots(1), slots(1));
-        let mut reversed: Vec<_> = turns().rev().map(|(step, slot)| backwards.examples(step, slot)).collect();
+        let mut reversed: Vec<_> =
+            indices().rev().map(|(step, slot)| backwards.examples(step, slot)).collect();
         reversed.reverse();
-        assert_eq!(turns().map(|(step, slot)| forwards.examples(step, slot)).collect::<Vec<_>>(), reversed);
+        assert_eq!(indices().map(|(step, slot)| forwards.examples(step, slot)).collect::<Vec<_>>(), reversed);
         assert_ne!(slots(2).examples(1, 0), reversed[0]);
     }
 
@@ -187,12 +188,12 @@ mod tests {
                 "pictures": Vec::from_iter(counts.iter().zip(1..).map(image)),
             });
             let (mut slots, length) = (Slots::new(&Manifest::from_json(manifest.to_string().as_bytes()).unwrap()), counts.iter().sum::<u32>());
-            let dealt: Vec<_> = (0..6 * length).map(|turn| slots.examples(1 + turn / batch, turn % batch)[0].image).collect();
-            for epoch in dealt.chunks(length as usize) {
+            let chosen: Vec<_> = (0..6 * length).map(|index| slots.examples(1 + index / batch, index % batch)[0].image).collect();
+            for epoch in chosen.chunks(length as usize) {
                 let seen = (0..counts.len()).map(|image| epoch.iter().filter(|&&own| own == image).count() as u32);
                 proptest::prop_assert_eq!(&Vec::from_iter(seen), &counts);
             }
-            let mixed = dealt.chunks(batch as usize).filter(|step| step.iter().any(|&own| own != step[0])).count();
+            let mixed = chosen.chunks(batch as usize).filter(|step| step.iter().any(|&own| own != step[0])).count();
             proptest::prop_assert!(mixed <= 6 * (counts.len() + 1));
         }
     }
@@ -201,9 +202,10 @@ mod tests {
     #[test]
     fn the_streams_are_those_of_earlier_releases() {
         let mut slots = slots(1);
-        let order: Vec<_> = turns().take(8).map(|(step, slot)| slots.examples(step, slot)[0].image).collect();
+        let order: Vec<_> =
+            indices().take(8).map(|(step, slot)| slots.examples(step, slot)[0].image).collect();
         let randomness = slots.examples(1, 0)[0].randomness;
-        let drawn = (randomness.below(Purpose::Timestep, 1000), randomness.normal(Purpose::Noise, 2));
-        assert_eq!((order, drawn), (vec![1, 0, 0, 2, 2, 1, 0, 0], (152, vec![0.08756335, 0.09177128])));
+        let values = (randomness.below(Purpose::Timestep, 1000), randomness.normal(Purpose::Noise, 2));
+        assert_eq!((order, values), (vec![1, 0, 0, 2, 2, 1, 0, 0], (152, vec![0.08756335, 0.09177128])));
     }
 }

@@ -4,8 +4,8 @@ use anyhow::Context;
 use coord_agent::{Agent, AttachError, Trainer, usable_devices};
 use coord_blobs::BlobFolder;
 use coord_coordinator::{Config, Coordinator, EtcdConfig, serve_with_etcd};
-use tokio_util::sync::CancellationToken;
 use coord_platform::{Interruptions, allow_many_files, data_dir};
+use tokio_util::sync::CancellationToken;
 
 use crate::arguments::{self, Etcd};
 use crate::failure::{Failure, Outcome};
@@ -117,7 +117,7 @@ pub async fn agent(arguments: arguments::Agent) -> Outcome {
             error => error.into(),
         })
     };
-    let insist = async {
+    let handle_signals = async {
         interruptions.next().await;
         tracing::info!("stopping when the trainers have left their jobs; a second signal kills them");
         stop.cancel();
@@ -125,6 +125,6 @@ pub async fn agent(arguments: arguments::Agent) -> Outcome {
     };
     tokio::select! {
         outcome = serve => outcome,
-        () = insist => Ok(()),
+        () = handle_signals => Ok(()),
     }
 }

@@ -3,37 +3,38 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use coord_job::import::{self, Imported, Input, Wishes};
+use coord_job::import::{self, ImportOptions, ImportedJob, Input};
 use coord_proto::printable;
 
-use super::init::{as_seen_from, write_new};
+use super::init::{path_for_job_file, write_new};
 use crate::arguments::Import;
 use crate::failure::{Failure, Outcome};
-use crate::terminal::{print, tell};
+use crate::terminal::{print, print_status};
 
 const MAX_PASTED_BYTES: u64 = 1 << 20;
 
 pub fn import(Import { mut words, base, out }: Import) -> Outcome {
     // clap passes on everything after the first word unparsed, including coord's own options.
-    let base = pull(&mut words, "--base").or(base);
-    let out = pull(&mut words, "--out").map_or(out, PathBuf::from);
-    let wishes = Wishes { base: base.as_deref(), rebase: &|path| as_seen_from(&out, path) };
-    let Imported { job_toml, remarks } =
-        import::import(inputs(words)?, &wishes).map_err(Failure::bad_input)?;
+    let base = take_option(&mut words, "--base").or(base);
+    let out = take_option(&mut words, "--out").map_or(out, PathBuf::from);
+    let import_options =
+        ImportOptions { base: base.as_deref(), rebase: &|path| path_for_job_file(&out, path) };
+    let ImportedJob { job_toml, report } =
+        import::import(inputs(words)?, &import_options).map_err(Failure::bad_input)?;
     if out == Path::new("-") {
         print(job_toml);
         return Ok(());
     }
     write_new(&out, &job_toml)?;
-    for (title, lines) in remarks.sections() {
-        tell(format_args!("{title}:"));
-        lines.iter().for_each(|line| tell(format_args!("  {}", printable(line))));
+    for (title, lines) in report.sections() {
+        print_status(format_args!("{title}:"));
+        lines.iter().for_each(|line| print_status(format_args!("  {}", printable(line))));
     }
-    tell(format_args!("wrote {0}; `coord plan {0}` shows what it will do", out.display()));
+    print_status(format_args!("wrote {0}; `coord plan {0}` shows what it will do", out.display()));
     Ok(())
 }
 
-fn pull(words: &mut Vec<String>, option: &str) -> Option<String> {
+fn take_option(words: &mut Vec<String>, option: &str) -> Option<String> {
     let at = words.iter().position(|word| word.split('=').next() == Some(option))?;
     let word = words.remove(at);
     word.split_once('=')

@@ -5,13 +5,13 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::Context;
+use coord_job::starter::{self, StarterJob};
 use coord_job::{DataSource, dataset};
-use coord_job::starter::{self, Subject};
 
 use crate::arguments::Init;
-use crate::progress;
 use crate::failure::{Failure, Outcome};
-use crate::terminal::{print_warnings, tell};
+use crate::progress;
+use crate::terminal::{print_status, print_warnings};
 
 pub fn init(Init { folder, base, prompt, out }: Init) -> Outcome {
     let whole = folder.canonicalize().unwrap_or_else(|_| folder.clone());
@@ -19,19 +19,20 @@ pub fn init(Init { folder, base, prompt, out }: Init) -> Outcome {
     let is_given = prompt.is_some();
     let prompt = prompt.unwrap_or_else(|| format!("a photo of sks {name}"));
     let source = DataSource::plain(folder.clone(), Some(prompt.clone()));
-    let scan = dataset::scan(&source, &[], &progress::counts("reading images")).map_err(Failure::bad_input)?;
+    let scan =
+        dataset::scan(&source, &[], &progress::counts("reading images")).map_err(Failure::bad_input)?;
     print_warnings(&scan.warnings);
     let prompt = (is_given || !scan.is_named_by_folders).then_some(prompt);
-    let base = if Path::new(&base).exists() { as_seen_from(&out, Path::new(&base)) } else { base };
-    let subject = Subject {
+    let base = if Path::new(&base).exists() { path_for_job_file(&out, Path::new(&base)) } else { base };
+    let subject = StarterJob {
         name: &name,
         base: &base,
-        folder: &as_seen_from(&out, &folder),
+        folder: &path_for_job_file(&out, &folder),
         prompt: prompt.as_deref(),
         images: &scan.images,
     };
     write_new(&out, &starter::job_toml(&subject))?;
-    tell(format_args!(
+    print_status(format_args!(
         "wrote {0} for {1} images; read it, then `coord run {0}`",
         out.display(),
         scan.images.len()
@@ -40,7 +41,7 @@ pub fn init(Init { folder, base, prompt, out }: Init) -> Outcome {
 }
 
 /// Rewrites a path that is relative to the working folder, so that it is correct in the job file `job`.
-pub fn as_seen_from(job: &Path, path: &Path) -> String {
+pub fn path_for_job_file(job: &Path, path: &Path) -> String {
     let is_here = job.parent().is_none_or(|folder| folder.as_os_str().is_empty() || folder == Path::new("."));
     let whole = std::path::absolute(path).ok().filter(|_| !is_here);
     whole.as_deref().unwrap_or(path).display().to_string()

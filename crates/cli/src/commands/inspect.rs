@@ -2,16 +2,16 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
+use coord_coordinator::json;
 use coord_proto::v1::{
     Agent, Device, Job, JobRequest, JobState, ListAgentsRequest, ListJobsRequest, LogLine, LogsRequest,
 };
-use coord_coordinator::json;
 
 use crate::arguments::Listing;
 use crate::failure::Outcome;
 use crate::progress::summary;
 use crate::retry::RetryPolicy;
-use crate::terminal::{print, print_json, print_table, size, tell};
+use crate::terminal::{print, print_json, print_status, print_table, size};
 
 /// A running job's progress, or the reason for any other state.
 fn details(job: &Job) -> String {
@@ -53,7 +53,7 @@ pub async fn agents(listing: Listing) -> Outcome {
             device.model.clone(),
             format!("{} of {}", size(device.usable_bytes), size(device.total_bytes)),
             working.map(|check| check.precision().name()).collect::<Vec<_>>().join(" "),
-            occupation(agent, device),
+            device_status(agent, device),
         ]
     };
     let rows = agents.iter().flat_map(|agent| agent.devices.iter().map(|device| row(agent, device)));
@@ -61,7 +61,7 @@ pub async fn agents(listing: Listing) -> Outcome {
     Ok(())
 }
 
-fn occupation(agent: &Agent, device: &Device) -> String {
+fn device_status(agent: &Agent, device: &Device) -> String {
     match (device.job.as_str(), agent.draining) {
         ("", _) if !device.set_aside.is_empty() => format!("quarantined {}", device.set_aside),
         ("", true) => "drained".into(),
@@ -107,7 +107,7 @@ pub async fn status(job: String, listing: Listing) -> Outcome {
 
 /// Prints a job's log. With `--json`, each line is one object.
 pub async fn logs(job: String, follow: bool, listing: Listing) -> Outcome {
-    let (connection, persistence) = (listing.access.connect().await?, RetryPolicy::default());
+    let (connection, retry) = (listing.access.connect().await?, RetryPolicy::default());
     // Retries use the id, since the name could come to mean a newer job.
     let id = connection.jobs().get_job(JobRequest { job }).await?.into_inner().id;
     let mut first_line = 0;
@@ -115,7 +115,7 @@ pub async fn logs(job: String, follow: bool, listing: Listing) -> Outcome {
         let read = async {
             let request = LogsRequest { job: id.clone(), follow, first_line };
             let mut lines = connection.jobs().get_logs(request).await?.into_inner();
-            persistence.reached();
+            retry.reset();
             while let Some(line) = lines.message().await? {
                 first_line += 1;
                 print(if listing.json { json::log_line(&line).to_string() } else { log_text(&line) });
@@ -123,7 +123,7 @@ pub async fn logs(job: String, follow: bool, listing: Listing) -> Outcome {
             Ok(())
         };
         let Err(status) = read.await else { return Ok(()) };
-        persistence.after(status, &id, tell).await?;
+        retry.wait_to_retry(status, &id, print_status).await?;
     }
 }
 

@@ -5,15 +5,15 @@ use coord_agent::discovery::Machine;
 use coord_agent::{
     Checked, DeviceOptions, DeviceRequest, ReadyDevice, ResourceLimits, Trainer, check_devices, survey,
 };
+use coord_coordinator::json;
 use coord_libtorch::{Build, Hardware, LIBTORCH_VERSION, Runtimes, install};
 use coord_proto::v1::Vendor;
 use serde_json::{Value, json};
-use coord_coordinator::json;
 
 use crate::arguments::{Doctor, Setup};
 use crate::failure::{Failure, Outcome};
 use crate::progress;
-use crate::terminal::{print, print_json, size, tell, warning};
+use crate::terminal::{print, print_json, print_status, size, warning};
 
 /// Prints each libtorch's folder, which is what a build needs as `LIBTORCH`.
 pub async fn setup(arguments: Setup) -> Outcome {
@@ -23,11 +23,11 @@ pub async fn setup(arguments: Setup) -> Outcome {
         let (runtimes, index) = (Runtimes::from_environment(), arguments.index.clone());
         let install = move || install(&runtimes, build, index.as_deref(), &mut progress::downloads());
         let runtime = tokio::task::spawn_blocking(install).await??;
-        tell(format_args!("libtorch {LIBTORCH_VERSION} ({}) is installed", build.name));
+        print_status(format_args!("libtorch {LIBTORCH_VERSION} ({}) is installed", build.name));
         print(runtime.root.display());
     }
     if arguments.build.is_empty() {
-        tell("`coord doctor` now tests each device with it");
+        print_status("`coord doctor` now tests each device with it");
     }
     Ok(())
 }
@@ -40,18 +40,19 @@ fn suitable_builds() -> Outcome<Vec<&'static Build>> {
     let mut wanted = Vec::new();
     for card in &cards {
         match Build::for_hardware(card.hardware) {
-            _ if card.integrated => {
-                tell(format_args!("{} is integrated; to use it, name its build with --build", card.id()))
-            }
+            _ if card.integrated => print_status(format_args!(
+                "{} is integrated; to use it, name its build with --build",
+                card.id()
+            )),
             Ok(_) => wanted.push(card.hardware),
             Err(reason) => {
                 let reason = card.obstacle.clone().unwrap_or(reason.to_string());
-                tell(warning(&format!("{} ({}) is left out: {reason}", card.id(), card.model)));
+                print_status(warning(&format!("{} ({}) is left out: {reason}", card.id(), card.model)));
             }
         }
     }
     if wanted.is_empty() {
-        tell("no usable GPU was found, so only the CPU is set up");
+        print_status("no usable GPU was found, so only the CPU is set up");
         wanted.push(Hardware::Cpu);
     }
     let mut builds = Vec::new();

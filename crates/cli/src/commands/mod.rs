@@ -1,3 +1,4 @@
+pub mod control;
 pub mod daemons;
 pub mod import;
 pub mod init;
@@ -7,6 +8,5 @@ pub mod plan;
 mod plan_data;
 pub mod run;
 pub mod sample;
-pub mod steer;
 pub mod submit;
 pub mod token;

@@ -1,21 +1,21 @@
 //! `coord plan`.
 
 use coord_agent::{DeviceOptions, ReadyDevice, SelectionError, Trainer, host_name, usable_devices};
+use coord_coordinator::json;
 use coord_coordinator::scheduler::{self, Demand, DeviceKey, Offer};
 use coord_job::bundle::Bundle;
 use coord_model::files::is_text;
 use coord_proto::Connection;
 use coord_proto::v1::{DevicePlan, JobPlan, SubmitRequest, SyncPlan};
 use serde_json::Value;
-use coord_coordinator::json;
 
 use super::plan_data;
 use crate::arguments::{Access, Listing, Plan};
+use crate::failure::{Failure, Outcome};
 use crate::prepare;
 use crate::results::default_out_for_file;
+use crate::terminal::{duration, print, print_json, print_table, size, speed};
 use crate::upload::upload;
-use crate::failure::{Failure, Outcome};
-use crate::terminal::{print, print_json, print_table, size, span, speed};
 
 enum Fleet {
     Cluster(Connection),
@@ -26,9 +26,9 @@ enum Fleet {
 
 pub async fn plan(arguments: Plan) -> Outcome {
     let scanned = prepare::scan(prepare::read(&arguments.job)?)?;
-    let preview = arguments
-        .preview
-        .map(|named| named.unwrap_or_else(|| default_out_for_file(&arguments.job, scanned.jobs()).join("preview.html")));
+    let preview = arguments.preview.map(|named| {
+        named.unwrap_or_else(|| default_out_for_file(&arguments.job, scanned.jobs()).join("preview.html"))
+    });
     let Listing { json: wants_json, access } = arguments.listing;
     // The data is shown even if there is no fleet to ask.
     let (fleet, outcome) = match Fleet::find(access, arguments.devices.into()).await {
@@ -116,7 +116,7 @@ fn show(plan: JobPlan) {
     print(format_args!(
         "Predicted: {}, about {} of training{cost}",
         speed(plan.seconds_per_step),
-        span(plan.total_seconds)
+        duration(plan.total_seconds)
     ));
     if plan.modes.iter().any(|mode| mode.workers > 1) {
         let row = |mode: SyncPlan| {
@@ -130,7 +130,7 @@ fn show(plan: JobPlan) {
                 name,
                 mode.workers.to_string(),
                 speed(mode.seconds_per_step),
-                span(mode.total_seconds),
+                duration(mode.total_seconds),
                 advice.into(),
             ]
         };

@@ -4,15 +4,15 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Context;
-use coord_job::bundle::{Bundle, Folder};
+use coord_job::bundle::{Bundle, FolderSummary};
 use coord_job::preview::contact_sheet;
 use serde_json::{Value, json};
 
 use crate::failure::{Failure, Outcome};
-use crate::terminal::{print, print_table, tell};
+use crate::terminal::{print, print_status, print_table};
 
 pub fn as_json(Bundle { manifest, folders, .. }: &Bundle) -> Value {
-    let folder = |folder: &Folder| json!({"name": folder.name, "pictures": folder.images, "captions": folder.captions, "repeats": folder.repeats});
+    let folder = |folder: &FolderSummary| json!({"name": folder.name, "pictures": folder.images, "captions": folder.captions, "repeats": folder.repeats});
     let buckets =
         manifest.buckets().into_iter().map(|(size, images)| json!({"size": size, "pictures": images}));
     json!({
@@ -42,7 +42,7 @@ pub fn show(Bundle { manifest, architecture, folders, .. }: &Bundle) {
     ));
     print(format_args!("{images} images and {classes} class images at {}", manifest.resolution()));
     print(format_args!("{steps} steps of batch {batch}, which is {epochs:.1} epochs\n\n"));
-    let row = |folder: &Folder| {
+    let row = |folder: &FolderSummary| {
         let fallback = folder.fallback.clone().unwrap_or_default();
         [
             folder.name.clone(),
@@ -73,6 +73,6 @@ pub fn write_preview(bundle: &Bundle, path: &Path) -> Outcome {
     let page = contact_sheet(&bundle.manifest, &|blob| bundle.files.get(blob).cloned());
     let written = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(path, page));
     written.with_context(|| format!("cannot write {}", path.display())).map_err(Failure::bad_input)?;
-    tell(format_args!("wrote {}", path.display()));
+    print_status(format_args!("wrote {}", path.display()));
     Ok(())
 }

@@ -15,11 +15,11 @@ use coord_proto::{Connection, Token, connect};
 
 use super::submit::send;
 use crate::arguments::Run;
-use crate::prepare;
 use crate::failure::{Failure, Outcome};
 use crate::follow::follow_all;
+use crate::prepare;
 use crate::results::{Results, default_out_for_file};
-use crate::terminal::tell;
+use crate::terminal::print_status;
 use coord_platform::Interruptions;
 
 pub async fn run(arguments: Run) -> Outcome {
@@ -35,7 +35,7 @@ pub async fn run_here(scanned: ScannedJobs, out: &Path, devices: DeviceOptions, 
 
     Results::open(out)?;
     let data_dir = out.join(".coord/state");
-    let _lock = claim(&out.join(".coord"))?;
+    let _lock = lock_folder(&out.join(".coord"))?;
     if fresh && data_dir.exists() {
         fs::remove_dir_all(&data_dir).with_context(|| format!("cannot clear {}", data_dir.display()))?;
     }
@@ -75,7 +75,7 @@ pub async fn run_here(scanned: ScannedJobs, out: &Path, devices: DeviceOptions, 
     }
 }
 
-fn claim(folder: &Path) -> Outcome<File> {
+fn lock_folder(folder: &Path) -> Outcome<File> {
     fs::create_dir_all(folder)?;
     let lock = File::create(folder.join("lock"))?;
     lock.try_lock()
@@ -92,7 +92,7 @@ async fn train(admin: &Token, bundles: &[Bundle], out: &Path) -> Outcome {
     let mut interruptions = Interruptions::listen()?;
     let jobs = send(&connection, bundles).await?;
     for done in jobs.iter().filter(|job| job.state() == JobState::Succeeded) {
-        tell(format_args!(
+        print_status(format_args!(
             "{} has been trained already, and is unchanged; --fresh trains it again",
             done.name
         ));
@@ -100,7 +100,7 @@ async fn train(admin: &Token, bundles: &[Bundle], out: &Path) -> Outcome {
     let ids: Vec<_> = jobs.iter().map(|job| job.id.clone()).collect();
     let interrupted = async {
         interruptions.next().await;
-        tell("saving a checkpoint; a second Ctrl-C stops without one");
+        print_status("saving a checkpoint; a second Ctrl-C stops without one");
         tokio::select! {
             paused = pause(&connection, ids) => paused?,
             () = interruptions.next() => {}
@@ -114,7 +114,7 @@ async fn pause(connection: &Connection, jobs: Vec<String>) -> Outcome {
     // Pausing in reverse order keeps a queued job from starting on the devices that another one frees.
     for job in jobs.into_iter().rev() {
         let job = connection.jobs().pause(JobRequest { job }).await?.into_inner();
-        tell(format_args!("{} stands at step {} of {}", job.name, job.step, job.steps));
+        print_status(format_args!("{} stands at step {} of {}", job.name, job.step, job.steps));
     }
     Ok(())
 }

@@ -4,16 +4,16 @@ use std::path::PathBuf;
 
 use anyhow::{anyhow, ensure};
 use coord_agent::DeviceOptions;
-use coord_job::settings::{Method, OutputFormat, SamplePrompt};
 use coord_job::JobFile;
+use coord_job::settings::{Method, OutputFormat, SamplePrompt};
 use coord_model::{ModelLocation, ModelRequest};
 
 use super::run::run_here;
 use super::submit::run_on_cluster;
 use crate::arguments::Sample;
+use crate::failure::{Failure, Outcome};
 use crate::prepare;
 use crate::results::default_out;
-use crate::failure::{Failure, Outcome};
 
 pub async fn sample(arguments: Sample) -> Outcome {
     let jobs = prepare::read(&arguments.job)?;
@@ -21,8 +21,9 @@ pub async fn sample(arguments: Sample) -> Outcome {
         Failure::bad_input(anyhow!("a sweep has several results; name a job.toml without [sweep]"))
     })?;
     let out = arguments.out.unwrap_or_else(|| default_out(job.name.as_str()).join("drawn"));
-    let scanned =
-        prepare::scan(vec![drawing_job(job, arguments.from, arguments.prompts).map_err(Failure::bad_input)?])?;
+    let scanned = prepare::scan(vec![
+        generation_job(job, arguments.from, arguments.prompts).map_err(Failure::bad_input)?,
+    ])?;
     let devices = DeviceOptions::from(arguments.devices);
     if arguments.access.has_token() && devices.requests.is_empty() {
         run_on_cluster(scanned, &out, arguments.access, false).await
@@ -31,7 +32,7 @@ pub async fn sample(arguments: Sample) -> Outcome {
     }
 }
 
-fn drawing_job(
+fn generation_job(
     mut job: JobFile,
     from: Option<PathBuf>,
     prompts: Vec<SamplePrompt>,

@@ -7,12 +7,12 @@ use coord_proto::v1::{Job, JobRequest, ListAgentsRequest, SubmitRequest};
 use coord_proto::{Connection, printable};
 
 use crate::arguments::{Access, Submit};
-use crate::prepare;
-use crate::upload::upload;
 use crate::failure::Outcome;
 use crate::follow::follow_all;
+use crate::prepare;
 use crate::results::{Results, default_out, default_out_for_file};
-use crate::terminal::{print, tell};
+use crate::terminal::{print, print_status};
+use crate::upload::upload;
 use coord_platform::Interruptions;
 
 pub async fn submit(arguments: Submit) -> Outcome {
@@ -37,12 +37,12 @@ pub async fn run_on_cluster(scanned: ScannedJobs, out: &Path, access: Access, de
     }
     let mut interruptions = Interruptions::listen()?;
     jobs.iter().for_each(|job| {
-        tell(format_args!("submitted {} as job {}", printable(&job.name), printable(&job.id)))
+        print_status(format_args!("submitted {} as job {}", printable(&job.name), printable(&job.id)))
     });
     tokio::select! {
         outcome = follow_all(&connection, jobs, out) => outcome,
         () = interruptions.next() => {
-            tell("detached; training goes on. See `coord jobs`, and later `coord fetch JOB`");
+            print_status("detached; training goes on. See `coord jobs`, and later `coord fetch JOB`");
             Ok(())
         }
     }
@@ -69,7 +69,7 @@ pub async fn fetch(job: String, out: Option<PathBuf>, access: Access) -> Outcome
     results.fetch_files(&connection, &job).await?;
     results.write_report(&connection, &job).await?;
     let (files, folder, state) = (job.files.len(), results.folder.display(), job.state().name());
-    tell(format_args!(
+    print_status(format_args!(
         "fetched report.json and {files} more into {folder} ({state}, step {}/{})",
         job.step, job.steps
     ));

@@ -8,7 +8,7 @@ use coord_proto::v1::{CreateTokenRequest, ListTokensRequest, RevokeTokenRequest,
 
 use crate::arguments::TokenCommand;
 use crate::failure::Outcome;
-use crate::terminal::{print, print_json, print_table, tell};
+use crate::terminal::{print, print_json, print_status, print_table};
 
 pub async fn token(command: TokenCommand) -> Outcome {
     match command {
@@ -23,7 +23,7 @@ pub async fn token(command: TokenCommand) -> Outcome {
                     .into_inner()
                     .token,
             );
-            tell("keep it now: the coordinator has only its hash");
+            print_status("keep it now: the coordinator has only its hash");
         }
         TokenCommand::List(listing) => {
             let tokens = listing
@@ -54,7 +54,7 @@ pub async fn token(command: TokenCommand) -> Outcome {
                 .revoke_token(RevokeTokenRequest { token })
                 .await?
                 .into_inner();
-            tell(printable(&format!(
+            print_status(printable(&format!(
                 "revoked {}, a token of the {} {}",
                 revoked.id, revoked.role, revoked.name
             )));

@@ -8,10 +8,10 @@ use std::time::{Duration, SystemTime};
 
 use coord_blobs::{Blob, Digest};
 
-const WORTH_BYTES: u64 = 1 << 20;
+const MIN_CACHED_BYTES: u64 = 1 << 20;
 /// A younger file is not cached, since it could change again within the resolution of the file system's
 /// timestamps. This is above that resolution on any file system.
-const SETTLED: Duration = Duration::from_secs(3);
+const MIN_AGE: Duration = Duration::from_secs(3);
 
 pub struct DigestCache<'a> {
     /// Keeps hashes between runs. If it is lost or read-only, files are only hashed again.
@@ -35,19 +35,19 @@ impl<'a> DigestCache<'a> {
     }
 }
 
-fn blob_of(path: &Path, notes: &Path, now: SystemTime) -> io::Result<Blob> {
-    let about = fs::metadata(path)?;
-    let changed = coord_platform::last_change(&about)?;
-    let version = format!("{} {:?} {changed:?}", about.len(), about.modified()?);
-    let note = notes.join(Digest::of(fs::canonicalize(path)?.as_os_str().as_encoded_bytes()).to_string());
-    let noted = fs::read(&note).ok().and_then(|text| serde_json::from_slice::<(String, Blob)>(&text).ok());
-    if let Some((_, blob)) = noted.filter(|(of, _)| *of == version) {
+fn blob_of(path: &Path, cache: &Path, now: SystemTime) -> io::Result<Blob> {
+    let metadata = fs::metadata(path)?;
+    let changed = coord_platform::last_change(&metadata)?;
+    let version = format!("{} {:?} {changed:?}", metadata.len(), metadata.modified()?);
+    let entry = cache.join(Digest::of(fs::canonicalize(path)?.as_os_str().as_encoded_bytes()).to_string());
+    let cached = fs::read(&entry).ok().and_then(|text| serde_json::from_slice::<(String, Blob)>(&text).ok());
+    if let Some((_, blob)) = cached.filter(|(of, _)| *of == version) {
         return Ok(blob);
     }
     let blob = Blob::of_file(path)?;
-    if blob.size >= WORTH_BYTES && now.duration_since(changed).is_ok_and(|age| age > SETTLED) {
+    if blob.size >= MIN_CACHED_BYTES && now.duration_since(changed).is_ok_and(|age| age > MIN_AGE) {
         let text = serde_json::to_vec(&(version, blob))?;
-        let _ = fs::create_dir_all(notes).and_then(|()| fs::write(note, text));
+        let _ = fs::create_dir_all(cache).and_then(|()| fs::write(entry, text));
     }
     Ok(blob)
 }
@@ -59,28 +59,28 @@ mod tests {
     #[test]
     fn a_hash_is_remembered_only_while_its_file_stays_as_it_is() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, notes) = (folder.path().join("model"), folder.path().join("notes"));
-        let [first, second] = [1, 2].map(|byte| vec![byte; WORTH_BYTES as usize]);
-        let later = || blob_of(&path, &notes, SystemTime::now() + 2 * SETTLED).unwrap();
+        let (path, cache) = (folder.path().join("model"), folder.path().join("notes"));
+        let [first, second] = [1, 2].map(|byte| vec![byte; MIN_CACHED_BYTES as usize]);
+        let later = || blob_of(&path, &cache, SystemTime::now() + 2 * MIN_AGE).unwrap();
         fs::write(&path, &first).unwrap();
-        let about = fs::metadata(&path).unwrap();
-        assert_eq!(blob_of(&path, &notes, about.modified().unwrap()).unwrap(), Blob::of(&first));
-        assert!(!notes.exists());
+        let metadata = fs::metadata(&path).unwrap();
+        assert_eq!(blob_of(&path, &cache, metadata.modified().unwrap()).unwrap(), Blob::of(&first));
+        assert!(!cache.exists());
 
         assert_eq!(later(), Blob::of(&first));
-        let note = fs::read_dir(&notes).unwrap().next().unwrap().unwrap().path();
+        let entry = fs::read_dir(&cache).unwrap().next().unwrap().unwrap().path();
         let [real, marked] = [&first[..], b"marked"].map(|bytes| Digest::of(bytes).to_string());
-        fs::write(&note, fs::read_to_string(&note).unwrap().replace(&real, &marked)).unwrap();
+        fs::write(&entry, fs::read_to_string(&entry).unwrap().replace(&real, &marked)).unwrap();
         assert_eq!(later().sha256.to_string(), marked);
 
         // Like `cp -p`, this keeps the size and the modification time.
-        let changed = |about| coord_platform::last_change(&about).unwrap();
-        while changed(fs::metadata(&path).unwrap()) == changed(about.clone()) {
+        let changed = |metadata| coord_platform::last_change(&metadata).unwrap();
+        while changed(fs::metadata(&path).unwrap()) == changed(metadata.clone()) {
             fs::write(&path, &second).unwrap();
-            fs::File::open(&path).unwrap().set_modified(about.modified().unwrap()).unwrap();
+            fs::File::open(&path).unwrap().set_modified(metadata.modified().unwrap()).unwrap();
         }
         assert_eq!(later(), Blob::of(&second));
-        fs::write(&note, "[\"torn").unwrap();
+        fs::write(&entry, "[\"torn").unwrap();
         assert_eq!(later(), Blob::of(&second));
     }
 }

@@ -3,28 +3,28 @@
 use std::collections::BTreeMap;
 
 use super::Files;
-use crate::dataset::{self, DatasetError, Found, Origin, Scan};
+use crate::dataset::{self, CaptionOrigin, DatasetError, Scan, ScannedImage};
 use crate::images::Frame;
 use crate::settings::{Count, Size};
-use crate::{Augmentation, BucketError, DataSource, Framer, ImageRecord, JobFile};
+use crate::{Augmentation, BucketError, BucketSelector, DataSource, ImageRecord, JobFile};
 
-const USUAL_CLASS_IMAGES: u32 = 200;
+const DEFAULT_CLASS_IMAGES: u32 = 200;
 
 /// The scanned folders. Each is read once, however many jobs of a sweep name it.
 pub struct Scans(Vec<(DataSource, Scan)>);
 
 #[derive(Default)]
-pub struct Images {
+pub struct JobImages {
     pub trained: Vec<ImageRecord>,
     pub classes: Vec<ImageRecord>,
-    pub held_out: Vec<ImageRecord>,
+    pub validation: Vec<ImageRecord>,
     pub augmentations: Vec<Augmentation>,
-    pub folders: Vec<Folder>,
+    pub folders: Vec<FolderSummary>,
 }
 
 /// A summary of one folder of training images, for `coord plan`.
 #[derive(Default)]
-pub struct Folder {
+pub struct FolderSummary {
     pub name: String,
     pub images: usize,
     pub repeats: u32,
@@ -47,10 +47,10 @@ impl Scans {
     ) -> Result<Self, ScanErrors> {
         let (mut seen, mut scans, mut problems) = (Vec::new(), Vec::new(), Vec::new());
         for job in jobs {
-            for source in job.data.iter().cloned().chain(job.class_source()).chain(job.held_out_source()) {
+            for source in job.data.iter().cloned().chain(job.class_source()).chain(job.validation_source()) {
                 if !seen.contains(&source) {
                     seen.push(source.clone());
-                    match dataset::scan(&source, &job.side_folders(), progress) {
+                    match dataset::scan(&source, &job.auxiliary_folders(), progress) {
                         Ok(mut scan) => {
                             warnings.append(&mut scan.warnings);
                             scans.push((source, scan));
@@ -63,13 +63,18 @@ impl Scans {
         if problems.is_empty() { Ok(Self(scans)) } else { Err(ScanErrors(problems)) }
     }
 
-    fn found(&self, source: &DataSource) -> &[Found] {
+    fn found(&self, source: &DataSource) -> &[ScannedImage] {
         self.0.iter().find(|(own, _)| own == source).map_or(&[], |(_, scan)| &scan.images)
     }
 
-    pub fn images(&self, job: &JobFile, resolution: Size, files: &mut Files) -> Result<Images, BucketError> {
+    pub fn images(
+        &self,
+        job: &JobFile,
+        resolution: Size,
+        files: &mut Files,
+    ) -> Result<JobImages, BucketError> {
         let token = job.settings.embedding.token.as_ref().unwrap_or(&job.name).as_str();
-        let drawn = |caption: &str| ImageRecord {
+        let without_file = |caption: &str| ImageRecord {
             name: "a class image".into(),
             file: None,
             mask: None,
@@ -79,11 +84,11 @@ impl Scans {
             repeats: Count::of::<1>(),
             augmentation: None,
         };
-        let mut take = |source: &DataSource, most: u32, augmentation| {
-            let framer = Framer::new(source.resolution.unwrap_or(resolution), job.buckets)?;
-            let image = |found: &Found| {
+        let mut take = |source: &DataSource, limit: u32, augmentation| {
+            let selector = BucketSelector::new(source.resolution.unwrap_or(resolution), job.buckets)?;
+            let image = |found: &ScannedImage| {
                 files.extend([(found.file, found.path.clone())].into_iter().chain(found.mask.clone()));
-                let frame = framer.frame(found.dimensions);
+                let frame = selector.frame(found.dimensions);
                 ImageRecord {
                     name: found.name.clone(),
                     file: Some(found.file),
@@ -92,12 +97,12 @@ impl Scans {
                     scaled: (frame != Frame::covering(found.dimensions, frame.size)).then_some(frame.scaled),
                     repeats: found.repeats,
                     augmentation,
-                    ..drawn(&found.caption)
+                    ..without_file(&found.caption)
                 }
             };
-            Ok::<Vec<_>, BucketError>(self.found(source).iter().take(most as usize).map(image).collect())
+            Ok::<Vec<_>, BucketError>(self.found(source).iter().take(limit as usize).map(image).collect())
         };
-        let mut all = Images::default();
+        let mut all = JobImages::default();
         for source in &job.data {
             let augmentation = Some(source.augmentation(token))
                 .filter(|augmentation| *augmentation != Augmentation::default());
@@ -110,39 +115,39 @@ impl Scans {
             all.folders.extend(folders(self.found(source)));
         }
         if let Some(prior) = &job.prior {
-            let count = |usual| prior.count.map_or(usual, Count::get);
+            let count = |default| prior.count.map_or(default, Count::get);
             all.classes = match job.class_source() {
                 Some(source) => take(&source, count(u32::MAX), None)?,
                 None => vec![
-                    drawn(prior.prompt.as_deref().unwrap_or_default());
-                    count(USUAL_CLASS_IMAGES) as usize
+                    without_file(prior.prompt.as_deref().unwrap_or_default());
+                    count(DEFAULT_CLASS_IMAGES) as usize
                 ],
             };
         }
-        if let Some(source) = job.held_out_source() {
+        if let Some(source) = job.validation_source() {
             // Validation always uses the first template, so that losses can be compared.
             let first = source.augmentation(token);
-            let worded = |image: ImageRecord| ImageRecord {
-                caption: first.whole_prompts(&image.caption).take(1).collect(),
+            let with_first_template = |image: ImageRecord| ImageRecord {
+                caption: first.unedited_prompts(&image.caption).take(1).collect(),
                 ..image
             };
-            all.held_out = take(&source, u32::MAX, None)?.into_iter().map(worded).collect();
+            all.validation = take(&source, u32::MAX, None)?.into_iter().map(with_first_template).collect();
         }
         Ok(all)
     }
 }
 
-fn folders(images: &[Found]) -> Vec<Folder> {
-    let mut folders = BTreeMap::<_, Folder>::new();
+fn folders(images: &[ScannedImage]) -> Vec<FolderSummary> {
+    let mut folders = BTreeMap::<_, FolderSummary>::new();
     for found in images {
         let name = found.name.rsplit_once('/').map_or("", |(folder, _)| folder);
-        let folder = folders.entry(name).or_insert_with(|| Folder {
+        let folder = folders.entry(name).or_insert_with(|| FolderSummary {
             name: name.into(),
             repeats: found.repeats.get(),
             ..Default::default()
         });
         folder.images += 1;
-        if found.origin == Origin::Own {
+        if found.origin == CaptionOrigin::Own {
             folder.captions += 1;
         } else {
             folder.fallback.get_or_insert_with(|| found.caption.clone());

@@ -15,31 +15,32 @@ pub fn is_token_unused(manifest: &Manifest, model: &Model) -> bool {
     manifest.settings.method == Method::Embedding
         && !manifest.only_samples
         && !manifest.images.iter().any(|image| {
-            manifest.augmentation(image).whole_prompts(&image.caption).any(|prompt| has_token(&prompt))
+            manifest.augmentation(image).unedited_prompts(&image.caption).any(|prompt| has_token(&prompt))
         })
 }
 
 pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
     let (mut lints, train, trainable) = (Vec::new(), &manifest.settings.train, manifest.trainable());
     let reading = manifest.reading(&trainable);
-    let is_cut = |prompt: &String| model.tokenizer.encode(prompt, reading).is_ok_and(|tokens| tokens.cut > 0);
+    let is_truncated =
+        |prompt: &String| model.tokenizer.encode(prompt, reading).is_ok_and(|tokens| tokens.cut > 0);
     let longest = |image: &ImageRecord| {
-        manifest.augmentation(image).whole_prompts(&image.caption).max_by_key(String::len)
+        manifest.augmentation(image).unedited_prompts(&image.caption).max_by_key(String::len)
     };
     let captions = manifest
         .all_images()
-        .filter(|image| longest(image).iter().any(is_cut))
+        .filter(|image| longest(image).iter().any(is_truncated))
         .map(|image| format!("that of {}", image.name));
     let samples = manifest
         .samples()
         .flat_map(|generation| [generation.prompt, generation.negative_prompt])
-        .filter(is_cut);
+        .filter(is_truncated);
     let cut: Vec<_> = captions.chain(samples.map(|prompt| format!("\"{prompt:.40}...\""))).collect();
     if let Some(first) = cut.first() {
-        let room = reading.chunks * (model.architecture.texts[0].max_position_embeddings as usize - 2);
+        let limit = reading.chunks * (model.architecture.texts[0].max_position_embeddings as usize - 2);
         let remedy = if reading.chunks < 3 { "raise `max_tokens`" } else { "shorten them" };
         lints.push(format!(
-            "{} of the captions and prompts are cut at {room} tokens, such as {first}; {remedy}",
+            "{} of the captions and prompts are cut at {limit} tokens, such as {first}; {remedy}",
             cut.len()
         ));
     }

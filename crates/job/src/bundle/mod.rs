@@ -18,8 +18,8 @@ use coord_blobs::Blob;
 use coord_model::files::is_text;
 use coord_model::{Architecture, Model, ModelError, Network, Source};
 use digests::DigestCache;
-pub use images::{Folder, ScanErrors};
-use images::{Images, Scans};
+pub use images::{FolderSummary, ScanErrors};
+use images::{JobImages, Scans};
 
 use crate::settings::{Count, NonNegative, Size};
 use crate::{
@@ -41,7 +41,7 @@ pub struct Bundle {
     pub manifest: Manifest,
     pub architecture: Architecture,
     pub files: Files,
-    pub folders: Vec<Folder>,
+    pub folders: Vec<FolderSummary>,
     /// Keeps alive the temporary folders that hold generated configs and unpacked zips.
     _temporary_files: (Source, Arc<Scans>),
 }
@@ -112,20 +112,20 @@ impl ScannedJobs {
         let mut settings = job.settings.clone();
         let size = settings.train.resolution.unwrap_or(Size { width: side, height: side });
         settings.train.resolution = Some(size);
-        let Images { trained, classes, held_out, augmentations, folders } =
+        let JobImages { trained, classes, validation, augmentations, folders } =
             self.scans.images(job, size, &mut files)?;
-        let (prior, usual) = (job.prior.as_ref(), ClassGeneration::default());
+        let (prior, default) = (job.prior.as_ref(), ClassGeneration::default());
         let manifest = Manifest {
             format: MANIFEST_FORMAT,
             name: job.name.clone(),
-            model: refer_to(&source, &model, digests, &mut files)?,
+            model: model_ref(&source, &model, digests, &mut files)?,
             images: trained,
             class_images: classes,
             class_generation: ClassGeneration {
-                steps: prior.and_then(|prior| prior.steps).unwrap_or(usual.steps),
-                guidance: prior.and_then(|prior| prior.guidance).unwrap_or(usual.guidance),
+                steps: prior.and_then(|prior| prior.steps).unwrap_or(default.steps),
+                guidance: prior.and_then(|prior| prior.guidance).unwrap_or(default.guidance),
             },
-            validation_images: held_out,
+            validation_images: validation,
             augmentations,
             only_samples: job.data.is_empty(),
             prior_weight: prior.and_then(|prior| prior.weight).unwrap_or(NonNegative::ONE),
@@ -149,7 +149,7 @@ impl ScannedJobs {
     }
 }
 
-fn refer_to(
+fn model_ref(
     source: &Source,
     model: &Model,
     digests: &mut DigestCache,

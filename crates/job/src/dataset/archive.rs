@@ -15,7 +15,7 @@ use crate::text::{self, CodePage};
 
 const MAX_EXPANSION: u64 = 100;
 /// A zip may always unpack to this many bytes, since flat artwork compresses far better than photos.
-const ALWAYS_ALLOWED: u64 = 1 << 30;
+const ALWAYS_ALLOWED_BYTES: u64 = 1 << 30;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ArchiveError {
@@ -50,7 +50,7 @@ pub(super) fn unpack(path: &Path, code_page: Option<CodePage>) -> Result<TempDir
     }
     let unpacked =
         (0..zip.len()).filter_map(|at| Some(zip.by_index_raw(at).ok()?.size())).fold(0, u64::saturating_add);
-    if unpacked > packed.saturating_mul(MAX_EXPANSION).max(ALWAYS_ALLOWED) {
+    if unpacked > packed.saturating_mul(MAX_EXPANSION).max(ALWAYS_ALLOWED_BYTES) {
         return Err(ArchiveError::TooLarge(ByteSize(unpacked)));
     }
     let folder = tempfile::tempdir().map_err(ArchiveError::NoTempDir)?;
@@ -62,8 +62,8 @@ pub(super) fn unpack(path: &Path, code_page: Option<CodePage>) -> Result<TempDir
         let name =
             text::decode_as(raw, code_page).unwrap_or_else(|| raw.iter().copied().map(char::from).collect());
         let (size, is_folder) = (member.size(), name.ends_with(['/', '\\']));
-        let Some(within) = place(&name)?.filter(|_| !is_folder) else { continue };
-        let target = folder.path().join(within);
+        let Some(relative_path) = target_path(&name)?.filter(|_| !is_folder) else { continue };
+        let target = folder.path().join(relative_path);
         let written = fs::create_dir_all(target.parent().unwrap_or(folder.path())).and_then(|()| {
             io::copy(&mut member.take(size.saturating_add(1)), &mut File::create_new(&target)?)
         });
@@ -77,11 +77,11 @@ pub(super) fn unpack(path: &Path, code_page: Option<CodePage>) -> Result<TempDir
 }
 
 /// The relative path to unpack a member to, or `None` for a junk file.
-fn place(name: &str) -> Result<Option<PathBuf>, ArchiveError> {
+fn target_path(name: &str) -> Result<Option<PathBuf>, ArchiveError> {
     let parts: Vec<_> = name.split(['/', '\\']).filter(|part| !["", "."].contains(part)).collect();
     if parts.iter().any(|part| *part == ".." || part.ends_with(':')) {
         return Err(ArchiveError::PathTraversal(name.into()));
     }
-    let is_wanted = !parts.is_empty() && !parts.iter().copied().any(naming::is_litter);
+    let is_wanted = !parts.is_empty() && !parts.iter().copied().any(naming::is_junk);
     Ok(is_wanted.then(|| parts.into_iter().map(|part| part.replace(':', "_")).collect()))
 }

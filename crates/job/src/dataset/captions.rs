@@ -8,11 +8,11 @@ use super::metadata;
 use super::naming::{self, Concept};
 use crate::{DataSource, ReadError, text};
 
-const USUAL_EXTENSIONS: [&str; 2] = ["txt", "caption"];
+const DEFAULT_EXTENSIONS: [&str; 2] = ["txt", "caption"];
 pub(super) const MAX_BYTES: u64 = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Origin {
+pub enum CaptionOrigin {
     /// A caption file, or a row of the metadata.
     Own,
     /// The table's `prompt`, the folder's name or, with templates, the image's file name.
@@ -31,7 +31,7 @@ pub(super) enum CaptionError {
 }
 
 fn extension(entry: &Entry) -> String {
-    naming::split(&entry.within).1.to_lowercase()
+    naming::split(&entry.relative_path).1.to_lowercase()
 }
 
 fn chosen_extension(source: &DataSource) -> Option<String> {
@@ -41,9 +41,9 @@ fn chosen_extension(source: &DataSource) -> Option<String> {
 /// Whether a file is a caption or metadata.
 pub(super) fn is_text(entry: &Entry, source: &DataSource) -> bool {
     let own = extension(entry);
-    USUAL_EXTENSIONS.contains(&own.as_str())
+    DEFAULT_EXTENSIONS.contains(&own.as_str())
         || chosen_extension(source) == Some(own)
-        || metadata::is_one(entry, source)
+        || metadata::is_metadata_file(entry, source)
 }
 
 pub(super) struct Captions<'a> {
@@ -62,20 +62,20 @@ impl<'a> Captions<'a> {
         findings: &mut Findings,
     ) -> Self {
         let (tables, texts): (Vec<_>, Vec<_>) =
-            texts.iter().partition(|entry| metadata::is_one(entry, source));
+            texts.iter().partition(|entry| metadata::is_metadata_file(entry, source));
         let (chosen, mut files) = (chosen_extension(source), HashMap::<_, Vec<_>>::new());
         let is_chosen = |entry: &&Entry| chosen.as_ref().is_none_or(|chosen| *chosen == extension(entry));
         // If no file has the chosen extension, that is more likely a typo than a wish for no captions.
         if let Some((first, chosen)) =
             texts.first().zip(chosen.as_ref()).filter(|_| !texts.iter().any(is_chosen))
         {
-            findings.refuse(
+            findings.reject(
                 first,
                 format!("`caption_extension` is .{chosen}, which no caption has; correct it or remove it"),
             );
         }
         for entry in texts.into_iter().filter(is_chosen) {
-            files.entry(naming::key(naming::split(&entry.within).0)).or_default().push(entry);
+            files.entry(naming::key(naming::split(&entry.relative_path).0)).or_default().push(entry);
         }
         Self { source, files, used: HashSet::new(), rows: metadata::read(source, &tables, images, findings) }
     }
@@ -85,33 +85,36 @@ impl<'a> Captions<'a> {
         image: &Entry,
         concept: Option<Concept>,
         findings: &mut Findings,
-    ) -> Result<Option<(String, Origin)>, CaptionError> {
+    ) -> Result<Option<(String, CaptionOrigin)>, CaptionError> {
         let source = self.source;
         // Some downloaders append the extension to the whole name, as in a.png.txt.
-        let mut stems = [image.within.as_str(), naming::split(&image.within).0].into_iter().map(naming::key);
+        let mut stems = [image.relative_path.as_str(), naming::split(&image.relative_path).0]
+            .into_iter()
+            .map(naming::key);
         let stem = stems.find(|stem| self.files.contains_key(stem));
         let files = stem.as_ref().map_or(&[][..], |stem| &self.files[stem]);
         self.used.extend(stem);
-        let own = match self.rows.get(image.within.as_str()) {
+        let own = match self.rows.get(image.relative_path.as_str()) {
             Some(row) => {
-                files.iter().for_each(|file| findings.warn(Warning::Overruled, file));
-                let caption = Some(tidy(row)).filter(|caption| !caption.is_empty());
+                files.iter().for_each(|file| findings.warn(Warning::OverriddenCaption, file));
+                let caption = Some(normalize(row)).filter(|caption| !caption.is_empty());
                 caption.is_none().then(|| findings.warn(Warning::EmptyCaption, image));
                 caption
             }
             None => from_files(files, source, findings)?,
         };
         let named = concept.map(|concept| concept.words).filter(|words| !words.is_empty());
-        let named = if source.templates.is_some() { Some(naming::words(&image.within)) } else { named };
+        let named =
+            if source.templates.is_some() { Some(naming::words(&image.relative_path)) } else { named };
         let choices = [
-            (own.as_deref(), Origin::Own),
-            (source.prompt.as_deref(), Origin::Fallback),
-            (named, Origin::Fallback),
+            (own.as_deref(), CaptionOrigin::Own),
+            (source.prompt.as_deref(), CaptionOrigin::Fallback),
+            (named, CaptionOrigin::Fallback),
         ];
-        let framed = |caption| {
-            tidy(&[source.caption_prefix.as_str(), caption, source.caption_suffix.as_str()].join(" "))
+        let with_affixes = |caption| {
+            normalize(&[source.caption_prefix.as_str(), caption, source.caption_suffix.as_str()].join(" "))
         };
-        Ok(choices.into_iter().find_map(|(caption, origin)| Some((framed(caption?), origin))))
+        Ok(choices.into_iter().find_map(|(caption, origin)| Some((with_affixes(caption?), origin))))
     }
 
     pub fn unused(self) -> Vec<&'a Entry> {
@@ -121,7 +124,7 @@ impl<'a> Captions<'a> {
             .filter(|(stem, _)| !self.used.contains(stem))
             .flat_map(|(_, files)| files)
             .collect();
-        unused.sort_by_key(|entry| &entry.within);
+        unused.sort_by_key(|entry| &entry.relative_path);
         unused
     }
 }
@@ -139,7 +142,7 @@ fn from_files(
         if text.starts_with("{\\rtf") {
             return Err(CaptionError::RichText(file.to_string()));
         }
-        let mut lines = text::lines(&text).map(tidy).filter(|line| !line.is_empty());
+        let mut lines = text::lines(&text).map(normalize).filter(|line| !line.is_empty());
         let Some(caption) = lines.next() else { continue };
         if lines.next().is_some() {
             findings.warn(Warning::SeveralLines, file);
@@ -154,7 +157,7 @@ fn from_files(
 }
 
 /// Collapses whitespace, and removes the invisible characters that joining files or pasting leaves.
-fn tidy(caption: &str) -> String {
+fn normalize(caption: &str) -> String {
     let visible = caption.replace(['\u{feff}', '\u{200b}', '\u{1a}'], "");
     visible.split_whitespace().collect::<Vec<_>>().join(" ")
 }

@@ -3,35 +3,35 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-const EXAMPLES: usize = 5;
+const MAX_EXAMPLES: usize = 5;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Warning {
-    NoImage,
+    NotAnImage,
     OtherToolsMask,
-    NoRepeats,
+    ZeroRepeats,
     OutsideConcepts,
     BadProfile,
     EmptyCaption,
     SeveralLines,
-    Orphan,
-    Overruled,
+    OrphanCaption,
+    OverriddenCaption,
     RowWithoutImage,
     NothingMasked,
 }
 
 impl Warning {
-    fn words(self) -> &'static str {
+    fn message(self) -> &'static str {
         match self {
-            Self::NoImage => "not an image, so left out",
+            Self::NotAnImage => "not an image, so left out",
             Self::OtherToolsMask => "named like OneTrainer's masks, so left out",
-            Self::NoRepeats => "in a folder of 0 repeats, so left out",
+            Self::ZeroRepeats => "in a folder of 0 repeats, so left out",
             Self::OutsideConcepts => "outside the folders named like `10_sks dog`, so trained once an epoch",
             Self::BadProfile => "the colour profile is unusable, so it is ignored",
             Self::EmptyCaption => "the caption is empty, so the image takes the prompt",
             Self::SeveralLines => "the caption has several lines, and only the first is used",
-            Self::Orphan => "a caption that belongs to no image",
-            Self::Overruled => "a caption file that is not used, since the metadata has a caption",
+            Self::OrphanCaption => "a caption that belongs to no image",
+            Self::OverriddenCaption => "a caption file that is not used, since the metadata has a caption",
             Self::RowWithoutImage => "in the metadata, but not among the images",
             Self::NothingMasked => "mask = \"alpha\" does nothing, since no image is transparent",
         }
@@ -45,21 +45,24 @@ pub(super) struct Findings {
 }
 
 impl Findings {
-    pub fn refuse(&mut self, file: impl Display, problem: impl Display) {
+    pub fn reject(&mut self, file: impl Display, problem: impl Display) {
         self.problems.push(format!("{file}: {problem}"));
     }
 
     pub fn warn(&mut self, warning: Warning, file: impl Display) {
         let (count, examples) = self.warnings.entry(warning).or_default();
         *count += 1;
-        examples.extend((*count <= EXAMPLES).then(|| file.to_string()));
+        examples.extend((*count <= MAX_EXAMPLES).then(|| file.to_string()));
     }
 
     pub fn warnings(self) -> Vec<String> {
         let line = |(warning, (count, examples)): (Warning, (usize, Vec<String>))| {
-            let more =
-                if count > EXAMPLES { format!(" and {} more", count - EXAMPLES) } else { String::new() };
-            format!("{}: {}{more}", warning.words(), examples.join(", "))
+            let more = if count > MAX_EXAMPLES {
+                format!(" and {} more", count - MAX_EXAMPLES)
+            } else {
+                String::new()
+            };
+            format!("{}: {}{more}", warning.message(), examples.join(", "))
         };
         self.warnings.into_iter().map(line).collect()
     }

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::findings::{Findings, Warning};
 use super::listing::Entry;
 use super::naming;
-use crate::images::{self, Format, ImageError};
+use crate::images::{self, DecodeError, Format};
 use crate::{ReadError, text};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
@@ -20,7 +20,7 @@ const MAX_THREADS: usize = 8;
 /// Called with the number of files that are done, and their total.
 pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
-pub(super) struct Sighting<'a> {
+pub(super) struct InspectedImage<'a> {
     pub entry: &'a Entry,
     pub file: Blob,
     pub dimensions: (u32, u32),
@@ -33,7 +33,7 @@ enum InspectError {
     #[error(transparent)]
     Read(#[from] ReadError),
     #[error(transparent)]
-    Decode(#[from] ImageError),
+    Decode(#[from] DecodeError),
     #[error("it is empty; copy it again or move it away")]
     Empty,
     #[error("it is a Git LFS pointer; run `git lfs pull`")]
@@ -41,7 +41,11 @@ enum InspectError {
 }
 
 /// Returns the files that are valid images, and reports the others to `findings`.
-pub(super) fn all<'a>(files: &[&'a Entry], progress: Progress, findings: &mut Findings) -> Vec<Sighting<'a>> {
+pub(super) fn all<'a>(
+    files: &[&'a Entry],
+    progress: Progress,
+    findings: &mut Findings,
+) -> Vec<InspectedImage<'a>> {
     let done = AtomicUsize::new(0);
     let counted = |entry: &&'a Entry| {
         let outcome = one(entry);
@@ -53,27 +57,27 @@ pub(super) fn all<'a>(files: &[&'a Entry], progress: Progress, findings: &mut Fi
         Ok(pool) => pool.install(|| files.par_iter().map(counted).collect()),
         Err(_) => files.iter().map(counted).collect(),
     };
-    let mut sightings = Vec::new();
+    let mut inspected_images = Vec::new();
     for (entry, outcome) in files.iter().zip(outcomes) {
         match outcome {
-            Err(problem) => findings.refuse(entry, problem),
-            Ok(None) => findings.warn(Warning::NoImage, entry),
-            Ok(Some(_)) if entry.within.ends_with("-masklabel.png") => {
+            Err(problem) => findings.reject(entry, problem),
+            Ok(None) => findings.warn(Warning::NotAnImage, entry),
+            Ok(Some(_)) if entry.relative_path.ends_with("-masklabel.png") => {
                 findings.warn(Warning::OtherToolsMask, entry)
             }
-            Ok(Some(sighting)) => {
-                if sighting.has_bad_profile {
+            Ok(Some(inspected)) => {
+                if inspected.has_bad_profile {
                     findings.warn(Warning::BadProfile, entry);
                 }
-                sightings.push(sighting);
+                inspected_images.push(inspected);
             }
         }
     }
-    sightings
+    inspected_images
 }
 
 /// Returns `None` for a file that has neither the content nor the extension of an image.
-fn one(entry: &Entry) -> Result<Option<Sighting<'_>>, InspectError> {
+fn one(entry: &Entry) -> Result<Option<InspectedImage<'_>>, InspectError> {
     let mut head = Vec::new();
     // Opening a named pipe would block for ever.
     if entry.path.is_file() {
@@ -81,7 +85,7 @@ fn one(entry: &Entry) -> Result<Option<Sighting<'_>>, InspectError> {
             .and_then(|file| file.take(Format::HEAD).read_to_end(&mut head))
             .map_err(ReadError::Io)?;
     }
-    if Format::of(&head).is_none() && !naming::claims_to_be_image(&entry.within) {
+    if Format::of(&head).is_none() && !naming::has_image_extension(&entry.relative_path) {
         return Ok(None);
     }
     let bytes = text::read_bytes(&entry.path, MAX_FILE_BYTES)?;
@@ -92,7 +96,7 @@ fn one(entry: &Entry) -> Result<Option<Sighting<'_>>, InspectError> {
     }
     let decoded = images::decode(&bytes)?;
     let (dimensions, is_opaque) = (decoded.dimensions(), decoded.is_opaque());
-    Ok(Some(Sighting {
+    Ok(Some(InspectedImage {
         entry,
         file: Blob::of(&bytes),
         dimensions,

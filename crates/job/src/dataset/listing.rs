@@ -17,14 +17,14 @@ pub(super) const MAX_FILES: usize = 1_000_000;
 pub(super) struct Entry {
     pub path: PathBuf,
     /// The path relative to the dataset's folder, joined by `/`.
-    pub within: String,
+    pub relative_path: String,
     source: Arc<Path>,
 }
 
 /// Shows the path that the user knows, which for a zip is not the temporary one.
 impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let shown = self.source.join(&self.within).display().to_string();
+        let shown = self.source.join(&self.relative_path).display().to_string();
         f.write_str(&shown.replace(char::is_control, "?"))
     }
 }
@@ -63,25 +63,26 @@ impl Listing {
             });
             let mut names: Vec<_> = children.map_err(|cause| unreadable(&folder, cause))?;
             names.sort_by(|a, b| b.cmp(a));
-            for name in names.into_iter().filter(|name| !naming::is_litter(&name.to_string_lossy())) {
-                let (path, within) = (folder.join(&name), format!("{prefix}{}", name.to_string_lossy()));
+            for name in names.into_iter().filter(|name| !naming::is_junk(&name.to_string_lossy())) {
+                let (path, relative_path) =
+                    (folder.join(&name), format!("{prefix}{}", name.to_string_lossy()));
                 if !path.is_dir() {
-                    entries.push(Entry { path, within, source: source.clone() });
+                    entries.push(Entry { path, relative_path, source: source.clone() });
                 } else if options.subfolders && !holds_results(&path) {
-                    folders.push((path, within + "/"));
+                    folders.push((path, relative_path + "/"));
                 }
             }
             if entries.len() + visited.len() > MAX_FILES {
                 return Err(DatasetError::TooManyFiles(path.to_owned()));
             }
         }
-        entries.sort_by_cached_key(|entry| (naming::key(&entry.within), entry.path.clone()));
+        entries.sort_by_cached_key(|entry| (naming::key(&entry.relative_path), entry.path.clone()));
         Ok(Self { title: title.unwrap_or_default().to_string_lossy().into(), entries, _unpacked: unpacked })
     }
 
     /// The innermost kohya concept folder that holds `entry`.
     pub fn concept<'a>(&'a self, entry: &'a Entry) -> Option<Concept<'a>> {
-        entry.within.rsplit('/').skip(1).chain([self.title.as_str()]).find_map(Concept::of)
+        entry.relative_path.rsplit('/').skip(1).chain([self.title.as_str()]).find_map(Concept::of)
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use coord_blobs::Blob;
 
 use super::findings::{Findings, Warning};
-use super::inspect::{self, Progress, Sighting};
+use super::inspect::{self, InspectedImage, Progress};
 use super::listing::{Entry, Listing};
 use super::{DatasetError, naming};
 use crate::{DataSource, Mask};
@@ -19,35 +19,38 @@ pub(super) struct Masks {
 
 pub(super) fn find(
     source: &DataSource,
-    images: &[Sighting],
+    images: &[InspectedImage],
     progress: Progress,
     findings: &mut Findings,
 ) -> Result<Masks, DatasetError> {
-    let located = |mask: &Sighting| (mask.file, mask.entry.path.clone());
+    let located = |mask: &InspectedImage| (mask.file, mask.entry.path.clone());
     let Some(Mask::Folder(folder)) = &source.mask else {
         if source.mask.is_some() && images.iter().all(|image| image.is_opaque) {
             findings.warn(Warning::NothingMasked, source.images.display());
         }
-        let own = |image: &Sighting| (source.mask.is_some() && !image.is_opaque).then(|| located(image));
+        let own =
+            |image: &InspectedImage| (source.mask.is_some() && !image.is_opaque).then(|| located(image));
         return Ok(Masks { each: images.iter().map(own).collect(), listing: None });
     };
     let listing = Listing::of(folder, source, &[])?;
-    let files =
-        Vec::from_iter(listing.entries.iter().filter(|entry| naming::claims_to_be_image(&entry.within)));
-    let stem = |entry: &Entry| naming::key(naming::split(&entry.within).0);
+    let files = Vec::from_iter(
+        listing.entries.iter().filter(|entry| naming::has_image_extension(&entry.relative_path)),
+    );
+    let stem = |entry: &Entry| naming::key(naming::split(&entry.relative_path).0);
     let masks: HashMap<_, _> =
         inspect::all(&files, progress, findings).into_iter().map(|mask| (stem(mask.entry), mask)).collect();
-    let aspect = |sighting: &Sighting| f64::from(sighting.dimensions.0) / f64::from(sighting.dimensions.1);
-    let pair = |image: &Sighting| {
+    let aspect =
+        |inspected: &InspectedImage| f64::from(inspected.dimensions.0) / f64::from(inspected.dimensions.1);
+    let pair = |image: &InspectedImage| {
         let own = stem(image.entry);
         match masks.get(&own).or_else(|| masks.get(naming::file_name(&own))) {
-            None => findings.refuse(
+            None => findings.reject(
                 image.entry,
                 format!("it has no mask; put an image with its name into {}", folder.display()),
             ),
             Some(mask) if (aspect(mask) / aspect(image) - 1.0).abs() > 0.02 => {
                 let ((width, height), (own_width, own_height)) = (mask.dimensions, image.dimensions);
-                findings.refuse(mask.entry, format!("it is {width}x{height}, and its image {own_width}x{own_height}; give it the same shape"));
+                findings.reject(mask.entry, format!("it is {width}x{height}, and its image {own_width}x{own_height}; give it the same shape"));
             }
             Some(mask) => return Some(located(mask)),
         }

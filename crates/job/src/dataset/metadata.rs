@@ -9,7 +9,7 @@ use super::listing::Entry;
 use super::{captions, naming};
 use crate::{DataSource, text};
 
-const USUAL_NAME: &str = "metadata.jsonl";
+const DEFAULT_NAME: &str = "metadata.jsonl";
 const MAX_BYTES: u64 = 1 << 30;
 const PATH_COLUMNS: [&str; 2] = ["file_name", "image_path"];
 const CAPTION_COLUMNS: [&str; 3] = ["text", "caption", "prompt"];
@@ -32,9 +32,9 @@ enum RowError {
     TooLong,
 }
 
-pub(super) fn is_one(entry: &Entry, source: &DataSource) -> bool {
-    let name = naming::file_name(&entry.within);
-    name.eq_ignore_ascii_case(USUAL_NAME)
+pub(super) fn is_metadata_file(entry: &Entry, source: &DataSource) -> bool {
+    let name = naming::file_name(&entry.relative_path);
+    name.eq_ignore_ascii_case(DEFAULT_NAME)
         || source.metadata.as_ref().is_some_and(|named| named.ends_with(name))
 }
 
@@ -50,7 +50,11 @@ pub(super) fn read<'a>(
         None => found
             .iter()
             .map(|entry| {
-                (&entry.path, entry.to_string(), &entry.within[..entry.within.len() - USUAL_NAME.len()])
+                (
+                    &entry.path,
+                    entry.to_string(),
+                    &entry.relative_path[..entry.relative_path.len() - DEFAULT_NAME.len()],
+                )
             })
             .collect(),
     };
@@ -58,7 +62,7 @@ pub(super) fn read<'a>(
         (if tables.is_empty() { HashMap::new() } else { index(images) }, HashMap::new());
     for (path, shown, folder) in tables {
         let text = text::read_as(path, MAX_BYTES, source.encoding)
-            .map_err(|problem| findings.refuse(&shown, problem));
+            .map_err(|problem| findings.reject(&shown, problem));
         for (place, row) in rows(&text.unwrap_or_default()) {
             let named =
                 row.and_then(|(name, row)| Ok((caption(&row, source.caption_column.as_deref())?, name)));
@@ -74,7 +78,7 @@ pub(super) fn read<'a>(
                     _ => continue,
                 },
             };
-            findings.refuse(format!("{shown}{place}"), problem);
+            findings.reject(format!("{shown}{place}"), problem);
         }
     }
     captions
@@ -85,7 +89,7 @@ type Index<'a> = HashMap<String, Option<&'a str>>;
 /// Maps every way of naming an image to its path. An ambiguous name maps to `None`.
 fn index<'a>(images: &[&'a Entry]) -> Index<'a> {
     let mut index = Index::new();
-    for path in images.iter().map(|entry| entry.within.as_str()) {
+    for path in images.iter().map(|entry| entry.relative_path.as_str()) {
         let name = naming::file_name(path);
         for spelling in [naming::split(path).0, name, naming::split(name).0] {
             index
@@ -94,7 +98,9 @@ fn index<'a>(images: &[&'a Entry]) -> Index<'a> {
                 .or_insert(Some(path));
         }
     }
-    index.extend(images.iter().map(|entry| (naming::key(&entry.within), Some(entry.within.as_str()))));
+    index.extend(
+        images.iter().map(|entry| (naming::key(&entry.relative_path), Some(entry.relative_path.as_str()))),
+    );
     index
 }
 
@@ -132,7 +138,7 @@ fn rows(text: &str) -> Box<dyn Iterator<Item = (String, Named)> + '_> {
 }
 
 fn caption(row: &Row, chosen: Option<&str>) -> Result<String, RowError> {
-    let spell = |column: &str| match row.get(column)? {
+    let to_text = |column: &str| match row.get(column)? {
         Value::String(text) => Some(text.clone()),
         Value::Array(tags) => Some(Vec::from_iter(tags.iter().filter_map(Value::as_str)).join(", ")),
         Value::Null => Some(String::new()),
@@ -142,11 +148,11 @@ fn caption(row: &Row, chosen: Option<&str>) -> Result<String, RowError> {
         .as_ref()
         .map_or(&CAPTION_COLUMNS[..], std::slice::from_ref)
         .iter()
-        .filter_map(|column| spell(column))
+        .filter_map(|column| to_text(column))
         .collect();
     parts.dedup();
     let is_ambiguous = parts.len() > 1;
-    parts.extend(spell("tags").filter(|_| chosen.is_none()));
+    parts.extend(to_text("tags").filter(|_| chosen.is_none()));
     if parts.is_empty() || is_ambiguous {
         return Err(RowError::UnknownColumn(row.keys().cloned().collect()));
     }

@@ -14,12 +14,12 @@ mod tests;
 use std::path::PathBuf;
 
 pub use archive::ArchiveError;
+pub use captions::CaptionOrigin;
 use captions::Captions;
-pub use captions::Origin;
 use coord_blobs::Blob;
 use findings::{Findings, Warning};
+use inspect::InspectedImage;
 pub use inspect::Progress;
-use inspect::Sighting;
 use listing::{Listing, MAX_FILES};
 use naming::Concept;
 
@@ -29,7 +29,7 @@ use crate::settings::Count;
 const MAX_IMAGES: usize = 500_000;
 
 #[derive(Debug, PartialEq)]
-pub struct Found {
+pub struct ScannedImage {
     pub path: PathBuf,
     /// The folder's name and the path within it.
     pub name: String,
@@ -37,14 +37,14 @@ pub struct Found {
     /// The width and height in pixels, after the EXIF orientation is applied.
     pub dimensions: (u32, u32),
     pub caption: String,
-    pub origin: Origin,
+    pub origin: CaptionOrigin,
     pub repeats: Count<1, 10_000>,
     pub mask: Option<(Blob, PathBuf)>,
 }
 
 #[derive(Debug)]
 pub struct Scan {
-    pub images: Vec<Found>,
+    pub images: Vec<ScannedImage>,
     pub warnings: Vec<String>,
     /// Every image is in a folder such as `10_sks dog`, and so needs no prompt.
     pub is_named_by_folders: bool,
@@ -78,17 +78,17 @@ pub fn scan(source: &DataSource, others: &[PathBuf], progress: Progress) -> Resu
     let (off, files): (Vec<_>, Vec<_>) = files
         .into_iter()
         .partition(|entry| listing.concept(entry).is_some_and(|concept| concept.repeats == 0));
-    off.into_iter().for_each(|entry| findings.warn(Warning::NoRepeats, entry));
+    off.into_iter().for_each(|entry| findings.warn(Warning::ZeroRepeats, entry));
     if files.len() > MAX_IMAGES {
         return Err(DatasetError::TooManyImages(source.images.clone()));
     }
-    let sightings = inspect::all(&files, progress, &mut findings);
+    let inspected_images = inspect::all(&files, progress, &mut findings);
     let mut captions = Captions::new(source, &texts, &files, &mut findings);
-    let masks = masks::find(source, &sightings, progress, &mut findings)?;
-    let has_concepts = sightings.iter().any(|sighting| listing.concept(sighting.entry).is_some());
+    let masks = masks::find(source, &inspected_images, progress, &mut findings)?;
+    let has_concepts = inspected_images.iter().any(|inspected| listing.concept(inspected.entry).is_some());
 
     let (mut images, mut uncaptioned) = (Vec::new(), Vec::new());
-    for (&Sighting { entry, file, dimensions, .. }, mask) in sightings.iter().zip(masks.each) {
+    for (&InspectedImage { entry, file, dimensions, .. }, mask) in inspected_images.iter().zip(masks.each) {
         let concept = listing.concept(entry);
         if has_concepts && concept.is_none() && source.repeats.is_none() {
             findings.warn(Warning::OutsideConcepts, entry);
@@ -99,14 +99,14 @@ pub fn scan(source: &DataSource, others: &[PathBuf], progress: Progress) -> Resu
             .unwrap_or(Count::of::<1>());
         match captions.of(entry, concept, &mut findings) {
             Ok(Some((caption, origin))) => {
-                let (path, name) = (entry.path.clone(), format!("{}/{}", listing.title, entry.within));
-                images.push(Found { path, name, file, dimensions, caption, origin, repeats, mask });
+                let (path, name) = (entry.path.clone(), format!("{}/{}", listing.title, entry.relative_path));
+                images.push(ScannedImage { path, name, file, dimensions, caption, origin, repeats, mask });
             }
             Ok(None) => uncaptioned.push(entry),
             Err(problem) => findings.problems.push(problem.to_string()),
         }
     }
-    captions.unused().into_iter().for_each(|entry| findings.warn(Warning::Orphan, entry));
+    captions.unused().into_iter().for_each(|entry| findings.warn(Warning::OrphanCaption, entry));
     if let Some(first) = uncaptioned.first() {
         findings.problems.push(format!(
             "{} of the images, such as {first}, have no caption; add prompt = \"a photo of ...\" beside \
@@ -119,7 +119,7 @@ pub fn scan(source: &DataSource, others: &[PathBuf], progress: Progress) -> Resu
     } else if images.is_empty() {
         Err(DatasetError::Empty(source.images.clone()))
     } else {
-        let is_named_by_folders = sightings
+        let is_named_by_folders = inspected_images
             .iter()
             .all(|one| listing.concept(one.entry).is_some_and(|concept| !concept.words.is_empty()));
         Ok(Scan {

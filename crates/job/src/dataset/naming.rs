@@ -2,7 +2,7 @@
 
 use unicode_normalization::UnicodeNormalization;
 
-const LITTER: [&str; 9] = [
+const JUNK_NAMES: [&str; 9] = [
     "thumbs.db",
     "ehthumbs.db",
     "desktop.ini",
@@ -15,20 +15,20 @@ const LITTER: [&str; 9] = [
 ];
 /// WSL's download markers, editors' backups and sidecars, trainers' caches and settings, notebooks and
 /// shortcuts.
-const LITTER_ENDINGS: [&str; 10] =
+const JUNK_ENDINGS: [&str; 10] =
     ["zone.identifier", "~", ".bak", ".xmp", ".aae", ".npz", ".toml", ".ipynb", ".lnk", ".url"];
 /// A file with one of these extensions must be a readable image. Any other file is an image only if its
 /// content says so.
 const IMAGE_EXTENSIONS: [&str; 14] =
     ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "heic", "heif", "avif", "jxl"];
 /// A larger number at the start of a folder's name is a year or a date.
-const MOST_REPEATS: u32 = 1000;
+const MAX_REPEATS: u32 = 1000;
 
-pub(super) fn is_litter(name: &str) -> bool {
+pub(super) fn is_junk(name: &str) -> bool {
     let name = name.to_lowercase();
     name.starts_with('.')
-        || LITTER.contains(&name.as_str())
-        || LITTER_ENDINGS.iter().any(|ending| name.ends_with(ending))
+        || JUNK_NAMES.contains(&name.as_str())
+        || JUNK_ENDINGS.iter().any(|ending| name.ends_with(ending))
 }
 
 /// Normalizes case and Unicode, so that names which Windows or macOS treat as one are equal.
@@ -45,7 +45,7 @@ pub(super) fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-pub(super) fn claims_to_be_image(path: &str) -> bool {
+pub(super) fn has_image_extension(path: &str) -> bool {
     IMAGE_EXTENSIONS.contains(&split(path).1.to_lowercase().as_str())
 }
 
@@ -68,7 +68,7 @@ impl<'a> Concept<'a> {
         let repeats = number
             .parse()
             .ok()
-            .filter(|repeats: &u32| *repeats <= MOST_REPEATS && repeats.to_string() == number)?;
+            .filter(|repeats: &u32| *repeats <= MAX_REPEATS && repeats.to_string() == number)?;
         Some(Self { repeats, words: words.trim() })
     }
 }

@@ -40,7 +40,7 @@ fn read(keys: &str, files: &[(&str, &[u8])]) -> Result<Scan, String> {
     )
     .unwrap()
     .remove(0);
-    scan(&job.data[0], &job.side_folders(), &|_, _| ()).map_err(|error| error.to_string())
+    scan(&job.data[0], &job.auxiliary_folders(), &|_, _| ()).map_err(|error| error.to_string())
 }
 
 fn summary(scan: &Scan) -> Vec<String> {
@@ -56,7 +56,7 @@ fn assert_has(text: &str, parts: &[&str]) {
 }
 
 #[test]
-fn images_are_found_by_content_and_litter_is_passed_over() {
+fn images_are_found_by_content_and_junk_is_skipped() {
     let files = [
         ("dog/a.JPG", IMAGE),
         ("dog/A.TXT", b"\xef\xbb\xbfa\xc2\xa0dog,  asleep \r\n"),

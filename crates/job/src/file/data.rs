@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::settings::{Chance, Count, NonNegative, Size};
+use crate::settings::{Count, NonNegative, Probability, Size};
 use crate::text::CodePage;
 use crate::{Augmentation, Crop};
 
@@ -63,10 +63,10 @@ pub struct DataSource {
     pub keep_tags: Option<Count<0, 1000>>,
     /// The probability of dropping each tag.
     #[serde(default)]
-    pub tag_dropout: Chance,
+    pub tag_dropout: Probability,
     /// The probability of dropping the whole caption.
     #[serde(default)]
-    pub caption_dropout: Chance,
+    pub caption_dropout: Probability,
 }
 
 fn yes() -> bool {

@@ -9,7 +9,7 @@ const TYPES: [(&str, &str); 5] = [
     ("expected a sequence", "use a list in square brackets, such as [\"a\", \"b\"]"),
     ("expected an array of length 2", "use two numbers in square brackets, such as [0, 1000]"),
 ];
-const KOHYAS_KEYS: [&str; 6] =
+const KOHYA_KEYS: [&str; 6] =
     ["pretrained_model", "network_", "train_data_dir", "max_train_", "datasets", "_arguments"];
 
 /// The line of an error, and what to tell the user.
@@ -84,7 +84,7 @@ fn place_of(key: &str, known: &[&str]) -> Option<String> {
     } else if ["name", "method"].contains(&key) && !known.contains(&key) {
         Some("it belongs at the top, before the first table".into())
     } else {
-        let is_kohyas = KOHYAS_KEYS.iter().any(|part| key.contains(part));
+        let is_kohyas = KOHYA_KEYS.iter().any(|part| key.contains(part));
         is_kohyas.then(|| "it is one of kohya's, whose settings `coord import` turns into a job.toml".into())
     }
 }

@@ -28,7 +28,7 @@ pub use schema::schema;
 use tables::{ModelTable, Tables};
 
 use crate::settings::{JobName, Method, Settings};
-use crate::{Buckets, Framer, text};
+use crate::{BucketSelector, Buckets, text};
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -157,7 +157,7 @@ impl JobFile {
                 &"`images` is empty; name a folder, or \".\" for this file's own",
             ));
         }
-        if let Some(Err(problem)) = train.resolution.map(|size| Framer::new(size, buckets)) {
+        if let Some(Err(problem)) = train.resolution.map(|size| BucketSelector::new(size, buckets)) {
             return Err(fail(diagnostic::line_of(text, "[buckets"), &problem));
         }
         if let Some(file) = samples.file.take() {
@@ -234,7 +234,7 @@ impl JobFile {
     }
 
     /// The validation images, with the caption settings of the first `[[data]]`.
-    pub fn held_out_source(&self) -> Option<DataSource> {
+    pub fn validation_source(&self) -> Option<DataSource> {
         let (held, first) = (self.validation.as_ref()?, self.data.first()?.clone());
         let prompt = held.prompt.clone().or_else(|| self.data.iter().find_map(|data| data.prompt.clone()));
         let DataSource {
@@ -260,10 +260,12 @@ impl JobFile {
 
     /// The folders of masks, class images and validation images. They are no training data, even if they lie
     /// within a `[[data]]` folder.
-    pub fn side_folders(&self) -> Vec<PathBuf> {
+    pub fn auxiliary_folders(&self) -> Vec<PathBuf> {
         let masks = self.data.iter().filter_map(DataSource::mask_folder).map(Into::into);
         masks
-            .chain(self.class_source().into_iter().chain(self.held_out_source()).map(|source| source.images))
+            .chain(
+                self.class_source().into_iter().chain(self.validation_source()).map(|source| source.images),
+            )
             .collect()
     }
 }
@@ -289,7 +291,7 @@ pub(crate) fn check(table: &str, key: &str, value: &toml::Value) -> Result<(), K
         "data" => toml::Table::from_iter([(table.to_owned(), vec![keys].into())]),
         _ => toml::Table::from_iter([(table.to_owned(), keys.into())]),
     };
-    if paths::is_mangled(&whole) {
+    if paths::has_control_in_path(&whole) {
         return Err(KeyError::ControlCharacter);
     }
     whole.try_into::<Tables>().map(drop).map_err(KeyError::Invalid)

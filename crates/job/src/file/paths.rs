@@ -55,15 +55,15 @@ fn from_windows(path: &str) -> String {
 pub(super) fn escaped_by_accident(text: &str) -> Option<usize> {
     let mut lines = text.lines();
     lines
-        .position(|line| line.contains('\\') && line.parse().is_ok_and(|table| is_mangled(&table)))
+        .position(|line| line.contains('\\') && line.parse().is_ok_and(|table| has_control_in_path(&table)))
         .map(|index| index + 1)
 }
 
-pub(super) fn is_mangled(table: &toml::Table) -> bool {
+pub(super) fn has_control_in_path(table: &toml::Table) -> bool {
     table.iter().any(|(key, value)| match value {
         toml::Value::String(path) => KEYS.contains(&key.as_str()) && path.contains(char::is_control),
-        toml::Value::Array(items) => items.iter().filter_map(toml::Value::as_table).any(is_mangled),
-        other => other.as_table().is_some_and(is_mangled),
+        toml::Value::Array(items) => items.iter().filter_map(toml::Value::as_table).any(has_control_in_path),
+        other => other.as_table().is_some_and(has_control_in_path),
     })
 }
 

@@ -74,11 +74,11 @@ fn parse(text: &str, extension: &str) -> Result<Vec<SamplePrompt>, PromptsError>
 }
 
 fn as_line(keys: &Map<String, Value>, defaults: &Value) -> Option<String> {
-    let spell = |key: &str| {
+    let to_text = |key: &str| {
         keys.get(key).or(defaults.get(key)).map(|value| value.as_str().map_or(value.to_string(), Into::into))
     };
-    let options = OPTIONS.iter().filter_map(|(key, letter)| Some(format!(" --{letter} {}", spell(key)?)));
-    Some(spell("prompt")? + &options.collect::<String>())
+    let options = OPTIONS.iter().filter_map(|(key, letter)| Some(format!(" --{letter} {}", to_text(key)?)));
+    Some(to_text("prompt")? + &options.collect::<String>())
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::Tables;
 use crate::settings::{
-    Bytes, Chance, Count, Interval, LearningRate, MaxTokens, NonNegative, Sampler, Size, Warmup, Workers,
+    Bytes, Count, Interval, LearningRate, MaxTokens, NonNegative, Probability, Sampler, Size, Warmup, Workers,
 };
 use crate::text::CodePage;
 
@@ -40,7 +40,7 @@ schemas! {
     const MIN, const MAX for Count<MIN, MAX> => {"type": ["integer", "string"], "minimum": MIN, "maximum": MAX, "pattern": NUMBER};
     for NonNegative => {"type": ["number", "string"], "minimum": 0, "pattern": NUMBER};
     for Warmup => {"type": ["number", "string"], "minimum": 0, "pattern": NUMBER};
-    for Chance => {"type": ["number", "string"], "minimum": 0, "exclusiveMaximum": 1, "pattern": NUMBER};
+    for Probability => {"type": ["number", "string"], "minimum": 0, "exclusiveMaximum": 1, "pattern": NUMBER};
     for LearningRate => {"type": ["number", "string"], "minimum": 0};
     for Interval => {"type": ["integer", "string"], "minimum": 1, "examples": ["5m", 200]};
     for MaxTokens => {"enum": [75, 150, 225, "75", "150", "225"]};

@@ -37,7 +37,7 @@ pub(super) fn expand(whole: Table, sweep: &Table) -> Result<Vec<Variant>, SweepE
             let mut table = variant.table.clone();
             let settings = table.entry(section).or_insert(Table::new().into()).as_table_mut();
             settings.ok_or(SweepError::NotSweepable(path.clone()))?.insert(key.into(), value.clone());
-            let label = format!("{}-{key}-{}", variant.label, spell(value));
+            let label = format!("{}-{key}-{}", variant.label, to_text(value));
             Ok(Variant { label: label.trim_start_matches('-').to_owned(), table })
         };
         let combinations =
@@ -67,7 +67,7 @@ fn flatten(sweep: &Table) -> Vec<(String, &Value)> {
     entries
 }
 
-fn spell(value: &Value) -> String {
+fn to_text(value: &Value) -> String {
     let text = value.to_string();
     let words =
         text.split(|c: char| !c.is_alphanumeric() && !"-.".contains(c)).filter(|word| !word.is_empty());

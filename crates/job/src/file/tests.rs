@@ -3,14 +3,14 @@ use proptest::prelude::*;
 use super::*;
 use crate::settings::{Count, Size, Workers};
 
-const LEAST: &str = "[model]\nbase = \"base\"\n[[data]]\nimages = \"dog\"\n";
+const MINIMAL: &str = "[model]\nbase = \"base\"\n[[data]]\nimages = \"dog\"\n";
 
 fn parse(rest: &str) -> Result<JobFile, String> {
     parse_all(rest).map(|mut jobs| jobs.remove(0))
 }
 
 fn parse_all(rest: &str) -> Result<Vec<JobFile>, String> {
-    JobFile::parse(&format!("{LEAST}{rest}"), Path::new("jobs/rex.toml"), &LocalPaths)
+    JobFile::parse(&format!("{MINIMAL}{rest}"), Path::new("jobs/rex.toml"), &LocalPaths)
         .map_err(|error| error.to_string())
 }
 
@@ -117,7 +117,7 @@ fn a_sweep_makes_a_job_for_each_combination() {
 #[test]
 fn a_name_cannot_leave_the_results_folder() {
     let error =
-        JobFile::parse(&format!("name = \"../x\"\n{LEAST}"), Path::new("j.toml"), &LocalPaths).unwrap_err();
+        JobFile::parse(&format!("name = \"../x\"\n{MINIMAL}"), Path::new("j.toml"), &LocalPaths).unwrap_err();
     assert!(error.to_string().starts_with("j.toml:1: a name becomes a file name"), "{error}");
 }
 
@@ -125,7 +125,7 @@ fn a_name_cannot_leave_the_results_folder() {
 fn notepads_encodings_read_alike() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("job.toml");
-    let text = format!("\u{feff}{LEAST}prompt = \"é\"\n").replace('\n', "\r\n");
+    let text = format!("\u{feff}{MINIMAL}prompt = \"é\"\n").replace('\n', "\r\n");
     for bytes in [text.clone().into_bytes(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
         std::fs::write(&path, bytes).unwrap();
         assert_eq!(JobFile::read(&path, &LocalPaths).unwrap()[0].data[0].prompt.as_deref(), Some("é"));

@@ -45,6 +45,6 @@ impl Format {
             (has(4, b"jP  "), Self::Other("a JPEG 2000 image")),
             (has(0, b"8BPS\0"), Self::Other("a Photoshop document")),
         ];
-        kinds.into_iter().find_map(|(is_so, format)| is_so.then_some(format))
+        kinds.into_iter().find_map(|(applies, format)| applies.then_some(format))
     }
 }

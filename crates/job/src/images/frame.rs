@@ -10,7 +10,7 @@ use crate::settings::Size;
 
 /// The positions of a random crop, as (x, y) in quarters of the excess. Each costs a pass through the VAE, so
 /// there are few.
-const PLACES: [(u32, u32); 5] = [(2, 2), (0, 1), (4, 3), (1, 4), (3, 0)];
+const CROP_POSITIONS: [(u32, u32); 5] = [(2, 2), (0, 1), (4, 3), (1, 4), (3, 0)];
 
 /// How an image is resized: it is scaled to `scaled` pixels, and `size` is cropped from that.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,14 +43,16 @@ impl Frame {
     }
 
     pub fn centre(&self) -> View {
-        self.view(PLACES[0], false)
+        self.view(CROP_POSITIONS[0], false)
     }
 
     /// The distinct crops and flips. The centre crop comes first.
     pub fn views(&self, crop: Crop, flip: bool) -> Vec<View> {
-        let (places, mut views) = (if crop == Crop::Random { &PLACES[..] } else { &PLACES[..1] }, Vec::new());
-        for view in
-            places.iter().flat_map(|&place| [false, flip].map(|is_flipped| self.view(place, is_flipped)))
+        let (positions, mut views) =
+            (if crop == Crop::Random { &CROP_POSITIONS[..] } else { &CROP_POSITIONS[..1] }, Vec::new());
+        for view in positions
+            .iter()
+            .flat_map(|&position| [false, flip].map(|is_flipped| self.view(position, is_flipped)))
         {
             if !views.contains(&view) {
                 views.push(view);
@@ -68,7 +70,7 @@ impl Frame {
 
     /// Resizes and crops `image`. Only the cropped part is scaled, so a long strip takes no more memory than
     /// a square.
-    pub fn cut(&self, image: &RgbImage, view: View) -> Result<RgbImage, ImageError> {
+    pub fn cut(&self, image: &RgbImage, view: View) -> Result<RgbImage, DecodeError> {
         let ((width, height), size) = (image.dimensions(), self.size);
         let span = |start: u32, length: u32, scaled: u32, whole: u32| {
             let edge = |at: u32| {
@@ -105,7 +107,7 @@ mod tests {
     const SQUARE: Size = Size { width: 16, height: 16 };
 
     #[test]
-    fn an_unscaled_view_is_the_very_pixels() {
+    fn an_unscaled_view_has_the_original_pixels() {
         let ramp = RgbImage::from_fn(48, 16, |x, y| Rgb([x as u8, y as u8, 0]));
         let frame = Frame::covering(ramp.dimensions(), SQUARE);
         let corner = |view| frame.cut(&ramp, view).unwrap()[(0, 0)].0[0];

@@ -11,7 +11,7 @@ mod tiff;
 use std::fmt::Display;
 use std::io::Cursor;
 
-use colour::{Inks, Samples};
+use colour::{ColourModel, RawPixels};
 pub use format::Format;
 pub use frame::{Frame, View};
 use image::codecs::{bmp::BmpDecoder, png::PngDecoder, webp::WebPDecoder};
@@ -29,7 +29,7 @@ pub enum DecodeError {
     #[error("it is an animation, or has several pages; save one of them, or move it away")]
     Animated,
     #[error("it has {0}x{1} pixels, and an image has from 1 to {MAX_PIXELS}; scale it down")]
-    Extent(u32, u32),
+    Dimensions(u32, u32),
     #[error("it is damaged ({0}); replace it or move it away")]
     Damaged(String),
 }
@@ -58,8 +58,8 @@ pub struct Decoded {
 }
 
 /// Decodes an image in the format that its content shows.
-pub fn decode(bytes: &[u8]) -> Result<Decoded, ImageError> {
-    let samples = match Format::of(bytes).ok_or(ImageError::UnknownFormat)? {
+pub fn decode(bytes: &[u8]) -> Result<Decoded, DecodeError> {
+    let samples = match Format::of(bytes).ok_or(DecodeError::UnknownFormat)? {
         Format::Jpeg => jpeg::read(bytes)?,
         Format::Tiff => tiff::read(bytes)?,
         Format::Png => {
@@ -75,30 +75,30 @@ pub fn decode(bytes: &[u8]) -> Result<Decoded, ImageError> {
         Format::Bmp => read_still(false, BmpDecoder::new(Cursor::new(bytes))?)?,
         Format::Other(name) => return Err(DecodeError::Unreadable(name.into())),
     };
-    samples.develop().ok_or_else(|| DecodeError::damaged("it has fewer pixels than it claims"))
+    samples.into_srgb().ok_or_else(|| DecodeError::damaged("it has fewer pixels than it claims"))
 }
 
-fn check_extent(width: u32, height: u32) -> Result<(), DecodeError> {
-    let is_sound = (1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height)));
-    is_sound.then_some(()).ok_or(DecodeError::Extent(width, height))
+fn check_dimensions(width: u32, height: u32) -> Result<(), DecodeError> {
+    let is_valid = (1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height)));
+    is_valid.then_some(()).ok_or(DecodeError::Dimensions(width, height))
 }
 
-fn read_still(is_animated: bool, mut decoder: impl ImageDecoder) -> Result<Samples, DecodeError> {
+fn read_still(is_animated: bool, mut decoder: impl ImageDecoder) -> Result<RawPixels, DecodeError> {
     if is_animated {
         return Err(DecodeError::Animated);
     }
     let ((width, height), kind) = (decoder.dimensions(), decoder.color_type());
-    check_extent(width, height)?;
+    check_dimensions(width, height)?;
     let profile = decoder.icc_profile().ok().flatten();
     let orientation = decoder.orientation().ok();
     let image = DynamicImage::from_decoder(decoder)?;
-    let (inks, values) = match (kind.has_color(), kind.has_alpha()) {
-        (true, true) => (Inks::Rgb, image.into_rgba8().into_raw()),
-        (true, false) => (Inks::Rgb, image.into_rgb8().into_raw()),
-        (false, true) => (Inks::Grey, image.into_luma_alpha8().into_raw()),
-        (false, false) => (Inks::Grey, image.into_luma8().into_raw()),
+    let (colour_model, values) = match (kind.has_color(), kind.has_alpha()) {
+        (true, true) => (ColourModel::Rgb, image.into_rgba8().into_raw()),
+        (true, false) => (ColourModel::Rgb, image.into_rgb8().into_raw()),
+        (false, true) => (ColourModel::Grey, image.into_luma_alpha8().into_raw()),
+        (false, false) => (ColourModel::Grey, image.into_luma8().into_raw()),
     };
-    Ok(Samples { width, height, inks, has_alpha: kind.has_alpha(), values, profile, orientation })
+    Ok(RawPixels { width, height, colour_model, has_alpha: kind.has_alpha(), values, profile, orientation })
 }
 
 impl Decoded {

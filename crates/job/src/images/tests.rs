@@ -36,14 +36,14 @@ fn a_file_that_is_cut_short_is_damaged_in_every_format() {
 fn too_many_pixels_are_refused_from_the_header() {
     let mut bmp = encoded(RgbImage::new(1, 1), ImageFormat::Bmp);
     bmp[18..26].copy_from_slice([30_000_u32.to_le_bytes(); 2].as_flattened());
-    assert!(matches!(decode(&bmp), Err(DecodeError::Extent(30_000, 30_000))));
+    assert!(matches!(decode(&bmp), Err(DecodeError::Dimensions(30_000, 30_000))));
 }
 
 proptest! {
     #![proptest_config(crate::seeded(2000))]
 
     #[test]
-    fn a_spoilt_file_is_refused_or_has_all_its_pixels(format in 0..5_usize, edits: [(prop::sample::Index, u8); 3]) {
+    fn a_corrupt_file_is_refused_or_has_all_its_pixels(format in 0..5_usize, edits: [(prop::sample::Index, u8); 3]) {
         let mut bytes = samples()[format].clone();
         edits.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
         if let Ok(decoded) = decode(&bytes) {

@@ -8,7 +8,7 @@ use tiff::decoder::{Decoder, DecodingResult, Limits};
 use tiff::tags::Tag;
 use tiff::{ColorType, TiffError};
 
-use super::{DecodeError, Inks, MAX_PIXELS, Samples, check_extent, format};
+use super::{ColourModel, DecodeError, MAX_PIXELS, RawPixels, check_dimensions, format};
 
 const DNG_VERSION: Tag = Tag::Unknown(50706);
 const PALETTE: u16 = 3;
@@ -44,18 +44,18 @@ fn is_thumbnail(reader: &mut Reader) -> bool {
     number(reader, Tag::NewSubfileType).is_some_and(|kind| kind & 1 == 1)
 }
 
-pub(super) fn read(bytes: &[u8]) -> Result<Samples, DecodeError> {
+pub(super) fn read(bytes: &[u8]) -> Result<RawPixels, DecodeError> {
     let mut reader = open(bytes)?;
     // Most raw formats are TIFFs that begin with a thumbnail.
     if is_thumbnail(&mut reader) || reader.find_tag(DNG_VERSION)?.is_some() {
         return Err(DecodeError::Unreadable(format::RAW.into()));
     }
     let (width, height) = reader.dimensions()?;
-    check_extent(width, height)?;
+    check_dimensions(width, height)?;
     let samples = if number(&mut reader, Tag::PhotometricInterpretation) == Some(PALETTE) {
         let palette = reader.get_tag_u16_vec(Tag::ColorMap)?;
         let grey = relabelled_as_grey(bytes).ok_or_else(|| unusual("a BigTIFF with a palette".into()))?;
-        through_palette(read_page(&mut open(&grey)?)?, &palette)
+        apply_palette(read_page(&mut open(&grey)?)?, &palette)
     } else {
         read_page(&mut reader)?
     };
@@ -65,20 +65,21 @@ pub(super) fn read(bytes: &[u8]) -> Result<Samples, DecodeError> {
     Ok(samples)
 }
 
-fn read_page(reader: &mut Reader) -> Result<Samples, DecodeError> {
+fn read_page(reader: &mut Reader) -> Result<RawPixels, DecodeError> {
     let ((width, height), kind) = (reader.dimensions()?, reader.colortype()?);
-    let (inks, has_alpha, bits) = match kind {
-        ColorType::Gray(bits) => (Inks::Grey, false, bits),
+    let (colour_model, has_alpha, bits) = match kind {
+        ColorType::Gray(bits) => (ColourModel::Grey, false, bits),
         ColorType::GrayA(bits) | ColorType::Multiband { bit_depth: bits, num_samples: 2 } => {
-            (Inks::Grey, true, bits)
+            (ColourModel::Grey, true, bits)
         }
-        ColorType::RGB(bits) | ColorType::YCbCr(bits) => (Inks::Rgb, false, bits),
-        ColorType::RGBA(bits) => (Inks::Rgb, true, bits),
-        ColorType::CMYK(bits) => (Inks::Cmyk, false, bits),
-        ColorType::CMYKA(bits) => (Inks::Cmyk, true, bits),
+        ColorType::RGB(bits) | ColorType::YCbCr(bits) => (ColourModel::Rgb, false, bits),
+        ColorType::RGBA(bits) => (ColourModel::Rgb, true, bits),
+        ColorType::CMYK(bits) => (ColourModel::Cmyk, false, bits),
+        ColorType::CMYKA(bits) => (ColourModel::Cmyk, true, bits),
         other => return Err(unusual(format!("{other:?}"))),
     };
-    let (channels, pixels) = (inks as usize + usize::from(has_alpha), width as usize * height as usize);
+    let (channels, pixels) =
+        (colour_model as usize + usize::from(has_alpha), width as usize * height as usize);
     let mut stored = DecodingResult::U8(Vec::new());
     let planes = reader.read_image_to_buffer(&mut stored)?.planes;
     let mut values = match (stored, bits) {
@@ -101,7 +102,7 @@ fn read_page(reader: &mut Reader) -> Result<Samples, DecodeError> {
         values = (0..pixels * channels).map(|at| values[at % channels * pixels + at / channels]).collect();
     }
     if matches!(kind, ColorType::YCbCr(_)) {
-        values.as_chunks_mut().0.iter_mut().for_each(|pixel| *pixel = from_luma_and_chroma(*pixel));
+        values.as_chunks_mut().0.iter_mut().for_each(|pixel| *pixel = ycbcr_to_rgb(*pixel));
     }
     if has_alpha && number(reader, Tag::ExtraSamples) == Some(PREMULTIPLIED) {
         for (colours, alpha) in
@@ -115,10 +116,10 @@ fn read_page(reader: &mut Reader) -> Result<Samples, DecodeError> {
     }
     let orientation =
         number(reader, Tag::Orientation).and_then(|code| Orientation::from_exif(code.try_into().ok()?));
-    Ok(Samples {
+    Ok(RawPixels {
         width,
         height,
-        inks,
+        colour_model,
         has_alpha,
         values,
         profile: reader.get_tag_u8_vec(Tag::IccProfile).ok(),
@@ -137,7 +138,7 @@ fn unpack(packed: &[u8], bits: usize, in_a_row: usize) -> Vec<u8> {
         .collect()
 }
 
-fn from_luma_and_chroma([luma, blue, red]: [u8; 3]) -> [u8; 3] {
+fn ycbcr_to_rgb([luma, blue, red]: [u8; 3]) -> [u8; 3] {
     let (luma, blue, red) = (f32::from(luma), f32::from(blue) - 128.0, f32::from(red) - 128.0);
     [luma + 1.402 * red, luma - 0.344_136 * blue - 0.714_136 * red, luma + 1.772 * blue]
         .map(|value| value.round() as u8)
@@ -162,7 +163,7 @@ fn relabelled_as_grey(bytes: &[u8]) -> Option<Vec<u8>> {
 }
 
 /// Looks the indices up in a palette, which lists every red, then every green, then every blue.
-fn through_palette(indices: Samples, palette: &[u16]) -> Samples {
+fn apply_palette(indices: RawPixels, palette: &[u16]) -> RawPixels {
     let (colours, channels) = (palette.len() / 3, 1 + usize::from(indices.has_alpha));
     let colour = |pixel: &[u8]| {
         let index = usize::from(pixel[0]) * colours.saturating_sub(1) / 255;
@@ -170,5 +171,5 @@ fn through_palette(indices: Samples, palette: &[u16]) -> Samples {
     };
     let pixels = indices.values.chunks_exact(channels);
     let values = pixels.flat_map(|pixel| colour(pixel).into_iter().chain(pixel.get(1).copied())).collect();
-    Samples { inks: Inks::Rgb, values, ..indices }
+    RawPixels { colour_model: ColourModel::Rgb, values, ..indices }
 }

@@ -2,7 +2,7 @@
 
 use toml::Value;
 
-use super::options::{Options, typed};
+use super::options::{KohyaOptions, parse_value};
 use super::{Importer, leftovers};
 use crate::settings::Method;
 
@@ -36,15 +36,15 @@ const BUCKETS: [&str; 5] =
 
 /// What the training settings need to know of the data.
 #[derive(Default)]
-pub(super) struct Data {
+pub(super) struct DatasetInfo {
     pub batch: Option<String>,
     pub has_class_images: bool,
 }
 
 impl Importer<'_> {
-    pub(super) fn datasets(&mut self, method: Option<Method>) -> Data {
+    pub(super) fn datasets(&mut self, method: Option<Method>) -> DatasetInfo {
         let (inherited, subsets) = (self.options.split_off(&INHERITED), self.subsets());
-        let (mut data, mut first_buckets) = (Data::default(), None);
+        let (mut data, mut first_buckets) = (DatasetInfo::default(), None);
         for subset in subsets {
             let mut own = inherited.clone();
             own.overlay(&subset);
@@ -56,36 +56,38 @@ impl Importer<'_> {
                 match &data.batch {
                     None => data.batch = batch,
                     Some(first) if batch.as_ref().is_some_and(|own| own != first) => {
-                        self.lose("batch_size", "a job has one, that of the first dataset")
+                        self.report_dropped("batch_size", "a job has one, that of the first dataset")
                     }
                     Some(_) => {}
                 }
                 let buckets = self.options.split_off(&BUCKETS);
-                let spelt = Vec::from_iter(buckets.clone().into_rest());
+                let bucket_options = Vec::from_iter(buckets.clone().into_rest());
                 match &first_buckets {
                     None => self.buckets(buckets),
-                    Some(first) if *first != spelt => {
-                        self.lose("a later dataset's buckets", "a job has one set, that of the first")
-                    }
+                    Some(first) if *first != bucket_options => self
+                        .report_dropped("a later dataset's buckets", "a job has one set, that of the first"),
                     Some(_) => {}
                 }
-                first_buckets.get_or_insert(spelt);
+                first_buckets.get_or_insert(bucket_options);
                 self.images(method);
             }
-            leftovers::sort(std::mem::replace(&mut self.options, rest).into_rest(), &mut self.remarks);
+            leftovers::add_to_report(
+                std::mem::replace(&mut self.options, rest).into_rest(),
+                &mut self.report,
+            );
         }
         data
     }
 
     /// The dataset's subsets, of which at least one holds training images.
-    fn subsets(&mut self) -> Vec<Options> {
+    fn subsets(&mut self) -> Vec<KohyaOptions> {
         let mut subsets = std::mem::take(&mut self.options.subsets);
         subsets.iter_mut().for_each(|subset| subset.set("is_flat", vec!["true".into()]));
         let [folder, gui_folder, classes, repeats] =
             ["train_data_dir", "image_folder", "reg_data_dir", "dataset_repeats"]
                 .map(|name| self.options.take(name));
         let subset = |pairs: &[(&str, Option<String>)]| {
-            let mut subset = Options::default();
+            let mut subset = KohyaOptions::default();
             pairs.iter().for_each(|(name, value)| subset.set(name, Vec::from_iter(value.clone())));
             subset
         };
@@ -102,7 +104,7 @@ impl Importer<'_> {
     }
 
     fn images(&mut self, method: Option<Method>) {
-        self.sheet.open("data");
+        self.builder.open("data");
         self.put("data.images", "images", "");
         match self.take_path("image_dir") {
             Some(folder) => self.put("data.images", folder, "image_dir"),
@@ -114,12 +116,12 @@ impl Importer<'_> {
             self.put("data.repeats", 1, "");
         }
         if let Some(written) = self.options.take("resolution") {
-            let mut sides: Vec<_> = written.split([',', 'x']).map(|side| typed(side.trim())).collect();
+            let mut sides: Vec<_> = written.split([',', 'x']).map(|side| parse_value(side.trim())).collect();
             sides.dedup();
             let size = if let [side] = &sides[..] { side.clone() } else { Value::from(sides) };
-            match self.sheet.get("train.resolution") {
+            match self.builder.get("train.resolution") {
                 None => self.put("train.resolution", size, "resolution"),
-                Some(usual) if *usual != size => self.put("data.resolution", size, "resolution"),
+                Some(default) if *default != size => self.put("data.resolution", size, "resolution"),
                 Some(_) => {}
             }
         }
@@ -132,7 +134,7 @@ impl Importer<'_> {
                 self.put(key, text, option);
             }
         }
-        self.carry(&[
+        self.copy_options(&[
             ("num_repeats", "data.repeats"),
             ("caption_extension", "data.caption_extension"),
             ("shuffle_caption", "data.shuffle_tags"),
@@ -164,31 +166,32 @@ impl Importer<'_> {
         }
     }
 
-    fn class_images(&mut self, data: &mut Data) {
+    fn class_images(&mut self, data: &mut DatasetInfo) {
         let (folder, words) = (self.take_path("image_dir"), self.options.take("class_tokens"));
         self.options.split_off(&INHERITED);
         self.options.split_off(&["is_flat", "num_repeats", "batch_size"]);
         match folder {
-            Some(folder) if data.has_class_images => {
-                self.lose(&folder, "a job has one folder of class images; put them all under the first")
-            }
+            Some(folder) if data.has_class_images => self.report_dropped(
+                &folder,
+                "a job has one folder of class images; put them all under the first",
+            ),
             Some(folder) => {
                 self.put("prior.images", folder, "reg_data_dir");
-                data.has_class_images = self.sheet.get("prior.images").is_some();
+                data.has_class_images = self.builder.get("prior.images").is_some();
                 if let Some(words) = words.filter(|_| data.has_class_images) {
                     self.put("prior.prompt", words, "class_tokens");
                 }
             }
-            None => self.lose("is_reg", "that subset names no folder"),
+            None => self.report_dropped("is_reg", "that subset names no folder"),
         }
     }
 
-    fn buckets(&mut self, mut options: Options) {
+    fn buckets(&mut self, mut options: KohyaOptions) {
         if !options.take_flag("enable_bucket") {
             return;
         }
-        self.sheet.open("buckets");
-        let mut defaults = Options::default();
+        self.builder.open("buckets");
+        let mut defaults = KohyaOptions::default();
         [("min_bucket_reso", "256"), ("max_bucket_reso", "1024")]
             .into_iter()
             .for_each(|(name, value)| defaults.set(name, vec![value.into()]));
@@ -196,7 +199,7 @@ impl Importer<'_> {
         if defaults.take_flag("bucket_no_upscale") {
             self.put("buckets.upscale", false, "");
         }
-        let step = defaults.take_set("bucket_reso_steps").map(|step| typed(&step));
+        let step = defaults.take_set("bucket_reso_steps").map(|step| parse_value(&step));
         if let Some(step) = step.as_ref().and_then(Value::as_integer).filter(|step| step % 8 != 0) {
             self.note(format!(
                 "bucket_reso_steps = {step} is rounded up to a multiple of 8, which the VAE needs"
@@ -206,6 +209,6 @@ impl Importer<'_> {
             self.put("buckets.step", step, "bucket_reso_steps");
         }
         self.options.overlay(&defaults);
-        self.carry(&[("min_bucket_reso", "buckets.min"), ("max_bucket_reso", "buckets.max")]);
+        self.copy_options(&[("min_bucket_reso", "buckets.min"), ("max_bucket_reso", "buckets.max")]);
     }
 }

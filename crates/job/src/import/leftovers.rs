@@ -1,10 +1,10 @@
 //! Reports each of kohya's options that has no key in job.toml.
 
-use super::Remarks;
-use super::options::{is_off, typed};
+use super::ImportReport;
+use super::options::{is_off, parse_value};
 
 /// Options that coord does not need, grouped by the reason. A trailing `*` matches any ending.
-const NEEDLESS: [(&str, &str); 9] = [
+const UNNEEDED: [(&str, &str); 9] = [
     (
         "attention is fused wherever the card can do it",
         "xformers sdpa mem_eff_attn flash_attn diffusers_xformers",
@@ -30,7 +30,7 @@ const NEEDLESS: [(&str, &str); 9] = [
     ("the loss is in report.json", "logging_dir log_prefix log_config console_log_*"),
 ];
 /// Options that have no effect at the given value. `*` marks one that has none by itself at any value.
-const IDLE: [(&str, &str); 12] = [
+const NO_EFFECT: [(&str, &str); 12] = [
     ("caption_separator", ","),
     ("huber_scale", "1"),
     ("factor", "-1"),
@@ -54,16 +54,18 @@ fn is_listed(name: &str, list: &str) -> bool {
         .any(|listed| listed.strip_suffix('*').map_or(listed == name, |start| name.starts_with(start)))
 }
 
-pub(super) fn sort(options: impl Iterator<Item = (String, String)>, remarks: &mut Remarks) {
-    let is_idle = |name: &str, value: &str| {
-        IDLE.iter().any(|&(own, idle)| own == name && (idle == "*" || typed(idle) == typed(value)))
+pub(super) fn add_to_report(options: impl Iterator<Item = (String, String)>, report: &mut ImportReport) {
+    let has_no_effect = |name: &str, value: &str| {
+        NO_EFFECT
+            .iter()
+            .any(|&(own, idle)| own == name && (idle == "*" || parse_value(idle) == parse_value(value)))
     };
-    let mut needless = NEEDLESS.map(|_| Vec::new());
-    for (name, value) in options
-        .filter(|(name, value)| !is_off(value) && !is_idle(name, value) && !is_listed(name, OTHER_FIELDS))
-    {
-        let line = if let Some(group) = NEEDLESS.iter().position(|(_, list)| is_listed(&name, list)) {
-            needless[group].push(name);
+    let mut unneeded = UNNEEDED.map(|_| Vec::new());
+    for (name, value) in options.filter(|(name, value)| {
+        !is_off(value) && !has_no_effect(name, value) && !is_listed(name, OTHER_FIELDS)
+    }) {
+        let line = if let Some(group) = UNNEEDED.iter().position(|(_, list)| is_listed(&name, list)) {
+            unneeded[group].push(name);
             continue;
         } else if is_listed(&name, "huggingface_* wandb_*") {
             // The values may be secrets, and job files get shared.
@@ -76,10 +78,10 @@ pub(super) fn sort(options: impl Iterator<Item = (String, String)>, remarks: &mu
         } else {
             format!("{name} = {value}: coord has no such setting")
         };
-        if !remarks.lost.contains(&line) {
-            remarks.lost.push(line);
+        if !report.dropped.contains(&line) {
+            report.dropped.push(line);
         }
     }
-    let groups = needless.iter().zip(NEEDLESS).filter(|(names, _)| !names.is_empty());
-    remarks.needless.extend(groups.map(|(names, (reason, _))| format!("{}: {reason}", names.join(", "))));
+    let groups = unneeded.iter().zip(UNNEEDED).filter(|(names, _)| !names.is_empty());
+    report.unneeded.extend(groups.map(|(names, (reason, _))| format!("{}: {reason}", names.join(", "))));
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::options::{is_off, typed};
+use super::options::{is_off, parse_value};
 use super::{ImportError, Importer};
 use crate::settings::Method;
 
@@ -56,7 +56,7 @@ impl Importer<'_> {
         self.model(is_sdxl);
         match method {
             Some(Method::Embedding) => self.embedding(),
-            Some(Method::Full) => self.whole_model(is_sdxl, script.starts_with("fine_tune")),
+            Some(Method::Full) => self.full_model(is_sdxl, script.starts_with("fine_tune")),
             Some(_) => self.lora(),
             None => {}
         }
@@ -64,12 +64,12 @@ impl Importer<'_> {
     }
 
     fn model(&mut self, is_sdxl: bool) {
-        let usual = if is_sdxl { SDXL } else { SD15 };
-        self.put("model.base", usual, "");
+        let default = if is_sdxl { SDXL } else { SD15 };
+        self.put("model.base", default, "");
         let named = self.options.take("pretrained_model_name_or_path");
-        match self.wishes.base.map(str::to_owned).or(named) {
+        match self.import_options.base.map(str::to_owned).or(named) {
             Some(base) => self.name_model("model.base", &base, "pretrained_model_name_or_path"),
-            None => self.note(format!("no model was named, so `base` is {usual}")),
+            None => self.note(format!("no model was named, so `base` is {default}")),
         }
         if let Some(vae) = self.options.take("vae") {
             self.name_model("model.vae", &vae, "vae");
@@ -77,7 +77,7 @@ impl Importer<'_> {
         if self.options.take_flag("v_parameterization") {
             self.put("model.prediction", "v", "v_parameterization");
         }
-        self.carry(&[("zero_terminal_snr", "model.zero_terminal_snr")]);
+        self.copy_options(&[("zero_terminal_snr", "model.zero_terminal_snr")]);
     }
 
     fn name_model(&mut self, key: &str, written: &str, option: &str) {
@@ -103,7 +103,7 @@ impl Importer<'_> {
     }
 
     fn lora(&mut self) {
-        self.options.spread("network_args");
+        self.options.expand("network_args");
         let [module, kind, algorithm] =
             ["network_module", "LoRA_type", "network_args.algo"].map(|name| self.options.take(name));
         let is_plain = |name: &&String| {
@@ -111,7 +111,7 @@ impl Importer<'_> {
             ["lora", "locon", "standard", "kohya"].contains(&last.as_str())
         };
         if let Some(other) = [&algorithm, &kind, &module].into_iter().flatten().find(|name| !is_plain(name)) {
-            self.lose(other, "coord trains LoRA and LoCon, so this is a LoRA of the same rank");
+            self.report_dropped(other, "coord trains LoRA and LoCon, so this is a LoRA of the same rank");
         }
         // The GUI saves these as top-level options, even for a network type that ignores them.
         for name in ["conv_dim", "conv_alpha", "rank_dropout", "module_dropout", "loraplus_lr_ratio"] {
@@ -124,15 +124,15 @@ impl Importer<'_> {
         self.put("lora.rank", 4, "");
         self.put("lora.alpha", 1, "");
         if let Some(alpha) = self.options.take("network_alpha") {
-            self.put("lora.alpha", typed(&alpha), "network_alpha");
+            self.put("lora.alpha", parse_value(&alpha), "network_alpha");
         }
-        self.carry(&[("network_dim", "lora.rank"), ("network_args.conv_dim", "lora.conv_rank")]);
-        if self.sheet.get("lora.conv_rank").is_some() {
+        self.copy_options(&[("network_dim", "lora.rank"), ("network_args.conv_dim", "lora.conv_rank")]);
+        if self.builder.get("lora.conv_rank").is_some() {
             self.put("lora.conv_alpha", 1, "");
-            self.carry(&[("network_args.conv_alpha", "lora.conv_alpha")]);
+            self.copy_options(&[("network_args.conv_alpha", "lora.conv_alpha")]);
         }
         self.options.take("network_args.conv_alpha");
-        self.carry(&[
+        self.copy_options(&[
             ("network_dropout", "lora.dropout"),
             ("network_args.dropout", "lora.dropout"),
             ("network_args.rank_dropout", "lora.rank_dropout"),
@@ -149,7 +149,7 @@ impl Importer<'_> {
         self.rates(unet, text);
     }
 
-    fn whole_model(&mut self, is_sdxl: bool, is_fine_tune: bool) {
+    fn full_model(&mut self, is_sdxl: bool, is_fine_tune: bool) {
         self.put("method", "full", "");
         let rate = self.options.take_set("learning_rate").unwrap_or("2e-6".into());
         let [plain, first] = ["learning_rate_te", "learning_rate_te1"].map(|name| self.options.take(name));
@@ -159,7 +159,10 @@ impl Importer<'_> {
         if let Some(second) =
             self.options.take("learning_rate_te2").filter(|second| is_sdxl && is_trained && *second != text)
         {
-            self.lose(&format!("learning_rate_te2 = {second}"), "both text encoders train at one rate");
+            self.report_dropped(
+                &format!("learning_rate_te2 = {second}"),
+                "both text encoders train at one rate",
+            );
         }
         self.rates(rate, is_trained.then_some(text));
     }
@@ -171,20 +174,23 @@ impl Importer<'_> {
                 self.put(key, word, option);
             }
         }
-        self.carry(&[("num_vectors_per_token", "embedding.vectors")]);
+        self.copy_options(&[("num_vectors_per_token", "embedding.vectors")]);
         self.start_from("weights");
         let rate = self.options.take_set("learning_rate").unwrap_or("2e-6".into());
         self.rates(rate, None);
     }
 
     fn rates(&mut self, unet: String, text: Option<String>) {
-        self.put("train.learning_rate", typed(&unet), "learning_rate");
+        self.put("train.learning_rate", parse_value(&unet), "learning_rate");
         if let Some(text) = text.filter(|rate| !is_off(rate)) {
             let (first, second) = text.split_once(',').unwrap_or((&text, &text));
             if first != second {
-                self.lose(&format!("text_encoder_lr = {second}"), "both text encoders train at one rate");
+                self.report_dropped(
+                    &format!("text_encoder_lr = {second}"),
+                    "both text encoders train at one rate",
+                );
             }
-            self.put("train.text_encoder_learning_rate", typed(first), "text_encoder_lr");
+            self.put("train.text_encoder_learning_rate", parse_value(first), "text_encoder_lr");
         }
     }
 }

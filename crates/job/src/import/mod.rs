@@ -1,11 +1,11 @@
 //! Converts the settings of kohya's trainer to a job.toml that trains the same, and reports what differs.
 
+mod builder;
 mod command;
 mod datasets;
 mod leftovers;
 mod method;
 mod options;
-mod sheet;
 #[cfg(test)]
 mod tests;
 mod training;
@@ -13,9 +13,9 @@ mod training;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+use builder::JobTomlBuilder;
 pub use command::split_words;
-use options::Options;
-use sheet::Sheet;
+use options::KohyaOptions;
 
 use crate::{ReadError, text};
 
@@ -30,7 +30,7 @@ pub enum Input {
     Words(Vec<String>),
 }
 
-pub struct Wishes<'a> {
+pub struct ImportOptions<'a> {
     /// Replaces the base model that the settings name.
     pub base: Option<&'a str>,
     /// Rewrites a path that is relative to the working folder, as kohya's are, for the job file's folder.
@@ -38,17 +38,17 @@ pub struct Wishes<'a> {
 }
 
 #[derive(Debug, Default)]
-pub struct Remarks {
-    pub needless: Vec<String>,
-    pub lost: Vec<String>,
+pub struct ImportReport {
+    pub unneeded: Vec<String>,
+    pub dropped: Vec<String>,
     /// What the user should check.
     pub notes: Vec<String>,
 }
 
 #[derive(Debug)]
-pub struct Imported {
+pub struct ImportedJob {
     pub job_toml: String,
-    pub remarks: Remarks,
+    pub report: ImportReport,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -76,8 +76,8 @@ pub enum ImportError {
     NoSettings,
 }
 
-pub fn import(inputs: Vec<Input>, wishes: &Wishes) -> Result<Imported, ImportError> {
-    let mut options = Options::default();
+pub fn import(inputs: Vec<Input>, import_options: &ImportOptions) -> Result<ImportedJob, ImportError> {
+    let mut options = KohyaOptions::default();
     for input in inputs {
         match input {
             Input::File(path) => options.read_file(&path)?,
@@ -86,21 +86,26 @@ pub fn import(inputs: Vec<Input>, wishes: &Wishes) -> Result<Imported, ImportErr
         }
     }
     options.read_linked_files()?;
-    let mut importer = Importer { options, sheet: Sheet::default(), remarks: Remarks::default(), wishes };
+    let mut importer = Importer {
+        options,
+        builder: JobTomlBuilder::default(),
+        report: ImportReport::default(),
+        import_options,
+    };
     let method = importer.method()?;
     let data = importer.datasets(method);
     importer.training(method, &data);
-    let Importer { options, sheet, mut remarks, .. } = importer;
-    leftovers::sort(options.into_rest(), &mut remarks);
-    let job_toml = format!("# Imported from kohya's settings.\n{}\n{sheet}", remarks.as_comments());
-    Ok(Imported { job_toml, remarks })
+    let Importer { options, builder, mut report, .. } = importer;
+    leftovers::add_to_report(options.into_rest(), &mut report);
+    let job_toml = format!("# Imported from kohya's settings.\n{}\n{builder}", report.as_comments());
+    Ok(ImportedJob { job_toml, report })
 }
 
 struct Importer<'a> {
-    options: Options,
-    sheet: Sheet,
-    remarks: Remarks,
-    wishes: &'a Wishes<'a>,
+    options: KohyaOptions,
+    builder: JobTomlBuilder,
+    report: ImportReport,
+    import_options: &'a ImportOptions<'a>,
 }
 
 impl Importer<'_> {
@@ -108,16 +113,16 @@ impl Importer<'_> {
     /// dropped.
     fn put(&mut self, key: &str, value: impl Into<toml::Value>, option: &str) {
         let value = value.into();
-        if let Err(problem) = self.sheet.set(key, value.clone()) {
-            self.lose(&format!("{option} = {value}"), problem);
+        if let Err(problem) = self.builder.set(key, value.clone()) {
+            self.report_dropped(&format!("{option} = {value}"), problem);
         }
     }
 
     /// Copies each of kohya's options to its job.toml key, unless the option is unset, zero or false.
-    fn carry(&mut self, pairs: &[(&str, &str)]) {
+    fn copy_options(&mut self, pairs: &[(&str, &str)]) {
         for (option, key) in pairs {
             if let Some(value) = self.options.take_set(option) {
-                self.put(key, options::typed(&value), option);
+                self.put(key, options::parse_value(&value), option);
             }
         }
     }
@@ -132,22 +137,25 @@ impl Importer<'_> {
             self.note(format!("{option}: {written} is not on this machine; correct the path"));
         }
         let is_rooted = written.starts_with(['~', '/', '\\']) || written.get(1..2) == Some(":");
-        if is_rooted { written.into() } else { (self.wishes.rebase)(Path::new(written)) }
+        if is_rooted { written.into() } else { (self.import_options.rebase)(Path::new(written)) }
     }
 
-    fn lose(&mut self, setting: &str, reason: impl Display) {
-        self.remarks.lost.push(format!("{setting}: {reason}"));
+    fn report_dropped(&mut self, setting: &str, reason: impl Display) {
+        self.report.dropped.push(format!("{setting}: {reason}"));
     }
 
     fn note(&mut self, note: impl Into<String>) {
-        self.remarks.notes.push(note.into());
+        self.report.notes.push(note.into());
     }
 }
 
-impl Remarks {
+impl ImportReport {
     pub fn sections(&self) -> impl Iterator<Item = (&'static str, &[String])> {
-        let all =
-            [("Needless here", &self.needless), ("Not carried over", &self.lost), ("To check", &self.notes)];
+        let all = [
+            ("Needless here", &self.unneeded),
+            ("Not carried over", &self.dropped),
+            ("To check", &self.notes),
+        ];
         all.into_iter().filter(|(_, lines)| !lines.is_empty()).map(|(title, lines)| (title, &lines[..]))
     }
 

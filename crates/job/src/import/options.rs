@@ -20,16 +20,16 @@ const ALIASES: [(&str, &str); 6] = [
 ];
 
 #[derive(Clone, Default)]
-pub(super) struct Options {
+pub(super) struct KohyaOptions {
     values: BTreeMap<String, Vec<String>>,
     pub script: Option<String>,
     /// The subsets of a dataset TOML, each with the options that it inherits.
-    pub subsets: Vec<Options>,
+    pub subsets: Vec<KohyaOptions>,
     /// The folders of the files read so far, which are searched for the files that they name.
     folders: Vec<PathBuf>,
 }
 
-impl Options {
+impl KohyaOptions {
     pub fn read_file(&mut self, path: &Path) -> Result<(), ImportError> {
         self.folders.extend(path.parent().map(Into::into));
         text::read(path, MAX_BYTES)
@@ -72,7 +72,7 @@ impl Options {
 
     /// Flattens nested tables, since kohya's trainer ignores their headings.
     fn read_table(&mut self, table: &Value) {
-        let spell = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+        let to_text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
         for (name, value) in table
             .as_object()
             .into_iter()
@@ -81,8 +81,8 @@ impl Options {
         {
             match value {
                 Value::Object(_) => self.read_table(value),
-                Value::Array(items) => self.set(name, items.iter().map(spell).collect()),
-                _ => self.set(name, vec![spell(value)]),
+                Value::Array(items) => self.set(name, items.iter().map(to_text).collect()),
+                _ => self.set(name, vec![to_text(value)]),
             }
         }
     }
@@ -130,7 +130,7 @@ impl Options {
     }
 
     pub fn set(&mut self, name: &str, values: Vec<String>) {
-        let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, usual)| usual);
+        let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, default)| default);
         let values: Vec<_> = values
             .iter()
             .map(|value| value.trim().to_owned())
@@ -163,7 +163,7 @@ impl Options {
     }
 
     /// Expands a list such as `optimizer_args` into options such as `optimizer_args.betas`.
-    pub fn spread(&mut self, name: &str) {
+    pub fn expand(&mut self, name: &str) {
         let words = self
             .values
             .remove(name)
@@ -198,7 +198,7 @@ pub(super) fn is_off(value: &str) -> bool {
 }
 
 /// Parses a value as a TOML boolean, integer or float, or else keeps it as a string.
-pub(super) fn typed(value: &str) -> toml::Value {
+pub(super) fn parse_value(value: &str) -> toml::Value {
     match value.parse::<f64>() {
         _ if value.eq_ignore_ascii_case("true") => true.into(),
         Ok(number) if number.fract() == 0.0 && number.abs() < 1e15 => (number as i64).into(),

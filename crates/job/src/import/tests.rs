@@ -4,12 +4,12 @@ use serde_json::{Map, Value, json};
 use super::*;
 use crate::{JobFile, LocalPaths};
 
-fn imported(texts: &[&str]) -> Result<Imported, ImportError> {
+fn imported(texts: &[&str]) -> Result<ImportedJob, ImportError> {
     let inputs = texts.iter().map(|text| Input::Text(text.as_bytes().into())).collect();
-    import(inputs, &Wishes { base: None, rebase: &|path| path.display().to_string() })
+    import(inputs, &ImportOptions { base: None, rebase: &|path| path.display().to_string() })
 }
 
-fn job(imported: &Imported) -> Value {
+fn job(imported: &ImportedJob) -> Value {
     toml::from_str(&imported.job_toml).unwrap()
 }
 
@@ -57,11 +57,11 @@ fn the_innermost_value_of_a_dataset_wins() {
     let job = job(&imported);
     assert_eq!((&job["data"], &job["prior"]), (&data, &json!({"images": "reg", "prompt": "dog"})));
     assert_eq!([&job["train"]["batch"], &job["train"]["steps"], &job["train"]["resolution"]], [8, 500, 512]);
-    assert_eq!(imported.remarks.lost, ["color_aug = true: coord has no such setting"]);
+    assert_eq!(imported.report.dropped, ["color_aug = true: coord has no such setting"]);
 }
 
 #[test]
-fn the_guis_idle_fields_are_passed_over_and_its_secrets_are_not_repeated() {
+fn the_guis_unused_fields_are_skipped_and_its_secrets_are_not_repeated() {
     let gui = json!({
         "LoRA_type": "Standard", "conv_dim": 1, "conv_alpha": 1, "epoch": 10, "max_train_epochs": "", "max_train_steps": 0,
         "max_resolution": "1024,1024", "max_token_length": "75", "seed": "", "sdxl": true, "lr_scheduler": "cosine", "lr_warmup": 10,
@@ -82,7 +82,7 @@ fn the_guis_idle_fields_are_passed_over_and_its_secrets_are_not_repeated() {
         (&json!(["a dog --w 768"]), &json!("img"))
     );
     assert!(
-        matches!(&imported.remarks.lost[..], [betas, token] if betas.starts_with("betas") && token.starts_with("huggingface_token"))
+        matches!(&imported.report.dropped[..], [betas, token] if betas.starts_with("betas") && token.starts_with("huggingface_token"))
     );
     assert!(imported.job_toml.contains("stable-diffusion-xl") && !imported.job_toml.contains("hf_secret"));
 }
@@ -136,7 +136,7 @@ proptest! {
     #![proptest_config(crate::seeded(500))]
 
     #[test]
-    fn whatever_is_imported_is_a_sound_job(
+    fn whatever_is_imported_is_a_valid_job(
         settings in settings(r#"-?[0-9]{1,4}|[0-9]e-?[0-9]{1,3}|0\.[0-9]|true|nan|cosine|diffusers|512,76[0-9]|conv_alpha=2|[ -~é\n\t]{0,8}"#.boxed()),
     ) {
         let mut table = Map::from_iter(settings.into_iter().map(|(name, value)| (name.into(), value.into())));

@@ -5,11 +5,11 @@ use std::path::Path;
 use toml::Value;
 
 use super::Importer;
-use super::datasets::Data;
-use super::options::typed;
+use super::datasets::DatasetInfo;
+use super::options::parse_value;
 use crate::settings::{Method, SamplePrompt};
 
-const USUAL_STEPS: &str = "1600";
+const DEFAULT_STEPS: &str = "1600";
 /// The optimizer arguments that coord does not let a job change, with their values.
 const FIXED: [(&str, &[(&str, &str)]); 5] = [
     ("adamw", &[("betas", "0.9,0.999"), ("eps", "1e-8")]),
@@ -30,7 +30,7 @@ const FIXED: [(&str, &[(&str, &str)]); 5] = [
 ];
 
 impl Importer<'_> {
-    pub(super) fn training(&mut self, method: Option<Method>, data: &Data) {
+    pub(super) fn training(&mut self, method: Option<Method>, data: &DatasetInfo) {
         self.batch(data);
         let Some(method) = method else { return };
         self.length(data);
@@ -39,18 +39,21 @@ impl Importer<'_> {
         self.loss(data);
         self.samples();
         self.output(method);
-        self.carry(&[
+        self.copy_options(&[
             ("seed", "train.seed"),
             ("clip_skip", "train.clip_skip"),
             ("max_token_length", "train.max_tokens"),
         ]);
         if self.options.take_flag("fp8_base") {
-            self.lose("fp8_base", "set frozen_weights = \"int8\" under [train] if the job does not fit");
+            self.report_dropped(
+                "fp8_base",
+                "set frozen_weights = \"int8\" under [train] if the job does not fit",
+            );
         }
     }
 
     /// kohya's batch size counts one pass on one GPU. coord's counts all the images of an update.
-    fn batch(&mut self, data: &Data) {
+    fn batch(&mut self, data: &DatasetInfo) {
         let own = data.batch.clone().or(self.options.take("train_batch_size"));
         self.options.take("train_batch_size");
         let [passes, cards] =
@@ -64,26 +67,26 @@ impl Importer<'_> {
                 "`batch` counts a whole update: {own} images x {passes} accumulation steps x {cards} GPUs"
             ));
         }
-        self.put("train.batch", typed(&batch.to_string()), "train_batch_size");
+        self.put("train.batch", parse_value(&batch.to_string()), "train_batch_size");
     }
 
     /// Writes a number of steps, halved if there are class images. In kohya's trainer they take steps of
     /// their own, while coord trains one beside each image.
-    fn put_steps(&mut self, key: &str, steps: &str, option: &str, data: &Data) {
-        match typed(steps) {
+    fn put_steps(&mut self, key: &str, steps: &str, option: &str, data: &DatasetInfo) {
+        match parse_value(steps) {
             Value::Integer(steps) if data.has_class_images => self.put(key, (steps + 1) / 2, option),
             steps => self.put(key, steps, option),
         }
     }
 
-    fn length(&mut self, data: &Data) {
+    fn length(&mut self, data: &DatasetInfo) {
         let [epochs, steps, gui_epochs] =
             ["max_train_epochs", "max_train_steps", "epoch"].map(|name| self.options.take_set(name));
         match epochs.or(gui_epochs.filter(|_| steps.is_none())) {
-            Some(epochs) => self.put("train.epochs", typed(&epochs), "max_train_epochs"),
+            Some(epochs) => self.put("train.epochs", parse_value(&epochs), "max_train_epochs"),
             None => self.put_steps(
                 "train.steps",
-                steps.as_deref().unwrap_or(USUAL_STEPS),
+                steps.as_deref().unwrap_or(DEFAULT_STEPS),
                 "max_train_steps",
                 data,
             ),
@@ -115,18 +118,18 @@ impl Importer<'_> {
             .find(|own| is_like(own))
             .unwrap_or("adamw");
         if nearest != name {
-            self.lose(
+            self.report_dropped(
                 &format!("optimizer_type = {written}"),
                 format!("the nearest here is {nearest}; check the learning rate"),
             );
         }
         self.put("train.optimizer", nearest, "");
 
-        self.options.spread("optimizer_args");
-        let usual_decay = if nearest.starts_with("adamw") { "0.01" } else { "0" };
-        let decay = self.options.take("optimizer_args.weight_decay").unwrap_or(usual_decay.into());
+        self.options.expand("optimizer_args");
+        let default_decay = if nearest.starts_with("adamw") { "0.01" } else { "0" };
+        let decay = self.options.take("optimizer_args.weight_decay").unwrap_or(default_decay.into());
         if decay != "0.01" || method == Method::Embedding {
-            self.put("train.weight_decay", typed(&decay), "weight_decay");
+            self.put("train.weight_decay", parse_value(&decay), "weight_decay");
         }
         if nearest == "adafactor" && !self.options.has("optimizer_args.relative_step") {
             self.options.set("optimizer_args.relative_step", vec!["true".into()]);
@@ -134,27 +137,30 @@ impl Importer<'_> {
         for (argument, fixed) in FIXED.iter().filter(|(own, _)| *own == nearest).flat_map(|(_, fixed)| *fixed)
         {
             let given = self.options.take(&format!("optimizer_args.{argument}"));
-            if let Some(given) =
-                given.filter(|given| typed(given.to_lowercase().trim_matches(['(', ')'])) != typed(fixed))
-            {
-                self.lose(&format!("{argument} = {given}"), format!("coord's {nearest} always has {fixed}"));
+            if let Some(given) = given.filter(|given| {
+                parse_value(given.to_lowercase().trim_matches(['(', ')'])) != parse_value(fixed)
+            }) {
+                self.report_dropped(
+                    &format!("{argument} = {given}"),
+                    format!("coord's {nearest} always has {fixed}"),
+                );
             }
         }
         if let Some(norm) = self.options.take("max_grad_norm") {
-            self.put("train.max_grad_norm", typed(&norm), "max_grad_norm");
+            self.put("train.max_grad_norm", parse_value(&norm), "max_grad_norm");
         }
     }
 
-    fn schedule(&mut self, data: &Data) {
-        self.carry(&[("lr_scheduler", "train.schedule")]);
+    fn schedule(&mut self, data: &DatasetInfo) {
+        self.copy_options(&[("lr_scheduler", "train.schedule")]);
         let schedule =
-            self.sheet.get("train.schedule").and_then(Value::as_str).unwrap_or("constant").to_owned();
+            self.builder.get("train.schedule").and_then(Value::as_str).unwrap_or("constant").to_owned();
         for (owner, option, key) in [
             ("restarts", "lr_scheduler_num_cycles", "train.cycles"),
             ("polynomial", "lr_scheduler_power", "train.power"),
         ] {
             if let Some(value) = self.options.take_set(option).filter(|_| schedule.ends_with(owner)) {
-                self.put(key, typed(&value), option);
+                self.put(key, parse_value(&value), option);
             }
         }
         let percent = self
@@ -169,10 +175,10 @@ impl Importer<'_> {
         }
     }
 
-    fn loss(&mut self, data: &Data) {
+    fn loss(&mut self, data: &DatasetInfo) {
         if let Some(kind) = self.options.take("loss_type").filter(|kind| kind != "l2") {
             self.put("loss.kind", kind, "loss_type");
-            self.carry(&[("huber_c", "loss.huber_c"), ("huber_schedule", "loss.huber_schedule")]);
+            self.copy_options(&[("huber_c", "loss.huber_c"), ("huber_schedule", "loss.huber_schedule")]);
         }
         self.options.split_off(&["huber_c", "huber_schedule"]);
         // The GUI saves the options of both kinds of noise offset, and uses one.
@@ -181,18 +187,19 @@ impl Importer<'_> {
             Some(_) => self.options.split_off(&["multires_noise_iterations"]),
             None => Default::default(),
         };
-        self.carry(&[("min_snr_gamma", "loss.min_snr_gamma"), ("noise_offset", "loss.noise_offset")]);
-        let range = [("min_timestep", 0), ("max_timestep", 1000)]
-            .map(|(name, usual)| self.options.take_set(name).map_or(usual.into(), |given| typed(&given)));
+        self.copy_options(&[("min_snr_gamma", "loss.min_snr_gamma"), ("noise_offset", "loss.noise_offset")]);
+        let range = [("min_timestep", 0), ("max_timestep", 1000)].map(|(name, default)| {
+            self.options.take_set(name).map_or(default.into(), |given| parse_value(&given))
+        });
         match range.each_ref().map(Value::as_integer) {
             [Some(0), Some(1000)] => {}
             [Some(first), Some(end)] if first < end => {
                 self.put("loss.timesteps", range.to_vec(), "min_timestep and max_timestep")
             }
-            _ => self.lose("min_timestep and max_timestep", "the first must be below the second"),
+            _ => self.report_dropped("min_timestep and max_timestep", "the first must be below the second"),
         }
         if let Some(weight) = self.options.take("prior_loss_weight").filter(|_| data.has_class_images) {
-            self.put("prior.weight", typed(&weight), "prior_loss_weight");
+            self.put("prior.weight", parse_value(&weight), "prior_loss_weight");
         }
     }
 
@@ -213,12 +220,12 @@ impl Importer<'_> {
             for line in crate::text::lines(&written).filter(|line| !line.starts_with('#')) {
                 match SamplePrompt::try_from(line.to_owned()) {
                     Ok(_) => prompts.push(line),
-                    Err(problem) => self.lose(line, problem),
+                    Err(problem) => self.report_dropped(line, problem),
                 }
             }
             self.put("samples.prompts", prompts, "sample_prompts");
         }
-        self.carry(&[
+        self.copy_options(&[
             ("sample_every_n_epochs", "samples.every_epochs"),
             ("sample_sampler", "samples.sampler"),
         ]);
@@ -227,7 +234,7 @@ impl Importer<'_> {
     }
 
     fn output(&mut self, method: Method) {
-        self.carry(&[("save_every_n_epochs", "output.every_epochs")]);
+        self.copy_options(&[("save_every_n_epochs", "output.every_epochs")]);
         if let Some(precision) = self.options.take("save_precision") {
             self.put("output.precision", precision.replace("float", "fp32"), "save_precision");
         }
@@ -236,7 +243,9 @@ impl Importer<'_> {
             Some(kind) if kind.starts_with("diffusers") && method == Method::Full => {
                 self.put("output.format", "diffusers", "")
             }
-            Some(kind) => self.lose(&format!("save_model_as = {kind}"), "the result is a .safetensors file"),
+            Some(kind) => {
+                self.report_dropped(&format!("save_model_as = {kind}"), "the result is a .safetensors file")
+            }
         }
         if let Some(folder) = self.options.take("output_dir") {
             self.note(format!("output_dir: the results go to out/NAME, unless you pass --out {folder}"));

@@ -1,7 +1,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::numbers::{Loose, whole};
+use super::numbers::{RawValue, quoted_or_plain_integer};
 use super::{Bytes, Count, NonNegative, ValueError};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -16,7 +16,7 @@ pub struct Cluster {
     /// Default: chosen from the links' speed.
     pub sync_every: Option<Count<2, 10_000>>,
     /// A higher priority starts first, and takes devices from lower ones if it must.
-    #[serde(deserialize_with = "whole")]
+    #[serde(deserialize_with = "quoted_or_plain_integer")]
     #[schemars(extend("type" = ["integer", "string"]))]
     pub priority: i32,
     /// Use only these of `"nvidia"`, `"amd"` and `"cpu"`.
@@ -40,19 +40,19 @@ pub enum Vendor {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "Loose", into = "Loose")]
+#[serde(try_from = "RawValue", into = "RawValue")]
 pub enum Workers {
     #[default]
     Auto,
     Exactly(Count<1, 1024>),
 }
 
-impl TryFrom<Loose> for Workers {
+impl TryFrom<RawValue> for Workers {
     type Error = ValueError;
 
-    fn try_from(value: Loose) -> Result<Self, Self::Error> {
+    fn try_from(value: RawValue) -> Result<Self, Self::Error> {
         match value {
-            Loose::Text(text) if text == "auto" => Ok(Self::Auto),
+            RawValue::Text(text) if text == "auto" => Ok(Self::Auto),
             number => {
                 number.try_into().map(Self::Exactly).map_err(|error| ValueError::Workers(Box::new(error)))
             }
@@ -60,7 +60,7 @@ impl TryFrom<Loose> for Workers {
     }
 }
 
-impl From<Workers> for Loose {
+impl From<Workers> for RawValue {
     fn from(workers: Workers) -> Self {
         match workers {
             Workers::Auto => Self::Text("auto".into()),

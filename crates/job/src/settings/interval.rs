@@ -2,11 +2,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::numbers::Loose;
+use super::numbers::RawValue;
 use super::{Count, MAX_STEPS, ValueError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "Loose", into = "Loose")]
+#[serde(try_from = "RawValue", into = "RawValue")]
 pub enum Interval {
     Steps(Count<1, MAX_STEPS>),
     Time(Duration),
@@ -21,12 +21,12 @@ impl Interval {
     }
 }
 
-impl TryFrom<Loose> for Interval {
+impl TryFrom<RawValue> for Interval {
     type Error = ValueError;
 
-    fn try_from(value: Loose) -> Result<Self, Self::Error> {
+    fn try_from(value: RawValue) -> Result<Self, Self::Error> {
         let interval = match &value {
-            Loose::Text(text) if value.number().is_none() => {
+            RawValue::Text(text) if value.number().is_none() => {
                 humantime::parse_duration(text).ok().map(Self::Time)
             }
             _ => value.try_into().ok().map(Self::Steps),
@@ -35,7 +35,7 @@ impl TryFrom<Loose> for Interval {
     }
 }
 
-impl From<Interval> for Loose {
+impl From<Interval> for RawValue {
     fn from(interval: Interval) -> Self {
         match interval {
             Interval::Steps(count) => count.into(),

@@ -2,12 +2,12 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::numbers::Loose;
+use super::numbers::RawValue;
 use super::{NonNegative, ValueError};
 
 /// One rate, or A1111's list of `rate:last_step`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "Loose", into = "Loose")]
+#[serde(try_from = "RawValue", into = "RawValue")]
 pub struct LearningRate {
     stages: Vec<(f64, Option<u32>)>,
 }
@@ -39,7 +39,7 @@ impl LearningRate {
         let mut reached = 0;
         for stage in list.split(',').filter(|stage| !stage.trim().is_empty()) {
             let (rate, last) = stage.split_once(':').unwrap_or((stage, "-1"));
-            let rate = NonNegative::try_from(Loose::Text(rate.into())).ok()?.get();
+            let rate = NonNegative::try_from(RawValue::Text(rate.into())).ok()?.get();
             if last.trim() == "-1" {
                 stages.push((rate, None));
                 break;
@@ -51,19 +51,19 @@ impl LearningRate {
     }
 }
 
-impl TryFrom<Loose> for LearningRate {
+impl TryFrom<RawValue> for LearningRate {
     type Error = ValueError;
 
-    fn try_from(value: Loose) -> Result<Self, Self::Error> {
+    fn try_from(value: RawValue) -> Result<Self, Self::Error> {
         let rate = match value {
-            Loose::Text(list) => Self::parse(&list),
+            RawValue::Text(list) => Self::parse(&list),
             number => NonNegative::try_from(number).ok().map(|rate| Self::constant(rate.get())),
         };
         rate.ok_or(ValueError::LearningRate)
     }
 }
 
-impl From<LearningRate> for Loose {
+impl From<LearningRate> for RawValue {
     fn from(rate: LearningRate) -> Self {
         Self::Text(rate.to_string())
     }

@@ -2,7 +2,7 @@ use coord_model::trainable::Nonlinearity;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Chance, Count, JobName, NonNegative, ValueError};
+use super::{Count, JobName, NonNegative, Probability, ValueError};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -43,11 +43,11 @@ pub struct Lora {
     /// Default: `conv_rank`.
     pub conv_alpha: Option<NonNegative>,
     /// The probability of dropping a value between the two factors.
-    pub dropout: Chance,
+    pub dropout: Probability,
     /// The probability of dropping a rank.
-    pub rank_dropout: Chance,
+    pub rank_dropout: Probability,
     /// The probability of dropping a layer's adapter.
-    pub module_dropout: Chance,
+    pub module_dropout: Probability,
     /// LoRA+: the `up` factors' learning rate is multiplied by this.
     pub plus_ratio: NonNegative,
 }

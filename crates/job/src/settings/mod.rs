@@ -21,7 +21,7 @@ pub use learning_rate::LearningRate;
 pub use loss::{HuberSchedule, Loss, LossKind};
 pub use method::{Embedding, Hypernetwork, Lora, Method, Targets};
 pub use name::JobName;
-pub use numbers::{Bytes, Chance, Count, NonNegative};
+pub use numbers::{Bytes, Count, NonNegative, Probability};
 pub use samples::{GenerationConfig, SamplePrompt, Sampler, Samples};
 pub use schedule::{Schedule, Warmup};
 use schemars::JsonSchema;
@@ -49,20 +49,20 @@ pub struct Settings {
 
 impl Settings {
     pub fn rate(&self) -> LearningRate {
-        let usual = match self.method {
+        let default = match self.method {
             Method::Lora => 1e-4,
             Method::Full => 2e-6,
             Method::Embedding => 5e-3,
             Method::Hypernetwork => 1e-5,
         };
-        let usual = match self.train.optimizer {
+        let default = match self.train.optimizer {
             // Prodigy estimates the rate itself, and this only scales it.
             Optimizer::Prodigy => 1.0,
             // Each of Lion's updates is as large as Adam's largest.
-            Optimizer::Lion => usual / 5.0,
-            _ => usual,
+            Optimizer::Lion => default / 5.0,
+            _ => default,
         };
-        self.train.learning_rate.clone().unwrap_or(LearningRate::constant(usual))
+        self.train.learning_rate.clone().unwrap_or(LearningRate::constant(default))
     }
 
     pub fn weight_decay(&self) -> f64 {
@@ -132,7 +132,7 @@ impl Settings {
                 "write [first, end], with the first below the end",
             ),
         ];
-        conflicts.into_iter().find_map(|(is_so, key, problem)| is_so.then_some((key, problem)))
+        conflicts.into_iter().find_map(|(applies, key, problem)| applies.then_some((key, problem)))
     }
 }
 

@@ -8,62 +8,64 @@ use super::ValueError;
 /// A value before it is checked, in which `1e-4` and `"1e-4"` mean the same.
 #[derive(Clone, Debug, Serialize)]
 #[serde(untagged)]
-pub(super) enum Loose {
-    Whole(i64),
-    Real(f64),
+pub(super) enum RawValue {
+    Integer(i64),
+    Float(f64),
     Text(String),
-    List(Vec<Loose>),
+    List(Vec<RawValue>),
 }
 
-impl Loose {
+impl RawValue {
     pub fn number(&self) -> Option<f64> {
         match self {
-            Self::Whole(number) => Some(*number as f64),
-            Self::Real(number) => Some(*number),
+            Self::Integer(number) => Some(*number as f64),
+            Self::Float(number) => Some(*number),
             Self::Text(text) => text.trim().parse().ok(),
             Self::List(_) => None,
         }
     }
 }
 
-impl<'de> Deserialize<'de> for Loose {
+impl<'de> Deserialize<'de> for RawValue {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(LooseVisitor)
+        deserializer.deserialize_any(RawValueVisitor)
     }
 }
 
-struct LooseVisitor;
+struct RawValueVisitor;
 
-impl<'de> de::Visitor<'de> for LooseVisitor {
-    type Value = Loose;
+impl<'de> de::Visitor<'de> for RawValueVisitor {
+    type Value = RawValue;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a number")
     }
 
-    fn visit_i64<E>(self, number: i64) -> Result<Loose, E> {
-        Ok(Loose::Whole(number))
+    fn visit_i64<E>(self, number: i64) -> Result<RawValue, E> {
+        Ok(RawValue::Integer(number))
     }
 
-    fn visit_u64<E>(self, number: u64) -> Result<Loose, E> {
-        Ok(number.try_into().map_or(Loose::Real(number as f64), Loose::Whole))
+    fn visit_u64<E>(self, number: u64) -> Result<RawValue, E> {
+        Ok(number.try_into().map_or(RawValue::Float(number as f64), RawValue::Integer))
     }
 
-    fn visit_f64<E>(self, number: f64) -> Result<Loose, E> {
-        Ok(Loose::Real(number))
+    fn visit_f64<E>(self, number: f64) -> Result<RawValue, E> {
+        Ok(RawValue::Float(number))
     }
 
-    fn visit_str<E>(self, text: &str) -> Result<Loose, E> {
-        Ok(Loose::Text(text.to_owned()))
+    fn visit_str<E>(self, text: &str) -> Result<RawValue, E> {
+        Ok(RawValue::Text(text.to_owned()))
     }
 
-    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<Loose, A::Error> {
-        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(Loose::List)
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<RawValue, A::Error> {
+        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(RawValue::List)
     }
 }
 
 /// Deserializes an integer that may be in quotes.
-pub(super) fn whole<'de, D: Deserializer<'de>, T: FromStr>(deserializer: D) -> Result<T, D::Error> {
+pub(super) fn quoted_or_plain_integer<'de, D: Deserializer<'de>, T: FromStr>(
+    deserializer: D,
+) -> Result<T, D::Error> {
     let value = serde_json::Value::deserialize(deserializer)?;
     let digits = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().into());
     digits.parse().map_err(|_| de::Error::custom("use a whole number, such as 42"))
@@ -71,7 +73,7 @@ pub(super) fn whole<'de, D: Deserializer<'de>, T: FromStr>(deserializer: D) -> R
 
 /// A whole number from `MIN` to `MAX`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "Loose", into = "Loose")]
+#[serde(try_from = "RawValue", into = "RawValue")]
 pub struct Count<const MIN: u32, const MAX: u32>(u32);
 
 impl<const MIN: u32, const MAX: u32> Count<MIN, MAX> {
@@ -89,25 +91,25 @@ impl<const MIN: u32, const MAX: u32> Count<MIN, MAX> {
     }
 }
 
-impl<const MIN: u32, const MAX: u32> TryFrom<Loose> for Count<MIN, MAX> {
+impl<const MIN: u32, const MAX: u32> TryFrom<RawValue> for Count<MIN, MAX> {
     type Error = ValueError;
 
-    fn try_from(value: Loose) -> Result<Self, Self::Error> {
+    fn try_from(value: RawValue) -> Result<Self, Self::Error> {
         let fits = |number: &f64| number.fract() == 0.0 && (f64::from(MIN)..=f64::from(MAX)).contains(number);
         let count = value.number().filter(fits).map(|number| Self(number as u32));
         count.ok_or(ValueError::Count { min: MIN, max: MAX })
     }
 }
 
-impl<const MIN: u32, const MAX: u32> From<Count<MIN, MAX>> for Loose {
+impl<const MIN: u32, const MAX: u32> From<Count<MIN, MAX>> for RawValue {
     fn from(count: Count<MIN, MAX>) -> Self {
-        Self::Whole(count.0.into())
+        Self::Integer(count.0.into())
     }
 }
 
 /// A finite number, zero or more.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "Loose")]
+#[serde(try_from = "RawValue")]
 pub struct NonNegative(pub(crate) f64);
 
 impl NonNegative {
@@ -118,10 +120,10 @@ impl NonNegative {
     }
 }
 
-impl TryFrom<Loose> for NonNegative {
+impl TryFrom<RawValue> for NonNegative {
     type Error = ValueError;
 
-    fn try_from(value: Loose) -> Result<Self, Self::Error> {
+    fn try_from(value: RawValue) -> Result<Self, Self::Error> {
         let number = value.number().filter(|number| number.is_finite() && *number >= 0.0);
         number.map(Self).ok_or(ValueError::NonNegative)
     }
@@ -129,19 +131,19 @@ impl TryFrom<Loose> for NonNegative {
 
 /// A probability from 0 to below 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "Loose")]
-pub struct Chance(f64);
+#[serde(try_from = "RawValue")]
+pub struct Probability(f64);
 
-impl Chance {
+impl Probability {
     pub fn get(self) -> f64 {
         self.0
     }
 }
 
-impl TryFrom<Loose> for Chance {
+impl TryFrom<RawValue> for Probability {
     type Error = ValueError;
 
-    fn try_from(value: Loose) -> Result<Self, Self::Error> {
+    fn try_from(value: RawValue) -> Result<Self, Self::Error> {
         value.number().filter(|number| (0.0..1.0).contains(number)).map(Self).ok_or(ValueError::Probability)
     }
 }

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::numbers::Loose;
+use super::numbers::RawValue;
 use super::{Count, MAX_STEPS, NonNegative, Size, ValueError};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -98,13 +98,13 @@ impl TryFrom<String> for SamplePrompt {
     type Error = ValueError;
 
     fn try_from(line: String) -> Result<Self, Self::Error> {
-        Samples::default().usual(Size { width: 512, height: 512 }).amend(&line)?;
+        Samples::default().defaults(Size { width: 512, height: 512 }).apply_line(&line)?;
         Ok(Self(line))
     }
 }
 
 impl Samples {
-    fn usual(&self, size: Size) -> GenerationConfig {
+    fn defaults(&self, size: Size) -> GenerationConfig {
         let (steps, guidance, negative_prompt) =
             (self.steps.get(), self.guidance.get(), self.negative_prompt.clone());
         GenerationConfig {
@@ -119,15 +119,15 @@ impl Samples {
     }
 
     pub fn generation(&self, prompt: &SamplePrompt, size: Size) -> GenerationConfig {
-        let mut generation = self.usual(size);
+        let mut generation = self.defaults(size);
         // This cannot fail, since the prompt was checked when it was read.
-        let _ = generation.amend(&prompt.0);
+        let _ = generation.apply_line(&prompt.0);
         generation
     }
 }
 
 impl GenerationConfig {
-    fn amend(&mut self, line: &str) -> Result<(), ValueError> {
+    fn apply_line(&mut self, line: &str) -> Result<(), ValueError> {
         let mut parts = line.split(" --");
         self.prompt = parts.next().unwrap_or_default().trim().into();
         for option in parts.map(str::trim) {
@@ -141,14 +141,14 @@ impl GenerationConfig {
     }
 
     fn set(&mut self, letter: &str, value: &str) -> Result<(), ValueError> {
-        let loose = Loose::Text(value.into());
+        let raw = RawValue::Text(value.into());
         match letter {
             "n" => self.negative_prompt = value.into(),
-            "w" => self.size.width = Size::try_from(loose)?.width,
-            "h" => self.size.height = Size::try_from(loose)?.height,
+            "w" => self.size.width = Size::try_from(raw)?.width,
+            "h" => self.size.height = Size::try_from(raw)?.height,
             "d" => self.seed = Some(value.parse::<i64>().map_err(|_| ValueError::Integer)? as u64),
-            "s" => self.steps = Count::<1, 1000>::try_from(loose)?.get(),
-            "l" => self.guidance = NonNegative::try_from(loose)?.get(),
+            "s" => self.steps = Count::<1, 1000>::try_from(raw)?.get(),
+            "l" => self.guidance = NonNegative::try_from(raw)?.get(),
             "ss" => self.sampler = value.to_owned().try_into()?,
             // Like kohya's trainer, this ignores unknown options, since prompt files also serve other model
             // families.

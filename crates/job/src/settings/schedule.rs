@@ -5,11 +5,11 @@ use std::f64::consts::PI;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::numbers::Loose;
+use super::numbers::RawValue;
 use super::{LearningRate, MAX_STEPS, Train, ValueError};
 
 /// The rate at which `polynomial` ends.
-const LEAST_RATE: f64 = 1e-7;
+const FINAL_RATE: f64 = 1e-7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -25,7 +25,7 @@ pub enum Schedule {
 
 /// A number of steps or, below 1, a fraction of the job.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "Loose")]
+#[serde(try_from = "RawValue")]
 pub struct Warmup(f64);
 
 impl Warmup {
@@ -34,14 +34,14 @@ impl Warmup {
     }
 }
 
-impl TryFrom<Loose> for Warmup {
+impl TryFrom<RawValue> for Warmup {
     type Error = ValueError;
 
-    fn try_from(value: Loose) -> Result<Self, Self::Error> {
-        let is_sound = |&number: &f64| {
+    fn try_from(value: RawValue) -> Result<Self, Self::Error> {
+        let is_valid = |&number: &f64| {
             (0.0..=MAX_STEPS.into()).contains(&number) && (number < 1.0 || number.fract() == 0.0)
         };
-        value.number().filter(is_sound).map(Self).ok_or(ValueError::Warmup)
+        value.number().filter(is_valid).map(Self).ok_or(ValueError::Warmup)
     }
 }
 
@@ -60,7 +60,7 @@ impl Train {
             Schedule::Cosine => cosine(progress),
             Schedule::Restarts => cosine((f64::from(self.cycles.get()) * progress).fract()),
             Schedule::Polynomial => {
-                let least = LEAST_RATE.min(rate);
+                let least = FINAL_RATE.min(rate);
                 least + (rate - least) * (1.0 - progress).powf(self.power.get())
             }
         }

@@ -2,24 +2,24 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::numbers::Loose;
+use super::numbers::RawValue;
 use super::{Count, ValueError};
 
 /// An image's size in pixels, each side a multiple of 8 as the VAE needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "Loose", into = "Loose")]
+#[serde(try_from = "RawValue", into = "RawValue")]
 pub struct Size {
     pub width: u32,
     pub height: u32,
 }
 
-impl TryFrom<Loose> for Size {
+impl TryFrom<RawValue> for Size {
     type Error = ValueError;
 
-    fn try_from(value: Loose) -> Result<Self, Self::Error> {
+    fn try_from(value: RawValue) -> Result<Self, Self::Error> {
         let sides = match value {
-            Loose::List(sides) => sides,
-            Loose::Text(text) => text.split([',', 'x']).map(|side| Loose::Text(side.into())).collect(),
+            RawValue::List(sides) => sides,
+            RawValue::Text(text) => text.split([',', 'x']).map(|side| RawValue::Text(side.into())).collect(),
             side => vec![side],
         };
         let side = |side| Count::<16, 4096>::try_from(side).ok().map(Count::get).filter(|side| side % 8 == 0);
@@ -31,9 +31,9 @@ impl TryFrom<Loose> for Size {
     }
 }
 
-impl From<Size> for Loose {
+impl From<Size> for RawValue {
     fn from(size: Size) -> Self {
-        Self::List(vec![Self::Whole(size.width.into()), Self::Whole(size.height.into())])
+        Self::List(vec![Self::Integer(size.width.into()), Self::Integer(size.height.into())])
     }
 }
 

@@ -1,7 +1,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::numbers::{Loose, whole};
+use super::numbers::{RawValue, quoted_or_plain_integer};
 use super::{Count, LearningRate, MAX_STEPS, NonNegative, Schedule, Size, ValueError, Warmup};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -49,7 +49,7 @@ pub struct Train {
     /// Encode and decode in 256-pixel tiles, to save memory. The latents differ slightly.
     pub tiled_vae: bool,
     /// Seeds the order of the images, the noise and everything else that is random.
-    #[serde(deserialize_with = "whole")]
+    #[serde(deserialize_with = "quoted_or_plain_integer")]
     #[schemars(extend("type" = ["integer", "string"]))]
     pub seed: u64,
 }
@@ -118,7 +118,7 @@ pub enum Precision {
 
 /// How much of a prompt is read: 75, 150 or 225 tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "Loose")]
+#[serde(try_from = "RawValue")]
 pub struct MaxTokens(u32);
 
 impl MaxTokens {
@@ -127,10 +127,10 @@ impl MaxTokens {
     }
 }
 
-impl TryFrom<Loose> for MaxTokens {
+impl TryFrom<RawValue> for MaxTokens {
     type Error = ValueError;
 
-    fn try_from(value: Loose) -> Result<Self, Self::Error> {
+    fn try_from(value: RawValue) -> Result<Self, Self::Error> {
         [75, 150, 225]
             .into_iter()
             .find(|&count| value.number() == Some(count.into()))

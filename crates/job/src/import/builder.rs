@@ -10,9 +10,9 @@ const ORDER: [&str; 11] =
     ["", "model", "data", "prior", "buckets", "lora", "embedding", "train", "loss", "samples", "output"];
 
 #[derive(Default)]
-pub(super) struct Sheet(Vec<(String, Vec<(String, Value)>)>);
+pub(super) struct JobTomlBuilder(Vec<(String, Vec<(String, Value)>)>);
 
-impl Sheet {
+impl JobTomlBuilder {
     /// Starts a table. [`Self::set`] writes to the last table of a name.
     pub fn open(&mut self, table: &str) {
         self.0.push((table.into(), Vec::new()));
@@ -40,7 +40,7 @@ impl Sheet {
     }
 }
 
-impl fmt::Display for Sheet {
+impl fmt::Display for JobTomlBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (name, keys) in
             ORDER.iter().flat_map(|wanted| self.0.iter().filter(move |(name, _)| name == wanted))

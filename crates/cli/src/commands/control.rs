@@ -6,7 +6,7 @@ use coord_proto::v1::{DrainRequest, Job, JobRequest, JobState, ResumeRequest};
 
 use crate::arguments::{Access, Target};
 use crate::failure::{Failure, Outcome};
-use crate::terminal::tell;
+use crate::terminal::print_status;
 
 pub async fn cancel(Target { job, access }: Target) -> Outcome {
     confirm(
@@ -27,20 +27,23 @@ fn confirm(job: Job, wanted: JobState) -> Outcome {
             job.state().name()
         )));
     }
-    tell(format_args!("{done} {name} at step {}", job.step));
+    print_status(format_args!("{done} {name} at step {}", job.step));
     Ok(())
 }
 
 pub async fn resume(Target { job, access }: Target, steps: Option<u32>) -> Outcome {
     let job = access.connect().await?.jobs().resume(ResumeRequest { job, steps }).await?.into_inner();
     let (name, id) = (printable(&job.name), printable(&job.id));
-    tell(format_args!("resumed {name}, to train until step {}; `coord logs -f {id}` follows it", job.steps));
+    print_status(format_args!(
+        "resumed {name}, to train until step {}; `coord logs -f {id}` follows it",
+        job.steps
+    ));
     Ok(())
 }
 
 pub async fn remove(Target { job, access }: Target) -> Outcome {
     let job = access.connect().await?.jobs().remove(JobRequest { job }).await?.into_inner();
-    tell(format_args!("removed {} ({})", printable(&job.name), printable(&job.id)));
+    print_status(format_args!("removed {} ({})", printable(&job.name), printable(&job.id)));
     Ok(())
 }
 
@@ -48,10 +51,10 @@ pub async fn drain(agent: String, undo: bool, access: Access) -> Outcome {
     let agent = access.connect().await?.fleet().drain(DrainRequest { agent, undo }).await?.into_inner();
     let name = printable(&agent.name);
     match agent.draining {
-        true => tell(format_args!(
+        true => print_status(format_args!(
             "{name} is idle, and takes no work until it restarts or `coord drain --undo {name}`"
         )),
-        false => tell(format_args!("{name} takes work again")),
+        false => print_status(format_args!("{name} takes work again")),
     }
     Ok(())
 }
