@@ -15,7 +15,7 @@ use crate::fleet::Fleet;
 use crate::jobs::Jobs;
 use crate::lock;
 use crate::metrics::Metrics;
-use crate::scheduler::{Demand, Reckoning};
+use crate::scheduler::{Demand, PlanCache};
 use crate::store::Store;
 
 const MAX_MANIFEST_BYTES: u64 = 256 << 20;
@@ -34,9 +34,9 @@ pub struct Cluster {
     /// Those of every coordinator that may lead.
     pub addresses: watch::Sender<Vec<String>>,
     /// Keeps a long queue from crowding out the running jobs when a coordinator starts.
-    pub reading: Semaphore,
-    pub collecting: tokio::sync::Mutex<()>,
-    reckonings: Mutex<HashMap<Digest, Weak<Reckoning>>>,
+    pub manifest_reads: Semaphore,
+    pub gc_lock: tokio::sync::Mutex<()>,
+    plan_caches: Mutex<HashMap<Digest, Weak<PlanCache>>>,
 }
 
 /// How much of a job must have been uploaded.
@@ -64,9 +64,9 @@ impl Cluster {
             metrics: Metrics::new()?,
             embedded,
             addresses: watch::Sender::new(addresses),
-            reading: Semaphore::new(QUEUED_JOBS_READ_AT_ONCE),
-            collecting: Default::default(),
-            reckonings: Mutex::default(),
+            manifest_reads: Semaphore::new(QUEUED_JOBS_READ_AT_ONCE),
+            gc_lock: Default::default(),
+            plan_caches: Mutex::default(),
         }))
     }
 
@@ -89,7 +89,7 @@ impl Cluster {
         let manifest = self.read_manifest(manifest).await?;
         for (name, blob) in &manifest.model.files {
             if uploaded == Uploaded::Everything || is_text(name) {
-                self.expect(name, blob)?;
+                self.require_blob(name, blob)?;
                 self.blobs.fetch(blob).await?;
             }
         }
@@ -98,7 +98,7 @@ impl Cluster {
             let model = manifest.model.files_in(cluster.blobs.folder());
             if uploaded == Uploaded::Everything {
                 manifest.all_images().try_for_each(|image| {
-                    image.blobs().try_for_each(|blob| cluster.expect(&image.name, &blob))
+                    image.blobs().try_for_each(|blob| cluster.require_blob(&image.name, &blob))
                 })?;
                 starting_values(&Model::open(&model)?, &manifest.trainable())?;
             }
@@ -106,26 +106,26 @@ impl Cluster {
             if let Some(misfit) = manifest.misfit(&architecture) {
                 bail!(misfit);
             }
-            let reckoning = cluster.reckoning(manifest.workload(architecture));
-            let demand = Demand::reckoned(&manifest, reckoning);
-            Ok((manifest, demand))
+            let plan_cache = cluster.plan_cache(manifest.workload(architecture));
+            let spec = Demand::with_plan_cache(&manifest, plan_cache);
+            Ok((manifest, spec))
         };
         tokio::task::spawn_blocking(read).await?
     }
 
-    fn expect(&self, name: &str, blob: &Blob) -> Result<()> {
+    fn require_blob(&self, name: &str, blob: &Blob) -> Result<()> {
         ensure!(self.blobs.contains(blob), "{name} is not on the coordinator; submit the job again");
         Ok(())
     }
 
     /// Jobs with one workload share one.
-    fn reckoning(&self, workload: Workload) -> Arc<Reckoning> {
-        let (key, mut known) = (Digest::of(format!("{workload:?}")), lock(&self.reckonings));
+    fn plan_cache(&self, workload: Workload) -> Arc<PlanCache> {
+        let (key, mut known) = (Digest::of(format!("{workload:?}")), lock(&self.plan_caches));
         known.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let reckoning = Arc::new(Reckoning::new(workload));
+            let plan_cache = Arc::new(PlanCache::new(workload));
             known.retain(|_, other| other.strong_count() > 0);
-            known.insert(key, Arc::downgrade(&reckoning));
-            reckoning
+            known.insert(key, Arc::downgrade(&plan_cache));
+            plan_cache
         })
     }
 }

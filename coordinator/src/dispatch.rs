@@ -8,31 +8,31 @@ use std::time::Instant;
 use tokio::sync::{Notify, oneshot};
 
 use crate::cluster::Cluster;
-use crate::fleet::{Lease, Tenant};
+use crate::fleet::{Lease, LeaseHolder};
 use crate::jobs::Job;
 use crate::lock;
-use crate::scheduler::{Decision, Demand, Seat, Team, schedule};
+use crate::scheduler::{Assignment, Decision, Demand, Team, schedule};
 
 /// Devices for a job.
-pub struct Grant {
-    pub seats: Vec<(Seat, Lease)>,
+pub struct Allocation {
+    pub assignments: Vec<(Assignment, Lease)>,
     /// Devices that stay idle, each with the reason.
     pub left_out: Vec<(String, String)>,
 }
 
-pub struct Request {
+pub struct DeviceRequest {
     pub job: Arc<Job>,
-    pub tenant: Tenant,
-    pub demand: Demand,
+    pub holder: LeaseHolder,
+    pub spec: Demand,
     /// Empty for a job that waits to start.
     pub team: Team,
     /// Whether it waits for the fleet to change if it can run on none of this one.
-    pub is_patient: bool,
+    pub waits_for_new_devices: bool,
 }
 
 /// A grant, or the reason why there will never be one. Dropping it withdraws the request.
-pub type Answer = oneshot::Receiver<Result<Grant, String>>;
-type Entry = (Arc<Request>, oneshot::Sender<Result<Grant, String>>);
+pub type PendingAllocation = oneshot::Receiver<Result<Allocation, String>>;
+type Entry = (Arc<DeviceRequest>, oneshot::Sender<Result<Allocation, String>>);
 
 #[derive(Default)]
 pub struct Queue {
@@ -47,7 +47,7 @@ impl Queue {
     }
 
     /// Replaces any earlier request of the job.
-    pub fn ask(&self, request: Request) -> Answer {
+    pub fn submit(&self, request: DeviceRequest) -> PendingAllocation {
         let (answer, answered) = oneshot::channel();
         let sequence = request.job.record.borrow().sequence;
         lock(&self.requests).insert(sequence, (Arc::new(request), answer));
@@ -56,12 +56,16 @@ impl Queue {
     }
 
     /// `answer` is not called for a request that was withdrawn while the scheduler thought.
-    fn answer(&self, request: &Arc<Request>, answer: impl FnOnce() -> Option<Result<Grant, String>>) {
+    fn answer(
+        &self,
+        request: &Arc<DeviceRequest>,
+        answer: impl FnOnce() -> Option<Result<Allocation, String>>,
+    ) {
         let (sequence, mut requests) = (request.job.record.borrow().sequence, lock(&self.requests));
-        let is_open = |(open, asker): &Entry| Arc::ptr_eq(open, request) && !asker.is_closed();
+        let is_open = |(open, sender): &Entry| Arc::ptr_eq(open, request) && !sender.is_closed();
         match requests.get(&sequence).is_some_and(is_open).then(answer).flatten() {
             // If it has just been withdrawn, dropping the grant frees the devices.
-            Some(answer) => drop(requests.remove(&sequence).map(|(_, asker)| asker.send(answer))),
+            Some(answer) => drop(requests.remove(&sequence).map(|(_, sender)| sender.send(answer))),
             None => self.wake(),
         }
     }
@@ -81,48 +85,61 @@ fn pass(cluster: &Cluster) {
     let started = Instant::now();
     let (waiting, running): (Vec<_>, Vec<_>) = {
         let mut requests = lock(&cluster.queue.requests);
-        requests.retain(|_, (_, asker)| !asker.is_closed());
+        requests.retain(|_, (_, sender)| !sender.is_closed());
         requests.values().map(|(request, _)| request.clone()).partition(|request| request.team.is_empty())
     };
-    let offers = cluster.fleet.offers();
+    let devices = cluster.fleet.devices();
     let schedule = schedule(
-        &Vec::from_iter(waiting.iter().map(|request| &request.demand)),
-        &Vec::from_iter(running.iter().map(|request| (&request.demand, &request.team))),
-        &offers,
+        &Vec::from_iter(waiting.iter().map(|request| &request.spec)),
+        &Vec::from_iter(running.iter().map(|request| (&request.spec, &request.team))),
+        &devices,
     );
     waiting
         .iter()
         .zip(schedule.decisions)
-        .for_each(|(request, decision)| carry_out(cluster, request, decision));
-    for (request, seats) in running.iter().zip(schedule.reinforcements).filter(|(_, seats)| !seats.is_empty())
+        .for_each(|(request, decision)| apply_decision(cluster, request, decision));
+    for (request, assignments) in
+        running.iter().zip(schedule.additions).filter(|(_, assignments)| !assignments.is_empty())
     {
-        grant(cluster, request, seats, Vec::new());
+        allocate(cluster, request, assignments, Vec::new());
     }
     if schedule.is_partial {
         cluster.queue.wake();
     }
-    let (jobs, devices, seconds) = (waiting.len(), offers.len(), started.elapsed().as_secs_f64());
+    let (jobs, devices, seconds) = (waiting.len(), devices.len(), started.elapsed().as_secs_f64());
     tracing::debug!(jobs, devices, seconds, "a scheduling pass");
 }
 
-fn carry_out(cluster: &Cluster, request: &Arc<Request>, decision: Decision) {
+fn apply_decision(cluster: &Cluster, request: &Arc<DeviceRequest>, decision: Decision) {
     match decision {
-        Decision::Start(placement) => grant(cluster, request, placement.seats, placement.left_out),
+        Decision::Start(placement) => allocate(cluster, request, placement.assignments, placement.left_out),
         Decision::Preempt(devices) => {
             let reason =
                 format!("job {} has a higher priority, or its owner has fewer devices", request.job.id);
-            devices.iter().for_each(|device| cluster.fleet.recall(device, &reason));
-            request.job.explain("waiting for other jobs to make room");
+            devices.iter().for_each(|device| cluster.fleet.evict(device, &reason));
+            request.job.set_reason("waiting for other jobs to make room");
         }
-        Decision::Stuck(reason) if !request.is_patient => {
+        Decision::Unschedulable(reason) if !request.waits_for_new_devices => {
             cluster.queue.answer(request, || Some(Err(reason.to_string())));
         }
-        Decision::Wait(reason) | Decision::Stuck(reason) => request.job.explain(&reason),
+        Decision::Wait(reason) | Decision::Unschedulable(reason) => request.job.set_reason(&reason),
     }
 }
 
-fn grant(cluster: &Cluster, request: &Arc<Request>, seats: Vec<Seat>, left_out: Vec<(String, String)>) {
-    let lease = |seat: Seat| cluster.fleet.lease(&seat.offer.key, &request.tenant).map(|lease| (seat, lease));
-    let grant = || Some(Ok(Grant { seats: seats.into_iter().map(lease).collect::<Option<_>>()?, left_out }));
-    cluster.queue.answer(request, grant);
+fn allocate(
+    cluster: &Cluster,
+    request: &Arc<DeviceRequest>,
+    assignments: Vec<Assignment>,
+    left_out: Vec<(String, String)>,
+) {
+    let lease = |assignment: Assignment| {
+        cluster.fleet.lease(&assignment.device.key, &request.holder).map(|lease| (assignment, lease))
+    };
+    let lease_all = || {
+        Some(Ok(Allocation {
+            assignments: assignments.into_iter().map(lease).collect::<Option<_>>()?,
+            left_out,
+        }))
+    };
+    cluster.queue.answer(request, lease_all);
 }

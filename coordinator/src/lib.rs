@@ -1,11 +1,12 @@
 //! The coordinator: a scheduler that is a pure function, and around it gRPC and the store.
 
 mod access;
-mod blame;
 mod cluster;
-mod collect;
 mod dispatch;
+mod failover;
+mod failures;
 mod fleet;
+mod gc;
 mod jobs;
 pub mod json;
 mod kubernetes;
@@ -16,15 +17,14 @@ mod run;
 pub mod scheduler;
 mod server;
 mod store;
-mod succession;
 mod supervise;
 mod tokens;
 mod web;
 
 pub use access::Role;
+pub use failover::serve_with_etcd;
 pub use server::{Config, Coordinator};
 pub use store::EtcdConfig;
-pub use succession::serve_with_etcd;
 pub use tokens::TokenFiles;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -9,11 +9,11 @@ use coord_job::settings::{Count, MAX_STEPS};
 use coord_proto::v1::{self, JobState};
 use tonic::Status;
 
-use crate::access::{Caller, MOST_UNFINISHED_JOBS, Role};
+use crate::access::{Caller, MAX_UNFINISHED_JOBS, Role};
 use crate::cluster::{Cluster, Uploaded};
-use crate::jobs::{Control, Job, Wish};
+use crate::jobs::{DesiredState, Job, JobLock};
 use crate::rpc::{internal, invalid};
-use crate::{collect, supervise};
+use crate::{gc, supervise};
 
 /// The answer's `log_lines` is where this attempt's lines begin.
 pub async fn submit(
@@ -24,31 +24,32 @@ pub async fn submit(
 ) -> Result<v1::Job, Status> {
     let (manifest, _) = cluster.read_job(blob, Uploaded::Everything).await.map_err(invalid)?;
     if caller.role != Role::Admin {
-        check_allowance(&cluster, &manifest, &caller)?;
+        check_user_limits(&cluster, &manifest, &caller)?;
     }
-    let (job, control) = match earlier_attempt(&cluster, &manifest).await {
-        Some(job) => (job.clone(), job.take_control().await),
+    let (job, job_lock) = match earlier_attempt(&cluster, &manifest).await {
+        Some(job) => (job.clone(), job.acquire().await),
         None => cluster.jobs.create(&manifest, blob, &caller.name, trace).await.map_err(internal)?,
     };
     let v1::Job { log_lines, steps, .. } = job.status();
-    if let Some(control) = control.filter(|_| job.state() != JobState::Succeeded || steps != manifest.steps())
+    if let Some(job_lock) =
+        job_lock.filter(|_| job.state() != JobState::Succeeded || steps != manifest.steps())
     {
-        retarget(&job, &manifest, blob);
-        supervise::adopt(&cluster, job.clone(), control);
+        replace_manifest(&job, &manifest, blob);
+        supervise::spawn(&cluster, job.clone(), job_lock);
     }
     Ok(v1::Job { log_lines, ..job.status() })
 }
 
-fn check_allowance(cluster: &Cluster, manifest: &Manifest, user: &Caller) -> Result<(), Status> {
+fn check_user_limits(cluster: &Cluster, manifest: &Manifest, user: &Caller) -> Result<(), Status> {
     let is_unfinished =
         |job: &Arc<Job>| !job.state().has_ended() && job.record.borrow().job.owner == *user.name;
     if manifest.settings.cluster.priority > 0 {
         Err(Status::invalid_argument(
             "a `priority` above 0 goes before other users' jobs, and takes an admin's token",
         ))
-    } else if cluster.jobs.all().into_iter().filter(is_unfinished).count() >= MOST_UNFINISHED_JOBS {
+    } else if cluster.jobs.all().into_iter().filter(is_unfinished).count() >= MAX_UNFINISHED_JOBS {
         Err(Status::resource_exhausted(format!(
-            "you have {MOST_UNFINISHED_JOBS} unfinished jobs; wait for some, or cancel them"
+            "you have {MAX_UNFINISHED_JOBS} unfinished jobs; wait for some, or cancel them"
         )))
     } else {
         Ok(())
@@ -57,7 +58,7 @@ fn check_allowance(cluster: &Cluster, manifest: &Manifest, user: &Caller) -> Res
 
 /// Inside `coord run`, the same job again means the one that is there, even with more steps.
 async fn earlier_attempt(cluster: &Cluster, manifest: &Manifest) -> Option<Arc<Job>> {
-    let endless = |manifest: &Manifest| with_steps(manifest.clone(), None);
+    let without_steps = |manifest: &Manifest| with_steps(manifest.clone(), None);
     let is_stored = |file: &v1::ResultFile| {
         Blob::from_wire(file.blob.as_ref()).is_ok_and(|blob| cluster.blobs.contains(&blob))
     };
@@ -70,7 +71,7 @@ async fn earlier_attempt(cluster: &Cluster, manifest: &Manifest) -> Option<Arc<J
             && cluster
                 .read_manifest(job.manifest().ok()?)
                 .await
-                .is_ok_and(|old| endless(&old) == endless(manifest))
+                .is_ok_and(|old| without_steps(&old) == without_steps(manifest))
         {
             return Some(job);
         }
@@ -84,7 +85,7 @@ fn with_steps(mut manifest: Manifest, steps: Option<Count<1, MAX_STEPS>>) -> Man
 }
 
 /// Gives the job a manifest that differs at most in its steps. What was the final model stays, under its step.
-fn retarget(job: &Job, manifest: &Manifest, blob: Blob) {
+fn replace_manifest(job: &Job, manifest: &Manifest, blob: Blob) {
     let v1::Job { steps, files, .. } = job.status();
     for file in files.into_iter().filter(|_| steps != manifest.steps()) {
         if let Some(rest) = manifest.within_final_model(&file.path) {
@@ -98,46 +99,47 @@ fn retarget(job: &Job, manifest: &Manifest, blob: Blob) {
 }
 
 /// Passes a wish to the job's task, and waits until the job is paused or has ended.
-async fn wish(job: &Job, wish: Wish) {
-    job.wish.send_modify(|old| *old = wish.max(*old));
+async fn request_state(job: &Job, wanted: DesiredState) {
+    job.desired_state.send_modify(|old| *old = wanted.max(*old));
     let _ = job.record.subscribe().wait_for(|record| record.job.state().is_at_rest()).await;
 }
 
 pub async fn pause(job: Arc<Job>) -> Result<v1::Job, Status> {
-    if job.take_control().await.is_none() {
-        wish(&job, Wish::Pause).await;
+    if job.acquire().await.is_none() {
+        request_state(&job, DesiredState::Pause).await;
     }
     Ok(job.status())
 }
 
 pub async fn cancel(job: Arc<Job>) -> Result<v1::Job, Status> {
     while !job.state().has_ended() {
-        match job.take_control().await {
+        match job.acquire().await {
             Some(_) if job.state().has_ended() => {}
-            Some(_control) => {
-                if !job.come_to_rest(JobState::Cancelled, "").await {
+            Some(_job_lock) => {
+                if !job.pause_or_end(JobState::Cancelled, "").await {
                     job.save().await.map_err(internal)?;
                 }
             }
-            None => wish(&job, Wish::Cancel).await,
+            None => request_state(&job, DesiredState::Cancel).await,
         }
     }
     Ok(job.status())
 }
 
-async fn at_rest(cluster: &Cluster, job: &Job, remedy: &str) -> Result<Control, Status> {
-    let control = job.take_control().await;
+async fn lock_if_stopped(cluster: &Cluster, job: &Job, remedy: &str) -> Result<JobLock, Status> {
+    let job_lock = job.acquire().await;
     let status = job.status();
     if cluster.jobs.find(&job.id, "").is_none() {
         return Err(Status::not_found(format!("{} has just been removed", status.name)));
     }
-    control.ok_or_else(|| {
+    job_lock.ok_or_else(|| {
         Status::invalid_argument(format!("{} is {}; {remedy}", status.name, status.state().name()))
     })
 }
 
 pub async fn resume(cluster: Arc<Cluster>, job: Arc<Job>, steps: Option<u32>) -> Result<v1::Job, Status> {
-    let control = at_rest(&cluster, &job, "only a job that is paused or has ended can be resumed").await?;
+    let job_lock =
+        lock_if_stopped(&cluster, &job, "only a job that is paused or has ended can be resumed").await?;
     let status = job.status();
     let least = status.step.max(1) + u32::from(status.state() == JobState::Succeeded);
     let total = steps.unwrap_or(status.steps);
@@ -158,21 +160,21 @@ pub async fn resume(cluster: Arc<Cluster>, job: Arc<Job>, steps: Option<u32>) ->
             )));
         }
         let json = serde_json::to_vec(&manifest).map_err(|error| internal(error.into()))?;
-        retarget(&job, &manifest, cluster.blobs.put(json).await?);
+        replace_manifest(&job, &manifest, cluster.blobs.put(json).await?);
     }
     job.note(format!("resumed, to train until step {total}"));
-    supervise::adopt(&cluster, job.clone(), control);
+    supervise::spawn(&cluster, job.clone(), job_lock);
     job.save().await.map_err(internal)?;
     Ok(job.status())
 }
 
 pub async fn remove(cluster: Arc<Cluster>, job: Arc<Job>) -> Result<v1::Job, Status> {
-    let control = at_rest(&cluster, &job, "cancel or pause it first").await?;
-    cluster.jobs.remove(&job, &control).await.map_err(internal)?;
+    let job_lock = lock_if_stopped(&cluster, &job, "cancel or pause it first").await?;
+    cluster.jobs.remove(&job, &job_lock).await.map_err(internal)?;
     if !job.state().has_ended() {
         // For those who follow it.
-        job.enter(JobState::Cancelled, "it was removed");
+        job.set_state(JobState::Cancelled, "it was removed");
     }
-    collect::products_of(&cluster, &job).await.map_err(internal)?;
+    gc::delete_outputs(&cluster, &job).await.map_err(internal)?;
     Ok(job.status())
 }

@@ -10,19 +10,19 @@ use coord_proto::{Token, WINDOW_BYTES};
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Server, ServerTlsConfig};
 
-use crate::access::{Identity, LentSecret, Role};
+use crate::access::{Identity, Role, TemporarySecret};
 use crate::cluster::Cluster;
 use crate::fleet::Fleet;
 use crate::store::{Batch, Store, key};
 use crate::tokens::TokenFiles;
-use crate::{collect, dispatch, rpc, supervise, web};
+use crate::{dispatch, gc, rpc, supervise, web};
 
 pub(crate) const STORE_FILE: &str = "coord.redb";
 /// Time enough to upload the rest of a job and submit it.
 const UPLOAD_GRACE: Duration = Duration::from_secs(3600);
 /// A large fleet calls all at once when a coordinator starts.
 const BACKLOG: u32 = 4096;
-const CALLS_ON_A_CONNECTION: u32 = 1024;
+const MAX_CALLS_PER_CONNECTION: u32 = 1024;
 
 #[derive(Clone)]
 pub struct Config {
@@ -44,12 +44,12 @@ pub struct Config {
 }
 
 /// Where a coordinator listens, and what others call that.
-pub(crate) struct Door {
-    pub listener: TcpListener,
+pub(crate) struct Listener {
+    pub socket: TcpListener,
     pub addresses: Vec<String>,
 }
 
-impl Door {
+impl Listener {
     pub fn open(Config { listen, advertise, .. }: &Config) -> Result<Self> {
         let bind = || {
             let socket = if listen.is_ipv4() {
@@ -61,22 +61,22 @@ impl Door {
             socket.bind(*listen)?;
             socket.listen(BACKLOG)?.into_std()
         };
-        let listener =
+        let socket =
             bind().with_context(|| format!("cannot listen on {listen}; choose another with --listen"))?;
         let addresses =
-            if advertise.is_empty() { own_addresses(listener.local_addr()?) } else { advertise.clone() };
-        Ok(Self { listener, addresses })
+            if advertise.is_empty() { own_addresses(socket.local_addr()?) } else { advertise.clone() };
+        Ok(Self { socket, addresses })
     }
 
     pub fn try_clone(&self) -> std::io::Result<Self> {
-        Ok(Self { listener: self.listener.try_clone()?, addresses: self.addresses.clone() })
+        Ok(Self { socket: self.socket.try_clone()?, addresses: self.addresses.clone() })
     }
 }
 
 /// Once it is dropped, the trainers are left to the next coordinator.
-pub(crate) struct Abdication(pub Arc<Fleet>);
+pub(crate) struct CloseFleetOnDrop(pub Arc<Fleet>);
 
-impl Drop for Abdication {
+impl Drop for CloseFleetOnDrop {
     fn drop(&mut self) {
         self.0.close();
     }
@@ -89,7 +89,7 @@ pub struct Coordinator {
     data_dir: PathBuf,
     secret_prefix: Option<String>,
     http: Option<SocketAddr>,
-    lent: Vec<LentSecret>,
+    temporary_secrets: Vec<TemporarySecret>,
 }
 
 impl Coordinator {
@@ -98,11 +98,11 @@ impl Coordinator {
         let data_dir = &config.data_dir;
         std::fs::create_dir_all(data_dir).with_context(|| format!("cannot make {}", data_dir.display()))?;
         let store = Store::in_file(&data_dir.join(STORE_FILE)).await?;
-        let door = Door::open(&config)?;
-        Self::on(store, config, door).await
+        let listener = Listener::open(&config)?;
+        Self::with_store(store, config, listener).await
     }
 
-    pub(crate) async fn on(store: Store, config: Config, door: Door) -> Result<Self> {
+    pub(crate) async fn with_store(store: Store, config: Config, listener: Listener) -> Result<Self> {
         let Config { data_dir, blobs, archive, max_store_bytes, embedded, http, secret_prefix, .. } = config;
         let remedy = "remove old jobs with `coord rm`, or raise --max-store";
         let url = archive.as_ref().map(ToString::to_string).unwrap_or_default();
@@ -110,16 +110,16 @@ impl Coordinator {
             BlobStore::open(blobs, archive, Limit { bytes: max_store_bytes, grace: UPLOAD_GRACE, remedy })
                 .await?;
         let identity = Identity::load_or_make(&store).await?;
-        let cluster = Cluster::open(store, blobs, door.addresses, embedded).await?;
-        check_move(&cluster, url).await?;
+        let cluster = Cluster::open(store, blobs, listener.addresses, embedded).await?;
+        check_blob_location(&cluster, url).await?;
         Ok(Self {
             cluster,
-            listener: door.listener,
+            listener: listener.socket,
             identity,
             data_dir,
             secret_prefix,
             http,
-            lent: Vec::new(),
+            temporary_secrets: Vec::new(),
         })
     }
 
@@ -138,21 +138,21 @@ impl Coordinator {
 
     /// A token that is good for as long as this process serves.
     pub fn temporary_token(&mut self, role: Role) -> Token {
-        let lent = self.cluster.secrets.lend(role);
-        let token = self.token_files().token(lent.secret.clone());
-        self.lent.push(lent);
+        let secret = self.cluster.secrets.create_temporary(role);
+        let token = self.token_files().token(secret.secret.clone());
+        self.temporary_secrets.push(secret);
         token
     }
 
     /// Dropping it leaves the trainers running.
     pub async fn serve(self) -> Result<Infallible> {
         let tokens = self.token_files();
-        let Self { cluster, listener, identity, http, lent: _lent, .. } = self;
-        let _abdication = Abdication(cluster.fleet.clone());
+        let Self { cluster, listener, identity, http, temporary_secrets: _temporary_secrets, .. } = self;
+        let _close_fleet = CloseFleetOnDrop(cluster.fleet.clone());
         for job in cluster.jobs.all().into_iter().filter(|job| !cluster.embedded && !job.state().is_at_rest())
         {
-            if let Some(control) = job.take_control().await {
-                supervise::adopt(&cluster, job, control);
+            if let Some(job_lock) = job.acquire().await {
+                supervise::spawn(&cluster, job, job_lock);
             }
         }
         let routes = web::router(cluster.clone(), true).fallback_service(rpc::router(tokens)?);
@@ -163,7 +163,7 @@ impl Coordinator {
             // This is how a client that vanished without closing its connection is noticed.
             .http2_keepalive_interval(Some(Duration::from_secs(5)))
             .http2_keepalive_timeout(Some(Duration::from_secs(20)))
-            .max_concurrent_streams(CALLS_ON_A_CONNECTION)
+            .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
             .add_routes(routes.into())
             .serve_with_incoming(
                 TcpIncoming::from(tokio::net::TcpListener::from_std(listener)?).with_nodelay(Some(true)),
@@ -171,13 +171,13 @@ impl Coordinator {
         tokio::select! {
             outcome = serving => Err(outcome.map_or_else(Into::into, |()| anyhow!("the listener has closed"))),
             never = dispatch::run(cluster.clone()) => Ok(never),
-            Err(error) = serve_in_the_clear(&cluster, http) => Err(error),
-            never = collect::regularly(&cluster) => Ok(never),
+            Err(error) = serve_plain_http(&cluster, http) => Err(error),
+            never = gc::run_periodically(&cluster) => Ok(never),
         }
     }
 }
 
-async fn serve_in_the_clear(cluster: &Arc<Cluster>, address: Option<SocketAddr>) -> Result<()> {
+async fn serve_plain_http(cluster: &Arc<Cluster>, address: Option<SocketAddr>) -> Result<()> {
     let Some(address) = address else { return Ok(()) };
     let listener = tokio::net::TcpListener::bind(address)
         .await
@@ -187,7 +187,7 @@ async fn serve_in_the_clear(cluster: &Arc<Cluster>, address: Option<SocketAddr>)
 }
 
 /// Refuses another `--blobs` than last time, unless the blobs have been copied there.
-async fn check_move(cluster: &Cluster, url: String) -> Result<()> {
+async fn check_blob_location(cluster: &Cluster, url: String) -> Result<()> {
     let before = cluster.store.get::<String>(key::BLOBS_URL).await?.unwrap_or_default();
     if before == url {
         return Ok(());

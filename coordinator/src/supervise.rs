@@ -12,21 +12,21 @@ use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
 use crate::cluster::{Cluster, Uploaded};
-use crate::dispatch::Grant;
-use crate::jobs::{Control, Job, Wish};
-use crate::run::{self, Roster, Stage, Stop, checkpoints};
+use crate::dispatch::Allocation;
+use crate::jobs::{DesiredState, Job, JobLock};
+use crate::run::{self, Stage, Stop, WorkerGroup, checkpoints};
 use crate::scheduler::Demand;
 
 /// How long absent trainers are waited for: the first of them, and then the rest.
 const GRACE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(3));
-const ARCHIVE_PAUSE: Duration = Duration::from_secs(2);
+const RETRY_DELAY: Duration = Duration::from_secs(2);
 
 /// Claims the job's trainers before it returns, so that none is killed as a stray.
-pub fn adopt(cluster: &Arc<Cluster>, job: Arc<Job>, control: Control) {
-    job.wish.send_replace(Wish::Run);
-    let mut roster = Roster::restore(cluster.clone(), job.clone());
-    if roster.members.is_empty() {
-        job.enter(JobState::Queued, "");
+pub fn spawn(cluster: &Arc<Cluster>, job: Arc<Job>, job_lock: JobLock) {
+    job.desired_state.send_replace(DesiredState::Run);
+    let mut group = WorkerGroup::restore(cluster.clone(), job.clone());
+    if group.members.is_empty() {
+        job.set_state(JobState::Queued, "");
     }
     job.save_soon();
     let cluster = cluster.clone();
@@ -34,60 +34,60 @@ pub fn adopt(cluster: &Arc<Cluster>, job: Arc<Job>, control: Control) {
     coord_telemetry::continue_trace(&span, &job.record.borrow().trace);
     let supervise = async move {
         let (state, reason) = tokio::select! {
-            outcome = drive(&mut roster) => match outcome {
+            outcome = drive(&mut group) => match outcome {
                 Ok(state) => (state, String::new()),
                 Err(error) => (JobState::Failed, format!("{error:#}")),
             },
-            () = wished(&job, Wish::Cancel) => (JobState::Cancelled, String::new()),
-            never = job.keep_saved() => match never {},
+            () = wait_until_desired(&job, DesiredState::Cancel) => (JobState::Cancelled, String::new()),
+            never = job.autosave() => match never {},
         };
-        drop(roster);
+        drop(group);
         if state == JobState::Succeeded {
             checkpoints::keep_newest(&job, 1);
         }
-        let is_stored = job.come_to_rest(state, &reason).await;
+        let is_stored = job.pause_or_end(state, &reason).await;
         // A job that waited for several devices was holding others back.
         cluster.queue.wake();
         if !is_stored {
-            job.save_patiently().await;
+            job.save_with_retry().await;
         }
-        drop(control);
+        drop(job_lock);
     };
     tokio::spawn(supervise.instrument(span));
 }
 
-async fn wished(job: &Job, wanted: Wish) {
-    let _ = job.wish.subscribe().wait_for(|&wish| wish == wanted).await;
+async fn wait_until_desired(job: &Job, wanted: DesiredState) {
+    let _ = job.desired_state.subscribe().wait_for(|&desired_state| desired_state == wanted).await;
 }
 
-enum Beginning {
+enum StartMode {
     Survivors,
-    Afresh(Grant),
+    Fresh(Allocation),
     Paused,
 }
 
-async fn drive(roster: &mut Roster) -> Result<JobState> {
-    let (cluster, job) = (roster.cluster.clone(), roster.job.clone());
+async fn drive(group: &mut WorkerGroup) -> Result<JobState> {
+    let (cluster, job) = (group.cluster.clone(), group.job.clone());
     loop {
-        let grant = match begin(roster).await? {
-            Beginning::Survivors => None,
-            Beginning::Afresh(grant) => Some(grant),
-            Beginning::Paused => {
-                roster.disband();
-                patiently(&job, || checkpoints::rewind(&cluster, &job)).await?;
+        let allocation = match begin(group).await? {
+            StartMode::Survivors => None,
+            StartMode::Fresh(allocation) => Some(allocation),
+            StartMode::Paused => {
+                group.kill_all();
+                retry_storage(&job, || checkpoints::rewind(&cluster, &job)).await?;
                 return Ok(JobState::Paused);
             }
         };
         // Read again after waiting: a long queue should not hold every job's list of images.
-        let (manifest, demand) = read(&cluster, &job).await?;
+        let (manifest, spec) = read(&cluster, &job).await?;
         // Boxed, so that a queued job does not hold the room that a run needs.
-        let outcome = Box::pin(run::run(roster, &manifest, &demand, grant)).await;
+        let outcome = Box::pin(run::run(group, &manifest, &spec, allocation)).await;
         match outcome {
             Ok(()) => return Ok(JobState::Succeeded),
             Err(Stop::Failed(error)) => return Err(error),
-            Err(Stop::Yielded) => roster.disband(),
-            Err(Stop::Deserted) if roster.blame.deserted() => roster.see_off().await?,
-            Err(Stop::Deserted) => {
+            Err(Stop::Yielded) => group.kill_all(),
+            Err(Stop::AllWorkersLost) if group.failures.allow_restart() => group.wait_for_leavers().await?,
+            Err(Stop::AllWorkersLost) => {
                 bail!("it has lost all its workers again and again, and got no further; see its log")
             }
         }
@@ -95,47 +95,47 @@ async fn drive(roster: &mut Roster) -> Result<JobState> {
 }
 
 #[tracing::instrument(name = "schedule", skip_all)]
-async fn begin(roster: &mut Roster) -> Result<Beginning> {
-    let (cluster, job) = (roster.cluster.clone(), roster.job.clone());
-    if !roster.members.is_empty() {
-        job.explain("waiting for its workers to reconnect");
+async fn begin(group: &mut WorkerGroup) -> Result<StartMode> {
+    let (cluster, job) = (group.cluster.clone(), group.job.clone());
+    if !group.members.is_empty() {
+        job.set_reason("waiting for its workers to reconnect");
         let mut deadline = Instant::now() + GRACE.0;
-        while roster.has(&[Stage::Absent])
-            && let Ok(event) = timeout_at(deadline, roster.next_event()).await
+        while group.has(&[Stage::Absent])
+            && let Ok(event) = timeout_at(deadline, group.next_event()).await
         {
-            roster.digest(event)?;
-            if roster.has(&[Stage::Returned]) {
+            group.handle_event(event)?;
+            if group.has(&[Stage::Returned]) {
                 deadline = deadline.min(Instant::now() + GRACE.1);
             }
         }
-        if roster.has(&[Stage::Returned]) {
-            return Ok(Beginning::Survivors);
+        if group.has(&[Stage::Returned]) {
+            return Ok(StartMode::Survivors);
         }
         job.warn("every worker is gone; unless one comes back, the job will go on from its last checkpoint");
     }
-    if *job.wish.borrow() == Wish::Pause {
-        return Ok(Beginning::Paused);
+    if *job.desired_state.borrow() == DesiredState::Pause {
+        return Ok(StartMode::Paused);
     }
-    job.enter(JobState::Queued, "");
-    let reading = cluster.reading.acquire().await?;
-    let (_, demand) = read(&cluster, &job).await?;
-    drop(reading);
-    let mut answer = cluster.queue.ask(roster.request(&demand, Vec::new()));
-    drop(demand);
+    job.set_state(JobState::Queued, "");
+    let permit = cluster.manifest_reads.acquire().await?;
+    let (_, spec) = read(&cluster, &job).await?;
+    drop(permit);
+    let mut answer = cluster.queue.submit(group.request(&spec, Vec::new()));
+    drop(spec);
     loop {
         tokio::select! {
             biased;
-            event = roster.next_event() => {
-                roster.digest(event)?;
-                if roster.has(&[Stage::Returned]) {
+            event = group.next_event() => {
+                group.handle_event(event)?;
+                if group.has(&[Stage::Returned]) {
                     drop(answer);
-                    return Box::pin(begin(roster)).await;
+                    return Box::pin(begin(group)).await;
                 }
             }
-            () = wished(&job, Wish::Pause) => return Ok(Beginning::Paused),
+            () = wait_until_desired(&job, DesiredState::Pause) => return Ok(StartMode::Paused),
             answer = &mut answer => {
-                let refusal = |reason| anyhow!(roster.blame.open_failure().map_or(reason, str::to_owned));
-                return answer?.map(Beginning::Afresh).map_err(refusal);
+                let refusal = |reason| anyhow!(group.failures.unattributed_failure().map_or(reason, str::to_owned));
+                return answer?.map(StartMode::Fresh).map_err(refusal);
             }
         }
     }
@@ -143,17 +143,17 @@ async fn begin(roster: &mut Roster) -> Result<Beginning> {
 
 async fn read(cluster: &Arc<Cluster>, job: &Job) -> Result<(Manifest, Demand)> {
     let manifest = job.manifest()?;
-    patiently(job, || cluster.read_job(manifest, Uploaded::Configs)).await
+    retry_storage(job, || cluster.read_job(manifest, Uploaded::Configs)).await
 }
 
 /// An object store that is away, or a disk that is full, is waited for.
-pub async fn patiently<T, F: Future<Output = Result<T>>>(job: &Job, work: impl Fn() -> F) -> Result<T> {
+pub async fn retry_storage<T, F: Future<Output = Result<T>>>(job: &Job, work: impl Fn() -> F) -> Result<T> {
     let may_pass = |error: &FolderError| error.is_full() || matches!(error, FolderError::Archive { .. });
     loop {
         match work().await {
-            Err(error) if error.downcast_ref().is_some_and(may_pass) => job.explain(&format!("{error:#}")),
+            Err(error) if error.downcast_ref().is_some_and(may_pass) => job.set_reason(&format!("{error:#}")),
             outcome => return outcome,
         }
-        tokio::time::sleep(ARCHIVE_PAUSE).await;
+        tokio::time::sleep(RETRY_DELAY).await;
     }
 }

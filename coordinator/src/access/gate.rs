@@ -20,12 +20,12 @@ fn revoked() -> Status {
     Status::unauthenticated("this token has been revoked; ask the cluster's admin for another")
 }
 
-fn admit(secrets: &Secrets, request: &Request) -> Result<Caller, Status> {
+fn check_access(secrets: &Secrets, request: &Request) -> Result<Caller, Status> {
     let (service, method) = request.uri().path().trim_start_matches('/').split_once('/').unwrap_or_default();
     let caller = secrets.caller(coord_proto::bearer(&MetadataMap::from_headers(request.headers().clone()))).ok_or_else(|| {
         Status::unauthenticated("the coordinator does not know this token, or has revoked it; copy admin.token or agent.token from its data folder")
     })?;
-    let roles = rules::admitted(service, method);
+    let roles = rules::allowed_roles(service, method);
     if !roles.contains(&caller.role) {
         let (own, usual) = (caller.role.name(), roles[0].name());
         Err(Status::permission_denied(format!(
@@ -38,10 +38,10 @@ fn admit(secrets: &Secrets, request: &Request) -> Result<Caller, Status> {
     }
 }
 
-pub async fn guard(State(cluster): State<Arc<Cluster>>, mut request: Request, next: Next) -> Response {
-    let admitted = admit(&cluster.secrets, &request);
-    cluster.metrics.count_call(admitted.as_ref().map_or_else(Status::code, |_| tonic::Code::Ok));
-    let revocation = match admitted {
+pub async fn authorize(State(cluster): State<Arc<Cluster>>, mut request: Request, next: Next) -> Response {
+    let access = check_access(&cluster.secrets, &request);
+    cluster.metrics.count_call(access.as_ref().map_or_else(Status::code, |_| tonic::Code::Ok));
+    let revocation = match access {
         Ok(caller) => request.extensions_mut().insert(caller.clone()).unwrap_or(caller).revoked,
         Err(status) => return status.into_http(),
     };
@@ -50,7 +50,8 @@ pub async fn guard(State(cluster): State<Arc<Cluster>>, mut request: Request, ne
         // Whoever revokes their own token should still hear that it worked.
         return next.run(request).await;
     }
-    let request = request.map(|body| until(body, revocation.clone(), || Err(axum::Error::new(revoked()))));
+    let request =
+        request.map(|body| end_on_revocation(body, revocation.clone(), || Err(axum::Error::new(revoked()))));
     let Some(response) = revocation.run_until_cancelled(next.run(request)).await else {
         return revoked().into_http();
     };
@@ -62,12 +63,12 @@ pub async fn guard(State(cluster): State<Arc<Cluster>>, mut request: Request, ne
         let mut headers = Default::default();
         revoked().add_header(&mut headers).map(|()| Frame::trailers(headers)).map_err(axum::Error::new)
     };
-    response.map(|body| until(body, revocation, trailers))
+    response.map(|body| end_on_revocation(body, revocation, trailers))
 }
 
-type Piece = Result<Frame<axum::body::Bytes>, axum::Error>;
+type FrameResult = Result<Frame<axum::body::Bytes>, axum::Error>;
 
-fn until(body: Body, revocation: CancellationToken, last: fn() -> Piece) -> Body {
+fn end_on_revocation(body: Body, revocation: CancellationToken, last: fn() -> FrameResult) -> Body {
     let frames = BodyStream::new(body).take_until(revocation.clone().cancelled_owned());
     let ending =
         stream::once(async move { revocation.is_cancelled().then(last) }).filter_map(std::future::ready);

@@ -5,7 +5,7 @@ mod identity;
 mod rules;
 mod secrets;
 
-pub use gate::guard;
+pub use gate::authorize;
 pub use identity::Identity;
-pub use rules::{MOST_UNFINISHED_JOBS, Role};
-pub use secrets::{Caller, LentSecret, Secrets, new_secret};
+pub use rules::{MAX_UNFINISHED_JOBS, Role};
+pub use secrets::{Caller, Secrets, TemporarySecret, new_secret};

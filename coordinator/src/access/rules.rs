@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use governor::Quota;
 
 /// For each user.
-pub const MOST_UNFINISHED_JOBS: usize = 1000;
+pub const MAX_UNFINISHED_JOBS: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
 #[repr(i32)]
@@ -28,7 +28,7 @@ impl Role {
     }
 
     /// Of those that a token can have.
-    pub fn named(name: &str) -> Option<Self> {
+    pub fn from_name(name: &str) -> Option<Self> {
         [Self::Agent, Self::User, Self::Admin].into_iter().find(|role| role.name() == name)
     }
 
@@ -46,7 +46,7 @@ impl Role {
 }
 
 /// The roles that may make a gRPC call, the usual one first. Whatever is not listed is the admin's.
-pub(super) fn admitted(service: &str, method: &str) -> &'static [Role] {
+pub(super) fn allowed_roles(service: &str, method: &str) -> &'static [Role] {
     use Role::{Admin, Agent, Trainer, User};
     match (service, method) {
         ("coord.v1.Jobs", _) | ("coord.v1.Fleet", "ListAgents") => &[Admin, User],

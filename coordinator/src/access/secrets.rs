@@ -84,7 +84,7 @@ impl Secrets {
     pub async fn load(store: &Store) -> Result<Self> {
         let secrets = Self::default();
         for (name, record) in store.scan::<TokenRecord>(key::TOKENS, key::TOKENS).await? {
-            secrets.admit(Caller::new(
+            secrets.insert(Caller::new(
                 name.trim_start_matches(key::TOKENS).parse()?,
                 record.role(),
                 &record.name,
@@ -94,7 +94,7 @@ impl Secrets {
         Ok(secrets)
     }
 
-    fn admit(&self, caller: Caller) {
+    fn insert(&self, caller: Caller) {
         lock(&self.0).insert(caller.hash, caller);
     }
 
@@ -111,7 +111,7 @@ impl Secrets {
                 &TokenRecord { role: role.into(), name: name.into(), created_at },
             ))
             .await?;
-        self.admit(caller.clone());
+        self.insert(caller.clone());
         Ok((secret, caller.info()))
     }
 
@@ -153,22 +153,22 @@ impl Secrets {
     }
 
     /// A secret that is good until it is dropped.
-    pub fn lend(&self, role: Role) -> LentSecret {
-        self.lend_known(new_secret(), role)
+    pub fn create_temporary(&self, role: Role) -> TemporarySecret {
+        self.insert_temporary(new_secret(), role)
     }
 
-    pub fn lend_known(&self, secret: String, role: Role) -> LentSecret {
-        self.admit(Caller::new(Digest::of(&secret), role, "", None));
-        LentSecret { secret, secrets: self.clone() }
+    pub fn insert_temporary(&self, secret: String, role: Role) -> TemporarySecret {
+        self.insert(Caller::new(Digest::of(&secret), role, "", None));
+        TemporarySecret { secret, secrets: self.clone() }
     }
 }
 
-pub struct LentSecret {
+pub struct TemporarySecret {
     pub secret: String,
     secrets: Secrets,
 }
 
-impl Drop for LentSecret {
+impl Drop for TemporarySecret {
     fn drop(&mut self) {
         lock(&self.secrets.0).remove(&Digest::of(&self.secret));
     }

@@ -18,11 +18,11 @@ pub enum Event {
     /// Its agent's connection has ended. The trainer may live on, and has missed messages.
     Disconnected,
     /// Its agent is connected again, and still has it.
-    Back,
+    Reconnected,
     /// Its agent is connected again, without it.
-    Gone,
+    TrainerGone,
     /// It should leave its job between two steps, for this reason.
-    Recalled(String),
+    Evicted(String),
 }
 
 /// Where one job hears from its trainers.
@@ -30,7 +30,7 @@ pub type Inbox = UnboundedSender<(WorkerId, Event)>;
 
 /// The job that a trainer works for.
 #[derive(Clone)]
-pub struct Tenant {
+pub struct LeaseHolder {
     pub job: String,
     pub owner: String,
     pub priority: i32,
@@ -39,8 +39,8 @@ pub struct Tenant {
 
 pub(super) struct Claim {
     pub device: DeviceKey,
-    pub tenant: Tenant,
-    pub is_recalled: bool,
+    pub holder: LeaseHolder,
+    pub is_evicted: bool,
     /// Its agent's token, and the blobs that its commands have needed.
     pub readable: Option<(Digest, HashSet<Digest>)>,
 }

@@ -2,7 +2,7 @@
 
 mod endpoints;
 mod lease;
-mod lending;
+mod peer_sources;
 mod session;
 
 use std::collections::{BTreeMap, HashMap};
@@ -13,13 +13,13 @@ use coord_proto::v1;
 use coord_proto::worker::{Command, Empty, FreeMemory, Hello, Quarantine, Report, command, report, to_agent};
 pub use endpoints::Endpoints;
 use lease::Claim;
-pub use lease::{Event, Lease, Tenant, WorkerId};
+pub use lease::{Event, Lease, LeaseHolder, WorkerId};
 use session::Session;
 use tokio::sync::mpsc::UnboundedSender;
 use tonic::Status;
 
 use crate::lock;
-use crate::scheduler::{DeviceKey, Offer, Tenancy};
+use crate::scheduler::{DeviceKey, Occupancy, Offer};
 
 /// Tells one connection of an agent from its next.
 pub struct SessionId {
@@ -45,43 +45,44 @@ impl State {
         self.sessions.get_mut(&id.agent).filter(|session| session.id == id.number)
     }
 
-    fn tell(&self, worker: WorkerId, event: Event) {
+    fn notify(&self, worker: WorkerId, event: Event) {
         if let Some(claim) = self.claims.get(&worker) {
-            let _ = claim.tenant.inbox.send((worker, event));
+            let _ = claim.holder.inbox.send((worker, event));
         }
     }
 
     fn end_session(&mut self, agent: &str) {
         let workers = self.sessions.remove(agent).into_iter().flat_map(|session| session.workers.into_keys());
-        workers.for_each(|worker| self.tell(worker, Event::Disconnected));
+        workers.for_each(|worker| self.notify(worker, Event::Disconnected));
     }
 
     /// Tells a job what has become of its trainer, if the agent is here to say.
-    fn reunite(&mut self, worker: WorkerId) {
+    fn notify_reconnected(&mut self, worker: WorkerId) {
         let Some(claim) = self.claims.get_mut(&worker) else { return };
         let Some(session) = self.sessions.get_mut(&claim.device.agent) else { return };
-        claim.is_recalled = false;
-        let Some(&device) = session.workers.get(&worker) else { return self.tell(worker, Event::Gone) };
-        session.hello.devices[device].job.clone_from(&claim.tenant.job);
+        claim.is_evicted = false;
+        let Some(&device) = session.workers.get(&worker) else {
+            return self.notify(worker, Event::TrainerGone);
+        };
+        session.hello.devices[device].job.clone_from(&claim.holder.job);
         let is_draining = session.hello.draining;
-        self.tell(worker, Event::Back);
+        self.notify(worker, Event::Reconnected);
         if is_draining {
-            self.recall(worker, DRAINING);
+            self.evict(worker, DRAINING);
         }
     }
 
-    fn recall(&mut self, worker: WorkerId, reason: &str) {
-        if self.claims.get_mut(&worker).is_some_and(|claim| !std::mem::replace(&mut claim.is_recalled, true))
-        {
-            self.tell(worker, Event::Recalled(reason.into()));
+    fn evict(&mut self, worker: WorkerId, reason: &str) {
+        if self.claims.get_mut(&worker).is_some_and(|claim| !std::mem::replace(&mut claim.is_evicted, true)) {
+            self.notify(worker, Event::Evicted(reason.into()));
         }
     }
 
-    fn tenancy(&self, session: &Session, device: usize) -> Tenancy {
+    fn occupancy(&self, session: &Session, device: usize) -> Occupancy {
         match session.worker_on(device).map(|worker| self.claims.get(&worker)) {
-            None => Tenancy::Free,
-            Some(Some(claim)) if !claim.is_recalled => Tenancy::Held(claim.tenant.priority),
-            Some(_) => Tenancy::Vacating,
+            None => Occupancy::Free,
+            Some(Some(claim)) if !claim.is_evicted => Occupancy::Held(claim.holder.priority),
+            Some(_) => Occupancy::Vacating,
         }
     }
 }
@@ -121,7 +122,7 @@ impl Fleet {
             }));
         }
         state.sessions.insert(agent.clone(), session);
-        claimed.into_iter().for_each(|worker| state.reunite(worker));
+        claimed.into_iter().for_each(|worker| state.notify_reconnected(worker));
         Ok(SessionId { agent, number: state.sessions_begun })
     }
 
@@ -148,7 +149,7 @@ impl Fleet {
         if exited && let Some(device) = session.workers.remove(&worker) {
             session.hello.devices[device].job.clear();
         }
-        state.tell(worker, Event::Report(report));
+        state.notify(worker, Event::Report(report));
         exited
     }
 
@@ -179,7 +180,7 @@ impl Fleet {
         });
     }
 
-    pub fn set_aside(&self, device: &DeviceKey, reason: &str) {
+    pub fn quarantine(&self, device: &DeviceKey, reason: &str) {
         self.with(&device.agent, |session| {
             session.hello.devices.get_mut(device.index)?.set_aside = reason.into();
             session.send(to_agent::Body::Quarantine(Quarantine {
@@ -199,51 +200,51 @@ impl Fleet {
         session.send(to_agent::Body::Drain(draining));
         if draining {
             let workers: Vec<_> = session.workers.keys().copied().collect();
-            workers.into_iter().for_each(|worker| state.recall(worker, DRAINING));
+            workers.into_iter().for_each(|worker| state.evict(worker, DRAINING));
         } else {
             session.hello.devices.iter_mut().for_each(|device| device.set_aside.clear());
         }
     }
 
-    pub fn recall(&self, device: &DeviceKey, reason: &str) {
+    pub fn evict(&self, device: &DeviceKey, reason: &str) {
         let mut state = lock(&self.state);
         if let Some(worker) =
             state.sessions.get(&device.agent).and_then(|session| session.worker_on(device.index))
         {
-            state.recall(worker, reason);
+            state.evict(worker, reason);
         }
     }
 
     /// Names a new trainer. `None` if the device has gone or been taken since it was offered.
-    pub fn lease(self: &Arc<Self>, device: &DeviceKey, tenant: &Tenant) -> Option<Lease> {
+    pub fn lease(self: &Arc<Self>, device: &DeviceKey, holder: &LeaseHolder) -> Option<Lease> {
         let (mut state, worker) = (lock(&self.state), WorkerId(rand::random()));
         let session = state.sessions.get_mut(&device.agent)?;
         if session.hello.draining || session.worker_on(device.index).is_some() {
             return None;
         }
-        session.hello.devices.get_mut(device.index)?.job.clone_from(&tenant.job);
+        session.hello.devices.get_mut(device.index)?.job.clone_from(&holder.job);
         session.workers.insert(worker, device.index);
-        Some(self.stake(&mut state, worker, device.clone(), tenant))
+        Some(self.add_claim(&mut state, worker, device.clone(), holder))
     }
 
     /// Claims a trainer that an earlier coordinator started. The inbox hears when its agent is back.
-    pub fn reclaim(self: &Arc<Self>, worker: WorkerId, device: DeviceKey, tenant: &Tenant) -> Lease {
+    pub fn reclaim(self: &Arc<Self>, worker: WorkerId, device: DeviceKey, holder: &LeaseHolder) -> Lease {
         let mut state = lock(&self.state);
-        let lease = self.stake(&mut state, worker, device, tenant);
-        state.reunite(worker);
+        let lease = self.add_claim(&mut state, worker, device, holder);
+        state.notify_reconnected(worker);
         lease
     }
 
-    fn stake(
+    fn add_claim(
         self: &Arc<Self>,
         state: &mut State,
         worker: WorkerId,
         device: DeviceKey,
-        tenant: &Tenant,
+        holder: &LeaseHolder,
     ) -> Lease {
         state.claims.insert(
             worker,
-            Claim { device: device.clone(), tenant: tenant.clone(), is_recalled: false, readable: None },
+            Claim { device: device.clone(), holder: holder.clone(), is_evicted: false, readable: None },
         );
         Lease { worker, device, fleet: self.clone() }
     }
@@ -251,29 +252,29 @@ impl Fleet {
     /// A device whose agent is connected, and the ends of that connection.
     pub fn locate(&self, device: &DeviceKey) -> Option<(Offer, Endpoints)> {
         self.with(&device.agent, |session| {
-            Some((session.offer(device.index, Tenancy::Free)?, session.endpoints.clone()))
+            Some((session.device_info(device.index, Occupancy::Free)?, session.endpoints.clone()))
         })
     }
 
     /// The devices of every agent that takes work.
-    pub fn offers(&self) -> Vec<Offer> {
-        let (state, mut offers) = (lock(&self.state), Vec::new());
+    pub fn devices(&self) -> Vec<Offer> {
+        let (state, mut devices) = (lock(&self.state), Vec::new());
         for session in state.sessions.values().filter(|session| !session.hello.draining) {
             let indices = 0..session.hello.devices.len();
-            let holder = |index| Some(state.claims.get(&session.worker_on(index)?)?.tenant.owner.clone());
-            let offer = |index| {
+            let owner = |index| Some(state.claims.get(&session.worker_on(index)?)?.holder.owner.clone());
+            let info = |index| {
                 Some(Offer {
-                    holder: holder(index).unwrap_or_default(),
-                    ..session.offer(index, state.tenancy(session, index))?
+                    owner: owner(index).unwrap_or_default(),
+                    ..session.device_info(index, state.occupancy(session, index))?
                 })
             };
-            offers.extend(indices.filter_map(offer));
+            devices.extend(indices.filter_map(info));
         }
-        offers
+        devices
     }
 
     /// Whether a trainer that still works for a job, on an agent with this token, has been told to use a blob.
-    pub fn was_sent_for(&self, token: &Digest, blob: &Digest) -> bool {
+    pub fn may_read(&self, token: &Digest, blob: &Digest) -> bool {
         let state = lock(&self.state);
         state
             .claims

@@ -7,7 +7,7 @@ use coord_proto::worker::{Hello, to_agent};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::{Endpoints, WorkerId};
-use crate::scheduler::{DeviceKey, Offer, Tenancy};
+use crate::scheduler::{DeviceKey, Occupancy, Offer};
 
 /// One agent's connection.
 pub(super) struct Session {
@@ -56,14 +56,14 @@ impl Session {
         self.workers.iter().find_map(|(&worker, &index)| (index == device).then_some(worker))
     }
 
-    pub fn offer(&self, index: usize, tenancy: Tenancy) -> Option<Offer> {
+    pub fn device_info(&self, index: usize, occupancy: Occupancy) -> Option<Offer> {
         Some(Offer {
             key: DeviceKey { agent: self.hello.name.clone(), index },
             host: self.endpoints.host.clone(),
             site: self.hello.site.clone(),
             device: self.hello.devices.get(index)?.clone(),
-            tenancy,
-            holder: String::new(),
+            occupancy,
+            owner: String::new(),
             link: self.hello.link.unwrap_or_default(),
             cached: self.cached.clone(),
             slowdowns: self.slowdowns[index].clone(),

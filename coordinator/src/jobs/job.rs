@@ -10,39 +10,39 @@ use coord_proto::printable;
 use coord_proto::v1::{self, JobState, LogLine, LossHistory, ResultFile};
 use tokio::sync::{Notify, OwnedMutexGuard, watch};
 
-use super::ahead::{Ahead, Saved};
+use super::unsaved::{SaveSnapshot, Unsaved};
 use crate::store::{JobRecord, Store, key};
 use crate::{lock, unix_time};
 
-const LONGEST_TEXT: usize = 2000;
-const MOST_LINES: u64 = 200_000;
-const SAVE_AGAIN: Duration = Duration::from_secs(2);
+const MAX_TEXT_CHARS: usize = 2000;
+const MAX_LOG_LINES: u64 = 200_000;
+const RETRY_DELAY: Duration = Duration::from_secs(2);
 
 /// What a user wants of a job that a task is looking after.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Wish {
+pub enum DesiredState {
     Run,
     Pause,
     Cancel,
 }
 
 /// Its holder alone changes a job.
-pub type Control = OwnedMutexGuard<()>;
+pub type JobLock = OwnedMutexGuard<()>;
 
 pub struct Job {
     pub id: String,
     pub record: watch::Sender<JobRecord>,
-    pub wish: watch::Sender<Wish>,
-    control: Arc<tokio::sync::Mutex<()>>,
-    ahead: Mutex<Ahead>,
+    pub desired_state: watch::Sender<DesiredState>,
+    job_lock: Arc<tokio::sync::Mutex<()>>,
+    unsaved: Mutex<Unsaved>,
     saving: tokio::sync::Mutex<()>,
     wants_saving: Notify,
     store: Store,
     blobs: Arc<BlobStore>,
 }
 
-fn tidy(text: &str) -> String {
-    printable(text).chars().take(LONGEST_TEXT).collect()
+fn sanitize(text: &str) -> String {
+    printable(text).chars().take(MAX_TEXT_CHARS).collect()
 }
 
 impl Job {
@@ -50,9 +50,9 @@ impl Job {
         Arc::new(Self {
             id: record.job.id.clone(),
             record: watch::Sender::new(record),
-            wish: watch::Sender::new(Wish::Run),
-            control: Arc::default(),
-            ahead: Mutex::default(),
+            desired_state: watch::Sender::new(DesiredState::Run),
+            job_lock: Arc::default(),
+            unsaved: Mutex::default(),
             saving: Default::default(),
             wants_saving: Notify::new(),
             store,
@@ -77,10 +77,10 @@ impl Job {
     }
 
     /// `None` while the job is queued or running.
-    pub async fn take_control(&self) -> Option<Control> {
+    pub async fn acquire(&self) -> Option<JobLock> {
         loop {
-            match self.control.clone().try_lock_owned() {
-                Ok(control) => return Some(control),
+            match self.job_lock.clone().try_lock_owned() {
+                Ok(job_lock) => return Some(job_lock),
                 // Its last holder is about to let go, or to set it going.
                 Err(_) if self.state().is_at_rest() => tokio::time::sleep(Duration::from_millis(10)).await,
                 Err(_) => return None,
@@ -92,44 +92,44 @@ impl Job {
         self.record.send_modify(|record| change(&mut record.job));
     }
 
-    pub fn enter(&self, state: JobState, reason: &str) {
-        self.update(|job| (job.state, job.reason) = (state.into(), tidy(reason)));
+    pub fn set_state(&self, state: JobState, reason: &str) {
+        self.update(|job| (job.state, job.reason) = (state.into(), sanitize(reason)));
     }
 
     /// Says what it is waiting for or busy with.
-    pub fn explain(&self, reason: &str) {
+    pub fn set_reason(&self, reason: &str) {
         self.record.send_if_modified(|JobRecord { job, .. }| {
-            let is_news = job.reason != reason && !job.state().is_at_rest();
-            if is_news {
-                job.reason = tidy(reason);
+            let is_new = job.reason != reason && !job.state().is_at_rest();
+            if is_new {
+                job.reason = sanitize(reason);
             }
-            is_news
+            is_new
         });
     }
 
     pub fn note(&self, text: impl AsRef<str>) {
-        self.log(LogLine { text: tidy(text.as_ref()), ..Default::default() });
+        self.log(LogLine { text: sanitize(text.as_ref()), ..Default::default() });
     }
 
     pub fn warn(&self, text: impl AsRef<str>) {
-        self.log(LogLine { text: tidy(text.as_ref()), warning: true, ..Default::default() });
+        self.log(LogLine { text: sanitize(text.as_ref()), warning: true, ..Default::default() });
     }
 
     fn log(&self, line: LogLine) {
-        if self.record.borrow().job.log_lines >= MOST_LINES && !line.is_last {
+        if self.record.borrow().job.log_lines >= MAX_LOG_LINES && !line.is_last {
             return;
         }
         tracing::info!(job = self.id, "{}", line.text);
-        let mut ahead = lock(&self.ahead);
-        ahead.lines.push_back(LogLine { unix_millis: unix_time().as_millis() as u64, ..line });
+        let mut unsaved = lock(&self.unsaved);
+        unsaved.lines.push_back(LogLine { unix_millis: unix_time().as_millis() as u64, ..line });
         self.update(|job| job.log_lines += 1);
         self.save_soon();
     }
 
     pub async fn log_from(&self, first: u64) -> Result<Vec<LogLine>> {
         let (unsaved, stored) = {
-            let ahead = lock(&self.ahead);
-            (ahead.lines.clone(), self.record.borrow().job.log_lines - ahead.lines.len() as u64)
+            let unsaved = lock(&self.unsaved);
+            (unsaved.lines.clone(), self.record.borrow().job.log_lines - unsaved.lines.len() as u64)
         };
         let mut lines = Vec::new();
         if first < stored {
@@ -143,25 +143,25 @@ impl Job {
 
     /// Puts a file in the place of the one at `path`, or else last.
     pub fn put_file(&self, path: &str, file: ResultFile) {
-        let mut ahead = lock(&self.ahead);
+        let mut unsaved = lock(&self.unsaved);
         self.update(|job| {
             let position = job.files.iter().position(|old| old.path == path).unwrap_or(job.files.len());
             job.files.splice(position..job.files.len().min(position + 1), [file]);
-            ahead.files.insert(position);
+            unsaved.files.insert(position);
         });
         self.save_soon();
     }
 
     /// Changes the record so that it no longer needs the blobs that `change` returns.
     pub fn discard(&self, change: impl FnOnce(&mut JobRecord) -> Vec<Blob>) {
-        let mut ahead = lock(&self.ahead);
-        self.record.send_modify(|record| ahead.needless.extend(change(record)));
+        let mut unsaved = lock(&self.unsaved);
+        self.record.send_modify(|record| unsaved.obsolete.extend(change(record)));
         self.save_soon();
     }
 
     /// One for each committed step: NaN if it was lost with a coordinator and every worker that knew it.
     pub async fn loss_history(&self) -> Result<Vec<f32>> {
-        if let Some(loss) = lock(&self.ahead).loss.clone() {
+        if let Some(loss) = lock(&self.unsaved).loss.clone() {
             return Ok(loss);
         }
         let pages = key::loss(&self.id);
@@ -174,24 +174,25 @@ impl Job {
     /// Comes before any change of step.
     pub async fn load_loss(&self) -> Result<()> {
         let loss = self.loss_history().await?;
-        let mut ahead = lock(&self.ahead);
-        if ahead.loss.is_none() {
-            (ahead.stored_steps, ahead.loss) = (loss.len(), Some(loss));
+        let mut unsaved = lock(&self.unsaved);
+        if unsaved.loss.is_none() {
+            (unsaved.stored_steps, unsaved.loss) = (loss.len(), Some(loss));
         }
         Ok(())
     }
 
     /// Moves the job to `step`, forwards with that step's loss or backwards, with whatever else changes.
-    pub fn move_to(&self, step: u32, loss: Option<f64>, change: impl FnOnce(&mut JobRecord)) {
-        let mut ahead = lock(&self.ahead);
-        let history = ahead.loss.get_or_insert_default();
+    pub fn set_step(&self, step: u32, loss: Option<f64>, change: impl FnOnce(&mut JobRecord)) {
+        let mut unsaved = lock(&self.unsaved);
+        let history = unsaved.loss.get_or_insert_default();
         let goes_back = history.len() > step as usize;
         history.resize(step as usize, f32::NAN);
         if let Some((last, loss)) = history.last_mut().zip(loss) {
             *last = loss as f32;
         }
         if goes_back {
-            (ahead.stored_steps, ahead.rewinds) = (ahead.stored_steps.min(step as usize), ahead.rewinds + 1);
+            (unsaved.stored_steps, unsaved.rewinds) =
+                (unsaved.stored_steps.min(step as usize), unsaved.rewinds + 1);
         }
         self.record.send_modify(|record| {
             change(record);
@@ -200,28 +201,28 @@ impl Job {
     }
 
     pub fn stored_step(&self) -> u32 {
-        lock(&self.ahead).stored_steps as u32
+        lock(&self.unsaved).stored_steps as u32
     }
 
     pub fn save_soon(&self) {
         self.wants_saving.notify_one();
     }
 
-    pub async fn keep_saved(&self) -> Infallible {
+    pub async fn autosave(&self) -> Infallible {
         loop {
             self.wants_saving.notified().await;
-            self.save_patiently().await;
+            self.save_with_retry().await;
         }
     }
 
     /// A store that is full or away is no reason to lose a job.
-    pub async fn save_patiently(&self) {
+    pub async fn save_with_retry(&self) {
         let mut has_warned = false;
         while let Err(error) = self.save().await {
             if !std::mem::replace(&mut has_warned, true) {
                 self.warn(format!("{error:#}; trying again"));
             }
-            tokio::time::sleep(SAVE_AGAIN).await;
+            tokio::time::sleep(RETRY_DELAY).await;
         }
     }
 
@@ -230,17 +231,17 @@ impl Job {
     }
 
     async fn save_as(&self, amend: impl FnOnce(&mut v1::Job)) -> Result<()> {
-        let _turn = self.saving.lock().await;
-        let (batch, saved) = {
-            let ahead = lock(&self.ahead);
+        let _guard = self.saving.lock().await;
+        let (batch, snapshot) = {
+            let unsaved = lock(&self.unsaved);
             let mut record = self.record.borrow().clone();
             amend(&mut record.job);
-            let saved = Saved::of(&ahead, &record);
-            (ahead.changes(record), saved)
+            let snapshot = SaveSnapshot::of(&unsaved, &record);
+            (unsaved.changes(record), snapshot)
         };
         self.store.write(batch).await?;
-        let needless = lock(&self.ahead).catch_up(saved, &self.record.borrow());
-        for blob in needless {
+        let obsolete = lock(&self.unsaved).mark_saved(snapshot, &self.record.borrow());
+        for blob in obsolete {
             if let Err(error) = self.blobs.remove(&blob).await {
                 tracing::warn!(job = self.id, "a checkpoint is left to the next collection: {error}");
             }
@@ -250,10 +251,10 @@ impl Job {
 
     /// Stores a pause or an end before anyone hears of it, since `coord run` exits when it does.
     /// Says whether that worked.
-    pub async fn come_to_rest(&self, state: JobState, reason: &str) -> bool {
+    pub async fn pause_or_end(&self, state: JobState, reason: &str) -> bool {
         let text = match state {
             JobState::Paused => format!("paused at step {}", self.step()),
-            _ => tidy([state.name(), reason].join(": ").trim_end_matches([':', ' '])),
+            _ => sanitize([state.name(), reason].join(": ").trim_end_matches([':', ' '])),
         };
         self.log(LogLine {
             text,
@@ -265,10 +266,10 @@ impl Job {
             record.run = Default::default();
             record.job.workers.iter_mut().for_each(|worker| worker.share = 0);
         });
-        let rest = |job: &mut v1::Job| (job.state, job.reason) = (state.into(), tidy(reason));
-        let is_stored = self.save_as(rest).await.is_ok();
-        lock(&self.ahead).loss.take_if(|_| is_stored);
-        self.update(rest);
+        let apply_state = |job: &mut v1::Job| (job.state, job.reason) = (state.into(), sanitize(reason));
+        let is_stored = self.save_as(apply_state).await.is_ok();
+        lock(&self.unsaved).loss.take_if(|_| is_stored);
+        self.update(apply_state);
         is_stored
     }
 }

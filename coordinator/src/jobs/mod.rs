@@ -1,7 +1,7 @@
 //! Every job's current state, which the store trails and clients watch.
 
-mod ahead;
 mod job;
+mod unsaved;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
@@ -10,7 +10,7 @@ use anyhow::Result;
 use coord_blobs::{Blob, BlobStore};
 use coord_job::Manifest;
 use coord_proto::v1::{self, JobState, ResultFile};
-pub use job::{Control, Job, Wish};
+pub use job::{DesiredState, Job, JobLock};
 
 use crate::store::{Batch, JobRecord, Store, key};
 use crate::{lock, unix_time};
@@ -52,7 +52,7 @@ impl Jobs {
         blob: Blob,
         owner: &str,
         trace: String,
-    ) -> Result<(Arc<Job>, Option<Control>)> {
+    ) -> Result<(Arc<Job>, Option<JobLock>)> {
         let (id, sequence) = lock(&self.index).reserve();
         let status = v1::Job {
             id,
@@ -66,13 +66,13 @@ impl Jobs {
         };
         let record = JobRecord { job: status, sequence, trace, ..Default::default() };
         let job = Job::new(record, self.store.clone(), self.blobs.clone());
-        let control = job.take_control().await;
+        let job_lock = job.acquire().await;
         job.save().await?;
         lock(&self.index).in_order.insert(sequence, job.clone());
-        Ok((job, control))
+        Ok((job, job_lock))
     }
 
-    pub async fn remove(&self, job: &Job, _: &Control) -> Result<()> {
+    pub async fn remove(&self, job: &Job, _: &JobLock) -> Result<()> {
         let lists = [key::files, key::loss, key::log].map(|list| list(&job.id));
         self.store
             .write(lists.into_iter().fold(Batch::default().delete(key::job(&job.id)), Batch::delete_under))

@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Answer, Service, Stream};
+use super::{RpcResult, Service, Stream};
 use crate::access::Caller;
 use crate::cluster::Cluster;
 use crate::fleet::{Endpoints, SessionId};
@@ -23,11 +23,11 @@ const DRAIN_POLL: Duration = Duration::from_millis(50);
 
 #[tonic::async_trait]
 impl Fleet for Service {
-    async fn list_agents(&self, _: Request<ListAgentsRequest>) -> Answer<ListAgentsResponse> {
+    async fn list_agents(&self, _: Request<ListAgentsRequest>) -> RpcResult<ListAgentsResponse> {
         Ok(Response::new(ListAgentsResponse { agents: self.0.fleet.agents() }))
     }
 
-    async fn drain(&self, request: Request<DrainRequest>) -> Answer<Agent> {
+    async fn drain(&self, request: Request<DrainRequest>) -> RpcResult<Agent> {
         let DrainRequest { agent: name, undo } = request.into_inner();
         self.0.fleet.drain(&name, !undo);
         self.0.queue.wake();
@@ -49,7 +49,7 @@ impl Fleet for Service {
 impl Agents for Service {
     type AttachStream = Stream<ToAgent>;
 
-    async fn attach(&self, request: Request<Streaming<FromAgent>>) -> Answer<Self::AttachStream> {
+    async fn attach(&self, request: Request<Streaming<FromAgent>>) -> RpcResult<Self::AttachStream> {
         let ip = |end: Option<SocketAddr>| {
             end.map_or(IpAddr::from(Ipv4Addr::UNSPECIFIED), |end| end.ip().to_canonical())
         };
@@ -59,7 +59,7 @@ impl Agents for Service {
         let Some(FromAgent { body: Some(Body::Hello(hello)) }) = incoming.message().await? else {
             return Err(Status::invalid_argument("an agent must begin with Hello"));
         };
-        check(&hello)?;
+        validate(&hello)?;
         let endpoints = Endpoints::new(ends, &hello);
 
         let (cluster, name) = (self.0.clone(), hello.name.clone());
@@ -77,7 +77,7 @@ impl Agents for Service {
                     message = incoming.message() => {
                         let Ok(Some(message)) = message else { break "disconnected" };
                         silence.heard();
-                        if message.body.is_some_and(|body| changes_offers(&cluster, &session, body)) {
+                        if message.body.is_some_and(|body| handle_message(&cluster, &session, body)) {
                             cluster.queue.wake();
                         }
                     }
@@ -99,7 +99,7 @@ impl Agents for Service {
         ))
     }
 
-    async fn probe(&self, request: Request<Streaming<ProbeRequest>>) -> Answer<ProbeResponse> {
+    async fn probe(&self, request: Request<Streaming<ProbeRequest>>) -> RpcResult<ProbeResponse> {
         let (mut pieces, mut bytes) = (request.into_inner(), 0);
         while let Some(piece) = pieces.message().await? {
             bytes += piece.data.len();
@@ -119,7 +119,7 @@ fn welcome(addresses: &mut watch::Receiver<Vec<String>>) -> to_agent::Body {
 }
 
 /// Acts on what an agent says, and says whether the scheduler should look again.
-fn changes_offers(cluster: &Cluster, session: &SessionId, message: Body) -> bool {
+fn handle_message(cluster: &Cluster, session: &SessionId, message: Body) -> bool {
     match message {
         Body::Report(report) => return cluster.fleet.deliver(session, report),
         Body::FreeMemory(memory) => cluster.fleet.set_memory(&session.agent, memory),
@@ -130,7 +130,7 @@ fn changes_offers(cluster: &Cluster, session: &SessionId, message: Body) -> bool
 }
 
 /// Names reach terminals and logs, and numbers reach the scheduler.
-fn check(hello: &Hello) -> Result<(), Status> {
+fn validate(hello: &Hello) -> Result<(), Status> {
     if hello.protocol != PROTOCOL_VERSION {
         return Err(Status::failed_precondition(protocol_mismatch(hello.protocol, PROTOCOL_VERSION)));
     }
@@ -140,7 +140,7 @@ fn check(hello: &Hello) -> Result<(), Status> {
             "an agent's --name and --site are 1 to 100 bytes, without control characters",
         ));
     }
-    let is_sound = |device: &Device| {
+    let is_valid = |device: &Device| {
         is_plain(&device.id)
             && (0.01..=1.0).contains(&device.duty)
             && (0.0..1e9).contains(&device.price_per_hour)
@@ -154,7 +154,7 @@ fn check(hello: &Hello) -> Result<(), Status> {
     if hello.devices.len() > MAX_DEVICES
         || ![link.bytes_per_second, link.round_trip_seconds].iter().all(|figure| (0.0..1e15).contains(figure))
         || !hello.workers.values().all(is_listed)
-        || !hello.devices.iter().all(is_sound)
+        || !hello.devices.iter().all(is_valid)
     {
         return Err(Status::invalid_argument("the agent's description of its devices makes no sense"));
     }

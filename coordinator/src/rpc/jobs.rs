@@ -13,14 +13,14 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tonic::{Request, Response, Status};
 use tracing::Instrument;
 
-use super::{Answer, Service, Stream, internal, invalid};
+use super::{RpcResult, Service, Stream, internal, invalid};
 use crate::access::{Caller, Role};
 use crate::cluster::Uploaded;
 use crate::jobs::Job;
 use crate::{lifecycle, scheduler};
 
 /// A fast job changes a hundred times a second; nobody reads that fast.
-const WATCH_PAUSE: Duration = Duration::from_millis(50);
+const WATCH_INTERVAL: Duration = Duration::from_millis(50);
 
 impl Service {
     fn job<T>(&self, request: &Request<T>, wanted: &str) -> Result<Arc<Job>, Status> {
@@ -47,36 +47,36 @@ impl Jobs for Service {
     type WatchJobStream = Stream<v1::Job>;
     type GetLogsStream = Stream<LogLine>;
 
-    async fn submit(&self, request: Request<SubmitRequest>) -> Answer<v1::Job> {
+    async fn submit(&self, request: Request<SubmitRequest>) -> RpcResult<v1::Job> {
         let blob = Blob::from_wire(request.get_ref().manifest.as_ref())?;
         let (span, parent) = (tracing::info_span!("accept"), request.metadata().get("traceparent"));
         let trace = continue_trace(&span, parent.and_then(|parent| parent.to_str().ok()).unwrap_or_default());
-        to_the_end(lifecycle::submit(self.0.clone(), blob, Caller::of(&request)?, trace).instrument(span))
+        run_detached(lifecycle::submit(self.0.clone(), blob, Caller::of(&request)?, trace).instrument(span))
             .await
     }
 
-    async fn plan(&self, request: Request<SubmitRequest>) -> Answer<JobPlan> {
+    async fn plan(&self, request: Request<SubmitRequest>) -> RpcResult<JobPlan> {
         let blob = Blob::from_wire(request.get_ref().manifest.as_ref())?;
-        let (_, demand) = self.0.read_job(blob, Uploaded::Configs).await.map_err(invalid)?;
-        let offers = self.0.fleet.offers();
-        let plan = tokio::task::spawn_blocking(move || scheduler::preview(&demand, &offers)).await;
+        let (_, spec) = self.0.read_job(blob, Uploaded::Configs).await.map_err(invalid)?;
+        let devices = self.0.fleet.devices();
+        let plan = tokio::task::spawn_blocking(move || scheduler::preview(&spec, &devices)).await;
         plan.map(Response::new).map_err(|error| internal(error.into()))
     }
 
-    async fn list_jobs(&self, _: Request<ListJobsRequest>) -> Answer<ListJobsResponse> {
+    async fn list_jobs(&self, _: Request<ListJobsRequest>) -> RpcResult<ListJobsResponse> {
         Ok(Response::new(ListJobsResponse { jobs: self.0.jobs.statuses() }))
     }
 
-    async fn get_job(&self, request: Request<JobRequest>) -> Answer<v1::Job> {
+    async fn get_job(&self, request: Request<JobRequest>) -> RpcResult<v1::Job> {
         Ok(Response::new(self.job(&request, &request.get_ref().job)?.status()))
     }
 
-    async fn watch_job(&self, request: Request<JobRequest>) -> Answer<Self::WatchJobStream> {
+    async fn watch_job(&self, request: Request<JobRequest>) -> RpcResult<Self::WatchJobStream> {
         let record = self.job(&request, &request.get_ref().job)?.record.subscribe();
         let statuses = stream::unfold(Some((record, true)), |state| async move {
             let (mut record, is_first) = state?;
             if !is_first {
-                tokio::time::sleep(WATCH_PAUSE).await;
+                tokio::time::sleep(WATCH_INTERVAL).await;
                 record.changed().await.ok()?;
             }
             let status = record.borrow_and_update().job.clone();
@@ -86,12 +86,12 @@ impl Jobs for Service {
         Ok(Response::new(statuses.boxed()))
     }
 
-    async fn get_loss(&self, request: Request<JobRequest>) -> Answer<LossHistory> {
+    async fn get_loss(&self, request: Request<JobRequest>) -> RpcResult<LossHistory> {
         let loss = self.job(&request, &request.get_ref().job)?.loss_history().await.map_err(internal)?;
         Ok(Response::new(LossHistory { loss }))
     }
 
-    async fn get_logs(&self, request: Request<LogsRequest>) -> Answer<Self::GetLogsStream> {
+    async fn get_logs(&self, request: Request<LogsRequest>) -> RpcResult<Self::GetLogsStream> {
         let LogsRequest { ref job, follow, first_line } = *request.get_ref();
         let batches =
             stream::try_unfold((self.job(&request, job)?, Some(first_line)), move |(job, sent)| async move {
@@ -103,28 +103,28 @@ impl Jobs for Service {
         Ok(Response::new(batches.try_flatten().boxed()))
     }
 
-    async fn cancel(&self, request: Request<JobRequest>) -> Answer<v1::Job> {
-        to_the_end(lifecycle::cancel(self.own_job(&request, &request.get_ref().job)?)).await
+    async fn cancel(&self, request: Request<JobRequest>) -> RpcResult<v1::Job> {
+        run_detached(lifecycle::cancel(self.own_job(&request, &request.get_ref().job)?)).await
     }
 
-    async fn pause(&self, request: Request<JobRequest>) -> Answer<v1::Job> {
-        to_the_end(lifecycle::pause(self.own_job(&request, &request.get_ref().job)?)).await
+    async fn pause(&self, request: Request<JobRequest>) -> RpcResult<v1::Job> {
+        run_detached(lifecycle::pause(self.own_job(&request, &request.get_ref().job)?)).await
     }
 
-    async fn resume(&self, request: Request<ResumeRequest>) -> Answer<v1::Job> {
+    async fn resume(&self, request: Request<ResumeRequest>) -> RpcResult<v1::Job> {
         let ResumeRequest { job, steps } = request.get_ref();
-        to_the_end(lifecycle::resume(self.0.clone(), self.own_job(&request, job)?, *steps)).await
+        run_detached(lifecycle::resume(self.0.clone(), self.own_job(&request, job)?, *steps)).await
     }
 
-    async fn remove(&self, request: Request<JobRequest>) -> Answer<v1::Job> {
-        to_the_end(lifecycle::remove(self.0.clone(), self.own_job(&request, &request.get_ref().job)?)).await
+    async fn remove(&self, request: Request<JobRequest>) -> RpcResult<v1::Job> {
+        run_detached(lifecycle::remove(self.0.clone(), self.own_job(&request, &request.get_ref().job)?)).await
     }
 }
 
 /// In a task of its own, so that a client that hangs up cannot leave a job half changed.
-async fn to_the_end(
+async fn run_detached(
     change: impl Future<Output = Result<v1::Job, Status>> + Send + 'static,
-) -> Answer<v1::Job> {
+) -> RpcResult<v1::Job> {
     let outcome =
         tokio::spawn(change).await.map_err(|_| Status::unavailable("the coordinator has stopped"))?;
     outcome.map(Response::new)

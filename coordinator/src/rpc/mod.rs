@@ -38,10 +38,10 @@ pub fn router(tokens: TokenFiles) -> anyhow::Result<axum::Router> {
         .add_service(tonic_health::server::health_reporter().1)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    Ok(routes.into_axum_router().layer(axum::middleware::from_fn_with_state(cluster, access::guard)))
+    Ok(routes.into_axum_router().layer(axum::middleware::from_fn_with_state(cluster, access::authorize)))
 }
 
-type Answer<T> = Result<tonic::Response<T>, tonic::Status>;
+type RpcResult<T> = Result<tonic::Response<T>, tonic::Status>;
 type Stream<T> = futures::stream::BoxStream<'static, Result<T, tonic::Status>>;
 
 pub fn internal(error: anyhow::Error) -> tonic::Status {

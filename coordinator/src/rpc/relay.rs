@@ -10,7 +10,7 @@ use futures::StreamExt;
 use tokio::sync::oneshot;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Answer, Stream};
+use super::{RpcResult, Stream};
 use crate::access::Caller;
 use crate::lock;
 
@@ -28,7 +28,7 @@ pub struct RelayService(Mutex<HashMap<(Digest, String), Waiting>>);
 impl Relay for RelayService {
     type PipeStream = Stream<PipeData>;
 
-    async fn pipe(&self, request: Request<Streaming<PipeData>>) -> Answer<Self::PipeStream> {
+    async fn pipe(&self, request: Request<Streaming<PipeData>>) -> RpcResult<Self::PipeStream> {
         let ticket = Caller::of(&request)?.hash;
         let mut stream = request.into_inner();
         let link = (ticket, stream.message().await?.unwrap_or_default().link);

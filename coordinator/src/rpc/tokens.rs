@@ -5,16 +5,16 @@ use coord_proto::v1::{
 };
 use tonic::{Request, Response, Status};
 
-use super::{Answer, internal};
+use super::{RpcResult, internal};
 use crate::access::Role;
 use crate::tokens::TokenFiles;
 
 #[tonic::async_trait]
 impl Tokens for TokenFiles {
-    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Answer<CreatedToken> {
+    async fn create_token(&self, request: Request<CreateTokenRequest>) -> RpcResult<CreatedToken> {
         let CreateTokenRequest { name, role } = request.into_inner();
-        let role =
-            Role::named(&role).ok_or_else(|| Status::invalid_argument("a role is admin, user or agent"))?;
+        let role = Role::from_name(&role)
+            .ok_or_else(|| Status::invalid_argument("a role is admin, user or agent"))?;
         if !(1..=100).contains(&name.len()) || printable(name.trim()) != name {
             return Err(Status::invalid_argument(
                 "a token's name is 1 to 100 bytes, without control characters or spaces around it",
@@ -26,11 +26,11 @@ impl Tokens for TokenFiles {
         Ok(Response::new(CreatedToken { info, token: self.token(secret).reveal() }))
     }
 
-    async fn list_tokens(&self, _: Request<ListTokensRequest>) -> Answer<ListTokensResponse> {
+    async fn list_tokens(&self, _: Request<ListTokensRequest>) -> RpcResult<ListTokensResponse> {
         Ok(Response::new(ListTokensResponse { tokens: self.cluster.secrets.list() }))
     }
 
-    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Answer<TokenInfo> {
+    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> RpcResult<TokenInfo> {
         let info = self.cluster.secrets.revoke(&self.cluster.store, &request.get_ref().token).await?;
         tracing::info!("revoked the token {} of the {} {}", info.id, info.role, info.name);
         Ok(Response::new(info))

@@ -23,7 +23,7 @@ pub async fn rewind(cluster: &Cluster, job: &Job) -> Result<Option<Checkpoint>> 
         job.record.send_modify(|record| drop(record.checkpoints.pop()));
     };
     job.load_loss().await?;
-    job.move_to(newest.step, None, |JobRecord { job, .. }| {
+    job.set_step(newest.step, None, |JobRecord { job, .. }| {
         job.seconds_per_step = 0.0;
         for (position, worker) in job.workers.iter_mut().enumerate() {
             (worker.samples, worker.share) = (newest.samples.get(position).copied().unwrap_or(0), 0);
@@ -34,17 +34,17 @@ pub async fn rewind(cluster: &Cluster, job: &Job) -> Result<Option<Checkpoint>> 
 
 /// Says whether it is news. Those that it makes needless are deleted once it is on record.
 pub(super) fn add(job: &Job, checkpoint: CheckpointRecord, keep: usize) -> bool {
-    let mut is_news = false;
+    let mut is_new = false;
     job.discard(|JobRecord { checkpoints, .. }| {
         let Err(position) = checkpoints.binary_search_by_key(&checkpoint.step, |old| old.step) else {
             return states([checkpoint]);
         };
-        is_news = checkpoints.len() - position < keep;
+        is_new = checkpoints.len() - position < keep;
         checkpoints.insert(position, checkpoint);
         Vec::new()
     });
     keep_newest(job, keep);
-    is_news
+    is_new
 }
 
 pub fn keep_newest(job: &Job, keep: usize) {

@@ -1,14 +1,14 @@
 //! One leader's part in a job: it starts trainers or takes them over, trains, and collects what they leave.
 
 pub mod checkpoints;
-mod crew;
-mod deliveries;
-mod ledger;
+mod job_run;
+mod outputs;
 mod peers;
 mod prepare;
-mod roster;
 mod routes;
+mod stats;
 mod train;
+mod worker_group;
 
 use std::collections::HashSet;
 
@@ -17,17 +17,17 @@ use coord_job::Manifest;
 use coord_proto::v1::JobState;
 use coord_proto::worker::{Empty, command, task};
 use coord_step::{Leader, LeaderConfig, Step};
-use crew::Crew;
-pub use roster::{Roster, Stage};
+use job_run::JobRun;
+pub use worker_group::{Stage, WorkerGroup};
 
-use crate::dispatch::Grant;
+use crate::dispatch::Allocation;
 use crate::scheduler::{Demand, forecast};
-use crate::supervise::patiently;
+use crate::supervise::retry_storage;
 
 pub enum Stop {
     Failed(anyhow::Error),
     /// No member that is connected has the state.
-    Deserted,
+    AllWorkersLost,
     /// The job has given up its devices, and its newest checkpoint has all that it has done.
     Yielded,
 }
@@ -40,111 +40,116 @@ impl<E: Into<anyhow::Error>> From<E> for Stop {
 
 /// Without a grant, it goes on with the trainers that have returned.
 pub async fn run(
-    roster: &mut Roster,
+    group: &mut WorkerGroup,
     manifest: &Manifest,
-    demand: &Demand,
-    grant: Option<Grant>,
+    spec: &Demand,
+    allocation: Option<Allocation>,
 ) -> Result<(), Stop> {
-    if grant.is_some() {
-        roster.disband();
+    if allocation.is_some() {
+        group.kill_all();
     }
-    let mut crew = Crew::new(roster, manifest, demand).await;
-    let config = |crew: &Crew| LeaderConfig {
-        term: crew.term,
-        batch: crew.cadence.slots(),
-        last: Step(crew.cadence.last_round()),
-        sharing: demand.sharing(),
+    let mut run = JobRun::new(group, manifest, spec).await;
+    let config = |run: &JobRun| LeaderConfig {
+        term: run.term,
+        batch: run.cadence.slots(),
+        last: Step(run.cadence.last_round()),
+        sharing: spec.sharing(),
     };
-    let paces = |crew: &Crew| {
+    let paces = |run: &JobRun| {
         Vec::from_iter(
-            crew.roster.at(&[Stage::Active]).map(|(member, one)| (member, demand.slot_pace(one.pace))),
+            run.group.at(&[Stage::Active]).map(|(member, trainer)| (member, spec.slot_pace(trainer.pace))),
         )
     };
-    let leader = match grant {
-        Some(grant) => {
-            start(&mut crew, grant).await?;
-            Leader::start(config(&crew), Step(crew.job.step()), paces(&crew))
+    let leader = match allocation {
+        Some(allocation) => {
+            start(&mut run, allocation).await?;
+            Leader::start(config(&run), Step(run.job.step()), paces(&run))
         }
         None => {
-            take_over(&mut crew).await?;
-            Leader::adopt(config(&crew), paces(&crew))
+            take_over(&mut run).await?;
+            Leader::adopt(config(&run), paces(&run))
         }
     };
-    crew.job.enter(JobState::Running, "");
-    tracing::debug!(job = crew.job.id, "the steps begin");
-    let has_finished = train::train(&mut crew, leader).await?;
-    crew.roster.ids(&[Stage::Starting]).into_iter().for_each(|member| crew.roster.drop_member(member));
-    if has_finished { finish(&mut crew).await } else { Err(give_way(&mut crew).await?) }
+    run.job.set_state(JobState::Running, "");
+    tracing::debug!(job = run.job.id, "the steps begin");
+    let has_finished = train::train(&mut run, leader).await?;
+    run.group.ids(&[Stage::Starting]).into_iter().for_each(|member| run.group.drop_member(member));
+    if has_finished { finish(&mut run).await } else { Err(yield_devices(&mut run).await?) }
 }
 
-fn draws(manifest: &Manifest) -> impl Iterator<Item = task::Kind> + use<> {
+fn sample_tasks(manifest: &Manifest) -> impl Iterator<Item = task::Kind> + use<> {
     (0..manifest.settings.samples.prompts.len() as u32).map(task::Kind::Sample)
 }
 
 #[tracing::instrument(name = "prepare", skip_all)]
-async fn start(crew: &mut Crew<'_>, grant: Grant) -> Result<(), Stop> {
-    let (cluster, job, reached) = (crew.cluster.clone(), crew.job.clone(), crew.job.step());
-    job.enter(JobState::Preparing, "starting the trainers");
-    let checkpoint = patiently(&job, || checkpoints::rewind(&cluster, &job)).await?;
+async fn start(run: &mut JobRun<'_>, allocation: Allocation) -> Result<(), Stop> {
+    let (cluster, job, reached) = (run.cluster.clone(), run.job.clone(), run.job.step());
+    job.set_state(JobState::Preparing, "starting the trainers");
+    let checkpoint = retry_storage(&job, || checkpoints::rewind(&cluster, &job)).await?;
     match &checkpoint {
         Some(checkpoint) => job.note(format!("resuming from the checkpoint of step {}", checkpoint.step)),
         None if reached > 0 => job.warn("there is no checkpoint; starting again from step 0"),
         None => {}
     }
-    crew.roster.found(crew.demand)?;
-    let team: Vec<_> = grant.seats.iter().map(|(seat, _)| (&seat.offer, seat.fit.pace)).collect();
-    let (origin, interval) = (job.step(), forecast(crew.demand, &team).interval);
+    run.group.begin_run(run.spec)?;
+    let team: Vec<_> = allocation
+        .assignments
+        .iter()
+        .map(|(assignment, _)| (&assignment.device, assignment.fit.pace))
+        .collect();
+    let (origin, interval) = (job.step(), forecast(run.spec, &team).interval);
     job.record.send_modify(|record| (record.run.origin, record.run.interval) = (origin, interval));
-    crew.cadence = crew::cadence_of(&job, crew.manifest);
+    run.cadence = job_run::cadence_of(&job, run.manifest);
     if interval > 0 {
         job.note(format!("the workers will exchange what they have learnt every {interval} steps"));
     }
-    prepare::open(crew, grant)?;
-    prepare::first_members(crew, checkpoint).await?;
-    if job.step() == 0 && !crew.manifest.only_samples {
-        let validate = crew.manifest.validation_images.first().map(|_| task::Kind::Validate(Empty {}));
-        let draws = draws(crew.manifest).filter(|_| crew.manifest.settings.samples.at_start);
-        crew.share_out(validate.into_iter().chain(draws).collect(), "trying the untrained model").await?;
+    prepare::open(run, allocation)?;
+    prepare::load_initial_members(run, checkpoint).await?;
+    if job.step() == 0 && !run.manifest.only_samples {
+        let validate = run.manifest.validation_images.first().map(|_| task::Kind::Validate(Empty {}));
+        let sample_tasks = sample_tasks(run.manifest).filter(|_| run.manifest.settings.samples.at_start);
+        run.run_tasks(validate.into_iter().chain(sample_tasks).collect(), "trying the untrained model")
+            .await?;
     }
     Ok(())
 }
 
 #[tracing::instrument(skip_all)]
-async fn take_over(crew: &mut Crew<'_>) -> Result<(), Stop> {
-    crew.job.load_loss().await?;
-    prepare::recall_latents(crew).await;
-    for member in crew.roster.ids(&[Stage::Returned]) {
-        crew.roster.set_stage(member, Stage::Active);
-        crew.send(member, command::Body::Recap(Empty {}), []);
+async fn take_over(run: &mut JobRun<'_>) -> Result<(), Stop> {
+    run.job.load_loss().await?;
+    prepare::restore_latents(run).await;
+    for member in run.group.ids(&[Stage::Returned]) {
+        run.group.set_stage(member, Stage::Active);
+        run.send(member, command::Body::Recap(Empty {}), []);
     }
-    peers::introduce(crew);
+    peers::send_addresses(run);
     Ok(())
 }
 
-async fn give_way(crew: &mut Crew<'_>) -> Result<Stop, Stop> {
-    if checkpoints::newest_step(&crew.job) < crew.job.step() {
-        crew.share_out(vec![task::Kind::Checkpoint(Empty {})], "saving a checkpoint").await?;
+async fn yield_devices(run: &mut JobRun<'_>) -> Result<Stop, Stop> {
+    if checkpoints::newest_step(&run.job) < run.job.step() {
+        run.run_tasks(vec![task::Kind::Checkpoint(Empty {})], "saving a checkpoint").await?;
     }
-    crew.dismiss_all().await.map(|()| Stop::Yielded)
+    run.close_all().await.map(|()| Stop::Yielded)
 }
 
 /// The last checkpoint is kept so that the job can be trained on.
 #[tracing::instrument(skip_all)]
-async fn finish(crew: &mut Crew<'_>) -> Result<(), Stop> {
-    let (manifest, saves) = (crew.manifest, [task::Kind::Export(Empty {}), task::Kind::Checkpoint(Empty {})]);
-    crew.share_out(
-        saves.into_iter().filter(|_| !manifest.only_samples).chain(draws(manifest)).collect(),
+async fn finish(run: &mut JobRun<'_>) -> Result<(), Stop> {
+    let (manifest, saves) = (run.manifest, [task::Kind::Export(Empty {}), task::Kind::Checkpoint(Empty {})]);
+    run.run_tasks(
+        saves.into_iter().filter(|_| !manifest.only_samples).chain(sample_tasks(manifest)).collect(),
         "making the results",
     )
     .await?;
-    crew.dismiss_all().await?;
-    let made: HashSet<_> = crew.job.status().files.into_iter().map(|file| file.path).collect();
+    run.close_all().await?;
+    let made: HashSet<_> = run.job.status().files.into_iter().map(|file| file.path).collect();
     let missing: Vec<_> = manifest.due_files().filter(|path| !made.contains(path)).collect();
     if missing.contains(&manifest.model_path(manifest.steps())) {
         return Err(anyhow!("no worker delivered the trained weights").into());
     }
     if !missing.is_empty() {
-        crew.job.warn(format!("never delivered: {}", missing.join(", ")));
+        run.job.warn(format!("never delivered: {}", missing.join(", ")));
     }
     Ok(())
 }

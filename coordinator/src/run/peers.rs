@@ -3,34 +3,34 @@
 use coord_proto::worker::{Peer, Peers, command};
 use coord_step::MemberId;
 
-use super::crew::{Crew, WORKING};
+use super::job_run::{JobRun, WORKING};
 use crate::fleet::Endpoints;
 use crate::scheduler::Offer;
 
-pub struct Whereabouts {
+pub struct MemberLocation {
     pub member: MemberId,
-    pub offer: Offer,
+    pub device: Offer,
     endpoints: Endpoints,
     port: u16,
 }
 
-pub fn locate(crew: &Crew) -> Vec<Whereabouts> {
-    let located = crew.roster.at(WORKING).filter_map(|(member, one)| {
-        let (offer, endpoints) = crew.cluster.fleet.locate(&one.lease.device)?;
-        Some(Whereabouts { member, offer, endpoints, port: one.port })
+pub fn locate(run: &JobRun) -> Vec<MemberLocation> {
+    let located = run.group.at(WORKING).filter_map(|(member, trainer)| {
+        let (info, endpoints) = run.cluster.fleet.locate(&trainer.lease.device)?;
+        Some(MemberLocation { member, device: info, endpoints, port: trainer.port })
     });
     located.collect()
 }
 
 /// Tells every trainer that listens where the others do.
-pub fn introduce(crew: &Crew) {
-    let listening: Vec<_> = locate(crew).into_iter().filter(|one| one.port != 0).collect();
+pub fn send_addresses(run: &JobRun) {
+    let listening: Vec<_> = locate(run).into_iter().filter(|peer| peer.port != 0).collect();
     for from in &listening {
-        let peer = |to: &Whereabouts| Peer {
+        let peer = |to: &MemberLocation| Peer {
             member: to.member.0,
             addresses: to.endpoints.addresses_from(&from.endpoints, to.port),
         };
-        crew.send(
+        run.send(
             from.member,
             command::Body::Peers(Peers { peers: listening.iter().map(peer).collect() }),
             [],

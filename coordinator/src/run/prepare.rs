@@ -10,146 +10,152 @@ use coord_proto::worker::{Checkpoint, Load, Open, Opened, command, task};
 use coord_step::MemberId;
 use prost::Message;
 
-use super::crew::{Crew, WORKING};
+use super::job_run::{JobRun, WORKING};
 use super::{Stage, Stop, peers};
-use crate::dispatch::Grant;
+use crate::dispatch::Allocation;
 use crate::store::{Batch, BlobList, RunRecord, key};
-use crate::supervise::patiently;
+use crate::supervise::retry_storage;
 
 /// Starts a trainer on each device.
-pub fn open(crew: &mut Crew, Grant { seats, left_out }: Grant) -> Result<()> {
-    let (manifest, ticket) = (crew.job.manifest()?, crew.job.record.borrow().run.ticket.clone());
-    let seats: Vec<_> =
-        seats.into_iter().map(|(seat, lease)| (crew.roster.enrol(&seat, lease), seat)).collect();
-    let everyone = peers::locate(crew);
-    for (member, seat) in seats {
-        crew.job.note(seat.describe());
-        let neighbours =
-            everyone.iter().filter(|other| other.offer.is_cpu() && other.offer.host == seat.offer.host);
+pub fn open(run: &mut JobRun, Allocation { assignments, left_out }: Allocation) -> Result<()> {
+    let (manifest, ticket) = (run.job.manifest()?, run.job.record.borrow().run.ticket.clone());
+    let assignments: Vec<_> = assignments
+        .into_iter()
+        .map(|(assignment, lease)| (run.group.add_member(&assignment, lease), assignment))
+        .collect();
+    let everyone = peers::locate(run);
+    for (member, assignment) in assignments {
+        run.job.note(assignment.describe());
+        let neighbours = everyone
+            .iter()
+            .filter(|other| other.device.is_cpu() && other.device.host == assignment.device.host);
         let open = Open {
-            device: seat.offer.key.index as u32,
-            job: crew.job.id.clone(),
+            device: assignment.device.key.index as u32,
+            job: run.job.id.clone(),
             manifest: Some(manifest.into()),
             member: member.0,
             ticket: ticket.clone(),
-            loopback_only: crew.cluster.embedded,
-            precision: seat.fit.precision.into(),
-            memory_plans: seat.fit.memory_plans,
-            trace: coord_telemetry::current_trace().unwrap_or_else(|| crew.job.record.borrow().trace.clone()),
+            loopback_only: run.cluster.embedded,
+            precision: assignment.fit.precision.into(),
+            memory_plans: assignment.fit.memory_plans,
+            trace: coord_telemetry::current_trace().unwrap_or_else(|| run.job.record.borrow().trace.clone()),
             relay_token: String::new(),
             cpu_neighbours: neighbours.count() as u32,
         };
-        crew.supply(
+        run.send_with_sources(
             member,
             command::Body::Open(open),
-            crew.demand.model.iter().copied().chain([manifest]).collect(),
+            run.spec.model.iter().copied().chain([manifest]).collect(),
         );
     }
-    left_out.iter().for_each(|(name, reason)| crew.job.note(format!("{name} is left out: {reason}")));
+    left_out.iter().for_each(|(name, reason)| run.job.note(format!("{name} is left out: {reason}")));
     Ok(())
 }
 
-fn note_opened(crew: &mut Crew, member: MemberId, opened: Opened) {
-    if let Some(one) = crew.roster.members.get_mut(&member) {
-        one.port = opened.port as u16;
-        crew.cluster
+fn note_opened(run: &mut JobRun, member: MemberId, opened: Opened) {
+    if let Some(trainer) = run.group.members.get_mut(&member) {
+        trainer.port = opened.port as u16;
+        run.cluster
             .fleet
-            .remember_cached(&one.lease.device.agent, crew.demand.model.iter().map(|blob| blob.sha256));
+            .remember_cached(&trainer.lease.device.agent, run.spec.model.iter().map(|blob| blob.sha256));
     }
 }
 
 /// Brings the trainers that a run starts with to the same state.
-pub async fn first_members(crew: &mut Crew<'_>, checkpoint: Option<Checkpoint>) -> Result<(), Stop> {
-    let opened =
-        crew.gather(|body| if let Body::Opened(opened) = body { Some(opened) } else { None }).await?;
-    opened.into_iter().for_each(|(member, opened)| note_opened(crew, member, opened));
-    peers::introduce(crew);
+pub async fn load_initial_members(run: &mut JobRun<'_>, checkpoint: Option<Checkpoint>) -> Result<(), Stop> {
+    let opened = run.gather(|body| if let Body::Opened(opened) = body { Some(opened) } else { None }).await?;
+    opened.into_iter().for_each(|(member, opened)| note_opened(run, member, opened));
+    peers::send_addresses(run);
 
-    crew.latents = encode(crew).await?;
-    let list = BlobList { blobs: crew.latents.iter().copied().map(Into::into).collect() }.encode_to_vec();
-    let blobs = &crew.cluster.blobs;
-    let list = patiently(&crew.job, || async { Ok(blobs.put(list.clone()).await?) }).await?;
-    crew.job.record.send_modify(|record| record.run.latents = Some(list.into()));
+    run.latents = encode(run).await?;
+    let list = BlobList { blobs: run.latents.iter().copied().map(Into::into).collect() }.encode_to_vec();
+    let blobs = &run.cluster.blobs;
+    let list = retry_storage(&run.job, || async { Ok(blobs.put(list.clone()).await?) }).await?;
+    run.job.record.send_modify(|record| record.run.latents = Some(list.into()));
 
-    crew.job.explain("loading the model");
-    for member in crew.roster.ids(WORKING) {
-        load(crew, member, checkpoint.clone(), Some(crew.term.0));
+    run.job.set_reason("loading the model");
+    for member in run.group.ids(WORKING) {
+        load(run, member, checkpoint.clone(), Some(run.term.0));
     }
-    let loaded = crew.gather(|body| matches!(body, Body::Loaded(_)).then_some(())).await?;
-    loaded.into_keys().for_each(|member| crew.roster.set_stage(member, Stage::Active));
+    let loaded = run.gather(|body| matches!(body, Body::Loaded(_)).then_some(())).await?;
+    loaded.into_keys().for_each(|member| run.group.set_stage(member, Stage::Active));
     Ok(())
 }
 
 /// It will get the state from a member.
-pub fn joiner(crew: &mut Crew, member: MemberId, opened: Opened) {
-    note_opened(crew, member, opened);
-    peers::introduce(crew);
-    load(crew, member, None, None);
+pub fn load_joiner(run: &mut JobRun, member: MemberId, opened: Opened) {
+    note_opened(run, member, opened);
+    peers::send_addresses(run);
+    load(run, member, None, None);
 }
 
-fn load(crew: &Crew, member: MemberId, checkpoint: Option<Checkpoint>, term: Option<u64>) {
+fn load(run: &JobRun, member: MemberId, checkpoint: Option<Checkpoint>, term: Option<u64>) {
     let state = checkpoint.as_ref().and_then(|checkpoint| Blob::from_wire(checkpoint.state.as_ref()).ok());
-    let RunRecord { origin, interval, .. } = crew.job.record.borrow().run;
+    let RunRecord { origin, interval, .. } = run.job.record.borrow().run;
     let load = Load {
-        latents: crew.latents.iter().copied().map(Into::into).collect(),
+        latents: run.latents.iter().copied().map(Into::into).collect(),
         checkpoint,
         term,
         origin,
         interval,
     };
-    crew.supply(member, command::Body::Load(load), crew.latents.iter().copied().chain(state).collect());
+    run.send_with_sources(
+        member,
+        command::Body::Load(load),
+        run.latents.iter().copied().chain(state).collect(),
+    );
 }
 
 /// Reads which latents the trainers of an earlier leader were given. Only a joiner needs them.
-pub async fn recall_latents(crew: &mut Crew<'_>) {
-    let list = Blob::from_wire(crew.job.record.borrow().run.latents.as_ref());
+pub async fn restore_latents(run: &mut JobRun<'_>) {
+    let list = Blob::from_wire(run.job.record.borrow().run.latents.as_ref());
     let read = async {
-        let list = BlobList::decode(&crew.cluster.blobs.read(&list?).await?[..])?;
+        let list = BlobList::decode(&run.cluster.blobs.read(&list?).await?[..])?;
         anyhow::Ok(list.blobs.iter().map(Blob::try_from).collect::<Result<_, _>>()?)
     };
     match read.await {
-        Ok(latents) => crew.latents = latents,
+        Ok(latents) => run.latents = latents,
         Err(error) => {
-            crew.job.warn(format!("no further device can join the job until it is paused: {error:#}"))
+            run.job.warn(format!("no further device can join the job until it is paused: {error:#}"))
         }
     }
 }
 
 /// Every image's latents. Only those that no earlier job has made are encoded.
-async fn encode(crew: &mut Crew<'_>) -> Result<Vec<Blob>, Stop> {
-    let cluster = crew.cluster.clone();
+async fn encode(run: &mut JobRun<'_>) -> Result<Vec<Blob>, Stop> {
+    let cluster = run.cluster.clone();
     let (store, blobs) = (&cluster.store, &cluster.blobs);
-    let (manifest, architecture) = (crew.manifest, &crew.demand.reckoning.needs.workload.architecture);
-    let recipes = manifest.latent_keys(architecture.is_inpainting());
+    let (manifest, architecture) = (run.manifest, &run.spec.plan_cache.estimator.workload.architecture);
+    let cache_keys = manifest.latent_keys(architecture.is_inpainting());
     let mut latents = HashMap::new();
     let mut missing = Vec::new();
-    for (recipe, position) in recipes.iter().zip(0..) {
-        if !latents.contains_key(recipe) {
-            let stored = store.get::<v1::Blob>(key::latent(recipe)).await?;
+    for (cache_key, position) in cache_keys.iter().zip(0..) {
+        if !latents.contains_key(cache_key) {
+            let stored = store.get::<v1::Blob>(key::latent(cache_key)).await?;
             let known = Blob::from_wire(stored.as_ref()).ok().filter(|blob| blobs.contains(blob));
             missing.extend(known.is_none().then_some(position));
-            latents.insert(*recipe, known);
+            latents.insert(*cache_key, known);
         }
     }
-    let (drawn, read): (Vec<u32>, _) =
+    let (generated, read): (Vec<u32>, _) =
         missing.into_iter().partition(|&position| manifest.class_image(position as usize).is_some());
-    for (positions, verb, noun) in [(read, "encoding", "images"), (drawn, "drawing", "class images")] {
+    for (positions, verb, noun) in [(read, "encoding", "images"), (generated, "drawing", "class images")] {
         if positions.is_empty() {
             continue;
         }
-        crew.job.note(format!("{verb} {} {noun}", positions.len()));
+        run.job.note(format!("{verb} {} {noun}", positions.len()));
         let tasks = positions.iter().copied().map(task::Kind::Encode).collect();
         // Each is recorded at once, since a class image takes too long to lose.
         let keep = |task: usize, latent: Blob| {
-            let recipe = recipes[positions[task] as usize];
-            store.write_unawaited(Batch::default().put(key::latent(&recipe), &v1::Blob::from(latent)));
-            latents.insert(recipe, Some(latent));
+            let cache_key = cache_keys[positions[task] as usize];
+            store.write_unawaited(Batch::default().put(key::latent(&cache_key), &v1::Blob::from(latent)));
+            latents.insert(cache_key, Some(latent));
         };
-        crew.share_out_for(tasks, &format!("{verb} {noun}"), keep).await?;
+        run.run_latent_tasks(tasks, &format!("{verb} {noun}"), keep).await?;
     }
-    Ok(recipes
+    Ok(cache_keys
         .iter()
-        .map(|recipe| latents[recipe])
+        .map(|cache_key| latents[cache_key])
         .collect::<Option<_>>()
         .context("a worker delivered no latents")?)
 }

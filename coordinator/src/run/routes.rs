@@ -6,7 +6,7 @@ use coord_collective::Topology;
 use coord_proto::worker::{Route, command};
 use coord_step::{Epoch, MemberId, Plan, Term};
 
-use super::crew::Crew;
+use super::job_run::JobRun;
 use super::peers;
 use crate::scheduler::{self, Offer};
 
@@ -14,71 +14,75 @@ use crate::scheduler::{self, Offer};
 pub struct Router {
     epoch: Option<(Term, Epoch)>,
     members: Vec<MemberId>,
-    layout: Topology,
+    topology: Topology,
     relayed: HashSet<(MemberId, MemberId)>,
-    told: Vec<String>,
+    logged: Vec<String>,
 }
 
 impl Router {
     /// Comes before each plan is sent.
-    pub fn prepare(&mut self, crew: &Crew, plan: &Plan) {
+    pub fn prepare(&mut self, run: &JobRun, plan: &Plan) {
         let epoch = Some((plan.stamp.term, plan.stamp.epoch));
         if std::mem::replace(&mut self.epoch, epoch) == epoch {
             return;
         }
         self.members = plan.members();
-        self.layout = self.plan_routes(crew);
+        self.topology = self.plan_routes(run);
         let ids: Vec<_> = self.members.iter().map(|member| member.0).collect();
         for (at, &member) in self.members.iter().enumerate().filter(|_| ids.len() > 1) {
-            crew.send(
+            run.send(
                 member,
-                command::Body::Route(Route { stamp: Some(plan.stamp.into()), ..self.layout.route(at, &ids) }),
+                command::Body::Route(Route {
+                    stamp: Some(plan.stamp.into()),
+                    ..self.topology.route(at, &ids)
+                }),
                 [],
             );
         }
-        let lines = self.describe(crew);
-        lines.iter().filter(|line| !self.told.contains(line)).for_each(|line| crew.job.note(line));
-        self.told = lines;
+        let lines = self.describe(run);
+        lines.iter().filter(|line| !self.logged.contains(line)).for_each(|line| run.job.note(line));
+        self.logged = lines;
     }
 
     /// Says whether another route would now be better.
-    pub fn note_relayed(&mut self, crew: &Crew, member: MemberId, peer: MemberId) -> bool {
+    pub fn note_relayed(&mut self, run: &JobRun, member: MemberId, peer: MemberId) -> bool {
         if !self.relayed.insert((member.min(peer), member.max(peer))) {
             return false;
         }
-        let [name, other] = [member, peer].map(|member| crew.roster.name(member));
-        crew.job.note(format!(
+        let [name, other] = [member, peer].map(|member| run.group.name(member));
+        run.job.note(format!(
             "{name} cannot reach {other}, nor be reached by it; its gradients go through the coordinator"
         ));
-        let Topology { parents, ring, .. } = self.plan_routes(crew);
-        self.members.len() > 2 && (parents, ring) != (self.layout.parents.clone(), self.layout.ring.clone())
+        let Topology { parents, ring, .. } = self.plan_routes(run);
+        self.members.len() > 2
+            && (parents, ring) != (self.topology.parents.clone(), self.topology.ring.clone())
     }
 
-    fn plan_routes(&self, crew: &Crew) -> Topology {
-        let located = peers::locate(crew);
+    fn plan_routes(&self, run: &JobRun) -> Topology {
+        let located = peers::locate(run);
         // The loss of one whose agent has gone is on its way.
         let gone = Offer::default();
-        let offer = |member: &MemberId| {
-            located.iter().find(|one| one.member == *member).map_or(&gone, |one| &one.offer)
+        let info = |member: &MemberId| {
+            located.iter().find(|peer| peer.member == *member).map_or(&gone, |peer| &peer.device)
         };
         let is_relayed =
             |a: usize, b: usize| self.relayed.contains(&(self.members[a.min(b)], self.members[a.max(b)]));
-        scheduler::layout(crew.demand, &Vec::from_iter(self.members.iter().map(offer)), is_relayed)
+        scheduler::topology(run.spec, &Vec::from_iter(self.members.iter().map(info)), is_relayed)
     }
 
     /// A plain ring needs no words.
-    fn describe(&self, crew: &Crew) -> Vec<String> {
+    fn describe(&self, run: &JobRun) -> Vec<String> {
         let names = |positions: &[usize]| {
-            Vec::from_iter(positions.iter().map(|&at| crew.roster.name(self.members[at]))).join(", ")
+            Vec::from_iter(positions.iter().map(|&at| run.group.name(self.members[at]))).join(", ")
         };
         let groups = self
-            .layout
+            .topology
             .groups
             .iter()
             .map(|group| format!("{} reduce through their vendor's library", names(group)));
         let sums = (0..self.members.len()).filter_map(|at| {
             let children: Vec<_> = self
-                .layout
+                .topology
                 .parents
                 .iter()
                 .filter(|&(_, &parent)| parent == at)

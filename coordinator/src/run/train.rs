@@ -7,35 +7,46 @@ use coord_job::settings::Workers;
 use coord_proto::worker::report::Body;
 use coord_step::{Action, Committed, Ending, Leader, MemberId, Step, ToMember};
 
-use super::crew::{Crew, WORKING};
-use super::roster::{Heard, Stage};
+use super::job_run::{JobRun, WORKING};
 use super::routes::Router;
-use super::{Stop, checkpoints, ledger, peers, prepare};
-use crate::dispatch::{Answer, Grant};
-use crate::scheduler::Observed;
+use super::worker_group::{MemberEvent, Stage};
+use super::{Stop, checkpoints, peers, prepare, stats};
+use crate::dispatch::{Allocation, PendingAllocation};
+use crate::scheduler::StepTimes;
 
 /// A request for more devices is renewed this often, since their worth shrinks with the steps that are left.
-const REQUEST_LIFE: Duration = Duration::from_secs(60);
+const REQUEST_LIFETIME: Duration = Duration::from_secs(60);
 
 /// Says whether the last step was taken. Otherwise the members wait between two steps.
 #[tracing::instrument(skip_all)]
-pub async fn train(crew: &mut Crew<'_>, leader: Leader) -> Result<bool, Stop> {
-    let (observed, request, router) = Default::default();
-    let mut training =
-        Training { crew, leader, observed, last_commit: Instant::now(), request, router, is_stopping: false };
-    let recalled =
-        training.crew.roster.at(WORKING).filter(|(_, one)| one.recall.is_some()).map(|(member, _)| member);
-    Vec::from_iter(recalled).into_iter().for_each(|member| training.release(member));
+pub async fn train(run: &mut JobRun<'_>, leader: Leader) -> Result<bool, Stop> {
+    let (step_times, request, router) = Default::default();
+    let mut training = Training {
+        run,
+        leader,
+        step_times,
+        last_commit: Instant::now(),
+        request,
+        router,
+        is_stopping: false,
+    };
+    let evicted = training
+        .run
+        .group
+        .at(WORKING)
+        .filter(|(_, trainer)| trainer.eviction.is_some())
+        .map(|(member, _)| member);
+    Vec::from_iter(evicted).into_iter().for_each(|member| training.release(member));
     loop {
         if let Some(ending) = training.act()? {
             training.remember_paces();
             return match ending {
                 Ending::Finished => Ok(true),
                 Ending::Stopped => Ok(false),
-                Ending::Deserted => Err(Stop::Deserted),
+                Ending::Deserted => Err(Stop::AllWorkersLost),
                 Ending::WrongSlots(member) => Err(anyhow!(
                     "{} summed other samples than it was given; install the same coord everywhere",
-                    training.crew.roster.name(member)
+                    training.run.group.name(member)
                 )
                 .into()),
             };
@@ -45,42 +56,42 @@ pub async fn train(crew: &mut Crew<'_>, leader: Leader) -> Result<bool, Stop> {
 }
 
 struct Training<'a, 'b> {
-    crew: &'a mut Crew<'b>,
+    run: &'a mut JobRun<'b>,
     leader: Leader,
-    observed: Observed,
+    step_times: StepTimes,
     router: Router,
     last_commit: Instant,
     /// For more devices, with whom and when it was made.
-    request: Option<(Answer, Vec<MemberId>, Instant)>,
+    request: Option<(PendingAllocation, Vec<MemberId>, Instant)>,
     is_stopping: bool,
 }
 
 impl Training<'_, '_> {
     fn act(&mut self) -> Result<Option<Ending>, Stop> {
-        if self.crew.is_pausing() && !std::mem::replace(&mut self.is_stopping, true) {
+        if self.run.is_pausing() && !std::mem::replace(&mut self.is_stopping, true) {
             self.leader.stop();
         }
         while let Some(action) = self.leader.poll() {
             if let Action::Send(_, ToMember::Plan(plan)) = &action {
-                self.router.prepare(self.crew, plan);
+                self.router.prepare(self.run, plan);
             }
-            let Crew { roster, job, cadence, .. } = self.crew;
+            let JobRun { group, job, cadence, .. } = self.run;
             match action {
-                Action::Send(member, message) => self.crew.send(member, message.into(), []),
+                Action::Send(member, message) => self.run.send(member, message.into(), []),
                 Action::Committed(committed) => self.commit(committed),
                 Action::Adopted { applied, journal } => self.adopt(applied, journal)?,
                 Action::Entered(member, step) => job.note(format!(
                     "{} takes part after step {}",
-                    roster.name(member),
+                    group.name(member),
                     cadence.last_step(step.0)
                 )),
                 Action::Healing { member, from, drift } => job.warn(format!(
                     "the weights on {} have drifted by {drift:.1e}; replacing them with those on {}",
-                    roster.name(member),
-                    roster.name(from)
+                    group.name(member),
+                    group.name(from)
                 )),
-                Action::Released(member) => roster.dismiss(member),
-                Action::Expelled(member, reason) => roster.expel(member, reason)?,
+                Action::Released(member) => group.close_member(member),
+                Action::Expelled(member, reason) => group.expel(member, reason)?,
                 Action::Ended(ending) => return Ok(Some(ending)),
             }
         }
@@ -89,146 +100,149 @@ impl Training<'_, '_> {
 
     async fn listen(&mut self) -> Result<(), Stop> {
         self.ask_for_devices();
-        let granted = async {
+        let allocated = async {
             match &mut self.request {
                 Some((answer, ..)) => answer.await,
                 None => std::future::pending().await,
             }
         };
-        let heard = tokio::select! {
-            heard = self.crew.hear() => heard?,
-            answer = granted => {
+        let event = tokio::select! {
+            event = self.run.poll_event() => event?,
+            answer = allocated => {
                 self.request = None;
-                return answer.ok().and_then(Result::ok).map_or(Ok(()), |grant| self.reinforce(grant));
+                return answer.ok().and_then(Result::ok).map_or(Ok(()), |allocation| self.scale_up(allocation));
             }
         };
-        let is_starting =
-            |member| self.crew.roster.members.get(&member).is_some_and(|one| one.stage == Stage::Starting);
-        match heard {
-            Some(Heard::Answer(member, Body::ToLeader(message))) => {
+        let is_starting = |member| {
+            self.run.group.members.get(&member).is_some_and(|trainer| trainer.stage == Stage::Starting)
+        };
+        match event {
+            Some(MemberEvent::Report(member, Body::ToLeader(message))) => {
                 self.leader.handle(member, message.into())
             }
-            Some(Heard::Answer(member, Body::Relayed(peer))) => {
-                if self.router.note_relayed(self.crew, member, MemberId(peer)) {
+            Some(MemberEvent::Report(member, Body::Relayed(peer))) => {
+                if self.router.note_relayed(self.run, member, MemberId(peer)) {
                     self.leader.reroute();
                 }
             }
-            Some(Heard::Answer(member, Body::Opened(opened))) if is_starting(member) => {
-                prepare::joiner(self.crew, member, opened)
+            Some(MemberEvent::Report(member, Body::Opened(opened))) if is_starting(member) => {
+                prepare::load_joiner(self.run, member, opened)
             }
-            Some(Heard::Answer(member, Body::Loaded(_))) if is_starting(member) => {
-                self.crew.roster.set_stage(member, Stage::Active);
-                self.leader.join(member, self.crew.demand.slot_pace(self.crew.roster.members[&member].pace));
+            Some(MemberEvent::Report(member, Body::Loaded(_))) if is_starting(member) => {
+                self.run.group.set_stage(member, Stage::Active);
+                self.leader.join(member, self.run.spec.slot_pace(self.run.group.members[&member].pace));
             }
-            Some(Heard::Recalled(member)) if is_starting(member) => self.crew.roster.drop_member(member),
-            Some(Heard::Recalled(member)) => self.release(member),
-            Some(Heard::Lost(member)) => self.leader.remove(member),
-            Some(Heard::Answer(..)) | None => {}
+            Some(MemberEvent::Evicted(member)) if is_starting(member) => self.run.group.drop_member(member),
+            Some(MemberEvent::Evicted(member)) => self.release(member),
+            Some(MemberEvent::Lost(member)) => self.leader.remove(member),
+            Some(MemberEvent::Report(..)) | None => {}
         }
         Ok(())
     }
 
     fn release(&mut self, member: MemberId) {
-        if let Some(one) = self.crew.roster.members.get(&member) {
-            self.crew.job.note(format!(
+        if let Some(trainer) = self.run.group.members.get(&member) {
+            self.run.job.note(format!(
                 "letting {} go: {}",
-                one.name,
-                one.recall.as_deref().unwrap_or_default()
+                trainer.name,
+                trainer.eviction.as_deref().unwrap_or_default()
             ));
             self.leader.release(member);
         }
     }
 
     fn adopt(&mut self, applied: Step, journal: Vec<Committed>) -> Result<(), Stop> {
-        let Crew { roster, job, cadence, demand, .. } = self.crew;
+        let JobRun { group, job, cadence, spec, .. } = self.run;
         let applied = Step(cadence.last_step(applied.0));
-        let journal =
-            journal.iter().flat_map(|round| ledger::steps_of(round, cadence, demand.batch)).collect();
+        let journal = journal.iter().flat_map(|round| stats::steps_of(round, cadence, spec.batch)).collect();
         if applied.0 < checkpoints::newest_step(job) {
             job.note(format!("the workers that came back are at step {applied}, behind the last checkpoint"));
             return Err(Stop::Yielded);
         }
-        roster.deliveries.adopt(job, applied, journal);
-        let names: Vec<_> = roster.at(WORKING).map(|(_, one)| one.name.as_str()).collect();
+        group.outputs.adopt(job, applied, journal);
+        let names: Vec<_> = group.at(WORKING).map(|(_, trainer)| trainer.name.as_str()).collect();
         job.note(format!("going on after step {applied} with {}", names.join(", ")));
         Ok(())
     }
 
     fn commit(&mut self, committed: Committed) {
-        let Crew { roster, job, demand, cadence, .. } = self.crew;
+        let JobRun { group, job, spec, cadence, .. } = self.run;
         let seconds = std::mem::replace(&mut self.last_commit, Instant::now()).elapsed().as_secs_f64();
-        self.observed.record(committed.shares.len(), seconds, committed.busy_seconds);
+        self.step_times.record(committed.shares.len(), seconds, committed.busy_seconds);
         let step = cadence.last_step(committed.step.0);
         let (workers, busy_seconds) = (committed.shares.len(), committed.busy_seconds);
         tracing::debug!(job = job.id, step, workers, busy_seconds, "committed");
         let devices =
-            committed.shares.iter().filter_map(|(member, _)| Some(&roster.members.get(member)?.lease.device));
-        for (device, failure) in roster.blame.committed(step, devices) {
-            roster.set_aside(&device, &failure);
+            committed.shares.iter().filter_map(|(member, _)| Some(&group.members.get(member)?.lease.device));
+        for (device, failure) in group.failures.record_commit(step, devices) {
+            group.quarantine(&device, &failure);
         }
         // They have missed a step. Their devices can join afresh.
-        let left_behind = roster.at(&[Stage::Absent, Stage::Returned]).map(|(member, _)| member);
+        let left_behind = group.at(&[Stage::Absent, Stage::Returned]).map(|(member, _)| member);
         let was_without = |member: &MemberId| committed.shares.iter().all(|(other, _)| other != member);
         Vec::from_iter(left_behind.filter(was_without))
             .into_iter()
-            .for_each(|member| roster.drop_member(member));
-        let steps = ledger::steps_of(&committed, cadence, demand.batch);
-        roster.cluster.metrics.count("step_committed", steps.len());
+            .for_each(|member| group.drop_member(member));
+        let steps = stats::steps_of(&committed, cadence, spec.batch);
+        group.cluster.metrics.count("step_committed", steps.len());
         let each = seconds / steps.len() as f64;
-        steps.into_iter().for_each(|step| roster.deliveries.commit(job, step, Some(each)));
+        steps.into_iter().for_each(|step| group.outputs.commit(job, step, Some(each)));
         let paces = Vec::from_iter(self.leader.paces());
-        job.record.send_modify(|record| ledger::show_shares(record, &committed, &paces, cadence));
+        job.record.send_modify(|record| stats::record_shares(record, &committed, &paces, cadence));
 
-        if demand.cluster.workers == Workers::Auto
-            && roster.members.values().all(|one| one.recall.is_none())
-            && let Some((member, reason)) = self.observed.laggard(&paces, cadence.slots())
-            && let Some(one) = roster.members.get_mut(&member)
+        if spec.cluster.workers == Workers::Auto
+            && group.members.values().all(|trainer| trainer.eviction.is_none())
+            && let Some((member, reason)) = self.step_times.straggler(&paces, cadence.slots())
+            && let Some(trainer) = group.members.get_mut(&member)
         {
-            one.recall = Some(reason);
-            roster.laggards.push(one.lease.device.clone());
+            trainer.eviction = Some(reason);
+            group.stragglers.push(trainer.lease.device.clone());
             self.release(member);
         }
     }
 
     fn ask_for_devices(&mut self) {
-        let crew = &mut *self.crew;
-        if self.is_stopping || !crew.demand.may_be_shared() || crew.latents.is_empty() {
+        let run = &mut *self.run;
+        if self.is_stopping || !run.spec.may_be_shared() || run.latents.is_empty() {
             return self.request = None;
         }
-        let members: Vec<_> = crew
-            .roster
+        let members: Vec<_> = run
+            .group
             .at(WORKING)
-            .filter(|(_, one)| one.recall.is_none())
+            .filter(|(_, trainer)| trainer.eviction.is_none())
             .map(|(member, _)| member)
             .collect();
         if self
             .request
             .as_ref()
-            .is_none_or(|(_, asked_for, at)| *asked_for != members || at.elapsed() > REQUEST_LIFE)
+            .is_none_or(|(_, asked_for, at)| *asked_for != members || at.elapsed() > REQUEST_LIFETIME)
         {
-            let staying = peers::locate(crew).into_iter().filter(|one| members.contains(&one.member));
+            let staying = peers::locate(run).into_iter().filter(|peer| members.contains(&peer.member));
             let team: Vec<_> =
-                staying.map(|one| (one.offer, crew.roster.members[&one.member].pace)).collect();
-            let ask = |team| {
-                (crew.cluster.queue.ask(crew.roster.request(crew.demand, team)), members, Instant::now())
-            };
+                staying.map(|peer| (peer.device, run.group.members[&peer.member].pace)).collect();
+            let ask =
+                |team| (run.cluster.queue.submit(run.group.request(run.spec, team)), members, Instant::now());
             self.request = Some(team).filter(|team| !team.is_empty()).map(ask);
         }
     }
 
-    fn reinforce(&mut self, mut grant: Grant) -> Result<(), Stop> {
+    fn scale_up(&mut self, mut allocation: Allocation) -> Result<(), Stop> {
         // One may have failed the job since it asked.
-        let shunned = self.crew.roster.blame.shunned();
-        grant.seats.retain(|(_, lease)| !shunned.contains(&lease.device));
-        Ok(prepare::open(self.crew, grant)?)
+        let excluded = self.run.group.failures.excluded();
+        allocation.assignments.retain(|(_, lease)| !excluded.contains(&lease.device));
+        Ok(prepare::open(self.run, allocation)?)
     }
 
     /// The next job of this kind is planned from what this one measured.
     fn remember_paces(&self) {
         for (member, pace) in self.leader.paces() {
-            if let Some(one) = self.crew.roster.members.get(&member) {
-                let factor = pace.seconds(1) / self.crew.demand.slot_pace(one.pace).seconds(1);
-                self.crew.cluster.fleet.remember_slowdown(&one.lease.device, self.crew.demand.kind, factor);
+            if let Some(trainer) = self.run.group.members.get(&member) {
+                let factor = pace.seconds(1) / self.run.spec.slot_pace(trainer.pace).seconds(1);
+                self.run.cluster.fleet.remember_slowdown(
+                    &trainer.lease.device,
+                    self.run.spec.speed_key,
+                    factor,
+                );
             }
         }
     }

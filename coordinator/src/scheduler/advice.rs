@@ -6,12 +6,12 @@ use bytesize::ByteSize;
 use coord_job::settings::{SyncMode, Workers};
 use coord_model::resources::{OptimizerSize, Workload};
 
-use super::fit::{Misfit, basis, fit, precision, suits};
-use super::place::{Obstacle, estimate};
-use super::{Demand, Offer, Placement, Reckoning, Seat};
+use super::fit::{FitError, base_setup, check_fit, fit, precision};
+use super::place::{PlacementError, estimate};
+use super::{Assignment, Demand, Offer, Placement, PlanCache};
 use crate::lock;
 
-const LARGEST_BATCH_SUGGESTED: u32 = 256;
+const MAX_SUGGESTED_BATCH: u32 = 256;
 
 /// A line for job.toml, and what it does to the job's needs.
 type Proposal = (&'static str, fn(&mut Workload));
@@ -27,115 +27,118 @@ const PROPOSALS: [Proposal; 4] = [
     ("frozen_weights = \"int8\"", |workload| workload.weight_bytes = [1, 1]),
 ];
 
-pub(super) fn explain(demand: &Demand, offers: &[&Offer], obstacle: &Obstacle) -> String {
-    match *obstacle {
-        _ if offers.is_empty() => {
+pub(super) fn explain(spec: &Demand, devices: &[&Offer], error: &PlacementError) -> String {
+    match *error {
+        _ if devices.is_empty() => {
             "no agent is connected that takes work; start one with `coord agent`".into()
         }
-        Obstacle::TooDear { least } => format!("it would cost {least:.2} at the least; raise `max_cost`"),
-        Obstacle::TooFew { able: 0, .. } => fits_nowhere(demand, offers),
-        Obstacle::TooFew { able, wanted } => {
+        PlacementError::TooExpensive { least } => {
+            format!("it would cost {least:.2} at the least; raise `max_cost`")
+        }
+        PlacementError::TooFewDevices { eligible: 0, .. } => fits_nowhere(spec, devices),
+        PlacementError::TooFewDevices { eligible, wanted } => {
             format!(
-                "it asks for {wanted} workers, and {able} of the devices can run it; add some, or \
+                "it asks for {wanted} workers, and {eligible} of the devices can run it; add some, or \
                  lower `workers`"
             )
         }
     }
 }
 
-fn fits_nowhere(demand: &Demand, offers: &[&Offer]) -> String {
-    let misfits = offers.iter().filter_map(|offer| Some((offer, suits(demand, offer).err()?)));
-    let shortfall = |(_, misfit): &(_, Misfit)| match misfit {
-        Misfit::Memory { needed, usable } => needed - usable,
+fn fits_nowhere(spec: &Demand, devices: &[&Offer]) -> String {
+    let errors = devices.iter().filter_map(|info| Some((info, check_fit(spec, info).err()?)));
+    let shortfall = |(_, error): &(_, FitError)| match error {
+        FitError::Memory { needed, usable } => needed - usable,
         _ => u64::MAX,
     };
-    match misfits.min_by_key(shortfall) {
-        Some((offer, Misfit::Memory { needed, usable })) => format!(
+    match errors.min_by_key(shortfall) {
+        Some((info, FitError::Memory { needed, usable })) => format!(
             "it fits on no device: on {}, the nearest, it needs {} and has {}. {}",
-            offer.name(),
+            info.name(),
             ByteSize(needed),
             ByteSize(usable),
-            match remembered_proposal(demand, offer) {
+            match cached_proposal(spec, info) {
                 Some(changes) => format!("It would fit with {changes} under [train]"),
                 None => "No setting would make it fit; lend more memory, or add a larger device".into(),
             }
         ),
-        Some((offer, misfit)) => format!("no device may run it; as for {}, {misfit}", offer.name()),
+        Some((info, error)) => format!("no device may run it; as for {}, {error}", info.name()),
         None => String::new(),
     }
 }
 
-fn remembered_proposal(demand: &Demand, offer: &Offer) -> Option<String> {
-    let room = offer.device.usable_bytes.saturating_sub(offer.runtime_bytes());
-    let question = (basis(demand, offer, precision(demand, offer).ok()?), room);
-    let mut last = lock(&demand.reckoning.last_proposal);
+fn cached_proposal(spec: &Demand, info: &Offer) -> Option<String> {
+    let room = info.device.usable_bytes.saturating_sub(info.runtime_bytes());
+    let question = (base_setup(spec, info, precision(spec, info).ok()?), room);
+    let mut last = lock(&spec.plan_cache.last_proposal);
     last.take_if(|(asked, _)| *asked != question);
-    last.get_or_insert_with(|| (question, proposal(demand, offer))).1.clone()
+    last.get_or_insert_with(|| (question, proposal(spec, info))).1.clone()
 }
 
 /// The mildest changes that would fit, at the highest resolution where any would.
-fn proposal(demand: &Demand, offer: &Offer) -> Option<String> {
-    let asked = demand.reckoning.needs.workload.size;
+fn proposal(spec: &Demand, info: &Offer) -> Option<String> {
+    let asked = spec.plan_cache.estimator.workload.size;
     let smaller = |eighths: u32| [asked.0, asked.1].map(|side| (side * eighths / 8 / 64 * 64).max(64)).into();
     let sizes = [asked, smaller(7), smaller(6), smaller(5), smaller(4)];
     // Counting up tries every set of milder changes before a harsher one.
     let mut attempts =
         sizes.into_iter().flat_map(|size| (0..1 << PROPOSALS.len()).map(move |set| (size, set)));
     attempts.find_map(|(size, set)| {
-        let mut workload = Workload { size, ..demand.reckoning.needs.workload.clone() };
+        let mut workload = Workload { size, ..spec.plan_cache.estimator.workload.clone() };
         // Samples are drawn at the resolution, unless they say otherwise.
-        workload.draws = workload.draws.map(|drawn| if drawn == asked { size } else { drawn });
+        workload.draws = workload.draws.map(|generated| if generated == asked { size } else { generated });
         let mut changes = Vec::new();
         for ((setting, change), _) in PROPOSALS.iter().zip(0..).filter(|(_, bit)| set >> bit & 1 == 1) {
             change(&mut workload);
             changes.push((*setting).to_owned());
         }
         changes.extend((size != asked).then(|| format!("resolution = [{}, {}]", size.0, size.1)));
-        let changed = Demand { reckoning: Arc::new(Reckoning::new(workload)), ..demand.clone() };
-        suits(&changed, offer).is_ok().then(|| changes.join(" and "))
+        let changed = Demand { plan_cache: Arc::new(PlanCache::new(workload)), ..spec.clone() };
+        check_fit(&changed, info).is_ok().then(|| changes.join(" and "))
     })
 }
 
 /// Why a device was not chosen.
-pub(super) fn why_left_out(demand: &Demand, placement: &Placement, offer: &Offer) -> String {
-    let outsider = match fit(demand, offer) {
-        Ok(fit) => Seat::new(offer, fit),
-        Err(misfit) => return misfit.to_string(),
+pub(super) fn why_left_out(spec: &Demand, placement: &Placement, info: &Offer) -> String {
+    let extra = match fit(spec, info) {
+        Ok(fit) => Assignment::new(info, fit),
+        Err(error) => return error.to_string(),
     };
-    if let Workers::Exactly(count) = demand.cluster.workers {
+    if let Workers::Exactly(count) = spec.cluster.workers {
         return format!("the job asks for {} workers, and others are faster", count.get());
     }
-    if demand.cluster.sync == SyncMode::Local && placement.seats.len() >= demand.most_workers() {
+    if spec.cluster.sync == SyncMode::Local && placement.assignments.len() >= spec.max_workers() {
         return "under sync = \"local\" further workers learn less from each step; set `workers` to use them anyway".into();
     }
-    let without: Vec<_> = placement.seats.iter().collect();
-    let with = [&without[..], &[&outsider]].concat();
-    let now = estimate(demand, &with);
+    let without: Vec<_> = placement.assignments.iter().collect();
+    let with = [&without[..], &[&extra]].concat();
+    let now = estimate(spec, &with);
     if now.total_seconds < placement.estimate.total_seconds {
         return format!(
             "with it the job would cost {:.2}, more than its `max_cost`",
-            demand.history.spent + now.cost
+            spec.history.spent + now.cost
         );
     }
     let cause = if now.seconds_per_step < placement.estimate.seconds_per_step {
         "sending it the model would take longer than it saves".to_owned()
     } else if now.shares.contains(&0) {
-        format!("a batch of {} leaves no work for it", demand.batch)
+        format!("a batch of {} leaves no work for it", spec.batch)
     } else {
         format!("exchanging gradients would take {:.2} s a step, more than it saves", now.sync_seconds)
     };
     let helps = |&batch: &u32| {
         // A larger batch also allows larger micro-batches.
-        let demand = Demand { batch, ..demand.clone() };
-        let refit = |seat: &&Seat| Some(Seat::new(&seat.offer, fit(&demand, &seat.offer).ok()?));
-        let seats: Vec<_> = with.iter().filter_map(refit).collect();
-        let team: Vec<_> = seats.iter().collect();
-        estimate(&demand, &team).total_seconds < estimate(&demand, &team[..without.len()]).total_seconds
+        let spec = Demand { batch, ..spec.clone() };
+        let refit = |assignment: &&Assignment| {
+            Some(Assignment::new(&assignment.device, fit(&spec, &assignment.device).ok()?))
+        };
+        let assignments: Vec<_> = with.iter().filter_map(refit).collect();
+        let team: Vec<_> = assignments.iter().collect();
+        estimate(&spec, &team).total_seconds < estimate(&spec, &team[..without.len()]).total_seconds
     };
-    let mut batches =
-        (demand.batch + 1..=LARGEST_BATCH_SUGGESTED).filter(|batch| *batch < 32 || batch % 16 == 0);
+    let mut batches = (spec.batch + 1..=MAX_SUGGESTED_BATCH).filter(|batch| *batch < 32 || batch % 16 == 0);
     match batches.find(helps) {
         Some(batch) => format!("{cause}; it would help from batch = {batch}"),
-        None => format!("{cause}; no batch up to {LARGEST_BATCH_SUGGESTED} would change that"),
+        None => format!("{cause}; no batch up to {MAX_SUGGESTED_BATCH} would change that"),
     }
 }

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use super::fit::suits;
-use super::{Demand, Offer, Tenancy};
+use super::fit::check_fit;
+use super::{Demand, Occupancy, Offer};
 
 /// How many devices each user's jobs have.
-pub(super) fn holdings<'a>(offers: impl IntoIterator<Item = &'a Offer>) -> HashMap<&'a str, usize> {
+pub(super) fn devices_by_owner<'a>(devices: impl IntoIterator<Item = &'a Offer>) -> HashMap<&'a str, usize> {
     let mut held = HashMap::new();
-    for offer in offers.into_iter().filter(|offer| matches!(offer.tenancy, Tenancy::Held(_))) {
-        *held.entry(offer.holder.as_str()).or_default() += 1;
+    for info in devices.into_iter().filter(|info| matches!(info.occupancy, Occupancy::Held(_))) {
+        *held.entry(info.owner.as_str()).or_default() += 1;
     }
     held
 }
@@ -19,25 +19,25 @@ pub(super) fn turns<'a>(
     queue: impl Iterator<Item = &'a Demand>,
     mut held: HashMap<&'a str, usize>,
 ) -> Vec<usize> {
-    let turn = |demand: &'a Demand| {
-        let count = held.entry(&demand.history.owner).or_default();
-        std::mem::replace(count, *count + demand.least_workers())
+    let turn = |spec: &'a Demand| {
+        let count = held.entry(&spec.history.owner).or_default();
+        std::mem::replace(count, *count + spec.min_workers())
     };
     queue.map(turn).collect()
 }
 
 /// A device that a waiting job may take from a user who has two more than its own will, so that
 /// it never goes back and forth. `turn` is from [`turns`].
-pub(super) fn overdrawn<'a>(demand: &Demand, turn: usize, busy: &[&'a Offer]) -> Option<&'a Offer> {
-    let held = holdings(busy.iter().copied());
-    let is_peer = |offer: &&Offer| {
-        offer.tenancy == Tenancy::Held(demand.cluster.priority) && offer.holder != demand.history.owner
+pub(super) fn over_fair_share<'a>(spec: &Demand, turn: usize, busy: &[&'a Offer]) -> Option<&'a Offer> {
+    let held = devices_by_owner(busy.iter().copied());
+    let is_peer = |info: &&Offer| {
+        info.occupancy == Occupancy::Held(spec.cluster.priority) && info.owner != spec.history.owner
     };
-    let surplus = |offer: &&Offer| held.get(offer.holder.as_str()).copied().unwrap_or(0);
+    let surplus = |info: &&Offer| held.get(info.owner.as_str()).copied().unwrap_or(0);
     let candidates = busy
         .iter()
         .copied()
         .filter(is_peer)
-        .filter(|offer| surplus(offer) >= turn + 2 && suits(demand, offer).is_ok());
-    candidates.max_by_key(surplus).filter(|_| demand.least_workers() == 1)
+        .filter(|info| surplus(info) >= turn + 2 && check_fit(spec, info).is_ok());
+    candidates.max_by_key(surplus).filter(|_| spec.min_workers() == 1)
 }

@@ -8,7 +8,7 @@ use coord_proto::v1::{Precision, PrecisionCheck, Vendor};
 use coord_proto::worker::MemoryPlan;
 use coord_step::Pace;
 
-use super::reckoning::{Basis, Way, Ways};
+use super::plan_cache::{BaseSetup, PlanCost, PlanCosts};
 use super::{Demand, Offer};
 
 /// Latents in a pass beyond which a device gets no faster: one 512-pixel image, or eight.
@@ -28,78 +28,81 @@ pub struct Fit {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Misfit {
+pub enum FitError {
     #[error("the job's `{0}` leaves it out")]
     Excluded(&'static str),
     #[error("it has failed this job before")]
-    Shunned,
+    FailedBefore,
     #[error("it is set aside; `coord agents` says why")]
-    Quarantine,
+    Quarantined,
     #[error("it failed its self-test in {0}")]
     Precision(&'static str),
     #[error("the job needs {} there, and it has {}", ByteSize(*needed), ByteSize(*usable))]
     Memory { needed: u64, usable: u64 },
 }
 
-struct Rung {
-    savers: MemoryPlan,
+struct TimedPlan {
+    plan: MemoryPlan,
     bytes: u64,
     pace: Pace,
     seconds: f64,
 }
 
 /// Whether the job fits at all, which is far quicker to tell than how.
-pub(super) fn suits<'a>(
-    demand: &Demand,
-    offer: &'a Offer,
-) -> Result<(&'a PrecisionCheck, Arc<Ways>), Misfit> {
-    admit(demand, offer)?;
-    let check = precision(demand, offer)?;
-    let ways = demand.reckoning.ways(basis(demand, offer, check));
-    let (needed, usable) =
-        (offer.runtime_bytes().saturating_add(ways.least_bytes), offer.device.usable_bytes);
-    if needed <= usable { Ok((check, ways)) } else { Err(Misfit::Memory { needed, usable }) }
+pub(super) fn check_fit<'a>(
+    spec: &Demand,
+    info: &'a Offer,
+) -> Result<(&'a PrecisionCheck, Arc<PlanCosts>), FitError> {
+    check_constraints(spec, info)?;
+    let check = precision(spec, info)?;
+    let costs = spec.plan_cache.costs(base_setup(spec, info, check));
+    let (needed, usable) = (info.runtime_bytes().saturating_add(costs.least_bytes), info.device.usable_bytes);
+    if needed <= usable { Ok((check, costs)) } else { Err(FitError::Memory { needed, usable }) }
 }
 
-pub fn fit(demand: &Demand, offer: &Offer) -> Result<Fit, Misfit> {
-    let (check, ways) = suits(demand, offer)?;
-    let slowdown = offer.slowdowns.get(&demand.kind).copied().unwrap_or(1.0) / offer.device.duty;
-    let mut rungs: Vec<_> = ways.all.iter().map(|way| rung(demand, offer, check, way, slowdown)).collect();
-    rungs.sort_by(|a, b| a.seconds.total_cmp(&b.seconds).then(a.bytes.cmp(&b.bytes)));
+pub fn fit(spec: &Demand, info: &Offer) -> Result<Fit, FitError> {
+    let (check, costs) = check_fit(spec, info)?;
+    let slowdown = info.slowdowns.get(&spec.speed_key).copied().unwrap_or(1.0) / info.device.duty;
+    let mut timed_plans: Vec<_> =
+        costs.all.iter().map(|cost| timed_plan(spec, info, check, cost, slowdown)).collect();
+    timed_plans.sort_by(|a, b| a.seconds.total_cmp(&b.seconds).then(a.bytes.cmp(&b.bytes)));
 
-    let first = rungs.iter().position(|rung| rung.bytes <= offer.device.usable_bytes).unwrap_or_default();
-    let Rung { savers, bytes, pace, .. } = rungs[first];
-    let (mut memory_plans, mut least) = (vec![savers], bytes);
-    for rung in &rungs[first..] {
-        if rung.bytes < least {
-            least = rung.bytes;
-            memory_plans.push(rung.savers);
+    let first = timed_plans
+        .iter()
+        .position(|timed_plan| timed_plan.bytes <= info.device.usable_bytes)
+        .unwrap_or_default();
+    let TimedPlan { plan, bytes, pace, .. } = timed_plans[first];
+    let (mut memory_plans, mut least) = (vec![plan], bytes);
+    for timed_plan in &timed_plans[first..] {
+        if timed_plan.bytes < least {
+            least = timed_plan.bytes;
+            memory_plans.push(timed_plan.plan);
         }
     }
     // For what the prediction does not foresee, such as fp16 giving way to fp32.
     memory_plans.extend(
-        ways.all.last().map(|way| way.savers).filter(|thriftiest| memory_plans.last() != Some(thriftiest)),
+        costs.all.last().map(|cost| cost.plan).filter(|smallest| memory_plans.last() != Some(smallest)),
     );
     Ok(Fit { precision: check.precision(), memory_plans, bytes, pace })
 }
 
-fn admit(demand: &Demand, offer: &Offer) -> Result<(), Misfit> {
-    let wanted = &demand.cluster;
+fn check_constraints(spec: &Demand, info: &Offer) -> Result<(), FitError> {
+    let wanted = &spec.cluster;
     let is_its_vendor = |vendor: &settings::Vendor| match vendor {
-        settings::Vendor::Nvidia => offer.device.vendor() == Vendor::Nvidia,
-        settings::Vendor::Amd => offer.device.vendor() == Vendor::Amd,
-        settings::Vendor::Cpu => offer.is_cpu(),
+        settings::Vendor::Nvidia => info.device.vendor() == Vendor::Nvidia,
+        settings::Vendor::Amd => info.device.vendor() == Vendor::Amd,
+        settings::Vendor::Cpu => info.is_cpu(),
     };
-    if !offer.device.set_aside.is_empty() {
-        Err(Misfit::Quarantine)
-    } else if demand.history.shunned.contains(&offer.key) {
-        Err(Misfit::Shunned)
+    if !info.device.set_aside.is_empty() {
+        Err(FitError::Quarantined)
+    } else if spec.history.excluded.contains(&info.key) {
+        Err(FitError::FailedBefore)
     } else if !wanted.vendors.is_empty() && !wanted.vendors.iter().any(is_its_vendor) {
-        Err(Misfit::Excluded("vendors"))
-    } else if !wanted.agents.is_empty() && !wanted.agents.contains(&offer.key.agent) {
-        Err(Misfit::Excluded("agents"))
-    } else if wanted.min_memory.is_some_and(|least| offer.device.usable_bytes < least.0) {
-        Err(Misfit::Excluded("min_memory"))
+        Err(FitError::Excluded("vendors"))
+    } else if !wanted.agents.is_empty() && !wanted.agents.contains(&info.key.agent) {
+        Err(FitError::Excluded("agents"))
+    } else if wanted.min_memory.is_some_and(|least| info.device.usable_bytes < least.0) {
+        Err(FitError::Excluded("min_memory"))
     } else {
         Ok(())
     }
@@ -108,15 +111,15 @@ fn admit(demand: &Demand, offer: &Offer) -> Result<(), Misfit> {
 /// Under `auto` a GPU takes bf16, which cannot overflow, unless it is much slower there than in
 /// fp16. It takes neither if they are much slower than fp32. Among those that are fast enough, one with
 /// fused attention comes first: cards that emulate bf16 have no fused kernel for it. A CPU keeps to fp32.
-pub(super) fn precision<'a>(demand: &Demand, offer: &'a Offer) -> Result<&'a PrecisionCheck, Misfit> {
+pub(super) fn precision<'a>(spec: &Demand, info: &'a Offer) -> Result<&'a PrecisionCheck, FitError> {
     let working = |precision: Precision| {
-        let mut checks = offer.device.capability.iter().flat_map(|capability| capability.working());
-        checks.find(|check| check.precision() == precision).ok_or(Misfit::Precision(precision.name()))
+        let mut checks = info.device.capability.iter().flat_map(|capability| capability.working());
+        checks.find(|check| check.precision() == precision).ok_or(FitError::Precision(precision.name()))
     };
-    match demand.precision {
+    match spec.precision {
         settings::Precision::Bf16 => working(Precision::Bf16),
         settings::Precision::Fp16 => working(Precision::Fp16),
-        settings::Precision::Auto if !offer.is_cpu() => {
+        settings::Precision::Auto if !info.is_cpu() => {
             let checks = [Precision::Bf16, Precision::Fp16, Precision::Fp32].map(working);
             let fastest = checks.iter().flatten().map(|check| check.flops).fold(0.0, f64::max);
             checks
@@ -124,45 +127,50 @@ pub(super) fn precision<'a>(demand: &Demand, offer: &'a Offer) -> Result<&'a Pre
                 .flatten()
                 .filter(|check| check.flops >= 0.7 * fastest)
                 .min_by_key(|check| !check.fused_attention)
-                .ok_or(Misfit::Precision("fp32"))
+                .ok_or(FitError::Precision("fp32"))
         }
         settings::Precision::Auto | settings::Precision::Fp32 => working(Precision::Fp32),
     }
 }
 
-pub(super) fn basis(demand: &Demand, offer: &Offer, check: &PrecisionCheck) -> Basis {
-    let saturation = if offer.is_cpu() { SATURATION.0 } else { SATURATION.1 };
-    let useful = (saturation / demand.reckoning.needs.latent_pixels().max(1)).max(1) as u32;
-    Basis {
+pub(super) fn base_setup(spec: &Demand, info: &Offer, check: &PrecisionCheck) -> BaseSetup {
+    let saturation = if info.is_cpu() { SATURATION.0 } else { SATURATION.1 };
+    let useful = (saturation / spec.plan_cache.estimator.latent_pixels().max(1)).max(1) as u32;
+    BaseSetup {
         compute_bytes: if check.precision() == Precision::Fp32 { 4 } else { 2 },
         fused_attention: check.fused_attention,
-        is_host: offer.is_cpu(),
-        is_shared: demand.may_be_shared(),
-        micro_batch: useful.min(demand.batch * demand.images_per_slot),
+        is_host: info.is_cpu(),
+        is_shared: spec.may_be_shared(),
+        micro_batch: useful.min(spec.batch * spec.images_per_slot),
         ..Default::default()
     }
 }
 
-fn rung(demand: &Demand, offer: &Offer, check: &PrecisionCheck, way: &Way, slowdown: f64) -> Rung {
-    let Way { savers, ref work, bytes } = *way;
-    let seconds_per_operation = offer.device.capability.as_ref().map_or(0.0, |own| own.seconds_per_operation);
-    let passes_per_slot = demand.images_per_slot.div_ceil(savers.micro_batch);
-    let efficiency = if offer.is_cpu() { EFFICIENCY.0 } else { EFFICIENCY.1 };
+fn timed_plan(
+    spec: &Demand,
+    info: &Offer,
+    check: &PrecisionCheck,
+    cost: &PlanCost,
+    slowdown: f64,
+) -> TimedPlan {
+    let PlanCost { plan, ref work, bytes } = *cost;
+    let seconds_per_operation = info.device.capability.as_ref().map_or(0.0, |own| own.seconds_per_operation);
+    let passes_per_slot = spec.images_per_slot.div_ceil(plan.micro_batch);
+    let efficiency = if info.is_cpu() { EFFICIENCY.0 } else { EFFICIENCY.1 };
     let pace = Pace {
-        seconds_per_slot: f64::from(demand.images_per_slot) * work.flops_per_image
-            / (efficiency * check.flops),
+        seconds_per_slot: f64::from(spec.images_per_slot) * work.flops_per_image / (efficiency * check.flops),
         seconds_per_pass: f64::from(passes_per_slot) * work.operations_per_pass * seconds_per_operation,
-        slots_per_pass: (savers.micro_batch / demand.images_per_slot).max(1),
+        slots_per_pass: (plan.micro_batch / spec.images_per_slot).max(1),
     };
     // Copies that the arithmetic does not count, so that no saver is free.
-    let tolls = [
-        (savers.narrow_weights, 0.03),
-        (savers.host_optimizer, 0.02),
-        (savers.unload_to_decode, 0.01),
-        (savers.chunked_attention, 0.01),
+    let overheads = [
+        (plan.narrow_weights, 0.03),
+        (plan.host_optimizer, 0.02),
+        (plan.unload_to_decode, 0.01),
+        (plan.chunked_attention, 0.01),
     ];
-    let toll: f64 = tolls.into_iter().filter_map(|(on, toll)| on.then_some(toll)).sum();
-    let pace = pace.slowed((1.0 + toll) * slowdown);
-    let bytes = offer.runtime_bytes().saturating_add(bytes);
-    Rung { savers, bytes, pace, seconds: pace.seconds(demand.batch) }
+    let overhead: f64 = overheads.into_iter().filter_map(|(on, overhead)| on.then_some(overhead)).sum();
+    let pace = pace.slowed((1.0 + overhead) * slowdown);
+    let bytes = info.runtime_bytes().saturating_add(bytes);
+    TimedPlan { plan, bytes, pace, seconds: pace.seconds(spec.batch) }
 }

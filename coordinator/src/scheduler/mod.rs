@@ -1,73 +1,78 @@
 //! Which job runs on which devices, and why. Everything here is a pure function of its arguments.
 
 mod advice;
-mod demand;
+mod device;
 mod fairness;
 mod fit;
 mod forecast;
 mod modes;
-mod observed;
-mod offer;
 mod pass;
 mod place;
-mod reckoning;
-mod reinforce;
+mod plan_cache;
+mod scale_up;
+mod spec;
+mod step_times;
 #[cfg(test)]
 mod tests;
 
 use coord_proto::v1::{DevicePlan, JobPlan};
-pub use demand::{Demand, History};
+pub use device::{DeviceKey, Occupancy, Offer};
 pub use fit::Fit;
-pub use forecast::{forecast, layout};
-pub use observed::Observed;
-pub use offer::{DeviceKey, Offer, Tenancy};
+pub use forecast::{forecast, topology};
 pub use pass::{Decision, Schedule, schedule};
 use place::place;
-pub use place::{Placement, Seat};
-pub use reckoning::Reckoning;
-pub use reinforce::Team;
+pub use place::{Assignment, Placement};
+pub use plan_cache::PlanCache;
+pub use scale_up::Team;
+pub use spec::{Demand, History};
+pub use step_times::StepTimes;
 
 /// What would happen to a job that had these devices to itself.
-pub fn preview(demand: &Demand, offers: &[Offer]) -> JobPlan {
-    let offers: Vec<_> = offers.iter().collect();
-    let placed = place(demand, &offers, offers.len());
-    let device = |offer: &&Offer| {
+pub fn preview(spec: &Demand, devices: &[Offer]) -> JobPlan {
+    let devices: Vec<_> = devices.iter().collect();
+    let placed = place(spec, &devices, devices.len());
+    let device_plan = |info: &&Offer| {
         let mut plan = DevicePlan {
-            agent: offer.key.agent.clone(),
-            device: offer.device.id.clone(),
-            usable_bytes: offer.device.usable_bytes,
+            agent: info.key.agent.clone(),
+            device: info.device.id.clone(),
+            usable_bytes: info.device.usable_bytes,
             ..Default::default()
         };
-        let seat =
-            placed.iter().flat_map(|placement| &placement.seats).find(|seat| seat.offer.key == offer.key);
-        let fit = match seat.map_or_else(|| fit::fit(demand, offer), |seat| Ok(seat.fit.clone())) {
-            Ok(fit) => fit,
-            Err(misfit) => return DevicePlan { left_out: misfit.to_string(), ..plan },
-        };
+        let assignment = placed
+            .iter()
+            .flat_map(|placement| &placement.assignments)
+            .find(|assignment| assignment.device.key == info.key);
+        let fit =
+            match assignment.map_or_else(|| fit::fit(spec, info), |assignment| Ok(assignment.fit.clone())) {
+                Ok(fit) => fit,
+                Err(error) => return DevicePlan { left_out: error.to_string(), ..plan },
+            };
         plan.precision = fit.precision.name().into();
         plan.micro_batch = fit.memory_plans[0].micro_batch;
         plan.savers = fit.memory_plans[0].names().into_iter().map(Into::into).collect();
         plan.predicted_bytes = fit.bytes;
-        match (seat, &placed) {
-            (Some(seat), _) => plan.share = seat.share,
-            (None, Ok(placement)) => plan.left_out = advice::why_left_out(demand, placement, offer),
+        match (assignment, &placed) {
+            (Some(assignment), _) => plan.share = assignment.share,
+            (None, Ok(placement)) => plan.left_out = advice::why_left_out(spec, placement, info),
             (None, Err(_)) => plan.left_out = "the job cannot start yet".into(),
         }
         plan
     };
-    let devices = offers.iter().map(device).collect();
+    let plans = devices.iter().map(device_plan).collect();
     match placed {
         Ok(Placement { estimate, .. }) => JobPlan {
-            devices,
+            devices: plans,
             obstacle: String::new(),
             seconds_per_step: estimate.seconds_per_step,
             sync_seconds: estimate.sync_seconds,
             total_seconds: estimate.total_seconds,
             cost: estimate.cost,
-            modes: modes::compare(demand, &offers),
+            modes: modes::compare(spec, &devices),
         },
-        Err(obstacle) => {
-            JobPlan { devices, obstacle: advice::explain(demand, &offers, &obstacle), ..Default::default() }
-        }
+        Err(error) => JobPlan {
+            devices: plans,
+            obstacle: advice::explain(spec, &devices, &error),
+            ..Default::default()
+        },
     }
 }

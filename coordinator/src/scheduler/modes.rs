@@ -3,16 +3,16 @@
 use coord_job::settings::SyncMode;
 use coord_proto::v1::SyncPlan;
 
-use super::demand::MOST_LOCAL_WORKERS;
+use super::spec::MAX_LOCAL_WORKERS;
 use super::{Demand, Offer, place};
 
 /// A lossier mode must take no more than this part of the time of a more faithful one.
-const CLEAR_GAIN: f64 = 0.8;
+const MAX_TIME_RATIO: f64 = 0.8;
 
-pub(super) fn compare(demand: &Demand, offers: &[&Offer]) -> Vec<SyncPlan> {
+pub(super) fn compare(spec: &Demand, devices: &[&Offer]) -> Vec<SyncPlan> {
     let plan = |sync: SyncMode| {
-        let placement = place(&demand.with_sync(sync), offers, offers.len()).ok()?;
-        let (estimate, workers) = (placement.estimate, placement.seats.len() as u32);
+        let placement = place(&spec.with_sync(sync), devices, devices.len()).ok()?;
+        let (estimate, workers) = (placement.estimate, placement.assignments.len() as u32);
         Some(SyncPlan {
             sync: sync.name().into(),
             workers,
@@ -26,8 +26,8 @@ pub(super) fn compare(demand: &Demand, offers: &[&Offer]) -> Vec<SyncPlan> {
     let mut plans: Vec<_> =
         [SyncMode::Exact, SyncMode::Compressed, SyncMode::Local].into_iter().filter_map(plan).collect();
     let is_clearly_faster = |best: &SyncPlan, other: &SyncPlan| {
-        let is_faithful = other.sync_every == 0 || other.workers as usize <= MOST_LOCAL_WORKERS;
-        is_faithful && other.total_seconds <= CLEAR_GAIN * best.total_seconds
+        let is_faithful = other.sync_every == 0 || other.workers as usize <= MAX_LOCAL_WORKERS;
+        is_faithful && other.total_seconds <= MAX_TIME_RATIO * best.total_seconds
     };
     if let Some(best) =
         plans.iter_mut().reduce(|best, other| if is_clearly_faster(best, other) { other } else { best })

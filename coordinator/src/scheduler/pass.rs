@@ -7,15 +7,15 @@ use std::sync::Arc;
 use coord_blobs::Digest;
 use coord_job::settings::Workers;
 
-use super::fit::suits;
+use super::fit::check_fit;
 use super::place::{self, place};
-use super::reinforce::reinforce;
-use super::{Demand, DeviceKey, Offer, Placement, Seat, Team, Tenancy, advice, fairness};
+use super::scale_up::scale_up;
+use super::{Assignment, Demand, DeviceKey, Occupancy, Offer, Placement, Team, advice, fairness};
 
 /// A job's log explains this many of the devices that it leaves idle; `coord plan` explains all.
 const EXPLAINED_DEVICES: usize = 4;
 /// Placing is the slow part, so a pass leaves further jobs to the next.
-const PLACINGS: usize = 16;
+const MAX_PLACEMENTS: usize = 16;
 /// A job chooses among this many of the fastest devices beyond those it must have, and as many of the cheapest.
 const SHORTLIST: usize = 24;
 
@@ -27,162 +27,168 @@ pub enum Decision {
     /// It can run when the jobs on these devices have left them.
     Preempt(Vec<DeviceKey>),
     /// It cannot, until the fleet or the job changes.
-    Stuck(Arc<str>),
+    Unschedulable(Arc<str>),
 }
 
 pub struct Schedule {
     /// One for each waiting job.
     pub decisions: Vec<Decision>,
     /// For each running job, the devices that should join it.
-    pub reinforcements: Vec<Vec<Seat>>,
+    pub additions: Vec<Vec<Assignment>>,
     /// Whether another pass would decide more.
     pub is_partial: bool,
 }
 
 /// `queue` and `running` are in the order of submission.
-pub fn schedule(queue: &[&Demand], running: &[(&Demand, &Team)], offers: &[Offer]) -> Schedule {
-    let mut all: Vec<_> = offers.iter().collect();
-    let mut hopeless = HashMap::new();
-    let mut verdict = |demand: &&Demand| {
-        let explain = |obstacle| Decision::Stuck(advice::explain(demand, &all, &obstacle).into());
-        let judge = || place::check(demand, &all, |offers| shortlist(demand, offers)).err().map(explain);
-        hopeless.entry(demand.class).or_insert_with(judge).clone()
+pub fn schedule(queue: &[&Demand], running: &[(&Demand, &Team)], devices: &[Offer]) -> Schedule {
+    let mut all: Vec<_> = devices.iter().collect();
+    let mut unschedulable = HashMap::new();
+    let mut verdict = |spec: &&Demand| {
+        let explain = |error| Decision::Unschedulable(advice::explain(spec, &all, &error).into());
+        let judge = || place::check(spec, &all, |devices| shortlist(spec, devices)).err().map(explain);
+        unschedulable.entry(spec.class).or_insert_with(judge).clone()
     };
     let mut decisions: Vec<_> = queue.iter().map(&mut verdict).collect();
-    let mut hopeful: Vec<_> = (0..queue.len()).filter(|&job| decisions[job].is_none()).collect();
-    hopeful.sort_by_key(|&job| Reverse(queue[job].cluster.priority));
-    let turns = fairness::turns(hopeful.iter().map(|&job| queue[job]), fairness::holdings(offers));
-    let mut hopeful: Vec<_> = hopeful.into_iter().zip(turns).collect();
-    hopeful.sort_by_key(|&(job, turn)| (Reverse(queue[job].cluster.priority), turn));
+    let mut schedulable: Vec<_> = (0..queue.len()).filter(|&job| decisions[job].is_none()).collect();
+    schedulable.sort_by_key(|&job| Reverse(queue[job].cluster.priority));
+    let turns =
+        fairness::turns(schedulable.iter().map(|&job| queue[job]), fairness::devices_by_owner(devices));
+    let mut schedulable: Vec<_> = schedulable.into_iter().zip(turns).collect();
+    schedulable.sort_by_key(|&(job, turn)| (Reverse(queue[job].cluster.priority), turn));
 
     all.sort_by(|a, b| b.rough_speed().total_cmp(&a.rough_speed()));
-    let (free, busy) = all.into_iter().partition(|offer| offer.tenancy == Tenancy::Free);
-    let mut pass = Pass { free, busy, placings: 0, waiting: HashMap::new() };
-    for rank in hopeful.chunk_by(|&(a, _), &(b, _)| queue[a].cluster.priority == queue[b].cluster.priority) {
+    let (free, busy) = all.into_iter().partition(|info| info.occupancy == Occupancy::Free);
+    let mut pass = Pass { free, busy, placements: 0, waiting: HashMap::new() };
+    for rank in
+        schedulable.chunk_by(|&(a, _), &(b, _)| queue[a].cluster.priority == queue[b].cluster.priority)
+    {
         pass.waiting.clear();
         for (position, &(job, turn)) in rank.iter().enumerate() {
             decisions[job] = Some(pass.decide(queue[job], rank.len() - position, turn));
         }
     }
     let mut by_priority: Vec<_> = running.iter().enumerate().collect();
-    by_priority.sort_by_key(|(_, (demand, _))| Reverse(demand.cluster.priority));
-    let mut reinforcements = vec![Vec::new(); running.len()];
-    for (job, (demand, team)) in by_priority {
-        reinforcements[job] = pass.grow(demand, team);
+    by_priority.sort_by_key(|(_, (spec, _))| Reverse(spec.cluster.priority));
+    let mut additions = vec![Vec::new(); running.len()];
+    for (job, (spec, team)) in by_priority {
+        additions[job] = pass.grow(spec, team);
     }
     Schedule {
         decisions: decisions.into_iter().flatten().collect(),
-        reinforcements,
-        is_partial: pass.is_spent(),
+        additions,
+        is_partial: pass.is_over_budget(),
     }
 }
 
 /// Of a large fleet, the devices that are worth comparing for a job.
-fn shortlist<'a>(demand: &Demand, offers: &[&'a Offer]) -> Vec<&'a Offer> {
-    let mut able: Vec<_> = offers.iter().copied().filter(|offer| suits(demand, offer).is_ok()).collect();
-    able.sort_by(|a, b| b.rough_speed().total_cmp(&a.rough_speed()));
-    let mut others = able.split_off(able.len().min(SHORTLIST + demand.workers_asked()));
-    if demand.cluster.max_cost.is_some() {
-        let dearness = |offer: &Offer| offer.device.price_per_hour / offer.rough_speed();
-        others.sort_by(|a, b| dearness(a).total_cmp(&dearness(b)));
-        able.extend(others.into_iter().take(SHORTLIST));
+fn shortlist<'a>(spec: &Demand, devices: &[&'a Offer]) -> Vec<&'a Offer> {
+    let mut eligible: Vec<_> = devices.iter().copied().filter(|info| check_fit(spec, info).is_ok()).collect();
+    eligible.sort_by(|a, b| b.rough_speed().total_cmp(&a.rough_speed()));
+    let mut others = eligible.split_off(eligible.len().min(SHORTLIST + spec.requested_workers()));
+    if spec.cluster.max_cost.is_some() {
+        let price_per_flop = |info: &Offer| info.device.price_per_hour / info.rough_speed();
+        others.sort_by(|a, b| price_per_flop(a).total_cmp(&price_per_flop(b)));
+        eligible.extend(others.into_iter().take(SHORTLIST));
     }
-    able
+    eligible
 }
 
 struct Pass<'a> {
     /// Both have the fastest first, and lose the devices that jobs are given or promised.
     free: Vec<&'a Offer>,
     busy: Vec<&'a Offer>,
-    placings: usize,
+    placements: usize,
     /// The classes of job, at the priority in turn, for which nothing is left.
     waiting: HashMap<Digest, Decision>,
 }
 
 impl Pass<'_> {
-    fn is_spent(&self) -> bool {
-        self.placings >= PLACINGS
+    fn is_over_budget(&self) -> bool {
+        self.placements >= MAX_PLACEMENTS
     }
 
-    fn take<'s>(&mut self, seats: impl IntoIterator<Item = &'s Seat>) {
-        let taken: HashSet<_> = seats.into_iter().map(|seat| &seat.offer.key).collect();
-        self.free.retain(|offer| !taken.contains(&offer.key));
-        self.busy.retain(|offer| !taken.contains(&offer.key));
-        self.placings += 1;
+    fn take<'s>(&mut self, assignments: impl IntoIterator<Item = &'s Assignment>) {
+        let taken: HashSet<_> = assignments.into_iter().map(|assignment| &assignment.device.key).collect();
+        self.free.retain(|info| !taken.contains(&info.key));
+        self.busy.retain(|info| !taken.contains(&info.key));
+        self.placements += 1;
     }
 
-    /// `rivals` counts this job and those of its priority that come after it.
-    fn decide(&mut self, demand: &Demand, rivals: usize, turn: usize) -> Decision {
-        if let Some(decision) = self.waiting.get(&demand.class) {
+    /// `competitors` counts this job and those of its priority that come after it.
+    fn decide(&mut self, spec: &Demand, competitors: usize, turn: usize) -> Decision {
+        if let Some(decision) = self.waiting.get(&spec.class) {
             return decision.clone();
         }
-        if !self.is_spent()
+        if !self.is_over_budget()
             && let Some(decision) = self
-                .start(demand, rivals)
-                .or_else(|| self.preempt(demand))
-                .or_else(|| self.reclaim(demand, turn))
+                .start(spec, competitors)
+                .or_else(|| self.preempt(spec))
+                .or_else(|| self.rebalance(spec, turn))
         {
             return decision;
         }
-        let reason = match demand.least_workers() {
+        let reason = match spec.min_workers() {
             1 => "waiting for a device to come free".into(),
             count => {
                 // Keep what it could use, or smaller jobs would overtake it for ever.
-                self.free.retain(|offer| suits(demand, offer).is_err());
+                self.free.retain(|info| check_fit(spec, info).is_err());
                 format!("waiting until {count} devices are free at once")
             }
         };
-        self.waiting.entry(demand.class).or_insert(Decision::Wait(reason.into())).clone()
+        self.waiting.entry(spec.class).or_insert(Decision::Wait(reason.into())).clone()
     }
 
-    fn start(&mut self, demand: &Demand, rivals: usize) -> Option<Decision> {
+    fn start(&mut self, spec: &Demand, competitors: usize) -> Option<Decision> {
         // Two jobs on two devices waste nothing on exchange, so jobs of one rank split what is free.
         let mut placement =
-            place(demand, &shortlist(demand, &self.free), self.free.len().div_ceil(rivals)).ok()?;
-        self.take(&placement.seats);
-        if rivals == 1 {
-            let explain = |offer: &&Offer| (offer.name(), advice::why_left_out(demand, &placement, offer));
+            place(spec, &shortlist(spec, &self.free), self.free.len().div_ceil(competitors)).ok()?;
+        self.take(&placement.assignments);
+        if competitors == 1 {
+            let explain = |info: &&Offer| (info.name(), advice::why_left_out(spec, &placement, info));
             placement.left_out = self.free.iter().take(EXPLAINED_DEVICES).map(explain).collect();
         }
         Some(Decision::Start(placement))
     }
 
     /// Takes as few devices as the job can start with, from the lowest priority that has enough.
-    fn preempt(&mut self, demand: &Demand) -> Option<Decision> {
-        let own = Tenancy::Held(demand.cluster.priority);
+    fn preempt(&mut self, spec: &Demand) -> Option<Decision> {
+        let own = Occupancy::Held(spec.cluster.priority);
         let lower: BTreeSet<_> =
-            self.busy.iter().map(|offer| offer.tenancy).filter(|&held| held < own).collect();
+            self.busy.iter().map(|info| info.occupancy).filter(|&held| held < own).collect();
         let placement = lower.into_iter().find_map(|highest| {
-            let within = self.free.iter().chain(self.busy.iter().filter(|offer| offer.tenancy <= highest));
-            place(demand, &shortlist(demand, &within.copied().collect::<Vec<_>>()), 1).ok()
+            let within = self.free.iter().chain(self.busy.iter().filter(|info| info.occupancy <= highest));
+            place(spec, &shortlist(spec, &within.copied().collect::<Vec<_>>()), 1).ok()
         })?;
-        let held = placement.seats.iter().filter(|seat| seat.offer.tenancy > Tenancy::Vacating);
-        let held: Vec<_> = held.map(|seat| seat.offer.key.clone()).collect();
-        self.take(&placement.seats);
+        let held = placement
+            .assignments
+            .iter()
+            .filter(|assignment| assignment.device.occupancy > Occupancy::Vacating);
+        let held: Vec<_> = held.map(|assignment| assignment.device.key.clone()).collect();
+        self.take(&placement.assignments);
         // Waiting for a device that is being vacated changes nothing, so no further pass is due.
-        self.placings -= usize::from(held.is_empty());
+        self.placements -= usize::from(held.is_empty());
         Some(Decision::Preempt(held))
     }
 
-    fn reclaim(&mut self, demand: &Demand, turn: usize) -> Option<Decision> {
-        let taken = fairness::overdrawn(demand, turn, &self.busy)?;
-        self.busy.retain(|offer| offer.key != taken.key);
+    fn rebalance(&mut self, spec: &Demand, turn: usize) -> Option<Decision> {
+        let taken = fairness::over_fair_share(spec, turn, &self.busy)?;
+        self.busy.retain(|info| info.key != taken.key);
         Some(Decision::Preempt(vec![taken.key.clone()]))
     }
 
-    fn grow(&mut self, demand: &Demand, team: &Team) -> Vec<Seat> {
-        let most = match demand.cluster.workers {
-            Workers::Auto => demand.most_workers() as u32,
+    fn grow(&mut self, spec: &Demand, team: &Team) -> Vec<Assignment> {
+        let most = match spec.cluster.workers {
+            Workers::Auto => spec.max_workers() as u32,
             Workers::Exactly(count) => count.get(),
         };
         let room = (most as usize).saturating_sub(team.len());
-        if room == 0 || self.is_spent() {
+        if room == 0 || self.is_over_budget() {
             return Vec::new();
         }
-        let seats = reinforce(demand, team, &self.free, room);
-        if !seats.is_empty() {
-            self.take(&seats);
+        let assignments = scale_up(spec, team, &self.free, room);
+        if !assignments.is_empty() {
+            self.take(&assignments);
         }
-        seats
+        assignments
     }
 }

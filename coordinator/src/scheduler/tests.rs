@@ -61,7 +61,7 @@ fn card(name: &str, vendor: Vendor, gib: f64, teraflops: [f64; 3]) -> Offer {
     let (id, usable_bytes) = (format!("{}:0", vendor.name()), (gib * GIB) as u64);
     Offer {
         site: String::new(),
-        holder: String::new(),
+        owner: String::new(),
         key: DeviceKey { agent: name.into(), index: 0 },
         host: name.into(),
         device: Device {
@@ -72,7 +72,7 @@ fn card(name: &str, vendor: Vendor, gib: f64, teraflops: [f64; 3]) -> Offer {
             capability: Some(capability),
             ..Default::default()
         },
-        tenancy: Tenancy::Free,
+        occupancy: Occupancy::Free,
         link: link(LAN_MBITS, 3e-4),
         cached: Arc::new([unet().sha256].into()),
         slowdowns: Arc::default(),
@@ -95,7 +95,7 @@ fn t4() -> Offer {
     Offer { link: link(20.0, 0.05), ..card("t4", Vendor::Nvidia, 14.5, [4.0, 2.0, 12.0]) }
 }
 
-fn studio() -> Vec<Offer> {
+fn mixed_fleet() -> Vec<Offer> {
     vec![rtx_4090(), card("xtx", Vendor::Amd, 23.0, [15.0, 36.0, 36.0]), rtx_3060(), t4()]
 }
 
@@ -121,9 +121,9 @@ fn a_lossy_sync_is_recommended_only_where_it_is_clearly_faster() {
     );
 }
 
-fn with(mut offer: Offer, change: impl FnOnce(&mut Device)) -> Offer {
-    change(&mut offer.device);
-    offer
+fn with(mut info: Offer, change: impl FnOnce(&mut Device)) -> Offer {
+    change(&mut info.device);
+    info
 }
 
 fn shares(plan: &JobPlan) -> Vec<u32> {
@@ -131,22 +131,25 @@ fn shares(plan: &JobPlan) -> Vec<u32> {
 }
 
 /// Each job's agents, or its reason.
-fn outcomes(queue: &[Demand], offers: &[Offer]) -> Vec<String> {
+fn outcomes(queue: &[Demand], devices: &[Offer]) -> Vec<String> {
     let describe = |decision| match decision {
-        Decision::Start(placement) => {
-            placement.seats.iter().map(|seat| &*seat.offer.key.agent).collect::<Vec<_>>().join("+")
-        }
-        Decision::Wait(reason) | Decision::Stuck(reason) => reason.to_string(),
+        Decision::Start(placement) => placement
+            .assignments
+            .iter()
+            .map(|assignment| &*assignment.device.key.agent)
+            .collect::<Vec<_>>()
+            .join("+"),
+        Decision::Wait(reason) | Decision::Unschedulable(reason) => reason.to_string(),
         Decision::Preempt(devices) => {
-            format!("recall {}", devices.iter().map(|key| &*key.agent).collect::<Vec<_>>().join("+"))
+            format!("evict {}", devices.iter().map(|key| &*key.agent).collect::<Vec<_>>().join("+"))
         }
     };
-    schedule(&queue.iter().collect::<Vec<_>>(), &[], offers).decisions.into_iter().map(describe).collect()
+    schedule(&queue.iter().collect::<Vec<_>>(), &[], devices).decisions.into_iter().map(describe).collect()
 }
 
 #[test]
 fn a_large_batch_is_shared_by_speed_but_not_across_a_slow_link() {
-    let plan = preview(&batch(64), &studio());
+    let plan = preview(&batch(64), &mixed_fleet());
     let [fast, amd, small, remote] = shares(&plan)[..] else { panic!() };
     assert!(fast > amd && amd > small && small > 0 && remote == 0, "{plan:#?}");
     assert!(plan.total_seconds < 0.8 * preview(&batch(64), &[rtx_4090()]).total_seconds);
@@ -155,7 +158,7 @@ fn a_large_batch_is_shared_by_speed_but_not_across_a_slow_link() {
 
 #[test]
 fn a_small_batch_stays_on_the_fastest_card_and_the_batch_that_would_help_is_named() {
-    let pair = &studio()[..2];
+    let pair = &mixed_fleet()[..2];
     let plan = preview(&batch(2), pair);
     assert_eq!(shares(&plan), [2, 0]);
     let [Decision::Start(started)] = &schedule(&[&batch(2)], &[], pair).decisions[..] else { panic!() };
@@ -169,11 +172,11 @@ fn a_small_batch_stays_on_the_fastest_card_and_the_batch_that_would_help_is_name
 #[test]
 fn a_number_of_workers_is_waited_for_and_then_all_used() {
     let four = || job(json!({"train": {"batch": 4}, "cluster": {"workers": 4}}));
-    assert_eq!(shares(&preview(&four(), &studio())), [1; 4]);
-    assert!(outcomes(&[four()], &studio()[..3])[0].starts_with("it asks for 4 workers, and 3"));
+    assert_eq!(shares(&preview(&four(), &mixed_fleet())), [1; 4]);
+    assert!(outcomes(&[four()], &mixed_fleet()[..3])[0].starts_with("it asks for 4 workers, and 3"));
 
-    let mut busy = studio();
-    busy[0].tenancy = Tenancy::Held(0);
+    let mut busy = mixed_fleet();
+    busy[0].occupancy = Occupancy::Held(0);
     let waiting = ["waiting until 4 devices are free at once", "waiting for a device to come free"];
     assert_eq!(outcomes(&[four(), batch(1)], &busy), waiting, "a small job must not overtake it");
 }
@@ -181,7 +184,7 @@ fn a_number_of_workers_is_waited_for_and_then_all_used() {
 #[test]
 fn jobs_run_side_by_side_in_order_of_priority() {
     let urgent = || job(json!({"train": {"batch": 64}, "cluster": {"priority": 1}}));
-    let pair = &studio()[..2];
+    let pair = &mixed_fleet()[..2];
     assert_eq!(outcomes(&[batch(64)], pair), ["4090+xtx"]);
     assert_eq!(
         outcomes(&[batch(64), batch(64), batch(64)], pair),
@@ -192,81 +195,91 @@ fn jobs_run_side_by_side_in_order_of_priority() {
 
 #[test]
 fn users_take_turns_and_none_keeps_two_devices_more_than_one_who_waits() {
-    let of =
-        |owner: &str| batch(1).after(History { owner: owner.into(), steps_left: 800, ..Default::default() });
-    let (waiting, pair) = ("waiting for a device to come free", &studio()[..2]);
+    let of = |owner: &str| {
+        batch(1).with_history(History { owner: owner.into(), steps_left: 800, ..Default::default() })
+    };
+    let (waiting, pair) = ("waiting for a device to come free", &mixed_fleet()[..2]);
     assert_eq!(outcomes(&[of("a"), of("a"), of("b")], pair), ["4090", waiting, "xtx"]);
 
-    let recalled = |holders: [&str; 3]| {
-        let held = studio().into_iter().zip(holders).map(|(offer, holder)| Offer {
-            tenancy: Tenancy::Held(0),
-            holder: holder.into(),
-            ..offer
+    let evicted = |owners: [&str; 3]| {
+        let held = mixed_fleet().into_iter().zip(owners).map(|(info, owner)| Offer {
+            occupancy: Occupancy::Held(0),
+            owner: owner.into(),
+            ..device
         });
         let decisions = schedule(&[&of("a"), &of("b"), &of("b")], &[], &Vec::from_iter(held)).decisions;
         Vec::from_iter(decisions.iter().map(|decision| matches!(decision, Decision::Preempt(_))))
     };
-    assert_eq!(recalled(["a", "a", "a"]), [false, true, false]);
-    assert_eq!(recalled(["a", "a", "b"]), [false; 3]);
+    assert_eq!(evicted(["a", "a", "a"]), [false, true, false]);
+    assert_eq!(evicted(["a", "a", "b"]), [false; 3]);
 }
 
 #[test]
-fn a_higher_priority_recalls_no_more_than_it_needs_and_from_the_lowest() {
+fn a_higher_priority_evicts_no_more_than_it_needs_and_from_the_lowest() {
     let at =
         |priority: i32, workers: Value| job(json!({"cluster": {"priority": priority, "workers": workers}}));
-    let held = |tenancies: [Tenancy; 3]| -> Vec<_> {
-        studio().into_iter().zip(tenancies).map(|(offer, tenancy)| Offer { tenancy, ..offer }).collect()
+    let held = |occupancies: [Occupancy; 3]| -> Vec<_> {
+        mixed_fleet()
+            .into_iter()
+            .zip(occupancies)
+            .map(|(info, occupancy)| Offer { occupancy, ..device })
+            .collect()
     };
-    let fleet = held([1, 0, 5].map(Tenancy::Held));
+    let fleet = held([1, 0, 5].map(Occupancy::Held));
     let waiting = "waiting for a device to come free";
     let auto = |priority| at(priority, json!("auto"));
-    assert_eq!(outcomes(&[auto(2), auto(2), auto(2)], &fleet), ["recall xtx", "recall 4090", waiting]);
+    assert_eq!(outcomes(&[auto(2), auto(2), auto(2)], &fleet), ["evict xtx", "evict 4090", waiting]);
     assert_eq!(outcomes(&[auto(0)], &fleet), [waiting]);
-    assert_eq!(outcomes(&[at(2, json!(2))], &fleet), ["recall 4090+xtx"]);
+    assert_eq!(outcomes(&[at(2, json!(2))], &fleet), ["evict 4090+xtx"]);
     assert_eq!(outcomes(&[at(2, json!(3))], &fleet), ["waiting until 3 devices are free at once"]);
 
-    let clearing = held([Tenancy::Held(1), Tenancy::Vacating, Tenancy::Held(5)]);
-    assert_eq!(outcomes(&[auto(2)], &clearing), ["recall "], "one is on its way already");
+    let clearing = held([Occupancy::Held(1), Occupancy::Vacating, Occupancy::Held(5)]);
+    assert_eq!(outcomes(&[auto(2)], &clearing), ["evict "], "one is on its way already");
 }
 
 #[test]
 fn a_running_job_gets_the_idle_devices_that_help_it_and_that_no_waiting_job_wants() {
-    let joiners = |demand: Demand, queue: &[&Demand]| {
-        let team = vec![(rtx_4090(), fit::fit(&demand, &rtx_4090()).unwrap().pace)];
-        let seats = schedule(queue, &[(&demand, &team)], &studio()[1..]).reinforcements.remove(0);
-        seats.into_iter().map(|seat| seat.offer.key.agent).collect::<Vec<_>>()
+    let joiners = |spec: Demand, queue: &[&Demand]| {
+        let team = vec![(rtx_4090(), fit::fit(&spec, &rtx_4090()).unwrap().pace)];
+        let assignments = schedule(queue, &[(&spec, &team)], &mixed_fleet()[1..]).additions.remove(0);
+        assignments.into_iter().map(|assignment| assignment.device.key.agent).collect::<Vec<_>>()
     };
-    let later = |steps_left, shunned| batch(64).after(History { steps_left, shunned, ..Default::default() });
+    let later =
+        |steps_left, excluded| batch(64).with_history(History { steps_left, excluded, ..Default::default() });
     assert_eq!(joiners(batch(64), &[]), ["xtx"]);
     assert_eq!(joiners(batch(2), &[]), [""; 0]);
     assert_eq!(joiners(later(1, vec![]), &[]), [""; 0], "it is about to end");
     assert!(!joiners(batch(64), &[&batch(1)]).contains(&"xtx".into()));
-    assert!(!joiners(later(1000, vec![studio().remove(1).key]), &[]).contains(&"xtx".into()));
+    assert!(!joiners(later(1000, vec![mixed_fleet().remove(1).key]), &[]).contains(&"xtx".into()));
     assert_eq!(joiners(job(json!({"cluster": {"workers": 3}})), &[]), ["xtx", "3060"]);
 }
 
 #[test]
 fn a_job_that_has_run_before_starts_with_the_workers_that_there_are() {
     let history = History { steps_left: 100, has_started: true, ..Default::default() };
-    let again = job(json!({"cluster": {"workers": 4}})).after(history);
-    assert_eq!(outcomes(&[again], &studio()[..2]), ["4090+xtx"]);
+    let again = job(json!({"cluster": {"workers": 4}})).with_history(history);
+    assert_eq!(outcomes(&[again], &mixed_fleet()[..2]), ["4090+xtx"]);
 }
 
 #[test]
 fn passes_over_a_large_fleet_give_each_device_to_one_job_in_order() {
     let mut fleet: Vec<_> =
         (0..100).map(|at| card(&at.to_string(), Vendor::Nvidia, 12.0, [1.0 + f64::from(at); 3])).collect();
-    let (demand, mut waiting, mut starts) = (batch(4), 150, Vec::new());
+    let (spec, mut waiting, mut starts) = (batch(4), 150, Vec::new());
     loop {
-        let Schedule { decisions, is_partial, .. } = schedule(&vec![&demand; waiting], &[], &fleet);
+        let Schedule { decisions, is_partial, .. } = schedule(&vec![&spec; waiting], &[], &fleet);
         for (turn, decision) in decisions.iter().enumerate() {
-            if let Decision::Start(Placement { seats, .. }) = decision {
+            if let Decision::Start(Placement { assignments, .. }) = decision {
                 assert!(turn == 0 || matches!(decisions[turn - 1], Decision::Start(_)));
-                starts.extend(seats.iter().map(|seat| seat.offer.key.agent.parse::<usize>().unwrap()));
+                starts.extend(
+                    assignments
+                        .iter()
+                        .map(|assignment| assignment.device.key.agent.parse::<usize>().unwrap()),
+                );
                 waiting -= 1;
             }
         }
-        starts.iter().for_each(|&device| fleet[device].tenancy = Tenancy::Held(0));
+        starts.iter().for_each(|&device| fleet[device].occupancy = Occupancy::Held(0));
         if !is_partial {
             break;
         }
@@ -277,7 +290,7 @@ fn passes_over_a_large_fleet_give_each_device_to_one_job_in_order() {
 #[test]
 fn a_job_that_cannot_run_holds_no_device_back() {
     let impossible = job(json!({"cluster": {"agents": ["elsewhere"]}}));
-    let outcomes = outcomes(&[impossible, batch(64)], &studio()[..2]);
+    let outcomes = outcomes(&[impossible, batch(64)], &mixed_fleet()[..2]);
     assert!(outcomes[0].ends_with("the job's `agents` leaves it out"), "{outcomes:?}");
     assert_eq!(outcomes[1], "4090+xtx");
 }
@@ -285,7 +298,7 @@ fn a_job_that_cannot_run_holds_no_device_back() {
 #[test]
 fn constraints_narrow_the_fleet() {
     let chosen = |cluster: Value| {
-        outcomes(&[job(json!({"train": {"batch": 1}, "cluster": cluster}))], &studio()).remove(0)
+        outcomes(&[job(json!({"train": {"batch": 1}, "cluster": cluster}))], &mixed_fleet()).remove(0)
     };
     assert_eq!(chosen(json!({"vendors": ["amd"]})), "xtx");
     assert_eq!(chosen(json!({"agents": ["t4", "3060"], "min_memory": "12GiB"})), "t4");
@@ -298,7 +311,7 @@ fn a_cost_cap_trades_time_for_money() {
         with(rtx_3060(), |device| device.price_per_hour = 1.0),
     ];
     let chosen = |cap: f64| outcomes(&[job(json!({"cluster": {"max_cost": cap}}))], &fleet).remove(0);
-    let [fast, cheap] = fleet.clone().map(|offer| preview(&batch(4), &[offer]).cost);
+    let [fast, cheap] = fleet.clone().map(|info| preview(&batch(4), &[info]).cost);
     assert_eq!([chosen(1.01 * fast), chosen(0.99 * fast)], ["4090", "3060"]);
     assert!(chosen(0.99 * cheap).ends_with("raise `max_cost`"));
 }
@@ -309,13 +322,13 @@ fn a_cached_model_and_a_measured_speed_each_tip_the_choice() {
     let bare = Offer { cached: Arc::default(), link: link(100.0, 0.01), ..rtx_4090() };
     assert_eq!(outcomes(&[short], &[bare, rtx_3060()]), ["3060"]);
 
-    let throttled = Offer { slowdowns: Arc::new([(batch(1).kind, 20.0)].into()), ..rtx_4090() };
+    let throttled = Offer { slowdowns: Arc::new([(batch(1).speed_key, 20.0)].into()), ..rtx_4090() };
     assert_eq!(outcomes(&[batch(1)], &[throttled, rtx_3060()]), ["3060"]);
 }
 
 #[test]
 fn auto_precision_follows_what_each_card_is_fast_in() {
-    let chosen = |offer: Offer| preview(&batch(1), &[offer]).devices.remove(0).precision;
+    let chosen = |info: Offer| preview(&batch(1), &[info]).devices.remove(0).precision;
     let pascal = || card("1080", Vendor::Nvidia, 8.0, [5.0, 0.0, 0.1]);
     let cpu = card("cpu", Vendor::Cpu, 64.0, [0.1, 0.4, 0.001]);
     assert_eq!([rtx_4090(), t4(), pascal(), cpu].map(chosen), ["bf16", "fp16", "fp32", "fp32"]);
@@ -329,7 +342,7 @@ fn auto_precision_follows_what_each_card_is_fast_in() {
 }
 
 #[test]
-fn less_memory_means_more_savers_and_never_a_faster_plan() {
+fn less_memory_means_more_memory_saving_and_never_a_faster_plan() {
     let plans = [23.0, 8.0, 5.0, 3.2]
         .map(|gib| preview(&batch(8), &[card("card", Vendor::Nvidia, gib, [6.0, 12.0, 12.0])]));
     assert_eq!((plans[0].devices[0].micro_batch, plans[0].devices[0].savers.len()), (8, 0));
@@ -369,32 +382,32 @@ fn what_changes_the_numbers_is_proposed_and_not_done() {
 }
 
 #[test]
-fn a_member_is_let_go_when_steps_are_measured_to_be_faster_without_it() {
-    let laggard = |paces: [f64; 2], step_seconds: &[f64]| {
-        let mut observed = Observed::default();
-        step_seconds.iter().for_each(|&seconds| observed.record(2, seconds, 2.0));
+fn a_member_is_released_when_steps_are_measured_to_be_faster_without_it() {
+    let straggler = |paces: [f64; 2], step_seconds: &[f64]| {
+        let mut step_times = StepTimes::default();
+        step_seconds.iter().for_each(|&seconds| step_times.record(2, seconds, 2.0));
         let members = [0, 1].map(|at| (MemberId(at), Pace::per_slot(paces[at as usize])));
-        observed.laggard(&members, 4).map(|(member, _)| member.0)
+        step_times.straggler(&members, 4).map(|(member, _)| member.0)
     };
-    assert_eq!(laggard([1.0, 1.1], &[2.5; 9]), None);
+    assert_eq!(straggler([1.0, 1.1], &[2.5; 9]), None);
     assert_eq!(
-        laggard([1.0, 1.1], &[2.5, 2.5, 90.0, 2.5, 2.5, 90.0, 2.5, 2.5, 90.0]),
+        straggler([1.0, 1.1], &[2.5, 2.5, 90.0, 2.5, 2.5, 90.0, 2.5, 2.5, 90.0]),
         None,
-        "those drew samples"
+        "those generated samples"
     );
-    assert_eq!(laggard([1.0, 1.1], &[9.0; 8]), None, "too early to tell");
-    assert_eq!(laggard([1.0, 1.1], &[9.0; 9]), Some(1));
-    assert_eq!(laggard([5.0, 1.0], &[4.0; 9]), Some(0));
+    assert_eq!(straggler([1.0, 1.1], &[9.0; 8]), None, "too early to tell");
+    assert_eq!(straggler([1.0, 1.1], &[9.0; 9]), Some(1));
+    assert_eq!(straggler([5.0, 1.0], &[4.0; 9]), Some(0));
 }
 
 fn any_card() -> impl Strategy<Value = Offer> {
     (2.0..24.0, 1.0..80.0, 10.0..5000.0, 0..4u32, any::<bool>(), 0.0..2.0).prop_map(
         |(gib, teraflops, mbits, host, cached, price)| {
-            let offer = with(card("", Vendor::Nvidia, gib, [teraflops / 2.0, teraflops, teraflops]), |own| {
+            let info = with(card("", Vendor::Nvidia, gib, [teraflops / 2.0, teraflops, teraflops]), |own| {
                 own.price_per_hour = price
             });
-            let cached = if cached { offer.cached.clone() } else { Arc::default() };
-            Offer { host: host.to_string(), link: link(mbits, 1.0 / mbits), cached, ..offer }
+            let cached = if cached { info.cached.clone() } else { Arc::default() };
+            Offer { host: host.to_string(), link: link(mbits, 1.0 / mbits), cached, ..device }
         },
     )
 }
@@ -409,11 +422,11 @@ proptest! {
         steps in 1..5000u32,
         max_cost in prop::option::of(0.1..5.0),
     ) {
-        fleet.iter_mut().enumerate().for_each(|(index, offer)| offer.key.index = index);
-        let demand = job(json!({"train": {"batch": batch, "steps": steps}, "cluster": {"max_cost": max_cost}}));
+        fleet.iter_mut().enumerate().for_each(|(index, info)| info.key.index = index);
+        let spec = job(json!({"train": {"batch": batch, "steps": steps}, "cluster": {"max_cost": max_cost}}));
         let time = |count: usize| {
-            let offers: Vec<_> = fleet[..count].iter().collect();
-            place(&demand, &offers, count).map_or(f64::INFINITY, |placement| placement.estimate.total_seconds)
+            let devices: Vec<_> = fleet[..count].iter().collect();
+            place(&spec, &devices, count).map_or(f64::INFINITY, |placement| placement.estimate.total_seconds)
         };
         let times: Vec<_> = (1..=fleet.len()).map(time).collect();
         prop_assert!(times.is_sorted_by(|fewer, more| more <= fewer), "{times:?}");

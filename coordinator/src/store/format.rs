@@ -7,7 +7,7 @@ use super::{Batch, JobRecord, LOSS_PAGE, Store, key};
 
 pub(super) const FORMAT: u32 = 2;
 
-pub(super) async fn bring_up_to_date(store: &Store, name: &str) -> Result<()> {
+pub(super) async fn migrate(store: &Store, name: &str) -> Result<()> {
     let batch = match store.get::<u32>(key::FORMAT).await? {
         Some(FORMAT) => return Ok(()),
         Some(newer @ FORMAT..) => {

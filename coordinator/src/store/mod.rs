@@ -67,9 +67,9 @@ impl Store {
 
     async fn open(backend: Backend, name: &str) -> Result<Self> {
         let (backend, (writes, queue)) = (Arc::new(backend), mpsc::unbounded_channel());
-        tokio::spawn(write_in_turn(Arc::downgrade(&backend), queue));
+        tokio::spawn(write_batches(Arc::downgrade(&backend), queue));
         let store = Self { backend, writes };
-        format::bring_up_to_date(&store, name).await?;
+        format::migrate(&store, name).await?;
         Ok(store)
     }
 
@@ -119,7 +119,7 @@ fn end_of(prefix: &str) -> String {
 }
 
 /// Batches that wait together share one trip to the disk.
-async fn write_in_turn(backend: std::sync::Weak<Backend>, mut queue: mpsc::UnboundedReceiver<Pending>) {
+async fn write_batches(backend: std::sync::Weak<Backend>, mut queue: mpsc::UnboundedReceiver<Pending>) {
     let mut waiting = Vec::new();
     while queue.recv_many(&mut waiting, 1024).await > 0
         && let Some(backend) = backend.upgrade()

@@ -43,8 +43,8 @@ pub mod key {
         format!("{list}{number:012}")
     }
 
-    pub fn latent(recipe: &Digest) -> String {
-        format!("{LATENTS}{recipe}")
+    pub fn latent(cache_key: &Digest) -> String {
+        format!("{LATENTS}{cache_key}")
     }
 }
 

@@ -8,21 +8,21 @@ use super::format::FORMAT;
 use super::*;
 
 /// A place for records, which can be opened again as a restarted coordinator would.
-enum Place {
+enum Location {
     File(tempfile::TempDir),
     Etcd(Etcd, Option<Candidate>),
 }
 
 async fn elect(etcd: &Etcd) -> Candidate {
     let config = EtcdConfig { urls: etcd.urls.clone(), prefix: "/coord".into(), ..Default::default() };
-    let candidate = Candidate::enter(config, &[]).await.unwrap();
+    let candidate = Candidate::register(config, &[]).await.unwrap();
     let renewing = candidate.clone();
     tokio::spawn(async move { renewing.renew_until_lost().await });
     candidate.campaign().await.unwrap();
     candidate
 }
 
-impl Place {
+impl Location {
     fn file() -> Self {
         Self::File(tempfile::tempdir().unwrap())
     }
@@ -36,7 +36,7 @@ impl Place {
             Self::File(folder) => Store::in_file(&folder.path().join("store")).await,
             Self::Etcd(etcd, leader) => {
                 if let Some(old) = leader.take() {
-                    old.withdraw().await;
+                    old.resign().await;
                 }
                 leader.insert(elect(etcd).await).store().await
             }
@@ -49,12 +49,12 @@ macro_rules! on_both {
         mod $case {
             #[tokio::test]
             async fn in_a_file() {
-                super::$case(super::Place::file()).await;
+                super::$case(super::Location::file()).await;
             }
 
             #[tokio::test]
             async fn in_etcd() {
-                super::$case(super::Place::etcd()).await;
+                super::$case(super::Location::etcd()).await;
             }
         }
     )*};
@@ -70,8 +70,8 @@ async fn keys(store: &Store, prefix: &str, first: &str) -> Vec<String> {
     store.scan::<u32>(prefix, first).await.unwrap().into_iter().map(|(key, _)| key).collect()
 }
 
-async fn changes_keep_their_order_and_outlast_a_restart(mut place: Place) {
-    let store = place.open().await.unwrap();
+async fn changes_keep_their_order_and_outlast_a_restart(mut location: Location) {
+    let store = location.open().await.unwrap();
     let batch = ["a/1", "a/2", "a/3", "ab", "b/1", "b/2"]
         .into_iter()
         .fold(Batch::default(), |batch, key| batch.put(key, &1u32));
@@ -82,15 +82,15 @@ async fn changes_keep_their_order_and_outlast_a_restart(mut place: Place) {
     join_all(counts).await.into_iter().for_each(Result::unwrap);
     drop(store);
 
-    let store = place.open().await.unwrap();
+    let store = location.open().await.unwrap();
     assert_eq!(keys(&store, "a/", "a/").await, ["a/1", "a/3"]);
     assert_eq!(keys(&store, "a/", "a/2").await, ["a/3"]);
     assert_eq!(keys(&store, "b/", "b/").await, ["b/2"]);
     assert_eq!([store.get("count").await.unwrap(), store.get("a").await.unwrap()], [Some(299u32), None]);
 }
 
-async fn a_batch_of_any_size_is_written(mut place: Place) {
-    let (store, value) = (place.open().await.unwrap(), vec![7u8; 20_000]);
+async fn a_batch_of_any_size_is_written(mut location: Location) {
+    let (store, value) = (location.open().await.unwrap(), vec![7u8; 20_000]);
     store
         .write((0..1200).fold(Batch::default(), |batch, at| batch.put(key::nth("big/", at), &value)))
         .await
@@ -104,28 +104,34 @@ async fn a_batch_of_any_size_is_written(mut place: Place) {
     assert_eq!(keys(&store, "small/", "small/").await.len(), 1200);
 }
 
-async fn a_newer_format_is_refused(mut place: Place) {
-    place.open().await.unwrap().write(Batch::default().put(key::FORMAT, &(FORMAT + 1))).await.unwrap();
-    assert!(place.open().await.err().unwrap().to_string().ends_with("upgrade coord"));
+async fn a_newer_format_is_refused(mut location: Location) {
+    location.open().await.unwrap().write(Batch::default().put(key::FORMAT, &(FORMAT + 1))).await.unwrap();
+    assert!(location.open().await.err().unwrap().to_string().ends_with("upgrade coord"));
 }
 
 #[tokio::test]
 async fn a_file_that_is_in_use_is_refused() {
-    let mut place = Place::file();
-    let _store = place.open().await.unwrap();
-    assert!(place.open().await.err().unwrap().to_string().starts_with("another coord is using"));
+    let mut location = Location::file();
+    let _store = location.open().await.unwrap();
+    assert!(location.open().await.err().unwrap().to_string().starts_with("another coord is using"));
 }
 
 #[tokio::test]
 async fn a_file_of_format_1_opens_whole() {
-    let mut place = Place::file();
+    let mut location = Location::file();
     let files = ["b", "a"].map(|path| ResultFile { path: path.into(), ..Default::default() });
     let job = v1::Job { id: "old".into(), step: 3000, files: files.clone().into(), ..Default::default() };
     let history = LossHistory { loss: (0..3000).map(|step| step as f32).collect() };
     let batch = Batch::default().put("jobs/old", &JobRecord { job: job.clone(), ..Default::default() });
-    place.open().await.unwrap().write(batch.put("loss/old", &history).put(key::FORMAT, &1u32)).await.unwrap();
+    location
+        .open()
+        .await
+        .unwrap()
+        .write(batch.put("loss/old", &history).put(key::FORMAT, &1u32))
+        .await
+        .unwrap();
 
-    let (store, folder) = (place.open().await.unwrap(), tempfile::tempdir().unwrap());
+    let (store, folder) = (location.open().await.unwrap(), tempfile::tempdir().unwrap());
     let limit = coord_blobs::Limit { bytes: 0, grace: Default::default(), remedy: "" };
     let blobs =
         coord_blobs::BlobStore::open(coord_blobs::BlobFolder::open(folder.path()).unwrap(), None, limit);
@@ -136,8 +142,8 @@ async fn a_file_of_format_1_opens_whole() {
 
 #[tokio::test]
 async fn a_leader_that_has_been_replaced_cannot_write() {
-    let mut place = Place::etcd();
-    let (old, new) = (place.open().await.unwrap(), place.open().await.unwrap());
+    let mut location = Location::etcd();
+    let (old, new) = (location.open().await.unwrap(), location.open().await.unwrap());
     new.write(Batch::default().put("key", &2u32)).await.unwrap();
     for batch in [Batch::default().put("key", &1u32), Batch::default()] {
         assert_eq!(old.write(batch).await.unwrap_err().to_string(), "another coordinator has taken over");
@@ -176,9 +182,9 @@ async fn a_leader_stays_when_etcds_own_freezes_and_revokes_what_it_knew_on_thawi
 
 #[tokio::test]
 async fn old_values_are_compacted_away() {
-    let mut place = Place::etcd();
-    let store = place.open().await.unwrap();
-    let Place::Etcd(etcd, _) = &place else { unreachable!() };
+    let mut location = Location::etcd();
+    let store = location.open().await.unwrap();
+    let Location::Etcd(etcd, _) = &location else { unreachable!() };
     etcd.control("get key --rev=1").unwrap();
     for turn in 0..40 {
         store.write(Batch::default().put("key", &vec![turn; 1_000_000])).await.unwrap();

@@ -10,12 +10,12 @@ use coord_proto::v1;
 use futures::{StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 
-use super::Site;
+use super::WebState;
 use crate::access::Caller;
 use crate::json;
 
-const MOST_JOBS: usize = 200;
-const MOST_POINTS: usize = 600;
+const MAX_JOBS: usize = 200;
+const MAX_POINTS: usize = 600;
 const LOG_LINES: u64 = 40;
 
 type Outcome<T> = Result<T, (StatusCode, String)>;
@@ -28,8 +28,11 @@ fn missing() -> (StatusCode, String) {
     (StatusCode::NOT_FOUND, "There is no such job or file.".into())
 }
 
-pub(super) async fn overview(State(site): State<Site>, Extension(caller): Extension<Caller>) -> Json<Value> {
-    let mut jobs = site.cluster.jobs.statuses();
+pub(super) async fn overview(
+    State(state): State<WebState>,
+    Extension(caller): Extension<Caller>,
+) -> Json<Value> {
+    let mut jobs = state.cluster.jobs.statuses();
     let rank = |job: &v1::Job| (job.state().is_at_rest(), job.state() == v1::JobState::Queued);
     // The queue in its order, and the newest of those that have ended.
     jobs.sort_by_key(|job| {
@@ -37,25 +40,25 @@ pub(super) async fn overview(State(site): State<Site>, Extension(caller): Extens
     });
     Json(json!({
         "user": *caller.name,
-        "agents": Value::from_iter(site.cluster.fleet.agents().iter().map(json::agent)),
-        "jobs": Value::from_iter(jobs.iter().take(MOST_JOBS).map(json::job)),
-        "more_jobs": jobs.len().saturating_sub(MOST_JOBS),
+        "agents": Value::from_iter(state.cluster.fleet.agents().iter().map(json::agent)),
+        "jobs": Value::from_iter(jobs.iter().take(MAX_JOBS).map(json::job)),
+        "more_jobs": jobs.len().saturating_sub(MAX_JOBS),
     }))
 }
 
 /// The mean of each stretch of steps, at its last step.
 fn curve(loss: &[f32]) -> Vec<(usize, f32)> {
-    let width = loss.len().div_ceil(MOST_POINTS).max(1);
-    let point = |(at, stretch): (usize, &[f32])| {
-        let known = Vec::from_iter(stretch.iter().copied().filter(|loss| loss.is_finite()));
+    let width = loss.len().div_ceil(MAX_POINTS).max(1);
+    let point = |(at, window): (usize, &[f32])| {
+        let known = Vec::from_iter(window.iter().copied().filter(|loss| loss.is_finite()));
         (!known.is_empty())
-            .then(|| (at * width + stretch.len(), known.iter().sum::<f32>() / known.len() as f32))
+            .then(|| (at * width + window.len(), known.iter().sum::<f32>() / known.len() as f32))
     };
     loss.chunks(width).enumerate().filter_map(point).collect()
 }
 
-pub(super) async fn job(State(site): State<Site>, Path(id): Path<String>) -> Outcome<Json<Value>> {
-    let job = site.cluster.jobs.find(&id, "").ok_or_else(missing)?;
+pub(super) async fn job(State(state): State<WebState>, Path(id): Path<String>) -> Outcome<Json<Value>> {
+    let job = state.cluster.jobs.find(&id, "").ok_or_else(missing)?;
     let status = job.status();
     let file = |file: &v1::ResultFile| {
         let blob = file.blob.clone().unwrap_or_default();
@@ -75,18 +78,18 @@ pub(super) async fn job(State(site): State<Site>, Path(id): Path<String>) -> Out
 }
 
 pub(super) async fn file(
-    State(site): State<Site>,
+    State(state): State<WebState>,
     Extension(caller): Extension<Caller>,
     Path((id, path)): Path<(String, String)>,
 ) -> Outcome<Response> {
-    let files = site.cluster.jobs.find(&id, "").ok_or_else(missing)?.status().files;
+    let files = state.cluster.jobs.find(&id, "").ok_or_else(missing)?.status().files;
     let blob = files
         .iter()
         .find(|file| file.path == path)
         .and_then(|file| Blob::from_wire(file.blob.as_ref()).ok())
         .ok_or_else(missing)?;
-    site.cluster.blobs.fetch(&blob).await.map_err(failed)?;
-    let pieces = read_out(site.cluster.blobs.folder().clone(), blob, 0).await.map_err(failed)?;
+    state.cluster.blobs.fetch(&blob).await.map_err(failed)?;
+    let pieces = read_out(state.cluster.blobs.folder().clone(), blob, 0).await.map_err(failed)?;
     // An agent made it, so nothing but an image is ever shown in the browser.
     let (kind, disposition) = if path.ends_with(".png") {
         ("image/png", "inline")
@@ -103,7 +106,7 @@ pub(super) async fn file(
     Ok((headers, [(header::CONTENT_LENGTH, blob.size)], body).into_response())
 }
 
-pub(super) async fn metrics(State(Site { cluster, .. }): State<Site>) -> Outcome<Response> {
+pub(super) async fn metrics(State(WebState { cluster, .. }): State<WebState>) -> Outcome<Response> {
     let text = cluster.metrics.render(&cluster.jobs.statuses(), &cluster.fleet.agents()).map_err(failed)?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
 }

@@ -11,12 +11,12 @@ use axum::response::{Html, IntoResponse, Redirect, Response};
 use coord_blobs::Digest;
 use coord_proto::Token;
 
-use super::Site;
+use super::WebState;
 use crate::access::{Caller, Role, new_secret};
 use crate::lock;
 
 const COOKIE: &str = "coord_session";
-const MOST_SESSIONS: usize = 1024;
+const MAX_SESSIONS: usize = 1024;
 
 /// Each cookie's hash, the newest first.
 #[derive(Default)]
@@ -35,7 +35,7 @@ fn refusal(status: StatusCode, problem: &'static str) -> Response {
     (status, Html(include_str!("assets/login.html").replace("{problem}", problem))).into_response()
 }
 
-impl Site {
+impl WebState {
     /// For a whole token, or its secret.
     fn caller(&self, text: &str) -> Option<Caller> {
         self.cluster.secrets.caller(&text.parse().map_or(text.trim().to_owned(), |token: Token| token.secret))
@@ -43,7 +43,7 @@ impl Site {
 }
 
 /// Why a caller is turned away.
-fn judge(caller: Option<&Caller>, if_unknown: &'static str) -> Option<Response> {
+fn refusal_for(caller: Option<&Caller>, if_unknown: &'static str) -> Option<Response> {
     match caller.filter(|caller| !caller.revoked.is_cancelled()) {
         None => Some(refusal(StatusCode::UNAUTHORIZED, if_unknown)),
         Some(caller) if !matches!(caller.role, Role::Admin | Role::User) => {
@@ -53,15 +53,15 @@ fn judge(caller: Option<&Caller>, if_unknown: &'static str) -> Option<Response> 
     }
 }
 
-pub(super) async fn require(State(site): State<Site>, mut request: Request, next: Next) -> Response {
+pub(super) async fn require(State(state): State<WebState>, mut request: Request, next: Next) -> Response {
     let bearer = request
         .headers()
         .get(header::AUTHORIZATION)
         .and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
     let by_cookie =
-        |hash| lock(&site.sessions.0).iter().find(|(own, _)| *own == hash).map(|(_, caller)| caller.clone());
-    let caller = bearer.map_or_else(|| by_cookie(session(request.headers())?), |text| site.caller(text));
-    match (judge(caller.as_ref(), ""), caller) {
+        |hash| lock(&state.sessions.0).iter().find(|(own, _)| *own == hash).map(|(_, caller)| caller.clone());
+    let caller = bearer.map_or_else(|| by_cookie(session(request.headers())?), |text| state.caller(text));
+    match (refusal_for(caller.as_ref(), ""), caller) {
         (None, Some(caller)) if caller.is_within_rate() => {
             request.extensions_mut().insert(caller);
             next.run(request).await
@@ -70,23 +70,26 @@ pub(super) async fn require(State(site): State<Site>, mut request: Request, next
     }
 }
 
-pub(super) async fn enter(State(site): State<Site>, Form(fields): Form<Vec<(String, String)>>) -> Response {
-    let caller = fields.first().and_then(|(_, token)| site.caller(token));
-    if let Some(refusal) = judge(caller.as_ref(), "The coordinator does not know that token.") {
+pub(super) async fn sign_in(
+    State(state): State<WebState>,
+    Form(fields): Form<Vec<(String, String)>>,
+) -> Response {
+    let caller = fields.first().and_then(|(_, token)| state.caller(token));
+    if let Some(refusal) = refusal_for(caller.as_ref(), "The coordinator does not know that token.") {
         return refusal;
     }
-    let (secret, mut sessions) = (new_secret(), lock(&site.sessions.0));
+    let (secret, mut sessions) = (new_secret(), lock(&state.sessions.0));
     caller.into_iter().for_each(|caller| sessions.push_front((Digest::of(&secret), caller)));
-    sessions.truncate(MOST_SESSIONS);
+    sessions.truncate(MAX_SESSIONS);
     let cookie = format!(
         "{COOKIE}={secret}; Path=/; HttpOnly; SameSite=Strict{}",
-        if site.is_encrypted { "; Secure" } else { "" }
+        if state.is_encrypted { "; Secure" } else { "" }
     );
     ([(header::SET_COOKIE, cookie)], Redirect::to("./")).into_response()
 }
 
-pub(super) async fn leave(State(site): State<Site>, headers: HeaderMap) -> Redirect {
+pub(super) async fn sign_out(State(state): State<WebState>, headers: HeaderMap) -> Redirect {
     let leaving = session(&headers);
-    lock(&site.sessions.0).retain(|(own, _)| Some(*own) != leaving);
+    lock(&state.sessions.0).retain(|(own, _)| Some(*own) != leaving);
     Redirect::to("./")
 }

@@ -15,17 +15,17 @@ use login::Sessions;
 
 use crate::cluster::Cluster;
 
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'";
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'";
 
 #[derive(Clone)]
-struct Site {
+struct WebState {
     cluster: Arc<Cluster>,
     sessions: Arc<Sessions>,
     is_encrypted: bool,
 }
 
 pub fn router(cluster: Arc<Cluster>, is_encrypted: bool) -> Router {
-    let site = Site { cluster, sessions: Arc::default(), is_encrypted };
+    let state = WebState { cluster, sessions: Arc::default(), is_encrypted };
     let asset = |kind: &'static str, text: &'static str| {
         get(async move || ([(header::CONTENT_TYPE, format!("text/{kind}; charset=utf-8"))], text))
     };
@@ -38,19 +38,19 @@ pub fn router(cluster: Arc<Cluster>, is_encrypted: bool) -> Router {
         .route("/api/jobs/{id}", get(api::job))
         .route("/api/jobs/{id}/files/{*path}", get(api::file))
         .route("/metrics", get(api::metrics))
-        .route_layer(from_fn_with_state(site.clone(), login::require))
+        .route_layer(from_fn_with_state(state.clone(), login::require))
         // The form for a token, and its looks, are all that is shown without one.
-        .route("/login", post(login::enter))
-        .route("/logout", post(login::leave))
+        .route("/login", post(login::sign_in))
+        .route("/logout", post(login::sign_out))
         .route("/style.css", asset("css", include_str!("assets/style.css")))
         .layer(DefaultBodyLimit::max(16 << 10))
-        .layer(map_response(harden))
-        .with_state(site)
+        .layer(map_response(add_security_headers))
+        .with_state(state)
 }
 
-async fn harden(mut response: Response) -> Response {
+async fn add_security_headers(mut response: Response) -> Response {
     let headers = response.headers_mut();
-    headers.insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(POLICY));
+    headers.insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(CONTENT_SECURITY_POLICY));
     headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     headers.entry(header::CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));
     response

@@ -7,12 +7,12 @@ use anyhow::Result;
 use etcd_client::{Client, Compare, CompareOp, GetOptions, PutOptions, Txn, TxnOp};
 use tokio::time::sleep;
 
-use super::lease::{LIFETIME, Lease, RENEWAL};
+use super::lease::{Lease, RENEWAL_INTERVAL, TTL};
 use super::members::Members;
-use super::{COORDINATORS, EtcdConfig, EtcdStore, FENCE, HASTE, LEADER, fence_value};
+use super::{COORDINATORS, EtcdConfig, EtcdStore, FENCE, LEADER, SHORT_TIMEOUT, fence_value};
 use crate::store::{Backend, Store};
 
-const POLL: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A coordinator that etcd knows to be alive, for as long as its lease is renewed.
 #[derive(Clone)]
@@ -23,29 +23,30 @@ pub struct Candidate {
 
 impl Candidate {
     /// Fails unless etcd can be used now. `addresses` go into every token.
-    pub async fn enter(config: EtcdConfig, addresses: &[String]) -> Result<Self> {
+    pub async fn register(config: EtcdConfig, addresses: &[String]) -> Result<Self> {
         let members = Arc::new(Members::new(config)?);
         let mut tries = 2 * members.count();
         loop {
             tries -= 1;
-            match members.try_once(LIFETIME, |client| Lease::grant(client, &members, addresses)).await {
+            match members.try_once(TTL, |client| Lease::grant(client, &members, addresses)).await {
                 Ok(lease) => return Ok(Self { members, lease }),
                 Err(error) if tries == 0 => return Err(members.explain(&error)),
-                Err(_) => sleep(RENEWAL).await,
+                Err(_) => sleep(RENEWAL_INTERVAL).await,
             }
         }
     }
 
     /// Gives up the lease, so that the next leader need not wait for it to run out.
-    pub async fn withdraw(&self) {
+    pub async fn resign(&self) {
         self.lease.revoke(&self.members).await;
     }
 
     /// Withdraws and enters again, however long etcd is away.
-    pub async fn enter_again(&mut self, addresses: &[String]) -> Result<()> {
-        self.withdraw().await;
+    pub async fn register_again(&mut self, addresses: &[String]) -> Result<()> {
+        self.resign().await;
         let members = &self.members;
-        self.lease = members.insist(HASTE, |client| Lease::grant(client, members, addresses)).await?;
+        self.lease =
+            members.call_with_retry(SHORT_TIMEOUT, |client| Lease::grant(client, members, addresses)).await?;
         Ok(())
     }
 
@@ -59,7 +60,7 @@ impl Candidate {
         let leader = &self.members.key(LEADER);
         loop {
             let look = |mut client: Client| async move { client.get(&**leader, None).await };
-            let (found, lease) = (self.members.insist(HASTE, look).await?, self.lease.id());
+            let (found, lease) = (self.members.call_with_retry(SHORT_TIMEOUT, look).await?, self.lease.id());
             let has_claimed = match found.kvs().first() {
                 Some(holder) if holder.lease() == lease => return Ok(()),
                 Some(_) => false,
@@ -70,11 +71,11 @@ impl Candidate {
                         TxnOp::put(self.members.key(FENCE), fence_value(self.lease.name, 0), None),
                     ]);
                     let send = |mut client: Client| async move { client.txn(claim.clone()).await };
-                    self.members.insist(HASTE, send).await?.succeeded()
+                    self.members.call_with_retry(SHORT_TIMEOUT, send).await?.succeeded()
                 }
             };
             if !has_claimed {
-                sleep(POLL).await;
+                sleep(POLL_INTERVAL).await;
             }
         }
     }
@@ -93,7 +94,7 @@ impl Candidate {
         let list = |mut client: Client| async move {
             client.get(self.members.key(COORDINATORS), Some(GetOptions::new().with_prefix())).await
         };
-        let listed = self.members.insist(HASTE, list).await?;
+        let listed = self.members.call_with_retry(SHORT_TIMEOUT, list).await?;
         let lines = listed.kvs().iter().flat_map(|entry| entry.value_str().unwrap_or_default().lines());
         Ok(lines.map(str::to_owned).collect())
     }

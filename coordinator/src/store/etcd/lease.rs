@@ -16,13 +16,13 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::Code;
 
 use super::members::Members;
-use super::{COORDINATORS, HASTE, LEADER};
+use super::{COORDINATORS, LEADER, SHORT_TIMEOUT};
 
 /// Long enough for etcd to elect a leader of its own.
-pub(super) const LIFETIME: Duration = Duration::from_secs(5);
-pub(super) const RENEWAL: Duration = Duration::from_millis(500);
+pub(super) const TTL: Duration = Duration::from_secs(5);
+pub(super) const RENEWAL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a renewal waits for one member before it asks the next as well.
-const HEAD_START: Duration = Duration::from_millis(250);
+const HEDGE_DELAY: Duration = Duration::from_millis(250);
 
 /// It holds the key with the coordinator's addresses and, while the coordinator leads, the key `leader`.
 #[derive(Clone)]
@@ -39,7 +39,7 @@ pub(super) struct Lease {
 impl Lease {
     pub async fn grant(mut client: Client, members: &Members, addresses: &[String]) -> Result<Self, Error> {
         let granted = Instant::now();
-        let answer = client.lease_grant(LIFETIME.as_secs() as i64, None).await?;
+        let answer = client.lease_grant(TTL.as_secs() as i64, None).await?;
         let (name, term) = (answer.id(), answer.header().map_or(0, |header| header.raft_term()));
         let key = members.key(&format!("{COORDINATORS}{name:x}"));
         client.put(&*key, addresses.join("\n"), Some(PutOptions::new().with_lease(name))).await?;
@@ -62,7 +62,7 @@ impl Lease {
                 answer => answer.map(drop),
             }
         };
-        let _ = timeout(2 * HASTE, members.insist(HASTE, revoke)).await;
+        let _ = timeout(2 * SHORT_TIMEOUT, members.call_with_retry(SHORT_TIMEOUT, revoke)).await;
     }
 
     /// Ends when the lease may have run out. It counts from before each call, so it is never late.
@@ -71,12 +71,12 @@ impl Lease {
         loop {
             let attempts = each.iter().zip(0..).map(|(member, position)| {
                 Box::pin(async move {
-                    sleep(position * HEAD_START).await;
-                    member.insist(HASTE, |client| self.renew(client)).await
+                    sleep(position * HEDGE_DELAY).await;
+                    member.call_with_retry(SHORT_TIMEOUT, |client| self.renew(client)).await
                 })
             });
             let Ok((Ok(Some((asked, term))), fastest, others)) =
-                timeout_at(renewed + LIFETIME, select_all(attempts)).await
+                timeout_at(renewed + TTL, select_all(attempts)).await
             else {
                 return;
             };
@@ -84,10 +84,10 @@ impl Lease {
             each.swap(0, fastest);
             renewed = asked;
             if term > known_term {
-                let Ok(Ok(())) = timeout_at(renewed + LIFETIME, self.replace(&each[0])).await else { return };
+                let Ok(Ok(())) = timeout_at(renewed + TTL, self.replace(&each[0])).await else { return };
                 known_term = term;
             }
-            sleep(RENEWAL).await;
+            sleep(RENEWAL_INTERVAL).await;
         }
     }
 
@@ -104,15 +104,16 @@ impl Lease {
     }
 
     async fn replace(&self, member: &Members) -> Result<()> {
-        let grant =
-            |mut client: Client| async move { client.lease_grant(LIFETIME.as_secs() as i64, None).await };
-        let (old, new) = (self.id(), member.insist(HASTE, grant).await?.id());
+        let grant = |mut client: Client| async move { client.lease_grant(TTL.as_secs() as i64, None).await };
+        let (old, new) = (self.id(), member.call_with_retry(SHORT_TIMEOUT, grant).await?.id());
         let hand_over = |key: &str| {
             let put = TxnOp::put(key, "", Some(PutOptions::new().with_lease(new).with_ignore_value()));
             TxnOp::txn(Txn::new().when([Compare::lease(key, CompareOp::Equal, old)]).and_then([put]))
         };
         let both = &Txn::new().and_then([hand_over(&self.key), hand_over(&member.key(LEADER))]);
-        member.insist(HASTE, |mut client| async move { client.txn(both.clone()).await }).await?;
+        member
+            .call_with_retry(SHORT_TIMEOUT, |mut client| async move { client.txn(both.clone()).await })
+            .await?;
         self.id.store(new, Ordering::Relaxed);
         Ok(())
     }

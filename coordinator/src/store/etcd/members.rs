@@ -12,7 +12,7 @@ use tonic::{Code, Status};
 
 use crate::lock;
 
-const PAUSE: Duration = Duration::from_millis(100);
+const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Default)]
 pub struct EtcdConfig {
@@ -81,7 +81,7 @@ impl Members {
     }
 
     /// Tries the current member, and moves on to the next if that fails.
-    pub async fn try_once<T, F>(&self, patience: Duration, call: impl Fn(Client) -> F) -> Result<T, Error>
+    pub async fn try_once<T, F>(&self, timeout: Duration, call: impl Fn(Client) -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,
     {
@@ -101,7 +101,7 @@ impl Members {
             call(client).await
         };
         let silent = |_| Err(Status::deadline_exceeded("it does not answer").into());
-        tokio::time::timeout(patience, attempt).await.unwrap_or_else(silent).inspect_err(|_| {
+        tokio::time::timeout(timeout, attempt).await.unwrap_or_else(silent).inspect_err(|_| {
             // Connecting again also renews a password's token.
             let mut current = lock(&self.current);
             if current.0 == turn {
@@ -111,18 +111,18 @@ impl Members {
     }
 
     /// Tries until a member answers, so the call must be harmless to repeat.
-    pub async fn insist<T, F>(&self, patience: Duration, call: impl Fn(Client) -> F) -> Result<T>
+    pub async fn call_with_retry<T, F>(&self, timeout: Duration, call: impl Fn(Client) -> F) -> Result<T>
     where
         F: Future<Output = Result<T, Error>>,
     {
         let mut refusals = 0;
         loop {
-            match self.try_once(patience, &call).await {
+            match self.try_once(timeout, &call).await {
                 Ok(answer) => return Ok(answer),
                 Err(error) if is_refusal(&error) && refusals > 0 => return Err(self.explain(&error)),
                 Err(error) => refusals += u32::from(is_refusal(&error)),
             }
-            tokio::time::sleep(PAUSE).await;
+            tokio::time::sleep(RETRY_DELAY).await;
         }
     }
 

@@ -23,14 +23,14 @@ const LEADER: &str = "leader";
 const COORDINATORS: &str = "coordinators/";
 const FENCE: &str = "fence";
 const RECORDS: &str = "records/";
-const PATIENCE: Duration = Duration::from_secs(5);
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// For calls that must be repeated elsewhere within a lease.
-const HASTE: Duration = Duration::from_millis(1500);
+const SHORT_TIMEOUT: Duration = Duration::from_millis(1500);
 /// etcd takes 128 operations and 1.5 MiB in a request, and one operation is the fence's.
-const TRANSACTION: (usize, usize) = (127, 1 << 20);
+const TRANSACTION_LIMITS: (usize, usize) = (127, 1 << 20);
 const PAGE: i64 = 500;
 /// etcd keeps every old value until someone compacts it, and turns read-only at its quota.
-const HISTORY: (Duration, usize) = (Duration::from_secs(300), 32 << 20);
+const COMPACT_AFTER: (Duration, usize) = (Duration::from_secs(300), 32 << 20);
 
 fn fence_value(lease: i64, writes: u64) -> String {
     format!("{lease:x}/{writes}")
@@ -64,7 +64,7 @@ impl EtcdStore {
             let revision = self.commit(changes, &mut writer.writes).await?;
             let (marked, since, written) = writer.mark.get_or_insert((revision, Instant::now(), 0));
             *written += bytes;
-            if since.elapsed() > HISTORY.0 || *written > HISTORY.1 {
+            if since.elapsed() > COMPACT_AFTER.0 || *written > COMPACT_AFTER.1 {
                 self.compact(*marked).await;
                 writer.mark = Some((revision, Instant::now(), 0));
             }
@@ -88,7 +88,7 @@ impl EtcdStore {
                 .and_then([&operations[..], &[TxnOp::put(&*fence, &*next, None)]].concat())
                 .or_else([TxnOp::get(fence, None)]);
             let send = |mut client: Client| async move { client.txn(transaction.clone()).await };
-            let answer = self.members.insist(PATIENCE, send).await?;
+            let answer = self.members.call_with_retry(CALL_TIMEOUT, send).await?;
             if answer.succeeded() {
                 *writes += 1;
                 return Ok(answer.header().map_or(0, |header| header.revision()));
@@ -105,7 +105,7 @@ impl EtcdStore {
     /// It is no failure if the operator's own compaction has got further, or forbids this one.
     async fn compact(&self, revision: i64) {
         let compact = |mut client: Client| async move { Ok(client.compact(revision, None).await) };
-        if let Ok(Err(error)) = self.members.try_once(PATIENCE, compact).await {
+        if let Ok(Err(error)) = self.members.try_once(CALL_TIMEOUT, compact).await {
             tracing::debug!("etcd was not compacted: {error}");
         }
     }
@@ -123,7 +123,7 @@ impl EtcdStore {
                     .get(&**from, Some(options.clone()))
                     .await
             };
-            let mut page = self.members.insist(PATIENCE, read).await?;
+            let mut page = self.members.call_with_retry(CALL_TIMEOUT, read).await?;
             for (key, value) in page.take_kvs().into_iter().map(|entry| entry.into_key_value()) {
                 start = String::from_utf8(key)?;
                 records.push((start[skipped..].to_owned(), value));
@@ -154,7 +154,7 @@ fn transactions(changes: Vec<Change>) -> Vec<Vec<Change>> {
         let clashes =
             keys.contains(key) || open.last().is_some_and(|last| is_range(last) != is_range(&change));
         if !open.is_empty()
-            && (clashes || open.len() == TRANSACTION.0 || bytes + size(&change) > TRANSACTION.1)
+            && (clashes || open.len() == TRANSACTION_LIMITS.0 || bytes + size(&change) > TRANSACTION_LIMITS.1)
         {
             done.push(std::mem::take(&mut open));
             (keys, bytes) = (HashSet::new(), 0);

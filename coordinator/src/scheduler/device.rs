@@ -14,7 +14,7 @@ pub struct DeviceKey {
 
 /// Ordered by how hard a device is to get.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Tenancy {
+pub enum Occupancy {
     #[default]
     Free,
     /// Its job is leaving it.
@@ -32,9 +32,9 @@ pub struct Offer {
     /// Empty unless its agent is on a trusted network.
     pub site: String,
     pub device: Device,
-    pub tenancy: Tenancy,
+    pub occupancy: Occupancy,
     /// The user whose job has it.
-    pub holder: String,
+    pub owner: String,
     pub link: Link,
     /// The blobs that its agent need not fetch.
     pub cached: Arc<HashSet<Digest>>,

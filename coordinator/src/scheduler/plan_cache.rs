@@ -10,43 +10,43 @@ use crate::lock;
 
 /// What tells one device from another, as far as needs go: its setup with the largest micro-batch
 /// and no savers.
-pub(super) type Basis = Setup;
+pub(super) type BaseSetup = Setup;
 
 /// Every combination of the savers that leave the mathematics alone, ending with all of them.
 #[derive(Debug)]
-pub(super) struct Ways {
-    pub all: Vec<Way>,
+pub(super) struct PlanCosts {
+    pub all: Vec<PlanCost>,
     pub least_bytes: u64,
 }
 
 #[derive(Debug)]
-pub(super) struct Way {
-    pub savers: MemoryPlan,
+pub(super) struct PlanCost {
+    pub plan: MemoryPlan,
     pub work: Arithmetic,
     pub bytes: u64,
 }
 
 /// A device with so many bytes of room, and the settings that would make the job fit there.
-type Proposed = ((Basis, u64), Option<String>);
+type CachedProposal = ((BaseSetup, u64), Option<String>);
 
 #[derive(Debug)]
-pub struct Reckoning {
-    pub needs: ResourceEstimator,
-    ways: Mutex<HashMap<Basis, Arc<Ways>>>,
-    pub(super) last_proposal: Mutex<Option<Proposed>>,
+pub struct PlanCache {
+    pub estimator: ResourceEstimator,
+    costs: Mutex<HashMap<BaseSetup, Arc<PlanCosts>>>,
+    pub(super) last_proposal: Mutex<Option<CachedProposal>>,
 }
 
-impl Reckoning {
+impl PlanCache {
     pub fn new(workload: Workload) -> Self {
         Self {
-            needs: ResourceEstimator::new(workload),
-            ways: Mutex::default(),
+            estimator: ResourceEstimator::new(workload),
+            costs: Mutex::default(),
             last_proposal: Mutex::default(),
         }
     }
 
-    pub(super) fn ways(&self, basis: Basis) -> Arc<Ways> {
-        let way = |savers: MemoryPlan| {
+    pub(super) fn costs(&self, base_setup: BaseSetup) -> Arc<PlanCosts> {
+        let cost = |plan: MemoryPlan| {
             let MemoryPlan {
                 micro_batch,
                 gradient_checkpointing,
@@ -54,7 +54,7 @@ impl Reckoning {
                 chunked_attention,
                 host_optimizer,
                 unload_to_decode,
-            } = savers;
+            } = plan;
             let setup = Setup {
                 micro_batch,
                 gradient_checkpointing,
@@ -62,22 +62,26 @@ impl Reckoning {
                 chunked_attention,
                 host_optimizer,
                 unload_to_decode,
-                ..basis
+                ..base_setup
             };
-            Way { savers, work: self.needs.arithmetic(&setup), bytes: self.needs.peak_bytes(&setup) }
+            PlanCost {
+                plan,
+                work: self.estimator.arithmetic(&setup),
+                bytes: self.estimator.peak_bytes(&setup),
+            }
         };
-        let reckon = || {
-            let all: Vec<_> = combinations(basis.micro_batch).map(way).collect();
-            Arc::new(Ways { least_bytes: all.iter().map(|way| way.bytes).min().unwrap_or(0), all })
+        let compute = || {
+            let all: Vec<_> = combinations(base_setup.micro_batch).map(cost).collect();
+            Arc::new(PlanCosts { least_bytes: all.iter().map(|cost| cost.bytes).min().unwrap_or(0), all })
         };
-        lock(&self.ways).entry(basis).or_insert_with(reckon).clone()
+        lock(&self.costs).entry(base_setup).or_insert_with(compute).clone()
     }
 }
 
 fn combinations(largest_micro_batch: u32) -> impl Iterator<Item = MemoryPlan> {
     let micro_batches =
         std::iter::successors(Some(largest_micro_batch), |&size| (size > 1).then(|| size.div_ceil(2)));
-    let with_savers = |micro_batch| {
+    let plans_for = |micro_batch| {
         (0..32).map(move |bits| MemoryPlan {
             micro_batch,
             gradient_checkpointing: bits & 1 != 0,
@@ -88,7 +92,5 @@ fn combinations(largest_micro_batch: u32) -> impl Iterator<Item = MemoryPlan> {
         })
     };
     // Without recomputing, the backward pass would keep every widened weight.
-    micro_batches
-        .flat_map(with_savers)
-        .filter(|savers| savers.gradient_checkpointing || !savers.narrow_weights)
+    micro_batches.flat_map(plans_for).filter(|plan| plan.gradient_checkpointing || !plan.narrow_weights)
 }

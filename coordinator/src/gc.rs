@@ -31,7 +31,7 @@ impl Keeper for Cluster {
     }
 }
 
-pub async fn regularly(cluster: &Cluster) -> Infallible {
+pub async fn run_periodically(cluster: &Cluster) -> Infallible {
     loop {
         tokio::time::sleep(INTERVAL).await;
         if let Err(error) = collect(cluster, 0).await {
@@ -41,41 +41,41 @@ pub async fn regularly(cluster: &Cluster) -> Infallible {
 }
 
 async fn collect(cluster: &Cluster, room_for: u64) -> Result<()> {
-    let _turn = cluster.collecting.lock().await;
+    let _guard = cluster.gc_lock.lock().await;
     let (mut pinned, mut read) = (HashSet::new(), HashSet::new());
     for job in cluster.jobs.all() {
-        pinned.extend(products(&job).iter().map(|blob| blob.sha256));
+        pinned.extend(outputs(&job).iter().map(|blob| blob.sha256));
         let (manifest, latents) = {
             let record = job.record.borrow();
             (Blob::from_wire(record.job.manifest.as_ref()), Blob::from_wire(record.run.latents.as_ref()))
         };
         if let Some(blob) = manifest.ok().filter(|blob| read.insert(blob.sha256)) {
-            let manifest = Manifest::from_json(&read_if_there(cluster, &blob).await?).ok();
+            let manifest = Manifest::from_json(&read_or_empty(cluster, &blob).await?).ok();
             pinned.extend(manifest.iter().flat_map(inputs));
         }
         if let Some(blob) = latents.ok().filter(|blob| read.insert(blob.sha256)) {
-            let list = BlobList::decode(&read_if_there(cluster, &blob).await?[..])?;
+            let list = BlobList::decode(&read_or_empty(cluster, &blob).await?[..])?;
             pinned.extend(list.blobs.iter().filter_map(|latent| latent.sha256.parse::<Digest>().ok()));
         }
     }
     pinned.extend(read);
 
-    let mut forgotten = Batch::default();
-    for (recipe, latent) in cluster.store.scan::<v1::Blob>(key::LATENTS, key::LATENTS).await? {
+    let mut stale = Batch::default();
+    for (cache_key, latent) in cluster.store.scan::<v1::Blob>(key::LATENTS, key::LATENTS).await? {
         if !Blob::try_from(&latent).is_ok_and(|latent| cluster.blobs.holds(&latent)) {
-            forgotten = forgotten.delete(recipe);
+            stale = stale.delete(cache_key);
         }
     }
     // A coordinator that was replaced without knowing it must delete nothing, and fails here.
     // One on its own must go on, since its full disk may be why this failed.
-    let written = cluster.store.write(forgotten).await;
+    let written = cluster.store.write(stale).await;
     if cluster.store.is_shared() {
         written?;
     }
     Ok(cluster.blobs.collect(pinned, room_for).await?)
 }
 
-async fn read_if_there(cluster: &Cluster, blob: &Blob) -> Result<Vec<u8>, FolderError> {
+async fn read_or_empty(cluster: &Cluster, blob: &Blob) -> Result<Vec<u8>, FolderError> {
     match cluster.blobs.read(blob).await {
         Err(FolderError::Missing(_) | FolderError::Mismatch(_)) => Ok(Vec::new()),
         outcome => outcome,
@@ -92,7 +92,7 @@ fn inputs(manifest: &Manifest) -> impl Iterator<Item = Digest> {
         .map(|blob| blob.sha256)
 }
 
-fn products(job: &Job) -> Vec<Blob> {
+fn outputs(job: &Job) -> Vec<Blob> {
     let record = job.record.borrow();
     let files = record.job.files.iter().map(|file| &file.blob);
     let states = record.checkpoints.iter().map(|checkpoint| &checkpoint.state);
@@ -100,9 +100,9 @@ fn products(job: &Job) -> Vec<Blob> {
 }
 
 /// Deletes what a removed job has made, unless an equal job has made the same.
-pub async fn products_of(cluster: &Cluster, removed: &Job) -> Result<()> {
-    let kept: HashSet<_> = cluster.jobs.all().iter().flat_map(|job| products(job)).collect();
-    for blob in products(removed).iter().filter(|blob| !kept.contains(blob)) {
+pub async fn delete_outputs(cluster: &Cluster, removed: &Job) -> Result<()> {
+    let kept: HashSet<_> = cluster.jobs.all().iter().flat_map(|job| outputs(job)).collect();
+    for blob in outputs(removed).iter().filter(|blob| !kept.contains(blob)) {
         cluster.blobs.remove(blob).await?;
     }
     Ok(())

@@ -8,30 +8,30 @@ use coord_proto::worker::report::Body;
 use coord_step::{Committed, Step};
 
 use super::checkpoints;
-use super::ledger::Ledger;
+use super::stats::RunStats;
 use crate::jobs::Job;
 use crate::store::CheckpointRecord;
 
-const MOST_FILES: usize = 100_000;
+const MAX_FILES: usize = 100_000;
 
 #[derive(Default)]
-pub struct Deliveries {
+pub struct Outputs {
     /// How many checkpoints the job keeps; unknown until a leader has read its manifest.
     pub keep: Option<usize>,
     /// Of steps that a lone worker took while no leader listened. They count once one has heard of the steps.
     provisional: Vec<Checkpoint>,
-    ledger: Ledger,
+    stats: RunStats,
 }
 
-impl Deliveries {
+impl Outputs {
     /// Returns a report that is none of these.
-    pub fn take(&mut self, job: &Job, from: &str, report: Body) -> Result<Option<Body>> {
+    pub fn handle(&mut self, job: &Job, from: &str, report: Body) -> Result<Option<Body>> {
         match report {
             Body::Note(text) => job.note(format!("{from}: {text}")),
             Body::Warning(text) => job.warn(format!("{from}: {text}")),
             Body::Fetching(progress) if job.state() == JobState::Preparing => {
                 let [done, total] = [progress.done_bytes, progress.total_bytes].map(ByteSize);
-                job.explain(&format!("sending the job to {from}: {done} of {total}"));
+                job.set_reason(&format!("sending the job to {from}: {done} of {total}"));
             }
             Body::Fetching(_) | Body::Heartbeat(_) => {}
             Body::UntrainedLoss(loss) => {
@@ -53,7 +53,7 @@ impl Deliveries {
         for Checkpoint { step, state } in
             self.provisional.extract_if(.., |checkpoint| checkpoint.step <= committed)
         {
-            let samples = self.ledger.samples_at(&job.record.borrow(), step);
+            let samples = self.stats.samples_at(&job.record.borrow(), step);
             if checkpoints::add(job, CheckpointRecord { step, state, samples }, keep) {
                 job.note(format!("saved a checkpoint at step {step}"));
             }
@@ -61,7 +61,7 @@ impl Deliveries {
     }
 
     pub fn commit(&mut self, job: &Job, step: Committed, seconds: Option<f64>) {
-        job.move_to(step.step.0, Some(step.loss), |record| self.ledger.commit(record, step, seconds));
+        job.set_step(step.step.0, Some(step.loss), |record| self.stats.commit(record, step, seconds));
     }
 
     /// Brings the job to where a new leader has found its members.
@@ -71,7 +71,7 @@ impl Deliveries {
                 self.commit(job, step, None);
             }
         }
-        job.move_to(applied.0, None, |record| self.ledger.undo(record, applied.0));
+        job.set_step(applied.0, None, |record| self.stats.undo(record, applied.0));
         self.accept_checkpoints(job);
         self.provisional.clear();
     }
@@ -80,8 +80,8 @@ impl Deliveries {
 fn add_file(job: &Job, file: ResultFile) -> Result<()> {
     ensure!(coord_job::is_result_path(&file.path), "a worker delivered a file with a forbidden name");
     ensure!(
-        job.record.borrow().job.files.len() < MOST_FILES,
-        "it has made {MOST_FILES} files; save and draw less often"
+        job.record.borrow().job.files.len() < MAX_FILES,
+        "it has made {MAX_FILES} files; save and draw less often"
     );
     if !job.record.borrow().job.files.contains(&file) {
         let loss = file.validation_loss.map(|loss| format!(", whose held-out loss is {loss:.5}"));

@@ -6,17 +6,17 @@ use coord_job::settings::{Cluster, Count, Precision, SyncMode, Workers};
 use coord_model::Architecture;
 use coord_step::{Pace, Sharing};
 
-use super::{DeviceKey, Reckoning};
+use super::{DeviceKey, PlanCache};
 
 /// With more, `local` gets through its steps sooner but learns too much less from them.
-pub(super) const MOST_LOCAL_WORKERS: usize = 2;
+pub(super) const MAX_LOCAL_WORKERS: usize = 2;
 
 /// What the scheduler knows about a job.
 #[derive(Clone, Debug)]
 pub struct Demand {
-    pub reckoning: Arc<Reckoning>,
+    pub plan_cache: Arc<PlanCache>,
     /// Equal for jobs whose slots take equally long.
-    pub kind: Digest,
+    pub speed_key: Digest,
     /// Equal for jobs that can start on the same devices.
     pub(super) class: Digest,
     pub model: Vec<Blob>,
@@ -38,7 +38,7 @@ pub struct History {
     /// If so, it does not wait for all its `workers` again.
     pub has_started: bool,
     /// The devices that have failed it.
-    pub shunned: Vec<DeviceKey>,
+    pub excluded: Vec<DeviceKey>,
     /// That of its run under `local`, which joiners must put up with.
     pub interval: Option<u32>,
     pub owner: String,
@@ -46,19 +46,19 @@ pub struct History {
 
 impl Demand {
     pub fn new(manifest: &Manifest, architecture: Architecture) -> Self {
-        Self::reckoned(manifest, Arc::new(Reckoning::new(manifest.workload(architecture))))
+        Self::with_plan_cache(manifest, Arc::new(PlanCache::new(manifest.workload(architecture))))
     }
 
-    /// `reckoning` is that of the manifest's workload, which other jobs may share.
-    pub(crate) fn reckoned(manifest: &Manifest, reckoning: Arc<Reckoning>) -> Self {
-        let (settings, workload) = (&manifest.settings, &reckoning.needs.workload);
+    /// `plan_cache` is that of the manifest's workload, which other jobs may share.
+    pub(crate) fn with_plan_cache(manifest: &Manifest, plan_cache: Arc<PlanCache>) -> Self {
+        let (settings, workload) = (&manifest.settings, &plan_cache.estimator.workload);
         let speed_depends_on =
             (&workload.architecture, &workload.trainable, workload.size, settings.train.precision);
-        let kind = Digest::of(format!("{speed_depends_on:?}"));
-        let demand = Self {
-            kind,
-            class: kind,
-            reckoning,
+        let speed_key = Digest::of(format!("{speed_depends_on:?}"));
+        let spec = Self {
+            speed_key,
+            class: speed_key,
+            plan_cache,
             model: manifest.model.files.values().copied().collect(),
             is_on_hub: !manifest.model.hub.is_empty(),
             steps: manifest.steps(),
@@ -68,31 +68,31 @@ impl Demand {
             cluster: settings.cluster.clone(),
             history: History::default(),
         };
-        demand.after(History { steps_left: manifest.steps(), ..Default::default() })
+        spec.with_history(History { steps_left: manifest.steps(), ..Default::default() })
     }
 
-    pub fn after(&self, history: History) -> Self {
-        let Self { reckoning, batch, images_per_slot, precision, cluster, model, .. } = self;
+    pub fn with_history(&self, history: History) -> Self {
+        let Self { plan_cache, batch, images_per_slot, precision, cluster, model, .. } = self;
         let cluster = Cluster { priority: 0, ..cluster.clone() };
         let budget = cluster.max_cost.map(|_| (history.steps_left, history.spent, model));
-        let job = (&reckoning.needs.workload, batch, images_per_slot, precision, cluster);
+        let job = (&plan_cache.estimator.workload, batch, images_per_slot, precision, cluster);
         let class = Digest::of(format!(
             "{job:?} {budget:?} {:?}",
-            (history.has_started, &history.shunned, &history.owner)
+            (history.has_started, &history.excluded, &history.owner)
         ));
         Self { class, history, ..self.clone() }
     }
 
     pub fn may_be_shared(&self) -> bool {
         match self.cluster.workers {
-            Workers::Auto => self.most_workers() > 1,
+            Workers::Auto => self.max_workers() > 1,
             Workers::Exactly(count) => count.get() > 1,
         }
     }
 
     /// Under `auto`.
-    pub(super) fn most_workers(&self) -> usize {
-        if self.cluster.sync == SyncMode::Local { MOST_LOCAL_WORKERS } else { self.batch as usize }
+    pub(super) fn max_workers(&self) -> usize {
+        if self.cluster.sync == SyncMode::Local { MAX_LOCAL_WORKERS } else { self.batch as usize }
     }
 
     /// From a device's pace for images to that for the protocol's slots, which under `local` are whole steps.
@@ -104,15 +104,15 @@ impl Demand {
         Self { cluster: Cluster { sync, ..self.cluster.clone() }, ..self.clone() }
     }
 
-    pub(super) fn workers_asked(&self) -> usize {
+    pub(super) fn requested_workers(&self) -> usize {
         match self.cluster.workers {
             Workers::Auto => 1,
             Workers::Exactly(count) => count.get() as usize,
         }
     }
 
-    pub(super) fn least_workers(&self) -> usize {
-        if self.history.has_started { 1 } else { self.workers_asked() }
+    pub(super) fn min_workers(&self) -> usize {
+        if self.history.has_started { 1 } else { self.requested_workers() }
     }
 
     pub(super) fn can_afford(&self, cost: f64) -> bool {
@@ -120,7 +120,7 @@ impl Demand {
     }
 
     /// The same job, once it is known to have one worker.
-    pub(super) fn alone(&self) -> Self {
+    pub(super) fn with_one_worker(&self) -> Self {
         let workers = Workers::Exactly(Count::of::<1>());
         Self { cluster: Cluster { workers, ..self.cluster.clone() }, ..self.clone() }
     }

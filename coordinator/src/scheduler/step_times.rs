@@ -4,17 +4,17 @@ use coord_step::{MemberId, Pace, Sharing, shares};
 
 const WINDOW: usize = 9;
 /// A member is let go only if steps would take less than this part of their time without it.
-const CLEAR_GAIN: f64 = 0.9;
+const MAX_TIME_RATIO: f64 = 0.9;
 
 /// How long the latest steps of one team have really taken.
 #[derive(Default)]
-pub struct Observed {
+pub struct StepTimes {
     members: usize,
     /// Each step's whole time, and the part of it in which nobody computed.
     steps: VecDeque<[f64; 2]>,
 }
 
-impl Observed {
+impl StepTimes {
     pub fn record(&mut self, members: usize, seconds: f64, busy_seconds: f64) {
         if members != self.members {
             *self = Self { members, steps: VecDeque::new() };
@@ -31,7 +31,7 @@ impl Observed {
     }
 
     /// A member that the job would be faster without, and why.
-    pub fn laggard(&self, members: &[(MemberId, Pace)], batch: u32) -> Option<(MemberId, String)> {
+    pub fn straggler(&self, members: &[(MemberId, Pace)], batch: u32) -> Option<(MemberId, String)> {
         if members.len() < 2 || members.len() != self.members || self.steps.len() < WINDOW {
             return None;
         }
@@ -48,7 +48,7 @@ impl Observed {
         // when one member is left. If that is faster, the others go one after another.
         let alone = paces.iter().map(|pace| pace.seconds(batch)).fold(f64::INFINITY, f64::min);
         let (seconds, idle) = (self.median(0), self.median(1));
-        (alone < CLEAR_GAIN * seconds).then(|| {
+        (alone < MAX_TIME_RATIO * seconds).then(|| {
             let reason = format!(
                 "steps take {seconds:.3} s, {idle:.3} s of it in exchange, and one device needs {alone:.3} s"
             );

@@ -7,7 +7,7 @@ use crate::store::{Batch, JobRecord, LOSS_PAGE, key};
 
 /// Where memory is ahead of the store.
 #[derive(Default)]
-pub(super) struct Ahead {
+pub(super) struct Unsaved {
     /// The last lines of the log.
     pub lines: VecDeque<LogLine>,
     /// Positions among the files.
@@ -19,35 +19,35 @@ pub(super) struct Ahead {
     /// Raised when losses are taken back, which a save that is under way cannot know.
     pub rewinds: u64,
     /// To be deleted once no stored record names them.
-    pub needless: Vec<Blob>,
+    pub obsolete: Vec<Blob>,
 }
 
-/// How much of an [`Ahead`] one save covers.
-pub(super) struct Saved {
+/// How much of an [`Unsaved`] one save covers.
+pub(super) struct SaveSnapshot {
     lines: usize,
     files: Vec<(usize, ResultFile)>,
     steps: usize,
     rewinds: u64,
-    needless: usize,
+    obsolete: usize,
 }
 
-impl Saved {
-    pub fn of(ahead: &Ahead, record: &JobRecord) -> Self {
+impl SaveSnapshot {
+    pub fn of(unsaved: &Unsaved, record: &JobRecord) -> Self {
         Self {
-            lines: ahead.lines.len(),
-            files: ahead
+            lines: unsaved.lines.len(),
+            files: unsaved
                 .files
                 .iter()
                 .map(|&position| (position, record.job.files[position].clone()))
                 .collect(),
             steps: record.job.step as usize,
-            rewinds: ahead.rewinds,
-            needless: ahead.needless.len(),
+            rewinds: unsaved.rewinds,
+            obsolete: unsaved.obsolete.len(),
         }
     }
 }
 
-impl Ahead {
+impl Unsaved {
     pub fn changes(&self, mut record: JobRecord) -> Batch {
         let (id, files) = (record.job.id.clone(), std::mem::take(&mut record.job.files));
         let mut batch = Batch::default();
@@ -65,16 +65,18 @@ impl Ahead {
     }
 
     /// Returns the blobs that can now be deleted.
-    pub fn catch_up(&mut self, saved: Saved, now: &JobRecord) -> Vec<Blob> {
-        self.lines.drain(..saved.lines);
-        for (position, _) in saved.files.iter().filter(|(position, file)| now.job.files[*position] == *file) {
+    pub fn mark_saved(&mut self, snapshot: SaveSnapshot, now: &JobRecord) -> Vec<Blob> {
+        self.lines.drain(..snapshot.lines);
+        for (position, _) in
+            snapshot.files.iter().filter(|(position, file)| now.job.files[*position] == *file)
+        {
             self.files.remove(position);
         }
-        if self.rewinds == saved.rewinds {
-            self.stored_steps = saved.steps;
+        if self.rewinds == snapshot.rewinds {
+            self.stored_steps = snapshot.steps;
         }
         // A step that is trained again can give the same checkpoint again.
         let is_kept = |blob: &Blob| now.checkpoints.iter().any(|kept| kept.state == Some((*blob).into()));
-        self.needless.drain(..saved.needless).filter(|blob| !is_kept(blob)).collect()
+        self.obsolete.drain(..snapshot.obsolete).filter(|blob| !is_kept(blob)).collect()
     }
 }

@@ -12,15 +12,15 @@ use coord_proto::worker::{Empty, Fault, command, fault};
 use coord_step::{MemberId, Pace};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::deliveries::Deliveries;
-use super::{checkpoints, ledger};
-use crate::access::{LentSecret, Role};
-use crate::blame::{Blame, Verdict};
+use super::outputs::Outputs;
+use super::{checkpoints, stats};
+use crate::access::{Role, TemporarySecret};
 use crate::cluster::Cluster;
-use crate::dispatch::Request;
-use crate::fleet::{Event, Lease, Tenant, WorkerId};
+use crate::dispatch::DeviceRequest;
+use crate::failures::{FailureTracker, Verdict};
+use crate::fleet::{Event, Lease, LeaseHolder, WorkerId};
 use crate::jobs::Job;
-use crate::scheduler::{Demand, DeviceKey, History, Seat, Team};
+use crate::scheduler::{Assignment, Demand, DeviceKey, History, Team};
 use crate::store::{MemberRecord, RunRecord};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,43 +37,43 @@ pub enum Stage {
     Leaving,
 }
 
-pub struct Participant {
+pub struct TrainerHandle {
     pub lease: Lease,
     pub name: String,
     pub stage: Stage,
     pub pace: Pace,
     pub port: u16,
     /// Why it should leave.
-    pub recall: Option<String>,
+    pub eviction: Option<String>,
     pub price_per_hour: f64,
     /// A GPU's trainer cannot see its driver's part, which the self-test measured.
-    unseen_bytes: u64,
+    driver_bytes: u64,
 }
 
-pub enum Heard {
-    Answer(MemberId, Body),
+pub enum MemberEvent {
+    Report(MemberId, Body),
     Lost(MemberId),
-    Recalled(MemberId),
+    Evicted(MemberId),
 }
 
-pub struct Roster {
+pub struct WorkerGroup {
     pub cluster: Arc<Cluster>,
     pub job: Arc<Job>,
-    pub members: BTreeMap<MemberId, Participant>,
-    pub blame: Blame,
-    pub deliveries: Deliveries,
+    pub members: BTreeMap<MemberId, TrainerHandle>,
+    pub failures: FailureTracker,
+    pub outputs: Outputs,
     /// Found to slow the job down. They are not asked to join it again.
-    pub laggards: Vec<DeviceKey>,
-    tenant: Tenant,
+    pub stragglers: Vec<DeviceKey>,
+    holder: LeaseHolder,
     events: UnboundedReceiver<(WorkerId, Event)>,
-    relay: Option<LentSecret>,
+    relay: Option<TemporarySecret>,
 }
 
-impl Roster {
+impl WorkerGroup {
     /// With the trainers that are on record, all absent until their agents say otherwise.
     pub fn restore(cluster: Arc<Cluster>, job: Arc<Job>) -> Self {
         let (mut record, (inbox, events)) = (job.record.borrow().clone(), unbounded_channel());
-        let tenant = Tenant {
+        let holder = LeaseHolder {
             job: job.id.clone(),
             owner: record.job.owner.clone(),
             priority: record.run.priority,
@@ -83,35 +83,35 @@ impl Roster {
             .run
             .ticket
             .take()
-            .map(|ticket| cluster.secrets.lend_known(ticket.relay_secret, Role::Trainer));
+            .map(|ticket| cluster.secrets.insert_temporary(ticket.relay_secret, Role::Trainer));
         let mut members = BTreeMap::new();
         for stored in std::mem::take(&mut record.run.members) {
             let MemberRecord { member, worker, port, seconds_per_slot, seconds_per_pass, slots_per_pass } =
                 stored;
-            let Some(row) = ledger::worker(&mut record, MemberId(member)) else { continue };
+            let Some(row) = stats::worker(&mut record, MemberId(member)) else { continue };
             let device = DeviceKey { agent: row.name.clone(), index: row.device_index as usize };
-            let participant = Participant::new(
-                cluster.fleet.reclaim(WorkerId(worker), device, &tenant),
+            let trainer = TrainerHandle::new(
+                cluster.fleet.reclaim(WorkerId(worker), device, &holder),
                 format!("{}/{}", row.name, row.device),
                 Pace { seconds_per_slot, seconds_per_pass, slots_per_pass },
             );
             members.insert(
                 MemberId(member),
-                Participant { stage: Stage::Absent, port: port as u16, ..participant },
+                TrainerHandle { stage: Stage::Absent, port: port as u16, ..trainer },
             );
         }
-        let (blame, deliveries, laggards) = Default::default();
-        Self { cluster, job, members, blame, deliveries, laggards, tenant, events, relay }
+        let (failures, outputs, stragglers) = Default::default();
+        Self { cluster, job, members, failures, outputs, stragglers, holder, events, relay }
     }
 
-    pub fn request(&mut self, demand: &Demand, team: Team) -> Request {
-        self.tenant.priority = demand.cluster.priority;
-        let (step, mut shunned) = if team.is_empty() {
+    pub fn request(&mut self, spec: &Demand, team: Team) -> DeviceRequest {
+        self.holder.priority = spec.cluster.priority;
+        let (step, mut excluded) = if team.is_empty() {
             (checkpoints::newest_step(&self.job), Vec::new())
         } else {
-            (self.job.step(), self.laggards.clone())
+            (self.job.step(), self.stragglers.clone())
         };
-        shunned.extend(self.blame.shunned());
+        excluded.extend(self.failures.excluded());
         let record = self.job.record.borrow();
         let interval = Some(record.run.interval).filter(|&interval| interval > 0 && !team.is_empty());
         let steps_left = record.job.steps.saturating_sub(step);
@@ -119,49 +119,49 @@ impl Roster {
             steps_left,
             spent: record.job.cost,
             has_started: record.term > 0,
-            shunned,
+            excluded,
             interval,
             owner: record.job.owner.clone(),
         };
-        Request {
+        DeviceRequest {
             job: self.job.clone(),
-            tenant: self.tenant.clone(),
-            demand: demand.after(history),
+            holder: self.holder.clone(),
+            spec: spec.with_history(history),
             team,
-            is_patient: !self.cluster.embedded && self.blame.open_failure().is_none(),
+            waits_for_new_devices: !self.cluster.embedded && self.failures.unattributed_failure().is_none(),
         }
     }
 
     /// Kills every trainer.
-    pub fn disband(&mut self) {
-        (self.members, self.relay, self.deliveries, self.laggards) = Default::default();
+    pub fn kill_all(&mut self) {
+        (self.members, self.relay, self.outputs, self.stragglers) = Default::default();
         self.job.record.send_modify(|record| record.run = RunRecord::default());
         self.job.save_soon();
     }
 
     /// Begins a new run, whose ticket opens the relay for as long as it lasts.
-    pub fn found(&mut self, demand: &Demand) -> Result<()> {
-        let relay = self.cluster.secrets.lend(Role::Trainer);
+    pub fn begin_run(&mut self, spec: &Demand) -> Result<()> {
+        let relay = self.cluster.secrets.create_temporary(Role::Trainer);
         let issue = || coord_collective::issue_ticket(relay.secret.clone());
-        let ticket: Option<Ticket> = demand.may_be_shared().then(issue).transpose()?;
+        let ticket: Option<Ticket> = spec.may_be_shared().then(issue).transpose()?;
         self.job
             .record
-            .send_modify(|record| (record.run.ticket, record.run.priority) = (ticket, self.tenant.priority));
+            .send_modify(|record| (record.run.ticket, record.run.priority) = (ticket, self.holder.priority));
         self.relay = Some(relay);
         Ok(())
     }
 
-    pub fn enrol(&mut self, seat: &Seat, lease: Lease) -> MemberId {
+    pub fn add_member(&mut self, assignment: &Assignment, lease: Lease) -> MemberId {
         let mut member = MemberId(0);
-        self.job.record.send_modify(|record| member = ledger::enrol(record, seat));
-        let mut participant = Participant::new(lease, seat.offer.name(), seat.fit.pace);
-        participant.look_up(&self.cluster);
-        self.members.insert(member, participant);
+        self.job.record.send_modify(|record| member = stats::add_member(record, assignment));
+        let mut trainer = TrainerHandle::new(lease, assignment.device.name(), assignment.fit.pace);
+        trainer.refresh_device_info(&self.cluster);
+        self.members.insert(member, trainer);
         member
     }
 
     pub fn set_stage(&mut self, member: MemberId, stage: Stage) {
-        self.members.entry(member).and_modify(|participant| participant.stage = stage);
+        self.members.entry(member).and_modify(|trainer| trainer.stage = stage);
         self.record();
     }
 
@@ -172,15 +172,15 @@ impl Roster {
     }
 
     /// Lets a member finish what it has been told, and go.
-    pub fn dismiss(&mut self, member: MemberId) {
+    pub fn close_member(&mut self, member: MemberId) {
         self.members.get(&member).inspect(|leaver| leaver.lease.send(command::Body::Close(Empty {}), []));
         self.set_stage(member, Stage::Leaving);
     }
 
     fn record(&self) {
-        let stored = |(member, one): (MemberId, &Participant)| {
-            let Pace { seconds_per_slot, seconds_per_pass, slots_per_pass } = one.pace;
-            let (member, worker, port) = (member.0, one.lease.worker.0, one.port.into());
+        let stored = |(member, trainer): (MemberId, &TrainerHandle)| {
+            let Pace { seconds_per_slot, seconds_per_pass, slots_per_pass } = trainer.pace;
+            let (member, worker, port) = (member.0, trainer.lease.worker.0, trainer.port.into());
             MemberRecord { member, worker, port, seconds_per_slot, seconds_per_pass, slots_per_pass }
         };
         let members = self.at(&[Stage::Active, Stage::Absent, Stage::Returned]).map(stored).collect();
@@ -188,8 +188,11 @@ impl Roster {
         self.job.save_soon();
     }
 
-    pub fn at(&self, stages: &'static [Stage]) -> impl Iterator<Item = (MemberId, &Participant)> + Clone {
-        self.members.iter().filter(|(_, one)| stages.contains(&one.stage)).map(|(&member, one)| (member, one))
+    pub fn at(&self, stages: &'static [Stage]) -> impl Iterator<Item = (MemberId, &TrainerHandle)> + Clone {
+        self.members
+            .iter()
+            .filter(|(_, trainer)| stages.contains(&trainer.stage))
+            .map(|(&member, trainer)| (member, trainer))
     }
 
     pub fn ids(&self, stages: &'static [Stage]) -> Vec<MemberId> {
@@ -201,16 +204,16 @@ impl Roster {
     }
 
     pub fn name(&self, member: MemberId) -> &str {
-        self.members.get(&member).map_or("a worker", |one| &one.name)
+        self.members.get(&member).map_or("a worker", |trainer| &trainer.name)
     }
 
     /// After a leader has lost everyone: takes what the leavers still deliver.
-    pub async fn see_off(&mut self) -> Result<()> {
+    pub async fn wait_for_leavers(&mut self) -> Result<()> {
         self.ids(&[Stage::Starting]).into_iter().for_each(|member| self.drop_member(member));
         self.ids(&[Stage::Active]).into_iter().for_each(|member| self.set_stage(member, Stage::Returned));
         while self.has(&[Stage::Leaving]) {
             let event = self.next_event().await;
-            self.digest(event)?;
+            self.handle_event(event)?;
         }
         Ok(())
     }
@@ -225,23 +228,25 @@ impl Roster {
     }
 
     /// Returns what the leader, or whatever prepares for it, has to know.
-    pub fn digest(&mut self, (worker, event): (WorkerId, Event)) -> Result<Option<Heard>> {
-        let Some((&member, one)) = self.members.iter_mut().find(|(_, one)| one.lease.worker == worker) else {
+    pub fn handle_event(&mut self, (worker, event): (WorkerId, Event)) -> Result<Option<MemberEvent>> {
+        let Some((&member, trainer)) =
+            self.members.iter_mut().find(|(_, trainer)| trainer.lease.worker == worker)
+        else {
             return Ok(None);
         };
-        let (name, stage) = (one.name.clone(), one.stage);
+        let (name, stage) = (trainer.name.clone(), trainer.stage);
         let is_working = matches!(stage, Stage::Starting | Stage::Active);
         match event {
-            Event::Back => {
-                one.recall = None;
-                one.look_up(&self.cluster);
+            Event::Reconnected => {
+                trainer.eviction = None;
+                trainer.refresh_device_info(&self.cluster);
                 self.set_stage(member, Stage::Returned);
             }
-            Event::Recalled(reason) => {
-                one.recall = Some(reason);
-                return Ok(is_working.then_some(Heard::Recalled(member)));
+            Event::Evicted(reason) => {
+                trainer.eviction = Some(reason);
+                return Ok(is_working.then_some(MemberEvent::Evicted(member)));
             }
-            Event::Gone => {
+            Event::TrainerGone => {
                 self.job.warn(format!("{name} came back without its trainer"));
                 self.drop_member(member);
             }
@@ -257,9 +262,9 @@ impl Roster {
             }
             Event::Report(report) => {
                 if report.peak_bytes > 0 {
-                    let bytes = report.peak_bytes.saturating_add(one.unseen_bytes);
+                    let bytes = report.peak_bytes.saturating_add(trainer.driver_bytes);
                     self.job.record.send_modify(|record| {
-                        ledger::worker(record, member)
+                        stats::worker(record, member)
                             .into_iter()
                             .for_each(|row| row.peak_bytes = row.peak_bytes.max(bytes));
                     });
@@ -270,35 +275,36 @@ impl Roster {
                     Some(Body::Exited(_)) => self.drop_member(member),
                     body => {
                         let answer =
-                            body.map(|body| self.deliveries.take(&self.job, &name, body)).transpose()?;
+                            body.map(|body| self.outputs.handle(&self.job, &name, body)).transpose()?;
                         return Ok(answer
                             .flatten()
                             .filter(|_| is_working)
-                            .map(|body| Heard::Answer(member, body)));
+                            .map(|body| MemberEvent::Report(member, body)));
                     }
                 }
             }
         }
-        Ok(is_working.then_some(Heard::Lost(member)))
+        Ok(is_working.then_some(MemberEvent::Lost(member)))
     }
 
     /// Stops counting on a member, and draws the consequences for its device and the job.
     pub fn fail(&mut self, member: MemberId, fault: Fault) -> Result<()> {
-        let Some(one) = self.members.get(&member) else { return Ok(()) };
-        let (name, device, cause) = (one.name.clone(), one.lease.device.clone(), printable(&fault.cause));
-        if one.stage == Stage::Leaving {
+        let Some(trainer) = self.members.get(&member) else { return Ok(()) };
+        let (name, device, cause) =
+            (trainer.name.clone(), trainer.lease.device.clone(), printable(&fault.cause));
+        if trainer.stage == Stage::Leaving {
             return Ok(());
         }
         self.set_stage(member, Stage::Leaving);
         self.cluster.metrics.count("worker_lost", 1);
         self.job.warn(format!("lost {name}: {cause}"));
-        match self.blame.fault(&device, fault.kind(), format!("{name}: {cause}"), self.job.step()) {
-            Verdict::TryAgain | Verdict::Shun => Ok(()),
+        match self.failures.record_fault(&device, fault.kind(), format!("{name}: {cause}"), self.job.step()) {
+            Verdict::Retry | Verdict::Exclude => Ok(()),
             Verdict::Quarantine => {
-                self.set_aside(&device, &format!("{name}: {cause}"));
+                self.quarantine(&device, &format!("{name}: {cause}"));
                 Ok(())
             }
-            Verdict::GiveUp => Err(anyhow!("it has failed on three devices, last on {name}: {cause}")),
+            Verdict::FailJob => Err(anyhow!("it has failed on three devices, last on {name}: {cause}")),
         }
     }
 
@@ -308,14 +314,14 @@ impl Roster {
         Ok(())
     }
 
-    pub fn set_aside(&self, device: &DeviceKey, failure: &str) {
-        self.cluster.fleet.set_aside(device, &format!("in job {}, {failure}", self.job.id));
+    pub fn quarantine(&self, device: &DeviceKey, failure: &str) {
+        self.cluster.fleet.quarantine(device, &format!("in job {}, {failure}", self.job.id));
         let undo = format!("`coord drain --undo {}` takes it back", device.agent);
         self.job.warn(format!("set aside {failure}. The job goes on elsewhere; {undo}"));
     }
 }
 
-impl Participant {
+impl TrainerHandle {
     fn new(lease: Lease, name: String, pace: Pace) -> Self {
         Self {
             lease,
@@ -323,16 +329,16 @@ impl Participant {
             stage: Stage::Starting,
             pace,
             port: 0,
-            recall: None,
+            eviction: None,
             price_per_hour: 0.0,
-            unseen_bytes: 0,
+            driver_bytes: 0,
         }
     }
 
-    fn look_up(&mut self, cluster: &Cluster) {
-        if let Some((offer, _)) = cluster.fleet.locate(&self.lease.device) {
-            self.price_per_hour = offer.device.price_per_hour;
-            self.unseen_bytes = if offer.is_cpu() { 0 } else { offer.runtime_bytes() };
+    fn refresh_device_info(&mut self, cluster: &Cluster) {
+        if let Some((info, _)) = cluster.fleet.locate(&self.lease.device) {
+            self.price_per_hour = info.device.price_per_hour;
+            self.driver_bytes = if info.is_cpu() { 0 } else { info.runtime_bytes() };
         }
     }
 }

@@ -7,34 +7,34 @@ use super::Fleet;
 use crate::access::new_secret;
 use crate::lock;
 
-const LENDERS: usize = 2;
+const MAX_PEER_SOURCES: usize = 2;
 
 impl Fleet {
     /// Each is told to let one new secret read `blobs`, and nothing else.
-    pub fn peers(&self, borrower: &str, model: &[Blob], blobs: &[Blob]) -> Vec<PeerSource> {
+    pub fn peers(&self, agent: &str, model: &[Blob], blobs: &[Blob]) -> Vec<PeerSource> {
         let state = lock(&self.state);
-        let Some(own) = state.sessions.get(borrower).filter(|own| !own.hello.site.is_empty()) else {
+        let Some(own) = state.sessions.get(agent).filter(|own| !own.hello.site.is_empty()) else {
             return Vec::new();
         };
         let neighbours =
             state.sessions.values().filter(|other| other.id != own.id && other.hello.site == own.hello.site);
-        let mut holders: Vec<_> =
+        let mut sources: Vec<_> =
             neighbours.filter(|other| model.iter().any(|blob| other.cached.contains(&blob.sha256))).collect();
-        holders.sort_by_key(|other| (other.endpoints.host != own.endpoints.host, other.workers.len()));
-        let lend = |holder: &super::Session| {
-            let (peer_server, secret) = (holder.hello.peer_server.as_ref()?, new_secret());
-            holder.send(to_agent::Body::BlobGrant(BlobGrant {
+        sources.sort_by_key(|other| (other.endpoints.host != own.endpoints.host, other.workers.len()));
+        let grant = |source: &super::Session| {
+            let (peer_server, secret) = (source.hello.peer_server.as_ref()?, new_secret());
+            source.send(to_agent::Body::BlobGrant(BlobGrant {
                 secret: secret.clone(),
                 blobs: blobs.iter().copied().map(Into::into).collect(),
             }));
-            let addresses = holder.endpoints.addresses_from(&own.endpoints, peer_server.port as u16);
+            let addresses = source.endpoints.addresses_from(&own.endpoints, peer_server.port as u16);
             Some(PeerSource {
-                name: holder.hello.name.clone(),
+                name: source.hello.name.clone(),
                 addresses,
                 authority: peer_server.authority.clone(),
                 secret,
             })
         };
-        holders.into_iter().filter_map(lend).take(LENDERS).collect()
+        sources.into_iter().filter_map(grant).take(MAX_PEER_SOURCES).collect()
     }
 }

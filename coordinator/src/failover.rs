@@ -8,11 +8,11 @@ use anyhow::{Context, Result, ensure};
 use tokio::runtime::Runtime;
 use tokio::sync::oneshot;
 
-use crate::server::{Abdication, Config, Coordinator, Door, STORE_FILE};
+use crate::server::{CloseFleetOnDrop, Config, Coordinator, Listener, STORE_FILE};
 use crate::store::{Candidate, EtcdConfig};
 
 const ADDRESS_POLL: Duration = Duration::from_secs(1);
-const ARCHIVE_PAUSE: Duration = Duration::from_secs(2);
+const ARCHIVE_RETRY_DELAY: Duration = Duration::from_secs(2);
 
 /// Leads whenever it is elected, until `stop` ends.
 pub async fn serve_with_etcd(config: Config, etcd: EtcdConfig, stop: impl Future<Output = ()>) -> Result<()> {
@@ -24,15 +24,15 @@ pub async fn serve_with_etcd(config: Config, etcd: EtcdConfig, stop: impl Future
         config.data_dir.display()
     );
     archive.check().await?;
-    let door = Door::open(&config)?;
-    let mut candidate = Candidate::enter(etcd, &door.addresses).await?;
-    tracing::info!("listening on {}", door.listener.local_addr()?);
+    let listener = Listener::open(&config)?;
+    let mut candidate = Candidate::register(etcd, &listener.addresses).await?;
+    tracing::info!("listening on {}", listener.socket.local_addr()?);
     let turns = async {
         loop {
             let lead = async {
                 tracing::info!("standing by");
-                tokio::select! { won = candidate.campaign() => won?, never = hang_up(&door.listener) => never? };
-                reign(config.clone(), door.try_clone()?, candidate.clone()).await
+                tokio::select! { won = candidate.campaign() => won?, never = hang_up(&listener.socket) => never? };
+                serve_as_leader(config.clone(), listener.try_clone()?, candidate.clone()).await
             };
             tokio::select! {
                 biased;
@@ -41,15 +41,15 @@ pub async fn serve_with_etcd(config: Config, etcd: EtcdConfig, stop: impl Future
                     // Another coordinator may be able to reach the object store.
                     ensure!(matches!(error.downcast_ref(), Some(coord_blobs::FolderError::Archive { .. })), error);
                     tracing::warn!("{error:#}");
-                    candidate.withdraw().await;
-                    tokio::time::sleep(ARCHIVE_PAUSE).await;
+                    candidate.resign().await;
+                    tokio::time::sleep(ARCHIVE_RETRY_DELAY).await;
                 }
             }
-            tokio::select! { entered = candidate.enter_again(&door.addresses) => entered?, never = hang_up(&door.listener) => never? };
+            tokio::select! { entered = candidate.register_again(&listener.addresses) => entered?, never = hang_up(&listener.socket) => never? };
         }
     };
     let outcome = tokio::select! { outcome = turns => outcome, () = stop => Ok(()) };
-    candidate.withdraw().await;
+    candidate.resign().await;
     outcome
 }
 
@@ -64,21 +64,21 @@ async fn hang_up(listener: &TcpListener) -> Result<()> {
 }
 
 /// Every task and connection of a reign lives in a runtime of its own, so that none can outlast it.
-struct Reign(Option<Runtime>);
+struct LeaderRuntime(Option<Runtime>);
 
-impl Drop for Reign {
+impl Drop for LeaderRuntime {
     fn drop(&mut self) {
         self.0.take().into_iter().for_each(Runtime::shutdown_background);
     }
 }
 
-async fn reign(config: Config, door: Door, candidate: Candidate) -> Result<Infallible> {
-    let mut reign = Reign(None);
-    let runtime = reign.0.insert(Runtime::new()?);
+async fn serve_as_leader(config: Config, listener: Listener, candidate: Candidate) -> Result<Infallible> {
+    let mut leader_runtime = LeaderRuntime(None);
+    let runtime = leader_runtime.0.insert(Runtime::new()?);
     let (opened, cluster) = oneshot::channel();
     let serving = runtime.spawn(async move {
-        let own = door.addresses.clone();
-        let coordinator = Coordinator::on(candidate.store().await?, config, door).await?;
+        let own = listener.addresses.clone();
+        let coordinator = Coordinator::with_store(candidate.store().await?, config, listener).await?;
         let (cluster, tokens) = (coordinator.cluster.clone(), coordinator.token_files());
         let publish = async || {
             let mut addresses = own.clone();
@@ -89,7 +89,7 @@ async fn reign(config: Config, door: Door, candidate: Candidate) -> Result<Infal
         };
         publish().await?;
         tokens.write().await?;
-        opened.send(Abdication(cluster.fleet.clone())).ok().context("the reign has ended")?;
+        opened.send(CloseFleetOnDrop(cluster.fleet.clone())).ok().context("the reign has ended")?;
         tracing::info!("leading the cluster");
         let keep_publishing = async {
             loop {
@@ -104,6 +104,6 @@ async fn reign(config: Config, door: Door, candidate: Candidate) -> Result<Infal
         tokio::select! { outcome = coordinator.serve() => outcome, outcome = keep_publishing => outcome }
     });
     // Dropped before the runtime, whose tasks would otherwise kill their trainers as they go.
-    let _abdication = cluster.await;
+    let _close_fleet = cluster.await;
     serving.await?
 }

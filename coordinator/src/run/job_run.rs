@@ -15,28 +15,28 @@ use tokio::sync::watch;
 use tokio::time::{Interval, MissedTickBehavior};
 
 use super::Stop;
-use super::roster::{Heard, Roster, Stage};
+use super::worker_group::{MemberEvent, Stage, WorkerGroup};
 use crate::cluster::Cluster;
-use crate::jobs::{Job, Wish};
+use crate::jobs::{DesiredState, Job};
 use crate::scheduler::Demand;
 
 /// The most steps and cost that a coordinator's crash leaves off the record. Trainers remember the steps.
 const SAVE_INTERVAL: Duration = Duration::from_secs(5);
 /// One image is computed while the next arrives and the last one's latents leave.
-const TASKS_IN_HAND: usize = 3;
-const PLENTY_FOR_EACH: usize = 4;
+const MAX_TASKS_IN_FLIGHT: usize = 3;
+const PREFETCH_BACKLOG: usize = 4;
 pub const WORKING: &[Stage] = &[Stage::Starting, Stage::Active];
 
-pub struct Crew<'a> {
-    pub roster: &'a mut Roster,
+pub struct JobRun<'a> {
+    pub group: &'a mut WorkerGroup,
     pub cluster: Arc<Cluster>,
     pub job: Arc<Job>,
     pub manifest: &'a Manifest,
-    pub demand: &'a Demand,
+    pub spec: &'a Demand,
     pub term: Term,
     pub latents: Vec<Blob>,
     pub cadence: Cadence,
-    wish: watch::Receiver<Wish>,
+    desired_state: watch::Receiver<DesiredState>,
     ticks: Interval,
     billed_until: Instant,
     saved_at: Instant,
@@ -49,25 +49,25 @@ pub fn cadence_of(job: &Job, manifest: &Manifest) -> Cadence {
     Cadence::new(manifest, run.origin, run.interval)
 }
 
-impl<'a> Crew<'a> {
+impl<'a> JobRun<'a> {
     /// Begins a new term. It is on record before any trainer hears of it.
-    pub async fn new(roster: &'a mut Roster, manifest: &'a Manifest, demand: &'a Demand) -> Self {
-        let (cluster, job) = (roster.cluster.clone(), roster.job.clone());
+    pub async fn new(group: &'a mut WorkerGroup, manifest: &'a Manifest, spec: &'a Demand) -> Self {
+        let (cluster, job) = (group.cluster.clone(), group.job.clone());
         job.record.send_modify(|record| record.term += 1);
-        job.save_patiently().await;
-        roster.deliveries.keep = Some(manifest.settings.checkpoint.keep.get() as usize);
+        job.save_with_retry().await;
+        group.outputs.keep = Some(manifest.settings.checkpoint.keep.get() as usize);
         let term = job.record.borrow().term;
         let mut ticks = tokio::time::interval(Duration::from_secs(1));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let cadence = cadence_of(&job, manifest);
         Self {
             cadence,
-            wish: job.wish.subscribe(),
-            roster,
+            desired_state: job.desired_state.subscribe(),
+            group,
             cluster,
             job,
             manifest,
-            demand,
+            spec,
             term: Term(term),
             latents: Vec::new(),
             ticks,
@@ -78,19 +78,19 @@ impl<'a> Crew<'a> {
     }
 
     pub fn send(&self, member: MemberId, body: command::Body, needs: impl IntoIterator<Item = Blob>) {
-        if let Some(participant) = self.roster.members.get(&member) {
-            participant.lease.send(body, needs);
+        if let Some(trainer) = self.group.members.get(&member) {
+            trainer.lease.send(body, needs);
         }
     }
 
     /// For a command that needs the model or the latents, which a neighbour or the hub may have too.
-    pub fn supply(&self, member: MemberId, body: command::Body, needs: Vec<Blob>) {
-        let (Some(one), model) = (self.roster.members.get(&member), &self.manifest.model) else { return };
+    pub fn send_with_sources(&self, member: MemberId, body: command::Body, needs: Vec<Blob>) {
+        let (Some(trainer), model) = (self.group.members.get(&member), &self.manifest.model) else { return };
         let on_hub = |(name, path): (&String, &String)| {
             Some(HubFile { blob: Some((*model.files.get(name)?).into()), path: path.clone() })
         };
-        let peers = self.cluster.fleet.peers(&one.lease.device.agent, &self.demand.model, &needs);
-        one.lease.send_from(
+        let peers = self.cluster.fleet.peers(&trainer.lease.device.agent, &self.spec.model, &needs);
+        trainer.lease.send_from(
             body,
             needs,
             Some(Sources { peers, hub: model.hub.iter().filter_map(on_hub).collect() }),
@@ -98,50 +98,52 @@ impl<'a> Crew<'a> {
     }
 
     pub fn is_pausing(&self) -> bool {
-        *self.wish.borrow() == Wish::Pause
+        *self.desired_state.borrow() == DesiredState::Pause
     }
 
     /// `None` if only time has passed or the user's wish has changed. It can be cancelled without loss.
-    pub async fn hear(&mut self) -> Result<Option<Heard>, Stop> {
+    pub async fn poll_event(&mut self) -> Result<Option<MemberEvent>, Stop> {
         let event = tokio::select! {
-            event = self.roster.next_event() => Some(event),
+            event = self.group.next_event() => Some(event),
             _ = self.ticks.tick() => None,
-            _ = self.wish.changed() => None,
+            _ = self.desired_state.changed() => None,
         };
-        self.bill()?;
+        self.accrue_cost()?;
         if self.saved_at.elapsed() >= SAVE_INTERVAL {
             self.saved_at = Instant::now();
             let stored = ToMember::Stored(Step(self.cadence.round_by(self.job.stored_step())));
-            self.roster.at(&[Stage::Active]).for_each(|(_, one)| one.lease.send(stored.clone().into(), []));
+            self.group
+                .at(&[Stage::Active])
+                .for_each(|(_, trainer)| trainer.lease.send(stored.clone().into(), []));
             self.job.save_soon();
         }
-        Ok(event.map(|event| self.roster.digest(event)).transpose()?.flatten())
+        Ok(event.map(|event| self.group.handle_event(event)).transpose()?.flatten())
     }
 
     /// For the phases without a leader. Before the first step there is nothing to save, so a pause
     /// or a recall takes effect at once; after the last, neither is worth the delay.
-    async fn next(&mut self) -> Result<Heard, Stop> {
+    async fn next(&mut self) -> Result<MemberEvent, Stop> {
         let is_preparing = self.job.state() == JobState::Preparing;
         loop {
             if is_preparing && self.is_pausing() {
                 return Err(Stop::Yielded);
             }
-            let (heard, if_last) = match self.hear().await? {
-                Some(Heard::Recalled(member)) if is_preparing => {
-                    self.roster.drop_member(member);
-                    (Heard::Lost(member), Stop::Yielded)
+            let (event, if_last) = match self.poll_event().await? {
+                Some(MemberEvent::Evicted(member)) if is_preparing => {
+                    self.group.drop_member(member);
+                    (MemberEvent::Lost(member), Stop::Yielded)
                 }
-                Some(heard) => (heard, Stop::Deserted),
+                Some(event) => (event, Stop::AllWorkersLost),
                 None => continue,
             };
-            return if self.roster.has(WORKING) { Ok(heard) } else { Err(if_last) };
+            return if self.group.has(WORKING) { Ok(event) } else { Err(if_last) };
         }
     }
 
-    fn bill(&mut self) -> Result<(), Stop> {
+    fn accrue_cost(&mut self) -> Result<(), Stop> {
         let hours =
             std::mem::replace(&mut self.billed_until, Instant::now()).elapsed().as_secs_f64() / 3600.0;
-        let price: f64 = self.roster.at(WORKING).map(|(_, one)| one.price_per_hour).sum();
+        let price: f64 = self.group.at(WORKING).map(|(_, trainer)| trainer.price_per_hour).sum();
         if price > 0.0 {
             self.job.update(|job| job.cost += price * hours);
         }
@@ -159,23 +161,23 @@ impl<'a> Crew<'a> {
         pick: impl Fn(Body) -> Option<T>,
     ) -> Result<BTreeMap<MemberId, T>, Stop> {
         let mut answers = BTreeMap::new();
-        while self.roster.at(WORKING).any(|(member, _)| !answers.contains_key(&member)) {
-            if let Heard::Answer(member, body) = self.next().await? {
+        while self.group.at(WORKING).any(|(member, _)| !answers.contains_key(&member)) {
+            if let MemberEvent::Report(member, body) = self.next().await? {
                 answers.extend(pick(body).map(|answer| (member, answer)));
             }
         }
-        let working = self.roster.ids(WORKING);
+        let working = self.group.ids(WORKING);
         answers.retain(|member, _| working.contains(member));
         Ok(answers)
     }
 
     /// Has each task done by whichever member is free, and again by another if that one is lost.
-    pub async fn share_out(&mut self, tasks: Vec<task::Kind>, title: &str) -> Result<(), Stop> {
-        self.share_out_for(tasks, title, |_, _| ()).await
+    pub async fn run_tasks(&mut self, tasks: Vec<task::Kind>, title: &str) -> Result<(), Stop> {
+        self.run_latent_tasks(tasks, title, |_, _| ()).await
     }
 
     /// The same, for tasks that make latents. `keep` gets each with its task's position.
-    pub async fn share_out_for(
+    pub async fn run_latent_tasks(
         &mut self,
         tasks: Vec<task::Kind>,
         title: &str,
@@ -186,18 +188,18 @@ impl<'a> Crew<'a> {
         let mut pending = VecDeque::from_iter(0..tasks.len());
         let mut busy: Vec<(MemberId, usize)> = Vec::new();
         while !pending.is_empty() || !busy.is_empty() {
-            self.job.explain(&format!(
+            self.job.set_reason(&format!(
                 "{title} ({} of {})",
                 tasks.len() - pending.len() - busy.len(),
                 tasks.len()
             ));
-            let members = self.roster.ids(WORKING);
+            let members = self.group.ids(WORKING);
             for (depth, &member) in
-                (1..=TASKS_IN_HAND).flat_map(|depth| members.iter().map(move |one| (depth, one)))
+                (1..=MAX_TASKS_IN_FLIGHT).flat_map(|depth| members.iter().map(move |member| (depth, member)))
             {
                 // Near the end, a task that waits in a slow member's hand would hold up all the others.
-                if busy.iter().filter(|(holder, _)| *holder == member).count() < depth
-                    && (depth == 1 || pending.len() > PLENTY_FOR_EACH * members.len())
+                if busy.iter().filter(|(assignee, _)| *assignee == member).count() < depth
+                    && (depth == 1 || pending.len() > PREFETCH_BACKLOG * members.len())
                     && let Some(position) = pending.pop_front()
                 {
                     let task = Task { id: first_id + position as u64, kind: Some(tasks[position]) };
@@ -206,20 +208,20 @@ impl<'a> Crew<'a> {
                 }
             }
             match self.next().await? {
-                Heard::Answer(member, Body::TaskDone(done)) => {
-                    let is_it = |&mut (holder, at): &mut (_, usize)| {
-                        holder == member && first_id + at as u64 == done.id
+                MemberEvent::Report(member, Body::TaskDone(done)) => {
+                    let is_done = |&mut (assignee, at): &mut (_, usize)| {
+                        assignee == member && first_id + at as u64 == done.id
                     };
-                    for (_, position) in busy.extract_if(.., is_it) {
+                    for (_, position) in busy.extract_if(.., is_done) {
                         Blob::from_wire(done.latent.as_ref())
                             .into_iter()
                             .for_each(|latent| keep(position, latent));
                     }
                 }
-                Heard::Lost(member) => {
-                    pending.extend(busy.extract_if(.., |(holder, _)| *holder == member).map(|(_, at)| at))
+                MemberEvent::Lost(member) => {
+                    pending.extend(busy.extract_if(.., |(assignee, _)| *assignee == member).map(|(_, at)| at))
                 }
-                Heard::Answer(..) | Heard::Recalled(_) => {}
+                MemberEvent::Report(..) | MemberEvent::Evicted(_) => {}
             }
         }
         tracing::debug!(job = self.job.id, "finished {title}");
@@ -232,9 +234,9 @@ impl<'a> Crew<'a> {
     }
 
     /// No trainer is closed before what it has delivered is on record.
-    pub async fn dismiss_all(&mut self) -> Result<(), Stop> {
-        self.job.save_patiently().await;
-        self.roster.ids(&[Stage::Active]).into_iter().for_each(|member| self.roster.dismiss(member));
-        Ok(self.roster.see_off().await?)
+    pub async fn close_all(&mut self) -> Result<(), Stop> {
+        self.job.save_with_retry().await;
+        self.group.ids(&[Stage::Active]).into_iter().for_each(|member| self.group.close_member(member));
+        Ok(self.group.wait_for_leavers().await?)
     }
 }

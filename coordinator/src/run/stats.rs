@@ -6,32 +6,32 @@ use coord_job::Cadence;
 use coord_proto::v1::Worker;
 use coord_step::{Committed, MemberId, Pace, Step};
 
-use crate::scheduler::Seat;
+use crate::scheduler::Assignment;
 use crate::store::JobRecord;
 
 /// The running means follow about this many steps.
-const MEMORY_STEPS: u32 = 20;
+const MEAN_WINDOW_STEPS: u32 = 20;
 /// A checkpoint's report may arrive this many steps late, and still get its workers' samples right.
 const RECENT_STEPS: usize = 4096;
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct RunStats {
     /// Oldest first.
     recent: VecDeque<Committed>,
     steps_timed: u32,
 }
 
 /// A device that worked on the job before keeps its row.
-pub fn enrol(record: &mut JobRecord, seat: &Seat) -> MemberId {
+pub fn add_member(record: &mut JobRecord, assignment: &Assignment) -> MemberId {
     let workers = &mut record.job.workers;
-    let (name, device_index) = (seat.offer.key.agent.clone(), seat.offer.key.index as u32);
-    let device = seat.offer.device.id.clone();
+    let (name, device_index) = (assignment.device.key.agent.clone(), assignment.device.key.index as u32);
+    let device = assignment.device.device.id.clone();
     let is_same = |old: &Worker| (&old.name, &old.device, old.device_index) == (&name, &device, device_index);
     let row = workers.iter().position(is_same).unwrap_or(workers.len());
     if row == workers.len() {
         workers.push(Worker { name, device, device_index, ..Default::default() });
     }
-    workers[row].predicted_bytes = seat.fit.bytes;
+    workers[row].predicted_bytes = assignment.fit.bytes;
     record.run.rows.push(row as u32);
     MemberId(record.run.rows.len() as u32 - 1)
 }
@@ -54,7 +54,12 @@ pub fn steps_of(round: &Committed, cadence: &Cadence, batch: u32) -> Vec<Committ
 }
 
 /// Each member's share of a round, and the time that it takes for that in a step.
-pub fn show_shares(record: &mut JobRecord, round: &Committed, paces: &[(MemberId, Pace)], cadence: &Cadence) {
+pub fn record_shares(
+    record: &mut JobRecord,
+    round: &Committed,
+    paces: &[(MemberId, Pace)],
+    cadence: &Cadence,
+) {
     let steps = if cadence.is_local() { cadence.slots() } else { 1 };
     for &(member, share) in &round.shares {
         if let Some((worker, (_, pace))) =
@@ -65,11 +70,11 @@ pub fn show_shares(record: &mut JobRecord, round: &Committed, paces: &[(MemberId
     }
 }
 
-impl Ledger {
+impl RunStats {
     /// `seconds` is unknown for a step that no coordinator saw.
     pub fn commit(&mut self, record: &mut JobRecord, step: Committed, seconds: Option<f64>) {
         let blend = |mean: f64, value: f64, count: u32| {
-            mean + (value - mean) / f64::from(count.clamp(1, MEMORY_STEPS))
+            mean + (value - mean) / f64::from(count.clamp(1, MEAN_WINDOW_STEPS))
         };
         let job = &mut record.job;
         if step.loss.is_finite() {

@@ -1,0 +1,40 @@
+//! Which idle devices should join a job that is running.
+
+use coord_job::settings::Workers;
+use coord_step::Pace;
+
+use super::fit::{check_fit, fit};
+use super::forecast::forecast;
+use super::{Assignment, Demand, Offer};
+
+/// A running job's devices, each with the pace that was predicted for it.
+pub type Team = Vec<(Offer, Pace)>;
+
+/// Under `auto` a newcomer must leave no more than this part of the job's time, and save these seconds.
+const MAX_TIME_RATIO: f64 = 0.9;
+const MIN_SECONDS_SAVED: f64 = 5.0;
+/// The devices that may be found not to help before the search ends.
+const MAX_REJECTIONS: usize = 4;
+
+/// `free` has the fastest first.
+pub(super) fn scale_up(spec: &Demand, team: &Team, free: &[&Offer], room: usize) -> Vec<Assignment> {
+    let mut team: Vec<_> = team.iter().map(|(info, pace)| (info, *pace)).collect();
+    let (mut assignments, mut rejections) = (Vec::new(), 0);
+    for info in free.iter().filter(|info| check_fit(spec, info).is_ok()) {
+        let Ok(fit) = fit(spec, info) else { continue };
+        let without = forecast(spec, &team).total_seconds;
+        team.push((info, fit.pace));
+        let with = forecast(spec, &team);
+        let helps = with.total_seconds <= (MAX_TIME_RATIO * without).min(without - MIN_SECONDS_SAVED);
+        if (helps || spec.cluster.workers != Workers::Auto) && spec.can_afford(with.cost) {
+            assignments.push(Assignment::new(info, fit));
+        } else {
+            team.pop();
+            rejections += 1;
+        }
+        if assignments.len() == room || rejections == MAX_REJECTIONS {
+            break;
+        }
+    }
+    assignments
+}
