@@ -10,11 +10,11 @@ use coord_model::{Architecture, Model, starting_values};
 use tokio::sync::{Semaphore, watch};
 
 use crate::access::Secrets;
-use crate::dispatch::Queue;
 use crate::fleet::Fleet;
 use crate::jobs::Jobs;
 use crate::lock;
 use crate::metrics::Metrics;
+use crate::queue::Queue;
 use crate::scheduler::{Demand, PlanCache};
 use crate::store::Store;
 

@@ -1,79 +1,16 @@
 //! Asks the scheduler whenever the queue or the fleet has changed, and carries out its decisions.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Instant;
 
-use tokio::sync::{Notify, oneshot};
-
 use crate::cluster::Cluster;
-use crate::fleet::{Lease, LeaseHolder};
-use crate::jobs::Job;
-use crate::lock;
-use crate::scheduler::{Assignment, Decision, Demand, Team, schedule};
-
-/// Devices for a job.
-pub struct Allocation {
-    pub assignments: Vec<(Assignment, Lease)>,
-    /// Devices that stay idle, each with the reason.
-    pub left_out: Vec<(String, String)>,
-}
-
-pub struct DeviceRequest {
-    pub job: Arc<Job>,
-    pub holder: LeaseHolder,
-    pub spec: Demand,
-    /// Empty for a job that waits to start.
-    pub team: Team,
-    /// Whether it waits for the fleet to change if it can run on none of this one.
-    pub waits_for_new_devices: bool,
-}
-
-/// A grant, or the reason why there will never be one. Dropping it withdraws the request.
-pub type PendingAllocation = oneshot::Receiver<Result<Allocation, String>>;
-type Entry = (Arc<DeviceRequest>, oneshot::Sender<Result<Allocation, String>>);
-
-#[derive(Default)]
-pub struct Queue {
-    /// By the jobs' order of submission.
-    requests: Mutex<BTreeMap<u64, Entry>>,
-    changed: Notify,
-}
-
-impl Queue {
-    pub fn wake(&self) {
-        self.changed.notify_one();
-    }
-
-    /// Replaces any earlier request of the job.
-    pub fn submit(&self, request: DeviceRequest) -> PendingAllocation {
-        let (answer, answered) = oneshot::channel();
-        let sequence = request.job.record.borrow().sequence;
-        lock(&self.requests).insert(sequence, (Arc::new(request), answer));
-        self.wake();
-        answered
-    }
-
-    /// `answer` is not called for a request that was withdrawn while the scheduler thought.
-    fn answer(
-        &self,
-        request: &Arc<DeviceRequest>,
-        answer: impl FnOnce() -> Option<Result<Allocation, String>>,
-    ) {
-        let (sequence, mut requests) = (request.job.record.borrow().sequence, lock(&self.requests));
-        let is_open = |(open, sender): &Entry| Arc::ptr_eq(open, request) && !sender.is_closed();
-        match requests.get(&sequence).is_some_and(is_open).then(answer).flatten() {
-            // If it has just been withdrawn, dropping the grant frees the devices.
-            Some(answer) => drop(requests.remove(&sequence).map(|(_, sender)| sender.send(answer))),
-            None => self.wake(),
-        }
-    }
-}
+use crate::queue::{Allocation, DeviceRequest};
+use crate::scheduler::{Assignment, Decision, schedule};
 
 pub async fn run(cluster: Arc<Cluster>) -> Infallible {
     loop {
-        cluster.queue.changed.notified().await;
+        cluster.queue.changed().await;
         let (cluster, started) = (cluster.clone(), Instant::now());
         let _ = tokio::task::spawn_blocking(move || pass(&cluster)).await;
         // A stream of changes should leave half a core to everything else.
@@ -83,11 +20,8 @@ pub async fn run(cluster: Arc<Cluster>) -> Infallible {
 
 fn pass(cluster: &Cluster) {
     let started = Instant::now();
-    let (waiting, running): (Vec<_>, Vec<_>) = {
-        let mut requests = lock(&cluster.queue.requests);
-        requests.retain(|_, (_, sender)| !sender.is_closed());
-        requests.values().map(|(request, _)| request.clone()).partition(|request| request.team.is_empty())
-    };
+    let (waiting, running): (Vec<_>, Vec<_>) =
+        cluster.queue.open_requests().into_iter().partition(|request| request.team.is_empty());
     let devices = cluster.fleet.devices();
     let schedule = schedule(
         &Vec::from_iter(waiting.iter().map(|request| &request.spec)),

@@ -12,7 +12,7 @@ use tonic::Status;
 use crate::access::{Caller, MAX_UNFINISHED_JOBS, Role};
 use crate::cluster::{Cluster, Uploaded};
 use crate::jobs::{DesiredState, Job, JobLock};
-use crate::rpc::{internal, invalid};
+use crate::status::{internal, invalid};
 use crate::{gc, supervise};
 
 /// The answer's `log_lines` is where this attempt's lines begin.

@@ -5,21 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use coord_blobs::FolderError;
 use coord_job::Manifest;
 use coord_proto::v1::JobState;
 use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
 use crate::cluster::{Cluster, Uploaded};
-use crate::dispatch::Allocation;
 use crate::jobs::{DesiredState, Job, JobLock};
+use crate::queue::Allocation;
 use crate::run::{self, Stage, Stop, WorkerGroup, checkpoints};
 use crate::scheduler::Demand;
 
 /// How long absent trainers are waited for: the first of them, and then the rest.
 const GRACE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(3));
-const RETRY_DELAY: Duration = Duration::from_secs(2);
 
 /// Claims the job's trainers before it returns, so that none is killed as a stray.
 pub fn spawn(cluster: &Arc<Cluster>, job: Arc<Job>, job_lock: JobLock) {
@@ -74,7 +72,7 @@ async fn drive(group: &mut WorkerGroup) -> Result<JobState> {
             StartMode::Fresh(allocation) => Some(allocation),
             StartMode::Paused => {
                 group.kill_all();
-                retry_storage(&job, || checkpoints::rewind(&cluster, &job)).await?;
+                job.retry_storage(|| checkpoints::rewind(&cluster, &job)).await?;
                 return Ok(JobState::Paused);
             }
         };
@@ -143,17 +141,5 @@ async fn begin(group: &mut WorkerGroup) -> Result<StartMode> {
 
 async fn read(cluster: &Arc<Cluster>, job: &Job) -> Result<(Manifest, Demand)> {
     let manifest = job.manifest()?;
-    retry_storage(job, || cluster.read_job(manifest, Uploaded::Configs)).await
-}
-
-/// An object store that is away, or a disk that is full, is waited for.
-pub async fn retry_storage<T, F: Future<Output = Result<T>>>(job: &Job, work: impl Fn() -> F) -> Result<T> {
-    let may_pass = |error: &FolderError| error.is_full() || matches!(error, FolderError::Archive { .. });
-    loop {
-        match work().await {
-            Err(error) if error.downcast_ref().is_some_and(may_pass) => job.set_reason(&format!("{error:#}")),
-            outcome => return outcome,
-        }
-        tokio::time::sleep(RETRY_DELAY).await;
-    }
+    job.retry_storage(|| cluster.read_job(manifest, Uploaded::Configs)).await
 }

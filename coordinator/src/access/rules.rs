@@ -46,7 +46,7 @@ impl Role {
 }
 
 /// The roles that may make a gRPC call, the usual one first. Whatever is not listed is the admin's.
-pub(super) fn allowed_roles(service: &str, method: &str) -> &'static [Role] {
+pub fn allowed_roles(service: &str, method: &str) -> &'static [Role] {
     use Role::{Admin, Agent, Trainer, User};
     match (service, method) {
         ("coord.v1.Jobs", _) | ("coord.v1.Fleet", "ListAgents") => &[Admin, User],

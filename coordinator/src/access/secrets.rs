@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Status};
 
 use super::Role;
+use crate::status::internal;
 use crate::store::{Batch, Store, key};
 use crate::{lock, unix_time};
 
@@ -146,7 +147,7 @@ impl Secrets {
         {
             return Err(Status::invalid_argument("it is the only admin token; create another first"));
         }
-        store.write(Batch::default().delete(key::token(&caller.hash))).await.map_err(crate::rpc::internal)?;
+        store.write(Batch::default().delete(key::token(&caller.hash))).await.map_err(internal)?;
         lock(&self.0).remove(&caller.hash);
         caller.revoked.cancel();
         Ok(info.clone())

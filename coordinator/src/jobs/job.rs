@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use coord_blobs::{Blob, BlobStore};
+use coord_blobs::{Blob, BlobStore, FolderError};
 use coord_proto::printable;
 use coord_proto::v1::{self, JobState, LogLine, LossHistory, ResultFile};
 use tokio::sync::{Notify, OwnedMutexGuard, watch};
@@ -221,6 +221,20 @@ impl Job {
         while let Err(error) = self.save().await {
             if !std::mem::replace(&mut has_warned, true) {
                 self.warn(format!("{error:#}; trying again"));
+            }
+            tokio::time::sleep(RETRY_DELAY).await;
+        }
+    }
+
+    /// An object store that is away, or a disk that is full, is waited for.
+    pub async fn retry_storage<T, F: Future<Output = Result<T>>>(&self, work: impl Fn() -> F) -> Result<T> {
+        let may_pass = |error: &FolderError| error.is_full() || matches!(error, FolderError::Archive { .. });
+        loop {
+            match work().await {
+                Err(error) if error.downcast_ref().is_some_and(may_pass) => {
+                    self.set_reason(&format!("{error:#}"))
+                }
+                outcome => return outcome,
             }
             tokio::time::sleep(RETRY_DELAY).await;
         }

@@ -13,10 +13,11 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tonic::{Request, Response, Status};
 use tracing::Instrument;
 
-use super::{RpcResult, Service, Stream, internal, invalid};
+use super::{RpcResult, Service, Stream};
 use crate::access::{Caller, Role};
 use crate::cluster::Uploaded;
 use crate::jobs::Job;
+use crate::status::{internal, invalid};
 use crate::{lifecycle, scheduler};
 
 /// A fast job changes a hundred times a second; nobody reads that fast.

@@ -1,6 +1,7 @@
 //! The gRPC services. Each call has passed the gate before it gets here.
 
 mod agents;
+mod auth;
 mod blobs;
 mod jobs;
 mod relay;
@@ -17,7 +18,7 @@ use coord_proto::{MAX_MESSAGE_BYTES, PUBLIC_DESCRIPTORS};
 use tonic::service::Routes;
 
 use crate::cluster::Cluster;
-use crate::{TokenFiles, access};
+use crate::tokens::TokenFiles;
 
 #[derive(Clone)]
 struct Service(Arc<Cluster>);
@@ -38,20 +39,8 @@ pub fn router(tokens: TokenFiles) -> anyhow::Result<axum::Router> {
         .add_service(tonic_health::server::health_reporter().1)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    Ok(routes.into_axum_router().layer(axum::middleware::from_fn_with_state(cluster, access::authorize)))
+    Ok(routes.into_axum_router().layer(axum::middleware::from_fn_with_state(cluster, auth::authorize)))
 }
 
 type RpcResult<T> = Result<tonic::Response<T>, tonic::Status>;
 type Stream<T> = futures::stream::BoxStream<'static, Result<T, tonic::Status>>;
-
-pub fn internal(error: anyhow::Error) -> tonic::Status {
-    tonic::Status::internal(format!("{error:#}"))
-}
-
-/// The caller's mistake, unless the object store is away.
-pub fn invalid(error: anyhow::Error) -> tonic::Status {
-    match error.downcast_ref() {
-        Some(coord_blobs::FolderError::Archive { .. }) => tonic::Status::unavailable(format!("{error:#}")),
-        _ => tonic::Status::invalid_argument(format!("{error:#}")),
-    }
-}

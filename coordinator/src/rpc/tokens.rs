@@ -5,8 +5,9 @@ use coord_proto::v1::{
 };
 use tonic::{Request, Response, Status};
 
-use super::{RpcResult, internal};
+use super::RpcResult;
 use crate::access::Role;
+use crate::status::internal;
 use crate::tokens::TokenFiles;
 
 #[tonic::async_trait]

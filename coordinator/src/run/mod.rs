@@ -20,9 +20,8 @@ use coord_step::{Leader, LeaderConfig, Step};
 use job_run::JobRun;
 pub use worker_group::{Stage, WorkerGroup};
 
-use crate::dispatch::Allocation;
+use crate::queue::Allocation;
 use crate::scheduler::{Demand, forecast};
-use crate::supervise::retry_storage;
 
 pub enum Stop {
     Failed(anyhow::Error),
@@ -85,7 +84,7 @@ fn sample_tasks(manifest: &Manifest) -> impl Iterator<Item = task::Kind> + use<>
 async fn start(run: &mut JobRun<'_>, allocation: Allocation) -> Result<(), Stop> {
     let (cluster, job, reached) = (run.cluster.clone(), run.job.clone(), run.job.step());
     job.set_state(JobState::Preparing, "starting the trainers");
-    let checkpoint = retry_storage(&job, || checkpoints::rewind(&cluster, &job)).await?;
+    let checkpoint = job.retry_storage(|| checkpoints::rewind(&cluster, &job)).await?;
     match &checkpoint {
         Some(checkpoint) => job.note(format!("resuming from the checkpoint of step {}", checkpoint.step)),
         None if reached > 0 => job.warn("there is no checkpoint; starting again from step 0"),

@@ -12,9 +12,8 @@ use prost::Message;
 
 use super::job_run::{JobRun, WORKING};
 use super::{Stage, Stop, peers};
-use crate::dispatch::Allocation;
+use crate::queue::Allocation;
 use crate::store::{Batch, BlobList, RunRecord, key};
-use crate::supervise::retry_storage;
 
 /// Starts a trainer on each device.
 pub fn open(run: &mut JobRun, Allocation { assignments, left_out }: Allocation) -> Result<()> {
@@ -70,7 +69,7 @@ pub async fn load_initial_members(run: &mut JobRun<'_>, checkpoint: Option<Check
     run.latents = encode(run).await?;
     let list = BlobList { blobs: run.latents.iter().copied().map(Into::into).collect() }.encode_to_vec();
     let blobs = &run.cluster.blobs;
-    let list = retry_storage(&run.job, || async { Ok(blobs.put(list.clone()).await?) }).await?;
+    let list = run.job.retry_storage(|| async { Ok(blobs.put(list.clone()).await?) }).await?;
     run.job.record.send_modify(|record| record.run.latents = Some(list.into()));
 
     run.job.set_reason("loading the model");

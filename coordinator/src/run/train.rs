@@ -11,7 +11,7 @@ use super::job_run::{JobRun, WORKING};
 use super::routes::Router;
 use super::worker_group::{MemberEvent, Stage};
 use super::{Stop, checkpoints, peers, prepare, stats};
-use crate::dispatch::{Allocation, PendingAllocation};
+use crate::queue::{Allocation, PendingAllocation};
 use crate::scheduler::StepTimes;
 
 /// A request for more devices is renewed this often, since their worth shrinks with the steps that are left.

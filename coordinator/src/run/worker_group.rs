@@ -16,10 +16,10 @@ use super::outputs::Outputs;
 use super::{checkpoints, stats};
 use crate::access::{Role, TemporarySecret};
 use crate::cluster::Cluster;
-use crate::dispatch::DeviceRequest;
 use crate::failures::{FailureTracker, Verdict};
 use crate::fleet::{Event, Lease, LeaseHolder, WorkerId};
 use crate::jobs::Job;
+use crate::queue::DeviceRequest;
 use crate::scheduler::{Assignment, Demand, DeviceKey, History, Team};
 use crate::store::{MemberRecord, RunRecord};
 

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::metadata::MetadataMap;
 
-use super::{Caller, Secrets, rules};
+use crate::access::{Caller, Secrets, allowed_roles};
 use crate::cluster::Cluster;
 
 fn revoked() -> Status {
@@ -25,7 +25,7 @@ fn check_access(secrets: &Secrets, request: &Request) -> Result<Caller, Status> 
     let caller = secrets.caller(coord_proto::bearer(&MetadataMap::from_headers(request.headers().clone()))).ok_or_else(|| {
         Status::unauthenticated("the coordinator does not know this token, or has revoked it; copy admin.token or agent.token from its data folder")
     })?;
-    let roles = rules::allowed_roles(service, method);
+    let roles = allowed_roles(service, method);
     if !roles.contains(&caller.role) {
         let (own, usual) = (caller.role.name(), roles[0].name());
         Err(Status::permission_denied(format!(

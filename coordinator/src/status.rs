@@ -1,0 +1,15 @@
+//! Converts errors to gRPC statuses.
+
+use tonic::Status;
+
+pub fn internal(error: anyhow::Error) -> Status {
+    Status::internal(format!("{error:#}"))
+}
+
+/// The caller's mistake, unless the object store is away.
+pub fn invalid(error: anyhow::Error) -> Status {
+    match error.downcast_ref() {
+        Some(coord_blobs::FolderError::Archive { .. }) => Status::unavailable(format!("{error:#}")),
+        _ => Status::invalid_argument(format!("{error:#}")),
+    }
+}
