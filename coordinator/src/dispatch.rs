@@ -54,9 +54,10 @@ fn apply_decision(cluster: &Cluster, request: &Arc<DeviceRequest>, decision: Dec
             request.job.set_reason("waiting for other jobs to make room");
         }
         Decision::Unschedulable(reason) if !request.waits_for_new_devices => {
-            cluster.queue.answer(request, || Some(Err(reason.to_string())));
+            cluster.queue.answer(request, || Some(Err(reason)));
         }
-        Decision::Wait(reason) | Decision::Unschedulable(reason) => request.job.set_reason(&reason),
+        Decision::Unschedulable(reason) => request.job.set_reason(&reason.to_string()),
+        Decision::Wait(reason) => request.job.set_reason(&reason),
     }
 }
 

@@ -8,7 +8,7 @@ use tokio::sync::{Notify, oneshot};
 use crate::fleet::{Lease, LeaseHolder};
 use crate::jobs::Job;
 use crate::lock;
-use crate::scheduler::{Assignment, Demand, Team};
+use crate::scheduler::{Assignment, Demand, Team, Unschedulable};
 
 /// Devices for a job.
 pub struct Allocation {
@@ -27,9 +27,10 @@ pub struct DeviceRequest {
     pub waits_for_new_devices: bool,
 }
 
+type Answer = Result<Allocation, Arc<Unschedulable>>;
 /// A grant, or the reason why there will never be one. Dropping it withdraws the request.
-pub type PendingAllocation = oneshot::Receiver<Result<Allocation, String>>;
-type Entry = (Arc<DeviceRequest>, oneshot::Sender<Result<Allocation, String>>);
+pub type PendingAllocation = oneshot::Receiver<Answer>;
+type Entry = (Arc<DeviceRequest>, oneshot::Sender<Answer>);
 
 #[derive(Default)]
 pub struct Queue {
@@ -64,11 +65,7 @@ impl Queue {
     }
 
     /// `answer` is not called for a request that was withdrawn while the scheduler thought.
-    pub fn answer(
-        &self,
-        request: &Arc<DeviceRequest>,
-        answer: impl FnOnce() -> Option<Result<Allocation, String>>,
-    ) {
+    pub fn answer(&self, request: &Arc<DeviceRequest>, answer: impl FnOnce() -> Option<Answer>) {
         let (sequence, mut requests) = (request.job.record.borrow().sequence, lock(&self.requests));
         let is_open = |(open, sender): &Entry| Arc::ptr_eq(open, request) && !sender.is_closed();
         match requests.get(&sequence).is_some_and(is_open).then(answer).flatten() {

@@ -14,7 +14,7 @@ use crate::cluster::{Cluster, Uploaded};
 use crate::jobs::{DesiredState, Job, JobLock};
 use crate::queue::Allocation;
 use crate::run::{self, Stage, Stop, WorkerGroup, checkpoints};
-use crate::scheduler::Demand;
+use crate::scheduler::{Demand, Unschedulable};
 
 /// How long absent trainers are waited for: the first of them, and then the rest.
 const GRACE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(3));
@@ -132,7 +132,7 @@ async fn begin(group: &mut WorkerGroup) -> Result<StartMode> {
             }
             () = wait_until_desired(&job, DesiredState::Pause) => return Ok(StartMode::Paused),
             answer = &mut answer => {
-                let refusal = |reason| anyhow!(group.failures.unattributed_failure().map_or(reason, str::to_owned));
+                let refusal = |reason: Arc<Unschedulable>| anyhow!(group.failures.unattributed_failure().map_or(reason.to_string(), str::to_owned));
                 return answer?.map(StartMode::Fresh).map_err(refusal);
             }
         }

@@ -27,43 +27,55 @@ const PROPOSALS: [Proposal; 4] = [
     ("frozen_weights = \"int8\"", |workload| workload.weight_bytes = [1, 1]),
 ];
 
-pub(super) fn explain(spec: &Demand, devices: &[&Offer], error: &PlacementError) -> String {
+/// Why a job cannot run until the fleet or the job changes.
+#[derive(Debug, thiserror::Error)]
+pub enum Unschedulable {
+    #[error("no agent is connected that takes work; start one with `coord agent`")]
+    NoAgents,
+    #[error("it would cost at least {least:.2}; raise `max_cost`")]
+    TooExpensive { least: f64 },
+    #[error(
+        "it asks for {wanted} workers, and {eligible} of the devices can run it; add some, or lower `workers`"
+    )]
+    TooFewDevices { eligible: usize, wanted: usize },
+    #[error("it fits on no device: on {device}, the nearest, it needs {needed} and has {usable}. {}", remedy(proposal.as_deref()))]
+    TooLittleMemory { device: String, needed: ByteSize, usable: ByteSize, proposal: Option<String> },
+    #[error("no device may run it; as for {device}, {cause}")]
+    NoEligibleDevice { device: String, cause: FitError },
+}
+
+fn remedy(proposal: Option<&str>) -> String {
+    match proposal {
+        Some(changes) => format!("It would fit with {changes} under [train]"),
+        None => "No setting would make it fit; raise the agent's --memory, or add a larger device".into(),
+    }
+}
+
+pub(super) fn explain(spec: &Demand, devices: &[&Offer], error: &PlacementError) -> Unschedulable {
     match *error {
-        _ if devices.is_empty() => {
-            "no agent is connected that takes work; start one with `coord agent`".into()
-        }
-        PlacementError::TooExpensive { least } => {
-            format!("it would cost {least:.2} at the least; raise `max_cost`")
-        }
+        PlacementError::TooExpensive { least } => Unschedulable::TooExpensive { least },
         PlacementError::TooFewDevices { eligible: 0, .. } => fits_nowhere(spec, devices),
         PlacementError::TooFewDevices { eligible, wanted } => {
-            format!(
-                "it asks for {wanted} workers, and {eligible} of the devices can run it; add some, or \
-                 lower `workers`"
-            )
+            Unschedulable::TooFewDevices { eligible, wanted }
         }
     }
 }
 
-fn fits_nowhere(spec: &Demand, devices: &[&Offer]) -> String {
+fn fits_nowhere(spec: &Demand, devices: &[&Offer]) -> Unschedulable {
     let errors = devices.iter().filter_map(|info| Some((info, check_fit(spec, info).err()?)));
     let shortfall = |(_, error): &(_, FitError)| match error {
         FitError::Memory { needed, usable } => needed - usable,
         _ => u64::MAX,
     };
     match errors.min_by_key(shortfall) {
-        Some((info, FitError::Memory { needed, usable })) => format!(
-            "it fits on no device: on {}, the nearest, it needs {} and has {}. {}",
-            info.name(),
-            ByteSize(needed),
-            ByteSize(usable),
-            match cached_proposal(spec, info) {
-                Some(changes) => format!("It would fit with {changes} under [train]"),
-                None => "No setting would make it fit; lend more memory, or add a larger device".into(),
-            }
-        ),
-        Some((info, error)) => format!("no device may run it; as for {}, {error}", info.name()),
-        None => String::new(),
+        Some((info, FitError::Memory { needed, usable })) => Unschedulable::TooLittleMemory {
+            device: info.name(),
+            needed: ByteSize(needed),
+            usable: ByteSize(usable),
+            proposal: cached_proposal(spec, info),
+        },
+        Some((info, cause)) => Unschedulable::NoEligibleDevice { device: info.name(), cause },
+        None => Unschedulable::NoAgents,
     }
 }
 

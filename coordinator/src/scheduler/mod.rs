@@ -15,6 +15,7 @@ mod step_times;
 #[cfg(test)]
 mod tests;
 
+pub use advice::Unschedulable;
 use coord_proto::v1::{DevicePlan, JobPlan};
 pub use device::{DeviceKey, Occupancy, Offer};
 pub use fit::Fit;
@@ -71,7 +72,7 @@ pub fn preview(spec: &Demand, devices: &[Offer]) -> JobPlan {
         },
         Err(error) => JobPlan {
             devices: plans,
-            obstacle: advice::explain(spec, &devices, &error),
+            obstacle: advice::explain(spec, &devices, &error).to_string(),
             ..Default::default()
         },
     }

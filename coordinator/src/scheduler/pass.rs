@@ -10,7 +10,9 @@ use coord_job::settings::Workers;
 use super::fit::check_fit;
 use super::place::{self, place};
 use super::scale_up::scale_up;
-use super::{Assignment, Demand, DeviceKey, Occupancy, Offer, Placement, Team, advice, fairness};
+use super::{
+    Assignment, Demand, DeviceKey, Occupancy, Offer, Placement, Team, Unschedulable, advice, fairness,
+};
 
 /// A job's log explains this many of the devices that it leaves idle; `coord plan` explains all.
 const EXPLAINED_DEVICES: usize = 4;
@@ -27,7 +29,7 @@ pub enum Decision {
     /// It can run when the jobs on these devices have left them.
     Preempt(Vec<DeviceKey>),
     /// It cannot, until the fleet or the job changes.
-    Unschedulable(Arc<str>),
+    Unschedulable(Arc<Unschedulable>),
 }
 
 pub struct Schedule {

@@ -139,7 +139,8 @@ fn outcomes(queue: &[Demand], devices: &[Offer]) -> Vec<String> {
             .map(|assignment| &*assignment.device.key.agent)
             .collect::<Vec<_>>()
             .join("+"),
-        Decision::Wait(reason) | Decision::Unschedulable(reason) => reason.to_string(),
+        Decision::Wait(reason) => reason.to_string(),
+        Decision::Unschedulable(reason) => reason.to_string(),
         Decision::Preempt(devices) => {
             format!("evict {}", devices.iter().map(|key| &*key.agent).collect::<Vec<_>>().join("+"))
         }

@@ -52,7 +52,7 @@ enum Backend {
     Etcd(EtcdStore),
 }
 
-type Pending = (Batch, oneshot::Sender<Result<(), String>>);
+type Pending = (Batch, oneshot::Sender<Result<(), Arc<anyhow::Error>>>);
 
 #[derive(Clone)]
 pub struct Store {
@@ -82,7 +82,7 @@ impl Store {
     pub async fn write(&self, batch: Batch) -> Result<()> {
         let (answer, answered) = oneshot::channel();
         let _ = self.writes.send((batch, answer));
-        answered.await.context("the coordinator is stopping")?.map_err(|cause| anyhow!(cause))
+        answered.await.context("the coordinator is stopping")?.map_err(|cause| anyhow!("{cause:#}"))
     }
 
     /// For what is only a cache.
@@ -132,7 +132,7 @@ async fn write_batches(backend: std::sync::Weak<Backend>, mut queue: mpsc::Unbou
         };
         // Whoever hears the answer may close the store and expect its file to be free.
         drop(backend);
-        let outcome = outcome.map_err(|error| format!("{error:#}"));
+        let outcome = outcome.map_err(Arc::new);
         answers.into_iter().for_each(|answer| drop(answer.send(outcome.clone())));
     }
 }
