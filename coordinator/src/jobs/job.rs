@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
+use backon::{ConstantBuilder, Retryable};
 use coord_blobs::{Blob, BlobStore, FolderError};
 use coord_proto::printable;
 use coord_proto::v1::{self, JobState, LogLine, LossHistory, ResultFile};
@@ -16,7 +17,8 @@ use crate::{lock, unix_time};
 
 const MAX_TEXT_CHARS: usize = 2000;
 const MAX_LOG_LINES: u64 = 200_000;
-const RETRY_DELAY: Duration = Duration::from_secs(2);
+const RETRY_FOREVER: ConstantBuilder =
+    ConstantBuilder::new().with_delay(Duration::from_secs(2)).without_max_times();
 
 /// What a user wants of a job that a task is looking after.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -218,26 +220,23 @@ impl Job {
     /// A store that is full or away is no reason to lose a job.
     pub async fn save_with_retry(&self) {
         let mut has_warned = false;
-        while let Err(error) = self.save().await {
+        let warn_once = |error: &anyhow::Error, _| {
             if !std::mem::replace(&mut has_warned, true) {
                 self.warn(format!("{error:#}; trying again"));
             }
-            tokio::time::sleep(RETRY_DELAY).await;
-        }
+        };
+        let _ = (|| self.save()).retry(RETRY_FOREVER).notify(warn_once).await;
     }
 
-    /// An object store that is away, or a disk that is full, is waited for.
+    /// Retries `work` while the object store is unreachable or the disk is full, and shows the cause in the
+    /// job's status.
     pub async fn retry_storage<T, F: Future<Output = Result<T>>>(&self, work: impl Fn() -> F) -> Result<T> {
-        let may_pass = |error: &FolderError| error.is_full() || matches!(error, FolderError::Archive { .. });
-        loop {
-            match work().await {
-                Err(error) if error.downcast_ref().is_some_and(may_pass) => {
-                    self.set_reason(&format!("{error:#}"))
-                }
-                outcome => return outcome,
-            }
-            tokio::time::sleep(RETRY_DELAY).await;
-        }
+        let is_transient =
+            |error: &FolderError| error.is_full() || matches!(error, FolderError::Archive { .. });
+        work.retry(RETRY_FOREVER)
+            .when(|error| error.downcast_ref().is_some_and(is_transient))
+            .notify(|error, _| self.set_reason(&format!("{error:#}")))
+            .await
     }
 
     pub async fn save(&self) -> Result<()> {
