@@ -1,3 +1,5 @@
+//! The state that a coordinator's tasks share, and reading a job's manifest from it.
+
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -21,7 +23,6 @@ use crate::store::Store;
 const MAX_MANIFEST_BYTES: u64 = 256 << 20;
 const QUEUED_JOBS_READ_AT_ONCE: usize = 4;
 
-/// Everything that a coordinator's tasks share.
 pub struct Cluster {
     pub store: Store,
     pub blobs: Arc<BlobStore>,
@@ -31,9 +32,10 @@ pub struct Cluster {
     pub queue: Queue,
     pub metrics: Metrics,
     pub embedded: bool,
-    /// Those of every coordinator that may lead.
+    /// The addresses of every coordinator that may lead.
     pub addresses: watch::Sender<Vec<String>>,
-    /// Keeps a long queue from crowding out the running jobs when a coordinator starts.
+    /// Limits how many queued jobs read their manifests at once, so that they do not starve the running jobs
+    /// when a coordinator starts.
     pub manifest_reads: Semaphore,
     pub gc_lock: tokio::sync::Mutex<()>,
     plan_caches: Mutex<HashMap<Digest, Weak<PlanCache>>>,
@@ -118,7 +120,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// Jobs with one workload share one.
+    /// Jobs with equal workloads share one cache.
     fn plan_cache(&self, workload: Workload) -> Arc<PlanCache> {
         let (key, mut known) = (Digest::of(format!("{workload:?}")), lock(&self.plan_caches));
         known.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {

@@ -1,4 +1,4 @@
-//! Asks the scheduler whenever the queue or the fleet has changed, and carries out its decisions.
+//! Runs the scheduler whenever the queue or the fleet has changed, and applies its decisions.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ pub async fn run(cluster: Arc<Cluster>) -> Infallible {
         cluster.queue.changed().await;
         let (cluster, started) = (cluster.clone(), Instant::now());
         let _ = tokio::task::spawn_blocking(move || pass(&cluster)).await;
-        // A stream of changes should leave half a core to everything else.
+        // Sleeping as long as the pass took limits scheduling to half a core.
         tokio::time::sleep(started.elapsed()).await;
     }
 }

@@ -14,7 +14,7 @@ use crate::store::{Candidate, EtcdConfig};
 const ADDRESS_POLL: Duration = Duration::from_secs(1);
 const ARCHIVE_RETRY_DELAY: Duration = Duration::from_secs(2);
 
-/// Leads whenever it is elected, until `stop` ends.
+/// Serves whenever this coordinator is elected, until `stop` completes.
 pub async fn serve_with_etcd(config: Config, etcd: EtcdConfig, stop: impl Future<Output = ()>) -> Result<()> {
     let archive =
         config.archive.as_ref().context("--etcd needs --blobs, which every coordinator can reach")?;
@@ -53,7 +53,7 @@ pub async fn serve_with_etcd(config: Config, etcd: EtcdConfig, stop: impl Future
     outcome
 }
 
-/// Tells callers that this is a coordinator, but not the one to talk to.
+/// Accepts and closes connections, so that clients of a standby move on to the next address.
 async fn hang_up(listener: &TcpListener) -> Result<()> {
     let listener = tokio::net::TcpListener::from_std(listener.try_clone()?)?;
     loop {
@@ -63,7 +63,7 @@ async fn hang_up(listener: &TcpListener) -> Result<()> {
     }
 }
 
-/// Every task and connection of a reign lives in a runtime of its own, so that none can outlast it.
+/// Each period of leadership has its own runtime, so that none of its tasks or connections can outlive it.
 struct LeaderRuntime(Option<Runtime>);
 
 impl Drop for LeaderRuntime {
@@ -103,7 +103,7 @@ async fn serve_as_leader(config: Config, listener: Listener, candidate: Candidat
         };
         tokio::select! { outcome = coordinator.serve() => outcome, outcome = keep_publishing => outcome }
     });
-    // Dropped before the runtime, whose tasks would otherwise kill their trainers as they go.
+    // This is dropped before the runtime, whose tasks would otherwise kill their trainers as they end.
     let _close_fleet = cluster.await;
     serving.await?
 }

@@ -1,4 +1,5 @@
-//! Whether a failure is a device's or the job's. It is the device's once the job has got past it elsewhere.
+//! Attributes failures. A device is at fault if the job completes, on another device, the step that it
+//! failed.
 
 use std::collections::HashMap;
 
@@ -6,28 +7,28 @@ use coord_proto::worker::fault::Kind;
 
 use crate::scheduler::DeviceKey;
 
-/// Crashes after which a job stays away from a device.
+/// The number of crashes after which a job excludes a device.
 const MAX_CRASHES: u32 = 3;
-/// New steps with which a device makes up for its crashes.
+/// The number of new steps after which a device's crashes are forgotten.
 const STEPS_TO_FORGET_CRASHES: u32 = 50;
-/// Devices that may fail a job with no progress between, before it is taken to fail everywhere.
+/// A job is at fault once this many devices have failed it with no progress between.
 const MAX_SUSPECTS: usize = 3;
-/// Starts in a row that may lose every worker and get no further.
+/// The number of consecutive starts that may lose every worker without reaching a new step.
 const MAX_STALLED_STARTS: u32 = 10;
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
     Retry,
-    /// The job does without the device.
+    /// This job stops using the device.
     Exclude,
-    /// So does every job.
+    /// Every job stops using the device.
     Quarantine,
     FailJob,
 }
 
 struct Suspect {
     device: DeviceKey,
-    /// The last step that the job had taken without failing.
+    /// The job's last committed step before the failure.
     step: u32,
     cause: String,
     /// Whether the cause would harm other jobs too.
@@ -38,7 +39,9 @@ struct Suspect {
 pub struct FailureTracker {
     /// Each device's crashes, and its new steps since the last.
     crashes: HashMap<DeviceKey, (u32, u32)>,
+    /// Failures that are not yet attributed.
     suspects: Vec<Suspect>,
+    /// Devices that cannot run this job, but are not defective.
     unsuited: Vec<DeviceKey>,
     furthest_step: u32,
     stalled_starts: u32,
@@ -65,7 +68,7 @@ impl FailureTracker {
         }
     }
 
-    /// Returns the devices that this step shows to be at fault, each with its failure.
+    /// Returns the devices that this step proves to be at fault, each with its failure.
     pub fn record_commit<'a>(
         &mut self,
         step: u32,
@@ -86,7 +89,7 @@ impl FailureTracker {
         defective.into_iter().map(|suspect| (suspect.device, suspect.cause)).collect()
     }
 
-    /// Says whether to start once more.
+    /// Counts a start that lost every worker, and returns whether the job may start again.
     pub fn allow_restart(&mut self) -> bool {
         self.stalled_starts += 1;
         self.stalled_starts <= MAX_STALLED_STARTS
@@ -96,7 +99,7 @@ impl FailureTracker {
         self.suspects.iter().map(|suspect| &suspect.device).chain(&self.unsuited).cloned().collect()
     }
 
-    /// The latest failure that may be the job's own.
+    /// The latest failure that has not been attributed to a device, and so may be the job's own.
     pub fn unattributed_failure(&self) -> Option<&str> {
         self.suspects.last().map(|suspect| suspect.cause.as_str())
     }

@@ -1,4 +1,5 @@
-//! Which blobs are needed. A job keeps all of its own until it is removed; the rest are a cache.
+//! Garbage collection of blobs. A job pins its inputs and outputs until it is removed; all other blobs are a
+//! cache.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -66,8 +67,8 @@ async fn collect(cluster: &Cluster, room_for: u64) -> Result<()> {
             stale = stale.delete(cache_key);
         }
     }
-    // A coordinator that was replaced without knowing it must delete nothing, and fails here.
-    // One on its own must go on, since its full disk may be why this failed.
+    // With etcd, a coordinator that was replaced without knowing it fails this write, and so deletes nothing.
+    // A single coordinator must go on, since a full disk may be why the write failed.
     let written = cluster.store.write(stale).await;
     if cluster.store.is_shared() {
         written?;
@@ -99,7 +100,7 @@ fn outputs(job: &Job) -> Vec<Blob> {
     files.chain(states).filter_map(|blob| Blob::from_wire(blob.as_ref()).ok()).collect()
 }
 
-/// Deletes what a removed job has made, unless an equal job has made the same.
+/// Deletes a removed job's outputs, except those that another job shares.
 pub async fn delete_outputs(cluster: &Cluster, removed: &Job) -> Result<()> {
     let kept: HashSet<_> = cluster.jobs.all().iter().flat_map(|job| outputs(job)).collect();
     for blob in outputs(removed).iter().filter(|blob| !kept.contains(blob)) {

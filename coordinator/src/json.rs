@@ -49,7 +49,7 @@ pub fn job_with_files(status: &Job) -> Value {
 
 pub fn report(status: &Job, loss: &[f32]) -> Value {
     let mut value = job_with_files(status);
-    // By way of text, so that an fp32 number is not padded out to seventeen digits.
+    // Converting through text keeps an fp32 number from being padded to seventeen digits.
     value["loss"] = loss.iter().map(|loss| loss.to_string().parse::<f64>().ok()).collect();
     value
 }

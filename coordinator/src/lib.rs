@@ -1,4 +1,10 @@
-//! The coordinator: a scheduler that is a pure function, and around it gRPC and the store.
+//! The coordinator: scheduling, job state, the gRPC services and the dashboard.
+//!
+//! `server` starts it. `rpc` and `web` take requests, and `lifecycle` applies them to `jobs`, which `store`
+//! persists. `supervise` has one task for each job, which asks `queue` for devices and trains with `run`.
+//! `dispatch` answers the queue by calling `scheduler`, a pure function, on the agents in `fleet`.
+//!
+//! May import: blobs, collective, job, model, platform, proto, step, telemetry.
 
 mod access;
 mod cluster;
@@ -32,7 +38,7 @@ pub use tokens::TokenFiles;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-/// A panic elsewhere is no reason to stop serving.
+/// Ignores poisoning, so that a panic in one task does not stop the others.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

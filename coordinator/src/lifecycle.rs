@@ -15,7 +15,7 @@ use crate::jobs::{DesiredState, Job, JobLock};
 use crate::status::{internal, invalid};
 use crate::{gc, supervise};
 
-/// The answer's `log_lines` is where this attempt's lines begin.
+/// In the returned status, `log_lines` is the number of this attempt's first line.
 pub async fn submit(
     cluster: Arc<Cluster>,
     blob: Blob,
@@ -56,7 +56,7 @@ fn check_user_limits(cluster: &Cluster, manifest: &Manifest, user: &Caller) -> R
     }
 }
 
-/// Inside `coord run`, the same job again means the one that is there, even with more steps.
+/// Under `coord run`, submitting the same job again resumes the stored one, even with more steps.
 async fn earlier_attempt(cluster: &Cluster, manifest: &Manifest) -> Option<Arc<Job>> {
     let without_steps = |manifest: &Manifest| with_steps(manifest.clone(), None);
     let is_stored = |file: &v1::ResultFile| {
@@ -84,7 +84,8 @@ fn with_steps(mut manifest: Manifest, steps: Option<Count<1, MAX_STEPS>>) -> Man
     manifest
 }
 
-/// Gives the job a manifest that differs at most in its steps. What was the final model stays, under its step.
+/// Gives the job a manifest that differs at most in its steps. The former final model is kept, renamed after
+/// its step.
 fn replace_manifest(job: &Job, manifest: &Manifest, blob: Blob) {
     let v1::Job { steps, files, .. } = job.status();
     for file in files.into_iter().filter(|_| steps != manifest.steps()) {
@@ -98,7 +99,7 @@ fn replace_manifest(job: &Job, manifest: &Manifest, blob: Blob) {
     job.update(|job| (job.manifest, job.steps) = (Some(blob.into()), manifest.steps()));
 }
 
-/// Passes a wish to the job's task, and waits until the job is paused or has ended.
+/// Sets the state that the job's supervisor should reach, and waits until the job is paused or has ended.
 async fn request_state(job: &Job, wanted: DesiredState) {
     job.desired_state.send_modify(|old| *old = wanted.max(*old));
     let _ = job.record.subscribe().wait_for(|record| record.job.state().is_at_rest()).await;
@@ -172,7 +173,7 @@ pub async fn remove(cluster: Arc<Cluster>, job: Arc<Job>) -> Result<v1::Job, Sta
     let job_lock = lock_if_stopped(&cluster, &job, "cancel or pause it first").await?;
     cluster.jobs.remove(&job, &job_lock).await.map_err(internal)?;
     if !job.state().has_ended() {
-        // For those who follow it.
+        // This ends the streams of the clients that watch the job.
         job.set_state(JobState::Cancelled, "it was removed");
     }
     gc::delete_outputs(&cluster, &job).await.map_err(internal)?;

@@ -1,4 +1,4 @@
-//! Prometheus' view of the cluster. Gauges are read from its state when they are asked for.
+//! Prometheus metrics. Gauges are computed from the cluster's state at each scrape.
 
 use coord_proto::v1::{self, JobState};
 use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, TextEncoder};
@@ -68,7 +68,7 @@ impl Metrics {
             ("job_cost", "What its devices have cost so far.", |job| job.cost),
         ];
         for (name, help, read) in of_jobs {
-            // Prometheus keeps the label `job` for itself.
+            // Prometheus reserves the label `job`.
             let gauge = gauge(name, help, &["id", "name", "owner"])?;
             let running = jobs.iter().filter(|job| job.state() == JobState::Running);
             running.for_each(|job| gauge.with_label_values(&[&job.id, &job.name, &job.owner]).set(read(job)));

@@ -10,7 +10,7 @@ use crate::jobs::Job;
 use crate::lock;
 use crate::scheduler::{Assignment, Demand, Team, Unschedulable};
 
-/// Devices for a job.
+/// The devices that the scheduler has leased to a job.
 pub struct Allocation {
     pub assignments: Vec<(Assignment, Lease)>,
     /// Devices that stay idle, each with the reason.
@@ -21,20 +21,20 @@ pub struct DeviceRequest {
     pub job: Arc<Job>,
     pub holder: LeaseHolder,
     pub spec: Demand,
-    /// Empty for a job that waits to start.
+    /// The job's current devices; empty for a job that waits to start.
     pub team: Team,
-    /// Whether it waits for the fleet to change if it can run on none of this one.
+    /// Whether the job waits, instead of failing, if the current fleet cannot run it.
     pub waits_for_new_devices: bool,
 }
 
 type Answer = Result<Allocation, Arc<Unschedulable>>;
-/// A grant, or the reason why there will never be one. Dropping it withdraws the request.
+/// Resolves to an allocation, or to the reason why there cannot be one. Dropping it withdraws the request.
 pub type PendingAllocation = oneshot::Receiver<Answer>;
 type Entry = (Arc<DeviceRequest>, oneshot::Sender<Answer>);
 
 #[derive(Default)]
 pub struct Queue {
-    /// By the jobs' order of submission.
+    /// Keyed by the jobs' order of submission.
     requests: Mutex<BTreeMap<u64, Entry>>,
     changed: Notify,
 }
@@ -64,12 +64,12 @@ impl Queue {
         answered
     }
 
-    /// `answer` is not called for a request that was withdrawn while the scheduler thought.
+    /// `answer` is not called for a request that was withdrawn during the scheduling pass.
     pub fn answer(&self, request: &Arc<DeviceRequest>, answer: impl FnOnce() -> Option<Answer>) {
         let (sequence, mut requests) = (request.job.record.borrow().sequence, lock(&self.requests));
         let is_open = |(open, sender): &Entry| Arc::ptr_eq(open, request) && !sender.is_closed();
         match requests.get(&sequence).is_some_and(is_open).then(answer).flatten() {
-            // If it has just been withdrawn, dropping the grant frees the devices.
+            // If the request has just been withdrawn, dropping the allocation frees the devices.
             Some(answer) => drop(requests.remove(&sequence).map(|(_, sender)| sender.send(answer))),
             None => self.wake(),
         }

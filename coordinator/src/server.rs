@@ -1,3 +1,5 @@
+//! Opens a coordinator's store and socket, and serves gRPC and the dashboard.
+
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
@@ -18,9 +20,10 @@ use crate::tokens::TokenFiles;
 use crate::{dispatch, gc, rpc, supervise, web};
 
 pub(crate) const STORE_FILE: &str = "coord.redb";
-/// Time enough to upload the rest of a job and submit it.
+/// New blobs are safe from collection for this long, so that a client can upload the rest of a job and submit
+/// it.
 const UPLOAD_GRACE: Duration = Duration::from_secs(3600);
-/// A large fleet calls all at once when a coordinator starts.
+/// A large fleet connects all at once when a coordinator starts.
 const BACKLOG: u32 = 4096;
 const MAX_CALLS_PER_CONNECTION: u32 = 1024;
 
@@ -30,12 +33,12 @@ pub struct Config {
     /// `host:port` for the tokens. If empty, they get this machine's own addresses.
     pub advertise: Vec<String>,
     pub data_dir: PathBuf,
-    /// With an archive, it holds only copies.
+    /// With an archive, this folder is only a cache.
     pub blobs: BlobFolder,
     pub archive: Option<ArchiveLocation>,
     pub max_store_bytes: u64,
-    /// Whether this is the inside of `coord run`. No other agent will ever join then, so a job that
-    /// fits nowhere fails instead of waiting, and a stored job goes on only if it is submitted again.
+    /// Whether the coordinator runs inside `coord run`. No other agent can join then, so a job that fits
+    /// nowhere fails instead of waiting, and a stored job resumes only if it is submitted again.
     pub embedded: bool,
     /// Where the dashboard and the metrics are also served, without TLS.
     pub http: Option<SocketAddr>,
@@ -43,7 +46,7 @@ pub struct Config {
     pub secret_prefix: Option<String>,
 }
 
-/// Where a coordinator listens, and what others call that.
+/// A coordinator's listening socket, and the addresses that it advertises.
 pub(crate) struct Listener {
     pub socket: TcpListener,
     pub addresses: Vec<String>,
@@ -73,7 +76,7 @@ impl Listener {
     }
 }
 
-/// Once it is dropped, the trainers are left to the next coordinator.
+/// Closes the fleet when dropped, so that dropping the leases does not kill the trainers.
 pub(crate) struct CloseFleetOnDrop(pub Arc<Fleet>);
 
 impl Drop for CloseFleetOnDrop {
@@ -93,7 +96,7 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
-    /// The only coordinator of a cluster, whose records are in its data folder.
+    /// Opens a cluster's only coordinator, whose store is a file in its data folder.
     pub async fn open(config: Config) -> Result<Self> {
         let data_dir = &config.data_dir;
         std::fs::create_dir_all(data_dir).with_context(|| format!("cannot make {}", data_dir.display()))?;
@@ -136,7 +139,7 @@ impl Coordinator {
         }
     }
 
-    /// A token that is good for as long as this process serves.
+    /// A token that is valid for as long as this process serves.
     pub fn temporary_token(&mut self, role: Role) -> Token {
         let secret = self.cluster.secrets.create_temporary(role);
         let token = self.token_files().token(secret.secret.clone());
@@ -144,7 +147,7 @@ impl Coordinator {
         token
     }
 
-    /// Dropping it leaves the trainers running.
+    /// Dropping the future leaves the trainers running.
     pub async fn serve(self) -> Result<Infallible> {
         let tokens = self.token_files();
         let Self { cluster, listener, identity, http, temporary_secrets: _temporary_secrets, .. } = self;
@@ -160,7 +163,7 @@ impl Coordinator {
             .tls_config(ServerTlsConfig::new().identity(identity.for_tls()).timeout(Duration::from_secs(20)))?
             .initial_stream_window_size(WINDOW_BYTES)
             .initial_connection_window_size(4 * WINDOW_BYTES)
-            // This is how a client that vanished without closing its connection is noticed.
+            // Keepalives detect a client that vanished without closing its connection.
             .http2_keepalive_interval(Some(Duration::from_secs(5)))
             .http2_keepalive_timeout(Some(Duration::from_secs(20)))
             .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
@@ -186,7 +189,7 @@ async fn serve_plain_http(cluster: &Arc<Cluster>, address: Option<SocketAddr>) -
     Ok(axum::serve(listener, web::router(cluster.clone(), false)).await?)
 }
 
-/// Refuses another `--blobs` than last time, unless the blobs have been copied there.
+/// Refuses a changed `--blobs` unless the blobs have been copied there.
 async fn check_blob_location(cluster: &Cluster, url: String) -> Result<()> {
     let before = cluster.store.get::<String>(key::BLOBS_URL).await?.unwrap_or_default();
     if before == url {

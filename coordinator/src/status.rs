@@ -6,7 +6,7 @@ pub fn internal(error: anyhow::Error) -> Status {
     Status::internal(format!("{error:#}"))
 }
 
-/// The caller's mistake, unless the object store is away.
+/// Reports the caller's mistake, unless the object store is unreachable.
 pub fn invalid(error: anyhow::Error) -> Status {
     match error.downcast_ref() {
         Some(coord_blobs::FolderError::Archive { .. }) => Status::unavailable(format!("{error:#}")),

@@ -1,5 +1,5 @@
-//! One task for each job that is neither paused nor ended. It finds the job trainers, whether
-//! those that outlived a connection or a coordinator or new ones, for as long as it loses them.
+//! One supervisor task for each job that is neither paused nor ended. Whenever the job has no trainers, it
+//! takes over those that survived a disconnection or a coordinator, or asks for new ones.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,10 +16,11 @@ use crate::queue::Allocation;
 use crate::run::{self, Stage, Stop, WorkerGroup, checkpoints};
 use crate::scheduler::{Demand, Unschedulable};
 
-/// How long absent trainers are waited for: the first of them, and then the rest.
+/// How long to wait for the first absent trainer to reconnect, and then for the rest.
 const GRACE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(3));
 
-/// Claims the job's trainers before it returns, so that none is killed as a stray.
+/// Starts a job's supervisor. The job's trainers are claimed before this returns, so that none is killed as
+/// unclaimed.
 pub fn spawn(cluster: &Arc<Cluster>, job: Arc<Job>, job_lock: JobLock) {
     job.desired_state.send_replace(DesiredState::Run);
     let mut group = WorkerGroup::restore(cluster.clone(), job.clone());
@@ -76,9 +77,10 @@ async fn drive(group: &mut WorkerGroup) -> Result<JobState> {
                 return Ok(JobState::Paused);
             }
         };
-        // Read again after waiting: a long queue should not hold every job's list of images.
+        // The manifest is read again after waiting, so that a long queue does not hold every job's list of
+        // images.
         let (manifest, spec) = read(&cluster, &job).await?;
-        // Boxed, so that a queued job does not hold the room that a run needs.
+        // The future is boxed, so that a queued job does not hold the memory that a run needs.
         let outcome = Box::pin(run::run(group, &manifest, &spec, allocation)).await;
         match outcome {
             Ok(()) => return Ok(JobState::Succeeded),

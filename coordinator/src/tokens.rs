@@ -1,3 +1,5 @@
+//! Publishes the default tokens in files and Kubernetes Secrets.
+
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -16,7 +18,7 @@ pub struct TokenFiles {
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) authority: Fingerprint,
     pub(crate) data_dir: PathBuf,
-    /// Begins the names of two Kubernetes Secrets that have them too.
+    /// The name prefix of two Kubernetes Secrets that hold the tokens too.
     pub(crate) secret_prefix: Option<String>,
 }
 
@@ -25,7 +27,7 @@ impl TokenFiles {
         Token { addresses: self.cluster.addresses.borrow().clone(), authority: self.authority, secret }
     }
 
-    /// Writes them with today's addresses. Each keeps the secret that it has.
+    /// Writes both tokens with the current addresses. Each keeps its secret if that is still valid.
     pub async fn write(&self) -> Result<()> {
         let Cluster { secrets, store, .. } = &*self.cluster;
         for (role, purpose) in [(Role::Agent, "coord agent"), (Role::Admin, "coord submit")] {

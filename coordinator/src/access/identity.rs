@@ -1,3 +1,5 @@
+//! The cluster's certificate authority and the coordinator's TLS certificate.
+
 use anyhow::Result;
 use coord_collective::Authority;
 use coord_proto::{COORDINATOR_NAME, Fingerprint};
@@ -5,7 +7,8 @@ use prost::Message;
 
 use crate::store::{Batch, Store, key};
 
-/// Made at the first start. Every token pins it, so it can never be made again.
+/// Created at the first start. It can never be replaced, because every token pins the authority's
+/// fingerprint.
 #[derive(Message)]
 #[prost(skip_debug)]
 pub struct Identity {

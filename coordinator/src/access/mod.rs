@@ -1,4 +1,4 @@
-//! The cluster's certificates, and who may call what.
+//! Authentication and authorization: the cluster's certificates, its tokens and their roles.
 
 mod identity;
 mod rules;

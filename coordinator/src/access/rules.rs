@@ -4,13 +4,13 @@ use std::num::NonZeroU32;
 
 use governor::Quota;
 
-/// For each user.
+/// The limit for each user.
 pub const MAX_UNFINISHED_JOBS: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
 #[repr(i32)]
 pub enum Role {
-    /// Holds a job's ticket, for as long as one run lasts.
+    /// A trainer process. Its secret is in the job's ticket, and is valid for one run.
     Trainer = 0,
     Agent = 1,
     User = 2,
@@ -27,12 +27,12 @@ impl Role {
         }
     }
 
-    /// Of those that a token can have.
+    /// Parses the roles that a stored token can have.
     pub fn from_name(name: &str) -> Option<Self> {
         [Self::Agent, Self::User, Self::Admin].into_iter().find(|role| role.name() == name)
     }
 
-    /// For each token, of calls other than those for blobs, which the store's size limits.
+    /// The rate limit for each token. Blob calls are exempt, since the store's size limits them.
     pub(super) fn quota(self) -> Option<Quota> {
         let [each_second, burst] = match self {
             Self::Admin => return None,
@@ -45,7 +45,7 @@ impl Role {
     }
 }
 
-/// The roles that may make a gRPC call, the usual one first. Whatever is not listed is the admin's.
+/// The roles that may make a gRPC call, the usual one first. Unlisted calls are for admins only.
 pub fn allowed_roles(service: &str, method: &str) -> &'static [Role] {
     use Role::{Admin, Agent, Trainer, User};
     match (service, method) {

@@ -1,4 +1,4 @@
-//! The secrets that are good now. Only their hashes are kept.
+//! The valid secrets. Only their hashes are stored.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -28,13 +28,13 @@ struct TokenRecord {
     created_at: u64,
 }
 
-/// Whoever has one secret.
+/// The identity behind one secret.
 #[derive(Clone)]
 pub struct Caller {
     pub hash: Digest,
     pub role: Role,
     pub name: Arc<str>,
-    /// `None` for a secret that is only lent.
+    /// Unix time in seconds; `None` for a temporary secret.
     created_at: Option<u64>,
     pub revoked: CancellationToken,
     limiter: Option<Arc<DefaultDirectRateLimiter>>,
@@ -54,12 +54,12 @@ impl Caller {
         }
     }
 
-    /// Of a call that has passed the gate.
+    /// The caller that the authorization middleware attached to a request.
     pub fn of<T>(request: &Request<T>) -> Result<Self, Status> {
         request.extensions().get().cloned().ok_or_else(|| Status::unauthenticated("the call has no token"))
     }
 
-    /// Counts one call.
+    /// Counts one call against the rate limit.
     pub fn is_within_rate(&self) -> bool {
         self.limiter.as_ref().is_none_or(|limiter| limiter.check().is_ok())
     }
@@ -153,7 +153,7 @@ impl Secrets {
         Ok(info.clone())
     }
 
-    /// A secret that is good until it is dropped.
+    /// Creates a secret that is not stored, and is valid until it is dropped.
     pub fn create_temporary(&self, role: Role) -> TemporarySecret {
         self.insert_temporary(new_secret(), role)
     }

@@ -1,4 +1,4 @@
-//! Where one agent's machine may be found from another's.
+//! The addresses at which one agent can reach another.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -6,12 +6,12 @@ const MAX_OWN_ADDRESSES: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct Endpoints {
-    /// The two ends of its connection.
+    /// The agent's and the coordinator's ends of the control connection.
     pub agent: IpAddr,
     pub coordinator: IpAddr,
     pub host: String,
     pub site: String,
-    /// As it sees itself, which behind NAT is not how the coordinator does.
+    /// The agent's interface addresses, which behind NAT differ from the one that the coordinator sees.
     pub own: Vec<IpAddr>,
 }
 
@@ -30,12 +30,12 @@ impl Endpoints {
         let seen = if caller.host == self.host {
             Ipv4Addr::LOCALHOST.into()
         } else if self.agent.is_loopback() {
-            // It shares the coordinator's machine, so it is where the caller reaches the coordinator.
+            // The agent runs on the coordinator's machine, so the caller reaches both at one address.
             caller.coordinator
         } else {
             self.agent
         };
-        // On any other network, a private address is some stranger's.
+        // On any other network, a private address would belong to an unrelated machine.
         let is_near = caller.host != self.host
             && (caller.agent == self.agent || !self.site.is_empty() && caller.site == self.site);
         let others = self.own.iter().copied().filter(|own| is_near && *own != seen);

@@ -1,3 +1,5 @@
+//! A job's lease on a device, and the events that the job receives about its trainer.
+
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -9,23 +11,23 @@ use super::Fleet;
 use crate::lock;
 use crate::scheduler::DeviceKey;
 
-/// Names a trainer process, across connections and coordinators.
+/// Identifies a trainer process across connections and coordinators.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct WorkerId(pub u64);
 
 pub enum Event {
     Report(Report),
-    /// Its agent's connection has ended. The trainer may live on, and has missed messages.
+    /// The agent's connection has ended. The trainer may still be running, but misses messages.
     Disconnected,
-    /// Its agent is connected again, and still has it.
+    /// The agent has reconnected, and the trainer is still running.
     Reconnected,
-    /// Its agent is connected again, without it.
+    /// The agent has reconnected without the trainer.
     TrainerGone,
-    /// It should leave its job between two steps, for this reason.
+    /// The trainer must leave its job between two steps, for this reason.
     Evicted(String),
 }
 
-/// Where one job hears from its trainers.
+/// The channel on which a job receives its trainers' events.
 pub type Inbox = UnboundedSender<(WorkerId, Event)>;
 
 /// The job that a trainer works for.
@@ -41,11 +43,11 @@ pub(super) struct Claim {
     pub device: DeviceKey,
     pub holder: LeaseHolder,
     pub is_evicted: bool,
-    /// Its agent's token, and the blobs that its commands have needed.
+    /// The hash of the agent's token, and the blobs that the trainer's commands have needed.
     pub readable: Option<(Digest, HashSet<Digest>)>,
 }
 
-/// One trainer on one device. Dropping it kills the trainer, now or when its agent is back.
+/// One trainer on one device. Dropping the lease kills the trainer, at once or when its agent reconnects.
 pub struct Lease {
     pub worker: WorkerId,
     pub device: DeviceKey,
@@ -53,7 +55,7 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// If the agent has gone, the job's inbox says so.
+    /// Does nothing if the agent is disconnected, which the job learns from its inbox.
     pub fn send(&self, body: command::Body, needs: impl IntoIterator<Item = Blob>) {
         self.send_from(body, needs, None);
     }

@@ -1,4 +1,4 @@
-//! The agents that are connected now, and which job has a claim to each trainer.
+//! The connected agents, and the job that claims each trainer.
 
 mod endpoints;
 mod lease;
@@ -21,7 +21,7 @@ use tonic::Status;
 use crate::lock;
 use crate::scheduler::{DeviceKey, Occupancy, Offer};
 
-/// Tells one connection of an agent from its next.
+/// Distinguishes an agent's successive connections.
 pub struct SessionId {
     pub agent: String,
     number: u64,
@@ -56,7 +56,7 @@ impl State {
         workers.for_each(|worker| self.notify(worker, Event::Disconnected));
     }
 
-    /// Tells a job what has become of its trainer, if the agent is here to say.
+    /// Tells a job whether its trainer still runs, if the trainer's agent is connected.
     fn notify_reconnected(&mut self, worker: WorkerId) {
         let Some(claim) = self.claims.get_mut(&worker) else { return };
         let Some(session) = self.sessions.get_mut(&claim.device.agent) else { return };
@@ -133,12 +133,12 @@ impl Fleet {
         }
     }
 
-    /// Leaves every trainer as it is from now on, for the next coordinator to take over.
+    /// Stops sending commands, so that the trainers keep running for the next coordinator to take over.
     pub fn close(&self) {
         lock(&self.state).is_closed = true;
     }
 
-    /// Passes a report to the job that it is for, and says whether it freed a device.
+    /// Forwards a report to its job, and returns whether it freed a device.
     pub fn deliver(&self, id: &SessionId, report: Report) -> bool {
         let mut state = lock(&self.state);
         let (worker, exited) =
@@ -191,8 +191,8 @@ impl Fleet {
         });
     }
 
-    /// Recalls an agent's trainers and gives it no more; or undoes that, and takes back its devices
-    /// that were set aside.
+    /// Evicts an agent's trainers and stops scheduling on it. With `draining` false, undoes that and lifts
+    /// the quarantine of its devices.
     pub fn drain(&self, agent: &str, draining: bool) {
         let mut state = lock(&self.state);
         let Some(session) = state.sessions.get_mut(agent) else { return };
@@ -215,7 +215,8 @@ impl Fleet {
         }
     }
 
-    /// Names a new trainer. `None` if the device has gone or been taken since it was offered.
+    /// Leases a device for a new trainer. Returns `None` if the device has gone or been taken since the
+    /// scheduler saw it.
     pub fn lease(self: &Arc<Self>, device: &DeviceKey, holder: &LeaseHolder) -> Option<Lease> {
         let (mut state, worker) = (lock(&self.state), WorkerId(rand::random()));
         let session = state.sessions.get_mut(&device.agent)?;
@@ -227,7 +228,8 @@ impl Fleet {
         Some(self.add_claim(&mut state, worker, device.clone(), holder))
     }
 
-    /// Claims a trainer that an earlier coordinator started. The inbox hears when its agent is back.
+    /// Claims a trainer that an earlier coordinator started. The inbox gets an event when its agent
+    /// reconnects.
     pub fn reclaim(self: &Arc<Self>, worker: WorkerId, device: DeviceKey, holder: &LeaseHolder) -> Lease {
         let mut state = lock(&self.state);
         let lease = self.add_claim(&mut state, worker, device, holder);
@@ -249,14 +251,14 @@ impl Fleet {
         Lease { worker, device, fleet: self.clone() }
     }
 
-    /// A device whose agent is connected, and the ends of that connection.
+    /// A device and its agent's addresses, if the agent is connected.
     pub fn locate(&self, device: &DeviceKey) -> Option<(Offer, Endpoints)> {
         self.with(&device.agent, |session| {
             Some((session.device_info(device.index, Occupancy::Free)?, session.endpoints.clone()))
         })
     }
 
-    /// The devices of every agent that takes work.
+    /// The devices of every agent that is not draining.
     pub fn devices(&self) -> Vec<Offer> {
         let (state, mut devices) = (lock(&self.state), Vec::new());
         for session in state.sessions.values().filter(|session| !session.hello.draining) {
@@ -273,7 +275,7 @@ impl Fleet {
         devices
     }
 
-    /// Whether a trainer that still works for a job, on an agent with this token, has been told to use a blob.
+    /// Whether an agent with this token runs a leased trainer whose commands have needed the blob.
     pub fn may_read(&self, token: &Digest, blob: &Digest) -> bool {
         let state = lock(&self.state);
         state
@@ -287,7 +289,7 @@ impl Fleet {
         lock(&self.state).sessions.values().map(Session::describe).collect()
     }
 
-    /// With whether it has no trainer.
+    /// An agent's description, and whether it is idle.
     pub fn agent(&self, name: &str) -> Option<(v1::Agent, bool)> {
         self.with(name, |session| Some((session.describe(), session.workers.is_empty())))
     }

@@ -1,4 +1,4 @@
-//! Has an agent get a job's files from those on its site that have them already.
+//! Lets an agent fetch a job's blobs from the agents at its site that have them cached.
 
 use coord_blobs::Blob;
 use coord_proto::worker::{BlobGrant, PeerSource, to_agent};
@@ -10,7 +10,7 @@ use crate::lock;
 const MAX_PEER_SOURCES: usize = 2;
 
 impl Fleet {
-    /// Each is told to let one new secret read `blobs`, and nothing else.
+    /// Chooses the sources for `agent`. Each is sent a new secret that may read `blobs` and nothing else.
     pub fn peers(&self, agent: &str, model: &[Blob], blobs: &[Blob]) -> Vec<PeerSource> {
         let state = lock(&self.state);
         let Some(own) = state.sessions.get(agent).filter(|own| !own.hello.site.is_empty()) else {

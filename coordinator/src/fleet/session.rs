@@ -1,3 +1,5 @@
+//! The state of one agent's connection.
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -9,12 +11,11 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::{Endpoints, WorkerId};
 use crate::scheduler::{DeviceKey, Occupancy, Offer};
 
-/// One agent's connection.
 pub(super) struct Session {
     pub id: u64,
     pub hello: Hello,
     pub endpoints: Endpoints,
-    /// The hash of the secret that it came with.
+    /// The hash of the secret that the agent authenticated with.
     pub token: Digest,
     pub outbox: UnboundedSender<to_agent::Body>,
     pub cached: Arc<HashSet<Digest>>,

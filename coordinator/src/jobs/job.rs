@@ -1,4 +1,5 @@
-//! One job's state. It changes in memory at once; the store trails, and no step waits for it.
+//! One job's state. It changes in memory at once and is saved in the background, so no step waits for the
+//! store.
 
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
@@ -20,7 +21,7 @@ const MAX_LOG_LINES: u64 = 200_000;
 const RETRY_FOREVER: ConstantBuilder =
     ConstantBuilder::new().with_delay(Duration::from_secs(2)).without_max_times();
 
-/// What a user wants of a job that a task is looking after.
+/// The state that a user has requested for a queued or running job. Later variants override earlier ones.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DesiredState {
     Run,
@@ -28,7 +29,7 @@ pub enum DesiredState {
     Cancel,
 }
 
-/// Its holder alone changes a job.
+/// Only the holder of this lock changes a job's state.
 pub type JobLock = OwnedMutexGuard<()>;
 
 pub struct Job {
@@ -78,12 +79,13 @@ impl Job {
         Ok(Blob::from_wire(self.record.borrow().job.manifest.as_ref())?)
     }
 
-    /// `None` while the job is queued or running.
+    /// Takes the job's lock. Returns `None` while the job is queued or running, since its supervisor holds
+    /// it.
     pub async fn acquire(&self) -> Option<JobLock> {
         loop {
             match self.job_lock.clone().try_lock_owned() {
                 Ok(job_lock) => return Some(job_lock),
-                // Its last holder is about to let go, or to set it going.
+                // The holder is about to release the lock or to restart the job.
                 Err(_) if self.state().is_at_rest() => tokio::time::sleep(Duration::from_millis(10)).await,
                 Err(_) => return None,
             }
@@ -98,7 +100,7 @@ impl Job {
         self.update(|job| (job.state, job.reason) = (state.into(), sanitize(reason)));
     }
 
-    /// Says what it is waiting for or busy with.
+    /// Shows in the job's status what it is waiting for or busy with.
     pub fn set_reason(&self, reason: &str) {
         self.record.send_if_modified(|JobRecord { job, .. }| {
             let is_new = job.reason != reason && !job.state().is_at_rest();
@@ -143,7 +145,7 @@ impl Job {
         Ok(lines)
     }
 
-    /// Puts a file in the place of the one at `path`, or else last.
+    /// Replaces the result file at `path`, or appends `file` if there is none.
     pub fn put_file(&self, path: &str, file: ResultFile) {
         let mut unsaved = lock(&self.unsaved);
         self.update(|job| {
@@ -154,14 +156,14 @@ impl Job {
         self.save_soon();
     }
 
-    /// Changes the record so that it no longer needs the blobs that `change` returns.
+    /// Applies `change`, and deletes the blobs that it returns once the changed record is saved.
     pub fn discard(&self, change: impl FnOnce(&mut JobRecord) -> Vec<Blob>) {
         let mut unsaved = lock(&self.unsaved);
         self.record.send_modify(|record| unsaved.obsolete.extend(change(record)));
         self.save_soon();
     }
 
-    /// One for each committed step: NaN if it was lost with a coordinator and every worker that knew it.
+    /// The loss of each committed step; NaN if it was lost with a coordinator and every worker that knew it.
     pub async fn loss_history(&self) -> Result<Vec<f32>> {
         if let Some(loss) = lock(&self.unsaved).loss.clone() {
             return Ok(loss);
@@ -173,7 +175,7 @@ impl Job {
         Ok(loss)
     }
 
-    /// Comes before any change of step.
+    /// Loads the loss history into memory. Call this before [`Self::set_step`].
     pub async fn load_loss(&self) -> Result<()> {
         let loss = self.loss_history().await?;
         let mut unsaved = lock(&self.unsaved);
@@ -183,7 +185,8 @@ impl Job {
         Ok(())
     }
 
-    /// Moves the job to `step`, forwards with that step's loss or backwards, with whatever else changes.
+    /// Moves the job forwards to `step` with that step's loss, or backwards, and applies `change` in the same
+    /// update.
     pub fn set_step(&self, step: u32, loss: Option<f64>, change: impl FnOnce(&mut JobRecord)) {
         let mut unsaved = lock(&self.unsaved);
         let history = unsaved.loss.get_or_insert_default();
@@ -217,7 +220,7 @@ impl Job {
         }
     }
 
-    /// A store that is full or away is no reason to lose a job.
+    /// Retries until the save succeeds: a full or unreachable store must not lose a job.
     pub async fn save_with_retry(&self) {
         let mut has_warned = false;
         let warn_once = |error: &anyhow::Error, _| {
@@ -262,8 +265,8 @@ impl Job {
         Ok(())
     }
 
-    /// Stores a pause or an end before anyone hears of it, since `coord run` exits when it does.
-    /// Says whether that worked.
+    /// Saves a paused or final state before publishing it, since `coord run` exits as soon as it sees one.
+    /// Returns whether the save succeeded.
     pub async fn pause_or_end(&self, state: JobState, reason: &str) -> bool {
         let text = match state {
             JobState::Paused => format!("paused at step {}", self.step()),

@@ -1,4 +1,4 @@
-//! Every job's current state, which the store trails and clients watch.
+//! The index of all jobs. Clients watch the state in memory, and the store follows it.
 
 mod job;
 mod unsaved;
@@ -24,7 +24,7 @@ pub struct Jobs {
 #[derive(Default)]
 struct Index {
     in_order: BTreeMap<u64, Arc<Job>>,
-    /// With the ids of jobs that are still being stored.
+    /// Each job's sequence number by id, including jobs whose first save is in progress.
     sequences: HashMap<String, u64>,
     next_sequence: u64,
 }
@@ -45,7 +45,7 @@ impl Jobs {
         Ok(Self { index: index.into(), store: store.clone(), blobs: blobs.clone() })
     }
 
-    /// Nobody else can control it before the caller has.
+    /// The job is locked before it becomes visible, so the caller is its first holder.
     pub async fn create(
         &self,
         manifest: &Manifest,
@@ -94,7 +94,7 @@ impl Jobs {
         self.all().into_iter().map(|job| v1::Job { files: Vec::new(), ..job.status() }).collect()
     }
 
-    /// By its id, or else the newest of that name, and one of `owner`'s before anyone else's.
+    /// Finds a job by id, or else the newest with that name, preferring `owner`'s jobs.
     pub fn find(&self, wanted: &str, owner: &str) -> Option<Arc<Job>> {
         let Index { in_order, sequences, .. } = &*lock(&self.index);
         let by_id = sequences.get(wanted).and_then(|sequence| in_order.get(sequence));

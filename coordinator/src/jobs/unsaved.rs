@@ -1,3 +1,5 @@
+//! Tracks the changes to a job that are in memory but not yet in the store.
+
 use std::collections::{BTreeSet, VecDeque};
 
 use coord_blobs::Blob;
@@ -5,20 +7,20 @@ use coord_proto::v1::{LogLine, LossHistory, ResultFile};
 
 use crate::store::{Batch, JobRecord, LOSS_PAGE, key};
 
-/// Where memory is ahead of the store.
 #[derive(Default)]
 pub(super) struct Unsaved {
     /// The last lines of the log.
     pub lines: VecDeque<LogLine>,
-    /// Positions among the files.
+    /// The positions of the result files that are new or changed.
     pub files: BTreeSet<usize>,
     /// Each step's loss, while the job has trainers.
     pub loss: Option<Vec<f32>>,
     /// The losses up to here are in the store.
     pub stored_steps: usize,
-    /// Raised when losses are taken back, which a save that is under way cannot know.
+    /// Counts rollbacks of the loss history, so that a save in progress can tell that its step count is
+    /// stale.
     pub rewinds: u64,
-    /// To be deleted once no stored record names them.
+    /// Blobs to delete once no stored record names them.
     pub obsolete: Vec<Blob>,
 }
 

@@ -1,3 +1,5 @@
+//! The `Fleet` service for users, and the `Agents` service that holds each agent's control connection.
+
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
@@ -118,7 +120,7 @@ fn welcome(addresses: &mut watch::Receiver<Vec<String>>) -> to_agent::Body {
     })
 }
 
-/// Acts on what an agent says, and says whether the scheduler should look again.
+/// Handles an agent's message, and returns whether the scheduler should run again.
 fn handle_message(cluster: &Cluster, session: &SessionId, message: Body) -> bool {
     match message {
         Body::Report(report) => return cluster.fleet.deliver(session, report),
@@ -129,7 +131,8 @@ fn handle_message(cluster: &Cluster, session: &SessionId, message: Body) -> bool
     true
 }
 
-/// Names reach terminals and logs, and numbers reach the scheduler.
+/// An agent's names are printed to terminals and logs, and its numbers go into the scheduler, so both are
+/// checked.
 fn validate(hello: &Hello) -> Result<(), Status> {
     if hello.protocol != PROTOCOL_VERSION {
         return Err(Status::failed_precondition(protocol_mismatch(hello.protocol, PROTOCOL_VERSION)));

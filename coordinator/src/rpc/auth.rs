@@ -1,4 +1,4 @@
-//! Every gRPC call passes here, and is cut off here if its token is revoked while it lasts.
+//! Middleware that authorizes every gRPC call, and ends a call whose token is revoked while it runs.
 
 use std::sync::Arc;
 
@@ -47,7 +47,7 @@ pub async fn authorize(State(cluster): State<Arc<Cluster>>, mut request: Request
     };
     let is_own_revocation = request.uri().path().ends_with("/RevokeToken");
     if is_own_revocation {
-        // Whoever revokes their own token should still hear that it worked.
+        // A caller who revokes their own token must still get the response.
         return next.run(request).await;
     }
     let request =
@@ -56,7 +56,7 @@ pub async fn authorize(State(cluster): State<Arc<Cluster>>, mut request: Request
         return revoked().into_http();
     };
     if response.headers().contains_key(Status::GRPC_STATUS) {
-        // It has only headers, and a client expects them to end the stream.
+        // This is a trailers-only response, and the client expects its headers to end the stream.
         return response;
     }
     let trailers = || {

@@ -1,4 +1,4 @@
-//! The blob service, behind the rule that an agent reads only what its trainers were told to.
+//! The `Blobs` service. An agent may read only the blobs that its trainers' commands have needed.
 
 use coord_blobs::{Blob, BlobService, Pieces};
 use coord_proto::v1::blobs_server::Blobs;

@@ -1,3 +1,5 @@
+//! The `Jobs` service.
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,7 +22,7 @@ use crate::jobs::Job;
 use crate::status::{internal, invalid};
 use crate::{lifecycle, scheduler};
 
-/// A fast job changes a hundred times a second; nobody reads that fast.
+/// The least time between two updates to a watcher. A fast job changes a hundred times a second.
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
 
 impl Service {
@@ -30,7 +32,7 @@ impl Service {
         self.0.jobs.find(wanted, &Caller::of(request)?.name).ok_or_else(unknown)
     }
 
-    /// One that the caller may change.
+    /// Finds a job that the caller may change.
     fn own_job<T>(&self, request: &Request<T>, wanted: &str) -> Result<Arc<Job>, Status> {
         let (job, caller) = (self.job(request, wanted)?, Caller::of(request)?);
         let v1::Job { name, owner, .. } = job.status();
@@ -122,7 +124,7 @@ impl Jobs for Service {
     }
 }
 
-/// In a task of its own, so that a client that hangs up cannot leave a job half changed.
+/// Runs `change` in its own task, so that a client that disconnects cannot leave a job half changed.
 async fn run_detached(
     change: impl Future<Output = Result<v1::Job, Status>> + Send + 'static,
 ) -> RpcResult<v1::Job> {
@@ -131,11 +133,12 @@ async fn run_detached(
     outcome.map(Response::new)
 }
 
-/// The lines from `first` on, waiting for some if following, and whether no more will come.
+/// Returns the lines from `first` on, and whether they are the last. With `follow`, waits until there are
+/// some.
 async fn new_lines(job: &Job, first: u64, follow: bool) -> anyhow::Result<(Vec<LogLine>, bool)> {
     let mut record = job.record.subscribe();
     loop {
-        // Looked at before reading: a job's last line is stored before its end is announced.
+        // The state is read before the log, because a job's last line is stored before its end is published.
         let is_last = !follow || job.state().has_ended();
         let lines = job.log_from(first).await?;
         if is_last || !lines.is_empty() {

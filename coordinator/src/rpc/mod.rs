@@ -1,4 +1,4 @@
-//! The gRPC services. Each call has passed the gate before it gets here.
+//! The gRPC services. `auth` authorizes each call before its service sees it.
 
 mod agents;
 mod auth;

@@ -1,4 +1,5 @@
-//! Joins two trainers' streams. What passes through is their own TLS session.
+//! The `Relay` service, which joins the streams of two trainers that cannot reach each other. It carries
+//! their own TLS session.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -14,13 +15,13 @@ use super::{RpcResult, Stream};
 use crate::access::Caller;
 use crate::lock;
 
-/// The end that came first: its stream, and where it waits for the other's.
+/// The trainer that connected first: its stream, and the channel on which it gets the other's.
 struct Waiting {
     stream: Streaming<PipeData>,
     partner: oneshot::Sender<Streaming<PipeData>>,
 }
 
-/// A link's name is paired with its ticket, so that two jobs can never meet.
+/// Links are keyed by ticket as well as by name, so trainers of different jobs are never joined.
 #[derive(Default)]
 pub struct RelayService(Mutex<HashMap<(Digest, String), Waiting>>);
 
@@ -38,7 +39,8 @@ impl Relay for RelayService {
             let mut waiting = lock(&self.0);
             waiting.retain(|_, first| !first.partner.is_closed());
             if let Some(first) = waiting.remove(&link) {
-                // If it has just hung up, its stream ends at once and says so.
+                // If the first trainer has just disconnected, its stream ends at once, which tells the
+                // second.
                 let _ = first.partner.send(stream);
                 return Ok(Response::new(first.stream.boxed()));
             }

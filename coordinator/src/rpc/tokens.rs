@@ -1,3 +1,5 @@
+//! The `Tokens` service.
+
 use coord_proto::printable;
 use coord_proto::v1::tokens_server::Tokens;
 use coord_proto::v1::{

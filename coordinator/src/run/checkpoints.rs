@@ -12,7 +12,7 @@ pub fn newest_step(job: &Job) -> u32 {
     job.record.borrow().checkpoints.last().map_or(0, |newest| newest.step)
 }
 
-/// Sets the job back to its newest checkpoint that is whole, or to its start.
+/// Rolls the job back to its newest intact checkpoint, or to step 0.
 pub async fn rewind(cluster: &Cluster, job: &Job) -> Result<Option<Checkpoint>> {
     let newest = loop {
         let Some(newest) = job.record.borrow().checkpoints.last().cloned() else { break Default::default() };
@@ -32,7 +32,7 @@ pub async fn rewind(cluster: &Cluster, job: &Job) -> Result<Option<Checkpoint>> 
     Ok(newest.state.is_some().then_some(Checkpoint { step: newest.step, state: newest.state }))
 }
 
-/// Says whether it is news. Those that it makes needless are deleted once it is on record.
+/// Returns whether the checkpoint is new and kept. Those that it displaces are deleted once it is saved.
 pub(super) fn add(job: &Job, checkpoint: CheckpointRecord, keep: usize) -> bool {
     let mut is_new = false;
     job.discard(|JobRecord { checkpoints, .. }| {

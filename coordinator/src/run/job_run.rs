@@ -1,4 +1,4 @@
-//! A job's trainers under one leader: what each phase of a run waits for.
+//! One leader term of a job, and the ways in which its phases send commands and wait for reports.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -20,10 +20,12 @@ use crate::cluster::Cluster;
 use crate::jobs::{DesiredState, Job};
 use crate::scheduler::Demand;
 
-/// The most steps and cost that a coordinator's crash leaves off the record. Trainers remember the steps.
+/// Bounds the steps and cost that a coordinator's crash leaves unsaved. The trainers' journals restore the
+/// steps.
 const SAVE_INTERVAL: Duration = Duration::from_secs(5);
-/// One image is computed while the next arrives and the last one's latents leave.
+/// A member encodes one image while it downloads the next and uploads the previous one's latents.
 const MAX_TASKS_IN_FLIGHT: usize = 3;
+/// Members get tasks in advance only while more than this many are pending for each.
 const PREFETCH_BACKLOG: usize = 4;
 pub const WORKING: &[Stage] = &[Stage::Starting, Stage::Active];
 
@@ -40,7 +42,7 @@ pub struct JobRun<'a> {
     ticks: Interval,
     billed_until: Instant,
     saved_at: Instant,
-    /// A task's id begins with the term, so that no answer to an earlier leader is taken for this one's.
+    /// A task's id has the term in its high bits, so that a report to an earlier leader cannot match it.
     last_task: u64,
 }
 
@@ -50,7 +52,7 @@ pub fn cadence_of(job: &Job, manifest: &Manifest) -> Cadence {
 }
 
 impl<'a> JobRun<'a> {
-    /// Begins a new term. It is on record before any trainer hears of it.
+    /// Begins a new term, which is saved before any trainer learns of it.
     pub async fn new(group: &'a mut WorkerGroup, manifest: &'a Manifest, spec: &'a Demand) -> Self {
         let (cluster, job) = (group.cluster.clone(), group.job.clone());
         job.record.send_modify(|record| record.term += 1);
@@ -83,7 +85,8 @@ impl<'a> JobRun<'a> {
         }
     }
 
-    /// For a command that needs the model or the latents, which a neighbour or the hub may have too.
+    /// Sends a command that needs the model or the latents, naming the peers and hub files that can supply
+    /// them.
     pub fn send_with_sources(&self, member: MemberId, body: command::Body, needs: Vec<Blob>) {
         let (Some(trainer), model) = (self.group.members.get(&member), &self.manifest.model) else { return };
         let on_hub = |(name, path): (&String, &String)| {
@@ -101,7 +104,7 @@ impl<'a> JobRun<'a> {
         *self.desired_state.borrow() == DesiredState::Pause
     }
 
-    /// `None` if only time has passed or the user's wish has changed. It can be cancelled without loss.
+    /// Waits for an event. Returns `None` after a tick or a change of the desired state. It is cancel safe.
     pub async fn poll_event(&mut self) -> Result<Option<MemberEvent>, Stop> {
         let event = tokio::select! {
             event = self.group.next_event() => Some(event),
@@ -120,8 +123,9 @@ impl<'a> JobRun<'a> {
         Ok(event.map(|event| self.group.handle_event(event)).transpose()?.flatten())
     }
 
-    /// For the phases without a leader. Before the first step there is nothing to save, so a pause
-    /// or a recall takes effect at once; after the last, neither is worth the delay.
+    /// Waits for an event before or after the step loop. Before the first step there is nothing to save, so a
+    /// pause or an eviction takes effect at once. After the last step both are ignored, since the job is
+    /// nearly done.
     async fn next(&mut self) -> Result<MemberEvent, Stop> {
         let is_preparing = self.job.state() == JobState::Preparing;
         loop {
@@ -155,7 +159,7 @@ impl<'a> JobRun<'a> {
         }
     }
 
-    /// Waits until every member that is left has given the answer that `pick` accepts.
+    /// Waits until every remaining member has sent a report that `pick` accepts.
     pub async fn gather<T>(
         &mut self,
         pick: impl Fn(Body) -> Option<T>,
@@ -171,12 +175,12 @@ impl<'a> JobRun<'a> {
         Ok(answers)
     }
 
-    /// Has each task done by whichever member is free, and again by another if that one is lost.
+    /// Runs each task on whichever member is free, and again on another if that member is lost.
     pub async fn run_tasks(&mut self, tasks: Vec<task::Kind>, title: &str) -> Result<(), Stop> {
         self.run_latent_tasks(tasks, title, |_, _| ()).await
     }
 
-    /// The same, for tasks that make latents. `keep` gets each with its task's position.
+    /// Like [`Self::run_tasks`], and passes each task's position and latents to `keep`.
     pub async fn run_latent_tasks(
         &mut self,
         tasks: Vec<task::Kind>,
@@ -197,7 +201,7 @@ impl<'a> JobRun<'a> {
             for (depth, &member) in
                 (1..=MAX_TASKS_IN_FLIGHT).flat_map(|depth| members.iter().map(move |member| (depth, member)))
             {
-                // Near the end, a task that waits in a slow member's hand would hold up all the others.
+                // Near the end, a task that is queued on a slow member would keep all the others waiting.
                 if busy.iter().filter(|(assignee, _)| *assignee == member).count() < depth
                     && (depth == 1 || pending.len() > PREFETCH_BACKLOG * members.len())
                     && let Some(position) = pending.pop_front()
@@ -233,7 +237,7 @@ impl<'a> JobRun<'a> {
         self.manifest.image(image as usize).into_iter().flat_map(ImageRecord::blobs).collect()
     }
 
-    /// No trainer is closed before what it has delivered is on record.
+    /// Saves the job first, so that no trainer exits before its outputs are recorded.
     pub async fn close_all(&mut self) -> Result<(), Stop> {
         self.job.save_with_retry().await;
         self.group.ids(&[Stage::Active]).into_iter().for_each(|member| self.group.close_member(member));

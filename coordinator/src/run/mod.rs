@@ -1,4 +1,4 @@
-//! One leader's part in a job: it starts trainers or takes them over, trains, and collects what they leave.
+//! Runs a job for one leader term: starts trainers or takes them over, trains, and collects the results.
 
 pub mod checkpoints;
 mod job_run;
@@ -25,9 +25,9 @@ use crate::scheduler::{Demand, forecast};
 
 pub enum Stop {
     Failed(anyhow::Error),
-    /// No member that is connected has the state.
+    /// No connected member has the training state.
     AllWorkersLost,
-    /// The job has given up its devices, and its newest checkpoint has all that it has done.
+    /// The job has released its devices, and its newest checkpoint holds all its progress.
     Yielded,
 }
 
@@ -37,7 +37,7 @@ impl<E: Into<anyhow::Error>> From<E> for Stop {
     }
 }
 
-/// Without a grant, it goes on with the trainers that have returned.
+/// Without an allocation, takes over the trainers that have reconnected.
 pub async fn run(
     group: &mut WorkerGroup,
     manifest: &Manifest,
@@ -132,7 +132,7 @@ async fn yield_devices(run: &mut JobRun<'_>) -> Result<Stop, Stop> {
     run.close_all().await.map(|()| Stop::Yielded)
 }
 
-/// The last checkpoint is kept so that the job can be trained on.
+/// Exports the model and generates the samples. The final checkpoint lets the job be resumed with more steps.
 #[tracing::instrument(skip_all)]
 async fn finish(run: &mut JobRun<'_>) -> Result<(), Stop> {
     let (manifest, saves) = (run.manifest, [task::Kind::Export(Empty {}), task::Kind::Checkpoint(Empty {})]);

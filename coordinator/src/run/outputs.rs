@@ -1,4 +1,4 @@
-//! What trainers hand in besides steps: files, checkpoints and words for the log.
+//! Records what trainers report besides steps: result files, checkpoints and log lines.
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
@@ -18,13 +18,14 @@ const MAX_FILES: usize = 100_000;
 pub struct Outputs {
     /// How many checkpoints the job keeps; unknown until a leader has read its manifest.
     pub keep: Option<usize>,
-    /// Of steps that a lone worker took while no leader listened. They count once one has heard of the steps.
+    /// Checkpoints of steps that a lone worker took without a leader. They are accepted once a leader has
+    /// committed those steps.
     provisional: Vec<Checkpoint>,
     stats: RunStats,
 }
 
 impl Outputs {
-    /// Returns a report that is none of these.
+    /// Records an output. Any other report is returned to the caller.
     pub fn handle(&mut self, job: &Job, from: &str, report: Body) -> Result<Option<Body>> {
         match report {
             Body::Note(text) => job.note(format!("{from}: {text}")),
@@ -64,7 +65,7 @@ impl Outputs {
         job.set_step(step.step.0, Some(step.loss), |record| self.stats.commit(record, step, seconds));
     }
 
-    /// Brings the job to where a new leader has found its members.
+    /// Moves the job to the step at which a new leader has found its members.
     pub fn adopt(&mut self, job: &Job, applied: Step, journal: Vec<Committed>) {
         for step in journal {
             if (job.step() + 1..=applied.0).contains(&step.step.0) {

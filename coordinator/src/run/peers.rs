@@ -1,4 +1,4 @@
-//! Where a job's trainers find each other.
+//! Tells a job's trainers each other's addresses.
 
 use coord_proto::worker::{Peer, Peers, command};
 use coord_step::MemberId;
@@ -22,7 +22,7 @@ pub fn locate(run: &JobRun) -> Vec<MemberLocation> {
     located.collect()
 }
 
-/// Tells every trainer that listens where the others do.
+/// Sends each listening trainer the addresses of all of them.
 pub fn send_addresses(run: &JobRun) {
     let listening: Vec<_> = locate(run).into_iter().filter(|peer| peer.port != 0).collect();
     for from in &listening {

@@ -1,4 +1,4 @@
-//! From leased devices to trainers that are ready for a step.
+//! Prepares trainers for the first step: opens the job, encodes the images and loads the model.
 
 use std::collections::HashMap;
 
@@ -81,7 +81,7 @@ pub async fn load_initial_members(run: &mut JobRun<'_>, checkpoint: Option<Check
     Ok(())
 }
 
-/// It will get the state from a member.
+/// Has a joiner load the model. It gets the training state from a member.
 pub fn load_joiner(run: &mut JobRun, member: MemberId, opened: Opened) {
     note_opened(run, member, opened);
     peers::send_addresses(run);
@@ -144,7 +144,7 @@ async fn encode(run: &mut JobRun<'_>) -> Result<Vec<Blob>, Stop> {
         }
         run.job.note(format!("{verb} {} {noun}", positions.len()));
         let tasks = positions.iter().copied().map(task::Kind::Encode).collect();
-        // Each is recorded at once, since a class image takes too long to lose.
+        // Each latent is recorded at once, since a class image takes long to generate again.
         let keep = |task: usize, latent: Blob| {
             let cache_key = cache_keys[positions[task] as usize];
             store.write_unawaited(Batch::default().put(key::latent(&cache_key), &v1::Blob::from(latent)));

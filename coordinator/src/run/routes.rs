@@ -1,4 +1,4 @@
-//! Tells the members of each epoch which way their gradients go, and learns which cannot reach each other.
+//! Sends each epoch's members their all-reduce routes, and tracks the pairs that cannot reach each other.
 
 use std::collections::HashSet;
 
@@ -20,7 +20,7 @@ pub struct Router {
 }
 
 impl Router {
-    /// Comes before each plan is sent.
+    /// Call this before sending a plan. It sends new routes if the plan begins an epoch.
     pub fn prepare(&mut self, run: &JobRun, plan: &Plan) {
         let epoch = Some((plan.stamp.term, plan.stamp.epoch));
         if std::mem::replace(&mut self.epoch, epoch) == epoch {
@@ -44,7 +44,7 @@ impl Router {
         self.logged = lines;
     }
 
-    /// Says whether another route would now be better.
+    /// Records that two members need the relay, and returns whether another topology would now be better.
     pub fn note_relayed(&mut self, run: &JobRun, member: MemberId, peer: MemberId) -> bool {
         if !self.relayed.insert((member.min(peer), member.max(peer))) {
             return false;
@@ -60,7 +60,7 @@ impl Router {
 
     fn plan_routes(&self, run: &JobRun) -> Topology {
         let located = peers::locate(run);
-        // The loss of one whose agent has gone is on its way.
+        // A member whose agent has disconnected gets a placeholder, until the leader learns of its loss.
         let gone = Offer::default();
         let info = |member: &MemberId| {
             located.iter().find(|peer| peer.member == *member).map_or(&gone, |peer| &peer.device)
@@ -70,7 +70,7 @@ impl Router {
         scheduler::topology(run.spec, &Vec::from_iter(self.members.iter().map(info)), is_relayed)
     }
 
-    /// A plain ring needs no words.
+    /// Lines for the job's log about the topology; none for a plain ring.
     fn describe(&self, run: &JobRun) -> Vec<String> {
         let names = |positions: &[usize]| {
             Vec::from_iter(positions.iter().map(|&at| run.group.name(self.members[at]))).join(", ")

@@ -1,4 +1,4 @@
-//! The figures of a run, as its job's status shows them.
+//! A run's statistics in the job's status: loss, step time, and each worker's share and samples.
 
 use std::collections::VecDeque;
 
@@ -9,19 +9,19 @@ use coord_step::{Committed, MemberId, Pace, Step};
 use crate::scheduler::Assignment;
 use crate::store::JobRecord;
 
-/// The running means follow about this many steps.
+/// The running means average over about this many steps.
 const MEAN_WINDOW_STEPS: u32 = 20;
 /// A checkpoint's report may arrive this many steps late, and still get its workers' samples right.
 const RECENT_STEPS: usize = 4096;
 
 #[derive(Default)]
 pub struct RunStats {
-    /// Oldest first.
+    /// The latest committed steps, oldest first.
     recent: VecDeque<Committed>,
     steps_timed: u32,
 }
 
-/// A device that worked on the job before keeps its row.
+/// Gives a device the next member id. A device that worked on the job before keeps its row in the status.
 pub fn add_member(record: &mut JobRecord, assignment: &Assignment) -> MemberId {
     let workers = &mut record.job.workers;
     let (name, device_index) = (assignment.device.key.agent.clone(), assignment.device.key.index as u32);
@@ -53,7 +53,7 @@ pub fn steps_of(round: &Committed, cadence: &Cadence, batch: u32) -> Vec<Committ
     (0..cadence.slots()).zip(owners).filter_map(step).collect()
 }
 
-/// Each member's share of a round, and the time that it takes for that in a step.
+/// Records each member's share of a round, and its compute time for each step.
 pub fn record_shares(
     record: &mut JobRecord,
     round: &Committed,
@@ -96,7 +96,7 @@ impl RunStats {
         self.recent.push_back(step);
     }
 
-    /// Takes back the steps after `step`.
+    /// Rolls back the samples of the steps after `step`.
     pub fn undo(&mut self, record: &mut JobRecord, step: u32) {
         let samples = self.samples_at(record, step);
         record.job.workers.iter_mut().zip(samples).for_each(|(worker, samples)| worker.samples = samples);

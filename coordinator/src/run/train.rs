@@ -14,10 +14,10 @@ use super::{Stop, checkpoints, peers, prepare, stats};
 use crate::queue::{Allocation, PendingAllocation};
 use crate::scheduler::StepTimes;
 
-/// A request for more devices is renewed this often, since their worth shrinks with the steps that are left.
+/// A request for more devices is renewed this often, since their benefit shrinks with the remaining steps.
 const REQUEST_LIFETIME: Duration = Duration::from_secs(60);
 
-/// Says whether the last step was taken. Otherwise the members wait between two steps.
+/// Returns whether the last step was committed. If not, the members are waiting between two steps.
 #[tracing::instrument(skip_all)]
 pub async fn train(run: &mut JobRun<'_>, leader: Leader) -> Result<bool, Stop> {
     let (step_times, request, router) = Default::default();
@@ -61,7 +61,7 @@ struct Training<'a, 'b> {
     step_times: StepTimes,
     router: Router,
     last_commit: Instant,
-    /// For more devices, with whom and when it was made.
+    /// The open request for more devices, the members that it assumed, and when it was made.
     request: Option<(PendingAllocation, Vec<MemberId>, Instant)>,
     is_stopping: bool,
 }
@@ -177,7 +177,7 @@ impl Training<'_, '_> {
         for (device, failure) in group.failures.record_commit(step, devices) {
             group.quarantine(&device, &failure);
         }
-        // They have missed a step. Their devices can join afresh.
+        // Members that have missed a step are dropped. Their devices can join again as new members.
         let left_behind = group.at(&[Stage::Absent, Stage::Returned]).map(|(member, _)| member);
         let was_without = |member: &MemberId| committed.shares.iter().all(|(other, _)| other != member);
         Vec::from_iter(left_behind.filter(was_without))
@@ -227,13 +227,13 @@ impl Training<'_, '_> {
     }
 
     fn scale_up(&mut self, mut allocation: Allocation) -> Result<(), Stop> {
-        // One may have failed the job since it asked.
+        // A device may have failed the job since the request was made.
         let excluded = self.run.group.failures.excluded();
         allocation.assignments.retain(|(_, lease)| !excluded.contains(&lease.device));
         Ok(prepare::open(self.run, allocation)?)
     }
 
-    /// The next job of this kind is planned from what this one measured.
+    /// Records the measured speeds, from which later jobs with the same `speed_key` are planned.
     fn remember_paces(&self) {
         for (member, pace) in self.leader.paces() {
             if let Some(trainer) = self.run.group.members.get(&member) {

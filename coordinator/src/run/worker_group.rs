@@ -1,5 +1,5 @@
-//! A job's trainers, which outlast connections, leaders and coordinators. Whatever they may say at
-//! any time is dealt with here.
+//! A job's trainers, which outlive connections, leaders and coordinators. Handles the events that can arrive
+//! in any phase.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,15 +25,15 @@ use crate::store::{MemberRecord, RunRecord};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {
-    /// It has not loaded the job yet.
+    /// The trainer has not loaded the job yet.
     Starting,
-    /// The present leader knows it.
+    /// The trainer is a member under the current leader.
     Active,
-    /// Its agent is not connected.
+    /// The trainer's agent is disconnected.
     Absent,
-    /// It is back, and has missed messages. Only a new leader can take it on.
+    /// The agent has reconnected, but the trainer has missed messages. Only a new leader can take it over.
     Returned,
-    /// It has been told to close or has failed, and may still be delivering files.
+    /// The trainer is closing or has failed, and may still be uploading files.
     Leaving,
 }
 
@@ -43,10 +43,10 @@ pub struct TrainerHandle {
     pub stage: Stage,
     pub pace: Pace,
     pub port: u16,
-    /// Why it should leave.
+    /// The reason for a pending eviction.
     pub eviction: Option<String>,
     pub price_per_hour: f64,
-    /// A GPU's trainer cannot see its driver's part, which the self-test measured.
+    /// The GPU driver's memory, which the self-test measured and the trainer's own figures leave out.
     driver_bytes: u64,
 }
 
@@ -62,7 +62,7 @@ pub struct WorkerGroup {
     pub members: BTreeMap<MemberId, TrainerHandle>,
     pub failures: FailureTracker,
     pub outputs: Outputs,
-    /// Found to slow the job down. They are not asked to join it again.
+    /// Devices that slowed the job down, and are not asked to join it again.
     pub stragglers: Vec<DeviceKey>,
     holder: LeaseHolder,
     events: UnboundedReceiver<(WorkerId, Event)>,
@@ -70,7 +70,7 @@ pub struct WorkerGroup {
 }
 
 impl WorkerGroup {
-    /// With the trainers that are on record, all absent until their agents say otherwise.
+    /// Restores the stored trainers, each as absent until its agent reconnects.
     pub fn restore(cluster: Arc<Cluster>, job: Arc<Job>) -> Self {
         let (mut record, (inbox, events)) = (job.record.borrow().clone(), unbounded_channel());
         let holder = LeaseHolder {
@@ -132,14 +132,14 @@ impl WorkerGroup {
         }
     }
 
-    /// Kills every trainer.
+    /// Kills every trainer, and forgets the run.
     pub fn kill_all(&mut self) {
         (self.members, self.relay, self.outputs, self.stragglers) = Default::default();
         self.job.record.send_modify(|record| record.run = RunRecord::default());
         self.job.save_soon();
     }
 
-    /// Begins a new run, whose ticket opens the relay for as long as it lasts.
+    /// Issues the ticket of a new run, which opens the relay until the run ends.
     pub fn begin_run(&mut self, spec: &Demand) -> Result<()> {
         let relay = self.cluster.secrets.create_temporary(Role::Trainer);
         let issue = || coord_collective::issue_ticket(relay.secret.clone());
@@ -165,13 +165,13 @@ impl WorkerGroup {
         self.record();
     }
 
-    /// Kills its trainer.
+    /// Removes a member, which kills its trainer.
     pub fn drop_member(&mut self, member: MemberId) {
         self.members.remove(&member);
         self.record();
     }
 
-    /// Lets a member finish what it has been told, and go.
+    /// Tells a member to finish its pending commands and exit.
     pub fn close_member(&mut self, member: MemberId) {
         self.members.get(&member).inspect(|leaver| leaver.lease.send(command::Body::Close(Empty {}), []));
         self.set_stage(member, Stage::Leaving);
@@ -207,7 +207,7 @@ impl WorkerGroup {
         self.members.get(&member).map_or("a worker", |trainer| &trainer.name)
     }
 
-    /// After a leader has lost everyone: takes what the leavers still deliver.
+    /// After a leader has lost every member, records what the leaving trainers still deliver.
     pub async fn wait_for_leavers(&mut self) -> Result<()> {
         self.ids(&[Stage::Starting]).into_iter().for_each(|member| self.drop_member(member));
         self.ids(&[Stage::Active]).into_iter().for_each(|member| self.set_stage(member, Stage::Returned));
@@ -218,16 +218,16 @@ impl WorkerGroup {
         Ok(())
     }
 
-    /// It can be cancelled without losing one.
+    /// Waits for a trainer's event. It is cancel safe.
     pub async fn next_event(&mut self) -> (WorkerId, Event) {
         match self.events.recv().await {
             Some(event) => event,
-            // The roster holds a sender itself.
+            // The channel never closes, since the group holds a sender itself.
             None => std::future::pending().await,
         }
     }
 
-    /// Returns what the leader, or whatever prepares for it, has to know.
+    /// Updates the group, and returns the event if the current phase has to act on it.
     pub fn handle_event(&mut self, (worker, event): (WorkerId, Event)) -> Result<Option<MemberEvent>> {
         let Some((&member, trainer)) =
             self.members.iter_mut().find(|(_, trainer)| trainer.lease.worker == worker)
@@ -287,7 +287,7 @@ impl WorkerGroup {
         Ok(is_working.then_some(MemberEvent::Lost(member)))
     }
 
-    /// Stops counting on a member, and draws the consequences for its device and the job.
+    /// Marks a member as failed, and quarantines its device or fails the job if the tracker says so.
     pub fn fail(&mut self, member: MemberId, fault: Fault) -> Result<()> {
         let Some(trainer) = self.members.get(&member) else { return Ok(()) };
         let (name, device, cause) =

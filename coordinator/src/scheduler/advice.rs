@@ -1,4 +1,4 @@
-//! The scheduler's reasons in words, each with what would change its mind.
+//! Explains the scheduler's decisions to the user, each with the change that would alter it.
 
 use std::sync::Arc;
 
@@ -13,11 +13,11 @@ use crate::lock;
 
 const MAX_SUGGESTED_BATCH: u32 = 256;
 
-/// A line for job.toml, and what it does to the job's needs.
+/// A line for job.toml, and its effect on the workload.
 type Proposal = (&'static str, fn(&mut Workload));
 
-/// Job-wide settings that save memory but change the numbers, the mildest first. They are only
-/// ever proposed.
+/// Job-wide settings that save memory but change the results, the mildest first. They are proposed to the
+/// user, never applied.
 const PROPOSALS: [Proposal; 4] = [
     ("tiled_vae = true", |workload| workload.tiled_vae = true),
     ("frozen_weights = \"fp16\"", |workload| {
@@ -97,7 +97,7 @@ fn proposal(spec: &Demand, info: &Offer) -> Option<String> {
         sizes.into_iter().flat_map(|size| (0..1 << PROPOSALS.len()).map(move |set| (size, set)));
     attempts.find_map(|(size, set)| {
         let mut workload = Workload { size, ..spec.plan_cache.estimator.workload.clone() };
-        // Samples are drawn at the resolution, unless they say otherwise.
+        // Samples are generated at the training resolution unless they have a size of their own.
         workload.draws = workload.draws.map(|generated| if generated == asked { size } else { generated });
         let mut changes = Vec::new();
         for ((setting, change), _) in PROPOSALS.iter().zip(0..).filter(|(_, bit)| set >> bit & 1 == 1) {

@@ -1,3 +1,5 @@
+//! The scheduler's view of a device.
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -8,7 +10,7 @@ use coord_proto::worker::Link;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct DeviceKey {
     pub agent: String,
-    /// Its position in the agent's list.
+    /// The device's position in its agent's list.
     pub index: usize,
 }
 
@@ -17,13 +19,13 @@ pub struct DeviceKey {
 pub enum Occupancy {
     #[default]
     Free,
-    /// Its job is leaving it.
+    /// The device's job is leaving it.
     Vacating,
-    /// By a job of this priority.
+    /// Held by a job of this priority.
     Held(i32),
 }
 
-/// One device, and all that is known about it.
+/// A device with its location, occupancy and measurements.
 #[derive(Clone, Debug, Default)]
 pub struct Offer {
     pub key: DeviceKey,
@@ -33,12 +35,12 @@ pub struct Offer {
     pub site: String,
     pub device: Device,
     pub occupancy: Occupancy,
-    /// The user whose job has it.
+    /// The user whose job holds the device.
     pub owner: String,
     pub link: Link,
     /// The blobs that its agent need not fetch.
     pub cached: Arc<HashSet<Digest>>,
-    /// How much slower than predicted it has been, by kind of work.
+    /// The ratio of measured to predicted time, by [`Demand::speed_key`](super::Demand::speed_key).
     pub slowdowns: Arc<HashMap<Digest, f64>>,
 }
 
@@ -55,7 +57,7 @@ impl Offer {
         self.device.capability.as_ref().map_or(0, |capability| capability.runtime_bytes)
     }
 
-    /// Orders devices before any job is known.
+    /// FLOP/s after the duty cycle, which ranks devices independently of any job.
     pub(super) fn rough_speed(&self) -> f64 {
         let checks = self.device.capability.iter().flat_map(|capability| capability.working());
         checks.map(|check| check.flops).fold(0.0, f64::max) * self.device.duty

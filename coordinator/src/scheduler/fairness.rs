@@ -14,7 +14,7 @@ pub(super) fn devices_by_owner<'a>(devices: impl IntoIterator<Item = &'a Offer>)
     held
 }
 
-/// For each of the jobs, how many devices its user would have before its turn.
+/// For each queued job, how many devices its owner would hold when the job's turn comes.
 pub(super) fn turns<'a>(
     queue: impl Iterator<Item = &'a Demand>,
     mut held: HashMap<&'a str, usize>,
@@ -26,8 +26,8 @@ pub(super) fn turns<'a>(
     queue.map(turn).collect()
 }
 
-/// A device that a waiting job may take from a user who has two more than its own will, so that
-/// it never goes back and forth. `turn` is from [`turns`].
+/// A device that a waiting job may preempt. Its user must hold at least two more than `turn` (from
+/// [`turns`]), so that the device never passes back and forth.
 pub(super) fn over_fair_share<'a>(spec: &Demand, turn: usize, busy: &[&'a Offer]) -> Option<&'a Offer> {
     let held = devices_by_owner(busy.iter().copied());
     let is_peer = |info: &&Offer| {

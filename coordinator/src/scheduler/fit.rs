@@ -11,18 +11,19 @@ use coord_step::Pace;
 use super::plan_cache::{BaseSetup, PlanCost, PlanCosts};
 use super::{Demand, Offer};
 
-/// Latents in a pass beyond which a device gets no faster: one 512-pixel image, or eight.
+/// The latent pixels in a pass beyond which a device gets no faster: one 512-pixel image on a CPU, eight on a
+/// GPU.
 const SATURATION: (u64, u64) = (4096, 8 * 4096);
-/// The part of the self-test's speed that whole networks reach on a CPU and on a GPU, before any has been
-/// measured. A GPU's matrix units wait for the norms and activations, which only move memory.
+/// The fraction of the self-test's speed that whole networks reach on a CPU and on a GPU, until one is
+/// measured. A GPU's matrix units wait for the norms and activations, which are bound by memory bandwidth.
 const EFFICIENCY: (f64, f64) = (0.7, 0.35);
 
 #[derive(Clone, Debug)]
 pub struct Fit {
     pub precision: Precision,
-    /// The savers to start with, then ever thriftier ones. Never empty.
+    /// The plan to start with, then fallbacks that need ever less memory. Never empty.
     pub memory_plans: Vec<MemoryPlan>,
-    /// The predicted peak with the first of them.
+    /// The predicted peak memory under the first plan.
     pub bytes: u64,
     pub pace: Pace,
 }
@@ -48,7 +49,7 @@ struct TimedPlan {
     seconds: f64,
 }
 
-/// Whether the job fits at all, which is far quicker to tell than how.
+/// Checks that the job fits at all, which is much cheaper than choosing a plan with [`fit`].
 pub(super) fn check_fit<'a>(
     spec: &Demand,
     info: &'a Offer,
@@ -79,7 +80,8 @@ pub fn fit(spec: &Demand, info: &Offer) -> Result<Fit, FitError> {
             memory_plans.push(timed_plan.plan);
         }
     }
-    // For what the prediction does not foresee, such as fp16 giving way to fp32.
+    // The plan with every saving is the last fallback, for what the prediction misses, such as fp16 falling
+    // back to fp32.
     memory_plans.extend(
         costs.all.last().map(|cost| cost.plan).filter(|smallest| memory_plans.last() != Some(smallest)),
     );
@@ -162,7 +164,8 @@ fn timed_plan(
         seconds_per_pass: f64::from(passes_per_slot) * work.operations_per_pass * seconds_per_operation,
         slots_per_pass: (plan.micro_batch / spec.images_per_slot).max(1),
     };
-    // Copies that the arithmetic does not count, so that no saver is free.
+    // Each saving copies data, which the FLOP count leaves out. These fractions of the time keep any from
+    // being free.
     let overheads = [
         (plan.narrow_weights, 0.03),
         (plan.host_optimizer, 0.02),

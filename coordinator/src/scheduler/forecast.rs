@@ -1,4 +1,4 @@
-//! How long a team would take for a job, and at what cost.
+//! Predicts a job's time and cost on a set of devices.
 
 use coord_collective::{COMPRESSED_BYTES_EACH, RankInfo, Topology, plan_routes};
 use coord_job::settings::{Count, SyncMode};
@@ -6,36 +6,36 @@ use coord_step::{Pace, compute_seconds, shares};
 
 use super::{Demand, Offer};
 
-/// Each further member makes it likelier that a step waits for a straggler.
+/// The fraction that each further member adds to a step's compute time, since the step waits for the slowest.
 const STRAGGLER_OVERHEAD: f64 = 0.03;
-/// Of fp32 values, rounded to bytes and back on one core.
+/// The rate at which one core quantizes fp32 values to bytes and back.
 const CODEC_BYTES_PER_SECOND: f64 = 1e9;
-/// What an agent is taken to get from the hub, unless its measured link is faster.
+/// An agent's assumed download rate from the hub, unless its measured link is faster.
 const HUB_BYTES_PER_SECOND: f64 = 12e6;
-/// A round is this many times its exchange, which then hides behind the steps that are begun early.
+/// A round lasts this many times as long as its exchange, which then overlaps the steps that are begun early.
 const ROUND_PER_EXCHANGE: f64 = 1.4;
-/// Only this part of a round is begun early.
+/// The fraction of a round that can be begun early.
 const OVERLAP_FRACTION: f64 = 0.85;
-/// Fewer could not be shared out by speed.
+/// Fewer steps in a round could not be divided in proportion to speed.
 const MIN_STEPS_PER_MEMBER: u32 = 8;
-/// What members learn apart is partly wasted, so a job gets at least so many rounds.
+/// Progress that members make separately is partly wasted, so a job gets at least this many rounds.
 const MIN_ROUNDS: u32 = 10;
 
 #[derive(Clone, Debug)]
 pub struct Estimate {
-    /// Of a step's images or, under `local`, of a round's steps.
+    /// Each member's share of a step's images or, under `local`, of a round's steps.
     pub shares: Vec<u32>,
     /// Under `local`, the steps in a round; otherwise zero.
     pub interval: u32,
     /// The part of a step in which nobody computes.
     pub sync_seconds: f64,
     pub seconds_per_step: f64,
-    /// With the time to fetch the model.
+    /// Includes the time to fetch the model.
     pub total_seconds: f64,
     pub cost: f64,
 }
 
-/// `is_relayed` is for positions in the team.
+/// Plans the all-reduce. `is_relayed` takes two positions in `team`.
 pub fn topology(spec: &Demand, team: &[&Offer], is_relayed: impl Fn(usize, usize) -> bool) -> Topology {
     fn rank<'a>(info: &'a Offer, sync: SyncMode) -> RankInfo<'a> {
         // Local rounds are exchanged while the card computes, and a library's kernels would hold that up.
@@ -53,7 +53,7 @@ pub fn topology(spec: &Demand, team: &[&Offer], is_relayed: impl Fn(usize, usize
     plan_routes(&Vec::from_iter(team.iter().map(|info| rank(info, sync))), bytes, is_relayed)
 }
 
-/// With the commit, which takes a round trip.
+/// The time for the all-reduce and the commit, which takes a round trip.
 fn exchange_seconds(spec: &Demand, team: &[&Offer]) -> f64 {
     if team.len() < 2 {
         return 0.0;

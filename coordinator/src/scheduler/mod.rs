@@ -28,7 +28,7 @@ pub use scale_up::Team;
 pub use spec::{Demand, History};
 pub use step_times::StepTimes;
 
-/// What would happen to a job that had these devices to itself.
+/// The plan for a job that had these devices to itself, as `coord plan` shows it.
 pub fn preview(spec: &Demand, devices: &[Offer]) -> JobPlan {
     let devices: Vec<_> = devices.iter().collect();
     let placed = place(spec, &devices, devices.len());

@@ -1,4 +1,4 @@
-//! What a job would take under each kind of sync, and which to choose.
+//! Compares a job's time under each sync mode, and recommends one.
 
 use coord_job::settings::SyncMode;
 use coord_proto::v1::SyncPlan;
@@ -6,7 +6,7 @@ use coord_proto::v1::SyncPlan;
 use super::spec::MAX_LOCAL_WORKERS;
 use super::{Demand, Offer, place};
 
-/// A lossier mode must take no more than this part of the time of a more faithful one.
+/// A lossier mode is recommended only if it takes at most this fraction of a more exact mode's time.
 const MAX_TIME_RATIO: f64 = 0.8;
 
 pub(super) fn compare(spec: &Demand, devices: &[&Offer]) -> Vec<SyncPlan> {

@@ -1,4 +1,4 @@
-//! One look at the whole queue: who starts, who waits and why, who must make room, and who grows.
+//! One scheduling pass over the queue: which jobs start, wait, preempt others or scale up.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -16,7 +16,7 @@ use super::{
 
 /// A job's log explains this many of the devices that it leaves idle; `coord plan` explains all.
 const EXPLAINED_DEVICES: usize = 4;
-/// Placing is the slow part, so a pass leaves further jobs to the next.
+/// Placement is the slow part, so a pass leaves further jobs to the next pass.
 const MAX_PLACEMENTS: usize = 16;
 /// A job chooses among this many of the fastest devices beyond those it must have, and as many of the cheapest.
 const SHORTLIST: usize = 24;
@@ -24,11 +24,11 @@ const SHORTLIST: usize = 24;
 #[derive(Clone, Debug)]
 pub enum Decision {
     Start(Placement),
-    /// It can run on this fleet, when devices come free.
+    /// The job can run on this fleet when devices come free.
     Wait(Arc<str>),
-    /// It can run when the jobs on these devices have left them.
+    /// The job can run once the jobs on these devices have been evicted.
     Preempt(Vec<DeviceKey>),
-    /// It cannot, until the fleet or the job changes.
+    /// The job cannot run until the fleet or the job changes.
     Unschedulable(Arc<Unschedulable>),
 }
 
@@ -82,7 +82,7 @@ pub fn schedule(queue: &[&Demand], running: &[(&Demand, &Team)], devices: &[Offe
     }
 }
 
-/// Of a large fleet, the devices that are worth comparing for a job.
+/// Narrows a large fleet to the devices that are worth comparing for a job.
 fn shortlist<'a>(spec: &Demand, devices: &[&'a Offer]) -> Vec<&'a Offer> {
     let mut eligible: Vec<_> = devices.iter().copied().filter(|info| check_fit(spec, info).is_ok()).collect();
     eligible.sort_by(|a, b| b.rough_speed().total_cmp(&a.rough_speed()));
@@ -96,11 +96,11 @@ fn shortlist<'a>(spec: &Demand, devices: &[&'a Offer]) -> Vec<&'a Offer> {
 }
 
 struct Pass<'a> {
-    /// Both have the fastest first, and lose the devices that jobs are given or promised.
+    /// `free` and `busy` are sorted fastest first, and lose the devices that jobs are given or promised.
     free: Vec<&'a Offer>,
     busy: Vec<&'a Offer>,
     placements: usize,
-    /// The classes of job, at the priority in turn, for which nothing is left.
+    /// The classes of job, at the current priority, for which no device is left.
     waiting: HashMap<Digest, Decision>,
 }
 
@@ -132,7 +132,7 @@ impl Pass<'_> {
         let reason = match spec.min_workers() {
             1 => "waiting for a device to come free".into(),
             count => {
-                // Keep what it could use, or smaller jobs would overtake it for ever.
+                // Reserve the devices that the job could use, or smaller jobs would starve it.
                 self.free.retain(|info| check_fit(spec, info).is_err());
                 format!("waiting until {count} devices are free at once")
             }
@@ -141,7 +141,7 @@ impl Pass<'_> {
     }
 
     fn start(&mut self, spec: &Demand, competitors: usize) -> Option<Decision> {
-        // Two jobs on two devices waste nothing on exchange, so jobs of one rank split what is free.
+        // Two jobs on two devices spend no time on exchange, so jobs of one priority split the free devices.
         let mut placement =
             place(spec, &shortlist(spec, &self.free), self.free.len().div_ceil(competitors)).ok()?;
         self.take(&placement.assignments);

@@ -1,4 +1,4 @@
-//! Which of the devices that could run a job should.
+//! Chooses the devices for one job.
 
 use bytesize::ByteSize;
 use coord_job::settings::Workers;
@@ -9,7 +9,7 @@ use super::{Demand, Offer};
 
 /// Every subset of this many of the fastest devices is tried. Any others are added one by one.
 const EXHAUSTIVE_DEVICES: usize = 12;
-/// The same where many devices compete, and a pass may have many jobs to place.
+/// The smaller limit for a large fleet, where a pass may have many jobs to place.
 const EXHAUSTIVE_DEVICES_IN_LARGE_FLEET: usize = 8;
 
 #[derive(Clone, Debug)]
@@ -57,7 +57,7 @@ pub(super) fn estimate(spec: &Demand, team: &[&Assignment]) -> Estimate {
     )
 }
 
-/// Whether the job could be placed, which is quicker to tell than where.
+/// Checks that the job could be placed, which is cheaper than placing it.
 pub(super) fn check<'a>(
     spec: &Demand,
     devices: &[&'a Offer],

@@ -1,4 +1,5 @@
-//! A workload's needs, with the answers kept: thousands of jobs and devices ask the same few questions.
+//! Caches the cost of each memory plan for a workload, since thousands of jobs and devices share a few
+//! setups.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -8,11 +9,11 @@ use coord_proto::worker::MemoryPlan;
 
 use crate::lock;
 
-/// What tells one device from another, as far as needs go: its setup with the largest micro-batch
-/// and no savers.
+/// All that a plan's cost depends on in a device: its setup with the largest micro-batch and no memory
+/// savings.
 pub(super) type BaseSetup = Setup;
 
-/// Every combination of the savers that leave the mathematics alone, ending with all of them.
+/// Every combination of the memory savings that do not change results. The last has all of them.
 #[derive(Debug)]
 pub(super) struct PlanCosts {
     pub all: Vec<PlanCost>,
@@ -26,7 +27,7 @@ pub(super) struct PlanCost {
     pub bytes: u64,
 }
 
-/// A device with so many bytes of room, and the settings that would make the job fit there.
+/// A device's setup and free bytes, and the settings that would make the job fit there.
 type CachedProposal = ((BaseSetup, u64), Option<String>);
 
 #[derive(Debug)]
@@ -91,6 +92,6 @@ fn combinations(largest_micro_batch: u32) -> impl Iterator<Item = MemoryPlan> {
             unload_to_decode: bits & 16 != 0,
         })
     };
-    // Without recomputing, the backward pass would keep every widened weight.
+    // Without gradient checkpointing, the backward pass would keep every upcast weight.
     micro_batches.flat_map(plans_for).filter(|plan| plan.gradient_checkpointing || !plan.narrow_weights)
 }

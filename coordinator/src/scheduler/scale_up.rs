@@ -10,13 +10,13 @@ use super::{Assignment, Demand, Offer};
 /// A running job's devices, each with the pace that was predicted for it.
 pub type Team = Vec<(Offer, Pace)>;
 
-/// Under `auto` a newcomer must leave no more than this part of the job's time, and save these seconds.
+/// Under `auto`, a new device must cut the remaining time to this fraction, and by `MIN_SECONDS_SAVED`.
 const MAX_TIME_RATIO: f64 = 0.9;
 const MIN_SECONDS_SAVED: f64 = 5.0;
-/// The devices that may be found not to help before the search ends.
+/// The search ends after this many devices that would not help.
 const MAX_REJECTIONS: usize = 4;
 
-/// `free` has the fastest first.
+/// `free` must be sorted fastest first.
 pub(super) fn scale_up(spec: &Demand, team: &Team, free: &[&Offer], room: usize) -> Vec<Assignment> {
     let mut team: Vec<_> = team.iter().map(|(info, pace)| (info, *pace)).collect();
     let (mut assignments, mut rejections) = (Vec::new(), 0);

@@ -1,3 +1,5 @@
+//! The scheduler's view of a job.
+
 use std::sync::Arc;
 
 use coord_blobs::{Blob, Digest};
@@ -8,10 +10,10 @@ use coord_step::{Pace, Sharing};
 
 use super::{DeviceKey, PlanCache};
 
-/// With more, `local` gets through its steps sooner but learns too much less from them.
+/// With more workers, `local` finishes its steps sooner but learns too little from each.
 pub(super) const MAX_LOCAL_WORKERS: usize = 2;
 
-/// What the scheduler knows about a job.
+/// A job's requirements and progress.
 #[derive(Clone, Debug)]
 pub struct Demand {
     pub plan_cache: Arc<PlanCache>,
@@ -20,7 +22,7 @@ pub struct Demand {
     /// Equal for jobs that can start on the same devices.
     pub(super) class: Digest,
     pub model: Vec<Blob>,
-    /// Agents can fetch the model themselves.
+    /// Whether agents can download the model from the hub themselves.
     pub(super) is_on_hub: bool,
     pub(super) steps: u32,
     pub batch: u32,
@@ -30,16 +32,16 @@ pub struct Demand {
     pub(super) history: History,
 }
 
-/// What has become of a job so far.
+/// A job's progress so far.
 #[derive(Clone, Debug, Default)]
 pub struct History {
     pub steps_left: u32,
     pub spent: f64,
-    /// If so, it does not wait for all its `workers` again.
+    /// A job that has started before does not wait for all its `workers` again.
     pub has_started: bool,
-    /// The devices that have failed it.
+    /// The devices that the job must not use.
     pub excluded: Vec<DeviceKey>,
-    /// That of its run under `local`, which joiners must put up with.
+    /// Under `local`, the steps in a round of the current run, which joiners cannot change.
     pub interval: Option<u32>,
     pub owner: String,
 }
@@ -49,7 +51,7 @@ impl Demand {
         Self::with_plan_cache(manifest, Arc::new(PlanCache::new(manifest.workload(architecture))))
     }
 
-    /// `plan_cache` is that of the manifest's workload, which other jobs may share.
+    /// `plan_cache` must be for the manifest's workload. Other jobs may share it.
     pub(crate) fn with_plan_cache(manifest: &Manifest, plan_cache: Arc<PlanCache>) -> Self {
         let (settings, workload) = (&manifest.settings, &plan_cache.estimator.workload);
         let speed_depends_on =
@@ -90,12 +92,13 @@ impl Demand {
         }
     }
 
-    /// Under `auto`.
+    /// The most workers that `workers = "auto"` uses.
     pub(super) fn max_workers(&self) -> usize {
         if self.cluster.sync == SyncMode::Local { MAX_LOCAL_WORKERS } else { self.batch as usize }
     }
 
-    /// From a device's pace for images to that for the protocol's slots, which under `local` are whole steps.
+    /// Converts a device's pace for images to its pace for the protocol's slots, which under `local` are
+    /// whole steps.
     pub fn slot_pace(&self, pace: Pace) -> Pace {
         if self.cluster.sync == SyncMode::Local { Pace::per_slot(pace.seconds(self.batch)) } else { pace }
     }

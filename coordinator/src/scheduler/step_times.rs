@@ -1,16 +1,18 @@
+//! Finds stragglers from measured step times.
+
 use std::collections::VecDeque;
 
 use coord_step::{MemberId, Pace, Sharing, shares};
 
 const WINDOW: usize = 9;
-/// A member is let go only if steps would take less than this part of their time without it.
+/// A member is released only if steps would take less than this fraction of their time without it.
 const MAX_TIME_RATIO: f64 = 0.9;
 
-/// How long the latest steps of one team have really taken.
+/// The times of the latest steps with the current number of members.
 #[derive(Default)]
 pub struct StepTimes {
     members: usize,
-    /// Each step's whole time, and the part of it in which nobody computed.
+    /// Each step's total seconds, and the seconds in which nobody computed.
     steps: VecDeque<[f64; 2]>,
 }
 
@@ -44,8 +46,8 @@ impl StepTimes {
                 "the others finish a step before it would finish one image".into(),
             ));
         }
-        // Which link is slow cannot be told from here, so the exchange is assumed to vanish only
-        // when one member is left. If that is faster, the others go one after another.
+        // The slow link cannot be identified here, so the exchange is assumed to vanish only when one member
+        // is left. If that is faster, the others are released one at a time.
         let alone = paces.iter().map(|pace| pace.seconds(batch)).fold(f64::INFINITY, f64::min);
         let (seconds, idle) = (self.median(0), self.median(1));
         (alone < MAX_TIME_RATIO * seconds).then(|| {

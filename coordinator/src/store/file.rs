@@ -1,3 +1,5 @@
+//! Records in one redb file.
+
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, PoisonError, RwLock};
 
@@ -32,7 +34,7 @@ impl FileStore {
             };
             let outcome = work(database);
             drop(shared);
-            // At once if it can be, so that no other process takes the file.
+            // After an error the file is reopened at once if possible, so that no other process takes it.
             return outcome.inspect_err(|_| drop(self.reopen()));
         };
         tokio::task::spawn_blocking(attempt).await?
@@ -82,7 +84,7 @@ impl FileStore {
 }
 
 fn open(path: &Path) -> Result<Database> {
-    // It holds the cluster's private keys.
+    // The file holds the cluster's private keys.
     let mut options = coord_platform::private_file();
     let cannot_open = || format!("cannot open {}", path.display());
     options.create(true).append(true).open(path).with_context(cannot_open)?;

@@ -1,4 +1,4 @@
-//! The version of the records, and the way up from each earlier one.
+//! The version of the records' format, and the migration from each earlier one.
 
 use anyhow::{Result, bail};
 use coord_proto::v1::LossHistory;

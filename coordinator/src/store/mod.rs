@@ -1,4 +1,4 @@
-//! What outlasts a coordinator: records in one redb file, or in etcd.
+//! The coordinator's persistent state: records in one redb file, or in etcd.
 
 mod etcd;
 mod file;
@@ -85,7 +85,7 @@ impl Store {
         answered.await.context("the coordinator is stopping")?.map_err(|cause| anyhow!("{cause:#}"))
     }
 
-    /// For what is only a cache.
+    /// Queues a write and ignores its outcome, for records that are only a cache.
     pub fn write_unawaited(&self, batch: Batch) {
         let _ = self.writes.send((batch, oneshot::channel().0));
     }
@@ -118,7 +118,7 @@ fn end_of(prefix: &str) -> String {
     format!("{prefix}{}", char::MAX)
 }
 
-/// Batches that wait together share one trip to the disk.
+/// Batches that are queued together share one write to the backend.
 async fn write_batches(backend: std::sync::Weak<Backend>, mut queue: mpsc::UnboundedReceiver<Pending>) {
     let mut waiting = Vec::new();
     while queue.recv_many(&mut waiting, 1024).await > 0
@@ -130,7 +130,7 @@ async fn write_batches(backend: std::sync::Weak<Backend>, mut queue: mpsc::Unbou
             Backend::File(file) => file.clone().write(changes).await,
             Backend::Etcd(etcd) => etcd.write(changes).await,
         };
-        // Whoever hears the answer may close the store and expect its file to be free.
+        // A caller who gets the answer may close the store and expect its file to be free.
         drop(backend);
         let outcome = outcome.map_err(Arc::new);
         answers.into_iter().for_each(|answer| drop(answer.send(outcome.clone())));

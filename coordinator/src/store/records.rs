@@ -38,7 +38,7 @@ pub mod key {
         format!("logs/{job}/")
     }
 
-    /// An entry in one of a job's three lists, which sorts in its place.
+    /// The key of an entry in a job's files, losses or log. Zero padding makes the keys sort by number.
     pub fn nth(list: &str, number: usize) -> String {
         format!("{list}{number:012}")
     }
@@ -53,13 +53,13 @@ pub const LOSS_PAGE: usize = 1024;
 
 #[derive(Clone, PartialEq, Message)]
 pub struct JobRecord {
-    /// It is stored without its files, which have records of their own.
+    /// The status, without its files, which have records of their own.
     #[prost(message, required, tag = "1")]
     pub job: v1::Job,
-    /// Its place in the order of submission.
+    /// The job's position in the order of submission.
     #[prost(uint64, tag = "2")]
     pub sequence: u64,
-    /// The term of its latest leader.
+    /// The term of the job's latest leader.
     #[prost(uint64, tag = "3")]
     pub term: u64,
     /// Oldest first.
@@ -67,7 +67,7 @@ pub struct JobRecord {
     pub checkpoints: Vec<CheckpointRecord>,
     #[prost(message, required, tag = "5")]
     pub run: RunRecord,
-    /// The W3C traceparent of its submission.
+    /// The W3C traceparent of the job's submission.
     #[prost(string, tag = "6")]
     pub trace: String,
 }
@@ -78,7 +78,7 @@ pub struct CheckpointRecord {
     pub step: u32,
     #[prost(message, optional, tag = "2")]
     pub state: Option<v1::Blob>,
-    /// Each of the job's workers' samples at that step.
+    /// Each worker's sample count at that step.
     #[prost(uint64, repeated, tag = "3")]
     pub samples: Vec<u64>,
 }
@@ -88,7 +88,7 @@ pub struct CheckpointRecord {
 pub struct RunRecord {
     #[prost(message, optional, tag = "1")]
     pub ticket: Option<Ticket>,
-    /// Those that have loaded the job.
+    /// The members that have loaded the job.
     #[prost(message, repeated, tag = "2")]
     pub members: Vec<MemberRecord>,
     /// For each member that the run has ever had, its position among the job's workers.
@@ -99,7 +99,7 @@ pub struct RunRecord {
     pub latents: Option<v1::Blob>,
     #[prost(int32, tag = "5")]
     pub priority: i32,
-    /// These two make its cadence.
+    /// `origin` and `interval` are the arguments of [`coord_job::Cadence::new`].
     #[prost(uint32, tag = "6")]
     pub origin: u32,
     #[prost(uint32, tag = "7")]
@@ -112,10 +112,10 @@ pub struct MemberRecord {
     pub member: u32,
     #[prost(uint64, tag = "2")]
     pub worker: u64,
-    /// Where it listens for its peers.
+    /// The port on which the trainer listens for its peers.
     #[prost(uint32, tag = "3")]
     pub port: u32,
-    /// These three are its predicted pace.
+    /// This field and the next two are the member's predicted [`coord_step::Pace`].
     #[prost(double, tag = "4")]
     pub seconds_per_slot: f64,
     #[prost(double, tag = "5")]

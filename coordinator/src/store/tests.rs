@@ -7,7 +7,7 @@ use futures::future::join_all;
 use super::format::FORMAT;
 use super::*;
 
-/// A place for records, which can be opened again as a restarted coordinator would.
+/// A store's location, which can be opened again as a restarted coordinator would.
 enum Location {
     File(tempfile::TempDir),
     Etcd(Etcd, Option<Candidate>),

@@ -1,4 +1,4 @@
-//! What the dashboard's pages ask for. It is internal; programs use gRPC or `--json`.
+//! The dashboard's JSON API. It is internal; programs use gRPC or `--json`.
 
 use axum::body::Body;
 use axum::extract::{Path, State};
@@ -34,7 +34,7 @@ pub(super) async fn overview(
 ) -> Json<Value> {
     let mut jobs = state.cluster.jobs.statuses();
     let rank = |job: &v1::Job| (job.state().is_at_rest(), job.state() == v1::JobState::Queued);
-    // The queue in its order, and the newest of those that have ended.
+    // Running jobs come first, then the queue in its order, then paused and ended jobs from the newest.
     jobs.sort_by_key(|job| {
         (rank(job), if job.state().is_at_rest() { u64::MAX - job.submitted_at } else { 0 })
     });
@@ -46,7 +46,7 @@ pub(super) async fn overview(
     }))
 }
 
-/// The mean of each stretch of steps, at its last step.
+/// Downsamples the losses to each window's last step and mean.
 fn curve(loss: &[f32]) -> Vec<(usize, f32)> {
     let width = loss.len().div_ceil(MAX_POINTS).max(1);
     let point = |(at, window): (usize, &[f32])| {
@@ -90,7 +90,7 @@ pub(super) async fn file(
         .ok_or_else(missing)?;
     state.cluster.blobs.fetch(&blob).await.map_err(failed)?;
     let pieces = read_out(state.cluster.blobs.folder().clone(), blob, 0).await.map_err(failed)?;
-    // An agent made it, so nothing but an image is ever shown in the browser.
+    // The file comes from an agent and is untrusted, so only a PNG is shown inline.
     let (kind, disposition) = if path.ends_with(".png") {
         ("image/png", "inline")
     } else {

@@ -1,4 +1,4 @@
-//! A browser trades a token for a cookie, which opens only these pages.
+//! Signing in. A browser exchanges a token for a session cookie, which is valid only for the dashboard.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -18,7 +18,7 @@ use crate::lock;
 const COOKIE: &str = "coord_session";
 const MAX_SESSIONS: usize = 1024;
 
-/// Each cookie's hash, the newest first.
+/// Each cookie's hash and its caller, the newest first.
 #[derive(Default)]
 pub(super) struct Sessions(Mutex<VecDeque<(Digest, Caller)>>);
 
@@ -36,13 +36,13 @@ fn refusal(status: StatusCode, problem: &'static str) -> Response {
 }
 
 impl WebState {
-    /// For a whole token, or its secret.
+    /// Accepts a whole token, or only its secret.
     fn caller(&self, text: &str) -> Option<Caller> {
         self.cluster.secrets.caller(&text.parse().map_or(text.trim().to_owned(), |token: Token| token.secret))
     }
 }
 
-/// Why a caller is turned away.
+/// The response that refuses a caller, or `None` if they may enter.
 fn refusal_for(caller: Option<&Caller>, if_unknown: &'static str) -> Option<Response> {
     match caller.filter(|caller| !caller.revoked.is_cancelled()) {
         None => Some(refusal(StatusCode::UNAUTHORIZED, if_unknown)),

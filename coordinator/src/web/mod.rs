@@ -1,4 +1,4 @@
-//! The dashboard and the metrics. They only show, and load nothing from elsewhere.
+//! The dashboard and the metrics. The pages are read-only, and load nothing from other origins.
 
 mod api;
 mod login;
@@ -39,7 +39,7 @@ pub fn router(cluster: Arc<Cluster>, is_encrypted: bool) -> Router {
         .route("/api/jobs/{id}/files/{*path}", get(api::file))
         .route("/metrics", get(api::metrics))
         .route_layer(from_fn_with_state(state.clone(), login::require))
-        // The form for a token, and its looks, are all that is shown without one.
+        // Only the sign-in form and its stylesheet are served without a token.
         .route("/login", post(login::sign_in))
         .route("/logout", post(login::sign_out))
         .route("/style.css", asset("css", include_str!("assets/style.css")))

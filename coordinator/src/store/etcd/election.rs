@@ -1,4 +1,5 @@
-//! Whoever's lease holds the key `leader` leads. The key is polled, which no compaction can upset.
+//! Leader election. The coordinator whose lease holds the key `leader` leads. The key is polled, since a
+//! watch could fall behind a compaction.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -41,7 +42,7 @@ impl Candidate {
         self.lease.revoke(&self.members).await;
     }
 
-    /// Withdraws and enters again, however long etcd is away.
+    /// Resigns and registers again, retrying for as long as etcd is unreachable.
     pub async fn register_again(&mut self, addresses: &[String]) -> Result<()> {
         self.resign().await;
         let members = &self.members;
@@ -80,7 +81,7 @@ impl Candidate {
         }
     }
 
-    /// Once for each campaign that was won.
+    /// Opens the store. Call this once for each campaign that was won.
     pub async fn store(&self) -> Result<Store> {
         Store::open(
             Backend::Etcd(EtcdStore::new(self.members.clone(), self.lease.name)),
@@ -89,7 +90,7 @@ impl Candidate {
         .await
     }
 
-    /// Those of every coordinator that is alive.
+    /// The addresses of every live coordinator.
     pub async fn addresses(&self) -> Result<Vec<String>> {
         let list = |mut client: Client| async move {
             client.get(self.members.key(COORDINATORS), Some(GetOptions::new().with_prefix())).await

@@ -24,7 +24,8 @@ pub(super) const RENEWAL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a renewal waits for one member before it asks the next as well.
 const HEDGE_DELAY: Duration = Duration::from_millis(250);
 
-/// It holds the key with the coordinator's addresses and, while the coordinator leads, the key `leader`.
+/// The lease holds the key with the coordinator's addresses and, while the coordinator leads, the key
+/// `leader`.
 #[derive(Clone)]
 pub(super) struct Lease {
     /// The id of the first lease. It names the coordinator until the lease is lost.
@@ -32,7 +33,7 @@ pub(super) struct Lease {
     id: Arc<AtomicI64>,
     key: String,
     granted: Instant,
-    /// etcd's election term at that time.
+    /// etcd's Raft term when the lease was granted.
     term: u64,
 }
 

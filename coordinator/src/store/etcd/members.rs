@@ -19,7 +19,7 @@ pub struct EtcdConfig {
     pub urls: Vec<String>,
     /// Begins every key, so that several clusters can share one etcd.
     pub prefix: String,
-    /// In PEM. Without it, the system's authorities are trusted.
+    /// A CA certificate in PEM. Without one, the system's authorities are trusted.
     pub authority: Option<PathBuf>,
     /// A client's certificate and its key, in PEM.
     pub identity: Option<(PathBuf, PathBuf)>,
@@ -31,7 +31,7 @@ pub(super) struct Members {
     urls: Vec<String>,
     options: ConnectOptions,
     prefix: String,
-    /// How often it has moved on to the next member, and the connection to the current one.
+    /// The number of moves to the next member so far, and the connection to the current one.
     current: Mutex<(usize, Option<Client>)>,
 }
 
@@ -61,7 +61,7 @@ impl Members {
         Ok(Self { urls, options, prefix, current: Mutex::default() })
     }
 
-    /// One for each member alone, with a connection of its own.
+    /// A separate client for each member, with its own connection.
     pub fn each(&self) -> Vec<Self> {
         let alone = |url: &String| Self {
             urls: vec![url.clone()],
@@ -110,7 +110,7 @@ impl Members {
         })
     }
 
-    /// Tries until a member answers, so the call must be harmless to repeat.
+    /// Retries until a member answers, so the call must be idempotent.
     pub async fn call_with_retry<T, F>(&self, timeout: Duration, call: impl Fn(Client) -> F) -> Result<T>
     where
         F: Future<Output = Result<T, Error>>,
@@ -152,7 +152,7 @@ impl Members {
     }
 }
 
-/// Whether etcd has heard the call and said no.
+/// Whether etcd received the call and rejected it.
 fn is_refusal(error: &Error) -> bool {
     use Code::{FailedPrecondition, InvalidArgument, OutOfRange, PermissionDenied, ResourceExhausted};
     matches!(error, Error::GRpcStatus(status)

@@ -1,5 +1,5 @@
-//! Records in etcd. A lease is no lock, so every write is conditional on the key `fence`, which a
-//! new leader overwrites. It also counts the writes, so that one which was given up on and
+//! Records in etcd. A lease alone cannot stop a deposed leader, so every write is conditional on the key
+//! `fence`, which a new leader overwrites. The fence also counts the writes, so that one which timed out and
 //! arrives late cannot undo a newer one.
 
 mod election;
@@ -24,12 +24,13 @@ const COORDINATORS: &str = "coordinators/";
 const FENCE: &str = "fence";
 const RECORDS: &str = "records/";
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
-/// For calls that must be repeated elsewhere within a lease.
+/// The timeout of calls that must be retried on another member before the lease expires.
 const SHORT_TIMEOUT: Duration = Duration::from_millis(1500);
 /// etcd takes 128 operations and 1.5 MiB in a request, and one operation is the fence's.
 const TRANSACTION_LIMITS: (usize, usize) = (127, 1 << 20);
 const PAGE: i64 = 500;
-/// etcd keeps every old value until someone compacts it, and turns read-only at its quota.
+/// The time and the written bytes after which to compact. etcd keeps every old value until then, and turns
+/// read-only at its quota.
 const COMPACT_AFTER: (Duration, usize) = (Duration::from_secs(300), 32 << 20);
 
 fn fence_value(lease: i64, writes: u64) -> String {
@@ -102,7 +103,7 @@ impl EtcdStore {
         }
     }
 
-    /// It is no failure if the operator's own compaction has got further, or forbids this one.
+    /// Errors are ignored: the operator's own compaction may have got further, or may forbid this one.
     async fn compact(&self, revision: i64) {
         let compact = |mut client: Client| async move { Ok(client.compact(revision, None).await) };
         if let Ok(Err(error)) = self.members.try_once(CALL_TIMEOUT, compact).await {
