@@ -89,7 +89,10 @@ async fn serve_as_leader(config: Config, listener: Listener, candidate: Candidat
         };
         publish().await?;
         tokens.write().await?;
-        opened.send(CloseFleetOnDrop(cluster.fleet.clone())).ok().context("the reign has ended")?;
+        opened
+            .send(CloseFleetOnDrop(cluster.fleet.clone()))
+            .ok()
+            .context("this coordinator no longer leads")?;
         tracing::info!("leading the cluster");
         let keep_publishing = async {
             loop {

@@ -31,8 +31,10 @@ impl Secret {
                 fs::read_to_string(account.join(name))
                     .with_context(|| format!("cannot read {}", account.join(name).display()))
             };
-            let [host, port] = ["HOST", "PORT"]
-                .map(|part| env::var(format!("KUBERNETES_SERVICE_{part}")).context("this is no pod"));
+            let [host, port] = ["HOST", "PORT"].map(|part| {
+                env::var(format!("KUBERNETES_SERVICE_{part}"))
+                    .context("the coordinator is not running in a Kubernetes pod")
+            });
             let host = host.map(|host| if host.contains(':') { format!("[{host}]") } else { host })?;
             let url = format!(
                 "https://{host}:{}/api/v1/namespaces/{}/secrets/{}",

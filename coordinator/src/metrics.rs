@@ -62,10 +62,10 @@ impl Metrics {
         type Reading<T> = (&'static str, &'static str, fn(&T) -> f64);
         let of_jobs: [Reading<v1::Job>; 5] = [
             ("job_step", "A running job's last committed step.", |job| job.step.into()),
-            ("job_planned_steps", "The steps that it will take.", |job| job.steps.into()),
-            ("job_loss", "The running mean of its loss.", |job| job.loss.unwrap_or(f64::NAN)),
+            ("job_planned_steps", "A running job's total steps.", |job| job.steps.into()),
+            ("job_loss", "The running mean of a job's loss.", |job| job.loss.unwrap_or(f64::NAN)),
             ("job_step_seconds", "The running mean of a step's time.", |job| job.seconds_per_step),
-            ("job_cost", "What its devices have cost so far.", |job| job.cost),
+            ("job_cost", "What a job's devices have cost so far.", |job| job.cost),
         ];
         for (name, help, read) in of_jobs {
             // Prometheus reserves the label `job`.
@@ -75,8 +75,8 @@ impl Metrics {
         }
         let of_devices: [Reading<v1::Device>; 3] = [
             ("device_usable_bytes", "The memory that a job may use.", |device| device.usable_bytes as f64),
-            ("device_busy", "Whether it has a job.", |device| f64::from(!device.job.is_empty())),
-            ("device_set_aside", "Whether it is given no work because it has failed.", |device| {
+            ("device_busy", "Whether a device has a job.", |device| f64::from(!device.job.is_empty())),
+            ("device_set_aside", "Whether a device is quarantined.", |device| {
                 f64::from(!device.set_aside.is_empty())
             }),
         ];

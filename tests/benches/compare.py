@@ -134,7 +134,7 @@ class Bench:
             head, spans = job_head(SHAPES_SD, Path(folder)), []
             jobs = {
                 "encoding": "[train]\nresolution = 384",
-                "drawing": "[prior]\nprompt = 'a circle'\ncount = 24\n[train]",
+                "generating": "[prior]\nprompt = 'a circle'\ncount = 24\n[train]",
             }
             for cores in ([0], [0, 1]):
                 with running(self.coord, self.tiny.agent_options(cores), cores) as cluster:

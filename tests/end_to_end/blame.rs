@@ -61,7 +61,7 @@ fn a_trainer_that_cannot_start_fails_the_job_in_its_own_words() {
 }
 
 #[test]
-fn a_device_that_keeps_crashing_is_set_aside_across_a_restart_until_it_is_taken_back() {
+fn a_device_that_keeps_crashing_is_quarantined_across_a_restart_until_it_is_taken_back() {
     let mut cluster = Cluster::start();
     cluster.desk.write("broken", "");
     let script = format!(
@@ -74,7 +74,7 @@ fn a_device_that_keeps_crashing_is_set_aside_across_a_restart_until_it_is_taken_
         cluster.agent("good", "--duty 15%"),
     ];
     let job = cluster.detach("job", PAIR);
-    let logs = cluster.wait_for_log(&job, "set aside bad/cpu: fell off the bus");
+    let logs = cluster.wait_for_log(&job, "quarantined bad/cpu: fell off the bus");
     assert_eq!(logs.matches("lost bad/cpu").count(), 3, "{logs}");
 
     cluster.restart(0);
@@ -87,17 +87,17 @@ fn a_device_that_keeps_crashing_is_set_aside_across_a_restart_until_it_is_taken_
 }
 
 #[test]
-fn a_device_whose_gradients_are_not_finite_is_set_aside() {
+fn a_device_whose_gradients_are_not_finite_is_quarantined() {
     let cluster = Cluster::start();
     spoil_unet(&cluster, "bad", |_| 0x7fff);
     let _agents = ["bad", "good"].map(|name| cluster.agent(name, "--duty 15%"));
-    cluster.wait_for_log(&cluster.detach("job", PAIR), "set aside bad/cpu");
+    cluster.wait_for_log(&cluster.detach("job", PAIR), "quarantined bad/cpu");
     assert!(set_aside(&cluster, "bad").as_str().unwrap().contains("not finite"));
     cluster.assert_agrees("job");
 }
 
 #[test]
-fn a_joiner_that_gets_a_duplicated_slot_wrong_is_set_aside_before_it_counts() {
+fn a_joiner_that_gets_a_duplicated_slot_wrong_is_quarantined_before_it_counts() {
     let cluster = Cluster::start();
     let [first, _second] = ["first", "second"].map(|name| cluster.agent(name, "--duty 15%"));
     let job = cluster.detach("job", PAIR);
@@ -106,7 +106,7 @@ fn a_joiner_that_gets_a_duplicated_slot_wrong_is_set_aside_before_it_counts() {
     // One bit of each mantissa is stuck.
     spoil_unet(&cluster, "bad", |bits| bits | 0x0100);
     let _bad = cluster.agent("bad", "");
-    let logs = cluster.wait_for_log(&job, "set aside bad/cpu: it computed a sample otherwise");
+    let logs = cluster.wait_for_log(&job, "quarantined bad/cpu: it computed a sample otherwise");
     assert!(!logs.contains("bad/cpu takes part"), "{logs}");
     cluster.assert_agrees("job");
 }

@@ -159,7 +159,9 @@ fn validate(hello: &Hello) -> Result<(), Status> {
         || !hello.workers.values().all(is_listed)
         || !hello.devices.iter().all(is_valid)
     {
-        return Err(Status::invalid_argument("the agent's description of its devices makes no sense"));
+        return Err(Status::invalid_argument(
+            "the agent's description of its devices is invalid; install the same coord everywhere",
+        ));
     }
     Ok(())
 }

@@ -29,7 +29,7 @@ fn check_access(secrets: &Secrets, request: &Request) -> Result<Caller, Status> 
     if !roles.contains(&caller.role) {
         let (own, usual) = (caller.role.name(), roles[0].name());
         Err(Status::permission_denied(format!(
-            "this token's role is {own}, and that takes the role {usual}; use {usual}.token"
+            "this token's role is {own}, and this call needs the role {usual}; use {usual}.token"
         )))
     } else if service != "coord.v1.Blobs" && !caller.is_within_rate() {
         Err(Status::resource_exhausted("this token has made too many calls; wait a few seconds"))

@@ -100,14 +100,14 @@ async fn start(run: &mut JobRun<'_>, allocation: Allocation) -> Result<(), Stop>
     job.record.send_modify(|record| (record.run.origin, record.run.interval) = (origin, interval));
     run.cadence = job_run::cadence_of(&job, run.manifest);
     if interval > 0 {
-        job.note(format!("the workers will exchange what they have learnt every {interval} steps"));
+        job.note(format!("the workers will exchange their weight updates every {interval} steps"));
     }
     prepare::open(run, allocation)?;
     prepare::load_initial_members(run, checkpoint).await?;
     if job.step() == 0 && !run.manifest.only_samples {
         let validate = run.manifest.validation_images.first().map(|_| task::Kind::Validate(Empty {}));
         let sample_tasks = sample_tasks(run.manifest).filter(|_| run.manifest.settings.samples.at_start);
-        run.run_tasks(validate.into_iter().chain(sample_tasks).collect(), "trying the untrained model")
+        run.run_tasks(validate.into_iter().chain(sample_tasks).collect(), "evaluating the untrained model")
             .await?;
     }
     Ok(())
@@ -138,7 +138,7 @@ async fn finish(run: &mut JobRun<'_>) -> Result<(), Stop> {
     let (manifest, saves) = (run.manifest, [task::Kind::Export(Empty {}), task::Kind::Checkpoint(Empty {})]);
     run.run_tasks(
         saves.into_iter().filter(|_| !manifest.only_samples).chain(sample_tasks(manifest)).collect(),
-        "making the results",
+        "saving the results",
     )
     .await?;
     run.close_all().await?;

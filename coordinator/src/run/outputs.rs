@@ -82,7 +82,7 @@ fn add_file(job: &Job, file: ResultFile) -> Result<()> {
     ensure!(coord_job::is_result_path(&file.path), "a worker delivered a file with a forbidden name");
     ensure!(
         job.record.borrow().job.files.len() < MAX_FILES,
-        "it has made {MAX_FILES} files; save and draw less often"
+        "it has made {MAX_FILES} files; save models and generate samples less often"
     );
     if !job.record.borrow().job.files.contains(&file) {
         let loss = file.validation_loss.map(|loss| format!(", whose held-out loss is {loss:.5}"));

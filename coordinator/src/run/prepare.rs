@@ -138,7 +138,7 @@ async fn encode(run: &mut JobRun<'_>) -> Result<Vec<Blob>, Stop> {
     }
     let (generated, read): (Vec<u32>, _) =
         missing.into_iter().partition(|&position| manifest.class_image(position as usize).is_some());
-    for (positions, verb, noun) in [(read, "encoding", "images"), (generated, "drawing", "class images")] {
+    for (positions, verb, noun) in [(read, "encoding", "images"), (generated, "generating", "class images")] {
         if positions.is_empty() {
             continue;
         }

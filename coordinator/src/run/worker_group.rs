@@ -316,8 +316,8 @@ impl WorkerGroup {
 
     pub fn quarantine(&self, device: &DeviceKey, failure: &str) {
         self.cluster.fleet.quarantine(device, &format!("in job {}, {failure}", self.job.id));
-        let undo = format!("`coord drain --undo {}` takes it back", device.agent);
-        self.job.warn(format!("set aside {failure}. The job goes on elsewhere; {undo}"));
+        let undo = format!("`coord drain --undo {}` lifts the quarantine", device.agent);
+        self.job.warn(format!("quarantined {failure}. The job goes on elsewhere; {undo}"));
     }
 }
 

@@ -34,7 +34,7 @@ pub enum FitError {
     Excluded(&'static str),
     #[error("it has failed this job before")]
     FailedBefore,
-    #[error("it is set aside; `coord agents` says why")]
+    #[error("it is quarantined; `coord agents` says why")]
     Quarantined,
     #[error("it failed its self-test in {0}")]
     Precision(&'static str),

@@ -8,7 +8,7 @@ function deviceCard(agent, device, jobs) {
   const job = jobs.find(({ id }) => id === device.job);
   const worker = job?.workers.find(({ name, device: own }) => name === agent.name && own === device.device);
   const used = worker ? worker.peak_bytes || worker.predicted_bytes : 0;
-  const state = device.set_aside ? "faulty" : agent.draining ? "draining" : device.job ? "busy" : "idle";
+  const state = device.set_aside ? "quarantined" : agent.draining ? "draining" : device.job ? "busy" : "idle";
   const link = `${Math.round(agent.bytes_per_second / 125e3).toLocaleString("en")} Mbit/s`;
   return el("div.device", {},
     el("div.spread", {}, el("b", {}, agent.name, el("span.quiet", {}, ` ${device.device}`)), badge(state)),
@@ -36,7 +36,7 @@ function overviewPage({ agents, jobs, more_jobs }) {
   const count = (...states) => jobs.filter(({ state }) => states.includes(state)).length;
   return [
     el("section.figures", {},
-      figure(`${devices.filter(([, device]) => device.job).length} / ${devices.length}`, "devices at work"),
+      figure(`${devices.filter(([, device]) => device.job).length} / ${devices.length}`, "devices in use"),
       figure(size(devices.reduce((sum, [, device]) => sum + device.usable_bytes, 0)), "usable memory"),
       figure(count("running", "preparing"), "running"),
       figure(count("queued"), "queued")),

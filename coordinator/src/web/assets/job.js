@@ -1,7 +1,7 @@
 import { badge, bar, card, el, empty, figure, size, span, table, timeLeft } from "./parts.js";
 
 const [WIDTH, HEIGHT, LEFT, BELOW] = [640, 250, 46, 24];
-const MOST_SAMPLE_STEPS = 12;
+const MAX_SAMPLE_STEPS = 12;
 
 const address = (job, file) => `api/jobs/${job.id}/files/${file.path.split("/").map(encodeURIComponent).join("/")}?${file.sha256.slice(0, 12)}`;
 
@@ -63,7 +63,7 @@ function samples(job) {
   const images = job.files.filter(({ path }) => path.startsWith("samples/"));
   if (!images.length) return empty("Images appear here if the job has [samples].");
   const all = [...new Set(images.map(({ step }) => step))].sort((a, b) => a - b);
-  const steps = all.filter((_, at) => at === 0 || (all.length - 1 - at) % Math.ceil(all.length / MOST_SAMPLE_STEPS) === 0);
+  const steps = all.filter((_, at) => at === 0 || (all.length - 1 - at) % Math.ceil(all.length / MAX_SAMPLE_STEPS) === 0);
   const prompt = ({ path }) => path.slice(path.lastIndexOf("-"));
   const cell = (step, wanted) => {
     const file = images.find((file) => file.step === step && prompt(file) === wanted);
@@ -94,7 +94,7 @@ export function jobPage(job) {
       figure(job.seconds_per_step ? span(job.seconds_per_step) : "–", "a step"),
       figure(timeLeft(job) ?? "–", "left"),
       job.cost > 0 && figure(job.cost.toFixed(2), "cost")),
-    el("div.columns", {}, card("Loss", lossChart(job)), card("Where a step goes", workers(job))),
+    el("div.columns", {}, card("Loss", lossChart(job)), card("Step time by worker", workers(job))),
     card("Samples", samples(job)),
     el("div.columns", {}, card("Log", el("div.log", {}, job.log.map(line).reverse())), card("Downloads", downloads(job))),
   ];
