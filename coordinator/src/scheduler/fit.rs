@@ -11,8 +11,7 @@ use coord_step::Pace;
 use super::plan_cache::{BaseSetup, PlanCost, PlanCosts};
 use super::{Demand, Offer};
 
-/// The latent pixels in a pass beyond which a device gets no faster: one 512-pixel image on a CPU, eight on a
-/// GPU.
+/// Latent pixels in a pass beyond which a device gets no faster: one 512-pixel image (CPU) or eight (GPU).
 const SATURATION: (u64, u64) = (4096, 8 * 4096);
 /// The fraction of the self-test's speed that whole networks reach on a CPU and on a GPU, until one is
 /// measured. A GPU's matrix units wait for the norms and activations, which are bound by memory bandwidth.
@@ -64,20 +63,17 @@ pub(super) fn check_fit<'a>(
 pub fn fit(spec: &Demand, info: &Offer) -> Result<Fit, FitError> {
     let (check, costs) = check_fit(spec, info)?;
     let slowdown = info.slowdowns.get(&spec.speed_key).copied().unwrap_or(1.0) / info.device.duty;
-    let mut timed_plans: Vec<_> =
+    let mut ranked: Vec<_> =
         costs.all.iter().map(|cost| timed_plan(spec, info, check, cost, slowdown)).collect();
-    timed_plans.sort_by(|a, b| a.seconds.total_cmp(&b.seconds).then(a.bytes.cmp(&b.bytes)));
+    ranked.sort_by(|a, b| a.seconds.total_cmp(&b.seconds).then(a.bytes.cmp(&b.bytes)));
 
-    let first = timed_plans
-        .iter()
-        .position(|timed_plan| timed_plan.bytes <= info.device.usable_bytes)
-        .unwrap_or_default();
-    let TimedPlan { plan, bytes, pace, .. } = timed_plans[first];
+    let first = ranked.iter().position(|option| option.bytes <= info.device.usable_bytes).unwrap_or_default();
+    let TimedPlan { plan, bytes, pace, .. } = ranked[first];
     let (mut memory_plans, mut least) = (vec![plan], bytes);
-    for timed_plan in &timed_plans[first..] {
-        if timed_plan.bytes < least {
-            least = timed_plan.bytes;
-            memory_plans.push(timed_plan.plan);
+    for option in &ranked[first..] {
+        if option.bytes < least {
+            least = option.bytes;
+            memory_plans.push(option.plan);
         }
     }
     // The plan with every saving is the last fallback, for what the prediction misses, such as fp16 falling

@@ -1,5 +1,4 @@
-//! Caches the cost of each memory plan for a workload, since thousands of jobs and devices share a few
-//! setups.
+//! Caches the cost of each memory plan for a workload. Thousands of jobs and devices share a few setups.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -9,8 +8,7 @@ use coord_proto::worker::MemoryPlan;
 
 use crate::lock;
 
-/// All that a plan's cost depends on in a device: its setup with the largest micro-batch and no memory
-/// savings.
+/// A device's setup with the largest micro-batch and no memory savings, which decides every plan's cost.
 pub(super) type BaseSetup = Setup;
 
 /// Every combination of the memory savings that do not change results. The last has all of them.
