@@ -12,7 +12,7 @@ use coord_proto::worker::{MemoryPlan, fault};
 use coord_step::{Slot, Step};
 use tch::{Device, Kind, Tensor};
 
-use crate::family::{TextCache, TrainingSample};
+use crate::family::TrainingSample;
 use crate::inputs::{Inputs, inputs};
 use crate::job::{DeviceError, Job};
 use crate::loss_scale::LossScale;
@@ -20,6 +20,7 @@ use crate::memory_plans::MemoryPlans;
 use crate::networks::Networks;
 use crate::nn::{AttentionKernel, Placement};
 use crate::state::{State, Total, norm};
+use crate::text_cache::TextCache;
 use crate::torch::{Backend, attempt, download};
 use crate::watchdog::timed;
 
@@ -47,7 +48,8 @@ pub struct TrainEngine {
     memory_plans: MemoryPlans,
     warn: Box<dyn Fn(String)>,
     networks: Option<Networks>,
-    text: TextCache,
+    /// The prompts for the text cache, or `None` if the text encoders run in every pass.
+    prompts: Option<Vec<(String, Option<Blob>)>>,
     slots: Slots,
     inputs: Inputs,
     loss_scale: LossScale,
@@ -60,13 +62,14 @@ pub struct TrainEngine {
 }
 
 impl TrainEngine {
+    /// `encodings` are the blobs of the manifest's images, followed by those of its cached prompts.
     pub fn new(
         job: Arc<Job>,
         backend: Backend,
         compute: Kind,
         plans: Vec<MemoryPlan>,
         trainable: TrainableSpec,
-        latents: Vec<Blob>,
+        mut encodings: Vec<Blob>,
         warn: impl Fn(String) + 'static,
     ) -> Result<Self> {
         let mut memory_plans = MemoryPlans::new(plans)?;
@@ -85,11 +88,15 @@ impl TrainEngine {
                 outcome => break outcome?,
             }
         };
+        let mut embeddings =
+            encodings.split_off(job.manifest.all_images().count().min(encodings.len())).into_iter();
+        let with_blobs =
+            |prompts: Vec<_>| prompts.into_iter().map(|prompt| (prompt, embeddings.next())).collect();
         Ok(Self {
             state,
-            text: TextCache::default(),
+            prompts: job.manifest.cached_prompts(&trainable).map(with_blobs),
             slots: Slots::new(&job.manifest),
-            inputs: inputs(job.clone(), trainable, latents, backend.is_gpu()),
+            inputs: inputs(job.clone(), trainable, encodings, backend.is_gpu())?,
             job,
             backend,
             compute,
@@ -137,15 +144,14 @@ impl TrainEngine {
             Some(networks) => networks,
             None => {
                 let Job { model, manifest, .. } = &*self.job;
-                let tokens =
-                    |prompts: BTreeSet<String>| prompts.iter().map(|prompt| self.tokens(prompt)).collect();
-                let prompts: Option<Result<Vec<_>>> = manifest.prompts().map(tokens);
+                let cache =
+                    self.prompts.as_ref().map(|prompts| TextCache::load(&self.job, prompts, placement));
                 Networks::load(
                     model,
                     &manifest.settings,
                     placement,
                     &self.state.parameters,
-                    (prompts.transpose()?.as_deref(), &self.text),
+                    cache.transpose()?,
                 )?
             }
         };
@@ -303,7 +309,7 @@ impl TrainEngine {
         }
         let may_widen = self.job.manifest.settings.train.precision == settings::Precision::Auto;
         if self.compute == Kind::Half && may_widen {
-            (self.compute, self.text) = (Kind::Float, TextCache::default());
+            self.compute = Kind::Float;
             self.unload()?;
             return Ok(format!("fp16 keeps overflowing in step {step}; going on in fp32"));
         }

@@ -9,11 +9,20 @@ use coord_job::{Purpose, Randomness};
 use image::RgbImage;
 use tch::{Kind, Tensor};
 
-use crate::nn::Encoder;
 use crate::tensor_file::{Entry, TensorFile, serialize};
 
 /// Each costs one more pass through the VAE, which is why they are not drawn anew for every slot.
 const HOLES: u64 = 8;
+
+pub trait VaeEncoder {
+    /// The mean and standard deviation of the latents, scaled for the denoiser and on the host. `pixels` are in [-1, 1].
+    fn encode(&self, pixels: &Tensor) -> [Tensor; 2];
+}
+
+pub trait VaeDecoder {
+    /// Pixels in about [-1, 1], on the host.
+    fn decode(&self, latents: &Tensor) -> Tensor;
+}
 
 /// What SDXL is told of an image: its height and width, the top and left of its crop, and the
 /// height and width that it is trained at.
@@ -49,7 +58,11 @@ pub fn pixels(image: &RgbImage) -> Tensor {
 }
 
 impl Latent {
-    pub fn encode(encoder: &Encoder, pixels: &Tensor, size_conditioning: SizeConditioning) -> Result<Self> {
+    pub fn encode(
+        encoder: &dyn VaeEncoder,
+        pixels: &Tensor,
+        size_conditioning: SizeConditioning,
+    ) -> Result<Self> {
         let [mean, deviation] = encoder.encode(pixels);
         let finite = (mean.sum(Kind::Double) + deviation.sum(Kind::Double)).double_value(&[]).is_finite();
         ensure!(finite, "the VAE gave numbers that are not finite");
@@ -63,7 +76,7 @@ impl Latent {
     }
 
     /// A quarter of them cover the whole image, and the rest are up to three rectangles and ellipses.
-    pub fn cut_holes(&mut self, encoder: &Encoder, pixels: &Tensor, randomness: Randomness) {
+    pub fn cut_holes(&mut self, encoder: &dyn VaeEncoder, pixels: &Tensor, randomness: Randomness) {
         let size = pixels.size();
         let along = |side: usize| Tensor::linspace(0.0, 1.0, size[side], tch::kind::FLOAT_CPU);
         let hole = |number: u64| {
@@ -132,7 +145,7 @@ impl Latent {
 }
 
 /// The hole, which is 1 where the image is missing, and then the latents of what is left.
-pub fn with_hole(encoder: &Encoder, pixels: &Tensor, hole: &Tensor) -> Tensor {
+pub fn with_hole(encoder: &dyn VaeEncoder, pixels: &Tensor, hole: &Tensor) -> Tensor {
     let [left, _] = encoder.encode(&(pixels * hole.lt(0.5)));
     Tensor::cat(&[hole.upsample_nearest2d(&left.size()[2..], None, None), left], 1)
 }

@@ -1,9 +1,13 @@
-//! The networks, the optimizer and the step loop. Internal: only `coord-trainer` and its tests use it.
+//! All tensor work: the networks, the optimizers and the step loop. It is the only crate that uses libtorch, and
+//! only `coord-trainer` and its tests use it.
+//!
+//! May import: blobs, collective, job, model, proto, step, telemetry.
 
 mod audit;
 mod checkpoint;
 pub mod engine;
 pub mod export;
+pub mod families;
 pub mod family;
 mod inputs;
 pub mod job;
@@ -20,9 +24,11 @@ pub mod self_test;
 pub mod session;
 pub mod state;
 pub mod tensor_file;
+pub mod text_cache;
 pub mod torch;
 mod vendor_library;
 mod watchdog;
+mod weight_files;
 mod working_copy;
 
 use coord_proto::v1::Precision;

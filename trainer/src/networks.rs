@@ -1,55 +1,113 @@
-//! A family's networks with a job's parameters in place, and the loss between them and their lessons.
+//! A family's networks with a job's parameters in place: the training pass, its loss, and image generation.
 
 use std::rc::Rc;
 
 use anyhow::Result;
-use coord_job::settings::{LossKind, Settings};
+use coord_job::settings::{GenerationConfig, LossKind, Settings};
 use coord_model::Model;
-use tch::{Kind, Reduction, Tensor};
+use tch::{Device, Kind, Reduction, Tensor};
 
-use crate::family::{Family, GenerationInputs, StableDiffusion, TextCache, TrainingSample};
-use crate::nn::{BlockRunner, Dropout, Placement};
+use crate::families;
+use crate::family::{Conditioning, Denoiser, NoisyBatch, Objective, TextEncoder, TrainingSample};
+use crate::latents::SizeConditioning;
+use crate::nn::{BlockRunner, Checkpointed, Dropout, Loader, Placement, Plain};
 use crate::parameters::Parameters;
+use crate::text_cache::TextCache;
 use crate::torch::{attempt, upload};
 use crate::working_copy::WorkingCopy;
 
+enum Text {
+    Encoder(Box<dyn TextEncoder>),
+    Cache(TextCache),
+}
+
 pub struct Networks {
-    pub family: Box<dyn Family>,
+    text: Text,
+    denoiser: Box<dyn Denoiser>,
+    objective: Box<dyn Objective>,
     working_copy: Option<WorkingCopy>,
     dropout: Rc<Dropout>,
     loss: LossKind,
+    device: Device,
+}
+
+/// All that is needed to generate one image.
+pub struct GenerationInputs<'a> {
+    pub generation: &'a GenerationConfig,
+    /// The tokens of the negative prompt, and of the prompt.
+    pub prompts: [&'a [u32]; 2],
+    /// For an inpainting model, the mask and latents of an image that is masked entirely.
+    pub blank: Option<&'a Tensor>,
+    /// As in [`Objective::generate`], but on the host.
+    pub noise: &'a dyn Fn(u32) -> Tensor,
 }
 
 impl Networks {
+    /// Without a `cache`, the text encoders are loaded and run in every pass.
     pub fn load(
         model: &Model,
         settings: &Settings,
         placement: Placement,
         parameters: &Parameters,
-        prompts: (Option<&[Vec<u32>]>, &TextCache),
+        cache: Option<TextCache>,
     ) -> Result<Self> {
-        let dropout = Rc::new(Dropout::new(&settings.lora, placement));
+        let (family, dropout) = (families::of(model)?, Rc::new(Dropout::new(&settings.lora, placement)));
         let working_copy =
             placement.working_copy.then(|| WorkingCopy::new(parameters, placement.compute)).transpose()?;
         working_copy.iter().for_each(WorkingCopy::refresh);
         let parameters = working_copy.as_ref().map_or(parameters, |copy| &copy.parameters);
-        let family =
-            Box::new(StableDiffusion::load(model, settings, placement, (parameters, &dropout), prompts)?);
-        Ok(Self { family, working_copy, dropout, loss: settings.loss.kind })
+        let loaders = |network| Loader::new(model, network, placement).training(parameters, &dropout);
+        let text = match cache {
+            Some(cache) => Text::Cache(cache),
+            None => Text::Encoder(family.text_encoder(model, &loaders, &settings.train)?),
+        };
+        let (denoiser, objective) =
+            (family.denoiser(model, &loaders)?, family.objective(model, &settings.loss)?);
+        Ok(Self {
+            text,
+            denoiser,
+            objective,
+            working_copy,
+            dropout,
+            loss: settings.loss.kind,
+            device: placement.device,
+        })
     }
 
-    /// Adds `scale` times the lessons' gradients to the parameters' sum, and returns their loss.
+    fn encode<'a>(&'a self, runner: &mut dyn BlockRunner<'a>, prompts: &[&[u32]]) -> Result<Conditioning> {
+        match &self.text {
+            // Under dropout, each image has its own masks in the text encoder too.
+            Text::Encoder(encoder) => Ok(encoder.encode(runner, prompts, !self.dropout.is_active())),
+            Text::Cache(cache) => cache.get(prompts),
+        }
+    }
+
+    /// The denoiser's predictions, in fp32, for samples of one size.
+    pub fn predict<'a>(
+        &'a self,
+        runner: &mut dyn BlockRunner<'a>,
+        samples: &[TrainingSample],
+    ) -> Result<Tensor> {
+        let text = self.encode(runner, &Vec::from_iter(samples.iter().map(|sample| &sample.prompt[..])))?;
+        let latents = &Tensor::cat(&Vec::from_iter(samples.iter().map(|sample| &sample.input)), 0);
+        let (timesteps, sizes): (Vec<_>, Vec<_>) =
+            samples.iter().map(|sample| (sample.timestep, sample.size_conditioning)).unzip();
+        Ok(self.denoiser.forward(runner, NoisyBatch { latents, timesteps: &timesteps, sizes: &sizes }, &text))
+    }
+
+    /// Adds `scale` times the samples' gradients to the parameters' sum, and returns their loss.
     pub fn learn(
         &self,
         samples: &[TrainingSample],
         gradient_checkpointing: bool,
         scale: f64,
     ) -> Result<Tensor> {
-        let mut runner = BlockRunner::new(gradient_checkpointing);
+        let runner: &mut dyn BlockRunner =
+            if gradient_checkpointing { &mut Checkpointed::default() } else { &mut Plain };
         let value = attempt(|| {
             self.working_copy.iter().for_each(WorkingCopy::refresh);
             self.dropout.begin_pass(&Vec::from_iter(samples.iter().map(|sample| sample.randomness)));
-            let loss = loss(self.loss, &self.family.predict(&mut runner, samples)?, samples);
+            let loss = loss(self.loss, &self.predict(runner, samples)?, samples);
             let value = loss.detach();
             runner.backward(if scale == 1.0 { loss } else { loss * scale })?;
             self.working_copy.iter().for_each(WorkingCopy::add_gradients_to_master);
@@ -59,18 +117,30 @@ impl Networks {
         value
     }
 
-    /// The sum of the lessons' mean squared errors.
+    /// The sum of the samples' mean squared errors.
     pub fn evaluate(&self, samples: &[TrainingSample]) -> Result<f64> {
         let _no_grad = tch::no_grad_guard();
         self.working_copy.iter().for_each(WorkingCopy::refresh);
-        Ok(loss(LossKind::L2, &self.family.predict(&mut BlockRunner::new(false), samples)?, samples)
-            .double_value(&[]))
+        Ok(loss(LossKind::L2, &self.predict(&mut Plain, samples)?, samples).double_value(&[]))
     }
 
-    /// The latents of a new image.
-    pub fn draw(&self, inputs: &GenerationInputs) -> Result<Tensor> {
+    /// The latents of a new image, with classifier-free guidance (Ho and Salimans, 2022).
+    pub fn generate(
+        &self,
+        GenerationInputs { generation, prompts, blank, noise }: &GenerationInputs,
+    ) -> Result<Tensor> {
         self.working_copy.iter().for_each(WorkingCopy::refresh);
-        self.family.draw(inputs)
+        let _no_grad = tch::no_grad_guard();
+        let (text, sizes) =
+            (self.encode(&mut Plain, prompts)?, &[SizeConditioning::whole(generation.size); 2]);
+        let predict = |latents: &Tensor, timestep: f32| {
+            let with_blank = |blank: &Tensor| Tensor::cat(&[latents, &upload(blank, self.device)], 1);
+            let latents = &blank.map_or_else(|| latents.shallow_clone(), with_blank).repeat([2, 1, 1, 1]);
+            let batch = NoisyBatch { latents, timesteps: &[timestep; 2], sizes };
+            let predictions = self.denoiser.forward(&mut Plain, batch, &text).chunk(2, 0);
+            predictions[0].lerp(&predictions[1], generation.guidance)
+        };
+        Ok(self.objective.generate(generation, &|number| upload(&noise(number), self.device), &predict))
     }
 }
 

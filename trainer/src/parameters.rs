@@ -7,14 +7,15 @@ use std::ops::Range;
 use anyhow::Result;
 use coord_job::settings::Settings;
 use coord_job::{Purpose, Randomness};
-use coord_model::trainable::{Parameter, Part, TrainableSpec};
+use coord_model::parameters::{Parameter, Part};
+use coord_model::trainable::TrainableSpec;
 use coord_model::{Model, Network, starting_values};
 use tch::{Device, Kind, Tensor};
 
 use crate::job::JobError;
-use crate::nn::{read_stored, read_weight, sides};
 use crate::torch::set_gradient;
 use crate::watchdog;
+use crate::weight_files::{read_stored, read_weight, sides};
 
 /// As A1111 starts a hypernetwork's weights.
 const HYPER_DEVIATION: f64 = 0.01;
@@ -31,7 +32,7 @@ pub struct Parameters {
 
 impl Parameters {
     pub fn new(model: &Model, trainable: TrainableSpec, settings: &Settings, device: Device) -> Result<Self> {
-        let list = trainable.parameters(&model.architecture);
+        let list = trainable.parameters(&*model.spec);
         let given = match trainable {
             TrainableSpec::Nothing => HashMap::new(),
             _ => starting_values(model, &trainable).map_err(|error| JobError(error.to_string()))?,

@@ -7,10 +7,10 @@ use coord_model::trainable::TrainableSpec;
 use tch::{Device, Tensor};
 
 use crate::job::JobError;
-use crate::nn::sides;
 use crate::optimizer::{self, Optimizer, ParamSlice, Update, clip_factor};
 use crate::parameters::Parameters;
 use crate::torch::with_host_floats;
+use crate::weight_files::sides;
 
 pub struct State {
     /// The last step that was applied.

@@ -16,23 +16,12 @@ pub fn sides(shape: &[u32]) -> Vec<i64> {
     shape.iter().map(|&side| side.into()).collect()
 }
 
-pub(super) fn read_named<T>(
-    weights: &Weights,
-    name: &str,
-    read: impl FnOnce(&TensorInfo) -> Result<T>,
-) -> Result<T> {
-    weights
-        .info(name)
-        .context("it is not there")
-        .and_then(read)
-        .with_context(|| format!("cannot read the model's {name}"))
-}
-
 pub fn read_weight(weights: &Weights, name: &str) -> Result<Tensor> {
-    read_named(weights, name, read_stored)
+    let info = weights.info(name).with_context(|| format!("the model has no {name}"))?;
+    read_stored(info).with_context(|| format!("cannot read the model's {name}"))
 }
 
-pub(super) fn saved_kind(info: &TensorInfo) -> Result<Kind> {
+pub fn saved_kind(info: &TensorInfo) -> Result<Kind> {
     Ok(match info.element.clone().map_err(anyhow::Error::msg)? {
         Element::F32 => Kind::Float,
         Element::F16 => Kind::Half,
@@ -49,7 +38,7 @@ pub fn read_stored(info: &TensorInfo) -> Result<Tensor> {
     Ok(span.as_strided(&shape, &strides, 0).reshape(-1).view(&shape[..]))
 }
 
-pub(super) fn read_onto(info: &TensorInfo, kind: Kind, device: Device) -> Result<Tensor> {
+pub fn read_onto(info: &TensorInfo, kind: Kind, device: Device) -> Result<Tensor> {
     let saved = saved_kind(info)?;
     if !info.is_contiguous() || info.span() <= PIECE as u64 / 4 || (saved, Device::Cpu) == (kind, device) {
         return Ok(upload(&read_stored(info)?, device).to_kind(kind));

@@ -2,7 +2,7 @@
 //! each gradient to the fp32 sum, takes a third of an adapted layer's kernels. With the copy, a whole pass takes five.
 
 use anyhow::Result;
-use coord_model::trainable::{Parameter, Part};
+use coord_model::parameters::{Parameter, Part};
 use tch::{Kind, Tensor};
 
 use crate::parameters::Parameters;

@@ -1,6 +1,6 @@
-//! Keys of the latent cache, which all jobs on a coordinator share.
+//! Keys of the cache of latents and text embeddings, which all jobs on a coordinator share.
 //!
-//! A key is the hash of a JSON object that names everything its latents depend on. The objects are written out
+//! A key is the hash of a JSON object that names everything its tensors depend on. The objects are written out
 //! here, so renaming a Rust type cannot change a key.
 
 use std::collections::BTreeMap;
@@ -23,7 +23,7 @@ impl Manifest {
             let augmentation = self.augmentation(image);
             let inputs = json!({
                 "version": VERSION,
-                "vae": self.model_hashes(|name| self.is_vae_file(name)),
+                "vae": self.model_hashes(|name| self.is_file_of(Network::Vae, name)),
                 "tiled_vae": self.settings.train.tiled_vae,
                 "inpainting": is_inpainting,
                 "file": image.file,
@@ -37,6 +37,26 @@ impl Manifest {
             hash(inputs)
         };
         self.all_images().enumerate().map(key).collect()
+    }
+
+    /// One key for each of [`Self::cached_prompts`].
+    pub fn text_embedding_keys(&self, text_encoders: &[Network]) -> Vec<Digest> {
+        let files = self.model_hashes(|name| {
+            name.starts_with("tokenizer")
+                || text_encoders.iter().any(|&network| self.is_file_of(network, name))
+        });
+        let train = &self.settings.train;
+        let key = |prompt: String| {
+            hash(json!({
+                "version": VERSION,
+                "text_encoders": files,
+                "prompt": prompt,
+                "frozen_weights": train.frozen_weights,
+                "clip_skip": train.clip_skip,
+                "max_tokens": train.max_tokens,
+            }))
+        };
+        self.cached_prompts(&self.trainable()).into_iter().flatten().map(key).collect()
     }
 
     /// The base model generates class images, without the adapter that the job starts from.
@@ -59,9 +79,9 @@ impl Manifest {
         })
     }
 
-    fn is_vae_file(&self, name: &str) -> bool {
-        name == Network::Vae.config()
-            || Network::Vae.weight_files(&self.model.files).iter().any(|(own, _)| *own == name)
+    fn is_file_of(&self, network: Network, name: &str) -> bool {
+        name == network.config()
+            || network.weight_files(&self.model.files).iter().any(|(own, _)| *own == name)
     }
 
     fn model_hashes(&self, is_wanted: impl Fn(&str) -> bool) -> BTreeMap<&String, &Blob> {
@@ -97,6 +117,29 @@ mod tests {
 
     fn keys(manifest: Value) -> Vec<Digest> {
         serde_json::from_value::<Manifest>(manifest).unwrap().latent_keys(false)
+    }
+
+    #[test]
+    fn a_prompts_key_depends_on_the_text_encoder_and_there_is_none_while_that_trains() {
+        let keys_with = |key: &str, value: Value, weights: &str| {
+            let mut manifest = manifest();
+            manifest["settings"]["train"][key] = value;
+            manifest["model"]["files"][Network::TextEncoder.weights()] = json!(Blob::of(weights.as_bytes()));
+            serde_json::from_value::<Manifest>(manifest).unwrap().text_embedding_keys(&[Network::TextEncoder])
+        };
+        // The caption, the class prompt, and the empty negative prompt.
+        let usual = keys_with("seed", json!(1), "a");
+        assert_eq!((usual.len(), &usual), (3, &keys_with("precision", json!("bf16"), "a")));
+        let changes = [
+            ("seed", json!(1), "b"),
+            ("clip_skip", json!(2), "a"),
+            ("max_tokens", json!(150), "a"),
+            ("frozen_weights", json!("int8"), "a"),
+        ];
+        for (key, value, weights) in changes {
+            assert!(keys_with(key, value, weights).iter().all(|key| !usual.contains(key)), "{key}");
+        }
+        assert_eq!(keys_with("text_encoder_learning_rate", json!(1e-4), "a"), []);
     }
 
     #[test]

@@ -1,9 +1,10 @@
 //! What a job asks of a device.
 
 use coord_model::files::START;
+use coord_model::layer::total_weights;
 use coord_model::resources::{MAX_CACHED_PROMPTS, OptimizerSize, Workload};
 use coord_model::trainable::{self, TrainableSpec};
-use coord_model::{Architecture, Network, TokenizeOptions};
+use coord_model::{ModelSpec, Network, TokenizeOptions};
 
 use crate::Manifest;
 use crate::settings::{FrozenWeights, Method, Optimizer, Settings, Size, SyncMode, Targets};
@@ -40,12 +41,12 @@ impl Manifest {
         }
     }
 
-    /// An embedding's word in captions and prompts.
+    /// A trained embedding's word in captions and prompts.
     pub fn token(&self) -> &str {
         self.settings.embedding.token.as_ref().unwrap_or(&self.name).as_str()
     }
 
-    /// How prompts are read while `trainable` is in place.
+    /// How prompts are tokenized while `trainable` is in place.
     pub fn reading(&self, trainable: &TrainableSpec) -> TokenizeOptions<'_> {
         let new_word = if let TrainableSpec::Embedding { vectors } = *trainable {
             Some((self.token(), vectors))
@@ -55,14 +56,28 @@ impl Manifest {
         TokenizeOptions { chunks: self.settings.train.max_tokens.chunks() as usize, new_word }
     }
 
+    /// The prompts whose text embeddings are cached while `trainable` is in place, in a fixed order. `None` if the
+    /// text encoders must run in every step, because they train or because there are too many prompts.
+    pub fn cached_prompts(&self, trainable: &TrainableSpec) -> Option<Vec<String>> {
+        let prompts = match trainable {
+            // The base model only generates images, so it needs no captions.
+            TrainableSpec::Nothing => {
+                self.generations().flat_map(|one| [one.prompt, one.negative_prompt]).collect()
+            }
+            _ => self.prompts()?,
+        };
+        (prompts.len() <= MAX_CACHED_PROMPTS && !trainable.changes_text())
+            .then(|| prompts.into_iter().collect())
+    }
+
     /// Needs the model's configs but not its weights, so a job can be planned before they are uploaded.
-    pub fn workload(&self, architecture: Architecture) -> Workload {
+    pub fn workload(&self, spec: &dyn ModelSpec) -> Workload {
         let train = &self.settings.train;
         let weight_bytes =
             |(position, network): (usize, Network)| match (train.frozen_weights, self.model.weight_bytes) {
                 (FrozenWeights::Saved, Some(known)) => known[position].get().into(),
                 (FrozenWeights::Saved, None) => {
-                    let values: u64 = architecture.layers(network).iter().map(|layer| layer.weights()).sum();
+                    let values = total_weights(&spec.layers(network));
                     let files =
                         network.weight_files(&self.model.files).into_iter().map(|(_, blob)| blob.size);
                     if files.fold(0, u64::saturating_add) < 4 * values { 2 } else { 4 }
@@ -77,7 +92,7 @@ impl Manifest {
         Workload {
             trainable: self.trainable(),
             trains: !self.only_samples,
-            weight_bytes: [(0, Network::Unet), (1, Network::TextEncoder)].map(weight_bytes),
+            weight_bytes: [(0, spec.denoiser()), (1, Network::TextEncoder)].map(weight_bytes),
             optimizer: match train.optimizer {
                 Optimizer::Adamw => OptimizerSize::BytesEach(8),
                 Optimizer::Adamw8bit => OptimizerSize::BytesEach(2),
@@ -95,14 +110,13 @@ impl Manifest {
                 SyncMode::Local => [12, 20],
             },
             tiled_vae: train.tiled_vae,
-            architecture,
         }
     }
 
-    /// Why the settings do not suit this model.
-    pub fn misfit(&self, architecture: &Architecture) -> Option<String> {
-        let (skip, timesteps) = (self.settings.train.clip_skip.get(), architecture.noise.num_train_timesteps);
-        let layers = architecture.texts[0].num_hidden_layers;
+    /// The reason, if any, why the settings do not suit this model.
+    pub fn misfit(&self, spec: &dyn ModelSpec) -> Option<String> {
+        let (skip, timesteps) = (self.settings.train.clip_skip.get(), spec.timesteps());
+        let layers = spec.max_clip_skip();
         if skip > layers {
             Some(format!("the text encoder has {layers} layers; lower `clip_skip`"))
         } else if self.settings.loss.timesteps.is_some_and(|[_, end]| end.get() > timesteps) {

@@ -7,10 +7,11 @@ use serde_json::{Map, Value};
 use tempfile::TempDir;
 
 use crate::config::Prediction;
+use crate::families::{InferredConfigs, infer_configs, read_spec};
 use crate::files::{Chosen, Prefer, SCHEDULER, SINGLE_FILE, START, is_text, list, select, select_weights};
 use crate::hub::Hub;
 use crate::stored::Index;
-use crate::{Architecture, ModelError, ModelFiles, Network, single};
+use crate::{ModelError, ModelFiles, Network};
 
 const EXTENSIONS: [&str; 5] = [".safetensors", ".ckpt", ".bin", ".pt", ".pth"];
 
@@ -56,10 +57,9 @@ pub fn locate(wanted: &ModelRequest, progress: Progress<'_>) -> Result<Source, M
     if let Some(path) = source.files.0.get(SINGLE_FILE).cloned() {
         let index = Index::read(&path)
             .map_err(|problem| ModelError::file(&format!("file {}", source.name), problem))?;
-        single::refuse_other_kinds(&index)?;
-        let (configs, guess) = single::configs(&index, &path, wanted.vae.is_some())?;
+        let InferredConfigs { texts, guess } = infer_configs(&index, &path, wanted.vae.is_some())?;
         source.warnings.extend(guess.filter(|_| wanted.prediction.is_none()));
-        configs.into_iter().try_for_each(|(name, text)| source.write(&name, text))?;
+        texts.into_iter().try_for_each(|(name, text)| source.write(&name, text))?;
     }
     if let Some(vae) = &wanted.vae {
         let choose = |listed: &[String], prefer| {
@@ -116,7 +116,7 @@ fn find(
     };
     // A model that cannot be trained is refused before gigabytes of it are downloaded.
     let vet = |configs: &ModelFiles| {
-        if configs.0.contains_key(SCHEDULER) { Architecture::read(configs).map(drop) } else { Ok(()) }
+        if configs.0.contains_key(SCHEDULER) { read_spec(configs).map(drop) } else { Ok(()) }
     };
     let (files, commit) =
         Hub::from_environment().fetch(id, revision.unwrap_or("main"), choose, vet, progress)?;

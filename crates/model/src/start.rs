@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 
 use crate::files::START;
-use crate::single::unet_paths;
+use crate::model::Model;
+use crate::parameters::{Parameter, Part};
+use crate::spec::ModelSpec;
 use crate::stored::{Index, TensorInfo};
-use crate::trainable::{Lora, Parameter, Part, TrainableSpec, kohya_module};
-use crate::{Architecture, Model, ModelError, Network};
+use crate::trainable::{Lora, TrainableSpec};
+use crate::{ModelError, Network};
 
 pub struct StartingValue {
     pub tensor: TensorInfo,
@@ -21,9 +23,9 @@ pub fn starting_values(model: &Model, trainable: &TrainableSpec) -> Result<Value
     let Ok(path) = model.files.path(START) else { return Ok(Values::new()) };
     let index =
         Index::read(path).map_err(|problem| ModelError::Start(format!("{}: {problem}", path.display())))?;
-    let parameters = trainable.parameters(&model.architecture);
+    let parameters = trainable.parameters(&*model.spec);
     let values = match trainable {
-        TrainableSpec::Lora(_) => lora(&index, &model.architecture, &parameters),
+        TrainableSpec::Lora(_) => lora(&index, &*model.spec, &parameters),
         TrainableSpec::Embedding { .. } | TrainableSpec::Hypernetwork(_) => by_name(&index, &parameters),
         TrainableSpec::Full { .. } | TrainableSpec::Nothing => {
             Err("a whole model is trained on by naming it as `base`".into())
@@ -59,8 +61,9 @@ fn by_name(index: &Index, parameters: &[Parameter]) -> Result<Values, String> {
     parameters.iter().map(value).collect()
 }
 
-/// A tensor's module as kohya would name it, and which of `down`, `up` and `alpha` it is.
-fn parse<'a>(name: &str, architecture: &Architecture) -> Option<(String, &'a str)> {
+/// A tensor's module, and which of `down`, `up` and `alpha` it is. The module is named as in
+/// [`ModelSpec::lora_modules`].
+fn parse<'a>(name: &str, spec: &dyn ModelSpec) -> Option<(String, &'a str)> {
     let endings = [
         (".lora_down.weight", "down"),
         (".lora_up.weight", "up"),
@@ -80,18 +83,16 @@ fn parse<'a>(name: &str, architecture: &Architecture) -> Option<(String, &'a str
         return Some((module.into(), part));
     }
     let module = module.trim_start_matches("base_model.model.");
-    let within = |network: Network| {
-        Some((network, module.strip_prefix(network.config().split('/').next()?)?.strip_prefix('.')?))
-    };
-    let (network, path) = Network::ALL.into_iter().find_map(within).unwrap_or((Network::Unet, module));
+    let within =
+        |network: Network| Some((network, module.strip_prefix(network.folder())?.strip_prefix('.')?));
+    let (network, path) = spec.networks().into_iter().find_map(within).unwrap_or((spec.denoiser(), module));
     let path = format!("{}$", path.trim_start_matches("text_model."))
         .replace(".processor", "")
         .replace("to_out$", "to_out.0");
-    Some((kohya_module(architecture.family, network, path.trim_end_matches('$')), part))
+    Some((format!("{}_{}", network.folder(), path.trim_end_matches('$').replace('.', "_")), part))
 }
 
-fn lora(index: &Index, architecture: &Architecture, parameters: &[Parameter]) -> Result<Values, String> {
-    let family = architecture.family;
+fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result<Values, String> {
     let everything = Lora {
         rank: 1,
         alpha: 1.0,
@@ -100,21 +101,19 @@ fn lora(index: &Index, architecture: &Architecture, parameters: &[Parameter]) ->
         text: true,
         is_plus: false,
     };
-    let (possible, original) =
-        (TrainableSpec::Lora(everything).parameters(architecture), unet_paths(&architecture.unet));
-    // Either way of naming the UNet's layers is found in the wild.
+    let possible = TrainableSpec::Lora(everything).parameters(spec);
+    let names: HashMap<_, _> =
+        spec.networks().into_iter().map(|network| (network, spec.lora_modules(network))).collect();
     let mut layers = HashMap::new();
     for down in possible.iter().filter(|parameter| parameter.part != Part::Up) {
         let path = down.path.trim_end_matches(".down");
-        for path in [path].into_iter().chain(original.get(path).map(String::as_str)) {
-            layers.insert(kohya_module(family, down.network, path), down);
-        }
+        layers.extend(names[&down.network][path].iter().map(|module| (module, down)));
     }
     let other_family =
-        |detail: String| format!("it is no plain LoRA for this {} model, since {detail}", family.name());
+        |detail: String| format!("it is no plain LoRA for this {} model, since {detail}", spec.name());
     let mut modules = BTreeMap::<_, HashMap<_, _>>::new();
     for (name, tensor) in &index.tensors {
-        let found = parse(name, architecture).and_then(|(module, part)| Some((*layers.get(&module)?, part)));
+        let found = parse(name, spec).and_then(|(module, part)| Some((*layers.get(&module)?, part)));
         let (down, part) =
             found.ok_or_else(|| other_family(format!("it has a tensor {}", name.escape_debug())))?;
         if part == "down" && tensor.shape.get(1) != down.shape.get(1) {
@@ -154,5 +153,5 @@ fn lora(index: &Index, architecture: &Architecture, parameters: &[Parameter]) ->
 fn declared_alpha(index: &Index, parameter: &Parameter) -> Option<f64> {
     let config: serde_json::Value =
         serde_json::from_str(index.metadata.get("lora_adapter_metadata")?).ok()?;
-    config[format!("{}.lora_alpha", parameter.network.config().split('/').next()?)].as_f64()
+    config[format!("{}.lora_alpha", parameter.network.folder())].as_f64()
 }

@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use coord_model::{Model, ModelFiles, TokenizeOptions, Tokenizer};
+use coord_model::{Model, ModelFiles, TokenizeOptions};
 use coord_test_servers::cached;
 use serde_json::Value;
 
@@ -58,6 +58,6 @@ fn truncated_tokens_are_counted_and_a_placeholder_matches_only_whole_words() {
         .encode("Rex, rexes and T-rex", TokenizeOptions { new_word: Some(("rex", 2)), ..ONE_CHUNK })
         .unwrap()
         .ids;
-    let new: Vec<_> = ids.iter().filter_map(|id| id.checked_sub(Tokenizer::NEW)).collect();
+    let new: Vec<_> = ids.iter().filter_map(|id| id.checked_sub(coord_model::NEW_TOKEN)).collect();
     assert_eq!(new, [0, 1, 0, 1]);
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use coord_blobs::Digest;
 use coord_job::settings::Settings;
-use coord_model::{Architecture, ModelFiles};
+use coord_model::ModelFiles;
 use coord_test_servers::cached;
 use serde_json::{Value, json};
 
@@ -84,10 +84,10 @@ fn each_family_and_method_keeps_its_parameters_in_the_released_order() {
     ];
     let order_hash = |family: &str| {
         let files = ModelFiles::in_folder(&cached("references").join(family)).unwrap();
-        let architecture = Architecture::read(&files).unwrap();
+        let spec = coord_model::read_spec(&files).unwrap();
         let lines = methods.iter().flat_map(|method| {
             let settings: Settings = serde_json::from_value(method.clone()).unwrap();
-            settings.trainable().parameters(&architecture)
+            settings.trainable().parameters(&*spec)
         });
         let lines = lines.map(|one| format!("{} {} {}\n", one.network.folder(), one.name, json!(one.shape)));
         format!("{:.12}", Digest::of(lines.collect::<String>()))

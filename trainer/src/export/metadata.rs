@@ -5,32 +5,19 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use coord_job::settings::{Method, Optimizer};
 use coord_job::{ImageRecord, Manifest};
-use coord_model::config::Prediction;
-use coord_model::{Architecture, Family};
+use coord_model::ModelSpec;
 use serde_json::json;
 
 use crate::tensor_file::Labels;
 
 /// Values are spelt as Python prints them, since that is what the readers parse.
-pub(super) fn describe(
-    manifest: &Manifest,
-    architecture: &Architecture,
-    step: u32,
-    started: SystemTime,
-) -> Labels {
-    let (settings, family) = (&manifest.settings, architecture.family);
+pub(super) fn describe(manifest: &Manifest, spec: &dyn ModelSpec, step: u32, started: SystemTime) -> Labels {
+    let (settings, names) = (&manifest.settings, spec.export_names());
     let (lora, train, loss) = (&settings.lora, &settings.train, &settings.loss);
-    let is_v = architecture.noise.prediction_type == Prediction::V;
-    let (version, specified) = match (family, is_v) {
-        (Family::Sd1, _) => (if is_v { "sd_v1_v" } else { "sd_v1" }, "stable-diffusion-v1"),
-        (Family::Sd2, false) => ("sd_v2", "stable-diffusion-v2-512"),
-        (Family::Sd2, true) => ("sd_v2_v", "stable-diffusion-v2-768-v"),
-        (Family::Sdxl, _) => ("sdxl_base_v1-0", "stable-diffusion-xl-v1-base"),
-    };
-    let (kind, is_diffusers) = match settings.method {
-        Method::Lora => ("/lora", family != Family::Sdxl),
-        Method::Embedding => ("/textual-inversion", false),
-        Method::Full | Method::Hypernetwork => ("", false),
+    let kind = match settings.method {
+        Method::Lora => "/lora",
+        Method::Embedding => "/textual-inversion",
+        Method::Full | Method::Hypernetwork => "",
     };
     let optimizer = match train.optimizer {
         Optimizer::Adamw => "Adamw",
@@ -41,7 +28,6 @@ pub(super) fn describe(
     };
     // A whole number keeps its `.0`.
     let float = |number: f64| json!(number).to_string();
-    let flag = |is_so| if is_so { "True" } else { "False" }.to_owned();
     let unless = |number: f64, usual: f64| if number == usual { "None".into() } else { number.to_string() };
     let size = manifest.resolution();
     let now = SystemTime::now();
@@ -50,9 +36,7 @@ pub(super) fn describe(
     let epoch = (u64::from(step) * u64::from(train.batch.get())).div_ceil(manifest.epoch_slots());
     let entries = [
         ("ss_output_name", manifest.name.to_string()),
-        ("ss_base_model_version", version.into()),
-        ("ss_v2", flag(family == Family::Sd2)),
-        ("ss_zero_terminal_snr", flag(architecture.noise.rescale_betas_zero_snr)),
+        ("ss_base_model_version", names.kohya_version.into()),
         ("ss_sd_model_name", manifest.model.name.clone()),
         ("ss_clip_skip", unless(train.clip_skip.get().into(), 1.0)),
         ("ss_max_token_length", unless((75 * train.max_tokens.chunks()).into(), 75.0)),
@@ -83,15 +67,13 @@ pub(super) fn describe(
         ("ss_training_finished_at", seconds(now)),
         ("ss_training_comment", concat!("Trained with coord ", env!("CARGO_PKG_VERSION")).into()),
         ("modelspec.sai_model_spec", "1.0.1".into()),
-        ("modelspec.architecture", format!("{specified}{kind}")),
+        ("modelspec.architecture", format!("{}{kind}", names.architecture)),
         (
             "modelspec.implementation",
-            if is_diffusers { "diffusers" } else { "https://github.com/Stability-AI/generative-models" }
-                .into(),
+            names.implementations[usize::from(settings.method != Method::Lora)].into(),
         ),
         ("modelspec.title", manifest.name.to_string()),
         ("modelspec.resolution", size.to_string()),
-        ("modelspec.prediction_type", if is_v { "v" } else { "epsilon" }.into()),
         ("modelspec.date", humantime::format_rfc3339_seconds(now).to_string()),
     ];
     let mut arguments = json!({"rank_dropout": lora.rank_dropout, "module_dropout": lora.module_dropout, "loraplus_lr_ratio": lora.plus_ratio});
@@ -108,6 +90,7 @@ pub(super) fn describe(
     let entries =
         entries.into_iter().chain(of_a_lora.into_iter().filter(|_| settings.method == Method::Lora));
     entries
+        .chain(names.more)
         .chain(manifest.model.revision.clone().map(|commit| ("ss_sd_model_revision", commit)))
         .map(|(key, value)| (key.to_owned(), value))
         .collect()

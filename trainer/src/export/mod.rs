@@ -2,16 +2,17 @@
 
 mod hypernetwork;
 mod metadata;
-mod whole_model;
 
 use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
 use coord_blobs::Hashing;
 use coord_job::settings::{OutputFormat, OutputPrecision};
-use coord_model::trainable::{Part, TrainableSpec};
+use coord_model::parameters::Part;
+use coord_model::trainable::TrainableSpec;
 use tch::{Device, Kind, Tensor};
 
+use crate::families;
 use crate::job::{Job, JobError};
 use crate::state::State;
 use crate::tensor_file::{self, Content, Entry, arrange};
@@ -30,13 +31,18 @@ pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<
             .all(|extreme| extreme.double_value(&[]).abs() <= largest),
         JobError("the weights have grown beyond the output's precision; lower `learning_rate`".into())
     );
-    let mut labels = metadata::describe(manifest, &job.model.architecture, state.step, started);
+    let mut labels = metadata::describe(manifest, &*job.model.spec, state.step, started);
+    let family = families::of(&job.model)?;
     let content = match &parameters.trainable {
         TrainableSpec::Full { .. } if manifest.settings.output.format == OutputFormat::Diffusers => {
             let within = |(path, content)| (format!("{}/{path}", manifest.model_stem(state.step)), content);
-            return Ok(whole_model::folder(&job.model, parameters, kind)?.into_iter().map(within).collect());
+            return Ok(family
+                .diffusers_folder(&job.model, parameters, kind)?
+                .into_iter()
+                .map(within)
+                .collect());
         }
-        TrainableSpec::Full { .. } => whole_model::single_file(&job.model, parameters, kind, labels)?,
+        TrainableSpec::Full { .. } => family.single_file(&job.model, parameters, kind, labels)?,
         TrainableSpec::Hypernetwork(shape) => Content::Bytes(hypernetwork::archive(shape, state, manifest)?),
         TrainableSpec::Lora(_) | TrainableSpec::Embedding { .. } | TrainableSpec::Nothing => {
             let mut entries = Vec::new();

@@ -3,7 +3,7 @@ use coord_model::resources::ATTENTION_CHUNK;
 use tch::Tensor;
 
 use super::hypernetwork::Mlp;
-use super::layers::{GroupNorm, Grouping, Linear, add_rows, to_rows};
+use super::layers::Linear;
 use super::loader::Loader;
 use crate::torch::chunked_attention;
 
@@ -41,7 +41,7 @@ enum Inputs {
     Apart { layers: Box<[Linear; 3]>, hypernetwork: Option<[Mlp; 2]> },
 }
 
-pub(super) struct Attention {
+pub struct Attention {
     inputs: Inputs,
     to_out: Linear,
     pub trains: bool,
@@ -51,7 +51,7 @@ pub(super) struct Attention {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Attending {
+pub enum Attending {
     Itself,
     Context,
     EarlierTokens,
@@ -105,25 +105,5 @@ impl Attention {
         };
         let attended = attend(self.kernel, &[0, 1, 2].map(|part| inputs[part].transpose(1, 2)), self.causal);
         self.to_out.forward(&attended.transpose(1, 2).reshape([-1, width]))
-    }
-}
-
-/// The VAE's attention among an image's pixels.
-pub(super) struct PixelAttention {
-    group_norm: GroupNorm,
-    attention: Attention,
-}
-
-impl PixelAttention {
-    pub fn load(at: Loader, grouping: Grouping) -> Result<Self> {
-        Ok(Self {
-            group_norm: GroupNorm::load(at.at("group_norm"), grouping)?,
-            attention: Attention::load(at, 1, Attending::Itself)?,
-        })
-    }
-
-    pub fn forward(&self, x: &Tensor) -> Tensor {
-        let rows = to_rows(&self.group_norm.forward(x));
-        add_rows(x, &self.attention.forward(&rows, &rows, x.size()[0]))
     }
 }

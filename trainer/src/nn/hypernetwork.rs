@@ -6,7 +6,7 @@ use super::layers::{LAYER_NORM_EPS, LayerNorm, Linear};
 use super::loader::Loader;
 
 /// Changes what is attended to, before it becomes keys or values.
-pub(super) struct Mlp {
+pub struct Mlp {
     stages: Vec<(Linear, Nonlinearity, Option<LayerNorm>)>,
 }
 

@@ -1,18 +1,18 @@
 use anyhow::Result;
 use tch::Tensor;
 
+use super::adapter::{self, ConvAdapter, Geometry, LinearAdapter};
 use super::loader::Loader;
-use super::lora::{LoraAdapter, RowAdapters};
-use super::weight::Weight;
+use super::weight::{BaseWeight, Dense, concatenate};
 
 /// PyTorch's default.
-pub(super) const LAYER_NORM_EPS: f64 = 1e-5;
+pub const LAYER_NORM_EPS: f64 = 1e-5;
 
 /// A linear layer or a 1x1 convolution, over rows of features.
-pub(super) struct Linear {
-    weight: Weight,
-    bias: Option<Weight>,
-    adapters: Option<RowAdapters>,
+pub struct Linear {
+    weight: Box<dyn BaseWeight>,
+    bias: Option<Dense>,
+    adapter: Option<Box<dyn LinearAdapter>>,
 }
 
 impl Linear {
@@ -22,70 +22,64 @@ impl Linear {
 
     /// Frozen layers of one shape as one, whose outputs are theirs side by side.
     pub fn join(layers: &[Loader]) -> Result<Self> {
-        let joined = |read: fn(&Loader) -> Result<Weight>| {
-            layers.iter().map(read).collect::<Result<_>>().map(Weight::join)
+        let bias = || {
+            let parts = layers.iter().map(|at| Ok(at.small("bias")?.stored)).collect::<Result<_>>();
+            parts.map(|parts| Dense::new(concatenate(parts), layers[0].placement.compute))
         };
         Ok(Self {
-            weight: joined(|at| at.large("weight"))?,
-            bias: layers[0].has("bias").then(|| joined(|at| at.small("bias"))).transpose()?,
-            adapters: RowAdapters::join(layers.iter().filter_map(Loader::adapter).collect())?,
+            weight: Loader::large(layers, "weight")?,
+            bias: layers[0].has("bias").then(bias).transpose()?,
+            adapter: adapter::for_linear(layers)?,
         })
     }
 
     pub fn forward(&self, rows: &Tensor) -> Tensor {
-        let (weight, bias) = (self.weight.matrix(), self.bias.as_ref().map(Weight::get));
-        match &self.adapters {
-            Some(adapters) => adapters.project(rows, (&weight, bias.as_ref())),
-            None => rows.linear(&weight, bias),
+        let bias = self.bias.as_ref().map(Dense::dequantize);
+        match &self.adapter {
+            Some(adapter) => adapter.forward(&*self.weight, bias.as_ref(), rows),
+            None => self.weight.linear(rows, bias.as_ref()),
         }
     }
 }
 
-pub(super) struct Conv {
-    weight: Weight,
-    bias: Weight,
-    adapter: Option<LoraAdapter>,
-    stride: i64,
-    padding: i64,
+pub struct Conv {
+    weight: Box<dyn BaseWeight>,
+    bias: Dense,
+    adapter: Option<Box<dyn ConvAdapter>>,
+    geometry: Geometry,
 }
 
 impl Conv {
     /// A convolution that keeps the image's size.
     pub fn load(at: Loader) -> Result<Self> {
-        let weight = at.large("weight")?;
-        let padding = weight.size()[2] / 2;
-        Ok(Self { weight, bias: at.small("bias")?, adapter: at.adapter(), stride: 1, padding })
+        let weight = Loader::large(std::slice::from_ref(&at), "weight")?;
+        let geometry = Geometry { stride: 1, padding: weight.size()[2] / 2 };
+        Ok(Self { weight, bias: at.small("bias")?, adapter: adapter::for_conv(&at), geometry })
     }
 
     pub fn halving(self, padding: i64) -> Self {
-        Self { stride: 2, padding, ..self }
+        Self { geometry: Geometry { stride: 2, padding }, ..self }
     }
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        let output = x.conv2d(
-            &self.weight.get(),
-            Some(self.bias.get()),
-            [self.stride; 2],
-            [self.padding; 2],
-            [1, 1],
-            1,
-        );
-        self.adapter
-            .iter()
-            .fold(output, |output, adapter| adapter.add_to_image(output, x, self.stride, self.padding))
+        let bias = self.bias.dequantize();
+        match &self.adapter {
+            Some(adapter) => adapter.forward(&*self.weight, &bias, x, self.geometry),
+            None => self.geometry.convolve(x, &self.weight.dequantize(), Some(&bias)),
+        }
     }
 }
 
 /// How a network's group norms are set up.
 #[derive(Clone, Copy)]
-pub(super) struct Grouping {
+pub struct Grouping {
     pub groups: u32,
     pub eps: f64,
 }
 
-pub(super) struct GroupNorm {
-    weight: Weight,
-    bias: Weight,
+pub struct GroupNorm {
+    weight: Dense,
+    bias: Dense,
     grouping: Grouping,
 }
 
@@ -97,8 +91,8 @@ impl GroupNorm {
     pub fn forward(&self, x: &Tensor) -> Tensor {
         x.group_norm(
             self.grouping.groups.into(),
-            Some(self.weight.get()),
-            Some(self.bias.get()),
+            Some(self.weight.dequantize()),
+            Some(self.bias.dequantize()),
             self.grouping.eps,
             true,
         )
@@ -111,9 +105,9 @@ impl GroupNorm {
     }
 }
 
-pub(super) struct LayerNorm {
-    weight: Weight,
-    bias: Weight,
+pub struct LayerNorm {
+    weight: Dense,
+    bias: Dense,
     width: i64,
     eps: f64,
 }
@@ -125,17 +119,23 @@ impl LayerNorm {
     }
 
     pub fn forward(&self, rows: &Tensor) -> Tensor {
-        rows.layer_norm([self.width], Some(self.weight.get()), Some(self.bias.get()), self.eps, true)
+        rows.layer_norm(
+            [self.width],
+            Some(self.weight.dequantize()),
+            Some(self.bias.dequantize()),
+            self.eps,
+            true,
+        )
     }
 }
 
 /// `[batch, channels, height, width]` as one row for each pixel.
-pub(super) fn to_rows(image: &Tensor) -> Tensor {
+pub fn to_rows(image: &Tensor) -> Tensor {
     image.permute([0, 2, 3, 1]).flatten(0, 2)
 }
 
 /// Adds rows back to the image that they came from.
-pub(super) fn add_rows(image: &Tensor, rows: &Tensor) -> Tensor {
+pub fn add_rows(image: &Tensor, rows: &Tensor) -> Tensor {
     let size = image.size();
     image + rows.view([size[0], size[2], size[3], size[1]]).permute([0, 3, 1, 2])
 }

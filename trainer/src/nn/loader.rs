@@ -2,19 +2,19 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use coord_job::settings::FrozenWeights;
-use coord_model::blocks::join;
-use coord_model::trainable::{Parameter, Part, TrainableSpec};
+use coord_model::layer::join;
+use coord_model::parameters::Parameter;
+use coord_model::trainable::TrainableSpec;
 use coord_model::{Model, Network, TensorInfo, Weights};
 use tch::{Device, Kind, Tensor};
 
 use super::AttentionKernel;
 use super::dropout::Dropout;
 use super::hypernetwork::Mlp;
-use super::lora::LoraAdapter;
-use super::stored::{read_named, read_onto};
-use super::weight::Weight;
+use super::weight::{BaseWeight, Dense, load_frozen};
 use crate::parameters::Parameters;
 use crate::torch::upload;
+use crate::weight_files::read_onto;
 
 /// Where and how a network runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,13 +46,13 @@ impl Placement {
     }
 }
 
-/// A position among a network's weights.
+/// A module's path within a network, from which its weights and parameters are loaded.
 #[derive(Clone)]
 pub struct Loader<'a> {
     weights: &'a Weights,
     network: Network,
     training: Option<(&'a Parameters, &'a Rc<Dropout>)>,
-    pub(super) placement: Placement,
+    pub placement: Placement,
     path: String,
 }
 
@@ -65,16 +65,16 @@ impl<'a> Loader<'a> {
         Self { training: Some((parameters, dropout)), ..self }
     }
 
-    pub(super) fn at(&self, name: &str) -> Self {
+    pub fn at(&self, name: &str) -> Self {
         Self { path: join(&self.path, name), ..self.clone() }
     }
 
-    pub(super) fn has(&self, name: &str) -> bool {
+    pub fn has(&self, name: &str) -> bool {
         self.weights.info(&join(&self.path, name)).is_some() || self.parameter(name).is_some()
     }
 
     /// Whether anything from here down trains.
-    pub(super) fn trains(&self) -> bool {
+    pub fn trains(&self) -> bool {
         let is_within = |path: &str| {
             self.path.is_empty() || path.strip_prefix(&self.path).is_some_and(|rest| rest.starts_with('.'))
         };
@@ -82,23 +82,24 @@ impl<'a> Loader<'a> {
         list.any(|parameter| parameter.network == self.network && is_within(&parameter.path))
     }
 
-    pub(super) fn parameter(&self, name: &str) -> Option<(&'a Parameter, Weight)> {
-        let (parameter, leaf) = self.training?.0.leaf(self.network, join(&self.path, name))?;
-        Some((parameter, Weight::whole(leaf, self.placement.compute)))
+    /// `None` for a network that is loaded only for inference.
+    pub fn trainable(&self) -> Option<&'a TrainableSpec> {
+        self.training.map(|(parameters, _)| &parameters.trainable)
     }
 
-    pub(super) fn adapter(&self) -> Option<LoraAdapter> {
-        let ((parameter, down), (_, up)) = self.parameter("down").zip(self.parameter("up"))?;
-        let Part::Down(alpha) = parameter.part else { return None };
-        let (rank, dropout) = (parameter.shape[0], self.training?.1.clone());
-        let columns = dropout.add_layer(&parameter.name, rank.into());
-        Some(LoraAdapter { down, up, scale: alpha / f64::from(rank), dropout, columns })
+    pub fn dropout(&self) -> Option<&'a Rc<Dropout>> {
+        self.training.map(|(_, dropout)| dropout)
+    }
+
+    pub fn parameter(&self, name: &str) -> Option<(&'a Parameter, Dense)> {
+        let (parameter, leaf) = self.training?.0.leaf(self.network, join(&self.path, name))?;
+        Some((parameter, Dense::new(leaf, self.placement.compute)))
     }
 
     /// For the keys and for the values, of whatever the layer `to_keys` takes.
-    pub(super) fn hypernetwork(&self, to_keys: &str) -> Result<Option<[Mlp; 2]>> {
-        match self.training.map(|(parameters, _)| &parameters.trainable) {
-            Some(TrainableSpec::Hypernetwork(shape)) if self.network == Network::Unet => {
+    pub fn hypernetwork(&self, to_keys: &str) -> Result<Option<[Mlp; 2]>> {
+        match self.trainable() {
+            Some(TrainableSpec::Hypernetwork(shape)) if !self.network.is_text() => {
                 let weight = self.weights.info(&join(&self.at(to_keys).path, "weight"));
                 let width = weight.and_then(|info| info.shape.get(1)).context("the model lacks a layer")?;
                 let side = |side| Mlp::load(Self { path: format!("{width}.{side}"), ..self.clone() }, shape);
@@ -108,20 +109,29 @@ impl<'a> Loader<'a> {
         }
     }
 
-    /// A bias or a gain, which is never rounded.
-    pub(super) fn small(&self, name: &str) -> Result<Weight> {
+    /// A bias or a norm's gain, which is never rounded.
+    pub fn small(&self, name: &str) -> Result<Dense> {
         let Placement { device, compute, .. } = self.placement;
-        self.weight_or(name, |saved| Ok(Weight::whole(read_onto(saved, compute, device)?, compute)))
+        match self.parameter(name) {
+            Some((_, trained)) => Ok(trained),
+            None => Ok(Dense::new(read_onto(self.saved(name)?, compute, device)?, compute)),
+        }
     }
 
-    pub(super) fn large(&self, name: &str) -> Result<Weight> {
-        self.weight_or(name, |saved| Weight::frozen(saved, self.placement))
+    /// The weight `name` of each of these layers, as one. Only frozen weights can be joined.
+    pub fn large(layers: &[Self], name: &str) -> Result<Box<dyn BaseWeight>> {
+        if let [only] = layers
+            && let Some((_, trained)) = only.parameter(name)
+        {
+            return Ok(Box::new(trained));
+        }
+        let saved: Vec<_> = layers.iter().map(|at| at.saved(name)).collect::<Result<_>>()?;
+        load_frozen(&saved, layers[0].placement)
+            .with_context(|| format!("cannot read the model's {}", join(&layers[0].path, name)))
     }
 
-    fn weight_or(&self, name: &str, freeze: impl FnOnce(&TensorInfo) -> Result<Weight>) -> Result<Weight> {
-        self.parameter(name).map_or_else(
-            || read_named(self.weights, &join(&self.path, name), freeze),
-            |(_, trained)| Ok(trained),
-        )
+    fn saved(&self, name: &str) -> Result<&'a TensorInfo> {
+        let name = join(&self.path, name);
+        self.weights.info(&name).with_context(|| format!("the model has no {name}"))
     }
 }

@@ -1,28 +1,16 @@
-//! Stable Diffusion's networks. Field names are the names of the weights.
+//! The layers that every family builds its networks from, and the seams below a layer: how its frozen weight is
+//! stored, which adapter changes it, and how a block of layers is run.
 
-mod attention;
-mod clip;
+pub mod adapter;
+pub mod attention;
 pub mod dropout;
 mod hypernetwork;
-mod layers;
-mod loader;
-mod lora;
-mod resnet;
-mod runner;
-mod stage;
-mod stored;
-mod text;
-mod tiles;
-mod transformer;
-mod unet;
-mod vae;
-mod weight;
+pub mod layers;
+pub mod loader;
+pub mod runner;
+pub mod weight;
 
 pub use attention::{AttentionKernel, attend};
 pub use dropout::Dropout;
 pub use loader::{Loader, Placement};
-pub use runner::BlockRunner;
-pub use stored::{read_stored, read_weight, sides};
-pub use text::{Encoded, TextEncoders};
-pub use unet::Unet;
-pub use vae::{Decoder, Encoder};
+pub use runner::{BlockRunner, Checkpointed, Plain};

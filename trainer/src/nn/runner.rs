@@ -1,52 +1,85 @@
+//! A forward pass is a chain of blocks. A runner decides what is kept of each until the backward pass.
+
 use tch::{TchError, Tensor};
 
 use crate::torch::backward_from;
 
-/// Activation checkpointing. A forward pass is a chain of segments; with `gradient_checkpointing` only their
-/// outputs are kept, and the backward pass runs each segment again, last first.
-///
-/// Every input of a segment that needs a gradient must be the output of another segment.
-pub struct BlockRunner<'a> {
-    gradient_checkpointing: bool,
-    segments: Vec<(Tensor, Box<dyn FnOnce() -> Tensor + 'a>)>,
+/// It must give the same result every time that it is called.
+pub type Block<'a> = Box<dyn Fn(&[&Tensor]) -> Tensor + 'a>;
+
+/// Every input of a block that needs a gradient must be the output of another block.
+pub trait BlockRunner<'a> {
+    /// `trains` says whether the block uses a parameter.
+    fn run(&mut self, trains: bool, inputs: &[&Tensor], block: Block<'a>) -> Tensor;
+
+    /// Adds the gradients of `loss` to those of the parameters.
+    fn backward(&mut self, loss: Tensor) -> Result<(), TchError>;
 }
 
-impl<'a> BlockRunner<'a> {
-    pub fn new(gradient_checkpointing: bool) -> Self {
-        Self { gradient_checkpointing, segments: Vec::new() }
-    }
-
-    /// `trains` says whether `work` uses a parameter.
-    pub(crate) fn segment<const N: usize>(
+impl<'a> dyn BlockRunner<'a> + '_ {
+    /// [`BlockRunner::run`] for a closure that names its inputs.
+    pub fn block<const N: usize>(
         &mut self,
         trains: bool,
         inputs: [&Tensor; N],
-        work: impl Fn([&Tensor; N]) -> Tensor + 'a,
+        block: impl Fn([&Tensor; N]) -> Tensor + 'a,
     ) -> Tensor {
-        if !self.gradient_checkpointing || !trains && !inputs.iter().any(|input| input.requires_grad()) {
-            return work(inputs);
-        }
-        let output = {
-            let _no_grad = tch::no_grad_guard();
-            work(inputs).detach()
-        };
-        let output = output.set_requires_grad(true);
-        let inputs = inputs.map(Tensor::shallow_clone);
-        self.segments.push((output.shallow_clone(), Box::new(move || work(inputs.each_ref()))));
-        output
+        self.run(trains, &inputs, Box::new(move |inputs| block(std::array::from_fn(|at| inputs[at]))))
+    }
+}
+
+/// Keeps all activations, as autograd does by itself.
+pub struct Plain;
+
+impl<'a> BlockRunner<'a> for Plain {
+    fn run(&mut self, _trains: bool, inputs: &[&Tensor], block: Block<'a>) -> Tensor {
+        block(inputs)
     }
 
-    pub fn backward(mut self, loss: Tensor) -> Result<(), TchError> {
-        // It may not depend on what trains, as with an embedding that no prompt of the pass has.
+    fn backward(&mut self, loss: Tensor) -> Result<(), TchError> {
+        // The loss may not depend on any parameter, as with an embedding that no prompt of this pass has.
         if loss.requires_grad() {
             loss.backward();
         }
-        drop(loss);
-        while let Some((output, again)) = self.segments.pop() {
+        Ok(())
+    }
+}
+
+/// Gradient checkpointing (Chen et al., "Training Deep Nets with Sublinear Memory Cost", 2016). It keeps only the
+/// blocks' outputs, and the backward pass runs each block again, last first.
+#[derive(Default)]
+pub struct Checkpointed<'a>(Vec<Recorded<'a>>);
+
+struct Recorded<'a> {
+    inputs: Vec<Tensor>,
+    block: Block<'a>,
+    output: Tensor,
+}
+
+impl<'a> BlockRunner<'a> for Checkpointed<'a> {
+    fn run(&mut self, trains: bool, inputs: &[&Tensor], block: Block<'a>) -> Tensor {
+        if !trains && !inputs.iter().any(|input| input.requires_grad()) {
+            return block(inputs);
+        }
+        let output = {
+            let _no_grad = tch::no_grad_guard();
+            block(inputs).detach()
+        };
+        let output = output.set_requires_grad(true);
+        let inputs = inputs.iter().map(|input| input.shallow_clone()).collect();
+        self.0.push(Recorded { inputs, block, output: output.shallow_clone() });
+        output
+    }
+
+    fn backward(&mut self, loss: Tensor) -> Result<(), TchError> {
+        Plain.backward(loss)?;
+        while let Some(Recorded { inputs, block, output }) = self.0.pop() {
             let gradient = output.grad();
             drop(output);
             if gradient.defined() {
-                backward_from(&again(), &gradient)?;
+                let recomputed = block(&Vec::from_iter(&inputs));
+                drop(inputs);
+                backward_from(&recomputed, &gradient)?;
             }
         }
         Ok(())

@@ -1,98 +1,129 @@
+//! The formats in which a layer's weight is kept in memory.
+
 use anyhow::Result;
 use coord_job::settings::FrozenWeights;
 use coord_model::TensorInfo;
 use tch::{Kind, Tensor};
 
 use super::Placement;
-use super::stored::{read_onto, read_stored, saved_kind};
+use crate::weight_files::{read_onto, read_stored, saved_kind};
 
-/// A weight, kept in whichever form its network can afford.
-pub(super) struct Weight {
-    stored: Tensor,
-    /// For 8-bit weights: what one unit of each output's row is worth.
-    units: Option<Tensor>,
+/// A base model's weight, with its outputs along the first side. Every result is in the compute type.
+pub trait BaseWeight {
+    fn size(&self) -> Vec<i64>;
+
+    fn dequantize(&self) -> Tensor;
+
+    /// Only these rows, for an embedding table.
+    fn rows(&self, indices: &Tensor) -> Tensor;
+
+    /// The weight of a linear layer or of a 1x1 convolution, as a matrix.
+    fn matrix(&self) -> Tensor {
+        let weight = self.dequantize();
+        if weight.dim() == 2 { weight } else { weight.flatten(1, -1) }
+    }
+
+    fn linear(&self, rows: &Tensor, bias: Option<&Tensor>) -> Tensor {
+        rows.linear(&self.matrix(), bias)
+    }
+}
+
+/// Loads frozen weights as one, whose outputs are theirs side by side. Rounding is done on the host, so that every
+/// vendor gets the same values.
+pub fn load_frozen(saved: &[&TensorInfo], placement: Placement) -> Result<Box<dyn BaseWeight>> {
+    let Placement { device, compute, .. } = placement;
+    let stays_narrow =
+        |kind: Kind| placement.narrow_weights && kind.elt_size_in_bytes() < compute.elt_size_in_bytes();
+    let kept_kind = |kind| if stays_narrow(kind) { kind } else { compute };
+    let rounded =
+        |saved, kind| Ok(read_stored(saved)?.to_kind(kind).to_device(device).to_kind(kept_kind(kind)));
+    let dense = |&saved| match placement.rounding {
+        FrozenWeights::Saved => read_onto(saved, kept_kind(saved_kind(saved)?), device),
+        FrozenWeights::Fp16 => rounded(saved, Kind::Half),
+        FrozenWeights::Bf16 => rounded(saved, Kind::BFloat16),
+        FrozenWeights::Int8 => Ok(Int8::quantize(saved, placement)?.dequantize()),
+    };
+    if placement.rounding == FrozenWeights::Int8 && placement.narrow_weights {
+        let parts =
+            saved.iter().map(|saved| Int8::quantize(saved, placement).map(|part| (part.codes, part.scales)));
+        let (codes, scales) = parts.collect::<Result<_>>()?;
+        return Ok(Box::new(Int8 { codes: concatenate(codes), scales: concatenate(scales), compute }));
+    }
+    Ok(Box::new(Dense::new(concatenate(saved.iter().map(dense).collect::<Result<_>>()?), compute)))
+}
+
+/// A single part is not copied.
+pub(super) fn concatenate(mut parts: Vec<Tensor>) -> Tensor {
+    if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(&parts, 0) }
+}
+
+/// Floating-point values, converted at each use unless they are in the compute type. A parameter is one of these.
+pub struct Dense {
+    pub stored: Tensor,
     compute: Kind,
 }
 
-impl Weight {
-    /// Rounds on the host, so that every vendor gets the same values.
-    pub fn frozen(saved: &TensorInfo, placement: Placement) -> Result<Self> {
-        let stays = |kind: Kind| {
-            placement.narrow_weights && kind.elt_size_in_bytes() < placement.compute.elt_size_in_bytes()
-        };
-        let (stored, units) = match placement.rounding {
-            FrozenWeights::Saved => {
-                let kind = Some(saved_kind(saved)?).filter(|&kind| stays(kind)).unwrap_or(placement.compute);
-                (read_onto(saved, kind, placement.device)?, None)
-            }
-            FrozenWeights::Fp16 => (read_stored(saved)?.to_kind(Kind::Half), None),
-            FrozenWeights::Bf16 => (read_stored(saved)?.to_kind(Kind::BFloat16), None),
-            FrozenWeights::Int8 => {
-                let mut values = read_stored(saved)?.to_kind(Kind::Float);
-                let within_row: Vec<_> = (1..values.dim() as i64).collect();
-                let units = values.abs().amax(&within_row[..], true).clamp_min(1e-30) / 127.0;
-                values /= &units;
-                (values.round_().to_kind(Kind::Int8), Some(units.to_device(placement.device)))
-            }
-        };
-        let narrow = Self { stored: stored.to_device(placement.device), units, compute: placement.compute };
-        Ok(if stays(narrow.stored.kind()) {
-            narrow
-        } else {
-            Self { stored: narrow.get(), units: None, ..narrow }
-        })
+impl Dense {
+    pub fn new(stored: Tensor, compute: Kind) -> Self {
+        Self { stored, compute }
     }
 
-    /// One that is small enough to keep as it is used, or an fp32 parameter, which is narrowed at each use.
-    pub fn whole(stored: Tensor, compute: Kind) -> Self {
-        Self { stored, units: None, compute }
+    fn convert(&self, values: Tensor) -> Tensor {
+        if values.kind() == self.compute { values } else { values.to_kind(self.compute) }
     }
+}
 
-    /// A 1x1 convolution's weight as a linear layer's.
-    pub fn matrix(&self) -> Tensor {
-        if self.stored.dim() == 2 { self.get() } else { self.get().flatten(1, -1) }
-    }
-
-    /// The parameter itself, of one that trains.
-    pub fn leaf(&self) -> &Tensor {
-        &self.stored
-    }
-
-    /// Frozen ones as a single layer's, whose outputs are theirs side by side.
-    pub fn join(mut parts: Vec<Self>) -> Self {
-        if parts.len() == 1 {
-            return parts.remove(0);
-        }
-        let units: Option<Vec<_>> = parts.iter().map(|part| part.units.as_ref()).collect();
-        Self {
-            stored: Tensor::cat(&Vec::from_iter(parts.iter().map(|part| &part.stored)), 0),
-            units: units.map(|units| Tensor::cat(&units, 0)),
-            compute: parts[0].compute,
-        }
-    }
-
-    pub fn size(&self) -> Vec<i64> {
+impl BaseWeight for Dense {
+    fn size(&self) -> Vec<i64> {
         self.stored.size()
     }
 
-    pub fn get(&self) -> Tensor {
-        self.widen(self.stored.shallow_clone(), self.units.as_ref())
+    fn dequantize(&self) -> Tensor {
+        self.convert(self.stored.shallow_clone())
     }
 
-    pub fn rows(&self, indices: &Tensor) -> Tensor {
-        let units = self.units.as_ref().map(|units| units.index_select(0, indices));
-        self.widen(self.stored.index_select(0, indices), units.as_ref())
+    fn rows(&self, indices: &Tensor) -> Tensor {
+        self.convert(self.stored.index_select(0, indices))
+    }
+}
+
+/// Symmetric 8-bit codes, with one scale for each output.
+struct Int8 {
+    codes: Tensor,
+    scales: Tensor,
+    compute: Kind,
+}
+
+impl Int8 {
+    fn quantize(saved: &TensorInfo, Placement { device, compute, .. }: Placement) -> Result<Self> {
+        let mut values = read_stored(saved)?.to_kind(Kind::Float);
+        let within_row: Vec<_> = (1..values.dim() as i64).collect();
+        let scales = values.abs().amax(&within_row[..], true).clamp_min(1e-30) / 127.0;
+        values /= &scales;
+        let codes = values.round_().to_kind(Kind::Int8).to_device(device);
+        Ok(Self { codes, scales: scales.to_device(device), compute })
     }
 
-    fn widen(&self, stored: Tensor, units: Option<&Tensor>) -> Tensor {
-        match units {
+    fn scale(&self, codes: &Tensor, scales: &Tensor) -> Tensor {
+        if codes.device().is_cuda() {
             // A card's kernel converts as it reads and writes, so it needs one pass and no fp32 copy.
-            Some(units) if stored.device().is_cuda() => {
-                stored.mul_out(&Tensor::empty(stored.size(), (self.compute, stored.device())), units)
-            }
-            Some(units) => stored.to_kind(Kind::Float).g_mul_(units).to_kind(self.compute),
-            None if stored.kind() == self.compute => stored,
-            None => stored.to_kind(self.compute),
+            codes.mul_out(&Tensor::empty(codes.size(), (self.compute, codes.device())), scales)
+        } else {
+            codes.to_kind(Kind::Float).g_mul_(scales).to_kind(self.compute)
         }
+    }
+}
+
+impl BaseWeight for Int8 {
+    fn size(&self) -> Vec<i64> {
+        self.codes.size()
+    }
+
+    fn dequantize(&self) -> Tensor {
+        self.scale(&self.codes, &self.scales)
+    }
+
+    fn rows(&self, indices: &Tensor) -> Tensor {
+        self.scale(&self.codes.index_select(0, indices), &self.scales.index_select(0, indices))
     }
 }

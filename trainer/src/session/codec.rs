@@ -12,10 +12,12 @@ use tch::{Device, Kind, Tensor};
 
 use super::images::{DecodedView, decode_views};
 use crate::engine::TrainEngine;
-use crate::family::{GenerationInputs, normal};
+use crate::families;
+use crate::family::normal;
 use crate::job::Job;
-use crate::latents::{Latent, SizeConditioning, pixels, with_hole};
-use crate::nn::{AttentionKernel, Decoder, Encoder, Loader, Placement};
+use crate::latents::{Latent, SizeConditioning, VaeEncoder, pixels, with_hole};
+use crate::networks::GenerationInputs;
+use crate::nn::{AttentionKernel, Loader, Placement};
 use crate::prefetch::Prefetcher;
 use crate::watchdog::timed;
 
@@ -23,7 +25,7 @@ pub struct ImageCodec {
     job: Arc<Job>,
     device: Device,
     images: Prefetcher<usize, Vec<DecodedView>>,
-    encoder: Option<Encoder>,
+    encoder: Option<Box<dyn VaeEncoder>>,
     blanks: HashMap<Size, Tensor>,
 }
 
@@ -42,16 +44,16 @@ impl ImageCodec {
         Loader::new(&self.job.model, Network::Vae, Placement { attention, ..Placement::plain(self.device) })
     }
 
-    fn encoder(&mut self) -> Result<&Encoder> {
+    fn encoder(&mut self) -> Result<&dyn VaeEncoder> {
         let encoder = match self.encoder.take() {
             Some(encoder) => encoder,
-            None => Encoder::load(
+            None => families::of(&self.job.model)?.vae_encoder(
+                &self.job.model,
                 self.vae(),
-                &self.job.model.architecture.vae,
                 self.job.manifest.settings.train.tiled_vae,
             )?,
         };
-        Ok(self.encoder.insert(encoder))
+        Ok(&**self.encoder.insert(encoder))
     }
 
     pub fn unload(&mut self) {
@@ -71,7 +73,7 @@ impl ImageCodec {
     }
 
     pub fn encode(&mut self, fitted: &RgbImage, size_conditioning: SizeConditioning) -> Result<Latent> {
-        let is_inpainting = self.job.model.architecture.is_inpainting();
+        let is_inpainting = self.job.model.spec.is_inpainting();
         let (encoder, pixels) = (self.encoder()?, pixels(fitted));
         timed(fitted.dimensions(), || {
             let mut latent = Latent::encode(encoder, &pixels, size_conditioning)?;
@@ -88,7 +90,7 @@ impl ImageCodec {
 
     /// An inpainting model draws by filling an image that is all hole.
     fn blank(&mut self, engine: &mut TrainEngine, size: Size) -> Result<Option<Tensor>> {
-        if self.job.model.architecture.is_inpainting() && !self.blanks.contains_key(&size) {
+        if self.job.model.spec.is_inpainting() && !self.blanks.contains_key(&size) {
             engine.make_room_for_vae()?;
             let hole = Tensor::ones([1, 1, size.height.into(), size.width.into()], tch::kind::FLOAT_CPU);
             let blank = with_hole(self.encoder()?, &hole.repeat([1, 3, 1, 1]), &hole);
@@ -106,9 +108,8 @@ impl ImageCodec {
         randomness: Randomness,
     ) -> Result<RgbImage> {
         let (job, size) = (self.job.clone(), generation.size);
-        let vae = &job.model.architecture.vae;
-        let shape =
-            [1, vae.latent_channels, size.height / vae.shrink(), size.width / vae.shrink()].map(i64::from);
+        let [channels, height, width] = job.model.spec.latent_shape((size.width, size.height));
+        let shape = [1, channels, height, width].map(i64::from);
         let randomness = generation.seed.map_or(randomness, |seed| Randomness::new(seed, "sample", 0));
         let noise = |number: u32| {
             normal(
@@ -126,11 +127,13 @@ impl ImageCodec {
             blank: blank.as_ref(),
             noise: &noise,
         };
-        let latents = engine.networks()?.draw(&inputs)?;
+        let latents = engine.networks()?.generate(&inputs)?;
         anyhow::ensure!(latents.isfinite().all().int64_value(&[]) == 1, "its latents are not finite");
 
         engine.make_room_for_vae()?;
-        let pixels = Decoder::load(self.vae(), vae, job.manifest.settings.train.tiled_vae)?.decode(&latents);
+        let pixels = families::of(&job.model)?
+            .vae_decoder(&job.model, self.vae(), job.manifest.settings.train.tiled_vae)?
+            .decode(&latents);
         let bytes = ((pixels + 1.0) * 127.5).round().clamp(0, 255).to_kind(Kind::Uint8).permute([0, 2, 3, 1]);
         RgbImage::from_raw(size.width, size.height, bytes.flatten(0, -1).try_into()?)
             .context("the VAE drew another size")

@@ -21,6 +21,7 @@ use crate::export;
 use crate::job::Job;
 use crate::latents::{Latent, SizeConditioning};
 use crate::tensor_file::Content;
+use crate::text_cache::PromptEncoder;
 use crate::torch::{Backend, attempt};
 use crate::watchdog::{timed, waiting};
 
@@ -33,6 +34,7 @@ pub struct TaskRunner {
     backend: Backend,
     reporter: Reporter,
     codec: ImageCodec,
+    prompt_encoder: Option<PromptEncoder>,
     started: SystemTime,
     last_checkpoint: Instant,
     writing: Option<JoinHandle<()>>,
@@ -45,6 +47,7 @@ impl TaskRunner {
             job,
             backend,
             reporter,
+            prompt_encoder: None,
             started: SystemTime::now(),
             last_checkpoint: Instant::now(),
             writing: None,
@@ -52,16 +55,33 @@ impl TaskRunner {
     }
 
     pub fn encode(&mut self, position: usize, upcoming: &[usize]) -> Result<Blob> {
+        self.prompt_encoder = None;
         let wanted = self.job.image(position)?;
-        // No saver applies to the VAE: tiling changes the latents, so only the job can ask for it.
-        let with_remedy = |error: anyhow::Error| match self.backend.is_out_of_memory(&error) {
-            true => error.context("memory ran out; free some, set `tiled_vae = true`, or lower `resolution`"),
-            false => error,
-        };
         let views = attempt(|| self.codec.encode_file(position, upcoming))
-            .map_err(with_remedy)
+            .map_err(|error| self.with_remedy(error, "set `tiled_vae = true` or a lower `resolution`"))
             .with_context(|| format!("cannot encode {}", wanted.name))?;
         Ok(self.job.blobs.put(&Latent::write_all(&views)?)?)
+    }
+
+    pub fn encode_prompt(&mut self, prompt: &str) -> Result<Blob> {
+        self.codec.unload();
+        let bytes = attempt(|| {
+            let encoder = match self.prompt_encoder.take() {
+                Some(encoder) => encoder,
+                None => PromptEncoder::load(&self.job, self.backend.device)?,
+            };
+            self.prompt_encoder.insert(encoder).encode(&self.job, prompt)
+        });
+        let bytes = bytes.map_err(|error| self.with_remedy(error, "set `frozen_weights = \"int8\"`"));
+        Ok(self.job.blobs.put(&bytes.context("cannot encode a prompt")?)?)
+    }
+
+    /// No memory plan applies to encoding: what would save memory changes the result, so only the job can ask for it.
+    fn with_remedy(&self, error: anyhow::Error, remedy: &str) -> anyhow::Error {
+        match self.backend.is_out_of_memory(&error) {
+            true => error.context(format!("memory ran out; free some, or {remedy}")),
+            false => error,
+        }
     }
 
     pub fn encode_generated(
@@ -69,6 +89,7 @@ impl TaskRunner {
         engine: &mut TrainEngine,
         generation: &GenerationConfig,
     ) -> Result<Blob> {
+        self.prompt_encoder = None;
         let latent = engine.retry_on_oom(|engine| {
             let image = self.codec.draw(engine, generation, Randomness::new(0, "class", 0))?;
             self.codec.encode(&image, SizeConditioning::whole(generation.size))
@@ -82,6 +103,7 @@ impl TaskRunner {
 
     pub fn finish_encoding(&mut self) -> Result<()> {
         self.codec.unload();
+        self.prompt_encoder = None;
         self.backend.release_cache()
     }
 

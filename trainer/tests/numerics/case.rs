@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 
 use coord_blobs::{Blob, BlobFolder};
 use coord_job::{Example, Manifest, Randomness};
-use coord_model::trainable::Parameter;
+use coord_model::parameters::Parameter;
 use coord_model::{Model, ModelFiles};
 use coord_test_servers::cached;
-use coord_trainer::family::{Diffusion, Draws, TrainingSample};
+use coord_trainer::families::sd::{Diffusion, Draws, architecture};
+use coord_trainer::family::TrainingSample;
 use coord_trainer::job::Job;
 use coord_trainer::latents::{Latent, SizeConditioning};
 use coord_trainer::networks::Networks;
-use coord_trainer::nn::{BlockRunner, Placement};
+use coord_trainer::nn::{Placement, Plain};
 use coord_trainer::state::State;
 use coord_trainer::tensor_file::TensorFile;
 use serde_json::{Value, json};
@@ -115,19 +116,23 @@ impl Case {
 
     pub fn networks(&self, state: &State, placement: Placement) -> Networks {
         let Job { manifest, model, .. } = &self.job;
-        Networks::load(model, &manifest.settings, placement, &state.parameters, (None, &Default::default()))
-            .unwrap()
+        Networks::load(model, &manifest.settings, placement, &state.parameters, None).unwrap()
     }
 
     /// For the first step's lessons.
     pub fn predict(&self, state: &State) -> Tensor {
         let networks = self.networks(state, Placement::plain(Device::Cpu));
-        tch::no_grad(|| networks.family.predict(&mut BlockRunner::new(false), &self.samples(0)).unwrap())
+        tch::no_grad(|| networks.predict(&mut Plain, &self.samples(0)).unwrap())
+    }
+
+    pub fn captions(&self) -> impl Iterator<Item = &str> {
+        self.described["captions"].as_array().unwrap().iter().map(|caption| caption.as_str().unwrap())
     }
 
     pub fn samples(&self, step: u32) -> Vec<TrainingSample> {
-        let diffusion = Diffusion::new(&self.job.model.architecture.noise, &self.job.manifest.settings.loss);
-        let sample = |(at, caption): (usize, &Value)| {
+        let diffusion =
+            Diffusion::new(&architecture(&self.job.model).unwrap().noise, &self.job.manifest.settings.loss);
+        let sample = |(at, caption): (usize, &str)| {
             let own = |name: &str| self.expected(name).narrow(0, at as i64, 1);
             let latent = Latent {
                 mean: own("mean"),
@@ -153,8 +158,8 @@ impl Case {
                 randomness: Randomness::new(0, "", at as u64),
                 fixed_noise: None,
             };
-            diffusion.sample(&example, &latent, self.tokens(caption.as_str().unwrap()), draws)
+            diffusion.sample(&example, &latent, self.tokens(caption), draws)
         };
-        self.described["captions"].as_array().unwrap().iter().enumerate().map(sample).collect()
+        self.captions().enumerate().map(sample).collect()
     }
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 
 use coord_job::settings::{LearningRate, Train};
 use coord_test_servers::cached;
-use coord_trainer::family::{Diffusion, denoise};
+use coord_trainer::families::sd::{Diffusion, denoise};
 use coord_trainer::optimizer::{self, ParamSlice, Update};
 use coord_trainer::tensor_file::TensorFile;
 use serde_json::{from_value, json};

@@ -1,5 +1,8 @@
 use coord_job::settings::FrozenWeights;
-use coord_trainer::nn::{AttentionKernel, Placement, attend};
+use coord_trainer::job::Job;
+use coord_trainer::networks::Networks;
+use coord_trainer::nn::{AttentionKernel, Placement, Plain, attend};
+use coord_trainer::text_cache::TextCache;
 use coord_trainer::torch::chunked_attention;
 use tch::{Device, Kind, Tensor};
 
@@ -50,6 +53,20 @@ fn savers_that_keep_the_mathematics_give_the_plain_gradient() {
             );
             assert!(error < 1e-5, "{}, {name}: {error:.1e}", case.name);
         }
+    }
+}
+
+#[test]
+fn cached_text_embeddings_give_the_prediction_that_the_text_encoders_do() {
+    for case in ["sd21-full", "sdxl-v-full", "inpainting-hypernetwork"].map(Case::named) {
+        let (state, Job { model, manifest, .. }) = (case.fresh(), &case.job);
+        let prompts = Vec::from_iter(case.captions().map(|caption| (caption.to_owned(), None)));
+        let cache = TextCache::load(&case.job, &prompts, plain()).unwrap();
+        let networks =
+            Networks::load(model, &manifest.settings, plain(), &state.parameters, Some(cache)).unwrap();
+        let cached = networks.predict(&mut Plain, &case.samples(0)).unwrap();
+        let error = relative_error(&cached, &case.predict(&state));
+        assert!(error < 1e-5, "{}: {error:.1e}", case.name);
     }
 }
 

@@ -8,9 +8,10 @@ use std::time::SystemTime;
 
 use coord_job::settings::{Method, OutputFormat, OutputPrecision, Settings};
 use coord_model::files::START;
-use coord_model::{Architecture, Model, ModelFiles, ModelLocation, ModelRequest};
+use coord_model::{Model, ModelFiles, ModelLocation, ModelRequest};
 use coord_test_servers::cached;
 use coord_trainer::export;
+use coord_trainer::families::sd::architecture;
 use coord_trainer::state::State;
 use coord_trainer::tensor_file::{Entry, serialize};
 use serde_json::json;
@@ -55,9 +56,9 @@ fn diffusers_loads_every_output_whole_and_a_single_file_is_its_folder() {
     for (mut case, file, predicted) in cases {
         let is_lora = case.job.manifest.settings.method == Method::Lora;
         let mut assert_goes_on = |files: &ModelFiles, bound: f64| {
-            let noise = case.job.model.architecture.noise.clone();
+            let noise = architecture(&case.job.model).unwrap().noise.clone();
             case.job.model = Model::open(files).unwrap();
-            assert_eq!(case.job.model.architecture.noise, noise, "{}", case.name);
+            assert_eq!(architecture(&case.job.model).unwrap().noise, noise, "{}", case.name);
             let error = relative_error(&case.predict(&case.fresh()), &predicted);
             assert!(error < bound, "{}: {error:.1e} from {files:?}", case.name);
         };
@@ -97,13 +98,13 @@ fn at_full_size_the_names_and_shapes_are_kohyas_own() {
     let folder =
         PathBuf::from(std::env::var_os("COORD_TEST_KOHYA_KEYS").expect("make test-kohya KEYS=FOLDER"));
     for family in ["sd15", "sdxl"] {
-        let architecture =
-            Architecture::read(&ModelFiles::in_folder(&cached("full-size").join(family)).unwrap()).unwrap();
+        let spec = coord_model::read_spec(&ModelFiles::in_folder(&cached("full-size").join(family)).unwrap())
+            .unwrap();
         for (kind, lora) in [("lora", json!({})), ("locon", json!({"conv_rank": 8}))] {
             let settings: Settings =
                 serde_json::from_value(json!({"lora": lora, "train": {"text_encoder_learning_rate": 1}}))
                     .unwrap();
-            let parameters = settings.trainable().parameters(&architecture);
+            let parameters = settings.trainable().parameters(&*spec);
             let ours: BTreeSet<_> = parameters.into_iter().map(|one| (one.name, one.shape)).collect();
             let listed = fs::read_to_string(folder.join(format!("{family}-{kind}-keys.tsv"))).unwrap();
             let row = |line: &str| {

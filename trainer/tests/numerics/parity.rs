@@ -1,9 +1,10 @@
 use coord_job::settings::Size;
 use coord_model::Network;
 use coord_test_servers::cached;
-use coord_trainer::family::GenerationInputs;
+use coord_trainer::families;
 use coord_trainer::latents::{Latent, pixels, with_hole};
-use coord_trainer::nn::{Decoder, Encoder, Loader, Placement};
+use coord_trainer::networks::GenerationInputs;
+use coord_trainer::nn::{Loader, Placement};
 use coord_trainer::state::State;
 use coord_trainer::state::Total;
 use image::RgbImage;
@@ -47,9 +48,9 @@ fn assert_each_same(case: &Case, prefix: &str, state: &State, ours: &Tensor) {
 
 fn check_vae(case: &Case) {
     let model = &case.job.model;
-    let (at, config) =
-        (Loader::new(model, Network::Vae, Placement::plain(Device::Cpu)), &model.architecture.vae);
-    let encoder = Encoder::load(at.clone(), config, false).unwrap();
+    let (at, family) =
+        (Loader::new(model, Network::Vae, Placement::plain(Device::Cpu)), families::of(model).unwrap());
+    let encoder = family.vae_encoder(model, at.clone(), false).unwrap();
     let as_image = |bytes: &Tensor| {
         let (height, width, _) = bytes.size3().unwrap();
         pixels(
@@ -58,13 +59,13 @@ fn check_vae(case: &Case) {
         )
     };
     let images = Tensor::cat(&Vec::from_iter(case.expected("pixels").unbind(0).iter().map(as_image)), 0);
-    let latent = Latent::encode(&encoder, &images, Default::default()).unwrap();
+    let latent = Latent::encode(&*encoder, &images, Default::default()).unwrap();
     assert_same(case, "mean", &latent.mean);
     assert_same(case, "deviation", &latent.deviation);
     if case.reference.has("holes") {
-        assert_same(case, "beside", &with_hole(&encoder, &images, &case.expected("holes")));
+        assert_same(case, "beside", &with_hole(&*encoder, &images, &case.expected("holes")));
     }
-    let decoder = Decoder::load(at, config, false).unwrap();
+    let decoder = family.vae_decoder(model, at, false).unwrap();
     assert_same(case, "sample_pixels", &decoder.decode(&case.expected("sample_latents")));
 }
 
@@ -84,7 +85,7 @@ fn check_forward_passes(case: &Case) {
         blank: blank.as_ref(),
         noise: &noise,
     };
-    let drawn = case.networks(&state, Placement::plain(Device::Cpu)).family.draw(&inputs).unwrap();
+    let drawn = case.networks(&state, Placement::plain(Device::Cpu)).generate(&inputs).unwrap();
     assert_same(case, "sample_latents", &drawn);
 }
 

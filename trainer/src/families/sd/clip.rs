@@ -1,14 +1,14 @@
 use anyhow::Result;
-use coord_model::Tokenizer;
-use coord_model::config::{Activation, TextConfig};
+use coord_model::NEW_TOKEN;
+use coord_model::families::sd::config::{Activation, TextConfig};
 use coord_model::trainable::TrainableSpec;
 use tch::{Device, Tensor};
 
-use super::attention::{Attending, Attention};
-use super::layers::{LayerNorm, Linear};
-use super::loader::Loader;
-use super::runner::BlockRunner;
-use super::weight::Weight;
+use crate::nn::attention::{Attending, Attention};
+use crate::nn::layers::{LayerNorm, Linear};
+use crate::nn::loader::Loader;
+use crate::nn::runner::BlockRunner;
+use crate::nn::weight::{BaseWeight, Dense};
 use crate::torch::upload;
 
 struct EncoderLayer {
@@ -57,10 +57,10 @@ pub(super) struct Tap {
 
 pub(super) struct Clip {
     device: Device,
-    token_embedding: Weight,
+    token_embedding: Box<dyn BaseWeight>,
     /// The vectors of an embedding that trains.
-    new_tokens: Option<Weight>,
-    position_embedding: Weight,
+    new_tokens: Option<Dense>,
+    position_embedding: Dense,
     layers: Vec<EncoderLayer>,
     final_layer_norm: LayerNorm,
     text_projection: Option<Linear>,
@@ -73,7 +73,7 @@ impl Clip {
         let layer = |index| EncoderLayer::load(at.at(&format!("encoder.layers.{index}")), config);
         Ok(Self {
             device: at.placement.device,
-            token_embedding: at.large("embeddings.token_embedding.weight")?,
+            token_embedding: Loader::large(std::slice::from_ref(&at), "embeddings.token_embedding.weight")?,
             new_tokens: at.parameter(TrainableSpec::VECTORS).map(|(_, vectors)| vectors),
             position_embedding: at.small("embeddings.position_embedding.weight")?,
             layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
@@ -88,7 +88,7 @@ impl Clip {
     }
 
     fn embed(&self, ids: &Tensor) -> Tensor {
-        let (first_new, positions) = (i64::from(Tokenizer::NEW), self.position_embedding.get());
+        let (first_new, positions) = (i64::from(NEW_TOKEN), self.position_embedding.dequantize());
         let tokens = match &self.new_tokens {
             None => self.token_embedding.rows(ids),
             Some(vectors) => {
@@ -103,7 +103,7 @@ impl Clip {
     /// Of whole chunks' rows, the states at `kept` and, if it gives any, the pooled ones at `ends`.
     pub fn forward<'a>(
         &'a self,
-        runner: &mut BlockRunner<'a>,
+        runner: &mut dyn BlockRunner<'a>,
         ids: &[u32],
         kept: Tensor,
         ends: impl FnOnce() -> Tensor,
@@ -111,22 +111,22 @@ impl Clip {
         let batch = ids.len() as i64 / self.position_embedding.size()[0];
         let ids =
             upload(&Tensor::from_slice(&Vec::from_iter(ids.iter().map(|&id| i64::from(id)))), self.device);
-        let rows = runner.segment(self.embeddings_train, [&ids], |[ids]| self.embed(ids));
-        let through = |runner: &mut BlockRunner<'a>, layers: &'a [EncoderLayer], rows: Tensor| {
+        let rows = runner.block(self.embeddings_train, [&ids], |[ids]| self.embed(ids));
+        let through = |runner: &mut dyn BlockRunner<'a>, layers: &'a [EncoderLayer], rows: Tensor| {
             layers.iter().fold(rows, |rows, layer| {
-                runner.segment(layer.self_attn.trains, [&rows], move |[rows]| layer.forward(rows, batch))
+                runner.block(layer.self_attn.trains, [&rows], move |[rows]| layer.forward(rows, batch))
             })
         };
         let (before, after) =
             self.layers.split_at(self.layers.len().saturating_sub(self.tap.layers_left_out));
         let rows = through(runner, before, rows);
-        let states = runner.segment(false, [&rows, &kept], |[rows, kept]| {
+        let states = runner.block(false, [&rows, &kept], |[rows, kept]| {
             let rows = rows.index_select(0, kept);
             if self.tap.is_normed { self.final_layer_norm.forward(&rows) } else { rows }
         });
         let pooled = self.text_projection.as_ref().map(|projection| {
             let rows = through(runner, after, rows);
-            runner.segment(false, [&rows, &ends()], |[rows, ends]| {
+            runner.block(false, [&rows, &ends()], |[rows, ends]| {
                 projection.forward(&self.final_layer_norm.forward(&rows.index_select(0, ends)))
             })
         });

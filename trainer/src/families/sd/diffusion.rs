@@ -1,11 +1,13 @@
 //! How Stable Diffusion noises an image, and what it makes of each level of noise.
 
-use coord_job::settings::{HuberSchedule, Loss};
+use coord_job::settings::{GenerationConfig, HuberSchedule, Loss};
 use coord_job::{Example, Purpose};
-use coord_model::config::{NoiseConfig, Prediction};
+use coord_model::config::Prediction;
+use coord_model::families::sd::config::NoiseConfig;
 use tch::Tensor;
 
-use super::{Objective, TrainingSample, normal};
+use super::denoise;
+use crate::family::{Objective, TrainingSample, normal};
 use crate::latents::Latent;
 
 pub struct Diffusion {
@@ -108,5 +110,16 @@ impl Diffusion {
 impl Objective for Diffusion {
     fn sample(&self, example: &Example, latent: &Latent, prompt: Vec<u32>) -> TrainingSample {
         self.sample(example, latent, prompt, self.draws(example, latent))
+    }
+
+    fn generate(
+        &self,
+        config: &GenerationConfig,
+        noise: &dyn Fn(u32) -> Tensor,
+        predict: &dyn Fn(&Tensor, f32) -> Tensor,
+    ) -> Tensor {
+        denoise(self, config.sampler, config.steps, noise, |latents, timestep| {
+            predict(latents, timestep as f32)
+        })
     }
 }

@@ -4,18 +4,19 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use coord_job::FOLDER_INDEX;
-use coord_model::blocks::Layer;
 use coord_model::config::Prediction;
+use coord_model::families::sd::single_file::{OWN_FILES, Spellings};
+use coord_model::families::sd::{Architecture, ClipTokenizer, Version};
 use coord_model::files::{SCHEDULER, is_text};
-use coord_model::single::{OWN_FILES, Spellings};
-use coord_model::{Architecture, Family, Model, Network, Tokenizer};
+use coord_model::layer::Layer;
+use coord_model::{Model, ModelSpec, Network};
 use serde_json::{Value, json};
 use tch::{Kind, Tensor};
 
-use super::Content;
-use crate::nn::{read_weight, sides};
+use super::architecture;
 use crate::parameters::Parameters;
-use crate::tensor_file::{Entry, Labels};
+use crate::tensor_file::{Content, Entry, Labels};
+use crate::weight_files::{read_weight, sides};
 
 /// A network's tensors under diffusers' names. The VAE is never narrowed: SDXL's suffers from it.
 fn entries<'a>(model: &'a Model, parameters: &'a Parameters, network: Network, kind: Kind) -> Vec<Entry<'a>> {
@@ -30,7 +31,7 @@ fn entries<'a>(model: &'a Model, parameters: &'a Parameters, network: Network, k
         };
         Entry { name, shape: sides(&shape), kind, make: Box::new(make) }
     };
-    model.architecture.layers(network).iter().flat_map(Layer::tensors).map(entry).collect()
+    model.spec.layers(network).iter().flat_map(Layer::tensors).map(entry).collect()
 }
 
 fn text_files(model: &Model) -> Result<BTreeMap<String, String>> {
@@ -49,11 +50,11 @@ pub(super) fn single_file<'a>(
     kind: Kind,
     mut labels: Labels,
 ) -> Result<Content<'a>> {
-    let architecture = &model.architecture;
+    let architecture = architecture(model)?;
     let mut all = marks(architecture, kind);
     for network in architecture.networks() {
         let mut own = entries(model, parameters, network, kind);
-        if architecture.family == Family::Sd2 && network.is_text() {
+        if architecture.version == Version::Sd2 && network.is_text() {
             // Loaders want the layer after SD 2's last, and never use it. It gets that one's weights.
             let layers = architecture.texts[0].num_hidden_layers;
             let spare = |entry: Entry<'a>| {
@@ -66,7 +67,7 @@ pub(super) fn single_file<'a>(
     }
     let mut files = text_files(model)?;
     files.retain(|name, _| {
-        !name.starts_with("tokenizer/") || architecture.texts[0].vocab_size != Tokenizer::CLIP_TOKENS
+        !name.starts_with("tokenizer/") || architecture.texts[0].vocab_size != ClipTokenizer::CLIP_TOKENS
     });
     labels.insert(OWN_FILES.into(), serde_json::to_string(&files)?);
     Ok(Content::tensors(all, labels))
@@ -101,13 +102,13 @@ fn respell<'a>(entries: Vec<Entry<'a>>, spellings: &Spellings, network: Network)
 fn marks(architecture: &Architecture, kind: Kind) -> Vec<Entry<'static>> {
     let options = (kind, tch::Device::Cpu);
     let (noise, width) = (&architecture.noise, architecture.texts[0].hidden_size.into());
-    let mut marks = match architecture.family {
-        Family::Sd1 => Vec::new(),
-        Family::Sd2 => vec![
+    let mut marks = match architecture.version {
+        Version::Sd1 => Vec::new(),
+        Version::Sd2 => vec![
             ("cond_stage_model.model.logit_scale", Tensor::ones([], options)),
             ("cond_stage_model.model.text_projection", Tensor::eye(width, options)),
         ],
-        Family::Sdxl => vec![("conditioner.embedders.1.model.logit_scale", Tensor::ones([], options))],
+        Version::Sdxl => vec![("conditioner.embedders.1.model.logit_scale", Tensor::ones([], options))],
     };
     let flags = [("v_pred", noise.prediction_type == Prediction::V), ("ztsnr", noise.rescale_betas_zero_snr)];
     marks.extend(
@@ -121,11 +122,11 @@ pub(super) fn folder<'a>(
     parameters: &'a Parameters,
     kind: Kind,
 ) -> Result<Vec<(String, Content<'a>)>> {
-    let (architecture, mut texts) = (&model.architecture, text_files(model)?);
+    let (architecture, mut texts) = (architecture(model)?, text_files(model)?);
     let scheduler: Value = serde_json::from_str(
         texts.get(SCHEDULER).context("the model has no scheduler")?.trim_start_matches('\u{feff}'),
     )?;
-    let (family, is_xl) = (architecture.family, architecture.family == Family::Sdxl);
+    let (version, is_xl) = (architecture.version, architecture.version == Version::Sdxl);
     let mut index = json!({
         "_class_name": format!("StableDiffusion{}{}Pipeline", if is_xl { "XL" } else { "" }, if architecture.is_inpainting() { "Inpaint" } else { "" }),
         // diffusers reads it to tell the oldest inpainting pipelines from later ones.
@@ -142,7 +143,7 @@ pub(super) fn folder<'a>(
         .iter()
         .filter_map(|(name, text)| Some((name.strip_prefix("tokenizer/")?.to_owned(), text.clone())))
         .collect();
-    for (&network, suffix) in family.text_encoders().iter().zip(["", "_2"]) {
+    for (&network, suffix) in version.text_encoders().iter().zip(["", "_2"]) {
         let is_second = network == Network::TextEncoder2;
         index[format!("text_encoder{suffix}")] =
             json!(["transformers", if is_second { "CLIPTextModelWithProjection" } else { "CLIPTextModel" }]);
@@ -150,13 +151,13 @@ pub(super) fn folder<'a>(
         let config = json!({
             "tokenizer_class": "CLIPTokenizer",
             "model_max_length": architecture.text(network).max_position_embeddings,
-            "pad_token": if is_second || family == Family::Sd2 { "!" } else { "<|endoftext|>" },
+            "pad_token": if is_second || version == Version::Sd2 { "!" } else { "<|endoftext|>" },
         });
         let own =
             vocabulary.iter().cloned().chain([("tokenizer_config.json".into(), format!("{config:#}\n"))]);
         texts.extend(own.map(|(name, text)| (format!("tokenizer{suffix}/{name}"), text)));
     }
-    let weights = architecture.networks().map(|network| {
+    let weights = architecture.networks().into_iter().map(|network| {
         let mut own = entries(model, parameters, network, kind);
         // Without it, older versions of transformers start from random weights with only a warning.
         let prefixed =

@@ -1,8 +1,8 @@
 use anyhow::Result;
 use tch::Tensor;
 
-use super::layers::{Conv, GroupNorm, Grouping, Linear};
-use super::loader::Loader;
+use crate::nn::layers::{Conv, GroupNorm, Grouping, Linear};
+use crate::nn::loader::Loader;
 
 pub(super) struct Resnet {
     norm1: GroupNorm,

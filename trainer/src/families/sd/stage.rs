@@ -1,15 +1,15 @@
 //! Runs a list of blocks: the UNet, or either half of the VAE.
 
 use anyhow::Result;
-use coord_model::blocks::{Block, BlockKind, Skip};
+use coord_model::families::sd::blocks::{Block, BlockKind, Skip};
 use tch::Tensor;
 
-use super::attention::PixelAttention;
-use super::layers::{Conv, GroupNorm, Grouping};
-use super::loader::Loader;
 use super::resnet::Resnet;
-use super::runner::BlockRunner;
 use super::transformer::Transformer;
+use crate::nn::attention::{Attending, Attention};
+use crate::nn::layers::{Conv, GroupNorm, Grouping, add_rows, to_rows};
+use crate::nn::loader::Loader;
+use crate::nn::runner::BlockRunner;
 use crate::watchdog;
 
 /// Which sides are padded before an image is halved.
@@ -20,7 +20,7 @@ pub(super) enum Padding {
 }
 
 /// What the UNet is told besides the image.
-pub(super) struct Conditioning<'t> {
+pub(super) struct UnetInputs<'t> {
     pub time: &'t Tensor,
     pub context: &'t Tensor,
 }
@@ -68,34 +68,34 @@ impl Stages {
 
     pub fn forward<'a>(
         &'a self,
-        runner: &mut BlockRunner<'a>,
+        runner: &mut dyn BlockRunner<'a>,
         mut x: Tensor,
-        given: Option<Conditioning>,
+        given: Option<UnetInputs>,
     ) -> Tensor {
         let mut kept: Vec<Tensor> = Vec::new();
         for &(ref stage, ref skip, trains) in &self.0 {
             let joined = if *skip == Skip::Take { kept.pop() } else { None };
             x = match (stage, &given, joined) {
-                (Stage::Conv(conv), ..) => runner.segment(trains, [&x], |[x]| conv.forward(x)),
+                (Stage::Conv(conv), ..) => runner.block(trains, [&x], |[x]| conv.forward(x)),
                 (Stage::PaddedConv(conv), ..) => conv.forward(&x.constant_pad_nd([0, 1, 0, 1])),
                 (Stage::Upsample(conv), ..) => {
                     // An odd side was rounded up on the way down, so doubling would overshoot.
                     let doubled = || x.size()[2..].iter().map(|side| 2 * side).collect();
                     let size: Vec<_> = kept.last().map_or_else(doubled, |skip| skip.size()[2..].into());
-                    runner.segment(trains, [&x], move |[x]| {
+                    runner.block(trains, [&x], move |[x]| {
                         conv.forward(&x.upsample_nearest2d(&size[..], None, None))
                     })
                 }
                 (Stage::Head(norm, conv), ..) => {
-                    runner.segment(trains, [&x], |[x]| conv.forward(&norm.activate(x)))
+                    runner.block(trains, [&x], |[x]| conv.forward(&norm.activate(x)))
                 }
                 (Stage::Attention(attention), ..) => attention.forward(&x),
                 (Stage::Resnet(resnet), None, _) => resnet.forward(&x, None),
                 (Stage::Resnet(resnet), Some(given), None) => {
-                    runner.segment(trains, [&x, given.time], |[x, time]| resnet.forward(x, Some(time)))
+                    runner.block(trains, [&x, given.time], |[x, time]| resnet.forward(x, Some(time)))
                 }
                 (Stage::Resnet(resnet), Some(given), Some(joined)) => {
-                    runner.segment(trains, [&x, &joined, given.time], |[x, joined, time]| {
+                    runner.block(trains, [&x, &joined, given.time], |[x, joined, time]| {
                         resnet.forward(&Tensor::cat(&[x, joined], 1), Some(time))
                     })
                 }
@@ -110,5 +110,25 @@ impl Stages {
             }
         }
         x
+    }
+}
+
+/// The VAE's attention among an image's pixels.
+struct PixelAttention {
+    group_norm: GroupNorm,
+    attention: Attention,
+}
+
+impl PixelAttention {
+    fn load(at: Loader, grouping: Grouping) -> Result<Self> {
+        Ok(Self {
+            group_norm: GroupNorm::load(at.at("group_norm"), grouping)?,
+            attention: Attention::load(at, 1, Attending::Itself)?,
+        })
+    }
+
+    fn forward(&self, x: &Tensor) -> Tensor {
+        let rows = to_rows(&self.group_norm.forward(x));
+        add_rows(x, &self.attention.forward(&rows, &rows, x.size()[0]))
     }
 }

@@ -1,67 +1,51 @@
 //! From a prompt's tokens to what the UNet is told, through one text encoder or SDXL's two.
 
 use anyhow::Result;
-use coord_model::{Family, Model, Network};
+use coord_model::Network;
+use coord_model::families::sd::{Architecture, Version};
 use tch::{Device, Tensor};
 
 use super::clip::{Clip, Tap};
-use super::{BlockRunner, Loader, Placement};
+use crate::family::{Conditioning, Loaders, TextEncoder};
+use crate::nn::BlockRunner;
 use crate::torch::upload;
 
-pub struct Encoded {
-    /// One row for each position of each prompt.
-    pub context: Tensor,
-    /// One row for each prompt.
-    pub pooled: Option<Tensor>,
-}
+/// One row for each position of each prompt.
+pub(super) const CONTEXT: &str = "context";
+/// One row for each prompt, for SDXL only.
+pub(super) const POOLED: &str = "pooled";
 
-impl Encoded {
-    pub fn to_host(&self) -> Self {
-        let copy = |tensor: &Tensor| tensor.to_device(Device::Cpu);
-        Self { context: copy(&self.context), pooled: self.pooled.as_ref().map(copy) }
-    }
-
-    pub fn join(prompts: &[&Self], placement: Placement) -> Self {
-        let join = |parts: Vec<&Tensor>| placement.put(&Tensor::cat(&parts, 0));
-        let pooled: Option<_> = prompts.iter().map(|prompt| prompt.pooled.as_ref()).collect();
-        Self {
-            context: join(prompts.iter().map(|prompt| &prompt.context).collect()),
-            pooled: pooled.map(join),
-        }
-    }
-}
-
-pub struct TextEncoders {
+pub(super) struct ClipEncoders {
     encoders: Vec<Clip>,
     end: u32,
     positions: usize,
     device: Device,
 }
 
-impl TextEncoders {
+impl ClipEncoders {
     /// SDXL takes no `clip_skip`: it always reads the layers before the last.
-    pub fn load<'a>(model: &Model, clip_skip: u32, loader: impl Fn(Network) -> Loader<'a>) -> Result<Self> {
-        let architecture = &model.architecture;
-        let tap = match architecture.family {
-            Family::Sdxl => Tap { layers_left_out: 1, is_normed: false },
+    pub fn load(architecture: &Architecture, end: u32, clip_skip: u32, loader: Loaders) -> Result<Self> {
+        let tap = match architecture.version {
+            Version::Sdxl => Tap { layers_left_out: 1, is_normed: false },
             _ => Tap { layers_left_out: clip_skip as usize - 1, is_normed: true },
         };
         let encoder = |&network| Clip::load(loader(network), architecture.text(network), tap);
         Ok(Self {
-            encoders: architecture.family.text_encoders().iter().map(encoder).collect::<Result<_>>()?,
-            end: model.tokenizer.end,
+            encoders: architecture.version.text_encoders().iter().map(encoder).collect::<Result<_>>()?,
+            end,
             positions: architecture.texts[0].max_position_embeddings as usize,
             device: loader(Network::TextEncoder).placement.device,
         })
     }
+}
 
-    /// With `may_share`, a prompt that is repeated is encoded once.
-    pub fn forward<'a>(
+impl TextEncoder for ClipEncoders {
+    fn encode<'a>(
         &'a self,
-        runner: &mut BlockRunner<'a>,
+        runner: &mut dyn BlockRunner<'a>,
         prompts: &[&[u32]],
         may_share: bool,
-    ) -> Encoded {
+    ) -> Conditioning {
         let mut distinct: Vec<&[u32]> = Vec::new();
         let mut place = |&prompt| {
             distinct.iter().position(|&other| may_share && other == prompt).unwrap_or_else(|| {
@@ -97,10 +81,13 @@ impl TextEncoders {
                 on_device(order.iter().map(first_end).collect())
             });
             context = Some(match context {
-                Some(first) => runner.segment(false, [&first, &states], |both| Tensor::cat(&both, 1)),
+                Some(first) => runner.block(false, [&first, &states], |both| Tensor::cat(&both, 1)),
                 None => states,
             });
         }
-        Encoded { context: context.unwrap_or_default(), pooled }
+        [(CONTEXT, context), (POOLED, pooled)]
+            .into_iter()
+            .filter_map(|(name, own)| Some((name.into(), own?)))
+            .collect()
     }
 }

@@ -1,10 +1,10 @@
 use anyhow::Result;
 use tch::Tensor;
 
-use super::attention::{Attending, Attention};
-use super::layers::{GroupNorm, Grouping, LAYER_NORM_EPS, LayerNorm, Linear, add_rows, to_rows};
-use super::loader::Loader;
-use super::runner::BlockRunner;
+use crate::nn::attention::{Attending, Attention};
+use crate::nn::layers::{GroupNorm, Grouping, LAYER_NORM_EPS, LayerNorm, Linear, add_rows, to_rows};
+use crate::nn::loader::Loader;
+use crate::nn::runner::BlockRunner;
 use crate::watchdog;
 
 /// Where the UNet attends to itself and to the prompt.
@@ -63,30 +63,26 @@ impl Transformer {
         })
     }
 
-    /// Two segments for each block. The projections are part of the first and the last.
-    pub fn forward<'a>(&'a self, runner: &mut BlockRunner<'a>, x: &Tensor, context: &Tensor) -> Tensor {
+    /// Two checkpointed blocks for each transformer block. The projections are part of the first and the last.
+    pub fn forward<'a>(&'a self, runner: &mut dyn BlockRunner<'a>, x: &Tensor, context: &Tensor) -> Tensor {
         let (batch, last) = (x.size()[0], self.transformer_blocks.len() - 1);
         let mut hidden = x.shallow_clone();
         for (number, block) in self.transformer_blocks.iter().enumerate() {
             // Whatever trains any part of a transformer trains its attention.
             let rows =
-                runner.segment(
-                    block.attn1.trains,
-                    [&hidden, context],
-                    move |[hidden, context]| match number {
-                        0 => block.attend(
-                            &self.proj_in.forward(&to_rows(&self.norm.forward(hidden))),
-                            context,
-                            batch,
-                        ),
-                        _ => block.attend(hidden, context, batch),
-                    },
-                );
+                runner.block(block.attn1.trains, [&hidden, context], move |[hidden, context]| match number {
+                    0 => block.attend(
+                        &self.proj_in.forward(&to_rows(&self.norm.forward(hidden))),
+                        context,
+                        batch,
+                    ),
+                    _ => block.attend(hidden, context, batch),
+                });
             hidden = match number == last {
-                true => runner.segment(false, [x, &rows], |[x, rows]| {
+                true => runner.block(false, [x, &rows], |[x, rows]| {
                     add_rows(x, &self.proj_out.forward(&block.feed(rows)))
                 }),
-                false => runner.segment(false, [&rows], |[rows]| block.feed(rows)),
+                false => runner.block(false, [&rows], |[rows]| block.feed(rows)),
             };
             watchdog::progressed();
         }

@@ -1,12 +1,13 @@
 use anyhow::Result;
-use coord_model::config::UnetConfig;
+use coord_model::families::sd::config::UnetConfig;
 use tch::{Device, Kind, Tensor};
 
-use super::layers::{Grouping, Linear};
-use super::loader::{Loader, Placement};
-use super::runner::BlockRunner;
-use super::stage::{Conditioning, Padding, Stages};
-use super::text::Encoded;
+use super::stage::{Padding, Stages, UnetInputs};
+use super::text::{CONTEXT, POOLED};
+use crate::family::{Conditioning, Denoiser, NoisyBatch};
+use crate::nn::layers::{Grouping, Linear};
+use crate::nn::loader::{Loader, Placement};
+use crate::nn::runner::BlockRunner;
 
 pub struct Unet {
     placement: Placement,
@@ -53,35 +54,28 @@ impl Unet {
             stages: Stages::load(&at, &config.blocks(), grouping, Padding::AllRound)?,
         })
     }
+}
 
-    /// Its answer to `latents`, in fp32. `size_conditionings` has six numbers for each image.
-    pub fn forward<'a>(
+impl Denoiser for Unet {
+    fn forward<'a>(
         &'a self,
-        runner: &mut BlockRunner<'a>,
-        latents: &Tensor,
-        timesteps: &[f32],
-        text: &Encoded,
-        size_conditionings: &[f32],
+        runner: &mut dyn BlockRunner<'a>,
+        NoisyBatch { latents, timesteps, sizes }: NoisyBatch,
+        text: &Conditioning,
     ) -> Tensor {
         let own = &self.time_embedding;
         let features = self.placement.put(&own.features(timesteps, timesteps.len()));
-        let time = match self.add_embedding.as_ref().zip(text.pooled.as_ref()) {
-            None => runner.segment(own.trains, [&features], |[features]| own.forward(features).silu()),
+        let time = match self.add_embedding.as_ref().zip(text.get(POOLED)) {
+            None => runner.block(own.trains, [&features], |[features]| own.forward(features).silu()),
             Some((added, pooled)) => {
-                let size_conditionings =
-                    self.placement.put(&added.features(size_conditionings, timesteps.len()));
-                runner.segment(
-                    own.trains,
-                    [&features, pooled, &size_conditionings],
-                    |[features, pooled, size_conditionings]| {
-                        (own.forward(features)
-                            + added.forward(&Tensor::cat(&[pooled, size_conditionings], 1)))
-                        .silu()
-                    },
-                )
+                let sizes: Vec<_> = sizes.iter().flat_map(|size| size.0).collect();
+                let sizes = self.placement.put(&added.features(&sizes, timesteps.len()));
+                runner.block(own.trains, [&features, pooled, &sizes], |[features, pooled, sizes]| {
+                    (own.forward(features) + added.forward(&Tensor::cat(&[pooled, sizes], 1))).silu()
+                })
             }
         };
-        let given = Conditioning { time: &time, context: &text.context };
+        let given = UnetInputs { time: &time, context: &text[CONTEXT] };
         self.stages.forward(runner, self.placement.put(latents), Some(given)).to_kind(Kind::Float)
     }
 }

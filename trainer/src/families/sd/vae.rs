@@ -1,13 +1,14 @@
 use anyhow::Result;
-use coord_model::blocks::Block;
-use coord_model::config::VaeConfig;
+use coord_model::families::sd::blocks::Block;
+use coord_model::families::sd::config::VaeConfig;
 use tch::{Device, Tensor};
 
-use super::layers::Grouping;
-use super::loader::{Loader, Placement};
-use super::runner::BlockRunner;
 use super::stage::{Padding, Stages};
 use super::tiles::in_tiles;
+use crate::latents::{VaeDecoder, VaeEncoder};
+use crate::nn::layers::Grouping;
+use crate::nn::loader::{Loader, Placement};
+use crate::nn::runner::Plain;
 
 struct Half {
     placement: Placement,
@@ -33,9 +34,7 @@ impl Half {
     /// `scales` are the input's and the output's cells along a side of one latent.
     fn forward(&self, input: &Tensor, scales: [i64; 2]) -> Tensor {
         let whole = |input: &Tensor| {
-            self.stages
-                .forward(&mut BlockRunner::new(false), self.placement.put(input), None)
-                .to_device(Device::Cpu)
+            self.stages.forward(&mut Plain, self.placement.put(input), None).to_device(Device::Cpu)
         };
         if self.tiled { in_tiles(input, scales, whole) } else { whole(input) }
     }
@@ -47,9 +46,10 @@ impl Encoder {
     pub fn load(at: Loader, config: &VaeConfig, tiled: bool) -> Result<Self> {
         Half::load(at, config, &config.encoder(), tiled).map(Self)
     }
+}
 
-    /// The mean and standard deviation of the latents of pixels in [-1, 1], scaled for the UNet.
-    pub fn encode(&self, pixels: &Tensor) -> [Tensor; 2] {
+impl VaeEncoder for Encoder {
+    fn encode(&self, pixels: &Tensor) -> [Tensor; 2] {
         let moments = self.0.forward(pixels, [self.0.shrink, 1]).chunk(2, 1);
         let deviation = (moments[1].clamp(-30.0, 20.0) / 2.0).exp();
         [&moments[0] * self.0.scaling, deviation * self.0.scaling]
@@ -62,8 +62,10 @@ impl Decoder {
     pub fn load(at: Loader, config: &VaeConfig, tiled: bool) -> Result<Self> {
         Half::load(at, config, &config.decoder(), tiled).map(Self)
     }
+}
 
-    pub fn decode(&self, latents: &Tensor) -> Tensor {
+impl VaeDecoder for Decoder {
+    fn decode(&self, latents: &Tensor) -> Tensor {
         self.0.forward(&(latents / self.0.scaling), [1, self.0.shrink])
     }
 }

@@ -1,65 +1,86 @@
+//! LoRA (Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models", 2021), and LoCon, its form for convolutions.
+
 use std::rc::Rc;
 
 use anyhow::{Result, ensure};
+use coord_model::parameters::Part;
 use tch::Tensor;
 
-use super::dropout::{Columns, Dropout};
-use super::weight::Weight;
+use super::{ConvAdapter, Geometry, LinearAdapter};
+use crate::nn::Loader;
+use crate::nn::dropout::{Columns, Dropout};
+use crate::nn::weight::{BaseWeight, Dense};
 use crate::torch::{Factors, project};
 
 /// One layer's low-rank change: `scale * up * down`.
-pub(super) struct LoraAdapter {
-    pub down: Weight,
-    pub up: Weight,
-    pub scale: f64,
-    pub dropout: Rc<Dropout>,
-    pub columns: Columns,
-}
-
-impl LoraAdapter {
-    pub fn add_to_image(&self, output: Tensor, x: &Tensor, stride: i64, padding: i64) -> Tensor {
-        let mut narrow = x.conv2d(&self.down.get(), None::<&Tensor>, [stride; 2], [padding; 2], [1, 1], 1);
-        if self.scale != 1.0 {
-            narrow *= self.scale;
-        }
-        if let Some(mask) = self.dropout.mask(self.columns, 1, &narrow.size()) {
-            narrow *= mask;
-        }
-        narrow.conv2d(&self.up.get(), None::<&Tensor>, [1, 1], [0, 0], [1, 1], 1) + output
-    }
-}
-
-/// The adapters of linear layers that take the same rows, and whose outputs lie side by side.
-pub(super) struct RowAdapters {
-    factors: Factors,
-    count: i64,
+struct LoraAdapter {
+    down: Dense,
+    up: Dense,
+    scale: f64,
     dropout: Rc<Dropout>,
-    /// The first adapter's. The others were added to `dropout` right after it.
     columns: Columns,
 }
 
-impl RowAdapters {
-    pub fn join(adapters: Vec<LoraAdapter>) -> Result<Option<Self>> {
-        let Some(first) = adapters.first() else { return Ok(None) };
-        let batch = |part: fn(&LoraAdapter) -> Tensor| {
-            as_batch(Vec::from_iter(adapters.iter().map(|adapter| part(adapter).flatten(1, -1))))
-        };
-        let factors = Factors {
-            down: batch(|adapter| adapter.down.leaf().detach())?,
-            up: batch(|adapter| adapter.up.leaf().detach())?,
-            down_sum: batch(|adapter| adapter.down.leaf().grad())?,
-            up_sum: batch(|adapter| adapter.up.leaf().grad())?,
-            scale: first.scale,
-        };
-        let dropout = first.dropout.clone();
-        Ok(Some(Self { factors, dropout, count: adapters.len() as i64, columns: first.columns }))
+impl LoraAdapter {
+    fn load(at: &Loader) -> Option<Self> {
+        let ((parameter, down), (_, up)) = at.parameter("down").zip(at.parameter("up"))?;
+        let Part::Down(alpha) = parameter.part else { return None };
+        let (rank, dropout) = (parameter.shape[0], at.dropout()?.clone());
+        let columns = dropout.add_layer(&parameter.name, rank.into());
+        Some(Self { down, up, scale: alpha / f64::from(rank), dropout, columns })
     }
+}
 
-    /// The answer to `rows` of the frozen layers and their adapters together.
-    pub fn project(&self, rows: &Tensor, frozen: (&Tensor, Option<&Tensor>)) -> Tensor {
+pub(super) fn for_conv(layer: &Loader) -> Option<Box<dyn ConvAdapter>> {
+    Some(Box::new(LoraAdapter::load(layer)?))
+}
+
+impl ConvAdapter for LoraAdapter {
+    fn forward(&self, base: &dyn BaseWeight, bias: &Tensor, x: &Tensor, geometry: Geometry) -> Tensor {
+        let frozen = geometry.convolve(x, &base.dequantize(), Some(bias));
+        let mut low_rank = geometry.convolve(x, &self.down.dequantize(), None);
+        if self.scale != 1.0 {
+            low_rank *= self.scale;
+        }
+        if let Some(mask) = self.dropout.mask(self.columns, 1, &low_rank.size()) {
+            low_rank *= mask;
+        }
+        Geometry { stride: 1, padding: 0 }.convolve(&low_rank, &self.up.dequantize(), None) + frozen
+    }
+}
+
+/// The adapters of linear layers that take the same rows, and whose outputs lie side by side. With the frozen
+/// layer they are one node of the backward pass.
+struct FusedLora {
+    factors: Factors,
+    count: i64,
+    dropout: Rc<Dropout>,
+    /// The first adapter's columns. The others were added to `dropout` right after it.
+    columns: Columns,
+}
+
+pub(super) fn for_linear(layers: &[Loader]) -> Result<Option<Box<dyn LinearAdapter>>> {
+    let adapters: Vec<_> = layers.iter().filter_map(LoraAdapter::load).collect();
+    let Some(first) = adapters.first() else { return Ok(None) };
+    let batch = |part: fn(&LoraAdapter) -> Tensor| {
+        as_batch(Vec::from_iter(adapters.iter().map(|adapter| part(adapter).flatten(1, -1))))
+    };
+    let factors = Factors {
+        down: batch(|adapter| adapter.down.stored.detach())?,
+        up: batch(|adapter| adapter.up.stored.detach())?,
+        down_sum: batch(|adapter| adapter.down.stored.grad())?,
+        up_sum: batch(|adapter| adapter.up.stored.grad())?,
+        scale: first.scale,
+    };
+    let dropout = first.dropout.clone();
+    Ok(Some(Box::new(FusedLora { factors, dropout, count: adapters.len() as i64, columns: first.columns })))
+}
+
+impl LinearAdapter for FusedLora {
+    fn forward(&self, base: &dyn BaseWeight, bias: Option<&Tensor>, rows: &Tensor) -> Tensor {
         let ranks = self.count * self.factors.up.size().pop().unwrap_or_default();
         let mask = self.dropout.mask(self.columns, self.count, &[rows.size()[0], ranks]);
-        project(rows, frozen, &self.factors, mask.as_ref())
+        project(rows, (&base.matrix(), bias), &self.factors, mask.as_ref())
     }
 }
 

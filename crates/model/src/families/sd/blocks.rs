@@ -1,5 +1,7 @@
-//! A network as a list of blocks with known shapes. The trainer builds from this list, and weight
-//! files, adapters and memory are all reckoned from it, so that they cannot disagree.
+//! The UNet and the VAE as lists of blocks with known shapes. The trainer builds its networks from these lists.
+//! The expected weights, the adapters and the memory estimate come from them too, so they cannot disagree.
+
+use crate::layer::Layer;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BlockKind {
@@ -45,78 +47,6 @@ pub struct Block {
     /// How many times its input has been halved in size.
     pub level: u32,
     pub skip: Skip,
-}
-
-/// Which sets of LoRA targets a layer is in.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Role {
-    Fixed,
-    Attention,
-    Projection,
-    /// In a ResNet, or where the image is halved or doubled.
-    Convolution,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Layer {
-    pub path: String,
-    /// The shape of its `weight`, outputs first.
-    pub shape: Vec<u32>,
-    pub bias: bool,
-    pub role: Role,
-}
-
-/// Joins the parts of a weight's name, either of which may be empty.
-pub fn join(prefix: &str, name: &str) -> String {
-    [prefix, name].join(".").trim_matches('.').to_owned()
-}
-
-impl Layer {
-    fn new(path: &str, shape: &[u32]) -> Self {
-        Self { path: path.to_owned(), shape: shape.to_vec(), bias: true, role: Role::Fixed }
-    }
-
-    pub(crate) fn linear(path: &str, inputs: u32, outputs: u32) -> Self {
-        Self::new(path, &[outputs, inputs])
-    }
-
-    pub(crate) fn norm(path: &str, width: u32) -> Self {
-        Self::new(path, &[width])
-    }
-
-    pub(crate) fn embedding(path: &str, rows: u32, width: u32) -> Self {
-        Self { bias: false, ..Self::new(path, &[rows, width]) }
-    }
-
-    fn conv(path: &str, inputs: u32, outputs: u32, kernel: u32) -> Self {
-        Self::new(path, &[outputs, inputs, kernel, kernel])
-    }
-
-    pub(crate) fn attention(self) -> Self {
-        Self { role: Role::Attention, ..self }
-    }
-
-    pub(crate) fn projection(self) -> Self {
-        Self { role: Role::Projection, ..self }
-    }
-
-    fn convolution(self) -> Self {
-        Self { role: Role::Convolution, ..self }
-    }
-
-    pub(crate) fn under(self, prefix: &str) -> Self {
-        Self { path: join(prefix, &self.path), ..self }
-    }
-
-    /// The names and shapes of its weight and of any bias.
-    pub fn tensors(&self) -> impl Iterator<Item = (String, Vec<u32>)> + use<> {
-        let bias = self.bias.then(|| (join(&self.path, "bias"), self.shape[..1].to_vec()));
-        [(join(&self.path, "weight"), self.shape.clone())].into_iter().chain(bias)
-    }
-
-    pub fn weights(&self) -> u64 {
-        self.shape.iter().map(|&side| u64::from(side)).product()
-    }
 }
 
 impl Block {

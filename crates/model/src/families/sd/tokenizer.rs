@@ -6,8 +6,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokenizers::NormalizedString;
 
+use super::config::{Architecture, Version};
 use crate::files::{MERGES, TOKENIZER, VOCABULARY};
-use crate::{Architecture, Family, ModelError, ModelFiles};
+use crate::tokens::{NEW_TOKEN, TokenizeOptions, Tokenizer, Tokens};
+use crate::{ModelError, ModelFiles};
 
 const START: &str = "<|startoftext|>";
 const END: &str = "<|endoftext|>";
@@ -16,10 +18,10 @@ const WORD_PATTERN: &str =
     r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+";
 
 /// CLIP's tokenizer, over a model's own vocabulary or else over OpenAI's.
-pub struct Tokenizer {
+pub struct ClipTokenizer {
     vocabulary: Vocabulary,
     start: u32,
-    pub end: u32,
+    end: u32,
     /// Each text encoder's padding token. OpenCLIP pads with `!`, and gives a `!` in a prompt that id too.
     pad_ids: Vec<u32>,
     /// Tokens in one chunk, including the start and end tokens.
@@ -30,23 +32,6 @@ enum Vocabulary {
     FromModel(Box<tokenizers::Tokenizer>),
     /// OpenAI's vocabulary, compiled in, because a single-file model has none and must load without a network.
     BuiltIn(instant_clip_tokenizer::Tokenizer),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct TokenizeOptions<'a> {
-    /// The number of chunks of 75 tokens. The text encoder runs on each separately.
-    pub chunks: usize,
-    /// Textual inversion's placeholder word, and the number of vectors that it stands for.
-    pub new_word: Option<(&'a str, u32)>,
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Tokens {
-    /// All chunks for the first text encoder, then for the second if there is one. Ids from
-    /// [`Tokenizer::NEW`] on stand for the placeholder's vectors.
-    pub ids: Vec<u32>,
-    /// The number of tokens that were truncated.
-    pub cut: usize,
 }
 
 /// The `model` of a tokenizer.json, or the contents of vocab.json and merges.txt.
@@ -66,9 +51,7 @@ enum VocabularyError {
     Invalid(#[from] serde_json::Error),
 }
 
-impl Tokenizer {
-    /// The id of the placeholder's first vector. It lies beyond any vocabulary.
-    pub const NEW: u32 = 1 << 24;
+impl ClipTokenizer {
     /// The size of OpenAI's vocabulary.
     pub const CLIP_TOKENS: u32 = 49_408;
 
@@ -95,10 +78,10 @@ impl Tokenizer {
     }
 
     fn new(vocabulary: Vocabulary, [start, end, exclamation]: [u32; 3], architecture: &Architecture) -> Self {
-        let pad_ids = match architecture.family {
-            Family::Sd1 => vec![end],
-            Family::Sd2 => vec![exclamation],
-            Family::Sdxl => vec![end, exclamation],
+        let pad_ids = match architecture.version {
+            Version::Sd1 => vec![end],
+            Version::Sd2 => vec![exclamation],
+            Version::Sdxl => vec![end, exclamation],
         };
         Self {
             vocabulary,
@@ -108,9 +91,18 @@ impl Tokenizer {
             max_length: architecture.texts[0].max_position_embeddings as usize,
         }
     }
+}
 
-    /// The ids of `text`, without start, end or padding tokens.
-    pub fn words(&self, text: &str) -> Result<Vec<u32>, ModelError> {
+impl Tokenizer for ClipTokenizer {
+    fn chunk_capacity(&self) -> usize {
+        self.max_length - 2
+    }
+
+    fn end_token(&self) -> u32 {
+        self.end
+    }
+
+    fn words(&self, text: &str) -> Result<Vec<u32>, ModelError> {
         match &self.vocabulary {
             Vocabulary::FromModel(tokenizer) => Ok(tokenizer
                 .encode_fast(text, false)
@@ -130,8 +122,9 @@ impl Tokenizer {
         }
     }
 
-    pub fn encode(&self, text: &str, options: TokenizeOptions) -> Result<Tokens, ModelError> {
-        let (capacity, mut tokens) = (self.max_length - 2, Tokens { ids: Vec::new(), cut: 0 });
+    /// The ids are every chunk for the first text encoder, then every chunk for any second.
+    fn encode(&self, text: &str, options: TokenizeOptions) -> Result<Tokens, ModelError> {
+        let (capacity, mut tokens) = (self.chunk_capacity(), Tokens { ids: Vec::new(), cut: 0 });
         for &pad in &self.pad_ids {
             let mut words = Vec::new();
             for (position, part) in
@@ -139,7 +132,7 @@ impl Tokenizer {
             {
                 words.extend(
                     (0..options.new_word.filter(|_| position > 0).map_or(0, |(_, vectors)| vectors))
-                        .map(|vector| Self::NEW + vector),
+                        .map(|vector| NEW_TOKEN + vector),
                 );
                 for (position, piece) in part.split(|c| c == '!' && pad != self.end).enumerate() {
                     words.extend((position > 0).then_some(pad));

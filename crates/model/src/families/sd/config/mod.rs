@@ -5,25 +5,25 @@ mod text;
 mod unet;
 mod vae;
 
-pub use noise::{NoiseConfig, Prediction};
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+pub use noise::NoiseConfig;
 pub use text::{Activation, TextConfig};
 pub use unet::UnetConfig;
 pub use vae::VaeConfig;
 
-use crate::blocks::{Block, Layer};
+use super::blocks::Block;
+use crate::config::{Prediction, read};
 use crate::files::SCHEDULER;
+use crate::layer::Layer;
 use crate::{ModelError, ModelFiles, Network};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Family {
+pub enum Version {
     Sd1,
     Sd2,
     Sdxl,
 }
 
-impl Family {
+impl Version {
     pub fn name(self) -> &'static str {
         match self {
             Self::Sd1 => "SD 1.x",
@@ -41,12 +41,13 @@ impl Family {
     }
 }
 
+/// The configs of one Stable Diffusion model.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Architecture {
-    pub family: Family,
+    pub version: Version,
     pub unet: UnetConfig,
     pub vae: VaeConfig,
-    /// One for each of [`Family::text_encoders`].
+    /// One for each of [`Version::text_encoders`].
     pub texts: Vec<TextConfig>,
     pub noise: NoiseConfig,
 }
@@ -56,16 +57,16 @@ impl Architecture {
         let unet: UnetConfig = read(files, Network::Unet.config())?;
         let mut texts =
             vec![TextConfig { projection_dim: None, ..read(files, Network::TextEncoder.config())? }];
-        let family = match (unet.addition_time_embed_dim, texts[0].hidden_act) {
-            (Some(_), _) => Family::Sdxl,
-            (None, Activation::Gelu) => Family::Sd2,
-            (None, Activation::QuickGelu) => Family::Sd1,
+        let version = match (unet.addition_time_embed_dim, texts[0].hidden_act) {
+            (Some(_), _) => Version::Sdxl,
+            (None, Activation::Gelu) => Version::Sd2,
+            (None, Activation::QuickGelu) => Version::Sd1,
         };
-        if family == Family::Sdxl {
+        if version == Version::Sdxl {
             texts.push(read(files, Network::TextEncoder2.config())?);
         }
         let architecture = Self {
-            family,
+            version,
             unet,
             vae: read(files, Network::Vae.config())?,
             texts,
@@ -87,7 +88,7 @@ impl Architecture {
             ))
         } else if unet.cross_attention_dim != texts.iter().map(|text| text.hidden_size).sum::<u32>()
             || added != unet.projection_class_embeddings_input_dim
-            || added.is_some() != (self.family == Family::Sdxl)
+            || added.is_some() != (self.version == Version::Sdxl)
             || texts.iter().any(|text| text.max_position_embeddings != texts[0].max_position_embeddings)
         {
             Some("its UNet was made for other text encoders".into())
@@ -102,18 +103,9 @@ impl Architecture {
         self.unet.in_channels == 2 * self.vae.latent_channels + 1
     }
 
-    pub fn networks(&self) -> impl Iterator<Item = Network> + use<> {
-        [Network::Unet, Network::Vae].into_iter().chain(self.family.text_encoders().iter().copied())
-    }
-
-    /// `network` is one of [`Family::text_encoders`].
+    /// `network` is one of [`Version::text_encoders`].
     pub fn text(&self, network: Network) -> &TextConfig {
         &self.texts[usize::from(network == Network::TextEncoder2)]
-    }
-
-    /// The side of the images that the model was trained on.
-    pub fn native_resolution(&self) -> u32 {
-        self.unet.sample_size * self.vae.shrink()
     }
 
     /// Every layer that the network's weight file must hold.
@@ -125,31 +117,6 @@ impl Architecture {
             text => self.text(text).layers(),
         }
     }
-}
-
-trait Config: DeserializeOwned {
-    /// Options that coord has one implementation of, each with its value as JSON. Ignoring another
-    /// value would train a different network without a word.
-    const FIXED: &[(&str, &str)];
-
-    /// Refuses numbers that would make no network, or an absurdly large one.
-    fn is_sound(&self) -> bool;
-}
-
-fn read<C: Config>(files: &ModelFiles, file: &str) -> Result<C, ModelError> {
-    let mut keys: Map<String, Value> = files.json(file)?;
-    keys.retain(|_, value| !value.is_null());
-    for (key, supported) in C::FIXED {
-        let is_supported = |value: &Value| match value.as_f64() {
-            Some(number) => supported.parse() == Ok(number),
-            None => serde_json::from_str(supported).is_ok_and(|supported: Value| supported == *value),
-        };
-        if let Some(value) = keys.get(*key).filter(|value| !is_supported(value)) {
-            return Err(ModelError::Unsupported(format!("its {file} sets {key} to {value}")));
-        }
-    }
-    let config: C = serde_json::from_value(keys.into()).map_err(|error| ModelError::file(file, error))?;
-    if config.is_sound() { Ok(config) } else { Err(ModelError::file(file, "its sizes do not fit together")) }
 }
 
 const MAX_WIDTH: u32 = 1 << 14;

@@ -1,7 +1,6 @@
-use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::Config;
+use crate::config::{Config, Prediction};
 
 /// The noise schedule that the model was trained with, whichever sampler its config names.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -16,26 +15,10 @@ pub struct NoiseConfig {
     pub rescale_betas_zero_snr: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Prediction {
-    #[default]
-    Epsilon,
-    #[serde(alias = "v_prediction")]
-    V,
-}
-
-impl Prediction {
-    /// As diffusers spells it.
-    pub fn name(self) -> &'static str {
-        if self == Self::V { "v_prediction" } else { "epsilon" }
-    }
-}
-
 impl Config for NoiseConfig {
     const FIXED: &[(&str, &str)] = &[("beta_schedule", r#""scaled_linear""#), ("trained_betas", "null")];
 
-    fn is_sound(&self) -> bool {
+    fn is_valid(&self) -> bool {
         (2..=100_000).contains(&self.num_train_timesteps)
             && [self.beta_start, self.beta_end].iter().all(|beta| (1e-9..1.0).contains(beta))
     }

@@ -1,7 +1,8 @@
 use serde::Deserialize;
 
-use super::{Config, divides};
-use crate::blocks::Layer;
+use super::divides;
+use crate::config::Config;
+use crate::layer::Layer;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct TextConfig {
@@ -27,7 +28,7 @@ pub enum Activation {
 impl Config for TextConfig {
     const FIXED: &[(&str, &str)] = &[("model_type", r#""clip_text_model""#), ("attention_dropout", "0")];
 
-    fn is_sound(&self) -> bool {
+    fn is_valid(&self) -> bool {
         divides(self.num_attention_heads, self.hidden_size)
             && (1..=1 << 16).contains(&self.intermediate_size)
             && (1..=1 << 20).contains(&self.vocab_size)

@@ -1,7 +1,9 @@
 use serde::Deserialize;
 
-use super::{Config, divides};
-use crate::blocks::{Block, BlockKind, BlockList, Layer, Skip};
+use super::divides;
+use crate::config::Config;
+use crate::families::sd::blocks::{Block, BlockKind, BlockList, Skip};
+use crate::layer::Layer;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct UnetConfig {
@@ -84,7 +86,7 @@ impl Config for UnetConfig {
         ("timestep_post_act", "null"),
     ];
 
-    fn is_sound(&self) -> bool {
+    fn is_valid(&self) -> bool {
         let levels = self.block_out_channels.len();
         let splits = |(level, &width): (usize, &u32)| {
             [2, self.norm_num_groups, self.attention_head_dim.at(level)].iter().all(|&by| divides(by, width))

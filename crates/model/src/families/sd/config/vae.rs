@@ -1,7 +1,8 @@
 use serde::Deserialize;
 
-use super::{Config, divides};
-use crate::blocks::{Block, BlockKind, BlockList};
+use super::divides;
+use crate::config::Config;
+use crate::families::sd::blocks::{Block, BlockKind, BlockList};
 
 const RESNET: BlockKind = BlockKind::Resnet { time_width: None };
 
@@ -38,7 +39,7 @@ impl Config for VaeConfig {
         ("use_quant_conv", "true"),
     ];
 
-    fn is_sound(&self) -> bool {
+    fn is_valid(&self) -> bool {
         // More than four levels would need sides that are multiples of 16.
         (1..=4).contains(&self.block_out_channels.len())
             && (1..=8).contains(&self.layers_per_block)

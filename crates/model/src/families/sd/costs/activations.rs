@@ -1,8 +1,10 @@
 //! The tensors that each block holds, counted from the trainer's own forward passes.
 
-use super::{ATTENTION_CHUNK, ResourceEstimator, Setup, Sized, largest};
-use crate::blocks::BlockKind;
+use super::{SizedBlock, UnetCosts};
+use crate::families::sd::blocks::BlockKind;
+use crate::layer::largest_weight;
 use crate::trainable::TrainableSpec;
+use crate::workload::{ATTENTION_CHUNK, Setup};
 
 /// Bytes that one block needs.
 pub(super) struct Footprint {
@@ -18,8 +20,8 @@ pub(super) struct Footprint {
     pub inference: u64,
 }
 
-impl ResourceEstimator {
-    pub(super) fn footprint(&self, sized: &Sized, setup: &Setup) -> Footprint {
+impl UnetCosts {
+    pub(super) fn footprint(&self, sized: &SizedBlock, setup: &Setup) -> Footprint {
         let block = &sized.block;
         let channel = sized.pixels * u64::from(setup.micro_batch) * setup.compute_bytes;
         let (input, output) = (channel * u64::from(block.inputs), channel * u64::from(block.outputs));
@@ -27,8 +29,8 @@ impl ResourceEstimator {
         let trainable = &self.workload.trainable;
         // A weight that trains has its gradient made apart, and then added to the sum.
         let gradient =
-            if trainable.is_full() { largest(&sized.layers) * (4 + setup.compute_bytes) } else { 0 };
-        let weight = largest(&sized.layers) * setup.compute_bytes;
+            if trainable.is_full() { largest_weight(&sized.layers) * (4 + setup.compute_bytes) } else { 0 };
+        let weight = largest_weight(&sized.layers) * setup.compute_bytes;
         // A convolution's adapter has an output as large as its own.
         let adapted = if matches!(trainable, TrainableSpec::Lora(lora) if lora.convolutions.is_some()) {
             2 * output
@@ -64,7 +66,7 @@ impl ResourceEstimator {
                     _ => (0, trainable.is_full(), 0),
                 };
                 let (kept_scores, passing_scores) = self.scores(sized, heads, setup);
-                let prompt = self.tokens() * u64::from(setup.micro_batch) * setup.compute_bytes;
+                let prompt = self.tokens * u64::from(setup.micro_batch) * setup.compute_bytes;
                 let narrow = channel * rank;
                 let attending = (11 + widening) * input
                     + 6 * narrow
@@ -86,12 +88,9 @@ impl ResourceEstimator {
     }
 
     /// Bytes of attention scores that are saved, and that exist for a moment. They are always fp32.
-    fn scores(&self, sized: &Sized, heads: u32, setup: &Setup) -> (u64, u64) {
-        let all = 4
-            * u64::from(setup.micro_batch)
-            * u64::from(heads)
-            * sized.pixels
-            * (sized.pixels + self.tokens());
+    fn scores(&self, sized: &SizedBlock, heads: u32, setup: &Setup) -> (u64, u64) {
+        let all =
+            4 * u64::from(setup.micro_batch) * u64::from(heads) * sized.pixels * (sized.pixels + self.tokens);
         match (setup.chunked_attention, setup.fused_attention) {
             (true, _) => (0, 3 * all.min(4 * ATTENTION_CHUNK)),
             (false, true) => (0, 0),

@@ -1,20 +1,16 @@
-use super::{ResourceEstimator, Setup, Sized};
-use crate::blocks::{BlockKind, Layer};
+//! The floating-point operations and libtorch calls of a training pass.
 
-/// The work of training, forwards and backwards.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Arithmetic {
-    pub flops_per_image: f64,
-    /// However many images the pass holds.
-    pub operations_per_pass: f64,
-}
+use super::{SizedBlock, UnetCosts};
+use crate::families::sd::blocks::BlockKind;
+use crate::layer::Layer;
+use crate::workload::{Arithmetic, Setup};
 
-impl ResourceEstimator {
-    pub fn arithmetic(&self, setup: &Setup) -> Arithmetic {
+impl UnetCosts {
+    pub(super) fn count_arithmetic(&self, setup: &Setup) -> Arithmetic {
         let trainable = &self.workload.trainable;
-        let text = if self.text_is_live() { &self.text_layers[..] } else { &[] };
+        let text = if self.workload.runs_text_encoders() { &self.text_layers[..] } else { &[] };
         let products = self.unet.iter().map(|block| self.products(block)).sum::<u64>()
-            + self.tokens() * text.iter().filter(|layer| layer.bias).map(Layer::weights).sum::<u64>();
+            + self.tokens * text.iter().filter(|layer| layer.bias).map(Layer::weights).sum::<u64>();
         let attention: u64 = self.unet.iter().map(|block| self.attention_products(block)).sum();
 
         // A frozen layer's backward pass costs what its forward pass did; attention's, two and a half times.
@@ -33,10 +29,10 @@ impl ResourceEstimator {
     }
 
     /// Multiplications in a block's layers.
-    fn products(&self, sized: &Sized) -> u64 {
+    fn products(&self, sized: &SizedBlock) -> u64 {
         let rows = |layer: &Layer| match sized.block.kind {
             _ if layer.path.ends_with("time_emb_proj") => 1,
-            _ if layer.path.ends_with("attn2.to_k") || layer.path.ends_with("attn2.to_v") => self.tokens(),
+            _ if layer.path.ends_with("attn2.to_k") || layer.path.ends_with("attn2.to_v") => self.tokens,
             BlockKind::Downsample => sized.pixels / 4,
             BlockKind::Upsample => sized.pixels * 4,
             _ => sized.pixels,
@@ -44,8 +40,8 @@ impl ResourceEstimator {
         sized.layers.iter().map(|layer| rows(layer) * layer.weights()).sum()
     }
 
-    fn attention_products(&self, sized: &Sized) -> u64 {
+    fn attention_products(&self, sized: &SizedBlock) -> u64 {
         let BlockKind::Transformer { depth, .. } = sized.block.kind else { return 0 };
-        u64::from(depth) * 2 * sized.pixels * (sized.pixels + self.tokens()) * u64::from(sized.block.outputs)
+        u64::from(depth) * 2 * sized.pixels * (sized.pixels + self.tokens) * u64::from(sized.block.outputs)
     }
 }

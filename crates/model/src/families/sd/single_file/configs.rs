@@ -6,17 +6,21 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::OWN_FILES;
-use super::names::{UNET, VAE, text_prefix};
-use crate::config::Family;
+use super::names::{UNET, VAE, modern, text_prefix};
+use crate::families::InferredConfigs;
+use crate::families::sd::config::Version;
 use crate::files::{SCHEDULER, is_text};
 use crate::stored::Index;
-use crate::weights::modern;
 use crate::{ModelError, Network};
 
 /// Every OpenAI and OpenCLIP text encoder, and the UNets after SD 1, have heads this wide.
 const HEAD_WIDTH: u32 = 64;
 
-pub(crate) fn refuse_other_kinds(index: &Index) -> Result<(), ModelError> {
+pub(crate) fn is_stable_diffusion(index: &Index) -> bool {
+    index.has_any(&format!("{UNET}.input_blocks."))
+}
+
+fn refuse_other_kinds(index: &Index) -> Result<(), ModelError> {
     let adapters = [
         (
             &["lora_down", "lora_A", "lora.down", "lora_linear_layer", "_lora.down", "hada_w1", "lokr_w1"][..],
@@ -67,56 +71,53 @@ impl Shapes<'_> {
     }
 }
 
-/// The text of each config by its path in a diffusers folder, and anything that had to be guessed.
-pub(crate) fn configs(
-    index: &Index,
-    path: &Path,
-    has_own_vae: bool,
-) -> Result<(BTreeMap<String, String>, Option<String>), ModelError> {
+pub(crate) fn configs(index: &Index, path: &Path, has_own_vae: bool) -> Result<InferredConfigs, ModelError> {
+    refuse_other_kinds(index)?;
     if let Some(mut own) = index
         .metadata
         .get(OWN_FILES)
         .and_then(|json| serde_json::from_str::<BTreeMap<String, String>>(json).ok())
     {
         own.retain(|name, _| is_text(name));
-        return Ok((own, None));
+        return Ok(InferredConfigs { texts: own, guess: None });
     }
     let shapes =
         Shapes(index.tensors.iter().map(|(name, tensor)| (modern(name), &tensor.shape[..])).collect());
     shapes.side(&format!("{UNET}.input_blocks.0.0.weight"), 0)?;
-    let family = if shapes.has(text_prefix(Family::Sdxl, Network::TextEncoder2)) {
-        Family::Sdxl
+    let version = if shapes.has(text_prefix(Version::Sdxl, Network::TextEncoder2)) {
+        Version::Sdxl
     } else if shapes.has(&format!("{UNET}.label_emb")) {
         return Err(ModelError::Unsupported("it is SDXL's refiner, or lacks its text encoders".into()));
-    } else if shapes.has(text_prefix(Family::Sd2, Network::TextEncoder)) {
-        Family::Sd2
+    } else if shapes.has(text_prefix(Version::Sd2, Network::TextEncoder)) {
+        Version::Sd2
     } else {
-        Family::Sd1
+        Version::Sd1
     };
-    let (predicts_velocity, guess) = predicts_velocity(index, family, path);
+    let (predicts_velocity, guess) = predicts_velocity(index, version, path);
     let scheduler = json!({
         "_class_name": "DDIMScheduler", "num_train_timesteps": 1000, "beta_start": 0.00085, "beta_end": 0.012,
         "beta_schedule": "scaled_linear", "clip_sample": false, "set_alpha_to_one": false, "steps_offset": 1,
         "prediction_type": if predicts_velocity { "v_prediction" } else { "epsilon" },
         "rescale_betas_zero_snr": index.tensors.contains_key("ztsnr"),
     });
-    let sample_size = match family {
-        Family::Sdxl => 128,
-        Family::Sd2 if predicts_velocity => 96,
+    let sample_size = match version {
+        Version::Sdxl => 128,
+        Version::Sd2 if predicts_velocity => 96,
         _ => 64,
     };
     let mut configs = vec![
         (SCHEDULER, scheduler),
-        (Network::Unet.config(), unet(&shapes, family, sample_size)?),
-        (Network::Vae.config(), vae(&shapes, family, has_own_vae)?),
+        (Network::Unet.config(), unet(&shapes, version, sample_size)?),
+        (Network::Vae.config(), vae(&shapes, version, has_own_vae)?),
     ];
-    for &network in family.text_encoders() {
-        configs.push((network.config(), text(&shapes, family, network)?));
+    for &network in version.text_encoders() {
+        configs.push((network.config(), text(&shapes, version, network)?));
     }
-    Ok((configs.into_iter().map(|(name, config)| (name.into(), format!("{config:#}\n"))).collect(), guess))
+    let texts = configs.into_iter().map(|(name, config)| (name.into(), format!("{config:#}\n"))).collect();
+    Ok(InferredConfigs { texts, guess })
 }
 
-fn predicts_velocity(index: &Index, family: Family, path: &Path) -> (bool, Option<String>) {
+fn predicts_velocity(index: &Index, version: Version, path: &Path) -> (bool, Option<String>) {
     let declared = index.metadata.get("modelspec.prediction_type").map(|kind| kind.starts_with('v'));
     let beside = std::fs::read_to_string(path.with_extension("yaml")).ok();
     let says_v = |line: &str| {
@@ -127,11 +128,11 @@ fn predicts_velocity(index: &Index, family: Family, path: &Path) -> (bool, Optio
     let marked = index.tensors.contains_key("v_pred").then_some(true);
     if let Some(known) = marked
         .or(beside.map(|yaml| yaml.lines().any(says_v)))
-        .or(declared.filter(|&is_v| is_v || family == Family::Sd2))
+        .or(declared.filter(|&is_v| is_v || version == Version::Sd2))
     {
         return (known, None);
     }
-    if family != Family::Sd2 {
+    if version != Version::Sd2 {
         return (false, None);
     }
     // SD 2's files do not say. As in ComfyUI, one bias tells the two published lines of descent apart.
@@ -152,7 +153,7 @@ fn predicts_velocity(index: &Index, family: Family, path: &Path) -> (bool, Optio
     )
 }
 
-fn unet(shapes: &Shapes, family: Family, sample_size: u32) -> Result<Value, ModelError> {
+fn unet(shapes: &Shapes, version: Version, sample_size: u32) -> Result<Value, ModelError> {
     let group = |number: u32| format!("{UNET}.input_blocks.{number}");
     let groups = shapes.count(&format!("{UNET}.input_blocks"));
     let stride = (1..groups).find(|&number| shapes.has(&format!("{}.0.op", group(number)))).unwrap_or(groups);
@@ -167,21 +168,21 @@ fn unet(shapes: &Shapes, family: Family, sample_size: u32) -> Result<Value, Mode
             depths.iter().map(|&depth| format!("{}{plain}", if depth > 0 { "CrossAttn" } else { "" })),
         )
     };
-    let heads = |&width: &u32| if family == Family::Sd1 { 8 } else { (width / HEAD_WIDTH).max(1) };
+    let heads = |&width: &u32| if version == Version::Sd1 { 8 } else { (width / HEAD_WIDTH).max(1) };
     let mut config = json!({
         "_class_name": "UNet2DConditionModel", "sample_size": sample_size, "norm_num_groups": 32, "norm_eps": 1e-5,
         "in_channels": shapes.side(&format!("{}.0.weight", group(0)), 1)?,
         "out_channels": shapes.side(&format!("{UNET}.out.2.weight"), 0)?,
         "cross_attention_dim": shapes.side(&format!("{middle}.transformer_blocks.0.attn2.to_k.weight"), 1)?,
-        "layers_per_block": stride - 1, "block_out_channels": widths, "use_linear_projection": family != Family::Sd1,
+        "layers_per_block": stride - 1, "block_out_channels": widths, "use_linear_projection": version != Version::Sd1,
         "down_block_types": kinds("DownBlock2D"), "up_block_types": Vec::from_iter(kinds("UpBlock2D").into_iter().rev()),
         "attention_head_dim": Vec::from_iter(widths.iter().map(heads)),
         "transformer_layers_per_block": Vec::from_iter(depths.iter().map(|&depth| depth.max(1))),
     });
-    if family == Family::Sdxl {
+    if version == Version::Sdxl {
         let inputs = shapes.side(&format!("{UNET}.label_emb.0.0.weight"), 1)?;
         let pooled =
-            shapes.side(&format!("{}.ln_final.weight", text_prefix(family, Network::TextEncoder2)), 0)?;
+            shapes.side(&format!("{}.ln_final.weight", text_prefix(version, Network::TextEncoder2)), 0)?;
         config["addition_embed_type"] = "text_time".into();
         config["projection_class_embeddings_input_dim"] = inputs.into();
         config["addition_time_embed_dim"] = (inputs.saturating_sub(pooled) / 6).into();
@@ -189,7 +190,7 @@ fn unet(shapes: &Shapes, family: Family, sample_size: u32) -> Result<Value, Mode
     Ok(config)
 }
 
-fn vae(shapes: &Shapes, family: Family, has_own_vae: bool) -> Result<Value, ModelError> {
+fn vae(shapes: &Shapes, version: Version, has_own_vae: bool) -> Result<Value, ModelError> {
     let down = format!("{VAE}.encoder.down");
     let width = |level| shapes.side(&format!("{down}.{level}.block.0.conv2.weight"), 0);
     let (widths, layers) = match shapes.count(&down) {
@@ -202,13 +203,13 @@ fn vae(shapes: &Shapes, family: Family, has_own_vae: bool) -> Result<Value, Mode
     Ok(json!({
         "_class_name": "AutoencoderKL", "latent_channels": 4, "norm_num_groups": 32, "layers_per_block": layers,
         "down_block_types": vec!["DownEncoderBlock2D"; widths.len()], "up_block_types": vec!["UpDecoderBlock2D"; widths.len()],
-        "block_out_channels": widths, "scaling_factor": if family == Family::Sdxl { 0.13025 } else { 0.18215 },
-        "sample_size": if family == Family::Sdxl { 1024 } else { 512 },
+        "block_out_channels": widths, "scaling_factor": if version == Version::Sdxl { 0.13025 } else { 0.18215 },
+        "sample_size": if version == Version::Sdxl { 1024 } else { 512 },
     }))
 }
 
-fn text(shapes: &Shapes, family: Family, network: Network) -> Result<Value, ModelError> {
-    let prefix = text_prefix(family, network);
+fn text(shapes: &Shapes, version: Version, network: Network) -> Result<Value, ModelError> {
+    let prefix = text_prefix(version, network);
     let (layers, tokens, widening, activation) = match prefix.ends_with(".model") {
         true => ("transformer.resblocks", "token_embedding", "c_fc", "gelu"),
         false => ("encoder.layers", "embeddings.token_embedding", "fc1", "quick_gelu"),
@@ -221,7 +222,7 @@ fn text(shapes: &Shapes, family: Family, network: Network) -> Result<Value, Mode
         "model_type": "clip_text_model", "vocab_size": vocabulary?, "hidden_size": width, "projection_dim": width,
         "intermediate_size": shapes.side(&format!("{prefix}.{layers}.0.mlp.{widening}.weight"), 0)?,
         // SD 2 stops one layer short of its encoder's 24.
-        "num_hidden_layers": if family == Family::Sd2 && depth != 23 { depth.saturating_sub(1) } else { depth },
+        "num_hidden_layers": if version == Version::Sd2 && depth != 23 { depth.saturating_sub(1) } else { depth },
         "num_attention_heads": (width / HEAD_WIDTH).max(1), "max_position_embeddings": 77, "hidden_act": activation,
         "layer_norm_eps": 1e-5, "eos_token_id": 2,
     }))

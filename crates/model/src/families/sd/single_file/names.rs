@@ -1,8 +1,9 @@
 use std::collections::HashMap;
 
-use crate::blocks::{BlockKind, join};
-use crate::config::{Family, UnetConfig};
-use crate::{Architecture, Network};
+use crate::Network;
+use crate::families::sd::blocks::BlockKind;
+use crate::families::sd::config::{Architecture, UnetConfig, Version};
+use crate::layer::join;
 
 pub(super) const UNET: &str = "model.diffusion_model";
 pub(crate) const VAE: &str = "first_stage_model";
@@ -23,12 +24,12 @@ pub struct Spellings {
     is_open_clip: bool,
 }
 
-pub(super) fn text_prefix(family: Family, network: Network) -> &'static str {
-    match (family, network) {
-        (Family::Sd1, _) => "cond_stage_model.transformer.text_model",
-        (Family::Sd2, _) => "cond_stage_model.model",
-        (Family::Sdxl, Network::TextEncoder2) => "conditioner.embedders.1.model",
-        (Family::Sdxl, _) => "conditioner.embedders.0.transformer.text_model",
+pub(super) fn text_prefix(version: Version, network: Network) -> &'static str {
+    match (version, network) {
+        (Version::Sd1, _) => "cond_stage_model.transformer.text_model",
+        (Version::Sd2, _) => "cond_stage_model.model",
+        (Version::Sdxl, Network::TextEncoder2) => "conditioner.embedders.1.model",
+        (Version::Sdxl, _) => "conditioner.embedders.0.transformer.text_model",
     }
 }
 
@@ -41,7 +42,7 @@ impl Spellings {
                 .map(|layer| (layer.path.clone(), rename(&layer.path)))
                 .collect()
         };
-        let prefix = text_prefix(architecture.family, network);
+        let prefix = text_prefix(architecture.version, network);
         let (prefix, paths) = match network {
             Network::Unet => (UNET, unet_paths(&architecture.unet)),
             Network::Vae => (VAE, renamed(&|path| vae_path(path, architecture.vae.block_out_channels.len()))),
@@ -157,4 +158,17 @@ fn open_clip_path(path: &str) -> String {
         ("fc2", "c_proj"),
     ];
     replace_all(path, &pairs)
+}
+
+/// One spelling for what different versions and tools have saved.
+pub(crate) fn modern(name: &str) -> String {
+    let renamed = [
+        (".query.", ".to_q."),
+        (".key.", ".to_k."),
+        (".value.", ".to_v."),
+        (".proj_attn.", ".to_out.0."),
+        ("text_model.", ""),
+        ("conditioner.embedders.0.model.", "cond_stage_model.model."),
+    ];
+    renamed.iter().fold(name.to_owned(), |name, (old, new)| name.replace(old, new))
 }

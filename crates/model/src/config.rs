@@ -1,0 +1,50 @@
+//! Reads diffusers' config files.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::{ModelError, ModelFiles};
+
+/// What a diffusion model predicts: the noise, or the velocity of Salimans and Ho, "Progressive Distillation" (2022).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Prediction {
+    #[default]
+    Epsilon,
+    #[serde(alias = "v_prediction")]
+    V,
+}
+
+impl Prediction {
+    /// As diffusers spells it.
+    pub fn name(self) -> &'static str {
+        if self == Self::V { "v_prediction" } else { "epsilon" }
+    }
+}
+
+pub(crate) trait Config: DeserializeOwned {
+    /// Options that coord has one implementation of, each with its value as JSON. Ignoring another
+    /// value would train a different network silently.
+    const FIXED: &[(&str, &str)];
+
+    /// Refuses numbers that would make no network, or an absurdly large one.
+    fn is_valid(&self) -> bool;
+}
+
+pub(crate) fn read<C: Config>(files: &ModelFiles, file: &str) -> Result<C, ModelError> {
+    let mut keys: Map<String, Value> = files.json(file)?;
+    keys.retain(|_, value| !value.is_null());
+    for (key, supported) in C::FIXED {
+        let is_supported = |value: &Value| match value.as_f64() {
+            Some(number) => supported.parse() == Ok(number),
+            None => serde_json::from_str(supported).is_ok_and(|supported: Value| supported == *value),
+        };
+        if let Some(value) = keys.get(*key).filter(|value| !is_supported(value)) {
+            return Err(ModelError::Unsupported(format!("its {file} sets {key} to {value}")));
+        }
+    }
+    let config: C = serde_json::from_value(keys.into()).map_err(|error| ModelError::file(file, error))?;
+    if config.is_valid() { Ok(config) } else { Err(ModelError::file(file, "its sizes do not fit together")) }
+}

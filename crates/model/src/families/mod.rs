@@ -1,0 +1,46 @@
+//! The model families, one module each. Code outside those modules knows a model only by its [`ModelSpec`].
+
+pub mod sd;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::spec::ModelSpec;
+use crate::stored::Index;
+use crate::{ModelError, ModelFiles};
+
+/// A model that no family owns goes to Stable Diffusion's functions, whose errors say what it is instead.
+const FAMILIES: [Family; 1] = [sd::FAMILY];
+
+/// How a family recognises its models, and reads their configs.
+struct Family {
+    owns_configs: fn(&ModelFiles) -> bool,
+    read_spec: fn(&ModelFiles) -> Result<Arc<dyn ModelSpec>, ModelError>,
+    owns_single_file: fn(&Index) -> bool,
+    /// Takes the arguments of [`infer_configs`].
+    infer_configs: fn(&Index, &Path, bool) -> Result<InferredConfigs, ModelError>,
+}
+
+pub(crate) struct InferredConfigs {
+    /// The text of each config, by its path in a diffusers folder.
+    pub texts: BTreeMap<String, String>,
+    /// A warning, if the type of prediction had to be guessed.
+    pub guess: Option<String>,
+}
+
+/// Reads only the configs, so a job can be planned before its weights are uploaded.
+pub fn read_spec(files: &ModelFiles) -> Result<Arc<dyn ModelSpec>, ModelError> {
+    let family = FAMILIES.into_iter().find(|family| (family.owns_configs)(files)).unwrap_or(sd::FAMILY);
+    (family.read_spec)(files)
+}
+
+/// The configs of a model in a single file, from the names and shapes of its tensors.
+pub(crate) fn infer_configs(
+    index: &Index,
+    path: &Path,
+    has_own_vae: bool,
+) -> Result<InferredConfigs, ModelError> {
+    let family = FAMILIES.into_iter().find(|family| (family.owns_single_file)(index)).unwrap_or(sd::FAMILY);
+    (family.infer_configs)(index, path, has_own_vae)
+}

@@ -1,0 +1,88 @@
+//! The activation memory and the arithmetic of Stable Diffusion's networks.
+
+mod activations;
+mod arithmetic;
+mod passes;
+
+use super::blocks::Block;
+use super::config::{Architecture, TextConfig};
+use crate::layer::Layer;
+use crate::spec::Costs;
+use crate::workload::{Arithmetic, Setup, VAE_TILE, Workload};
+
+#[derive(Debug)]
+pub(super) struct UnetCosts {
+    workload: Workload,
+    /// The UNet at the size of the largest training image, and at that of the largest generated image.
+    unet: Vec<SizedBlock>,
+    sampling_unet: Vec<SizedBlock>,
+    encoder: Vec<SizedBlock>,
+    decoder: Vec<SizedBlock>,
+    texts: Vec<TextConfig>,
+    text_layers: Vec<Layer>,
+    /// The number of tokens in one prompt.
+    tokens: u64,
+    context_width: u64,
+}
+
+/// A block, with the number of pixels in its input for one image.
+#[derive(Debug)]
+struct SizedBlock {
+    block: Block,
+    layers: Vec<Layer>,
+    pixels: u64,
+}
+
+impl UnetCosts {
+    pub fn new(Architecture { unet, vae, texts, .. }: &Architecture, workload: &Workload) -> Self {
+        let generated = workload.draws.unwrap_or(workload.size);
+        let latent = |(width, height): (u32, u32)| (width / vae.shrink(), height / vae.shrink());
+        let tile = if workload.tiled_vae { VAE_TILE } else { u32::MAX };
+        let seen_by_vae =
+            |size| (latent(size).0.min(tile) * vae.shrink(), latent(size).1.min(tile) * vae.shrink());
+        let sized = |blocks: Vec<Block>, (width, height): (u32, u32)| {
+            let size = |block: Block| {
+                let [width, height] = [width, height].map(|side| u64::from(side.div_ceil(1 << block.level)));
+                SizedBlock { pixels: width * height, layers: block.layers(), block }
+            };
+            blocks.into_iter().map(size).collect()
+        };
+        Self {
+            workload: workload.clone(),
+            unet: sized(unet.blocks(), latent(workload.size)),
+            sampling_unet: sized(unet.blocks(), latent(generated)),
+            encoder: sized(vae.encoder(), seen_by_vae(workload.size)),
+            decoder: sized(vae.decoder(), seen_by_vae(generated)),
+            texts: texts.clone(),
+            text_layers: texts.iter().flat_map(TextConfig::layers).collect(),
+            tokens: (texts[0].max_position_embeddings * workload.chunks).into(),
+            context_width: unet.cross_attention_dim.into(),
+        }
+    }
+}
+
+impl Costs for UnetCosts {
+    fn vae_encoding(&self, setup: &Setup) -> u64 {
+        self.vae_half(&self.encoder, setup)
+    }
+
+    fn vae_decoding(&self, setup: &Setup) -> u64 {
+        self.vae_half(&self.decoder, setup)
+    }
+
+    fn training_pass(&self, setup: &Setup) -> u64 {
+        self.forward_and_backward(setup)
+    }
+
+    fn sampling_pass(&self, setup: &Setup) -> u64 {
+        self.guided_step(setup)
+    }
+
+    fn text_embedding_values(&self) -> u64 {
+        self.tokens * self.context_width
+    }
+
+    fn arithmetic(&self, setup: &Setup) -> Arithmetic {
+        self.count_arithmetic(setup)
+    }
+}

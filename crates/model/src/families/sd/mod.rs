@@ -1,0 +1,145 @@
+//! Stable Diffusion 1.x, 2.x and SDXL: CLIP text encoders, a UNet and a KL autoencoder.
+
+pub mod blocks;
+pub mod config;
+mod costs;
+pub mod single_file;
+mod tokenizer;
+mod weights;
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use blocks::BlockKind;
+pub use config::{Architecture, Version};
+use single_file::{Spellings, unet_paths};
+pub use tokenizer::ClipTokenizer;
+
+use super::Family;
+use crate::config::Prediction;
+use crate::layer::Layer;
+use crate::spec::{Costs, ExportNames, ModelSpec};
+use crate::stored::Index;
+use crate::tokens::Tokenizer;
+use crate::weights::Weights;
+use crate::workload::Workload;
+use crate::{ModelError, ModelFiles, Network};
+
+pub(super) const FAMILY: Family = Family {
+    owns_configs: |files| files.0.contains_key(Network::Unet.config()),
+    read_spec: |files| Ok(Arc::new(Architecture::read(files)?)),
+    owns_single_file: single_file::is_stable_diffusion,
+    infer_configs: single_file::configs,
+};
+
+const STABILITY: &str = "https://github.com/Stability-AI/generative-models";
+
+impl ModelSpec for Architecture {
+    fn name(&self) -> &'static str {
+        self.version.name()
+    }
+
+    fn denoiser(&self) -> Network {
+        Network::Unet
+    }
+
+    fn text_encoders(&self) -> &[Network] {
+        self.version.text_encoders()
+    }
+
+    fn layers(&self, network: Network) -> Vec<Layer> {
+        Self::layers(self, network)
+    }
+
+    fn find_weights(&self, network: Network, files: &[&Index]) -> Result<Weights, String> {
+        weights::find(files, &self.layers(network), &Spellings::new(self, network))
+    }
+
+    fn tokenizer(&self, files: &ModelFiles) -> Result<Box<dyn Tokenizer>, ModelError> {
+        Ok(Box::new(ClipTokenizer::read(files, self)?))
+    }
+
+    fn native_resolution(&self) -> u32 {
+        self.unet.sample_size * self.vae.shrink()
+    }
+
+    fn latent_shape(&self, (width, height): (u32, u32)) -> [u32; 3] {
+        [self.vae.latent_channels, height / self.vae.shrink(), width / self.vae.shrink()]
+    }
+
+    fn timesteps(&self) -> u32 {
+        self.noise.num_train_timesteps
+    }
+
+    fn max_clip_skip(&self) -> u32 {
+        self.texts[0].num_hidden_layers
+    }
+
+    fn uses_clip_skip(&self) -> bool {
+        self.version != Version::Sdxl
+    }
+
+    fn is_inpainting(&self) -> bool {
+        Self::is_inpainting(self)
+    }
+
+    /// kohya names SDXL's UNet layers as a single file does, and the others' as diffusers does. Both are in use.
+    fn lora_modules(&self, network: Network) -> HashMap<String, Vec<String>> {
+        let is_xl = self.version == Version::Sdxl;
+        let prefix = match network {
+            Network::TextEncoder if is_xl => "lora_te1_text_model",
+            Network::TextEncoder => "lora_te_text_model",
+            Network::TextEncoder2 => "lora_te2_text_model",
+            _ => "lora_unet",
+        };
+        let original = unet_paths(&self.unet);
+        let names = |Layer { path, .. }| {
+            let (own, other) = (Some(&path), original.get(&path));
+            let paths = if is_xl { [other, own] } else { [own, other] };
+            let named = |prefix| {
+                paths.into_iter().flatten().map(move |path| format!("{prefix}_{}", path.replace('.', "_")))
+            };
+            (path.clone(), named(prefix).chain(named(network.folder())).collect())
+        };
+        self.layers(network).into_iter().map(names).collect()
+    }
+
+    fn embedding_tensors(&self) -> Vec<(&'static str, u32)> {
+        let names: &[_] = if self.version == Version::Sdxl { &["clip_l", "clip_g"] } else { &["emb_params"] };
+        names.iter().zip(&self.texts).map(|(&name, text)| (name, text.hidden_size)).collect()
+    }
+
+    fn context_widths(&self) -> BTreeSet<u32> {
+        let transformers = self
+            .unet
+            .blocks()
+            .into_iter()
+            .filter(|block| matches!(block.kind, BlockKind::Transformer { .. }));
+        transformers.map(|block| block.outputs).chain([self.unet.cross_attention_dim]).collect()
+    }
+
+    fn export_names(&self) -> ExportNames {
+        let is_v = self.noise.prediction_type == Prediction::V;
+        let (kohya_version, architecture) = match (self.version, is_v) {
+            (Version::Sd1, _) => (if is_v { "sd_v1_v" } else { "sd_v1" }, "stable-diffusion-v1"),
+            (Version::Sd2, false) => ("sd_v2", "stable-diffusion-v2-512"),
+            (Version::Sd2, true) => ("sd_v2_v", "stable-diffusion-v2-768-v"),
+            (Version::Sdxl, _) => ("sdxl_base_v1-0", "stable-diffusion-xl-v1-base"),
+        };
+        let python_flag = |is_set| if is_set { "True" } else { "False" }.to_owned();
+        ExportNames {
+            kohya_version,
+            architecture,
+            implementations: [if self.version == Version::Sdxl { STABILITY } else { "diffusers" }, STABILITY],
+            more: vec![
+                ("ss_v2", python_flag(self.version == Version::Sd2)),
+                ("ss_zero_terminal_snr", python_flag(self.noise.rescale_betas_zero_snr)),
+                ("modelspec.prediction_type", if is_v { "v" } else { "epsilon" }.into()),
+            ],
+        }
+    }
+
+    fn costs(&self, workload: &Workload) -> Box<dyn Costs> {
+        Box::new(costs::UnetCosts::new(self, workload))
+    }
+}

@@ -1,0 +1,85 @@
+//! A layer's name and shape, which is all that adapters and the memory estimate need to know of it.
+
+/// The set of LoRA targets that a layer belongs to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    /// No adapter changes it.
+    Fixed,
+    Attention,
+    /// A feed-forward layer, or a projection into or out of a transformer block.
+    Projection,
+    /// A layer in a ResNet block, a downsampler or an upsampler.
+    Convolution,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layer {
+    /// Its module's name in diffusers or transformers.
+    pub path: String,
+    /// The shape of its `weight`, outputs first.
+    pub shape: Vec<u32>,
+    pub bias: bool,
+    pub role: Role,
+}
+
+/// Joins two parts of a weight's name, either of which may be empty.
+pub fn join(prefix: &str, name: &str) -> String {
+    [prefix, name].join(".").trim_matches('.').to_owned()
+}
+
+impl Layer {
+    fn new(path: &str, shape: &[u32]) -> Self {
+        Self { path: path.to_owned(), shape: shape.to_vec(), bias: true, role: Role::Fixed }
+    }
+
+    pub(crate) fn linear(path: &str, inputs: u32, outputs: u32) -> Self {
+        Self::new(path, &[outputs, inputs])
+    }
+
+    pub(crate) fn norm(path: &str, width: u32) -> Self {
+        Self::new(path, &[width])
+    }
+
+    pub(crate) fn embedding(path: &str, rows: u32, width: u32) -> Self {
+        Self { bias: false, ..Self::new(path, &[rows, width]) }
+    }
+
+    pub(crate) fn conv(path: &str, inputs: u32, outputs: u32, kernel: u32) -> Self {
+        Self::new(path, &[outputs, inputs, kernel, kernel])
+    }
+
+    pub(crate) fn attention(self) -> Self {
+        Self { role: Role::Attention, ..self }
+    }
+
+    pub(crate) fn projection(self) -> Self {
+        Self { role: Role::Projection, ..self }
+    }
+
+    pub(crate) fn convolution(self) -> Self {
+        Self { role: Role::Convolution, ..self }
+    }
+
+    pub(crate) fn under(self, prefix: &str) -> Self {
+        Self { path: join(prefix, &self.path), ..self }
+    }
+
+    /// The names and shapes of its weight and of any bias.
+    pub fn tensors(&self) -> impl Iterator<Item = (String, Vec<u32>)> + use<> {
+        let bias = self.bias.then(|| (join(&self.path, "bias"), self.shape[..1].to_vec()));
+        [(join(&self.path, "weight"), self.shape.clone())].into_iter().chain(bias)
+    }
+
+    /// The number of values in its `weight`.
+    pub fn weights(&self) -> u64 {
+        self.shape.iter().map(|&side| u64::from(side)).product()
+    }
+}
+
+pub fn total_weights(layers: &[Layer]) -> u64 {
+    layers.iter().map(Layer::weights).sum()
+}
+
+pub(crate) fn largest_weight(layers: &[Layer]) -> u64 {
+    layers.iter().map(Layer::weights).max().unwrap_or(0)
+}

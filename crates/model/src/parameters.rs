@@ -1,0 +1,138 @@
+//! The tensors that a job trains, in the order of the trainer's flat buffer. That order is part of the
+//! checkpoint format.
+
+use crate::Network;
+use crate::layer::Layer;
+use crate::spec::ModelSpec;
+use crate::trainable::{Hypernetwork, Lora, Nonlinearity, TrainableSpec};
+
+/// A parameter's role, which decides its initial value.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Part {
+    /// With the LoRA's alpha for that layer.
+    Down(f64),
+    Up,
+    /// One of the base model's own weights.
+    Weight,
+    /// A textual inversion's vectors.
+    Vectors,
+    HyperWeight,
+    HyperGain,
+    HyperBias,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Parameter {
+    pub network: Network,
+    /// The name under which the trainer's network loads it.
+    pub path: String,
+    /// Its name in the exported file.
+    pub name: String,
+    pub shape: Vec<u32>,
+    pub part: Part,
+    /// Whether LoRA+ raises its learning rate.
+    pub is_boosted: bool,
+}
+
+impl Parameter {
+    fn new(network: Network, name: String, shape: Vec<u32>, part: Part) -> Self {
+        Self { network, path: name.clone(), name, shape, part, is_boosted: false }
+    }
+
+    pub fn count(&self) -> u64 {
+        self.shape.iter().map(|&side| u64::from(side)).product()
+    }
+
+    /// Parameters of one group lie together, and share a learning rate.
+    pub fn group(&self) -> (bool, bool) {
+        (self.network.is_text() && self.part != Part::Vectors, self.is_boosted)
+    }
+}
+
+impl TrainableSpec {
+    pub fn parameters(&self, spec: &dyn ModelSpec) -> Vec<Parameter> {
+        let text_encoders = spec.text_encoders().iter().copied().filter(|_| self.changes_text());
+        let networks = [spec.denoiser()].into_iter().chain(text_encoders);
+        let mut parameters: Vec<_> = match self {
+            Self::Nothing => Vec::new(),
+            Self::Lora(lora) => {
+                let factors = |network| {
+                    let modules = spec.lora_modules(network);
+                    let adapted = spec.layers(network).into_iter().filter(|layer| self.adapts(layer));
+                    adapted.flat_map(move |layer| lora.factors(network, &layer, &modules[&layer.path][0]))
+                };
+                networks.flat_map(factors).collect()
+            }
+            Self::Full { .. } => {
+                let weights = |network| {
+                    let tensors = spec.layers(network).into_iter().flat_map(|layer| layer.tensors());
+                    tensors.map(move |(name, shape)| Parameter::new(network, name, shape, Part::Weight))
+                };
+                networks.flat_map(weights).collect()
+            }
+            &Self::Embedding { vectors } => {
+                let rows = |(&network, (name, width)): (_, (&str, _))| Parameter {
+                    path: Self::VECTORS.into(),
+                    ..Parameter::new(network, name.into(), vec![vectors, width], Part::Vectors)
+                };
+                spec.text_encoders().iter().zip(spec.embedding_tensors()).map(rows).collect()
+            }
+            Self::Hypernetwork(shape) => spec
+                .context_widths()
+                .into_iter()
+                .flat_map(|width| shape.pair(spec.denoiser(), width))
+                .collect(),
+        };
+        parameters.sort_by_key(Parameter::group);
+        parameters
+    }
+
+    /// A bias that only shifts all the keys alike changes no attention. Its gradient is nothing but
+    /// rounding, which differs between fleets and which Adam would enlarge to whole steps.
+    pub fn is_idle(&self, parameter: &Parameter) -> bool {
+        match (self, &Vec::from_iter(parameter.path.split('.'))[..]) {
+            (Self::Full { .. }, [.., "k_proj", "bias"]) => true,
+            (Self::Hypernetwork(shape), [_, "0", _, module, "bias"]) => {
+                let last = shape.stages().last().map(|stage| stage.norm.unwrap_or(stage.linear));
+                module.parse().ok() == last || shape.activation == Nonlinearity::Linear && !shape.layer_norm
+            }
+            _ => false,
+        }
+    }
+}
+
+impl Lora {
+    /// In kohya's shapes, where a convolution's stay 4-D and only `down` has its kernel.
+    fn factors(&self, network: Network, layer: &Layer, module: &str) -> [Parameter; 2] {
+        let kernel = &layer.shape[2..];
+        let (rank, alpha) = self.convolutions.filter(|_| kernel == [3, 3]).unwrap_or((self.rank, self.alpha));
+        let down = ("down", [&[rank, layer.shape[1]], kernel].concat(), Part::Down(alpha));
+        let up = ("up", [vec![layer.shape[0], rank], vec![1; kernel.len()]].concat(), Part::Up);
+        [down, up].map(|(factor, shape, part)| Parameter {
+            path: format!("{}.{factor}", layer.path),
+            is_boosted: self.is_plus && part == Part::Up,
+            ..Parameter::new(network, format!("{module}.lora_{factor}.weight"), shape, part)
+        })
+    }
+}
+
+impl Hypernetwork {
+    /// The network for the keys, then that for the values.
+    fn pair(&self, network: Network, width: u32) -> Vec<Parameter> {
+        let mut parameters = Vec::new();
+        for side in 0..2 {
+            let mut add = |module, shape: Vec<u32>, part| {
+                let name = |tensor| format!("{width}.{side}.linear.{module}.{tensor}");
+                parameters.push(Parameter::new(network, name("bias"), shape[..1].into(), Part::HyperBias));
+                parameters.push(Parameter::new(network, name("weight"), shape, part));
+            };
+            for (stage, sides) in self.stages().into_iter().zip(self.layers.windows(2)) {
+                let [inputs, outputs] =
+                    [sides[0], sides[1]].map(|multiple| ((f64::from(width) * multiple) as u32).max(1));
+                add(stage.linear, vec![outputs, inputs], Part::HyperWeight);
+                stage.norm.into_iter().for_each(|norm| add(norm, vec![outputs], Part::HyperGain));
+            }
+        }
+        parameters
+    }
+}

@@ -1,0 +1,101 @@
+//! What a job asks of a device, and the sizes that the trainer and the memory estimate must agree on.
+
+use crate::trainable::TrainableSpec;
+
+/// A job with more prompts than this runs its text encoders in every step instead of caching their output.
+pub const MAX_CACHED_PROMPTS: usize = 1024;
+/// The side of a VAE tile, in latents.
+pub const VAE_TILE: u32 = 32;
+/// The number of values that the optimizer updates at once.
+pub const OPTIMIZER_PIECE: u64 = 1 << 22;
+/// A checkpoint up to this size is copied and then written in the background. A larger one is written directly.
+pub const COPIED_STATE_BYTES: u64 = 512 << 20;
+/// The largest workspace that cuDNN may take for a convolution.
+pub const GPU_WORKSPACE_BYTES: u64 = 256 << 20;
+/// The number of scores that chunked attention holds at once.
+pub const ATTENTION_CHUNK: u64 = 4 << 20;
+
+/// Whether a LoRA in 16 bits is converted once for each pass, which saves kernels and takes 6 bytes for each
+/// parameter. A plan that needs activation checkpointing has no room for that if the LoRA is large.
+pub fn has_working_copy(trainable: &TrainableSpec, parameters: u64, setup: &Setup) -> bool {
+    matches!(trainable, TrainableSpec::Lora(_))
+        && setup.compute_bytes == 2
+        && (!setup.gradient_checkpointing || parameters <= 1 << 24)
+}
+
+/// The settings of a job that decide its memory and arithmetic on any device.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Workload {
+    pub trainable: TrainableSpec,
+    /// False for a job that only generates images.
+    pub trains: bool,
+    /// Bytes in a frozen weight of the denoiser and of the text encoder, after any rounding.
+    pub weight_bytes: [u64; 2],
+    pub optimizer: OptimizerSize,
+    /// The width and height of the largest image.
+    pub size: (u32, u32),
+    /// The number of different captions and prompts.
+    pub prompts: usize,
+    /// Host bytes that gradient exchange takes for each parameter, on a lone worker and on one of several.
+    pub sync_bytes_each: [u64; 2],
+    /// The number of chunks of tokens in each prompt.
+    pub chunks: u32,
+    /// The size of the largest sample or class image that it generates.
+    pub draws: Option<(u32, u32)>,
+    pub tiled_vae: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OptimizerSize {
+    BytesEach(u64),
+    /// The means along each tensor's last two sides.
+    Factored,
+}
+
+/// How one device runs a workload.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Setup {
+    /// Bytes in an activation.
+    pub compute_bytes: u64,
+    /// Whether the device's own attention avoids holding the score matrix.
+    pub fused_attention: bool,
+    /// Whether the device's memory is the host's, which also holds the reduced total and files that are being written.
+    pub is_host: bool,
+    /// Whether it reduces gradients with other workers. A lone worker needs no buffer for the total.
+    pub is_shared: bool,
+    pub micro_batch: u32,
+    pub gradient_checkpointing: bool,
+    pub narrow_weights: bool,
+    pub chunked_attention: bool,
+    pub host_optimizer: bool,
+    pub unload_to_decode: bool,
+}
+
+/// The work of one forward and backward pass.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Arithmetic {
+    pub flops_per_image: f64,
+    /// The number of libtorch calls, which does not grow with the micro-batch.
+    pub operations_per_pass: f64,
+}
+
+impl Workload {
+    /// Whether the text encoders stay in memory and run in every pass.
+    pub(crate) fn runs_text_encoders(&self) -> bool {
+        self.trainable.changes_text() || self.prompts > MAX_CACHED_PROMPTS
+    }
+
+    /// Bytes in a loaded frozen weight of the denoiser and of the text encoders. It is zero for a network that
+    /// trains, whose weights count as parameters.
+    pub(crate) fn frozen_bytes(&self, setup: &Setup) -> [u64; 2] {
+        let [denoiser, text] = self.weight_bytes.map(|saved| match setup.narrow_weights {
+            true => saved.min(setup.compute_bytes),
+            false => setup.compute_bytes,
+        });
+        match self.trainable {
+            TrainableSpec::Full { text: true } => [0, 0],
+            TrainableSpec::Full { text: false } => [0, text],
+            _ => [denoiser, text],
+        }
+    }
+}

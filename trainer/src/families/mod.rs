@@ -1,0 +1,15 @@
+//! The model families, one module each.
+
+pub mod sd;
+
+use anyhow::{Context, Result};
+use coord_model::Model;
+
+use crate::family::Family;
+
+const FAMILIES: [&dyn Family; 1] = [&sd::StableDiffusion];
+
+pub fn of(model: &Model) -> Result<&'static dyn Family> {
+    let family = FAMILIES.into_iter().find(|family| family.owns(model));
+    family.with_context(|| format!("this trainer has no networks for {}", model.spec.name()))
+}

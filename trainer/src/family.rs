@@ -1,0 +1,117 @@
+//! The interfaces of a model family. The step loop, the caches and the sampler know a model only through these.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use coord_job::settings::{GenerationConfig, Loss, Train};
+use coord_job::{Example, Purpose, Randomness};
+use coord_model::{Model, Network};
+use tch::{Kind, Tensor};
+
+use crate::latents::{Latent, SizeConditioning, VaeDecoder, VaeEncoder};
+use crate::nn::{BlockRunner, Loader};
+use crate::parameters::Parameters;
+use crate::tensor_file::{Content, Labels};
+
+/// Gives the root of each network's weights, with the job's parameters in place.
+pub type Loaders<'l, 'a> = &'l dyn Fn(Network) -> Loader<'a>;
+
+/// Loads a family's networks. Each is loaded separately, because they are seldom in memory together.
+pub trait Family: Sync {
+    fn owns(&self, model: &Model) -> bool;
+
+    fn text_encoder(&self, model: &Model, loaders: Loaders, train: &Train) -> Result<Box<dyn TextEncoder>>;
+
+    fn denoiser(&self, model: &Model, loaders: Loaders) -> Result<Box<dyn Denoiser>>;
+
+    fn vae_encoder(&self, model: &Model, at: Loader, tiled: bool) -> Result<Box<dyn VaeEncoder>>;
+
+    fn vae_decoder(&self, model: &Model, at: Loader, tiled: bool) -> Result<Box<dyn VaeDecoder>>;
+
+    fn objective(&self, model: &Model, loss: &Loss) -> Result<Box<dyn Objective>>;
+
+    /// A fully trained model as one safetensors file, with tensors of type `kind`.
+    fn single_file<'a>(
+        &self,
+        model: &'a Model,
+        parameters: &'a Parameters,
+        kind: Kind,
+        labels: Labels,
+    ) -> Result<Content<'a>>;
+
+    /// A fully trained model as the files of a diffusers folder, with `model_index.json` last.
+    fn diffusers_folder<'a>(
+        &self,
+        model: &'a Model,
+        parameters: &'a Parameters,
+        kind: Kind,
+    ) -> Result<Vec<(String, Content<'a>)>>;
+}
+
+/// Text embeddings, under names that the family chooses. Each tensor holds its prompts one after another along
+/// its first side, so that single prompts can be cached and then concatenated.
+pub type Conditioning = BTreeMap<String, Tensor>;
+
+/// All of a model's text encoders together.
+pub trait TextEncoder {
+    /// `prompts` are token ids. With `may_share`, a prompt that is repeated may be encoded once.
+    fn encode<'a>(
+        &'a self,
+        runner: &mut dyn BlockRunner<'a>,
+        prompts: &[&[u32]],
+        may_share: bool,
+    ) -> Conditioning;
+}
+
+/// A batch of noisy latents of one size. They may be on the host.
+pub struct NoisyBatch<'a> {
+    pub latents: &'a Tensor,
+    pub timesteps: &'a [f32],
+    pub sizes: &'a [SizeConditioning],
+}
+
+pub trait Denoiser {
+    /// The prediction for each image, in fp32.
+    fn forward<'a>(
+        &'a self,
+        runner: &mut dyn BlockRunner<'a>,
+        batch: NoisyBatch,
+        text: &Conditioning,
+    ) -> Tensor;
+}
+
+/// What the denoiser learns to predict, such as the noise or a flow. It needs no weights, and runs on any thread.
+pub trait Objective: Send + Sync {
+    /// Adds noise to an image's latents. All randomness must come from `example`.
+    fn sample(&self, example: &Example, latent: &Latent, prompt: Vec<u32>) -> TrainingSample;
+
+    /// Runs the sampler from pure noise to an image's latents. `noise(0)` is the noise to start from, and `noise(n)`
+    /// that to add after step `n`. `predict` takes latents and a timestep, and has applied guidance.
+    fn generate(
+        &self,
+        config: &GenerationConfig,
+        noise: &dyn Fn(u32) -> Tensor,
+        predict: &dyn Fn(&Tensor, f32) -> Tensor,
+    ) -> Tensor;
+}
+
+/// The noisy input and the target for one image. It is made on the host.
+pub struct TrainingSample {
+    pub input: Tensor,
+    pub target: Tensor,
+    pub timestep: f32,
+    pub prompt: Vec<u32>,
+    pub size_conditioning: SizeConditioning,
+    /// The weight of this image's loss.
+    pub weight: f64,
+    /// The weight of each latent within that loss.
+    pub mask: Option<Tensor>,
+    /// The error at which a Huber loss turns from quadratic to linear.
+    pub huber_c: f64,
+    pub randomness: Randomness,
+}
+
+/// Standard normal values on the host, which are the same on every machine.
+pub fn normal(randomness: Randomness, purpose: Purpose, shape: &[i64]) -> Tensor {
+    Tensor::from_slice(&randomness.normal(purpose, shape.iter().product::<i64>() as usize)).view(shape)
+}
