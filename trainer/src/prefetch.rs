@@ -64,8 +64,8 @@ mod tests {
 
     #[test]
     fn a_failure_is_reported_when_its_key_is_taken() {
-        let mut prefetcher = Prefetcher::<u32, ()>::new(true, |key| panic!("image {key} is damaged"));
+        let mut prefetcher = Prefetcher::<u32, ()>::new(true, |key| panic!("image {key} is missing"));
         prefetcher.expect(&[7]);
-        assert_eq!(prefetcher.take(&7).unwrap_err().to_string(), "image 7 is damaged");
+        assert!(prefetcher.take(&7).unwrap_err().to_string().contains("report it: image 7 is missing"));
     }
 }

@@ -36,7 +36,7 @@ use crate::job::{DeviceError, Job, JobError};
 use crate::kind_of;
 use crate::local::Local;
 use crate::state::Total;
-use crate::torch::{Backend, attempt};
+use crate::torch::{Backend, Bug, attempt};
 use crate::watchdog::waiting;
 
 /// Works on one job until it is told to close. `duty` is the part of the time that it may compute.
@@ -51,6 +51,8 @@ pub fn serve(backend: Backend, blobs: BlobFolder, duty: f64, output: File) -> Re
     let error = outcome.as_ref().err();
     if let Some(JobError(cause)) = error.and_then(anyhow::Error::downcast_ref) {
         reporter.send(Report::JobFailed(cause.clone()));
+    } else if let Some(bug) = error.filter(|error| error.is::<Bug>()) {
+        reporter.send(Report::JobFailed(format!("{bug:#}")));
     } else if let Some(DeviceError(kind, cause)) = error.and_then(anyhow::Error::downcast_ref) {
         reporter.send(Report::Fault(Fault { kind: (*kind).into(), cause: cause.clone() }));
     } else if let Some(error) = error.filter(|error| backend.is_out_of_memory(error)) {

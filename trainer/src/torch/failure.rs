@@ -1,4 +1,5 @@
-//! tch reports libtorch's errors by panicking. Running out of memory is one of them, and is routine.
+//! tch reports libtorch's errors by panicking. Running out of memory is one of them, and is routine. Any other
+//! panic is a bug in coord.
 
 use std::any::Any;
 use std::cell::Cell;
@@ -6,32 +7,46 @@ use std::panic::{self, AssertUnwindSafe};
 
 use anyhow::{Result, anyhow};
 
-thread_local!(static ATTEMPTS: Cell<u32> = const { Cell::new(0) });
+thread_local! {
+    static ATTEMPTS: Cell<u32> = const { Cell::new(0) };
+    /// The file and line of this thread's latest panic, which its payload does not carry.
+    static LOCATION: Cell<Option<String>> = const { Cell::new(None) };
+}
+
+/// A panic that did not come from libtorch. No device is at fault, and another device would meet it too.
+#[derive(Debug, thiserror::Error)]
+#[error("this is a bug in coord, not a fault of the device; please report it: {0}")]
+pub struct Bug(String);
 
 /// Keeps the panics that [`attempt`] turns into errors off the terminal.
 pub fn silence_panics() {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
+        LOCATION.set(panic.location().map(ToString::to_string));
         if ATTEMPTS.get() == 0 {
             report(panic);
         }
     }));
 }
 
-/// Runs tensor code, and returns libtorch's complaint as an error.
+/// Runs tensor code. A panic becomes an error: libtorch's own message, or else a [`Bug`].
 pub fn attempt<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     ATTEMPTS.set(ATTEMPTS.get() + 1);
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     ATTEMPTS.set(ATTEMPTS.get() - 1);
-    outcome.unwrap_or_else(|panic| Err(anyhow!(first_line(&*panic))))
+    outcome.unwrap_or_else(|panic| Err(as_error(&*panic)))
 }
 
-fn first_line(panic: &(dyn Any + Send)) -> String {
+fn as_error(panic: &(dyn Any + Send)) -> anyhow::Error {
     let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-    let text = text.unwrap_or("an unknown error");
-    // What `unwrap` makes of a `TchError`, with libtorch's stack trace after the first line.
-    let message = text.split_once("Torch(\"").map_or(text, |(_, message)| message.trim_end_matches("\")"));
-    message.split("\\n").next().unwrap_or(message).to_owned()
+    let (text, location) = (text.unwrap_or("a panic without a message"), LOCATION.take());
+    // This is how `unwrap` prints a `TchError::Torch`. libtorch's stack trace follows the first line.
+    match text.split_once("Torch(\"") {
+        Some((_, message)) => {
+            anyhow!("{}", message.trim_end_matches("\")").split("\\n").next().unwrap_or(message))
+        }
+        None => Bug(location.map_or_else(|| text.into(), |location| format!("{text}, at {location}"))).into(),
+    }
 }
 
 /// Whether the error means that memory ran out. GPU libraries report a failed allocation of their own in words
@@ -63,6 +78,16 @@ pub(super) fn is_out_of_memory(error: &anyhow::Error, is_card_full: impl FnOnce(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_panic_from_libtorch_is_not_a_bug() {
+        let [two, three] = [2, 3].map(|length| tch::Tensor::ones([length], tch::kind::FLOAT_CPU));
+        let error = attempt(|| Ok(&two + &three)).unwrap_err();
+        assert!(!error.is::<Bug>() && error.to_string().starts_with("The size of tensor a (2)"), "{error}");
+
+        let error = attempt(|| Ok(two.size()[1])).unwrap_err().context("cannot take a step");
+        assert!(error.is::<Bug>() && format!("{error:#}").contains("index out of bounds"), "{error:#}");
+    }
 
     #[test]
     fn a_librarys_vague_error_means_memory_only_on_a_full_card() {

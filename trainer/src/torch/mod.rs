@@ -12,7 +12,7 @@ mod shim;
 mod transfer;
 
 pub use backend::{AttentionKernels, Backend};
-pub use failure::{attempt, silence_panics};
+pub use failure::{Bug, attempt, silence_panics};
 pub use host_bytes::{host_floats, with_host_bytes, with_host_floats};
 pub use operators::{AdamWSettings, Factors, chunked_attention, decay_and_subtract, fused_adamw, project};
 pub use reducible::Reducible;
