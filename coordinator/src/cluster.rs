@@ -8,7 +8,7 @@ use coord_blobs::{Blob, BlobStore, Digest};
 use coord_job::Manifest;
 use coord_model::files::is_text;
 use coord_model::resources::Workload;
-use coord_model::{Architecture, Model, starting_values};
+use coord_model::{Model, ModelSpec, read_spec, starting_values};
 use tokio::sync::{Semaphore, watch};
 
 use crate::access::Secrets;
@@ -104,13 +104,13 @@ impl Cluster {
                 })?;
                 starting_values(&Model::open(&model)?, &manifest.trainable())?;
             }
-            let architecture = Architecture::read(&model)?;
-            if let Some(misfit) = manifest.misfit(&architecture) {
-                bail!(misfit);
+            let spec = read_spec(&model)?;
+            if let Some(problem) = manifest.mismatch(&*spec) {
+                bail!(problem);
             }
-            let plan_cache = cluster.plan_cache(manifest.workload(architecture));
-            let spec = Demand::with_plan_cache(&manifest, plan_cache);
-            Ok((manifest, spec))
+            let plan_cache = cluster.plan_cache(spec.clone(), manifest.workload(&*spec));
+            let demand = Demand::with_plan_cache(&manifest, plan_cache);
+            Ok((manifest, demand))
         };
         tokio::task::spawn_blocking(read).await?
     }
@@ -120,11 +120,11 @@ impl Cluster {
         Ok(())
     }
 
-    /// Jobs with equal workloads share one cache.
-    fn plan_cache(&self, workload: Workload) -> Arc<PlanCache> {
-        let (key, mut known) = (Digest::of(format!("{workload:?}")), lock(&self.plan_caches));
+    /// Jobs with equal architectures and workloads share one cache.
+    fn plan_cache(&self, spec: Arc<dyn ModelSpec>, workload: Workload) -> Arc<PlanCache> {
+        let (key, mut known) = (Digest::of(format!("{spec:?} {workload:?}")), lock(&self.plan_caches));
         known.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let plan_cache = Arc::new(PlanCache::new(workload));
+            let plan_cache = Arc::new(PlanCache::new(spec, workload));
             known.retain(|_, other| other.strong_count() > 0);
             known.insert(key, Arc::downgrade(&plan_cache));
             plan_cache

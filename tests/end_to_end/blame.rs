@@ -118,8 +118,8 @@ fn a_trainer_that_beats_but_hangs_is_found_out() {
     let cache = BlobFolder::open(cluster.desk.path("stuck/blobs")).unwrap();
     tap.watch(move |_, passing| {
         if let Passing::Command(command::Body::Load(load)) = passing {
-            let _ =
-                sender.send(load.latents.iter().map(|blob| cache.path(&blob.try_into().unwrap())).collect());
+            let _ = sender
+                .send(load.encodings.iter().map(|blob| cache.path(&blob.try_into().unwrap())).collect());
         }
     });
     let (stuck, _good) = (tap.agent(&cluster, "stuck", "--duty 15%"), cluster.agent("good", "--duty 15%"));

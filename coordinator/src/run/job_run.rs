@@ -36,7 +36,7 @@ pub struct JobRun<'a> {
     pub manifest: &'a Manifest,
     pub spec: &'a Demand,
     pub term: Term,
-    pub latents: Vec<Blob>,
+    pub encodings: Vec<Blob>,
     pub cadence: Cadence,
     desired_state: watch::Receiver<DesiredState>,
     ticks: Interval,
@@ -71,7 +71,7 @@ impl<'a> JobRun<'a> {
             manifest,
             spec,
             term: Term(term),
-            latents: Vec::new(),
+            encodings: Vec::new(),
             ticks,
             billed_until: Instant::now(),
             saved_at: Instant::now(),
@@ -177,11 +177,11 @@ impl<'a> JobRun<'a> {
 
     /// Runs each task on whichever member is free, and again on another if that member is lost.
     pub async fn run_tasks(&mut self, tasks: Vec<task::Kind>, title: &str) -> Result<(), Stop> {
-        self.run_latent_tasks(tasks, title, |_, _| ()).await
+        self.run_encoding_tasks(tasks, title, |_, _| ()).await
     }
 
-    /// Like [`Self::run_tasks`], and passes each task's position and latents to `keep`.
-    pub async fn run_latent_tasks(
+    /// Like [`Self::run_tasks`], and passes each task's position and result to `keep`.
+    pub async fn run_encoding_tasks(
         &mut self,
         tasks: Vec<task::Kind>,
         title: &str,
@@ -217,9 +217,9 @@ impl<'a> JobRun<'a> {
                         assignee == member && first_id + at as u64 == done.id
                     };
                     for (_, position) in busy.extract_if(.., is_done) {
-                        Blob::from_wire(done.latent.as_ref())
-                            .into_iter()
-                            .for_each(|latent| keep(position, latent));
+                        if let Ok(encoding) = Blob::from_wire(done.encoding.as_ref()) {
+                            keep(position, encoding);
+                        }
                     }
                 }
                 MemberEvent::Lost(member) => {

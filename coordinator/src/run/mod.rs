@@ -116,7 +116,7 @@ async fn start(run: &mut JobRun<'_>, allocation: Allocation) -> Result<(), Stop>
 #[tracing::instrument(skip_all)]
 async fn take_over(run: &mut JobRun<'_>) -> Result<(), Stop> {
     run.job.load_loss().await?;
-    prepare::restore_latents(run).await;
+    prepare::restore_encodings(run).await;
     for member in run.group.ids(&[Stage::Returned]) {
         run.group.set_stage(member, Stage::Active);
         run.send(member, command::Body::Recap(Empty {}), []);

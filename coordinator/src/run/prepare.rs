@@ -1,4 +1,4 @@
-//! Prepares trainers for the first step: opens the job, encodes the images and loads the model.
+//! Prepares trainers for the first step: opens the job, encodes its images and prompts, and loads the model.
 
 use std::collections::HashMap;
 
@@ -66,8 +66,8 @@ pub async fn load_initial_members(run: &mut JobRun<'_>, checkpoint: Option<Check
     opened.into_iter().for_each(|(member, opened)| note_opened(run, member, opened));
     peers::send_addresses(run);
 
-    run.latents = encode(run).await?;
-    let list = BlobList { blobs: run.latents.iter().copied().map(Into::into).collect() }.encode_to_vec();
+    run.encodings = encode(run).await?;
+    let list = BlobList { blobs: run.encodings.iter().copied().map(Into::into).collect() }.encode_to_vec();
     let blobs = &run.cluster.blobs;
     let list = run.job.retry_storage(|| async { Ok(blobs.put(list.clone()).await?) }).await?;
     run.job.record.send_modify(|record| record.run.latents = Some(list.into()));
@@ -92,7 +92,7 @@ fn load(run: &JobRun, member: MemberId, checkpoint: Option<Checkpoint>, term: Op
     let state = checkpoint.as_ref().and_then(|checkpoint| Blob::from_wire(checkpoint.state.as_ref()).ok());
     let RunRecord { origin, interval, .. } = run.job.record.borrow().run;
     let load = Load {
-        latents: run.latents.iter().copied().map(Into::into).collect(),
+        encodings: run.encodings.iter().copied().map(Into::into).collect(),
         checkpoint,
         term,
         origin,
@@ -101,60 +101,70 @@ fn load(run: &JobRun, member: MemberId, checkpoint: Option<Checkpoint>, term: Op
     run.send_with_sources(
         member,
         command::Body::Load(load),
-        run.latents.iter().copied().chain(state).collect(),
+        run.encodings.iter().copied().chain(state).collect(),
     );
 }
 
-/// Reads which latents the trainers of an earlier leader were given. Only a joiner needs them.
-pub async fn restore_latents(run: &mut JobRun<'_>) {
+/// Reads which latents and text embeddings the trainers of an earlier leader were given. Only a joiner needs them.
+pub async fn restore_encodings(run: &mut JobRun<'_>) {
     let list = Blob::from_wire(run.job.record.borrow().run.latents.as_ref());
     let read = async {
         let list = BlobList::decode(&run.cluster.blobs.read(&list?).await?[..])?;
         anyhow::Ok(list.blobs.iter().map(Blob::try_from).collect::<Result<_, _>>()?)
     };
     match read.await {
-        Ok(latents) => run.latents = latents,
+        Ok(encodings) => run.encodings = encodings,
         Err(error) => {
             run.job.warn(format!("no further device can join the job until it is paused: {error:#}"))
         }
     }
 }
 
-/// Every image's latents. Only those that no earlier job has made are encoded.
+/// Every image's latents, and then every cached prompt's text embeddings. Only those that no earlier job has made
+/// are encoded.
 async fn encode(run: &mut JobRun<'_>) -> Result<Vec<Blob>, Stop> {
     let cluster = run.cluster.clone();
     let (store, blobs) = (&cluster.store, &cluster.blobs);
-    let (manifest, architecture) = (run.manifest, &run.spec.plan_cache.estimator.workload.architecture);
-    let cache_keys = manifest.latent_keys(architecture.is_inpainting());
-    let mut latents = HashMap::new();
-    let mut missing = Vec::new();
-    for (cache_key, position) in cache_keys.iter().zip(0..) {
-        if !latents.contains_key(cache_key) {
-            let stored = store.get::<v1::Blob>(key::latent(cache_key)).await?;
-            let known = Blob::from_wire(stored.as_ref()).ok().filter(|blob| blobs.contains(blob));
-            missing.extend(known.is_none().then_some(position));
-            latents.insert(*cache_key, known);
+    let (manifest, model) = (run.manifest, &run.spec.plan_cache.estimator.spec);
+    let mut cache_keys = manifest.latent_keys(model.is_inpainting());
+    let image_count = cache_keys.len();
+    cache_keys.extend(manifest.text_embedding_keys(model.text_encoders()));
+    let mut encodings = HashMap::new();
+    let (mut images, mut prompts, mut class_images) = (Vec::new(), Vec::new(), Vec::new());
+    for (position, cache_key) in cache_keys.iter().enumerate() {
+        if encodings.contains_key(cache_key) {
+            continue;
+        }
+        let stored = store.get::<v1::Blob>(key::latent(cache_key)).await?;
+        let known = Blob::from_wire(stored.as_ref()).ok().filter(|blob| blobs.contains(blob));
+        encodings.insert(*cache_key, known);
+        match known {
+            Some(_) => {}
+            None if position >= image_count => prompts.push(position),
+            None if manifest.class_image(position).is_some() => class_images.push(position),
+            None => images.push(position),
         }
     }
-    let (generated, read): (Vec<u32>, _) =
-        missing.into_iter().partition(|&position| manifest.class_image(position as usize).is_some());
-    for (positions, verb, noun) in [(read, "encoding", "images"), (generated, "generating", "class images")] {
+    // Each phase needs other networks, so a trainer loads each of them once.
+    let phases = [
+        (images, "encoding", "images"),
+        (prompts, "encoding", "prompts"),
+        (class_images, "generating", "class images"),
+    ];
+    for (positions, verb, noun) in phases {
         if positions.is_empty() {
             continue;
         }
         run.job.note(format!("{verb} {} {noun}", positions.len()));
-        let tasks = positions.iter().copied().map(task::Kind::Encode).collect();
-        // Each latent is recorded at once, since a class image takes long to generate again.
-        let keep = |task: usize, latent: Blob| {
-            let cache_key = cache_keys[positions[task] as usize];
-            store.write_unawaited(Batch::default().put(key::latent(&cache_key), &v1::Blob::from(latent)));
-            latents.insert(cache_key, Some(latent));
+        let tasks = positions.iter().map(|&position| task::Kind::Encode(position as u32)).collect();
+        // Each result is recorded at once, since a class image takes long to generate again.
+        let keep = |task: usize, encoding: Blob| {
+            let cache_key = cache_keys[positions[task]];
+            store.write_unawaited(Batch::default().put(key::latent(&cache_key), &v1::Blob::from(encoding)));
+            encodings.insert(cache_key, Some(encoding));
         };
-        run.run_latent_tasks(tasks, &format!("{verb} {noun}"), keep).await?;
+        run.run_encoding_tasks(tasks, &format!("{verb} {noun}"), keep).await?;
     }
-    Ok(cache_keys
-        .iter()
-        .map(|cache_key| latents[cache_key])
-        .collect::<Option<_>>()
-        .context("a worker delivered no latents")?)
+    let in_order = cache_keys.iter().map(|cache_key| encodings[cache_key]);
+    Ok(in_order.collect::<Option<_>>().context("a worker finished encoding but delivered nothing")?)
 }

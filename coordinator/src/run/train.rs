@@ -203,7 +203,7 @@ impl Training<'_, '_> {
 
     fn ask_for_devices(&mut self) {
         let run = &mut *self.run;
-        if self.is_stopping || !run.spec.may_be_shared() || run.latents.is_empty() {
+        if self.is_stopping || !run.spec.may_be_shared() || run.encodings.is_empty() {
             return self.request = None;
         }
         let members: Vec<_> = run

@@ -105,7 +105,8 @@ fn proposal(spec: &Demand, info: &Offer) -> Option<String> {
             changes.push((*setting).to_owned());
         }
         changes.extend((size != asked).then(|| format!("resolution = [{}, {}]", size.0, size.1)));
-        let changed = Demand { plan_cache: Arc::new(PlanCache::new(workload)), ..spec.clone() };
+        let plan_cache = Arc::new(PlanCache::new(spec.plan_cache.estimator.spec.clone(), workload));
+        let changed = Demand { plan_cache, ..spec.clone() };
         check_fit(&changed, info).is_ok().then(|| changes.join(" and "))
     })
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use coord_model::ModelSpec;
 use coord_model::resources::{Arithmetic, ResourceEstimator, Setup, Workload};
 use coord_proto::worker::MemoryPlan;
 
@@ -36,9 +37,9 @@ pub struct PlanCache {
 }
 
 impl PlanCache {
-    pub fn new(workload: Workload) -> Self {
+    pub fn new(spec: Arc<dyn ModelSpec>, workload: Workload) -> Self {
         Self {
-            estimator: ResourceEstimator::new(workload),
+            estimator: ResourceEstimator::new(spec, workload),
             costs: Mutex::default(),
             last_proposal: Mutex::default(),
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use coord_blobs::{Blob, Digest};
 use coord_job::Manifest;
 use coord_job::settings::{Cluster, Count, Precision, SyncMode, Workers};
-use coord_model::Architecture;
+use coord_model::ModelSpec;
 use coord_step::{Pace, Sharing};
 
 use super::{DeviceKey, PlanCache};
@@ -47,15 +47,16 @@ pub struct History {
 }
 
 impl Demand {
-    pub fn new(manifest: &Manifest, architecture: Architecture) -> Self {
-        Self::with_plan_cache(manifest, Arc::new(PlanCache::new(manifest.workload(architecture))))
+    pub fn new(manifest: &Manifest, model: Arc<dyn ModelSpec>) -> Self {
+        let workload = manifest.workload(&*model);
+        Self::with_plan_cache(manifest, Arc::new(PlanCache::new(model, workload)))
     }
 
     /// `plan_cache` must be for the manifest's workload. Other jobs may share it.
     pub(crate) fn with_plan_cache(manifest: &Manifest, plan_cache: Arc<PlanCache>) -> Self {
         let (settings, workload) = (&manifest.settings, &plan_cache.estimator.workload);
         let speed_depends_on =
-            (&workload.architecture, &workload.trainable, workload.size, settings.train.precision);
+            (&plan_cache.estimator.spec, &workload.trainable, workload.size, settings.train.precision);
         let speed_key = Digest::of(format!("{speed_depends_on:?}"));
         let spec = Self {
             speed_key,
@@ -74,10 +75,10 @@ impl Demand {
     }
 
     pub fn with_history(&self, history: History) -> Self {
-        let Self { plan_cache, batch, images_per_slot, precision, cluster, model, .. } = self;
+        let Self { plan_cache, speed_key, batch, images_per_slot, precision, cluster, model, .. } = self;
         let cluster = Cluster { priority: 0, ..cluster.clone() };
         let budget = cluster.max_cost.map(|_| (history.steps_left, history.spent, model));
-        let job = (&plan_cache.estimator.workload, batch, images_per_slot, precision, cluster);
+        let job = (speed_key, &plan_cache.estimator.workload, batch, images_per_slot, precision, cluster);
         let class = Digest::of(format!(
             "{job:?} {budget:?} {:?}",
             (history.has_started, &history.excluded, &history.owner)

@@ -3,7 +3,7 @@ use std::sync::{Arc, LazyLock};
 
 use coord_blobs::Blob;
 use coord_job::Manifest;
-use coord_model::{Architecture, ModelFiles, Network};
+use coord_model::{ModelFiles, ModelSpec, Network, read_spec};
 use coord_proto::v1::{Capability, Device, Precision, PrecisionCheck, Vendor};
 use coord_proto::worker::Link;
 use coord_step::{MemberId, Pace};
@@ -15,10 +15,10 @@ use super::*;
 const GIB: f64 = (1u64 << 30) as f64;
 const LAN_MBITS: f64 = 2500.0;
 
-static SD15: LazyLock<Architecture> = LazyLock::new(|| {
+static SD15: LazyLock<Arc<dyn ModelSpec>> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/sd15-configs");
     let files = Network::ALL.map(Network::config).into_iter().chain(["scheduler/scheduler_config.json"]);
-    Architecture::read(&ModelFiles(files.map(|file| (file.into(), folder.join(file))).collect())).unwrap()
+    read_spec(&ModelFiles(files.map(|file| (file.into(), folder.join(file))).collect())).unwrap()
 });
 
 fn unet() -> Blob {

@@ -94,7 +94,7 @@ pub struct RunRecord {
     /// For each member that the run has ever had, its position among the job's workers.
     #[prost(uint32, repeated, tag = "3")]
     pub rows: Vec<u32>,
-    /// A [`BlobList`] of every image's latents.
+    /// A [`BlobList`] of every image's latents, and then of the cached text embeddings.
     #[prost(message, optional, tag = "4")]
     pub latents: Option<v1::Blob>,
     #[prost(int32, tag = "5")]

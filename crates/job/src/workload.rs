@@ -114,7 +114,7 @@ impl Manifest {
     }
 
     /// The reason, if any, why the settings do not suit this model.
-    pub fn misfit(&self, spec: &dyn ModelSpec) -> Option<String> {
+    pub fn mismatch(&self, spec: &dyn ModelSpec) -> Option<String> {
         let (skip, timesteps) = (self.settings.train.clip_skip.get(), spec.timesteps());
         let layers = spec.max_clip_skip();
         if skip > layers {

@@ -2,6 +2,8 @@ use std::path::PathBuf;
 
 use coord_download::DownloadError;
 
+use crate::stored::{TensorError, WeightFileError};
+
 /// Why a model cannot be found, downloaded or opened. The messages use the keys of job.toml.
 #[derive(Debug, thiserror::Error)]
 pub enum ModelError {
@@ -18,7 +20,7 @@ pub enum ModelError {
     #[error("the model's file has no VAE; name one with vae = \"...\" under [model]")]
     NoVae,
     #[error("`start` does not fit this job: {0}")]
-    Start(String),
+    Start(#[from] StartError),
     #[error(
         "the model {} does not exist; name a diffusers folder or a .safetensors or .ckpt file, relative to \
          job.toml, or a hub id such as stable-diffusion-v1-5/stable-diffusion-v1-5",
@@ -44,4 +46,29 @@ impl ModelError {
     pub(crate) fn file(file: &str, problem: impl ToString) -> Self {
         Self::File { file: file.to_owned(), problem: problem.to_string() }
     }
+}
+
+/// Why the file that a job names as `start` cannot give its parameters their first values.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("{}: {}", .0.display(), .1)]
+    Unreadable(PathBuf, WeightFileError),
+    #[error("a whole model is trained on by naming it as `base`")]
+    FullModel,
+    #[error("it has no tensors")]
+    Empty,
+    #[error("it has {found} tensors and the job {expected}; it is of another kind, family or layout")]
+    TensorCount { found: usize, expected: usize },
+    #[error(transparent)]
+    Tensor(#[from] TensorError),
+    #[error("it is no plain LoRA for this {model} model, since {cause}")]
+    OtherFamily { model: &'static str, cause: TensorError },
+    #[error(
+        "it has {0}, which the job does not train; set `targets`, `conv_rank` or `text_encoder_learning_rate` as it had them"
+    )]
+    Untrained(String),
+    #[error("it has only a part of {0}")]
+    Incomplete(String),
+    #[error("it has rank {rank} in {name}; set {key} = {rank} under [lora]")]
+    Rank { name: String, key: &'static str, rank: u32 },
 }

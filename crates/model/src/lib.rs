@@ -21,7 +21,7 @@ pub mod trainable;
 mod weights;
 mod workload;
 
-pub use error::ModelError;
+pub use error::{ModelError, StartError};
 pub use families::read_spec;
 pub use files::{ModelFiles, Network};
 pub use hub::{download_from_hub, place_on_hub};

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fmt::Debug;
 
 use crate::layer::Layer;
-use crate::stored::Index;
+use crate::stored::{Index, TensorError};
 use crate::tokens::Tokenizer;
 use crate::weights::Weights;
 use crate::workload::{Arithmetic, Setup, Workload};
@@ -29,7 +29,7 @@ pub trait ModelSpec: Any + Debug + Send + Sync {
     fn layers(&self, network: Network) -> Vec<Layer>;
 
     /// Finds each of those layers' tensors in the network's files, and checks its shape.
-    fn find_weights(&self, network: Network, files: &[&Index]) -> Result<Weights, String>;
+    fn find_weights(&self, network: Network, files: &[&Index]) -> Result<Weights, TensorError>;
 
     fn tokenizer(&self, files: &ModelFiles) -> Result<Box<dyn Tokenizer>, ModelError>;
 

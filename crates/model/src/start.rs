@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use crate::error::StartError;
 use crate::files::START;
 use crate::model::Model;
 use crate::parameters::{Parameter, Part};
 use crate::spec::ModelSpec;
-use crate::stored::{Index, TensorInfo};
+use crate::stored::{Index, TensorError, TensorInfo};
 use crate::trainable::{Lora, TrainableSpec};
 use crate::{ModelError, Network};
 
@@ -21,42 +22,28 @@ type Values = HashMap<String, StartingValue>;
 /// By the parameters' names. Nothing in the file may be left over; a parameter that it lacks starts afresh.
 pub fn starting_values(model: &Model, trainable: &TrainableSpec) -> Result<Values, ModelError> {
     let Ok(path) = model.files.path(START) else { return Ok(Values::new()) };
-    let index =
-        Index::read(path).map_err(|problem| ModelError::Start(format!("{}: {problem}", path.display())))?;
+    let index = Index::read(path).map_err(|problem| StartError::Unreadable(path.into(), problem))?;
     let parameters = trainable.parameters(&*model.spec);
     let values = match trainable {
         TrainableSpec::Lora(_) => lora(&index, &*model.spec, &parameters),
         TrainableSpec::Embedding { .. } | TrainableSpec::Hypernetwork(_) => by_name(&index, &parameters),
-        TrainableSpec::Full { .. } | TrainableSpec::Nothing => {
-            Err("a whole model is trained on by naming it as `base`".into())
-        }
+        TrainableSpec::Full { .. } | TrainableSpec::Nothing => Err(StartError::FullModel),
     };
-    values.map_err(ModelError::Start)
+    Ok(values?)
 }
 
-fn by_name(index: &Index, parameters: &[Parameter]) -> Result<Values, String> {
+fn by_name(index: &Index, parameters: &[Parameter]) -> Result<Values, StartError> {
     if index.tensors.len() != parameters.len() {
-        return Err(format!(
-            "it has {} tensors and the job {}; it is of another kind, family or layout",
-            index.tensors.len(),
-            parameters.len()
-        ));
+        return Err(StartError::TensorCount { found: index.tensors.len(), expected: parameters.len() });
     }
     let value = |parameter: &Parameter| {
         // Each tool has its own name for an embedding's one tensor.
         let only = index.tensors.values().next().filter(|_| parameters.len() == 1);
         let tensor = only
             .or(index.tensors.get(&parameter.name))
-            .ok_or(format!("it has no tensor {}", parameter.name))?;
-        Ok((
-            parameter.name.clone(),
-            StartingValue {
-                tensor: tensor
-                    .shaped(&parameter.name, &parameter.shape)
-                    .map_err(|error| error.to_string())?,
-                factor: 1.0,
-            },
-        ))
+            .ok_or_else(|| TensorError::Missing(parameter.name.clone()))?
+            .shaped(&parameter.name, &parameter.shape)?;
+        Ok((parameter.name.clone(), StartingValue { tensor, factor: 1.0 }))
     };
     parameters.iter().map(value).collect()
 }
@@ -92,7 +79,7 @@ fn parse<'a>(name: &str, spec: &dyn ModelSpec) -> Option<(String, &'a str)> {
     Some((format!("{}_{}", network.folder(), path.trim_end_matches('$').replace('.', "_")), part))
 }
 
-fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result<Values, String> {
+fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result<Values, StartError> {
     let everything = Lora {
         rank: 1,
         alpha: 1.0,
@@ -109,15 +96,14 @@ fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result
         let path = down.path.trim_end_matches(".down");
         layers.extend(names[&down.network][path].iter().map(|module| (module, down)));
     }
-    let other_family =
-        |detail: String| format!("it is no plain LoRA for this {} model, since {detail}", spec.name());
+    let other_family = |cause| StartError::OtherFamily { model: spec.name(), cause };
     let mut modules = BTreeMap::<_, HashMap<_, _>>::new();
     for (name, tensor) in &index.tensors {
         let found = parse(name, spec).and_then(|(module, part)| Some((*layers.get(&module)?, part)));
-        let (down, part) =
-            found.ok_or_else(|| other_family(format!("it has a tensor {}", name.escape_debug())))?;
+        let (down, part) = found.ok_or_else(|| other_family(TensorError::Unexpected(name.clone())))?;
         if part == "down" && tensor.shape.get(1) != down.shape.get(1) {
-            return Err(other_family(format!("{name} has the shape {:?}", tensor.shape)));
+            let (found, expected) = (tensor.shape.clone(), down.shape.clone());
+            return Err(other_family(TensorError::Shape { name: name.clone(), found, expected }));
         }
         modules.entry(&down.name).or_default().insert(part, tensor);
     }
@@ -125,28 +111,24 @@ fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result
     let mut values = Values::new();
     for (name, parts) in modules {
         let Some((down, up)) = own.get(name).zip(own.get(&name.replace(".lora_down.", ".lora_up."))) else {
-            return Err(format!(
-                "it has {name}, which the job does not train; set `targets`, `conv_rank` or `text_encoder_learning_rate` as it had them"
-            ));
+            return Err(StartError::Untrained(name.clone()));
         };
         let (saved_down, saved_up) =
-            parts.get("down").zip(parts.get("up")).ok_or(format!("it has only a part of {name}"))?;
+            parts.get("down").zip(parts.get("up")).ok_or_else(|| StartError::Incomplete(name.clone()))?;
         let rank = saved_down.shape[0];
         if rank != down.shape[0] {
             let key = if down.shape.ends_with(&[3, 3]) { "conv_rank" } else { "rank" };
-            return Err(format!("it has rank {rank} in {name}; set {key} = {rank} under [lora]"));
+            return Err(StartError::Rank { name: name.clone(), key, rank });
         }
         let alpha = parts.get("alpha").and_then(|alpha| alpha.scalar()).filter(|&alpha| alpha > 0.0);
         let Part::Down(own_alpha) = down.part else { continue };
         let factor = alpha.or(declared_alpha(index, down)).unwrap_or(rank.into()) / own_alpha;
         for (parameter, saved, factor) in [(down, saved_down, 1.0), (up, saved_up, factor)] {
-            let tensor = saved
-                .shaped(&parameter.name, &parameter.shape)
-                .map_err(|error| other_family(error.to_string()))?;
+            let tensor = saved.shaped(&parameter.name, &parameter.shape).map_err(other_family)?;
             values.insert(parameter.name.clone(), StartingValue { tensor, factor });
         }
     }
-    if values.is_empty() { Err("it has no tensors".into()) } else { Ok(values) }
+    if values.is_empty() { Err(StartError::Empty) } else { Ok(values) }
 }
 
 /// Newer versions of diffusers keep it in the metadata.

@@ -194,14 +194,14 @@ impl Session {
     #[tracing::instrument(name = "task", skip_all, fields(kind = ?task.kind))]
     fn do_task(&mut self, task: Task) -> Result<()> {
         let started = Instant::now();
-        let mut latent = None;
+        let mut encoding = None;
         if let Some(local) = &mut self.local {
             // A lone member may have been halted in mid-round, and tasks are about the shared weights.
             local.rewind();
             self.member.cleared();
         }
         match task.kind.context("a task of an unknown kind")? {
-            task::Kind::Encode(image) => latent = Some(self.encode(image as usize)?),
+            task::Kind::Encode(position) => encoding = Some(self.encode(position as usize)?),
             task::Kind::Validate(_) => {
                 let loss = self.tasks.validate(loaded(&mut self.engine)?);
                 loss.into_iter().for_each(|loss| self.reporter.send(Report::UntrainedLoss(loss)));
@@ -210,17 +210,19 @@ impl Session {
             task::Kind::Export(_) => self.tasks.export(loaded(&mut self.engine)?)?,
             task::Kind::Checkpoint(_) => self.tasks.checkpoint(loaded(&mut self.engine)?)?,
         }
-        self.reporter
-            .send_with(Report::TaskDone(TaskDone { id: task.id, latent: latent.map(Into::into) }), latent);
+        self.reporter.send_with(
+            Report::TaskDone(TaskDone { id: task.id, encoding: encoding.map(Into::into) }),
+            encoding,
+        );
         self.rest(started);
         Ok(())
     }
 
-    fn new_engine(&self, trainable: TrainableSpec, latents: Vec<Blob>) -> Result<TrainEngine> {
+    fn new_engine(&self, trainable: TrainableSpec, encodings: Vec<Blob>) -> Result<TrainEngine> {
         let (compute, memory_plans) = (kind_of(self.open.precision()), self.open.memory_plans.clone());
         let reporter = self.reporter.clone();
         let warn = move |text| reporter.send(Report::Warning(text));
-        TrainEngine::new(self.job.clone(), self.backend, compute, memory_plans, trainable, latents, warn)
+        TrainEngine::new(self.job.clone(), self.backend, compute, memory_plans, trainable, encodings, warn)
     }
 
     /// `position` counts the manifest's images, and then its cached prompts.
@@ -249,8 +251,8 @@ impl Session {
     fn load(&mut self, load: Load) -> Result<()> {
         self.engine = None;
         self.tasks.finish_encoding()?;
-        let latents = load.latents.iter().map(Blob::try_from).collect::<Result<_, _>>()?;
-        let engine = self.engine.insert(self.new_engine(self.job.manifest.trainable(), latents)?);
+        let encodings = load.encodings.iter().map(Blob::try_from).collect::<Result<_, _>>()?;
+        let engine = self.engine.insert(self.new_engine(self.job.manifest.trainable(), encodings)?);
         if let Some(checkpoint) = load.checkpoint {
             engine
                 .state

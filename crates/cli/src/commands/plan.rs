@@ -87,7 +87,7 @@ impl Fleet {
                     ..Default::default()
                 };
                 let offers: Vec<_> = devices.iter().enumerate().map(offer).collect();
-                Ok(scheduler::preview(&Demand::new(&bundle.manifest, bundle.architecture.clone()), &offers))
+                Ok(scheduler::preview(&Demand::new(&bundle.manifest, bundle.spec.clone()), &offers))
             }
             Self::Nothing(reason) => Ok(JobPlan { obstacle: reason.clone(), ..Default::default() }),
         }

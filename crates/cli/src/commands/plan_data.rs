@@ -29,7 +29,7 @@ pub fn as_json(Bundle { manifest, folders, .. }: &Bundle) -> Value {
     })
 }
 
-pub fn show(Bundle { manifest, architecture, folders, .. }: &Bundle) {
+pub fn show(Bundle { manifest, spec, folders, .. }: &Bundle) {
     let (steps, batch) = (manifest.steps(), manifest.settings.train.batch.get());
     let epochs = f64::from(steps) * f64::from(batch) / manifest.epoch_slots() as f64;
     let (images, classes) = (manifest.images.len(), manifest.class_images.len());
@@ -38,7 +38,7 @@ pub fn show(Bundle { manifest, architecture, folders, .. }: &Bundle) {
         manifest.name,
         manifest.settings.method.noun(),
         manifest.model.name,
-        architecture.family.name()
+        spec.name()
     ));
     print(format_args!("{images} images and {classes} class images at {}", manifest.resolution()));
     print(format_args!("{steps} steps of batch {batch}, which is {epochs:.1} epochs\n\n"));

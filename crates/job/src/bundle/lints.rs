@@ -1,6 +1,6 @@
 //! Warns where a job would do less than its job.toml seems to say.
 
-use coord_model::{Family, Model, Tokenizer};
+use coord_model::{Model, NEW_TOKEN};
 
 use crate::settings::{Count, Method};
 use crate::{ImageRecord, JobFile, Manifest};
@@ -10,7 +10,7 @@ pub fn is_token_unused(manifest: &Manifest, model: &Model) -> bool {
     let trainable = manifest.trainable();
     let has_token = |caption: &str| {
         let tokens = model.tokenizer.encode(caption, manifest.reading(&trainable));
-        tokens.is_ok_and(|tokens| tokens.ids.contains(&Tokenizer::NEW))
+        tokens.is_ok_and(|tokens| tokens.ids.contains(&NEW_TOKEN))
     };
     manifest.settings.method == Method::Embedding
         && !manifest.only_samples
@@ -37,7 +37,7 @@ pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
         .filter(is_truncated);
     let cut: Vec<_> = captions.chain(samples.map(|prompt| format!("\"{prompt:.40}...\""))).collect();
     if let Some(first) = cut.first() {
-        let limit = reading.chunks * (model.architecture.texts[0].max_position_embeddings as usize - 2);
+        let limit = reading.chunks * model.tokenizer.chunk_capacity();
         let remedy = if reading.chunks < 3 { "raise `max_tokens`" } else { "shorten them" };
         lints.push(format!(
             "{} of the captions and prompts are cut at {limit} tokens, such as {first}; {remedy}",
@@ -57,8 +57,11 @@ pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
     if manifest.settings.rate().last_step() == Some(steps) && train.steps.map(Count::get) != Some(steps) {
         lints.push(format!("the list of learning rates ends at step {steps}, and so does the job"));
     }
-    if model.architecture.family == Family::Sdxl && train.clip_skip.get() > 1 {
-        lints.push("`clip_skip` does nothing for SDXL, which always reads the layers before the last".into());
+    if !model.spec.uses_clip_skip() && train.clip_skip.get() > 1 {
+        lints.push(format!(
+            "`clip_skip` does nothing for {}, which always reads the same layers",
+            model.spec.name()
+        ));
     }
     lints
 }

@@ -13,10 +13,11 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::Arc;
 
 use coord_blobs::Blob;
 use coord_model::files::is_text;
-use coord_model::{Architecture, Model, ModelError, Network, Source};
+use coord_model::{Model, ModelError, ModelSpec, Network, Source};
 use digests::DigestCache;
 pub use images::{FolderSummary, ScanErrors};
 use images::{JobImages, Scans};
@@ -39,7 +40,7 @@ pub struct ScannedJobs {
 /// One job's manifest and files, ready to upload.
 pub struct Bundle {
     pub manifest: Manifest,
-    pub architecture: Architecture,
+    pub spec: Arc<dyn ModelSpec>,
     pub files: Files,
     pub folders: Vec<FolderSummary>,
     /// Keeps alive the temporary folders that hold generated configs and unpacked zips.
@@ -54,7 +55,7 @@ pub enum BuildError {
     Buckets(#[from] BucketError),
     #[error(transparent)]
     Manifest(#[from] ManifestError),
-    /// A setting does not suit the model; see [`Manifest::misfit`].
+    /// A setting does not suit the model; see [`Manifest::mismatch`].
     #[error("{0}")]
     Incompatible(String),
     #[error("no caption has the embedding's word; write `{0}` or [name] in them, or in `prompt`")]
@@ -108,7 +109,7 @@ impl ScannedJobs {
         if !job.data.is_empty() || job.model.start.is_some() {
             coord_model::starting_values(&model, &job.settings.trainable())?;
         }
-        let (mut files, side) = (Files::new(), model.architecture.native_resolution());
+        let (mut files, side) = (Files::new(), model.spec.native_resolution());
         let mut settings = job.settings.clone();
         let size = settings.train.resolution.unwrap_or(Size { width: side, height: side });
         settings.train.resolution = Some(size);
@@ -132,7 +133,7 @@ impl ScannedJobs {
             settings,
         };
         manifest.check()?;
-        if let Some(problem) = manifest.misfit(&model.architecture) {
+        if let Some(problem) = manifest.mismatch(&*model.spec) {
             return Err(BuildError::Incompatible(problem));
         }
         if lints::is_token_unused(&manifest, &model) {
@@ -141,7 +142,7 @@ impl ScannedJobs {
         warnings.extend(source.warnings.iter().cloned().chain(lints::list(job, &manifest, &model)));
         Ok(Bundle {
             manifest,
-            architecture: model.architecture,
+            spec: model.spec,
             files,
             folders,
             _temporary_files: (source, self.scans.clone()),

@@ -28,6 +28,10 @@ pub enum WeightFileError {
 /// Why a stored tensor cannot serve as a parameter.
 #[derive(Debug, thiserror::Error)]
 pub enum TensorError {
+    #[error("it has no tensor {0}")]
+    Missing(String),
+    #[error("it has a tensor {}", .0.escape_debug())]
+    Unexpected(String),
     #[error("{name} has the shape {found:?}, where {expected:?} is needed")]
     Shape { name: String, found: Vec<u32>, expected: Vec<u32> },
     #[error("{name} is stored as {dtype}; use fp32, fp16 or bf16 weights")]

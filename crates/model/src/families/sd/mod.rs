@@ -19,7 +19,7 @@ use super::Family;
 use crate::config::Prediction;
 use crate::layer::Layer;
 use crate::spec::{Costs, ExportNames, ModelSpec};
-use crate::stored::Index;
+use crate::stored::{Index, TensorError};
 use crate::tokens::Tokenizer;
 use crate::weights::Weights;
 use crate::workload::Workload;
@@ -51,7 +51,7 @@ impl ModelSpec for Architecture {
         Self::layers(self, network)
     }
 
-    fn find_weights(&self, network: Network, files: &[&Index]) -> Result<Weights, String> {
+    fn find_weights(&self, network: Network, files: &[&Index]) -> Result<Weights, TensorError> {
         weights::find(files, &self.layers(network), &Spellings::new(self, network))
     }
 

@@ -4,11 +4,15 @@ use std::collections::HashMap;
 
 use super::single_file::{Spellings, modern};
 use crate::layer::Layer;
-use crate::stored::Index;
+use crate::stored::{Index, TensorError};
 use crate::weights::Weights;
 
 /// Fails unless the files hold every one of `layers`, in its shape.
-pub(super) fn find(files: &[&Index], layers: &[Layer], spellings: &Spellings) -> Result<Weights, String> {
+pub(super) fn find(
+    files: &[&Index],
+    layers: &[Layer],
+    spellings: &Spellings,
+) -> Result<Weights, TensorError> {
     let stored: HashMap<_, _> =
         files.iter().flat_map(|file| &file.tensors).map(|(name, info)| (modern(name), info)).collect();
     let is_single = files.iter().any(|file| file.has_any("model.diffusion_model."));
@@ -26,7 +30,7 @@ pub(super) fn find(files: &[&Index], layers: &[Layer], spellings: &Spellings) ->
         });
         let shown = if is_single { &spelling.name } else { &name };
         let info = named(&name).or(original).or_else(|| named(&format!("{}.weight", spelling.name)));
-        let info = info.ok_or_else(|| format!("it has no tensor {shown}"))?.shaped(shown, &shape)?;
+        let info = info.ok_or_else(|| TensorError::Missing(shown.clone()))?.shaped(shown, &shape)?;
         tensors.insert(name, info);
     }
     Ok(Weights(tensors))
