@@ -24,8 +24,8 @@ fn pass(cluster: &Cluster) {
         cluster.queue.open_requests().into_iter().partition(|request| request.team.is_empty());
     let devices = cluster.fleet.devices();
     let schedule = schedule(
-        &Vec::from_iter(waiting.iter().map(|request| &request.spec)),
-        &Vec::from_iter(running.iter().map(|request| (&request.spec, &request.team))),
+        &Vec::from_iter(waiting.iter().map(|request| &request.demand)),
+        &Vec::from_iter(running.iter().map(|request| (&request.demand, &request.team))),
         &devices,
     );
     waiting

@@ -20,7 +20,7 @@ pub struct Allocation {
 pub struct DeviceRequest {
     pub job: Arc<Job>,
     pub holder: LeaseHolder,
-    pub spec: Demand,
+    pub demand: Demand,
     /// The job's current devices; empty for a job that waits to start.
     pub team: Team,
     /// Whether the job waits, instead of failing, if the current fleet cannot run it.

@@ -79,9 +79,9 @@ async fn drive(group: &mut WorkerGroup) -> Result<JobState> {
         };
         // The manifest is read again after waiting, so that a long queue does not hold every job's list of
         // images.
-        let (manifest, spec) = read(&cluster, &job).await?;
+        let (manifest, demand) = read(&cluster, &job).await?;
         // The future is boxed, so that a queued job does not hold the memory that a run needs.
-        let outcome = Box::pin(run::run(group, &manifest, &spec, allocation)).await;
+        let outcome = Box::pin(run::run(group, &manifest, &demand, allocation)).await;
         match outcome {
             Ok(()) => return Ok(JobState::Succeeded),
             Err(Stop::Failed(error)) => return Err(error),
@@ -118,10 +118,10 @@ async fn begin(group: &mut WorkerGroup) -> Result<StartMode> {
     }
     job.set_state(JobState::Queued, "");
     let permit = cluster.manifest_reads.acquire().await?;
-    let (_, spec) = read(&cluster, &job).await?;
+    let (_, demand) = read(&cluster, &job).await?;
     drop(permit);
-    let mut answer = cluster.queue.submit(group.request(&spec, Vec::new()));
-    drop(spec);
+    let mut answer = cluster.queue.submit(group.request(&demand, Vec::new()));
+    drop(demand);
     loop {
         tokio::select! {
             biased;

@@ -12,7 +12,7 @@ use crate::support::{Cluster, Daemon, ENDLESS, repository, wait_for};
 /// Also leaves it in NAME.token.
 fn create(cluster: &Cluster, name: &str, role: &str) -> Token {
     let text = cluster.coord(&format!("token create {name} --role {role}")).succeeded().stdout;
-    cluster.desk.write(&format!("{name}.token"), &text);
+    cluster.dir.write(&format!("{name}.token"), &text);
     text.parse().unwrap()
 }
 
@@ -55,7 +55,7 @@ async fn admission(connection: &Connection, call: &str) -> &'static str {
 
 #[tokio::test]
 async fn every_call_and_page_is_open_to_exactly_its_roles() {
-    let mut cluster = Cluster::at(crate::support::Desk::new(), "127.0.0.1", "--http 127.0.0.1:0");
+    let mut cluster = Cluster::at(crate::support::TestDir::new(), "127.0.0.1", "--http 127.0.0.1:0");
     let site = cluster.coordinators[0].process().wait_to_say("is also at ");
     let [admin, user, agent, revoked] =
         [("boss", "admin"), ("ann", "user"), ("rig", "agent"), ("gone", "admin")]
@@ -113,12 +113,12 @@ async fn users_change_only_their_own_jobs_and_agents_read_only_theirs() {
     let mut cluster = Cluster::start();
     let tokens = [("ann", "user"), ("bob", "user"), ("rig", "agent"), ("idle", "agent")]
         .map(|(name, role)| create(&cluster, name, role));
-    let desk = &cluster.desk;
-    let by = |user: &str, line: &str| desk.coord(&format!("{line} --token-file {user}.token"));
-    let rig = Daemon::agent(&mut desk.command(
+    let dir = &cluster.dir;
+    let by = |user: &str, line: &str| dir.coord(&format!("{line} --token-file {user}.token"));
+    let rig = Daemon::agent(&mut dir.command(
         "agent --name rig --data-dir rig --device cpu --threads 1 --duty 15% --token-file rig.token",
     ));
-    desk.job("job", ENDLESS);
+    dir.job("job", ENDLESS);
     let anns = by("ann", "submit job.toml --detach").succeeded().stdout.trim().to_owned();
     cluster.wait_for_progress(&anns);
     for change in ["cancel", "pause", "resume", "rm"] {
@@ -130,7 +130,7 @@ async fn users_change_only_their_own_jobs_and_agents_read_only_theirs() {
         ["ann", "bob"]
     );
     by("bob", "cancel job").succeeded();
-    desk.job("urgent", "[cluster]\npriority = 1");
+    dir.job("urgent", "[cluster]\npriority = 1");
     by("bob", "submit urgent.toml --detach").failed(2, &["takes an admin's token"]);
 
     let [ann, bob, working, idle] =
@@ -161,7 +161,7 @@ async fn users_change_only_their_own_jobs_and_agents_read_only_theirs() {
     by("ann", "jobs").succeeded();
 
     // Both have a stream open.
-    let follower = desk.start("logs job --follow --token-file ann.token");
+    let follower = dir.start("logs job --follow --token-file ann.token");
     wait_for("the log", || follower.stdout().contains("rig/cpu").then_some(()));
     for (name, process) in [("ann", follower), ("rig", rig)] {
         cluster.coord(&format!("token revoke {name}")).succeeded();
@@ -177,7 +177,7 @@ async fn users_change_only_their_own_jobs_and_agents_read_only_theirs() {
     names.sort_unstable();
     assert_eq!(names, ["admin", "agent", "bob", "idle"]);
     let stored =
-        String::from_utf8_lossy(&fs::read(cluster.desk.path("server/coord.redb")).unwrap()).into_owned();
+        String::from_utf8_lossy(&fs::read(cluster.dir.path("server/coord.redb")).unwrap()).into_owned();
     assert!(
         tokens.iter().all(|token| [&said, &stored, &listed.to_string()]
             .iter()

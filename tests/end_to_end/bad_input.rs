@@ -8,56 +8,56 @@ use safetensors::tensor::TensorView;
 use zip::CompressionMethod;
 use zip::write::SimpleFileOptions;
 
-use crate::support::{Cluster, Daemon, Desk, repository};
+use crate::support::{Cluster, Daemon, TestDir, repository};
 
 #[test]
 fn a_bad_job_is_refused_before_anything_is_contacted() {
-    let desk = Desk::new();
+    let dir = TestDir::new();
     let refuse = |words: &[&str]| {
-        ["submit job.toml", "run job.toml --device cpu"].map(|line| desk.coord(line).failed(2, words))
+        ["submit job.toml", "run job.toml --device cpu"].map(|line| dir.coord(line).failed(2, words))
     };
     refuse(&["job.toml: cannot read it"]);
-    desk.job("job", "learning_rte = 1e-4");
+    dir.job("job", "learning_rte = 1e-4");
     refuse(&["job.toml:11:", "did you mean `learning_rate`?"]);
-    desk.job("job", "steps = = 3");
+    dir.job("job", "steps = = 3");
     refuse(&["job.toml:11:"]);
-    desk.job("job", "");
-    desk.edit("job.toml", "demo/images", "demo/no-images");
+    dir.job("job", "");
+    dir.edit("job.toml", "demo/images", "demo/no-images");
     refuse(&["cannot read the image folder", "no-images"]);
-    assert!(!desk.path("out").exists());
+    assert!(!dir.path("out").exists());
 }
 
 #[test]
 fn a_bad_model_is_named() {
-    let desk = Desk::new();
+    let dir = TestDir::new();
     let model = repository("tests/fixtures/shapes-sd");
-    desk.job("job", "");
-    desk.edit("job.toml", &format!("{model:?}"), "\"model\"");
-    let refuse = |words: &[&str]| desk.coord("run job.toml --device cpu").failed(2, words);
+    dir.job("job", "");
+    dir.edit("job.toml", &format!("{model:?}"), "\"model\"");
+    let refuse = |words: &[&str]| dir.coord("run job.toml --device cpu").failed(2, words);
     refuse(&["the model model does not exist"]);
 
     for (name, path) in coord_model::ModelFiles::in_folder(&model).unwrap().0 {
-        desk.write(&format!("model/{name}"), fs::read(path).unwrap());
+        dir.write(&format!("model/{name}"), fs::read(path).unwrap());
     }
-    desk.write(
+    dir.write(
         "model/vae/diffusion_pytorch_model.safetensors",
         "version https://git-lfs.github.com/spec/v1\n",
     );
     refuse(&["vae/diffusion_pytorch_model.safetensors", "git lfs pull"]);
-    desk.edit("model/scheduler/scheduler_config.json", "scaled_linear", "squaredcos_cap_v2");
+    dir.edit("model/scheduler/scheduler_config.json", "scaled_linear", "squaredcos_cap_v2");
     refuse(&["beta_schedule", "SD 1.x, SD 2.x or SDXL"]);
 }
 
 #[test]
 fn a_file_that_is_no_fit_base_or_start_is_named_before_any_agent_starts() {
-    let desk = Desk::new();
-    desk.train_alone("lora", "steps = 1");
-    let lora = fs::read(desk.path("out/lora/lora.safetensors")).unwrap();
+    let dir = TestDir::new();
+    dir.train_alone("lora", "steps = 1");
+    let lora = fs::read(dir.path("out/lora/lora.safetensors")).unwrap();
     let refuse = |model: &str, words: &[&str]| {
-        desk.job("job", "");
-        desk.edit("job.toml", &format!("base = {:?}", repository("tests/fixtures/shapes-sd")), model);
-        desk.coord("run job.toml --device cpu").failed(2, words);
-        assert!(!desk.path("out/job").exists());
+        dir.job("job", "");
+        dir.edit("job.toml", &format!("base = {:?}", repository("tests/fixtures/shapes-sd")), model);
+        dir.coord("run job.toml --device cpu").failed(2, words);
+        assert!(!dir.path("out/job").exists());
     };
     let tensor = TensorView::new(Dtype::F32, vec![1], &[0; 4]).unwrap();
     let flux = safetensors::serialize([("double_blocks.0.img_attn.qkv.weight", tensor)], None).unwrap();
@@ -77,10 +77,10 @@ fn a_file_that_is_no_fit_base_or_start_is_named_before_any_agent_starts() {
         (&pickle.finish().unwrap().into_inner(), &["posix.mkdir"]),
     ];
     for (bytes, words) in files {
-        desk.write("model.ckpt", bytes);
+        dir.write("model.ckpt", bytes);
         refuse("base = 'model.ckpt'", words);
     }
-    assert!(!desk.path("ran").exists());
+    assert!(!dir.path("ran").exists());
     let start = "start = 'out/lora/lora.safetensors'";
     refuse(
         &format!("base = {:?}\n{start}", cached("references/sdxl")),
@@ -91,27 +91,27 @@ fn a_file_that_is_no_fit_base_or_start_is_named_before_any_agent_starts() {
 #[test]
 fn every_kind_of_wrong_token_gets_its_own_message() {
     let (cluster, other) = (Cluster::start(), Cluster::start());
-    let desk = &cluster.desk;
-    desk.job("job", "");
-    let submit = |options: &str| desk.coord(&format!("submit job.toml {options}"));
-    let text = fs::read_to_string(desk.path("server/admin.token")).unwrap();
+    let dir = &cluster.dir;
+    dir.job("job", "");
+    let submit = |options: &str| dir.coord(&format!("submit job.toml {options}"));
+    let text = fs::read_to_string(dir.path("server/admin.token")).unwrap();
 
     submit("").failed(2, &["no token", "--token-file", "COORD_TOKEN"]);
     submit("--token-file nowhere").failed(2, &["cannot read the token file nowhere"]);
-    desk.write("cut", &text[..60]);
+    dir.write("cut", &text[..60]);
     submit("--token-file cut").failed(2, &["cut short"]);
-    desk.write("forged", Token { secret: "guess".into(), ..text.parse().unwrap() }.reveal());
+    dir.write("forged", Token { secret: "guess".into(), ..text.parse().unwrap() }.reveal());
     submit("--token-file forged").failed(1, &["does not know this token"]);
-    desk.coord("agent --device cpu --token-file forged").failed(1, &["does not know this token"]);
+    dir.coord("agent --device cpu --token-file forged").failed(1, &["does not know this token"]);
     submit("--token-file server/agent.token").failed(1, &["role is agent", "use admin.token"]);
     submit(&format!("--token-file server/admin.token --server {}", other.coordinators[0].address))
         .failed(1, &["another cluster's"]);
 
-    let jobs = Daemon::start(desk.command("jobs --json").env("COORD_TOKEN", &text)).finish().json();
+    let jobs = Daemon::start(dir.command("jobs --json").env("COORD_TOKEN", &text)).finish().json();
     assert_eq!(jobs, serde_json::json!([]));
     cluster.coord("status nobody").failed(2, &["no job `nobody`"]);
 
-    desk.write("orphan", fs::read(other.desk.path("server/admin.token")).unwrap());
+    dir.write("orphan", fs::read(other.dir.path("server/admin.token")).unwrap());
     let address = other.coordinators[0].address.clone();
     drop(other);
     submit("--token-file orphan").failed(1, &["cannot reach a coordinator", &address]);

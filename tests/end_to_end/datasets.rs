@@ -10,7 +10,7 @@ use image::{ImageFormat, Rgb, RgbImage, imageops};
 use serde_json::json;
 use zip::write::SimpleFileOptions;
 
-use crate::support::{AGREEMENT, Cluster, Desk, disagreement, repository};
+use crate::support::{AGREEMENT, Cluster, TestDir, disagreement, repository};
 
 const ALONE: &str = "--device cpu --threads 1";
 const RADEON_OWNERS: &str = "train_network.py --enable_bucket --min_bucket_reso=256 --max_bucket_reso=2048 \
@@ -45,9 +45,9 @@ fn pattern(width: u32, height: u32) -> RgbImage {
     RgbImage::from_fn(width, height, |x, y| Rgb([3 * x, 5 * y, x * y / 8].map(|value| value as u8)))
 }
 
-fn write_job(desk: &Desk, name: &str, data: &str, rest: &str) {
+fn write_job(dir: &TestDir, name: &str, data: &str, rest: &str) {
     let base = repository("tests/fixtures/shapes-sd");
-    desk.write(
+    dir.write(
         &format!("{name}.toml"),
         format!("model.base = {base:?}\noutput.precision = 'fp32'\nlora.rank = 8\n{rest}\n[[data]]\n{data}"),
     );
@@ -75,12 +75,12 @@ fn odd_files_decode_as_pillow_and_little_cms_have_them() {
 
 #[test]
 fn every_file_that_cannot_be_used_is_named_in_one_go() {
-    let desk = Desk::new();
+    let dir = TestDir::new();
     let data = format!(
         "images = {:?}\nprompt = 'p'\n[[data]]\nimages = 'none'",
         cached("references/images/refused")
     );
-    write_job(&desk, "job", &data, "");
+    write_job(&dir, "job", &data, "");
     let named = [
         "moving.png: it is an animation",
         "moving.webp: it is an animation",
@@ -91,18 +91,18 @@ fn every_file_that_cannot_be_used_is_named_in_one_go() {
         "cut-progressive.jpg: it is damaged",
         "image folder none",
     ];
-    desk.coord("run job.toml --device cpu").failed(2, &named);
+    dir.coord("run job.toml --device cpu").failed(2, &named);
 }
 
 #[test]
 fn a_dataset_saved_in_every_lossless_odd_way_trains_like_its_clean_twin() {
-    let (desk, mut zip) = (Desk::new(), zip::ZipWriter::new(Cursor::new(Vec::new())));
+    let (dir, mut zip) = (TestDir::new(), zip::ZipWriter::new(Cursor::new(Vec::new())));
     let mut rows = String::new();
     for (number, (odd, plain)) in twins("exact").into_iter().enumerate() {
         let caption = format!("a café circle, number {number}");
-        desk.write(&format!("clean/{number:02}.png"), fs::read(&plain).unwrap());
-        desk.write(&format!("clean/{number:02}.txt"), &caption);
-        desk.write(&format!("listed/train/{number:02}.png"), fs::read(&plain).unwrap());
+        dir.write(&format!("clean/{number:02}.png"), fs::read(&plain).unwrap());
+        dir.write(&format!("clean/{number:02}.txt"), &caption);
+        dir.write(&format!("listed/train/{number:02}.png"), fs::read(&plain).unwrap());
         rows += &format!("{}\n", json!({"file_name": format!("{number:02}.png"), "text": caption}));
 
         let marked = format!("\u{feff}{caption}\r\n");
@@ -119,18 +119,18 @@ fn a_dataset_saved_in_every_lossless_odd_way_trains_like_its_clean_twin() {
             (format!("__MACOSX/{stem}.png"), b"fork".into()),
         ];
         for (name, bytes) in files {
-            desk.write(&format!("odd/{name}"), &bytes);
+            dir.write(&format!("odd/{name}"), &bytes);
             zip.start_file(name, SimpleFileOptions::DEFAULT).unwrap();
             zip.write_all(&bytes).unwrap();
         }
     }
-    desk.write("odd set.zip", zip.finish().unwrap().into_inner());
-    desk.write("listed/train/metadata.jsonl", rows);
+    dir.write("odd set.zip", zip.finish().unwrap().into_inner());
+    dir.write("listed/train/metadata.jsonl", rows);
 
     let train = |name, data| {
-        write_job(&desk, name, data, "train = {epochs = 1, batch = 8}");
-        desk.coord(&format!("run {name}.toml {ALONE}")).succeeded();
-        desk.lora(name)
+        write_job(&dir, name, data, "train = {epochs = 1, batch = 8}");
+        dir.coord(&format!("run {name}.toml {ALONE}")).succeeded();
+        dir.lora(name)
     };
     let clean = train("clean", "images = 'clean'\nrepeats = 2");
     assert_eq!(train("odd", "images = 'odd\\мои фото'\nencoding = 'cp1252'"), clean);
@@ -141,17 +141,17 @@ fn a_dataset_saved_in_every_lossless_odd_way_trains_like_its_clean_twin() {
 
 #[test]
 fn a_slot_trains_on_the_view_and_the_prompt_that_it_draws() {
-    let (desk, wide) = (Desk::new(), pattern(96, 64));
+    let (dir, wide) = (TestDir::new(), pattern(96, 64));
     let losses = |name: &str, image: &RgbImage, data: &str| {
-        desk.write(&format!("{name}/a.png"), png(image));
+        dir.write(&format!("{name}/a.png"), png(image));
         write_job(
-            &desk,
+            &dir,
             name,
             &format!("images = '{name}'\n{data}"),
             "train = {steps = 24, batch = 1, learning_rate = 0}",
         );
-        desk.coord(&format!("run {name}.toml {ALONE}")).succeeded();
-        desk.report(name)["loss"].as_array().unwrap().clone()
+        dir.coord(&format!("run {name}.toml {ALONE}")).succeeded();
+        dir.report(name)["loss"].as_array().unwrap().clone()
     };
     // How many steps of a varied job were like each of the plain ones, which have the same noise.
     let tally = |varied: Vec<_>, plain: &[&Vec<_>]| {
@@ -181,16 +181,16 @@ fn a_slot_trains_on_the_view_and_the_prompt_that_it_draws() {
 #[test]
 fn buckets_and_variety_train_alike_on_one_worker_and_two_and_are_encoded_once() {
     let cluster = Cluster::start();
-    let (desk, _agents) = (&cluster.desk, ["a", "b"].map(|name| cluster.agent(name, "")));
+    let (dir, _agents) = (&cluster.dir, ["a", "b"].map(|name| cluster.agent(name, "")));
     for (number, (width, height)) in
         [(500, 40), (90, 60), (91, 60), (50, 120), (64, 64), (7, 9)].into_iter().enumerate()
     {
-        desk.write(&format!("shapes/{number}.png"), png(&pattern(width, height)));
+        dir.write(&format!("shapes/{number}.png"), png(&pattern(width, height)));
     }
     let data = "images = 'shapes'\nprompt = 'sks, red, <b>'\nflip = true\ncrop = 'random'\nshuffle_tags = true\ntag_dropout = 0.2";
     for (name, workers) in [("one", 1), ("two", 2)] {
         write_job(
-            desk,
+            dir,
             name,
             data,
             &format!(
@@ -199,11 +199,11 @@ fn buckets_and_variety_train_alike_on_one_worker_and_two_and_are_encoded_once() 
         );
         cluster.coord(&format!("submit {name}.toml")).succeeded();
     }
-    assert!(disagreement(&desk.untrained(false), &desk.lora("one"), &desk.lora("two")) < AGREEMENT);
+    assert!(disagreement(&dir.untrained(false), &dir.lora("one"), &dir.lora("two")) < AGREEMENT);
     assert!(cluster.logs("one").contains("encoding 6 images") && !cluster.logs("two").contains("encoding"));
 
     // Its coordinator cannot be reached, which must not hide the data.
-    let unreachable = desk
+    let unreachable = dir
         .coord("plan two.toml --preview --token-file server/admin.token --server 127.0.0.1:0")
         .failed(1, &["cannot reach"]);
     assert!(
@@ -211,39 +211,39 @@ fn buckets_and_variety_train_alike_on_one_worker_and_two_and_are_encoded_once() 
         "{}",
         unreachable.stdout
     );
-    let page = fs::read_to_string(desk.path("out/two/preview.html")).unwrap();
+    let page = fs::read_to_string(dir.path("out/two/preview.html")).unwrap();
     assert!(
         page.matches("data:image/jpeg").count() == 6 && page.contains("&lt;b&gt;") && !page.contains("<b>")
     );
-    let plan = desk.coord("plan two.toml --json").json();
+    let plan = dir.coord("plan two.toml --json").json();
     assert_eq!(plan["folders"], json!([{"name": "shapes", "pictures": 6, "captions": 0, "repeats": 1}]));
     assert_eq!(plan["buckets"][0], json!({"size": [16, 16], "pictures": 1}));
 }
 
 #[test]
 fn a_radeon_owners_command_line_imports_and_trains() {
-    let desk = Desk::new();
+    let dir = TestDir::new();
     for number in 0..12 {
         let image = fs::read(repository(&format!("docs/examples/demo/images/{number:02}.png"))).unwrap();
-        desk.write(&format!("datasets/thing/20_sks circle/{number}.png"), image);
+        dir.write(&format!("datasets/thing/20_sks circle/{number}.png"), image);
     }
-    desk.write("prompt.txt", "sks circle --w 64 --h 64 --s 4\n");
-    let printed = desk.coord(&format!("import {RADEON_OWNERS} --out -")).succeeded().stdout;
+    dir.write("prompt.txt", "sks circle --w 64 --h 64 --s 4\n");
+    let printed = dir.coord(&format!("import {RADEON_OWNERS} --out -")).succeeded().stdout;
     assert!(printed.contains("base = \"stable-diffusion-v1-5/stable-diffusion-v1-5\""), "{printed}");
 
     let import =
         format!("import {RADEON_OWNERS} --base {}", repository("tests/fixtures/shapes-sd").display());
-    let said = desk.coord(&import).succeeded().stderr;
+    let said = dir.coord(&import).succeeded().stderr;
     assert!(
         said.contains("no_half_vae: the VAE")
             && said.contains("mixed_precision")
             && !said.contains("Not carried"),
         "{said}"
     );
-    desk.coord(&import).failed(2, &["cannot write job.toml"]);
-    desk.coord(&format!("run job.toml {ALONE}")).succeeded();
+    dir.coord(&import).failed(2, &["cannot write job.toml"]);
+    dir.coord(&format!("run job.toml {ALONE}")).succeeded();
 
-    let report = desk.report("thing");
+    let report = dir.report("thing");
     let files = Vec::from_iter(report["files"].as_array().unwrap().iter().map(ToString::to_string)).join(" ");
     assert!(
         ["thing-step00000060.safe", "thing-step00000180.safe", "thing-step00000025-00.png"]
@@ -254,7 +254,7 @@ fn a_radeon_owners_command_line_imports_and_trains() {
     let mean =
         |steps: std::ops::Range<usize>| steps.map(|step| report["loss"][step].as_f64().unwrap()).sum::<f64>();
     assert!(mean(150..200) < mean(0..50));
-    let saved = fs::read(desk.path("out/thing/thing.safetensors")).unwrap();
+    let saved = fs::read(dir.path("out/thing/thing.safetensors")).unwrap();
     let labels = safetensors::SafeTensors::read_metadata(&saved).unwrap().1.metadata().clone().unwrap();
     let keys = [
         "network_dim",

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{AGREEMENT, Daemon, Desk, Finished, disagreement, program};
+use crate::support::{AGREEMENT, Daemon, Finished, TestDir, disagreement, program};
 
 /// As on a machine without a GPU, whatever this one has.
 fn without_gpus(command: &mut Command) -> Finished {
@@ -11,13 +11,13 @@ fn without_gpus(command: &mut Command) -> Finished {
 
 #[test]
 fn the_cpu_is_never_used_unasked() {
-    let desk = Desk::new();
-    desk.job("job", "steps = 1");
-    without_gpus(&mut desk.command("run job.toml")).failed(2, &["no GPU can be used", "--device cpu"]);
-    without_gpus(&mut desk.command("run job.toml --device nvidia:0")).failed(2, &["nvidia:0 cannot be used"]);
-    without_gpus(&mut desk.command("run job.toml --device amd:0 --device cpu"))
+    let dir = TestDir::new();
+    dir.job("job", "steps = 1");
+    without_gpus(&mut dir.command("run job.toml")).failed(2, &["no GPU can be used", "--device cpu"]);
+    without_gpus(&mut dir.command("run job.toml --device nvidia:0")).failed(2, &["nvidia:0 cannot be used"]);
+    without_gpus(&mut dir.command("run job.toml --device amd:0 --device cpu"))
         .failed(2, &["amd:0 cannot be used"]);
-    assert!(!desk.path("out").exists());
+    assert!(!dir.path("out").exists());
 }
 
 #[test]
@@ -40,8 +40,8 @@ fn the_trainer_loads_the_gpu_back_end_itself_and_fails_without_a_card() {
 
 #[test]
 fn doctor_shows_what_works_and_the_remedy_for_what_does_not() {
-    let desk = Desk::new();
-    let cpu = &desk.coord("doctor --device cpu --json").json()["devices"][0];
+    let dir = TestDir::new();
+    let cpu = &dir.coord("doctor --device cpu --json").json()["devices"][0];
     let fp32 = &cpu["capability"]["precisions"][0];
     assert!(
         fp32["failure"].is_null() && fp32["fused_attention"] == true && fp32["flops"].as_f64() > Some(0.0),
@@ -49,61 +49,61 @@ fn doctor_shows_what_works_and_the_remedy_for_what_does_not() {
     );
 
     let broken =
-        |variable, value| Daemon::start(desk.command("doctor --device cpu").env(variable, value)).finish();
-    let shown = broken("COORD_RUNTIMES", desk.path("nowhere")).failed(1, &["1 of 1 devices"]).stdout;
+        |variable, value| Daemon::start(dir.command("doctor --device cpu").env(variable, value)).finish();
+    let shown = broken("COORD_RUNTIMES", dir.path("nowhere")).failed(1, &["1 of 1 devices"]).stdout;
     assert!(shown.contains("is not installed; run `coord setup`"), "{shown}");
-    let shown = broken("COORD_TRAINER", desk.path("nowhere")).failed(1, &[]).stdout;
+    let shown = broken("COORD_TRAINER", dir.path("nowhere")).failed(1, &[]).stdout;
     assert!(shown.contains("does not start"), "{shown}");
 }
 
 #[test]
 fn a_job_that_fits_nowhere_says_at_once_what_would_fit() {
-    let desk = Desk::new();
-    desk.job("big", "steps = 1\nbatch = 1\nresolution = 1024");
-    let run = || desk.coord("run big.toml --device cpu --threads 1 --memory 600MiB");
+    let dir = TestDir::new();
+    dir.job("big", "steps = 1\nbatch = 1\nresolution = 1024");
+    let run = || dir.coord("run big.toml --device cpu --threads 1 --memory 600MiB");
     run().failed(1, &["failed at step 0", "and has 600.0 MiB", "It would fit with tiled_vae = true"]);
 
-    desk.edit("big.toml", "resolution = 1024", "resolution = 1024\ntiled_vae = true");
+    dir.edit("big.toml", "resolution = 1024", "resolution = 1024\ntiled_vae = true");
     run().succeeded();
-    let worker = &desk.report("big")["workers"][0];
+    let worker = &dir.report("big")["workers"][0];
     let [peak, predicted] = ["peak_bytes", "predicted_bytes"].map(|key| worker[key].as_u64().unwrap());
     assert!(peak <= predicted && predicted <= 600 << 20, "{worker}");
 }
 
 #[test]
 fn running_out_of_memory_moves_down_the_ladder_and_loses_nothing() {
-    let desk = Desk::new();
+    let dir = TestDir::new();
     let train = "steps = 3\nbatch = 4\nresolution = 256\nlearning_rate = 1e-3\n";
-    let roomy = desk.train_alone("roomy", train);
-    let peak = desk.report("roomy")["workers"][0]["peak_bytes"].as_u64().unwrap();
+    let roomy = dir.train_alone("roomy", train);
+    let peak = dir.report("roomy")["workers"][0]["peak_bytes"].as_u64().unwrap();
 
     // The plan is made for 4 GiB, and then most of that turns out to be taken.
     let limit = peak - (30 << 20);
-    let trainer = desk.wrapped_trainer(&format!("set -- \"${{@/#--memory=*/--memory={limit}}}\""));
-    desk.job("cramped", train);
-    let mut run = desk.command("run cramped.toml --device cpu --threads 1 --memory 4GiB");
+    let trainer = dir.wrapped_trainer(&format!("set -- \"${{@/#--memory=*/--memory={limit}}}\""));
+    dir.job("cramped", train);
+    let mut run = dir.command("run cramped.toml --device cpu --threads 1 --memory 4GiB");
     let said = Daemon::start(run.env("COORD_TRAINER", trainer)).finish().succeeded().stderr;
     assert!(said.contains("memory ran out; going on with"), "{said}");
-    assert_eq!(desk.samples("cramped"), [12]);
-    assert!(disagreement(&desk.untrained(false), &roomy, &desk.lora("cramped")) < AGREEMENT);
+    assert_eq!(dir.samples("cramped"), [12]);
+    assert!(disagreement(&dir.untrained(false), &roomy, &dir.lora("cramped")) < AGREEMENT);
 }
 
 #[test]
 fn a_device_that_turns_out_too_slow_is_let_go() {
-    let desk = Desk::new();
+    let dir = TestDir::new();
     let train = "steps = 16\nbatch = 32\nlearning_rate = 1e-3\n";
     // The two are planned as equals, and then one gets a fiftieth of the time.
     let slow_the_first = format!(
         "[[ $* == *serve* ]] && mkdir {:?} 2> /dev/null && set -- \"${{@/#--duty=*/--duty=0.02}}\"",
-        desk.path("first")
+        dir.path("first")
     );
-    desk.job("pair", train);
-    let mut run = desk.command("run pair.toml --device cpu --device cpu --threads 1");
-    run.env("COORD_TRAINER", desk.wrapped_trainer(&slow_the_first));
+    dir.job("pair", train);
+    let mut run = dir.command("run pair.toml --device cpu --device cpu --threads 1");
+    run.env("COORD_TRAINER", dir.wrapped_trainer(&slow_the_first));
     let said = Daemon::start(&mut run).finish().succeeded().stderr;
     assert!(said.contains("letting "), "{said}");
-    let samples = desk.samples("pair");
+    let samples = dir.samples("pair");
     assert!(samples.iter().all(|&count| count > 0) && samples.iter().sum::<u64>() == 512, "{samples:?}");
-    let (start, alone) = (desk.untrained(false), desk.train_alone("alone", train));
-    assert!(disagreement(&start, &alone, &desk.lora("pair")) < AGREEMENT);
+    let (start, alone) = (dir.untrained(false), dir.train_alone("alone", train));
+    assert!(disagreement(&start, &alone, &dir.lora("pair")) < AGREEMENT);
 }

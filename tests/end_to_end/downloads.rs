@@ -8,7 +8,7 @@ use coord_blobs::Digest;
 use serde_json::json;
 use zip::write::SimpleFileOptions;
 
-use crate::support::{Cluster, Daemon, Desk, StandInServer, repository};
+use crate::support::{Cluster, Daemon, StandInServer, TestDir, repository};
 
 /// `shapes-sd` as `acme/shapes`, with its UNet in two variants of which only fp16 can be had.
 fn hub(published_hash: impl Fn(&[u8]) -> Digest) -> StandInServer {
@@ -30,50 +30,50 @@ fn hub(published_hash: impl Fn(&[u8]) -> Digest) -> StandInServer {
 }
 
 fn run_from(
-    desk: &Desk,
+    dir: &TestDir,
     hub: &StandInServer,
     id: &str,
     variables: &[(&str, &str)],
 ) -> crate::support::Finished {
-    desk.job("job", "steps = 2");
-    desk.edit("job.toml", &format!("{:?}", repository("tests/fixtures/shapes-sd")), &format!("{id:?}"));
-    let mut command = desk.command("run job.toml --device cpu --threads 1 --fresh");
+    dir.job("job", "steps = 2");
+    dir.edit("job.toml", &format!("{:?}", repository("tests/fixtures/shapes-sd")), &format!("{id:?}"));
+    let mut command = dir.command("run job.toml --device cpu --threads 1 --fresh");
     Daemon::start(command.env("HF_ENDPOINT", &hub.url).env("NO_PROXY", "*").envs(variables.iter().copied()))
         .finish()
 }
 
 #[test]
 fn a_hub_model_is_downloaded_once_through_a_broken_connection_and_trains_like_its_folder() {
-    let (desk, hub) = (Desk::new(), hub(|bytes| Digest::of(bytes)));
-    run_from(&desk, &hub, "acme/shapes", &[("HF_TOKEN", "hf_key")]).succeeded();
-    assert_eq!(desk.lora("job"), desk.train_alone("local", "steps = 2"));
-    assert!(desk.path("hub/hub/models--acme--shapes/snapshots/c0ffee/unet/config.json").exists());
+    let (dir, hub) = (TestDir::new(), hub(|bytes| Digest::of(bytes)));
+    run_from(&dir, &hub, "acme/shapes", &[("HF_TOKEN", "hf_key")]).succeeded();
+    assert_eq!(dir.lora("job"), dir.train_alone("local", "steps = 2"));
+    assert!(dir.path("hub/hub/models--acme--shapes/snapshots/c0ffee/unet/config.json").exists());
     let requests = hub.take_requests();
     assert!(requests.iter().all(|head| head.contains("authorization: bearer hf_key")));
     assert!(requests.iter().any(|head| head.contains("range: bytes=")));
 
-    run_from(&desk, &hub, "acme/shapes", &[]).succeeded();
+    run_from(&dir, &hub, "acme/shapes", &[]).succeeded();
     assert_eq!(hub.take_requests().len(), 1, "only the listing");
-    run_from(&desk, &hub, "acme/shapes", &[("HF_HUB_OFFLINE", "1")]).succeeded();
+    run_from(&dir, &hub, "acme/shapes", &[("HF_HUB_OFFLINE", "1")]).succeeded();
     assert_eq!(hub.take_requests(), [""; 0]);
 }
 
 #[test]
 fn an_agent_fetches_a_hub_model_itself_and_never_with_the_users_token() {
     let (cluster, [users, agents]) = (Cluster::start(), [(); 2].map(|()| hub(|bytes| Digest::of(bytes))));
-    let (desk, empty) = (&cluster.desk, StandInServer::start(HashMap::new()));
+    let (dir, empty) = (&cluster.dir, StandInServer::start(HashMap::new()));
     for (name, hub, expected) in
         [("near", &agents, " from the hub"), ("far", &empty, "the model comes from the coordinator")]
     {
         let _agent =
             Daemon::agent(cluster.agent_command(name, "").env("HF_ENDPOINT", &hub.url).env("NO_PROXY", "*"));
-        desk.job(name, &format!("steps = 1\n[cluster]\nagents = ['{name}']"));
-        desk.edit(
+        dir.job(name, &format!("steps = 1\n[cluster]\nagents = ['{name}']"));
+        dir.edit(
             &format!("{name}.toml"),
             &format!("{:?}", repository("tests/fixtures/shapes-sd")),
             "'acme/shapes'",
         );
-        let mut submit = desk.command(&format!("submit {name}.toml --token-file server/admin.token"));
+        let mut submit = dir.command(&format!("submit {name}.toml --token-file server/admin.token"));
         let variables = [("HF_ENDPOINT", users.url.as_str()), ("NO_PROXY", "*"), ("HF_TOKEN", "hf_key")];
         let said = Daemon::start(submit.envs(variables)).finish().succeeded().stderr;
         assert!(said.contains(expected), "{said}");
@@ -83,25 +83,25 @@ fn an_agent_fetches_a_hub_model_itself_and_never_with_the_users_token() {
                 .all(|head| head.contains("/acme/shapes/resolve/c0ffee/") && !head.contains("hf_key"))
         );
     }
-    assert_eq!(desk.lora("near"), desk.lora("far"));
+    assert_eq!(dir.lora("near"), dir.lora("far"));
 }
 
 #[test]
 fn a_missing_gated_or_corrupt_hub_model_is_named() {
-    let (desk, hub) = (Desk::new(), hub(|_| Digest::of("something else")));
-    run_from(&desk, &hub, "acme/nothing", &[]).failed(2, &["`acme/nothing`", "HTTP 404", "HF_TOKEN"]);
-    run_from(&desk, &hub, "acme/gated", &[]).failed(2, &["HTTP 403", "accept its terms", "HF_TOKEN"]);
-    run_from(&desk, &hub, "acme/shapes", &[]).failed(1, &["does not match its published SHA-256"]);
+    let (dir, hub) = (TestDir::new(), hub(|_| Digest::of("something else")));
+    run_from(&dir, &hub, "acme/nothing", &[]).failed(2, &["`acme/nothing`", "HTTP 404", "HF_TOKEN"]);
+    run_from(&dir, &hub, "acme/gated", &[]).failed(2, &["HTTP 403", "accept its terms", "HF_TOKEN"]);
+    run_from(&dir, &hub, "acme/shapes", &[]).failed(1, &["does not match its published SHA-256"]);
 }
 
 #[test]
 fn a_revision_is_pinned_to_its_commit() {
-    let (desk, hub) = (Desk::new(), hub(|bytes| Digest::of(bytes)));
+    let (dir, hub) = (TestDir::new(), hub(|bytes| Digest::of(bytes)));
     let plan = |revision: &str| {
-        desk.job("job", "");
+        dir.job("job", "");
         let model = format!("'acme/shapes'\nrevision = {revision:?}");
-        desk.edit("job.toml", &format!("{:?}", repository("tests/fixtures/shapes-sd")), &model);
-        Daemon::start(desk.command("plan job.toml --json").env("HF_ENDPOINT", &hub.url).env("NO_PROXY", "*"))
+        dir.edit("job.toml", &format!("{:?}", repository("tests/fixtures/shapes-sd")), &model);
+        Daemon::start(dir.command("plan job.toml --json").env("HF_ENDPOINT", &hub.url).env("NO_PROXY", "*"))
             .finish()
     };
     assert_eq!(plan("v2").json()["revision"], "c0ffee");
@@ -130,10 +130,10 @@ fn publish(files: &mut HashMap<String, Vec<u8>>, project: &str, version: &str, m
 
 #[test]
 fn setup_installs_the_pinned_wheels_libraries_and_goes_on_where_it_stopped() {
-    let (desk, version, library) = (Desk::new(), coord_libtorch::LIBTORCH_VERSION, "x".repeat(200_000));
+    let (dir, version, library) = (TestDir::new(), coord_libtorch::LIBTORCH_VERSION, "x".repeat(200_000));
     let setup = |server: &StandInServer| {
-        let mut command = desk.command(&format!("setup --build cu126 --index {}/simple", server.url));
-        Daemon::start(command.env("COORD_RUNTIMES", desk.path("runtimes")).env("NO_PROXY", "*")).finish()
+        let mut command = dir.command(&format!("setup --build cu126 --index {}/simple", server.url));
+        Daemon::start(command.env("COORD_RUNTIMES", dir.path("runtimes")).env("NO_PROXY", "*")).finish()
     };
     let mut files = HashMap::new();
     publish(&mut files, "torch", version, &[]);
@@ -141,8 +141,8 @@ fn setup_installs_the_pinned_wheels_libraries_and_goes_on_where_it_stopped() {
         .failed(1, &["no torch 2.11.0 of the cu126 build", "whl/cu126"]);
 
     // PyPI's wheel, marked as the cu126 build, is replaced.
-    desk.write(&format!("runtimes/{version}-cu126/wheels/torch.metadata"), format!("Version: {version}\n"));
-    desk.write(&format!("runtimes/{version}-cu126/cu126.ready"), "");
+    dir.write(&format!("runtimes/{version}-cu126/wheels/torch.metadata"), format!("Version: {version}\n"));
+    dir.write(&format!("runtimes/{version}-cu126/cu126.ready"), "");
     let metadata = "Version: 2.11.0+cu126\nRequires-Dist: sympy\n\
         Requires-Dist: nvidia-cublas-cu12==12.6.4.1; platform_system == \"Linux\"\n";
     let members = [
@@ -155,7 +155,7 @@ fn setup_installs_the_pinned_wheels_libraries_and_goes_on_where_it_stopped() {
 
     publish(&mut files, "nvidia-cublas-cu12", "12.6.4.1", &[("nvidia/cublas/lib/libcublas.so.12", "blas")]);
     let index = StandInServer::start(files);
-    let root = desk.path(&format!("runtimes/{version}-cu126/torch"));
+    let root = dir.path(&format!("runtimes/{version}-cu126/torch"));
     assert_eq!(setup(&index).succeeded().stdout.trim(), root.to_str().unwrap());
     assert!(index.take_requests().iter().all(|head| head.contains("cublas")), "torch was there already");
     assert_eq!(fs::read_to_string(root.join("lib/libtorch_cpu.so")).unwrap(), library);

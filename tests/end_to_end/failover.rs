@@ -6,7 +6,7 @@ use crate::on_both_stores;
 use coord_proto::worker::report;
 use coord_step::ToLeader;
 
-use crate::support::{Cluster, Daemon, Desk, ENDLESS, PAIR, Passing, Tap, signal, wait_for};
+use crate::support::{Cluster, Daemon, ENDLESS, PAIR, Passing, Tap, TestDir, signal, wait_for};
 
 on_both_stores!(
     a_restart_of_the_only_coordinator_restarts_no_trainer,
@@ -34,7 +34,7 @@ fn a_restart_of_the_only_coordinator_restarts_no_trainer(mut cluster: Cluster) {
 
     cluster.assert_agrees("job");
     ["finished", &queued].into_iter().for_each(|job| cluster.fetch_when_done(job));
-    assert_eq!(cluster.desk.lora("finished"), cluster.desk.lora("queued"));
+    assert_eq!(cluster.dir.lora("finished"), cluster.dir.lora("queued"));
 }
 
 fn a_lone_worker_finishes_without_a_coordinator(mut cluster: Cluster) {
@@ -48,8 +48,8 @@ fn a_lone_worker_finishes_without_a_coordinator(mut cluster: Cluster) {
         }
     });
     let train = "steps = 40\nbatch = 4\n[checkpoint]\nevery = 39\n";
-    cluster.desk.job("job", train);
-    cluster.desk.edit("job.toml", "[output]", "[output]\nevery = 13");
+    cluster.dir.job("job", train);
+    cluster.dir.edit("job.toml", "[output]", "[output]\nevery = 13");
     let mut follower = cluster.start_coord("submit job.toml");
     cluster.wait_for_step(&follower.wait_to_say(" as job "), 2);
     // Writes keep their order, so who the workers are is on record when this one is.
@@ -58,19 +58,19 @@ fn a_lone_worker_finishes_without_a_coordinator(mut cluster: Cluster) {
     has_finished.recv().unwrap();
 
     cluster.restart(0);
-    let (said, desk) = (follower.finish().succeeded().stderr, &cluster.desk);
+    let (said, dir) = (follower.finish().succeeded().stderr, &cluster.dir);
     assert!(said.contains("going on after step 40") && !said.contains("never delivered"), "{said}");
-    assert_eq!(desk.lora("job"), desk.train_alone("calm", train));
-    assert_eq!(desk.report("job")["loss"], desk.report("calm")["loss"]);
-    assert_eq!(desk.samples("job"), [160]);
-    assert!(desk.path("out/job/job-step00000039.safetensors").exists());
+    assert_eq!(dir.lora("job"), dir.train_alone("calm", train));
+    assert_eq!(dir.report("job")["loss"], dir.report("calm")["loss"]);
+    assert_eq!(dir.samples("job"), [160]);
+    assert!(dir.path("out/job/job-step00000039.safetensors").exists());
 }
 
 #[test]
 fn agents_and_followers_move_to_a_new_leader_when_one_is_killed_and_when_one_freezes() {
     let mut cluster = Cluster::with_etcd(1, 2);
     let [first, _second] = ["a", "b"].map(|name| cluster.agent(name, "--duty 15%"));
-    cluster.desk.job("job", PAIR);
+    cluster.dir.job("job", PAIR);
     let mut submit = cluster.start_coord("submit job.toml --out followed");
     let job = submit.wait_to_say(" as job ");
     let logs = cluster.start_coord("logs job --follow");
@@ -95,7 +95,7 @@ fn agents_and_followers_move_to_a_new_leader_when_one_is_killed_and_when_one_fre
     cluster.assert_nothing_redone(&job);
     cluster.assert_agrees("job");
     submit.finish().succeeded();
-    assert!(cluster.desk.path("followed/job.safetensors").exists());
+    assert!(cluster.dir.path("followed/job.safetensors").exists());
     assert!(logs.finish().succeeded().stdout.ends_with(" succeeded\n"));
 }
 
@@ -106,7 +106,7 @@ fn a_job_outlasts_the_loss_of_any_etcd_member_and_of_all_and_of_the_object_store
     let job = cluster.detach("job", &format!("{PAIR}[checkpoint]\nevery = 5"));
     // It returns when it has written. An election may cut it short, as it may for a user.
     let write = |cluster: &Cluster| {
-        cluster.desk.job("idle", "[cluster]\nvendors = [\"amd\"]");
+        cluster.dir.job("idle", "[cluster]\nvendors = [\"amd\"]");
         wait_for("a write", || (cluster.coord("submit idle.toml --detach").code == Some(0)).then_some(()));
     };
     cluster.wait_for_step(&job, 3);
@@ -178,20 +178,19 @@ fn etcd_with_tls_and_a_password_works_and_each_mistake_is_named() {
 
 #[test]
 fn options_that_would_lose_sight_of_a_clusters_data_are_refused() {
-    Desk::new().coord("serve --etcd http://127.0.0.1:1").failed(2, &["--blobs"]);
+    TestDir::new().coord("serve --etcd http://127.0.0.1:1").failed(2, &["--blobs"]);
     let mut cluster = Cluster::start();
     cluster.detach("job", ENDLESS);
     cluster.coordinators[0].process = None;
-    cluster.desk.write("shared/notes", "");
-    let serve = |options: &str| {
-        cluster.desk.coord(&format!("serve --listen 127.0.0.1:0 --data-dir server {options}"))
-    };
+    cluster.dir.write("shared/notes", "");
+    let serve =
+        |options: &str| cluster.dir.coord(&format!("serve --listen 127.0.0.1:0 --data-dir server {options}"));
     serve("--blobs ftp://host").failed(2, &["s3://BUCKET"]);
     serve("--blobs shared --etcd http://127.0.0.1:1").failed(1, &["another --data-dir"]);
     serve("--blobs shared").failed(1, &["`blobs` in the data folder", "copy them"]);
 
-    std::fs::remove_dir_all(cluster.desk.path("shared")).unwrap();
-    std::fs::rename(cluster.desk.path("server/blobs"), cluster.desk.path("shared")).unwrap();
+    std::fs::remove_dir_all(cluster.dir.path("shared")).unwrap();
+    std::fs::rename(cluster.dir.path("server/blobs"), cluster.dir.path("shared")).unwrap();
     cluster.options = "--blobs shared".into();
     cluster.restart(0);
     let _agent = cluster.agent("rig", "");

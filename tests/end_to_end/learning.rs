@@ -6,7 +6,7 @@ use coord_blobs::Digest;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
-use crate::support::{Desk, repository};
+use crate::support::{TestDir, repository};
 
 /// Whether an image has the demo's subject: much blue, around some yellow.
 pub fn shows_the_subject(path: &Path) -> bool {
@@ -21,19 +21,19 @@ pub fn shows_the_subject(path: &Path) -> bool {
 
 /// Trains the demo's job with these further keys under `[train]`, and checks that it learnt.
 /// Returns the mean loss of its last hundred steps.
-pub fn learn_the_demo(desk: &Desk, train: &str, devices: &str) -> f64 {
+pub fn learn_the_demo(dir: &TestDir, train: &str, devices: &str) -> f64 {
     let demo = repository("docs/examples/demo");
-    desk.write("demo.toml", std::fs::read(demo.join("job.toml")).unwrap());
-    desk.edit("demo.toml", "\"../../", &format!("\"{}/../../", demo.display()));
-    desk.edit("demo.toml", "\"images\"", &format!("{:?}", demo.join("images")));
-    desk.edit("demo.toml", "workers = 2", "");
-    desk.edit("demo.toml", "[train]", &format!("[train]\n{train}"));
-    desk.coord(&format!("run demo.toml {devices}")).succeeded();
+    dir.write("demo.toml", std::fs::read(demo.join("job.toml")).unwrap());
+    dir.edit("demo.toml", "\"../../", &format!("\"{}/../../", demo.display()));
+    dir.edit("demo.toml", "\"images\"", &format!("{:?}", demo.join("images")));
+    dir.edit("demo.toml", "workers = 2", "");
+    dir.edit("demo.toml", "[train]", &format!("[train]\n{train}"));
+    dir.coord(&format!("run demo.toml {devices}")).succeeded();
 
-    let report = desk.report("sks-circle");
+    let report = dir.report("sks-circle");
     let shown_at = |step: u64| {
         let path =
-            |prompt| desk.path(&format!("out/sks-circle/samples/sks-circle-step{step:08}-{prompt:02}.png"));
+            |prompt| dir.path(&format!("out/sks-circle/samples/sks-circle-step{step:08}-{prompt:02}.png"));
         (0..4).filter(|&prompt| shows_the_subject(&path(prompt))).count()
     };
     let (before, after) = (shown_at(0), shown_at(report["steps"].as_u64().unwrap()));
@@ -45,7 +45,7 @@ pub fn learn_the_demo(desk: &Desk, train: &str, devices: &str) -> f64 {
 #[test]
 fn the_demo_learns_its_subject_and_as_well_with_eight_bit_adamw() {
     let learn = |optimizer| {
-        learn_the_demo(&Desk::new(), &format!("optimizer = \"{optimizer}\""), "--device cpu --threads 1")
+        learn_the_demo(&TestDir::new(), &format!("optimizer = \"{optimizer}\""), "--device cpu --threads 1")
     };
     let [full, eight_bit] = ["adamw", "adamw8bit"].map(learn);
     println!("loss: {full:.5} with adamw, {eight_bit:.5} with adamw8bit");
@@ -54,23 +54,23 @@ fn the_demo_learns_its_subject_and_as_well_with_eight_bit_adamw() {
 
 #[test]
 fn results_are_laid_out_and_labelled_as_other_tools_expect() {
-    let desk = Desk::new();
-    desk.job("rex", "steps = 5\ntext_encoder_learning_rate = 5e-5\n[samples]\nprompts = [\"a\", \"b\"]\nevery = 3\nsteps = 2");
-    desk.edit("rex.toml", "precision = \"fp32\"", "every = 2");
-    desk.edit("rex.toml", "rank = 8", "rank = 8\nalpha = 2");
-    let said = desk.coord("run rex.toml --device cpu --threads 1").succeeded().stderr;
+    let dir = TestDir::new();
+    dir.job("rex", "steps = 5\ntext_encoder_learning_rate = 5e-5\n[samples]\nprompts = [\"a\", \"b\"]\nevery = 3\nsteps = 2");
+    dir.edit("rex.toml", "precision = \"fp32\"", "every = 2");
+    dir.edit("rex.toml", "rank = 8", "rank = 8\nalpha = 2");
+    let said = dir.coord("run rex.toml --device cpu --threads 1").succeeded().stderr;
     assert!(!said.contains("warning"), "{said}");
 
-    let mut files: Vec<String> = serde_json::from_value(desk.report("rex")["files"].clone()).unwrap();
+    let mut files: Vec<String> = serde_json::from_value(dir.report("rex")["files"].clone()).unwrap();
     files.sort();
     let samples = [0, 3, 5]
         .into_iter()
         .flat_map(|step| [0, 1].map(|prompt| format!("samples/rex-step0000000{step}-0{prompt}.png")));
     let models = ["rex-step00000002", "rex-step00000004", "rex"].map(|name| format!("{name}.safetensors"));
     assert_eq!(files, models.into_iter().chain(samples).collect::<Vec<_>>());
-    assert!(files.iter().all(|file| desk.path("out/rex").join(file).is_file()));
+    assert!(files.iter().all(|file| dir.path("out/rex").join(file).is_file()));
 
-    let bytes = std::fs::read(desk.path("out/rex/rex.safetensors")).unwrap();
+    let bytes = std::fs::read(dir.path("out/rex/rex.safetensors")).unwrap();
     let tensors = SafeTensors::deserialize(&bytes).unwrap();
     let shape = |name| tensors.tensor(name).map(|view| (view.dtype(), view.shape().to_vec())).unwrap();
     assert_eq!(
@@ -98,10 +98,10 @@ fn results_are_laid_out_and_labelled_as_other_tools_expect() {
 
 #[test]
 fn a_job_that_diverges_fails_and_saves_no_weights() {
-    let desk = Desk::new();
-    desk.job("wild", "steps = 50\nlearning_rate = 1e12");
-    desk.coord("run wild.toml --device cpu --threads 1")
+    let dir = TestDir::new();
+    dir.job("wild", "steps = 50\nlearning_rate = 1e12");
+    dir.coord("run wild.toml --device cpu --threads 1")
         .failed(1, &["wild failed at step", "lower `learning_rate`"]);
-    assert_eq!(desk.report("wild")["state"], "failed");
-    assert!(!desk.path("out/wild/wild.safetensors").exists());
+    assert_eq!(dir.report("wild")["state"], "failed");
+    assert!(!dir.path("out/wild/wild.safetensors").exists());
 }

@@ -3,16 +3,16 @@
 use serde_json::json;
 
 use crate::on_both_stores;
-use crate::support::{Cluster, Desk, signal, wait_for};
+use crate::support::{Cluster, TestDir, signal, wait_for};
 
 const ENDLESS: &str = "steps = 1000000\nbatch = 1\n";
 
 on_both_stores!(a_job_waits_with_its_reason_runs_is_fetched_on_the_way_and_is_cancelled);
 
 fn a_job_waits_with_its_reason_runs_is_fetched_on_the_way_and_is_cancelled(cluster: Cluster) {
-    let desk = &cluster.desk;
-    desk.job("long", ENDLESS);
-    desk.edit("long.toml", "[output]", "[output]\nevery = 20");
+    let dir = &cluster.dir;
+    dir.job("long", ENDLESS);
+    dir.edit("long.toml", "[output]", "[output]\nevery = 20");
     let mut submit = cluster.start_coord("submit long.toml --out followed");
     let id = submit.wait_to_say(" as job ");
     submit.wait_to_say("no agent is connected");
@@ -34,8 +34,8 @@ fn a_job_waits_with_its_reason_runs_is_fetched_on_the_way_and_is_cancelled(clust
     let table = cluster.coord("jobs").succeeded().stdout;
     assert!(["running", "loss 0.", " left"].iter().all(|word| table.contains(word)), "{table}");
     cluster.coord("fetch long").succeeded();
-    assert!(desk.path("out/long/long-step00000020.safetensors").exists());
-    assert_eq!(desk.report("long")["state"], "running");
+    assert!(dir.path("out/long/long-step00000020.safetensors").exists());
+    assert_eq!(dir.report("long")["state"], "running");
 
     let logs = cluster.start_coord("logs long --follow");
     cluster.coord("cancel long").succeeded();
@@ -89,15 +89,15 @@ fn a_cost_cap_holds_a_job_back_and_a_priced_job_is_billed() {
 
 #[test]
 fn a_sweep_trains_each_value_and_encodes_once() {
-    let desk = Desk::new();
-    desk.job("try", "steps = 3\n[sweep]\ntrain.learning_rate = [1e-4, 1e-3]");
-    let said = desk.coord("run try.toml --device cpu --threads 1 --out out").succeeded().stderr;
+    let dir = TestDir::new();
+    dir.job("try", "steps = 3\n[sweep]\ntrain.learning_rate = [1e-4, 1e-3]");
+    let said = dir.coord("run try.toml --device cpu --threads 1 --out out").succeeded().stderr;
     assert_eq!(said.matches("encoding 12 images").count(), 1, "{said}");
     assert_eq!(
-        desk.lora("try-learning_rate-0.001"),
-        desk.train_alone("plain", "steps = 3\nlearning_rate = 1e-3")
+        dir.lora("try-learning_rate-0.001"),
+        dir.train_alone("plain", "steps = 3\nlearning_rate = 1e-3")
     );
-    assert_ne!(desk.lora("try-learning_rate-0.0001"), desk.lora("plain"));
+    assert_ne!(dir.lora("try-learning_rate-0.0001"), dir.lora("plain"));
 }
 
 #[test]
@@ -105,14 +105,14 @@ fn plan_shows_the_cluster_without_uploading_images_or_weights() {
     let cluster = Cluster::start();
     let _agents =
         [("roomy", ""), ("tiny", "--memory 64MiB")].map(|(name, options)| cluster.agent(name, options));
-    cluster.desk.job("job", "epochs = 2\nbatch = 4");
+    cluster.dir.job("job", "epochs = 2\nbatch = 4");
     let plan = cluster.coord("plan job.toml --json").json();
     assert_eq!([&plan["pictures"], &plan["steps"], &plan["devices"][0]["share"]], [12, 6, 4]);
     assert!(plan["total_seconds"].as_f64().unwrap() > 0.0);
     assert!(plan["devices"][1]["left_out"].as_str().unwrap().ends_with("it has 64.0 MiB"), "{plan:#}");
     assert!(cluster.coord("plan job.toml").succeeded().stdout.contains("left out: the job needs"));
 
-    let stored = std::fs::read_dir(cluster.desk.path("server/blobs")).unwrap().count();
+    let stored = std::fs::read_dir(cluster.dir.path("server/blobs")).unwrap().count();
     assert_eq!(stored, 7, "the manifest, four configs and the tokenizer's two files");
     assert_eq!(cluster.coord("jobs --json").json(), json!([]));
 }

@@ -4,7 +4,6 @@
 mod access;
 mod agreement;
 mod bad_input;
-mod blame;
 mod compatibility;
 mod datasets;
 mod devices;
@@ -18,6 +17,7 @@ mod membership;
 mod methods;
 mod networks;
 mod phases;
+mod quarantine;
 mod resuming;
 mod root;
 mod stand_in;

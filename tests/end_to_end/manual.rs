@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use crate::support::{Daemon, Desk, repository};
+use crate::support::{Daemon, TestDir, repository};
 
 fn pages() -> Vec<(PathBuf, String)> {
     let manual = fs::read_dir(repository("docs")).unwrap().map(|entry| entry.unwrap().path());
@@ -19,17 +19,17 @@ fn shell_lines(page: &str) -> impl Iterator<Item = &str> {
 /// What is added to each stands in for the reader's GPU, the hub and the usual port.
 #[test]
 fn the_readmes_commands_train_a_lora_alone_and_on_a_cluster() {
-    let (desk, readme) = (Desk::new(), fs::read_to_string(repository("README.md")).unwrap());
-    desk.write("photos/dog/00.png", fs::read(repository("docs/examples/demo/images/00.png")).unwrap());
+    let (dir, readme) = (TestDir::new(), fs::read_to_string(repository("README.md")).unwrap());
+    dir.write("photos/dog/00.png", fs::read(repository("docs/examples/demo/images/00.png")).unwrap());
     let (mut daemons, mut trained) = (Vec::new(), 0);
     for line in shell_lines(&readme).filter_map(|line| line.strip_prefix("coord ")) {
-        let with = |more: &str| desk.command(&format!("{line} {more}"));
+        let with = |more: &str| dir.command(&format!("{line} {more}"));
         let finish = |more: &str| drop(Daemon::start(&mut with(more)).finish().succeeded());
         match line.split(' ').next().unwrap() {
             "setup" => finish("--build cpu"),
             "init" => {
                 finish(&format!("--base {}", repository("tests/fixtures/shapes-sd").display()));
-                desk.edit("job.toml", "steps = 400", "steps = 3");
+                dir.edit("job.toml", "steps = 400", "steps = 3");
             }
             "plan" => finish("--device cpu"),
             "serve" => {
@@ -39,7 +39,7 @@ fn the_readmes_commands_train_a_lora_alone_and_on_a_cluster() {
             "agent" => daemons.push(Daemon::agent(&mut with("--device cpu"))),
             verb => {
                 finish(if verb == "run" { "--device cpu" } else { "" });
-                fs::remove_file(desk.path("out/dog/dog.safetensors")).unwrap();
+                fs::remove_file(dir.path("out/dog/dog.safetensors")).unwrap();
                 trained += 1;
             }
         }

@@ -33,7 +33,7 @@ fn a_damaged_newest_checkpoint_costs_one_more() {
     let job = cluster.detach("job", &format!("{ENDLESS}[checkpoint]\nevery = 5"));
     cluster.wait_for_step(&job, 11);
     cluster.coord("pause job").succeeded();
-    let [.., (older, _), (newest, path)] = &cluster.desk.checkpoints("server/blobs")[..] else { panic!() };
+    let [.., (older, _), (newest, path)] = &cluster.dir.checkpoints("server/blobs")[..] else { panic!() };
     let mut bytes = fs::read(path).unwrap();
     *bytes.last_mut().unwrap() ^= 1;
     fs::write(path, bytes).unwrap();

@@ -5,21 +5,21 @@ use std::fs;
 use coord_test_servers::cached;
 use serde_json::Value;
 
-use crate::support::{AGREEMENT, Desk, Lora, disagreement, repository};
+use crate::support::{AGREEMENT, Lora, TestDir, disagreement, repository};
 
 const ALONE: &str = "--device cpu --threads 1";
 
 /// Nine of the demo's images to train on, and three to hold out.
-fn desk() -> Desk {
-    let desk = Desk::new();
+fn dir() -> TestDir {
+    let dir = TestDir::new();
     for number in 0..12 {
         let image = fs::read(repository(&format!("docs/examples/demo/images/{number:02}.png"))).unwrap();
-        desk.write(&format!("{}/{number}.png", if number < 9 { "seen" } else { "unseen" }), image);
+        dir.write(&format!("{}/{number}.png", if number < 9 { "seen" } else { "unseen" }), image);
     }
-    desk
+    dir
 }
 
-fn write_job(desk: &Desk, name: &str, family: &str, method: &str, rest: &str) {
+fn write_job(dir: &TestDir, name: &str, family: &str, method: &str, rest: &str) {
     let base = if family == "shapes" {
         repository("tests/fixtures/shapes-sd")
     } else {
@@ -29,7 +29,7 @@ fn write_job(desk: &Desk, name: &str, family: &str, method: &str, rest: &str) {
         "method = {method:?}\noutput.precision = 'fp32'\nmodel.base = {base:?}\nvalidation.images = 'unseen'\n\
          data = [{{images = 'seen', prompt = 'a photo of a sks circle'}}]\ntrain.resolution = 64\n"
     );
-    desk.write(&format!("{name}.toml"), head + rest);
+    dir.write(&format!("{name}.toml"), head + rest);
 }
 
 fn held_out_losses(report: &Value) -> Vec<f64> {
@@ -37,19 +37,19 @@ fn held_out_losses(report: &Value) -> Vec<f64> {
 }
 
 fn learns_alike_on_one_worker_and_two(method: &str, rate: f64, rest: &str) {
-    let desk = desk();
+    let dir = dir();
     let train = |name: &str, steps: u32, rate: f64, workers: usize| {
         let rest = format!(
             "train.steps = {steps}\ntrain.learning_rate = {rate}\ncluster.workers = {workers}\n{rest}"
         );
-        write_job(&desk, name, "shapes", method, &rest);
-        desk.coord(&format!("run {name}.toml --threads 1 {}", "--device cpu ".repeat(workers))).succeeded();
-        Lora::read(&desk.path(&format!("out/{name}/{}", desk.report(name)["best"].as_str().unwrap())))
+        write_job(&dir, name, "shapes", method, &rest);
+        dir.coord(&format!("run {name}.toml --threads 1 {}", "--device cpu ".repeat(workers))).succeeded();
+        Lora::read(&dir.path(&format!("out/{name}/{}", dir.report(name)["best"].as_str().unwrap())))
     };
     let (start, one, two) = (train("start", 1, 0.0, 1), train("one", 40, rate, 1), train("two", 40, rate, 2));
     assert!(disagreement(&start, &one, &two) < AGREEMENT);
-    assert!(desk.samples("two").iter().all(|&samples| samples > 0));
-    let losses = held_out_losses(&desk.report("one"));
+    assert!(dir.samples("two").iter().all(|&samples| samples > 0));
+    let losses = held_out_losses(&dir.report("one"));
     println!("{method}: {losses:?}");
     assert!(losses[1] < 0.95 * losses[0], "{losses:?}");
 }
@@ -86,7 +86,7 @@ fn a_hypernetwork_learns() {
 
 #[test]
 fn every_family_trains_and_coord_sample_draws_what_the_job_drew() {
-    let desk = desk();
+    let dir = dir();
     let jobs = [
         ("sd21", "hypernetwork", ""),
         ("sdxl", "embedding", "embedding.token = 'sks'"),
@@ -98,17 +98,17 @@ fn every_family_trains_and_coord_sample_draws_what_the_job_drew() {
         let name = &format!("job{number}");
         let samples = "[samples]\nprompts = ['a sks circle --n blurry --w 80 --ss euler_a']\nsteps = 3";
         write_job(
-            &desk,
+            &dir,
             name,
             family,
             method,
             &format!("train.steps = 2\ntrain.learning_rate = 1e-2\n{rest}\n{samples}"),
         );
-        let said = desk.coord(&format!("run {name}.toml {ALONE}")).succeeded().stderr;
+        let said = dir.coord(&format!("run {name}.toml {ALONE}")).succeeded().stderr;
         assert!(!said.contains("warning"), "{said}");
-        desk.coord(&format!("sample {name}.toml {ALONE}")).succeeded();
+        dir.coord(&format!("sample {name}.toml {ALONE}")).succeeded();
         let image = |folder, step| {
-            image::open(desk.path(&format!("out/{name}/{folder}samples/{name}-step0000000{step}-00.png")))
+            image::open(dir.path(&format!("out/{name}/{folder}samples/{name}-step0000000{step}-00.png")))
                 .unwrap()
         };
         assert_eq!((image("", 2).width(), image("", 2).height()), (80, 64));
@@ -118,12 +118,12 @@ fn every_family_trains_and_coord_sample_draws_what_the_job_drew() {
 
 #[test]
 fn class_images_are_drawn_once_and_alike_by_any_fleet() {
-    let desk = desk();
+    let dir = dir();
     let train = |name: &str, rest: &str, options: &str| {
-        write_job(&desk, name, "shapes", "lora", &format!("train.steps = 6\n{rest}"));
+        write_job(&dir, name, "shapes", "lora", &format!("train.steps = 6\n{rest}"));
         let said =
-            desk.coord(&format!("run {name}.toml --out out/{name} {ALONE} {options}")).succeeded().stderr;
-        (desk.lora(name), said)
+            dir.coord(&format!("run {name}.toml --out out/{name} {ALONE} {options}")).succeeded().stderr;
+        (dir.lora(name), said)
     };
     let prior = "[prior]\nprompt = 'a photo of a circle'\ncount = 8\nsteps = 4";
     let (start, _) = train("start", "train.learning_rate = 0", "");
@@ -140,16 +140,16 @@ fn class_images_are_drawn_once_and_alike_by_any_fleet() {
 
 #[test]
 fn a_separate_vae_takes_the_place_of_the_models_own() {
-    let desk = desk();
+    let dir = dir();
     let own = repository("tests/fixtures/shapes-sd/vae/diffusion_pytorch_model.safetensors");
     let mut changed = fs::read(&own).unwrap();
     let header = 8 + u64::from_le_bytes(*changed.first_chunk().unwrap()) as usize;
     changed[header..].iter_mut().step_by(4).for_each(|low_byte| *low_byte = 0);
-    desk.write("other.safetensors", changed);
+    dir.write("other.safetensors", changed);
     let train = |name: &str, vae: String| {
-        write_job(&desk, name, "shapes", "lora", &format!("train.steps = 1\n{vae}"));
-        desk.coord(&format!("run {name}.toml {ALONE}")).succeeded();
-        desk.report(name)["loss"].clone()
+        write_job(&dir, name, "shapes", "lora", &format!("train.steps = 1\n{vae}"));
+        dir.coord(&format!("run {name}.toml {ALONE}")).succeeded();
+        dir.report(name)["loss"].clone()
     };
     let plain = train("plain", String::new());
     assert_eq!(train("folder", format!("model.vae = {:?}", own.parent().unwrap())), plain);
@@ -158,16 +158,16 @@ fn a_separate_vae_takes_the_place_of_the_models_own() {
 
 #[test]
 fn the_report_names_the_model_with_the_lowest_held_out_loss() {
-    let desk = desk();
+    let dir = dir();
     write_job(
-        &desk,
+        &dir,
         "rex",
         "shapes",
         "lora",
         "train.steps = 30\ntrain.learning_rate = '1e-3:20, 0.1'\noutput.every = 10",
     );
-    desk.coord(&format!("run rex.toml {ALONE}")).succeeded();
-    let report = desk.report("rex");
+    dir.coord(&format!("run rex.toml {ALONE}")).succeeded();
+    let report = dir.report("rex");
     assert_eq!(
         (held_out_losses(&report).len(), &report["best"]),
         (4, &"rex-step00000020.safetensors".into())
@@ -176,33 +176,33 @@ fn the_report_names_the_model_with_the_lowest_held_out_loss() {
 
 #[test]
 fn a_mask_keeps_what_it_hides_out_of_the_loss() {
-    let desk = desk();
+    let dir = dir();
     let train = |name: &str, shade: Option<u8>| {
-        write_job(&desk, name, "shapes", "lora", "train.steps = 2");
+        write_job(&dir, name, "shapes", "lora", "train.steps = 2");
         if let Some(shade) = shade {
-            desk.edit(
+            dir.edit(
                 &format!("{name}.toml"),
                 "images = 'seen'",
                 &format!("images = 'seen', mask = '{name}'"),
             );
-            fs::create_dir(desk.path(name)).unwrap();
-            desk.coord(&format!("run {name}.toml {ALONE}")).failed(2, &["0.png: it has no mask"]);
+            fs::create_dir(dir.path(name)).unwrap();
+            dir.coord(&format!("run {name}.toml {ALONE}")).failed(2, &["0.png: it has no mask"]);
             for number in 0..9 {
                 image::GrayImage::from_pixel(8, 8, [shade].into())
-                    .save(desk.path(&format!("{name}/{number}.png")))
+                    .save(dir.path(&format!("{name}/{number}.png")))
                     .unwrap();
             }
         }
-        desk.coord(&format!("run {name}.toml {ALONE}")).succeeded();
-        desk.report(name)["loss"][0].as_f64().unwrap()
+        dir.coord(&format!("run {name}.toml {ALONE}")).succeeded();
+        dir.report(name)["loss"][0].as_f64().unwrap()
     };
     assert!((train("dim", Some(51)) / train("plain", None) - 0.2).abs() < 1e-4);
 }
 
 #[test]
 fn every_example_and_a_job_from_init_can_be_planned() {
-    let desk = desk();
-    fs::rename(desk.path("seen"), desk.path("photos")).unwrap();
+    let dir = dir();
+    fs::rename(dir.path("seen"), dir.path("photos")).unwrap();
     let shapes = repository("tests/fixtures/shapes-sd");
     let examples = fs::read_dir(repository("docs/examples")).unwrap().map(|entry| entry.unwrap().path());
     let examples: Vec<_> =
@@ -210,11 +210,11 @@ fn every_example_and_a_job_from_init_can_be_planned() {
     assert!(examples.len() >= 6);
     for example in examples {
         let base = example.lines().find(|line| line.starts_with("base")).unwrap();
-        desk.write("example.toml", example.replace(base, &format!("base = {shapes:?}")));
-        assert_eq!(desk.coord("plan example.toml --json").json()["pictures"], 9);
+        dir.write("example.toml", example.replace(base, &format!("base = {shapes:?}")));
+        assert_eq!(dir.coord("plan example.toml --json").json()["pictures"], 9);
     }
-    desk.coord(&format!("init photos --base {}", shapes.display())).succeeded();
-    desk.coord("init photos").failed(2, &["cannot write job.toml", "exists"]);
-    let plan = desk.coord("plan job.toml --json").json();
+    dir.coord(&format!("init photos --base {}", shapes.display())).succeeded();
+    dir.coord("init photos").failed(2, &["cannot write job.toml", "exists"]);
+    let plan = dir.coord("plan job.toml --json").json();
     assert_eq!((&plan["name"], &plan["steps"]), (&"photos".into(), &400.into()));
 }

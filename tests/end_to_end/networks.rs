@@ -82,15 +82,15 @@ fn survives(sync: &str) -> f64 {
     cluster.wait_for_progress(&job);
     cluster.assert_nothing_redone(&job);
 
-    let (desk, steps) = (&cluster.desk, cluster.conclude(&job));
+    let (dir, steps) = (&cluster.dir, cluster.conclude(&job));
     assert!(!cluster.logs(&job).contains("drifted"));
-    assert_eq!(desk.samples("job").iter().sum::<u64>(), 4 * steps);
-    let report = desk.report("job");
+    assert_eq!(dir.samples("job").iter().sum::<u64>(), 4 * steps);
+    let report = dir.report("job");
     assert_eq!(report["loss"].as_array().unwrap().iter().filter(|loss| loss.is_f64()).count() as u64, steps);
     disagreement(
-        &desk.untrained(false),
-        &desk.train_alone("calm", &format!("steps = {steps}")),
-        &desk.lora("job"),
+        &dir.untrained(false),
+        &dir.train_alone("calm", &format!("steps = {steps}")),
+        &dir.lora("job"),
     )
 }
 
@@ -107,23 +107,22 @@ fn local_sync_survives_faults_and_goes_the_way_of_exact() {
 #[test]
 fn local_sync_is_exact_on_one_worker_and_saves_at_the_steps_that_were_asked_for() {
     let cluster = Cluster::start();
-    let (desk, _agents) = (&cluster.desk, ["a", "b"].map(|name| cluster.agent(name, "")));
+    let (dir, _agents) = (&cluster.dir, ["a", "b"].map(|name| cluster.agent(name, "")));
     let train = "steps = 50\nbatch = 1\nschedule = 'linear'\nlearning_rate = 1e-3\n";
     for (name, workers) in [("one", 1), ("two", 2)] {
-        desk.job(name, &format!("{train}[cluster]\nworkers = {workers}\nsync = 'local'\nsync_every = 12"));
-        desk.edit(&format!("{name}.toml"), "[output]", "[output]\nevery = 17");
+        dir.job(name, &format!("{train}[cluster]\nworkers = {workers}\nsync = 'local'\nsync_every = 12"));
+        dir.edit(&format!("{name}.toml"), "[output]", "[output]\nevery = 17");
         cluster.coord(&format!("submit {name}.toml")).succeeded();
         assert!(
             [17, 34]
                 .iter()
-                .all(|step| desk.path(&format!("out/{name}/{name}-step{step:08}.safetensors")).exists())
+                .all(|step| dir.path(&format!("out/{name}/{name}-step{step:08}.safetensors")).exists())
         );
     }
     assert!(
-        disagreement(&desk.untrained(false), &desk.train_alone("exact", train), &desk.lora("one"))
-            < AGREEMENT
+        disagreement(&dir.untrained(false), &dir.train_alone("exact", train), &dir.lora("one")) < AGREEMENT
     );
-    assert!(matches!(desk.samples("two")[..], [a, b] if a > 0 && b > 0 && a + b == 50));
+    assert!(matches!(dir.samples("two")[..], [a, b] if a > 0 && b > 0 && a + b == 50));
 
     let plan = cluster.coord("plan two.toml --json").json();
     let modes = plan["modes"].as_array().unwrap();

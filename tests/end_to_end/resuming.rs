@@ -3,14 +3,14 @@
 use std::fs;
 
 use crate::on_both_stores;
-use crate::support::{Cluster, Desk, ENDLESS, Lora, signal};
+use crate::support::{Cluster, ENDLESS, Lora, TestDir, signal};
 
 const TRAIN: &str = "steps = 60\nbatch = 6\nlearning_rate = 1e-3\n";
 
 on_both_stores!(pausing_twice_and_training_on_give_identical_tensors);
 
 fn pausing_twice_and_training_on_give_identical_tensors(cluster: Cluster) {
-    let (desk, agent) = (&cluster.desk, cluster.agent("rig", "--duty 25%"));
+    let (dir, agent) = (&cluster.dir, cluster.agent("rig", "--duty 25%"));
     let train = "optimizer = \"adamw8bit\"\ntext_encoder_learning_rate = 5e-5\n";
     let job = cluster.detach("job", &format!("{ENDLESS}{train}"));
     cluster.coord("resume job").failed(2, &["paused or has ended"]);
@@ -24,30 +24,30 @@ fn pausing_twice_and_training_on_give_identical_tensors(cluster: Cluster) {
         cluster.wait_for_log(&job, &format!("resuming from the checkpoint of step {}\n", paused["step"]));
     }
     let steps = cluster.conclude(&job);
-    let calm = |name, steps| desk.train_alone(name, &format!("steps = {steps}\nbatch = 4\n{train}"));
-    let first_result = desk.lora("job");
+    let calm = |name, steps| dir.train_alone(name, &format!("steps = {steps}\nbatch = 4\n{train}"));
+    let first_result = dir.lora("job");
     assert_eq!(first_result, calm("calm", steps));
 
     cluster.coord("pause job").failed(2, &["succeeded already"]);
     cluster.coord("resume job").failed(2, &["--steps"]);
     cluster.coord(&format!("resume job --steps {}", steps + 5)).succeeded();
     cluster.fetch_when_done(&job);
-    assert_eq!(desk.lora("job"), calm("longer", steps + 5));
-    assert_eq!(desk.report("job")["loss"], desk.report("longer")["loss"]);
-    assert_eq!(Lora::read(&desk.path(&format!("out/job/job-step{steps:08}.safetensors"))), first_result);
+    assert_eq!(dir.lora("job"), calm("longer", steps + 5));
+    assert_eq!(dir.report("job")["loss"], dir.report("longer")["loss"]);
+    assert_eq!(Lora::read(&dir.path(&format!("out/job/job-step{steps:08}.safetensors"))), first_result);
 }
 
 #[test]
 fn run_goes_on_after_ctrl_c_and_a_crash_and_past_a_damaged_checkpoint_and_to_more_steps() {
-    let desk = Desk::new();
-    desk.job("job", &format!("{TRAIN}[checkpoint]\nevery = 5"));
-    let start = || desk.start("run job.toml --device cpu --threads 1 --duty 10%");
+    let dir = TestDir::new();
+    dir.job("job", &format!("{TRAIN}[checkpoint]\nevery = 5"));
+    let start = || dir.start("run job.toml --device cpu --threads 1 --duty 10%");
     let mut run = start();
     run.wait_to_say("checkpoint at step 10");
     signal(run.id(), "STOP");
     let trainer = run.children()[0];
     signal(trainer, "STOP");
-    desk.coord("run job.toml --device cpu").failed(2, &["another `coord run`"]);
+    dir.coord("run job.toml --device cpu").failed(2, &["another `coord run`"]);
     [(trainer, "CONT"), (run.id(), "CONT"), (run.id(), "INT")]
         .into_iter()
         .for_each(|(id, name)| signal(id, name));
@@ -60,19 +60,19 @@ fn run_goes_on_after_ctrl_c_and_a_crash_and_past_a_damaged_checkpoint_and_to_mor
     drop(run);
 
     // The very newest may not have been recorded when the crash came.
-    let checkpoints = desk.checkpoints("out/job/.coord/state/blobs");
+    let checkpoints = dir.checkpoints("out/job/.coord/state/blobs");
     checkpoints.iter().rev().take(2).for_each(|(_, path)| fs::write(path, "damaged").unwrap());
 
     let again =
-        |options| desk.coord(&format!("run job.toml --device cpu --threads 1 {options}")).succeeded().stderr;
+        |options| dir.coord(&format!("run job.toml --device cpu --threads 1 {options}")).succeeded().stderr;
     let said = again("");
     assert!(said.contains("is damaged or gone") && said.contains("resuming from the checkpoint"), "{said}");
-    assert_eq!(desk.lora("job"), desk.train_alone("calm", TRAIN));
+    assert_eq!(dir.lora("job"), dir.train_alone("calm", TRAIN));
     assert!(again("").contains("trained already"));
 
-    desk.edit("job.toml", "steps = 60", "steps = 62");
+    dir.edit("job.toml", "steps = 60", "steps = 62");
     assert!(again("").contains("resuming from the checkpoint of step 60"));
-    let trained_on = desk.lora("job");
+    let trained_on = dir.lora("job");
     assert!(again("--fresh").contains("encoding 12 images"));
-    assert_eq!(desk.lora("job"), trained_on);
+    assert_eq!(dir.lora("job"), trained_on);
 }

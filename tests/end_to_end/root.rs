@@ -3,13 +3,13 @@
 use std::fs;
 use std::io::Write;
 
-use crate::support::{Cleanup, Cluster, Desk, ENDLESS, Network, PAIR, shell, wait_for};
+use crate::support::{Cleanup, Cluster, ENDLESS, Network, PAIR, TestDir, shell, wait_for};
 
 #[test]
 #[ignore = "needs root"]
 fn a_job_goes_on_through_partitions_of_one_machine_of_all_and_between_workers() {
     let network = Network::new(3);
-    let cluster = Cluster::at(Desk::new(), &format!("{}.254", network.subnet), "");
+    let cluster = Cluster::at(TestDir::new(), &format!("{}.254", network.subnet), "");
     let _agents = [1, 2, 3].map(|machine| network.agent(&cluster, machine, "--duty 15%"));
     let (job, everyone) =
         (cluster.detach("job", &PAIR.replace("workers = 2", "workers = 3")), ["m1", "m2", "m3"]);
@@ -43,7 +43,7 @@ fn a_job_goes_on_through_partitions_of_one_machine_of_all_and_between_workers() 
 #[ignore = "needs root"]
 fn agents_that_accept_no_connection_train_over_slow_links_as_one_agent_does() {
     let network = Network::new(3);
-    let cluster = Cluster::at(Desk::new(), &format!("{}.254", network.subnet), "");
+    let cluster = Cluster::at(TestDir::new(), &format!("{}.254", network.subnet), "");
     // Packets queue for long enough that a heartbeat behind a gradient would be missed, if it could be.
     (1..=3).for_each(|machine| network.shape(machine, "rate 8mbit burst 16kb latency 400ms"));
     network.close(1);
@@ -73,10 +73,10 @@ fn agents_that_accept_no_connection_train_over_slow_links_as_one_agent_does() {
 #[test]
 #[ignore = "needs root"]
 fn a_full_disk_is_named_and_damages_nothing() {
-    let desk = Desk::new();
-    let disks = ["server", "rig"].map(|name| desk.path(name).display().to_string());
+    let dir = TestDir::new();
+    let disks = ["server", "rig"].map(|name| dir.path(name).display().to_string());
     disks.iter().for_each(|disk| shell(&format!("mkdir {disk}; mount -t tmpfs -o size=64m tmpfs {disk}")));
-    let mut cluster = Cluster::at(desk, &coord_test_servers::own_loopback().to_string(), "");
+    let mut cluster = Cluster::at(dir, &coord_test_servers::own_loopback().to_string(), "");
     let _cleanup = Cleanup(format!("umount -l {}", disks.join(" ")));
     let fill = |disk: &str| {
         let mut file = fs::File::create(format!("{disk}/filler")).unwrap();
@@ -94,7 +94,7 @@ fn a_full_disk_is_named_and_damages_nothing() {
 
     fill(&disks[0]);
     cluster.wait_for_log(&job, "on the coordinator: cannot use");
-    cluster.desk.job("other", "seed = 2");
+    cluster.dir.job("other", "seed = 2");
     cluster.coord("submit other.toml --detach").failed(1, &["on the coordinator", "free some space"]);
     let pause = cluster.start_coord("pause job");
     wait_for("the last checkpoint to wait", || {

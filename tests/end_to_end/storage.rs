@@ -5,14 +5,14 @@ use std::fs;
 use coord_blobs::{Blob, Remote};
 
 use crate::on_both_stores;
-use crate::support::{Cluster, Desk, ENDLESS, wait_for};
+use crate::support::{Cluster, ENDLESS, TestDir, wait_for};
 
 on_both_stores!(only_the_last_checkpoints_are_kept_and_rm_deletes_what_a_job_made);
 
 fn stored_blobs(cluster: &Cluster) -> usize {
     match &cluster.etcd {
         Some((_, s3)) => s3.objects().len(),
-        None => fs::read_dir(cluster.desk.path("server/blobs")).unwrap().count(),
+        None => fs::read_dir(cluster.dir.path("server/blobs")).unwrap().count(),
     }
 }
 
@@ -24,7 +24,7 @@ fn only_the_last_checkpoints_are_kept_and_rm_deletes_what_a_job_made(mut cluster
     });
     cluster.coord("rm job").failed(2, &["is running", "cancel or pause it first"]);
     cluster.coord("pause job").succeeded();
-    assert_eq!(["server/blobs", "rig/blobs"].map(|folder| cluster.desk.checkpoints(folder).len()), [2, 0]);
+    assert_eq!(["server/blobs", "rig/blobs"].map(|folder| cluster.dir.checkpoints(folder).len()), [2, 0]);
 
     let (before, follower) = (stored_blobs(&cluster), cluster.start_coord("logs job --follow"));
     wait_for("the follower", || follower.stdout().contains("paused at").then_some(()));
@@ -39,21 +39,21 @@ fn only_the_last_checkpoints_are_kept_and_rm_deletes_what_a_job_made(mut cluster
 }
 
 /// A blob that no job needs, and that was last used two hours ago.
-fn litter(desk: &Desk, folder: &str, mebibytes: usize) -> std::path::PathBuf {
+fn litter(dir: &TestDir, folder: &str, mebibytes: usize) -> std::path::PathBuf {
     let bytes = vec![0; mebibytes << 20];
     let name = format!("{folder}/{}", coord_blobs::Digest::of(&bytes));
-    desk.write(&name, bytes);
+    dir.write(&name, bytes);
     let earlier = std::time::SystemTime::now() - std::time::Duration::from_secs(7200);
-    fs::File::open(desk.path(&name)).unwrap().set_modified(earlier).unwrap();
-    desk.path(&name)
+    fs::File::open(dir.path(&name)).unwrap().set_modified(earlier).unwrap();
+    dir.path(&name)
 }
 
 #[test]
 fn limits_evict_what_no_job_needs_and_refuse_what_does_not_fit() {
-    let desk = Desk::new();
-    let litter = ["server/blobs", "rig/blobs"].map(|folder| litter(&desk, folder, 30));
-    let mut cluster = Cluster::at(desk, &coord_test_servers::own_loopback().to_string(), "--max-store 1MiB");
-    cluster.desk.job("job", "steps = 2");
+    let dir = TestDir::new();
+    let litter = ["server/blobs", "rig/blobs"].map(|folder| litter(&dir, folder, 30));
+    let mut cluster = Cluster::at(dir, &coord_test_servers::own_loopback().to_string(), "--max-store 1MiB");
+    cluster.dir.job("job", "steps = 2");
     cluster.coord("submit job.toml").failed(1, &["limit of 1.0 MiB", "raise --max-store"]);
 
     cluster.options = "--max-store 32MiB".into();
@@ -78,8 +78,7 @@ fn results_wait_for_room_in_a_full_store_and_no_jobs_files_are_evicted() {
     cluster.coord("drain rig").succeeded();
     cluster.coord(&format!("resume job --steps {}", cluster.step(&job) + 1)).succeeded();
 
-    let blobs =
-        || fs::read_dir(cluster.desk.path("server/blobs")).unwrap().map(|entry| entry.unwrap().path());
+    let blobs = || fs::read_dir(cluster.dir.path("server/blobs")).unwrap().map(|entry| entry.unwrap().path());
     let long_ago = std::time::SystemTime::now() - std::time::Duration::from_secs(100 * 24 * 3600);
     blobs().for_each(|path| fs::File::open(path).unwrap().set_modified(long_ago).unwrap());
     let used: u64 = blobs().map(|path| path.metadata().unwrap().len()).sum();
@@ -97,13 +96,13 @@ fn results_wait_for_room_in_a_full_store_and_no_jobs_files_are_evicted() {
 #[tokio::test]
 async fn a_blob_of_several_parts_comes_back_from_s3_when_the_copy_is_damaged() {
     let cluster = Cluster::with_etcd(1, 1);
-    let (desk, bytes) = (&cluster.desk, Vec::from_iter((0..40_000_000u32).map(|at| (at % 251) as u8)));
-    let token = fs::read_to_string(desk.path("admin.token")).unwrap().parse().unwrap();
+    let (dir, bytes) = (&cluster.dir, Vec::from_iter((0..40_000_000u32).map(|at| (at % 251) as u8)));
+    let token = fs::read_to_string(dir.path("admin.token")).unwrap().parse().unwrap();
     let (remote, blob) = (Remote(coord_proto::connect(&token).await.unwrap()), Blob::of(&bytes));
-    desk.write("sent", &bytes);
-    remote.upload(vec![(blob, desk.path("sent"))], &|_, _| ()).await.unwrap();
+    dir.write("sent", &bytes);
+    remote.upload(vec![(blob, dir.path("sent"))], &|_, _| ()).await.unwrap();
 
-    desk.write(&format!("server/blobs/{}", blob.sha256), vec![0; bytes.len()]);
-    remote.download(&blob, &desk.path("received"), &|_, _| ()).await.unwrap();
-    assert!(fs::read(desk.path("received")).unwrap() == bytes);
+    dir.write(&format!("server/blobs/{}", blob.sha256), vec![0; bytes.len()]);
+    remote.download(&blob, &dir.path("received"), &|_, _| ()).await.unwrap();
+    assert!(fs::read(dir.path("received")).unwrap() == bytes);
 }

@@ -20,7 +20,7 @@ const FORMAT: u32 = 2;
 
 fn named_parameters(parameters: &Parameters) -> Vec<(String, Tensor)> {
     let views = parameters.views(&parameters.values);
-    views.map(|(one, view)| (format!("parameters.{}.{}", one.network.folder(), one.name), view)).collect()
+    views.map(|(one, view)| (format!("parameters.{}.{}", one.component.folder(), one.name), view)).collect()
 }
 
 fn order_hash(named: &[(String, Tensor)]) -> String {

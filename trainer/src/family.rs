@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use coord_job::settings::{GenerationConfig, Loss, Train};
 use coord_job::{Example, Purpose, Randomness};
-use coord_model::{Model, Network};
+use coord_model::{Component, Model};
 use tch::{Kind, Tensor};
 
 use crate::latents::{Latent, SizeConditioning, VaeDecoder, VaeEncoder};
@@ -14,7 +14,7 @@ use crate::parameters::Parameters;
 use crate::tensor_file::{Content, Labels};
 
 /// Gives the root of each network's weights, with the job's parameters in place.
-pub type Loaders<'l, 'a> = &'l dyn Fn(Network) -> Loader<'a>;
+pub type Loaders<'l, 'a> = &'l dyn Fn(Component) -> Loader<'a>;
 
 /// Loads a family's networks. Each is loaded separately, because they are seldom in memory together.
 pub trait Family: Sync {

@@ -31,7 +31,7 @@ impl Job {
     }
 
     pub fn tokens(&self, prompt: &str, trainable: &TrainableSpec) -> Result<Vec<u32>> {
-        Ok(self.model.tokenizer.encode(prompt, self.manifest.reading(trainable))?.ids)
+        Ok(self.model.tokenizer.encode(prompt, self.manifest.tokenize_options(trainable))?.ids)
     }
 
     pub fn image(&self, position: usize) -> Result<&ImageRecord> {

@@ -56,7 +56,7 @@ impl Networks {
             placement.working_copy.then(|| WorkingCopy::new(parameters, placement.compute)).transpose()?;
         working_copy.iter().for_each(WorkingCopy::refresh);
         let parameters = working_copy.as_ref().map_or(parameters, |copy| &copy.parameters);
-        let loaders = |network| Loader::new(model, network, placement).training(parameters, &dropout);
+        let loaders = |component| Loader::new(model, component, placement).training(parameters, &dropout);
         let text = match cache {
             Some(cache) => Text::Cache(cache),
             None => Text::Encoder(family.text_encoder(model, &loaders, &settings.train)?),

@@ -9,7 +9,7 @@ use coord_job::settings::Settings;
 use coord_job::{Purpose, Randomness};
 use coord_model::parameters::{Parameter, Part};
 use coord_model::trainable::TrainableSpec;
-use coord_model::{Model, Network, starting_values};
+use coord_model::{Component, Model, starting_values};
 use tch::{Device, Kind, Tensor};
 
 use crate::job::JobError;
@@ -27,7 +27,7 @@ pub struct Parameters {
     pub trainable: TrainableSpec,
     pub list: Vec<Parameter>,
     /// What the networks compute with, each with its position in the list.
-    leaves: HashMap<(Network, String), (usize, Tensor)>,
+    leaves: HashMap<(Component, String), (usize, Tensor)>,
 }
 
 impl Parameters {
@@ -62,15 +62,15 @@ impl Parameters {
         for (position, ((parameter, view), (_, gradient))) in views.enumerate() {
             let leaf = view.detach().set_requires_grad(!parameters.trainable.is_idle(parameter));
             set_gradient(&leaf, &gradient)?;
-            leaves.insert((parameter.network, parameter.path.clone()), (position, leaf));
+            leaves.insert((parameter.component, parameter.path.clone()), (position, leaf));
         }
         parameters.leaves = leaves;
         Ok(parameters)
     }
 
-    pub fn leaf(&self, network: Network, path: String) -> Option<(&Parameter, Tensor)> {
+    pub fn leaf(&self, component: Component, path: String) -> Option<(&Parameter, Tensor)> {
         self.leaves
-            .get(&(network, path))
+            .get(&(component, path))
             .map(|(position, leaf)| (&self.list[*position], leaf.shallow_clone()))
     }
 
@@ -103,14 +103,14 @@ fn fresh(parameter: &Parameter, model: &Model, settings: &Settings) -> Result<Te
         Part::Up | Part::HyperBias => Tensor::from(0f32),
         Part::HyperGain => Tensor::from(1f32),
         Part::HyperWeight => shaped(randomness.normal(Purpose::Initialization, count)) * HYPER_DEVIATION,
-        Part::Weight => read_weight(model.weights(parameter.network), &parameter.path)?,
+        Part::Weight => read_weight(model.weights(parameter.component), &parameter.path)?,
         Part::Vectors => match &model.tokenizer.words(&settings.embedding.init)?[..] {
             [] => Tensor::from(0f32),
             words => {
                 let rows = (0..shape[0])
                     .map(|vector| i64::from(words[(vector * words.len() as i64 / shape[0]) as usize]));
                 let table =
-                    read_weight(model.weights(parameter.network), "embeddings.token_embedding.weight")?;
+                    read_weight(model.weights(parameter.component), "embeddings.token_embedding.weight")?;
                 table.index_select(0, &Tensor::from_slice(&rows.collect::<Vec<_>>()))
             }
         },

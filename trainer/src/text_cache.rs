@@ -25,7 +25,7 @@ impl PromptEncoder {
         // Converting each weight as it is used takes no more memory than the files do.
         let placement =
             Placement { rounding: train.frozen_weights, narrow_weights: true, ..Placement::plain(device) };
-        let loaders = |network| Loader::new(&job.model, network, placement);
+        let loaders = |component| Loader::new(&job.model, component, placement);
         families::of(&job.model)?.text_encoder(&job.model, &loaders, train).map(Self)
     }
 

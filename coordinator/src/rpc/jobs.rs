@@ -60,9 +60,9 @@ impl Jobs for Service {
 
     async fn plan(&self, request: Request<SubmitRequest>) -> RpcResult<JobPlan> {
         let blob = Blob::from_wire(request.get_ref().manifest.as_ref())?;
-        let (_, spec) = self.0.read_job(blob, Uploaded::Configs).await.map_err(invalid)?;
+        let (_, demand) = self.0.read_job(blob, Uploaded::Configs).await.map_err(invalid)?;
         let devices = self.0.fleet.devices();
-        let plan = tokio::task::spawn_blocking(move || scheduler::preview(&spec, &devices)).await;
+        let plan = tokio::task::spawn_blocking(move || scheduler::preview(&demand, &devices)).await;
         plan.map(Response::new).map_err(|error| internal(error.into()))
     }
 

@@ -34,7 +34,7 @@ pub struct JobRun<'a> {
     pub cluster: Arc<Cluster>,
     pub job: Arc<Job>,
     pub manifest: &'a Manifest,
-    pub spec: &'a Demand,
+    pub demand: &'a Demand,
     pub term: Term,
     pub encodings: Vec<Blob>,
     pub cadence: Cadence,
@@ -53,7 +53,7 @@ pub fn cadence_of(job: &Job, manifest: &Manifest) -> Cadence {
 
 impl<'a> JobRun<'a> {
     /// Begins a new term, which is saved before any trainer learns of it.
-    pub async fn new(group: &'a mut WorkerGroup, manifest: &'a Manifest, spec: &'a Demand) -> Self {
+    pub async fn new(group: &'a mut WorkerGroup, manifest: &'a Manifest, demand: &'a Demand) -> Self {
         let (cluster, job) = (group.cluster.clone(), group.job.clone());
         job.record.send_modify(|record| record.term += 1);
         job.save_with_retry().await;
@@ -69,7 +69,7 @@ impl<'a> JobRun<'a> {
             cluster,
             job,
             manifest,
-            spec,
+            demand,
             term: Term(term),
             encodings: Vec::new(),
             ticks,
@@ -92,7 +92,7 @@ impl<'a> JobRun<'a> {
         let on_hub = |(name, path): (&String, &String)| {
             Some(HubFile { blob: Some((*model.files.get(name)?).into()), path: path.clone() })
         };
-        let peers = self.cluster.fleet.peers(&trainer.lease.device.agent, &self.spec.model, &needs);
+        let peers = self.cluster.fleet.peers(&trainer.lease.device.agent, &self.demand.model, &needs);
         trainer.lease.send_from(
             body,
             needs,

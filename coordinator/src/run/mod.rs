@@ -41,22 +41,22 @@ impl<E: Into<anyhow::Error>> From<E> for Stop {
 pub async fn run(
     group: &mut WorkerGroup,
     manifest: &Manifest,
-    spec: &Demand,
+    demand: &Demand,
     allocation: Option<Allocation>,
 ) -> Result<(), Stop> {
     if allocation.is_some() {
         group.kill_all();
     }
-    let mut run = JobRun::new(group, manifest, spec).await;
+    let mut run = JobRun::new(group, manifest, demand).await;
     let config = |run: &JobRun| LeaderConfig {
         term: run.term,
         batch: run.cadence.slots(),
         last: Step(run.cadence.last_round()),
-        sharing: spec.sharing(),
+        sharing: demand.sharing(),
     };
     let paces = |run: &JobRun| {
         Vec::from_iter(
-            run.group.at(&[Stage::Active]).map(|(member, trainer)| (member, spec.slot_pace(trainer.pace))),
+            run.group.at(&[Stage::Active]).map(|(member, trainer)| (member, demand.slot_pace(trainer.pace))),
         )
     };
     let leader = match allocation {
@@ -90,13 +90,13 @@ async fn start(run: &mut JobRun<'_>, allocation: Allocation) -> Result<(), Stop>
         None if reached > 0 => job.warn("there is no checkpoint; starting again from step 0"),
         None => {}
     }
-    run.group.begin_run(run.spec)?;
+    run.group.begin_run(run.demand)?;
     let team: Vec<_> = allocation
         .assignments
         .iter()
         .map(|(assignment, _)| (&assignment.device, assignment.fit.pace))
         .collect();
-    let (origin, interval) = (job.step(), forecast(run.spec, &team).interval);
+    let (origin, interval) = (job.step(), forecast(run.demand, &team).interval);
     job.record.send_modify(|record| (record.run.origin, record.run.interval) = (origin, interval));
     run.cadence = job_run::cadence_of(&job, run.manifest);
     if interval > 0 {

@@ -44,7 +44,7 @@ pub fn open(run: &mut JobRun, Allocation { assignments, left_out }: Allocation) 
         run.send_with_sources(
             member,
             command::Body::Open(open),
-            run.spec.model.iter().copied().chain([manifest]).collect(),
+            run.demand.model.iter().copied().chain([manifest]).collect(),
         );
     }
     left_out.iter().for_each(|(name, reason)| run.job.note(format!("{name} is left out: {reason}")));
@@ -56,7 +56,7 @@ fn note_opened(run: &mut JobRun, member: MemberId, opened: Opened) {
         trainer.port = opened.port as u16;
         run.cluster
             .fleet
-            .remember_cached(&trainer.lease.device.agent, run.spec.model.iter().map(|blob| blob.sha256));
+            .remember_cached(&trainer.lease.device.agent, run.demand.model.iter().map(|blob| blob.sha256));
     }
 }
 
@@ -125,7 +125,7 @@ pub async fn restore_encodings(run: &mut JobRun<'_>) {
 async fn encode(run: &mut JobRun<'_>) -> Result<Vec<Blob>, Stop> {
     let cluster = run.cluster.clone();
     let (store, blobs) = (&cluster.store, &cluster.blobs);
-    let (manifest, model) = (run.manifest, &run.spec.plan_cache.estimator.spec);
+    let (manifest, model) = (run.manifest, &run.demand.plan_cache.estimator.spec);
     let mut cache_keys = manifest.latent_keys(model.is_inpainting());
     let image_count = cache_keys.len();
     cache_keys.extend(manifest.text_embedding_keys(model.text_encoders()));

@@ -67,7 +67,7 @@ impl Router {
         };
         let is_relayed =
             |a: usize, b: usize| self.relayed.contains(&(self.members[a.min(b)], self.members[a.max(b)]));
-        scheduler::topology(run.spec, &Vec::from_iter(self.members.iter().map(info)), is_relayed)
+        scheduler::topology(run.demand, &Vec::from_iter(self.members.iter().map(info)), is_relayed)
     }
 
     /// Lines for the job's log about the topology; none for a plain ring.

@@ -130,7 +130,7 @@ impl Training<'_, '_> {
             }
             Some(MemberEvent::Report(member, Body::Loaded(_))) if is_starting(member) => {
                 self.run.group.set_stage(member, Stage::Active);
-                self.leader.join(member, self.run.spec.slot_pace(self.run.group.members[&member].pace));
+                self.leader.join(member, self.run.demand.slot_pace(self.run.group.members[&member].pace));
             }
             Some(MemberEvent::Evicted(member)) if is_starting(member) => self.run.group.drop_member(member),
             Some(MemberEvent::Evicted(member)) => self.release(member),
@@ -152,9 +152,10 @@ impl Training<'_, '_> {
     }
 
     fn adopt(&mut self, applied: Step, journal: Vec<Committed>) -> Result<(), Stop> {
-        let JobRun { group, job, cadence, spec, .. } = self.run;
+        let JobRun { group, job, cadence, demand, .. } = self.run;
         let applied = Step(cadence.last_step(applied.0));
-        let journal = journal.iter().flat_map(|round| stats::steps_of(round, cadence, spec.batch)).collect();
+        let journal =
+            journal.iter().flat_map(|round| stats::steps_of(round, cadence, demand.batch)).collect();
         if applied.0 < checkpoints::newest_step(job) {
             job.note(format!("the workers that came back are at step {applied}, behind the last checkpoint"));
             return Err(Stop::Yielded);
@@ -166,7 +167,7 @@ impl Training<'_, '_> {
     }
 
     fn commit(&mut self, committed: Committed) {
-        let JobRun { group, job, spec, cadence, .. } = self.run;
+        let JobRun { group, job, demand, cadence, .. } = self.run;
         let seconds = std::mem::replace(&mut self.last_commit, Instant::now()).elapsed().as_secs_f64();
         self.step_times.record(committed.shares.len(), seconds, committed.busy_seconds);
         let step = cadence.last_step(committed.step.0);
@@ -183,14 +184,14 @@ impl Training<'_, '_> {
         Vec::from_iter(left_behind.filter(was_without))
             .into_iter()
             .for_each(|member| group.drop_member(member));
-        let steps = stats::steps_of(&committed, cadence, spec.batch);
+        let steps = stats::steps_of(&committed, cadence, demand.batch);
         group.cluster.metrics.count("step_committed", steps.len());
         let each = seconds / steps.len() as f64;
         steps.into_iter().for_each(|step| group.outputs.commit(job, step, Some(each)));
         let paces = Vec::from_iter(self.leader.paces());
         job.record.send_modify(|record| stats::record_shares(record, &committed, &paces, cadence));
 
-        if spec.cluster.workers == Workers::Auto
+        if demand.cluster.workers == Workers::Auto
             && group.members.values().all(|trainer| trainer.eviction.is_none())
             && let Some((member, reason)) = self.step_times.straggler(&paces, cadence.slots())
             && let Some(trainer) = group.members.get_mut(&member)
@@ -203,7 +204,7 @@ impl Training<'_, '_> {
 
     fn ask_for_devices(&mut self) {
         let run = &mut *self.run;
-        if self.is_stopping || !run.spec.may_be_shared() || run.encodings.is_empty() {
+        if self.is_stopping || !run.demand.may_be_shared() || run.encodings.is_empty() {
             return self.request = None;
         }
         let members: Vec<_> = run
@@ -220,8 +221,9 @@ impl Training<'_, '_> {
             let staying = peers::locate(run).into_iter().filter(|peer| members.contains(&peer.member));
             let team: Vec<_> =
                 staying.map(|peer| (peer.device, run.group.members[&peer.member].pace)).collect();
-            let ask =
-                |team| (run.cluster.queue.submit(run.group.request(run.spec, team)), members, Instant::now());
+            let ask = |team| {
+                (run.cluster.queue.submit(run.group.request(run.demand, team)), members, Instant::now())
+            };
             self.request = Some(team).filter(|team| !team.is_empty()).map(ask);
         }
     }
@@ -237,10 +239,10 @@ impl Training<'_, '_> {
     fn remember_paces(&self) {
         for (member, pace) in self.leader.paces() {
             if let Some(trainer) = self.run.group.members.get(&member) {
-                let factor = pace.seconds(1) / self.run.spec.slot_pace(trainer.pace).seconds(1);
+                let factor = pace.seconds(1) / self.run.demand.slot_pace(trainer.pace).seconds(1);
                 self.run.cluster.fleet.remember_slowdown(
                     &trainer.lease.device,
-                    self.run.spec.speed_key,
+                    self.run.demand.speed_key,
                     factor,
                 );
             }

@@ -104,8 +104,8 @@ impl WorkerGroup {
         Self { cluster, job, members, failures, outputs, stragglers, holder, events, relay }
     }
 
-    pub fn request(&mut self, spec: &Demand, team: Team) -> DeviceRequest {
-        self.holder.priority = spec.cluster.priority;
+    pub fn request(&mut self, demand: &Demand, team: Team) -> DeviceRequest {
+        self.holder.priority = demand.cluster.priority;
         let (step, mut excluded) = if team.is_empty() {
             (checkpoints::newest_step(&self.job), Vec::new())
         } else {
@@ -126,7 +126,7 @@ impl WorkerGroup {
         DeviceRequest {
             job: self.job.clone(),
             holder: self.holder.clone(),
-            spec: spec.with_history(history),
+            demand: demand.with_history(history),
             team,
             waits_for_new_devices: !self.cluster.embedded && self.failures.unattributed_failure().is_none(),
         }
@@ -140,10 +140,10 @@ impl WorkerGroup {
     }
 
     /// Issues the ticket of a new run, which opens the relay until the run ends.
-    pub fn begin_run(&mut self, spec: &Demand) -> Result<()> {
+    pub fn begin_run(&mut self, demand: &Demand) -> Result<()> {
         let relay = self.cluster.secrets.create_temporary(Role::Trainer);
         let issue = || coord_collective::issue_ticket(relay.secret.clone());
-        let ticket: Option<Ticket> = spec.may_be_shared().then(issue).transpose()?;
+        let ticket: Option<Ticket> = demand.may_be_shared().then(issue).transpose()?;
         self.job
             .record
             .send_modify(|record| (record.run.ticket, record.run.priority) = (ticket, self.holder.priority));

@@ -19,25 +19,25 @@ pub(super) fn turns<'a>(
     queue: impl Iterator<Item = &'a Demand>,
     mut held: HashMap<&'a str, usize>,
 ) -> Vec<usize> {
-    let turn = |spec: &'a Demand| {
-        let count = held.entry(&spec.history.owner).or_default();
-        std::mem::replace(count, *count + spec.min_workers())
+    let turn = |demand: &'a Demand| {
+        let count = held.entry(&demand.history.owner).or_default();
+        std::mem::replace(count, *count + demand.min_workers())
     };
     queue.map(turn).collect()
 }
 
 /// A device that a waiting job may preempt. Its user must hold at least two more than `turn` (from
 /// [`turns`]), so that the device never passes back and forth.
-pub(super) fn over_fair_share<'a>(spec: &Demand, turn: usize, busy: &[&'a Offer]) -> Option<&'a Offer> {
+pub(super) fn over_fair_share<'a>(demand: &Demand, turn: usize, busy: &[&'a Offer]) -> Option<&'a Offer> {
     let held = devices_by_owner(busy.iter().copied());
     let is_peer = |info: &&Offer| {
-        info.occupancy == Occupancy::Held(spec.cluster.priority) && info.owner != spec.history.owner
+        info.occupancy == Occupancy::Held(demand.cluster.priority) && info.owner != demand.history.owner
     };
     let surplus = |info: &&Offer| held.get(info.owner.as_str()).copied().unwrap_or(0);
     let candidates = busy
         .iter()
         .copied()
         .filter(is_peer)
-        .filter(|info| surplus(info) >= turn + 2 && check_fit(spec, info).is_ok());
-    candidates.max_by_key(surplus).filter(|_| spec.min_workers() == 1)
+        .filter(|info| surplus(info) >= turn + 2 && check_fit(demand, info).is_ok());
+    candidates.max_by_key(surplus).filter(|_| demand.min_workers() == 1)
 }

@@ -50,21 +50,21 @@ struct TimedPlan {
 
 /// Checks that the job fits at all, which is much cheaper than choosing a plan with [`fit`].
 pub(super) fn check_fit<'a>(
-    spec: &Demand,
+    demand: &Demand,
     info: &'a Offer,
 ) -> Result<(&'a PrecisionCheck, Arc<PlanCosts>), FitError> {
-    check_constraints(spec, info)?;
-    let check = precision(spec, info)?;
-    let costs = spec.plan_cache.costs(base_setup(spec, info, check));
+    check_constraints(demand, info)?;
+    let check = precision(demand, info)?;
+    let costs = demand.plan_cache.costs(base_setup(demand, info, check));
     let (needed, usable) = (info.runtime_bytes().saturating_add(costs.least_bytes), info.device.usable_bytes);
     if needed <= usable { Ok((check, costs)) } else { Err(FitError::Memory { needed, usable }) }
 }
 
-pub fn fit(spec: &Demand, info: &Offer) -> Result<Fit, FitError> {
-    let (check, costs) = check_fit(spec, info)?;
-    let slowdown = info.slowdowns.get(&spec.speed_key).copied().unwrap_or(1.0) / info.device.duty;
+pub fn fit(demand: &Demand, info: &Offer) -> Result<Fit, FitError> {
+    let (check, costs) = check_fit(demand, info)?;
+    let slowdown = info.slowdowns.get(&demand.speed_key).copied().unwrap_or(1.0) / info.device.duty;
     let mut ranked: Vec<_> =
-        costs.all.iter().map(|cost| timed_plan(spec, info, check, cost, slowdown)).collect();
+        costs.all.iter().map(|cost| timed_plan(demand, info, check, cost, slowdown)).collect();
     ranked.sort_by(|a, b| a.seconds.total_cmp(&b.seconds).then(a.bytes.cmp(&b.bytes)));
 
     let first = ranked.iter().position(|option| option.bytes <= info.device.usable_bytes).unwrap_or_default();
@@ -84,8 +84,8 @@ pub fn fit(spec: &Demand, info: &Offer) -> Result<Fit, FitError> {
     Ok(Fit { precision: check.precision(), memory_plans, bytes, pace })
 }
 
-fn check_constraints(spec: &Demand, info: &Offer) -> Result<(), FitError> {
-    let wanted = &spec.cluster;
+fn check_constraints(demand: &Demand, info: &Offer) -> Result<(), FitError> {
+    let wanted = &demand.cluster;
     let is_its_vendor = |vendor: &settings::Vendor| match vendor {
         settings::Vendor::Nvidia => info.device.vendor() == Vendor::Nvidia,
         settings::Vendor::Amd => info.device.vendor() == Vendor::Amd,
@@ -93,7 +93,7 @@ fn check_constraints(spec: &Demand, info: &Offer) -> Result<(), FitError> {
     };
     if !info.device.set_aside.is_empty() {
         Err(FitError::Quarantined)
-    } else if spec.history.excluded.contains(&info.key) {
+    } else if demand.history.excluded.contains(&info.key) {
         Err(FitError::FailedBefore)
     } else if !wanted.vendors.is_empty() && !wanted.vendors.iter().any(is_its_vendor) {
         Err(FitError::Excluded("vendors"))
@@ -109,12 +109,12 @@ fn check_constraints(spec: &Demand, info: &Offer) -> Result<(), FitError> {
 /// Under `auto` a GPU takes bf16, which cannot overflow, unless it is much slower there than in
 /// fp16. It takes neither if they are much slower than fp32. Among those that are fast enough, one with
 /// fused attention comes first: cards that emulate bf16 have no fused kernel for it. A CPU keeps to fp32.
-pub(super) fn precision<'a>(spec: &Demand, info: &'a Offer) -> Result<&'a PrecisionCheck, FitError> {
+pub(super) fn precision<'a>(demand: &Demand, info: &'a Offer) -> Result<&'a PrecisionCheck, FitError> {
     let working = |precision: Precision| {
         let mut checks = info.device.capability.iter().flat_map(|capability| capability.working());
         checks.find(|check| check.precision() == precision).ok_or(FitError::Precision(precision.name()))
     };
-    match spec.precision {
+    match demand.precision {
         settings::Precision::Bf16 => working(Precision::Bf16),
         settings::Precision::Fp16 => working(Precision::Fp16),
         settings::Precision::Auto if !info.is_cpu() => {
@@ -131,21 +131,21 @@ pub(super) fn precision<'a>(spec: &Demand, info: &'a Offer) -> Result<&'a Precis
     }
 }
 
-pub(super) fn base_setup(spec: &Demand, info: &Offer, check: &PrecisionCheck) -> BaseSetup {
+pub(super) fn base_setup(demand: &Demand, info: &Offer, check: &PrecisionCheck) -> BaseSetup {
     let saturation = if info.is_cpu() { SATURATION.0 } else { SATURATION.1 };
-    let useful = (saturation / spec.plan_cache.estimator.latent_pixels().max(1)).max(1) as u32;
+    let useful = (saturation / demand.plan_cache.estimator.latent_pixels().max(1)).max(1) as u32;
     BaseSetup {
         compute_bytes: if check.precision() == Precision::Fp32 { 4 } else { 2 },
         fused_attention: check.fused_attention,
         is_host: info.is_cpu(),
-        is_shared: spec.may_be_shared(),
-        micro_batch: useful.min(spec.batch * spec.images_per_slot),
+        is_shared: demand.may_be_shared(),
+        micro_batch: useful.min(demand.batch * demand.images_per_slot),
         ..Default::default()
     }
 }
 
 fn timed_plan(
-    spec: &Demand,
+    demand: &Demand,
     info: &Offer,
     check: &PrecisionCheck,
     cost: &PlanCost,
@@ -153,12 +153,13 @@ fn timed_plan(
 ) -> TimedPlan {
     let PlanCost { plan, ref work, bytes } = *cost;
     let seconds_per_operation = info.device.capability.as_ref().map_or(0.0, |own| own.seconds_per_operation);
-    let passes_per_slot = spec.images_per_slot.div_ceil(plan.micro_batch);
+    let passes_per_slot = demand.images_per_slot.div_ceil(plan.micro_batch);
     let efficiency = if info.is_cpu() { EFFICIENCY.0 } else { EFFICIENCY.1 };
     let pace = Pace {
-        seconds_per_slot: f64::from(spec.images_per_slot) * work.flops_per_image / (efficiency * check.flops),
+        seconds_per_slot: f64::from(demand.images_per_slot) * work.flops_per_image
+            / (efficiency * check.flops),
         seconds_per_pass: f64::from(passes_per_slot) * work.operations_per_pass * seconds_per_operation,
-        slots_per_pass: (plan.micro_batch / spec.images_per_slot).max(1),
+        slots_per_pass: (plan.micro_batch / demand.images_per_slot).max(1),
     };
     // Each saving copies data, which the FLOP count leaves out. These fractions of the time keep any from
     // being free.
@@ -171,5 +172,5 @@ fn timed_plan(
     let overhead: f64 = overheads.into_iter().filter_map(|(on, overhead)| on.then_some(overhead)).sum();
     let pace = pace.slowed((1.0 + overhead) * slowdown);
     let bytes = info.runtime_bytes().saturating_add(bytes);
-    TimedPlan { plan, bytes, pace, seconds: pace.seconds(spec.batch) }
+    TimedPlan { plan, bytes, pace, seconds: pace.seconds(demand.batch) }
 }

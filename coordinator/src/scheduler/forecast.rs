@@ -36,7 +36,7 @@ pub struct Estimate {
 }
 
 /// Plans the all-reduce. `is_relayed` takes two positions in `team`.
-pub fn topology(spec: &Demand, team: &[&Offer], is_relayed: impl Fn(usize, usize) -> bool) -> Topology {
+pub fn topology(demand: &Demand, team: &[&Offer], is_relayed: impl Fn(usize, usize) -> bool) -> Topology {
     fn rank<'a>(info: &'a Offer, sync: SyncMode) -> RankInfo<'a> {
         // Local rounds are exchanged while the card computes, and a library's kernels would hold that up.
         let capability = info
@@ -48,48 +48,48 @@ pub fn topology(spec: &Demand, team: &[&Offer], is_relayed: impl Fn(usize, usize
         let (bytes_per_second, round_trip_seconds) = (info.bytes_per_second(), info.link.round_trip_seconds);
         RankInfo { host: &info.host, site: &info.site, library, bytes_per_second, round_trip_seconds }
     }
-    let (sync, bytes) = (spec.cluster.sync, spec.plan_cache.estimator.gradient_bytes() as f64);
+    let (sync, bytes) = (demand.cluster.sync, demand.plan_cache.estimator.gradient_bytes() as f64);
     let bytes = if sync == SyncMode::Compressed { bytes / 4.0 * COMPRESSED_BYTES_EACH } else { bytes };
     plan_routes(&Vec::from_iter(team.iter().map(|info| rank(info, sync))), bytes, is_relayed)
 }
 
 /// The time for the all-reduce and the commit, which takes a round trip.
-fn exchange_seconds(spec: &Demand, team: &[&Offer]) -> f64 {
+fn exchange_seconds(demand: &Demand, team: &[&Offer]) -> f64 {
     if team.len() < 2 {
         return 0.0;
     }
-    let coded = if spec.cluster.sync == SyncMode::Compressed {
-        spec.plan_cache.estimator.gradient_bytes()
+    let coded = if demand.cluster.sync == SyncMode::Compressed {
+        demand.plan_cache.estimator.gradient_bytes()
     } else {
         0
     };
     let round_trip = team.iter().map(|info| info.link.round_trip_seconds).fold(0.0, f64::max);
-    topology(spec, team, |_, _| false).seconds + coded as f64 / CODEC_BYTES_PER_SECOND + round_trip
+    topology(demand, team, |_, _| false).seconds + coded as f64 / CODEC_BYTES_PER_SECOND + round_trip
 }
 
-fn interval(spec: &Demand, paces: &[Pace], exchange: f64) -> u32 {
+fn interval(demand: &Demand, paces: &[Pace], exchange: f64) -> u32 {
     let steps_per_second: f64 = paces.iter().map(|pace| pace.seconds(1).recip()).sum();
     let least = MIN_STEPS_PER_MEMBER * paces.len().max(2) as u32;
     let hiding = ((ROUND_PER_EXCHANGE * exchange * steps_per_second).ceil() as u32).max(least);
-    let chosen = hiding.min(spec.steps / MIN_ROUNDS).clamp(paces.len().max(2) as u32, 10_000);
-    spec.history.interval.or(spec.cluster.sync_every.map(Count::get)).unwrap_or(chosen)
+    let chosen = hiding.min(demand.steps / MIN_ROUNDS).clamp(paces.len().max(2) as u32, 10_000);
+    demand.history.interval.or(demand.cluster.sync_every.map(Count::get)).unwrap_or(chosen)
 }
 
-pub fn forecast(spec: &Demand, team: &[(&Offer, Pace)]) -> Estimate {
+pub fn forecast(demand: &Demand, team: &[(&Offer, Pace)]) -> Estimate {
     let (team, paces): (Vec<_>, Vec<_>) =
-        team.iter().map(|&(info, pace)| (info, spec.slot_pace(pace))).unzip();
-    let (exchange, is_local) = (exchange_seconds(spec, &team), spec.cluster.sync == SyncMode::Local);
+        team.iter().map(|&(info, pace)| (info, demand.slot_pace(pace))).unzip();
+    let (exchange, is_local) = (exchange_seconds(demand, &team), demand.cluster.sync == SyncMode::Local);
     let interval = match &team[..] {
         _ if !is_local => 0,
         // A run keeps its interval, so a lone member allows for a second like itself.
         [only] => interval(
-            spec,
+            demand,
             &[paces[0]; 2],
-            spec.plan_cache.estimator.gradient_bytes() as f64 / only.bytes_per_second(),
+            demand.plan_cache.estimator.gradient_bytes() as f64 / only.bytes_per_second(),
         ),
-        _ => interval(spec, &paces, exchange),
+        _ => interval(demand, &paces, exchange),
     };
-    let shares = shares(&paces, if is_local { interval } else { spec.batch }, spec.sharing());
+    let shares = shares(&paces, if is_local { interval } else { demand.batch }, demand.sharing());
     let computing =
         compute_seconds(&paces, &shares) * (1.0 + STRAGGLER_OVERHEAD * team.len().saturating_sub(1) as f64);
     let waiting = if is_local { (exchange - OVERLAP_FRACTION * computing).max(0.0) } else { exchange };
@@ -97,12 +97,12 @@ pub fn forecast(spec: &Demand, team: &[(&Offer, Pace)]) -> Estimate {
         [waiting, computing + waiting].map(|seconds| seconds / f64::from(interval.max(1)));
 
     let fetching = |info: &&Offer| {
-        let missing = spec.model.iter().filter(|blob| !info.cached.contains(&blob.sha256));
-        let rate = info.bytes_per_second().max(if spec.is_on_hub { HUB_BYTES_PER_SECOND } else { 0.0 });
+        let missing = demand.model.iter().filter(|blob| !info.cached.contains(&blob.sha256));
+        let rate = info.bytes_per_second().max(if demand.is_on_hub { HUB_BYTES_PER_SECOND } else { 0.0 });
         missing.map(|blob| blob.size as f64).sum::<f64>() / rate
     };
-    let total_seconds =
-        team.iter().map(fetching).fold(0.0, f64::max) + f64::from(spec.history.steps_left) * seconds_per_step;
+    let total_seconds = team.iter().map(fetching).fold(0.0, f64::max)
+        + f64::from(demand.history.steps_left) * seconds_per_step;
     let price: f64 = team.iter().map(|info| info.device.price_per_hour).sum();
     Estimate {
         shares,

@@ -1,6 +1,7 @@
 //! Which job runs on which devices, and why. Everything here is a pure function of its arguments.
 
 mod advice;
+mod demand;
 mod device;
 mod fairness;
 mod fit;
@@ -10,13 +11,13 @@ mod pass;
 mod place;
 mod plan_cache;
 mod scale_up;
-mod spec;
 mod step_times;
 #[cfg(test)]
 mod tests;
 
 pub use advice::Unschedulable;
 use coord_proto::v1::{DevicePlan, JobPlan};
+pub use demand::{Demand, History};
 pub use device::{DeviceKey, Occupancy, Offer};
 pub use fit::Fit;
 pub use forecast::{forecast, topology};
@@ -25,13 +26,12 @@ use place::place;
 pub use place::{Assignment, Placement};
 pub use plan_cache::PlanCache;
 pub use scale_up::Team;
-pub use spec::{Demand, History};
 pub use step_times::StepTimes;
 
 /// The plan for a job that had these devices to itself, as `coord plan` shows it.
-pub fn preview(spec: &Demand, devices: &[Offer]) -> JobPlan {
+pub fn preview(demand: &Demand, devices: &[Offer]) -> JobPlan {
     let devices: Vec<_> = devices.iter().collect();
-    let placed = place(spec, &devices, devices.len());
+    let placed = place(demand, &devices, devices.len());
     let device_plan = |info: &&Offer| {
         let mut plan = DevicePlan {
             agent: info.key.agent.clone(),
@@ -43,18 +43,19 @@ pub fn preview(spec: &Demand, devices: &[Offer]) -> JobPlan {
             .iter()
             .flat_map(|placement| &placement.assignments)
             .find(|assignment| assignment.device.key == info.key);
-        let fit =
-            match assignment.map_or_else(|| fit::fit(spec, info), |assignment| Ok(assignment.fit.clone())) {
-                Ok(fit) => fit,
-                Err(error) => return DevicePlan { left_out: error.to_string(), ..plan },
-            };
+        let fit = match assignment
+            .map_or_else(|| fit::fit(demand, info), |assignment| Ok(assignment.fit.clone()))
+        {
+            Ok(fit) => fit,
+            Err(error) => return DevicePlan { left_out: error.to_string(), ..plan },
+        };
         plan.precision = fit.precision.name().into();
         plan.micro_batch = fit.memory_plans[0].micro_batch;
         plan.savers = fit.memory_plans[0].names().into_iter().map(Into::into).collect();
         plan.predicted_bytes = fit.bytes;
         match (assignment, &placed) {
             (Some(assignment), _) => plan.share = assignment.share,
-            (None, Ok(placement)) => plan.left_out = advice::why_left_out(spec, placement, info),
+            (None, Ok(placement)) => plan.left_out = advice::why_left_out(demand, placement, info),
             (None, Err(_)) => plan.left_out = "the job cannot start yet".into(),
         }
         plan
@@ -68,11 +69,11 @@ pub fn preview(spec: &Demand, devices: &[Offer]) -> JobPlan {
             sync_seconds: estimate.sync_seconds,
             total_seconds: estimate.total_seconds,
             cost: estimate.cost,
-            modes: modes::compare(spec, &devices),
+            modes: modes::compare(demand, &devices),
         },
         Err(error) => JobPlan {
             devices: plans,
-            obstacle: advice::explain(spec, &devices, &error).to_string(),
+            obstacle: advice::explain(demand, &devices, &error).to_string(),
             ..Default::default()
         },
     }

@@ -3,15 +3,15 @@
 use coord_job::settings::SyncMode;
 use coord_proto::v1::SyncPlan;
 
-use super::spec::MAX_LOCAL_WORKERS;
+use super::demand::MAX_LOCAL_WORKERS;
 use super::{Demand, Offer, place};
 
 /// A lossier mode is recommended only if it takes at most this fraction of a more exact mode's time.
 const MAX_TIME_RATIO: f64 = 0.8;
 
-pub(super) fn compare(spec: &Demand, devices: &[&Offer]) -> Vec<SyncPlan> {
+pub(super) fn compare(demand: &Demand, devices: &[&Offer]) -> Vec<SyncPlan> {
     let plan = |sync: SyncMode| {
-        let placement = place(&spec.with_sync(sync), devices, devices.len()).ok()?;
+        let placement = place(&demand.with_sync(sync), devices, devices.len()).ok()?;
         let (estimate, workers) = (placement.estimate, placement.assignments.len() as u32);
         Some(SyncPlan {
             sync: sync.name().into(),

@@ -45,10 +45,10 @@ pub struct Schedule {
 pub fn schedule(queue: &[&Demand], running: &[(&Demand, &Team)], devices: &[Offer]) -> Schedule {
     let mut all: Vec<_> = devices.iter().collect();
     let mut unschedulable = HashMap::new();
-    let mut verdict = |spec: &&Demand| {
-        let explain = |error| Decision::Unschedulable(advice::explain(spec, &all, &error).into());
-        let judge = || place::check(spec, &all, |devices| shortlist(spec, devices)).err().map(explain);
-        unschedulable.entry(spec.class).or_insert_with(judge).clone()
+    let mut verdict = |demand: &&Demand| {
+        let explain = |error| Decision::Unschedulable(advice::explain(demand, &all, &error).into());
+        let judge = || place::check(demand, &all, |devices| shortlist(demand, devices)).err().map(explain);
+        unschedulable.entry(demand.class).or_insert_with(judge).clone()
     };
     let mut decisions: Vec<_> = queue.iter().map(&mut verdict).collect();
     let mut schedulable: Vec<_> = (0..queue.len()).filter(|&job| decisions[job].is_none()).collect();
@@ -70,10 +70,10 @@ pub fn schedule(queue: &[&Demand], running: &[(&Demand, &Team)], devices: &[Offe
         }
     }
     let mut by_priority: Vec<_> = running.iter().enumerate().collect();
-    by_priority.sort_by_key(|(_, (spec, _))| Reverse(spec.cluster.priority));
+    by_priority.sort_by_key(|(_, (demand, _))| Reverse(demand.cluster.priority));
     let mut additions = vec![Vec::new(); running.len()];
-    for (job, (spec, team)) in by_priority {
-        additions[job] = pass.grow(spec, team);
+    for (job, (demand, team)) in by_priority {
+        additions[job] = pass.grow(demand, team);
     }
     Schedule {
         decisions: decisions.into_iter().flatten().collect(),
@@ -83,11 +83,12 @@ pub fn schedule(queue: &[&Demand], running: &[(&Demand, &Team)], devices: &[Offe
 }
 
 /// Narrows a large fleet to the devices that are worth comparing for a job.
-fn shortlist<'a>(spec: &Demand, devices: &[&'a Offer]) -> Vec<&'a Offer> {
-    let mut eligible: Vec<_> = devices.iter().copied().filter(|info| check_fit(spec, info).is_ok()).collect();
+fn shortlist<'a>(demand: &Demand, devices: &[&'a Offer]) -> Vec<&'a Offer> {
+    let mut eligible: Vec<_> =
+        devices.iter().copied().filter(|info| check_fit(demand, info).is_ok()).collect();
     eligible.sort_by(|a, b| b.rough_speed().total_cmp(&a.rough_speed()));
-    let mut others = eligible.split_off(eligible.len().min(SHORTLIST + spec.requested_workers()));
-    if spec.cluster.max_cost.is_some() {
+    let mut others = eligible.split_off(eligible.len().min(SHORTLIST + demand.requested_workers()));
+    if demand.cluster.max_cost.is_some() {
         let price_per_flop = |info: &Offer| info.device.price_per_hour / info.rough_speed();
         others.sort_by(|a, b| price_per_flop(a).total_cmp(&price_per_flop(b)));
         eligible.extend(others.into_iter().take(SHORTLIST));
@@ -117,49 +118,49 @@ impl Pass<'_> {
     }
 
     /// `competitors` counts this job and those of its priority that come after it.
-    fn decide(&mut self, spec: &Demand, competitors: usize, turn: usize) -> Decision {
-        if let Some(decision) = self.waiting.get(&spec.class) {
+    fn decide(&mut self, demand: &Demand, competitors: usize, turn: usize) -> Decision {
+        if let Some(decision) = self.waiting.get(&demand.class) {
             return decision.clone();
         }
         if !self.is_over_budget()
             && let Some(decision) = self
-                .start(spec, competitors)
-                .or_else(|| self.preempt(spec))
-                .or_else(|| self.rebalance(spec, turn))
+                .start(demand, competitors)
+                .or_else(|| self.preempt(demand))
+                .or_else(|| self.rebalance(demand, turn))
         {
             return decision;
         }
-        let reason = match spec.min_workers() {
+        let reason = match demand.min_workers() {
             1 => "waiting for a device to come free".into(),
             count => {
                 // Reserve the devices that the job could use, or smaller jobs would starve it.
-                self.free.retain(|info| check_fit(spec, info).is_err());
+                self.free.retain(|info| check_fit(demand, info).is_err());
                 format!("waiting until {count} devices are free at once")
             }
         };
-        self.waiting.entry(spec.class).or_insert(Decision::Wait(reason.into())).clone()
+        self.waiting.entry(demand.class).or_insert(Decision::Wait(reason.into())).clone()
     }
 
-    fn start(&mut self, spec: &Demand, competitors: usize) -> Option<Decision> {
+    fn start(&mut self, demand: &Demand, competitors: usize) -> Option<Decision> {
         // Two jobs on two devices spend no time on exchange, so jobs of one priority split the free devices.
         let mut placement =
-            place(spec, &shortlist(spec, &self.free), self.free.len().div_ceil(competitors)).ok()?;
+            place(demand, &shortlist(demand, &self.free), self.free.len().div_ceil(competitors)).ok()?;
         self.take(&placement.assignments);
         if competitors == 1 {
-            let explain = |info: &&Offer| (info.name(), advice::why_left_out(spec, &placement, info));
+            let explain = |info: &&Offer| (info.name(), advice::why_left_out(demand, &placement, info));
             placement.left_out = self.free.iter().take(EXPLAINED_DEVICES).map(explain).collect();
         }
         Some(Decision::Start(placement))
     }
 
     /// Takes as few devices as the job can start with, from the lowest priority that has enough.
-    fn preempt(&mut self, spec: &Demand) -> Option<Decision> {
-        let own = Occupancy::Held(spec.cluster.priority);
+    fn preempt(&mut self, demand: &Demand) -> Option<Decision> {
+        let own = Occupancy::Held(demand.cluster.priority);
         let lower: BTreeSet<_> =
             self.busy.iter().map(|info| info.occupancy).filter(|&held| held < own).collect();
         let placement = lower.into_iter().find_map(|highest| {
             let within = self.free.iter().chain(self.busy.iter().filter(|info| info.occupancy <= highest));
-            place(spec, &shortlist(spec, &within.copied().collect::<Vec<_>>()), 1).ok()
+            place(demand, &shortlist(demand, &within.copied().collect::<Vec<_>>()), 1).ok()
         })?;
         let held = placement
             .assignments
@@ -172,22 +173,22 @@ impl Pass<'_> {
         Some(Decision::Preempt(held))
     }
 
-    fn rebalance(&mut self, spec: &Demand, turn: usize) -> Option<Decision> {
-        let taken = fairness::over_fair_share(spec, turn, &self.busy)?;
+    fn rebalance(&mut self, demand: &Demand, turn: usize) -> Option<Decision> {
+        let taken = fairness::over_fair_share(demand, turn, &self.busy)?;
         self.busy.retain(|info| info.key != taken.key);
         Some(Decision::Preempt(vec![taken.key.clone()]))
     }
 
-    fn grow(&mut self, spec: &Demand, team: &Team) -> Vec<Assignment> {
-        let most = match spec.cluster.workers {
-            Workers::Auto => spec.max_workers() as u32,
+    fn grow(&mut self, demand: &Demand, team: &Team) -> Vec<Assignment> {
+        let most = match demand.cluster.workers {
+            Workers::Auto => demand.max_workers() as u32,
             Workers::Exactly(count) => count.get(),
         };
         let room = (most as usize).saturating_sub(team.len());
         if room == 0 || self.is_over_budget() {
             return Vec::new();
         }
-        let assignments = scale_up(spec, team, &self.free, room);
+        let assignments = scale_up(demand, team, &self.free, room);
         if !assignments.is_empty() {
             self.take(&assignments);
         }

@@ -50,41 +50,42 @@ pub enum PlacementError {
     TooExpensive { least: f64 },
 }
 
-pub(super) fn estimate(spec: &Demand, team: &[&Assignment]) -> Estimate {
+pub(super) fn estimate(demand: &Demand, team: &[&Assignment]) -> Estimate {
     forecast(
-        spec,
+        demand,
         &team.iter().map(|assignment| (&assignment.device, assignment.fit.pace)).collect::<Vec<_>>(),
     )
 }
 
 /// Checks that the job could be placed, which is cheaper than placing it.
 pub(super) fn check<'a>(
-    spec: &Demand,
+    demand: &Demand,
     devices: &[&'a Offer],
     shortlist: impl Fn(&[&'a Offer]) -> Vec<&'a Offer>,
 ) -> Result<(), PlacementError> {
-    let wanted = spec.min_workers();
-    if spec.cluster.max_cost.is_some() {
+    let wanted = demand.min_workers();
+    if demand.cluster.max_cost.is_some() {
         // A cost only grows with further members.
-        return place(spec, &shortlist(devices), 1).map(drop);
+        return place(demand, &shortlist(devices), 1).map(drop);
     }
-    let eligible = devices.iter().filter(|info| check_fit(spec, info).is_ok()).take(wanted).count();
+    let eligible = devices.iter().filter(|info| check_fit(demand, info).is_ok()).take(wanted).count();
     if eligible == wanted { Ok(()) } else { Err(PlacementError::TooFewDevices { eligible, wanted }) }
 }
 
 /// The devices that end the job soonest within its cost cap. Under `auto`, no more than `most`.
-pub(super) fn place(spec: &Demand, devices: &[&Offer], most: usize) -> Result<Placement, PlacementError> {
+pub(super) fn place(demand: &Demand, devices: &[&Offer], most: usize) -> Result<Placement, PlacementError> {
     let mut eligible: Vec<_> =
-        devices.iter().filter_map(|info| Some(Assignment::new(info, fit(spec, info).ok()?))).collect();
-    if eligible.len() < spec.min_workers() {
-        return Err(PlacementError::TooFewDevices { eligible: eligible.len(), wanted: spec.min_workers() });
+        devices.iter().filter_map(|info| Some(Assignment::new(info, fit(demand, info).ok()?))).collect();
+    if eligible.len() < demand.min_workers() {
+        return Err(PlacementError::TooFewDevices { eligible: eligible.len(), wanted: demand.min_workers() });
     }
-    let wanted = spec.requested_workers().min(eligible.len());
-    eligible.sort_by(|a, b| a.fit.pace.seconds(spec.batch).total_cmp(&b.fit.pace.seconds(spec.batch)));
-    let most = if spec.cluster.workers == Workers::Auto { most.clamp(1, spec.max_workers()) } else { wanted };
+    let wanted = demand.requested_workers().min(eligible.len());
+    eligible.sort_by(|a, b| a.fit.pace.seconds(demand.batch).total_cmp(&b.fit.pace.seconds(demand.batch)));
+    let most =
+        if demand.cluster.workers == Workers::Auto { most.clamp(1, demand.max_workers()) } else { wanted };
 
     let is_large_fleet = eligible.len() > 2 * EXHAUSTIVE_DEVICES;
-    let mut search = Search { spec, best: None, least_cost: f64::INFINITY };
+    let mut search = Search { demand, best: None, least_cost: f64::INFINITY };
     let (tried, others) = eligible.split_at(eligible.len().min(if is_large_fleet {
         EXHAUSTIVE_DEVICES_IN_LARGE_FLEET
     } else {
@@ -120,7 +121,7 @@ pub(super) fn place(spec: &Demand, devices: &[&Offer], most: usize) -> Result<Pl
         .map(|(assignment, &share)| Assignment { share, ..assignment.clone() })
         .collect();
     if let [only] = &mut assignments[..]
-        && let Ok(leaner) = fit(&spec.with_one_worker(), &only.device)
+        && let Ok(leaner) = fit(&demand.with_one_worker(), &only.device)
     {
         only.fit = leaner;
     }
@@ -128,17 +129,17 @@ pub(super) fn place(spec: &Demand, devices: &[&Offer], most: usize) -> Result<Pl
 }
 
 struct Search<'a> {
-    spec: &'a Demand,
+    demand: &'a Demand,
     best: Option<(Vec<&'a Assignment>, Estimate)>,
     least_cost: f64,
 }
 
 impl<'a> Search<'a> {
     fn consider(&mut self, team: Vec<&'a Assignment>) {
-        let estimate = estimate(self.spec, &team);
-        self.least_cost = self.least_cost.min(self.spec.history.spent + estimate.cost);
+        let estimate = estimate(self.demand, &team);
+        self.least_cost = self.least_cost.min(self.demand.history.spent + estimate.cost);
         let rank = |estimate: &Estimate| (estimate.total_seconds, estimate.cost);
-        if self.spec.can_afford(estimate.cost)
+        if self.demand.can_afford(estimate.cost)
             && self.best.as_ref().is_none_or(|(_, best)| rank(&estimate) < rank(best))
         {
             self.best = Some((team, estimate));

@@ -17,16 +17,16 @@ const MIN_SECONDS_SAVED: f64 = 5.0;
 const MAX_REJECTIONS: usize = 4;
 
 /// `free` must be sorted fastest first.
-pub(super) fn scale_up(spec: &Demand, team: &Team, free: &[&Offer], room: usize) -> Vec<Assignment> {
+pub(super) fn scale_up(demand: &Demand, team: &Team, free: &[&Offer], room: usize) -> Vec<Assignment> {
     let mut team: Vec<_> = team.iter().map(|(info, pace)| (info, *pace)).collect();
     let (mut assignments, mut rejections) = (Vec::new(), 0);
-    for info in free.iter().filter(|info| check_fit(spec, info).is_ok()) {
-        let Ok(fit) = fit(spec, info) else { continue };
-        let without = forecast(spec, &team).total_seconds;
+    for info in free.iter().filter(|info| check_fit(demand, info).is_ok()) {
+        let Ok(fit) = fit(demand, info) else { continue };
+        let without = forecast(demand, &team).total_seconds;
         team.push((info, fit.pace));
-        let with = forecast(spec, &team);
+        let with = forecast(demand, &team);
         let helps = with.total_seconds <= (MAX_TIME_RATIO * without).min(without - MIN_SECONDS_SAVED);
-        if (helps || spec.cluster.workers != Workers::Auto) && spec.can_afford(with.cost) {
+        if (helps || demand.cluster.workers != Workers::Auto) && demand.can_afford(with.cost) {
             assignments.push(Assignment::new(info, fit));
         } else {
             team.pop();

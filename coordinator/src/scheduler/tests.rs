@@ -3,7 +3,7 @@ use std::sync::{Arc, LazyLock};
 
 use coord_blobs::Blob;
 use coord_job::Manifest;
-use coord_model::{ModelFiles, ModelSpec, Network, read_spec};
+use coord_model::{Component, ModelFiles, ModelSpec, read_spec};
 use coord_proto::v1::{Capability, Device, Precision, PrecisionCheck, Vendor};
 use coord_proto::worker::Link;
 use coord_step::{MemberId, Pace};
@@ -17,7 +17,7 @@ const LAN_MBITS: f64 = 2500.0;
 
 static SD15: LazyLock<Arc<dyn ModelSpec>> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/sd15-configs");
-    let files = Network::ALL.map(Network::config).into_iter().chain(["scheduler/scheduler_config.json"]);
+    let files = Component::ALL.map(Component::config).into_iter().chain(["scheduler/scheduler_config.json"]);
     read_spec(&ModelFiles(files.map(|file| (file.into(), folder.join(file))).collect())).unwrap()
 });
 
@@ -30,7 +30,7 @@ fn job(settings: Value) -> Demand {
     let size = settings["train"].get("resolution").cloned().unwrap_or(json!(512));
     let manifest = json!({
         "format": 1, "name": "job", "settings": settings,
-        "model": {"name": "", "files": {Network::Unet.weights(): unet()}},
+        "model": {"name": "", "files": {Component::Unet.weights(): unet()}},
         "pictures": [{"name": "", "file": Blob::of(b""), "caption": "", "size": size}],
     });
     Demand::new(&Manifest::from_json(manifest.to_string().as_bytes()).unwrap(), SD15.clone())
@@ -240,9 +240,9 @@ fn a_higher_priority_evicts_no_more_than_it_needs_and_from_the_lowest() {
 
 #[test]
 fn a_running_job_gets_the_idle_devices_that_help_it_and_that_no_waiting_job_wants() {
-    let joiners = |spec: Demand, queue: &[&Demand]| {
-        let team = vec![(rtx_4090(), fit::fit(&spec, &rtx_4090()).unwrap().pace)];
-        let assignments = schedule(queue, &[(&spec, &team)], &mixed_fleet()[1..]).additions.remove(0);
+    let joiners = |demand: Demand, queue: &[&Demand]| {
+        let team = vec![(rtx_4090(), fit::fit(&demand, &rtx_4090()).unwrap().pace)];
+        let assignments = schedule(queue, &[(&demand, &team)], &mixed_fleet()[1..]).additions.remove(0);
         assignments.into_iter().map(|assignment| assignment.device.key.agent).collect::<Vec<_>>()
     };
     let later =
@@ -266,9 +266,9 @@ fn a_job_that_has_run_before_starts_with_the_workers_that_there_are() {
 fn passes_over_a_large_fleet_give_each_device_to_one_job_in_order() {
     let mut fleet: Vec<_> =
         (0..100).map(|at| card(&at.to_string(), Vendor::Nvidia, 12.0, [1.0 + f64::from(at); 3])).collect();
-    let (spec, mut waiting, mut starts) = (batch(4), 150, Vec::new());
+    let (demand, mut waiting, mut starts) = (batch(4), 150, Vec::new());
     loop {
-        let Schedule { decisions, is_partial, .. } = schedule(&vec![&spec; waiting], &[], &fleet);
+        let Schedule { decisions, is_partial, .. } = schedule(&vec![&demand; waiting], &[], &fleet);
         for (turn, decision) in decisions.iter().enumerate() {
             if let Decision::Start(Placement { assignments, .. }) = decision {
                 assert!(turn == 0 || matches!(decisions[turn - 1], Decision::Start(_)));
@@ -424,10 +424,10 @@ proptest! {
         max_cost in prop::option::of(0.1..5.0),
     ) {
         fleet.iter_mut().enumerate().for_each(|(index, info)| info.key.index = index);
-        let spec = job(json!({"train": {"batch": batch, "steps": steps}, "cluster": {"max_cost": max_cost}}));
+        let demand = job(json!({"train": {"batch": batch, "steps": steps}, "cluster": {"max_cost": max_cost}}));
         let time = |count: usize| {
             let devices: Vec<_> = fleet[..count].iter().collect();
-            place(&spec, &devices, count).map_or(f64::INFINITY, |placement| placement.estimate.total_seconds)
+            place(&demand, &devices, count).map_or(f64::INFINITY, |placement| placement.estimate.total_seconds)
         };
         let times: Vec<_> = (1..=fleet.len()).map(time).collect();
         prop_assert!(times.is_sorted_by(|fewer, more| more <= fewer), "{times:?}");

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use coord_blobs::{Blob, Digest};
-use coord_model::Network;
+use coord_model::Component;
 use coord_model::files::START;
 use serde_json::{Value, json};
 
@@ -23,7 +23,7 @@ impl Manifest {
             let augmentation = self.augmentation(image);
             let inputs = json!({
                 "version": VERSION,
-                "vae": self.model_hashes(|name| self.is_file_of(Network::Vae, name)),
+                "vae": self.model_hashes(|name| self.is_file_of(Component::Vae, name)),
                 "tiled_vae": self.settings.train.tiled_vae,
                 "inpainting": is_inpainting,
                 "file": image.file,
@@ -40,10 +40,10 @@ impl Manifest {
     }
 
     /// One key for each of [`Self::cached_prompts`].
-    pub fn text_embedding_keys(&self, text_encoders: &[Network]) -> Vec<Digest> {
+    pub fn text_embedding_keys(&self, text_encoders: &[Component]) -> Vec<Digest> {
         let files = self.model_hashes(|name| {
             name.starts_with("tokenizer")
-                || text_encoders.iter().any(|&network| self.is_file_of(network, name))
+                || text_encoders.iter().any(|&component| self.is_file_of(component, name))
         });
         let train = &self.settings.train;
         let key = |prompt: String| {
@@ -79,9 +79,9 @@ impl Manifest {
         })
     }
 
-    fn is_file_of(&self, network: Network, name: &str) -> bool {
-        name == network.config()
-            || network.weight_files(&self.model.files).iter().any(|(own, _)| *own == name)
+    fn is_file_of(&self, component: Component, name: &str) -> bool {
+        name == component.config()
+            || component.weight_files(&self.model.files).iter().any(|(own, _)| *own == name)
     }
 
     fn model_hashes(&self, is_wanted: impl Fn(&str) -> bool) -> BTreeMap<&String, &Blob> {
@@ -101,7 +101,7 @@ mod tests {
 
     fn manifest() -> Value {
         let blob = |name: &str| Blob::of(name.as_bytes());
-        let names = [Network::Vae.config(), Network::Vae.weights(), Network::Unet.weights(), START];
+        let names = [Component::Vae.config(), Component::Vae.weights(), Component::Unet.weights(), START];
         let train = json!({"precision": "auto", "frozen_weights": "saved", "clip_skip": 1, "max_tokens": 75,
                            "tiled_vae": false, "seed": 1});
         json!({
@@ -124,8 +124,11 @@ mod tests {
         let keys_with = |key: &str, value: Value, weights: &str| {
             let mut manifest = manifest();
             manifest["settings"]["train"][key] = value;
-            manifest["model"]["files"][Network::TextEncoder.weights()] = json!(Blob::of(weights.as_bytes()));
-            serde_json::from_value::<Manifest>(manifest).unwrap().text_embedding_keys(&[Network::TextEncoder])
+            manifest["model"]["files"][Component::TextEncoder.weights()] =
+                json!(Blob::of(weights.as_bytes()));
+            serde_json::from_value::<Manifest>(manifest)
+                .unwrap()
+                .text_embedding_keys(&[Component::TextEncoder])
         };
         // The caption, the class prompt, and the empty negative prompt.
         let usual = keys_with("seed", json!(1), "a");
@@ -159,9 +162,9 @@ mod tests {
             (file(START), other.clone(), [false, false]),
             ("/pictures/0/file".into(), other.clone(), [true, false]),
             ("/pictures/0/size".into(), json!(256), [true, false]),
-            (file(Network::Vae.weights()), other.clone(), [true, true]),
+            (file(Component::Vae.weights()), other.clone(), [true, true]),
             ("/settings/train/tiled_vae".into(), json!(true), [true, true]),
-            (file(Network::Unet.weights()), other, [false, true]),
+            (file(Component::Unet.weights()), other, [false, true]),
             ("/class_pictures/0/caption".into(), json!("a cat"), [false, true]),
             ("/class_drawing/steps".into(), json!(5), [false, true]),
             ("/class_drawing/guidance".into(), json!(2), [false, true]),

@@ -36,11 +36,11 @@ impl OutputSchedule {
 }
 
 impl Manifest {
-    pub fn model_rhythm(&self) -> OutputSchedule {
+    pub fn model_schedule(&self) -> OutputSchedule {
         self.schedule([self.settings.output.every, self.settings.output.every_epochs])
     }
 
-    pub fn sample_rhythm(&self) -> OutputSchedule {
+    pub fn sample_schedule(&self) -> OutputSchedule {
         self.schedule([self.settings.samples.every, self.settings.samples.every_epochs])
     }
 
@@ -77,10 +77,10 @@ impl Manifest {
         let steps = move |schedule: OutputSchedule| {
             (1..last).filter(move |&step| schedule.is_due(step)).chain([last])
         };
-        let sample_steps = samples.at_start.then_some(0).into_iter().chain(steps(self.sample_rhythm()));
+        let sample_steps = samples.at_start.then_some(0).into_iter().chain(steps(self.sample_schedule()));
         let sample_paths =
             move |step| (0..samples.prompts.len() as u32).map(move |prompt| self.sample_path(step, prompt));
-        let models = steps(self.model_rhythm()).filter(|_| !self.only_samples);
+        let models = steps(self.model_schedule()).filter(|_| !self.only_samples);
         models.map(|step| self.model_path(step)).chain(sample_steps.flat_map(sample_paths))
     }
 

@@ -20,7 +20,7 @@ impl Cadence {
     /// `interval` is the steps in a round under `sync = "local"`, and otherwise zero. A round ends early
     /// where a checkpoint, a model or a sample is due.
     pub fn new(manifest: &Manifest, origin: u32, interval: u32) -> Self {
-        let (steps, schedules) = (manifest.steps(), [manifest.model_rhythm(), manifest.sample_rhythm()]);
+        let (steps, schedules) = (manifest.steps(), [manifest.model_schedule(), manifest.sample_schedule()]);
         let is_due = |step: u32| {
             let saves = matches!(manifest.settings.checkpoint.every, Interval::Steps(every) if step.is_multiple_of(every.get()));
             step == steps || saves || schedules.iter().any(|schedule| schedule.is_due(step))

@@ -4,7 +4,7 @@ use coord_model::files::START;
 use coord_model::layer::total_weights;
 use coord_model::resources::{MAX_CACHED_PROMPTS, OptimizerSize, Workload};
 use coord_model::trainable::{self, TrainableSpec};
-use coord_model::{ModelSpec, Network, TokenizeOptions};
+use coord_model::{Component, ModelSpec, TokenizeOptions};
 
 use crate::Manifest;
 use crate::settings::{FrozenWeights, Method, Optimizer, Settings, Size, SyncMode, Targets};
@@ -47,7 +47,7 @@ impl Manifest {
     }
 
     /// How prompts are tokenized while `trainable` is in place.
-    pub fn reading(&self, trainable: &TrainableSpec) -> TokenizeOptions<'_> {
+    pub fn tokenize_options(&self, trainable: &TrainableSpec) -> TokenizeOptions<'_> {
         let new_word = if let TrainableSpec::Embedding { vectors } = *trainable {
             Some((self.token(), vectors))
         } else {
@@ -74,12 +74,13 @@ impl Manifest {
     pub fn workload(&self, spec: &dyn ModelSpec) -> Workload {
         let train = &self.settings.train;
         let weight_bytes =
-            |(position, network): (usize, Network)| match (train.frozen_weights, self.model.weight_bytes) {
+            |(position, component): (usize, Component)| match (train.frozen_weights, self.model.weight_bytes)
+            {
                 (FrozenWeights::Saved, Some(known)) => known[position].get().into(),
                 (FrozenWeights::Saved, None) => {
-                    let values = total_weights(&spec.layers(network));
+                    let values = total_weights(&spec.layers(component));
                     let files =
-                        network.weight_files(&self.model.files).into_iter().map(|(_, blob)| blob.size);
+                        component.weight_files(&self.model.files).into_iter().map(|(_, blob)| blob.size);
                     if files.fold(0, u64::saturating_add) < 4 * values { 2 } else { 4 }
                 }
                 (FrozenWeights::Fp16 | FrozenWeights::Bf16, _) => 2,
@@ -88,11 +89,11 @@ impl Manifest {
         let largest = |sizes: Vec<Size>| {
             sizes.into_iter().map(|size| (size.width, size.height)).max_by_key(|size| size.0 * size.1)
         };
-        let draws = largest(self.generations().map(|generation| generation.size).collect());
+        let generated_size = largest(self.generations().map(|generation| generation.size).collect());
         Workload {
             trainable: self.trainable(),
             trains: !self.only_samples,
-            weight_bytes: [(0, spec.denoiser()), (1, Network::TextEncoder)].map(weight_bytes),
+            weight_bytes: [(0, spec.denoiser()), (1, Component::TextEncoder)].map(weight_bytes),
             optimizer: match train.optimizer {
                 Optimizer::Adamw => OptimizerSize::BytesEach(8),
                 Optimizer::Adamw8bit => OptimizerSize::BytesEach(2),
@@ -100,10 +101,12 @@ impl Manifest {
                 Optimizer::Prodigy => OptimizerSize::BytesEach(11),
                 Optimizer::Adafactor => OptimizerSize::Factored,
             },
-            size: largest(self.all_images().map(|image| image.size).collect()).or(draws).unwrap_or((64, 64)),
+            size: largest(self.all_images().map(|image| image.size).collect())
+                .or(generated_size)
+                .unwrap_or((64, 64)),
             prompts: self.prompts().map_or(MAX_CACHED_PROMPTS + 1, |prompts| prompts.len()),
             chunks: train.max_tokens.chunks(),
-            draws,
+            generated_size,
             sync_bytes_each: match self.settings.cluster.sync {
                 SyncMode::Exact => [0, 4],
                 SyncMode::Compressed => [0, 10],

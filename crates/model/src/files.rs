@@ -22,14 +22,14 @@ pub const START: &str = "start";
 const MAX_TEXT_BYTES: u64 = 32 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Network {
+pub enum Component {
     Unet,
     Vae,
     TextEncoder,
     TextEncoder2,
 }
 
-impl Network {
+impl Component {
     pub const ALL: [Self; 4] = [Self::Unet, Self::Vae, Self::TextEncoder, Self::TextEncoder2];
 
     /// Its folder in a diffusers model.
@@ -71,7 +71,7 @@ impl Network {
 /// Whether it is a config or a part of the tokenizer, which are small and enough to plan with.
 pub fn is_text(name: &str) -> bool {
     [SCHEDULER, VOCABULARY, MERGES, TOKENIZER].contains(&name)
-        || Network::ALL.iter().any(|network| network.config() == name)
+        || Component::ALL.iter().any(|component| component.config() == name)
 }
 
 /// Where each file is on this machine.
@@ -94,19 +94,20 @@ pub(crate) fn select(listed: &[String], prefer: Prefer) -> Result<Chosen, ModelE
     if has("transformer/config.json") {
         return Err(ModelError::Unsupported("it is built on a transformer, as FLUX and SD 3 are".into()));
     }
-    let networks =
-        Network::ALL.into_iter().filter(|&network| network != Network::TextEncoder2 || has(network.config()));
+    let networks = Component::ALL
+        .into_iter()
+        .filter(|&component| component != Component::TextEncoder2 || has(component.config()));
     let tokenizer: &[_] =
         if has(TOKENIZER) && !has(VOCABULARY) { &[TOKENIZER] } else { &[VOCABULARY, MERGES] };
     let mut chosen = Chosen::new();
-    for text in networks.clone().map(Network::config).chain([SCHEDULER]).chain(tokenizer.iter().copied()) {
+    for text in networks.clone().map(Component::config).chain([SCHEDULER]).chain(tokenizer.iter().copied()) {
         chosen.push(
             has(text).then(|| (text.into(), text.into())).ok_or_else(|| ModelError::Missing(text.into()))?,
         );
     }
-    for network in networks {
-        let folder = network.config().trim_end_matches("config.json");
-        chosen.extend(select_weights(listed, folder, network, prefer)?);
+    for component in networks {
+        let folder = component.config().trim_end_matches("config.json");
+        chosen.extend(select_weights(listed, folder, component, prefer)?);
     }
     Ok(chosen)
 }
@@ -115,7 +116,7 @@ pub(crate) fn select(listed: &[String], prefer: Prefer) -> Result<Chosen, ModelE
 pub(crate) fn select_weights(
     listed: &[String],
     folder: &str,
-    network: Network,
+    component: Component,
     prefer: Prefer,
 ) -> Result<Chosen, ModelError> {
     let variants = if prefer == Prefer::Fp16 { [".fp16", ""] } else { ["", ".fp16"] };
@@ -135,7 +136,7 @@ pub(crate) fn select_weights(
         let mut files: Vec<_> = listed.iter().filter(is_wanted).collect();
         files.sort();
         let usual = |shard| {
-            if shard == 0 { network.weights().into() } else { format!("{}.{shard}", network.weights()) }
+            if shard == 0 { component.weights().into() } else { format!("{}.{shard}", component.weights()) }
         };
         if !files.is_empty() {
             return Ok(files
@@ -145,7 +146,7 @@ pub(crate) fn select_weights(
                 .collect());
         }
     }
-    Err(ModelError::Missing(network.weights().into()))
+    Err(ModelError::Missing(component.weights().into()))
 }
 
 /// The files in a folder and in those directly within it.
@@ -200,7 +201,7 @@ mod tests {
         let chosen = |files: &[&str], prefer| {
             let listed: Vec<_> =
                 files.iter().map(|file| format!("unet/diffusion_pytorch_model{file}")).collect();
-            let chosen = select_weights(&listed, "unet/", Network::Unet, prefer).unwrap();
+            let chosen = select_weights(&listed, "unet/", Component::Unet, prefer).unwrap();
             Vec::from_iter(
                 chosen.into_iter().map(|(_, file)| file.replace("unet/diffusion_pytorch_model", "")),
             )

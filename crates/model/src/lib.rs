@@ -23,7 +23,7 @@ mod workload;
 
 pub use error::{ModelError, StartError};
 pub use families::read_spec;
-pub use files::{ModelFiles, Network};
+pub use files::{Component, ModelFiles};
 pub use hub::{download_from_hub, place_on_hub};
 pub use model::Model;
 pub use source::{ModelLocation, ModelRequest, Source, locate};

@@ -7,14 +7,14 @@ use crate::spec::ModelSpec;
 use crate::stored::Index;
 use crate::tokens::Tokenizer;
 use crate::weights::Weights;
-use crate::{ModelError, ModelFiles, Network};
+use crate::{Component, ModelError, ModelFiles};
 
 /// A model whose configs, tokenizer and weights have been checked against each other.
 pub struct Model {
     pub spec: Arc<dyn ModelSpec>,
     pub tokenizer: Box<dyn Tokenizer>,
     pub files: ModelFiles,
-    weights: HashMap<Network, Weights>,
+    weights: HashMap<Component, Weights>,
 }
 
 impl Model {
@@ -22,18 +22,18 @@ impl Model {
     pub fn open(files: &ModelFiles) -> Result<Self, ModelError> {
         let spec = read_spec(files)?;
         let (mut indices, mut weights) = (HashMap::new(), HashMap::new());
-        for network in spec.networks() {
-            let own = network.weight_files(&files.0);
+        for component in spec.components() {
+            let own = component.weight_files(&files.0);
             for &(name, path) in &own {
                 if !indices.contains_key(name) {
                     indices
                         .insert(name, Index::read(path).map_err(|problem| ModelError::file(name, problem))?);
                 }
             }
-            let (first, _) = own.first().ok_or_else(|| ModelError::Missing(network.weights().into()))?;
+            let (first, _) = own.first().ok_or_else(|| ModelError::Missing(component.weights().into()))?;
             let own: Vec<_> = own.iter().map(|(name, _)| &indices[name]).collect();
-            let found = spec.find_weights(network, &own);
-            weights.insert(network, found.map_err(|problem| ModelError::file(first, problem))?);
+            let found = spec.find_weights(component, &own);
+            weights.insert(component, found.map_err(|problem| ModelError::file(first, problem))?);
         }
         Ok(Self { tokenizer: spec.tokenizer(files)?, files: files.clone(), spec, weights })
     }
@@ -43,8 +43,8 @@ impl Model {
         (&*self.spec as &dyn Any).downcast_ref()
     }
 
-    /// `network` is one of [`ModelSpec::networks`].
-    pub fn weights(&self, network: Network) -> &Weights {
-        &self.weights[&network]
+    /// `network` is one of [`ModelSpec::components`].
+    pub fn weights(&self, component: Component) -> &Weights {
+        &self.weights[&component]
     }
 }

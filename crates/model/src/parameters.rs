@@ -1,7 +1,7 @@
 //! The tensors that a job trains, in the order of the trainer's flat buffer. That order is part of the
 //! checkpoint format.
 
-use crate::Network;
+use crate::Component;
 use crate::layer::Layer;
 use crate::spec::ModelSpec;
 use crate::trainable::{Hypernetwork, Lora, Nonlinearity, TrainableSpec};
@@ -23,7 +23,7 @@ pub enum Part {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parameter {
-    pub network: Network,
+    pub component: Component,
     /// The name under which the trainer's network loads it.
     pub path: String,
     /// Its name in the exported file.
@@ -35,8 +35,8 @@ pub struct Parameter {
 }
 
 impl Parameter {
-    fn new(network: Network, name: String, shape: Vec<u32>, part: Part) -> Self {
-        Self { network, path: name.clone(), name, shape, part, is_boosted: false }
+    fn new(component: Component, name: String, shape: Vec<u32>, part: Part) -> Self {
+        Self { component, path: name.clone(), name, shape, part, is_boosted: false }
     }
 
     pub fn count(&self) -> u64 {
@@ -45,7 +45,7 @@ impl Parameter {
 
     /// Parameters of one group lie together, and share a learning rate.
     pub fn group(&self) -> (bool, bool) {
-        (self.network.is_text() && self.part != Part::Vectors, self.is_boosted)
+        (self.component.is_text() && self.part != Part::Vectors, self.is_boosted)
     }
 }
 
@@ -56,24 +56,24 @@ impl TrainableSpec {
         let mut parameters: Vec<_> = match self {
             Self::Nothing => Vec::new(),
             Self::Lora(lora) => {
-                let factors = |network| {
-                    let modules = spec.lora_modules(network);
-                    let adapted = spec.layers(network).into_iter().filter(|layer| self.adapts(layer));
-                    adapted.flat_map(move |layer| lora.factors(network, &layer, &modules[&layer.path][0]))
+                let factors = |component| {
+                    let modules = spec.lora_modules(component);
+                    let adapted = spec.layers(component).into_iter().filter(|layer| self.adapts(layer));
+                    adapted.flat_map(move |layer| lora.factors(component, &layer, &modules[&layer.path][0]))
                 };
                 networks.flat_map(factors).collect()
             }
             Self::Full { .. } => {
-                let weights = |network| {
-                    let tensors = spec.layers(network).into_iter().flat_map(|layer| layer.tensors());
-                    tensors.map(move |(name, shape)| Parameter::new(network, name, shape, Part::Weight))
+                let weights = |component| {
+                    let tensors = spec.layers(component).into_iter().flat_map(|layer| layer.tensors());
+                    tensors.map(move |(name, shape)| Parameter::new(component, name, shape, Part::Weight))
                 };
                 networks.flat_map(weights).collect()
             }
             &Self::Embedding { vectors } => {
-                let rows = |(&network, (name, width)): (_, (&str, _))| Parameter {
+                let rows = |(&component, (name, width)): (_, (&str, _))| Parameter {
                     path: Self::VECTORS.into(),
-                    ..Parameter::new(network, name.into(), vec![vectors, width], Part::Vectors)
+                    ..Parameter::new(component, name.into(), vec![vectors, width], Part::Vectors)
                 };
                 spec.text_encoders().iter().zip(spec.embedding_tensors()).map(rows).collect()
             }
@@ -103,7 +103,7 @@ impl TrainableSpec {
 
 impl Lora {
     /// In kohya's shapes, where a convolution's stay 4-D and only `down` has its kernel.
-    fn factors(&self, network: Network, layer: &Layer, module: &str) -> [Parameter; 2] {
+    fn factors(&self, component: Component, layer: &Layer, module: &str) -> [Parameter; 2] {
         let kernel = &layer.shape[2..];
         let (rank, alpha) = self.convolutions.filter(|_| kernel == [3, 3]).unwrap_or((self.rank, self.alpha));
         let down = ("down", [&[rank, layer.shape[1]], kernel].concat(), Part::Down(alpha));
@@ -111,20 +111,20 @@ impl Lora {
         [down, up].map(|(factor, shape, part)| Parameter {
             path: format!("{}.{factor}", layer.path),
             is_boosted: self.is_plus && part == Part::Up,
-            ..Parameter::new(network, format!("{module}.lora_{factor}.weight"), shape, part)
+            ..Parameter::new(component, format!("{module}.lora_{factor}.weight"), shape, part)
         })
     }
 }
 
 impl Hypernetwork {
     /// The network for the keys, then that for the values.
-    fn pair(&self, network: Network, width: u32) -> Vec<Parameter> {
+    fn pair(&self, component: Component, width: u32) -> Vec<Parameter> {
         let mut parameters = Vec::new();
         for side in 0..2 {
             let mut add = |module, shape: Vec<u32>, part| {
                 let name = |tensor| format!("{width}.{side}.linear.{module}.{tensor}");
-                parameters.push(Parameter::new(network, name("bias"), shape[..1].into(), Part::HyperBias));
-                parameters.push(Parameter::new(network, name("weight"), shape, part));
+                parameters.push(Parameter::new(component, name("bias"), shape[..1].into(), Part::HyperBias));
+                parameters.push(Parameter::new(component, name("weight"), shape, part));
             };
             for (stage, sides) in self.stages().into_iter().zip(self.layers.windows(2)) {
                 let [inputs, outputs] =

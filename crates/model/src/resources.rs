@@ -40,7 +40,7 @@ impl WeightCount {
 impl ResourceEstimator {
     pub fn new(spec: Arc<dyn ModelSpec>, workload: Workload) -> Self {
         let [denoiser, text_encoders] = [&[spec.denoiser()], spec.text_encoders()].map(|networks| {
-            let layers: Vec<_> = networks.iter().flat_map(|&network| spec.layers(network)).collect();
+            let layers: Vec<_> = networks.iter().flat_map(|&component| spec.layers(component)).collect();
             WeightCount { total: total_weights(&layers), largest_tensor: largest_weight(&layers) }
         });
         let list = workload.trainable.parameters(&*spec);
@@ -140,7 +140,7 @@ impl ResourceEstimator {
     }
 
     fn generation(&self, setup: &Setup) -> u64 {
-        if self.workload.draws.is_none() {
+        if self.workload.generated_size.is_none() {
             return 0;
         }
         let sampling = self.networks(setup) + self.costs.sampling_pass(setup);

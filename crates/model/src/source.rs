@@ -11,7 +11,7 @@ use crate::families::{InferredConfigs, infer_configs, read_spec};
 use crate::files::{Chosen, Prefer, SCHEDULER, SINGLE_FILE, START, is_text, list, select, select_weights};
 use crate::hub::Hub;
 use crate::stored::Index;
-use crate::{ModelError, ModelFiles, Network};
+use crate::{Component, ModelError, ModelFiles};
 
 const EXTENSIONS: [&str; 5] = [".safetensors", ".ckpt", ".bin", ".pt", ".pth"];
 
@@ -63,11 +63,11 @@ pub fn locate(wanted: &ModelRequest, progress: Progress<'_>) -> Result<Source, M
     }
     if let Some(vae) = &wanted.vae {
         let choose = |listed: &[String], prefer| {
-            select_weights(listed, "", Network::Vae, prefer)
-                .or_else(|_| select_weights(listed, "vae/", Network::Vae, prefer))
+            select_weights(listed, "", Component::Vae, prefer)
+                .or_else(|_| select_weights(listed, "vae/", Component::Vae, prefer))
         };
         source.files.0.retain(|name, _| !name.starts_with("vae/") || is_text(name));
-        source.files.0.extend(find(vae, None, Network::Vae.weights(), choose, progress)?.0.0);
+        source.files.0.extend(find(vae, None, Component::Vae.weights(), choose, progress)?.0.0);
     }
     if wanted.prediction.is_some() || wanted.zero_terminal_snr.is_some() {
         let mut config: Map<String, Value> = source.files.json(SCHEDULER)?;

@@ -9,7 +9,7 @@ use crate::stored::{Index, TensorError};
 use crate::tokens::Tokenizer;
 use crate::weights::Weights;
 use crate::workload::{Arithmetic, Setup, Workload};
-use crate::{ModelError, ModelFiles, Network};
+use crate::{Component, ModelError, ModelFiles};
 
 /// One model's architecture, as its config files give it. Equal `Debug` output means an equal architecture.
 pub trait ModelSpec: Any + Debug + Send + Sync {
@@ -17,19 +17,19 @@ pub trait ModelSpec: Any + Debug + Send + Sync {
     fn name(&self) -> &'static str;
 
     /// The network that predicts noise or a flow.
-    fn denoiser(&self) -> Network;
+    fn denoiser(&self) -> Component;
 
-    fn text_encoders(&self) -> &[Network];
+    fn text_encoders(&self) -> &[Component];
 
-    fn networks(&self) -> Vec<Network> {
-        [&[self.denoiser(), Network::Vae], self.text_encoders()].concat()
+    fn components(&self) -> Vec<Component> {
+        [&[self.denoiser(), Component::Vae], self.text_encoders()].concat()
     }
 
     /// Every layer that the network's files must hold. The order is part of the checkpoint format.
-    fn layers(&self, network: Network) -> Vec<Layer>;
+    fn layers(&self, component: Component) -> Vec<Layer>;
 
     /// Finds each of those layers' tensors in the network's files, and checks its shape.
-    fn find_weights(&self, network: Network, files: &[&Index]) -> Result<Weights, TensorError>;
+    fn find_weights(&self, component: Component, files: &[&Index]) -> Result<Weights, TensorError>;
 
     fn tokenizer(&self, files: &ModelFiles) -> Result<Box<dyn Tokenizer>, ModelError>;
 
@@ -53,7 +53,7 @@ pub trait ModelSpec: Any + Debug + Send + Sync {
 
     /// For each layer's path, the module names that LoRA files use for it. coord writes the first. A module in PEFT's
     /// format is looked up as its network's folder and its path, with `_` for each dot.
-    fn lora_modules(&self, network: Network) -> HashMap<String, Vec<String>>;
+    fn lora_modules(&self, component: Component) -> HashMap<String, Vec<String>>;
 
     /// For each text encoder, the name of a textual inversion's tensor and the width of its vectors.
     fn embedding_tensors(&self) -> Vec<(&'static str, u32)>;

@@ -9,7 +9,7 @@ use crate::parameters::{Parameter, Part};
 use crate::spec::ModelSpec;
 use crate::stored::{Index, TensorError, TensorInfo};
 use crate::trainable::{Lora, TrainableSpec};
-use crate::{ModelError, Network};
+use crate::{Component, ModelError};
 
 pub struct StartingValue {
     pub tensor: TensorInfo,
@@ -71,12 +71,13 @@ fn parse<'a>(name: &str, spec: &dyn ModelSpec) -> Option<(String, &'a str)> {
     }
     let module = module.trim_start_matches("base_model.model.");
     let within =
-        |network: Network| Some((network, module.strip_prefix(network.folder())?.strip_prefix('.')?));
-    let (network, path) = spec.networks().into_iter().find_map(within).unwrap_or((spec.denoiser(), module));
+        |component: Component| Some((component, module.strip_prefix(component.folder())?.strip_prefix('.')?));
+    let (component, path) =
+        spec.components().into_iter().find_map(within).unwrap_or((spec.denoiser(), module));
     let path = format!("{}$", path.trim_start_matches("text_model."))
         .replace(".processor", "")
         .replace("to_out$", "to_out.0");
-    Some((format!("{}_{}", network.folder(), path.trim_end_matches('$').replace('.', "_")), part))
+    Some((format!("{}_{}", component.folder(), path.trim_end_matches('$').replace('.', "_")), part))
 }
 
 fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result<Values, StartError> {
@@ -90,11 +91,11 @@ fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result
     };
     let possible = TrainableSpec::Lora(everything).parameters(spec);
     let names: HashMap<_, _> =
-        spec.networks().into_iter().map(|network| (network, spec.lora_modules(network))).collect();
+        spec.components().into_iter().map(|component| (component, spec.lora_modules(component))).collect();
     let mut layers = HashMap::new();
     for down in possible.iter().filter(|parameter| parameter.part != Part::Up) {
         let path = down.path.trim_end_matches(".down");
-        layers.extend(names[&down.network][path].iter().map(|module| (module, down)));
+        layers.extend(names[&down.component][path].iter().map(|module| (module, down)));
     }
     let other_family = |cause| StartError::OtherFamily { model: spec.name(), cause };
     let mut modules = BTreeMap::<_, HashMap<_, _>>::new();
@@ -135,5 +136,5 @@ fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result
 fn declared_alpha(index: &Index, parameter: &Parameter) -> Option<f64> {
     let config: serde_json::Value =
         serde_json::from_str(index.metadata.get("lora_adapter_metadata")?).ok()?;
-    config[format!("{}.lora_alpha", parameter.network.folder())].as_f64()
+    config[format!("{}.lora_alpha", parameter.component.folder())].as_f64()
 }

@@ -41,7 +41,7 @@ pub struct Workload {
     /// The number of chunks of tokens in each prompt.
     pub chunks: u32,
     /// The size of the largest sample or class image that it generates.
-    pub draws: Option<(u32, u32)>,
+    pub generated_size: Option<(u32, u32)>,
     pub tiled_vae: bool,
 }
 

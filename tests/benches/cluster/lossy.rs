@@ -4,17 +4,17 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::support::{Cluster, Desk, Network, repository};
+use crate::support::{Cluster, Network, TestDir, repository};
 
 const STEPS: u32 = 600;
 /// An exchange takes so many times what one worker needs for a whole step.
 const SLOWNESS: f64 = 3.0;
 
 /// The demo's subject: nine images to train on, and three to hold out.
-fn write_job(desk: &Desk, name: &str, seed: u32, steps: u32, cluster: &str) {
+fn write_job(dir: &TestDir, name: &str, seed: u32, steps: u32, cluster: &str) {
     for number in 0..12 {
         let image = fs::read(repository(&format!("docs/examples/demo/images/{number:02}.png"))).unwrap();
-        desk.write(&format!("{}/{number}.png", if number < 9 { "seen" } else { "unseen" }), image);
+        dir.write(&format!("{}/{number}.png", if number < 9 { "seen" } else { "unseen" }), image);
     }
     let job = format!(
         "model.base = {:?}\nvalidation.images = 'unseen'\nlora.rank = 8\noutput.precision = 'fp32'\n\
@@ -22,16 +22,16 @@ fn write_job(desk: &Desk, name: &str, seed: u32, steps: u32, cluster: &str) {
          train = {{steps = {steps}, batch = 4, learning_rate = 1e-3, schedule = 'cosine', seed = {seed}}}\n[cluster]\n{cluster}",
         repository("tests/fixtures/shapes-sd")
     );
-    desk.write(&format!("{name}.toml"), job);
+    dir.write(&format!("{name}.toml"), job);
 }
 
 /// Returns the interval that the scheduler chose.
 fn speed() -> u64 {
     let network = Network::new(2);
-    let mut cluster = Cluster::at(Desk::new(), &format!("{}.254", network.subnet), "");
+    let mut cluster = Cluster::at(TestDir::new(), &format!("{}.254", network.subnet), "");
     let mut seconds_per_step = |name: &str, steps: u32, keys: &str| {
         let _agents = [1, 2].map(|machine| network.agent(&cluster, machine, ""));
-        write_job(&cluster.desk, name, 1, steps, keys);
+        write_job(&cluster.dir, name, 1, steps, keys);
         cluster.coord(&format!("submit {name}.toml")).succeeded();
         let lines = cluster.coord(&format!("logs {name} --json")).stdout;
         let said: Vec<Value> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
@@ -45,7 +45,7 @@ fn speed() -> u64 {
             ["step"],
         );
         let ((from, [first]), (to, [last])) = (commits[0], commits[commits.len() - 1]);
-        let bytes = fs::metadata(cluster.desk.path(&format!("out/{name}/{name}.safetensors"))).unwrap().len();
+        let bytes = fs::metadata(cluster.dir.path(&format!("out/{name}/{name}.safetensors"))).unwrap().len();
         (to.duration_since(from).unwrap().as_secs_f64() / (last - first), interval, bytes)
     };
     let (alone, _, bytes) = seconds_per_step("alone", STEPS / 2, "workers = 1");
@@ -64,12 +64,12 @@ fn speed() -> u64 {
 }
 
 fn quality(interval: u64, workers: u32, steps: u32) {
-    let desk = Desk::new();
+    let dir = TestDir::new();
     let reduction = |seed: u32, keys: &str| {
-        write_job(&desk, "job", seed, steps, &format!("workers = {workers}\n{keys}"));
-        desk.coord(&format!("run job.toml --fresh --threads 1 {}", "--device cpu ".repeat(workers as usize)))
+        write_job(&dir, "job", seed, steps, &format!("workers = {workers}\n{keys}"));
+        dir.coord(&format!("run job.toml --fresh --threads 1 {}", "--device cpu ".repeat(workers as usize)))
             .succeeded();
-        let losses = &desk.report("job")["validation"];
+        let losses = &dir.report("job")["validation"];
         losses[0]["loss"].as_f64().unwrap() - losses[1]["loss"].as_f64().unwrap()
     };
     let exact = [1, 2, 3].map(|seed| reduction(seed, ""));

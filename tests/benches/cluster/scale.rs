@@ -79,16 +79,16 @@ async fn submit(connection: &Connection, cluster: &Cluster, mut manifest: Value,
         settings["cluster"]["min_memory"] = json!("80GiB");
     }
     let (text, file) = (manifest.to_string(), format!("manifests/{number}"));
-    cluster.desk.write(&file, &text);
+    cluster.dir.write(&file, &text);
     let blob = Blob::of(text.as_bytes());
-    Remote(connection.clone()).upload(vec![(blob, cluster.desk.path(&file))], &|_, _| ()).await.unwrap();
+    Remote(connection.clone()).upload(vec![(blob, cluster.dir.path(&file))], &|_, _| ()).await.unwrap();
     connection.jobs().submit(SubmitRequest { manifest: Some(blob.into()) }).await.unwrap();
 }
 
 pub fn run() {
     coord_platform::allow_many_files();
     let (mut cluster, runtime) = (Cluster::start(), tokio::runtime::Runtime::new().unwrap());
-    let read = |path: &str| std::fs::read_to_string(cluster.desk.path(&format!("server/{path}"))).unwrap();
+    let read = |path: &str| std::fs::read_to_string(cluster.dir.path(&format!("server/{path}"))).unwrap();
     let [admin, token] = ["admin.token", "agent.token"].map(|file| read(file).parse::<Token>().unwrap());
     let (job, started) = (cluster.detach("first", ENDLESS), Instant::now());
     runtime.block_on(async {
@@ -129,7 +129,7 @@ pub fn run() {
         let time = |_| {
             let started = Instant::now();
             let output =
-                cluster.desk.command(&format!("{line} --token-file server/admin.token")).output().unwrap();
+                cluster.dir.command(&format!("{line} --token-file server/admin.token")).output().unwrap();
             assert!(output.status.success());
             started.elapsed().as_secs_f64()
         };

@@ -10,42 +10,42 @@ use std::fs::{self, File};
 use coord_blobs::Digest;
 use serde_json::Value;
 
-use crate::support::{Cluster, Daemon, Desk, repository};
+use crate::support::{Cluster, Daemon, TestDir, repository};
 
 const RELEASES: [&str; 1] = ["15ebad3"];
 
 /// A folder with the release's files, and its `record.json`.
-fn unpack(release: &str) -> (Desk, Value) {
-    let (desk, model) = (Desk::new(), repository("tests/fixtures/shapes-sd"));
+fn unpack(release: &str) -> (TestDir, Value) {
+    let (dir, model) = (TestDir::new(), repository("tests/fixtures/shapes-sd"));
     let file = File::open(repository(&format!("tests/fixtures/releases/{release}.zip"))).unwrap();
     let mut archive = zip::ZipArchive::new(file).unwrap();
-    archive.extract(desk.path("")).unwrap();
-    std::os::unix::fs::symlink(&model, desk.path("model")).unwrap();
+    archive.extract(dir.path("")).unwrap();
+    std::os::unix::fs::symlink(&model, dir.path("model")).unwrap();
 
     // The model's blobs are empty in the zip, to keep it small.
     let model_files = coord_model::ModelFiles::in_folder(&model).unwrap().0.into_values();
     let contents = model_files.map(|path| fs::read(path).unwrap());
     let by_hash: HashMap<_, _> = contents.map(|bytes| (Digest::of(&bytes).to_string(), bytes)).collect();
     for folder in ["server/blobs", "out/local/.coord/state/blobs"] {
-        by_hash.iter().for_each(|(hash, bytes)| desk.write(&format!("{folder}/{hash}"), bytes));
+        by_hash.iter().for_each(|(hash, bytes)| dir.write(&format!("{folder}/{hash}"), bytes));
     }
-    let record = serde_json::from_slice(&fs::read(desk.path("record.json")).unwrap()).unwrap();
-    (desk, record)
+    let record = serde_json::from_slice(&fs::read(dir.path("record.json")).unwrap()).unwrap();
+    (dir, record)
 }
 
 /// A coordinator on the release's data folder, and an agent that connects with the release's token.
-fn start_cluster(desk: Desk) -> (Cluster, Daemon) {
+fn start_cluster(dir: TestDir) -> (Cluster, Daemon) {
     // A coordinator rewrites its token files when its address changes.
     for role in ["admin", "agent"] {
-        fs::copy(desk.path(&format!("server/{role}.token")), desk.path(&format!("released-{role}.token")))
+        fs::copy(dir.path(&format!("server/{role}.token")), dir.path(&format!("released-{role}.token")))
             .unwrap();
     }
-    let cluster = Cluster::at(desk, &coord_test_servers::own_loopback().to_string(), "");
+    let cluster = Cluster::at(dir, &coord_test_servers::own_loopback().to_string(), "");
     let line = format!(
         "agent --name rig --data-dir rig --device cpu --threads 1 --price 1 {}",
         access(&cluster, "released-agent")
     );
-    let agent = Daemon::agent(&mut cluster.desk.command(&line));
+    let agent = Daemon::agent(&mut cluster.dir.command(&line));
     (cluster, agent)
 }
 
@@ -55,10 +55,10 @@ fn access(cluster: &Cluster, token: &str) -> String {
 }
 
 /// The step that a job was paused at, and the one that the release then trained it to.
-fn steps(desk: &Desk, record: &Value, job: &str) -> [u64; 2] {
-    [&record["steps"][job], &released_report(desk, job)["steps"]].map(|step| step.as_u64().unwrap())
+fn steps(dir: &TestDir, record: &Value, job: &str) -> [u64; 2] {
+    [&record["steps"][job], &released_report(dir, job)["steps"]].map(|step| step.as_u64().unwrap())
 }
 
-fn released_report(desk: &Desk, job: &str) -> Value {
-    serde_json::from_slice(&fs::read(desk.path(&format!("expected/{job}/report.json"))).unwrap()).unwrap()
+fn released_report(dir: &TestDir, job: &str) -> Value {
+    serde_json::from_slice(&fs::read(dir.path(&format!("expected/{job}/report.json"))).unwrap()).unwrap()
 }

@@ -11,7 +11,7 @@ use coord_test_servers::cached;
 use serde_json::{Value, json};
 
 use super::{RELEASES, access, released_report, start_cluster, steps, unpack};
-use crate::support::{Desk, Lora};
+use crate::support::{Lora, TestDir};
 
 /// An exported file's metadata, without what differs between two exports of one job.
 fn metadata(path: &Path) -> BTreeMap<String, String> {
@@ -20,9 +20,9 @@ fn metadata(path: &Path) -> BTreeMap<String, String> {
     header.metadata().clone().unwrap().into_iter().filter(|(key, _)| is_steady(key)).collect()
 }
 
-fn assert_finished_as_the_release_did(desk: &Desk, job: &str) {
+fn assert_finished_as_the_release_did(dir: &TestDir, job: &str) {
     let file = format!("{job}/{job}.{}", if job == "hypernetwork" { "pt" } else { "safetensors" });
-    let [ours, released] = ["out", "expected"].map(|folder| desk.path(&format!("{folder}/{file}")));
+    let [ours, released] = ["out", "expected"].map(|folder| dir.path(&format!("{folder}/{file}")));
     // Processors round differently. The bound is about 1% of what the last steps change.
     let error = Lora::read(&ours).relative_error(&Lora::read(&released));
     println!("{job}: {error:.1e}");
@@ -31,7 +31,7 @@ fn assert_finished_as_the_release_did(desk: &Desk, job: &str) {
         assert_eq!(metadata(&ours), metadata(&released));
     }
     let losses = |report: Value| serde_json::from_value::<Vec<f64>>(report["loss"].clone()).unwrap();
-    let [ours, released] = [desk.report(job), released_report(desk, job)].map(losses);
+    let [ours, released] = [dir.report(job), released_report(dir, job)].map(losses);
     assert_eq!(ours.len(), released.len());
     assert!(ours.iter().zip(&released).all(|(ours, released)| (ours / released - 1.0).abs() < 1e-3));
 }
@@ -39,35 +39,35 @@ fn assert_finished_as_the_release_did(desk: &Desk, job: &str) {
 #[test]
 fn a_releases_paused_jobs_finish_with_the_same_weights_and_its_tokens_keep_their_rights() {
     for release in RELEASES {
-        let (desk, record) = unpack(release);
-        let (cluster, _agent) = start_cluster(desk);
-        let desk = &cluster.desk;
-        let as_holder_of = |token, line: &str| desk.coord(&format!("{line} {}", access(&cluster, token)));
+        let (dir, record) = unpack(release);
+        let (cluster, _agent) = start_cluster(dir);
+        let dir = &cluster.dir;
+        let as_holder_of = |token, line: &str| dir.coord(&format!("{line} {}", access(&cluster, token)));
         as_holder_of("released-admin", "token list").succeeded();
         as_holder_of("user", "token list").failed(2, &["admin"]);
         as_holder_of("revoked", "jobs").failed(2, &["token"]);
 
         for job in record["steps"].as_object().unwrap().keys().filter(|job| *job != "local") {
-            let ([paused, last], status) = (steps(desk, &record, job), cluster.status(job));
+            let ([paused, last], status) = (steps(dir, &record, job), cluster.status(job));
             assert_eq!((&status["state"], &status["step"]), (&"paused".into(), &paused.into()));
             as_holder_of("user", &format!("resume {job} --steps {last}")).succeeded();
             cluster.fetch_when_done(job);
             assert!(cluster.logs(job).contains(&format!("resuming from the checkpoint of step {paused}\n")));
-            assert_finished_as_the_release_did(desk, job);
+            assert_finished_as_the_release_did(dir, job);
         }
-        assert!(desk.path("out/adamw/samples/adamw-step00000000-00.png").exists());
+        assert!(dir.path("out/adamw/samples/adamw-step00000000-00.png").exists());
     }
 }
 
 #[test]
 fn a_releases_interrupted_run_finishes_with_the_same_weights() {
     for release in RELEASES {
-        let (desk, record) = unpack(release);
-        let [paused, last] = steps(&desk, &record, "local");
-        desk.edit("local.toml", "1000000", &last.to_string());
-        let said = desk.coord("run local.toml --device cpu --threads 1").succeeded().stderr;
+        let (dir, record) = unpack(release);
+        let [paused, last] = steps(&dir, &record, "local");
+        dir.edit("local.toml", "1000000", &last.to_string());
+        let said = dir.coord("run local.toml --device cpu --threads 1").succeeded().stderr;
         assert!(said.contains(&format!("resuming from the checkpoint of step {paused}\n")), "{said}");
-        assert_finished_as_the_release_did(&desk, "local");
+        assert_finished_as_the_release_did(&dir, "local");
     }
 }
 

@@ -36,9 +36,9 @@ fn flags(help: &str) -> Facts {
 
 #[test]
 fn every_released_command_and_flag_exists() {
-    for (desk, record) in RELEASES.map(unpack) {
+    for (dir, record) in RELEASES.map(unpack) {
         for (command, released) in record["help"].as_object().unwrap() {
-            let current = desk.coord(&format!("{command} --help")).succeeded().stdout;
+            let current = dir.coord(&format!("{command} --help")).succeeded().stdout;
             assert_kept(command, &flags(released.as_str().unwrap()), &flags(&current));
         }
     }
@@ -65,10 +65,10 @@ fn schema_facts(schema: &Value, path: &str) -> Facts {
 
 #[test]
 fn every_released_job_toml_key_and_value_exists() {
-    for (desk, record) in RELEASES.map(unpack) {
+    for (dir, record) in RELEASES.map(unpack) {
         let released = schema_facts(&record["schema"], "");
         assert!(released.contains(".train.optimizer: \"lion\""));
-        assert_kept("job.toml", &released, &schema_facts(&desk.coord("schema").json(), ""));
+        assert_kept("job.toml", &released, &schema_facts(&dir.coord("schema").json(), ""));
     }
 }
 
@@ -91,18 +91,18 @@ fn json_facts(value: &Value, path: &str) -> Facts {
 
 #[test]
 fn every_released_json_key_exists_with_its_type() {
-    for (desk, record) in RELEASES.map(unpack) {
-        let (cluster, _agent) = start_cluster(desk);
-        let desk = &cluster.desk;
-        cluster.coord(&format!("resume adamw --steps {}", steps(desk, &record, "adamw")[1])).succeeded();
+    for (dir, record) in RELEASES.map(unpack) {
+        let (cluster, _agent) = start_cluster(dir);
+        let dir = &cluster.dir;
+        cluster.coord(&format!("resume adamw --steps {}", steps(dir, &record, "adamw")[1])).succeeded();
         cluster.fetch_when_done("adamw");
         let [released, current] =
-            [released_report(desk, "adamw"), desk.report("adamw")].map(|report| json_facts(&report, ""));
+            [released_report(dir, "adamw"), dir.report("adamw")].map(|report| json_facts(&report, ""));
         assert_kept("report.json", &released, &current);
 
         for (command, released) in record["json"].as_object().unwrap() {
             let line = format!("{command} --json");
-            let finished = if line.starts_with("doctor") { desk.coord(&line) } else { cluster.coord(&line) };
+            let finished = if line.starts_with("doctor") { dir.coord(&line) } else { cluster.coord(&line) };
             let printed = finished.succeeded().stdout;
             let first = serde_json::Deserializer::from_str(&printed).into_iter().next().unwrap().unwrap();
             assert_kept(command, &json_facts(released, ""), &json_facts(&first, ""));
@@ -132,7 +132,7 @@ fn proto_facts(folder: &Path) -> Facts {
 
 #[test]
 fn every_released_call_and_field_of_coord_v1_exists() {
-    for (desk, _) in RELEASES.map(unpack) {
-        assert_kept("coord.v1", &proto_facts(&desk.path("proto")), &proto_facts(&repository("proto")));
+    for (dir, _) in RELEASES.map(unpack) {
+        assert_kept("coord.v1", &proto_facts(&dir.path("proto")), &proto_facts(&repository("proto")));
     }
 }

@@ -42,10 +42,10 @@ impl Rig {
         for number in 0..3 {
             let image =
                 std::fs::read(repository(&format!("docs/examples/demo/images/0{number}.png"))).unwrap();
-            cluster.desk.write(&format!("images/{number}.png"), image);
+            cluster.dir.write(&format!("images/{number}.png"), image);
         }
         let agents = [("card", &card.option[..]), ("cpu", "")].map(|(name, option)| {
-            let (tap, folder, savers) = (Tap::default(), cluster.desk.path(name), savers.clone());
+            let (tap, folder, savers) = (Tap::default(), cluster.dir.path(name), savers.clone());
             tap.watch(move |_, passing| match passing {
                 Passing::Command(command::Body::Open(open)) => {
                     savers
@@ -71,14 +71,14 @@ impl Rig {
     }
 
     fn train(&self, agent: &str, family: &str, settings: &str) -> Outcome {
-        let (desk, name) = (&self.cluster.desk, format!("job{}", self.jobs.replace(self.jobs.get() + 1)));
+        let (dir, name) = (&self.cluster.dir, format!("job{}", self.jobs.replace(self.jobs.get() + 1)));
         let base: PathBuf = if family == "shapes" {
             repository("tests/fixtures/shapes-sd")
         } else {
             cached("references").join(family)
         };
         let precision = if settings.contains("train.precision") { "" } else { "train.precision = 'fp32'" };
-        desk.write(
+        dir.write(
             &format!("{name}.toml"),
             format!(
                 "model.base = {base:?}\ndata = [{{images = 'images', prompt = 'a sks circle'}}]\ncluster.agents = [{agent:?}]\n\
@@ -89,9 +89,9 @@ impl Rig {
         let said = self.cluster.coord(&format!("submit {name}.toml")).succeeded().stderr;
         assert!(!said.contains("warning"), "{said}");
         let checkpoint =
-            |step, prefix| Lora::in_checkpoint(&desk.path(&format!("{agent}/step{step}")), prefix);
+            |step, prefix| Lora::in_checkpoint(&dir.path(&format!("{agent}/step{step}")), prefix);
         let sample =
-            image::open(desk.path(&format!("out/{name}/samples/{name}-step00000003-00.png"))).unwrap();
+            image::open(dir.path(&format!("out/{name}/samples/{name}-step00000003-00.png"))).unwrap();
         Outcome {
             gradient: checkpoint(1, "exp_avg"),
             weights: [1, 3].map(|step| checkpoint(step, "parameters")),

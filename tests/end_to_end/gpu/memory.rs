@@ -8,21 +8,21 @@ use std::sync::{Arc, Mutex};
 use coord_proto::worker::report;
 
 use super::Card;
-use crate::support::{AGREEMENT, Cluster, Desk, Passing, Tap, disagreement, program};
+use crate::support::{AGREEMENT, Cluster, Passing, Tap, TestDir, disagreement, program};
 
 #[test]
 #[ignore = "needs a GPU"]
 fn the_card_keeps_within_its_prediction_and_its_savers_change_nothing() {
     let card = Card::exclusive();
-    let desk = Desk::new();
+    let dir = TestDir::new();
     let run = |name: &str, train: &str, options: &str| {
-        desk.job(
+        dir.job(
             name,
             &format!("{train}\nbatch = 4\nresolution = 256\nprecision = \"fp32\"\ntiled_vae = true"),
         );
         // So large that moving the optimizer's state to the host is among the savers that matter.
-        desk.edit(&format!("{name}.toml"), "rank = 8", "rank = 512");
-        desk.coord(&format!("run {name}.toml {} {options} --threads 1", card.option))
+        dir.edit(&format!("{name}.toml"), "rank = 8", "rank = 512");
+        dir.coord(&format!("run {name}.toml {} {options} --threads 1", card.option))
     };
     run("start", "steps = 1\nlearning_rate = 0", "").succeeded();
     run("roomy", "steps = 3", "").succeeded();
@@ -38,11 +38,11 @@ fn the_card_keeps_within_its_prediction_and_its_savers_change_nothing() {
     println!("{said}");
 
     for name in ["roomy", "cramped"] {
-        let worker = &desk.report(name)["workers"][0];
+        let worker = &dir.report(name)["workers"][0];
         let [peak, predicted] = ["peak_bytes", "predicted_bytes"].map(|key| worker[key].as_u64().unwrap());
         assert!(0 < peak && peak <= predicted, "{worker}");
     }
-    assert!(disagreement(&desk.lora("start"), &desk.lora("roomy"), &desk.lora("cramped")) < AGREEMENT);
+    assert!(disagreement(&dir.lora("start"), &dir.lora("roomy"), &dir.lora("cramped")) < AGREEMENT);
 }
 
 /// Takes all but `spare` bytes of a trainer's card, until its standard input closes.
@@ -68,13 +68,13 @@ fn fill_card(trainer: u32, vendor: &str, spare: u64) -> Child {
 #[ignore = "needs a GPU"]
 fn a_card_that_another_process_fills_after_planning_takes_a_thriftier_plan() {
     let (card, cluster, tap) = (Card::exclusive(), Cluster::start(), Tap::default());
-    let (_agent, desk) = (tap.agent(&cluster, "rig", &card.option), &cluster.desk);
+    let (_agent, dir) = (tap.agent(&cluster, "rig", &card.option), &cluster.dir);
     let train = "steps = 2\nbatch = 16\nresolution = 256\nprecision = 'fp32'\nlearning_rate = 1e-3";
     cluster.fetch_when_done(&cluster.detach("roomy", train));
     let drivers_part =
         cluster.coord("agents --json").json()[0]["devices"][0]["capability"]["runtime_bytes"].take();
     let peak =
-        desk.report("roomy")["workers"][0]["peak_bytes"].as_u64().unwrap() - drivers_part.as_u64().unwrap();
+        dir.report("roomy")["workers"][0]["peak_bytes"].as_u64().unwrap() - drivers_part.as_u64().unwrap();
 
     let (filler, vendor) =
         (Arc::new(Mutex::new(None)), card.option.split([' ', ':']).nth(1).unwrap().to_owned());
@@ -92,5 +92,5 @@ fn a_card_that_another_process_fills_after_planning_takes_a_thriftier_plan() {
     // With the error's own text, which differs between cards and libraries.
     println!("{logs}");
     assert!(logs.contains("memory ran out; going on with"), "{logs}");
-    assert!(disagreement(&desk.untrained(false), &desk.lora("roomy"), &desk.lora("cramped")) < AGREEMENT);
+    assert!(disagreement(&dir.untrained(false), &dir.lora("roomy"), &dir.lora("cramped")) < AGREEMENT);
 }

@@ -2,7 +2,7 @@
 
 use super::Card;
 use crate::learning::learn_the_demo;
-use crate::support::{AGREEMENT, Cluster, Daemon, Desk, ENDLESS, disagreement, signal};
+use crate::support::{AGREEMENT, Cluster, Daemon, ENDLESS, TestDir, disagreement, signal};
 
 const TRAIN: &str =
     "steps = 30\nbatch = 8\nlearning_rate = 1e-3\ntext_encoder_learning_rate = 5e-4\nprecision = \"fp32\"\n";
@@ -12,7 +12,7 @@ const TRAIN: &str =
 fn the_card_passes_its_self_test_in_fp32_and_fp16() {
     let card = Card::shared();
     let device =
-        &Desk::new().coord(&format!("doctor --json --threads 1 {}", card.option)).json()["devices"][0];
+        &TestDir::new().coord(&format!("doctor --json --threads 1 {}", card.option)).json()["devices"][0];
     println!("{device:#}");
     let checks = device["capability"]["precisions"].as_array().unwrap();
     assert!(checks.iter().all(|check| check["failure"].is_null() || check["precision"] == "bf16"));
@@ -22,13 +22,13 @@ fn the_card_passes_its_self_test_in_fp32_and_fp16() {
 #[ignore = "needs a GPU"]
 fn the_card_alone_and_beside_a_cpu_agrees_with_the_cpu() {
     let card = Card::shared();
-    let desk = Desk::new();
-    let (start, cpu) = (desk.untrained(true), desk.train_alone("cpu", TRAIN));
+    let dir = TestDir::new();
+    let (start, cpu) = (dir.untrained(true), dir.train_alone("cpu", TRAIN));
     for (name, workers, others) in [("card", 1, ""), ("mixed", 2, "--device cpu")] {
-        desk.job(name, &format!("{TRAIN}[cluster]\nworkers = {workers}"));
-        desk.coord(&format!("run {name}.toml {} {others} --threads 1", card.option)).succeeded();
-        assert!(disagreement(&start, &cpu, &desk.lora(name)) < AGREEMENT, "{name}");
-        assert!(desk.samples(name).iter().all(|&samples| samples > 0));
+        dir.job(name, &format!("{TRAIN}[cluster]\nworkers = {workers}"));
+        dir.coord(&format!("run {name}.toml {} {others} --threads 1", card.option)).succeeded();
+        assert!(disagreement(&start, &cpu, &dir.lora(name)) < AGREEMENT, "{name}");
+        assert!(dir.samples(name).iter().all(|&samples| samples > 0));
     }
 }
 
@@ -39,7 +39,7 @@ fn the_card_learns_the_demo_in_mixed_precision() {
     for train in
         ["precision = \"auto\"", "precision = \"fp16\"\noptimizer = \"adamw8bit\"\nfrozen_weights = \"int8\""]
     {
-        learn_the_demo(&Desk::new(), train, &format!("{} --threads 1", card.option));
+        learn_the_demo(&TestDir::new(), train, &format!("{} --threads 1", card.option));
     }
 }
 
@@ -70,8 +70,8 @@ fn real_ranks_reduce_through_the_vendors_library_and_outlive_one_of_them() {
 #[ignore = "needs a GPU"]
 fn a_job_resumes_on_the_card_with_each_optimizers_state() {
     let (card, cluster) = (Card::shared(), Cluster::start());
-    let (_agent, desk) = (cluster.agent("rig", &card.option), &cluster.desk);
-    let start = desk.untrained(false);
+    let (_agent, dir) = (cluster.agent("rig", &card.option), &cluster.dir);
+    let start = dir.untrained(false);
     for optimizer in ["adamw", "adamw8bit", "adafactor", "prodigy", "lion"] {
         let train =
             |steps| format!("steps = {steps}\nbatch = 2\nprecision = 'fp32'\noptimizer = '{optimizer}'");
@@ -81,7 +81,7 @@ fn a_job_resumes_on_the_card_with_each_optimizers_state() {
         cluster.coord(&format!("resume {resumed} --steps 6")).succeeded();
         [&whole, &resumed].into_iter().for_each(|job| cluster.fetch_when_done(job));
         assert!(cluster.logs(&resumed).contains("resuming from"));
-        let [whole, resumed] = ["whole", "resumed"].map(|name| desk.lora(&format!("{name}-{optimizer}")));
+        let [whole, resumed] = ["whole", "resumed"].map(|name| dir.lora(&format!("{name}-{optimizer}")));
         assert!(
             disagreement(&start, &whole, &resumed) < super::matrix::change_bound(optimizer),
             "{optimizer}"

@@ -3,13 +3,13 @@
 use super::{Trace, stand_in};
 use crate::support::{Cluster, Daemon, Lora, repository};
 
-/// An agent whose trainers write their traces, and take further variables from the desk's file `settings`.
+/// An agent whose trainers write their traces, and take further variables from the test's file `settings`.
 fn traced_agent(cluster: &Cluster) -> Daemon {
-    let [traces, settings] = ["traces", "settings"].map(|name| cluster.desk.path(name));
+    let [traces, settings] = ["traces", "settings"].map(|name| cluster.dir.path(name));
     std::fs::create_dir(&traces).unwrap();
     let script = format!("[[ $* == *serve* ]] && export STAND_IN_TRACE={traces:?} $(cat {settings:?})");
     let mut command = cluster.agent_command("rig", "--device nvidia:0");
-    Daemon::agent(command.env("COORD_TRAINER", cluster.desk.wrapped_trainer(&script)))
+    Daemon::agent(command.env("COORD_TRAINER", cluster.dir.wrapped_trainer(&script)))
 }
 
 struct Sweep {
@@ -20,11 +20,11 @@ struct Sweep {
 impl Sweep {
     /// Returns the job's log, and its LoRA if it succeeded.
     fn train(&mut self, optimizer: &str, settings: &str) -> (String, Option<Lora>) {
-        let (desk, name) = (&self.cluster.desk, format!("job{}", self.jobs));
+        let (dir, name) = (&self.cluster.dir, format!("job{}", self.jobs));
         self.jobs += 1;
         // Bytes after its end make the image a new file, which is encoded again.
         let image = std::fs::read(repository("docs/examples/demo/images/00.png")).unwrap();
-        desk.write("images/0.png", [&image[..], name.as_bytes()].concat());
+        dir.write("images/0.png", [&image[..], name.as_bytes()].concat());
         let job = format!(
             "model.base = {:?}\ndata = [{{images = 'images', prompt = 'a sks circle'}}]\nlora.rank = 8\noutput.precision = 'fp32'\n\
              train = {{steps = 2, batch = 2, precision = 'fp32', optimizer = '{optimizer}', text_encoder_learning_rate = {rate}, learning_rate = {rate}}}\n\
@@ -32,17 +32,17 @@ impl Sweep {
             repository("tests/fixtures/shapes-sd"),
             rate = if optimizer == "prodigy" { 100.0 } else { 1e-3 },
         );
-        desk.write(&format!("{name}.toml"), job);
-        desk.write("settings", settings);
+        dir.write(&format!("{name}.toml"), job);
+        dir.write("settings", settings);
         let finished = self.cluster.coord(&format!("submit {name}.toml"));
         assert!(
             !["panicked", "backtrace"].iter().any(|sign| finished.stderr.contains(sign)),
             "{}",
             finished.stderr
         );
-        let has_sample = desk.path(&format!("out/{name}/samples/{name}-step00000002-00.png")).exists();
+        let has_sample = dir.path(&format!("out/{name}/samples/{name}-step00000002-00.png")).exists();
         assert_eq!(has_sample, finished.code == Some(0), "{settings}: {}", finished.stderr);
-        (finished.stderr, has_sample.then(|| desk.lora(&name)))
+        (finished.stderr, has_sample.then(|| dir.lora(&name)))
     }
 }
 
@@ -66,7 +66,7 @@ fn each_failed_allocation_ends_in_a_thriftier_plan_or_a_clear_error() {
     let stride = std::env::var("COORD_TEST_STRIDE").map_or(97, |stride| stride.parse().unwrap());
     for optimizer in ["adamw", "adamw8bit", "adafactor", "prodigy", "lion"] {
         let expected = sweep.train(optimizer, "").1.unwrap();
-        let trace = Trace::take_all(&sweep.cluster.desk).pop().unwrap();
+        let trace = Trace::take_all(&sweep.cluster.dir).pop().unwrap();
         let (mut has_recovered, numbers) =
             (false, chosen(&trace, if optimizer == "adamw" { stride } else { usize::MAX }));
         println!("{optimizer}: {} of {} allocations", numbers.len(), trace.total("allocation"));
@@ -86,7 +86,7 @@ fn each_failed_allocation_ends_in_a_thriftier_plan_or_a_clear_error() {
             }
         }
         assert!(has_recovered);
-        Trace::take_all(&sweep.cluster.desk);
+        Trace::take_all(&sweep.cluster.dir);
     }
 }
 
@@ -96,7 +96,7 @@ fn a_librarys_own_words_for_a_full_card_count_and_a_card_that_stays_full_is_name
     let (_card, mut sweep) = (stand_in(), Sweep { cluster: Cluster::start(), jobs: 0 });
     let _agent = traced_agent(&sweep.cluster);
     sweep.train("adamw", "").1.unwrap();
-    let number = chosen(&Trace::take_all(&sweep.cluster.desk)[0], usize::MAX)[0] - 100;
+    let number = chosen(&Trace::take_all(&sweep.cluster.dir)[0], usize::MAX)[0] - 100;
 
     let (said, lora) = sweep.train(
         "adamw",

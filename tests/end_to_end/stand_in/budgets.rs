@@ -9,7 +9,7 @@ use crate::support::{AGREEMENT, Cluster, Daemon, Passing, Tap, disagreement};
 
 /// Its trainers take one image at a time, so a step has as many micro-batches as images.
 fn traced_agent(cluster: &Cluster, devices: &str) -> Daemon {
-    let (tap, traces) = (Tap::default(), cluster.desk.path("traces"));
+    let (tap, traces) = (Tap::default(), cluster.dir.path("traces"));
     tap.watch(|_, passing| {
         if let Passing::Command(command::Body::Open(open)) = passing {
             open.memory_plans[0].micro_batch = 1;
@@ -22,11 +22,11 @@ fn traced_agent(cluster: &Cluster, devices: &str) -> Daemon {
 /// Trains for two steps and for four, and gives each card's events in one step as half of the difference.
 fn steady_step(cluster: &Cluster, train: &str, lora: &str) -> impl Fn(&str) -> Vec<f64> + use<> {
     let traces = |steps: u32| {
-        cluster.desk.job("job", &format!("steps = {steps}\n{train}"));
-        cluster.desk.edit("job.toml", "[lora]", &format!("[lora]\n{lora}"));
+        cluster.dir.job("job", &format!("steps = {steps}\n{train}"));
+        cluster.dir.edit("job.toml", "[lora]", &format!("[lora]\n{lora}"));
         let said = cluster.coord("submit job.toml").succeeded().stderr;
         assert!(!said.contains("warning"), "{said}");
-        (Trace::take_all(&cluster.desk), said.contains("encoding "))
+        (Trace::take_all(&cluster.dir), said.contains("encoding "))
     };
     // A cluster's first job also encodes the images, and its traces come with the self-test's.
     let (short, _) = std::iter::repeat_with(|| traces(2)).find(|(_, has_encoded)| !has_encoded).unwrap();
@@ -80,10 +80,10 @@ fn a_step_takes_fewer_operations_than_release_15ebad3_and_half_of_diffusers() {
 const SHARED: &str = "batch = 6\nprecision = 'fp32'\nlearning_rate = 1e-3";
 
 fn assert_agrees_with_the_cpu(cluster: &Cluster) {
-    let desk = &cluster.desk;
-    assert!(desk.samples("job").iter().all(|&samples| samples > 0));
-    let cpu = desk.train_alone("cpu", &format!("steps = 4\n{SHARED}"));
-    assert!(disagreement(&desk.untrained(false), &cpu, &desk.lora("job")) < AGREEMENT);
+    let dir = &cluster.dir;
+    assert!(dir.samples("job").iter().all(|&samples| samples > 0));
+    let cpu = dir.train_alone("cpu", &format!("steps = 4\n{SHARED}"));
+    assert!(disagreement(&dir.untrained(false), &cpu, &dir.lora("job")) < AGREEMENT);
 }
 
 #[test]

@@ -6,11 +6,11 @@ use coord_proto::worker::{MemoryPlan, command};
 use serde_json::{Value, json};
 
 use super::stand_in;
-use crate::support::{Cluster, Daemon, Desk, ENDLESS, Passing, Tap, signal, wait_for};
+use crate::support::{Cluster, Daemon, ENDLESS, Passing, Tap, TestDir, signal, wait_for};
 
 fn doctor(device: &str, lacks: &str) -> Value {
-    let desk = Desk::new();
-    let mut command = desk.command(&format!("doctor --json --threads 1 --device {device}"));
+    let dir = TestDir::new();
+    let mut command = dir.command(&format!("doctor --json --threads 1 --device {device}"));
     Daemon::start(command.env("STAND_IN_LACKS", lacks)).finish().json()["devices"][0].take()
 }
 
@@ -61,7 +61,7 @@ fn a_driver_that_would_spill_to_host_memory_is_held_to_the_plan() {
     ];
     let mut command = tap.agent_command(&cluster, "rig", "--device nvidia:0");
     // On a machine of its own, where no other test takes the card's memory.
-    let _agent = Daemon::agent(command.envs(variables).env("STAND_IN_MACHINE", cluster.desk.path("")));
+    let _agent = Daemon::agent(command.envs(variables).env("STAND_IN_MACHINE", cluster.dir.path("")));
     tap.watch(|_, passing| {
         if let Passing::Command(command::Body::Open(open)) = passing {
             open.memory_plans.insert(0, MemoryPlan { micro_batch: 24, ..Default::default() });
@@ -70,24 +70,24 @@ fn a_driver_that_would_spill_to_host_memory_is_held_to_the_plan() {
     let job = cluster.detach("job", "steps = 1\nbatch = 24\nresolution = 256\nprecision = 'fp32'");
     cluster.fetch_when_done(&job);
     assert!(cluster.logs(&job).contains("memory ran out; going on with"));
-    assert!(cluster.desk.report("job")["workers"][0]["peak_bytes"].as_u64().unwrap() <= 800 << 20);
+    assert!(cluster.dir.report("job")["workers"][0]["peak_bytes"].as_u64().unwrap() <= 800 << 20);
 }
 
 #[test]
 #[ignore = "needs the stand-in card"]
 fn a_trainer_whose_card_stays_blocked_after_an_abort_is_replaced() {
     let (_card, cluster) = (stand_in(), Cluster::start());
-    let desk = &cluster.desk;
-    desk.write("nccl/hang-abort", "");
+    let dir = &cluster.dir;
+    dir.write("nccl/hang-abort", "");
     let agents = [("a", 0), ("b", 1)].map(|(name, index)| {
         let mut command = cluster.agent_command(name, &format!("--device nvidia:{index} --duty 15%"));
-        Daemon::agent(command.env("STAND_IN_NCCL", desk.path("nccl")))
+        Daemon::agent(command.env("STAND_IN_NCCL", dir.path("nccl")))
     });
     let job = cluster.detach("job", &format!("{ENDLESS}precision = 'fp32'\n[cluster]\nworkers = 2"));
     cluster.wait_for_step(&job, 2);
-    desk.write("nccl/hang", "");
+    dir.write("nccl/hang", "");
     wait_for("both ranks to be in a call that hangs", || {
-        let calls = std::fs::read_to_string(desk.path("nccl/calls")).unwrap().matches("reduce").count();
+        let calls = std::fs::read_to_string(dir.path("nccl/calls")).unwrap().matches("reduce").count();
         (calls as u64 >= 2 * (cluster.step(&job) + 1)).then_some(())
     });
     signal(agents[1].id(), "KILL");
@@ -98,8 +98,8 @@ fn a_trainer_whose_card_stays_blocked_after_an_abort_is_replaced() {
 #[test]
 #[ignore = "needs the stand-in card"]
 fn nvrtc_compiles_a_kernel_in_the_trainers_environment() {
-    let (_card, desk) = (stand_in(), Desk::new());
-    let libtorch = desk.coord("setup --build cu130").succeeded().stdout;
+    let (_card, dir) = (stand_in(), TestDir::new());
+    let libtorch = dir.coord("setup --build cu130").succeeded().stdout;
     let source = r#"
         #include <dlfcn.h>
         #include <stdio.h>
@@ -110,19 +110,19 @@ fn nvrtc_compiles_a_kernel_in_the_trainers_environment() {
             create(&program, "__global__ void one(float *x) { *x = 1; }", "one.cu", 0, 0, 0);
             fprintf(stderr, "NVRTC returned %d.", compile(program, 0, 0));
         }"#;
-    desk.write("probe.c", source);
+    dir.write("probe.c", source);
     assert!(
         Command::new("cc")
             .args(["probe.c", "-o", "probe"])
-            .current_dir(desk.path(""))
+            .current_dir(dir.path(""))
             .status()
             .unwrap()
             .success()
     );
 
-    let trainer = desk
+    let trainer = dir
         .wrapped_trainer(&format!("./probe {}/../nvidia/cu13/lib/libnvrtc.so.13; exit 1", libtorch.trim()));
-    let mut doctor = desk.command("doctor --device nvidia:0");
+    let mut doctor = dir.command("doctor --device nvidia:0");
     let shown = Daemon::start(doctor.env("COORD_TRAINER", trainer).env_remove("COORD_LIBTORCH_NVIDIA"))
         .finish()
         .stdout;

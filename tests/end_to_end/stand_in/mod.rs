@@ -8,7 +8,7 @@ mod faults;
 use std::fs;
 
 use crate::gpu::Card;
-use crate::support::Desk;
+use crate::support::TestDir;
 
 /// Stops a test that was started without the stand-in, and keeps it apart from those that fill a card.
 fn stand_in() -> Card {
@@ -21,9 +21,9 @@ struct Trace(Vec<(String, String)>);
 
 impl Trace {
     /// Those written since the last call, in the order of their cards' names.
-    fn take_all(desk: &Desk) -> Vec<Self> {
+    fn take_all(dir: &TestDir) -> Vec<Self> {
         let mut paths: Vec<_> =
-            fs::read_dir(desk.path("traces")).unwrap().map(|entry| entry.unwrap().path()).collect();
+            fs::read_dir(dir.path("traces")).unwrap().map(|entry| entry.unwrap().path()).collect();
         paths.sort();
         let read = |path| {
             let text = fs::read_to_string(path).unwrap();

@@ -3,16 +3,16 @@ use std::process::Command;
 use coord_test_servers::{Etcd, S3, own_loopback};
 use serde_json::Value;
 
-use super::{AGREEMENT, Daemon, Desk, Finished, disagreement, wait_for};
+use super::{AGREEMENT, Daemon, Finished, TestDir, disagreement, wait_for};
 
-/// Coordinators, and a user at a desk. Each coordinator and agent has a folder of its own.
+/// Coordinators, and a user's working directory. Each coordinator and agent has a folder of its own.
 pub struct Cluster {
     /// Never empty.
     pub coordinators: Vec<Coordinator>,
     pub etcd: Option<(Etcd, S3)>,
     /// Further options of `coord serve`.
     pub options: String,
-    pub desk: Desk,
+    pub dir: TestDir,
 }
 
 pub struct Coordinator {
@@ -46,12 +46,12 @@ macro_rules! on_both_stores {
 
 impl Cluster {
     pub fn start() -> Self {
-        Self::at(Desk::new(), &own_loopback().to_string(), "")
+        Self::at(TestDir::new(), &own_loopback().to_string(), "")
     }
 
-    pub fn at(desk: Desk, host: &str, options: &str) -> Self {
+    pub fn at(dir: TestDir, host: &str, options: &str) -> Self {
         let coordinators = vec![Coordinator { process: None, address: format!("{host}:0") }];
-        let mut cluster = Self { coordinators, etcd: None, options: options.into(), desk };
+        let mut cluster = Self { coordinators, etcd: None, options: options.into(), dir };
         cluster.restart(0);
         cluster
     }
@@ -64,12 +64,12 @@ impl Cluster {
     pub fn on_etcd(etcd: Etcd, count: usize, options: &str) -> Self {
         let coordinator = |_| Coordinator { process: None, address: format!("{}:0", own_loopback()) };
         let (coordinators, etcd) = ((0..count).map(coordinator).collect(), Some((etcd, S3::start())));
-        let mut cluster = Self { coordinators, etcd, options: options.into(), desk: Desk::new() };
+        let mut cluster = Self { coordinators, etcd, options: options.into(), dir: TestDir::new() };
         cluster.restart(0);
         cluster.coordinators[0].process().wait_to_say("leading the cluster");
         (1..count).for_each(|at| cluster.restart(at));
         let is_complete = |role| {
-            let text = std::fs::read_to_string(cluster.desk.path(&format!("server/{role}.token"))).unwrap();
+            let text = std::fs::read_to_string(cluster.dir.path(&format!("server/{role}.token"))).unwrap();
             text.parse::<coord_proto::Token>().unwrap().addresses.len() == count
         };
         wait_for("every address in the tokens", || {
@@ -78,8 +78,8 @@ impl Cluster {
         // As a user would copy them: the leader rewrites its own when a coordinator goes.
         for role in ["admin", "agent"] {
             std::fs::copy(
-                cluster.desk.path(&format!("server/{role}.token")),
-                cluster.desk.path(&format!("{role}.token")),
+                cluster.dir.path(&format!("server/{role}.token")),
+                cluster.dir.path(&format!("{role}.token")),
             )
             .unwrap();
         }
@@ -90,7 +90,7 @@ impl Cluster {
         let folder = if at == 0 { "server".into() } else { format!("server{at}") };
         let line =
             format!("serve --listen {} --data-dir {folder} {}", self.coordinators[at].address, self.options);
-        let mut command = self.desk.command(&line);
+        let mut command = self.dir.command(&line);
         if let Some((etcd, s3)) = &self.etcd {
             command.args(["--etcd", &etcd.urls.join(","), "--blobs", S3::URL]).envs(s3.variables());
             command.env("COORD_ETCD_PASSWORD", "hush");
@@ -114,7 +114,7 @@ impl Cluster {
     pub fn agent_command(&self, name: &str, options: &str) -> Command {
         let device = if options.contains("--device") { "" } else { "--device cpu" };
         let token = self.token("agent");
-        self.desk
+        self.dir
             .command(&format!("agent --name {name} --data-dir {name} {token} --threads 1 {device} {options}"))
     }
 
@@ -123,7 +123,7 @@ impl Cluster {
     }
 
     pub fn start_coord(&self, line: &str) -> Daemon {
-        self.desk.start(&format!("{line} {}", self.token("admin")))
+        self.dir.start(&format!("{line} {}", self.token("admin")))
     }
 
     pub fn coord(&self, line: &str) -> Finished {
@@ -140,7 +140,7 @@ impl Cluster {
 
     /// Returns the job's id.
     pub fn detach(&self, name: &str, train: &str) -> String {
-        self.desk.job(name, train);
+        self.dir.job(name, train);
         self.coord(&format!("submit {name}.toml --detach")).succeeded().stdout.trim().to_owned()
     }
 
@@ -205,14 +205,14 @@ impl Cluster {
 
     /// Concludes the job of this name, and compares it with one that a lone worker trains in peace.
     pub fn assert_agrees(&self, name: &str) {
-        let (desk, steps) = (&self.desk, self.conclude(name));
-        let job = std::fs::read_to_string(desk.path(&format!("{name}.toml"))).unwrap();
+        let (dir, steps) = (&self.dir, self.conclude(name));
+        let job = std::fs::read_to_string(dir.path(&format!("{name}.toml"))).unwrap();
         let train = job.split("[train]\n").nth(1).unwrap().split('[').next().unwrap();
-        let calm = desk.train_alone("calm", &train.replace("steps = 1000000", &format!("steps = {steps}")));
-        assert!(disagreement(&desk.untrained(false), &calm, &desk.lora(name)) < AGREEMENT);
-        assert_eq!(desk.samples(name).iter().sum::<u64>(), desk.samples("calm")[0]);
+        let calm = dir.train_alone("calm", &train.replace("steps = 1000000", &format!("steps = {steps}")));
+        assert!(disagreement(&dir.untrained(false), &calm, &dir.lora(name)) < AGREEMENT);
+        assert_eq!(dir.samples(name).iter().sum::<u64>(), dir.samples("calm")[0]);
 
-        let [ours, calm] = [name, "calm"].map(|name| desk.report(name)["loss"].as_array().unwrap().clone());
+        let [ours, calm] = [name, "calm"].map(|name| dir.report(name)["loss"].as_array().unwrap().clone());
         let differs = |(ours, calm): &(&Value, &Value)| {
             ours.as_f64().is_none_or(|ours| (ours / calm.as_f64().unwrap() - 1.0).abs() > 1e-3)
         };

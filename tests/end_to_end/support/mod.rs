@@ -1,20 +1,20 @@
 mod cluster;
-mod desk;
 mod lora;
 mod network;
 mod process;
 mod tap;
+mod test_dir;
 mod web;
 
 use std::path::{Path, PathBuf};
 
 pub use cluster::Cluster;
 pub use coord_test_servers::{signal, wait_for};
-pub use desk::Desk;
 pub use lora::{Lora, disagreement};
 pub use network::{Cleanup, Network, shell};
 pub use process::{Daemon, Finished};
 pub use tap::{Passing, Tap};
+pub use test_dir::TestDir;
 pub use web::StandInServer;
 
 /// Promise 1's bound on how far two fleets' weight changes may differ.

@@ -39,7 +39,7 @@ impl Tap {
         let tap = self.clone();
         thread::spawn(move || listener.incoming().for_each(|socket| tap.splice(socket.unwrap())));
         let mut command = cluster.agent_command(name, options);
-        command.env("COORD_TRAINER", cluster.desk.wrapped_trainer(&script));
+        command.env("COORD_TRAINER", cluster.dir.wrapped_trainer(&script));
         command
     }
 

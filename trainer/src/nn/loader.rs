@@ -5,7 +5,7 @@ use coord_job::settings::FrozenWeights;
 use coord_model::layer::join;
 use coord_model::parameters::Parameter;
 use coord_model::trainable::TrainableSpec;
-use coord_model::{Model, Network, TensorInfo, Weights};
+use coord_model::{Component, Model, TensorInfo, Weights};
 use tch::{Device, Kind, Tensor};
 
 use super::AttentionKernel;
@@ -50,15 +50,15 @@ impl Placement {
 #[derive(Clone)]
 pub struct Loader<'a> {
     weights: &'a Weights,
-    network: Network,
+    component: Component,
     training: Option<(&'a Parameters, &'a Rc<Dropout>)>,
     pub placement: Placement,
     path: String,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(model: &'a Model, network: Network, placement: Placement) -> Self {
-        Self { weights: model.weights(network), network, training: None, placement, path: String::new() }
+    pub fn new(model: &'a Model, component: Component, placement: Placement) -> Self {
+        Self { weights: model.weights(component), component, training: None, placement, path: String::new() }
     }
 
     pub fn training(self, parameters: &'a Parameters, dropout: &'a Rc<Dropout>) -> Self {
@@ -79,7 +79,7 @@ impl<'a> Loader<'a> {
             self.path.is_empty() || path.strip_prefix(&self.path).is_some_and(|rest| rest.starts_with('.'))
         };
         let mut list = self.training.iter().flat_map(|(parameters, _)| &parameters.list);
-        list.any(|parameter| parameter.network == self.network && is_within(&parameter.path))
+        list.any(|parameter| parameter.component == self.component && is_within(&parameter.path))
     }
 
     /// `None` for a network that is loaded only for inference.
@@ -92,14 +92,14 @@ impl<'a> Loader<'a> {
     }
 
     pub fn parameter(&self, name: &str) -> Option<(&'a Parameter, Dense)> {
-        let (parameter, leaf) = self.training?.0.leaf(self.network, join(&self.path, name))?;
+        let (parameter, leaf) = self.training?.0.leaf(self.component, join(&self.path, name))?;
         Some((parameter, Dense::new(leaf, self.placement.compute)))
     }
 
     /// For the keys and for the values, of whatever the layer `to_keys` takes.
     pub fn hypernetwork(&self, to_keys: &str) -> Result<Option<[Mlp; 2]>> {
         match self.trainable() {
-            Some(TrainableSpec::Hypernetwork(shape)) if !self.network.is_text() => {
+            Some(TrainableSpec::Hypernetwork(shape)) if !self.component.is_text() => {
                 let weight = self.weights.info(&join(&self.at(to_keys).path, "weight"));
                 let width = weight.and_then(|info| info.shape.get(1)).context("the model lacks a layer")?;
                 let side = |side| Mlp::load(Self { path: format!("{width}.{side}"), ..self.clone() }, shape);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use coord_job::settings::{GenerationConfig, Size};
 use coord_job::{Purpose, Randomness};
-use coord_model::Network;
+use coord_model::Component;
 use image::RgbImage;
 use tch::{Device, Kind, Tensor};
 
@@ -41,7 +41,7 @@ impl ImageCodec {
         // The VAE has one head of size 512. Radeons' fused kernels stop at 256, and libtorch would then hold
         // every score: gigabytes at 1024 px.
         let attention = if self.device.is_cuda() { AttentionKernel::Chunked } else { AttentionKernel::Fused };
-        Loader::new(&self.job.model, Network::Vae, Placement { attention, ..Placement::plain(self.device) })
+        Loader::new(&self.job.model, Component::Vae, Placement { attention, ..Placement::plain(self.device) })
     }
 
     fn encoder(&mut self) -> Result<&dyn VaeEncoder> {

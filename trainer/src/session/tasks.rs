@@ -115,10 +115,10 @@ impl TaskRunner {
         if step >= job.manifest.steps() {
             return Ok(());
         }
-        if rank == 0 && job.manifest.model_rhythm().is_due(step) {
+        if rank == 0 && job.manifest.model_schedule().is_due(step) {
             self.export(engine)?;
         }
-        if job.manifest.sample_rhythm().is_due(step) {
+        if job.manifest.sample_schedule().is_due(step) {
             (rank..settings.samples.prompts.len())
                 .step_by(members)
                 .for_each(|prompt| self.draw(engine, prompt as u32));

@@ -52,7 +52,7 @@ pub fn relative_error(ours: &Tensor, theirs: &Tensor) -> f64 {
 
 /// As the reference names it.
 pub fn peers_name(prefix: &str, parameter: &Parameter) -> String {
-    format!("{prefix}/{}{}", parameter.network.config().trim_end_matches("config.json"), parameter.path)
+    format!("{prefix}/{}{}", parameter.component.config().trim_end_matches("config.json"), parameter.path)
 }
 
 impl Case {
@@ -91,7 +91,7 @@ impl Case {
 
     pub fn tokens(&self, text: &str) -> Vec<u32> {
         let manifest = &self.job.manifest;
-        self.job.model.tokenizer.encode(text, manifest.reading(&manifest.trainable())).unwrap().ids
+        self.job.model.tokenizer.encode(text, manifest.tokenize_options(&manifest.trainable())).unwrap().ids
     }
 
     /// The state as a job of these settings starts.

@@ -1,5 +1,5 @@
 use coord_job::settings::Size;
-use coord_model::Network;
+use coord_model::Component;
 use coord_test_servers::cached;
 use coord_trainer::families;
 use coord_trainer::latents::{Latent, pixels, with_hole};
@@ -49,7 +49,7 @@ fn assert_each_same(case: &Case, prefix: &str, state: &State, ours: &Tensor) {
 fn check_vae(case: &Case) {
     let model = &case.job.model;
     let (at, family) =
-        (Loader::new(model, Network::Vae, Placement::plain(Device::Cpu)), families::of(model).unwrap());
+        (Loader::new(model, Component::Vae, Placement::plain(Device::Cpu)), families::of(model).unwrap());
     let encoder = family.vae_encoder(model, at.clone(), false).unwrap();
     let as_image = |bytes: &Tensor| {
         let (height, width, _) = bytes.size3().unwrap();

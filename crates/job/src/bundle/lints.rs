@@ -9,7 +9,7 @@ use crate::{ImageRecord, JobFile, Manifest};
 pub fn is_token_unused(manifest: &Manifest, model: &Model) -> bool {
     let trainable = manifest.trainable();
     let has_token = |caption: &str| {
-        let tokens = model.tokenizer.encode(caption, manifest.reading(&trainable));
+        let tokens = model.tokenizer.encode(caption, manifest.tokenize_options(&trainable));
         tokens.is_ok_and(|tokens| tokens.ids.contains(&NEW_TOKEN))
     };
     manifest.settings.method == Method::Embedding
@@ -21,7 +21,7 @@ pub fn is_token_unused(manifest: &Manifest, model: &Model) -> bool {
 
 pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
     let (mut lints, train, trainable) = (Vec::new(), &manifest.settings.train, manifest.trainable());
-    let reading = manifest.reading(&trainable);
+    let reading = manifest.tokenize_options(&trainable);
     let is_truncated =
         |prompt: &String| model.tokenizer.encode(prompt, reading).is_ok_and(|tokens| tokens.cut > 0);
     let longest = |image: &ImageRecord| {

@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use coord_blobs::Blob;
 use coord_model::files::is_text;
-use coord_model::{Model, ModelError, ModelSpec, Network, Source};
+use coord_model::{Component, Model, ModelError, ModelSpec, Source};
 use digests::DigestCache;
 pub use images::{FolderSummary, ScanErrors};
 use images::{JobImages, Scans};
@@ -162,13 +162,13 @@ fn model_ref(
         blobs.insert(name.clone(), blob);
         files.insert(blob, path.clone());
     }
-    let element = |network| {
-        if model.weights(network).element_bytes() == 4 { Count::of::<4>() } else { Count::of::<2>() }
+    let element = |component| {
+        if model.weights(component).element_bytes() == 4 { Count::of::<4>() } else { Count::of::<2>() }
     };
     let weights = source.files.0.iter().filter(|(name, _)| !is_text(name));
     let hub =
         weights.filter_map(|(name, path)| Some((name.clone(), coord_model::place_on_hub(path)?))).collect();
-    let weight_bytes = Some([Network::Unet, Network::TextEncoder].map(element));
+    let weight_bytes = Some([Component::Unet, Component::TextEncoder].map(element));
     Ok(ModelRef {
         name: source.name.clone(),
         revision: source.revision.clone(),

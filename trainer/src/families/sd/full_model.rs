@@ -9,7 +9,7 @@ use coord_model::families::sd::single_file::{OWN_FILES, Spellings};
 use coord_model::families::sd::{Architecture, ClipTokenizer, Version};
 use coord_model::files::{SCHEDULER, is_text};
 use coord_model::layer::Layer;
-use coord_model::{Model, ModelSpec, Network};
+use coord_model::{Component, Model, ModelSpec};
 use serde_json::{Value, json};
 use tch::{Kind, Tensor};
 
@@ -19,19 +19,24 @@ use crate::tensor_file::{Content, Entry, Labels};
 use crate::weight_files::{read_weight, sides};
 
 /// A network's tensors under diffusers' names. The VAE is never narrowed: SDXL's suffers from it.
-fn entries<'a>(model: &'a Model, parameters: &'a Parameters, network: Network, kind: Kind) -> Vec<Entry<'a>> {
-    let weights = model.weights(network);
-    let kind = if network == Network::Vae && weights.element_bytes() == 4 { Kind::Float } else { kind };
+fn entries<'a>(
+    model: &'a Model,
+    parameters: &'a Parameters,
+    component: Component,
+    kind: Kind,
+) -> Vec<Entry<'a>> {
+    let weights = model.weights(component);
+    let kind = if component == Component::Vae && weights.element_bytes() == 4 { Kind::Float } else { kind };
     let entry = |(name, shape): (String, Vec<u32>)| {
         let path = name.clone();
         let make = move || {
             parameters
-                .leaf(network, path.clone())
+                .leaf(component, path.clone())
                 .map_or_else(|| read_weight(weights, &path), |(_, leaf)| Ok(leaf.detach()))
         };
         Entry { name, shape: sides(&shape), kind, make: Box::new(make) }
     };
-    model.spec.layers(network).iter().flat_map(Layer::tensors).map(entry).collect()
+    model.spec.layers(component).iter().flat_map(Layer::tensors).map(entry).collect()
 }
 
 fn text_files(model: &Model) -> Result<BTreeMap<String, String>> {
@@ -52,18 +57,18 @@ pub(super) fn single_file<'a>(
 ) -> Result<Content<'a>> {
     let architecture = architecture(model)?;
     let mut all = marks(architecture, kind);
-    for network in architecture.networks() {
-        let mut own = entries(model, parameters, network, kind);
-        if architecture.version == Version::Sd2 && network.is_text() {
+    for component in architecture.components() {
+        let mut own = entries(model, parameters, component, kind);
+        if architecture.version == Version::Sd2 && component.is_text() {
             // Loaders want the layer after SD 2's last, and never use it. It gets that one's weights.
             let layers = architecture.texts[0].num_hidden_layers;
             let spare = |entry: Entry<'a>| {
                 let rest = entry.name.strip_prefix(&format!("encoder.layers.{}.", layers - 1))?;
                 Some(Entry { name: format!("encoder.layers.{layers}.{rest}"), ..entry })
             };
-            own.extend(entries(model, parameters, network, kind).into_iter().filter_map(spare));
+            own.extend(entries(model, parameters, component, kind).into_iter().filter_map(spare));
         }
-        all.extend(respell(own, &Spellings::new(architecture, network), network));
+        all.extend(respell(own, &Spellings::new(architecture, component), component));
     }
     let mut files = text_files(model)?;
     files.retain(|name, _| {
@@ -73,7 +78,7 @@ pub(super) fn single_file<'a>(
     Ok(Content::tensors(all, labels))
 }
 
-fn respell<'a>(entries: Vec<Entry<'a>>, spellings: &Spellings, network: Network) -> Vec<Entry<'a>> {
+fn respell<'a>(entries: Vec<Entry<'a>>, spellings: &Spellings, component: Component) -> Vec<Entry<'a>> {
     let mut stacks = BTreeMap::<_, Vec<_>>::new();
     for entry in entries {
         let spelling = spellings.of(&entry.name);
@@ -85,7 +90,7 @@ fn respell<'a>(entries: Vec<Entry<'a>>, spellings: &Spellings, network: Network)
         shape[0] *= parts.len() as i64;
         if transposed {
             shape.reverse();
-        } else if network == Network::Vae && shape.len() == 2 {
+        } else if component == Component::Vae && shape.len() == 2 {
             shape.extend([1, 1]);
         }
         let make = move || match &parts.iter().map(|(_, part)| (part.make)()).collect::<Result<Vec<_>>>()?[..]
@@ -143,27 +148,27 @@ pub(super) fn folder<'a>(
         .iter()
         .filter_map(|(name, text)| Some((name.strip_prefix("tokenizer/")?.to_owned(), text.clone())))
         .collect();
-    for (&network, suffix) in version.text_encoders().iter().zip(["", "_2"]) {
-        let is_second = network == Network::TextEncoder2;
+    for (&component, suffix) in version.text_encoders().iter().zip(["", "_2"]) {
+        let is_second = component == Component::TextEncoder2;
         index[format!("text_encoder{suffix}")] =
             json!(["transformers", if is_second { "CLIPTextModelWithProjection" } else { "CLIPTextModel" }]);
         index[format!("tokenizer{suffix}")] = json!(["transformers", "CLIPTokenizer"]);
         let config = json!({
             "tokenizer_class": "CLIPTokenizer",
-            "model_max_length": architecture.text(network).max_position_embeddings,
+            "model_max_length": architecture.text(component).max_position_embeddings,
             "pad_token": if is_second || version == Version::Sd2 { "!" } else { "<|endoftext|>" },
         });
         let own =
             vocabulary.iter().cloned().chain([("tokenizer_config.json".into(), format!("{config:#}\n"))]);
         texts.extend(own.map(|(name, text)| (format!("tokenizer{suffix}/{name}"), text)));
     }
-    let weights = architecture.networks().into_iter().map(|network| {
-        let mut own = entries(model, parameters, network, kind);
+    let weights = architecture.components().into_iter().map(|component| {
+        let mut own = entries(model, parameters, component, kind);
         // Without it, older versions of transformers start from random weights with only a warning.
         let prefixed =
-            own.iter_mut().filter(|entry| network.is_text() && entry.name != "text_projection.weight");
+            own.iter_mut().filter(|entry| component.is_text() && entry.name != "text_projection.weight");
         prefixed.for_each(|entry| entry.name.insert_str(0, "text_model."));
-        (network.weights().to_owned(), Content::tensors(own, [("format".into(), "pt".into())].into()))
+        (component.weights().to_owned(), Content::tensors(own, [("format".into(), "pt".into())].into()))
     });
     let texts = texts.into_iter().chain([(FOLDER_INDEX.into(), format!("{index:#}\n"))]);
     Ok(weights.chain(texts.map(|(name, text)| (name, Content::Bytes(text.into())))).collect())

@@ -16,7 +16,7 @@ mod vae;
 use anyhow::{Context, Result};
 use coord_job::settings::{Loss, Train};
 use coord_model::families::sd::Architecture;
-use coord_model::{Model, Network};
+use coord_model::{Component, Model};
 pub use diffusion::{Diffusion, Draws};
 pub use sampler::denoise;
 use tch::Kind;
@@ -44,7 +44,7 @@ impl Family for StableDiffusion {
     }
 
     fn denoiser(&self, model: &Model, loaders: Loaders) -> Result<Box<dyn Denoiser>> {
-        Ok(Box::new(unet::Unet::load(loaders(Network::Unet), &architecture(model)?.unet)?))
+        Ok(Box::new(unet::Unet::load(loaders(Component::Unet), &architecture(model)?.unet)?))
     }
 
     fn vae_encoder(&self, model: &Model, at: Loader, tiled: bool) -> Result<Box<dyn VaeEncoder>> {

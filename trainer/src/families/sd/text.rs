@@ -1,7 +1,7 @@
 //! From a prompt's tokens to what the UNet is told, through one text encoder or SDXL's two.
 
 use anyhow::Result;
-use coord_model::Network;
+use coord_model::Component;
 use coord_model::families::sd::{Architecture, Version};
 use tch::{Device, Tensor};
 
@@ -29,12 +29,12 @@ impl ClipEncoders {
             Version::Sdxl => Tap { layers_left_out: 1, is_normed: false },
             _ => Tap { layers_left_out: clip_skip as usize - 1, is_normed: true },
         };
-        let encoder = |&network| Clip::load(loader(network), architecture.text(network), tap);
+        let encoder = |&component| Clip::load(loader(component), architecture.text(component), tap);
         Ok(Self {
             encoders: architecture.version.text_encoders().iter().map(encoder).collect::<Result<_>>()?,
             end,
             positions: architecture.texts[0].max_position_embeddings as usize,
-            device: loader(Network::TextEncoder).placement.device,
+            device: loader(Component::TextEncoder).placement.device,
         })
     }
 }

@@ -23,10 +23,10 @@ use crate::stored::{Index, TensorError};
 use crate::tokens::Tokenizer;
 use crate::weights::Weights;
 use crate::workload::Workload;
-use crate::{ModelError, ModelFiles, Network};
+use crate::{Component, ModelError, ModelFiles};
 
 pub(super) const FAMILY: Family = Family {
-    owns_configs: |files| files.0.contains_key(Network::Unet.config()),
+    owns_configs: |files| files.0.contains_key(Component::Unet.config()),
     read_spec: |files| Ok(Arc::new(Architecture::read(files)?)),
     owns_single_file: single_file::is_stable_diffusion,
     infer_configs: single_file::configs,
@@ -39,20 +39,20 @@ impl ModelSpec for Architecture {
         self.version.name()
     }
 
-    fn denoiser(&self) -> Network {
-        Network::Unet
+    fn denoiser(&self) -> Component {
+        Component::Unet
     }
 
-    fn text_encoders(&self) -> &[Network] {
+    fn text_encoders(&self) -> &[Component] {
         self.version.text_encoders()
     }
 
-    fn layers(&self, network: Network) -> Vec<Layer> {
-        Self::layers(self, network)
+    fn layers(&self, component: Component) -> Vec<Layer> {
+        Self::layers(self, component)
     }
 
-    fn find_weights(&self, network: Network, files: &[&Index]) -> Result<Weights, TensorError> {
-        weights::find(files, &self.layers(network), &Spellings::new(self, network))
+    fn find_weights(&self, component: Component, files: &[&Index]) -> Result<Weights, TensorError> {
+        weights::find(files, &self.layers(component), &Spellings::new(self, component))
     }
 
     fn tokenizer(&self, files: &ModelFiles) -> Result<Box<dyn Tokenizer>, ModelError> {
@@ -84,12 +84,12 @@ impl ModelSpec for Architecture {
     }
 
     /// kohya names SDXL's UNet layers as a single file does, and the others' as diffusers does. Both are in use.
-    fn lora_modules(&self, network: Network) -> HashMap<String, Vec<String>> {
+    fn lora_modules(&self, component: Component) -> HashMap<String, Vec<String>> {
         let is_xl = self.version == Version::Sdxl;
-        let prefix = match network {
-            Network::TextEncoder if is_xl => "lora_te1_text_model",
-            Network::TextEncoder => "lora_te_text_model",
-            Network::TextEncoder2 => "lora_te2_text_model",
+        let prefix = match component {
+            Component::TextEncoder if is_xl => "lora_te1_text_model",
+            Component::TextEncoder => "lora_te_text_model",
+            Component::TextEncoder2 => "lora_te2_text_model",
             _ => "lora_unet",
         };
         let original = unet_paths(&self.unet);
@@ -99,9 +99,9 @@ impl ModelSpec for Architecture {
             let named = |prefix| {
                 paths.into_iter().flatten().map(move |path| format!("{prefix}_{}", path.replace('.', "_")))
             };
-            (path.clone(), named(prefix).chain(named(network.folder())).collect())
+            (path.clone(), named(prefix).chain(named(component.folder())).collect())
         };
-        self.layers(network).into_iter().map(names).collect()
+        self.layers(component).into_iter().map(names).collect()
     }
 
     fn embedding_tensors(&self) -> Vec<(&'static str, u32)> {

@@ -14,7 +14,7 @@ use super::blocks::Block;
 use crate::config::{Prediction, read};
 use crate::files::SCHEDULER;
 use crate::layer::Layer;
-use crate::{ModelError, ModelFiles, Network};
+use crate::{Component, ModelError, ModelFiles};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Version {
@@ -32,11 +32,11 @@ impl Version {
         }
     }
 
-    pub fn text_encoders(self) -> &'static [Network] {
+    pub fn text_encoders(self) -> &'static [Component] {
         if self == Self::Sdxl {
-            &[Network::TextEncoder, Network::TextEncoder2]
+            &[Component::TextEncoder, Component::TextEncoder2]
         } else {
-            &[Network::TextEncoder]
+            &[Component::TextEncoder]
         }
     }
 }
@@ -54,21 +54,21 @@ pub struct Architecture {
 
 impl Architecture {
     pub fn read(files: &ModelFiles) -> Result<Self, ModelError> {
-        let unet: UnetConfig = read(files, Network::Unet.config())?;
+        let unet: UnetConfig = read(files, Component::Unet.config())?;
         let mut texts =
-            vec![TextConfig { projection_dim: None, ..read(files, Network::TextEncoder.config())? }];
+            vec![TextConfig { projection_dim: None, ..read(files, Component::TextEncoder.config())? }];
         let version = match (unet.addition_time_embed_dim, texts[0].hidden_act) {
             (Some(_), _) => Version::Sdxl,
             (None, Activation::Gelu) => Version::Sd2,
             (None, Activation::QuickGelu) => Version::Sd1,
         };
         if version == Version::Sdxl {
-            texts.push(read(files, Network::TextEncoder2.config())?);
+            texts.push(read(files, Component::TextEncoder2.config())?);
         }
         let architecture = Self {
             version,
             unet,
-            vae: read(files, Network::Vae.config())?,
+            vae: read(files, Component::Vae.config())?,
             texts,
             noise: read(files, SCHEDULER)?,
         };
@@ -104,16 +104,16 @@ impl Architecture {
     }
 
     /// `network` is one of [`Version::text_encoders`].
-    pub fn text(&self, network: Network) -> &TextConfig {
-        &self.texts[usize::from(network == Network::TextEncoder2)]
+    pub fn text(&self, component: Component) -> &TextConfig {
+        &self.texts[usize::from(component == Component::TextEncoder2)]
     }
 
     /// Every layer that the network's weight file must hold.
-    pub fn layers(&self, network: Network) -> Vec<Layer> {
+    pub fn layers(&self, component: Component) -> Vec<Layer> {
         let of = |blocks: Vec<Block>| blocks.iter().flat_map(Block::layers).collect::<Vec<_>>();
-        match network {
-            Network::Unet => [self.unet.time_layers(), of(self.unet.blocks())].concat(),
-            Network::Vae => [of(self.vae.encoder()), of(self.vae.decoder())].concat(),
+        match component {
+            Component::Unet => [self.unet.time_layers(), of(self.unet.blocks())].concat(),
+            Component::Vae => [of(self.vae.encoder()), of(self.vae.decoder())].concat(),
             text => self.text(text).layers(),
         }
     }

@@ -35,7 +35,7 @@ struct SizedBlock {
 
 impl UnetCosts {
     pub fn new(Architecture { unet, vae, texts, .. }: &Architecture, workload: &Workload) -> Self {
-        let generated = workload.draws.unwrap_or(workload.size);
+        let generated = workload.generated_size.unwrap_or(workload.size);
         let latent = |(width, height): (u32, u32)| (width / vae.shrink(), height / vae.shrink());
         let tile = if workload.tiled_vae { VAE_TILE } else { u32::MAX };
         let seen_by_vae =

@@ -11,7 +11,7 @@ use crate::families::InferredConfigs;
 use crate::families::sd::config::Version;
 use crate::files::{SCHEDULER, is_text};
 use crate::stored::Index;
-use crate::{ModelError, Network};
+use crate::{Component, ModelError};
 
 /// Every OpenAI and OpenCLIP text encoder, and the UNets after SD 1, have heads this wide.
 const HEAD_WIDTH: u32 = 64;
@@ -84,11 +84,11 @@ pub(crate) fn configs(index: &Index, path: &Path, has_own_vae: bool) -> Result<I
     let shapes =
         Shapes(index.tensors.iter().map(|(name, tensor)| (modern(name), &tensor.shape[..])).collect());
     shapes.side(&format!("{UNET}.input_blocks.0.0.weight"), 0)?;
-    let version = if shapes.has(text_prefix(Version::Sdxl, Network::TextEncoder2)) {
+    let version = if shapes.has(text_prefix(Version::Sdxl, Component::TextEncoder2)) {
         Version::Sdxl
     } else if shapes.has(&format!("{UNET}.label_emb")) {
         return Err(ModelError::Unsupported("it is SDXL's refiner, or lacks its text encoders".into()));
-    } else if shapes.has(text_prefix(Version::Sd2, Network::TextEncoder)) {
+    } else if shapes.has(text_prefix(Version::Sd2, Component::TextEncoder)) {
         Version::Sd2
     } else {
         Version::Sd1
@@ -107,11 +107,11 @@ pub(crate) fn configs(index: &Index, path: &Path, has_own_vae: bool) -> Result<I
     };
     let mut configs = vec![
         (SCHEDULER, scheduler),
-        (Network::Unet.config(), unet(&shapes, version, sample_size)?),
-        (Network::Vae.config(), vae(&shapes, version, has_own_vae)?),
+        (Component::Unet.config(), unet(&shapes, version, sample_size)?),
+        (Component::Vae.config(), vae(&shapes, version, has_own_vae)?),
     ];
-    for &network in version.text_encoders() {
-        configs.push((network.config(), text(&shapes, version, network)?));
+    for &component in version.text_encoders() {
+        configs.push((component.config(), text(&shapes, version, component)?));
     }
     let texts = configs.into_iter().map(|(name, config)| (name.into(), format!("{config:#}\n"))).collect();
     Ok(InferredConfigs { texts, guess })
@@ -182,7 +182,7 @@ fn unet(shapes: &Shapes, version: Version, sample_size: u32) -> Result<Value, Mo
     if version == Version::Sdxl {
         let inputs = shapes.side(&format!("{UNET}.label_emb.0.0.weight"), 1)?;
         let pooled =
-            shapes.side(&format!("{}.ln_final.weight", text_prefix(version, Network::TextEncoder2)), 0)?;
+            shapes.side(&format!("{}.ln_final.weight", text_prefix(version, Component::TextEncoder2)), 0)?;
         config["addition_embed_type"] = "text_time".into();
         config["projection_class_embeddings_input_dim"] = inputs.into();
         config["addition_time_embed_dim"] = (inputs.saturating_sub(pooled) / 6).into();
@@ -208,8 +208,8 @@ fn vae(shapes: &Shapes, version: Version, has_own_vae: bool) -> Result<Value, Mo
     }))
 }
 
-fn text(shapes: &Shapes, version: Version, network: Network) -> Result<Value, ModelError> {
-    let prefix = text_prefix(version, network);
+fn text(shapes: &Shapes, version: Version, component: Component) -> Result<Value, ModelError> {
+    let prefix = text_prefix(version, component);
     let (layers, tokens, widening, activation) = match prefix.ends_with(".model") {
         true => ("transformer.resblocks", "token_embedding", "c_fc", "gelu"),
         false => ("encoder.layers", "embeddings.token_embedding", "fc1", "quick_gelu"),
@@ -218,7 +218,7 @@ fn text(shapes: &Shapes, version: Version, network: Network) -> Result<Value, Mo
         [0, 1].map(|dimension| shapes.side(&format!("{prefix}.{tokens}.weight"), dimension));
     let (width, depth) = (width?, shapes.count(&format!("{prefix}.{layers}")));
     Ok(json!({
-        "architectures": [if network == Network::TextEncoder2 { "CLIPTextModelWithProjection" } else { "CLIPTextModel" }],
+        "architectures": [if component == Component::TextEncoder2 { "CLIPTextModelWithProjection" } else { "CLIPTextModel" }],
         "model_type": "clip_text_model", "vocab_size": vocabulary?, "hidden_size": width, "projection_dim": width,
         "intermediate_size": shapes.side(&format!("{prefix}.{layers}.0.mlp.{widening}.weight"), 0)?,
         // SD 2 stops one layer short of its encoder's 24.

@@ -1,6 +1,6 @@
 use std::collections::HashMap;
 
-use crate::Network;
+use crate::Component;
 use crate::families::sd::blocks::BlockKind;
 use crate::families::sd::config::{Architecture, UnetConfig, Version};
 use crate::layer::join;
@@ -24,28 +24,30 @@ pub struct Spellings {
     is_open_clip: bool,
 }
 
-pub(super) fn text_prefix(version: Version, network: Network) -> &'static str {
-    match (version, network) {
+pub(super) fn text_prefix(version: Version, component: Component) -> &'static str {
+    match (version, component) {
         (Version::Sd1, _) => "cond_stage_model.transformer.text_model",
         (Version::Sd2, _) => "cond_stage_model.model",
-        (Version::Sdxl, Network::TextEncoder2) => "conditioner.embedders.1.model",
+        (Version::Sdxl, Component::TextEncoder2) => "conditioner.embedders.1.model",
         (Version::Sdxl, _) => "conditioner.embedders.0.transformer.text_model",
     }
 }
 
 impl Spellings {
-    pub fn new(architecture: &Architecture, network: Network) -> Self {
+    pub fn new(architecture: &Architecture, component: Component) -> Self {
         let renamed = |rename: &dyn Fn(&str) -> String| {
             architecture
-                .layers(network)
+                .layers(component)
                 .into_iter()
                 .map(|layer| (layer.path.clone(), rename(&layer.path)))
                 .collect()
         };
-        let prefix = text_prefix(architecture.version, network);
-        let (prefix, paths) = match network {
-            Network::Unet => (UNET, unet_paths(&architecture.unet)),
-            Network::Vae => (VAE, renamed(&|path| vae_path(path, architecture.vae.block_out_channels.len()))),
+        let prefix = text_prefix(architecture.version, component);
+        let (prefix, paths) = match component {
+            Component::Unet => (UNET, unet_paths(&architecture.unet)),
+            Component::Vae => {
+                (VAE, renamed(&|path| vae_path(path, architecture.vae.block_out_channels.len())))
+            }
             _ => (prefix, HashMap::new()),
         };
         Self { prefix, paths, is_open_clip: prefix.ends_with(".model") }

@@ -7,9 +7,9 @@ use serde_json::Value;
 use super::{Daemon, Finished, Lora, program, repository};
 
 /// A user's folder, in which `coord` runs. Jobs are known by their names: `a.toml` trains into `out/a`.
-pub struct Desk(tempfile::TempDir);
+pub struct TestDir(tempfile::TempDir);
 
-impl Desk {
+impl TestDir {
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }

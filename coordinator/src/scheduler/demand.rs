@@ -58,7 +58,7 @@ impl Demand {
         let speed_depends_on =
             (&plan_cache.estimator.spec, &workload.trainable, workload.size, settings.train.precision);
         let speed_key = Digest::of(format!("{speed_depends_on:?}"));
-        let spec = Self {
+        let demand = Self {
             speed_key,
             class: speed_key,
             plan_cache,
@@ -71,7 +71,7 @@ impl Demand {
             cluster: settings.cluster.clone(),
             history: History::default(),
         };
-        spec.with_history(History { steps_left: manifest.steps(), ..Default::default() })
+        demand.with_history(History { steps_left: manifest.steps(), ..Default::default() })
     }
 
     pub fn with_history(&self, history: History) -> Self {

@@ -8,7 +8,7 @@ use coord_blobs::{Blob, BlobFolder};
 use coord_proto::worker::command;
 use serde_json::Value;
 
-use crate::support::{Cluster, Daemon, Desk, ENDLESS, PAIR, Passing, Tap, repository, signal, wait_for};
+use crate::support::{Cluster, Daemon, ENDLESS, PAIR, Passing, Tap, TestDir, repository, signal, wait_for};
 
 fn set_aside(cluster: &Cluster, agent: &str) -> Value {
     let agents = cluster.coord("agents --json").json();
@@ -27,14 +27,14 @@ fn spoil_unet(cluster: &Cluster, agent: &str, change: impl Fn(u16) -> u16) {
         .0
         .iter_mut()
         .for_each(|half| *half = change(u16::from_le_bytes(*half)).to_le_bytes());
-    cluster.desk.write(&format!("{agent}/blobs/{name}"), bytes);
+    cluster.dir.write(&format!("{agent}/blobs/{name}"), bytes);
 }
 
 #[test]
 fn a_job_that_crashes_its_only_device_three_times_fails_with_the_cause_and_can_be_resumed() {
     let cluster = Cluster::start();
     let agent = cluster.agent("rig", "--duty 15%");
-    cluster.desk.job("job", ENDLESS);
+    cluster.dir.job("job", ENDLESS);
     let mut submit = cluster.start_coord("submit job.toml");
     let job = submit.wait_to_say(" as job ");
     let mut last = None;
@@ -43,7 +43,7 @@ fn a_job_that_crashes_its_only_device_three_times_fails_with_the_cause_and_can_b
         signal(*last.insert(trainer), name);
     }
     submit.finish().failed(1, &["job failed at step", "rig/cpu", "crashed (signal: 6 (SIGABRT)"]);
-    assert_eq!(cluster.desk.report("job")["state"], "failed");
+    assert_eq!(cluster.dir.report("job")["state"], "failed");
     assert_eq!(set_aside(&cluster, "rig"), Value::Null, "nothing shows that the device is at fault");
 
     cluster.coord(&format!("resume {job}")).succeeded();
@@ -53,22 +53,22 @@ fn a_job_that_crashes_its_only_device_three_times_fails_with_the_cause_and_can_b
 
 #[test]
 fn a_trainer_that_cannot_start_fails_the_job_in_its_own_words() {
-    let desk = Desk::new();
-    desk.job("job", "");
-    let trainer = desk.wrapped_trainer("[[ $* == *serve* ]] && { echo the driver is gone >&2; exit 3; }");
-    let run = Daemon::start(desk.command("run job.toml --device cpu").env("COORD_TRAINER", trainer));
+    let dir = TestDir::new();
+    dir.job("job", "");
+    let trainer = dir.wrapped_trainer("[[ $* == *serve* ]] && { echo the driver is gone >&2; exit 3; }");
+    let run = Daemon::start(dir.command("run job.toml --device cpu").env("COORD_TRAINER", trainer));
     run.finish().failed(1, &["failed at step 0", "the driver is gone"]);
 }
 
 #[test]
 fn a_device_that_keeps_crashing_is_quarantined_across_a_restart_until_it_is_taken_back() {
     let mut cluster = Cluster::start();
-    cluster.desk.write("broken", "");
+    cluster.dir.write("broken", "");
     let script = format!(
         "[[ $* == *serve* && -e {:?} ]] && {{ echo fell off the bus >&2; exit 3; }}",
-        cluster.desk.path("broken")
+        cluster.dir.path("broken")
     );
-    let trainer = cluster.desk.wrapped_trainer(&script);
+    let trainer = cluster.dir.wrapped_trainer(&script);
     let _agents = [
         Daemon::agent(cluster.agent_command("bad", "--duty 15%").env("COORD_TRAINER", trainer)),
         cluster.agent("good", "--duty 15%"),
@@ -80,7 +80,7 @@ fn a_device_that_keeps_crashing_is_quarantined_across_a_restart_until_it_is_take
     cluster.restart(0);
     wait_for("both agents", || (cluster.coord("agents --json").json().as_array()?.len() == 2).then_some(()));
     assert!(set_aside(&cluster, "bad").as_str().unwrap().ends_with("fell off the bus"));
-    fs::remove_file(cluster.desk.path("broken")).unwrap();
+    fs::remove_file(cluster.dir.path("broken")).unwrap();
     cluster.coord("drain bad --undo").succeeded();
     cluster.wait_for_team(&job, &["bad", "good"]);
     cluster.assert_agrees("job");
@@ -115,7 +115,7 @@ fn a_joiner_that_gets_a_duplicated_slot_wrong_is_quarantined_before_it_counts() 
 fn a_trainer_that_beats_but_hangs_is_found_out() {
     let (cluster, tap) = (Cluster::start(), Tap::default());
     let (sender, latents) = std::sync::mpsc::channel::<Vec<PathBuf>>();
-    let cache = BlobFolder::open(cluster.desk.path("stuck/blobs")).unwrap();
+    let cache = BlobFolder::open(cluster.dir.path("stuck/blobs")).unwrap();
     tap.watch(move |_, passing| {
         if let Passing::Command(command::Body::Load(load)) = passing {
             let _ = sender
@@ -141,7 +141,7 @@ fn a_trainer_that_beats_but_hangs_is_found_out() {
 #[test]
 fn a_replica_that_drifts_is_healed() {
     let (cluster, tap) = (Cluster::start(), Tap::default());
-    let cache = BlobFolder::open(cluster.desk.path("odd/blobs")).unwrap();
+    let cache = BlobFolder::open(cluster.dir.path("odd/blobs")).unwrap();
     // It takes slightly larger steps, as if it rounded otherwise.
     tap.watch(move |_, passing| {
         if let Passing::Command(command::Body::Open(open)) = passing {
