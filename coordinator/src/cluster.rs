@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use anyhow::{Result, bail, ensure};
 use coord_blobs::{Blob, BlobStore, Digest};
 use coord_job::Manifest;
-use coord_model::files::is_text;
+use coord_model::files::is_config_file;
 use coord_model::resources::Workload;
 use coord_model::{Model, ModelSpec, read_spec, starting_values};
 use tokio::sync::{Semaphore, watch};
@@ -90,7 +90,7 @@ impl Cluster {
     ) -> Result<(Manifest, Demand)> {
         let manifest = self.read_manifest(manifest).await?;
         for (name, blob) in &manifest.model.files {
-            if uploaded == Uploaded::Everything || is_text(name) {
+            if uploaded == Uploaded::Everything || is_config_file(name) {
                 self.require_blob(name, blob)?;
                 self.blobs.fetch(blob).await?;
             }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use anyhow::Result;
 use coord_job::settings::Settings;
 use coord_job::{Purpose, Randomness};
-use coord_model::parameters::{Parameter, Part};
+use coord_model::parameters::{Parameter, ParameterKind};
 use coord_model::trainable::TrainableSpec;
 use coord_model::{Component, Model, starting_values};
 use tch::{Device, Kind, Tensor};
@@ -60,7 +60,7 @@ impl Parameters {
             (Self { values, sum, trainable, list, leaves: HashMap::new() }, HashMap::new());
         let views = parameters.views(&parameters.values).zip(parameters.views(&parameters.sum));
         for (position, ((parameter, view), (_, gradient))) in views.enumerate() {
-            let leaf = view.detach().set_requires_grad(!parameters.trainable.is_idle(parameter));
+            let leaf = view.detach().set_requires_grad(!parameters.trainable.is_redundant(parameter));
             set_gradient(&leaf, &gradient)?;
             leaves.insert((parameter.component, parameter.path.clone()), (position, leaf));
         }
@@ -95,16 +95,18 @@ fn fresh(parameter: &Parameter, model: &Model, settings: &Settings) -> Result<Te
     let randomness =
         Randomness::new(settings.train.seed, parameter.name.trim_end_matches(".lora_down.weight"), 0);
     let shaped = |values: Vec<f32>| Tensor::from_slice(&values).view(&shape[..]);
-    Ok(match parameter.part {
-        Part::Down(_) => {
+    Ok(match parameter.kind {
+        ParameterKind::Down(_) => {
             let bound = ((count as i64 / shape[0]) as f32).sqrt().recip();
             shaped(randomness.uniform(Purpose::Initialization, count, bound))
         }
-        Part::Up | Part::HyperBias => Tensor::from(0f32),
-        Part::HyperGain => Tensor::from(1f32),
-        Part::HyperWeight => shaped(randomness.normal(Purpose::Initialization, count)) * HYPER_DEVIATION,
-        Part::Weight => read_weight(model.weights(parameter.component), &parameter.path)?,
-        Part::Vectors => match &model.tokenizer.words(&settings.embedding.init)?[..] {
+        ParameterKind::Up | ParameterKind::HyperBias => Tensor::from(0f32),
+        ParameterKind::HyperNormWeight => Tensor::from(1f32),
+        ParameterKind::HyperWeight => {
+            shaped(randomness.normal(Purpose::Initialization, count)) * HYPER_DEVIATION
+        }
+        ParameterKind::Weight => read_weight(model.weights(parameter.component), &parameter.path)?,
+        ParameterKind::Vectors => match &model.tokenizer.words(&settings.embedding.init)?[..] {
             [] => Tensor::from(0f32),
             words => {
                 let rows = (0..shape[0])

@@ -2,7 +2,7 @@
 //! each gradient to the fp32 sum, takes a third of an adapted layer's kernels. With the copy, a whole pass takes five.
 
 use anyhow::Result;
-use coord_model::parameters::{Parameter, Part};
+use coord_model::parameters::{Parameter, ParameterKind};
 use tch::{Kind, Tensor};
 
 use crate::parameters::Parameters;
@@ -21,7 +21,7 @@ pub struct WorkingCopy {
 impl WorkingCopy {
     pub fn new(master: &Parameters, kind: Kind) -> Result<Self> {
         let mut ranges: Vec<_> = master.ranges().collect();
-        ranges.sort_by_key(|(parameter, _)| !matches!(parameter.part, Part::Down(_)));
+        ranges.sort_by_key(|(parameter, _)| !matches!(parameter.kind, ParameterKind::Down(_)));
         let width = ranges.iter().map(|(_, range)| range.end - range.start).fold(0, greatest_common_divisor);
         let rows = ranges.iter().flat_map(|(_, range)| range.start / width..range.end / width);
         let (rows, device) = (Tensor::from_slice(&Vec::from_iter(rows)), master.values.device());

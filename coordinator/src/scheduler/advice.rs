@@ -23,7 +23,7 @@ const PROPOSALS: [Proposal; 4] = [
     ("frozen_weights = \"fp16\"", |workload| {
         workload.weight_bytes = workload.weight_bytes.map(|bytes| bytes.min(2))
     }),
-    ("optimizer = \"adamw8bit\"", |workload| workload.optimizer = OptimizerSize::BytesEach(2)),
+    ("optimizer = \"adamw8bit\"", |workload| workload.optimizer = OptimizerSize::BytesPerParameter(2)),
     ("frozen_weights = \"int8\"", |workload| workload.weight_bytes = [1, 1]),
 ];
 

@@ -16,10 +16,10 @@ impl Settings {
             Method::Lora => TrainableSpec::Lora(trainable::Lora {
                 rank: lora.rank.get(),
                 alpha: lora.alpha(),
-                beyond_attention: lora.targets == Targets::Transformer,
+                adapts_projections: lora.targets == Targets::Transformer,
                 convolutions: lora.convolutions(),
                 text,
-                is_plus: lora.plus_ratio.get() != 1.0,
+                lora_plus: lora.plus_ratio.get() != 1.0,
             }),
             Method::Full => TrainableSpec::Full { text },
             Method::Embedding => TrainableSpec::Embedding { vectors: self.embedding.vectors.get() },
@@ -48,12 +48,12 @@ impl Manifest {
 
     /// How prompts are tokenized while `trainable` is in place.
     pub fn tokenize_options(&self, trainable: &TrainableSpec) -> TokenizeOptions<'_> {
-        let new_word = if let TrainableSpec::Embedding { vectors } = *trainable {
+        let placeholder = if let TrainableSpec::Embedding { vectors } = *trainable {
             Some((self.token(), vectors))
         } else {
             None
         };
-        TokenizeOptions { chunks: self.settings.train.max_tokens.chunks() as usize, new_word }
+        TokenizeOptions { chunks: self.settings.train.max_tokens.chunks() as usize, placeholder }
     }
 
     /// The prompts whose text embeddings are cached while `trainable` is in place, in a fixed order. `None` if the
@@ -95,10 +95,10 @@ impl Manifest {
             trains: !self.only_samples,
             weight_bytes: [(0, spec.denoiser()), (1, Component::TextEncoder)].map(weight_bytes),
             optimizer: match train.optimizer {
-                Optimizer::Adamw => OptimizerSize::BytesEach(8),
-                Optimizer::Adamw8bit => OptimizerSize::BytesEach(2),
-                Optimizer::Lion => OptimizerSize::BytesEach(4),
-                Optimizer::Prodigy => OptimizerSize::BytesEach(11),
+                Optimizer::Adamw => OptimizerSize::BytesPerParameter(8),
+                Optimizer::Adamw8bit => OptimizerSize::BytesPerParameter(2),
+                Optimizer::Lion => OptimizerSize::BytesPerParameter(4),
+                Optimizer::Prodigy => OptimizerSize::BytesPerParameter(11),
                 Optimizer::Adafactor => OptimizerSize::Factored,
             },
             size: largest(self.all_images().map(|image| image.size).collect())
@@ -107,7 +107,7 @@ impl Manifest {
             prompts: self.prompts().map_or(MAX_CACHED_PROMPTS + 1, |prompts| prompts.len()),
             chunks: train.max_tokens.chunks(),
             generated_size,
-            sync_bytes_each: match self.settings.cluster.sync {
+            sync_bytes_per_parameter: match self.settings.cluster.sync {
                 SyncMode::Exact => [0, 4],
                 SyncMode::Compressed => [0, 10],
                 SyncMode::Local => [12, 20],

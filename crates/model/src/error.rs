@@ -16,7 +16,7 @@ pub enum ModelError {
     #[error(
         "`base` is {0}, not a whole model. Name the model that it was made for; to continue training it, name it as `start`"
     )]
-    AddOn(&'static str),
+    AdapterAsBase(&'static str),
     #[error("the model's file has no VAE; name one with vae = \"...\" under [model]")]
     NoVae,
     #[error("`start` does not fit this job: {0}")]

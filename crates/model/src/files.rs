@@ -55,21 +55,21 @@ impl Component {
         }
     }
 
-    pub fn is_text(self) -> bool {
+    pub fn is_text_encoder(self) -> bool {
         matches!(self, Self::TextEncoder | Self::TextEncoder2)
     }
 
     /// Of a model's files, those that hold this network's weights.
     pub fn weight_files<T>(self, files: &BTreeMap<String, T>) -> Vec<(&String, &T)> {
         let folder = self.config().trim_end_matches("config.json");
-        let own: Vec<_> =
-            files.iter().filter(|(name, _)| name.starts_with(folder) && !is_text(name)).collect();
-        if own.is_empty() { files.get_key_value(SINGLE_FILE).into_iter().collect() } else { own }
+        let dedicated: Vec<_> =
+            files.iter().filter(|(name, _)| name.starts_with(folder) && !is_config_file(name)).collect();
+        if dedicated.is_empty() { files.get_key_value(SINGLE_FILE).into_iter().collect() } else { dedicated }
     }
 }
 
 /// Whether it is a config or a part of the tokenizer, which are small and enough to plan with.
-pub fn is_text(name: &str) -> bool {
+pub fn is_config_file(name: &str) -> bool {
     [SCHEDULER, VOCABULARY, MERGES, TOKENIZER].contains(&name)
         || Component::ALL.iter().any(|component| component.config() == name)
 }
@@ -80,36 +80,37 @@ pub struct ModelFiles(pub BTreeMap<String, PathBuf>);
 
 /// Which weights to take when a model has both.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Prefer {
+pub(crate) enum Variant {
     Full,
     Fp16,
 }
 
 /// Pairs of a usual path and the file that stands for it.
-pub(crate) type Chosen = Vec<(String, String)>;
+pub(crate) type SelectedFiles = Vec<(String, String)>;
 
 /// The files of a diffusers folder that coord needs. The configs come first.
-pub(crate) fn select(listed: &[String], prefer: Prefer) -> Result<Chosen, ModelError> {
+pub(crate) fn select(listed: &[String], prefer: Variant) -> Result<SelectedFiles, ModelError> {
     let has = |file: &str| listed.iter().any(|listed| listed == file);
     if has("transformer/config.json") {
         return Err(ModelError::Unsupported("it is built on a transformer, as FLUX and SD 3 are".into()));
     }
-    let networks = Component::ALL
+    let components = Component::ALL
         .into_iter()
         .filter(|&component| component != Component::TextEncoder2 || has(component.config()));
     let tokenizer: &[_] =
         if has(TOKENIZER) && !has(VOCABULARY) { &[TOKENIZER] } else { &[VOCABULARY, MERGES] };
-    let mut chosen = Chosen::new();
-    for text in networks.clone().map(Component::config).chain([SCHEDULER]).chain(tokenizer.iter().copied()) {
-        chosen.push(
+    let mut selected = SelectedFiles::new();
+    for text in components.clone().map(Component::config).chain([SCHEDULER]).chain(tokenizer.iter().copied())
+    {
+        selected.push(
             has(text).then(|| (text.into(), text.into())).ok_or_else(|| ModelError::Missing(text.into()))?,
         );
     }
-    for component in networks {
+    for component in components {
         let folder = component.config().trim_end_matches("config.json");
-        chosen.extend(select_weights(listed, folder, component, prefer)?);
+        selected.extend(select_weights(listed, folder, component, prefer)?);
     }
-    Ok(chosen)
+    Ok(selected)
 }
 
 /// One variant of a network's weights in `folder`, in one file or in shards.
@@ -117,9 +118,9 @@ pub(crate) fn select_weights(
     listed: &[String],
     folder: &str,
     component: Component,
-    prefer: Prefer,
-) -> Result<Chosen, ModelError> {
-    let variants = if prefer == Prefer::Fp16 { [".fp16", ""] } else { ["", ".fp16"] };
+    prefer: Variant,
+) -> Result<SelectedFiles, ModelError> {
+    let variants = if prefer == Variant::Fp16 { [".fp16", ""] } else { ["", ".fp16"] };
     for (extension, variant) in [".safetensors", ".bin"]
         .into_iter()
         .flat_map(|extension| variants.map(|variant| (extension, variant)))
@@ -128,21 +129,21 @@ pub(crate) fn select_weights(
             let stem =
                 file.strip_prefix(folder).and_then(|file| file.strip_suffix(extension)).unwrap_or_default();
             let plain = stem.replace(".fp16", "");
-            let whole = plain.split_once("-0").map_or(&*plain, |(whole, _)| whole);
-            ["diffusion_pytorch_model", "pytorch_model", "model"].contains(&whole)
+            let base_name = plain.split_once("-0").map_or(&*plain, |(base_name, _)| base_name);
+            ["diffusion_pytorch_model", "pytorch_model", "model"].contains(&base_name)
                 && (plain != stem) == (variant == ".fp16")
                 && !plain.contains(['/', '\\'])
         };
         let mut files: Vec<_> = listed.iter().filter(is_wanted).collect();
         files.sort();
-        let usual = |shard| {
+        let standard_name = |shard| {
             if shard == 0 { component.weights().into() } else { format!("{}.{shard}", component.weights()) }
         };
         if !files.is_empty() {
             return Ok(files
                 .into_iter()
                 .zip(0..)
-                .map(|(file, shard)| (usual(shard), file.clone()))
+                .map(|(file, shard)| (standard_name(shard), file.clone()))
                 .collect());
         }
     }
@@ -159,19 +160,24 @@ pub(crate) fn list(folder: &Path) -> Vec<String> {
                 .filter_map(|entry| entry.ok()?.file_name().into_string().ok()),
         )
     };
-    let within =
+    let children =
         |outer: String| names(&folder.join(&outer)).into_iter().map(move |name| format!("{outer}/{name}"));
-    let all = names(folder).into_iter().flat_map(|name| within(name.clone()).chain([name]));
+    let all = names(folder).into_iter().flat_map(|name| children(name.clone()).chain([name]));
     all.filter(|name| folder.join(name).is_file()).collect()
 }
 
 impl ModelFiles {
     pub fn in_folder(folder: &Path) -> Result<Self, ModelError> {
-        Ok(Self::under(folder, &select(&list(folder), Prefer::Full)?))
+        Ok(Self::under(folder, &select(&list(folder), Variant::Full)?))
     }
 
-    pub(crate) fn under(folder: &Path, chosen: &Chosen) -> Self {
-        Self(chosen.iter().map(|(usual, actual)| (usual.clone(), folder.join(actual))).collect())
+    pub(crate) fn under(folder: &Path, selected: &SelectedFiles) -> Self {
+        Self(
+            selected
+                .iter()
+                .map(|(standard_name, actual)| (standard_name.clone(), folder.join(actual)))
+                .collect(),
+        )
     }
 
     pub(crate) fn path(&self, file: &str) -> Result<&Path, ModelError> {
@@ -197,13 +203,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_variant_is_taken_whole_and_safetensors_before_pickles() {
-        let chosen = |files: &[&str], prefer| {
+    fn selects_all_shards_of_one_variant_and_prefers_safetensors() {
+        let selected = |files: &[&str], prefer| {
             let listed: Vec<_> =
                 files.iter().map(|file| format!("unet/diffusion_pytorch_model{file}")).collect();
-            let chosen = select_weights(&listed, "unet/", Component::Unet, prefer).unwrap();
+            let selected = select_weights(&listed, "unet/", Component::Unet, prefer).unwrap();
             Vec::from_iter(
-                chosen.into_iter().map(|(_, file)| file.replace("unet/diffusion_pytorch_model", "")),
+                selected.into_iter().map(|(_, file)| file.replace("unet/diffusion_pytorch_model", "")),
             )
         };
         let shards = ["-00001-of-00002.safetensors", "-00002-of-00002.safetensors"];
@@ -212,8 +218,8 @@ mod tests {
             &[".bin", ".non_ema.safetensors", ".safetensors.index.json", ".fp16-00001-of-00001.safetensors"],
         ]
         .concat();
-        assert_eq!(chosen(&all, Prefer::Full), shards);
-        assert_eq!(chosen(&all, Prefer::Fp16), [".fp16-00001-of-00001.safetensors"]);
-        assert_eq!(chosen(&[".fp16.bin", ".non_ema.safetensors"], Prefer::Full), [".fp16.bin"]);
+        assert_eq!(selected(&all, Variant::Full), shards);
+        assert_eq!(selected(&all, Variant::Fp16), [".fp16-00001-of-00001.safetensors"]);
+        assert_eq!(selected(&[".fp16.bin", ".non_ema.safetensors"], Variant::Full), [".fp16.bin"]);
     }
 }

@@ -11,7 +11,7 @@ use std::{env, fs};
 use coord_download::{DownloadError, Http, Progress};
 use serde::Deserialize;
 
-use crate::files::{Chosen, is_text, list};
+use crate::files::{SelectedFiles, is_config_file, list};
 use crate::{ModelError, ModelFiles};
 
 /// The hub's response to `/api/models/ID/revision/REVISION`.
@@ -72,7 +72,7 @@ impl Hub {
         &self,
         id: &str,
         revision: &str,
-        choose: impl Fn(&[String]) -> Result<Chosen, ModelError>,
+        choose: impl Fn(&[String]) -> Result<SelectedFiles, ModelError>,
         validate: impl Fn(&ModelFiles) -> Result<(), ModelError>,
         progress: Progress<'_>,
     ) -> Result<(ModelFiles, String), ModelError> {
@@ -111,7 +111,7 @@ impl Hub {
         let snapshot = repository.join("snapshots").join(&sha);
         let files = ModelFiles::under(&snapshot, &chosen);
         for (standard_name, file) in &chosen {
-            if !is_text(standard_name) {
+            if !is_config_file(standard_name) {
                 validate(&files)?;
             }
             let lfs =

@@ -60,7 +60,7 @@ impl Layer {
         Self { role: Role::Convolution, ..self }
     }
 
-    pub(crate) fn under(self, prefix: &str) -> Self {
+    pub(crate) fn with_prefix(self, prefix: &str) -> Self {
         Self { path: join(prefix, &self.path), ..self }
     }
 
@@ -72,7 +72,7 @@ impl Layer {
 
     /// The number of values in its `weight`.
     pub fn weights(&self) -> u64 {
-        self.shape.iter().map(|&side| u64::from(side)).product()
+        self.shape.iter().map(|&dim| u64::from(dim)).product()
     }
 }
 

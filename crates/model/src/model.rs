@@ -23,16 +23,17 @@ impl Model {
         let spec = read_spec(files)?;
         let (mut indices, mut weights) = (HashMap::new(), HashMap::new());
         for component in spec.components() {
-            let own = component.weight_files(&files.0);
-            for &(name, path) in &own {
+            let component_files = component.weight_files(&files.0);
+            for &(name, path) in &component_files {
                 if !indices.contains_key(name) {
                     indices
                         .insert(name, Index::read(path).map_err(|problem| ModelError::file(name, problem))?);
                 }
             }
-            let (first, _) = own.first().ok_or_else(|| ModelError::Missing(component.weights().into()))?;
-            let own: Vec<_> = own.iter().map(|(name, _)| &indices[name]).collect();
-            let found = spec.find_weights(component, &own);
+            let (first, _) =
+                component_files.first().ok_or_else(|| ModelError::Missing(component.weights().into()))?;
+            let component_indices: Vec<_> = component_files.iter().map(|(name, _)| &indices[name]).collect();
+            let found = spec.find_weights(component, &component_indices);
             weights.insert(component, found.map_err(|problem| ModelError::file(first, problem))?);
         }
         Ok(Self { tokenizer: spec.tokenizer(files)?, files: files.clone(), spec, weights })

@@ -8,7 +8,7 @@ use crate::trainable::{Hypernetwork, Lora, Nonlinearity, TrainableSpec};
 
 /// A parameter's role, which decides its initial value.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Part {
+pub enum ParameterKind {
     /// With the LoRA's alpha for that layer.
     Down(f64),
     Up,
@@ -17,7 +17,7 @@ pub enum Part {
     /// A textual inversion's vectors.
     Vectors,
     HyperWeight,
-    HyperGain,
+    HyperNormWeight,
     HyperBias,
 }
 
@@ -29,30 +29,30 @@ pub struct Parameter {
     /// Its name in the exported file.
     pub name: String,
     pub shape: Vec<u32>,
-    pub part: Part,
+    pub kind: ParameterKind,
     /// Whether LoRA+ raises its learning rate.
-    pub is_boosted: bool,
+    pub has_lora_plus_rate: bool,
 }
 
 impl Parameter {
-    fn new(component: Component, name: String, shape: Vec<u32>, part: Part) -> Self {
-        Self { component, path: name.clone(), name, shape, part, is_boosted: false }
+    fn new(component: Component, name: String, shape: Vec<u32>, kind: ParameterKind) -> Self {
+        Self { component, path: name.clone(), name, shape, kind, has_lora_plus_rate: false }
     }
 
     pub fn count(&self) -> u64 {
-        self.shape.iter().map(|&side| u64::from(side)).product()
+        self.shape.iter().map(|&dim| u64::from(dim)).product()
     }
 
     /// Parameters of one group lie together, and share a learning rate.
     pub fn group(&self) -> (bool, bool) {
-        (self.component.is_text() && self.part != Part::Vectors, self.is_boosted)
+        (self.component.is_text_encoder() && self.kind != ParameterKind::Vectors, self.has_lora_plus_rate)
     }
 }
 
 impl TrainableSpec {
     pub fn parameters(&self, spec: &dyn ModelSpec) -> Vec<Parameter> {
         let text_encoders = spec.text_encoders().iter().copied().filter(|_| self.changes_text());
-        let networks = [spec.denoiser()].into_iter().chain(text_encoders);
+        let components = [spec.denoiser()].into_iter().chain(text_encoders);
         let mut parameters: Vec<_> = match self {
             Self::Nothing => Vec::new(),
             Self::Lora(lora) => {
@@ -61,26 +61,28 @@ impl TrainableSpec {
                     let adapted = spec.layers(component).into_iter().filter(|layer| self.adapts(layer));
                     adapted.flat_map(move |layer| lora.factors(component, &layer, &modules[&layer.path][0]))
                 };
-                networks.flat_map(factors).collect()
+                components.flat_map(factors).collect()
             }
             Self::Full { .. } => {
                 let weights = |component| {
                     let tensors = spec.layers(component).into_iter().flat_map(|layer| layer.tensors());
-                    tensors.map(move |(name, shape)| Parameter::new(component, name, shape, Part::Weight))
+                    tensors.map(move |(name, shape)| {
+                        Parameter::new(component, name, shape, ParameterKind::Weight)
+                    })
                 };
-                networks.flat_map(weights).collect()
+                components.flat_map(weights).collect()
             }
             &Self::Embedding { vectors } => {
                 let rows = |(&component, (name, width)): (_, (&str, _))| Parameter {
                     path: Self::VECTORS.into(),
-                    ..Parameter::new(component, name.into(), vec![vectors, width], Part::Vectors)
+                    ..Parameter::new(component, name.into(), vec![vectors, width], ParameterKind::Vectors)
                 };
                 spec.text_encoders().iter().zip(spec.embedding_tensors()).map(rows).collect()
             }
-            Self::Hypernetwork(shape) => spec
+            Self::Hypernetwork(config) => spec
                 .context_widths()
                 .into_iter()
-                .flat_map(|width| shape.pair(spec.denoiser(), width))
+                .flat_map(|width| config.key_value_mlps(spec.denoiser(), width))
                 .collect(),
         };
         parameters.sort_by_key(Parameter::group);
@@ -89,12 +91,12 @@ impl TrainableSpec {
 
     /// A bias that only shifts all the keys alike changes no attention. Its gradient is nothing but
     /// rounding, which differs between fleets and which Adam would enlarge to whole steps.
-    pub fn is_idle(&self, parameter: &Parameter) -> bool {
+    pub fn is_redundant(&self, parameter: &Parameter) -> bool {
         match (self, &Vec::from_iter(parameter.path.split('.'))[..]) {
             (Self::Full { .. }, [.., "k_proj", "bias"]) => true,
-            (Self::Hypernetwork(shape), [_, "0", _, module, "bias"]) => {
-                let last = shape.stages().last().map(|stage| stage.norm.unwrap_or(stage.linear));
-                module.parse().ok() == last || shape.activation == Nonlinearity::Linear && !shape.layer_norm
+            (Self::Hypernetwork(config), [_, "0", _, module, "bias"]) => {
+                let last = config.stages().last().map(|stage| stage.norm.unwrap_or(stage.linear));
+                module.parse().ok() == last || config.activation == Nonlinearity::Linear && !config.layer_norm
             }
             _ => false,
         }
@@ -106,31 +108,39 @@ impl Lora {
     fn factors(&self, component: Component, layer: &Layer, module: &str) -> [Parameter; 2] {
         let kernel = &layer.shape[2..];
         let (rank, alpha) = self.convolutions.filter(|_| kernel == [3, 3]).unwrap_or((self.rank, self.alpha));
-        let down = ("down", [&[rank, layer.shape[1]], kernel].concat(), Part::Down(alpha));
-        let up = ("up", [vec![layer.shape[0], rank], vec![1; kernel.len()]].concat(), Part::Up);
-        [down, up].map(|(factor, shape, part)| Parameter {
+        let down = ("down", [&[rank, layer.shape[1]], kernel].concat(), ParameterKind::Down(alpha));
+        let up = ("up", [vec![layer.shape[0], rank], vec![1; kernel.len()]].concat(), ParameterKind::Up);
+        [down, up].map(|(factor, shape, kind)| Parameter {
             path: format!("{}.{factor}", layer.path),
-            is_boosted: self.is_plus && part == Part::Up,
-            ..Parameter::new(component, format!("{module}.lora_{factor}.weight"), shape, part)
+            has_lora_plus_rate: self.lora_plus && kind == ParameterKind::Up,
+            ..Parameter::new(component, format!("{module}.lora_{factor}.weight"), shape, kind)
         })
     }
 }
 
 impl Hypernetwork {
     /// The network for the keys, then that for the values.
-    fn pair(&self, component: Component, width: u32) -> Vec<Parameter> {
+    fn key_value_mlps(&self, component: Component, width: u32) -> Vec<Parameter> {
         let mut parameters = Vec::new();
-        for side in 0..2 {
-            let mut add = |module, shape: Vec<u32>, part| {
-                let name = |tensor| format!("{width}.{side}.linear.{module}.{tensor}");
-                parameters.push(Parameter::new(component, name("bias"), shape[..1].into(), Part::HyperBias));
-                parameters.push(Parameter::new(component, name("weight"), shape, part));
+        for mlp in 0..2 {
+            let mut add = |module, shape: Vec<u32>, kind| {
+                let name = |tensor| format!("{width}.{mlp}.linear.{module}.{tensor}");
+                parameters.push(Parameter::new(
+                    component,
+                    name("bias"),
+                    shape[..1].into(),
+                    ParameterKind::HyperBias,
+                ));
+                parameters.push(Parameter::new(component, name("weight"), shape, kind));
             };
-            for (stage, sides) in self.stages().into_iter().zip(self.layers.windows(2)) {
-                let [inputs, outputs] =
-                    [sides[0], sides[1]].map(|multiple| ((f64::from(width) * multiple) as u32).max(1));
-                add(stage.linear, vec![outputs, inputs], Part::HyperWeight);
-                stage.norm.into_iter().for_each(|norm| add(norm, vec![outputs], Part::HyperGain));
+            for (stage, multiples) in self.stages().into_iter().zip(self.layers.windows(2)) {
+                let [inputs, outputs] = [multiples[0], multiples[1]]
+                    .map(|multiple| ((f64::from(width) * multiple) as u32).max(1));
+                add(stage.linear, vec![outputs, inputs], ParameterKind::HyperWeight);
+                stage
+                    .norm
+                    .into_iter()
+                    .for_each(|norm| add(norm, vec![outputs], ParameterKind::HyperNormWeight));
             }
         }
         parameters

@@ -39,23 +39,25 @@ impl WeightCount {
 
 impl ResourceEstimator {
     pub fn new(spec: Arc<dyn ModelSpec>, workload: Workload) -> Self {
-        let [denoiser, text_encoders] = [&[spec.denoiser()], spec.text_encoders()].map(|networks| {
-            let layers: Vec<_> = networks.iter().flat_map(|&component| spec.layers(component)).collect();
+        let [denoiser, text_encoders] = [&[spec.denoiser()], spec.text_encoders()].map(|components| {
+            let layers: Vec<_> = components.iter().flat_map(|&component| spec.layers(component)).collect();
             WeightCount { total: total_weights(&layers), largest_tensor: largest_weight(&layers) }
         });
         let list = workload.trainable.parameters(&*spec);
         let parameters = list.iter().map(Parameter::count).sum();
-        let piece = OPTIMIZER_PIECE.min(parameters);
+        let chunk = OPTIMIZER_CHUNK.min(parameters);
         let (optimizer_bytes, largest_update) = match workload.optimizer {
-            OptimizerSize::BytesEach(bytes) => (bytes * parameters, piece),
+            OptimizerSize::BytesPerParameter(bytes) => (bytes * parameters, chunk),
             OptimizerSize::Factored => {
-                let means = |one: &Parameter| match one.shape[..] {
-                    [.., rows, columns] => one.count() / u64::from(rows) + one.count() / u64::from(columns),
-                    _ => one.count(),
+                let means = |parameter: &Parameter| match parameter.shape[..] {
+                    [.., rows, columns] => {
+                        parameter.count() / u64::from(rows) + parameter.count() / u64::from(columns)
+                    }
+                    _ => parameter.count(),
                 };
                 (
                     4 * list.iter().map(means).sum::<u64>(),
-                    list.iter().map(Parameter::count).fold(piece, u64::max),
+                    list.iter().map(Parameter::count).fold(chunk, u64::max),
                 )
             }
         };
@@ -94,7 +96,7 @@ impl ResourceEstimator {
     }
 
     /// The frozen weights, any cached text embeddings, and any 16-bit copy of the parameters.
-    fn networks(&self, setup: &Setup) -> u64 {
+    fn model_bytes(&self, setup: &Setup) -> u64 {
         let [denoiser_bytes, text_bytes] = self.workload.frozen_bytes(setup);
         let embeddings = self.workload.prompts as u64 * self.costs.text_embedding_values();
         let text = match self.workload.runs_text_encoders() {
@@ -108,19 +110,20 @@ impl ResourceEstimator {
     /// The parameters, their gradients, the optimizer's state and, on the host, the buffers for gradient exchange.
     fn state(&self, setup: &Setup) -> u64 {
         let optimizer = if setup.host_optimizer && !setup.is_host { 0 } else { self.optimizer_bytes };
-        let exchange = u64::from(setup.is_host) * self.workload.sync_bytes_each[usize::from(setup.is_shared)];
+        let exchange =
+            u64::from(setup.is_host) * self.workload.sync_bytes_per_parameter[usize::from(setup.is_shared)];
         optimizer + self.parameters * (8 + exchange)
     }
 
     fn loading(&self, setup: &Setup) -> u64 {
         let text = &self.text_encoders;
-        let text_alone = match self.workload.runs_text_encoders() {
+        let text_only = match self.workload.runs_text_encoders() {
             true => self.state(setup) + text.total * self.workload.frozen_bytes(setup)[1],
             // Prompts are encoded for the cache before any state exists, with the weights as they were saved.
             false => text.total * self.workload.weight_bytes[1],
         };
-        let loaded = self.state(setup) + self.networks(setup);
-        (text_alone + text.conversion_bytes()).max(loaded + self.denoiser.conversion_bytes())
+        let loaded = self.state(setup) + self.model_bytes(setup);
+        (text_only + text.conversion_bytes()).max(loaded + self.denoiser.conversion_bytes())
     }
 
     fn training(&self, setup: &Setup) -> u64 {
@@ -136,15 +139,17 @@ impl ResourceEstimator {
         let copy = Some(4 * self.parameters + self.optimizer_bytes)
             .filter(|&bytes| setup.is_shared || bytes <= COPIED_STATE_BYTES);
         let saving = u64::from(setup.is_host) * copy.unwrap_or(0);
-        self.state(setup) + self.networks(setup) + self.costs.training_pass(setup).max(updating).max(saving)
+        self.state(setup)
+            + self.model_bytes(setup)
+            + self.costs.training_pass(setup).max(updating).max(saving)
     }
 
     fn generation(&self, setup: &Setup) -> u64 {
         if self.workload.generated_size.is_none() {
             return 0;
         }
-        let sampling = self.networks(setup) + self.costs.sampling_pass(setup);
-        let beside_vae = if setup.unload_to_decode { 0 } else { self.networks(setup) };
-        self.state(setup) + sampling.max(beside_vae + self.costs.vae_decoding(setup))
+        let sampling = self.model_bytes(setup) + self.costs.sampling_pass(setup);
+        let resident = if setup.unload_to_decode { 0 } else { self.model_bytes(setup) };
+        self.state(setup) + sampling.max(resident + self.costs.vae_decoding(setup))
     }
 }

@@ -8,7 +8,9 @@ use tempfile::TempDir;
 
 use crate::config::Prediction;
 use crate::families::{InferredConfigs, infer_configs, read_spec};
-use crate::files::{Chosen, Prefer, SCHEDULER, SINGLE_FILE, START, is_text, list, select, select_weights};
+use crate::files::{
+    SCHEDULER, SINGLE_FILE, START, SelectedFiles, Variant, is_config_file, list, select, select_weights,
+};
 use crate::hub::Hub;
 use crate::stored::Index;
 use crate::{Component, ModelError, ModelFiles};
@@ -18,7 +20,7 @@ const EXTENSIONS: [&str; 5] = [".safetensors", ".ckpt", ".bin", ".pt", ".pth"];
 /// A path or a hub id.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelLocation {
-    pub written: String,
+    pub name_or_path: String,
     /// The same, read as a path.
     pub path: PathBuf,
 }
@@ -43,100 +45,105 @@ pub struct Source {
     pub files: ModelFiles,
     pub warnings: Vec<String>,
     /// Holds the configs that were worked out or changed.
-    scratch: TempDir,
+    temp_dir: TempDir,
 }
 
 /// Whatever is on the hub is downloaded unless it is cached.
-pub fn locate(wanted: &ModelRequest, progress: Progress<'_>) -> Result<Source, ModelError> {
-    let scratch = tempfile::tempdir().map_err(|error| ModelError::file("temporary folder", error))?;
-    let whole = wanted.base.path.canonicalize().unwrap_or_default();
-    let name = whole.file_name().map_or(wanted.base.written.clone(), |name| name.to_string_lossy().into());
-    let (files, revision) = find(&wanted.base, wanted.revision.as_deref(), SINGLE_FILE, select, progress)?;
-    let mut source = Source { name, revision, files, warnings: Vec::new(), scratch };
+pub fn locate(request: &ModelRequest, progress: Progress<'_>) -> Result<Source, ModelError> {
+    let temp_dir = tempfile::tempdir().map_err(|error| ModelError::file("temporary folder", error))?;
+    let canonical = request.base.path.canonicalize().unwrap_or_default();
+    let name =
+        canonical.file_name().map_or(request.base.name_or_path.clone(), |name| name.to_string_lossy().into());
+    let (files, revision) = find(&request.base, request.revision.as_deref(), SINGLE_FILE, select, progress)?;
+    let mut source = Source { name, revision, files, warnings: Vec::new(), temp_dir };
 
     if let Some(path) = source.files.0.get(SINGLE_FILE).cloned() {
         let index = Index::read(&path)
             .map_err(|problem| ModelError::file(&format!("file {}", source.name), problem))?;
-        let InferredConfigs { texts, guess } = infer_configs(&index, &path, wanted.vae.is_some())?;
-        source.warnings.extend(guess.filter(|_| wanted.prediction.is_none()));
+        let InferredConfigs { texts, warning } = infer_configs(&index, &path, request.vae.is_some())?;
+        source.warnings.extend(warning.filter(|_| request.prediction.is_none()));
         texts.into_iter().try_for_each(|(name, text)| source.write(&name, text))?;
     }
-    if let Some(vae) = &wanted.vae {
+    if let Some(vae) = &request.vae {
         let choose = |listed: &[String], prefer| {
             select_weights(listed, "", Component::Vae, prefer)
                 .or_else(|_| select_weights(listed, "vae/", Component::Vae, prefer))
         };
-        source.files.0.retain(|name, _| !name.starts_with("vae/") || is_text(name));
+        source.files.0.retain(|name, _| !name.starts_with("vae/") || is_config_file(name));
         source.files.0.extend(find(vae, None, Component::Vae.weights(), choose, progress)?.0.0);
     }
-    if wanted.prediction.is_some() || wanted.zero_terminal_snr.is_some() {
+    if request.prediction.is_some() || request.zero_terminal_snr.is_some() {
         let mut config: Map<String, Value> = source.files.json(SCHEDULER)?;
-        config.extend(wanted.prediction.map(|kind| ("prediction_type".into(), kind.name().into())));
-        config.extend(wanted.zero_terminal_snr.map(|is_so| ("rescale_betas_zero_snr".into(), is_so.into())));
+        config.extend(request.prediction.map(|kind| ("prediction_type".into(), kind.name().into())));
+        config.extend(
+            request.zero_terminal_snr.map(|enabled| ("rescale_betas_zero_snr".into(), enabled.into())),
+        );
         source.write(SCHEDULER, format!("{:#}\n", Value::from(config)))?;
     }
-    source.files.0.extend(wanted.start.clone().map(|path| (START.into(), path)));
+    source.files.0.extend(request.start.clone().map(|path| (START.into(), path)));
     Ok(source)
 }
 
 impl Source {
     fn write(&mut self, name: &str, text: String) -> Result<(), ModelError> {
-        let path = self.scratch.path().join(name.replace('/', "-"));
+        let path = self.temp_dir.path().join(name.replace('/', "-"));
         std::fs::write(&path, text).map_err(|error| ModelError::file(name, error))?;
         self.files.0.insert(name.into(), path);
         Ok(())
     }
 }
 
-/// One file goes by the name `alone`; of a folder, `choose` picks the files.
+/// One file goes by the name `single_file_name`; of a folder, `choose` picks the files.
 fn find(
-    named: &ModelLocation,
+    location: &ModelLocation,
     revision: Option<&str>,
-    alone: &str,
-    choose: impl Fn(&[String], Prefer) -> Result<Chosen, ModelError>,
+    single_file_name: &str,
+    choose: impl Fn(&[String], Variant) -> Result<SelectedFiles, ModelError>,
     progress: Progress<'_>,
 ) -> Result<(ModelFiles, Option<String>), ModelError> {
-    let ModelLocation { written, path } = named;
+    let ModelLocation { name_or_path, path } = location;
     if path.is_dir() {
-        return Ok((ModelFiles::under(path, &choose(&list(path), Prefer::Full)?), None));
+        return Ok((ModelFiles::under(path, &choose(&list(path), Variant::Full)?), None));
     }
     if path.is_file() {
-        return Ok((ModelFiles([(alone.into(), path.clone())].into()), None));
+        return Ok((ModelFiles([(single_file_name.into(), path.clone())].into()), None));
     }
     // `models/sd` where `models` exists is a mistyped path, not a hub id.
-    let first_folder = path.ancestors().nth(written.matches('/').count());
-    let (id, file) = hub_id(written)
+    let first_folder = path.ancestors().nth(name_or_path.matches('/').count());
+    let (id, file) = hub_id(name_or_path)
         .filter(|_| !first_folder.is_some_and(Path::is_dir))
         .ok_or(ModelError::NoSuchPath(path.clone()))?;
     let choose = |listed: &[String]| match file {
-        Some(file) if listed.iter().any(|listed| listed == file) => Ok(vec![(alone.into(), file.into())]),
+        Some(file) if listed.iter().any(|listed| listed == file) => {
+            Ok(vec![(single_file_name.into(), file.into())])
+        }
         Some(file) => Err(ModelError::Missing(file.into())),
         // Half the download, and what mixed-precision training would round to anyway.
-        None => choose(listed, Prefer::Fp16),
+        None => choose(listed, Variant::Fp16),
     };
     // A model that cannot be trained is refused before gigabytes of it are downloaded.
-    let vet = |configs: &ModelFiles| {
+    let validate = |configs: &ModelFiles| {
         if configs.0.contains_key(SCHEDULER) { read_spec(configs).map(drop) } else { Ok(()) }
     };
     let (files, commit) =
-        Hub::from_environment().fetch(id, revision.unwrap_or("main"), choose, vet, progress)?;
+        Hub::from_environment().fetch(id, revision.unwrap_or("main"), choose, validate, progress)?;
     Ok((files, Some(commit)))
 }
 
 /// `owner/model`, and perhaps the path of one file in it.
-fn hub_id(written: &str) -> Option<(&str, Option<&str>)> {
+fn hub_id(name_or_path: &str) -> Option<(&str, Option<&str>)> {
     let is_name = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric())
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    let is_file = EXTENSIONS.iter().any(|extension| written.ends_with(extension));
-    let parts: Vec<_> = written.split('/').collect();
+    let is_file = EXTENSIONS.iter().any(|extension| name_or_path.ends_with(extension));
+    let parts: Vec<_> = name_or_path.split('/').collect();
     match parts[..] {
         _ if !parts.iter().all(|part| is_name(part)) => None,
-        [_, _] if !is_file => Some((written, None)),
-        [owner, model, _, ..] if is_file => {
-            written.split_at_checked(owner.len() + model.len() + 1).map(|(id, file)| (id, Some(&file[1..])))
-        }
+        [_, _] if !is_file => Some((name_or_path, None)),
+        [owner, model, _, ..] if is_file => name_or_path
+            .split_at_checked(owner.len() + model.len() + 1)
+            .map(|(id, file)| (id, Some(&file[1..]))),
         _ => None,
     }
 }

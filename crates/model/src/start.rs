@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use crate::error::StartError;
 use crate::files::START;
 use crate::model::Model;
-use crate::parameters::{Parameter, Part};
+use crate::parameters::{Parameter, ParameterKind};
 use crate::spec::ModelSpec;
 use crate::stored::{Index, TensorError, TensorInfo};
 use crate::trainable::{Lora, TrainableSpec};
@@ -51,7 +51,7 @@ fn by_name(index: &Index, parameters: &[Parameter]) -> Result<Values, StartError
 /// A tensor's module, and which of `down`, `up` and `alpha` it is. The module is named as in
 /// [`ModelSpec::lora_modules`].
 fn parse<'a>(name: &str, spec: &dyn ModelSpec) -> Option<(String, &'a str)> {
-    let endings = [
+    let suffixes = [
         (".lora_down.weight", "down"),
         (".lora_up.weight", "up"),
         (".alpha", "alpha"),
@@ -65,15 +65,15 @@ fn parse<'a>(name: &str, spec: &dyn ModelSpec) -> Option<(String, &'a str)> {
         ("_lora.up.weight", "up"),
     ];
     let (module, part) =
-        endings.iter().find_map(|(ending, part)| Some((name.strip_suffix(ending)?, *part)))?;
+        suffixes.iter().find_map(|(suffix, part)| Some((name.strip_suffix(suffix)?, *part)))?;
     if module.starts_with("lora_") {
         return Some((module.into(), part));
     }
     let module = module.trim_start_matches("base_model.model.");
-    let within =
+    let strip_component =
         |component: Component| Some((component, module.strip_prefix(component.folder())?.strip_prefix('.')?));
     let (component, path) =
-        spec.components().into_iter().find_map(within).unwrap_or((spec.denoiser(), module));
+        spec.components().into_iter().find_map(strip_component).unwrap_or((spec.denoiser(), module));
     let path = format!("{}$", path.trim_start_matches("text_model."))
         .replace(".processor", "")
         .replace("to_out$", "to_out.0");
@@ -81,19 +81,19 @@ fn parse<'a>(name: &str, spec: &dyn ModelSpec) -> Option<(String, &'a str)> {
 }
 
 fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result<Values, StartError> {
-    let everything = Lora {
+    let all_targets = Lora {
         rank: 1,
         alpha: 1.0,
-        beyond_attention: true,
+        adapts_projections: true,
         convolutions: Some((1, 1.0)),
         text: true,
-        is_plus: false,
+        lora_plus: false,
     };
-    let possible = TrainableSpec::Lora(everything).parameters(spec);
+    let possible = TrainableSpec::Lora(all_targets).parameters(spec);
     let names: HashMap<_, _> =
         spec.components().into_iter().map(|component| (component, spec.lora_modules(component))).collect();
     let mut layers = HashMap::new();
-    for down in possible.iter().filter(|parameter| parameter.part != Part::Up) {
+    for down in possible.iter().filter(|parameter| parameter.kind != ParameterKind::Up) {
         let path = down.path.trim_end_matches(".down");
         layers.extend(names[&down.component][path].iter().map(|module| (module, down)));
     }
@@ -108,10 +108,13 @@ fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result
         }
         modules.entry(&down.name).or_default().insert(part, tensor);
     }
-    let own: HashMap<_, _> = parameters.iter().map(|parameter| (&parameter.name, parameter)).collect();
+    let job_parameters: HashMap<_, _> =
+        parameters.iter().map(|parameter| (&parameter.name, parameter)).collect();
     let mut values = Values::new();
     for (name, parts) in modules {
-        let Some((down, up)) = own.get(name).zip(own.get(&name.replace(".lora_down.", ".lora_up."))) else {
+        let Some((down, up)) =
+            job_parameters.get(name).zip(job_parameters.get(&name.replace(".lora_down.", ".lora_up.")))
+        else {
             return Err(StartError::Untrained(name.clone()));
         };
         let (saved_down, saved_up) =
@@ -122,8 +125,8 @@ fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result
             return Err(StartError::Rank { name: name.clone(), key, rank });
         }
         let alpha = parts.get("alpha").and_then(|alpha| alpha.scalar()).filter(|&alpha| alpha > 0.0);
-        let Part::Down(own_alpha) = down.part else { continue };
-        let factor = alpha.or(declared_alpha(index, down)).unwrap_or(rank.into()) / own_alpha;
+        let ParameterKind::Down(job_alpha) = down.kind else { continue };
+        let factor = alpha.or(declared_alpha(index, down)).unwrap_or(rank.into()) / job_alpha;
         for (parameter, saved, factor) in [(down, saved_down, 1.0), (up, saved_up, factor)] {
             let tensor = saved.shaped(&parameter.name, &parameter.shape).map_err(other_family)?;
             values.insert(parameter.name.clone(), StartingValue { tensor, factor });

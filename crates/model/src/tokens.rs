@@ -11,7 +11,7 @@ pub struct TokenizeOptions<'a> {
     /// A long caption is split into this many chunks, which are encoded separately.
     pub chunks: usize,
     /// A trained embedding's word, and the number of its vectors.
-    pub new_word: Option<(&'a str, u32)>,
+    pub placeholder: Option<(&'a str, u32)>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -19,7 +19,7 @@ pub struct Tokens {
     /// The ids for all of the model's text encoders, in a layout that only its family needs to know.
     pub ids: Vec<u32>,
     /// How many tokens were truncated.
-    pub cut: usize,
+    pub truncated: usize,
 }
 
 pub trait Tokenizer: Send + Sync {

@@ -24,12 +24,12 @@ pub struct Lora {
     pub rank: u32,
     pub alpha: f64,
     /// Also the feed-forward layers and the transformers' own projections.
-    pub beyond_attention: bool,
+    pub adapts_projections: bool,
     /// LoCon: the rank and alpha of 3x3 convolutions. The layers beside them get the ordinary ones.
     pub convolutions: Option<(u32, f64)>,
     pub text: bool,
     /// LoRA+: whether the `up` factors have a rate of their own.
-    pub is_plus: bool,
+    pub lora_plus: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -74,7 +74,7 @@ impl TrainableSpec {
         match layer.role {
             Role::Fixed => false,
             Role::Attention => true,
-            Role::Projection => lora.beyond_attention,
+            Role::Projection => lora.adapts_projections,
             Role::Convolution => lora.convolutions.is_some(),
         }
     }
@@ -83,7 +83,7 @@ impl TrainableSpec {
 /// One layer of a hypernetwork, by the numbers that A1111 gives its modules.
 pub struct Stage {
     pub linear: usize,
-    pub is_activated: bool,
+    pub has_activation: bool,
     pub norm: Option<usize>,
 }
 
@@ -92,10 +92,10 @@ impl Hypernetwork {
     pub fn stages(&self) -> Vec<Stage> {
         let mut next = 0;
         let stage = |layer| {
-            let is_activated = self.activation != Nonlinearity::Linear && layer + 1 < self.layers.len();
-            let (linear, norm) = (next, next + 1 + usize::from(is_activated));
+            let has_activation = self.activation != Nonlinearity::Linear && layer + 1 < self.layers.len();
+            let (linear, norm) = (next, next + 1 + usize::from(has_activation));
             next = norm + usize::from(self.layer_norm);
-            Stage { linear, is_activated, norm: self.layer_norm.then_some(norm) }
+            Stage { linear, has_activation, norm: self.layer_norm.then_some(norm) }
         };
         (1..self.layers.len()).map(stage).collect()
     }

@@ -13,10 +13,10 @@ impl Weights {
 
     /// The bytes of an element, as most of the values are stored.
     pub fn element_bytes(&self) -> u64 {
-        let values = |is_wide| {
+        let values = |is_fp32| {
             self.0
                 .values()
-                .filter(|info| (info.element == Ok(Element::F32)) == is_wide)
+                .filter(|info| (info.element == Ok(Element::F32)) == is_fp32)
                 .map(TensorInfo::span)
                 .sum::<u64>()
         };

@@ -7,7 +7,7 @@ pub const MAX_CACHED_PROMPTS: usize = 1024;
 /// The side of a VAE tile, in latents.
 pub const VAE_TILE: u32 = 32;
 /// The number of values that the optimizer updates at once.
-pub const OPTIMIZER_PIECE: u64 = 1 << 22;
+pub const OPTIMIZER_CHUNK: u64 = 1 << 22;
 /// A checkpoint up to this size is copied and then written in the background. A larger one is written directly.
 pub const COPIED_STATE_BYTES: u64 = 512 << 20;
 /// The largest workspace that cuDNN may take for a convolution.
@@ -37,7 +37,7 @@ pub struct Workload {
     /// The number of different captions and prompts.
     pub prompts: usize,
     /// Host bytes that gradient exchange takes for each parameter, on a lone worker and on one of several.
-    pub sync_bytes_each: [u64; 2],
+    pub sync_bytes_per_parameter: [u64; 2],
     /// The number of chunks of tokens in each prompt.
     pub chunks: u32,
     /// The size of the largest sample or class image that it generates.
@@ -47,7 +47,7 @@ pub struct Workload {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OptimizerSize {
-    BytesEach(u64),
+    BytesPerParameter(u64),
     /// The means along each tensor's last two sides.
     Factored,
 }

@@ -7,7 +7,7 @@ use coord_model::{Model, ModelFiles, TokenizeOptions};
 use coord_test_servers::cached;
 use serde_json::Value;
 
-const ONE_CHUNK: TokenizeOptions = TokenizeOptions { chunks: 1, new_word: None };
+const ONE_CHUNK: TokenizeOptions = TokenizeOptions { chunks: 1, placeholder: None };
 
 fn random_model(family: &str) -> ModelFiles {
     ModelFiles::in_folder(&cached("references").join(family)).unwrap()
@@ -49,13 +49,13 @@ fn ids_match_transformers_with_clips_vocabulary_from_a_folder_or_built_in() {
 #[test]
 fn truncated_tokens_are_counted_and_a_placeholder_matches_only_whole_words() {
     let tokenizer = Model::open(&random_model("sd15")).unwrap().tokenizer;
-    assert_eq!(tokenizer.encode(&"dog ".repeat(80), ONE_CHUNK).unwrap().cut, 5);
+    assert_eq!(tokenizer.encode(&"dog ".repeat(80), ONE_CHUNK).unwrap().truncated, 5);
     assert_eq!(
-        tokenizer.encode(&"dog ".repeat(230), TokenizeOptions { chunks: 3, ..ONE_CHUNK }).unwrap().cut,
+        tokenizer.encode(&"dog ".repeat(230), TokenizeOptions { chunks: 3, ..ONE_CHUNK }).unwrap().truncated,
         5
     );
     let ids = tokenizer
-        .encode("Rex, rexes and T-rex", TokenizeOptions { new_word: Some(("rex", 2)), ..ONE_CHUNK })
+        .encode("Rex, rexes and T-rex", TokenizeOptions { placeholder: Some(("rex", 2)), ..ONE_CHUNK })
         .unwrap()
         .ids;
     let new: Vec<_> = ids.iter().filter_map(|id| id.checked_sub(coord_model::NEW_TOKEN)).collect();

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use anyhow::{Result, ensure};
 use coord_blobs::Hashing;
 use coord_job::settings::{OutputFormat, OutputPrecision};
-use coord_model::parameters::Part;
+use coord_model::parameters::ParameterKind;
 use coord_model::trainable::TrainableSpec;
 use tch::{Device, Kind, Tensor};
 
@@ -50,7 +50,7 @@ pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<
             let values = parameters.values.to_device(Device::Cpu);
             for (parameter, view) in parameters.views(&values) {
                 entries.push(Entry { kind, ..Entry::of(&parameter.name, &view) });
-                if let Part::Down(alpha) = parameter.part {
+                if let ParameterKind::Down(alpha) = parameter.kind {
                     entries.push(Entry::of(
                         parameter.name.replace("lora_down.weight", "alpha"),
                         &Tensor::from(alpha as f32),

@@ -35,14 +35,14 @@ pub fn attend(kernel: AttentionKernel, inputs: &[Tensor; 3], causal: bool) -> Te
 }
 
 /// The layers that make queries, keys and values. Frozen ones of the same input run as one.
-enum Inputs {
-    Own(Linear),
-    Cross { to_q: Linear, to_kv: Linear },
-    Apart { layers: Box<[Linear; 3]>, hypernetwork: Option<[Mlp; 2]> },
+enum Projections {
+    FusedQkv(Linear),
+    FusedKv { to_q: Linear, to_kv: Linear },
+    Separate { layers: Box<[Linear; 3]>, hypernetwork: Option<[Mlp; 2]> },
 }
 
 pub struct Attention {
-    inputs: Inputs,
+    projections: Projections,
     to_out: Linear,
     pub trains: bool,
     heads: i64,
@@ -51,55 +51,57 @@ pub struct Attention {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Attending {
-    Itself,
+pub enum AttentionKind {
+    SelfAttention,
     Context,
-    EarlierTokens,
+    Causal,
 }
 
 impl Attention {
-    pub fn load(at: Loader, heads: u32, attending: Attending) -> Result<Self> {
-        let causal = attending == Attending::EarlierTokens;
+    pub fn load(loader: Loader, heads: u32, kind: AttentionKind) -> Result<Self> {
+        let causal = kind == AttentionKind::Causal;
         let names = if causal {
             ["q_proj", "k_proj", "v_proj", "out_proj"]
         } else {
             ["to_q", "to_k", "to_v", "to_out.0"]
         };
-        let ([q, k, v, out], hypernetwork) = (names.map(|name| at.at(name)), at.hypernetwork(names[1])?);
-        let (trains, kernel) = (at.trains() || hypernetwork.is_some(), at.placement.attention);
-        let inputs = if hypernetwork.is_some() || q.parameter("weight").is_some() {
-            Inputs::Apart {
+        let ([q, k, v, out], hypernetwork) =
+            (names.map(|name| loader.child(name)), loader.hypernetwork(names[1])?);
+        let (trains, kernel) = (loader.trains() || hypernetwork.is_some(), loader.placement.attention);
+        let projections = if hypernetwork.is_some() || q.parameter("weight").is_some() {
+            Projections::Separate {
                 layers: [Linear::load(q)?, Linear::load(k)?, Linear::load(v)?].into(),
                 hypernetwork,
             }
-        } else if attending == Attending::Context {
-            Inputs::Cross { to_q: Linear::load(q)?, to_kv: Linear::join(&[k, v])? }
+        } else if kind == AttentionKind::CrossAttention {
+            Projections::FusedKv { to_q: Linear::load(q)?, to_kv: Linear::join(&[k, v])? }
         } else {
-            Inputs::Own(Linear::join(&[q, k, v])?)
+            Projections::FusedQkv(Linear::join(&[q, k, v])?)
         };
-        Ok(Self { inputs, to_out: Linear::load(out)?, heads: heads.into(), causal, kernel, trains })
+        Ok(Self { projections, to_out: Linear::load(out)?, heads: heads.into(), causal, kernel, trains })
     }
 
     /// Both inputs hold the rows of `batch` sequences, one after another.
     pub fn forward(&self, rows: &Tensor, context: &Tensor, batch: i64) -> Tensor {
         let (heads, width) = (self.heads, rows.size()[1]);
-        let one = |projected: Tensor| projected.view([batch, -1, heads, width / heads]);
-        let several =
+        let split_heads = |projected: Tensor| projected.view([batch, -1, heads, width / heads]);
+        let split_fused =
             |projected: Tensor, count| projected.view([batch, -1, count, heads, width / heads]).unbind(2);
-        let inputs = match &self.inputs {
-            Inputs::Own(to_qkv) => several(to_qkv.forward(rows), 3),
-            Inputs::Cross { to_q, to_kv } => {
-                [one(to_q.forward(rows))].into_iter().chain(several(to_kv.forward(context), 2)).collect()
-            }
-            Inputs::Apart { layers, hypernetwork } => {
-                let [keys, values] = [0, 1].map(|side| match hypernetwork {
-                    Some(sides) => sides[side].forward(context),
+        let inputs = match &self.projections {
+            Projections::FusedQkv(to_qkv) => split_fused(to_qkv.forward(rows), 3),
+            Projections::FusedKv { to_q, to_kv } => [split_heads(to_q.forward(rows))]
+                .into_iter()
+                .chain(split_fused(to_kv.forward(context), 2))
+                .collect(),
+            Projections::Separate { layers, hypernetwork } => {
+                let [keys, values] = [0, 1].map(|index| match hypernetwork {
+                    Some(mlps) => mlps[index].forward(context),
                     None => context.shallow_clone(),
                 });
                 layers
                     .iter()
                     .zip([rows, &keys, &values])
-                    .map(|(layer, rows)| one(layer.forward(rows)))
+                    .map(|(layer, rows)| split_heads(layer.forward(rows)))
                     .collect()
             }
         };

@@ -19,99 +19,104 @@ use crate::torch::upload;
 
 pub struct Dropout {
     /// Of single values, of whole ranks, and of whole layers.
-    chances: [f32; 3],
+    probabilities: [f32; 3],
     placement: Placement,
     /// Every adapted layer's name and rank.
     layers: RefCell<Vec<(String, i64)>>,
     /// As long as the largest mask so far of one image and layer.
     table: RefCell<Tensor>,
     /// For the pass in progress; `None` outside training.
-    draws: RefCell<Option<Draws>>,
+    mask_inputs: RefCell<Option<MaskInputs>>,
 }
 
 /// Both have one row for each image.
-struct Draws {
+struct MaskInputs {
     /// For each rank of each layer: zero if it is dropped, and otherwise its scale.
-    gains: Tensor,
+    scales: Tensor,
     /// For each layer.
     keys: Tensor,
 }
 
-/// A layer's columns in [`Draws`].
+/// A layer's columns in [`MaskInputs`].
 #[derive(Clone, Copy)]
 pub(super) struct Columns {
     key: i64,
-    first_gain: i64,
+    first_scale: i64,
     ranks: i64,
 }
 
 impl Dropout {
     pub fn new(lora: &Lora, placement: Placement) -> Self {
         Self::with(
-            [lora.dropout, lora.rank_dropout, lora.module_dropout].map(|chance| chance.get() as f32),
+            [lora.dropout, lora.rank_dropout, lora.module_dropout]
+                .map(|probability| probability.get() as f32),
             placement,
         )
     }
 
-    fn with(chances: [f32; 3], placement: Placement) -> Self {
+    fn with(probabilities: [f32; 3], placement: Placement) -> Self {
         let table = Tensor::from_slice::<i32>(&[]).into();
-        Self { chances, placement, layers: RefCell::default(), table, draws: RefCell::default() }
+        Self { probabilities, placement, layers: RefCell::default(), table, mask_inputs: RefCell::default() }
     }
 
     pub(super) fn add_layer(&self, name: &str, ranks: i64) -> Columns {
         let mut layers = self.layers.borrow_mut();
-        let columns =
-            Columns { key: layers.len() as i64, first_gain: layers.iter().map(|layer| layer.1).sum(), ranks };
+        let columns = Columns {
+            key: layers.len() as i64,
+            first_scale: layers.iter().map(|layer| layer.1).sum(),
+            ranks,
+        };
         layers.push((name.to_owned(), ranks));
         columns
     }
 
     pub fn begin_pass(&self, images: &[Randomness]) {
-        let (layers, [of_value, of_rank, of_layer]) = (self.layers.borrow(), self.chances);
-        if self.chances == [0.0; 3] || layers.is_empty() {
+        let (layers, [element_p, rank_p, module_p]) = (self.layers.borrow(), self.probabilities);
+        if self.probabilities == [0.0; 3] || layers.is_empty() {
             return;
         }
-        let (mut gains, mut keys) = (Vec::new(), Vec::new());
+        let (mut scales, mut keys) = (Vec::new(), Vec::new());
         for image in images {
             for (name, ranks) in layers.iter() {
                 let randomness = image.within(name);
                 let mut fractions = randomness.fractions(Purpose::Dropout);
-                let mut keeps = |chance: f32| f32::from(chance == 0.0 || fractions.next() >= Some(chance));
+                let mut keeps =
+                    |probability: f32| f32::from(probability == 0.0 || fractions.next() >= Some(probability));
                 // As in kohya's trainer, a layer that is kept is not scaled up.
-                let gain = keeps(of_layer) / (1.0 - of_rank) / (1.0 - of_value);
-                gains.extend((0..*ranks).map(|_| gain * keeps(of_rank)));
+                let scale = keeps(module_p) / (1.0 - rank_p) / (1.0 - element_p);
+                scales.extend((0..*ranks).map(|_| scale * keeps(rank_p)));
                 keys.extend(randomness.integers(Purpose::DropoutHash).take(1).map(|key| key | 1));
             }
         }
         let rows = [images.len() as i64, -1];
-        self.draws.replace(Some(Draws {
-            gains: self.placement.put(&Tensor::from_slice(&gains).view(rows)),
+        self.mask_inputs.replace(Some(MaskInputs {
+            scales: self.placement.put(&Tensor::from_slice(&scales).view(rows)),
             keys: upload(&Tensor::from_slice(&keys).view(rows), self.placement.device),
         }));
     }
 
     pub fn end_pass(&self) {
-        self.draws.take();
+        self.mask_inputs.take();
     }
 
     pub fn is_active(&self) -> bool {
-        self.draws.borrow().is_some()
+        self.mask_inputs.borrow().is_some()
     }
 
     /// The mask of `layers` layers from `first` on, or `None` if nothing is dropped. The images lie one after
     /// another along the first side of `size`, and the layers' ranks along the second.
     pub(super) fn mask(&self, first: Columns, layers: i64, size: &[i64]) -> Option<Tensor> {
-        let draws = self.draws.borrow();
-        let Draws { gains, keys } = draws.as_ref()?;
+        let mask_inputs = self.mask_inputs.borrow();
+        let MaskInputs { scales, keys } = mask_inputs.as_ref()?;
         let (images, ranks) = (keys.size()[0], first.ranks);
         let (rows, pixels) = (size[0] / images, size[2..].iter().product::<i64>());
-        let gains = gains.narrow(1, first.first_gain, layers * ranks).view([images, 1, layers, ranks, 1]);
-        let mask = match self.chances[0] {
-            0.0 => gains.expand([images, rows, layers, ranks, pixels], false),
-            chance => {
+        let scales = scales.narrow(1, first.first_scale, layers * ranks).view([images, 1, layers, ranks, 1]);
+        let mask = match self.probabilities[0] {
+            0.0 => scales.expand([images, rows, layers, ranks, pixels], false),
+            probability => {
                 let table = self.table(rows * ranks * pixels).view([1, rows, 1, ranks, pixels]);
                 let keys = keys.narrow(1, first.key, layers).view([images, 1, layers, 1, 1]);
-                is_kept(&table, &keys, chance) * gains
+                is_kept(&table, &keys, probability) * scales
             }
         };
         Some(mask.reshape(size))
@@ -132,8 +137,8 @@ pub fn hash_table(length: i64, device: Device) -> Tensor {
     upload(&Tensor::from_slice(&Vec::from_iter(integers)), device)
 }
 
-pub fn is_kept(table: &Tensor, keys: &Tensor, chance: f32) -> Tensor {
-    let threshold = i64::from(i32::MIN) + (f64::from(chance) * f64::from(u32::MAX)) as i64;
+pub fn is_kept(table: &Tensor, keys: &Tensor, probability: f32) -> Tensor {
+    let threshold = i64::from(i32::MIN) + (f64::from(probability) * f64::from(u32::MAX)) as i64;
     (table * keys).ge(threshold)
 }
 
@@ -144,8 +149,8 @@ mod tests {
     use super::*;
 
     /// With two layers of rank 4, in a pass over these turns' images.
-    fn in_pass(chances: [f32; 3], turns: std::ops::Range<u64>) -> (Dropout, [Columns; 2]) {
-        let dropout = Dropout::with(chances, Placement::plain(Device::Cpu));
+    fn in_pass(probabilities: [f32; 3], turns: std::ops::Range<u64>) -> (Dropout, [Columns; 2]) {
+        let dropout = Dropout::with(probabilities, Placement::plain(Device::Cpu));
         let layers = ["first", "second"].map(|name| dropout.add_layer(name, 4));
         dropout.begin_pass(&Vec::from_iter(turns.map(|turn| Randomness::new(1, "", turn))));
         (dropout, layers)
@@ -156,15 +161,15 @@ mod tests {
     }
 
     #[test]
-    fn each_kind_drops_its_own_unit_as_often_as_asked() {
-        let varies = |mask: &Tensor, side: i64| !mask.amax(side, false).equal(&mask.amin(side, false));
+    fn each_dropout_drops_its_unit_with_the_given_probability() {
+        let varies = |mask: &Tensor, dim: i64| !mask.amax(dim, false).equal(&mask.amin(dim, false));
         let cases = [
             ([0.25, 0.0, 0.0], [true, true], 1.0),
             ([0.0, 0.25, 0.0], [false, true], 1.0),
             ([0.0, 0.0, 0.25], [false, false], 0.75),
         ];
-        for (chances, along, expected) in cases {
-            let (dropout, [layer, _]) = in_pass(chances, 0..2000);
+        for (probabilities, along, expected) in cases {
+            let (dropout, [layer, _]) = in_pass(probabilities, 0..2000);
             let mask = dropout.mask(layer, 1, &[2000 * 3, 4]).unwrap().view([2000, 3, 4]);
             assert_eq!([varies(&mask, 1), varies(&mask, 2)], along);
             assert!((mean(&mask.eq(0)) - 0.25).abs() < 0.03);
@@ -183,13 +188,13 @@ mod tests {
     }
 
     #[test]
-    fn an_images_mask_is_the_same_beside_any_other_images_and_layers() {
+    fn a_mask_does_not_depend_on_other_images_or_layers() {
         let ((together, [first, _]), (alone, [_, second])) =
             (in_pass([0.2; 3], 0..8), in_pass([0.2; 3], 5..6));
         drop(together.mask(first, 1, &[8, 4, 30, 30]));
         let all = together.mask(first, 2, &[8 * 50, 8]).unwrap();
-        let own = alone.mask(second, 1, &[50, 4]).unwrap();
-        assert!(own.count_nonzero(None).int64_value(&[]) > 0);
-        assert_eq!(all.narrow(0, 5 * 50, 50).narrow(1, 4, 4), own);
+        let expected = alone.mask(second, 1, &[50, 4]).unwrap();
+        assert!(expected.count_nonzero(None).int64_value(&[]) > 0);
+        assert_eq!(all.narrow(0, 5 * 50, 50).narrow(1, 4, 4), expected);
     }
 }

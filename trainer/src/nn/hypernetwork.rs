@@ -11,14 +11,14 @@ pub struct Mlp {
 }
 
 impl Mlp {
-    pub fn load(at: Loader, shape: &Hypernetwork) -> Result<Self> {
-        let module = |number: usize| at.at(&format!("linear.{number}"));
-        let stages = shape.stages().into_iter().map(|stage| {
+    pub fn load(loader: Loader, config: &Hypernetwork) -> Result<Self> {
+        let module = |number: usize| loader.child(&format!("linear.{number}"));
+        let stages = config.stages().into_iter().map(|stage| {
             let norm =
                 stage.norm.map(|number| LayerNorm::load(module(number), LAYER_NORM_EPS)).transpose()?;
             Ok((
                 Linear::load(module(stage.linear))?,
-                if stage.is_activated { shape.activation } else { Nonlinearity::Linear },
+                if stage.has_activation { config.activation } else { Nonlinearity::Linear },
                 norm,
             ))
         });
@@ -26,20 +26,21 @@ impl Mlp {
     }
 
     pub fn forward(&self, context: &Tensor) -> Tensor {
-        let change = self.stages.iter().fold(context.shallow_clone(), |rows, (linear, activation, norm)| {
-            let rows = linear.forward(&rows);
-            let rows = match activation {
-                Nonlinearity::Linear => rows,
-                Nonlinearity::Relu => rows.relu(),
-                Nonlinearity::Leakyrelu => rows.leaky_relu(),
-                Nonlinearity::Elu => rows.elu(),
-                Nonlinearity::Swish => rows.hardswish(),
-                Nonlinearity::Tanh => rows.tanh(),
-                Nonlinearity::Sigmoid => rows.sigmoid(),
-                Nonlinearity::Mish => rows.mish(),
-            };
-            norm.as_ref().map_or_else(|| rows.shallow_clone(), |norm| norm.forward(&rows))
-        });
-        change + context
+        let residual =
+            self.stages.iter().fold(context.shallow_clone(), |rows, (linear, activation, norm)| {
+                let rows = linear.forward(&rows);
+                let rows = match activation {
+                    Nonlinearity::Linear => rows,
+                    Nonlinearity::Relu => rows.relu(),
+                    Nonlinearity::Leakyrelu => rows.leaky_relu(),
+                    Nonlinearity::Elu => rows.elu(),
+                    Nonlinearity::Swish => rows.hardswish(),
+                    Nonlinearity::Tanh => rows.tanh(),
+                    Nonlinearity::Sigmoid => rows.sigmoid(),
+                    Nonlinearity::Mish => rows.mish(),
+                };
+                norm.as_ref().map_or_else(|| rows.shallow_clone(), |norm| norm.forward(&rows))
+            });
+        residual + context
     }
 }

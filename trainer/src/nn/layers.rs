@@ -1,7 +1,7 @@
 use anyhow::Result;
 use tch::Tensor;
 
-use super::adapter::{self, ConvAdapter, Geometry, LinearAdapter};
+use super::adapter::{self, ConvAdapter, ConvParams, LinearAdapter};
 use super::loader::Loader;
 use super::weight::{BaseWeight, Dense, concatenate};
 
@@ -16,18 +16,18 @@ pub struct Linear {
 }
 
 impl Linear {
-    pub fn load(at: Loader) -> Result<Self> {
-        Self::join(&[at])
+    pub fn load(loader: Loader) -> Result<Self> {
+        Self::join(&[loader])
     }
 
     /// Frozen layers of one shape as one, whose outputs are theirs side by side.
     pub fn join(layers: &[Loader]) -> Result<Self> {
         let bias = || {
-            let parts = layers.iter().map(|at| Ok(at.small("bias")?.stored)).collect::<Result<_>>();
+            let parts = layers.iter().map(|loader| Ok(loader.dense("bias")?.stored)).collect::<Result<_>>();
             parts.map(|parts| Dense::new(concatenate(parts), layers[0].placement.compute))
         };
         Ok(Self {
-            weight: Loader::large(layers, "weight")?,
+            weight: Loader::base_weight(layers, "weight")?,
             bias: layers[0].has("bias").then(bias).transpose()?,
             adapter: adapter::for_linear(layers)?,
         })
@@ -46,33 +46,33 @@ pub struct Conv {
     weight: Box<dyn BaseWeight>,
     bias: Dense,
     adapter: Option<Box<dyn ConvAdapter>>,
-    geometry: Geometry,
+    params: ConvParams,
 }
 
 impl Conv {
     /// A convolution that keeps the image's size.
-    pub fn load(at: Loader) -> Result<Self> {
-        let weight = Loader::large(std::slice::from_ref(&at), "weight")?;
-        let geometry = Geometry { stride: 1, padding: weight.size()[2] / 2 };
-        Ok(Self { weight, bias: at.small("bias")?, adapter: adapter::for_conv(&at), geometry })
+    pub fn load(loader: Loader) -> Result<Self> {
+        let weight = Loader::base_weight(std::slice::from_ref(&loader), "weight")?;
+        let params = ConvParams { stride: 1, padding: weight.size()[2] / 2 };
+        Ok(Self { weight, bias: loader.dense("bias")?, adapter: adapter::for_conv(&loader), params })
     }
 
-    pub fn halving(self, padding: i64) -> Self {
-        Self { geometry: Geometry { stride: 2, padding }, ..self }
+    pub fn strided(self, padding: i64) -> Self {
+        Self { params: ConvParams { stride: 2, padding }, ..self }
     }
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
         let bias = self.bias.dequantize();
         match &self.adapter {
-            Some(adapter) => adapter.forward(&*self.weight, &bias, x, self.geometry),
-            None => self.geometry.convolve(x, &self.weight.dequantize(), Some(&bias)),
+            Some(adapter) => adapter.forward(&*self.weight, &bias, x, self.params),
+            None => self.params.convolve(x, &self.weight.dequantize(), Some(&bias)),
         }
     }
 }
 
 /// How a network's group norms are set up.
 #[derive(Clone, Copy)]
-pub struct Grouping {
+pub struct GroupNormConfig {
     pub groups: u32,
     pub eps: f64,
 }
@@ -80,26 +80,26 @@ pub struct Grouping {
 pub struct GroupNorm {
     weight: Dense,
     bias: Dense,
-    grouping: Grouping,
+    norm_config: GroupNormConfig,
 }
 
 impl GroupNorm {
-    pub fn load(at: Loader, grouping: Grouping) -> Result<Self> {
-        Ok(Self { weight: at.small("weight")?, bias: at.small("bias")?, grouping })
+    pub fn load(loader: Loader, norm_config: GroupNormConfig) -> Result<Self> {
+        Ok(Self { weight: loader.dense("weight")?, bias: loader.dense("bias")?, norm_config })
     }
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
         x.group_norm(
-            self.grouping.groups.into(),
+            self.norm_config.groups.into(),
             Some(self.weight.dequantize()),
             Some(self.bias.dequantize()),
-            self.grouping.eps,
+            self.norm_config.eps,
             true,
         )
     }
 
     /// The norm, then SiLU. Without a backward pass to feed, one buffer does for both.
-    pub fn activate(&self, x: &Tensor) -> Tensor {
+    pub fn forward_silu(&self, x: &Tensor) -> Tensor {
         let mut normed = self.forward(x);
         if normed.requires_grad() { normed.silu() } else { normed.silu_() }
     }
@@ -113,9 +113,9 @@ pub struct LayerNorm {
 }
 
 impl LayerNorm {
-    pub fn load(at: Loader, eps: f64) -> Result<Self> {
-        let weight = at.small("weight")?;
-        Ok(Self { width: weight.size()[0], weight, bias: at.small("bias")?, eps })
+    pub fn load(loader: Loader, eps: f64) -> Result<Self> {
+        let weight = loader.dense("weight")?;
+        Ok(Self { width: weight.size()[0], weight, bias: loader.dense("bias")?, eps })
     }
 
     pub fn forward(&self, rows: &Tensor) -> Tensor {

@@ -65,7 +65,7 @@ impl<'a> Loader<'a> {
         Self { training: Some((parameters, dropout)), ..self }
     }
 
-    pub fn at(&self, name: &str) -> Self {
+    pub fn child(&self, name: &str) -> Self {
         Self { path: join(&self.path, name), ..self.clone() }
     }
 
@@ -96,21 +96,22 @@ impl<'a> Loader<'a> {
         Some((parameter, Dense::new(leaf, self.placement.compute)))
     }
 
-    /// For the keys and for the values, of whatever the layer `to_keys` takes.
-    pub fn hypernetwork(&self, to_keys: &str) -> Result<Option<[Mlp; 2]>> {
+    /// For the keys and for the values, of whatever the layer `key_layer` takes.
+    pub fn hypernetwork(&self, key_layer: &str) -> Result<Option<[Mlp; 2]>> {
         match self.trainable() {
-            Some(TrainableSpec::Hypernetwork(shape)) if !self.component.is_text() => {
-                let weight = self.weights.info(&join(&self.at(to_keys).path, "weight"));
+            Some(TrainableSpec::Hypernetwork(config)) if !self.component.is_text_encoder() => {
+                let weight = self.weights.info(&join(&self.child(key_layer).path, "weight"));
                 let width = weight.and_then(|info| info.shape.get(1)).context("the model lacks a layer")?;
-                let side = |side| Mlp::load(Self { path: format!("{width}.{side}"), ..self.clone() }, shape);
-                Ok(Some([side(0)?, side(1)?]))
+                let mlp =
+                    |index| Mlp::load(Self { path: format!("{width}.{index}"), ..self.clone() }, config);
+                Ok(Some([mlp(0)?, mlp(1)?]))
             }
             _ => Ok(None),
         }
     }
 
     /// A bias or a norm's gain, which is never rounded.
-    pub fn small(&self, name: &str) -> Result<Dense> {
+    pub fn dense(&self, name: &str) -> Result<Dense> {
         let Placement { device, compute, .. } = self.placement;
         match self.parameter(name) {
             Some((_, trained)) => Ok(trained),
@@ -119,13 +120,13 @@ impl<'a> Loader<'a> {
     }
 
     /// The weight `name` of each of these layers, as one. Only frozen weights can be joined.
-    pub fn large(layers: &[Self], name: &str) -> Result<Box<dyn BaseWeight>> {
+    pub fn base_weight(layers: &[Self], name: &str) -> Result<Box<dyn BaseWeight>> {
         if let [only] = layers
             && let Some((_, trained)) = only.parameter(name)
         {
             return Ok(Box::new(trained));
         }
-        let saved: Vec<_> = layers.iter().map(|at| at.saved(name)).collect::<Result<_>>()?;
+        let saved: Vec<_> = layers.iter().map(|loader| loader.saved(name)).collect::<Result<_>>()?;
         load_frozen(&saved, layers[0].placement)
             .with_context(|| format!("cannot read the model's {}", join(&layers[0].path, name)))
     }

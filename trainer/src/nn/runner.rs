@@ -24,7 +24,7 @@ impl<'a> dyn BlockRunner<'a> + '_ {
         inputs: [&Tensor; N],
         block: impl Fn([&Tensor; N]) -> Tensor + 'a,
     ) -> Tensor {
-        self.run(trains, &inputs, Box::new(move |inputs| block(std::array::from_fn(|at| inputs[at]))))
+        self.run(trains, &inputs, Box::new(move |inputs| block(std::array::from_fn(|index| inputs[index]))))
     }
 }
 

@@ -97,8 +97,8 @@ struct Int8 {
 impl Int8 {
     fn quantize(saved: &TensorInfo, Placement { device, compute, .. }: Placement) -> Result<Self> {
         let mut values = read_stored(saved)?.to_kind(Kind::Float);
-        let within_row: Vec<_> = (1..values.dim() as i64).collect();
-        let scales = values.abs().amax(&within_row[..], true).clamp_min(1e-30) / 127.0;
+        let reduced_dims: Vec<_> = (1..values.dim() as i64).collect();
+        let scales = values.abs().amax(&reduced_dims[..], true).clamp_min(1e-30) / 127.0;
         values /= &scales;
         let codes = values.round_().to_kind(Kind::Int8).to_device(device);
         Ok(Self { codes, scales: scales.to_device(device), compute })

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use coord_model::resources::OPTIMIZER_PIECE;
+use coord_model::resources::OPTIMIZER_CHUNK;
 use tch::{Device, Kind, Tensor};
 
 use super::{Optimizer, ParamSlice, Update, transfer};
@@ -30,7 +30,7 @@ impl Adafactor {
             .for_each(|tensor| alike.entry((tensor.group, &tensor.shape)).or_default().push(tensor.clone()));
         let batches = alike.values().flat_map(|tensors| {
             let values = tensors[0].range.end - tensors[0].range.start;
-            tensors.chunks((OPTIMIZER_PIECE as i64 / values).max(1) as usize)
+            tensors.chunks((OPTIMIZER_CHUNK as i64 / values).max(1) as usize)
         });
         Self(batches.map(|tensors| Batch::new(tensors, device)).collect())
     }

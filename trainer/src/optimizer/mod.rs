@@ -9,7 +9,7 @@ mod prodigy;
 use std::ops::Range;
 
 use coord_job::settings;
-use coord_model::resources::OPTIMIZER_PIECE;
+use coord_model::resources::OPTIMIZER_CHUNK;
 use tch::{Device, Tensor};
 
 use crate::torch::upload;
@@ -109,8 +109,8 @@ pub fn new(kind: settings::Optimizer, tensors: &[ParamSlice], device: Device) ->
 fn pieces(tensors: &[ParamSlice]) -> impl Iterator<Item = ParamSlice> {
     tensors.chunk_by(|a, b| a.group == b.group).flat_map(|group| {
         let (first, end) = (&group[0], group[group.len() - 1].range.end);
-        (first.range.start..end).step_by(OPTIMIZER_PIECE as usize).map(move |start| {
-            let end = end.min(start + OPTIMIZER_PIECE as i64);
+        (first.range.start..end).step_by(OPTIMIZER_CHUNK as usize).map(move |start| {
+            let end = end.min(start + OPTIMIZER_CHUNK as i64);
             ParamSlice { range: start..end, shape: vec![end - start], group: first.group }
         })
     })

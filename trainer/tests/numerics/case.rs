@@ -8,7 +8,7 @@ use coord_job::{Example, Manifest, Randomness};
 use coord_model::parameters::Parameter;
 use coord_model::{Model, ModelFiles};
 use coord_test_servers::cached;
-use coord_trainer::families::sd::{Diffusion, Draws, architecture};
+use coord_trainer::families::sd::{Diffusion, RandomInputs, architecture};
 use coord_trainer::family::TrainingSample;
 use coord_trainer::job::Job;
 use coord_trainer::latents::{Latent, SizeConditioning};
@@ -145,7 +145,7 @@ impl Case {
             };
             let [noise, offset, timestep] =
                 ["noise", "offset", "timesteps"].map(|name| own(&format!("{step}/{name}")));
-            let draws = Draws {
+            let draws = RandomInputs {
                 latents: own("mean"),
                 noise,
                 offset,

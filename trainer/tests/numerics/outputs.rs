@@ -66,7 +66,7 @@ fn diffusers_loads_every_output_whole_and_a_single_file_is_its_folder() {
             for path in
                 [file.with_file_name("foreign.safetensors"), file.with_file_name("foreign.ckpt"), file]
             {
-                let base = ModelLocation { written: String::new(), path };
+                let base = ModelLocation { name_or_path: String::new(), path };
                 let wanted = ModelRequest {
                     base,
                     revision: None,

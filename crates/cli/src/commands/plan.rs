@@ -4,7 +4,7 @@ use coord_agent::{DeviceOptions, ReadyDevice, SelectionError, Trainer, host_name
 use coord_coordinator::json;
 use coord_coordinator::scheduler::{self, Demand, DeviceKey, Offer};
 use coord_job::bundle::Bundle;
-use coord_model::files::is_text;
+use coord_model::files::is_config_file;
 use coord_proto::Connection;
 use coord_proto::v1::{DevicePlan, JobPlan, SubmitRequest, SyncPlan};
 use serde_json::Value;
@@ -74,7 +74,8 @@ impl Fleet {
         let model = &bundle.manifest.model.files;
         match self {
             Self::Cluster(connection) => {
-                let is_config = |blob: &_| model.iter().any(|(name, file)| file == blob && is_text(name));
+                let is_config =
+                    |blob: &_| model.iter().any(|(name, file)| file == blob && is_config_file(name));
                 let manifest = Some(upload(bundle, connection, is_config).await?.into());
                 Ok(connection.jobs().plan(SubmitRequest { manifest }).await?.into_inner())
             }

@@ -53,7 +53,7 @@ fn generation_job(
     (settings.samples.at_start, settings.output.format) = (false, OutputFormat::File);
     settings.cluster.workers = Default::default();
     job.model = if settings.method == Method::Full {
-        let base = ModelLocation { written: path.display().to_string(), path };
+        let base = ModelLocation { name_or_path: path.display().to_string(), path };
         ModelRequest {
             base,
             revision: None,

@@ -23,7 +23,7 @@ pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
     let (mut lints, train, trainable) = (Vec::new(), &manifest.settings.train, manifest.trainable());
     let reading = manifest.tokenize_options(&trainable);
     let is_truncated =
-        |prompt: &String| model.tokenizer.encode(prompt, reading).is_ok_and(|tokens| tokens.cut > 0);
+        |prompt: &String| model.tokenizer.encode(prompt, reading).is_ok_and(|tokens| tokens.truncated > 0);
     let longest = |image: &ImageRecord| {
         manifest.augmentation(image).unedited_prompts(&image.caption).max_by_key(String::len)
     };

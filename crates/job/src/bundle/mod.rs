@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::sync::Arc;
 
 use coord_blobs::Blob;
-use coord_model::files::is_text;
+use coord_model::files::is_config_file;
 use coord_model::{Component, Model, ModelError, ModelSpec, Source};
 use digests::DigestCache;
 pub use images::{FolderSummary, ScanErrors};
@@ -165,7 +165,7 @@ fn model_ref(
     let element = |component| {
         if model.weights(component).element_bytes() == 4 { Count::of::<4>() } else { Count::of::<2>() }
     };
-    let weights = source.files.0.iter().filter(|(name, _)| !is_text(name));
+    let weights = source.files.0.iter().filter(|(name, _)| !is_config_file(name));
     let hub =
         weights.filter_map(|(name, path)| Some((name.clone(), coord_model::place_on_hub(path)?))).collect();
     let weight_bytes = Some([Component::Unet, Component::TextEncoder].map(element));

@@ -214,7 +214,7 @@ impl JobFile {
         let ModelTable { base, revision, vae, start, prediction, zero_terminal_snr } = model;
         let locate = |written: String| {
             resolve(Path::new(written.trim()))
-                .map(|path| ModelLocation { path, written: written.trim().into() })
+                .map(|path| ModelLocation { path, name_or_path: written.trim().into() })
         };
         let model = ModelRequest {
             base: locate(base)?,

@@ -26,7 +26,7 @@ pub(crate) struct InferredConfigs {
     /// The text of each config, by its path in a diffusers folder.
     pub texts: BTreeMap<String, String>,
     /// A warning, if the type of prediction had to be guessed.
-    pub guess: Option<String>,
+    pub warning: Option<String>,
 }
 
 /// Reads only the configs, so a job can be planned before its weights are uploaded.
@@ -39,8 +39,8 @@ pub fn read_spec(files: &ModelFiles) -> Result<Arc<dyn ModelSpec>, ModelError> {
 pub(crate) fn infer_configs(
     index: &Index,
     path: &Path,
-    has_own_vae: bool,
+    has_separate_vae: bool,
 ) -> Result<InferredConfigs, ModelError> {
     let family = FAMILIES.into_iter().find(|family| (family.owns_single_file)(index)).unwrap_or(sd::FAMILY);
-    (family.infer_configs)(index, path, has_own_vae)
+    (family.infer_configs)(index, path, has_separate_vae)
 }

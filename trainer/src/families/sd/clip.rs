@@ -4,7 +4,7 @@ use coord_model::families::sd::config::{Activation, TextConfig};
 use coord_model::trainable::TrainableSpec;
 use tch::{Device, Tensor};
 
-use crate::nn::attention::{Attending, Attention};
+use crate::nn::attention::{Attention, AttentionKind};
 use crate::nn::layers::{LayerNorm, Linear};
 use crate::nn::loader::Loader;
 use crate::nn::runner::BlockRunner;
@@ -21,17 +21,17 @@ struct EncoderLayer {
 }
 
 impl EncoderLayer {
-    fn load(at: Loader, config: &TextConfig) -> Result<Self> {
+    fn load(loader: Loader, config: &TextConfig) -> Result<Self> {
         Ok(Self {
-            layer_norm1: LayerNorm::load(at.at("layer_norm1"), config.layer_norm_eps)?,
+            layer_norm1: LayerNorm::load(loader.child("layer_norm1"), config.layer_norm_eps)?,
             self_attn: Attention::load(
-                at.at("self_attn"),
+                loader.child("self_attn"),
                 config.num_attention_heads,
-                Attending::EarlierTokens,
+                AttentionKind::Causal,
             )?,
-            layer_norm2: LayerNorm::load(at.at("layer_norm2"), config.layer_norm_eps)?,
-            fc1: Linear::load(at.at("mlp.fc1"))?,
-            fc2: Linear::load(at.at("mlp.fc2"))?,
+            layer_norm2: LayerNorm::load(loader.child("layer_norm2"), config.layer_norm_eps)?,
+            fc1: Linear::load(loader.child("mlp.fc1"))?,
+            fc2: Linear::load(loader.child("mlp.fc2"))?,
             activation: config.hidden_act,
         })
     }
@@ -50,9 +50,9 @@ impl EncoderLayer {
 
 /// Where an encoder's states are read.
 #[derive(Clone, Copy)]
-pub(super) struct Tap {
-    pub layers_left_out: usize,
-    pub is_normed: bool,
+pub(super) struct OutputLayer {
+    pub skipped_layers: usize,
+    pub applies_final_norm: bool,
 }
 
 pub(super) struct Clip {
@@ -64,26 +64,29 @@ pub(super) struct Clip {
     layers: Vec<EncoderLayer>,
     final_layer_norm: LayerNorm,
     text_projection: Option<Linear>,
-    tap: Tap,
+    output_layer: OutputLayer,
     embeddings_train: bool,
 }
 
 impl Clip {
-    pub fn load(at: Loader, config: &TextConfig, tap: Tap) -> Result<Self> {
-        let layer = |index| EncoderLayer::load(at.at(&format!("encoder.layers.{index}")), config);
+    pub fn load(loader: Loader, config: &TextConfig, output_layer: OutputLayer) -> Result<Self> {
+        let layer = |index| EncoderLayer::load(loader.child(&format!("encoder.layers.{index}")), config);
         Ok(Self {
-            device: at.placement.device,
-            token_embedding: Loader::large(std::slice::from_ref(&at), "embeddings.token_embedding.weight")?,
-            new_tokens: at.parameter(TrainableSpec::VECTORS).map(|(_, vectors)| vectors),
-            position_embedding: at.small("embeddings.position_embedding.weight")?,
+            device: loader.placement.device,
+            token_embedding: Loader::base_weight(
+                std::slice::from_ref(&loader),
+                "embeddings.token_embedding.weight",
+            )?,
+            new_tokens: loader.parameter(TrainableSpec::VECTORS).map(|(_, vectors)| vectors),
+            position_embedding: loader.dense("embeddings.position_embedding.weight")?,
             layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
-            final_layer_norm: LayerNorm::load(at.at("final_layer_norm"), config.layer_norm_eps)?,
+            final_layer_norm: LayerNorm::load(loader.child("final_layer_norm"), config.layer_norm_eps)?,
             text_projection: config
                 .projection_dim
-                .map(|_| Linear::load(at.at("text_projection")))
+                .map(|_| Linear::load(loader.child("text_projection")))
                 .transpose()?,
-            tap,
-            embeddings_train: at.at("embeddings").trains(),
+            output_layer,
+            embeddings_train: loader.child("embeddings").trains(),
         })
     }
 
@@ -100,34 +103,34 @@ impl Clip {
         (tokens.unflatten(0, [-1, positions.size()[0]]) + positions).flatten(0, 1)
     }
 
-    /// Of whole chunks' rows, the states at `kept` and, if it gives any, the pooled ones at `ends`.
+    /// Of whole chunks' rows, the states at `kept` and, if it gives any, the pooled ones at `eos_positions`.
     pub fn forward<'a>(
         &'a self,
         runner: &mut dyn BlockRunner<'a>,
         ids: &[u32],
         kept: Tensor,
-        ends: impl FnOnce() -> Tensor,
+        eos_positions: impl FnOnce() -> Tensor,
     ) -> (Tensor, Option<Tensor>) {
         let batch = ids.len() as i64 / self.position_embedding.size()[0];
         let ids =
             upload(&Tensor::from_slice(&Vec::from_iter(ids.iter().map(|&id| i64::from(id)))), self.device);
         let rows = runner.block(self.embeddings_train, [&ids], |[ids]| self.embed(ids));
-        let through = |runner: &mut dyn BlockRunner<'a>, layers: &'a [EncoderLayer], rows: Tensor| {
+        let run_layers = |runner: &mut dyn BlockRunner<'a>, layers: &'a [EncoderLayer], rows: Tensor| {
             layers.iter().fold(rows, |rows, layer| {
                 runner.block(layer.self_attn.trains, [&rows], move |[rows]| layer.forward(rows, batch))
             })
         };
         let (before, after) =
-            self.layers.split_at(self.layers.len().saturating_sub(self.tap.layers_left_out));
-        let rows = through(runner, before, rows);
+            self.layers.split_at(self.layers.len().saturating_sub(self.output_layer.skipped_layers));
+        let rows = run_layers(runner, before, rows);
         let states = runner.block(false, [&rows, &kept], |[rows, kept]| {
             let rows = rows.index_select(0, kept);
-            if self.tap.is_normed { self.final_layer_norm.forward(&rows) } else { rows }
+            if self.output_layer.applies_final_norm { self.final_layer_norm.forward(&rows) } else { rows }
         });
         let pooled = self.text_projection.as_ref().map(|projection| {
-            let rows = through(runner, after, rows);
-            runner.block(false, [&rows, &ends()], |[rows, ends]| {
-                projection.forward(&self.final_layer_norm.forward(&rows.index_select(0, ends)))
+            let rows = run_layers(runner, after, rows);
+            runner.block(false, [&rows, &eos_positions()], |[rows, eos_positions]| {
+                projection.forward(&self.final_layer_norm.forward(&rows.index_select(0, eos_positions)))
             })
         });
         (states, pooled)

@@ -11,13 +11,13 @@ use crate::family::{Objective, TrainingSample, normal};
 use crate::latents::Latent;
 
 pub struct Diffusion {
-    signal_variances: Vec<f64>,
+    alphas_cumprod: Vec<f64>,
     pub(super) prediction: Prediction,
     loss: Loss,
 }
 
 /// All that is left to chance in a lesson.
-pub struct Draws {
+pub struct RandomInputs {
     pub latents: Tensor,
     pub noise: Tensor,
     /// One number for each channel.
@@ -30,33 +30,33 @@ pub struct Draws {
 impl Diffusion {
     pub fn new(config: &NoiseConfig, loss: &Loss) -> Self {
         Self {
-            signal_variances: config.signal_variances(),
+            alphas_cumprod: config.alphas_cumprod(),
             prediction: config.prediction_type,
             loss: loss.clone(),
         }
     }
 
     pub(super) fn timesteps(&self) -> u32 {
-        self.signal_variances.len() as u32
+        self.alphas_cumprod.len() as u32
     }
 
     /// The part of the variance that is still image.
-    pub(super) fn signal(&self, timestep: u32) -> f64 {
-        self.signal_variances[timestep.min(self.timesteps() - 1) as usize]
+    pub(super) fn alpha_cumprod(&self, timestep: u32) -> f64 {
+        self.alphas_cumprod[timestep.min(self.timesteps() - 1) as usize]
     }
 
-    pub fn draws(&self, example: &Example, latent: &Latent) -> Draws {
+    pub fn random_inputs(&self, example: &Example, latent: &Latent) -> RandomInputs {
         let (randomness, size) = (example.randomness, latent.mean.size());
         let [first, end] =
             self.loss.timesteps.map_or([0, self.timesteps()], |range| range.map(|timestep| timestep.get()));
-        let drawn = || first + randomness.below(Purpose::Timestep, end - first);
-        Draws {
+        let random_timestep = || first + randomness.below(Purpose::Timestep, end - first);
+        RandomInputs {
             latents: latent.mean.addcmul(&latent.deviation, &normal(randomness, Purpose::Latent, &size)),
             noise: normal(randomness, Purpose::Noise, &size),
             offset: normal(randomness, Purpose::NoiseOffset, &[1, size[1], 1, 1]),
             timestep: example
                 .fixed_noise
-                .map_or_else(drawn, |part| (part * f64::from(self.timesteps())) as u32),
+                .map_or_else(random_timestep, |fraction| (fraction * f64::from(self.timesteps())) as u32),
             hole: latent
                 .holes
                 .as_ref()
@@ -69,20 +69,21 @@ impl Diffusion {
         example: &Example,
         latent: &Latent,
         prompt: Vec<u32>,
-        draws: Draws,
+        random_inputs: RandomInputs,
     ) -> TrainingSample {
-        let Draws { latents, mut noise, offset, timestep, hole } = draws;
-        let plain = Loss::default();
-        let loss = if example.fixed_noise.is_some() { &plain } else { &self.loss };
+        let RandomInputs { latents, mut noise, offset, timestep, hole } = random_inputs;
+        let default_loss = Loss::default();
+        let loss = if example.fixed_noise.is_some() { &default_loss } else { &self.loss };
         if loss.noise_offset.get() > 0.0 {
             noise += offset * loss.noise_offset.get();
         }
-        let signal = self.signal(timestep);
-        let (image_part, noise_part, snr) = (signal.sqrt(), (1.0 - signal).sqrt(), signal / (1.0 - signal));
-        let noisy = &latents * image_part + &noise * noise_part;
-        let (target, natural_weight) = match self.prediction {
+        let alpha_cumprod = self.alpha_cumprod(timestep);
+        let (alpha, sigma, snr) =
+            (alpha_cumprod.sqrt(), (1.0 - alpha_cumprod).sqrt(), alpha_cumprod / (1.0 - alpha_cumprod));
+        let noisy = &latents * alpha + &noise * sigma;
+        let (target, implicit_weight) = match self.prediction {
             Prediction::Epsilon => (noise, snr),
-            Prediction::V => (noise * image_part - latents * noise_part, snr + 1.0),
+            Prediction::V => (noise * alpha - latents * sigma, snr + 1.0),
         };
         let (gamma, min_huber_c) = (loss.min_snr_gamma.get(), loss.huber_c.get());
         TrainingSample {
@@ -94,12 +95,10 @@ impl Diffusion {
             timestep: timestep as f32,
             prompt,
             size_conditioning: latent.size_conditioning,
-            weight: example.weight * if gamma > 0.0 { snr.min(gamma) / natural_weight } else { 1.0 },
+            weight: example.weight * if gamma > 0.0 { snr.min(gamma) / implicit_weight } else { 1.0 },
             mask: latent.mask.as_ref().map(Tensor::shallow_clone),
             huber_c: match loss.huber_schedule {
-                HuberSchedule::Snr => {
-                    min_huber_c + (1.0 - min_huber_c) / (1.0 + noise_part / image_part).powi(2)
-                }
+                HuberSchedule::Snr => min_huber_c + (1.0 - min_huber_c) / (1.0 + sigma / alpha).powi(2),
                 HuberSchedule::Constant => min_huber_c,
             },
             randomness: example.randomness,
@@ -109,7 +108,7 @@ impl Diffusion {
 
 impl Objective for Diffusion {
     fn sample(&self, example: &Example, latent: &Latent, prompt: Vec<u32>) -> TrainingSample {
-        self.sample(example, latent, prompt, self.draws(example, latent))
+        self.sample(example, latent, prompt, self.random_inputs(example, latent))
     }
 
     fn generate(

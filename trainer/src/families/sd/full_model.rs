@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use coord_job::FOLDER_INDEX;
 use coord_model::config::Prediction;
-use coord_model::families::sd::single_file::{OWN_FILES, Spellings};
+use coord_model::families::sd::single_file::{CONFIGS_METADATA_KEY, KeyMap};
 use coord_model::families::sd::{Architecture, ClipTokenizer, Version};
-use coord_model::files::{SCHEDULER, is_text};
+use coord_model::files::{SCHEDULER, is_config_file};
 use coord_model::layer::Layer;
 use coord_model::{Component, Model, ModelSpec};
 use serde_json::{Value, json};
@@ -44,7 +44,7 @@ fn text_files(model: &Model) -> Result<BTreeMap<String, String>> {
         .files
         .0
         .keys()
-        .filter(|name| is_text(name))
+        .filter(|name| is_config_file(name))
         .map(|name| Ok((name.clone(), model.files.text(name)?)))
         .collect()
 }
@@ -56,36 +56,36 @@ pub(super) fn single_file<'a>(
     mut labels: Labels,
 ) -> Result<Content<'a>> {
     let architecture = architecture(model)?;
-    let mut all = marks(architecture, kind);
+    let mut all = marker_tensors(architecture, kind);
     for component in architecture.components() {
-        let mut own = entries(model, parameters, component, kind);
-        if architecture.version == Version::Sd2 && component.is_text() {
+        let mut items = entries(model, parameters, component, kind);
+        if architecture.version == Version::Sd2 && component.is_text_encoder() {
             // Loaders want the layer after SD 2's last, and never use it. It gets that one's weights.
             let layers = architecture.texts[0].num_hidden_layers;
-            let spare = |entry: Entry<'a>| {
+            let duplicate = |entry: Entry<'a>| {
                 let rest = entry.name.strip_prefix(&format!("encoder.layers.{}.", layers - 1))?;
                 Some(Entry { name: format!("encoder.layers.{layers}.{rest}"), ..entry })
             };
-            own.extend(entries(model, parameters, component, kind).into_iter().filter_map(spare));
+            items.extend(entries(model, parameters, component, kind).into_iter().filter_map(duplicate));
         }
-        all.extend(respell(own, &Spellings::new(architecture, component), component));
+        all.extend(to_original_keys(items, &KeyMap::new(architecture, component), component));
     }
     let mut files = text_files(model)?;
     files.retain(|name, _| {
         !name.starts_with("tokenizer/") || architecture.texts[0].vocab_size != ClipTokenizer::CLIP_TOKENS
     });
-    labels.insert(OWN_FILES.into(), serde_json::to_string(&files)?);
+    labels.insert(CONFIGS_METADATA_KEY.into(), serde_json::to_string(&files)?);
     Ok(Content::tensors(all, labels))
 }
 
-fn respell<'a>(entries: Vec<Entry<'a>>, spellings: &Spellings, component: Component) -> Vec<Entry<'a>> {
+fn to_original_keys<'a>(entries: Vec<Entry<'a>>, key_map: &KeyMap, component: Component) -> Vec<Entry<'a>> {
     let mut stacks = BTreeMap::<_, Vec<_>>::new();
     for entry in entries {
-        let spelling = spellings.of(&entry.name);
-        stacks.entry((spelling.name, spelling.transposed)).or_default().push((spelling.third, entry));
+        let key = key_map.original_key(&entry.name);
+        stacks.entry((key.name, key.transposed)).or_default().push((key.qkv_index, entry));
     }
     let entry = |((name, transposed), mut parts): (_, Vec<(Option<u32>, Entry<'a>)>)| {
-        parts.sort_by_key(|(third, _)| *third);
+        parts.sort_by_key(|(qkv_index, _)| *qkv_index);
         let (mut shape, kind) = (parts[0].1.shape.clone(), parts[0].1.kind);
         shape[0] *= parts.len() as i64;
         if transposed {
@@ -96,7 +96,7 @@ fn respell<'a>(entries: Vec<Entry<'a>>, spellings: &Spellings, component: Compon
         let make = move || match &parts.iter().map(|(_, part)| (part.make)()).collect::<Result<Vec<_>>>()?[..]
         {
             [only] => Ok(if transposed { only.tr() } else { only.shallow_clone() }),
-            thirds => Ok(Tensor::cat(thirds, 0)),
+            qkv => Ok(Tensor::cat(qkv, 0)),
         };
         Entry { name, shape, kind, make: Box::new(make) }
     };
@@ -104,10 +104,10 @@ fn respell<'a>(entries: Vec<Entry<'a>>, spellings: &Spellings, component: Compon
 }
 
 /// Tensors that count only by being there.
-fn marks(architecture: &Architecture, kind: Kind) -> Vec<Entry<'static>> {
+fn marker_tensors(architecture: &Architecture, kind: Kind) -> Vec<Entry<'static>> {
     let options = (kind, tch::Device::Cpu);
     let (noise, width) = (&architecture.noise, architecture.texts[0].hidden_size.into());
-    let mut marks = match architecture.version {
+    let mut marker_tensors = match architecture.version {
         Version::Sd1 => Vec::new(),
         Version::Sd2 => vec![
             ("cond_stage_model.model.logit_scale", Tensor::ones([], options)),
@@ -116,10 +116,13 @@ fn marks(architecture: &Architecture, kind: Kind) -> Vec<Entry<'static>> {
         Version::Sdxl => vec![("conditioner.embedders.1.model.logit_scale", Tensor::ones([], options))],
     };
     let flags = [("v_pred", noise.prediction_type == Prediction::V), ("ztsnr", noise.rescale_betas_zero_snr)];
-    marks.extend(
-        flags.into_iter().filter(|(_, is_so)| *is_so).map(|(name, _)| (name, Tensor::zeros([0], options))),
+    marker_tensors.extend(
+        flags
+            .into_iter()
+            .filter(|(_, enabled)| *enabled)
+            .map(|(name, _)| (name, Tensor::zeros([0], options))),
     );
-    marks.iter().map(|(name, tensor)| Entry::of(*name, tensor)).collect()
+    marker_tensors.iter().map(|(name, tensor)| Entry::of(*name, tensor)).collect()
 }
 
 pub(super) fn folder<'a>(
@@ -158,17 +161,18 @@ pub(super) fn folder<'a>(
             "model_max_length": architecture.text(component).max_position_embeddings,
             "pad_token": if is_second || version == Version::Sd2 { "!" } else { "<|endoftext|>" },
         });
-        let own =
+        let items =
             vocabulary.iter().cloned().chain([("tokenizer_config.json".into(), format!("{config:#}\n"))]);
-        texts.extend(own.map(|(name, text)| (format!("tokenizer{suffix}/{name}"), text)));
+        texts.extend(items.map(|(name, text)| (format!("tokenizer{suffix}/{name}"), text)));
     }
     let weights = architecture.components().into_iter().map(|component| {
-        let mut own = entries(model, parameters, component, kind);
+        let mut items = entries(model, parameters, component, kind);
         // Without it, older versions of transformers start from random weights with only a warning.
-        let prefixed =
-            own.iter_mut().filter(|entry| component.is_text() && entry.name != "text_projection.weight");
+        let prefixed = items
+            .iter_mut()
+            .filter(|entry| component.is_text_encoder() && entry.name != "text_projection.weight");
         prefixed.for_each(|entry| entry.name.insert_str(0, "text_model."));
-        (component.weights().to_owned(), Content::tensors(own, [("format".into(), "pt".into())].into()))
+        (component.weights().to_owned(), Content::tensors(items, [("format".into(), "pt".into())].into()))
     });
     let texts = texts.into_iter().chain([(FOLDER_INDEX.into(), format!("{index:#}\n"))]);
     Ok(weights.chain(texts.map(|(name, text)| (name, Content::Bytes(text.into())))).collect())

@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use coord_job::settings::{Loss, Train};
 use coord_model::families::sd::Architecture;
 use coord_model::{Component, Model};
-pub use diffusion::{Diffusion, Draws};
+pub use diffusion::{Diffusion, RandomInputs};
 pub use sampler::denoise;
 use tch::Kind;
 
@@ -39,20 +39,25 @@ impl Family for StableDiffusion {
     }
 
     fn text_encoder(&self, model: &Model, loaders: Loaders, train: &Train) -> Result<Box<dyn TextEncoder>> {
-        let end = model.tokenizer.end_token();
-        Ok(Box::new(text::ClipEncoders::load(architecture(model)?, end, train.clip_skip.get(), loaders)?))
+        let eos_token = model.tokenizer.end_token();
+        Ok(Box::new(text::ClipEncoders::load(
+            architecture(model)?,
+            eos_token,
+            train.clip_skip.get(),
+            loaders,
+        )?))
     }
 
     fn denoiser(&self, model: &Model, loaders: Loaders) -> Result<Box<dyn Denoiser>> {
         Ok(Box::new(unet::Unet::load(loaders(Component::Unet), &architecture(model)?.unet)?))
     }
 
-    fn vae_encoder(&self, model: &Model, at: Loader, tiled: bool) -> Result<Box<dyn VaeEncoder>> {
-        Ok(Box::new(vae::Encoder::load(at, &architecture(model)?.vae, tiled)?))
+    fn vae_encoder(&self, model: &Model, loader: Loader, tiled: bool) -> Result<Box<dyn VaeEncoder>> {
+        Ok(Box::new(vae::Encoder::load(loader, &architecture(model)?.vae, tiled)?))
     }
 
-    fn vae_decoder(&self, model: &Model, at: Loader, tiled: bool) -> Result<Box<dyn VaeDecoder>> {
-        Ok(Box::new(vae::Decoder::load(at, &architecture(model)?.vae, tiled)?))
+    fn vae_decoder(&self, model: &Model, loader: Loader, tiled: bool) -> Result<Box<dyn VaeDecoder>> {
+        Ok(Box::new(vae::Decoder::load(loader, &architecture(model)?.vae, tiled)?))
     }
 
     fn objective(&self, model: &Model, loss: &Loss) -> Result<Box<dyn Objective>> {

@@ -1,7 +1,7 @@
 use anyhow::Result;
 use tch::Tensor;
 
-use crate::nn::layers::{Conv, GroupNorm, Grouping, Linear};
+use crate::nn::layers::{Conv, GroupNorm, GroupNormConfig, Linear};
 use crate::nn::loader::Loader;
 
 pub(super) struct Resnet {
@@ -14,19 +14,19 @@ pub(super) struct Resnet {
 }
 
 impl Resnet {
-    pub fn load(at: Loader, grouping: Grouping) -> Result<Self> {
+    pub fn load(loader: Loader, norm_config: GroupNormConfig) -> Result<Self> {
         Ok(Self {
-            norm1: GroupNorm::load(at.at("norm1"), grouping)?,
-            conv1: Conv::load(at.at("conv1"))?,
-            time_emb_proj: at
+            norm1: GroupNorm::load(loader.child("norm1"), norm_config)?,
+            conv1: Conv::load(loader.child("conv1"))?,
+            time_emb_proj: loader
                 .has("time_emb_proj.weight")
-                .then(|| Linear::load(at.at("time_emb_proj")))
+                .then(|| Linear::load(loader.child("time_emb_proj")))
                 .transpose()?,
-            norm2: GroupNorm::load(at.at("norm2"), grouping)?,
-            conv2: Conv::load(at.at("conv2"))?,
-            conv_shortcut: at
+            norm2: GroupNorm::load(loader.child("norm2"), norm_config)?,
+            conv2: Conv::load(loader.child("conv2"))?,
+            conv_shortcut: loader
                 .has("conv_shortcut.weight")
-                .then(|| Conv::load(at.at("conv_shortcut")))
+                .then(|| Conv::load(loader.child("conv_shortcut")))
                 .transpose()?,
         })
     }
@@ -34,12 +34,12 @@ impl Resnet {
     /// `time` is the timestep's embedding, already through SiLU.
     pub fn forward(&self, x: &Tensor, time: Option<&Tensor>) -> Tensor {
         // Each value replaces the last, which in the VAE frees hundreds of megabytes at a time.
-        let mut hidden = self.norm1.activate(x);
+        let mut hidden = self.norm1.forward_silu(x);
         hidden = self.conv1.forward(&hidden);
         if let Some((projection, time)) = self.time_emb_proj.as_ref().zip(time) {
             hidden += projection.forward(time).view([time.size()[0], -1, 1, 1]);
         }
-        hidden = self.norm2.activate(&hidden);
+        hidden = self.norm2.forward_silu(&hidden);
         hidden = self.conv2.forward(&hidden);
         match &self.conv_shortcut {
             Some(shortcut) => hidden += shortcut.forward(x),

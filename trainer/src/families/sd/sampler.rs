@@ -7,24 +7,27 @@ use tch::Tensor;
 use super::Diffusion;
 
 /// A level with no signal at all would have an infinite sigma.
-const LEAST_SIGNAL: f64 = 1.0 / (1 << 24) as f64;
+const MIN_ALPHA_CUMPROD: f64 = 1.0 / (1 << 24) as f64;
 
 /// The factors of the image and of the noise.
 #[derive(Clone, Copy)]
-struct Level(f64, f64);
+struct NoiseLevel {
+    signal: f64,
+    noise: f64,
+}
 
-impl Level {
-    fn of(signal: f64) -> Self {
-        Self(signal.sqrt(), (1.0 - signal).sqrt())
+impl NoiseLevel {
+    fn new(alpha_cumprod: f64) -> Self {
+        Self { signal: alpha_cumprod.sqrt(), noise: (1.0 - alpha_cumprod).sqrt() }
     }
 
     fn sigma(self) -> f64 {
-        self.1 / self.0
+        self.noise / self.signal
     }
 }
 
 /// Each step's timestep, its level, and the level that it leads to.
-fn course(diffusion: &Diffusion, sampler: Sampler, steps: u32) -> Vec<(u32, Level, Level)> {
+fn schedule(diffusion: &Diffusion, sampler: Sampler, steps: u32) -> Vec<(u32, NoiseLevel, NoiseLevel)> {
     let (count, steps) = (diffusion.timesteps(), steps.min(diffusion.timesteps()));
     let trailing =
         |index| (f64::from(count) * f64::from(steps - index) / f64::from(steps)).round_ties_even() as u32 - 1;
@@ -32,14 +35,14 @@ fn course(diffusion: &Diffusion, sampler: Sampler, steps: u32) -> Vec<(u32, Leve
         Sampler::Ddim => {
             // A model that was trained on pure noise must start from it.
             let leading = ((steps - 1 - index) * (count / steps) + 1).min(count - 1);
-            let timestep = if diffusion.signal(count) > 0.0 { leading } else { trailing(index) };
-            let level = |timestep| Level::of(diffusion.signal(timestep));
+            let timestep = if diffusion.alpha_cumprod(count) > 0.0 { leading } else { trailing(index) };
+            let level = |timestep| NoiseLevel::new(diffusion.alpha_cumprod(timestep));
             (timestep, level(timestep), level(timestep.saturating_sub(count / steps)))
         }
         _ => {
             let level = |index| {
-                Level::of(if index < steps {
-                    diffusion.signal(trailing(index)).max(LEAST_SIGNAL)
+                NoiseLevel::new(if index < steps {
+                    diffusion.alpha_cumprod(trailing(index)).max(MIN_ALPHA_CUMPROD)
                 } else {
                     1.0
                 })
@@ -58,30 +61,38 @@ pub fn denoise(
     noise: impl Fn(u32) -> Tensor,
     predict: impl Fn(&Tensor, u32) -> Tensor,
 ) -> Tensor {
-    let course = course(diffusion, sampler, steps);
-    let mut latents =
-        noise(0) * if matches!(sampler, Sampler::Euler | Sampler::EulerA) { course[0].1.1 } else { 1.0 };
-    let mut before: Option<(Tensor, f64)> = None;
-    for ((timestep, now, next), number) in course.into_iter().zip(1..) {
-        let answer = predict(&latents, timestep);
-        let (image, seen) = match diffusion.prediction {
-            Prediction::Epsilon => ((&latents - &answer * now.1) / now.0, answer),
-            Prediction::V => (&latents * now.0 - &answer * now.1, answer * now.0 + &latents * now.1),
+    let schedule = schedule(diffusion, sampler, steps);
+    let mut latents = noise(0)
+        * if matches!(sampler, Sampler::Euler | Sampler::EulerA) { schedule[0].1.noise } else { 1.0 };
+    let mut previous: Option<(Tensor, f64)> = None;
+    for ((timestep, current, next), number) in schedule.into_iter().zip(1..) {
+        let model_output = predict(&latents, timestep);
+        let (pred_x0, pred_noise) = match diffusion.prediction {
+            Prediction::Epsilon => {
+                ((&latents - &model_output * current.noise) / current.signal, model_output)
+            }
+            Prediction::V => (
+                &latents * current.signal - &model_output * current.noise,
+                model_output * current.signal + &latents * current.noise,
+            ),
         };
         latents = match sampler {
-            Sampler::Ddim | Sampler::Euler => image * next.0 + seen * next.1,
+            Sampler::Ddim | Sampler::Euler => pred_x0 * next.signal + pred_noise * next.noise,
             Sampler::EulerA => {
-                let kept = next.sigma() / now.sigma();
-                image * next.0 + (seen * kept + noise(number) * (1.0 - kept * kept).sqrt()) * next.1
+                let sigma_ratio = next.sigma() / current.sigma();
+                pred_x0 * next.signal
+                    + (pred_noise * sigma_ratio + noise(number) * (1.0 - sigma_ratio * sigma_ratio).sqrt())
+                        * next.noise
             }
             Sampler::Dpmpp2m => {
-                let (kept, stride) = (next.sigma() / now.sigma(), (now.sigma() / next.sigma()).ln());
-                let aim = match before.take().filter(|_| stride.is_finite()) {
-                    Some((last, last_stride)) => &image + (&image - last) * (stride / last_stride / 2.0),
-                    None => image.shallow_clone(),
+                let (sigma_ratio, h) =
+                    (next.sigma() / current.sigma(), (current.sigma() / next.sigma()).ln());
+                let extrapolated_x0 = match previous.take().filter(|_| h.is_finite()) {
+                    Some((last_x0, last_h)) => &pred_x0 + (&pred_x0 - last_x0) * (h / last_h / 2.0),
+                    None => pred_x0.shallow_clone(),
                 };
-                before = Some((image, stride));
-                latents * (next.1 / now.1) + aim * (next.0 * (1.0 - kept))
+                previous = Some((pred_x0, h));
+                latents * (next.noise / current.noise) + extrapolated_x0 * (next.signal * (1.0 - sigma_ratio))
             }
         };
     }

@@ -6,8 +6,8 @@ use tch::Tensor;
 
 use super::resnet::Resnet;
 use super::transformer::Transformer;
-use crate::nn::attention::{Attending, Attention};
-use crate::nn::layers::{Conv, GroupNorm, Grouping, add_rows, to_rows};
+use crate::nn::attention::{Attention, AttentionKind};
+use crate::nn::layers::{Conv, GroupNorm, GroupNormConfig, add_rows, to_rows};
 use crate::nn::loader::Loader;
 use crate::nn::runner::BlockRunner;
 use crate::watchdog;
@@ -15,12 +15,12 @@ use crate::watchdog;
 /// Which sides are padded before an image is halved.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Padding {
-    AllRound,
-    RightAndBelow,
+    Symmetric,
+    BottomRight,
 }
 
 /// What the UNet is told besides the image.
-pub(super) struct UnetInputs<'t> {
+pub(super) struct UnetConditioning<'t> {
     pub time: &'t Tensor,
     pub context: &'t Tensor,
 }
@@ -31,7 +31,7 @@ enum Stage {
     Upsample(Conv),
     Head(GroupNorm, Conv),
     Resnet(Box<Resnet>),
-    Attention(Box<PixelAttention>),
+    Attention(Box<VaeAttention>),
     Transformer(Box<Transformer>),
 }
 
@@ -39,26 +39,31 @@ enum Stage {
 pub(super) struct Stages(Vec<(Stage, Skip, bool)>);
 
 impl Stages {
-    pub fn load(root: &Loader, blocks: &[Block], grouping: Grouping, padding: Padding) -> Result<Self> {
+    pub fn load(
+        root: &Loader,
+        blocks: &[Block],
+        norm_config: GroupNormConfig,
+        padding: Padding,
+    ) -> Result<Self> {
         let load = |block: &Block| {
             watchdog::progressed();
-            let at = root.at(&block.path);
-            let trains = at.trains();
+            let loader = root.child(&block.path);
+            let trains = loader.trains();
             let stage = match block.kind {
-                BlockKind::Conv { .. } => Stage::Conv(Conv::load(at)?),
-                BlockKind::Downsample if padding == Padding::AllRound => {
-                    Stage::Conv(Conv::load(at.at("conv"))?.halving(1))
+                BlockKind::Conv { .. } => Stage::Conv(Conv::load(loader)?),
+                BlockKind::Downsample if padding == Padding::Symmetric => {
+                    Stage::Conv(Conv::load(loader.child("conv"))?.strided(1))
                 }
-                BlockKind::Downsample => Stage::PaddedConv(Conv::load(at.at("conv"))?.halving(0)),
-                BlockKind::Upsample => Stage::Upsample(Conv::load(at.at("conv"))?),
+                BlockKind::Downsample => Stage::PaddedConv(Conv::load(loader.child("conv"))?.strided(0)),
+                BlockKind::Upsample => Stage::Upsample(Conv::load(loader.child("conv"))?),
                 BlockKind::Head => Stage::Head(
-                    GroupNorm::load(at.at("conv_norm_out"), grouping)?,
-                    Conv::load(at.at("conv_out"))?,
+                    GroupNorm::load(loader.child("conv_norm_out"), norm_config)?,
+                    Conv::load(loader.child("conv_out"))?,
                 ),
-                BlockKind::Resnet { .. } => Stage::Resnet(Resnet::load(at, grouping)?.into()),
-                BlockKind::Attention => Stage::Attention(PixelAttention::load(at, grouping)?.into()),
+                BlockKind::Resnet { .. } => Stage::Resnet(Resnet::load(loader, norm_config)?.into()),
+                BlockKind::Attention => Stage::Attention(VaeAttention::load(loader, norm_config)?.into()),
                 BlockKind::Transformer { heads, depth, .. } => {
-                    Stage::Transformer(Transformer::load(at, grouping, heads, depth)?.into())
+                    Stage::Transformer(Transformer::load(loader, norm_config, heads, depth)?.into())
                 }
             };
             Ok((stage, block.skip, trains))
@@ -70,43 +75,43 @@ impl Stages {
         &'a self,
         runner: &mut dyn BlockRunner<'a>,
         mut x: Tensor,
-        given: Option<UnetInputs>,
+        conditioning: Option<UnetConditioning>,
     ) -> Tensor {
-        let mut kept: Vec<Tensor> = Vec::new();
+        let mut skips: Vec<Tensor> = Vec::new();
         for &(ref stage, ref skip, trains) in &self.0 {
-            let joined = if *skip == Skip::Take { kept.pop() } else { None };
-            x = match (stage, &given, joined) {
+            let residual = if *skip == Skip::Pop { skips.pop() } else { None };
+            x = match (stage, &conditioning, residual) {
                 (Stage::Conv(conv), ..) => runner.block(trains, [&x], |[x]| conv.forward(x)),
                 (Stage::PaddedConv(conv), ..) => conv.forward(&x.constant_pad_nd([0, 1, 0, 1])),
                 (Stage::Upsample(conv), ..) => {
                     // An odd side was rounded up on the way down, so doubling would overshoot.
-                    let doubled = || x.size()[2..].iter().map(|side| 2 * side).collect();
-                    let size: Vec<_> = kept.last().map_or_else(doubled, |skip| skip.size()[2..].into());
+                    let doubled = || x.size()[2..].iter().map(|dim| 2 * dim).collect();
+                    let size: Vec<_> = skips.last().map_or_else(doubled, |skip| skip.size()[2..].into());
                     runner.block(trains, [&x], move |[x]| {
                         conv.forward(&x.upsample_nearest2d(&size[..], None, None))
                     })
                 }
                 (Stage::Head(norm, conv), ..) => {
-                    runner.block(trains, [&x], |[x]| conv.forward(&norm.activate(x)))
+                    runner.block(trains, [&x], |[x]| conv.forward(&norm.forward_silu(x)))
                 }
                 (Stage::Attention(attention), ..) => attention.forward(&x),
                 (Stage::Resnet(resnet), None, _) => resnet.forward(&x, None),
-                (Stage::Resnet(resnet), Some(given), None) => {
-                    runner.block(trains, [&x, given.time], |[x, time]| resnet.forward(x, Some(time)))
+                (Stage::Resnet(resnet), Some(conditioning), None) => {
+                    runner.block(trains, [&x, conditioning.time], |[x, time]| resnet.forward(x, Some(time)))
                 }
-                (Stage::Resnet(resnet), Some(given), Some(joined)) => {
-                    runner.block(trains, [&x, &joined, given.time], |[x, joined, time]| {
-                        resnet.forward(&Tensor::cat(&[x, joined], 1), Some(time))
+                (Stage::Resnet(resnet), Some(conditioning), Some(residual)) => {
+                    runner.block(trains, [&x, &residual, conditioning.time], |[x, residual, time]| {
+                        resnet.forward(&Tensor::cat(&[x, residual], 1), Some(time))
                     })
                 }
-                (Stage::Transformer(transformer), Some(given), _) => {
-                    transformer.forward(runner, &x, given.context)
+                (Stage::Transformer(transformer), Some(conditioning), _) => {
+                    transformer.forward(runner, &x, conditioning.context)
                 }
                 (Stage::Transformer(_), None, _) => unreachable!("only the UNet has transformers"),
             };
             watchdog::progressed();
-            if *skip == Skip::Keep {
-                kept.push(x.shallow_clone());
+            if *skip == Skip::Push {
+                skips.push(x.shallow_clone());
             }
         }
         x
@@ -114,16 +119,16 @@ impl Stages {
 }
 
 /// The VAE's attention among an image's pixels.
-struct PixelAttention {
+struct VaeAttention {
     group_norm: GroupNorm,
     attention: Attention,
 }
 
-impl PixelAttention {
-    fn load(at: Loader, grouping: Grouping) -> Result<Self> {
+impl VaeAttention {
+    fn load(loader: Loader, norm_config: GroupNormConfig) -> Result<Self> {
         Ok(Self {
-            group_norm: GroupNorm::load(at.at("group_norm"), grouping)?,
-            attention: Attention::load(at, 1, Attending::Itself)?,
+            group_norm: GroupNorm::load(loader.child("group_norm"), norm_config)?,
+            attention: Attention::load(loader, 1, AttentionKind::SelfAttention)?,
         })
     }
 

@@ -5,7 +5,7 @@ use coord_model::Component;
 use coord_model::families::sd::{Architecture, Version};
 use tch::{Device, Tensor};
 
-use super::clip::{Clip, Tap};
+use super::clip::{Clip, OutputLayer};
 use crate::family::{Conditioning, Loaders, TextEncoder};
 use crate::nn::BlockRunner;
 use crate::torch::upload;
@@ -17,22 +17,27 @@ pub(super) const POOLED: &str = "pooled";
 
 pub(super) struct ClipEncoders {
     encoders: Vec<Clip>,
-    end: u32,
+    eos_token: u32,
     positions: usize,
     device: Device,
 }
 
 impl ClipEncoders {
     /// SDXL takes no `clip_skip`: it always reads the layers before the last.
-    pub fn load(architecture: &Architecture, end: u32, clip_skip: u32, loader: Loaders) -> Result<Self> {
-        let tap = match architecture.version {
-            Version::Sdxl => Tap { layers_left_out: 1, is_normed: false },
-            _ => Tap { layers_left_out: clip_skip as usize - 1, is_normed: true },
+    pub fn load(
+        architecture: &Architecture,
+        eos_token: u32,
+        clip_skip: u32,
+        loader: Loaders,
+    ) -> Result<Self> {
+        let output_layer = match architecture.version {
+            Version::Sdxl => OutputLayer { skipped_layers: 1, applies_final_norm: false },
+            _ => OutputLayer { skipped_layers: clip_skip as usize - 1, applies_final_norm: true },
         };
-        let encoder = |&component| Clip::load(loader(component), architecture.text(component), tap);
+        let encoder = |&component| Clip::load(loader(component), architecture.text(component), output_layer);
         Ok(Self {
             encoders: architecture.version.text_encoders().iter().map(encoder).collect::<Result<_>>()?,
-            end,
+            eos_token,
             positions: architecture.texts[0].max_position_embeddings as usize,
             device: loader(Component::TextEncoder).placement.device,
         })
@@ -47,17 +52,17 @@ impl TextEncoder for ClipEncoders {
         may_share: bool,
     ) -> Conditioning {
         let mut distinct: Vec<&[u32]> = Vec::new();
-        let mut place = |&prompt| {
+        let mut prompt_index = |&prompt| {
             distinct.iter().position(|&other| may_share && other == prompt).unwrap_or_else(|| {
                 distinct.push(prompt);
                 distinct.len() - 1
             })
         };
-        let order: Vec<_> = prompts.iter().map(&mut place).collect();
+        let order: Vec<_> = prompts.iter().map(&mut prompt_index).collect();
         let length = prompts[0].len() / self.encoders.len();
         // Of the marks between two chunks, neither is kept.
-        let is_kept = |&at: &usize| {
-            at == 0 || at + 1 == length || (1..self.positions - 1).contains(&(at % self.positions))
+        let is_kept = |&index: &usize| {
+            index == 0 || index + 1 == length || (1..self.positions - 1).contains(&(index % self.positions))
         };
         let on_device = |rows: Vec<usize>| {
             upload(&Tensor::from_slice(&Vec::from_iter(rows.into_iter().map(|row| row as i64))), self.device)
@@ -65,7 +70,9 @@ impl TextEncoder for ClipEncoders {
         let kept = on_device(
             order
                 .iter()
-                .flat_map(|place| (0..length).filter(is_kept).map(move |at| place * length + at))
+                .flat_map(|prompt_index| {
+                    (0..length).filter(is_kept).map(move |index| prompt_index * length + index)
+                })
                 .collect(),
         );
 
@@ -73,12 +80,13 @@ impl TextEncoder for ClipEncoders {
         for (number, encoder) in self.encoders.iter().enumerate() {
             let ids: Vec<_> =
                 distinct.iter().flat_map(|prompt| &prompt[number * length..][..length]).copied().collect();
-            let first_end = |place: &usize| {
-                place * length + ids[place * length..].iter().position(|&id| id == self.end).unwrap_or(0)
+            let eos_position = |prompt_index: &usize| {
+                prompt_index * length
+                    + ids[prompt_index * length..].iter().position(|&id| id == self.eos_token).unwrap_or(0)
             };
             let states;
             (states, pooled) = encoder.forward(runner, &ids, kept.shallow_clone(), || {
-                on_device(order.iter().map(first_end).collect())
+                on_device(order.iter().map(eos_position).collect())
             });
             context = Some(match context {
                 Some(first) => runner.block(false, [&first, &states], |both| Tensor::cat(&both, 1)),
@@ -87,7 +95,7 @@ impl TextEncoder for ClipEncoders {
         }
         [(CONTEXT, context), (POOLED, pooled)]
             .into_iter()
-            .filter_map(|(name, own)| Some((name.into(), own?)))
+            .filter_map(|(name, tensor)| Some((name.into(), tensor?)))
             .collect()
     }
 }

@@ -8,7 +8,7 @@ const TILE: i64 = VAE_TILE as i64;
 const OVERLAP: i64 = TILE / 4;
 
 /// `scales` are the input's and the output's cells along a side of one latent.
-pub(super) fn in_tiles(input: &Tensor, [from, to]: [i64; 2], run: impl Fn(&Tensor) -> Tensor) -> Tensor {
+pub(super) fn run_tiled(input: &Tensor, [from, to]: [i64; 2], run: impl Fn(&Tensor) -> Tensor) -> Tensor {
     let size = input.size();
     let (height, width) = (size[2] / from, size[3] / from);
     let options = (Kind::Float, Device::Cpu);
@@ -16,8 +16,8 @@ pub(super) fn in_tiles(input: &Tensor, [from, to]: [i64; 2], run: impl Fn(&Tenso
     let mut total: Option<Tensor> = None;
     for top in starts(height) {
         for left in starts(width) {
-            let window = |of: &Tensor, scale: i64| {
-                of.narrow(2, top * scale, TILE.min(height) * scale).narrow(
+            let window = |tensor: &Tensor, scale: i64| {
+                tensor.narrow(2, top * scale, TILE.min(height) * scale).narrow(
                     3,
                     left * scale,
                     TILE.min(width) * scale,
@@ -25,7 +25,7 @@ pub(super) fn in_tiles(input: &Tensor, [from, to]: [i64; 2], run: impl Fn(&Tenso
             };
             let tile = run(&window(input, from).contiguous());
             let shape = tile.size();
-            let weight = fade(shape[2], OVERLAP * to).outer(&fade(shape[3], OVERLAP * to));
+            let weight = blend_weights(shape[2], OVERLAP * to).outer(&blend_weights(shape[3], OVERLAP * to));
             let total = total
                 .get_or_insert_with(|| Tensor::zeros([shape[0], shape[1], height * to, width * to], options));
             let _ = window(total, to).addcmul_(&tile, &weight);
@@ -36,13 +36,13 @@ pub(super) fn in_tiles(input: &Tensor, [from, to]: [i64; 2], run: impl Fn(&Tenso
 }
 
 /// The last tile is moved back so that it is whole.
-fn starts(side: i64) -> impl Iterator<Item = i64> {
-    let last = (side - TILE).max(0);
+fn starts(length: i64) -> impl Iterator<Item = i64> {
+    let last = (length - TILE).max(0);
     (0..last).step_by((TILE - OVERLAP) as usize).chain([last])
 }
 
-fn fade(length: i64, ramp: i64) -> Tensor {
-    let weights: Vec<_> = (0..length).map(|at| (at + 1).min(length - at).min(ramp) as f32).collect();
+fn blend_weights(length: i64, ramp: i64) -> Tensor {
+    let weights: Vec<_> = (0..length).map(|index| (index + 1).min(length - index).min(ramp) as f32).collect();
     Tensor::from_slice(&weights)
 }
 
@@ -55,7 +55,7 @@ mod tests {
         let pool = |x: &Tensor| x.avg_pool2d([8, 8], [8, 8], [0, 0], false, true, None);
         for (height, width) in [(8, 8), (TILE, TILE + 1), (75, 3 * TILE)] {
             let image = Tensor::rand([1, 3, 8 * height, 8 * width], (Kind::Float, Device::Cpu));
-            assert!(in_tiles(&image, [8, 1], pool).allclose(&pool(&image), 1e-5, 1e-6, false));
+            assert!(run_tiled(&image, [8, 1], pool).allclose(&pool(&image), 1e-5, 1e-6, false));
         }
     }
 }

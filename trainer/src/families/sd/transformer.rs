@@ -1,8 +1,8 @@
 use anyhow::Result;
 use tch::Tensor;
 
-use crate::nn::attention::{Attending, Attention};
-use crate::nn::layers::{GroupNorm, Grouping, LAYER_NORM_EPS, LayerNorm, Linear, add_rows, to_rows};
+use crate::nn::attention::{Attention, AttentionKind};
+use crate::nn::layers::{GroupNorm, GroupNormConfig, LAYER_NORM_EPS, LayerNorm, Linear, add_rows, to_rows};
 use crate::nn::loader::Loader;
 use crate::nn::runner::BlockRunner;
 use crate::watchdog;
@@ -26,15 +26,15 @@ struct TransformerBlock {
 }
 
 impl TransformerBlock {
-    fn load(at: Loader, heads: u32) -> Result<Self> {
+    fn load(loader: Loader, heads: u32) -> Result<Self> {
         Ok(Self {
-            norm1: LayerNorm::load(at.at("norm1"), LAYER_NORM_EPS)?,
-            attn1: Attention::load(at.at("attn1"), heads, Attending::Itself)?,
-            norm2: LayerNorm::load(at.at("norm2"), LAYER_NORM_EPS)?,
-            attn2: Attention::load(at.at("attn2"), heads, Attending::Context)?,
-            norm3: LayerNorm::load(at.at("norm3"), LAYER_NORM_EPS)?,
-            ff_in: Linear::load(at.at("ff.net.0.proj"))?,
-            ff_out: Linear::load(at.at("ff.net.2"))?,
+            norm1: LayerNorm::load(loader.child("norm1"), LAYER_NORM_EPS)?,
+            attn1: Attention::load(loader.child("attn1"), heads, AttentionKind::SelfAttention)?,
+            norm2: LayerNorm::load(loader.child("norm2"), LAYER_NORM_EPS)?,
+            attn2: Attention::load(loader.child("attn2"), heads, AttentionKind::CrossAttention)?,
+            norm3: LayerNorm::load(loader.child("norm3"), LAYER_NORM_EPS)?,
+            ff_in: Linear::load(loader.child("ff.net.0.proj"))?,
+            ff_out: Linear::load(loader.child("ff.net.2"))?,
         })
     }
 
@@ -44,7 +44,7 @@ impl TransformerBlock {
         self.attn2.forward(&self.norm2.forward(&rows), context, batch) + rows
     }
 
-    fn feed(&self, rows: &Tensor) -> Tensor {
+    fn feed_forward(&self, rows: &Tensor) -> Tensor {
         let halves = self.ff_in.forward(&self.norm3.forward(rows)).chunk(2, 1);
         let gated = &halves[0] * halves[1].gelu("none");
         drop(halves);
@@ -53,13 +53,14 @@ impl TransformerBlock {
 }
 
 impl Transformer {
-    pub fn load(at: Loader, grouping: Grouping, heads: u32, depth: u32) -> Result<Self> {
-        let block = |number| TransformerBlock::load(at.at(&format!("transformer_blocks.{number}")), heads);
+    pub fn load(loader: Loader, norm_config: GroupNormConfig, heads: u32, depth: u32) -> Result<Self> {
+        let block =
+            |number| TransformerBlock::load(loader.child(&format!("transformer_blocks.{number}")), heads);
         Ok(Self {
-            norm: GroupNorm::load(at.at("norm"), Grouping { eps: 1e-6, ..grouping })?,
-            proj_in: Linear::load(at.at("proj_in"))?,
+            norm: GroupNorm::load(loader.child("norm"), GroupNormConfig { eps: 1e-6, ..norm_config })?,
+            proj_in: Linear::load(loader.child("proj_in"))?,
             transformer_blocks: (0..depth).map(block).collect::<Result<_>>()?,
-            proj_out: Linear::load(at.at("proj_out"))?,
+            proj_out: Linear::load(loader.child("proj_out"))?,
         })
     }
 
@@ -80,9 +81,9 @@ impl Transformer {
                 });
             hidden = match number == last {
                 true => runner.block(false, [x, &rows], |[x, rows]| {
-                    add_rows(x, &self.proj_out.forward(&block.feed(rows)))
+                    add_rows(x, &self.proj_out.forward(&block.feed_forward(rows)))
                 }),
-                false => runner.block(false, [&rows], |[rows]| block.feed(rows)),
+                false => runner.block(false, [&rows], |[rows]| block.feed_forward(rows)),
             };
             watchdog::progressed();
         }

@@ -4,68 +4,68 @@ use coord_model::families::sd::config::VaeConfig;
 use tch::{Device, Tensor};
 
 use super::stage::{Padding, Stages};
-use super::tiles::in_tiles;
+use super::tiles::run_tiled;
 use crate::latents::{VaeDecoder, VaeEncoder};
-use crate::nn::layers::Grouping;
+use crate::nn::layers::GroupNormConfig;
 use crate::nn::loader::{Loader, Placement};
 use crate::nn::runner::Plain;
 
-struct Half {
+struct VaeStages {
     placement: Placement,
     stages: Stages,
-    scaling: f64,
-    shrink: i64,
+    scaling_factor: f64,
+    scale_factor: i64,
     tiled: bool,
 }
 
-impl Half {
-    fn load(at: Loader, config: &VaeConfig, blocks: &[Block], tiled: bool) -> Result<Self> {
-        let grouping = Grouping { groups: config.norm_num_groups, eps: 1e-6 };
-        let stages = Stages::load(&at, blocks, grouping, Padding::RightAndBelow)?;
+impl VaeStages {
+    fn load(loader: Loader, config: &VaeConfig, blocks: &[Block], tiled: bool) -> Result<Self> {
+        let norm_config = GroupNormConfig { groups: config.norm_num_groups, eps: 1e-6 };
+        let stages = Stages::load(&loader, blocks, norm_config, Padding::BottomRight)?;
         Ok(Self {
-            placement: at.placement,
+            placement: loader.placement,
             stages,
             tiled,
-            scaling: config.scaling_factor,
-            shrink: config.shrink().into(),
+            scaling_factor: config.scaling_factor,
+            scale_factor: config.scale_factor().into(),
         })
     }
 
     /// `scales` are the input's and the output's cells along a side of one latent.
     fn forward(&self, input: &Tensor, scales: [i64; 2]) -> Tensor {
-        let whole = |input: &Tensor| {
+        let untiled = |input: &Tensor| {
             self.stages.forward(&mut Plain, self.placement.put(input), None).to_device(Device::Cpu)
         };
-        if self.tiled { in_tiles(input, scales, whole) } else { whole(input) }
+        if self.tiled { run_tiled(input, scales, untiled) } else { untiled(input) }
     }
 }
 
-pub struct Encoder(Half);
+pub struct Encoder(VaeStages);
 
 impl Encoder {
-    pub fn load(at: Loader, config: &VaeConfig, tiled: bool) -> Result<Self> {
-        Half::load(at, config, &config.encoder(), tiled).map(Self)
+    pub fn load(loader: Loader, config: &VaeConfig, tiled: bool) -> Result<Self> {
+        VaeStages::load(loader, config, &config.encoder(), tiled).map(Self)
     }
 }
 
 impl VaeEncoder for Encoder {
     fn encode(&self, pixels: &Tensor) -> [Tensor; 2] {
-        let moments = self.0.forward(pixels, [self.0.shrink, 1]).chunk(2, 1);
-        let deviation = (moments[1].clamp(-30.0, 20.0) / 2.0).exp();
-        [&moments[0] * self.0.scaling, deviation * self.0.scaling]
+        let moments = self.0.forward(pixels, [self.0.scale_factor, 1]).chunk(2, 1);
+        let std = (moments[1].clamp(-30.0, 20.0) / 2.0).exp();
+        [&moments[0] * self.0.scaling_factor, std * self.0.scaling_factor]
     }
 }
 
-pub struct Decoder(Half);
+pub struct Decoder(VaeStages);
 
 impl Decoder {
-    pub fn load(at: Loader, config: &VaeConfig, tiled: bool) -> Result<Self> {
-        Half::load(at, config, &config.decoder(), tiled).map(Self)
+    pub fn load(loader: Loader, config: &VaeConfig, tiled: bool) -> Result<Self> {
+        VaeStages::load(loader, config, &config.decoder(), tiled).map(Self)
     }
 }
 
 impl VaeDecoder for Decoder {
     fn decode(&self, latents: &Tensor) -> Tensor {
-        self.0.forward(&(latents / self.0.scaling), [1, self.0.shrink])
+        self.0.forward(&(latents / self.0.scaling_factor), [1, self.0.scale_factor])
     }
 }

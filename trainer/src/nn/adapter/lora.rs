@@ -3,10 +3,10 @@
 use std::rc::Rc;
 
 use anyhow::{Result, ensure};
-use coord_model::parameters::Part;
+use coord_model::parameters::ParameterKind;
 use tch::Tensor;
 
-use super::{ConvAdapter, Geometry, LinearAdapter};
+use super::{ConvAdapter, ConvParams, LinearAdapter};
 use crate::nn::Loader;
 use crate::nn::dropout::{Columns, Dropout};
 use crate::nn::weight::{BaseWeight, Dense};
@@ -22,10 +22,10 @@ struct LoraAdapter {
 }
 
 impl LoraAdapter {
-    fn load(at: &Loader) -> Option<Self> {
-        let ((parameter, down), (_, up)) = at.parameter("down").zip(at.parameter("up"))?;
-        let Part::Down(alpha) = parameter.part else { return None };
-        let (rank, dropout) = (parameter.shape[0], at.dropout()?.clone());
+    fn load(loader: &Loader) -> Option<Self> {
+        let ((parameter, down), (_, up)) = loader.parameter("down").zip(loader.parameter("up"))?;
+        let ParameterKind::Down(alpha) = parameter.kind else { return None };
+        let (rank, dropout) = (parameter.shape[0], loader.dropout()?.clone());
         let columns = dropout.add_layer(&parameter.name, rank.into());
         Some(Self { down, up, scale: alpha / f64::from(rank), dropout, columns })
     }
@@ -36,16 +36,16 @@ pub(super) fn for_conv(layer: &Loader) -> Option<Box<dyn ConvAdapter>> {
 }
 
 impl ConvAdapter for LoraAdapter {
-    fn forward(&self, base: &dyn BaseWeight, bias: &Tensor, x: &Tensor, geometry: Geometry) -> Tensor {
-        let frozen = geometry.convolve(x, &base.dequantize(), Some(bias));
-        let mut low_rank = geometry.convolve(x, &self.down.dequantize(), None);
+    fn forward(&self, base: &dyn BaseWeight, bias: &Tensor, x: &Tensor, params: ConvParams) -> Tensor {
+        let frozen = params.convolve(x, &base.dequantize(), Some(bias));
+        let mut low_rank = params.convolve(x, &self.down.dequantize(), None);
         if self.scale != 1.0 {
             low_rank *= self.scale;
         }
         if let Some(mask) = self.dropout.mask(self.columns, 1, &low_rank.size()) {
             low_rank *= mask;
         }
-        Geometry { stride: 1, padding: 0 }.convolve(&low_rank, &self.up.dequantize(), None) + frozen
+        ConvParams { stride: 1, padding: 0 }.convolve(&low_rank, &self.up.dequantize(), None) + frozen
     }
 }
 
@@ -86,11 +86,14 @@ impl LinearAdapter for FusedLora {
 
 /// Matrices that lie evenly spaced in a flat buffer, as one view of it.
 fn as_batch(mut matrices: Vec<Tensor>) -> Result<Tensor> {
-    let place = |matrix: &Tensor| (matrix.data_ptr().addr() / matrix.kind().elt_size_in_bytes()) as i64;
-    let gaps: Vec<_> = matrices.windows(2).map(|pair| place(&pair[1]) - place(&pair[0])).collect();
+    let offset = |matrix: &Tensor| (matrix.data_ptr().addr() / matrix.kind().elt_size_in_bytes()) as i64;
+    let strides: Vec<_> = matrices.windows(2).map(|pair| offset(&pair[1]) - offset(&pair[0])).collect();
     let (count, first) = (matrices.len() as i64, matrices.swap_remove(0));
-    let Some(&gap) = gaps.first() else { return Ok(first) };
-    ensure!(gap > 0 && gaps.iter().all(|&other| other == gap), "the adapters of one input are not in a row");
+    let Some(&stride) = strides.first() else { return Ok(first) };
+    ensure!(
+        stride > 0 && strides.iter().all(|&other| other == stride),
+        "the adapters of one input are not in a row"
+    );
     let (rows, columns) = first.size2()?;
-    Ok(first.as_strided([count, rows, columns], [gap, columns, 1], None))
+    Ok(first.as_strided([count, rows, columns], [stride, columns, 1], None))
 }

@@ -15,17 +15,17 @@ pub trait LinearAdapter {
 }
 
 pub trait ConvAdapter {
-    fn forward(&self, base: &dyn BaseWeight, bias: &Tensor, x: &Tensor, geometry: Geometry) -> Tensor;
+    fn forward(&self, base: &dyn BaseWeight, bias: &Tensor, x: &Tensor, params: ConvParams) -> Tensor;
 }
 
 /// A convolution's stride and padding, which are the same along both sides.
 #[derive(Clone, Copy)]
-pub struct Geometry {
+pub struct ConvParams {
     pub stride: i64,
     pub padding: i64,
 }
 
-impl Geometry {
+impl ConvParams {
     pub fn convolve(self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
         x.conv2d(weight, bias, [self.stride; 2], [self.padding; 2], [1, 1], 1)
     }

@@ -9,7 +9,7 @@ pub enum BlockKind {
         kernel: u32,
     },
     Resnet {
-        time_width: Option<u32>,
+        time_embed_dim: Option<u32>,
     },
     Transformer {
         heads: u32,
@@ -31,9 +31,9 @@ pub enum BlockKind {
 pub enum Skip {
     None,
     /// Its output is kept for later.
-    Keep,
+    Push,
     /// The latest kept output is joined to its input.
-    Take,
+    Pop,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -60,7 +60,7 @@ impl Block {
             BlockKind::Head => {
                 vec![Layer::norm("conv_norm_out", inputs), Layer::conv("conv_out", inputs, outputs, 3)]
             }
-            BlockKind::Resnet { time_width } => resnet_layers(inputs, outputs, time_width),
+            BlockKind::Resnet { time_embed_dim } => resnet_layers(inputs, outputs, time_embed_dim),
             BlockKind::Transformer { context, depth, is_linear, .. } => {
                 transformer_layers(outputs, context, depth, is_linear)
             }
@@ -70,18 +70,18 @@ impl Block {
                 [&projections[..], &[Layer::norm("group_norm", inputs)]].concat()
             }
         };
-        layers.into_iter().map(|layer| layer.under(&self.path)).collect()
+        layers.into_iter().map(|layer| layer.with_prefix(&self.path)).collect()
     }
 }
 
-fn resnet_layers(inputs: u32, outputs: u32, time_width: Option<u32>) -> Vec<Layer> {
+fn resnet_layers(inputs: u32, outputs: u32, time_embed_dim: Option<u32>) -> Vec<Layer> {
     let mut layers = vec![
         Layer::norm("norm1", inputs),
         Layer::conv("conv1", inputs, outputs, 3).convolution(),
         Layer::norm("norm2", outputs),
         Layer::conv("conv2", outputs, outputs, 3).convolution(),
     ];
-    layers.extend(time_width.map(|width| Layer::linear("time_emb_proj", width, outputs).convolution()));
+    layers.extend(time_embed_dim.map(|width| Layer::linear("time_emb_proj", width, outputs).convolution()));
     layers
         .extend((inputs != outputs).then(|| Layer::conv("conv_shortcut", inputs, outputs, 1).convolution()));
     layers
@@ -92,7 +92,7 @@ fn transformer_layers(width: u32, context: u32, depth: u32, is_linear: bool) -> 
         let unbiased = |name, inputs| Layer { bias: false, ..Layer::linear(name, inputs, width) };
         let out = Layer::linear("to_out.0", width, width);
         [unbiased("to_q", width), unbiased("to_k", source), unbiased("to_v", source), out]
-            .map(|layer| layer.attention().under(name))
+            .map(|layer| layer.attention().with_prefix(name))
     };
     let inner = [
         &["norm1", "norm2", "norm3"].map(|name| Layer::norm(name, width))[..],
@@ -107,7 +107,10 @@ fn transformer_layers(width: u32, context: u32, depth: u32, is_linear: bool) -> 
     layers.extend(["proj_in", "proj_out"].map(|name| outer(name).projection()));
     for number in 0..depth {
         layers.extend(
-            inner.concat().into_iter().map(|layer| layer.under(&format!("transformer_blocks.{number}"))),
+            inner
+                .concat()
+                .into_iter()
+                .map(|layer| layer.with_prefix(&format!("transformer_blocks.{number}"))),
         );
     }
     layers
@@ -116,14 +119,14 @@ fn transformer_layers(width: u32, context: u32, depth: u32, is_linear: bool) -> 
 /// Builds a list of blocks, following the channels and the level from one to the next.
 pub(crate) struct BlockList {
     blocks: Vec<Block>,
-    kept: Vec<u32>,
+    skip_channels: Vec<u32>,
     channels: u32,
     level: u32,
 }
 
 impl BlockList {
     pub fn new(channels: u32, level: u32) -> Self {
-        Self { blocks: Vec::new(), kept: Vec::new(), channels, level }
+        Self { blocks: Vec::new(), skip_channels: Vec::new(), channels, level }
     }
 
     pub fn add(&mut self, path: String, kind: BlockKind, outputs: u32) {
@@ -131,11 +134,11 @@ impl BlockList {
     }
 
     pub fn add_with(&mut self, skip: Skip, path: String, kind: BlockKind, outputs: u32) {
-        let joined = if skip == Skip::Take { self.kept.pop().unwrap_or(0) } else { 0 };
+        let skip_inputs = if skip == Skip::Pop { self.skip_channels.pop().unwrap_or(0) } else { 0 };
         self.blocks.push(Block {
             path,
             kind,
-            inputs: self.channels + joined,
+            inputs: self.channels + skip_inputs,
             outputs,
             level: self.level,
             skip,
@@ -148,10 +151,10 @@ impl BlockList {
         }
     }
 
-    pub fn keep_for_skip(&mut self) {
+    pub fn push_skip(&mut self) {
         if let Some(last) = self.blocks.last_mut() {
-            last.skip = Skip::Keep;
-            self.kept.push(last.outputs);
+            last.skip = Skip::Push;
+            self.skip_channels.push(last.outputs);
         }
     }
 

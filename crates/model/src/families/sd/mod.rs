@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use blocks::BlockKind;
 pub use config::{Architecture, Version};
-use single_file::{Spellings, unet_paths};
+use single_file::{KeyMap, unet_paths};
 pub use tokenizer::ClipTokenizer;
 
 use super::Family;
@@ -52,7 +52,7 @@ impl ModelSpec for Architecture {
     }
 
     fn find_weights(&self, component: Component, files: &[&Index]) -> Result<Weights, TensorError> {
-        weights::find(files, &self.layers(component), &Spellings::new(self, component))
+        weights::find(files, &self.layers(component), &KeyMap::new(self, component))
     }
 
     fn tokenizer(&self, files: &ModelFiles) -> Result<Box<dyn Tokenizer>, ModelError> {
@@ -60,11 +60,11 @@ impl ModelSpec for Architecture {
     }
 
     fn native_resolution(&self) -> u32 {
-        self.unet.sample_size * self.vae.shrink()
+        self.unet.sample_size * self.vae.scale_factor()
     }
 
     fn latent_shape(&self, (width, height): (u32, u32)) -> [u32; 3] {
-        [self.vae.latent_channels, height / self.vae.shrink(), width / self.vae.shrink()]
+        [self.vae.latent_channels, height / self.vae.scale_factor(), width / self.vae.scale_factor()]
     }
 
     fn timesteps(&self) -> u32 {
@@ -94,8 +94,8 @@ impl ModelSpec for Architecture {
         };
         let original = unet_paths(&self.unet);
         let names = |Layer { path, .. }| {
-            let (own, other) = (Some(&path), original.get(&path));
-            let paths = if is_xl { [other, own] } else { [own, other] };
+            let (diffusers_path, original_path) = (Some(&path), original.get(&path));
+            let paths = if is_xl { [original_path, diffusers_path] } else { [diffusers_path, original_path] };
             let named = |prefix| {
                 paths.into_iter().flatten().map(move |path| format!("{prefix}_{}", path.replace('.', "_")))
             };

@@ -124,14 +124,14 @@ impl Tokenizer for ClipTokenizer {
 
     /// The ids are every chunk for the first text encoder, then every chunk for any second.
     fn encode(&self, text: &str, options: TokenizeOptions) -> Result<Tokens, ModelError> {
-        let (capacity, mut tokens) = (self.chunk_capacity(), Tokens { ids: Vec::new(), cut: 0 });
+        let (capacity, mut tokens) = (self.chunk_capacity(), Tokens { ids: Vec::new(), truncated: 0 });
         for &pad in &self.pad_ids {
             let mut words = Vec::new();
             for (position, part) in
-                split_at_word(text, options.new_word.map(|(word, _)| word)).into_iter().enumerate()
+                split_at_word(text, options.placeholder.map(|(word, _)| word)).into_iter().enumerate()
             {
                 words.extend(
-                    (0..options.new_word.filter(|_| position > 0).map_or(0, |(_, vectors)| vectors))
+                    (0..options.placeholder.filter(|_| position > 0).map_or(0, |(_, vectors)| vectors))
                         .map(|vector| NEW_TOKEN + vector),
                 );
                 for (position, piece) in part.split(|c| c == '!' && pad != self.end).enumerate() {
@@ -139,7 +139,7 @@ impl Tokenizer for ClipTokenizer {
                     words.extend(self.words(piece)?);
                 }
             }
-            tokens.cut = tokens.cut.max(words.len().saturating_sub(options.chunks * capacity));
+            tokens.truncated = tokens.truncated.max(words.len().saturating_sub(options.chunks * capacity));
             for chunk in words.chunks(capacity).chain(std::iter::repeat(&[][..])).take(options.chunks) {
                 tokens
                     .ids

@@ -110,10 +110,10 @@ impl Architecture {
 
     /// Every layer that the network's weight file must hold.
     pub fn layers(&self, component: Component) -> Vec<Layer> {
-        let of = |blocks: Vec<Block>| blocks.iter().flat_map(Block::layers).collect::<Vec<_>>();
+        let layers_of = |blocks: Vec<Block>| blocks.iter().flat_map(Block::layers).collect::<Vec<_>>();
         match component {
-            Component::Unet => [self.unet.time_layers(), of(self.unet.blocks())].concat(),
-            Component::Vae => [of(self.vae.encoder()), of(self.vae.decoder())].concat(),
+            Component::Unet => [self.unet.time_layers(), layers_of(self.unet.blocks())].concat(),
+            Component::Vae => [layers_of(self.vae.encoder()), layers_of(self.vae.decoder())].concat(),
             text => self.text(text).layers(),
         }
     }

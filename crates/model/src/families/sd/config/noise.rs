@@ -26,7 +26,7 @@ impl Config for NoiseConfig {
 
 impl NoiseConfig {
     /// For each timestep, the part of the variance that is still image (`alphas_cumprod`).
-    pub fn signal_variances(&self) -> Vec<f64> {
+    pub fn alphas_cumprod(&self) -> Vec<f64> {
         let (first, last) = (self.beta_start.sqrt(), self.beta_end.sqrt());
         let beta =
             |t| (first + (last - first) * f64::from(t) / f64::from(self.num_train_timesteps - 1)).powi(2);
@@ -34,13 +34,11 @@ impl NoiseConfig {
             *product *= 1.0 - beta(t);
             Some(*product)
         };
-        let mut variances: Vec<_> = (0..self.num_train_timesteps).scan(1.0, accumulate).collect();
+        let mut alphas: Vec<_> = (0..self.num_train_timesteps).scan(1.0, accumulate).collect();
         if self.rescale_betas_zero_snr {
-            let (most, least) = (variances[0].sqrt(), variances[variances.len() - 1].sqrt());
-            variances
-                .iter_mut()
-                .for_each(|variance| *variance = ((variance.sqrt() - least) * most / (most - least)).powi(2));
+            let (max, min) = (alphas[0].sqrt(), alphas[alphas.len() - 1].sqrt());
+            alphas.iter_mut().for_each(|alpha| *alpha = ((alpha.sqrt() - min) * max / (max - min)).powi(2));
         }
-        variances
+        alphas
     }
 }

@@ -46,7 +46,7 @@ impl TextConfig {
             Layer::norm("final_layer_norm", width),
         ];
         for index in 0..self.num_hidden_layers {
-            let own = ["q_proj", "k_proj", "v_proj", "out_proj"]
+            let block_layers = ["q_proj", "k_proj", "v_proj", "out_proj"]
                 .map(|name| Layer::linear(&format!("self_attn.{name}"), width, width).attention())
                 .into_iter()
                 .chain([
@@ -55,7 +55,7 @@ impl TextConfig {
                     Layer::norm("layer_norm1", width),
                     Layer::norm("layer_norm2", width),
                 ]);
-            layers.extend(own.map(|layer| layer.under(&format!("encoder.layers.{index}"))));
+            layers.extend(block_layers.map(|layer| layer.with_prefix(&format!("encoder.layers.{index}"))));
         }
         layers.extend(
             self.projection_dim

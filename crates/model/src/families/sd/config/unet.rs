@@ -88,7 +88,7 @@ impl Config for UnetConfig {
 
     fn is_valid(&self) -> bool {
         let levels = self.block_out_channels.len();
-        let splits = |(level, &width): (usize, &u32)| {
+        let is_valid_level = |(level, &width): (usize, &u32)| {
             [2, self.norm_num_groups, self.attention_head_dim.at(level)].iter().all(|&by| divides(by, width))
                 && (1..=32).contains(&self.depth(level))
         };
@@ -96,7 +96,7 @@ impl Config for UnetConfig {
             && [self.down_block_types.len(), self.up_block_types.len()] == [levels; 2]
             && (1..=8).contains(&self.layers_per_block)
             && (2..=512).contains(&self.sample_size)
-            && self.block_out_channels.iter().enumerate().all(splits)
+            && self.block_out_channels.iter().enumerate().all(is_valid_level)
             && self.addition_time_embed_dim.is_none_or(|features| divides(2, features))
     }
 }
@@ -107,14 +107,14 @@ impl UnetConfig {
         self.block_out_channels[0]
     }
 
-    fn time_width(&self) -> u32 {
+    fn time_embed_dim(&self) -> u32 {
         4 * self.time_features()
     }
 
     pub(super) fn time_layers(&self) -> Vec<Layer> {
         let embedding = |(name, inputs): (&str, u32)| {
-            [("linear_1", inputs), ("linear_2", self.time_width())]
-                .map(|(layer, inputs)| Layer::linear(layer, inputs, self.time_width()).under(name))
+            [("linear_1", inputs), ("linear_2", self.time_embed_dim())]
+                .map(|(layer, inputs)| Layer::linear(layer, inputs, self.time_embed_dim()).with_prefix(name))
         };
         let added = self.projection_class_embeddings_input_dim.map(|inputs| ("add_embedding", inputs));
         [("time_embedding", self.time_features())].into_iter().chain(added).flat_map(embedding).collect()
@@ -126,7 +126,7 @@ impl UnetConfig {
 
     /// The UNet in the order that it runs.
     pub fn blocks(&self) -> Vec<Block> {
-        let resnet = BlockKind::Resnet { time_width: Some(self.time_width()) };
+        let resnet = BlockKind::Resnet { time_embed_dim: Some(self.time_embed_dim()) };
         let transformer = |level| BlockKind::Transformer {
             heads: self.attention_head_dim.at(level),
             context: self.cross_attention_dim,
@@ -136,7 +136,7 @@ impl UnetConfig {
         let deepest = self.block_out_channels.len() - 1;
         let mut list = BlockList::new(self.in_channels, 0);
         list.add("conv_in".into(), BlockKind::Conv { kernel: 3 }, self.block_out_channels[0]);
-        list.keep_for_skip();
+        list.push_skip();
 
         for (level, &width) in self.block_out_channels.iter().enumerate() {
             for layer in 0..self.layers_per_block {
@@ -144,11 +144,11 @@ impl UnetConfig {
                 if self.down_block_types[level] == DownBlock::CrossAttnDownBlock2D {
                     list.add(format!("down_blocks.{level}.attentions.{layer}"), transformer(level), width);
                 }
-                list.keep_for_skip();
+                list.push_skip();
             }
             if level < deepest {
                 list.add(format!("down_blocks.{level}.downsamplers.0"), BlockKind::Downsample, width);
-                list.keep_for_skip();
+                list.push_skip();
             }
         }
 
@@ -159,7 +159,7 @@ impl UnetConfig {
 
         for (stage, &width) in self.block_out_channels.iter().rev().enumerate() {
             for layer in 0..=self.layers_per_block {
-                list.add_with(Skip::Take, format!("up_blocks.{stage}.resnets.{layer}"), resnet, width);
+                list.add_with(Skip::Pop, format!("up_blocks.{stage}.resnets.{layer}"), resnet, width);
                 if self.up_block_types[stage] == UpBlock::CrossAttnUpBlock2D {
                     list.add(
                         format!("up_blocks.{stage}.attentions.{layer}"),

@@ -4,7 +4,7 @@ use super::divides;
 use crate::config::Config;
 use crate::families::sd::blocks::{Block, BlockKind, BlockList};
 
-const RESNET: BlockKind = BlockKind::Resnet { time_width: None };
+const RESNET: BlockKind = BlockKind::Resnet { time_embed_dim: None };
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct VaeConfig {
@@ -18,11 +18,11 @@ pub struct VaeConfig {
     pub scaling_factor: f64,
 }
 
-fn usual_groups() -> u32 {
+fn default_norm_num_groups() -> u32 {
     32
 }
 
-fn usual_scaling() -> f64 {
+fn default_scaling_factor() -> f64 {
     0.18215
 }
 
@@ -55,7 +55,7 @@ impl VaeConfig {
     }
 
     /// How many pixels along a side make one latent.
-    pub fn shrink(&self) -> u32 {
+    pub fn scale_factor(&self) -> u32 {
         1 << self.deepest()
     }
 
@@ -71,7 +71,7 @@ impl VaeConfig {
                 list.add(format!("encoder.down_blocks.{level}.downsamplers.0"), BlockKind::Downsample, width);
             }
         }
-        self.middle(&mut list, "encoder");
+        self.add_mid_block(&mut list, "encoder");
         list.add("encoder".into(), BlockKind::Head, 2 * self.latent_channels);
         list.add("quant_conv".into(), BlockKind::Conv { kernel: 1 }, 2 * self.latent_channels);
         list.finish()
@@ -85,7 +85,7 @@ impl VaeConfig {
             BlockKind::Conv { kernel: 3 },
             self.block_out_channels[self.deepest()],
         );
-        self.middle(&mut list, "decoder");
+        self.add_mid_block(&mut list, "decoder");
         for (stage, &width) in self.block_out_channels.iter().rev().enumerate() {
             for layer in 0..=self.layers_per_block {
                 list.add(format!("decoder.up_blocks.{stage}.resnets.{layer}"), RESNET, width);
@@ -98,10 +98,10 @@ impl VaeConfig {
         list.finish()
     }
 
-    fn middle(&self, list: &mut BlockList, half: &str) {
+    fn add_mid_block(&self, list: &mut BlockList, prefix: &str) {
         let width = self.block_out_channels[self.deepest()];
-        list.add(format!("{half}.mid_block.resnets.0"), RESNET, width);
-        list.add(format!("{half}.mid_block.attentions.0"), BlockKind::Attention, width);
-        list.add(format!("{half}.mid_block.resnets.1"), RESNET, width);
+        list.add(format!("{prefix}.mid_block.resnets.0"), RESNET, width);
+        list.add(format!("{prefix}.mid_block.attentions.0"), BlockKind::Attention, width);
+        list.add(format!("{prefix}.mid_block.resnets.1"), RESNET, width);
     }
 }

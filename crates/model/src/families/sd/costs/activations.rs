@@ -15,7 +15,7 @@ pub(super) struct Footprint {
     /// What a checkpointed pass keeps of it.
     pub output: u64,
     /// For a moment, in either pass.
-    pub passing: u64,
+    pub transient: u64,
     /// At most, when there is no backward pass.
     pub inference: u64,
 }
@@ -37,11 +37,11 @@ impl UnetCosts {
         } else {
             0
         };
-        let plain = |saved, output, passing: u64, inference: u64| Footprint {
+        let plain = |saved, output, transient: u64, inference: u64| Footprint {
             saved,
             segment: saved,
             output,
-            passing: passing + weight + gradient + adapted,
+            transient: transient + weight + gradient + adapted,
             inference: inference + weight,
         };
         match block.kind {
@@ -58,30 +58,30 @@ impl UnetCosts {
             BlockKind::Attention => plain(0, output, 0, 8 * input + self.scores(sized, 1, setup).1),
             BlockKind::Transformer { heads, context, depth, .. } => {
                 let (depth, context) = (u64::from(depth), u64::from(context));
-                let (rank, beyond_attention, widening) = match trainable {
-                    TrainableSpec::Lora(lora) => (lora.rank.into(), lora.beyond_attention, 0),
+                let (rank, adapts_projections, hypernetwork_factor) = match trainable {
+                    TrainableSpec::Lora(lora) => (lora.rank.into(), lora.adapts_projections, 0),
                     TrainableSpec::Hypernetwork(shape) => {
                         (0, false, 4 * shape.layers.iter().sum::<f64>() as u64)
                     }
                     _ => (0, trainable.is_full(), 0),
                 };
-                let (kept_scores, passing_scores) = self.scores(sized, heads, setup);
+                let (saved_scores, transient_scores) = self.scores(sized, heads, setup);
                 let prompt = self.tokens * u64::from(setup.micro_batch) * setup.compute_bytes;
-                let narrow = channel * rank;
-                let attending = (11 + widening) * input
-                    + 6 * narrow
-                    + prompt * (2 * u64::from(block.inputs) + (1 + widening) * context)
-                    + kept_scores;
-                let feeding = 13 * input;
+                let low_rank = channel * rank;
+                let attention = (11 + hypernetwork_factor) * input
+                    + 6 * low_rank
+                    + prompt * (2 * u64::from(block.inputs) + (1 + hypernetwork_factor) * context)
+                    + saved_scores;
+                let feed_forward = 13 * input;
                 // An adapter keeps its layer's input, which a frozen layer can forget.
-                let [more_attending, more_feeding] = [input + narrow, 6 * input + 3 * narrow]
-                    .map(|bytes| if beyond_attention { bytes } else { 0 });
+                let [adapter_attention, adapter_feed_forward] = [input + low_rank, 6 * input + 3 * low_rank]
+                    .map(|bytes| if adapts_projections { bytes } else { 0 });
                 Footprint {
-                    saved: depth * (attending + more_attending + feeding + more_feeding),
-                    segment: (attending + more_attending).max(feeding + more_feeding),
+                    saved: depth * (attention + adapter_attention + feed_forward + adapter_feed_forward),
+                    segment: (attention + adapter_attention).max(feed_forward + adapter_feed_forward),
                     output: 2 * depth * output,
-                    passing: (12 * input).max(5 * input + passing_scores) + gradient,
-                    inference: (19 * input).max(8 * input + passing_scores),
+                    transient: (12 * input).max(5 * input + transient_scores) + gradient,
+                    inference: (19 * input).max(8 * input + transient_scores),
                 }
             }
         }

@@ -9,27 +9,27 @@ impl UnetCosts {
     pub(super) fn count_arithmetic(&self, setup: &Setup) -> Arithmetic {
         let trainable = &self.workload.trainable;
         let text = if self.workload.runs_text_encoders() { &self.text_layers[..] } else { &[] };
-        let products = self.unet.iter().map(|block| self.products(block)).sum::<u64>()
+        let macs = self.unet.iter().map(|block| self.macs(block)).sum::<u64>()
             + self.tokens * text.iter().filter(|layer| layer.bias).map(Layer::weights).sum::<u64>();
-        let attention: u64 = self.unet.iter().map(|block| self.attention_products(block)).sum();
+        let attention: u64 = self.unet.iter().map(|block| self.attention_macs(block)).sum();
 
         // A frozen layer's backward pass costs what its forward pass did; attention's, two and a half times.
-        let again = f64::from(setup.gradient_checkpointing);
+        let recompute = f64::from(setup.gradient_checkpointing);
         let unfused = if setup.chunked_attention || !setup.fused_attention { 2.0 } else { 1.0 };
         let flops = 2.0
-            * (products as f64 * (2.0 + again + f64::from(trainable.is_full()))
-                + attention as f64 * (3.5 + again) * unfused);
+            * (macs as f64 * (2.0 + recompute + f64::from(trainable.is_full()))
+                + attention as f64 * (3.5 + recompute) * unfused);
 
         let layers = self.unet.iter().flat_map(|block| &block.layers).chain(text);
         let operations = |layer: &Layer| if trainable.adapts(layer) { 12.0 } else { 4.0 };
         Arithmetic {
             flops_per_image: flops,
-            operations_per_pass: layers.map(operations).sum::<f64>() * (3.0 + again),
+            operations_per_pass: layers.map(operations).sum::<f64>() * (3.0 + recompute),
         }
     }
 
     /// Multiplications in a block's layers.
-    fn products(&self, sized: &SizedBlock) -> u64 {
+    fn macs(&self, sized: &SizedBlock) -> u64 {
         let rows = |layer: &Layer| match sized.block.kind {
             _ if layer.path.ends_with("time_emb_proj") => 1,
             _ if layer.path.ends_with("attn2.to_k") || layer.path.ends_with("attn2.to_v") => self.tokens,
@@ -40,7 +40,7 @@ impl UnetCosts {
         sized.layers.iter().map(|layer| rows(layer) * layer.weights()).sum()
     }
 
-    fn attention_products(&self, sized: &SizedBlock) -> u64 {
+    fn attention_macs(&self, sized: &SizedBlock) -> u64 {
         let BlockKind::Transformer { depth, .. } = sized.block.kind else { return 0 };
         u64::from(depth) * 2 * sized.pixels * (sized.pixels + self.tokens) * u64::from(sized.block.outputs)
     }

@@ -36,13 +36,14 @@ struct SizedBlock {
 impl UnetCosts {
     pub fn new(Architecture { unet, vae, texts, .. }: &Architecture, workload: &Workload) -> Self {
         let generated = workload.generated_size.unwrap_or(workload.size);
-        let latent = |(width, height): (u32, u32)| (width / vae.shrink(), height / vae.shrink());
+        let latent = |(width, height): (u32, u32)| (width / vae.scale_factor(), height / vae.scale_factor());
         let tile = if workload.tiled_vae { VAE_TILE } else { u32::MAX };
-        let seen_by_vae =
-            |size| (latent(size).0.min(tile) * vae.shrink(), latent(size).1.min(tile) * vae.shrink());
+        let vae_input_size = |size| {
+            (latent(size).0.min(tile) * vae.scale_factor(), latent(size).1.min(tile) * vae.scale_factor())
+        };
         let sized = |blocks: Vec<Block>, (width, height): (u32, u32)| {
             let size = |block: Block| {
-                let [width, height] = [width, height].map(|side| u64::from(side.div_ceil(1 << block.level)));
+                let [width, height] = [width, height].map(|dim| u64::from(dim.div_ceil(1 << block.level)));
                 SizedBlock { pixels: width * height, layers: block.layers(), block }
             };
             blocks.into_iter().map(size).collect()
@@ -51,8 +52,8 @@ impl UnetCosts {
             workload: workload.clone(),
             unet: sized(unet.blocks(), latent(workload.size)),
             sampling_unet: sized(unet.blocks(), latent(generated)),
-            encoder: sized(vae.encoder(), seen_by_vae(workload.size)),
-            decoder: sized(vae.decoder(), seen_by_vae(generated)),
+            encoder: sized(vae.encoder(), vae_input_size(workload.size)),
+            decoder: sized(vae.decoder(), vae_input_size(generated)),
             texts: texts.clone(),
             text_layers: texts.iter().flat_map(TextConfig::layers).collect(),
             tokens: (texts[0].max_position_embeddings * workload.chunks).into(),
@@ -63,11 +64,11 @@ impl UnetCosts {
 
 impl Costs for UnetCosts {
     fn vae_encoding(&self, setup: &Setup) -> u64 {
-        self.vae_half(&self.encoder, setup)
+        self.vae_peak(&self.encoder, setup)
     }
 
     fn vae_decoding(&self, setup: &Setup) -> u64 {
-        self.vae_half(&self.decoder, setup)
+        self.vae_peak(&self.decoder, setup)
     }
 
     fn training_pass(&self, setup: &Setup) -> u64 {

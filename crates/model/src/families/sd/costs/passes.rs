@@ -9,45 +9,46 @@ use crate::workload::Setup;
 
 impl UnetCosts {
     /// Either half runs in fp32 on one image. Its attention is fused on a CPU, and chunked on a GPU.
-    pub(super) fn vae_half(&self, half: &[SizedBlock], setup: &Setup) -> u64 {
+    pub(super) fn vae_peak(&self, blocks: &[SizedBlock], setup: &Setup) -> u64 {
         let chunked_attention = !setup.is_host;
         let setup =
             Setup { compute_bytes: 4, micro_batch: 1, chunked_attention, fused_attention: true, ..*setup };
-        let busiest = half.iter().map(|block| self.footprint(block, &setup).inference).max().unwrap_or(0);
-        busiest + 4 * half.iter().map(|block| total_weights(&block.layers)).sum::<u64>()
+        let peak = blocks.iter().map(|block| self.footprint(block, &setup).inference).max().unwrap_or(0);
+        peak + 4 * blocks.iter().map(|block| total_weights(&block.layers)).sum::<u64>()
     }
 
     /// The peak of one forward and backward pass comes in some block's backward pass, on top of
     /// all that the blocks before it have kept.
     pub(super) fn forward_and_backward(&self, setup: &Setup) -> u64 {
-        let mut kept = self.text_pass(setup);
+        let mut retained = self.text_pass(setup);
         let mut skip_gradients = 0;
         let mut peak = 0;
         for sized in &self.unet {
-            let Footprint { saved, segment, output, passing, .. } = self.footprint(sized, setup);
-            let own = if setup.gradient_checkpointing {
-                segment + output + self.widened(sized, setup)
+            let Footprint { saved, segment, output, transient, .. } = self.footprint(sized, setup);
+            let current = if setup.gradient_checkpointing {
+                segment + output + self.upcast_bytes(sized, setup)
             } else {
                 saved
             };
-            let saved = saved + self.narrowed(sized, setup);
-            peak = peak.max(kept + own + passing + skip_gradients);
-            kept += if setup.gradient_checkpointing { output } else { saved };
-            skip_gradients += if sized.block.skip == Skip::Keep { self.result(sized, setup) } else { 0 };
+            let saved = saved + self.downcast_bytes(sized, setup);
+            peak = peak.max(retained + current + transient + skip_gradients);
+            retained += if setup.gradient_checkpointing { output } else { saved };
+            skip_gradients +=
+                if sized.block.skip == Skip::Push { self.output_bytes(sized, setup) } else { 0 };
         }
         peak
     }
 
     /// Narrow weights are converted to the compute type for one segment at a time.
-    fn widened(&self, sized: &SizedBlock, setup: &Setup) -> u64 {
+    fn upcast_bytes(&self, sized: &SizedBlock, setup: &Setup) -> u64 {
         let depth = if let BlockKind::Transformer { depth, .. } = sized.block.kind { depth } else { 1 };
-        let is_widened = (1..setup.compute_bytes).contains(&self.workload.frozen_bytes(setup)[0]);
-        (u64::from(is_widened) * 4 * total_weights(&sized.layers) + self.narrowed(sized, setup))
+        let is_upcast = (1..setup.compute_bytes).contains(&self.workload.frozen_bytes(setup)[0]);
+        (u64::from(is_upcast) * 4 * total_weights(&sized.layers) + self.downcast_bytes(sized, setup))
             / u64::from(depth)
     }
 
     /// Weights that train are fp32, and a pass in 16 bits keeps a copy of each.
-    fn narrowed(&self, sized: &SizedBlock, setup: &Setup) -> u64 {
+    fn downcast_bytes(&self, sized: &SizedBlock, setup: &Setup) -> u64 {
         if self.workload.trainable.is_full() && setup.compute_bytes == 2 {
             2 * total_weights(&sized.layers)
         } else {
@@ -56,7 +57,7 @@ impl UnetCosts {
     }
 
     /// The bytes of a block's output.
-    fn result(&self, sized: &SizedBlock, setup: &Setup) -> u64 {
+    fn output_bytes(&self, sized: &SizedBlock, setup: &Setup) -> u64 {
         let pixels = if sized.block.kind == BlockKind::Downsample { sized.pixels / 4 } else { sized.pixels };
         pixels * u64::from(sized.block.outputs * setup.micro_batch) * setup.compute_bytes
     }
@@ -72,18 +73,18 @@ impl UnetCosts {
             u64::from(text.num_hidden_layers) * u64::from(per_layer)
         };
         let per_token: u64 = self.texts.iter().map(per_token).sum();
-        let narrowed = trainable.is_full() && setup.compute_bytes == 2 && !setup.gradient_checkpointing;
-        let kept = per_token * self.tokens * u64::from(setup.micro_batch) * setup.compute_bytes;
+        let is_downcast = trainable.is_full() && setup.compute_bytes == 2 && !setup.gradient_checkpointing;
+        let retained = per_token * self.tokens * u64::from(setup.micro_batch) * setup.compute_bytes;
         u64::from(trainable.changes_text())
-            * (kept + u64::from(narrowed) * 2 * total_weights(&self.text_layers))
+            * (retained + u64::from(is_downcast) * 2 * total_weights(&self.text_layers))
     }
 
     /// Guidance runs the prompt and the negative prompt as one batch of two.
     pub(super) fn guided_step(&self, setup: &Setup) -> u64 {
         let guided = Setup { micro_batch: 2, ..*setup };
-        let skips = self.sampling_unet.iter().filter(|sized| sized.block.skip == Skip::Keep);
-        let peak = |sized| self.footprint(sized, &guided).inference + self.widened(sized, setup);
-        skips.map(|sized| self.result(sized, &guided)).sum::<u64>()
+        let skips = self.sampling_unet.iter().filter(|sized| sized.block.skip == Skip::Push);
+        let peak = |sized| self.footprint(sized, &guided).inference + self.upcast_bytes(sized, setup);
+        skips.map(|sized| self.output_bytes(sized, &guided)).sum::<u64>()
             + self.sampling_unet.iter().map(peak).max().unwrap_or(0)
     }
 }

@@ -10,14 +10,14 @@ pub(crate) const VAE: &str = "first_stage_model";
 
 /// Where a single file has one of diffusers' tensors.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Spelling {
+pub struct OriginalKey {
     pub name: String,
     /// OpenCLIP stacks the query's, the key's and the value's rows.
-    pub third: Option<u32>,
+    pub qkv_index: Option<u32>,
     pub transposed: bool,
 }
 
-pub struct Spellings {
+pub struct KeyMap {
     prefix: &'static str,
     /// Each layer's path within the prefix.
     paths: HashMap<String, String>,
@@ -33,7 +33,7 @@ pub(super) fn text_prefix(version: Version, component: Component) -> &'static st
     }
 }
 
-impl Spellings {
+impl KeyMap {
     pub fn new(architecture: &Architecture, component: Component) -> Self {
         let renamed = |rename: &dyn Fn(&str) -> String| {
             architecture
@@ -53,25 +53,25 @@ impl Spellings {
         Self { prefix, paths, is_open_clip: prefix.ends_with(".model") }
     }
 
-    pub fn of(&self, tensor: &str) -> Spelling {
+    pub fn original_key(&self, tensor: &str) -> OriginalKey {
         let (layer, part) = tensor.rsplit_once('.').unwrap_or_default();
         let renamed = if self.is_open_clip { open_clip_path(layer) } else { layer.to_owned() };
         let path = self.paths.get(layer).unwrap_or(&renamed).as_str();
         let stacked = ["q_proj", "k_proj", "v_proj"]
             .iter()
             .zip(0..)
-            .find_map(|(end, third)| Some((path.strip_suffix(end)?, third)));
-        let (name, third) = match stacked.filter(|_| self.is_open_clip) {
-            Some((attention, third)) => (format!("{attention}in_proj_{part}"), Some(third)),
+            .find_map(|(end, qkv_index)| Some((path.strip_suffix(end)?, qkv_index)));
+        let (name, qkv_index) = match stacked.filter(|_| self.is_open_clip) {
+            Some((attention, qkv_index)) => (format!("{attention}in_proj_{part}"), Some(qkv_index)),
             None if ["positional_embedding", "text_projection"].contains(&path) => (path.to_owned(), None),
             None => (join(path, part), None),
         };
-        Spelling { name: join(self.prefix, &name), third, transposed: path == "text_projection" }
+        OriginalKey { name: join(self.prefix, &name), qkv_index, transposed: path == "text_projection" }
     }
 }
 
 fn replace_all(path: &str, pairs: &[(&str, &str)]) -> String {
-    pairs.iter().fold(path.to_owned(), |path, (theirs, original)| path.replace(theirs, original))
+    pairs.iter().fold(path.to_owned(), |path, (diffusers, original)| path.replace(diffusers, original))
 }
 
 /// The original path of each of the UNet's layers.
@@ -84,7 +84,7 @@ pub fn unet_paths(config: &UnetConfig) -> HashMap<String, String> {
         ("conv2", "out_layers.3"),
         ("conv_shortcut", "skip_connection"),
     ];
-    const ENDS: [(&str, &str); 6] = [
+    const OUTER_LAYERS: [(&str, &str); 6] = [
         ("time_embedding.linear_1", "time_embed.0"),
         ("time_embedding.linear_2", "time_embed.2"),
         ("add_embedding.linear_1", "label_emb.0.0"),
@@ -93,35 +93,35 @@ pub fn unet_paths(config: &UnetConfig) -> HashMap<String, String> {
         ("conv_out", "out.2"),
     ];
     let mut paths: HashMap<_, _> =
-        ENDS.iter().map(|&(theirs, original)| (theirs.into(), original.into())).collect();
+        OUTER_LAYERS.iter().map(|&(diffusers, original)| (diffusers.into(), original.into())).collect();
     // The blocks are numbered in groups, each of which begins with a ResNet or a halving.
-    let (mut half, mut group, mut place) = ("input_blocks", 0, 0);
+    let (mut section, mut group, mut position) = ("input_blocks", 0, 0);
     for block in config.blocks().into_iter().filter(|block| block.kind != BlockKind::Head) {
-        let own_half = match block.path.split('.').next() {
+        let block_section = match block.path.split('.').next() {
             Some("mid_block") => "middle_block",
             Some("up_blocks") => "output_blocks",
             _ => "input_blocks",
         };
-        (group, place) = match block.kind {
+        (group, position) = match block.kind {
             BlockKind::Conv { .. } => (0, 0),
-            _ if own_half != half => (0, 0),
-            BlockKind::Resnet { .. } | BlockKind::Downsample if half != "middle_block" => (group + 1, 0),
-            _ => (group, place + 1),
+            _ if block_section != section => (0, 0),
+            BlockKind::Resnet { .. } | BlockKind::Downsample if section != "middle_block" => (group + 1, 0),
+            _ => (group, position + 1),
         };
-        half = own_half;
-        let prefix = if half == "middle_block" {
-            format!("{half}.{place}")
+        section = block_section;
+        let prefix = if section == "middle_block" {
+            format!("{section}.{position}")
         } else {
-            format!("{half}.{group}.{place}")
+            format!("{section}.{group}.{position}")
         };
         for layer in block.layers() {
-            let within = &layer.path[block.path.len()..];
-            let within = match block.kind {
-                BlockKind::Resnet { .. } => replace_all(within, &RESNET),
+            let suffix = &layer.path[block.path.len()..];
+            let suffix = match block.kind {
+                BlockKind::Resnet { .. } => replace_all(suffix, &RESNET),
                 BlockKind::Downsample => ".op".into(),
-                _ => within.into(),
+                _ => suffix.into(),
             };
-            paths.insert(layer.path, format!("{prefix}{within}"));
+            paths.insert(layer.path, format!("{prefix}{suffix}"));
         }
     }
     paths
@@ -142,10 +142,10 @@ fn vae_path(path: &str, levels: usize) -> String {
         (".to_", "."),
     ];
     // The decoder's levels are numbered from the image's side.
-    let turn = |path: String, stage| {
+    let reverse_level = |path: String, stage| {
         path.replace(&format!("up_blocks.{stage}"), &format!("up.{}", levels - 1 - stage))
     };
-    (0..levels).fold(replace_all(path, &pairs), turn)
+    (0..levels).fold(replace_all(path, &pairs), reverse_level)
 }
 
 fn open_clip_path(path: &str) -> String {
@@ -163,7 +163,7 @@ fn open_clip_path(path: &str) -> String {
 }
 
 /// One spelling for what different versions and tools have saved.
-pub(crate) fn modern(name: &str) -> String {
+pub(crate) fn normalize_key(name: &str) -> String {
     let renamed = [
         (".query.", ".to_q."),
         (".key.", ".to_k."),
