@@ -7,7 +7,8 @@ use crate::support::{Daemon, TestDir, repository};
 
 fn pages() -> Vec<(PathBuf, String)> {
     let manual = fs::read_dir(repository("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let paths = manual.filter(|path| path.extension().unwrap() == "md").chain([repository("README.md")]);
+    let paths =
+        manual.filter(|path| path.extension() == Some("md".as_ref())).chain([repository("README.md")]);
     paths.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
 }
 
