@@ -57,13 +57,13 @@ class Cluster:
         self.servers: list[subprocess.Popen[bytes]] = []
 
     def start(self, name: str, words: str, arguments: list[str], core: int | None = None) -> None:
-        """Returns when the server has said the words."""
+        """Returns when the server has printed the words."""
         line = [*on_core(core), str(self.coord), *arguments, "--data-dir", name]
         with (self.folder / f"{name}.log").open("w") as log:
             self.servers.append(subprocess.Popen(line, cwd=self.folder, stderr=log, env=os.environ | LOGGING))
-        while words not in (said := (self.folder / f"{name}.log").read_text()):
+        while words not in (printed := (self.folder / f"{name}.log").read_text()):
             if self.servers[-1].poll() is not None:
-                raise SystemExit(said)
+                raise SystemExit(printed)
             time.sleep(0.02)
 
     def ask(self, *arguments: str) -> str:

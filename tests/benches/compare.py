@@ -83,9 +83,9 @@ class Bench:
 
     def start_of_run(self, work: Workload, seed: int, folder: Path) -> float:
         (folder / "job.toml").write_text(work.job(seed=seed))
-        line, commanded = [str(self.coord), "run", "job.toml", "--device", work.device], time.time()
+        line, launched = [str(self.coord), "run", "job.toml", "--device", work.device], time.time()
         done = subprocess.run(line, cwd=folder, env=os.environ | LOGGING, capture_output=True, check=True)
-        return times_of(done.stderr.decode(), "the steps begin")[0] - commanded
+        return times_of(done.stderr.decode(), "the steps begin")[0] - launched
 
     def pair(self, slowness: int) -> Ratios:
         """Speeds. Alone, each worker takes the share that it should have in the pair."""
@@ -142,7 +142,12 @@ class Bench:
                         job = f"{head}{more}\nsteps = 1\nbatch = 2\n[cluster]\nworkers = {len(cores)}"
                         events = cluster.submit(job)["events"]
                         spans.append(times_of(events, f"finished {verb}")[0] - times_of(events, verb)[0])
-        show(encoding_one_s=spans[0], encoding_two_s=spans[2], drawing_one_s=spans[1], drawing_two_s=spans[3])
+        show(
+            encoding_one_s=spans[0],
+            encoding_two_s=spans[2],
+            generating_one_s=spans[1],
+            generating_two_s=spans[3],
+        )
         return {f"{verb}, two workers / one": spans[at] / spans[at + 2] for at, verb in enumerate(jobs)}
 
 

@@ -46,7 +46,7 @@ def train(
     compiled: bool,
     shares: list[int],
     number: int,
-    meeting: str,
+    rendezvous: str,
 ) -> None:
     """As rank `number` of as many as there are shares of the batch."""
     on_card, batch = device != "cpu", shares[number]
@@ -67,7 +67,7 @@ def train(
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         backend = "nccl" if on_card else "gloo"
         torch.distributed.init_process_group(
-            backend, f"file://{meeting}", world_size=len(shares), rank=number
+            backend, f"file://{rendezvous}", world_size=len(shares), rank=number
         )
         unet = DistributedDataParallel(unet, broadcast_buffers=False, gradient_as_bucket_view=True)
     if compiled:

@@ -14,7 +14,7 @@ MIB = 2**20
 SHAPES_SD = Path(__file__).parents[2] / "tests/fixtures/shapes-sd"
 SAMPLES = "\n[samples]\nprompts = ['a dog']\nsteps = 1\nat_start = false"
 
-# What is lent, and what follows [train]. The last two use shapes-sd.
+# What is limit, and what follows [train]. The last two use shapes-sd.
 CASES = [
     ("16GiB", "resolution = 512"),
     ("16GiB", "resolution = 512\ntext_encoder_learning_rate = 5e-5\n[lora]\nrank = 64"),
@@ -45,16 +45,16 @@ def main(coord: Path, model: Path, photos: Path, device: str, only: list[int], l
     bases = [model] * (len(CASES) - 2) + [SHAPES_SD] * 2
     cases = [(base, "lora", *case) for base, case in zip(bases, CASES, strict=True)]
     if large:
-        cases = [(model / family, method, lent, train) for family, method, lent, train in LARGE]
+        cases = [(model / family, method, limit, train) for family, method, limit, train in LARGE]
     missed = 0
     with tempfile.TemporaryDirectory() as one_photo:
         shutil.copy(min(photos.iterdir()), one_photo)
         for number in only or range(len(cases)):
-            base, method, lent, train = cases[number]
+            base, method, limit, train = cases[number]
             batch = "" if "batch" in train else "batch = 1\n"
             job = f"method = '{method}'\n{job_head(base, Path(one_photo))}"
             job += f"[checkpoint]\nevery = 1\n[train]\nsteps = 2\n{batch}{train}"
-            report = submit(coord, job, ["--device", device, "--memory", lent])
+            report = submit(coord, job, ["--device", device, "--memory", limit])
             predicted, peak = (report["workers"][0][key] / MIB for key in ("predicted_bytes", "peak_bytes"))
             holds = (
                 peak <= predicted <= max(1.15 * peak, peak + 300) and "memory ran out" not in report["log"]
@@ -63,7 +63,7 @@ def main(coord: Path, model: Path, photos: Path, device: str, only: list[int], l
             savers = report["log"].split(": ", 1)[1].split(";")[0]
             print(
                 f"{number:2} {'ok  ' if holds else 'MISS'} predicted {predicted:5.0f} MiB, peak {peak:5.0f} "
-                f"({predicted / peak - 1:+.1%}) | {base.name}, {lent}, {' '.join(train.split())} | {savers}",
+                f"({predicted / peak - 1:+.1%}) | {base.name}, {limit}, {' '.join(train.split())} | {savers}",
                 flush=True,
             )
     raise SystemExit(f"{missed} predictions missed" if missed else None)

@@ -97,16 +97,16 @@ def with_diffusers(
     """Several cores make it DDP, with even shares of the batch unless they are given."""
     device = "cpu" if work.device == "cpu" else "cuda"
     shares = shares or [work.batch // len(cores)] * len(cores)
-    with tempfile.TemporaryDirectory() as meeting:
+    with tempfile.TemporaryDirectory() as rendezvous:
         common = {key: getattr(work, key) for key in ("model", "resolution", "steps", "rank", "targets")}
         common |= {"precision": work.precision(), "compiled": compiled}
-        common |= {"device": device, "shares": shares, "meeting": f"{meeting}/store"}
-        commanded, processes = time.time(), []
+        common |= {"device": device, "shares": shares, "rendezvous": f"{rendezvous}/store"}
+        launched, processes = time.time(), []
         for number, core in enumerate(cores):
             arguments = json.dumps(common | {"number": number}, default=str)
             processes.append(subprocess.Popen([*on_core(core), *PEER, arguments], stdout=-1))
         outputs = [process.communicate()[0] for process in processes]
     if any(process.returncode for process in processes):
         raise SystemExit("diffusers failed")
-    said = json.loads(outputs[0])
-    return Timing(said["ends"], said["began"] - commanded, said["peak_bytes"])
+    printed = json.loads(outputs[0])
+    return Timing(printed["ends"], printed["began"] - launched, printed["peak_bytes"])

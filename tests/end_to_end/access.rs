@@ -56,7 +56,7 @@ async fn admission(connection: &Connection, call: &str) -> &'static str {
 #[tokio::test]
 async fn every_call_and_page_is_open_to_exactly_its_roles() {
     let mut cluster = Cluster::at(crate::support::TestDir::new(), "127.0.0.1", "--http 127.0.0.1:0");
-    let site = cluster.coordinators[0].process().wait_to_say("is also at ");
+    let site = cluster.coordinators[0].process().wait_for_stderr("is also at ");
     let [admin, user, agent, revoked] =
         [("boss", "admin"), ("ann", "user"), ("rig", "agent"), ("gone", "admin")]
             .map(|(name, role)| create(&cluster, name, role));
@@ -169,7 +169,7 @@ async fn users_change_only_their_own_jobs_and_agents_read_only_theirs() {
     }
     cluster.coord("token revoke admin").failed(2, &["the only admin token"]);
 
-    let said = cluster.coordinators[0].process().stderr();
+    let output = cluster.coordinators[0].process().stderr();
     cluster.restart(0);
     let listed = cluster.coord("token list --json").json();
     let mut names =
@@ -178,9 +178,7 @@ async fn users_change_only_their_own_jobs_and_agents_read_only_theirs() {
     assert_eq!(names, ["admin", "agent", "bob", "idle"]);
     let stored =
         String::from_utf8_lossy(&fs::read(cluster.dir.path("server/coord.redb")).unwrap()).into_owned();
-    assert!(
-        tokens.iter().all(|token| [&said, &stored, &listed.to_string()]
-            .iter()
-            .all(|text| !text.contains(&token.secret)))
-    );
+    assert!(tokens.iter().all(|token| {
+        [&output, &stored, &listed.to_string()].iter().all(|text| !text.contains(&token.secret))
+    }));
 }

@@ -50,7 +50,7 @@ fn identical_runs_give_identical_tensors_and_another_seed_does_not() {
 }
 
 #[test]
-fn a_member_with_no_slots_still_follows() {
+fn a_worker_with_no_slots_still_applies_each_update() {
     let dir = TestDir::new();
     let train = "steps = 10\nbatch = 1\nlearning_rate = 1e-3\n";
     dir.job("pair", &format!("{train}[cluster]\nworkers = 2"));

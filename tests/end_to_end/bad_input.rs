@@ -49,7 +49,7 @@ fn a_bad_model_is_named() {
 }
 
 #[test]
-fn a_file_that_is_no_fit_base_or_start_is_named_before_any_agent_starts() {
+fn an_unusable_base_or_start_file_is_refused_before_any_agent_starts() {
     let dir = TestDir::new();
     dir.train_alone("lora", "steps = 1");
     let lora = fs::read(dir.path("out/lora/lora.safetensors")).unwrap();

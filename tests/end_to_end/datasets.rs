@@ -23,16 +23,16 @@ const RADEON_OWNERS: &str = "train_network.py --enable_bucket --min_bucket_reso=
     --sample_prompts=prompt.txt --sample_every_n_steps=25";
 
 /// Each odd file, with the plain one that it stands for.
-fn twins(folder: &str) -> Vec<(PathBuf, PathBuf)> {
+fn image_pairs(folder: &str) -> Vec<(PathBuf, PathBuf)> {
     let files =
         fs::read_dir(cached("references/images").join(folder)).unwrap().map(|entry| entry.unwrap().path());
-    let mut twins: Vec<_> = files
+    let mut image_pairs: Vec<_> = files
         .filter(|path| path.extension().unwrap() == "odd")
         .map(|odd| (odd.clone(), odd.with_extension("png")))
         .collect();
-    twins.sort();
-    assert!(twins.len() > 20);
-    twins
+    image_pairs.sort();
+    assert!(image_pairs.len() > 20);
+    image_pairs
 }
 
 fn png(image: &RgbImage) -> Vec<u8> {
@@ -54,10 +54,10 @@ fn write_job(dir: &TestDir, name: &str, data: &str, rest: &str) {
 }
 
 #[test]
-fn odd_files_decode_as_pillow_and_little_cms_have_them() {
+fn unusual_image_files_decode_as_in_pillow_and_little_cms() {
     let mut wrong = Vec::new();
     for (folder, bound) in [("exact", 0.0), ("close", 1.5)] {
-        for (odd, plain) in twins(folder) {
+        for (odd, plain) in image_pairs(folder) {
             let theirs = image::open(plain).unwrap().into_rgb8();
             let error = decode(&fs::read(&odd).unwrap()).map(|ours| {
                 let (is_alike, ours) =
@@ -74,7 +74,7 @@ fn odd_files_decode_as_pillow_and_little_cms_have_them() {
 }
 
 #[test]
-fn every_file_that_cannot_be_used_is_named_in_one_go() {
+fn one_error_lists_every_unusable_file() {
     let dir = TestDir::new();
     let data = format!(
         "images = {:?}\nprompt = 'p'\n[[data]]\nimages = 'none'",
@@ -95,10 +95,10 @@ fn every_file_that_cannot_be_used_is_named_in_one_go() {
 }
 
 #[test]
-fn a_dataset_saved_in_every_lossless_odd_way_trains_like_its_clean_twin() {
+fn a_dataset_in_unusual_lossless_formats_trains_like_plain_pngs() {
     let (dir, mut zip) = (TestDir::new(), zip::ZipWriter::new(Cursor::new(Vec::new())));
     let mut rows = String::new();
-    for (number, (odd, plain)) in twins("exact").into_iter().enumerate() {
+    for (number, (odd, plain)) in image_pairs("exact").into_iter().enumerate() {
         let caption = format!("a café circle, number {number}");
         dir.write(&format!("clean/{number:02}.png"), fs::read(&plain).unwrap());
         dir.write(&format!("clean/{number:02}.txt"), &caption);
@@ -140,7 +140,7 @@ fn a_dataset_saved_in_every_lossless_odd_way_trains_like_its_clean_twin() {
 }
 
 #[test]
-fn a_slot_trains_on_the_view_and_the_prompt_that_it_draws() {
+fn a_slot_trains_on_its_randomly_augmented_image_and_prompt() {
     let (dir, wide) = (TestDir::new(), pattern(96, 64));
     let losses = |name: &str, image: &RgbImage, data: &str| {
         dir.write(&format!("{name}/a.png"), png(image));
@@ -179,7 +179,7 @@ fn a_slot_trains_on_the_view_and_the_prompt_that_it_draws() {
 }
 
 #[test]
-fn buckets_and_variety_train_alike_on_one_worker_and_two_and_are_encoded_once() {
+fn buckets_and_augmentation_train_alike_on_one_worker_and_two_and_are_encoded_once() {
     let cluster = Cluster::start();
     let (dir, _agents) = (&cluster.dir, ["a", "b"].map(|name| cluster.agent(name, "")));
     for (number, (width, height)) in
@@ -233,12 +233,12 @@ fn a_radeon_owners_command_line_imports_and_trains() {
 
     let import =
         format!("import {RADEON_OWNERS} --base {}", repository("tests/fixtures/shapes-sd").display());
-    let said = dir.coord(&import).succeeded().stderr;
+    let output = dir.coord(&import).succeeded().stderr;
     assert!(
-        said.contains("no_half_vae: the VAE")
-            && said.contains("mixed_precision")
-            && !said.contains("Not carried"),
-        "{said}"
+        output.contains("no_half_vae: the VAE")
+            && output.contains("mixed_precision")
+            && !output.contains("Not carried"),
+        "{output}"
     );
     dir.coord(&import).failed(2, &["cannot write job.toml"]);
     dir.coord(&format!("run job.toml {ALONE}")).succeeded();

@@ -71,25 +71,25 @@ fn a_job_that_fits_nowhere_says_at_once_what_would_fit() {
 }
 
 #[test]
-fn running_out_of_memory_moves_down_the_ladder_and_loses_nothing() {
+fn running_out_of_memory_switches_to_a_smaller_plan_and_loses_nothing() {
     let dir = TestDir::new();
     let train = "steps = 3\nbatch = 4\nresolution = 256\nlearning_rate = 1e-3\n";
-    let roomy = dir.train_alone("roomy", train);
-    let peak = dir.report("roomy")["workers"][0]["peak_bytes"].as_u64().unwrap();
+    let ample = dir.train_alone("ample", train);
+    let peak = dir.report("ample")["workers"][0]["peak_bytes"].as_u64().unwrap();
 
     // The plan is made for 4 GiB, and then most of that turns out to be taken.
     let limit = peak - (30 << 20);
     let trainer = dir.wrapped_trainer(&format!("set -- \"${{@/#--memory=*/--memory={limit}}}\""));
-    dir.job("cramped", train);
-    let mut run = dir.command("run cramped.toml --device cpu --threads 1 --memory 4GiB");
-    let said = Daemon::start(run.env("COORD_TRAINER", trainer)).finish().succeeded().stderr;
-    assert!(said.contains("memory ran out; going on with"), "{said}");
-    assert_eq!(dir.samples("cramped"), [12]);
-    assert!(disagreement(&dir.untrained(false), &roomy, &dir.lora("cramped")) < AGREEMENT);
+    dir.job("tight", train);
+    let mut run = dir.command("run tight.toml --device cpu --threads 1 --memory 4GiB");
+    let output = Daemon::start(run.env("COORD_TRAINER", trainer)).finish().succeeded().stderr;
+    assert!(output.contains("memory ran out; going on with"), "{output}");
+    assert_eq!(dir.samples("tight"), [12]);
+    assert!(disagreement(&dir.untrained(false), &ample, &dir.lora("tight")) < AGREEMENT);
 }
 
 #[test]
-fn a_device_that_turns_out_too_slow_is_let_go() {
+fn a_device_that_turns_out_too_slow_is_released() {
     let dir = TestDir::new();
     let train = "steps = 16\nbatch = 32\nlearning_rate = 1e-3\n";
     // The two are planned as equals, and then one gets a fiftieth of the time.
@@ -100,8 +100,8 @@ fn a_device_that_turns_out_too_slow_is_let_go() {
     dir.job("pair", train);
     let mut run = dir.command("run pair.toml --device cpu --device cpu --threads 1");
     run.env("COORD_TRAINER", dir.wrapped_trainer(&slow_the_first));
-    let said = Daemon::start(&mut run).finish().succeeded().stderr;
-    assert!(said.contains("letting "), "{said}");
+    let output = Daemon::start(&mut run).finish().succeeded().stderr;
+    assert!(output.contains("letting "), "{output}");
     let samples = dir.samples("pair");
     assert!(samples.iter().all(|&count| count > 0) && samples.iter().sum::<u64>() == 512, "{samples:?}");
     let (start, alone) = (dir.untrained(false), dir.train_alone("alone", train));

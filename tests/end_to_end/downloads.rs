@@ -8,10 +8,10 @@ use coord_blobs::Digest;
 use serde_json::json;
 use zip::write::SimpleFileOptions;
 
-use crate::support::{Cluster, Daemon, StandInServer, TestDir, repository};
+use crate::support::{Cluster, Daemon, MockHttpServer, TestDir, repository};
 
 /// `shapes-sd` as `acme/shapes`, with its UNet in two variants of which only fp16 can be had.
-fn hub(published_hash: impl Fn(&[u8]) -> Digest) -> StandInServer {
+fn hub(published_hash: impl Fn(&[u8]) -> Digest) -> MockHttpServer {
     let mut files = HashMap::new();
     let mut siblings = vec![json!({"rfilename": "unet/diffusion_pytorch_model.safetensors"})];
     for (name, path) in coord_model::ModelFiles::in_folder(&repository("tests/fixtures/shapes-sd")).unwrap().0
@@ -26,12 +26,12 @@ fn hub(published_hash: impl Fn(&[u8]) -> Digest) -> StandInServer {
     for model in ["shapes/revision/main", "shapes/revision/v2", "gated/revision/main"] {
         files.insert(format!("/api/models/acme/{model}"), listing.to_string().into());
     }
-    StandInServer::start(files)
+    MockHttpServer::start(files)
 }
 
 fn run_from(
     dir: &TestDir,
-    hub: &StandInServer,
+    hub: &MockHttpServer,
     id: &str,
     variables: &[(&str, &str)],
 ) -> crate::support::Finished {
@@ -61,7 +61,7 @@ fn a_hub_model_is_downloaded_once_through_a_broken_connection_and_trains_like_it
 #[test]
 fn an_agent_fetches_a_hub_model_itself_and_never_with_the_users_token() {
     let (cluster, [users, agents]) = (Cluster::start(), [(); 2].map(|()| hub(|bytes| Digest::of(bytes))));
-    let (dir, empty) = (&cluster.dir, StandInServer::start(HashMap::new()));
+    let (dir, empty) = (&cluster.dir, MockHttpServer::start(HashMap::new()));
     for (name, hub, expected) in
         [("near", &agents, " from the hub"), ("far", &empty, "the model comes from the coordinator")]
     {
@@ -75,8 +75,8 @@ fn an_agent_fetches_a_hub_model_itself_and_never_with_the_users_token() {
         );
         let mut submit = dir.command(&format!("submit {name}.toml --token-file server/admin.token"));
         let variables = [("HF_ENDPOINT", users.url.as_str()), ("NO_PROXY", "*"), ("HF_TOKEN", "hf_key")];
-        let said = Daemon::start(submit.envs(variables)).finish().succeeded().stderr;
-        assert!(said.contains(expected), "{said}");
+        let output = Daemon::start(submit.envs(variables)).finish().succeeded().stderr;
+        assert!(output.contains(expected), "{output}");
         assert!(
             hub.take_requests()
                 .iter()
@@ -129,15 +129,15 @@ fn publish(files: &mut HashMap<String, Vec<u8>>, project: &str, version: &str, m
 }
 
 #[test]
-fn setup_installs_the_pinned_wheels_libraries_and_goes_on_where_it_stopped() {
+fn setup_installs_the_pinned_wheels_libraries_and_resumes_after_a_failure() {
     let (dir, version, library) = (TestDir::new(), coord_libtorch::LIBTORCH_VERSION, "x".repeat(200_000));
-    let setup = |server: &StandInServer| {
+    let setup = |server: &MockHttpServer| {
         let mut command = dir.command(&format!("setup --build cu126 --index {}/simple", server.url));
         Daemon::start(command.env("COORD_RUNTIMES", dir.path("runtimes")).env("NO_PROXY", "*")).finish()
     };
     let mut files = HashMap::new();
     publish(&mut files, "torch", version, &[]);
-    setup(&StandInServer::start(files.clone()))
+    setup(&MockHttpServer::start(files.clone()))
         .failed(1, &["no torch 2.11.0 of the cu126 build", "whl/cu126"]);
 
     // PyPI's wheel, marked as the cu126 build, is replaced.
@@ -151,10 +151,10 @@ fn setup_installs_the_pinned_wheels_libraries_and_goes_on_where_it_stopped() {
         ("torch.dist-info/METADATA", metadata),
     ];
     publish(&mut files, "torch", &format!("{version}+cu126"), &members);
-    setup(&StandInServer::start(files.clone())).failed(1, &["nvidia-cublas-cu12", "404"]);
+    setup(&MockHttpServer::start(files.clone())).failed(1, &["nvidia-cublas-cu12", "404"]);
 
     publish(&mut files, "nvidia-cublas-cu12", "12.6.4.1", &[("nvidia/cublas/lib/libcublas.so.12", "blas")]);
-    let index = StandInServer::start(files);
+    let index = MockHttpServer::start(files);
     let root = dir.path(&format!("runtimes/{version}-cu126/torch"));
     assert_eq!(setup(&index).succeeded().stdout.trim(), root.to_str().unwrap());
     assert!(index.take_requests().iter().all(|head| head.contains("cublas")), "torch was there already");

@@ -6,7 +6,7 @@ use crate::on_both_stores;
 use coord_proto::worker::report;
 use coord_step::ToLeader;
 
-use crate::support::{Cluster, Daemon, ENDLESS, PAIR, Passing, Tap, TestDir, signal, wait_for};
+use crate::support::{Cluster, Daemon, ENDLESS, PAIR, ProxyEvent, TestDir, TrainerProxy, signal, wait_for};
 
 on_both_stores!(
     a_restart_of_the_only_coordinator_restarts_no_trainer,
@@ -38,10 +38,10 @@ fn a_restart_of_the_only_coordinator_restarts_no_trainer(mut cluster: Cluster) {
 }
 
 fn a_lone_worker_finishes_without_a_coordinator(mut cluster: Cluster) {
-    let (tap, (finished, has_finished)) = (Tap::default(), std::sync::mpsc::channel());
-    let _agent = tap.agent(&cluster, "rig", "--duty 25%");
-    tap.watch(move |_, passing| {
-        if let Passing::Report(report::Body::ToLeader(message)) = passing
+    let (proxy, (finished, has_finished)) = (TrainerProxy::default(), std::sync::mpsc::channel());
+    let _agent = proxy.agent(&cluster, "rig", "--duty 25%");
+    proxy.set_hook(move |_, event| {
+        if let ProxyEvent::Report(report::Body::ToLeader(message)) = event
             && matches!(message.clone().into(), ToLeader::StepReady(step_ready) if step_ready.stamp.step.0 == 40)
         {
             finished.send(()).unwrap();
@@ -51,17 +51,17 @@ fn a_lone_worker_finishes_without_a_coordinator(mut cluster: Cluster) {
     cluster.dir.job("job", train);
     cluster.dir.edit("job.toml", "[output]", "[output]\nevery = 13");
     let mut follower = cluster.start_coord("submit job.toml");
-    cluster.wait_for_step(&follower.wait_to_say(" as job "), 2);
+    cluster.wait_for_step(&follower.wait_for_stderr(" as job "), 2);
     // Writes keep their order, so who the workers are is on record when this one is.
     cluster.detach("later", "[cluster]\nvendors = [\"amd\"]");
     cluster.coordinators[0].process = None;
     has_finished.recv().unwrap();
 
     cluster.restart(0);
-    let (said, dir) = (follower.finish().succeeded().stderr, &cluster.dir);
-    assert!(said.contains("going on after step 40") && !said.contains("never delivered"), "{said}");
-    assert_eq!(dir.lora("job"), dir.train_alone("calm", train));
-    assert_eq!(dir.report("job")["loss"], dir.report("calm")["loss"]);
+    let (output, dir) = (follower.finish().succeeded().stderr, &cluster.dir);
+    assert!(output.contains("going on after step 40") && !output.contains("never delivered"), "{output}");
+    assert_eq!(dir.lora("job"), dir.train_alone("baseline", train));
+    assert_eq!(dir.report("job")["loss"], dir.report("baseline")["loss"]);
     assert_eq!(dir.samples("job"), [160]);
     assert!(dir.path("out/job/job-step00000039.safetensors").exists());
 }
@@ -72,7 +72,7 @@ fn agents_and_followers_move_to_a_new_leader_when_one_is_killed_and_when_one_fre
     let [first, _second] = ["a", "b"].map(|name| cluster.agent(name, "--duty 15%"));
     cluster.dir.job("job", PAIR);
     let mut submit = cluster.start_coord("submit job.toml --out followed");
-    let job = submit.wait_to_say(" as job ");
+    let job = submit.wait_for_stderr(" as job ");
     let logs = cluster.start_coord("logs job --follow");
     cluster.wait_for_step(&job, 3);
 
@@ -82,14 +82,14 @@ fn agents_and_followers_move_to_a_new_leader_when_one_is_killed_and_when_one_fre
     // The new leader has none of the job's files but through S3.
     drop(first);
     let _third = cluster.agent("c", "--duty 15%");
-    cluster.wait_for_team(&job, &["b", "c"]);
+    cluster.wait_for_workers(&job, &["b", "c"]);
 
     cluster.restart(0);
     let frozen = cluster.coordinators[1].process().id();
     signal(frozen, "STOP");
-    cluster.coordinators[0].process().wait_to_say("going on after step");
+    cluster.coordinators[0].process().wait_for_stderr("going on after step");
     signal(frozen, "CONT");
-    cluster.coordinators[1].process().wait_to_say("has not renewed this coordinator's lease");
+    cluster.coordinators[1].process().wait_for_stderr("has not renewed this coordinator's lease");
     cluster.wait_for_progress(&job);
 
     cluster.assert_nothing_redone(&job);
@@ -118,7 +118,7 @@ fn a_job_outlasts_the_loss_of_any_etcd_member_and_of_all_and_of_the_object_store
     write(&cluster);
     etcd(&mut cluster, &|etcd| {
         etcd.members[leader].start();
-        etcd.wait_until_whole();
+        etcd.wait_until_healthy();
     });
     // Among these is the one that the coordinator talks to.
     for member in 0..3 {
@@ -126,15 +126,15 @@ fn a_job_outlasts_the_loss_of_any_etcd_member_and_of_all_and_of_the_object_store
         write(&cluster);
         etcd(&mut cluster, &|etcd| {
             signal(etcd.members[member].id(), "CONT");
-            etcd.wait_until_whole();
+            etcd.wait_until_healthy();
         });
     }
 
     etcd(&mut cluster, &|etcd| etcd.members.iter_mut().for_each(|member| member.kill()));
     for coordinator in &mut cluster.coordinators {
         wait_for("the lease to lapse", || {
-            let said = coordinator.process().stderr();
-            (said.rfind("has not renewed") > said.rfind("standing by")).then_some(())
+            let output = coordinator.process().stderr();
+            (output.rfind("has not renewed") > output.rfind("standing by")).then_some(())
         });
     }
     etcd(&mut cluster, &|etcd| etcd.members.iter_mut().for_each(|member| member.start()));
@@ -151,7 +151,7 @@ fn a_job_outlasts_the_loss_of_any_etcd_member_and_of_all_and_of_the_object_store
 
 #[test]
 fn etcd_with_tls_and_a_password_works_and_each_mistake_is_named() {
-    let etcd = Etcd::locked();
+    let etcd = Etcd::with_tls_and_password();
     let file = |name| etcd.path(name).display().to_string();
     let authority = format!("--etcd-ca {}", file("ca.pem"));
     let identity = format!("--etcd-cert {} --etcd-key {}", file("client.pem"), file("client.key"));
@@ -177,7 +177,7 @@ fn etcd_with_tls_and_a_password_works_and_each_mistake_is_named() {
 }
 
 #[test]
-fn options_that_would_lose_sight_of_a_clusters_data_are_refused() {
+fn options_that_would_orphan_a_clusters_data_are_refused() {
     TestDir::new().coord("serve --etcd http://127.0.0.1:1").failed(2, &["--blobs"]);
     let mut cluster = Cluster::start();
     cluster.detach("job", ENDLESS);

@@ -58,8 +58,8 @@ fn results_are_laid_out_and_labelled_as_other_tools_expect() {
     dir.job("rex", "steps = 5\ntext_encoder_learning_rate = 5e-5\n[samples]\nprompts = [\"a\", \"b\"]\nevery = 3\nsteps = 2");
     dir.edit("rex.toml", "precision = \"fp32\"", "every = 2");
     dir.edit("rex.toml", "rank = 8", "rank = 8\nalpha = 2");
-    let said = dir.coord("run rex.toml --device cpu --threads 1").succeeded().stderr;
-    assert!(!said.contains("warning"), "{said}");
+    let output = dir.coord("run rex.toml --device cpu --threads 1").succeeded().stderr;
+    assert!(!output.contains("warning"), "{output}");
 
     let mut files: Vec<String> = serde_json::from_value(dir.report("rex")["files"].clone()).unwrap();
     files.sort();

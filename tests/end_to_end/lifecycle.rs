@@ -14,8 +14,8 @@ fn a_job_waits_with_its_reason_runs_is_fetched_on_the_way_and_is_cancelled(clust
     dir.job("long", ENDLESS);
     dir.edit("long.toml", "[output]", "[output]\nevery = 20");
     let mut submit = cluster.start_coord("submit long.toml --out followed");
-    let id = submit.wait_to_say(" as job ");
-    submit.wait_to_say("no agent is connected");
+    let id = submit.wait_for_stderr(" as job ");
+    submit.wait_for_stderr("no agent is connected");
     signal(submit.id(), "INT");
     assert!(submit.finish().succeeded().stderr.contains("detached"));
 
@@ -67,8 +67,8 @@ fn a_higher_priority_goes_first_and_equals_run_side_by_side() {
 fn a_cost_cap_holds_a_job_back_and_a_priced_job_is_billed() {
     let cluster = Cluster::start();
     let _agent = cluster.agent("rented", "--price 3600");
-    let dear = cluster.detach("dear", &format!("{ENDLESS}[cluster]\nmax_cost = 1"));
-    cluster.wait_until(&dear, |status| {
+    let expensive = cluster.detach("expensive", &format!("{ENDLESS}[cluster]\nmax_cost = 1"));
+    cluster.wait_until(&expensive, |status| {
         status["reason"].as_str().is_some_and(|reason| reason.contains("raise `max_cost`"))
     });
     let cheap = cluster.detach("cheap", "steps = 2");
@@ -76,14 +76,17 @@ fn a_cost_cap_holds_a_job_back_and_a_priced_job_is_billed() {
 
     // Planned to cost next to nothing, but its endless samples are no part of the plan.
     let prompts = vec!["a circle"; 100];
-    let sly = cluster.detach(
-        "sly",
+    let underestimated = cluster.detach(
+        "underestimated",
         &format!(
             "steps = 1\nbatch = 1\n[samples]\nprompts = {prompts:?}\nsteps = 500\n[cluster]\nmax_cost = 5"
         ),
     );
     assert!(
-        cluster.wait_for_state(&sly, "failed")["reason"].as_str().unwrap().contains("used up its `max_cost`")
+        cluster.wait_for_state(&underestimated, "failed")["reason"]
+            .as_str()
+            .unwrap()
+            .contains("used up its `max_cost`")
     );
 }
 
@@ -91,8 +94,8 @@ fn a_cost_cap_holds_a_job_back_and_a_priced_job_is_billed() {
 fn a_sweep_trains_each_value_and_encodes_once() {
     let dir = TestDir::new();
     dir.job("try", "steps = 3\n[sweep]\ntrain.learning_rate = [1e-4, 1e-3]");
-    let said = dir.coord("run try.toml --device cpu --threads 1 --out out").succeeded().stderr;
-    assert_eq!(said.matches("encoding 12 images").count(), 1, "{said}");
+    let output = dir.coord("run try.toml --device cpu --threads 1 --out out").succeeded().stderr;
+    assert_eq!(output.matches("encoding 12 images").count(), 1, "{output}");
     assert_eq!(
         dir.lora("try-learning_rate-0.001"),
         dir.train_alone("plain", "steps = 3\nlearning_rate = 1e-3")
@@ -104,7 +107,7 @@ fn a_sweep_trains_each_value_and_encodes_once() {
 fn plan_shows_the_cluster_without_uploading_images_or_weights() {
     let cluster = Cluster::start();
     let _agents =
-        [("roomy", ""), ("tiny", "--memory 64MiB")].map(|(name, options)| cluster.agent(name, options));
+        [("ample", ""), ("tiny", "--memory 64MiB")].map(|(name, options)| cluster.agent(name, options));
     cluster.dir.job("job", "epochs = 2\nbatch = 4");
     let plan = cluster.coord("plan job.toml --json").json();
     assert_eq!([&plan["pictures"], &plan["steps"], &plan["devices"][0]["share"]], [12, 6, 4]);

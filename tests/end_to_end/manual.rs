@@ -35,7 +35,7 @@ fn the_readmes_commands_train_a_lora_alone_and_on_a_cluster() {
             "plan" => finish("--device cpu"),
             "serve" => {
                 daemons.push(Daemon::start(&mut with("--listen 127.0.0.1:0")));
-                daemons[0].wait_to_say("listening on ");
+                daemons[0].wait_for_stderr("listening on ");
             }
             "agent" => daemons.push(Daemon::agent(&mut with("--device cpu"))),
             verb => {

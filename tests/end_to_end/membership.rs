@@ -6,11 +6,11 @@ use crate::on_both_stores;
 use crate::support::{Cluster, ENDLESS, PAIR, signal, wait_for};
 
 on_both_stores!(
-    with_every_agent_lost_a_job_goes_on_from_its_checkpoint,
-    a_higher_priority_takes_over_and_no_step_is_lost
+    a_job_that_loses_every_agent_resumes_from_its_checkpoint,
+    a_higher_priority_job_preempts_and_no_step_is_lost
 );
 
-fn with_every_agent_lost_a_job_goes_on_from_its_checkpoint(cluster: Cluster) {
+fn a_job_that_loses_every_agent_resumes_from_its_checkpoint(cluster: Cluster) {
     let agents = ["a", "b"].map(|name| cluster.agent(name, "--duty 15%"));
     let job = cluster.detach("job", &format!("{PAIR}[checkpoint]\nevery = 5"));
     cluster.wait_for_log(&job, "checkpoint at step 10");
@@ -22,12 +22,12 @@ fn with_every_agent_lost_a_job_goes_on_from_its_checkpoint(cluster: Cluster) {
 
     let _other = cluster.agent("c", "--duty 15%");
     cluster.wait_for_log(&job, "resuming from the checkpoint");
-    cluster.wait_for_team(&job, &["c"]);
+    cluster.wait_for_workers(&job, &["c"]);
     cluster.assert_agrees("job");
 }
 
 #[test]
-fn a_damaged_newest_checkpoint_costs_one_more() {
+fn a_corrupt_checkpoint_falls_back_to_the_previous_one() {
     let cluster = Cluster::start();
     let _agent = cluster.agent("rig", "--duty 15%");
     let job = cluster.detach("job", &format!("{ENDLESS}[checkpoint]\nevery = 5"));
@@ -46,7 +46,7 @@ fn a_damaged_newest_checkpoint_costs_one_more() {
 }
 
 #[test]
-fn a_lone_worker_whose_agent_froze_is_taken_back_with_its_steps() {
+fn a_lone_worker_whose_agent_froze_rejoins_without_losing_steps() {
     let cluster = Cluster::start();
     let agent = cluster.agent("rig", "--duty 15%");
     let job = cluster.detach("job", ENDLESS);
@@ -66,7 +66,7 @@ fn an_agent_joins_a_job_that_it_speeds_up() {
     let job = cluster.detach("job", "steps = 1000000\nbatch = 32");
     cluster.wait_for_step(&job, 2);
     let _second = cluster.agent("b", "--duty 50%");
-    cluster.wait_for_team(&job, &["a", "b"]);
+    cluster.wait_for_workers(&job, &["a", "b"]);
     cluster.assert_nothing_redone(&job);
     cluster.assert_agrees("job");
 }
@@ -83,9 +83,9 @@ fn drain_and_sigterm_leave_between_steps_and_the_last_to_go_saves_the_state() {
         (first.children(), &cluster.coord("agents --json").json()[0]["draining"]),
         (vec![], &true.into())
     );
-    cluster.wait_for_team(&job, &["b"]);
+    cluster.wait_for_workers(&job, &["b"]);
     cluster.coord("drain a --undo").succeeded();
-    cluster.wait_for_team(&job, &["a", "b"]);
+    cluster.wait_for_workers(&job, &["a", "b"]);
 
     for agent in [second, first] {
         signal(agent.id(), "TERM");
@@ -98,7 +98,7 @@ fn drain_and_sigterm_leave_between_steps_and_the_last_to_go_saves_the_state() {
     cluster.assert_agrees("job");
 }
 
-fn a_higher_priority_takes_over_and_no_step_is_lost(cluster: Cluster) {
+fn a_higher_priority_job_preempts_and_no_step_is_lost(cluster: Cluster) {
     let _agent = cluster.agent("rig", "--duty 15%");
     let low = cluster.detach("low", ENDLESS);
     cluster.wait_for_step(&low, 2);

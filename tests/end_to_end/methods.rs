@@ -66,7 +66,7 @@ fn a_lora_learns_with_prodigy() {
 }
 
 #[test]
-fn a_whole_model_learns() {
+fn a_full_fine_tune_learns() {
     learns_alike_on_one_worker_and_two("dreambooth", 1e-4, "train.text_encoder_learning_rate = 1e-5");
 }
 
@@ -85,7 +85,7 @@ fn a_hypernetwork_learns() {
 }
 
 #[test]
-fn every_family_trains_and_coord_sample_draws_what_the_job_drew() {
+fn every_family_trains_and_coord_sample_reproduces_the_jobs_samples() {
     let dir = dir();
     let jobs = [
         ("sd21", "hypernetwork", ""),
@@ -104,8 +104,8 @@ fn every_family_trains_and_coord_sample_draws_what_the_job_drew() {
             method,
             &format!("train.steps = 2\ntrain.learning_rate = 1e-2\n{rest}\n{samples}"),
         );
-        let said = dir.coord(&format!("run {name}.toml {ALONE}")).succeeded().stderr;
-        assert!(!said.contains("warning"), "{said}");
+        let output = dir.coord(&format!("run {name}.toml {ALONE}")).succeeded().stderr;
+        assert!(!output.contains("warning"), "{output}");
         dir.coord(&format!("sample {name}.toml {ALONE}")).succeeded();
         let image = |folder, step| {
             image::open(dir.path(&format!("out/{name}/{folder}samples/{name}-step0000000{step}-00.png")))
@@ -117,25 +117,25 @@ fn every_family_trains_and_coord_sample_draws_what_the_job_drew() {
 }
 
 #[test]
-fn class_images_are_drawn_once_and_alike_by_any_fleet() {
+fn class_images_are_generated_once_and_alike_by_any_fleet() {
     let dir = dir();
     let train = |name: &str, rest: &str, options: &str| {
         write_job(&dir, name, "shapes", "lora", &format!("train.steps = 6\n{rest}"));
-        let said =
+        let output =
             dir.coord(&format!("run {name}.toml --out out/{name} {ALONE} {options}")).succeeded().stderr;
-        (dir.lora(name), said)
+        (dir.lora(name), output)
     };
     let prior = "[prior]\nprompt = 'a photo of a circle'\ncount = 8\nsteps = 4";
     let (start, _) = train("start", "train.learning_rate = 0", "");
-    let (one, said) = train("one", prior, "");
-    assert!(said.contains("class images"), "{said}");
+    let (one, output) = train("one", prior, "");
+    assert!(output.contains("class images"), "{output}");
     assert!(
         disagreement(&start, &one, &train("two", &format!("cluster.workers = 2\n{prior}"), "--device cpu").0)
             < AGREEMENT
     );
     assert!(disagreement(&start, &one, &train("none", "", "").0) > 0.1);
-    let (_, said) = train("one", &format!("train.seed = 2\n{prior}"), "");
-    assert!(!said.contains("class images"), "{said}");
+    let (_, output) = train("one", &format!("train.seed = 2\n{prior}"), "");
+    assert!(!output.contains("class images"), "{output}");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use coord_test_servers::StandInNccl;
 
 use crate::support::{AGREEMENT, Cluster, Daemon, ENDLESS, disagreement, signal};
 
-fn team(workers: u32, more: &str) -> String {
+fn endless_on_workers(workers: u32, more: &str) -> String {
     format!("{ENDLESS}[cluster]\nworkers = {workers}\n{more}")
 }
 
@@ -19,8 +19,8 @@ fn cards_with_one_library_form_a_group_that_outlives_a_rank_and_then_the_library
     let (cluster, [usual, newer]) = (Cluster::start(), [22_809, 23_007].map(StandInNccl::build));
     let agents = [("a", &usual), ("b", &usual), ("c", &usual), ("d", &newer)]
         .map(|(name, library)| with_library(&cluster, name, library));
-    let job = cluster.detach("job", &team(4, ""));
-    cluster.wait_for_team(&job, &["a", "b", "c", "d"]);
+    let job = cluster.detach("job", &endless_on_workers(4, ""));
+    cluster.wait_for_workers(&job, &["a", "b", "c", "d"]);
     let logs = cluster.logs(&job);
     let group = logs.lines().find(|line| line.contains("through their vendor's library")).unwrap();
     assert!(
@@ -39,7 +39,7 @@ fn cards_with_one_library_form_a_group_that_outlives_a_rank_and_then_the_library
         (usual.count("abort in mid-call") + usual.count("abort") >= 2).then_some(())
     });
     usual.set("hang", false);
-    cluster.wait_for_team(&job, &["a", "b", "d"]);
+    cluster.wait_for_workers(&job, &["a", "b", "d"]);
     assert!(usual.count("init") >= 5 && !cluster.logs(&job).contains("over streams"));
 
     usual.set("fail-reduce", true);
@@ -55,26 +55,26 @@ fn cards_with_one_library_form_a_group_that_outlives_a_rank_and_then_the_library
 }
 
 #[test]
-fn a_library_that_does_not_start_is_named_and_done_without() {
+fn a_library_that_fails_to_start_is_reported_and_training_continues() {
     let (cluster, library) = (Cluster::start(), StandInNccl::build(22_809));
     library.set("fail-init", true);
     let _agents = ["a", "b"].map(|name| with_library(&cluster, name, &library));
-    let job = cluster.detach("job", &team(2, ""));
-    cluster.wait_for_team(&job, &["a", "b"]);
+    let job = cluster.detach("job", &endless_on_workers(2, ""));
+    cluster.wait_for_workers(&job, &["a", "b"]);
     cluster.wait_for_log(&job, "NCCL failed (unhandled system error)");
     cluster.assert_agrees("job");
 }
 
 /// Trains through a lost member, a joiner and a new leader. Returns how far it ends from exact sync.
-fn survives(sync: &str) -> f64 {
+fn train_through_faults(sync: &str) -> f64 {
     let mut cluster = Cluster::start();
     let [_a, _b, c] = ["a", "b", "c"].map(|name| cluster.agent(name, "--duty 20%"));
-    let job = cluster.detach("job", &team(3, sync));
-    cluster.wait_for_team(&job, &["a", "b", "c"]);
+    let job = cluster.detach("job", &endless_on_workers(3, sync));
+    cluster.wait_for_workers(&job, &["a", "b", "c"]);
     signal(c.id(), "KILL");
-    cluster.wait_for_team(&job, &["a", "b"]);
+    cluster.wait_for_workers(&job, &["a", "b"]);
     let _d = cluster.agent("d", "--duty 20%");
-    cluster.wait_for_team(&job, &["a", "b", "d"]);
+    cluster.wait_for_workers(&job, &["a", "b", "d"]);
     // Writes keep their order, so who the workers are is on record when this one is.
     cluster.detach("later", "[cluster]\nvendors = [\"amd\"]");
     cluster.restart(0);
@@ -82,26 +82,26 @@ fn survives(sync: &str) -> f64 {
     cluster.wait_for_progress(&job);
     cluster.assert_nothing_redone(&job);
 
-    let (dir, steps) = (&cluster.dir, cluster.conclude(&job));
+    let (dir, steps) = (&cluster.dir, cluster.finish_endless_job(&job));
     assert!(!cluster.logs(&job).contains("drifted"));
     assert_eq!(dir.samples("job").iter().sum::<u64>(), 4 * steps);
     let report = dir.report("job");
     assert_eq!(report["loss"].as_array().unwrap().iter().filter(|loss| loss.is_f64()).count() as u64, steps);
     disagreement(
         &dir.untrained(false),
-        &dir.train_alone("calm", &format!("steps = {steps}")),
+        &dir.train_alone("baseline", &format!("steps = {steps}")),
         &dir.lora("job"),
     )
 }
 
 #[test]
 fn compressed_sync_survives_faults_and_stays_near_exact() {
-    assert!((1e-5..0.1).contains(&survives("sync = 'compressed'")));
+    assert!((1e-5..0.1).contains(&train_through_faults("sync = 'compressed'")));
 }
 
 #[test]
-fn local_sync_survives_faults_and_goes_the_way_of_exact() {
-    assert!((0.01..0.8).contains(&survives("sync = 'local'\nsync_every = 6")));
+fn local_sync_survives_faults_and_roughly_follows_exact() {
+    assert!((0.01..0.8).contains(&train_through_faults("sync = 'local'\nsync_every = 6")));
 }
 
 #[test]
@@ -134,14 +134,15 @@ fn local_sync_is_exact_on_one_worker_and_saves_at_the_steps_that_were_asked_for(
 fn an_agent_gets_a_jobs_files_from_its_own_site_and_leaves_when_idle() {
     let cluster = Cluster::start();
     let _first = cluster.agent("first", "--site studio --duty 15%");
-    let job = cluster.detach("job", &team(1, "agents = ['first']"));
+    let job = cluster.detach("job", &endless_on_workers(1, "agents = ['first']"));
     cluster.wait_for_progress(&job);
-    for (name, site, is_lent) in [("second", "--site studio", true), ("stranger", "--site elsewhere", false)]
+    for (name, site, is_shared) in
+        [("second", "--site studio", true), ("stranger", "--site elsewhere", false)]
     {
         let _agent = cluster.agent(name, site);
         let other = cluster.detach(name, &format!("steps = 1\n[cluster]\nagents = ['{name}']"));
         cluster.wait_for_state(&other, "succeeded");
-        assert_eq!(cluster.logs(&other).matches(" from first").count(), if is_lent { 2 } else { 0 });
+        assert_eq!(cluster.logs(&other).matches(" from first").count(), if is_shared { 2 } else { 0 });
     }
 
     // The job is waiting for it, and outlasts its patience.

@@ -8,7 +8,7 @@ use std::time::Instant;
 use coord_proto::worker::{command, report};
 use coord_step::{ToLeader, ToMember};
 
-use crate::support::{Cluster, PAIR, Passing, Tap, signal};
+use crate::support::{Cluster, PAIR, ProxyEvent, TrainerProxy, signal};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Phase {
@@ -24,35 +24,39 @@ enum Phase {
     Applying,
 }
 
-fn order(passing: &Passing) -> Option<ToMember> {
-    let Passing::Command(command::Body::ToMember(message)) = passing else { return None };
+fn to_member(event: &ProxyEvent) -> Option<ToMember> {
+    let ProxyEvent::Command(command::Body::ToMember(message)) = event else { return None };
     Some(message.clone().into())
 }
 
-/// Calls `strike` when the victim is in that phase, at this step and every later one.
-fn ambush(phase: Phase, [victim, other]: [&Tap; 2], strike: impl Fn() + Send + Sync + 'static) {
+/// Calls `inject_fault` when the victim is in that phase, at this step and every later one.
+fn on_phase(
+    phase: Phase,
+    [victim, other]: [&TrainerProxy; 2],
+    inject_fault: impl Fn() + Send + Sync + 'static,
+) {
     if phase == Phase::Reducing {
         let last_plan = Mutex::new(None::<Instant>);
-        return other.watch(move |_, passing| {
-            if let Some(ToMember::Plan(_)) = order(&passing)
+        return other.set_hook(move |_, event| {
+            if let Some(ToMember::Plan(_)) = to_member(&event)
                 && let Some(before) = last_plan.lock().unwrap().replace(Instant::now())
             {
                 // Two whole steps' time is ample for the victim's share.
                 std::thread::sleep(2 * before.elapsed());
-                strike();
+                inject_fault();
             }
         });
     }
     let was_plan = AtomicBool::new(false);
-    victim.watch(move |_, passing| {
-        let reached = match (order(&passing), passing) {
+    victim.set_hook(move |_, event| {
+        let reached = match (to_member(&event), event) {
             (Some(ToMember::Plan(_)), _) => {
                 was_plan.store(true, Ordering::Relaxed);
                 Phase::Applying
             }
             (Some(ToMember::Commit(..)), _) => Phase::Committed,
-            (_, Passing::Delivered) if was_plan.swap(false, Ordering::Relaxed) => Phase::Computing,
-            (_, Passing::Report(report::Body::ToLeader(message)))
+            (_, ProxyEvent::Delivered) if was_plan.swap(false, Ordering::Relaxed) => Phase::Computing,
+            (_, ProxyEvent::Report(report::Body::ToLeader(message)))
                 if matches!(message.clone().into(), ToLeader::StepReady(_)) =>
             {
                 Phase::StepReady
@@ -60,36 +64,36 @@ fn ambush(phase: Phase, [victim, other]: [&Tap; 2], strike: impl Fn() + Send + S
             _ => return,
         };
         if reached == phase {
-            strike();
+            inject_fault();
         }
     });
 }
 
 fn at_each_phase(signal_name: &'static str, hits_the_agent: bool, cause: &str) {
     let cluster = Cluster::start();
-    let recruit = |number: usize| {
-        let (name, tap) = (format!("rig{number}"), Tap::default());
-        (tap.agent(&cluster, &name, "--duty 15%"), name, tap)
+    let start_agent = |number: usize| {
+        let (name, proxy) = (format!("rig{number}"), TrainerProxy::default());
+        (proxy.agent(&cluster, &name, "--duty 15%"), name, proxy)
     };
-    let mut older = recruit(0);
+    let mut older = start_agent(0);
     let job = cluster.detach("job", PAIR);
     let phases = [Phase::Computing, Phase::Reducing, Phase::StepReady, Phase::Committed, Phase::Applying];
     for (phase, number) in phases.into_iter().zip(1..) {
-        let newer = recruit(number);
-        let (agent, victim, tap) = &older;
-        cluster.wait_for_team(&job, &[victim, &newer.1]);
+        let newer = start_agent(number);
+        let (agent, victim, proxy) = &older;
+        cluster.wait_for_workers(&job, &[victim, &newer.1]);
 
         let target = if hits_the_agent { agent.id() } else { agent.children()[0] };
-        let (struck, has_struck) = mpsc::channel();
-        let once = Mutex::new(Some(struck));
-        ambush(phase, [tap, &newer.2], move || {
-            if let Some(struck) = once.lock().unwrap().take() {
+        let (injected, was_injected) = mpsc::channel();
+        let once = Mutex::new(Some(injected));
+        on_phase(phase, [proxy, &newer.2], move || {
+            if let Some(injected) = once.lock().unwrap().take() {
                 signal(target, signal_name);
-                struck.send(()).unwrap();
+                injected.send(()).unwrap();
             }
         });
-        has_struck.recv().unwrap();
-        newer.2.watch(|_, _| ());
+        was_injected.recv().unwrap();
+        newer.2.set_hook(|_, _| ());
         cluster.wait_for_log(&job, &format!("lost {victim}/cpu: {cause}"));
         cluster.wait_for_progress(&job);
         older = newer;

@@ -8,16 +8,18 @@ use coord_blobs::{Blob, BlobFolder};
 use coord_proto::worker::command;
 use serde_json::Value;
 
-use crate::support::{Cluster, Daemon, ENDLESS, PAIR, Passing, Tap, TestDir, repository, signal, wait_for};
+use crate::support::{
+    Cluster, Daemon, ENDLESS, PAIR, ProxyEvent, TestDir, TrainerProxy, repository, signal, wait_for,
+};
 
-fn set_aside(cluster: &Cluster, agent: &str) -> Value {
+fn quarantine_reason(cluster: &Cluster, agent: &str) -> Value {
     let agents = cluster.coord("agents --json").json();
     agents.as_array().unwrap().iter().find(|one| one["name"] == agent).unwrap()["devices"][0]["set_aside"]
         .clone()
 }
 
 /// Puts the UNet in an agent's cache under its own name, with every weight changed.
-fn spoil_unet(cluster: &Cluster, agent: &str, change: impl Fn(u16) -> u16) {
+fn corrupt_unet(cluster: &Cluster, agent: &str, change: impl Fn(u16) -> u16) {
     let mut bytes =
         fs::read(repository("tests/fixtures/shapes-sd/unet/diffusion_pytorch_model.safetensors")).unwrap();
     let (name, start) =
@@ -36,7 +38,7 @@ fn a_job_that_crashes_its_only_device_three_times_fails_with_the_cause_and_can_b
     let agent = cluster.agent("rig", "--duty 15%");
     cluster.dir.job("job", ENDLESS);
     let mut submit = cluster.start_coord("submit job.toml");
-    let job = submit.wait_to_say(" as job ");
+    let job = submit.wait_for_stderr(" as job ");
     let mut last = None;
     for name in ["KILL", "KILL", "ABRT"] {
         let trainer = wait_for("a new trainer", || agent.children().pop().filter(|&id| last != Some(id)));
@@ -44,7 +46,7 @@ fn a_job_that_crashes_its_only_device_three_times_fails_with_the_cause_and_can_b
     }
     submit.finish().failed(1, &["job failed at step", "rig/cpu", "crashed (signal: 6 (SIGABRT)"]);
     assert_eq!(cluster.dir.report("job")["state"], "failed");
-    assert_eq!(set_aside(&cluster, "rig"), Value::Null, "nothing shows that the device is at fault");
+    assert_eq!(quarantine_reason(&cluster, "rig"), Value::Null, "nothing shows that the device is at fault");
 
     cluster.coord(&format!("resume {job}")).succeeded();
     cluster.wait_for_progress(&job);
@@ -52,7 +54,7 @@ fn a_job_that_crashes_its_only_device_three_times_fails_with_the_cause_and_can_b
 }
 
 #[test]
-fn a_trainer_that_cannot_start_fails_the_job_in_its_own_words() {
+fn a_trainer_that_cannot_start_fails_the_job_with_its_stderr() {
     let dir = TestDir::new();
     dir.job("job", "");
     let trainer = dir.wrapped_trainer("[[ $* == *serve* ]] && { echo the driver is gone >&2; exit 3; }");
@@ -61,7 +63,7 @@ fn a_trainer_that_cannot_start_fails_the_job_in_its_own_words() {
 }
 
 #[test]
-fn a_device_that_keeps_crashing_is_quarantined_across_a_restart_until_it_is_taken_back() {
+fn a_device_that_keeps_crashing_is_quarantined_across_a_restart_until_drain_undo() {
     let mut cluster = Cluster::start();
     cluster.dir.write("broken", "");
     let script = format!(
@@ -79,20 +81,20 @@ fn a_device_that_keeps_crashing_is_quarantined_across_a_restart_until_it_is_take
 
     cluster.restart(0);
     wait_for("both agents", || (cluster.coord("agents --json").json().as_array()?.len() == 2).then_some(()));
-    assert!(set_aside(&cluster, "bad").as_str().unwrap().ends_with("fell off the bus"));
+    assert!(quarantine_reason(&cluster, "bad").as_str().unwrap().ends_with("fell off the bus"));
     fs::remove_file(cluster.dir.path("broken")).unwrap();
     cluster.coord("drain bad --undo").succeeded();
-    cluster.wait_for_team(&job, &["bad", "good"]);
+    cluster.wait_for_workers(&job, &["bad", "good"]);
     cluster.assert_agrees("job");
 }
 
 #[test]
 fn a_device_whose_gradients_are_not_finite_is_quarantined() {
     let cluster = Cluster::start();
-    spoil_unet(&cluster, "bad", |_| 0x7fff);
+    corrupt_unet(&cluster, "bad", |_| 0x7fff);
     let _agents = ["bad", "good"].map(|name| cluster.agent(name, "--duty 15%"));
     cluster.wait_for_log(&cluster.detach("job", PAIR), "quarantined bad/cpu");
-    assert!(set_aside(&cluster, "bad").as_str().unwrap().contains("not finite"));
+    assert!(quarantine_reason(&cluster, "bad").as_str().unwrap().contains("not finite"));
     cluster.assert_agrees("job");
 }
 
@@ -104,7 +106,7 @@ fn a_joiner_that_gets_a_duplicated_slot_wrong_is_quarantined_before_it_counts() 
     cluster.wait_for_step(&job, 2);
     drop(first);
     // One bit of each mantissa is stuck.
-    spoil_unet(&cluster, "bad", |bits| bits | 0x0100);
+    corrupt_unet(&cluster, "bad", |bits| bits | 0x0100);
     let _bad = cluster.agent("bad", "");
     let logs = cluster.wait_for_log(&job, "quarantined bad/cpu: it computed a sample otherwise");
     assert!(!logs.contains("bad/cpu takes part"), "{logs}");
@@ -112,17 +114,17 @@ fn a_joiner_that_gets_a_duplicated_slot_wrong_is_quarantined_before_it_counts() 
 }
 
 #[test]
-fn a_trainer_that_beats_but_hangs_is_found_out() {
-    let (cluster, tap) = (Cluster::start(), Tap::default());
+fn a_trainer_that_hangs_but_sends_heartbeats_is_detected() {
+    let (cluster, proxy) = (Cluster::start(), TrainerProxy::default());
     let (sender, latents) = std::sync::mpsc::channel::<Vec<PathBuf>>();
     let cache = BlobFolder::open(cluster.dir.path("stuck/blobs")).unwrap();
-    tap.watch(move |_, passing| {
-        if let Passing::Command(command::Body::Load(load)) = passing {
+    proxy.set_hook(move |_, event| {
+        if let ProxyEvent::Command(command::Body::Load(load)) = event {
             let _ = sender
                 .send(load.encodings.iter().map(|blob| cache.path(&blob.try_into().unwrap())).collect());
         }
     });
-    let (stuck, _good) = (tap.agent(&cluster, "stuck", "--duty 15%"), cluster.agent("good", "--duty 15%"));
+    let (stuck, _good) = (proxy.agent(&cluster, "stuck", "--duty 15%"), cluster.agent("good", "--duty 15%"));
     let job = cluster.detach("job", &PAIR.replace("batch = 4", "batch = 2"));
     // Its pace is known after two steps.
     cluster.wait_for_step(&job, 6);
@@ -139,19 +141,19 @@ fn a_trainer_that_beats_but_hangs_is_found_out() {
 }
 
 #[test]
-fn a_replica_that_drifts_is_healed() {
-    let (cluster, tap) = (Cluster::start(), Tap::default());
+fn a_replica_that_drifts_is_resynchronised() {
+    let (cluster, proxy) = (Cluster::start(), TrainerProxy::default());
     let cache = BlobFolder::open(cluster.dir.path("odd/blobs")).unwrap();
     // It takes slightly larger steps, as if it rounded otherwise.
-    tap.watch(move |_, passing| {
-        if let Passing::Command(command::Body::Open(open)) = passing {
+    proxy.set_hook(move |_, event| {
+        if let ProxyEvent::Command(command::Body::Open(open)) = event {
             let manifest = cache.read(&Blob::from_wire(open.manifest.as_ref()).unwrap()).unwrap();
             let mut manifest: Value = serde_json::from_slice(&manifest).unwrap();
             manifest["settings"]["train"]["learning_rate"] = 1.001e-4.into();
             open.manifest = Some(cache.put(manifest.to_string().as_bytes()).unwrap().into());
         }
     });
-    let (odd, _others) = (tap.agent(&cluster, "odd", ""), ["a", "b"].map(|name| cluster.agent(name, "")));
+    let (odd, _others) = (proxy.agent(&cluster, "odd", ""), ["a", "b"].map(|name| cluster.agent(name, "")));
     let job = cluster.detach("job", "steps = 1000000\nbatch = 3\n[cluster]\nworkers = 3");
     cluster.wait_for_log(&job, "the weights on odd/cpu have drifted");
     cluster.wait_for_log(&job, "odd/cpu takes part after step");

@@ -7,9 +7,9 @@ use crate::support::{Cluster, ENDLESS, Lora, TestDir, signal};
 
 const TRAIN: &str = "steps = 60\nbatch = 6\nlearning_rate = 1e-3\n";
 
-on_both_stores!(pausing_twice_and_training_on_give_identical_tensors);
+on_both_stores!(pausing_twice_and_adding_steps_give_identical_tensors);
 
-fn pausing_twice_and_training_on_give_identical_tensors(cluster: Cluster) {
+fn pausing_twice_and_adding_steps_give_identical_tensors(cluster: Cluster) {
     let (dir, agent) = (&cluster.dir, cluster.agent("rig", "--duty 25%"));
     let train = "optimizer = \"adamw8bit\"\ntext_encoder_learning_rate = 5e-5\n";
     let job = cluster.detach("job", &format!("{ENDLESS}{train}"));
@@ -23,27 +23,27 @@ fn pausing_twice_and_training_on_give_identical_tensors(cluster: Cluster) {
         cluster.coord("resume job").succeeded();
         cluster.wait_for_log(&job, &format!("resuming from the checkpoint of step {}\n", paused["step"]));
     }
-    let steps = cluster.conclude(&job);
-    let calm = |name, steps| dir.train_alone(name, &format!("steps = {steps}\nbatch = 4\n{train}"));
+    let steps = cluster.finish_endless_job(&job);
+    let baseline = |name, steps| dir.train_alone(name, &format!("steps = {steps}\nbatch = 4\n{train}"));
     let first_result = dir.lora("job");
-    assert_eq!(first_result, calm("calm", steps));
+    assert_eq!(first_result, baseline("baseline", steps));
 
     cluster.coord("pause job").failed(2, &["succeeded already"]);
     cluster.coord("resume job").failed(2, &["--steps"]);
     cluster.coord(&format!("resume job --steps {}", steps + 5)).succeeded();
     cluster.fetch_when_done(&job);
-    assert_eq!(dir.lora("job"), calm("longer", steps + 5));
+    assert_eq!(dir.lora("job"), baseline("longer", steps + 5));
     assert_eq!(dir.report("job")["loss"], dir.report("longer")["loss"]);
     assert_eq!(Lora::read(&dir.path(&format!("out/job/job-step{steps:08}.safetensors"))), first_result);
 }
 
 #[test]
-fn run_goes_on_after_ctrl_c_and_a_crash_and_past_a_damaged_checkpoint_and_to_more_steps() {
+fn run_resumes_after_ctrl_c_a_crash_a_corrupt_checkpoint_and_added_steps() {
     let dir = TestDir::new();
     dir.job("job", &format!("{TRAIN}[checkpoint]\nevery = 5"));
     let start = || dir.start("run job.toml --device cpu --threads 1 --duty 10%");
     let mut run = start();
-    run.wait_to_say("checkpoint at step 10");
+    run.wait_for_stderr("checkpoint at step 10");
     signal(run.id(), "STOP");
     let trainer = run.children()[0];
     signal(trainer, "STOP");
@@ -51,12 +51,12 @@ fn run_goes_on_after_ctrl_c_and_a_crash_and_past_a_damaged_checkpoint_and_to_mor
     [(trainer, "CONT"), (run.id(), "CONT"), (run.id(), "INT")]
         .into_iter()
         .for_each(|(id, name)| signal(id, name));
-    let step = run.wait_to_say("stands at step ").replace(" of 60", "");
+    let step = run.wait_for_stderr("stands at step ").replace(" of 60", "");
     assert!(!run.finish().failed(1, &["interrupted"]).stderr.contains("warning"));
 
     let mut run = start();
-    assert_eq!(run.wait_to_say("resuming from the checkpoint of step "), step);
-    run.wait_to_say("saved a checkpoint");
+    assert_eq!(run.wait_for_stderr("resuming from the checkpoint of step "), step);
+    run.wait_for_stderr("saved a checkpoint");
     drop(run);
 
     // The very newest may not have been recorded when the crash came.
@@ -65,9 +65,12 @@ fn run_goes_on_after_ctrl_c_and_a_crash_and_past_a_damaged_checkpoint_and_to_mor
 
     let again =
         |options| dir.coord(&format!("run job.toml --device cpu --threads 1 {options}")).succeeded().stderr;
-    let said = again("");
-    assert!(said.contains("is damaged or gone") && said.contains("resuming from the checkpoint"), "{said}");
-    assert_eq!(dir.lora("job"), dir.train_alone("calm", TRAIN));
+    let output = again("");
+    assert!(
+        output.contains("is damaged or gone") && output.contains("resuming from the checkpoint"),
+        "{output}"
+    );
+    assert_eq!(dir.lora("job"), dir.train_alone("baseline", TRAIN));
     assert!(again("").contains("trained already"));
 
     dir.edit("job.toml", "steps = 60", "steps = 62");

@@ -7,25 +7,25 @@ use crate::support::{Cleanup, Cluster, ENDLESS, Network, PAIR, TestDir, shell, w
 
 #[test]
 #[ignore = "needs root"]
-fn a_job_goes_on_through_partitions_of_one_machine_of_all_and_between_workers() {
+fn a_job_survives_partitions_of_one_machine_of_all_and_between_workers() {
     let network = Network::new(3);
     let cluster = Cluster::at(TestDir::new(), &format!("{}.254", network.subnet), "");
     let _agents = [1, 2, 3].map(|machine| network.agent(&cluster, machine, "--duty 15%"));
     let (job, everyone) =
         (cluster.detach("job", &PAIR.replace("workers = 2", "workers = 3")), ["m1", "m2", "m3"]);
-    cluster.wait_for_team(&job, &everyone);
+    cluster.wait_for_workers(&job, &everyone);
 
-    network.plug(1, false);
-    cluster.wait_for_team(&job, &everyone[1..]);
-    network.plug(1, true);
-    cluster.wait_for_team(&job, &everyone);
+    network.set_connected(1, false);
+    cluster.wait_for_workers(&job, &everyone[1..]);
+    network.set_connected(1, true);
+    cluster.wait_for_workers(&job, &everyone);
 
-    (1..=3).for_each(|machine| network.plug(machine, false));
+    (1..=3).for_each(|machine| network.set_connected(machine, false));
     cluster.wait_for_state(&job, "queued");
-    (1..=3).for_each(|machine| network.plug(machine, true));
+    (1..=3).for_each(|machine| network.set_connected(machine, true));
     cluster.wait_for_log(&job, "going on after step");
     cluster.wait_for_progress(&job);
-    cluster.wait_for_team(&job, &everyone);
+    cluster.wait_for_workers(&job, &everyone);
 
     // Each still reaches the coordinator.
     assert!(!cluster.logs(&job).contains("through the coordinator"));
@@ -45,25 +45,25 @@ fn agents_that_accept_no_connection_train_over_slow_links_as_one_agent_does() {
     let network = Network::new(3);
     let cluster = Cluster::at(TestDir::new(), &format!("{}.254", network.subnet), "");
     // Packets queue for long enough that a heartbeat behind a gradient would be missed, if it could be.
-    (1..=3).for_each(|machine| network.shape(machine, "rate 8mbit burst 16kb latency 400ms"));
-    network.close(1);
+    (1..=3).for_each(|machine| network.limit_uplink(machine, "rate 8mbit burst 16kb latency 400ms"));
+    network.block_inbound(1);
     let _agents = [1, 2, 3].map(|machine| network.agent(&cluster, machine, ""));
     let (job, everyone) =
         (cluster.detach("job", &PAIR.replace("workers = 2", "workers = 3")), ["m1", "m2", "m3"]);
-    cluster.wait_for_team(&job, &everyone);
+    cluster.wait_for_workers(&job, &everyone);
     assert!(!cluster.logs(&job).contains("through the coordinator"));
 
     // Two of them cannot reach each other, so the third comes between.
     cluster.coord("pause job").succeeded();
-    network.close(2);
+    network.block_inbound(2);
     cluster.coord("resume job").succeeded();
     cluster.wait_for_log(&job, "m3/cpu sums and relays the gradients of");
     cluster.wait_for_progress(&job);
 
     cluster.coord("pause job").succeeded();
-    network.close(3);
+    network.block_inbound(3);
     cluster.coord("resume job").succeeded();
-    cluster.wait_for_team(&job, &everyone);
+    cluster.wait_for_workers(&job, &everyone);
     cluster.wait_for_progress(&job);
     cluster.assert_agrees("job");
     let logs = cluster.logs(&job);

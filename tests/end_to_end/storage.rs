@@ -39,7 +39,7 @@ fn only_the_last_checkpoints_are_kept_and_rm_deletes_what_a_job_made(mut cluster
 }
 
 /// A blob that no job needs, and that was last used two hours ago.
-fn litter(dir: &TestDir, folder: &str, mebibytes: usize) -> std::path::PathBuf {
+fn unused_blob(dir: &TestDir, folder: &str, mebibytes: usize) -> std::path::PathBuf {
     let bytes = vec![0; mebibytes << 20];
     let name = format!("{folder}/{}", coord_blobs::Digest::of(&bytes));
     dir.write(&name, bytes);
@@ -51,7 +51,7 @@ fn litter(dir: &TestDir, folder: &str, mebibytes: usize) -> std::path::PathBuf {
 #[test]
 fn limits_evict_what_no_job_needs_and_refuse_what_does_not_fit() {
     let dir = TestDir::new();
-    let litter = ["server/blobs", "rig/blobs"].map(|folder| litter(&dir, folder, 30));
+    let unused = ["server/blobs", "rig/blobs"].map(|folder| unused_blob(&dir, folder, 30));
     let mut cluster = Cluster::at(dir, &coord_test_servers::own_loopback().to_string(), "--max-store 1MiB");
     cluster.dir.job("job", "steps = 2");
     cluster.coord("submit job.toml").failed(1, &["limit of 1.0 MiB", "raise --max-store"]);
@@ -64,7 +64,7 @@ fn limits_evict_what_no_job_needs_and_refuse_what_does_not_fit() {
     let _agent = cluster.agent("rig", "--max-cache 32MiB");
     cluster.coord("resume job").succeeded();
     cluster.fetch_when_done("job");
-    assert!(litter.iter().all(|path| !path.exists()));
+    assert!(unused.iter().all(|path| !path.exists()));
 }
 
 #[test]

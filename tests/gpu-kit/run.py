@@ -123,12 +123,12 @@ def main(part: int, device: str, precision: str, small: bool, patience: float) -
         if f"\npassed: {title} (" in earlier:
             print(f"passed before: {title}")
             continue
-        verdict, said = "NOT RUN", ""
+        verdict, printed = "NOT RUN", ""
         if started < deadline:
-            verdict, said = perform(stage, min(patience * stage.seconds, deadline - started), variables)
+            verdict, printed = perform(stage, min(patience * stage.seconds, deadline - started), variables)
         line = f"{verdict}: {title} ({time.monotonic() - started:.0f} s)"
         print(line, flush=True)
-        kept = [f"    {one}" for one in said.splitlines() if one.strip()][-KEPT_LINES:]
+        kept = [f"    {one}" for one in printed.splitlines() if one.strip()][-KEPT_LINES:]
         record("\n".join([line, *kept]))
         unfinished += verdict != "passed"
     print(f"The results are in {SUMMARY}.")

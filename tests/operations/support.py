@@ -26,7 +26,7 @@ def run(*line, cwd=None, input=None, **variables):
     return done.stdout
 
 
-def said(log, words):
+def wait_for_message(log, words):
     """What follows `words` in a log of JSON lines."""
 
     def look():

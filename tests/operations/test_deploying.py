@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import COORD, REPOSITORY, demo_job, free_port, run, said, wait_for
+from support import COORD, REPOSITORY, demo_job, free_port, run, wait_for_message, wait_for
 
 DIST = Path(os.environ["COORD_TEST_DIST"])
 BASE = "coord-test/base"
@@ -18,7 +18,7 @@ def succeeds(*line):
     return subprocess.run(line, capture_output=True).returncode == 0
 
 
-def test_the_tarball_trains_the_demo_elsewhere(tmp_path):
+def test_the_unpacked_tarball_trains_the_demo(tmp_path):
     run("tar", "xf", f"{DIST}.tar.gz", "--strip-components=1", cwd=tmp_path)
     run("bin/coord", "setup", cwd=tmp_path)
     run("bin/coord", "run", "docs/examples/demo/job.toml", "--device=cpu", "--device=cpu", cwd=tmp_path)
@@ -173,7 +173,7 @@ def test_the_chart_installs_in_each_mode_and_its_coordinator_fills_the_secrets(k
     shutil.copy(tmp_path / "apiserver.crt", account / "ca.crt")
     pod = {"COORD_SERVICE_ACCOUNT": str(account), "COORD_LOG_FORMAT": "json"}
     start("one", COORD, "serve", "--listen=127.0.0.1:0", "--data-dir=one", "--kubernetes-secrets=one", **pod)
-    said(tmp_path / "one.log", "listening on ")
+    wait_for_message(tmp_path / "one.log", "listening on ")
     helm("one", "agents.nvidia.replicas=2")
     for role in ("admin", "agent"):
         kept = base64.b64decode(

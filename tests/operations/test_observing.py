@@ -16,7 +16,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from selenium import webdriver
-from support import COORD, REPOSITORY, demo_job, free_port, run, said, wait_for
+from support import COORD, REPOSITORY, demo_job, free_port, run, wait_for_message, wait_for
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 # A job's name cannot have angle brackets, since it names files. An agent's and a user's can.
@@ -28,14 +28,17 @@ JOB_MARKUP = "&lt;b&gt; ' onload='a"
 def cluster(start, tmp_path):
     def cluster(agents, **variables):
         variables |= {"COORD_LOG_FORMAT": "json"}
-        ports = [f"--{door}=127.0.0.1:0" for door in ("listen", "http", "health")]
+        ports = [f"--{option}=127.0.0.1:0" for option in ("listen", "http", "health")]
         start("server", COORD, "serve", "--data-dir=server", *ports, **variables)
         log = tmp_path / "server.log"
-        site, token = said(log, "is also at "), (tmp_path / "server/admin.token").read_text().strip()
+        site, token = (
+            wait_for_message(log, "is also at "),
+            (tmp_path / "server/admin.token").read_text().strip(),
+        )
         for number, (name, *options) in enumerate(agents):
             line = [f"--name={name}", f"--data-dir={number}", "--token-file=server/agent.token", *options]
             start(str(number), COORD, "agent", "--device=cpu", "--threads=1", *line, **variables)
-            said(tmp_path / f"{number}.log", "connected to ")
+            wait_for_message(tmp_path / f"{number}.log", "connected to ")
 
         def coord(*line, token=token):
             return run(COORD, *line, cwd=tmp_path, COORD_TOKEN=token, **variables)
@@ -44,8 +47,8 @@ def cluster(start, tmp_path):
             coord=coord,
             site=site,
             token=token,
-            address=said(log, "listening on "),
-            probes=said(log, "probes on "),
+            address=wait_for_message(log, "listening on "),
+            probes=wait_for_message(log, "probes on "),
         )
 
     return cluster
@@ -191,7 +194,7 @@ def test_the_dashboard_the_metrics_and_tensorboard_show_a_job(cluster, browser, 
     def text():
         return browser.execute_script("return document.body.innerText")
 
-    def photograph(name):
+    def screenshot(name):
         browser.save_screenshot(Path(os.environ.get("COORD_TEST_SCREENSHOTS", tmp_path)) / f"{name}.png")
 
     def count(selector, condition="true"):
@@ -209,7 +212,7 @@ def test_the_dashboard_the_metrics_and_tensorboard_show_a_job(cluster, browser, 
         ),
     )
     assert count("img") == 0 and browser.title == "coord"
-    photograph("overview")
+    screenshot("overview")
 
     scrape = urllib.request.Request(f"{live.site}/metrics", headers={"Authorization": f"Bearer {live.token}"})
     metrics = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(scrape).read().decode()
@@ -221,7 +224,7 @@ def test_the_dashboard_the_metrics_and_tensorboard_show_a_job(cluster, browser, 
     browser.find_element("link text", "sks-circle").click()
     wait_for("samples of seven steps", lambda: count(".samples img", "it.naturalWidth == 64") >= 14)
     assert count("path.smooth") == 1 and count(".worker") == 2 and count("a[download]") >= 2
-    photograph("job")
+    screenshot("job")
     wait_for("the end", lambda: "succeeded" in text())
     fetch = """return fetch(document.querySelector('a[download]').href)
         .then((got) => got.arrayBuffer()).then((all) => all.byteLength)"""

@@ -125,8 +125,9 @@ impl Link<'_> {
 pub fn run() {
     let network = &Network::new(4);
     for (count, rate) in [(2, "1gbit"), (4, "250mbit")] {
-        (1..=count)
-            .for_each(|machine| network.shape(machine, &format!("rate {rate} burst 256kb latency 50ms")));
+        (1..=count).for_each(|machine| {
+            network.limit_uplink(machine, &format!("rate {rate} burst 256kb latency 50ms"))
+        });
         Link {
             network,
             interface: "wire",
@@ -145,7 +146,7 @@ pub fn run() {
             .args(&ends)
             .arg("0.05"),
     );
-    line.wait_to_say("ready");
+    line.wait_for_stderr("ready");
     for (end, machine) in ends.iter().zip(1..) {
         shell(&format!(
             "ip link set {end} netns {bridge}-{machine} name far; ip netns exec {bridge}-{machine} sh -ec '

@@ -34,8 +34,8 @@ fn speed() -> u64 {
         write_job(&cluster.dir, name, 1, steps, keys);
         cluster.coord(&format!("submit {name}.toml")).succeeded();
         let lines = cluster.coord(&format!("logs {name} --json")).stdout;
-        let said: Vec<Value> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-        let interval = said.iter().find_map(|line| {
+        let output: Vec<Value> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        let interval = output.iter().find_map(|line| {
             line["text"].as_str()?.split(" every ").nth(1)?.split(' ').next()?.parse::<u64>().ok()
         });
         let job = cluster.status(name)["id"].as_str().unwrap().to_owned();
@@ -51,7 +51,7 @@ fn speed() -> u64 {
     let (alone, _, bytes) = seconds_per_step("alone", STEPS / 2, "workers = 1");
     let kilobits = bytes as f64 / 125.0 / (SLOWNESS * alone);
     (1..=2).for_each(|machine| {
-        network.shape(machine, &format!("rate {kilobits:.0}kbit burst 8kb latency 100ms"))
+        network.limit_uplink(machine, &format!("rate {kilobits:.0}kbit burst 8kb latency 100ms"))
     });
     println!("one worker takes {alone:.4} s a step; the links are set to {kilobits:.0} kbit/s");
     let mut chosen = 0;

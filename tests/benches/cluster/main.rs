@@ -64,8 +64,8 @@ fn status_mebibytes(process: u32, field: &str) -> f64 {
     status.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse::<f64>().unwrap() / 1024.0
 }
 
-/// Kills a coordinator, and returns what it had said.
-fn obituary(process: &mut Option<Daemon>) -> String {
+/// Kills a coordinator, and returns what it had output.
+fn kill_and_read_log(process: &mut Option<Daemon>) -> String {
     let process = process.take().unwrap();
     support::signal(process.id(), "KILL");
     process.finish().stderr

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use crate::support::{Cluster, PAIR, signal, wait_for};
-use crate::{events, leader, obituary, redone_steps, spread};
+use crate::{events, kill_and_read_log, leader, redone_steps, spread};
 
 const ROUNDS: usize = 5;
 /// Enough for a device's crash to be forgiven.
@@ -18,7 +18,7 @@ fn seconds_to_commit(cluster: &mut Cluster, coordinator: usize, since: SystemTim
     })
 }
 
-fn strike(process: u32, name: &str) -> SystemTime {
+fn inject_fault(process: u32, name: &str) -> SystemTime {
     let before = SystemTime::now();
     signal(process, name);
     before
@@ -29,7 +29,7 @@ pub fn run() {
     let (_survivor, mut victim) = (cluster.agent("a", ""), cluster.agent("b", ""));
     let job = cluster.detach("job", PAIR);
     let settle = |cluster: &Cluster| {
-        cluster.wait_for_team(&job, &["a", "b"]);
+        cluster.wait_for_workers(&job, &["a", "b"]);
         cluster.wait_for_step(&job, cluster.step(&job) + STEPS_BETWEEN);
     };
     settle(&cluster);
@@ -40,7 +40,8 @@ pub fn run() {
     {
         let mut times = Vec::new();
         for _ in 0..ROUNDS {
-            let since = strike(if whom == "an agent" { victim.id() } else { victim.children()[0] }, name);
+            let since =
+                inject_fault(if whom == "an agent" { victim.id() } else { victim.children()[0] }, name);
             times.push(seconds_to_commit(&mut cluster, 0, since, 1.0));
             match (whom, name) {
                 ("an agent", "KILL") => victim = cluster.agent("b", ""),
@@ -57,9 +58,9 @@ pub fn run() {
         let mut times = Vec::new();
         for _ in 0..ROUNDS {
             let old = leader(&cluster).unwrap();
-            let since = strike(cluster.coordinators[old].process().id(), name);
+            let since = inject_fault(cluster.coordinators[old].process().id(), name);
             times.push(seconds_to_commit(&mut cluster, 1 - old, since, 2.0));
-            logs += &obituary(&mut cluster.coordinators[old].process);
+            logs += &kill_and_read_log(&mut cluster.coordinators[old].process);
             cluster.restart(old);
             settle(&cluster);
         }

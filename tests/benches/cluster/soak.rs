@@ -9,7 +9,7 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 use crate::support::{Cluster, Daemon, PAIR, signal, wait_for};
-use crate::{leader, obituary, redone_steps, resident_mebibytes};
+use crate::{kill_and_read_log, leader, redone_steps, resident_mebibytes};
 
 const PERIOD: Duration = Duration::from_secs(15);
 /// Long enough to be given up on.
@@ -24,7 +24,7 @@ enum Fault {
     KillAgent,
     FreezeAgent,
     StopAgent,
-    DepriveOfLeader,
+    LoseLeader,
     KillEtcdMember,
 }
 
@@ -42,7 +42,7 @@ pub fn run(minutes: u32, seed: u64) {
         "job",
         &format!("{}[checkpoint]\nevery = \"20s\"", PAIR.replace("workers = 2", "workers = 3")),
     );
-    cluster.wait_for_team(&job, &NAMES);
+    cluster.wait_for_workers(&job, &NAMES);
     let watched = [cluster.coordinators[0].process().id(), agents[0].id(), agents[0].children()[0]];
 
     let (mut logs, mut memory, started) = (String::new(), Vec::new(), Instant::now());
@@ -50,7 +50,7 @@ pub fn run(minutes: u32, seed: u64) {
         sleep((PERIOD * turn).saturating_sub(started.elapsed()));
         memory.push(watched.map(resident_mebibytes));
         let faults =
-            [KillTrainer, FreezeTrainer, KillAgent, FreezeAgent, StopAgent, DepriveOfLeader, KillEtcdMember];
+            [KillTrainer, FreezeTrainer, KillAgent, FreezeAgent, StopAgent, LoseLeader, KillEtcdMember];
         let (fault, victim) = (*faults.choose(&mut random).unwrap(), random.random_range(1..3));
         println!(
             "{:4} s, step {}: {fault:?}; MiB {:.0?}",
@@ -69,9 +69,9 @@ pub fn run(minutes: u32, seed: u64) {
                 old.finish();
                 agents.insert(victim, cluster.agent(NAMES[victim], DUTY));
             }
-            DepriveOfLeader if wait_for("a leader", || leader(&cluster)) == 0 => freeze(watched[0]),
-            DepriveOfLeader => {
-                logs += &obituary(&mut cluster.coordinators[1].process);
+            LoseLeader if wait_for("a leader", || leader(&cluster)) == 0 => freeze(watched[0]),
+            LoseLeader => {
+                logs += &kill_and_read_log(&mut cluster.coordinators[1].process);
                 cluster.restart(1);
             }
             KillEtcdMember => {
@@ -86,7 +86,7 @@ pub fn run(minutes: u32, seed: u64) {
             (cluster.coord(&format!("drain {} --undo", NAMES[victim])).code == Some(0)).then_some(())
         });
     }
-    cluster.wait_for_team(&job, &NAMES);
+    cluster.wait_for_workers(&job, &NAMES);
     logs.extend(cluster.coordinators.iter_mut().map(|one| one.process().stderr()));
     println!("committed steps that were redone: {} of {}", redone_steps(&logs), cluster.step(&job));
     for (column, name) in ["coordinator", "agent", "trainer"].into_iter().enumerate() {

@@ -11,7 +11,7 @@ use coord_proto::worker::{MemoryPlan, command, report};
 use coord_test_servers::cached;
 
 use super::Card;
-use crate::support::{Cluster, Daemon, Lora, Passing, Tap, disagreement, repository};
+use crate::support::{Cluster, Daemon, Lora, ProxyEvent, TrainerProxy, disagreement, repository};
 
 /// How far two runs' weight changes may differ in fp32 after a few steps. Lion's and 8-bit AdamW's jump where a
 /// value rounds the other way.
@@ -27,35 +27,36 @@ struct Outcome {
     sample: Vec<u8>,
 }
 
-struct Rig {
+struct CardAndCpu {
     cluster: Cluster,
     /// Replaces the planner's choice on the card.
-    savers: Arc<Mutex<Option<MemoryPlan>>>,
+    memory_plan: Arc<Mutex<Option<MemoryPlan>>>,
     jobs: std::cell::Cell<u32>,
     _agents: [Daemon; 2],
     _card: Card,
 }
 
-impl Rig {
+impl CardAndCpu {
     fn start() -> Self {
-        let (card, cluster, savers) = (Card::shared(), Cluster::start(), Arc::new(Mutex::new(None)));
+        let (card, cluster, memory_plan) = (Card::shared(), Cluster::start(), Arc::new(Mutex::new(None)));
         for number in 0..3 {
             let image =
                 std::fs::read(repository(&format!("docs/examples/demo/images/0{number}.png"))).unwrap();
             cluster.dir.write(&format!("images/{number}.png"), image);
         }
         let agents = [("card", &card.option[..]), ("cpu", "")].map(|(name, option)| {
-            let (tap, folder, savers) = (Tap::default(), cluster.dir.path(name), savers.clone());
-            tap.watch(move |_, passing| match passing {
-                Passing::Command(command::Body::Open(open)) => {
-                    savers
+            let (proxy, folder, memory_plan) =
+                (TrainerProxy::default(), cluster.dir.path(name), memory_plan.clone());
+            proxy.set_hook(move |_, event| match event {
+                ProxyEvent::Command(command::Body::Open(open)) => {
+                    memory_plan
                         .lock()
                         .unwrap()
                         .filter(|_| name == "card")
-                        .inspect(|&savers| open.memory_plans = vec![savers]);
+                        .inspect(|&memory_plan| open.memory_plans = vec![memory_plan]);
                 }
                 // Copied now, since only the last one is kept.
-                Passing::Report(report::Body::Checkpoint(checkpoint)) => {
+                ProxyEvent::Report(report::Body::Checkpoint(checkpoint)) => {
                     let blob = Blob::from_wire(checkpoint.state.as_ref()).unwrap().sha256;
                     std::fs::copy(
                         folder.join(format!("blobs/{blob}")),
@@ -65,9 +66,9 @@ impl Rig {
                 }
                 _ => {}
             });
-            tap.agent(&cluster, name, option)
+            proxy.agent(&cluster, name, option)
         });
-        Self { cluster, savers, jobs: 0.into(), _agents: agents, _card: card }
+        Self { cluster, memory_plan, jobs: 0.into(), _agents: agents, _card: card }
     }
 
     fn train(&self, agent: &str, family: &str, settings: &str) -> Outcome {
@@ -86,8 +87,8 @@ impl Rig {
                  samples = {{prompts = ['a sks circle'], steps = 2, at_start = false}}\n{precision}\n{settings}"
             ),
         );
-        let said = self.cluster.coord(&format!("submit {name}.toml")).succeeded().stderr;
-        assert!(!said.contains("warning"), "{said}");
+        let output = self.cluster.coord(&format!("submit {name}.toml")).succeeded().stderr;
+        assert!(!output.contains("warning"), "{output}");
         let checkpoint =
             |step, prefix| Lora::in_checkpoint(&dir.path(&format!("{agent}/step{step}")), prefix);
         let sample =
@@ -137,7 +138,7 @@ const LOCON: &str =
 #[test]
 #[ignore = "needs a GPU"]
 fn every_family_and_method_matches_the_cpu() {
-    let rig = Rig::start();
+    let devices = CardAndCpu::start();
     let cases = [
         ("sd15", format!("{LOCON}\n{TEXT}\ntrain.max_tokens = 150\nloss.kind = 'huber'")),
         ("sd21", "method = 'hypernetwork'\nhypernetwork.layer_norm = true".into()),
@@ -149,21 +150,21 @@ fn every_family_and_method_matches_the_cpu() {
             format!("method = 'dreambooth'\n{TEXT}\nprior = {{prompt = 'a circle', count = 2, steps = 2}}"),
         ),
     ];
-    cases.iter().for_each(|(family, settings)| rig.assert_matches_cpu(family, settings, "adamw"));
+    cases.iter().for_each(|(family, settings)| devices.assert_matches_cpu(family, settings, "adamw"));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn every_optimizer_matches_the_cpu_with_its_state_on_the_card_and_on_the_host() {
-    let rig = Rig::start();
+    let devices = CardAndCpu::start();
     for optimizer in ["adamw", "adamw8bit", "adafactor", "prodigy", "lion"] {
         let settings = format!("train.optimizer = '{optimizer}'");
-        let cpu = rig.train("cpu", "shapes", &settings);
+        let cpu = devices.train("cpu", "shapes", &settings);
         for host_optimizer in [false, true] {
-            *rig.savers.lock().unwrap() =
+            *devices.memory_plan.lock().unwrap() =
                 Some(MemoryPlan { micro_batch: 2, host_optimizer, ..Default::default() });
             let (card, case) = (
-                rig.train("card", "shapes", &settings),
+                devices.train("card", "shapes", &settings),
                 format!("{optimizer}, on the host: {host_optimizer}"),
             );
             assert_within([1e-3, change_bound(optimizer), 0.5], &card, &cpu, &case);
@@ -174,8 +175,9 @@ fn every_optimizer_matches_the_cpu_with_its_state_on_the_card_and_on_the_host() 
 #[test]
 #[ignore = "needs a GPU"]
 fn every_precision_and_saver_matches_the_cpu() {
-    let (rig, settings) = (Rig::start(), format!("{LOCON}\n{TEXT}\ntrain.frozen_weights = 'int8'"));
-    let cpu = rig.train("cpu", "shapes", &settings);
+    let (devices, settings) =
+        (CardAndCpu::start(), format!("{LOCON}\n{TEXT}\ntrain.frozen_weights = 'int8'"));
+    let cpu = devices.train("cpu", "shapes", &settings);
     let none = MemoryPlan { micro_batch: 2, ..Default::default() };
     let singly = [
         MemoryPlan { micro_batch: 1, ..none },
@@ -192,7 +194,7 @@ fn every_precision_and_saver_matches_the_cpu() {
         host_optimizer: true,
         unload_to_decode: true,
     };
-    let agents = rig.cluster.coord("agents --json").json();
+    let agents = devices.cluster.coord("agents --json").json();
     let card = agents.as_array().unwrap().iter().find(|agent| agent["name"] == "card").unwrap();
     let checks = card["devices"][0]["capability"]["precisions"].as_array().unwrap();
     for precision in checks
@@ -205,10 +207,11 @@ fn every_precision_and_saver_matches_the_cpu() {
             "fp16" => ([2e-2, 0.3, 2.0], vec![none, all]),
             _ => ([0.1, 0.7, 8.0], vec![none, all]),
         };
-        for savers in plans {
-            *rig.savers.lock().unwrap() = Some(savers);
-            let card = rig.train("card", "shapes", &format!("{settings}\ntrain.precision = '{precision}'"));
-            assert_within(bounds, &card, &cpu, &format!("{precision}, {}", savers.describe()));
+        for memory_plan in plans {
+            *devices.memory_plan.lock().unwrap() = Some(memory_plan);
+            let card =
+                devices.train("card", "shapes", &format!("{settings}\ntrain.precision = '{precision}'"));
+            assert_within(bounds, &card, &cpu, &format!("{precision}, {}", memory_plan.describe()));
         }
     }
 }

@@ -18,14 +18,14 @@ pub struct Card {
 
 impl Card {
     pub fn shared() -> Self {
-        Self::step_ready(Box::new(CARD.read().unwrap_or_else(PoisonError::into_inner)))
+        Self::with_lock(Box::new(CARD.read().unwrap_or_else(PoisonError::into_inner)))
     }
 
     pub fn exclusive() -> Self {
-        Self::step_ready(Box::new(CARD.write().unwrap_or_else(PoisonError::into_inner)))
+        Self::with_lock(Box::new(CARD.write().unwrap_or_else(PoisonError::into_inner)))
     }
 
-    fn step_ready(lock: Box<dyn std::any::Any>) -> Self {
+    fn with_lock(lock: Box<dyn std::any::Any>) -> Self {
         let device = std::env::var("COORD_TEST_DEVICE").expect("name a card: make test-gpu DEVICE=nvidia:0");
         Self { option: format!("--device {device}"), _lock: lock }
     }

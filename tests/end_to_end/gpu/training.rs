@@ -54,10 +54,10 @@ fn real_ranks_reduce_through_the_vendors_library_and_outlive_one_of_them() {
         Daemon::agent(cluster.agent_command(name, &options).env("NCCL_HOSTID", name))
     });
     let job = cluster.detach("job", &format!("{ENDLESS}precision = \"fp32\"\n[cluster]\nworkers = 3"));
-    cluster.wait_for_team(&job, &["a", "b", "c"]);
+    cluster.wait_for_workers(&job, &["a", "b", "c"]);
     cluster.wait_for_progress(&job);
     signal(agents[2].id(), "KILL");
-    cluster.wait_for_team(&job, &["a", "b"]);
+    cluster.wait_for_workers(&job, &["a", "b"]);
     cluster.wait_for_progress(&job);
     let logs = cluster.logs(&job);
     assert!(logs.matches("through their vendor's library").count() >= 2, "{logs}");

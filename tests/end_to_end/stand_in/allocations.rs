@@ -12,12 +12,12 @@ fn traced_agent(cluster: &Cluster) -> Daemon {
     Daemon::agent(command.env("COORD_TRAINER", cluster.dir.wrapped_trainer(&script)))
 }
 
-struct Sweep {
+struct JobRunner {
     cluster: Cluster,
     jobs: u32,
 }
 
-impl Sweep {
+impl JobRunner {
     /// Returns the job's log, and its LoRA if it succeeded.
     fn train(&mut self, optimizer: &str, settings: &str) -> (String, Option<Lora>) {
         let (dir, name) = (&self.cluster.dir, format!("job{}", self.jobs));
@@ -47,7 +47,7 @@ impl Sweep {
 }
 
 /// The numbers of the allocations to fail: every `stride`th, and those around a step's end, where the update is.
-fn chosen(trace: &Trace, stride: usize) -> Vec<usize> {
+fn allocations_to_fail(trace: &Trace, stride: usize) -> Vec<usize> {
     let is_allocation = |(event, _): &&(String, String)| event == "allocation";
     let first_wait =
         trace.0.iter().position(|(event, detail)| event == "synchronisation" && detail == "device").unwrap();
@@ -60,49 +60,52 @@ fn chosen(trace: &Trace, stride: usize) -> Vec<usize> {
 
 #[test]
 #[ignore = "needs the stand-in card"]
-fn each_failed_allocation_ends_in_a_thriftier_plan_or_a_clear_error() {
-    let (_card, mut sweep) = (stand_in(), Sweep { cluster: Cluster::start(), jobs: 0 });
-    let _agent = traced_agent(&sweep.cluster);
+fn each_failed_allocation_ends_in_a_smaller_plan_or_a_clear_error() {
+    let (_card, mut runner) = (stand_in(), JobRunner { cluster: Cluster::start(), jobs: 0 });
+    let _agent = traced_agent(&runner.cluster);
     let stride = std::env::var("COORD_TEST_STRIDE").map_or(97, |stride| stride.parse().unwrap());
     for optimizer in ["adamw", "adamw8bit", "adafactor", "prodigy", "lion"] {
-        let expected = sweep.train(optimizer, "").1.unwrap();
-        let trace = Trace::take_all(&sweep.cluster.dir).pop().unwrap();
+        let expected = runner.train(optimizer, "").1.unwrap();
+        let trace = Trace::take_all(&runner.cluster.dir).pop().unwrap();
         let (mut has_recovered, numbers) =
-            (false, chosen(&trace, if optimizer == "adamw" { stride } else { usize::MAX }));
+            (false, allocations_to_fail(&trace, if optimizer == "adamw" { stride } else { usize::MAX }));
         println!("{optimizer}: {} of {} allocations", numbers.len(), trace.total("allocation"));
         for number in numbers {
-            match sweep.train(optimizer, &format!("STAND_IN_FAIL_ALLOCATION={number}")) {
-                (said, Some(lora)) => {
-                    assert!(said.contains("memory ran out; going on with"), "{optimizer}, {number}: {said}");
+            match runner.train(optimizer, &format!("STAND_IN_FAIL_ALLOCATION={number}")) {
+                (output, Some(lora)) => {
+                    assert!(
+                        output.contains("memory ran out; going on with"),
+                        "{optimizer}, {number}: {output}"
+                    );
                     let error = lora.relative_error(&expected);
                     assert!(error < 1e-5, "{optimizer}, {number}: {error:.1e}");
                     has_recovered = true;
                 }
                 // No plan changes what the VAE needs, and it runs before all that has one.
-                (said, None) => assert!(
-                    !has_recovered && said.contains("memory ran out; free some"),
-                    "{optimizer}, {number}: {said}"
+                (output, None) => assert!(
+                    !has_recovered && output.contains("memory ran out; free some"),
+                    "{optimizer}, {number}: {output}"
                 ),
             }
         }
         assert!(has_recovered);
-        Trace::take_all(&sweep.cluster.dir);
+        Trace::take_all(&runner.cluster.dir);
     }
 }
 
 #[test]
 #[ignore = "needs the stand-in card"]
-fn a_librarys_own_words_for_a_full_card_count_and_a_card_that_stays_full_is_named() {
-    let (_card, mut sweep) = (stand_in(), Sweep { cluster: Cluster::start(), jobs: 0 });
-    let _agent = traced_agent(&sweep.cluster);
-    sweep.train("adamw", "").1.unwrap();
-    let number = chosen(&Trace::take_all(&sweep.cluster.dir)[0], usize::MAX)[0] - 100;
+fn a_cudnn_error_counts_as_out_of_memory_and_a_card_that_stays_full_fails_the_job() {
+    let (_card, mut runner) = (stand_in(), JobRunner { cluster: Cluster::start(), jobs: 0 });
+    let _agent = traced_agent(&runner.cluster);
+    runner.train("adamw", "").1.unwrap();
+    let number = allocations_to_fail(&Trace::take_all(&runner.cluster.dir)[0], usize::MAX)[0] - 100;
 
-    let (said, lora) = sweep.train(
+    let (output, lora) = runner.train(
         "adamw",
         &format!("STAND_IN_FAIL_ALLOCATION={number} STAND_IN_FAILURE_TEXT=CUDNN_STATUS_INTERNAL_ERROR"),
     );
-    assert!(lora.is_some() && said.contains("The error was: CUDNN_STATUS_INTERNAL_ERROR"), "{said}");
-    let (said, lora) = sweep.train("adamw", &format!("STAND_IN_FAIL_ALLOCATION={number}+"));
-    assert!(lora.is_none() && said.contains("memory ran out with every saver on; free some"), "{said}");
+    assert!(lora.is_some() && output.contains("The error was: CUDNN_STATUS_INTERNAL_ERROR"), "{output}");
+    let (output, lora) = runner.train("adamw", &format!("STAND_IN_FAIL_ALLOCATION={number}+"));
+    assert!(lora.is_none() && output.contains("memory ran out with every saver on; free some"), "{output}");
 }

@@ -5,18 +5,18 @@ use coord_test_servers::cached;
 use serde_json::Value;
 
 use super::{Trace, stand_in};
-use crate::support::{AGREEMENT, Cluster, Daemon, Passing, Tap, disagreement};
+use crate::support::{AGREEMENT, Cluster, Daemon, ProxyEvent, TrainerProxy, disagreement};
 
 /// Its trainers take one image at a time, so a step has as many micro-batches as images.
 fn traced_agent(cluster: &Cluster, devices: &str) -> Daemon {
-    let (tap, traces) = (Tap::default(), cluster.dir.path("traces"));
-    tap.watch(|_, passing| {
-        if let Passing::Command(command::Body::Open(open)) = passing {
+    let (proxy, traces) = (TrainerProxy::default(), cluster.dir.path("traces"));
+    proxy.set_hook(|_, event| {
+        if let ProxyEvent::Command(command::Body::Open(open)) = event {
             open.memory_plans[0].micro_batch = 1;
         }
     });
     std::fs::create_dir(&traces).unwrap();
-    Daemon::agent(tap.agent_command(cluster, "rig", devices).env("STAND_IN_TRACE", traces))
+    Daemon::agent(proxy.agent_command(cluster, "rig", devices).env("STAND_IN_TRACE", traces))
 }
 
 /// Trains for two steps and for four, and gives each card's events in one step as half of the difference.
@@ -24,9 +24,9 @@ fn steady_step(cluster: &Cluster, train: &str, lora: &str) -> impl Fn(&str) -> V
     let traces = |steps: u32| {
         cluster.dir.job("job", &format!("steps = {steps}\n{train}"));
         cluster.dir.edit("job.toml", "[lora]", &format!("[lora]\n{lora}"));
-        let said = cluster.coord("submit job.toml").succeeded().stderr;
-        assert!(!said.contains("warning"), "{said}");
-        (Trace::take_all(&cluster.dir), said.contains("encoding "))
+        let output = cluster.coord("submit job.toml").succeeded().stderr;
+        assert!(!output.contains("warning"), "{output}");
+        (Trace::take_all(&cluster.dir), output.contains("encoding "))
     };
     // A cluster's first job also encodes the images, and its traces come with the self-test's.
     let (short, _) = std::iter::repeat_with(|| traces(2)).find(|(_, has_encoded)| !has_encoded).unwrap();
@@ -38,7 +38,7 @@ fn steady_step(cluster: &Cluster, train: &str, lora: &str) -> impl Fn(&str) -> V
 
 #[test]
 #[ignore = "needs the stand-in card"]
-fn a_step_waits_for_the_card_once_with_any_optimizer_dropout_and_number_of_micro_batches() {
+fn a_step_synchronises_once_with_any_optimizer_dropout_and_number_of_micro_batches() {
     let (_card, cluster) = (stand_in(), Cluster::start());
     let _agent = traced_agent(&cluster, "--device nvidia:0");
     let dropouts = "conv_rank = 4\ndropout = 0.1\nrank_dropout = 0.1\nmodule_dropout = 0.1";

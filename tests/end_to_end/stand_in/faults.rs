@@ -6,7 +6,7 @@ use coord_proto::worker::{MemoryPlan, command};
 use serde_json::{Value, json};
 
 use super::stand_in;
-use crate::support::{Cluster, Daemon, ENDLESS, Passing, Tap, TestDir, signal, wait_for};
+use crate::support::{Cluster, Daemon, ENDLESS, ProxyEvent, TestDir, TrainerProxy, signal, wait_for};
 
 fn doctor(device: &str, lacks: &str) -> Value {
     let dir = TestDir::new();
@@ -51,19 +51,19 @@ fn a_fast_path_that_fails_its_self_test_is_turned_off() {
 
 #[test]
 #[ignore = "needs the stand-in card"]
-fn a_driver_that_would_spill_to_host_memory_is_held_to_the_plan() {
-    let (_card, cluster, tap) = (stand_in(), Cluster::start(), Tap::default());
+fn a_driver_that_would_spill_to_host_memory_is_limited_to_the_plan() {
+    let (_card, cluster, proxy) = (stand_in(), Cluster::start(), TrainerProxy::default());
     // The owner's own settings must not hide the limit.
     let variables = [
         ("STAND_IN_LACKS", "hard-limit"),
         ("STAND_IN_MEMORY_MIB", "800"),
         ("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64"),
     ];
-    let mut command = tap.agent_command(&cluster, "rig", "--device nvidia:0");
+    let mut command = proxy.agent_command(&cluster, "rig", "--device nvidia:0");
     // On a machine of its own, where no other test takes the card's memory.
     let _agent = Daemon::agent(command.envs(variables).env("STAND_IN_MACHINE", cluster.dir.path("")));
-    tap.watch(|_, passing| {
-        if let Passing::Command(command::Body::Open(open)) = passing {
+    proxy.set_hook(|_, event| {
+        if let ProxyEvent::Command(command::Body::Open(open)) = event {
             open.memory_plans.insert(0, MemoryPlan { micro_batch: 24, ..Default::default() });
         }
     });

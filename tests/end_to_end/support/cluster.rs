@@ -66,7 +66,7 @@ impl Cluster {
         let (coordinators, etcd) = ((0..count).map(coordinator).collect(), Some((etcd, S3::start())));
         let mut cluster = Self { coordinators, etcd, options: options.into(), dir: TestDir::new() };
         cluster.restart(0);
-        cluster.coordinators[0].process().wait_to_say("leading the cluster");
+        cluster.coordinators[0].process().wait_for_stderr("leading the cluster");
         (1..count).for_each(|at| cluster.restart(at));
         let is_complete = |role| {
             let text = std::fs::read_to_string(cluster.dir.path(&format!("server/{role}.token"))).unwrap();
@@ -104,7 +104,7 @@ impl Cluster {
         self.coordinators[at].process = None;
         let process = Daemon::start(&mut self.serve_command(at));
         let coordinator = &mut self.coordinators[at];
-        coordinator.address = coordinator.process.insert(process).wait_to_say("listening on ");
+        coordinator.address = coordinator.process.insert(process).wait_for_stderr("listening on ");
     }
 
     pub fn token(&self, role: &str) -> String {
@@ -144,12 +144,12 @@ impl Cluster {
         self.coord(&format!("submit {name}.toml --detach")).succeeded().stdout.trim().to_owned()
     }
 
-    pub fn wait_until(&self, job: &str, is_so: impl Fn(&Value) -> bool) -> Value {
+    pub fn wait_until(&self, job: &str, condition: impl Fn(&Value) -> bool) -> Value {
         wait_for(job, || {
             let status = self.status(job);
             let has_ended = ["succeeded", "failed", "cancelled"].contains(&status["state"].as_str().unwrap());
-            assert!(is_so(&status) || !has_ended, "{status:#}");
-            is_so(&status).then_some(status)
+            assert!(condition(&status) || !has_ended, "{status:#}");
+            condition(&status).then_some(status)
         })
     }
 
@@ -166,7 +166,7 @@ impl Cluster {
     }
 
     /// Until exactly these agents have had a share of the latest step.
-    pub fn wait_for_team(&self, job: &str, names: &[&str]) {
+    pub fn wait_for_workers(&self, job: &str, names: &[&str]) {
         self.wait_until(job, |status| {
             let working =
                 || status["workers"].as_array().unwrap().iter().filter(|worker| worker["share"] != 0);
@@ -195,7 +195,7 @@ impl Cluster {
     }
 
     /// Ends a job that was submitted without an end a few steps from now, and returns how many it took.
-    pub fn conclude(&self, job: &str) -> u64 {
+    pub fn finish_endless_job(&self, job: &str) -> u64 {
         self.coord(&format!("pause {job}")).succeeded();
         let steps = self.step(job) + 3;
         self.coord(&format!("resume {job} --steps {steps}")).succeeded();
@@ -205,20 +205,22 @@ impl Cluster {
 
     /// Concludes the job of this name, and compares it with one that a lone worker trains in peace.
     pub fn assert_agrees(&self, name: &str) {
-        let (dir, steps) = (&self.dir, self.conclude(name));
+        let (dir, steps) = (&self.dir, self.finish_endless_job(name));
         let job = std::fs::read_to_string(dir.path(&format!("{name}.toml"))).unwrap();
         let train = job.split("[train]\n").nth(1).unwrap().split('[').next().unwrap();
-        let calm = dir.train_alone("calm", &train.replace("steps = 1000000", &format!("steps = {steps}")));
-        assert!(disagreement(&dir.untrained(false), &calm, &dir.lora(name)) < AGREEMENT);
-        assert_eq!(dir.samples(name).iter().sum::<u64>(), dir.samples("calm")[0]);
+        let baseline =
+            dir.train_alone("baseline", &train.replace("steps = 1000000", &format!("steps = {steps}")));
+        assert!(disagreement(&dir.untrained(false), &baseline, &dir.lora(name)) < AGREEMENT);
+        assert_eq!(dir.samples(name).iter().sum::<u64>(), dir.samples("baseline")[0]);
 
-        let [ours, calm] = [name, "calm"].map(|name| dir.report(name)["loss"].as_array().unwrap().clone());
-        let differs = |(ours, calm): &(&Value, &Value)| {
-            ours.as_f64().is_none_or(|ours| (ours / calm.as_f64().unwrap() - 1.0).abs() > 1e-3)
+        let [ours, baseline] =
+            [name, "baseline"].map(|name| dir.report(name)["loss"].as_array().unwrap().clone());
+        let differs = |(ours, baseline): &(&Value, &Value)| {
+            ours.as_f64().is_none_or(|ours| (ours / baseline.as_f64().unwrap() - 1.0).abs() > 1e-3)
         };
         assert_eq!(
-            (ours.len(), Vec::from_iter(ours.iter().zip(&calm).filter(differs))),
-            (calm.len(), vec![])
+            (ours.len(), Vec::from_iter(ours.iter().zip(&baseline).filter(differs))),
+            (baseline.len(), vec![])
         );
     }
 }

@@ -2,8 +2,8 @@ mod cluster;
 mod lora;
 mod network;
 mod process;
-mod tap;
 mod test_dir;
+mod trainer_proxy;
 mod web;
 
 use std::path::{Path, PathBuf};
@@ -13,14 +13,14 @@ pub use coord_test_servers::{signal, wait_for};
 pub use lora::{Lora, disagreement};
 pub use network::{Cleanup, Network, shell};
 pub use process::{Daemon, Finished};
-pub use tap::{Passing, Tap};
 pub use test_dir::TestDir;
-pub use web::StandInServer;
+pub use trainer_proxy::{ProxyEvent, TrainerProxy};
+pub use web::MockHttpServer;
 
 /// Promise 1's bound on how far two fleets' weight changes may differ.
 pub const AGREEMENT: f64 = 1e-3;
 
-/// Jobs that last as long as a test needs them; see [`Cluster::conclude`]. Their agents are slowed
+/// Jobs that last as long as a test needs them; see [`Cluster::finish_endless_job`]. Their agents are slowed
 /// by `--duty`, so that there are few steps to compare.
 pub const ENDLESS: &str = "steps = 1000000\nbatch = 4\n";
 pub const PAIR: &str = "steps = 1000000\nbatch = 4\n[cluster]\nworkers = 2\n";

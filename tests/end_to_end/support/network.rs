@@ -66,13 +66,13 @@ impl Network {
     }
 
     /// Packets vanish, with no error at either end.
-    pub fn plug(&self, machine: u32, is_plugged: bool) {
-        let place = if is_plugged { "master switch" } else { "nomaster" };
+    pub fn set_connected(&self, machine: u32, is_connected: bool) {
+        let place = if is_connected { "master switch" } else { "nomaster" };
         shell(&format!("ip -n {}-0 link set port{machine} {place}", self.bridge));
     }
 
     /// Limits a machine's way out with a token bucket.
-    pub fn shape(&self, machine: u32, bucket: &str) {
+    pub fn limit_uplink(&self, machine: u32, bucket: &str) {
         shell(&format!(
             "ip netns exec {}-{machine} tc qdisc replace dev wire root tbf {bucket}",
             self.bridge
@@ -80,7 +80,7 @@ impl Network {
     }
 
     /// Drops every connection that others open, as NAT does.
-    pub fn close(&self, machine: u32) {
+    pub fn block_inbound(&self, machine: u32) {
         shell(&format!(
             "ip netns exec {}-{machine} iptables -A INPUT -i wire -p tcp --syn -j DROP",
             self.bridge

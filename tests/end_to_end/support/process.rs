@@ -58,7 +58,7 @@ impl Daemon {
     /// Returns when it is connected.
     pub fn agent(command: &mut Command) -> Self {
         let mut agent = Self::start(command);
-        agent.wait_to_say("connected to ");
+        agent.wait_for_stderr("connected to ");
         agent
     }
 
@@ -75,7 +75,7 @@ impl Daemon {
     }
 
     /// The rest of the first whole line of its standard error that contains `words`.
-    pub fn wait_to_say(&mut self, words: &str) -> String {
+    pub fn wait_for_stderr(&mut self, words: &str) -> String {
         wait_for(words, || {
             let has_ended = self.child.try_wait().unwrap().is_some();
             let rest = self
@@ -116,9 +116,9 @@ impl Drop for Daemon {
         let _ = Command::new("sh").args(["-c", &wake]).stderr(Stdio::null()).status();
         let _ = self.child.wait();
         if std::thread::panicking() {
-            let said = self.stderr();
-            let lines: Vec<_> = said.lines().filter(|line| !line.contains(" DEBUG ")).collect();
-            eprintln!("--- process {} said:\n{}", self.id(), lines.join("\n"));
+            let output = self.stderr();
+            let lines: Vec<_> = output.lines().filter(|line| !line.contains(" DEBUG ")).collect();
+            eprintln!("--- process {} output:\n{}", self.id(), lines.join("\n"));
         }
     }
 }

@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex};
 
 /// Serves fixed files over HTTP, as a hub or a package index does. The first answer for any large
 /// file breaks off half-way, and the files of a model called `gated` are forbidden.
-pub struct StandInServer {
+pub struct MockHttpServer {
     pub url: String,
     requests: Arc<Mutex<Vec<String>>>,
 }
 
-impl StandInServer {
+impl MockHttpServer {
     pub fn start(files: HashMap<String, Vec<u8>>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let server =

@@ -22,7 +22,7 @@ impl Etcd {
 
     /// One member that wants TLS, a client's certificate, and the password `hush` of the user
     /// `coord`, who may write only under `/coord/`. See [`Self::path`] for `ca.pem`, `client.pem` and `client.key`.
-    pub fn locked() -> Self {
+    pub fn with_tls_and_password() -> Self {
         let mut etcd = Self::launch(1, true);
         let setup = [
             "user add root:root",
@@ -68,7 +68,7 @@ impl Etcd {
             command.args(line.split_whitespace()).current_dir(&etcd.folder).env("NO_PROXY", "*");
             etcd.members.push(Server::new(command, &etcd.path(&format!("m{at}.log"))));
         }
-        etcd.wait_until_whole();
+        etcd.wait_until_healthy();
         etcd
     }
 
@@ -76,7 +76,7 @@ impl Etcd {
         self.folder.path().join(name)
     }
 
-    pub fn wait_until_whole(&mut self) {
+    pub fn wait_until_healthy(&mut self) {
         wait_for("etcd", || {
             self.members.iter_mut().for_each(Server::assert_alive);
             self.control("endpoint health").ok()

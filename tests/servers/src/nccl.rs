@@ -56,8 +56,8 @@ impl StandInNccl {
     }
 
     /// `fail-init`, `fail-reduce` or `hang`.
-    pub fn set(&self, trouble: &str, is_on: bool) {
-        let path = self.0.path().join(trouble);
+    pub fn set(&self, fault: &str, is_on: bool) {
+        let path = self.0.path().join(fault);
         if is_on { fs::write(path, "") } else { fs::remove_file(path) }.unwrap();
     }
 

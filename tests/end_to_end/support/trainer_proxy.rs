@@ -11,7 +11,7 @@ use prost::Message;
 
 use super::{Cluster, Daemon};
 
-pub enum Passing<'a> {
+pub enum ProxyEvent<'a> {
     Command(&'a mut command::Body),
     /// The command that was shown last is now in the trainer's input.
     Delivered,
@@ -19,40 +19,40 @@ pub enum Passing<'a> {
 }
 
 /// It is given the trainer's process id, and holds up that direction for as long as it runs.
-type Watcher = Arc<dyn Fn(u32, Passing) + Send + Sync>;
+type Hook = Arc<dyn Fn(u32, ProxyEvent) + Send + Sync>;
 
 #[derive(Clone, Default)]
-pub struct Tap(Arc<Mutex<Option<Watcher>>>);
+pub struct TrainerProxy(Arc<Mutex<Option<Hook>>>);
 
-impl Tap {
+impl TrainerProxy {
     pub fn agent(&self, cluster: &Cluster, name: &str, options: &str) -> Daemon {
         Daemon::agent(&mut self.agent_command(cluster, name, options))
     }
 
     pub fn agent_command(&self, cluster: &Cluster, name: &str, options: &str) -> std::process::Command {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        // The agent's pipes stay open as descriptors 5 and 6, where the tap opens them through /proc.
+        // The agent's pipes stay open as descriptors 5 and 6, where the proxy opens them through /proc.
         let script = format!(
             "[[ $* == *serve* ]] && exec 5<&0 6>&1 0<>/dev/tcp/127.0.0.1/{} 1>&0 && printf %10d $$",
             listener.local_addr().unwrap().port()
         );
-        let tap = self.clone();
-        thread::spawn(move || listener.incoming().for_each(|socket| tap.splice(socket.unwrap())));
+        let proxy = self.clone();
+        thread::spawn(move || listener.incoming().for_each(|socket| proxy.relay(socket.unwrap())));
         let mut command = cluster.agent_command(name, options);
         command.env("COORD_TRAINER", cluster.dir.wrapped_trainer(&script));
         command
     }
 
-    pub fn watch(&self, watcher: impl Fn(u32, Passing) + Send + Sync + 'static) {
-        *self.0.lock().unwrap() = Some(Arc::new(watcher));
+    pub fn set_hook(&self, hook: impl Fn(u32, ProxyEvent) + Send + Sync + 'static) {
+        *self.0.lock().unwrap() = Some(Arc::new(hook));
     }
 
-    fn show(&self, trainer: u32, passing: Passing) {
-        let watcher = self.0.lock().unwrap().clone();
-        watcher.inspect(|watcher| watcher(trainer, passing));
+    fn call_hook(&self, trainer: u32, event: ProxyEvent) {
+        let hook = self.0.lock().unwrap().clone();
+        hook.inspect(|hook| hook(trainer, event));
     }
 
-    fn splice(&self, mut socket: TcpStream) {
+    fn relay(&self, mut socket: TcpStream) {
         let mut id = [0; 10];
         socket.set_nodelay(true).unwrap();
         socket.read_exact(&mut id).unwrap();
@@ -62,19 +62,19 @@ impl Tap {
             return;
         };
 
-        let (tap, mut to_trainer) = (self.clone(), socket.try_clone().unwrap());
+        let (proxy, mut to_trainer) = (self.clone(), socket.try_clone().unwrap());
         thread::spawn(move || {
             while let Some(mut command) = read::<Command>(&mut commands) {
-                tap.show(trainer, Passing::Command(command.body.as_mut().unwrap()));
+                proxy.call_hook(trainer, ProxyEvent::Command(command.body.as_mut().unwrap()));
                 write(&mut to_trainer, &command);
-                tap.show(trainer, Passing::Delivered);
+                proxy.call_hook(trainer, ProxyEvent::Delivered);
             }
             let _ = to_trainer.shutdown(Shutdown::Write);
         });
-        let tap = self.clone();
+        let proxy = self.clone();
         thread::spawn(move || {
             while let Some(report) = read::<Report>(&mut socket) {
-                tap.show(trainer, Passing::Report(report.body.as_ref().unwrap()));
+                proxy.call_hook(trainer, ProxyEvent::Report(report.body.as_ref().unwrap()));
                 write(&mut reports, &report);
             }
         });
