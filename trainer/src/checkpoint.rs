@@ -37,7 +37,7 @@ impl State {
             DeviceError(fault::Kind::NotFinite, cause)
         );
         let parameters = named_parameters(&self.parameters);
-        let labels = [
+        let metadata = [
             ("format", FORMAT.to_string()),
             ("step", self.step.to_string()),
             ("updates", self.updates.to_string()),
@@ -46,12 +46,12 @@ impl State {
         ];
         let tensors = parameters.into_iter().chain(self.optimizer.state());
         let entries = tensors.map(|(name, tensor)| Entry::of(name, &tensor)).collect();
-        Ok(Content::tensors(entries, labels.map(|(key, value)| (key.to_owned(), value)).into()))
+        Ok(Content::tensors(entries, metadata.map(|(key, value)| (key.to_owned(), value)).into()))
     }
 
     pub fn restore(&mut self, checkpoint: impl Read + Seek) -> Result<()> {
         let saved = TensorFile::open(checkpoint)?;
-        let number = |key| saved.labels.get(key).map_or("", String::as_str).parse::<u32>();
+        let number = |key| saved.metadata.get(key).map_or("", String::as_str).parse::<u32>();
         let format = number("format")?;
         ensure!(
             format <= FORMAT,
@@ -62,7 +62,7 @@ impl State {
             tensors = vec![("parameters".into(), self.parameters.values.shallow_clone())];
         } else {
             ensure!(
-                saved.labels.get("order") == Some(&order_hash(&tensors)),
+                saved.metadata.get("order") == Some(&order_hash(&tensors)),
                 JobError(
                     "its checkpoint has other parameters than this coord trains, or has them in another order; \
                      resume it with the coord that wrote it, and report this as a bug"

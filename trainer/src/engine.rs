@@ -19,21 +19,21 @@ use crate::loss_scale::LossScale;
 use crate::memory_plans::MemoryPlans;
 use crate::networks::Networks;
 use crate::nn::{AttentionKernel, Placement};
-use crate::state::{State, Total, norm};
+use crate::state::{ReducedGrad, State, norm};
 use crate::text_cache::TextCache;
-use crate::torch::{Backend, attempt, download};
+use crate::torch::{Backend, catch_panic, download};
 use crate::watchdog::timed;
 
 #[derive(Debug)]
-pub enum Pass {
+pub enum ComputeOutcome {
     /// The first `slots` of those asked for are now in the sum.
     Done { slots: usize, loss: f64 },
     /// The sum was spoilt and is zero again. The next try will go differently, as this says.
-    Spoilt(String),
+    Discarded(String),
 }
 
 /// A micro-batch whose kernels have been queued, with two scalars that are still on the device.
-struct Queued {
+struct QueuedBatch {
     examples: Vec<Example>,
     loss: Tensor,
     /// That of the sum after it, at the loss scale.
@@ -54,11 +54,11 @@ pub struct TrainEngine {
     inputs: Inputs,
     loss_scale: LossScale,
     /// The loss scale that the sum is in at the moment.
-    sum_scale: f64,
+    grad_scale: f64,
     /// That of the true gradients, as of the last pass.
-    sum_norm: Option<f64>,
+    grad_norm: Option<f64>,
     /// The optimizer's sample of the sum, if the last pass completed a step.
-    sum_sample: Option<Tensor>,
+    grad_sample: Option<Tensor>,
 }
 
 impl TrainEngine {
@@ -73,21 +73,21 @@ impl TrainEngine {
         warn: impl Fn(String) + 'static,
     ) -> Result<Self> {
         let mut memory_plans = MemoryPlans::new(plans)?;
-        let state = loop {
-            let device = optimizer_device(backend, memory_plans.current);
-            match attempt(|| State::new(&job.manifest, &job.model, trainable.clone(), backend.device, device))
-            {
-                Err(error) if backend.is_out_of_memory(&error) => {
-                    warn(
-                        memory_plans.descend(error, |memory_plan| {
+        let state =
+            loop {
+                let device = optimizer_device(backend, memory_plans.current);
+                match catch_panic(|| {
+                    State::new(&job.manifest, &job.model, trainable.clone(), backend.device, device)
+                }) {
+                    Err(error) if backend.is_out_of_memory(&error) => {
+                        warn(memory_plans.fall_back(error, |memory_plan| {
                             optimizer_device(backend, *memory_plan) != device
-                        })?,
-                    );
-                    backend.release_cache()?;
+                        })?);
+                        backend.release_cache()?;
+                    }
+                    outcome => break outcome?,
                 }
-                outcome => break outcome?,
-            }
-        };
+            };
         let mut embeddings =
             encodings.split_off(job.manifest.all_images().count().min(encodings.len())).into_iter();
         let with_blobs =
@@ -104,9 +104,9 @@ impl TrainEngine {
             warn: Box::new(warn),
             networks: None,
             loss_scale: LossScale::new(),
-            sum_scale: 1.0,
-            sum_norm: None,
-            sum_sample: None,
+            grad_scale: 1.0,
+            grad_norm: None,
+            grad_sample: None,
         })
     }
 
@@ -162,7 +162,7 @@ impl TrainEngine {
         self.job.tokens(prompt, &self.state.parameters.trainable)
     }
 
-    pub fn make_room_for_vae(&mut self) -> Result<()> {
+    pub fn unload_for_vae(&mut self) -> Result<()> {
         if self.memory_plan().unload_to_decode { self.unload() } else { Ok(()) }
     }
 
@@ -171,7 +171,7 @@ impl TrainEngine {
         let (examples, mut sum) = (validation_examples(&self.job.manifest), 0.0);
         for examples in examples
             .chunk_by(|a, b| a.image == b.image)
-            .flat_map(|own| own.chunks(self.memory_plan().micro_batch.max(1) as usize))
+            .flat_map(|group| group.chunks(self.memory_plan().micro_batch.max(1) as usize))
             .collect::<Vec<_>>()
         {
             let samples = self.samples(examples)?;
@@ -192,11 +192,11 @@ impl TrainEngine {
         step: Step,
         slots: &[Slot],
         mut is_interrupted: impl FnMut() -> bool,
-    ) -> Result<Pass> {
+    ) -> Result<ComputeOutcome> {
         let scale = if self.compute == Kind::Half { self.loss_scale.get() } else { 1.0 };
         let (mut queued, mut taken) = (Vec::new(), 0);
-        let readings = attempt(|| {
-            self.scale_sum(scale);
+        let results = catch_panic(|| {
+            self.rescale_grad(scale);
             while taken == 0 || taken < slots.len() && self.backend.is_gpu() && !is_interrupted() {
                 let (count, examples) = self.micro_batch(step, &slots[taken..]);
                 taken += count;
@@ -205,27 +205,27 @@ impl TrainEngine {
                     if taken < slots.len() { (step, &slots[taken..]) } else { (step.next(), slots) };
                 let (_, upcoming) = self.micro_batch(next_step, next_slots);
                 self.inputs.expect(&[&examples[..], &upcoming].concat());
-                queued.push(self.queue(examples, scale)?);
+                queued.push(self.enqueue(examples, scale)?);
             }
-            self.read(&queued, taken == self.job.manifest.settings.train.batch.get() as usize)
+            self.read_results(&queued, taken == self.job.manifest.settings.train.batch.get() as usize)
         });
-        let remedy = match readings {
-            Ok(readings) => {
-                match readings.iter().position(|pair| !pair.iter().all(|value| value.is_finite())) {
+        let warning = match results {
+            Ok(results) => {
+                match results.iter().position(|pair| !pair.iter().all(|value| value.is_finite())) {
                     None => {
-                        self.sum_norm = readings.last().map(|[_, norm]| norm / scale);
-                        return Ok(Pass::Done {
+                        self.grad_norm = results.last().map(|[_, norm]| norm / scale);
+                        return Ok(ComputeOutcome::Done {
                             slots: taken,
-                            loss: readings.iter().map(|[loss, _]| loss).sum(),
+                            loss: results.iter().map(|[loss, _]| loss).sum(),
                         });
                     }
-                    Some(first) => self.after_overflow(step, &queued[first].examples)?,
+                    Some(first) => self.recover_from_overflow(step, &queued[first].examples)?,
                 }
             }
-            Err(error) => self.after_failure(error)?,
+            Err(error) => self.recover_from_oom(error)?,
         };
         self.clear();
-        Ok(Pass::Spoilt(remedy))
+        Ok(ComputeOutcome::Discarded(warning))
     }
 
     /// Adds all of `slots` to a sum of zero, and returns their loss.
@@ -233,9 +233,9 @@ impl TrainEngine {
         let (mut done, mut total_loss) = (0, 0.0);
         while done < slots.len() {
             (done, total_loss) = match self.compute(step, &slots[done..], || false)? {
-                Pass::Done { slots, loss } => (done + slots, total_loss + loss),
-                Pass::Spoilt(remedy) => {
-                    (self.warn)(remedy);
+                ComputeOutcome::Done { slots, loss } => (done + slots, total_loss + loss),
+                ComputeOutcome::Discarded(warning) => {
+                    (self.warn)(warning);
                     (0, 0.0)
                 }
             };
@@ -247,25 +247,25 @@ impl TrainEngine {
     fn micro_batch(&mut self, step: Step, slots: &[Slot]) -> (usize, Vec<Example>) {
         let (mut taken, mut examples) = (0, Vec::new());
         for slot in slots {
-            let own = self.slots.examples(step.0, slot.0);
-            if taken > 0 && examples.len() + own.len() > self.memory_plan().micro_batch as usize {
+            let group = self.slots.examples(step.0, slot.0);
+            if taken > 0 && examples.len() + group.len() > self.memory_plan().micro_batch as usize {
                 break;
             }
-            examples.extend(own);
+            examples.extend(group);
             taken += 1;
         }
         (taken, examples)
     }
 
-    fn queue(&mut self, examples: Vec<Example>, scale: f64) -> Result<Queued> {
+    fn enqueue(&mut self, examples: Vec<Example>, scale: f64) -> Result<QueuedBatch> {
         let size = |example: &Example| self.job.manifest.image(example.image).map(|one| one.size);
-        let kind = (
+        let key = (
             Vec::from_iter(examples.iter().map(size)),
             self.memory_plan(),
             self.compute,
             self.networks.is_some(),
         );
-        timed(kind, || {
+        timed(key, || {
             let mut samples = self.samples(&examples)?;
             samples.sort_by_key(|sample| sample.input.size());
             let MemoryPlan { micro_batch, gradient_checkpointing, .. } = self.memory_plan();
@@ -273,26 +273,26 @@ impl TrainEngine {
             let buckets = samples.chunk_by(|a, b| a.input.size() == b.input.size());
             let passes = buckets.flat_map(|bucket| bucket.chunks(micro_batch.max(1) as usize));
             let losses = passes
-                .map(|pass| networks.learn(pass, gradient_checkpointing, scale))
+                .map(|pass| networks.forward_backward(pass, gradient_checkpointing, scale))
                 .collect::<Result<Vec<_>>>()?;
             let loss = losses.into_iter().reduce(|sum, loss| sum + loss).context("a slot has no image")?;
-            Ok(Queued { loss, norm: norm(&self.state.parameters.sum)?, examples })
+            Ok(QueuedBatch { loss, norm: norm(&self.state.parameters.grad)?, examples })
         })
     }
 
     /// Each micro-batch's loss and norm. This is the only time in a lone worker's step that the host waits for the
-    /// device, so if the sum `is_total`, it also fetches what the optimizer will need.
-    fn read(&mut self, queued: &[Queued], is_total: bool) -> Result<Vec<[f64; 2]>> {
-        let mut wanted =
+    /// device, so if the sum `is_whole_batch`, it also fetches what the optimizer will need.
+    fn read_results(&mut self, queued: &[QueuedBatch], is_whole_batch: bool) -> Result<Vec<[f64; 2]>> {
+        let mut tensors =
             vec![Tensor::stack(&Vec::from_iter(queued.iter().flat_map(|one| [&one.loss, &one.norm])), 0)];
-        if is_total {
-            let sum = self.sum();
-            wanted.extend(self.state.sample(&sum));
+        if is_whole_batch {
+            let grad = self.grad();
+            tensors.extend(self.state.sample(&grad));
         }
         let size = |example: &Example| self.job.manifest.image(example.image).map(|one| one.size);
         let sizes = BTreeSet::from_iter(queued.iter().flat_map(|one| &one.examples).map(size));
-        let mut fetched = timed(("wait", sizes, queued.len(), self.memory_plan()), || download(&wanted));
-        self.sum_sample = fetched.drain(1..).next();
+        let mut fetched = timed(("wait", sizes, queued.len(), self.memory_plan()), || download(&tensors));
+        self.grad_sample = fetched.drain(1..).next();
         Ok(Vec::<f64>::try_from(&fetched[0])?.as_chunks().0.into())
     }
 
@@ -300,95 +300,95 @@ impl TrainEngine {
         examples.iter().map(|example| self.inputs.take(example)).collect()
     }
 
-    fn after_overflow(&mut self, step: Step, examples: &[Example]) -> Result<String> {
+    fn recover_from_overflow(&mut self, step: Step, examples: &[Example]) -> Result<String> {
         if self.compute == Kind::Half && self.loss_scale.overflowed() {
             return Ok(format!(
                 "fp16 overflowed in step {step}; redoing it at loss scale {}",
                 self.loss_scale.get()
             ));
         }
-        let may_widen = self.job.manifest.settings.train.precision == settings::Precision::Auto;
-        if self.compute == Kind::Half && may_widen {
+        let may_use_fp32 = self.job.manifest.settings.train.precision == settings::Precision::Auto;
+        if self.compute == Kind::Half && may_use_fp32 {
             self.compute = Kind::Float;
             self.unload()?;
             return Ok(format!("fp16 keeps overflowing in step {step}; going on in fp32"));
         }
         let name = |example: &Example| Ok(self.job.image(example.image)?.name.as_str());
         let names = examples.iter().map(name).collect::<Result<Vec<_>>>()?.join(", ");
-        let or_widen = if self.compute == Kind::Half { ", or set precision = \"auto\"" } else { "" };
+        let precision_hint = if self.compute == Kind::Half { ", or set precision = \"auto\"" } else { "" };
         bail!(DeviceError(
             fault::Kind::NotFinite,
             format!(
-                "the loss or its gradient is not finite in step {step}, on {names}; lower `learning_rate`{or_widen}"
+                "the loss or its gradient is not finite in step {step}, on {names}; lower `learning_rate`{precision_hint}"
             )
         ))
     }
 
     /// Moves one rung down the ladder if the failure was for want of memory.
-    fn after_failure(&mut self, error: anyhow::Error) -> Result<String> {
+    fn recover_from_oom(&mut self, error: anyhow::Error) -> Result<String> {
         if !self.backend.is_out_of_memory(&error) {
             return Err(error);
         }
-        let remedy = self.memory_plans.descend(error, |_| true)?;
+        let warning = self.memory_plans.fall_back(error, |_| true)?;
         self.state.move_optimizer(optimizer_device(self.backend, self.memory_plan()));
-        self.unload().map(|()| remedy)
+        self.unload().map(|()| warning)
     }
 
     /// Tries again with more savers for as long as memory runs out.
     pub fn retry_on_oom<T>(&mut self, mut work: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
         loop {
-            match attempt(|| work(self)) {
+            match catch_panic(|| work(self)) {
                 Ok(done) => return Ok(done),
                 Err(error) => {
-                    let remedy = self.after_failure(error)?;
-                    (self.warn)(remedy);
+                    let warning = self.recover_from_oom(error)?;
+                    (self.warn)(warning);
                 }
             }
         }
     }
 
-    fn scale_sum(&mut self, scale: f64) {
-        if scale != self.sum_scale {
-            self.state.parameters.sum *= scale / self.sum_scale;
-            self.sum_scale = scale;
+    fn rescale_grad(&mut self, scale: f64) {
+        if scale != self.grad_scale {
+            self.state.parameters.grad *= scale / self.grad_scale;
+            self.grad_scale = scale;
         }
     }
 
     /// The sum of the true gradients so far. More slots may still be added.
-    pub fn sum(&mut self) -> Tensor {
-        self.scale_sum(1.0);
-        self.state.parameters.sum.shallow_clone()
+    pub fn grad(&mut self) -> Tensor {
+        self.rescale_grad(1.0);
+        self.state.parameters.grad.shallow_clone()
     }
 
     /// The sum, for a worker that has computed the whole step.
-    pub fn sum_as_total(&mut self) -> Total {
-        let mut total = Total::new(self.sum(), self.sum_norm);
-        total.sample = self.sum_sample.take();
-        total
+    pub fn grad_as_reduced(&mut self) -> ReducedGrad {
+        let mut reduced = ReducedGrad::new(self.grad(), self.grad_norm);
+        reduced.sample = self.grad_sample.take();
+        reduced
     }
 
     pub fn clear(&mut self) {
-        let _ = self.state.parameters.sum.zero_();
-        (self.sum_norm, self.sum_sample) = (None, None);
+        let _ = self.state.parameters.grad.zero_();
+        (self.grad_norm, self.grad_sample) = (None, None);
     }
 
-    pub fn apply(&mut self, total: Total) -> Result<()> {
-        self.update(self.state.step + 1, total)?;
+    pub fn apply(&mut self, reduced: ReducedGrad) -> Result<()> {
+        self.update(self.state.step + 1, reduced)?;
         self.state.step += 1;
         Ok(())
     }
 
     /// Moves this worker's own weights by a whole step, and returns its loss. The sum must be zero.
-    pub fn take_step_alone(&mut self, step: Step) -> Result<f64> {
+    pub fn local_step(&mut self, step: Step) -> Result<f64> {
         let slots: Vec<_> = (0..self.job.manifest.settings.train.batch.get()).map(Slot).collect();
-        let (loss, total) = (self.compute_all(step, &slots)?, self.sum_as_total());
-        self.update(step.0, total).map(|()| loss / slots.len() as f64)
+        let (loss, reduced) = (self.compute_all(step, &slots)?, self.grad_as_reduced());
+        self.update(step.0, reduced).map(|()| loss / slots.len() as f64)
     }
 
-    fn update(&mut self, step: u32, mut total: Total) -> Result<()> {
+    fn update(&mut self, step: u32, mut reduced: ReducedGrad) -> Result<()> {
         self.retry_on_oom(|engine| {
-            let kind = ("update", total.values.device(), engine.memory_plan().host_optimizer);
-            timed(kind, || engine.state.update(&engine.job.manifest, step, &mut total))
+            let key = ("update", reduced.values.device(), engine.memory_plan().host_optimizer);
+            timed(key, || engine.state.update(&engine.job.manifest, step, &mut reduced))
         })?;
         self.loss_scale.step_ended();
         self.clear();

@@ -11,7 +11,7 @@ use tch::{Kind, Tensor};
 use crate::latents::{Latent, SizeConditioning, VaeDecoder, VaeEncoder};
 use crate::nn::{BlockRunner, Loader};
 use crate::parameters::Parameters;
-use crate::tensor_file::{Content, Labels};
+use crate::tensor_file::{Content, FileMetadata};
 
 /// Gives the root of each network's weights, with the job's parameters in place.
 pub type Loaders<'l, 'a> = &'l dyn Fn(Component) -> Loader<'a>;
@@ -36,7 +36,7 @@ pub trait Family: Sync {
         model: &'a Model,
         parameters: &'a Parameters,
         kind: Kind,
-        labels: Labels,
+        metadata: FileMetadata,
     ) -> Result<Content<'a>>;
 
     /// A fully trained model as the files of a diffusers folder, with `model_index.json` last.

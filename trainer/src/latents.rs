@@ -12,7 +12,7 @@ use tch::{Kind, Tensor};
 use crate::tensor_file::{Entry, TensorFile, serialize};
 
 /// Each costs one more pass through the VAE, which is why they are not drawn anew for every slot.
-const HOLES: u64 = 8;
+const INPAINTING_MASKS: u64 = 8;
 
 pub trait VaeEncoder {
     /// The mean and standard deviation of the latents, scaled for the denoiser and on the host. `pixels` are in [-1, 1].
@@ -31,24 +31,24 @@ pub struct SizeConditioning(pub [f32; 6]);
 
 impl SizeConditioning {
     pub fn whole(size: Size) -> Self {
-        Self([size.height, size.width, 0, 0, size.height, size.width].map(|side| side as f32))
+        Self([size.height, size.width, 0, 0, size.height, size.width].map(|dim| dim as f32))
     }
 
     /// The crop is measured after scaling and flipping.
     pub fn cropped((width, height): (u32, u32), frame: Frame, view: View) -> Self {
         let left = if view.is_flipped { frame.excess().0 - view.left } else { view.left };
-        Self([height, width, view.top, left, frame.size.height, frame.size.width].map(|side| side as f32))
+        Self([height, width, view.top, left, frame.size.height, frame.size.width].map(|dim| dim as f32))
     }
 }
 
 pub struct Latent {
     pub mean: Tensor,
-    pub deviation: Tensor,
+    pub std_dev: Tensor,
     pub size_conditioning: SizeConditioning,
     /// How much each latent counts in the loss.
     pub mask: Option<Tensor>,
     /// For an inpainting model, several of what it takes besides the noisy latents.
-    pub holes: Option<Tensor>,
+    pub inpainting_inputs: Option<Tensor>,
 }
 
 /// `[1, 3, height, width]`, from -1 to 1.
@@ -63,10 +63,10 @@ impl Latent {
         pixels: &Tensor,
         size_conditioning: SizeConditioning,
     ) -> Result<Self> {
-        let [mean, deviation] = encoder.encode(pixels);
-        let finite = (mean.sum(Kind::Double) + deviation.sum(Kind::Double)).double_value(&[]).is_finite();
+        let [mean, std_dev] = encoder.encode(pixels);
+        let finite = (mean.sum(Kind::Double) + std_dev.sum(Kind::Double)).double_value(&[]).is_finite();
         ensure!(finite, "the VAE gave numbers that are not finite");
-        Ok(Self { mean, deviation, size_conditioning, mask: None, holes: None })
+        Ok(Self { mean, std_dev, size_conditioning, mask: None, inpainting_inputs: None })
     }
 
     /// `mask` is grey, and has the image's size.
@@ -76,33 +76,39 @@ impl Latent {
     }
 
     /// A quarter of them cover the whole image, and the rest are up to three rectangles and ellipses.
-    pub fn cut_holes(&mut self, encoder: &dyn VaeEncoder, pixels: &Tensor, randomness: Randomness) {
+    pub fn add_inpainting_inputs(
+        &mut self,
+        encoder: &dyn VaeEncoder,
+        pixels: &Tensor,
+        randomness: Randomness,
+    ) {
         let size = pixels.size();
-        let along = |side: usize| Tensor::linspace(0.0, 1.0, size[side], tch::kind::FLOAT_CPU);
-        let hole = |number: u64| {
-            let draws: Vec<_> = randomness
+        let axis = |dim: usize| Tensor::linspace(0.0, 1.0, size[dim], tch::kind::FLOAT_CPU);
+        let mask = |number: u64| {
+            let fractions: Vec<_> = randomness
                 .within(&number.to_string())
                 .fractions(Purpose::Hole)
                 .take(5 * (1 + number as usize % 3))
                 .collect();
             let shape = |&[x, y, width, height, roundness]: &[f32; 5]| {
-                let off = |side, centre: f32, reach: f32| {
-                    ((along(side) - f64::from(centre)) / f64::from(0.15 + 0.3 * reach)).abs()
+                let distance = |dim, centre: f32, radius: f32| {
+                    ((axis(dim) - f64::from(centre)) / f64::from(0.15 + 0.3 * radius)).abs()
                 };
-                let (rows, columns) = (off(2, y, height).unsqueeze(1), off(3, x, width).unsqueeze(0));
+                let (rows, columns) =
+                    (distance(2, y, height).unsqueeze(1), distance(3, x, width).unsqueeze(0));
                 if roundness < 0.5 { rows.maximum(&columns) } else { rows.hypot(&columns) }.le(1.0)
             };
             let none_or_all =
                 Tensor::full(&size[2..], i64::from(number.is_multiple_of(4)), (Kind::Bool, pixels.device()));
-            let covered = draws
+            let covered = fractions
                 .as_chunks()
                 .0
                 .iter()
                 .map(shape)
                 .fold(none_or_all, |covered, shape| covered.logical_or(&shape));
-            with_hole(encoder, pixels, &covered.to_kind(Kind::Float).view([1, 1, size[2], size[3]]))
+            inpainting_input(encoder, pixels, &covered.to_kind(Kind::Float).view([1, 1, size[2], size[3]]))
         };
-        self.holes = Some(Tensor::cat(&Vec::from_iter((0..HOLES).map(hole)), 0));
+        self.inpainting_inputs = Some(Tensor::cat(&Vec::from_iter((0..INPAINTING_MASKS).map(mask)), 0));
     }
 
     /// One file for all the crops and flips of an image.
@@ -112,10 +118,10 @@ impl Latent {
             let size_conditioning = Tensor::from_slice(&view.size_conditioning.0);
             let parts = [
                 ("mean", Some(&view.mean)),
-                ("deviation", Some(&view.deviation)),
+                ("deviation", Some(&view.std_dev)),
                 ("extent", Some(&size_conditioning)),
                 ("mask", view.mask.as_ref()),
-                ("holes", view.holes.as_ref()),
+                ("holes", view.inpainting_inputs.as_ref()),
             ];
             entries.extend(
                 parts
@@ -132,20 +138,20 @@ impl Latent {
         let views = file.names().iter().filter(|name| name.ends_with(".mean")).count();
         let view = randomness.below(Purpose::View, views as u32);
         let part = |name: &str| file.tensor(&format!("{view}.{name}"));
-        let perhaps = |name: &str| file.has(&format!("{view}.{name}")).then(|| part(name)).transpose();
+        let optional = |name: &str| file.has(&format!("{view}.{name}")).then(|| part(name)).transpose();
         let size_conditioning = Vec::try_from(part("extent")?)?.try_into().unwrap_or_default();
         Ok(Self {
             mean: part("mean")?,
-            deviation: part("deviation")?,
+            std_dev: part("deviation")?,
             size_conditioning: SizeConditioning(size_conditioning),
-            mask: perhaps("mask")?,
-            holes: perhaps("holes")?,
+            mask: optional("mask")?,
+            inpainting_inputs: optional("holes")?,
         })
     }
 }
 
 /// The hole, which is 1 where the image is missing, and then the latents of what is left.
-pub fn with_hole(encoder: &dyn VaeEncoder, pixels: &Tensor, hole: &Tensor) -> Tensor {
-    let [left, _] = encoder.encode(&(pixels * hole.lt(0.5)));
-    Tensor::cat(&[hole.upsample_nearest2d(&left.size()[2..], None, None), left], 1)
+pub fn inpainting_input(encoder: &dyn VaeEncoder, pixels: &Tensor, mask: &Tensor) -> Tensor {
+    let [masked, _] = encoder.encode(&(pixels * mask.lt(0.5)));
+    Tensor::cat(&[mask.upsample_nearest2d(&masked.size()[2..], None, None), masked], 1)
 }

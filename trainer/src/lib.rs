@@ -3,16 +3,16 @@
 //!
 //! May import: blobs, collective, job, model, proto, step, telemetry.
 
-mod audit;
 mod checkpoint;
 pub mod engine;
 pub mod export;
 pub mod families;
 pub mod family;
+mod gradient_check;
 mod inputs;
 pub mod job;
 pub mod latents;
-mod local;
+mod local_sgd;
 mod loss_scale;
 mod memory_plans;
 pub mod networks;

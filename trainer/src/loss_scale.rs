@@ -4,18 +4,18 @@
 pub struct LossScale {
     scale: f64,
     overflows: u32,
-    calm_steps: u32,
+    stable_steps: u32,
 }
 
 impl LossScale {
     // Powers of two, so that scaling rounds nothing.
-    const START: f64 = 65536.0;
-    const BACK_OFF: f64 = 32.0;
-    const TRIES: u32 = 3;
-    const CALM_STEPS: u32 = 500;
+    const INITIAL: f64 = 65536.0;
+    const BACKOFF_FACTOR: f64 = 32.0;
+    const MAX_RETRIES: u32 = 3;
+    const GROWTH_INTERVAL: u32 = 500;
 
     pub fn new() -> Self {
-        Self { scale: Self::START, overflows: 0, calm_steps: 0 }
+        Self { scale: Self::INITIAL, overflows: 0, stable_steps: 0 }
     }
 
     pub fn get(&self) -> f64 {
@@ -24,17 +24,17 @@ impl LossScale {
 
     /// Lowers the scale, and says whether this step has a try left.
     pub fn overflowed(&mut self) -> bool {
-        self.scale /= Self::BACK_OFF;
-        self.calm_steps = 0;
+        self.scale /= Self::BACKOFF_FACTOR;
+        self.stable_steps = 0;
         self.overflows += 1;
-        self.overflows <= Self::TRIES
+        self.overflows <= Self::MAX_RETRIES
     }
 
     pub fn step_ended(&mut self) {
         self.overflows = 0;
-        self.calm_steps += 1;
-        if self.calm_steps.is_multiple_of(Self::CALM_STEPS) {
-            self.scale = (2.0 * self.scale).min(Self::START);
+        self.stable_steps += 1;
+        if self.stable_steps.is_multiple_of(Self::GROWTH_INTERVAL) {
+            self.scale = (2.0 * self.scale).min(Self::INITIAL);
         }
     }
 }
@@ -48,7 +48,7 @@ mod tests {
         let mut scale = LossScale::new();
         assert_eq!([(); 4].map(|()| scale.overflowed()), [true, true, true, false]);
         let lowest = scale.get();
-        (0..LossScale::CALM_STEPS).for_each(|_| scale.step_ended());
+        (0..LossScale::GROWTH_INTERVAL).for_each(|_| scale.step_ended());
         assert_eq!(scale.get(), 2.0 * lowest);
         assert!(scale.overflowed());
     }

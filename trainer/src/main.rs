@@ -5,7 +5,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use coord_blobs::BlobFolder;
 use coord_proto::v1::{Precision, Vendor};
-use coord_trainer::torch::{AttentionKernels, Backend, attempt, process, silence_panics};
+use coord_trainer::torch::{AttentionKernels, Backend, catch_panic, process, silence_panics};
 use coord_trainer::{self_test, session};
 use prost::Message;
 
@@ -57,7 +57,7 @@ fn main() {
     silence_panics();
     // What it has to say goes to its agent as reports.
     let traces = coord_telemetry::start("coord-trainer", "error");
-    let outcome = attempt(|| run(arguments));
+    let outcome = catch_panic(|| run(arguments));
     drop(traces);
     if let Err(error) = outcome {
         eprintln!("{error:#}");

@@ -20,7 +20,7 @@ impl MemoryPlans {
     }
 
     /// Moves to the next plan that `helps`, after `error` for lack of memory. Returns what to tell the user.
-    pub fn descend(&mut self, error: anyhow::Error, helps: impl Fn(&MemoryPlan) -> bool) -> Result<String> {
+    pub fn fall_back(&mut self, error: anyhow::Error, helps: impl Fn(&MemoryPlan) -> bool) -> Result<String> {
         let Some(mut next) = std::iter::from_fn(|| self.fallbacks.pop_front()).find(helps) else {
             return Err(error
                 .context("memory ran out with every saver on; free some, or lower `resolution` or `rank`"));

@@ -13,7 +13,7 @@ use crate::latents::SizeConditioning;
 use crate::nn::{BlockRunner, Checkpointed, Dropout, Loader, Placement, Plain};
 use crate::parameters::Parameters;
 use crate::text_cache::TextCache;
-use crate::torch::{attempt, upload};
+use crate::torch::{catch_panic, upload};
 use crate::working_copy::WorkingCopy;
 
 enum Text {
@@ -96,7 +96,7 @@ impl Networks {
     }
 
     /// Adds `scale` times the samples' gradients to the parameters' sum, and returns their loss.
-    pub fn learn(
+    pub fn forward_backward(
         &self,
         samples: &[TrainingSample],
         gradient_checkpointing: bool,
@@ -104,7 +104,7 @@ impl Networks {
     ) -> Result<Tensor> {
         let runner: &mut dyn BlockRunner =
             if gradient_checkpointing { &mut Checkpointed::default() } else { &mut Plain };
-        let value = attempt(|| {
+        let value = catch_panic(|| {
             self.working_copy.iter().for_each(WorkingCopy::refresh);
             self.dropout.begin_pass(&Vec::from_iter(samples.iter().map(|sample| sample.randomness)));
             let loss = loss(self.loss, &self.predict(runner, samples)?, samples);
@@ -147,24 +147,26 @@ impl Networks {
 /// The weighted sum of each lesson's mean loss. The robust kinds are kohya's.
 fn loss(kind: LossKind, predicted: &Tensor, samples: &[TrainingSample]) -> Tensor {
     let device = predicted.device();
-    let joined = |part: &dyn Fn(&TrainingSample) -> Tensor| {
+    let concatenated = |part: &dyn Fn(&TrainingSample) -> Tensor| {
         upload(&Tensor::cat(&Vec::from_iter(samples.iter().map(part)), 0), device)
     };
-    let numbers = |number: fn(&TrainingSample) -> f64| {
+    let scalars = |number: fn(&TrainingSample) -> f64| {
         upload(
             &Tensor::from_slice(&Vec::from_iter(samples.iter().map(|sample| number(sample) as f32))),
             device,
         )
     };
-    let mut errors = predicted.mse_loss(&joined(&|sample| sample.target.shallow_clone()), Reduction::None);
+    let mut errors =
+        predicted.mse_loss(&concatenated(&|sample| sample.target.shallow_clone()), Reduction::None);
     if kind != LossKind::L2 {
-        let huber_c = numbers(|sample| sample.huber_c).view([-1, 1, 1, 1]);
+        let huber_c = scalars(|sample| sample.huber_c).view([-1, 1, 1, 1]);
         errors = ((errors + huber_c.square()).sqrt() - &huber_c) * 2.0;
         errors = if kind == LossKind::Huber { errors * huber_c } else { errors };
     }
     if samples.iter().any(|sample| sample.mask.is_some()) {
         let whole = |sample: &TrainingSample| sample.target.narrow(1, 0, 1).ones_like();
-        errors *= joined(&|sample| sample.mask.as_ref().map_or_else(|| whole(sample), Tensor::shallow_clone));
+        errors *=
+            concatenated(&|sample| sample.mask.as_ref().map_or_else(|| whole(sample), Tensor::shallow_clone));
     }
-    errors.mean_dim(&[1, 2, 3][..], false, Kind::Float).dot(&numbers(|sample| sample.weight))
+    errors.mean_dim(&[1, 2, 3][..], false, Kind::Float).dot(&scalars(|sample| sample.weight))
 }

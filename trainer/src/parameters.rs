@@ -15,15 +15,15 @@ use tch::{Device, Kind, Tensor};
 use crate::job::JobError;
 use crate::torch::set_gradient;
 use crate::watchdog;
-use crate::weight_files::{read_stored, read_weight, sides};
+use crate::weight_files::{dims, read_stored, read_weight};
 
 /// As A1111 starts a hypernetwork's weights.
-const HYPER_DEVIATION: f64 = 0.01;
+const HYPERNETWORK_STD_DEV: f64 = 0.01;
 
 pub struct Parameters {
     pub values: Tensor,
     /// The sum of the gradients of this worker's slots.
-    pub sum: Tensor,
+    pub grad: Tensor,
     pub trainable: TrainableSpec,
     pub list: Vec<Parameter>,
     /// What the networks compute with, each with its position in the list.
@@ -33,18 +33,18 @@ pub struct Parameters {
 impl Parameters {
     pub fn new(model: &Model, trainable: TrainableSpec, settings: &Settings, device: Device) -> Result<Self> {
         let list = trainable.parameters(&*model.spec);
-        let given = match trainable {
+        let loaded = match trainable {
             TrainableSpec::Nothing => HashMap::new(),
             _ => starting_values(model, &trainable).map_err(|error| JobError(error.to_string()))?,
         };
         let parameters = Self::zeros(trainable, list, (Kind::Float, device))?;
         for (parameter, mut view) in parameters.views(&parameters.values) {
-            let start = match given.get(&parameter.name) {
-                Some(given) => read_stored(&given.tensor)?.to_kind(Kind::Float) * given.factor,
-                None => fresh(parameter, model, settings)?,
+            let start = match loaded.get(&parameter.name) {
+                Some(loaded) => read_stored(&loaded.tensor)?.to_kind(Kind::Float) * loaded.factor,
+                None => initial_value(parameter, model, settings)?,
             };
             view.copy_(&start);
-            watchdog::progressed();
+            watchdog::mark_progress();
         }
         Ok(parameters)
     }
@@ -55,10 +55,10 @@ impl Parameters {
         options: (Kind, Device),
     ) -> Result<Self> {
         let count: u64 = list.iter().map(Parameter::count).sum();
-        let [values, sum] = [(); 2].map(|()| Tensor::zeros([count as i64], options));
+        let [values, grad] = [(); 2].map(|()| Tensor::zeros([count as i64], options));
         let (mut parameters, mut leaves) =
-            (Self { values, sum, trainable, list, leaves: HashMap::new() }, HashMap::new());
-        let views = parameters.views(&parameters.values).zip(parameters.views(&parameters.sum));
+            (Self { values, grad, trainable, list, leaves: HashMap::new() }, HashMap::new());
+        let views = parameters.views(&parameters.values).zip(parameters.views(&parameters.grad));
         for (position, ((parameter, view), (_, gradient))) in views.enumerate() {
             let leaf = view.detach().set_requires_grad(!parameters.trainable.is_redundant(parameter));
             set_gradient(&leaf, &gradient)?;
@@ -84,14 +84,14 @@ impl Parameters {
 
     pub fn views<'a>(&'a self, flat: &'a Tensor) -> impl Iterator<Item = (&'a Parameter, Tensor)> {
         self.ranges().map(|(parameter, range)| {
-            (parameter, flat.slice(0, range.start, range.end, 1).view(&sides(&parameter.shape)[..]))
+            (parameter, flat.slice(0, range.start, range.end, 1).view(&dims(&parameter.shape)[..]))
         })
     }
 }
 
 /// A LoRA starts as kohya's and PEFT's do, and the rest as in A1111.
-fn fresh(parameter: &Parameter, model: &Model, settings: &Settings) -> Result<Tensor> {
-    let (count, shape) = (parameter.count() as usize, sides(&parameter.shape));
+fn initial_value(parameter: &Parameter, model: &Model, settings: &Settings) -> Result<Tensor> {
+    let (count, shape) = (parameter.count() as usize, dims(&parameter.shape));
     let randomness =
         Randomness::new(settings.train.seed, parameter.name.trim_end_matches(".lora_down.weight"), 0);
     let shaped = |values: Vec<f32>| Tensor::from_slice(&values).view(&shape[..]);
@@ -103,7 +103,7 @@ fn fresh(parameter: &Parameter, model: &Model, settings: &Settings) -> Result<Te
         ParameterKind::Up | ParameterKind::HyperBias => Tensor::from(0f32),
         ParameterKind::HyperNormWeight => Tensor::from(1f32),
         ParameterKind::HyperWeight => {
-            shaped(randomness.normal(Purpose::Initialization, count)) * HYPER_DEVIATION
+            shaped(randomness.normal(Purpose::Initialization, count)) * HYPERNETWORK_STD_DEV
         }
         ParameterKind::Weight => read_weight(model.weights(parameter.component), &parameter.path)?,
         ParameterKind::Vectors => match &model.tokenizer.words(&settings.embedding.init)?[..] {

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, channel};
 
 use anyhow::Result;
 
-use crate::torch::attempt;
+use crate::torch::catch_panic;
 
 type Prepare<K, V> = Arc<dyn Fn(&K) -> Result<V> + Send + Sync>;
 
@@ -28,7 +28,7 @@ impl<K: Clone + PartialEq + Send + 'static, V: Send + 'static> Prefetcher<K, V> 
         for key in keys {
             if self.is_enabled && self.started.iter().all(|(started, _)| started != key) {
                 let ((sender, receiver), prepare, own) = (channel(), self.prepare.clone(), key.clone());
-                rayon::spawn(move || drop(sender.send(attempt(|| prepare(&own)))));
+                rayon::spawn(move || drop(sender.send(catch_panic(|| prepare(&own)))));
                 self.started.push((key.clone(), receiver));
             }
         }

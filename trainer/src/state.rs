@@ -10,7 +10,7 @@ use crate::job::JobError;
 use crate::optimizer::{self, Optimizer, ParamSlice, Update, clip_factor};
 use crate::parameters::Parameters;
 use crate::torch::with_host_floats;
-use crate::weight_files::sides;
+use crate::weight_files::dims;
 
 pub struct State {
     /// The last step that was applied.
@@ -34,7 +34,7 @@ impl State {
             let (is_text, is_boosted) = parameter.group();
             ParamSlice {
                 range,
-                shape: sides(&parameter.shape),
+                shape: dims(&parameter.shape),
                 group: 2 * usize::from(is_text) + usize::from(is_boosted),
             }
         });
@@ -48,16 +48,16 @@ impl State {
     }
 
     /// The values of a total that the optimizer reads on the host, if any.
-    pub fn sample(&self, total: &Tensor) -> Option<Tensor> {
-        self.optimizer.sample(total)
+    pub fn sample(&self, grad: &Tensor) -> Option<Tensor> {
+        self.optimizer.sample(grad)
     }
 
     /// Moves the weights by the total of all of a step's gradients: divides once, clips, updates. If memory runs out,
     /// call it again with the same total, and it goes on where it stopped.
-    pub fn update(&mut self, manifest: &Manifest, step: u32, total: &mut Total) -> Result<()> {
+    pub fn update(&mut self, manifest: &Manifest, step: u32, grad: &mut ReducedGrad) -> Result<()> {
         let (settings, train) = (&manifest.settings, &manifest.settings.train);
         let batch = f64::from(train.batch.get());
-        let norm = total.norm()? / batch;
+        let norm = grad.norm()? / batch;
         ensure!(
             norm.is_finite(),
             JobError(format!("the gradient of step {step} overflowed; lower `learning_rate`"))
@@ -70,18 +70,18 @@ impl State {
             rates: [main, main * boost, text, text * boost],
             weight_decay: settings.weight_decay(),
             parameters: &self.parameters.values,
-            total: &total.values,
-            sample: total.sample.as_ref(),
+            grad: &grad.values,
+            sample: grad.sample.as_ref(),
             gradient_scale: clip_factor(norm, train.max_grad_norm.get()) / batch,
         };
-        self.optimizer.resume(&update, &mut total.parts_applied);
+        self.optimizer.resume(&update, &mut grad.parts_applied);
         self.updates += 1;
         Ok(())
     }
 }
 
 /// The sum of all of a step's gradients, with whatever the host has read of it already.
-pub struct Total {
+pub struct ReducedGrad {
     pub values: Tensor,
     pub norm: Option<f64>,
     /// [`State::sample`], on the host.
@@ -89,7 +89,7 @@ pub struct Total {
     parts_applied: usize,
 }
 
-impl Total {
+impl ReducedGrad {
     pub fn new(values: Tensor, norm: Option<f64>) -> Self {
         Self { values, norm, sample: None, parts_applied: 0 }
     }
@@ -102,11 +102,11 @@ impl Total {
 
 /// On the host it is summed in one fixed order: every member that holds the total there then clips by exactly
 /// the same factor, whatever its vendor and its threads.
-pub fn norm(total: &Tensor) -> Result<Tensor> {
-    if total.device() != Device::Cpu {
-        return Ok(total.norm());
+pub fn norm(grad: &Tensor) -> Result<Tensor> {
+    if grad.device() != Device::Cpu {
+        return Ok(grad.norm());
     }
-    with_host_floats(&mut total.shallow_clone(), |values| {
+    with_host_floats(&mut grad.shallow_clone(), |values| {
         let mut lanes = [0f64; 8];
         for chunk in values.chunks(lanes.len()) {
             lanes

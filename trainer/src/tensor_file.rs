@@ -24,9 +24,9 @@ const KINDS: [(Kind, Dtype); 7] = [
     (Kind::Int8, Dtype::I8),
     (Kind::Uint8, Dtype::U8),
 ];
-const PIECE: i64 = 1 << 22;
+const CHUNK_ELEMENTS: i64 = 1 << 22;
 
-pub type Labels = BTreeMap<String, String>;
+pub type FileMetadata = BTreeMap<String, String>;
 
 /// A tensor that is made when its turn comes.
 pub struct Entry<'a> {
@@ -55,12 +55,12 @@ impl Entry<'_> {
 /// A file that has yet to be written.
 pub enum Content<'a> {
     Bytes(Vec<u8>),
-    Tensors(Vec<Entry<'a>>, Labels),
+    Tensors(Vec<Entry<'a>>, FileMetadata),
 }
 
 impl<'a> Content<'a> {
-    pub fn tensors(entries: Vec<Entry<'a>>, labels: Labels) -> Self {
-        Self::Tensors(arrange(entries), labels)
+    pub fn tensors(entries: Vec<Entry<'a>>, metadata: FileMetadata) -> Self {
+        Self::Tensors(sort_entries(entries), metadata)
     }
 
     pub fn bytes(&self) -> u64 {
@@ -79,20 +79,20 @@ impl<'a> Content<'a> {
     pub fn write(&self, out: &mut dyn Write) -> Result<()> {
         match self {
             Self::Bytes(bytes) => Ok(out.write_all(bytes)?),
-            Self::Tensors(entries, labels) => write(entries, labels, out),
+            Self::Tensors(entries, metadata) => write(entries, metadata, out),
         }
     }
 }
 
 /// The widest elements come first, so that each is aligned.
-pub fn arrange(mut entries: Vec<Entry>) -> Vec<Entry> {
+pub fn sort_entries(mut entries: Vec<Entry>) -> Vec<Entry> {
     entries.sort_by_cached_key(|entry| (Reverse(entry.kind.elt_size_in_bytes()), entry.name.clone()));
     entries
 }
 
-/// `entries` have been through [`arrange`].
-pub fn write(entries: &[Entry], labels: &Labels, out: &mut dyn Write) -> Result<()> {
-    let (mut header, mut end) = (Map::from_iter([("__metadata__".to_owned(), json!(labels))]), 0);
+/// `entries` have been through [`sort_entries`].
+pub fn write(entries: &[Entry], metadata: &FileMetadata, out: &mut dyn Write) -> Result<()> {
+    let (mut header, mut end) = (Map::from_iter([("__metadata__".to_owned(), json!(metadata))]), 0);
     for entry in entries {
         let (_, dtype) =
             KINDS.iter().find(|(kind, _)| *kind == entry.kind).context("an unknown element type")?;
@@ -111,27 +111,27 @@ pub fn write(entries: &[Entry], labels: &Labels, out: &mut dyn Write) -> Result<
 /// All that follows the header.
 pub fn write_values(entries: &[Entry], out: &mut dyn Write) -> Result<()> {
     for entry in entries {
-        for piece in (entry.make)()?.reshape(-1).split(PIECE, 0) {
-            with_host_bytes(&mut piece.to_device(Device::Cpu).to_kind(entry.kind).contiguous(), |bytes| {
+        for chunk in (entry.make)()?.reshape(-1).split(CHUNK_ELEMENTS, 0) {
+            with_host_bytes(&mut chunk.to_device(Device::Cpu).to_kind(entry.kind).contiguous(), |bytes| {
                 out.write_all(bytes)
             })??;
-            watchdog::progressed();
+            watchdog::mark_progress();
         }
     }
     Ok(())
 }
 
-pub fn serialize(entries: Vec<Entry>, labels: &Labels) -> Result<Vec<u8>> {
+pub fn serialize(entries: Vec<Entry>, metadata: &FileMetadata) -> Result<Vec<u8>> {
     let mut bytes =
         Vec::with_capacity(entries.iter().map(|entry| entry.bytes() as usize + 400).sum::<usize>() + 1000);
-    write(&arrange(entries), labels, &mut bytes).map(|()| bytes)
+    write(&sort_entries(entries), metadata, &mut bytes).map(|()| bytes)
 }
 
 pub struct TensorFile<R> {
     source: RefCell<R>,
     header: Metadata,
     start: u64,
-    pub labels: Labels,
+    pub metadata: FileMetadata,
 }
 
 impl<R: Read + Seek> TensorFile<R> {
@@ -140,8 +140,8 @@ impl<R: Read + Seek> TensorFile<R> {
         source.read_exact(&mut length)?;
         source.by_ref().take(u64::from_le_bytes(length)).read_to_end(&mut header)?;
         let (start, header) = (8 + header.len() as u64, serde_json::from_slice::<Metadata>(&header)?);
-        let labels = header.metadata().clone().into_iter().flatten().collect();
-        Ok(Self { source: source.into(), header, start, labels })
+        let metadata = header.metadata().clone().into_iter().flatten().collect();
+        Ok(Self { source: source.into(), header, start, metadata })
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -157,7 +157,7 @@ impl<R: Read + Seek> TensorFile<R> {
         let (kind, _) =
             KINDS.iter().find(|(_, dtype)| *dtype == info.dtype).context("an unknown element type")?;
         Ok((
-            info.shape.iter().map(|&side| side as i64).collect(),
+            info.shape.iter().map(|&dim| dim as i64).collect(),
             *kind,
             self.start + info.data_offsets.0 as u64,
         ))
@@ -170,14 +170,14 @@ impl<R: Read + Seek> TensorFile<R> {
     }
 
     /// Overwrites a contiguous tensor with the saved one of its shape.
-    pub fn copy_into(&self, name: &str, own: &Tensor) -> Result<()> {
+    pub fn copy_into(&self, name: &str, destination: &Tensor) -> Result<()> {
         let ((shape, kind, offset), mut source) = (self.describe(name)?, self.source.borrow_mut());
-        ensure!(shape == own.size(), "the saved {name} has another shape");
+        ensure!(shape == destination.size(), "the saved {name} has another shape");
         source.seek(SeekFrom::Start(offset))?;
-        for mut piece in own.view(-1).split(PIECE, 0) {
-            let mut saved = Tensor::empty(piece.size(), (kind, Device::Cpu));
+        for mut chunk in destination.view(-1).split(CHUNK_ELEMENTS, 0) {
+            let mut saved = Tensor::empty(chunk.size(), (kind, Device::Cpu));
             with_host_bytes(&mut saved, |bytes| source.read_exact(bytes))??;
-            piece.f_copy_(&saved)?;
+            chunk.f_copy_(&saved)?;
         }
         Ok(())
     }

@@ -32,7 +32,7 @@ impl PromptEncoder {
     /// The bytes of a prompt's blob. Prompts are encoded singly, since a batch would change their rounding.
     pub fn encode(&self, job: &Job, prompt: &str) -> Result<Vec<u8>> {
         let embeddings = self.0.encode(&mut Plain, &[&job.tokens(prompt, &TrainableSpec::Nothing)?], true);
-        watchdog::progressed();
+        watchdog::mark_progress();
         serialize(
             embeddings.iter().map(|(name, tensor)| Entry::of(name, tensor)).collect(),
             &Default::default(),

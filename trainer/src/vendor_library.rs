@@ -8,7 +8,7 @@ use coord_proto::v1::Vendor;
 /// With its kind. `None` if there is none to try, and an error if it does not load.
 pub fn open(vendor: Vendor) -> Option<(&'static str, Result<Library, LibraryError>)> {
     // The ROCm wheel ships `librccl.so`. Asking for the versioned name first could load another ROCm's copy.
-    let (kind, usual) = match vendor {
+    let (kind, defaults) = match vendor {
         Vendor::Amd => ("rccl", &["librccl.so", "librccl.so.1"][..]),
         Vendor::Nvidia => ("nccl", &["libnccl.so.2"][..]),
         _ => ("nccl", &[][..]),
@@ -16,7 +16,7 @@ pub fn open(vendor: Vendor) -> Option<(&'static str, Result<Library, LibraryErro
     let names = match env::var_os(LIBRARY_VARIABLE) {
         Some(name) if name == "off" => return None,
         Some(name) => vec![name],
-        None => usual.iter().map(Into::into).collect(),
+        None => defaults.iter().map(Into::into).collect(),
     };
     let (first, others) = names.split_first()?;
     Some((

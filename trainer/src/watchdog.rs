@@ -9,9 +9,9 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 /// For work that is new: above a slow CPU's backward pass, and ROCm's first compilation of a kernel.
-const UNMEASURED: Duration = Duration::from_secs(15 * 60);
-const LEAST: Duration = Duration::from_secs(8);
-const MULTIPLE: u32 = 10;
+const INITIAL_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+const MIN_TIMEOUT: Duration = Duration::from_secs(8);
+const TIMEOUT_FACTOR: u32 = 10;
 
 static WATCHDOG: LazyLock<Mutex<Watchdog>> = LazyLock::new(Mutex::default);
 
@@ -19,7 +19,7 @@ static WATCHDOG: LazyLock<Mutex<Watchdog>> = LazyLock::new(Mutex::default);
 struct Watchdog {
     /// `None` while the trainer waits for others.
     last_mark: Option<Instant>,
-    patience: Option<Duration>,
+    timeout: Option<Duration>,
     longest_pause: Duration,
     /// By kind of work. Its first run pays for warm-up, and leaves only a `None`.
     measured: HashMap<u64, Option<Duration>>,
@@ -31,21 +31,21 @@ impl Watchdog {
         self.longest_pause = self.longest_pause.max(pause.unwrap_or_default());
     }
 
-    fn begin(&mut self, kind: u64, now: Instant) {
+    fn begin(&mut self, key: u64, now: Instant) {
         (self.last_mark, self.longest_pause) = (Some(now), Duration::ZERO);
-        let pause = self.measured.get(&kind).copied().flatten();
-        self.patience = pause.map(|pause| (MULTIPLE * pause).max(LEAST));
+        let pause = self.measured.get(&key).copied().flatten();
+        self.timeout = pause.map(|pause| (TIMEOUT_FACTOR * pause).max(MIN_TIMEOUT));
     }
 
-    fn end(&mut self, kind: u64, now: Instant) {
+    fn end(&mut self, key: u64, now: Instant) {
         self.mark(now);
-        self.patience = None;
+        self.timeout = None;
         let pause = Some(self.longest_pause);
-        self.measured.entry(kind).and_modify(|longest| *longest = pause.max(*longest)).or_default();
+        self.measured.entry(key).and_modify(|longest| *longest = pause.max(*longest)).or_default();
     }
 
     fn overdue(&self, now: Instant) -> Option<Duration> {
-        Some(now - self.last_mark?).filter(|&pause| pause > self.patience.unwrap_or(UNMEASURED))
+        Some(now - self.last_mark?).filter(|&pause| pause > self.timeout.unwrap_or(INITIAL_TIMEOUT))
     }
 }
 
@@ -53,14 +53,14 @@ fn watchdog() -> MutexGuard<'static, Watchdog> {
     WATCHDOG.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn progressed() {
+pub fn mark_progress() {
     watchdog().mark(Instant::now());
 }
 
-/// Runs work that should take as long as any other of its `kind`.
-pub fn timed<T>(kind: impl Hash, work: impl FnOnce() -> T) -> T {
+/// Runs work that should take as long as any other of its `key`.
+pub fn timed<T>(key: impl Hash, work: impl FnOnce() -> T) -> T {
     let mut hasher = DefaultHasher::new();
-    kind.hash(&mut hasher);
+    key.hash(&mut hasher);
     watchdog().begin(hasher.finish(), Instant::now());
     // libtorch's errors are panics, and the work that follows one must not inherit this work's patience.
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
@@ -72,13 +72,13 @@ pub fn timed<T>(kind: impl Hash, work: impl FnOnce() -> T) -> T {
 pub fn waiting<T>(wait: impl FnOnce() -> T) -> T {
     watchdog().last_mark = None;
     let outcome = wait();
-    progressed();
+    mark_progress();
     outcome
 }
 
 /// Runs timed work in the middle of a wait.
-pub fn busy(kind: impl Hash, work: impl FnOnce()) {
-    timed(kind, work);
+pub fn busy(key: impl Hash, work: impl FnOnce()) {
+    timed(key, work);
     watchdog().last_mark = None;
 }
 
@@ -92,18 +92,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn patience_follows_the_pace_of_each_kind_of_work_once_it_is_warm() {
+    fn the_timeout_adapts_to_each_kind_of_work_after_warm_up() {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
         let mut watchdog = Watchdog::default();
-        let mut patience = |kind, seconds| {
-            watchdog.begin(kind, start);
-            let patience = (0..).find(|&seconds| watchdog.overdue(at(seconds + 1)).is_some());
-            watchdog.end(kind, at(seconds));
-            patience.unwrap()
+        let mut timeout = |key, seconds| {
+            watchdog.begin(key, start);
+            let timeout = (0..).find(|&seconds| watchdog.overdue(at(seconds + 1)).is_some());
+            watchdog.end(key, at(seconds));
+            timeout.unwrap()
         };
-        assert_eq!([300, 0, 3, 1, 1].map(|seconds| patience(1, seconds)), [900, 900, 8, 30, 30]);
-        assert_eq!(patience(2, 0), 900);
+        assert_eq!([300, 0, 3, 1, 1].map(|seconds| timeout(1, seconds)), [900, 900, 8, 30, 30]);
+        assert_eq!(timeout(2, 0), 900);
         assert_eq!(Watchdog::default().overdue(at(10_000)), None, "waiting is no hang");
     }
 }

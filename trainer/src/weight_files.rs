@@ -10,10 +10,10 @@ use crate::torch::{host_buffer, upload, with_host_bytes};
 
 /// In elements. A buffer this small is reused and stays in the cache, where a whole tensor's would
 /// be fresh pages each time.
-const PIECE: i64 = 1 << 20;
+const CHUNK_ELEMENTS: i64 = 1 << 20;
 
-pub fn sides(shape: &[u32]) -> Vec<i64> {
-    shape.iter().map(|&side| side.into()).collect()
+pub fn dims(shape: &[u32]) -> Vec<i64> {
+    shape.iter().map(|&dim| dim.into()).collect()
 }
 
 pub fn read_weight(weights: &Weights, name: &str) -> Result<Tensor> {
@@ -34,21 +34,24 @@ pub fn read_stored(info: &TensorInfo) -> Result<Tensor> {
     let mut span = Tensor::empty(info.span() as i64, (saved_kind(info)?, Device::Cpu));
     with_host_bytes(&mut span, |bytes| info.read(bytes))??;
     let strides: Vec<_> = info.strides.iter().map(|&stride| stride as i64).collect();
-    let shape = sides(&info.shape);
+    let shape = dims(&info.shape);
     Ok(span.as_strided(&shape, &strides, 0).reshape(-1).view(&shape[..]))
 }
 
-pub fn read_onto(info: &TensorInfo, kind: Kind, device: Device) -> Result<Tensor> {
+pub fn read_to_device(info: &TensorInfo, kind: Kind, device: Device) -> Result<Tensor> {
     let saved = saved_kind(info)?;
-    if !info.is_contiguous() || info.span() <= PIECE as u64 / 4 || (saved, Device::Cpu) == (kind, device) {
+    if !info.is_contiguous()
+        || info.span() <= CHUNK_ELEMENTS as u64 / 4
+        || (saved, Device::Cpu) == (kind, device)
+    {
         return Ok(upload(&read_stored(info)?, device).to_kind(kind));
     }
-    let (whole, mut file) = (Tensor::empty(sides(&info.shape), (kind, device)), info.open()?);
-    for mut place in whole.view(-1).split(PIECE, 0) {
+    let (tensor, mut file) = (Tensor::empty(dims(&info.shape), (kind, device)), info.open()?);
+    for mut destination in tensor.view(-1).split(CHUNK_ELEMENTS, 0) {
         // A buffer for each piece, so that a card copies one while the next is read.
-        let mut piece = host_buffer(PIECE, saved, device).narrow(0, 0, place.size()[0]);
-        with_host_bytes(&mut piece, |bytes| file.read_exact(bytes))??;
-        place.copy_(&upload(&piece, device));
+        let mut chunk = host_buffer(CHUNK_ELEMENTS, saved, device).narrow(0, 0, destination.size()[0]);
+        with_host_bytes(&mut chunk, |bytes| file.read_exact(bytes))??;
+        destination.copy_(&upload(&chunk, device));
     }
-    Ok(whole)
+    Ok(tensor)
 }

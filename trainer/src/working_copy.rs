@@ -28,7 +28,7 @@ impl WorkingCopy {
         let list: Vec<Parameter> = ranges.iter().map(|&(parameter, _)| parameter.clone()).collect();
         Ok(Self {
             parameters: Parameters::zeros(master.trainable.clone(), list, (kind, device))?,
-            master: [&master.values, &master.sum].map(|flat| flat.view([-1, width])),
+            master: [&master.values, &master.grad].map(|flat| flat.view([-1, width])),
             master_rows: upload(&rows, device),
             copy_rows: upload(&rows.argsort(0, false), device),
         })
@@ -38,12 +38,12 @@ impl WorkingCopy {
     pub fn refresh(&self) {
         let (values, master) = (&self.parameters.values, &self.master[0]);
         let _ = master.to_kind(values.kind()).index_select_out(&values.view_as(master), 0, &self.master_rows);
-        let _ = self.parameters.sum.shallow_clone().zero_();
+        let _ = self.parameters.grad.shallow_clone().zero_();
     }
 
     pub fn add_gradients_to_master(&self) {
-        let mut sum = self.master[1].shallow_clone();
-        sum += self.parameters.sum.view_as(&sum).index_select(0, &self.copy_rows);
+        let mut grad = self.master[1].shallow_clone();
+        grad += self.parameters.grad.view_as(&grad).index_select(0, &self.copy_rows);
     }
 }
 

@@ -8,25 +8,25 @@ use coord_model::stored::{Value, write_archive};
 use coord_model::trainable::Hypernetwork;
 use tch::Device;
 
-use super::metadata::spelling;
+use super::metadata::toml_name;
 use crate::state::State;
 
 /// Always in fp32, which is what A1111 keeps them in.
 pub(super) fn archive(shape: &Hypernetwork, state: &State, manifest: &Manifest) -> Result<Vec<u8>> {
     let mut pairs = BTreeMap::<i32, [Vec<_>; 2]>::new();
     for (parameter, view) in state.parameters.views(&state.parameters.values) {
-        let [width, side, name] =
+        let [width, module, name] =
             parameter.name.splitn(3, '.').collect::<Vec<_>>().try_into().ok().context("an odd name")?;
         let tensor = Value::Tensor(parameter.shape.clone(), view.to_device(Device::Cpu).view(-1).try_into()?);
-        pairs.entry(width.parse()?).or_default()[usize::from(side == "1")]
+        pairs.entry(width.parse()?).or_default()[usize::from(module == "1")]
             .push((Value::Text(name.into()), tensor));
     }
     let reals = |numbers: Vec<f64>| Value::List(numbers.into_iter().map(Value::Real).collect());
-    let facts = [
+    let fields = [
         ("name", Value::Text(manifest.name.to_string())),
         ("step", Value::Integer(state.step as i32)),
         ("layer_structure", reals(shape.layers.clone())),
-        ("activation_func", Value::Text(spelling(shape.activation))),
+        ("activation_func", Value::Text(toml_name(shape.activation))),
         ("is_layer_norm", Value::Flag(shape.layer_norm)),
         ("weight_initialization", Value::Text("Normal".into())),
         // A1111 and ComfyUI disagree about what its absence means.
@@ -40,8 +40,8 @@ pub(super) fn archive(shape: &Hypernetwork, state: &State, manifest: &Manifest) 
     ];
     let pairs = pairs
         .into_iter()
-        .map(|(width, sides)| (Value::Integer(width), Value::Tuple(sides.map(Value::Dictionary).into())));
+        .map(|(width, modules)| (Value::Integer(width), Value::Tuple(modules.map(Value::Dictionary).into())));
     Ok(write_archive(&Value::Dictionary(
-        pairs.chain(facts.map(|(key, fact)| (Value::Text(key.into()), fact))).collect(),
+        pairs.chain(fields.map(|(key, value)| (Value::Text(key.into()), value))).collect(),
     ))?)
 }

@@ -8,10 +8,15 @@ use coord_job::{ImageRecord, Manifest};
 use coord_model::ModelSpec;
 use serde_json::json;
 
-use crate::tensor_file::Labels;
+use crate::tensor_file::FileMetadata;
 
 /// Values are spelt as Python prints them, since that is what the readers parse.
-pub(super) fn describe(manifest: &Manifest, spec: &dyn ModelSpec, step: u32, started: SystemTime) -> Labels {
+pub(super) fn describe(
+    manifest: &Manifest,
+    spec: &dyn ModelSpec,
+    step: u32,
+    started: SystemTime,
+) -> FileMetadata {
     let (settings, names) = (&manifest.settings, spec.export_names());
     let (lora, train, loss) = (&settings.lora, &settings.train, &settings.loss);
     let kind = match settings.method {
@@ -28,7 +33,8 @@ pub(super) fn describe(manifest: &Manifest, spec: &dyn ModelSpec, step: u32, sta
     };
     // A whole number keeps its `.0`.
     let float = |number: f64| json!(number).to_string();
-    let unless = |number: f64, usual: f64| if number == usual { "None".into() } else { number.to_string() };
+    let none_if_default =
+        |number: f64, default: f64| if number == default { "None".into() } else { number.to_string() };
     let size = manifest.resolution();
     let now = SystemTime::now();
     let seconds =
@@ -38,17 +44,17 @@ pub(super) fn describe(manifest: &Manifest, spec: &dyn ModelSpec, step: u32, sta
         ("ss_output_name", manifest.name.to_string()),
         ("ss_base_model_version", names.kohya_version.into()),
         ("ss_sd_model_name", manifest.model.name.clone()),
-        ("ss_clip_skip", unless(train.clip_skip.get().into(), 1.0)),
-        ("ss_max_token_length", unless((75 * train.max_tokens.chunks()).into(), 75.0)),
-        ("ss_min_snr_gamma", unless(loss.min_snr_gamma.get(), 0.0)),
-        ("ss_noise_offset", unless(loss.noise_offset.get(), 0.0)),
-        ("ss_loss_type", spelling(loss.kind)),
+        ("ss_clip_skip", none_if_default(train.clip_skip.get().into(), 1.0)),
+        ("ss_max_token_length", none_if_default((75 * train.max_tokens.chunks()).into(), 75.0)),
+        ("ss_min_snr_gamma", none_if_default(loss.min_snr_gamma.get(), 0.0)),
+        ("ss_noise_offset", none_if_default(loss.noise_offset.get(), 0.0)),
+        ("ss_loss_type", toml_name(loss.kind)),
         ("ss_lr_warmup_steps", train.warmup.steps(manifest.steps()).to_string()),
         ("ss_learning_rate", settings.rate().to_string()),
         ("ss_unet_lr", settings.rate().to_string()),
         ("ss_text_encoder_lr", train.text_rate().map_or("None".into(), ToString::to_string)),
         ("ss_optimizer", format!("{optimizer}(weight_decay={})", settings.weight_decay())),
-        ("ss_lr_scheduler", spelling(train.schedule)),
+        ("ss_lr_scheduler", toml_name(train.schedule)),
         ("ss_max_grad_norm", float(train.max_grad_norm.get())),
         ("ss_prior_loss_weight", float(manifest.prior_weight.get())),
         ("ss_steps", step.to_string()),
@@ -80,15 +86,15 @@ pub(super) fn describe(manifest: &Manifest, spec: &dyn ModelSpec, step: u32, sta
     if let Some((rank, alpha)) = lora.convolutions() {
         (arguments["conv_dim"], arguments["conv_alpha"]) = (rank.into(), alpha.into());
     }
-    let of_a_lora = [
+    let lora_entries = [
         ("ss_network_module", "networks.lora".into()),
         ("ss_network_dim", lora.rank.get().to_string()),
         ("ss_network_alpha", float(lora.alpha())),
-        ("ss_network_dropout", unless(lora.dropout.get(), 0.0)),
+        ("ss_network_dropout", none_if_default(lora.dropout.get(), 0.0)),
         ("ss_network_args", arguments.to_string()),
     ];
     let entries =
-        entries.into_iter().chain(of_a_lora.into_iter().filter(|_| settings.method == Method::Lora));
+        entries.into_iter().chain(lora_entries.into_iter().filter(|_| settings.method == Method::Lora));
     entries
         .chain(names.more)
         .chain(manifest.model.revision.clone().map(|commit| ("ss_sd_model_revision", commit)))
@@ -97,7 +103,7 @@ pub(super) fn describe(manifest: &Manifest, spec: &dyn ModelSpec, step: u32, sta
 }
 
 /// An enum value as job.toml spells it.
-pub(super) fn spelling(value: impl serde::Serialize) -> String {
+pub(super) fn toml_name(value: impl serde::Serialize) -> String {
     json!(value).as_str().unwrap_or_default().into()
 }
 

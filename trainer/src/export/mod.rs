@@ -15,7 +15,7 @@ use tch::{Device, Kind, Tensor};
 use crate::families;
 use crate::job::{Job, JobError};
 use crate::state::State;
-use crate::tensor_file::{self, Content, Entry, arrange};
+use crate::tensor_file::{self, Content, Entry, sort_entries};
 
 /// Each file of the model as it stands, by its path in the results. The one that stands for it comes last.
 pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<Vec<(String, Content<'a>)>> {
@@ -31,18 +31,19 @@ pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<
             .all(|extreme| extreme.double_value(&[]).abs() <= largest),
         JobError("the weights have grown beyond the output's precision; lower `learning_rate`".into())
     );
-    let mut labels = metadata::describe(manifest, &*job.model.spec, state.step, started);
+    let mut metadata = metadata::describe(manifest, &*job.model.spec, state.step, started);
     let family = families::of(&job.model)?;
     let content = match &parameters.trainable {
         TrainableSpec::Full { .. } if manifest.settings.output.format == OutputFormat::Diffusers => {
-            let within = |(path, content)| (format!("{}/{path}", manifest.model_stem(state.step)), content);
+            let in_folder =
+                |(path, content)| (format!("{}/{path}", manifest.model_stem(state.step)), content);
             return Ok(family
                 .diffusers_folder(&job.model, parameters, kind)?
                 .into_iter()
-                .map(within)
+                .map(in_folder)
                 .collect());
         }
-        TrainableSpec::Full { .. } => family.single_file(&job.model, parameters, kind, labels)?,
+        TrainableSpec::Full { .. } => family.single_file(&job.model, parameters, kind, metadata)?,
         TrainableSpec::Hypernetwork(shape) => Content::Bytes(hypernetwork::archive(shape, state, manifest)?),
         TrainableSpec::Lora(_) | TrainableSpec::Embedding { .. } | TrainableSpec::Nothing => {
             let mut entries = Vec::new();
@@ -58,14 +59,14 @@ pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<
                 }
             }
             // A1111 and Civitai know a file by this, whatever is later done to its metadata.
-            let (entries, mut hashing) = (arrange(entries), Hashing::new(std::io::sink()));
+            let (entries, mut hashing) = (sort_entries(entries), Hashing::new(std::io::sink()));
             tensor_file::write_values(&entries, &mut hashing)?;
             let hash = hashing.finish().1.sha256;
-            labels.extend([
+            metadata.extend([
                 ("modelspec.hash_sha256".into(), format!("0x{hash}")),
                 ("sshs_model_hash".into(), hash.to_string()),
             ]);
-            Content::Tensors(entries, labels)
+            Content::Tensors(entries, metadata)
         }
     };
     Ok(vec![(manifest.model_path(state.step), content)])

@@ -24,11 +24,11 @@ struct Batch {
 
 impl Adafactor {
     pub fn new(tensors: &[ParamSlice], device: Device) -> Self {
-        let mut alike = BTreeMap::<_, Vec<ParamSlice>>::new();
-        tensors
-            .iter()
-            .for_each(|tensor| alike.entry((tensor.group, &tensor.shape)).or_default().push(tensor.clone()));
-        let batches = alike.values().flat_map(|tensors| {
+        let mut by_group_and_shape = BTreeMap::<_, Vec<ParamSlice>>::new();
+        tensors.iter().for_each(|tensor| {
+            by_group_and_shape.entry((tensor.group, &tensor.shape)).or_default().push(tensor.clone())
+        });
+        let batches = by_group_and_shape.values().flat_map(|tensors| {
             let values = tensors[0].range.end - tensors[0].range.start;
             tensors.chunks((OPTIMIZER_CHUNK as i64 / values).max(1) as usize)
         });
@@ -63,9 +63,9 @@ impl Optimizer for Adafactor {
         let (batch, weight) = (&mut self.0[part], f64::from(update.step).powf(DECAY));
         let (ParamSlice { shape, group, .. }, device) = (&batch.tensors[0], batch.means[0].device());
         // One row for each tensor. It starts as the gradient.
-        let mut change = transfer(&Tensor::stack(&batch.views(update.total), 0), device)
+        let mut delta = transfer(&Tensor::stack(&batch.views(update.grad_sum), 0), device)
             .g_mul_scalar_(update.gradient_scale);
-        let mut shaped = change.view(&[&[-1], &shape[..]].concat()[..]);
+        let mut shaped = delta.view(&[&[-1], &shape[..]].concat()[..]);
         let square = shaped.square().g_add_scalar_(EPS);
         let means = if let [rows, columns] = &batch.means[..] {
             let rows = rows.lerp(&square.mean_dim(-1, true, None), weight);
@@ -78,15 +78,15 @@ impl Optimizer for Adafactor {
             shaped *= mean.rsqrt();
             vec![mean]
         };
-        let (rate, root_of_count) = (update.rates[*group], (change.size()[1] as f64).sqrt());
+        let (rate, sqrt_numel) = (update.rates[*group], (delta.size()[1] as f64).sqrt());
         // Each change is scaled down to a root mean square of at most 1.
-        change /= change.norm_scalaropt_dim(2, 1, true).clamp_min_(root_of_count);
-        let changes = transfer(&change, update.parameters.device());
+        delta /= delta.norm_scalaropt_dim(2, 1, true).clamp_min_(sqrt_numel);
+        let deltas = transfer(&delta, update.parameters.device());
         decay_and_subtract(
             &batch.views(update.parameters),
             1.0 - rate * update.weight_decay,
-            &changes,
-            rate * root_of_count,
+            &deltas,
+            rate * sqrt_numel,
         );
         batch.means = means;
     }
@@ -98,8 +98,9 @@ impl Optimizer for Adafactor {
     fn state(&mut self) -> Vec<(String, Tensor)> {
         let mut named = Vec::new();
         for Batch { tensors, means } in &self.0 {
-            for (side, means) in means.iter().enumerate() {
-                let names = tensors.iter().map(|tensor| format!("exp_avg_sq.{}.{side}", tensor.range.start));
+            for (factor, means) in means.iter().enumerate() {
+                let names =
+                    tensors.iter().map(|tensor| format!("exp_avg_sq.{}.{factor}", tensor.range.start));
                 named.extend(names.zip(means.unbind(0)));
             }
         }

@@ -1,7 +1,7 @@
 use tch::{Device, Kind, Tensor};
 
 use super::moment::Moment;
-use super::{Optimizer, ParamSlice, Update, pieces};
+use super::{Optimizer, ParamSlice, Update, flat_chunks};
 use crate::torch::{AdamWSettings, fused_adamw};
 
 pub(super) const BETAS: [f64; 2] = [0.9, 0.999];
@@ -12,10 +12,10 @@ pub(super) const MOMENT_NAMES: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 pub(super) struct AdamW(Vec<(ParamSlice, [Moment; 2])>);
 
 impl AdamW {
-    pub fn new(tensors: &[ParamSlice], in_bytes: bool, device: Device) -> Self {
+    pub fn new(tensors: &[ParamSlice], is_8bit: bool, device: Device) -> Self {
         Self(
-            pieces(tensors)
-                .map(|piece| (piece.clone(), Moment::pair(in_bytes, piece.shape[0], device)))
+            flat_chunks(tensors)
+                .map(|chunk| (chunk.clone(), Moment::pair(is_8bit, chunk.shape[0], device)))
                 .collect(),
         )
     }
@@ -27,15 +27,15 @@ impl Optimizer for AdamW {
     }
 
     fn update_part(&mut self, part: usize, update: &Update) {
-        let (piece, moments) = &mut self.0[part];
+        let (chunk, moments) = &mut self.0[part];
         let settings = AdamWSettings {
-            rate: update.rates[piece.group],
+            rate: update.rates[chunk.group],
             betas: BETAS,
             weight_decay: update.weight_decay,
             eps: EPS,
         };
-        let gradient = update.gradient(piece, moments[0].device());
-        adamw_step(update, piece, moments, gradient, update.step.into(), &settings);
+        let gradient = update.gradient(chunk, moments[0].device());
+        adamw_step(update, chunk, moments, gradient, update.step.into(), &settings);
     }
 
     fn buffers(&mut self) -> Vec<&mut Tensor> {
@@ -49,10 +49,10 @@ impl Optimizer for AdamW {
 
     fn state(&mut self) -> Vec<(String, Tensor)> {
         let mut tensors = Vec::new();
-        for (piece, moments) in &mut self.0 {
+        for (chunk, moments) in &mut self.0 {
             for (name, moment) in MOMENT_NAMES.into_iter().zip(moments) {
                 let named = |(part, tensor): (_, &mut Tensor)| {
-                    (format!("{name}.{}.{part}", piece.range.start), tensor.shallow_clone())
+                    (format!("{name}.{}.{part}", chunk.range.start), tensor.shallow_clone())
                 };
                 tensors.extend(moment.tensors().map(named));
             }
@@ -64,7 +64,7 @@ impl Optimizer for AdamW {
 /// Updates one piece. `step` is the power of the betas in the bias correction.
 pub(super) fn adamw_step(
     update: &Update,
-    piece: &ParamSlice,
+    chunk: &ParamSlice,
     moments: &mut [Moment; 2],
     mut gradient: Tensor,
     step: f64,
@@ -74,16 +74,16 @@ pub(super) fn adamw_step(
         && mean.device() == update.parameters.device()
     {
         let step = Tensor::full([], step, (Kind::Float, mean.device()));
-        return fused_adamw([&piece.of(update.parameters), &gradient, mean, square, &step], settings);
+        return fused_adamw([&chunk.of(update.parameters), &gradient, mean, square, &step], settings);
     }
     let corrections = BETAS.map(|beta| 1.0 - beta.powf(step));
-    let (next_mean, mean) = moments[0].blended(&gradient, 1.0 - BETAS[0]);
-    let (next_square, square) = moments[1].blended(&gradient.square_(), 1.0 - BETAS[1]);
+    let (next_mean, mean) = moments[0].lerp(&gradient, 1.0 - BETAS[0]);
+    let (next_square, square) = moments[1].lerp(&gradient.square_(), 1.0 - BETAS[1]);
     // The gradient's memory serves for the denominator, and then for the change.
     let mut denominator = square.sqrt_out(&gradient);
     denominator /= corrections[1].sqrt();
     denominator += settings.eps;
-    let change = mean.div_out(&gradient, &denominator).g_mul_scalar_(settings.rate / corrections[0]);
-    update.step_by(piece, settings.rate, change);
+    let delta = mean.div_out(&gradient, &denominator).g_mul_scalar_(settings.rate / corrections[0]);
+    update.decay_and_subtract(chunk, settings.rate, delta);
     *moments = [next_mean, next_square];
 }

@@ -1,6 +1,6 @@
 use tch::{Device, Kind, Tensor};
 
-use super::{Optimizer, ParamSlice, Update, pieces};
+use super::{Optimizer, ParamSlice, Update, flat_chunks};
 
 const BETAS: [f64; 2] = [0.9, 0.99];
 
@@ -10,8 +10,8 @@ pub(super) struct Lion(Vec<(ParamSlice, Tensor)>);
 impl Lion {
     pub fn new(tensors: &[ParamSlice], device: Device) -> Self {
         Self(
-            pieces(tensors)
-                .map(|piece| (piece.clone(), Tensor::zeros(piece.shape, (Kind::Float, device))))
+            flat_chunks(tensors)
+                .map(|chunk| (chunk.clone(), Tensor::zeros(chunk.shape, (Kind::Float, device))))
                 .collect(),
         )
     }
@@ -23,9 +23,13 @@ impl Optimizer for Lion {
     }
 
     fn update_part(&mut self, part: usize, update: &Update) {
-        let (piece, momentum) = &mut self.0[part];
-        let (gradient, rate) = (update.gradient(piece, momentum.device()), update.rates[piece.group]);
-        update.step_by(piece, rate, momentum.lerp(&gradient, 1.0 - BETAS[0]).sign_().g_mul_scalar_(rate));
+        let (chunk, momentum) = &mut self.0[part];
+        let (gradient, rate) = (update.gradient(chunk, momentum.device()), update.rates[chunk.group]);
+        update.decay_and_subtract(
+            chunk,
+            rate,
+            momentum.lerp(&gradient, 1.0 - BETAS[0]).sign_().g_mul_scalar_(rate),
+        );
         let _ = momentum.lerp_(&gradient, 1.0 - BETAS[1]);
     }
 
@@ -36,7 +40,7 @@ impl Optimizer for Lion {
     fn state(&mut self) -> Vec<(String, Tensor)> {
         self.0
             .iter()
-            .map(|(piece, momentum)| (format!("exp_avg.{}", piece.range.start), momentum.shallow_clone()))
+            .map(|(chunk, momentum)| (format!("exp_avg.{}", chunk.range.start), momentum.shallow_clone()))
             .collect()
     }
 }

@@ -35,7 +35,7 @@ pub struct Update<'a> {
     pub rates: [f64; 4],
     pub weight_decay: f64,
     pub parameters: &'a Tensor,
-    pub total: &'a Tensor,
+    pub grad_sum: &'a Tensor,
     /// [`Optimizer::sample`] of the total, if it is on the host already.
     pub sample: Option<&'a Tensor>,
     /// Turns the total into the gradient: the division by the batch, and the clipping.
@@ -45,16 +45,16 @@ pub struct Update<'a> {
 impl Update<'_> {
     /// A copy that may be changed.
     fn gradient(&self, slice: &ParamSlice, device: Device) -> Tensor {
-        transfer(&slice.of(self.total), device) * self.gradient_scale
+        transfer(&slice.of(self.grad_sum), device) * self.gradient_scale
     }
 
-    /// Decays the weights at `rate`, and subtracts `change`.
-    fn step_by(&self, slice: &ParamSlice, rate: f64, change: Tensor) {
-        let (mut values, change) = (slice.of(self.parameters), transfer(&change, self.parameters.device()));
+    /// Decays the weights at `rate`, and subtracts `delta`.
+    fn decay_and_subtract(&self, slice: &ParamSlice, rate: f64, delta: Tensor) {
+        let (mut values, delta) = (slice.of(self.parameters), transfer(&delta, self.parameters.device()));
         if self.weight_decay != 0.0 {
             values *= 1.0 - rate * self.weight_decay;
         }
-        values -= change;
+        values -= delta;
     }
 }
 
@@ -106,7 +106,7 @@ pub fn new(kind: settings::Optimizer, tensors: &[ParamSlice], device: Device) ->
 
 /// Each group in flat pieces that are updated at once, which bounds the temporaries. A piece's
 /// state is named by where it starts, so their size is part of the checkpoint format.
-fn pieces(tensors: &[ParamSlice]) -> impl Iterator<Item = ParamSlice> {
+fn flat_chunks(tensors: &[ParamSlice]) -> impl Iterator<Item = ParamSlice> {
     tensors.chunk_by(|a, b| a.group == b.group).flat_map(|group| {
         let (first, end) = (&group[0], group[group.len() - 1].range.end);
         (first.range.start..end).step_by(OPTIMIZER_CHUNK as usize).map(move |start| {

@@ -7,60 +7,60 @@ const BLOCK: i64 = 256;
 pub(super) enum Moment {
     Full(Tensor),
     /// Each value is `peak * (code / 127 or 255) ^ power`, so that small values keep their digits.
-    Bytes {
+    Quantized {
         codes: Tensor,
-        peaks: Tensor,
+        absmax: Tensor,
         signed: bool,
     },
 }
 
 impl Moment {
-    pub fn pair(in_bytes: bool, length: i64, device: Device) -> [Self; 2] {
+    pub fn pair(is_8bit: bool, length: i64, device: Device) -> [Self; 2] {
         let blocks = (length + BLOCK - 1) / BLOCK;
-        [(Kind::Int8, true), (Kind::Uint8, false)].map(|(kind, signed)| match in_bytes {
+        [(Kind::Int8, true), (Kind::Uint8, false)].map(|(kind, signed)| match is_8bit {
             false => Self::Full(Tensor::zeros([length], (Kind::Float, device))),
-            true => Self::Bytes {
+            true => Self::Quantized {
                 codes: Tensor::zeros([blocks, BLOCK], (kind, device)),
-                peaks: Tensor::zeros([blocks, 1], (Kind::Float, device)),
+                absmax: Tensor::zeros([blocks, 1], (Kind::Float, device)),
                 signed,
             },
         })
     }
 
     pub fn device(&self) -> Device {
-        let (Self::Full(tensor) | Self::Bytes { codes: tensor, .. }) = self;
+        let (Self::Full(tensor) | Self::Quantized { codes: tensor, .. }) = self;
         tensor.device()
     }
 
     /// The average after a move towards `value`: as it is to be kept, and before it was rounded for that.
-    pub fn blended(&self, value: &Tensor, weight: f64) -> (Self, Tensor) {
-        let (codes, peaks, signed) = match self {
+    pub fn lerp(&self, value: &Tensor, weight: f64) -> (Self, Tensor) {
+        let (codes, absmax, signed) = match self {
             Self::Full(average) => {
                 let average = average.lerp(value, weight);
                 return (Self::Full(average.shallow_clone()), average);
             }
-            Self::Bytes { codes, peaks, signed } => (codes, peaks, *signed),
+            Self::Quantized { codes, absmax, signed } => (codes, absmax, *signed),
         };
         // A square spans twice the orders of magnitude, and gets twice the power.
         let (levels, power) = if signed { (127.0, 3) } else { (255.0, 6) };
         let mut blocks = codes / levels;
-        let _ = blocks.pow_(power).g_mul_(peaks);
+        let _ = blocks.pow_(power).g_mul_(absmax);
         let average = blocks.view([-1]).narrow(0, 0, value.size()[0]).lerp_(value, weight);
 
         let mut ratios = blocks.abs();
-        let peaks = ratios.amax(1, true);
-        ratios /= peaks.clamp_min(f64::from(f32::MIN_POSITIVE));
+        let absmax = ratios.amax(1, true);
+        ratios /= absmax.clamp_min(f64::from(f32::MIN_POSITIVE));
         let _ = ratios.pow_(1.0 / power as f64).g_mul_scalar_(levels).round_();
         // A square that rounded to zero would let the next step grow without bound.
         let codes =
             if signed { ratios.copysign_(&blocks) } else { ratios.clamp_min_(1) }.to_kind(codes.kind());
-        (Self::Bytes { codes, peaks, signed }, average)
+        (Self::Quantized { codes, absmax, signed }, average)
     }
 
     pub fn tensors(&mut self) -> impl Iterator<Item = (&'static str, &mut Tensor)> {
         match self {
             Self::Full(average) => vec![("values", average)],
-            Self::Bytes { codes, peaks, .. } => vec![("codes", codes), ("peaks", peaks)],
+            Self::Quantized { codes, absmax, .. } => vec![("codes", codes), ("peaks", absmax)],
         }
         .into_iter()
     }

@@ -12,20 +12,20 @@ use tch::{Device, Kind, Tensor};
 
 use super::adamw::{BETAS, EPS, MOMENT_NAMES, adamw_step};
 use super::moment::Moment;
-use super::{Optimizer, ParamSlice, Update, pieces, transfer};
+use super::{Optimizer, ParamSlice, Update, chunks, transfer};
 use crate::torch::{AdamWSettings, host_floats};
 
-const FIRST_D: f64 = 1e-6;
+const INITIAL_D: f64 = 1e-6;
 /// Above this many weights the sample is every eleventh, as prodigyopt's `slice_p` recommends.
 const SAMPLED_ABOVE: i64 = 1 << 20;
 const STRIDE: usize = 11;
 /// Threads sum the sample in chunks of this size, so the result does not depend on how many there are.
 const CHUNK: usize = 1 << 15;
 /// Raised to this power the betas are zero, which turns AdamW's own bias correction off.
-const UNCORRECTED: f64 = 1e9;
+const NO_BIAS_CORRECTION: f64 = 1e9;
 
 pub(super) struct Prodigy {
-    pieces: Vec<(ParamSlice, [Moment; 2])>,
+    chunks: Vec<(ParamSlice, [Moment; 2])>,
     /// The sample's positions in the flat buffer: on the host, and on the optimizer's device.
     positions: [Tensor; 2],
     /// For each of those, its learning rate's group.
@@ -33,7 +33,7 @@ pub(super) struct Prodigy {
     /// For each: its first value, how far it has moved back from that, its two moments, and Prodigy's `s`.
     shadow: Tensor,
     /// Closes when another thread has finished the shadow's last step.
-    shadow_is_busy: Option<Receiver<()>>,
+    shadow_done: Option<Receiver<()>>,
     /// `d`, the numerator of its estimate, and the two betas raised to the number of steps taken.
     scalars: Tensor,
     /// For the update in progress. `None` if it moves nothing.
@@ -55,20 +55,20 @@ impl Prodigy {
         let sample = |tensor: &ParamSlice| tensor.range.clone().step_by(stride);
         let positions = Tensor::from_slice(&Vec::from_iter(tensors.iter().flat_map(sample)));
         Self {
-            pieces: pieces(tensors)
-                .map(|piece| (piece.clone(), Moment::pair(false, piece.shape[0], device)))
+            chunks: flat_chunks(tensors)
+                .map(|chunk| (chunk.clone(), Moment::pair(false, chunk.shape[0], device)))
                 .collect(),
             groups: tensors.iter().flat_map(|tensor| sample(tensor).map(|_| tensor.group as u8)).collect(),
             shadow: Tensor::zeros([positions.size()[0], 5], (Kind::Float, Device::Cpu)),
-            shadow_is_busy: None,
+            shadow_done: None,
             positions: [positions.shallow_clone(), positions.to_device(device)],
-            scalars: Tensor::from_slice(&[FIRST_D, 0.0, 1.0, 1.0]),
+            scalars: Tensor::from_slice(&[INITIAL_D, 0.0, 1.0, 1.0]),
             estimate: None,
         }
     }
 
     fn wait_for_shadow(&mut self) {
-        let _ = self.shadow_is_busy.take().map(|busy| busy.recv());
+        let _ = self.shadow_done.take().map(|busy| busy.recv());
     }
 
     /// Finds the next `d`. The rest of the shadow's step runs on other threads, while the next gradient is computed.
@@ -79,33 +79,44 @@ impl Prodigy {
         if first == 1.0 {
             self.shadow.select(1, 0).copy_(&on_host(update.parameters)?);
         }
-        let mut totals = update.sample.map(Tensor::shallow_clone).or_else(|| on_host(update.total))?;
-        let (powers, memory) = ([first * BETAS[0], second * BETAS[1]], BETAS[1].sqrt());
+        let mut grad_sums = update.sample.map(Tensor::shallow_clone).or_else(|| on_host(update.grad_sum))?;
+        let (powers, beta3) = ([first * BETAS[0], second * BETAS[1]], BETAS[1].sqrt());
         let sizes = update.rates.map(|rate| d * rate * (1.0 - powers[1]).sqrt() / (1.0 - powers[0]));
 
         let (mut shadow, groups) = (self.shadow.shallow_clone(), self.groups.clone());
         let (scale, decay) = (update.gradient_scale, update.weight_decay);
-        let [added, denominator] =
-            over_sample(&mut shadow, &mut totals, &groups, |[_, back, _, _, s], total, group| {
-                let gradient = total * scale;
-                blend(s, memory, d / FIRST_D * d * gradient);
-                [d / FIRST_D * sizes[group] * gradient * f64::from(*back), f64::from(s.abs())]
-            })?;
-        let numerator = memory * numerator + added;
+        let [added, denominator] = sum_over_sample(
+            &mut shadow,
+            &mut grad_sums,
+            &groups,
+            |[_, displacement, _, _, s], grad_sum, group| {
+                let gradient = grad_sum * scale;
+                blend(s, beta3, d / INITIAL_D * d * gradient);
+                [d / INITIAL_D * sizes[group] * gradient * f64::from(*displacement), f64::from(s.abs())]
+            },
+        )?;
+        let numerator = beta3 * numerator + added;
         let next_d = if denominator > 0.0 { d.max(numerator / denominator) } else { d };
         self.scalars.copy_(&Tensor::from_slice(&[next_d, numerator, powers[0], powers[1]]));
 
-        let (busy, is_busy) = channel::<()>();
-        self.shadow_is_busy = Some(is_busy);
+        let (busy, receiver) = channel::<()>();
+        self.shadow_done = Some(receiver);
         rayon::spawn(move || {
-            over_sample(&mut shadow, &mut totals, &groups, |[start, back, mean, square, _], total, group| {
-                let gradient = total * scale;
-                blend(mean, BETAS[0], (1.0 - BETAS[0]) * d * gradient);
-                blend(square, BETAS[1], (1.0 - BETAS[1]) * d * d * gradient * gradient);
-                let step = f64::from(*mean) / (f64::from(*square).sqrt() + next_d * EPS);
-                *back += (sizes[group] * (decay * (f64::from(*start) - f64::from(*back)) + step)) as f32;
-                [0.0; 2]
-            });
+            sum_over_sample(
+                &mut shadow,
+                &mut grad_sums,
+                &groups,
+                |[start, displacement, mean, square, _], grad_sum, group| {
+                    let gradient = grad_sum * scale;
+                    blend(mean, BETAS[0], (1.0 - BETAS[0]) * d * gradient);
+                    blend(square, BETAS[1], (1.0 - BETAS[1]) * d * d * gradient * gradient);
+                    let step = f64::from(*mean) / (f64::from(*square).sqrt() + next_d * EPS);
+                    *displacement += (sizes[group]
+                        * (decay * (f64::from(*start) - f64::from(*displacement)) + step))
+                        as f32;
+                    [0.0; 2]
+                },
+            );
             drop(busy);
         });
         Some(Estimate { d, next_d, sizes })
@@ -117,18 +128,19 @@ fn blend(old: &mut f32, kept: f64, added: f64) {
 }
 
 /// Gives `work` each sampled weight's shadow, total and group, and sums what it returns in a fixed order.
-fn over_sample(
+fn sum_over_sample(
     shadow: &mut Tensor,
-    totals: &mut Tensor,
+    grad_sums: &mut Tensor,
     groups: &[u8],
     work: impl Fn(&mut [f32; 5], f64, usize) -> [f64; 2] + Sync,
 ) -> Option<[f64; 2]> {
     let add = |a: [f64; 2], b: [f64; 2]| [a[0] + b[0], a[1] + b[1]];
-    let (shadow, totals) = (host_floats(shadow).ok()?.as_chunks_mut().0, host_floats(totals).ok()?);
-    let chunks = shadow.par_chunks_mut(CHUNK).zip(totals.par_chunks(CHUNK)).zip(groups.par_chunks(CHUNK));
-    let sums = chunks.map(|((shadow, totals), groups)| {
-        let each = shadow.iter_mut().zip(totals).zip(groups);
-        each.map(|((shadow, &total), &group)| work(shadow, total.into(), group.into())).fold([0.0; 2], add)
+    let (shadow, grad_sums) = (host_floats(shadow).ok()?.as_chunks_mut().0, host_floats(grad_sums).ok()?);
+    let chunks = shadow.par_chunks_mut(CHUNK).zip(grad_sums.par_chunks(CHUNK)).zip(groups.par_chunks(CHUNK));
+    let sums = chunks.map(|((shadow, grad_sums), groups)| {
+        let each = shadow.iter_mut().zip(grad_sums).zip(groups);
+        each.map(|((shadow, &grad_sum), &group)| work(shadow, grad_sum.into(), group.into()))
+            .fold([0.0; 2], add)
     });
     Some(sums.collect::<Vec<_>>().into_iter().fold([0.0; 2], add))
 }
@@ -136,26 +148,26 @@ fn over_sample(
 impl Optimizer for Prodigy {
     /// The estimate, and then each piece.
     fn parts(&self) -> usize {
-        1 + self.pieces.len()
+        1 + self.chunks.len()
     }
 
     fn update_part(&mut self, part: usize, update: &Update) {
         if part == 0 {
             // The first step of a warm-up does not count.
-            let is_moving = update.rates.iter().any(|&rate| rate > 0.0);
-            self.estimate = is_moving.then(|| self.estimate(update)).flatten();
+            let has_nonzero_rate = update.rates.iter().any(|&rate| rate > 0.0);
+            self.estimate = has_nonzero_rate.then(|| self.estimate(update)).flatten();
         } else if let Some(Estimate { d, next_d, sizes }) = self.estimate {
             // Given `d`, the step is AdamW's on `d` times the gradient.
-            let (piece, moments) = &mut self.pieces[part - 1];
+            let (chunk, moments) = &mut self.chunks[part - 1];
             let gradient = Update { gradient_scale: d * update.gradient_scale, ..*update }
-                .gradient(piece, moments[0].device());
+                .gradient(chunk, moments[0].device());
             let settings = AdamWSettings {
-                rate: sizes[piece.group],
+                rate: sizes[chunk.group],
                 betas: BETAS,
                 weight_decay: update.weight_decay,
                 eps: next_d * EPS,
             };
-            adamw_step(update, piece, moments, gradient, UNCORRECTED, &settings);
+            adamw_step(update, chunk, moments, gradient, NO_BIAS_CORRECTION, &settings);
         }
     }
 
@@ -165,7 +177,7 @@ impl Optimizer for Prodigy {
     }
 
     fn buffers(&mut self) -> Vec<&mut Tensor> {
-        let moments = self.pieces.iter_mut().flat_map(|(_, moments)| moments).flat_map(Moment::tensors);
+        let moments = self.chunks.iter_mut().flat_map(|(_, moments)| moments).flat_map(Moment::tensors);
         moments.map(|(_, tensor)| tensor).chain([&mut self.positions[1]]).collect()
     }
 
@@ -175,11 +187,11 @@ impl Optimizer for Prodigy {
             ("shadow".into(), self.shadow.shallow_clone()),
             ("scalars".into(), self.scalars.shallow_clone()),
         ];
-        for (piece, moments) in &mut self.pieces {
+        for (chunk, moments) in &mut self.chunks {
             let tensors =
                 moments.iter_mut().flat_map(Moment::tensors).map(|(_, tensor)| tensor.shallow_clone());
             named.extend(
-                MOMENT_NAMES.map(|name| format!("{name}.{}", piece.range.start)).into_iter().zip(tensors),
+                MOMENT_NAMES.map(|name| format!("{name}.{}", chunk.range.start)).into_iter().zip(tensors),
             );
         }
         named

@@ -10,7 +10,7 @@ use operations::{Operation, Target};
 use speed::{flops, is_attention_fused, seconds_per_operation};
 use tch::{Device, Kind, Tensor};
 
-use crate::torch::{Backend, attempt, process};
+use crate::torch::{Backend, catch_panic, process};
 use crate::{kind_of, vendor_library};
 
 /// After a failure a GPU may refuse all further work, so the agent gives each precision a process of its own.
@@ -19,7 +19,7 @@ pub fn run(backend: Backend, precisions: &[Precision]) -> Result<SelfTest> {
     let reference = Target { device: Device::Cpu, kind: Kind::Double, is_full_size: backend.is_gpu() };
     let expected = operations::ALL.map(|operation| (operation, operation.run(reference)));
     let check = |&precision: &Precision| {
-        let mut check = attempt(|| check(backend, kind_of(precision), &expected))
+        let mut check = catch_panic(|| check(backend, kind_of(precision), &expected))
             .unwrap_or_else(|error| PrecisionCheck { failure: format!("{error:#}"), ..Default::default() });
         check.set_precision(precision);
         check
@@ -55,7 +55,7 @@ fn check(backend: Backend, kind: Kind, expected: &[(Operation, Vec<Tensor>)]) ->
     for (operation, expected) in expected {
         let name = operation.name();
         let results =
-            attempt(|| Ok(operation.run(target))).with_context(|| format!("its {name} does not run"))?;
+            catch_panic(|| Ok(operation.run(target))).with_context(|| format!("its {name} does not run"))?;
         for (result, expected) in results.into_iter().zip(expected) {
             let error = ((result - expected).norm() / expected.norm()).double_value(&[]);
             ensure!(

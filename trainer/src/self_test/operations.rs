@@ -8,7 +8,7 @@ use tch::{Device, Kind, Tensor};
 use crate::family::normal;
 use crate::nn::{AttentionKernel, attend, dropout};
 use crate::optimizer::{self, ParamSlice, Update};
-use crate::torch::{Factors, project, upload};
+use crate::torch::{LoraFactors, lora_linear, upload};
 
 #[derive(Clone, Copy)]
 pub enum Operation {
@@ -22,8 +22,8 @@ pub enum Operation {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Keys {
-    Own,
-    Prompt,
+    SelfAttention,
+    CrossAttention,
     Causal,
 }
 
@@ -35,13 +35,13 @@ pub const ALL: [Operation; 13] = [
     Operation::DropoutMask,
     Operation::Update(Optimizer::Adamw),
     Operation::Update(Optimizer::Adafactor),
-    Operation::Attention { head_size: 40, keys: Keys::Own },
-    Operation::Attention { head_size: 40, keys: Keys::Prompt },
-    Operation::Attention { head_size: 64, keys: Keys::Own },
-    Operation::Attention { head_size: 64, keys: Keys::Prompt },
+    Operation::Attention { head_size: 40, keys: Keys::SelfAttention },
+    Operation::Attention { head_size: 40, keys: Keys::CrossAttention },
+    Operation::Attention { head_size: 64, keys: Keys::SelfAttention },
+    Operation::Attention { head_size: 64, keys: Keys::CrossAttention },
     Operation::Attention { head_size: 64, keys: Keys::Causal },
-    Operation::Attention { head_size: 80, keys: Keys::Prompt },
-    Operation::Attention { head_size: 160, keys: Keys::Own },
+    Operation::Attention { head_size: 80, keys: Keys::CrossAttention },
+    Operation::Attention { head_size: 160, keys: Keys::SelfAttention },
 ];
 
 const PROMPT_TOKENS: i64 = 77;
@@ -128,13 +128,16 @@ impl Target {
         let [gain, shift] = ["gain", "shift"].map(|name| self.constant(name, &[width]));
         let (down, up) =
             (self.weight("down", &[3, rank, width], width), self.weight("up", &[3, width, rank], rank));
-        let factors = Factors { down_sum: down.zeros_like(), up_sum: up.zeros_like(), down, up, scale: 0.5 };
+        let factors =
+            LoraFactors { down_grad: down.zeros_like(), up_grad: up.zeros_like(), down, up, scale: 0.5 };
         let (weight, bias) =
             (self.weight("weight", &[3 * width, width], width), self.constant("bias", &[3 * width]));
         let normed = rows.layer_norm([width], Some(gain), Some(shift), 1e-5, true);
-        let mut results = self
-            .with_gradients(project(&normed, (&weight, Some(&bias)), &factors, None).gelu("none"), &[&rows]);
-        results.extend([factors.down_sum, factors.up_sum]);
+        let mut results = self.with_gradients(
+            lora_linear(&normed, (&weight, Some(&bias)), &factors, None).gelu("none"),
+            &[&rows],
+        );
+        results.extend([factors.down_grad, factors.up_grad]);
         results
     }
 
@@ -157,13 +160,13 @@ impl Target {
             [0, 128].map(|start| ParamSlice { range: start..start + 128, shape: vec![4, 32], group: 0 });
         let mut optimizer = optimizer::new(kind, &halves, self.device);
         for (step, name) in [(1, "first"), (2, "second")] {
-            let total = &upload(&seeded(name, &[256]), self.device);
+            let grad_sum = &upload(&seeded(name, &[256]), self.device);
             optimizer.update(&Update {
                 step,
                 rates: [0.1; 4],
                 weight_decay: 0.01,
                 parameters,
-                total,
+                grad_sum,
                 sample: None,
                 gradient_scale: 1.0,
             });
@@ -177,8 +180,8 @@ impl Target {
         let tokens = if keys == Keys::Causal { PROMPT_TOKENS } else { tokens };
         let packed = |name, tokens, parts| self.leaf(name, &[2, tokens, parts, heads, head_size]);
         let leaves = match keys {
-            Keys::Prompt => vec![packed("queries", tokens, 1), packed("prompt", PROMPT_TOKENS, 2)],
-            Keys::Own | Keys::Causal => vec![packed("all", tokens, 3)],
+            Keys::CrossAttention => vec![packed("queries", tokens, 1), packed("prompt", PROMPT_TOKENS, 2)],
+            Keys::SelfAttention | Keys::Causal => vec![packed("all", tokens, 3)],
         };
         let parts: Vec<_> = leaves.iter().flat_map(|leaf| leaf.unbind(2)).collect();
         let output = attend(

@@ -9,7 +9,7 @@ use crate::nn::{AttentionKernel, attend};
 use crate::torch::Backend;
 
 /// A timing that is shorter than this is repeated on more work.
-const ENOUGH_SECONDS: f64 = 0.02;
+const MIN_SECONDS: f64 = 0.02;
 
 /// The shortest of a few runs, after one that warms the kernels up.
 fn seconds(backend: Backend, work: impl Fn()) -> f64 {
@@ -34,7 +34,7 @@ pub fn flops(backend: Backend, kind: Kind) -> f64 {
             drop(image.conv2d(&kernel, None::<&Tensor>, [1, 1], [1, 1], [1, 1], 1));
             drop(rows.mm(&matrix));
         });
-        if seconds > ENOUGH_SECONDS || batch == largest_batch {
+        if seconds > MIN_SECONDS || batch == largest_batch {
             return (2 * batch * 1024 * width * width * (9 + 8)) as f64 / seconds;
         } else if width < largest_width {
             width = (2 * width).min(largest_width);

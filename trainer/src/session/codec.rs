@@ -15,7 +15,7 @@ use crate::engine::TrainEngine;
 use crate::families;
 use crate::family::normal;
 use crate::job::Job;
-use crate::latents::{Latent, SizeConditioning, VaeEncoder, pixels, with_hole};
+use crate::latents::{Latent, SizeConditioning, VaeEncoder, inpainting_input, pixels};
 use crate::networks::GenerationInputs;
 use crate::nn::{AttentionKernel, Loader, Placement};
 use crate::prefetch::Prefetcher;
@@ -72,16 +72,16 @@ impl ImageCodec {
         views.into_iter().map(encode).collect()
     }
 
-    pub fn encode(&mut self, fitted: &RgbImage, size_conditioning: SizeConditioning) -> Result<Latent> {
+    pub fn encode(&mut self, image: &RgbImage, size_conditioning: SizeConditioning) -> Result<Latent> {
         let is_inpainting = self.job.model.spec.is_inpainting();
-        let (encoder, pixels) = (self.encoder()?, pixels(fitted));
-        timed(fitted.dimensions(), || {
+        let (encoder, pixels) = (self.encoder()?, pixels(image));
+        timed(image.dimensions(), || {
             let mut latent = Latent::encode(encoder, &pixels, size_conditioning)?;
             if is_inpainting {
-                latent.cut_holes(
+                latent.add_inpainting_inputs(
                     encoder,
                     &pixels,
-                    Randomness::new(0, &coord_blobs::Digest::of(fitted.as_raw()).to_string(), 0),
+                    Randomness::new(0, &coord_blobs::Digest::of(image.as_raw()).to_string(), 0),
                 );
             }
             Ok(latent)
@@ -91,9 +91,9 @@ impl ImageCodec {
     /// An inpainting model draws by filling an image that is all hole.
     fn blank(&mut self, engine: &mut TrainEngine, size: Size) -> Result<Option<Tensor>> {
         if self.job.model.spec.is_inpainting() && !self.blanks.contains_key(&size) {
-            engine.make_room_for_vae()?;
-            let hole = Tensor::ones([1, 1, size.height.into(), size.width.into()], tch::kind::FLOAT_CPU);
-            let blank = with_hole(self.encoder()?, &hole.repeat([1, 3, 1, 1]), &hole);
+            engine.unload_for_vae()?;
+            let mask = Tensor::ones([1, 1, size.height.into(), size.width.into()], tch::kind::FLOAT_CPU);
+            let blank = inpainting_input(self.encoder()?, &mask.repeat([1, 3, 1, 1]), &mask);
             self.blanks.insert(size, blank);
         }
         self.unload();
@@ -101,7 +101,7 @@ impl ImageCodec {
     }
 
     /// Unless the drawing has a seed of its own, its noise comes from `randomness`.
-    pub fn draw(
+    pub fn generate(
         &mut self,
         engine: &mut TrainEngine,
         generation: &GenerationConfig,
@@ -130,7 +130,7 @@ impl ImageCodec {
         let latents = engine.networks()?.generate(&inputs)?;
         anyhow::ensure!(latents.isfinite().all().int64_value(&[]) == 1, "its latents are not finite");
 
-        engine.make_room_for_vae()?;
+        engine.unload_for_vae()?;
         let pixels = families::of(&job.model)?
             .vae_decoder(&job.model, self.vae(), job.manifest.settings.train.tiled_vae)?
             .decode(&latents);

@@ -15,19 +15,19 @@ pub struct DecodedView {
 }
 
 pub fn decode_views(job: &Job, position: usize) -> Result<Vec<DecodedView>> {
-    let wanted = job.image(position)?;
-    let file = wanted.file.context("the image has no file")?;
-    let unreadable = |error| JobError(format!("{}: {error}", wanted.name));
-    let decode = |blob| anyhow::Ok(images::decode(&job.blobs.read(&blob)?).map_err(unreadable)?);
-    let whole = decode(file)?.over_white();
-    let mask = wanted.mask.map(|mask| anyhow::Ok(decode(mask)?.into_mask(mask == file))).transpose()?;
-    let frame = wanted.frame(whole.dimensions());
+    let record = job.image(position)?;
+    let file = record.file.context("the image has no file")?;
+    let job_error = |error| JobError(format!("{}: {error}", record.name));
+    let decode = |blob| anyhow::Ok(images::decode(&job.blobs.read(&blob)?).map_err(job_error)?);
+    let original = decode(file)?.over_white();
+    let mask = record.mask.map(|mask| anyhow::Ok(decode(mask)?.into_mask(mask == file))).transpose()?;
+    let frame = record.frame(original.dimensions());
     let cut = |view| {
         Ok(DecodedView {
-            image: frame.cut(&whole, view).map_err(unreadable)?,
-            mask: mask.as_ref().map(|mask| frame.cut(mask, view)).transpose().map_err(unreadable)?,
-            size_conditioning: SizeConditioning::cropped(whole.dimensions(), frame, view),
+            image: frame.cut(&original, view).map_err(job_error)?,
+            mask: mask.as_ref().map(|mask| frame.cut(mask, view)).transpose().map_err(job_error)?,
+            size_conditioning: SizeConditioning::cropped(original.dimensions(), frame, view),
         })
     };
-    job.manifest.views(wanted, frame).into_iter().map(cut).collect()
+    job.manifest.views(record, frame).into_iter().map(cut).collect()
 }

@@ -1,12 +1,12 @@
 //! The step loop: obeys the coordinator's commands, and does what the member's state machine asks.
 
-mod catch_up;
 mod codec;
-mod exchange;
+mod commands;
 mod images;
-mod orders;
-mod port;
-mod rounds;
+mod local_steps;
+mod pipes;
+mod reducer;
+mod state_transfer;
 mod tasks;
 
 use std::fs::File;
@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use catch_up::Transfers;
+use commands::CommandQueue;
 use coord_blobs::{Blob, BlobFolder};
 use coord_job::Cadence;
 use coord_job::settings::SyncMode;
@@ -24,30 +24,31 @@ use coord_proto::worker::command::Body as Command;
 use coord_proto::worker::report::Body as Report;
 use coord_proto::worker::{Empty, Fault, Load, Open, Opened, Task, TaskDone, fault, task};
 use coord_step::{Member, MemberId, Sketch, Slot, Stamp, Step, Term, Work};
-use exchange::Exchange;
 use futures::FutureExt;
-use orders::Orders;
-use port::Reporter;
+use pipes::Reporter;
+use reducer::Reducer;
+use state_transfer::Transfers;
 use tasks::TaskRunner;
 
-use crate::audit::sketch;
-use crate::engine::{Pass, TrainEngine};
+use crate::engine::{ComputeOutcome, TrainEngine};
+use crate::gradient_check::sketch;
 use crate::job::{DeviceError, Job, JobError};
 use crate::kind_of;
-use crate::local::Local;
-use crate::state::Total;
-use crate::torch::{Backend, Bug, attempt};
+use crate::local_sgd::LocalSgd;
+use crate::state::ReducedGrad;
+use crate::torch::{Backend, Bug, catch_panic};
 use crate::watchdog::waiting;
 
 /// Works on one job until it is told to close. `duty` is the part of the time that it may compute.
 pub fn serve(backend: Backend, blobs: BlobFolder, duty: f64, output: File) -> Result<()> {
     let reporter = Reporter::new(output, backend);
-    let mut orders = Orders::new(port::commands());
-    let Some(Command::Open(open)) = orders.wait() else { bail!("no job was opened") };
+    let mut commands = CommandQueue::new(pipes::commands());
+    let Some(Command::Open(open)) = commands.wait() else { bail!("no job was opened") };
     let span = tracing::info_span!("trainer", member = open.member);
     coord_telemetry::continue_trace(&span, &open.trace);
     let _within = span.enter();
-    let outcome = attempt(|| Session::open(backend, blobs, duty, open, orders, reporter.clone())?.run());
+    let outcome =
+        catch_panic(|| Session::open(backend, blobs, duty, open, commands, reporter.clone())?.run());
     let error = outcome.as_ref().err();
     if let Some(JobError(cause)) = error.and_then(anyhow::Error::downcast_ref) {
         reporter.send(Report::JobFailed(cause.clone()));
@@ -69,13 +70,13 @@ struct Session {
     job: Arc<Job>,
     /// The prompts whose text embeddings are cached.
     prompts: Vec<String>,
-    orders: Orders,
+    commands: CommandQueue,
     transfers: Transfers,
     reporter: Reporter,
     tasks: TaskRunner,
-    exchange: Option<Exchange>,
+    reducer: Option<Reducer>,
     engine: Option<TrainEngine>,
-    local: Option<Local>,
+    local: Option<LocalSgd>,
     member: Member,
 }
 
@@ -104,14 +105,14 @@ impl Session {
         blobs: BlobFolder,
         duty: f64,
         open: Open,
-        orders: Orders,
+        commands: CommandQueue,
         reporter: Reporter,
     ) -> Result<Self> {
         let job = Arc::new(Job::open(open.job.clone(), &Blob::from_wire(open.manifest.as_ref())?, blobs)?);
         let is_compressed = job.manifest.settings.cluster.sync == SyncMode::Compressed;
-        let exchange = Exchange::open(&open, is_compressed, backend.vendor, reporter.clone())?;
+        let reducer = Reducer::open(&open, is_compressed, backend.vendor, reporter.clone())?;
         reporter.send(Report::Opened(Opened {
-            port: exchange.as_ref().map_or(0, |exchange| exchange.group.mesh.port()).into(),
+            port: reducer.as_ref().map_or(0, |reducer| reducer.group.mesh.port()).into(),
         }));
         Ok(Self {
             tasks: TaskRunner::new(job.clone(), backend, reporter.clone()),
@@ -124,25 +125,25 @@ impl Session {
             duty,
             open,
             job,
-            orders,
+            commands,
             reporter,
-            exchange,
+            reducer,
         })
     }
 
     fn run(mut self) -> Result<()> {
         loop {
             let work = self.member.work();
-            self.prune_feeds(&work);
+            self.close_finished_transfers(&work);
             let command = match work {
                 // Whatever follows a commit expects the step to have been taken.
                 Work::Apply { .. } => None,
-                Work::Wait if !self.can_look_ahead() => self.orders.wait(),
-                _ => self.orders.try_next(),
+                Work::Wait if !self.can_speculate() => self.commands.wait(),
+                _ => self.commands.try_next(),
             };
             match command {
                 Some(command) => {
-                    if self.obey(command)?.is_break() {
+                    if self.handle_command(command)?.is_break() {
                         self.tasks.finish_writing();
                         return Ok(());
                     }
@@ -152,18 +153,18 @@ impl Session {
         }
     }
 
-    fn obey(&mut self, command: Command) -> Result<ControlFlow<()>> {
+    fn handle_command(&mut self, command: Command) -> Result<ControlFlow<()>> {
         match command {
             Command::ToMember(message) => self.member.handle(message.into()),
             Command::Task(task) => self.do_task(task)?,
             Command::Load(load) => self.load(load)?,
             Command::Peers(peers) => {
-                if let Some(exchange) = &mut self.exchange {
-                    peers.peers.iter().for_each(|peer| exchange.group.introduce(peer));
+                if let Some(reducer) = &mut self.reducer {
+                    peers.peers.iter().for_each(|peer| reducer.group.add_peer(peer));
                 }
             }
             Command::Route(route) => {
-                self.exchange.iter_mut().for_each(|exchange| exchange.group.learn(route.clone()))
+                self.reducer.iter_mut().for_each(|reducer| reducer.group.add_route(route.clone()))
             }
             _ => return Ok(ControlFlow::Break(())),
         }
@@ -177,15 +178,15 @@ impl Session {
             Work::Compute { step, slots } => self.compute(step, &slots)?,
             Work::Clear => {
                 loaded(&mut self.engine)?.clear();
-                self.local.iter_mut().for_each(Local::rewind);
+                self.local.iter_mut().for_each(LocalSgd::reset_to_shared);
                 self.member.cleared();
             }
             Work::Reduce { stamp, members } => self.reduce(stamp, members)?,
             Work::Apply { stamp, members } => self.apply(stamp, &members)?,
             Work::Transfer { transfer, state } => self.start_transfer(transfer, state)?,
             Work::Follow(transfer) => self.follow(transfer)?,
-            Work::Answer => self.reporter.tell_leader(self.member.member_status()),
-            Work::Wait if self.can_look_ahead() => self.look_ahead()?,
+            Work::Answer => self.reporter.send_to_leader(self.member.member_status()),
+            Work::Wait if self.can_speculate() => self.speculate()?,
             Work::Wait => bail!("the agent has gone"),
         }
         Ok(())
@@ -197,7 +198,7 @@ impl Session {
         let mut encoding = None;
         if let Some(local) = &mut self.local {
             // A lone member may have been halted in mid-round, and tasks are about the shared weights.
-            local.rewind();
+            local.reset_to_shared();
             self.member.cleared();
         }
         match task.kind.context("a task of an unknown kind")? {
@@ -206,7 +207,7 @@ impl Session {
                 let loss = self.tasks.validate(loaded(&mut self.engine)?);
                 loss.into_iter().for_each(|loss| self.reporter.send(Report::UntrainedLoss(loss)));
             }
-            task::Kind::Sample(prompt) => self.tasks.draw(loaded(&mut self.engine)?, prompt),
+            task::Kind::Sample(prompt) => self.tasks.generate_sample(loaded(&mut self.engine)?, prompt),
             task::Kind::Export(_) => self.tasks.export(loaded(&mut self.engine)?)?,
             task::Kind::Checkpoint(_) => self.tasks.checkpoint(loaded(&mut self.engine)?)?,
         }
@@ -214,7 +215,7 @@ impl Session {
             Report::TaskDone(TaskDone { id: task.id, encoding: encoding.map(Into::into) }),
             encoding,
         );
-        self.rest(started);
+        self.throttle(started);
         Ok(())
     }
 
@@ -236,7 +237,7 @@ impl Session {
         }
         let Some(generation) = manifest.class_image(position) else {
             self.engine = None;
-            let mut upcoming = self.orders.upcoming_encodes();
+            let mut upcoming = self.commands.upcoming_encodes();
             upcoming.retain(|&position| manifest.image(position).is_some_and(|image| image.file.is_some()));
             return self.tasks.encode(position, &upcoming);
         };
@@ -262,24 +263,27 @@ impl Session {
         let state = load.term.map(|term| Stamp::start(Term(term), Step(engine.state.step)));
         let cadence = Cadence::new(&self.job.manifest, load.origin, load.interval);
         self.member = Member::new(state, Step(cadence.last_round()));
-        self.local = cadence.is_local().then(|| Local::new(cadence, &engine.state.parameters.values));
+        self.local = cadence.is_local().then(|| LocalSgd::new(cadence, &engine.state.parameters.values));
         self.reporter.send(Report::Loaded(Empty {}));
         Ok(())
     }
 
     fn compute(&mut self, step: Step, slots: &[Slot]) -> Result<()> {
-        self.exchange.iter_mut().for_each(Exchange::release_total);
+        self.reducer.iter_mut().for_each(Reducer::release_output);
         let (started, work) = (Instant::now(), self.member.work());
         let is_interrupted = || {
-            self.orders.superseded(&mut self.member, |member| member.work() == work).now_or_never().is_some()
+            self.commands
+                .until_superseded(&mut self.member, |member| member.work() == work)
+                .now_or_never()
+                .is_some()
         };
         match loaded(&mut self.engine)?.compute(step, slots, is_interrupted)? {
-            Pass::Done { slots: count, loss } => {
-                self.rest(started);
+            ComputeOutcome::Done { slots: count, loss } => {
+                self.throttle(started);
                 self.member.computed(&slots[..count], loss, started.elapsed().as_secs_f64());
             }
-            Pass::Spoilt(remedy) => {
-                self.reporter.send(Report::Warning(remedy));
+            ComputeOutcome::Discarded(warning) => {
+                self.reporter.send(Report::Warning(warning));
                 self.member.cleared();
             }
         }
@@ -287,68 +291,71 @@ impl Session {
     }
 
     /// Leaves the device to its owner for the part of the time that was not lent.
-    fn rest(&self, working_since: Instant) {
+    fn throttle(&self, working_since: Instant) {
         if self.duty < 1.0 {
             waiting(|| std::thread::sleep(working_since.elapsed().mul_f64(1.0 / self.duty - 1.0)));
         }
     }
 
     fn reduce(&mut self, stamp: Stamp, members: Vec<MemberId>) -> Result<()> {
-        let Some(mut exchange) = self.exchange.take_if(|_| members.len() > 1) else {
-            self.reporter.tell_leader(self.member.reduced(None));
+        let Some(mut reducer) = self.reducer.take_if(|_| members.len() > 1) else {
+            self.reporter.send_to_leader(self.member.reduced(None));
             return Ok(());
         };
         let reduced = if self.local.is_some() {
-            self.reduce_locally(stamp, &mut exchange)
+            self.reduce_locally(stamp, &mut reducer)
         } else {
             loaded(&mut self.engine)?.retry_on_oom(|engine| {
-                exchange.prepare(stamp, engine.sum());
+                reducer.prepare(stamp, engine.grad());
                 Ok(())
             })?;
             let work = self.member.work();
-            exchange.reduce(stamp, self.orders.superseded(&mut self.member, |member| member.work() == work))
+            reducer.reduce(
+                stamp,
+                self.commands.until_superseded(&mut self.member, |member| member.work() == work),
+            )
         };
-        self.exchange = Some(exchange);
+        self.reducer = Some(reducer);
         let answer = match reduced? {
             Some(Ok(())) => {
                 let weights = &loaded(&mut self.engine)?.state.parameters.values;
-                let shared = self.local.as_ref().map_or(weights, |local| &local.anchor);
+                let shared = self.local.as_ref().map_or(weights, |local| &local.shared);
                 self.member.reduced(Sketch::is_due(stamp.step).then(|| sketch(shared)).transpose()?)
             }
             Some(Err(error)) => self.member.reduce_failed(error.to_string()),
             None => None,
         };
-        self.reporter.tell_leader(answer);
+        self.reporter.send_to_leader(answer);
         Ok(())
     }
 
     /// A round's total is a sum of gradients or, under `local`, a change of the weights.
-    fn take_total(&mut self, round: Step, total: Total) -> Result<()> {
+    fn apply_reduced(&mut self, round: Step, reduced: ReducedGrad) -> Result<()> {
         let engine = loaded(&mut self.engine)?;
-        let Some(local) = &mut self.local else { return engine.apply(total) };
-        local.apply(&total.values);
+        let Some(local) = &mut self.local else { return engine.apply(reduced) };
+        local.apply(&reduced.values);
         engine.state.step = local.cadence.last_step(round.0);
         Ok(())
     }
 
     fn apply(&mut self, stamp: Stamp, members: &[MemberId]) -> Result<()> {
-        let total = match (&mut self.exchange, &mut self.local) {
-            (Some(exchange), _) if members.len() > 1 => exchange.take_total(),
+        let reduced = match (&mut self.reducer, &mut self.local) {
+            (Some(reducer), _) if members.len() > 1 => reducer.take_output(),
             (_, Some(local)) => {
-                let mut change = local.anchor.empty_like();
-                local.contribute(stamp.step, &mut change);
-                Total::new(change, None)
+                let mut delta = local.shared.empty_like();
+                local.write_delta(stamp.step, &mut delta);
+                ReducedGrad::new(delta, None)
             }
-            _ => loaded(&mut self.engine)?.sum_as_total(),
+            _ => loaded(&mut self.engine)?.grad_as_reduced(),
         };
-        self.feed_total(stamp, &total)?;
-        self.take_total(stamp.step, total)?;
+        self.send_to_followers(stamp, &reduced)?;
+        self.apply_reduced(stamp.step, reduced)?;
         let engine = loaded(&mut self.engine)?;
         self.member.applied();
         let started = Instant::now();
         let rank = members.iter().position(|member| member.0 == self.open.member).unwrap_or_default();
         self.tasks.after_step(engine, rank, members.len())?;
-        self.rest(started);
+        self.throttle(started);
         Ok(())
     }
 }

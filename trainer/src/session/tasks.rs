@@ -15,14 +15,14 @@ use coord_proto::worker::{Checkpoint, report};
 use image::ImageFormat;
 
 use super::codec::ImageCodec;
-use super::port::Reporter;
+use super::pipes::Reporter;
 use crate::engine::TrainEngine;
 use crate::export;
 use crate::job::Job;
 use crate::latents::{Latent, SizeConditioning};
 use crate::tensor_file::Content;
 use crate::text_cache::PromptEncoder;
-use crate::torch::{Backend, attempt};
+use crate::torch::{Backend, catch_panic};
 use crate::watchdog::{timed, waiting};
 
 /// A CPU's memory is planned for its steps, with no more than this to spare beside them.
@@ -56,30 +56,30 @@ impl TaskRunner {
 
     pub fn encode(&mut self, position: usize, upcoming: &[usize]) -> Result<Blob> {
         self.prompt_encoder = None;
-        let wanted = self.job.image(position)?;
-        let views = attempt(|| self.codec.encode_file(position, upcoming))
-            .map_err(|error| self.with_remedy(error, "set `tiled_vae = true` or a lower `resolution`"))
-            .with_context(|| format!("cannot encode {}", wanted.name))?;
+        let record = self.job.image(position)?;
+        let views = catch_panic(|| self.codec.encode_file(position, upcoming))
+            .map_err(|error| self.with_oom_hint(error, "set `tiled_vae = true` or a lower `resolution`"))
+            .with_context(|| format!("cannot encode {}", record.name))?;
         Ok(self.job.blobs.put(&Latent::write_all(&views)?)?)
     }
 
     pub fn encode_prompt(&mut self, prompt: &str) -> Result<Blob> {
         self.codec.unload();
-        let bytes = attempt(|| {
+        let bytes = catch_panic(|| {
             let encoder = match self.prompt_encoder.take() {
                 Some(encoder) => encoder,
                 None => PromptEncoder::load(&self.job, self.backend.device)?,
             };
             self.prompt_encoder.insert(encoder).encode(&self.job, prompt)
         });
-        let bytes = bytes.map_err(|error| self.with_remedy(error, "set `frozen_weights = \"int8\"`"));
+        let bytes = bytes.map_err(|error| self.with_oom_hint(error, "set `frozen_weights = \"int8\"`"));
         Ok(self.job.blobs.put(&bytes.context("cannot encode a prompt")?)?)
     }
 
     /// No memory plan applies to encoding: what would save memory changes the result, so only the job can ask for it.
-    fn with_remedy(&self, error: anyhow::Error, remedy: &str) -> anyhow::Error {
+    fn with_oom_hint(&self, error: anyhow::Error, hint: &str) -> anyhow::Error {
         match self.backend.is_out_of_memory(&error) {
-            true => error.context(format!("memory ran out; free some, or {remedy}")),
+            true => error.context(format!("memory ran out; free some, or {hint}")),
             false => error,
         }
     }
@@ -91,7 +91,7 @@ impl TaskRunner {
     ) -> Result<Blob> {
         self.prompt_encoder = None;
         let latent = engine.retry_on_oom(|engine| {
-            let image = self.codec.draw(engine, generation, Randomness::new(0, "class", 0))?;
+            let image = self.codec.generate(engine, generation, Randomness::new(0, "class", 0))?;
             self.codec.encode(&image, SizeConditioning::whole(generation.size))
         });
         Ok(self.job.blobs.put(&Latent::write_all(&[latent.context("cannot draw a class image")?])?)?)
@@ -121,28 +121,28 @@ impl TaskRunner {
         if job.manifest.sample_schedule().is_due(step) {
             (rank..settings.samples.prompts.len())
                 .step_by(members)
-                .for_each(|prompt| self.draw(engine, prompt as u32));
+                .for_each(|prompt| self.generate_sample(engine, prompt as u32));
         }
         // Last, since resuming from it does not come back to this step.
         if rank == 0 && settings.checkpoint.every.is_due(step, self.last_checkpoint.elapsed()) {
-            self.checkpoint_in_passing(engine)?;
+            self.checkpoint_in_background(engine)?;
         }
         Ok(())
     }
 
-    fn state_of(&self, engine: &mut TrainEngine) -> Result<Content<'static>> {
+    fn checkpoint_content(&self, engine: &mut TrainEngine) -> Result<Content<'static>> {
         engine.retry_on_oom(|engine| engine.state.checkpoint(&self.job.id))
     }
 
     pub fn snapshot(&self, engine: &mut TrainEngine) -> Result<Vec<u8>> {
-        self.make_room()?;
-        self.state_of(engine)?.to_bytes()
+        self.release_host_cache()?;
+        self.checkpoint_content(engine)?.to_bytes()
     }
 
     /// Where memory allows, only a copy is made on the step's path. One that cannot be written is not worth a job.
-    fn checkpoint_in_passing(&mut self, engine: &mut TrainEngine) -> Result<()> {
+    fn checkpoint_in_background(&mut self, engine: &mut TrainEngine) -> Result<()> {
         self.finish_writing();
-        let (content, step) = (self.state_of(engine)?, engine.state.step);
+        let (content, step) = (self.checkpoint_content(engine)?, engine.state.step);
         let (blobs, reporter) = (self.job.blobs.clone(), self.reporter.clone());
         let announce = move |written| match written {
             Ok(state) => announce_checkpoint(&reporter, step, state),
@@ -163,7 +163,7 @@ impl TaskRunner {
     /// The checkpoint that a job stops or ends with.
     pub fn checkpoint(&mut self, engine: &mut TrainEngine) -> Result<()> {
         self.finish_writing();
-        let state = self.put_patiently(&self.state_of(engine)?)?;
+        let state = self.put_retrying_on_full_disk(&self.checkpoint_content(engine)?)?;
         announce_checkpoint(&self.reporter, engine.state.step, state);
         Ok(())
     }
@@ -183,7 +183,7 @@ impl TaskRunner {
 
     pub fn export(&mut self, engine: &mut TrainEngine) -> Result<()> {
         let (loss, step) = (self.validate(engine), engine.state.step);
-        self.make_room()?;
+        self.release_host_cache()?;
         engine.retry_on_oom(|engine| self.publish_model(engine, step, loss))
     }
 
@@ -192,7 +192,7 @@ impl TaskRunner {
             let validation_loss = loss.filter(|_| path == self.job.manifest.model_path(step));
             self.publish(
                 ResultFile { path, blob: None, step, validation_loss },
-                self.put_patiently(&content)?,
+                self.put_retrying_on_full_disk(&content)?,
             );
         }
         Ok(())
@@ -200,20 +200,20 @@ impl TaskRunner {
 
     /// A prompt starts from the same noise at every step, so that its images can be compared. A
     /// sample that fails is not worth a job.
-    pub fn draw(&mut self, engine: &mut TrainEngine, prompt: u32) {
+    pub fn generate_sample(&mut self, engine: &mut TrainEngine, prompt: u32) {
         let (job, step) = (self.job.clone(), engine.state.step);
-        let drawn = engine.retry_on_oom(|engine| {
+        let generated = engine.retry_on_oom(|engine| {
             let generation =
                 job.manifest.samples().nth(prompt as usize).context("the job has no such prompt")?;
             let randomness = Randomness::new(job.manifest.settings.train.seed, "sample", prompt.into());
             let kind = ("sample", generation.size, engine.memory_plan());
             let mut png = Cursor::new(Vec::new());
-            timed(kind, || self.codec.draw(engine, &generation, randomness))?
+            timed(kind, || self.codec.generate(engine, &generation, randomness))?
                 .write_to(&mut png, ImageFormat::Png)?;
             Ok(job.blobs.put(png.get_ref())?)
         });
         let path = job.manifest.sample_path(step, prompt);
-        match drawn {
+        match generated {
             Ok(blob) => self.publish(ResultFile { path, step, ..Default::default() }, blob),
             Err(error) => self.warn(format!("{path} could not be drawn: {error:#}")),
         }
@@ -225,12 +225,12 @@ impl TaskRunner {
     }
 
     /// A file is put together outside a CPU's pool of tensors, and would come on top of its idle blocks.
-    fn make_room(&self) -> Result<()> {
+    fn release_host_cache(&self) -> Result<()> {
         if self.backend.is_gpu() { Ok(()) } else { self.backend.release_cache() }
     }
 
     /// Waits for room on a full disk, since giving up would lose the work.
-    fn put_patiently(&self, content: &Content) -> Result<Blob> {
+    fn put_retrying_on_full_disk(&self, content: &Content) -> Result<Blob> {
         let mut has_warned = false;
         loop {
             match self.put(content) {

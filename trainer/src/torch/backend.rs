@@ -2,7 +2,7 @@ use anyhow::{Context, Result, bail, ensure};
 use coord_proto::v1::Vendor;
 use tch::{Device, Kind, Tensor};
 
-use super::{attempt, failure, host_pool, process, shim};
+use super::{catch_panic, failure, host_pool, process, shim};
 
 /// More than cuBLAS, cuDNN or MIOpen take for a handle and its kernels.
 const NEARLY_FULL_BYTES: u64 = 512 << 20;
@@ -34,7 +34,7 @@ impl Backend {
         })?);
         ensure!(tch::utils::has_cudart() || vendor == Vendor::Amd, "{library} did not register itself");
         // ROCm's devices are called CUDA too.
-        let count = attempt(|| Ok(tch::Cuda::device_count()))?;
+        let count = catch_panic(|| Ok(tch::Cuda::device_count()))?;
         ensure!(
             count > 0,
             "{library} loaded, but it finds no {} card; check that the driver is installed and that this \
@@ -74,7 +74,7 @@ impl Backend {
     pub fn is_out_of_memory(self, error: &anyhow::Error) -> bool {
         // Either libtorch's allocator has refused a workspace, or the driver has little left for a library.
         let is_full = || {
-            shim::gpu_memory().is_ok_and(|memory| memory.refusals > 0)
+            shim::gpu_memory().is_ok_and(|memory| memory.failed_allocations > 0)
                 || self.gpu_memory().is_ok_and(|(free, _)| free < NEARLY_FULL_BYTES)
         };
         failure::is_out_of_memory(error, || self.is_gpu() && is_full())

@@ -8,7 +8,7 @@ use std::panic::{self, AssertUnwindSafe};
 use anyhow::{Result, anyhow};
 
 thread_local! {
-    static ATTEMPTS: Cell<u32> = const { Cell::new(0) };
+    static CATCH_DEPTH: Cell<u32> = const { Cell::new(0) };
     /// The file and line of this thread's latest panic, which its payload does not carry.
     static LOCATION: Cell<Option<String>> = const { Cell::new(None) };
 }
@@ -18,22 +18,22 @@ thread_local! {
 #[error("this is a bug in coord, not a fault of the device; please report it: {0}")]
 pub struct Bug(String);
 
-/// Keeps the panics that [`attempt`] turns into errors off the terminal.
+/// Keeps the panics that [`catch_panic`] turns into errors off the terminal.
 pub fn silence_panics() {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
         LOCATION.set(panic.location().map(ToString::to_string));
-        if ATTEMPTS.get() == 0 {
+        if CATCH_DEPTH.get() == 0 {
             report(panic);
         }
     }));
 }
 
 /// Runs tensor code. A panic becomes an error: libtorch's own message, or else a [`Bug`].
-pub fn attempt<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    ATTEMPTS.set(ATTEMPTS.get() + 1);
+pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    CATCH_DEPTH.set(CATCH_DEPTH.get() + 1);
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
-    ATTEMPTS.set(ATTEMPTS.get() - 1);
+    CATCH_DEPTH.set(CATCH_DEPTH.get() - 1);
     outcome.unwrap_or_else(|panic| Err(as_error(&*panic)))
 }
 
@@ -50,8 +50,8 @@ fn as_error(panic: &(dyn Any + Send)) -> anyhow::Error {
 }
 
 /// Whether the error means that memory ran out. GPU libraries report a failed allocation of their own in words
-/// that they also use for other faults, so those count only if `is_card_full`.
-pub(super) fn is_out_of_memory(error: &anyhow::Error, is_card_full: impl FnOnce() -> bool) -> bool {
+/// that they also use for other faults, so those count only if `is_gpu_full`.
+pub(super) fn is_out_of_memory(error: &anyhow::Error, is_gpu_full: impl FnOnce() -> bool) -> bool {
     // The allocators' words, then those of cuBLAS, cuDNN, MIOpen and oneDNN for their own workspaces.
     const CERTAIN: [&str; 6] = [
         "out of memory",
@@ -72,7 +72,7 @@ pub(super) fn is_out_of_memory(error: &anyhow::Error, is_card_full: impl FnOnce(
     ];
     let text = format!("{error:#}").to_lowercase();
     let mentions = |signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
-    mentions(&CERTAIN) || mentions(&POSSIBLE) && is_card_full()
+    mentions(&CERTAIN) || mentions(&POSSIBLE) && is_gpu_full()
 }
 
 #[cfg(test)]
@@ -82,15 +82,15 @@ mod tests {
     #[test]
     fn only_a_panic_from_libtorch_is_not_a_bug() {
         let [two, three] = [2, 3].map(|length| tch::Tensor::ones([length], tch::kind::FLOAT_CPU));
-        let error = attempt(|| Ok(&two + &three)).unwrap_err();
+        let error = catch_panic(|| Ok(&two + &three)).unwrap_err();
         assert!(!error.is::<Bug>() && error.to_string().starts_with("The size of tensor a (2)"), "{error}");
 
-        let error = attempt(|| Ok(two.size()[1])).unwrap_err().context("cannot take a step");
+        let error = catch_panic(|| Ok(two.size()[1])).unwrap_err().context("cannot take a step");
         assert!(error.is::<Bug>() && format!("{error:#}").contains("index out of bounds"), "{error:#}");
     }
 
     #[test]
-    fn a_librarys_vague_error_means_memory_only_on_a_full_card() {
+    fn an_ambiguous_library_error_means_out_of_memory_only_on_a_full_gpu() {
         let verdicts =
             |text: &str| [true, false].map(|is_full| is_out_of_memory(&anyhow!("{text}"), || is_full));
         assert_eq!(verdicts("HIP out of memory. Tried to allocate 20.00 MiB"), [true, true]);

@@ -36,18 +36,18 @@ pub(super) fn pool() -> MutexGuard<'static, Pool> {
 }
 
 pub(super) fn install() -> Result<(), TchError> {
-    extern "C" fn take(bytes: usize) -> *mut c_void {
-        pool().take(bytes).unwrap_or(std::ptr::null_mut())
+    extern "C" fn allocate(bytes: usize) -> *mut c_void {
+        pool().allocate(bytes).unwrap_or(std::ptr::null_mut())
     }
-    extern "C" fn give_back(data: *mut c_void) -> bool {
-        data.addr().is_multiple_of(PAGE_BYTES) && pool().give_back(data.addr())
+    extern "C" fn deallocate(data: *mut c_void) -> bool {
+        data.addr().is_multiple_of(PAGE_BYTES) && pool().deallocate(data.addr())
     }
     // SAFETY: a block is page-aligned, and stays mapped in `used` until it is given back.
-    unsafe { shim::use_host_pool(THRESHOLD_BYTES, take, give_back) }
+    unsafe { shim::use_host_pool(THRESHOLD_BYTES, allocate, deallocate) }
 }
 
 impl Pool {
-    fn take(&mut self, bytes: usize) -> Option<*mut c_void> {
+    fn allocate(&mut self, bytes: usize) -> Option<*mut c_void> {
         let length = bytes.checked_next_multiple_of(PAGE_BYTES)?;
         let mut block = match self.idle.iter().rposition(|block| block.len() == length) {
             Some(position) => {
@@ -78,7 +78,7 @@ impl Pool {
         Some(block)
     }
 
-    fn give_back(&mut self, address: usize) -> bool {
+    fn deallocate(&mut self, address: usize) -> bool {
         let Some(block) = self.used.remove(&address) else { return false };
         self.used_bytes -= block.len() as u64;
         self.idle_bytes += block.len() as u64;
@@ -104,19 +104,19 @@ mod tests {
     #[test]
     fn blocks_are_reused_but_do_not_pile_up() {
         let mut pool = Pool::default();
-        let first = pool.take(100 * MIB).unwrap();
-        assert!(pool.give_back(first.addr()) && !pool.give_back(first.addr()));
-        assert_eq!(pool.take(100 * MIB), Some(first));
-        pool.give_back(first.addr());
+        let first = pool.allocate(100 * MIB).unwrap();
+        assert!(pool.deallocate(first.addr()) && !pool.deallocate(first.addr()));
+        assert_eq!(pool.allocate(100 * MIB), Some(first));
+        pool.deallocate(first.addr());
 
-        pool.take(90 * MIB).unwrap();
+        pool.allocate(90 * MIB).unwrap();
         assert_eq!((pool.idle_bytes, pool.peak_used_bytes), (0, 100 * MIB as u64));
     }
 
     #[test]
     fn the_limit_refuses_what_would_pass_it() {
         let mut pool = Pool { limit: Some(1 << 40), ..Default::default() };
-        assert!(pool.take(1 << 40).is_none());
-        assert!(pool.take(MIB).is_some());
+        assert!(pool.allocate(1 << 40).is_none());
+        assert!(pool.allocate(MIB).is_some());
     }
 }

@@ -7,14 +7,16 @@ mod host_bytes;
 mod host_pool;
 mod operators;
 pub mod process;
-mod reducible;
+mod reduce_buffers;
 mod shim;
 mod transfer;
 
 pub use backend::{AttentionKernels, Backend};
-pub use failure::{Bug, attempt, silence_panics};
+pub use failure::{Bug, catch_panic, silence_panics};
 pub use host_bytes::{host_floats, with_host_bytes, with_host_floats};
-pub use operators::{AdamWSettings, Factors, chunked_attention, decay_and_subtract, fused_adamw, project};
-pub use reducible::Reducible;
+pub use operators::{
+    AdamWSettings, LoraFactors, chunked_attention, decay_and_subtract, fused_adamw, lora_linear,
+};
+pub use reduce_buffers::ReduceBuffers;
 pub use shim::{backward_from, set_gradient};
 pub use transfer::{download, host_buffer, upload};

@@ -70,9 +70,9 @@ void multiply_into(const at::Tensor &to, double keep, double scale, const at::Te
 
 // A frozen linear layer with its adapters. The factors are no inputs of the graph: the backward pass
 // adds their gradients straight to the flat sum.
-struct Projection final : torch::autograd::Node {
+struct LoraLinear final : torch::autograd::Node {
   torch::autograd::SavedVariable saved_rows;
-  at::Tensor weight, down, up, down_sum, up_sum, mask, narrow;
+  at::Tensor weight, down, up, down_grad, up_grad, mask, hidden;
   double scale;
 
   // Columns that lie side by side, as a batch with one matrix for each adapter.
@@ -86,34 +86,34 @@ struct Projection final : torch::autograd::Node {
     at::AutoDispatchBelowADInplaceOrView no_graph;
     up = up.to(rows.scalar_type());
     down = down.to(rows.scalar_type()).flatten(0, -2);
-    narrow = rows.mm(down.t());
-    if (mask.defined()) narrow.mul_(mask);
+    hidden = rows.mm(down.t());
+    if (mask.defined()) hidden.mul_(mask);
     auto output = bias ? bias->addmm(rows, weight.t()) : rows.mm(weight.t());
-    multiply_into(by_adapter(output), 1, scale, by_adapter(narrow), up.transpose(-1, -2));
+    multiply_into(by_adapter(output), 1, scale, by_adapter(hidden), up.transpose(-1, -2));
     return output;
   }
 
-  static void accumulate(const at::Tensor &sum, double scale, const at::Tensor &a, const at::Tensor &b) {
-    if (sum.scalar_type() == a.scalar_type() && sum.dim() == a.dim()) return multiply_into(sum, 1, scale, a, b);
-    sum.add_((a.dim() == 2 ? a.mm(b) : a.bmm(b)).view(sum.sizes()), scale);
+  static void accumulate(const at::Tensor &grad, double scale, const at::Tensor &a, const at::Tensor &b) {
+    if (grad.scalar_type() == a.scalar_type() && grad.dim() == a.dim()) return multiply_into(grad, 1, scale, a, b);
+    grad.add_((a.dim() == 2 ? a.mm(b) : a.bmm(b)).view(grad.sizes()), scale);
   }
 
   torch::autograd::variable_list apply(torch::autograd::variable_list &&gradients) override {
     if (!gradients[0].defined()) return {at::Tensor()};
     const auto rows = saved_rows.unpack();
     at::AutoDispatchBelowADInplaceOrView no_graph;
-    const auto d_outputs = by_adapter(gradients[0]), d_narrow = at::empty_like(narrow);
-    multiply_into(by_adapter(d_narrow), 0, scale, d_outputs, up);
-    if (mask.defined()) d_narrow.mul_(mask);
-    accumulate(up_sum, scale, d_outputs.transpose(-1, -2), by_adapter(narrow));
-    accumulate(down_sum, 1, d_narrow.t(), rows);
+    const auto d_outputs = by_adapter(gradients[0]), d_hidden = at::empty_like(hidden);
+    multiply_into(by_adapter(d_hidden), 0, scale, d_outputs, up);
+    if (mask.defined()) d_hidden.mul_(mask);
+    accumulate(up_grad, scale, d_outputs.transpose(-1, -2), by_adapter(hidden));
+    accumulate(down_grad, 1, d_hidden.t(), rows);
     if (!task_should_compute_output(0)) return {at::Tensor()};
-    return {gradients[0].mm(weight).addmm_(d_narrow, down)};
+    return {gradients[0].mm(weight).addmm_(d_hidden, down)};
   }
 
   void release_variables() override {
     saved_rows.reset_data();
-    for (auto *held : {&weight, &down, &up, &mask, &narrow}) held->reset();
+    for (auto *held : {&weight, &down, &up, &mask, &hidden}) held->reset();
   }
 };
 
@@ -126,25 +126,25 @@ char *coord_chunked_attention(const at::Tensor *const inputs[3], int64_t chunk, 
       [&] { *output = new at::Tensor(ChunkedAttention::apply(*inputs[0], *inputs[1], *inputs[2], chunk)); });
 }
 
-struct Projected {
-  const at::Tensor *rows, *weight, *bias, *down, *up, *down_sum, *up_sum, *mask;
+struct LoraLinearArgs {
+  const at::Tensor *rows, *weight, *bias, *down, *up, *down_grad, *up_grad, *mask;
 };
 
-char *coord_project(const Projected *given, double scale, at::Tensor **output) {
+char *coord_lora_linear(const LoraLinearArgs *args, double scale, at::Tensor **output) {
   return guarded([&] {
-    const std::shared_ptr<Projection> node(new Projection(), torch::autograd::deleteNode);
-    node->weight = *given->weight;
-    node->down = *given->down;
-    node->up = *given->up;
+    const std::shared_ptr<LoraLinear> node(new LoraLinear(), torch::autograd::deleteNode);
+    node->weight = *args->weight;
+    node->down = *args->down;
+    node->up = *args->up;
     // Adjacent `down` factors are one matrix, so their gradients take one product.
-    node->down_sum = given->down_sum->is_contiguous() ? given->down_sum->flatten(0, -2) : *given->down_sum;
-    node->up_sum = *given->up_sum;
+    node->down_grad = args->down_grad->is_contiguous() ? args->down_grad->flatten(0, -2) : *args->down_grad;
+    node->up_grad = *args->up_grad;
     node->scale = scale;
-    if (given->mask) node->mask = *given->mask;
-    auto projected = node->forward(*given->rows, given->bias);
+    if (args->mask) node->mask = *args->mask;
+    auto projected = node->forward(*args->rows, args->bias);
     if (at::GradMode::is_enabled()) {
-      node->saved_rows = torch::autograd::SavedVariable(*given->rows, false);
-      node->set_next_edges(torch::autograd::collect_next_edges(*given->rows));
+      node->saved_rows = torch::autograd::SavedVariable(*args->rows, false);
+      node->set_next_edges(torch::autograd::collect_next_edges(*args->rows));
       torch::autograd::set_history(projected, node);
     }
     *output = new at::Tensor(std::move(projected));
@@ -153,8 +153,8 @@ char *coord_project(const Projected *given, double scale, at::Tensor **output) {
 
 char *coord_upload(const at::Tensor *tensor, at::Tensor **output) {
   return guarded([&] {
-    const auto there = tensor->options().device(at::Device(at::kCUDA, 0));
-    *output = new at::Tensor(tensor->contiguous().pin_memory().to(there, /*non_blocking=*/true));
+    const auto options = tensor->options().device(at::Device(at::kCUDA, 0));
+    *output = new at::Tensor(tensor->contiguous().pin_memory().to(options, /*non_blocking=*/true));
   });
 }
 
@@ -162,11 +162,11 @@ char *coord_pinned_empty(const at::Tensor *like, int64_t length, at::Tensor **ou
   return guarded([&] { *output = new at::Tensor(at::empty({length}, like->options().pinned_memory(true))); });
 }
 
-char *coord_decay_and_subtract(const at::Tensor *const *given, double keep, const at::Tensor *changes, double scale) {
+char *coord_decay_and_subtract(const at::Tensor *const *args, double keep, const at::Tensor *changes, double scale) {
   return guarded([&] {
     const auto rows = changes->unbind();
     std::vector<at::Tensor> tensors;
-    for (size_t at = 0; at < rows.size(); at++) tensors.push_back(*given[at]);
+    for (size_t at = 0; at < rows.size(); at++) tensors.push_back(*args[at]);
     if (keep != 1) at::_foreach_mul_(tensors, keep);
     at::_foreach_add_(tensors, rows, -scale);
   });

@@ -1,5 +1,5 @@
 //! The Rust side of operators.cpp. Like tch's own operations these fail by panicking, which
-//! [`attempt`](super::attempt) catches.
+//! [`catch_panic`](super::catch_panic) catches.
 
 use std::ffi::c_char;
 use std::ptr;
@@ -9,22 +9,31 @@ use torch_sys::C_tensor;
 
 use super::shim::outcome;
 
-type Given = *const C_tensor;
+type TensorPtr = *const C_tensor;
 
 unsafe extern "C" {
-    fn coord_chunked_attention(inputs: &[Given; 3], chunk: i64, output: &mut *mut C_tensor) -> *mut c_char;
-    fn coord_project(inputs: &[Given; 8], scale: f64, output: &mut *mut C_tensor) -> *mut c_char;
-    fn coord_upload(tensor: Given, output: &mut *mut C_tensor) -> *mut c_char;
-    fn coord_pinned_empty(like: Given, length: i64, output: &mut *mut C_tensor) -> *mut c_char;
-    fn coord_decay_and_subtract(tensors: *const Given, keep: f64, changes: Given, scale: f64) -> *mut c_char;
-    fn coord_adamw(tensors: &[Given; 5], settings: &AdamWSettings) -> *mut c_char;
+    fn coord_chunked_attention(
+        inputs: &[TensorPtr; 3],
+        chunk: i64,
+        output: &mut *mut C_tensor,
+    ) -> *mut c_char;
+    fn coord_lora_linear(inputs: &[TensorPtr; 8], scale: f64, output: &mut *mut C_tensor) -> *mut c_char;
+    fn coord_upload(tensor: TensorPtr, output: &mut *mut C_tensor) -> *mut c_char;
+    fn coord_pinned_empty(like: TensorPtr, length: i64, output: &mut *mut C_tensor) -> *mut c_char;
+    fn coord_decay_and_subtract(
+        tensors: *const TensorPtr,
+        keep: f64,
+        changes: TensorPtr,
+        scale: f64,
+    ) -> *mut c_char;
+    fn coord_adamw(tensors: &[TensorPtr; 5], settings: &AdamWSettings) -> *mut c_char;
 }
 
 fn check(error: *mut c_char) {
     outcome(error).unwrap_or_else(|error| panic!("{error:?}"))
 }
 
-fn made_by(call: impl FnOnce(&mut *mut C_tensor) -> *mut c_char) -> Tensor {
+fn owned_tensor(call: impl FnOnce(&mut *mut C_tensor) -> *mut c_char) -> Tensor {
     let mut output = ptr::null_mut();
     check(call(&mut output));
     // SAFETY: each function above that succeeds leaves a new `at::Tensor`, which we own.
@@ -35,43 +44,43 @@ fn made_by(call: impl FnOnce(&mut *mut C_tensor) -> *mut c_char) -> Tensor {
 pub fn chunked_attention(inputs: &[Tensor; 3], chunk: i64) -> Tensor {
     let inputs = inputs.each_ref().map(Tensor::as_ptr);
     // SAFETY: the tensors are live for the call.
-    made_by(|output| unsafe { coord_chunked_attention(&inputs, chunk.max(1), output) })
+    owned_tensor(|output| unsafe { coord_chunked_attention(&inputs, chunk.max(1), output) })
 }
 
 /// The factors of one adapter, or of several along a first side, and where their gradients add up.
-pub struct Factors {
+pub struct LoraFactors {
     pub down: Tensor,
     pub up: Tensor,
-    pub down_sum: Tensor,
-    pub up_sum: Tensor,
+    pub down_grad: Tensor,
+    pub up_grad: Tensor,
     pub scale: f64,
 }
 
 /// A frozen linear layer and its adapter, with one node in the backward pass. The outputs of several
 /// adapters lie side by side, and so do their ranks in `mask`, which multiplies what passes between the factors.
-pub fn project(
+pub fn lora_linear(
     rows: &Tensor,
     (weight, bias): (&Tensor, Option<&Tensor>),
-    factors: &Factors,
+    factors: &LoraFactors,
     mask: Option<&Tensor>,
 ) -> Tensor {
-    let Factors { down, up, down_sum, up_sum, scale } = factors;
-    let inputs = [Some(rows), Some(weight), bias, Some(down), Some(up), Some(down_sum), Some(up_sum), mask]
+    let LoraFactors { down, up, down_grad, up_grad, scale } = factors;
+    let inputs = [Some(rows), Some(weight), bias, Some(down), Some(up), Some(down_grad), Some(up_grad), mask]
         .map(|tensor| tensor.map_or(ptr::null(), Tensor::as_ptr));
     // SAFETY: the tensors are live for the call, and only those two that may be null are.
-    made_by(|output| unsafe { coord_project(&inputs, *scale, output) })
+    owned_tensor(|output| unsafe { coord_lora_linear(&inputs, *scale, output) })
 }
 
 /// Queues a copy to the card, through pinned memory.
 pub(super) fn upload_pinned(tensor: &Tensor) -> Tensor {
     // SAFETY: the tensor is live for the call.
-    made_by(|output| unsafe { coord_upload(tensor.as_ptr(), output) })
+    owned_tensor(|output| unsafe { coord_upload(tensor.as_ptr(), output) })
 }
 
 /// With the element type of `like`.
 pub(super) fn pinned_empty(like: &Tensor, length: i64) -> Tensor {
     // SAFETY: the tensor is live for the call.
-    made_by(|output| unsafe { coord_pinned_empty(like.as_ptr(), length, output) })
+    owned_tensor(|output| unsafe { coord_pinned_empty(like.as_ptr(), length, output) })
 }
 
 /// `tensor = keep * tensor - scale * change` for each tensor and its row of `changes`. A card does many in one kernel.
@@ -104,7 +113,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_projection_has_the_values_and_gradients_of_its_formula() {
+    fn lora_linear_matches_its_formula_in_values_and_gradients() {
         tch::manual_seed(1);
         let cases = [(Kind::Float, 1e-5), (Kind::Half, 3e-3), (Kind::BFloat16, 2e-2)];
         for ((kind, bound), adapters) in cases.into_iter().flat_map(|case| [(case, 1), (case, 3)]) {
@@ -119,20 +128,20 @@ mod tests {
             (&expected * &probe).sum(None).backward();
 
             let [own_down, own_up] = [&down, &up].map(|factor| factor.detach().squeeze_dim(0));
-            let (down_sum, up_sum) = (own_down.ones_like(), own_up.ones_like());
-            let factors = Factors { down: own_down, up: own_up, down_sum, up_sum, scale: 0.5 };
+            let (down_grad, up_grad) = (own_down.ones_like(), own_up.ones_like());
+            let factors = LoraFactors { down: own_down, up: own_up, down_grad, up_grad, scale: 0.5 };
             let own_rows = rows.detach().set_requires_grad(true);
             let [input, weight, bias, mask] =
                 [&own_rows, &weight, &bias, &mask].map(|tensor| tensor.to_kind(kind));
             let projected =
-                project(&input, (&weight, Some(&bias)), &factors, Some(&mask)).to_kind(Kind::Float);
+                lora_linear(&input, (&weight, Some(&bias)), &factors, Some(&mask)).to_kind(Kind::Float);
             (&projected * &probe).sum(None).backward();
 
             let pairs = [
                 (projected, expected),
                 (own_rows.grad(), rows.grad()),
-                (factors.down_sum - 1.0, down.grad()),
-                (factors.up_sum - 1.0, up.grad()),
+                (factors.down_grad - 1.0, down.grad()),
+                (factors.up_grad - 1.0, up.grad()),
             ];
             for (at, (ours, theirs)) in pairs.into_iter().enumerate() {
                 let error = ((ours - &theirs).norm() / theirs.norm()).double_value(&[]);

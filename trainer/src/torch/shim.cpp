@@ -15,15 +15,15 @@ namespace {
 // Sends large host allocations to the pool on the Rust side.
 struct PooledAllocator final : c10::Allocator {
   static inline size_t threshold;
-  static inline void *(*take)(size_t);
-  static inline bool (*give_back)(void *);
+  static inline void *(*pool_allocate)(size_t);
+  static inline bool (*pool_deallocate)(void *);
 
   static void release(void *data) {
-    if (!give_back(data)) c10::free_cpu(data);
+    if (!pool_deallocate(data)) c10::free_cpu(data);
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    void *data = bytes < threshold ? c10::alloc_cpu(bytes) : take(bytes);
+    void *data = bytes < threshold ? c10::alloc_cpu(bytes) : pool_allocate(bytes);
     TORCH_CHECK_WITH(OutOfMemoryError, data || bytes == 0, "out of memory: ", bytes, " more bytes were needed");
     return {data, data, &release, c10::Device(c10::DeviceType::CPU)};
   }
@@ -38,14 +38,14 @@ struct PooledAllocator final : c10::Allocator {
 extern "C" {
 
 struct GpuMemory {
-  uint64_t allocated, peak_allocated, peak_reserved, refusals;
+  uint64_t allocated, peak_allocated, peak_reserved, failed_allocations;
 };
 
-char *coord_use_host_pool(size_t threshold, void *(*take)(size_t), bool (*give_back)(void *)) {
+char *coord_use_host_pool(size_t threshold, void *(*pool_allocate)(size_t), bool (*pool_deallocate)(void *)) {
   return guarded([&] {
     PooledAllocator::threshold = threshold;
-    PooledAllocator::take = take;
-    PooledAllocator::give_back = give_back;
+    PooledAllocator::pool_allocate = pool_allocate;
+    PooledAllocator::pool_deallocate = pool_deallocate;
     c10::SetCPUAllocator(new PooledAllocator(), 1);
   });
 }

@@ -12,11 +12,11 @@ pub struct GpuMemory {
     pub peak_allocated: u64,
     pub peak_reserved: u64,
     /// Allocations that have failed since the cache was last emptied.
-    pub refusals: u64,
+    pub failed_allocations: u64,
 }
 
-pub type Take = extern "C" fn(usize) -> *mut c_void;
-pub type GiveBack = extern "C" fn(*mut c_void) -> bool;
+pub type Allocate = extern "C" fn(usize) -> *mut c_void;
+pub type Deallocate = extern "C" fn(*mut c_void) -> bool;
 
 unsafe extern "C" {
     safe fn coord_forbid_tf32() -> *mut c_char;
@@ -26,7 +26,7 @@ unsafe extern "C" {
     safe fn coord_gpu_free_and_total(bytes: &mut [u64; 2]) -> *mut c_char;
     safe fn coord_gpu_is_idle(is_idle: &mut bool) -> *mut c_char;
     safe fn coord_gpu_empty_cache(reset_peak: bool) -> *mut c_char;
-    fn coord_use_host_pool(threshold: usize, take: Take, give_back: GiveBack) -> *mut c_char;
+    fn coord_use_host_pool(threshold: usize, allocate: Allocate, deallocate: Deallocate) -> *mut c_char;
     fn coord_backward(output: *const C_tensor, gradient: *const C_tensor) -> *mut c_char;
     fn coord_set_gradient(leaf: *const C_tensor, gradient: *const C_tensor) -> *mut c_char;
 }
@@ -79,11 +79,15 @@ pub fn gpu_empty_cache(reset_peak: bool) -> Result<(), TchError> {
 }
 
 /// # Safety
-/// `take` must return null or that many bytes, 64-aligned and valid until `give_back` sees them, and
-/// `give_back` must return true for exactly those.
-pub unsafe fn use_host_pool(threshold: usize, take: Take, give_back: GiveBack) -> Result<(), TchError> {
+/// `allocate` must return null or that many bytes, 64-aligned and valid until `deallocate` sees them, and
+/// `deallocate` must return true for exactly those.
+pub unsafe fn use_host_pool(
+    threshold: usize,
+    allocate: Allocate,
+    deallocate: Deallocate,
+) -> Result<(), TchError> {
     // SAFETY: the caller's promise is the shim's requirement.
-    outcome(unsafe { coord_use_host_pool(threshold, take, give_back) })
+    outcome(unsafe { coord_use_host_pool(threshold, allocate, deallocate) })
 }
 
 /// Makes backward passes add the leaf's gradient into `gradient`, in place.

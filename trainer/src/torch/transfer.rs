@@ -3,7 +3,7 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::attempt;
+use super::catch_panic;
 use super::operators::{pinned_empty, upload_pinned};
 
 /// libtorch rounds a pinned buffer up to a power of two, and the system cannot swap it out.
@@ -28,6 +28,6 @@ pub fn download(tensors: &[Tensor]) -> Vec<Tensor> {
 pub fn host_buffer(length: i64, kind: Kind, device: Device) -> Tensor {
     let pins = device.is_cuda() && length * kind.elt_size_in_bytes() as i64 <= MAX_PINNED_BYTES;
     let like = Tensor::empty(0, (kind, Device::Cpu));
-    let pinned = pins.then(|| attempt(|| Ok(pinned_empty(&like, length))).ok()).flatten();
+    let pinned = pins.then(|| catch_panic(|| Ok(pinned_empty(&like, length))).ok()).flatten();
     pinned.unwrap_or_else(|| Tensor::empty(length, (kind, Device::Cpu)))
 }

@@ -19,13 +19,13 @@ pub fn sketch(values: &Tensor) -> Result<Sketch> {
 /// Computes the first slot of the next step. The sum must be zero, and is so again afterwards.
 pub fn reference(engine: &mut TrainEngine) -> Result<ReferenceGradient> {
     let loss = engine.compute_all(Step(engine.state.step).next(), &[Slot(0)])?;
-    let gradient = Some(sketch(&engine.sum())?.into());
+    let gradient = Some(sketch(&engine.grad())?.into());
     engine.clear();
     Ok(ReferenceGradient { loss, gradient, in_fp32: engine.precision() == Kind::Float })
 }
 
 /// What is wrong with `own`, if rounding cannot explain it.
-pub fn discrepancy(theirs: ReferenceGradient, own: ReferenceGradient) -> Option<String> {
+pub fn mismatch(theirs: ReferenceGradient, own: ReferenceGradient) -> Option<String> {
     let allowed = TOLERANCE[usize::from(!(theirs.in_fp32 && own.in_fp32))];
     let loss = (own.loss / theirs.loss - 1.0).abs();
     let [theirs, own] = [theirs, own].map(|reference| Sketch::from(reference.gradient.unwrap_or_default()));

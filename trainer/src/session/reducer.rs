@@ -11,21 +11,21 @@ use coord_step::{Epoch, MemberId, Stamp, Term};
 use tch::{Kind, Tensor};
 use tokio::runtime::Runtime;
 
-use super::port::Reporter;
-use crate::state::{Total, norm};
-use crate::torch::{Reducible, host_buffer, host_floats};
+use super::pipes::Reporter;
+use crate::state::{ReducedGrad, norm};
+use crate::torch::{ReduceBuffers, host_buffer, host_floats};
 use crate::vendor_library;
 use crate::watchdog::waiting;
 
 /// `None` if it was abandoned.
-pub type Reduced = Option<Result<(), CollectiveError>>;
+pub type ReduceOutcome = Option<Result<(), CollectiveError>>;
 
-pub struct Exchange {
+pub struct Reducer {
     pub group: ProcessGroup,
     /// After the ties, so that a library has let go of it when it is dropped.
-    reducible: Option<Reducible>,
+    buffers: Option<ReduceBuffers>,
     /// In host memory, and empty until it is first needed.
-    pub total: Tensor,
+    pub output: Tensor,
     /// The last total's, if its group has agreed on one. Unlike cards would each sum it in another order.
     norm: Option<f64>,
     pub runtime: Runtime,
@@ -48,7 +48,7 @@ fn epoch(stamp: Stamp) -> (Term, Epoch) {
     (stamp.term, stamp.epoch)
 }
 
-impl Exchange {
+impl Reducer {
     /// `None` for a job that will never have a second worker.
     pub fn open(
         open: &Open,
@@ -74,78 +74,80 @@ impl Exchange {
             failed: None,
             reporter,
         };
-        Ok(Some(Self { group, reducible: None, total: Tensor::new(), norm: None, runtime }))
+        Ok(Some(Self { group, buffers: None, output: Tensor::new(), norm: None, runtime }))
     }
 
-    pub fn prepare_total(&mut self, like: &Tensor) {
-        prepare(&mut self.total, like);
+    pub fn prepare_output(&mut self, like: &Tensor) {
+        prepare(&mut self.output, like);
     }
 
     /// Allocates what [`Self::reduce`] cannot do without.
-    pub fn prepare(&mut self, stamp: Stamp, sum: Tensor) {
-        let Self { group, reducible, .. } = self;
+    pub fn prepare(&mut self, stamp: Stamp, grad: Tensor) {
+        let Self { group, buffers, .. } = self;
         if group.formed.take_if(|(formed, _)| *formed != epoch(stamp)).is_some() || group.formed.is_none() {
-            *reducible = None;
+            *buffers = None;
         }
         let is_grouped = group.route(stamp).is_ok_and(|route| !route.group.is_empty());
-        reducible.get_or_insert_with(|| Reducible::new(sum, is_grouped));
+        buffers.get_or_insert_with(|| ReduceBuffers::new(grad, is_grouped));
     }
 
     /// Works out the total, unless `superseded` ends first. It stays on the card if one NCCL or RCCL group is the
     /// whole job and the card has room for it.
-    pub fn reduce(&mut self, stamp: Stamp, superseded: impl Future<Output = ()>) -> Result<Reduced> {
-        let Self { group, reducible, total, norm: agreed_norm, runtime } = self;
-        let own = reducible.as_mut().context("the exchange was not prepared")?;
-        let reduce = group.through(stamp, async |collective| {
-            if collective.is_one_group() && own.reserve_total() {
-                collective.all_reduce_on_device(own).await?;
+    pub fn reduce(&mut self, stamp: Stamp, superseded: impl Future<Output = ()>) -> Result<ReduceOutcome> {
+        let Self { group, buffers, output, norm: agreed_norm, runtime } = self;
+        let buffers = buffers.as_mut().context("the exchange was not prepared")?;
+        let reduce = group.with_collective(stamp, async |collective| {
+            if collective.is_one_group() && buffers.reserve_output() {
+                collective.all_reduce_on_device(buffers).await?;
             } else {
-                prepare(total, own.values());
-                let values = host_floats(total)
+                prepare(output, buffers.values());
+                let values = host_floats(output)
                     .map_err(|_| CollectiveError::Protocol("its total is no fp32 buffer"))?;
-                collective.all_reduce(stamp.step.0.into(), own, values).await?;
+                collective.all_reduce(stamp.step.0.into(), buffers, values).await?;
             }
-            let of_total =
-                || norm(own.card_total().unwrap_or(total)).map_or(f64::NAN, |norm| norm.double_value(&[]));
+            let output_norm = || {
+                norm(buffers.device_output().unwrap_or(output))
+                    .map_or(f64::NAN, |norm| norm.double_value(&[]))
+            };
             *agreed_norm =
-                if collective.is_one_group() { Some(collective.share(of_total).await?) } else { None };
+                if collective.is_one_group() { Some(collective.share(output_norm).await?) } else { None };
             Ok(())
         });
-        let reduced = wait_unless(runtime, reduce, superseded);
+        let reduced = block_on_unless(runtime, reduce, superseded);
         // The collectives share a stream with the training, and only a new process gets a new one.
         ensure!(
             !group.library.as_ref().is_some_and(|library| library.has_stuck_abort())
-                || matches!(own.is_idle(), Ok(true)),
+                || matches!(buffers.is_idle(), Ok(true)),
             "{} could not abort a reduction, which now blocks the card; set {LIBRARY_VARIABLE}=off if this recurs",
             group.library_name()
         );
         if !matches!(reduced, Some(Ok(()))) {
-            self.release_total();
+            self.release_output();
         }
         Ok(reduced)
     }
 
     /// The result of the last reduction.
-    pub fn take_total(&mut self) -> Total {
-        let on_card = self.reducible.as_mut().and_then(Reducible::take_total);
-        Total::new(on_card.unwrap_or_else(|| self.total.shallow_clone()), self.norm.take())
+    pub fn take_output(&mut self) -> ReducedGrad {
+        let on_device = self.buffers.as_mut().and_then(ReduceBuffers::take_output);
+        ReducedGrad::new(on_device.unwrap_or_else(|| self.output.shallow_clone()), self.norm.take())
     }
 
     /// Gives a total that will not be applied back to the card.
-    pub fn release_total(&mut self) {
-        drop(self.take_total());
+    pub fn release_output(&mut self) {
+        drop(self.take_output());
     }
 }
 
 /// Pinned if `like` is on a card, since every value goes from there and back in each step.
-fn prepare(total: &mut Tensor, like: &Tensor) {
-    if !total.defined() {
-        *total = host_buffer(like.numel() as i64, Kind::Float, like.device()).zero_();
+fn prepare(output: &mut Tensor, like: &Tensor) {
+    if !output.defined() {
+        *output = host_buffer(like.numel() as i64, Kind::Float, like.device()).zero_();
     }
 }
 
 impl ProcessGroup {
-    pub fn introduce(&mut self, peer: &Peer) {
+    pub fn add_peer(&mut self, peer: &Peer) {
         let addresses = peer.addresses.iter().filter_map(|address| address.parse().ok());
         self.mesh.introduce(MemberId(peer.member), addresses.collect());
     }
@@ -154,7 +156,7 @@ impl ProcessGroup {
         if self.vendor == Vendor::Amd { "RCCL" } else { "NCCL" }
     }
 
-    pub fn learn(&mut self, route: Route) {
+    pub fn add_route(&mut self, route: Route) {
         self.routes.push(route);
     }
 
@@ -169,13 +171,13 @@ impl ProcessGroup {
     }
 
     /// Runs a reduction through the collective of the stamp's epoch.
-    pub async fn through(
+    pub async fn with_collective(
         &mut self,
         stamp: Stamp,
         reduce: impl AsyncFnOnce(&mut Collective) -> Result<(), CollectiveError>,
     ) -> Result<(), CollectiveError> {
         let route = self.route(stamp)?;
-        let attempt = async {
+        let run = async {
             // Taken out, so that one which fails or is abandoned half-way is closed.
             let mut collective = match self.formed.take().filter(|(formed, _)| *formed == epoch(stamp)) {
                 Some((_, collective)) => collective,
@@ -183,7 +185,7 @@ impl ProcessGroup {
             };
             reduce(&mut collective).await.map(|()| collective)
         };
-        let outcome = attempt.await;
+        let outcome = run.await;
         if let Err(CollectiveError::Library(cause)) = &outcome {
             self.failed = Some((route.group, Some(cause.to_string())));
         }
@@ -215,7 +217,7 @@ impl ProcessGroup {
 }
 
 /// Waits for something of a peer's, unless `superseded` ends first.
-pub fn wait_unless<T>(
+pub fn block_on_unless<T>(
     runtime: &Runtime,
     work: impl Future<Output = T>,
     superseded: impl Future<Output = ()>,

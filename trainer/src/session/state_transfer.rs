@@ -10,19 +10,19 @@ use tch::{Device, Kind, Tensor};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::exchange::wait_unless;
+use super::reducer::block_on_unless;
 use super::{Session, loaded};
-use crate::audit::{discrepancy, reference};
+use crate::gradient_check::{mismatch, reference};
 use crate::job::DeviceError;
-use crate::local::Local;
-use crate::state::Total;
+use crate::local_sgd::LocalSgd;
+use crate::state::ReducedGrad;
 use crate::torch::with_host_bytes;
 
 /// A donor that is this far ahead of a follower waits for it, as it will have to once that has entered.
 const BACKLOG_BYTES: usize = 256 << 20;
 /// The state is at most this many bytes for each parameter, and its names.
 const STATE_BYTES: (usize, usize) = (16, 32 << 20);
-const ALONE: &str = "a job for one worker cannot have a follower";
+const NO_REDUCER: &str = "a job for one worker cannot have a follower";
 
 #[derive(Default)]
 pub struct Transfers {
@@ -38,7 +38,7 @@ struct Outgoing {
 
 impl Session {
     /// Closes the feeds that the leader has done with.
-    pub(super) fn prune_feeds(&mut self, work: &Work) {
+    pub(super) fn close_finished_transfers(&mut self, work: &Work) {
         self.transfers.outgoing.retain(|outgoing| self.member.is_feeding(outgoing.transfer));
         self.transfers.incoming.take_if(|(transfer, _)| *work != Work::Follow(*transfer));
     }
@@ -51,12 +51,12 @@ impl Session {
             self.tasks.snapshot(engine)?,
         );
 
-        let exchange = self.exchange.as_ref().context(ALONE)?;
-        let room = BACKLOG_BYTES / (4 * engine.state.parameters.sum.numel()).max(1);
-        let (frames, mut queued) = mpsc::channel(room.clamp(2, 4096));
-        let dialling = exchange.group.mesh.feed_to(transfer);
+        let reducer = self.reducer.as_ref().context(NO_REDUCER)?;
+        let capacity = BACKLOG_BYTES / (4 * engine.state.parameters.grad.numel()).max(1);
+        let (frames, mut queued) = mpsc::channel(capacity.clamp(2, 4096));
+        let connecting = reducer.group.mesh.feed_to(transfer);
         let send = async move {
-            let (mut sender, mut next) = (dialling.await?, Some((first.0, Bytes::from(first.1))));
+            let (mut sender, mut next) = (connecting.await?, Some((first.0, Bytes::from(first.1))));
             while let Some((header, body)) = next {
                 sender.send(&header.encode_to_vec(), &body).await?;
                 drop(body);
@@ -64,7 +64,7 @@ impl Session {
             }
             Ok::<_, CollectiveError>(())
         };
-        let sending = exchange.runtime.spawn(async move {
+        let sending = reducer.runtime.spawn(async move {
             if let Err(error) = send.await {
                 reporter
                     .send(ToLeader::TransferBroken { link: transfer.link, reason: error.to_string() }.into());
@@ -79,28 +79,30 @@ impl Session {
         Ok(())
     }
 
-    pub(super) fn feed_total(&mut self, stamp: Stamp, total: &Total) -> Result<()> {
-        let Some(exchange) = self.exchange.as_ref().filter(|_| !self.transfers.outgoing.is_empty()) else {
+    pub(super) fn send_to_followers(&mut self, stamp: Stamp, reduced: &ReducedGrad) -> Result<()> {
+        let Some(reducer) = self.reducer.as_ref().filter(|_| !self.transfers.outgoing.is_empty()) else {
             return Ok(());
         };
-        let body =
-            with_host_bytes(&mut total.values.to_device(Device::Cpu), |bytes| Bytes::copy_from_slice(bytes))?;
+        let body = with_host_bytes(&mut reduced.values.to_device(Device::Cpu), |bytes| {
+            Bytes::copy_from_slice(bytes)
+        })?;
         for Outgoing { transfer, frames, .. } in &self.transfers.outgoing {
             let frame = (
-                TransferHeader { state: Some(stamp.into()), reference: None, norm: total.norm },
+                TransferHeader { state: Some(stamp.into()), reference: None, norm: reduced.norm },
                 body.clone(),
             );
-            let unwanted = self.orders.superseded(&mut self.member, |member| member.is_feeding(*transfer));
+            let cancelled =
+                self.commands.until_superseded(&mut self.member, |member| member.is_feeding(*transfer));
             // A feed that has broken has said so already.
-            wait_unless(&exchange.runtime, frames.send(frame), unwanted);
+            block_on_unless(&reducer.runtime, frames.send(frame), cancelled);
         }
         Ok(())
     }
 
     pub(super) fn follow(&mut self, transfer: Transfer) -> Result<()> {
-        let (exchange, engine) = (self.exchange.as_mut().context(ALONE)?, loaded(&mut self.engine)?);
-        let count = engine.state.parameters.sum.numel();
-        let (open, mesh) = (self.transfers.incoming.take(), &exchange.group.mesh);
+        let (reducer, engine) = (self.reducer.as_mut().context(NO_REDUCER)?, loaded(&mut self.engine)?);
+        let count = engine.state.parameters.grad.numel();
+        let (open, mesh) = (self.transfers.incoming.take(), &reducer.group.mesh);
         let receive = async {
             let mut receiver = match open {
                 Some((_, receiver)) => receiver,
@@ -109,13 +111,14 @@ impl Session {
             let frame = receiver.receive(count * STATE_BYTES.0 + STATE_BYTES.1).await?;
             Ok::<_, CollectiveError>((receiver, frame))
         };
-        let unwanted =
-            self.orders.superseded(&mut self.member, |member| member.work() == Work::Follow(transfer));
-        let (receiver, [header, body]) = match wait_unless(&exchange.runtime, receive, unwanted) {
+        let cancelled = self
+            .commands
+            .until_superseded(&mut self.member, |member| member.work() == Work::Follow(transfer));
+        let (receiver, [header, body]) = match block_on_unless(&reducer.runtime, receive, cancelled) {
             None => return Ok(()),
             Some(Ok(received)) => received,
             Some(Err(error)) => {
-                self.reporter.tell_leader(self.member.follow_failed(error.to_string()));
+                self.reporter.send_to_leader(self.member.follow_failed(error.to_string()));
                 return Ok(());
             }
         };
@@ -127,16 +130,16 @@ impl Session {
             engine.state.restore(std::io::Cursor::new(&body))?;
             drop(body);
             self.local =
-                self.local.take().map(|old| Local::new(old.cadence, &engine.state.parameters.values));
+                self.local.take().map(|old| LocalSgd::new(old.cadence, &engine.state.parameters.values));
             let own = reference(engine)?;
-            if let Some(cause) = discrepancy(theirs, own) {
+            if let Some(cause) = mismatch(theirs, own) {
                 bail!(DeviceError(fault::Kind::Miscomputed, cause));
             }
         } else {
             let values = Tensor::f_from_data_size(&body, &[count as i64], Kind::Float)?;
-            self.take_total(state.step, Total::new(values, header.norm))?;
+            self.apply_reduced(state.step, ReducedGrad::new(values, header.norm))?;
         }
-        self.reporter.tell_leader(self.member.followed(state));
+        self.reporter.send_to_leader(self.member.followed(state));
         Ok(())
     }
 }

@@ -8,13 +8,13 @@ use coord_step::{Slot, Stamp, Step};
 use futures::FutureExt;
 use tokio_util::sync::CancellationToken;
 
-use super::exchange::{Exchange, Reduced, wait_unless};
+use super::reducer::{ReduceOutcome, Reducer, block_on_unless};
 use super::{Session, loaded};
-use crate::local::{Local, Progress};
+use crate::local_sgd::{LocalSgd, Progress};
 use crate::torch::with_host_floats;
 
 impl Session {
-    fn local(&mut self) -> Result<&mut Local> {
+    fn local(&mut self) -> Result<&mut LocalSgd> {
         self.local.as_mut().context("the job has no local steps")
     }
 
@@ -23,7 +23,7 @@ impl Session {
             Some(early) => early,
             None => {
                 let slot = *slots.first().context("there is no slot to compute")?;
-                self.local()?.own.push(slot);
+                self.local()?.applied_slots.push(slot);
                 self.take_step(round, slot)?
             }
         };
@@ -38,53 +38,55 @@ impl Session {
         let Some(step) = cadence.step_at(round.0, slot.0) else {
             return Ok(Progress { slots, ..Default::default() });
         };
-        let loss = loaded(&mut self.engine)?.take_step_alone(Step(step))?;
-        self.rest(started);
+        let loss = loaded(&mut self.engine)?.local_step(Step(step))?;
+        self.throttle(started);
         Ok(Progress { slots, loss: weight * loss, seconds: weight * started.elapsed().as_secs_f64() })
     }
 
-    pub(super) fn can_look_ahead(&self) -> bool {
-        self.local.as_ref().is_some_and(|local| local.slot_ahead().is_some())
+    pub(super) fn can_speculate(&self) -> bool {
+        self.local.as_ref().is_some_and(|local| local.next_speculative_slot().is_some())
     }
 
-    pub(super) fn look_ahead(&mut self) -> Result<()> {
-        let Some((round, slot)) = self.local()?.slot_ahead() else { return Ok(()) };
-        let (done, ahead) = (self.take_step(round, slot)?, &mut self.local()?.ahead);
-        ahead.slots.push(slot);
-        (ahead.loss, ahead.seconds) = (ahead.loss + done.loss, ahead.seconds + done.seconds);
+    pub(super) fn speculate(&mut self) -> Result<()> {
+        let Some((round, slot)) = self.local()?.next_speculative_slot() else { return Ok(()) };
+        let (done, speculative) = (self.take_step(round, slot)?, &mut self.local()?.speculative);
+        speculative.slots.push(slot);
+        (speculative.loss, speculative.seconds) =
+            (speculative.loss + done.loss, speculative.seconds + done.seconds);
         Ok(())
     }
 
     /// Exchanges the round's changes on another thread, and takes steps of the next meanwhile.
-    pub(super) fn reduce_locally(&mut self, stamp: Stamp, exchange: &mut Exchange) -> Result<Reduced> {
-        exchange.prepare_total(&self.local()?.anchor);
-        let Exchange { group, total, runtime, .. } = exchange;
-        self.local()?.contribute(stamp.step, total);
+    pub(super) fn reduce_locally(&mut self, stamp: Stamp, reducer: &mut Reducer) -> Result<ReduceOutcome> {
+        reducer.prepare_output(&self.local()?.shared);
+        let Reducer { group, output, runtime, .. } = reducer;
+        self.local()?.write_delta(stamp.step, output);
         let (work, ended, runtime) = (self.member.work(), &CancellationToken::new(), &*runtime);
-        with_host_floats(total, |values| {
+        with_host_floats(output, |values| {
             thread::scope(|scope| {
-                let exchanging = scope.spawn(move || {
+                let reducing = scope.spawn(move || {
                     let _end = ended.clone().drop_guard();
-                    let reduce = group.through(stamp, async |collective| {
+                    let reduce = group.with_collective(stamp, async |collective| {
                         collective.all_reduce_on_host(stamp.step.0.into(), values).await
                     });
                     runtime.block_on(ended.run_until_cancelled(reduce))
                 });
                 let abandon = ended.clone().drop_guard();
                 while !ended.is_cancelled() {
-                    let can_look_ahead = self.can_look_ahead();
-                    let superseded = self.orders.superseded(&mut self.member, |member| member.work() == work);
-                    let is_wanted = match can_look_ahead {
+                    let can_speculate = self.can_speculate();
+                    let superseded =
+                        self.commands.until_superseded(&mut self.member, |member| member.work() == work);
+                    let is_wanted = match can_speculate {
                         true => superseded.now_or_never().is_none(),
-                        false => wait_unless(runtime, ended.cancelled(), superseded).is_some(),
+                        false => block_on_unless(runtime, ended.cancelled(), superseded).is_some(),
                     };
                     if !is_wanted {
                         return Ok(None);
                     }
-                    self.look_ahead()?;
+                    self.speculate()?;
                 }
                 drop(abandon);
-                exchanging.join().ok().context("the exchange has crashed")
+                reducing.join().ok().context("the exchange has crashed")
             })
         })?
     }

@@ -40,7 +40,7 @@ fn read_command(input: &mut impl Read) -> io::Result<Command> {
 pub struct Reporter {
     output: Arc<Mutex<File>>,
     backend: Backend,
-    last_look: Arc<Mutex<Instant>>,
+    last_peak_query: Arc<Mutex<Instant>>,
 }
 
 impl Reporter {
@@ -48,16 +48,16 @@ impl Reporter {
         let reporter = Self {
             output: Arc::new(Mutex::new(output)),
             backend,
-            last_look: Arc::new(Instant::now().into()),
+            last_peak_query: Arc::new(Instant::now().into()),
         };
-        let beating = reporter.clone();
+        let heartbeat = reporter.clone();
         thread::spawn(move || {
             loop {
-                beating.send(report::Body::Heartbeat(Empty {}));
+                heartbeat.send(report::Body::Heartbeat(Empty {}));
                 if let Some(pause) = watchdog::overdue() {
                     let cause = format!("the device hangs: no work has finished for {} s", pause.as_secs());
                     // Said first, since a process that is stuck in a driver may never end.
-                    beating.send(report::Body::Fault(Fault { cause: cause.clone(), ..Default::default() }));
+                    heartbeat.send(report::Body::Fault(Fault { cause: cause.clone(), ..Default::default() }));
                     eprintln!("{cause}");
                     process::exit_now(1)
                 }
@@ -72,7 +72,7 @@ impl Reporter {
     }
 
     /// The pipe fills while the agent is stopped, which is no hang of the device's.
-    pub fn tell_leader(&self, message: Option<ToLeader>) {
+    pub fn send_to_leader(&self, message: Option<ToLeader>) {
         message.into_iter().for_each(|message| watchdog::waiting(|| self.send(message.into())));
     }
 
@@ -81,11 +81,11 @@ impl Reporter {
         match body {
             report::Body::Heartbeat(_) | report::Body::Fault(_) => return 0,
             report::Body::ToLeader(_) => {
-                let mut last_look = self.last_look.lock().unwrap_or_else(PoisonError::into_inner);
-                if last_look.elapsed() < HEARTBEAT {
+                let mut last_peak_query = self.last_peak_query.lock().unwrap_or_else(PoisonError::into_inner);
+                if last_peak_query.elapsed() < HEARTBEAT {
                     return 0;
                 }
-                *last_look = Instant::now();
+                *last_peak_query = Instant::now();
             }
             _ => {}
         }

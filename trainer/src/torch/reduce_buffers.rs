@@ -3,51 +3,51 @@
 use coord_collective::{Device, DeviceError};
 use tch::{Kind, Tensor};
 
-use super::{attempt, shim};
+use super::{catch_panic, shim};
 
 /// 32 MiB, which the memory plan's allowance covers.
 const STAGING_VALUES: i64 = 1 << 23;
 
-pub struct Reducible {
-    sum: Tensor,
+pub struct ReduceBuffers {
+    grad: Tensor,
     staging: Tensor,
-    total: Option<Tensor>,
+    output: Option<Tensor>,
     /// Whether the card has lacked the memory for a total. Each failed try empties the allocator's cache.
-    is_short: bool,
+    allocation_failed: bool,
 }
 
-impl Reducible {
+impl ReduceBuffers {
     /// Only a vendor's library needs the staging.
-    pub fn new(sum: Tensor, is_staged: bool) -> Self {
-        let staged = if is_staged { STAGING_VALUES.min(sum.numel() as i64) } else { 0 };
+    pub fn new(grad: Tensor, is_staged: bool) -> Self {
+        let staged = if is_staged { STAGING_VALUES.min(grad.numel() as i64) } else { 0 };
         Self {
-            staging: Tensor::empty([staged], (Kind::Float, sum.device())),
-            sum: sum.to_kind(Kind::Float).contiguous(),
-            total: None,
-            is_short: false,
+            staging: Tensor::empty([staged], (Kind::Float, grad.device())),
+            grad: grad.to_kind(Kind::Float).contiguous(),
+            output: None,
+            allocation_failed: false,
         }
     }
 
     /// Makes room for the total on a card, where the activations were. Returns whether there is any.
-    pub fn reserve_total(&mut self) -> bool {
-        if self.sum.device().is_cuda() && !self.is_short && self.total.is_none() {
-            self.total = attempt(|| Ok(self.sum.empty_like())).ok();
-            self.is_short = self.total.is_none();
+    pub fn reserve_output(&mut self) -> bool {
+        if self.grad.device().is_cuda() && !self.allocation_failed && self.output.is_none() {
+            self.output = catch_panic(|| Ok(self.grad.empty_like())).ok();
+            self.allocation_failed = self.output.is_none();
         }
-        self.total.is_some()
+        self.output.is_some()
     }
 
     pub fn values(&self) -> &Tensor {
-        &self.sum
+        &self.grad
     }
 
-    pub fn card_total(&self) -> Option<&Tensor> {
-        self.total.as_ref()
+    pub fn device_output(&self) -> Option<&Tensor> {
+        self.output.as_ref()
     }
 
     /// No collective may be writing to it.
-    pub fn take_total(&mut self) -> Option<Tensor> {
-        self.total.take()
+    pub fn take_output(&mut self) -> Option<Tensor> {
+        self.output.take()
     }
 }
 
@@ -63,15 +63,15 @@ fn download(from: &Tensor, to: &mut [f32]) {
     unsafe { view(to.as_mut_ptr(), to.len()) }.copy_(&from.narrow(0, 0, to.len() as i64));
 }
 
-// SAFETY: the tensors are contiguous fp32, and `Exchange` keeps them until its collective has finished or been dropped.
+// SAFETY: the tensors are contiguous fp32, and `Reducer` keeps them until its collective has finished or been dropped.
 // The trainer never leaves the default stream.
-unsafe impl Device for Reducible {
+unsafe impl Device for ReduceBuffers {
     fn sum(&self) -> *const f32 {
-        self.sum.data_ptr().cast()
+        self.grad.data_ptr().cast()
     }
 
     fn sum_values(&self) -> usize {
-        self.sum.numel()
+        self.grad.numel()
     }
 
     fn staging(&self) -> *mut f32 {
@@ -83,15 +83,15 @@ unsafe impl Device for Reducible {
     }
 
     fn total(&self) -> Option<*mut f32> {
-        self.total.as_ref().map(|total| total.data_ptr().cast())
+        self.output.as_ref().map(|output| output.data_ptr().cast())
     }
 
     fn is_idle(&self) -> Result<bool, DeviceError> {
-        if self.sum.device().is_cuda() { Ok(shim::gpu_is_idle()?) } else { Ok(true) }
+        if self.grad.device().is_cuda() { Ok(shim::gpu_is_idle()?) } else { Ok(true) }
     }
 
     fn copy_sum(&self, to: &mut [f32]) {
-        crate::watchdog::busy("copy", || download(&self.sum, to));
+        crate::watchdog::busy("copy", || download(&self.grad, to));
     }
 
     fn copy_staging(&self, to: &mut [f32]) {
