@@ -29,8 +29,9 @@ fn main() -> Result<()> {
 
     let folder = tempfile::tempdir()?;
     let (blobs, side) = (BlobFolder::open(folder.path())?, number("resolution")?);
-    let [mean, deviation] = [(); 2].map(|()| Tensor::rand([1, 4, side / 8, side / 8], tch::kind::FLOAT_CPU));
-    let latent = Latent { mean, deviation, size_conditioning: Default::default(), mask: None, holes: None };
+    let [mean, std_dev] = [(); 2].map(|()| Tensor::rand([1, 4, side / 8, side / 8], tch::kind::FLOAT_CPU));
+    let latent =
+        Latent { mean, std_dev, size_conditioning: Default::default(), mask: None, inpainting_inputs: None };
     let latent = blobs.put(&Latent::write_all(&[latent])?)?;
     let manifest = json!({
         "format": 1, "name": "bare", "model": {"name": "", "files": {}},
@@ -54,7 +55,7 @@ fn main() -> Result<()> {
 
     let started = Instant::now();
     let step = |step| {
-        engine.take_step_alone(Step(step as u32))?;
+        engine.local_step(Step(step as u32))?;
         Ok(started.elapsed().as_secs_f64())
     };
     println!("{:?}", (1..=number("steps")?).map(step).collect::<Result<Vec<_>>>()?);

@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result};
 use coord_proto::v1::Vendor;
-use coord_trainer::torch::{Backend, attempt, process};
+use coord_trainer::torch::{Backend, catch_panic, process};
 use tch::{Kind, Tensor};
 
 /// A driver cannot always give all of its free memory as one block.
@@ -16,7 +16,7 @@ fn main() -> Result<()> {
     let backend = Backend::open(Vendor::named(&argument(1)?).context("no such vendor")?)?;
     let (spare, mut blocks) = (argument(2)?.parse()?, Vec::new());
     while let excess @ LEAST_BYTES.. = backend.gpu_memory()?.0.saturating_sub(spare) {
-        blocks.push(attempt(|| {
+        blocks.push(catch_panic(|| {
             Ok(Tensor::empty(excess.min(BLOCK_BYTES) as i64, (Kind::Uint8, backend.device)))
         })?);
     }

@@ -1,3 +1,5 @@
+//! Loads a module's frozen weights and trainable parameters by name.
+
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
@@ -14,15 +16,15 @@ use super::hypernetwork::Mlp;
 use super::weight::{BaseWeight, Dense, load_frozen};
 use crate::parameters::Parameters;
 use crate::torch::upload;
-use crate::weight_files::read_onto;
+use crate::weight_files::read_to_device;
 
-/// Where and how a network runs.
+/// The device, dtypes and kernels with which a component runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Placement {
     pub device: Device,
     pub compute: Kind,
     pub rounding: FrozenWeights,
-    /// Leave 8- and 16-bit weights as they are, and widen each only while it is used.
+    /// Keep 8- and 16-bit weights in their stored dtype, and upcast each only while it is used.
     pub narrow_weights: bool,
     pub attention: AttentionKernel,
     /// Compute with one 16-bit copy of all the parameters, instead of converting each where it is used.
@@ -46,7 +48,7 @@ impl Placement {
     }
 }
 
-/// A module's path within a network, from which its weights and parameters are loaded.
+/// A module's path within a component, from which its weights and parameters are loaded.
 #[derive(Clone)]
 pub struct Loader<'a> {
     weights: &'a Weights,
@@ -73,7 +75,7 @@ impl<'a> Loader<'a> {
         self.weights.info(&join(&self.path, name)).is_some() || self.parameter(name).is_some()
     }
 
-    /// Whether anything from here down trains.
+    /// Whether this module or any submodule has trainable parameters.
     pub fn trains(&self) -> bool {
         let is_within = |path: &str| {
             self.path.is_empty() || path.strip_prefix(&self.path).is_some_and(|rest| rest.starts_with('.'))
@@ -82,7 +84,7 @@ impl<'a> Loader<'a> {
         list.any(|parameter| parameter.component == self.component && is_within(&parameter.path))
     }
 
-    /// `None` for a network that is loaded only for inference.
+    /// `None` for a component that is loaded only for inference.
     pub fn trainable(&self) -> Option<&'a TrainableSpec> {
         self.training.map(|(parameters, _)| &parameters.trainable)
     }
@@ -96,12 +98,14 @@ impl<'a> Loader<'a> {
         Some((parameter, Dense::new(leaf, self.placement.compute)))
     }
 
-    /// For the keys and for the values, of whatever the layer `key_layer` takes.
+    /// The hypernetwork's MLPs for keys and for values, chosen by the input dimension of `key_layer`.
     pub fn hypernetwork(&self, key_layer: &str) -> Result<Option<[Mlp; 2]>> {
         match self.trainable() {
             Some(TrainableSpec::Hypernetwork(config)) if !self.component.is_text_encoder() => {
                 let weight = self.weights.info(&join(&self.child(key_layer).path, "weight"));
-                let width = weight.and_then(|info| info.shape.get(1)).context("the model lacks a layer")?;
+                let width = weight
+                    .and_then(|info| info.shape.get(1))
+                    .context("the model lacks an attention key projection")?;
                 let mlp =
                     |index| Mlp::load(Self { path: format!("{width}.{index}"), ..self.clone() }, config);
                 Ok(Some([mlp(0)?, mlp(1)?]))
@@ -110,16 +114,16 @@ impl<'a> Loader<'a> {
         }
     }
 
-    /// A bias or a norm's gain, which is never rounded.
+    /// Loads a small tensor, such as a bias or a norm's weight, which is never quantized.
     pub fn dense(&self, name: &str) -> Result<Dense> {
         let Placement { device, compute, .. } = self.placement;
         match self.parameter(name) {
             Some((_, trained)) => Ok(trained),
-            None => Ok(Dense::new(read_onto(self.saved(name)?, compute, device)?, compute)),
+            None => Ok(Dense::new(read_to_device(self.saved(name)?, compute, device)?, compute)),
         }
     }
 
-    /// The weight `name` of each of these layers, as one. Only frozen weights can be joined.
+    /// Loads the weight `name` of these layers as one tensor. Only frozen weights can be concatenated.
     pub fn base_weight(layers: &[Self], name: &str) -> Result<Box<dyn BaseWeight>> {
         if let [only] = layers
             && let Some((_, trained)) = only.parameter(name)

@@ -6,15 +6,15 @@ use coord_model::TensorInfo;
 use tch::{Kind, Tensor};
 
 use super::Placement;
-use crate::weight_files::{read_onto, read_stored, saved_kind};
+use crate::weight_files::{read_stored, read_to_device, saved_kind};
 
-/// A base model's weight, with its outputs along the first side. Every result is in the compute type.
+/// A base model's weight, with its outputs along dimension 0. Every result is in the compute dtype.
 pub trait BaseWeight {
     fn size(&self) -> Vec<i64>;
 
     fn dequantize(&self) -> Tensor;
 
-    /// Only these rows, for an embedding table.
+    /// Dequantizes only these rows, for an embedding lookup.
     fn rows(&self, indices: &Tensor) -> Tensor;
 
     /// The weight of a linear layer or of a 1x1 convolution, as a matrix.
@@ -28,8 +28,8 @@ pub trait BaseWeight {
     }
 }
 
-/// Loads frozen weights as one, whose outputs are theirs side by side. Rounding is done on the host, so that every
-/// vendor gets the same values.
+/// Loads frozen weights, concatenated along the output dimension. Rounding is done on the host, so that every vendor's
+/// device gets the same values.
 pub fn load_frozen(saved: &[&TensorInfo], placement: Placement) -> Result<Box<dyn BaseWeight>> {
     let Placement { device, compute, .. } = placement;
     let stays_narrow =
@@ -38,7 +38,7 @@ pub fn load_frozen(saved: &[&TensorInfo], placement: Placement) -> Result<Box<dy
     let rounded =
         |saved, kind| Ok(read_stored(saved)?.to_kind(kind).to_device(device).to_kind(kept_kind(kind)));
     let dense = |&saved| match placement.rounding {
-        FrozenWeights::Saved => read_onto(saved, kept_kind(saved_kind(saved)?), device),
+        FrozenWeights::Saved => read_to_device(saved, kept_kind(saved_kind(saved)?), device),
         FrozenWeights::Fp16 => rounded(saved, Kind::Half),
         FrozenWeights::Bf16 => rounded(saved, Kind::BFloat16),
         FrozenWeights::Int8 => Ok(Int8::quantize(saved, placement)?.dequantize()),
@@ -52,12 +52,12 @@ pub fn load_frozen(saved: &[&TensorInfo], placement: Placement) -> Result<Box<dy
     Ok(Box::new(Dense::new(concatenate(saved.iter().map(dense).collect::<Result<_>>()?), compute)))
 }
 
-/// A single part is not copied.
+/// Concatenates along dimension 0, without copying a single part.
 pub(super) fn concatenate(mut parts: Vec<Tensor>) -> Tensor {
     if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(&parts, 0) }
 }
 
-/// Floating-point values, converted at each use unless they are in the compute type. A parameter is one of these.
+/// A floating-point weight, cast to the compute dtype at each use. Trainable parameters use this format.
 pub struct Dense {
     pub stored: Tensor,
     compute: Kind,
@@ -87,7 +87,7 @@ impl BaseWeight for Dense {
     }
 }
 
-/// Symmetric 8-bit codes, with one scale for each output.
+/// Symmetric int8 quantization, with one scale per output channel.
 struct Int8 {
     codes: Tensor,
     scales: Tensor,
@@ -106,7 +106,7 @@ impl Int8 {
 
     fn scale(&self, codes: &Tensor, scales: &Tensor) -> Tensor {
         if codes.device().is_cuda() {
-            // A card's kernel converts as it reads and writes, so it needs one pass and no fp32 copy.
+            // A GPU kernel casts as it reads and writes, so it needs one pass and no fp32 copy.
             codes.mul_out(&Tensor::empty(codes.size(), (self.compute, codes.device())), scales)
         } else {
             codes.to_kind(Kind::Float).g_mul_(scales).to_kind(self.compute)

@@ -51,7 +51,7 @@ pub fn relative_error(ours: &Tensor, theirs: &Tensor) -> f64 {
 }
 
 /// As the reference names it.
-pub fn peers_name(prefix: &str, parameter: &Parameter) -> String {
+pub fn reference_name(prefix: &str, parameter: &Parameter) -> String {
     format!("{prefix}/{}{}", parameter.component.config().trim_end_matches("config.json"), parameter.path)
 }
 
@@ -67,7 +67,7 @@ impl Case {
     pub fn open(folder: &Path, name: &str) -> Self {
         let reference =
             TensorFile::open(File::open(folder.join(format!("{name}.safetensors"))).unwrap()).unwrap();
-        let described: Value = serde_json::from_str(&reference.labels["case"]).unwrap();
+        let described: Value = serde_json::from_str(&reference.metadata["case"]).unwrap();
         let manifest = json!({
             "format": 1, "name": "case", "model": {"name": "", "files": {}}, "settings": described["settings"],
             "pictures": [{"name": "", "file": Blob::of(b""), "caption": "", "size": 64}],
@@ -110,7 +110,7 @@ impl Case {
 
     pub fn load(&self, prefix: &str, state: &State) {
         for (parameter, own) in state.parameters.views(&state.parameters.values) {
-            self.reference.copy_into(&peers_name(prefix, parameter), &own).unwrap();
+            self.reference.copy_into(&reference_name(prefix, parameter), &own).unwrap();
         }
     }
 
@@ -136,12 +136,12 @@ impl Case {
             let own = |name: &str| self.expected(name).narrow(0, at as i64, 1);
             let latent = Latent {
                 mean: own("mean"),
-                deviation: own("deviation"),
+                std_dev: own("deviation"),
                 size_conditioning: SizeConditioning(
                     serde_json::from_value(self.described["extent"].clone()).unwrap(),
                 ),
                 mask: Some(own("masks")).filter(|mask| mask.min().double_value(&[]) < 1.0),
-                holes: self.reference.has("beside").then(|| own("beside")),
+                inpainting_inputs: self.reference.has("beside").then(|| own("beside")),
             };
             let [noise, offset, timestep] =
                 ["noise", "offset", "timesteps"].map(|name| own(&format!("{step}/{name}")));

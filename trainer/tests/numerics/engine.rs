@@ -6,7 +6,7 @@ use coord_model::ModelFiles;
 use coord_proto::v1::Vendor;
 use coord_proto::worker::MemoryPlan;
 use coord_step::{Slot, Step};
-use coord_trainer::engine::{Pass, TrainEngine};
+use coord_trainer::engine::{ComputeOutcome, TrainEngine};
 use coord_trainer::job::{DeviceError, Job};
 use coord_trainer::latents::Latent;
 use coord_trainer::torch::Backend;
@@ -16,29 +16,28 @@ use tch::{Device, Kind, Tensor};
 use crate::case::{Case, relative_error, shapes_sd};
 
 /// A job of one image and one class image, with batch 2.
-struct Bench {
+struct TestEngine {
     engine: TrainEngine,
     remedies: Vec<String>,
     _blobs: tempfile::TempDir,
 }
 
-impl Bench {
+impl TestEngine {
     fn new(compute: Kind, prior_weight: f64, mut train: Value) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let blobs = BlobFolder::open(folder.path()).unwrap();
         let store = |(name, path)| (name, json!(blobs.put(&std::fs::read(path).unwrap()).unwrap()));
         let files: Map<_, _> =
             ModelFiles::in_folder(&shapes_sd()).unwrap().0.into_iter().map(store).collect();
-        let [mean, deviation] =
-            ["mean", "deviation"].map(|name| Case::small().expected(name).narrow(0, 0, 1));
+        let [mean, std_dev] = ["mean", "deviation"].map(|name| Case::small().expected(name).narrow(0, 0, 1));
         let latent = blobs
             .put(
                 &Latent::write_all(&[Latent {
                     mean,
-                    deviation,
+                    std_dev,
                     size_conditioning: Default::default(),
                     mask: None,
-                    holes: None,
+                    inpainting_inputs: None,
                 }])
                 .unwrap(),
             )
@@ -77,16 +76,16 @@ impl Bench {
                 &[Slot(0), Slot(1)][done..],
                 || false,
             )? {
-                Pass::Done { slots, .. } => done += slots,
-                Pass::Spoilt(remedy) => {
+                ComputeOutcome::Done { slots, .. } => done += slots,
+                ComputeOutcome::Discarded(remedy) => {
                     self.remedies.push(remedy);
                     done = 0;
                 }
             }
             // As a survivor does: it offers its sum, and is then given more slots.
-            let _ = self.engine.sum();
+            let _ = self.engine.grad();
         }
-        Ok(self.engine.sum())
+        Ok(self.engine.grad())
     }
 
     fn checkpoint(&mut self) -> Vec<u8> {
@@ -95,44 +94,49 @@ impl Bench {
 
     fn step(&mut self) {
         let _ = self.sum().unwrap();
-        let total = self.engine.sum_as_total();
+        let total = self.engine.grad_as_reduced();
         self.engine.apply(total).unwrap();
     }
 }
 
 #[test]
 fn an_fp16_overflow_is_redone_at_a_lower_scale() {
-    let mut half = Bench::new(Kind::Half, 1e4, json!({"precision": "fp16"}));
-    let error = relative_error(&half.sum().unwrap(), &Bench::new(Kind::Float, 1e4, json!({})).sum().unwrap());
+    let mut half = TestEngine::new(Kind::Half, 1e4, json!({"precision": "fp16"}));
+    let error =
+        relative_error(&half.sum().unwrap(), &TestEngine::new(Kind::Float, 1e4, json!({})).sum().unwrap());
     assert!(error < 0.02, "{error:.1e}");
     assert!(half.remedies[0].contains("redoing it at loss scale"), "{:?}", half.remedies);
 }
 
 #[test]
-fn fp16_that_keeps_overflowing_widens_if_it_may_and_else_names_the_image() {
-    let mut auto = Bench::new(Kind::Half, 1e12, json!({}));
-    assert_eq!(auto.sum().unwrap(), Bench::new(Kind::Float, 1e12, json!({})).sum().unwrap());
+fn repeated_fp16_overflow_falls_back_to_fp32_if_allowed_and_else_names_the_image() {
+    let mut auto = TestEngine::new(Kind::Half, 1e12, json!({}));
+    assert_eq!(auto.sum().unwrap(), TestEngine::new(Kind::Float, 1e12, json!({})).sum().unwrap());
     assert!(
         matches!(&auto.remedies[..], [_, _, _, last] if last.ends_with("going on in fp32")),
         "{:?}",
         auto.remedies
     );
 
-    let error = Bench::new(Kind::Half, 1e12, json!({"precision": "fp16"})).sum().unwrap_err();
+    let error = TestEngine::new(Kind::Half, 1e12, json!({"precision": "fp16"})).sum().unwrap_err();
     assert!(error.is::<DeviceError>() && error.to_string().contains("dog.png"), "{error}");
 }
 
 #[test]
 fn a_checkpoint_holds_all_that_any_optimizer_needs() {
     for optimizer in ["adamw", "adamw8bit", "adafactor", "prodigy", "lion"] {
-        let bench = || {
-            Bench::new(Kind::Float, 1.0, json!({"optimizer": optimizer, "text_encoder_learning_rate": 1e-3}))
+        let test_engine = || {
+            TestEngine::new(
+                Kind::Float,
+                1.0,
+                json!({"optimizer": optimizer, "text_encoder_learning_rate": 1e-3}),
+            )
         };
-        let (mut whole, mut resumed) = (bench(), bench());
+        let (mut whole, mut resumed) = (test_engine(), test_engine());
         (0..3).for_each(|_| whole.step());
         resumed.engine.state.restore(Cursor::new(whole.checkpoint())).unwrap();
-        for bench in [&mut whole, &mut resumed] {
-            (0..2).for_each(|_| bench.step());
+        for test_engine in [&mut whole, &mut resumed] {
+            (0..2).for_each(|_| test_engine.step());
         }
         assert_eq!(resumed.engine.state.step, 5);
         assert_eq!(resumed.engine.state.parameters.values, whole.engine.state.parameters.values);
@@ -141,32 +145,32 @@ fn a_checkpoint_holds_all_that_any_optimizer_needs() {
 
 #[test]
 fn a_checkpoint_of_a_newer_format_is_refused() {
-    let mut bench = Bench::new(Kind::Float, 1.0, json!({}));
-    let (mut bytes, label) = (bench.checkpoint(), br#""format":"2"#);
+    let mut test_engine = TestEngine::new(Kind::Float, 1.0, json!({}));
+    let (mut bytes, label) = (test_engine.checkpoint(), br#""format":"2"#);
     let at = bytes.windows(label.len()).position(|window| window == label).unwrap();
     bytes[at + label.len() - 1] = b'3';
-    let error = bench.engine.state.restore(Cursor::new(bytes)).unwrap_err();
+    let error = test_engine.engine.state.restore(Cursor::new(bytes)).unwrap_err();
     assert!(error.to_string().contains("from a newer coord"), "{error}");
 }
 
 #[test]
 fn a_checkpoint_is_refused_if_parameters_of_one_shape_have_changed_places() {
-    let mut bench = Bench::new(Kind::Float, 1.0, json!({}));
-    let bytes = bench.checkpoint();
-    let list = &mut bench.engine.state.parameters.list;
+    let mut test_engine = TestEngine::new(Kind::Float, 1.0, json!({}));
+    let bytes = test_engine.checkpoint();
+    let list = &mut test_engine.engine.state.parameters.list;
     let twin = list.iter().rposition(|parameter| parameter.shape == list[0].shape).unwrap();
     list.swap(0, twin);
-    let error = bench.engine.state.restore(Cursor::new(bytes)).unwrap_err();
+    let error = test_engine.engine.state.restore(Cursor::new(bytes)).unwrap_err();
     assert!(error.to_string().contains("in another order"), "{error}");
 }
 
 #[test]
 fn eight_bit_adamw_moves_the_weights_nearly_as_adamw_does() {
     let change = |optimizer| {
-        let mut bench = Bench::new(Kind::Float, 1.0, json!({"optimizer": optimizer}));
-        let start = bench.engine.state.parameters.values.copy();
-        (0..20).for_each(|_| bench.step());
-        &bench.engine.state.parameters.values - start
+        let mut test_engine = TestEngine::new(Kind::Float, 1.0, json!({"optimizer": optimizer}));
+        let start = test_engine.engine.state.parameters.values.copy();
+        (0..20).for_each(|_| test_engine.step());
+        &test_engine.engine.state.parameters.values - start
     };
     let error = relative_error(&change("adamw8bit"), &change("adamw"));
     assert!((1e-5..0.05).contains(&error), "{error:.1e}");

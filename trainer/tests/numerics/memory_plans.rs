@@ -24,16 +24,16 @@ fn gradient_of(
 ) -> Tensor {
     let (state, networks) = case.start(placement);
     for pass in case.samples(0).chunks(micro_batch) {
-        let _ = networks.learn(pass, gradient_checkpointing, 1.0).unwrap();
+        let _ = networks.forward_backward(pass, gradient_checkpointing, 1.0).unwrap();
     }
-    state.parameters.sum
+    state.parameters.grad
 }
 
 #[test]
-fn savers_that_keep_the_mathematics_give_the_plain_gradient() {
+fn exact_memory_plans_give_the_plain_gradient() {
     let narrow = Placement { narrow_weights: true, ..plain() };
     let chunked = Placement { attention: AttentionKernel::Chunked, ..plain() };
-    let memory_plan = [
+    let plans = [
         ("checkpointing", plain(), true, 4),
         ("micro-batches", plain(), false, 3),
         ("narrow weights", narrow, true, 4),
@@ -42,11 +42,12 @@ fn savers_that_keep_the_mathematics_give_the_plain_gradient() {
     ];
     for mut case in CASES.map(Case::named) {
         if case.name.ends_with("locon") {
-            let (lora, chance) = (&mut case.job.manifest.settings.lora, serde_json::from_str("0.2").unwrap());
-            (lora.dropout, lora.rank_dropout, lora.module_dropout) = (chance, chance, chance);
+            let (lora, probability) =
+                (&mut case.job.manifest.settings.lora, serde_json::from_str("0.2").unwrap());
+            (lora.dropout, lora.rank_dropout, lora.module_dropout) = (probability, probability, probability);
         }
         let expected = gradient_of(&case, plain(), false, 4);
-        for (name, placement, gradient_checkpointing, micro_batch) in memory_plan {
+        for (name, placement, gradient_checkpointing, micro_batch) in plans {
             let error = relative_error(
                 &gradient_of(&case, placement, gradient_checkpointing, micro_batch),
                 &expected,
@@ -89,10 +90,10 @@ fn attention_in_uneven_chunks_has_the_fused_kernels_value_and_gradients() {
 fn rounded_weights_change_the_gradient_a_little_and_alike_on_every_device() {
     let expected = gradient(plain(), false, 4);
     for rounding in [FrozenWeights::Bf16, FrozenWeights::Int8] {
-        let roomy = gradient(Placement { rounding, ..plain() }, false, 4);
-        let cramped = gradient(Placement { rounding, narrow_weights: true, ..plain() }, true, 4);
-        assert!(relative_error(&cramped, &roomy) < 1e-5, "{rounding:?}");
-        let change = relative_error(&roomy, &expected);
+        let ample = gradient(Placement { rounding, ..plain() }, false, 4);
+        let tight = gradient(Placement { rounding, narrow_weights: true, ..plain() }, true, 4);
+        assert!(relative_error(&tight, &ample) < 1e-5, "{rounding:?}");
+        let change = relative_error(&ample, &expected);
         assert!((1e-4..0.1).contains(&change), "{rounding:?}: {change:.1e}");
     }
 }

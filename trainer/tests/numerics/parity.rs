@@ -2,15 +2,15 @@ use coord_job::settings::Size;
 use coord_model::Component;
 use coord_test_servers::cached;
 use coord_trainer::families;
-use coord_trainer::latents::{Latent, pixels, with_hole};
+use coord_trainer::latents::{Latent, inpainting_input, pixels};
 use coord_trainer::networks::GenerationInputs;
 use coord_trainer::nn::{Loader, Placement};
+use coord_trainer::state::ReducedGrad;
 use coord_trainer::state::State;
-use coord_trainer::state::Total;
 use image::RgbImage;
 use tch::{Device, Tensor};
 
-use crate::case::{CASES, Case, peers_name, relative_error};
+use crate::case::{CASES, Case, reference_name, relative_error};
 
 const TOLERANCE: f64 = 1e-4;
 
@@ -26,7 +26,7 @@ fn assert_same(case: &Case, name: &str, ours: &Tensor) {
 fn theirs(case: &Case, prefix: &str, state: &State) -> Tensor {
     let count = case.reference.names().iter().filter(|name| name.starts_with(prefix)).count();
     assert_eq!(state.parameters.list.len(), count, "{}: the peers train other tensors", case.name);
-    let flat = |parameter| case.expected(&peers_name(prefix, parameter)).flatten(0, -1);
+    let flat = |parameter| case.expected(&reference_name(prefix, parameter)).flatten(0, -1);
     Tensor::cat(&Vec::from_iter(state.parameters.list.iter().map(flat)), 0)
 }
 
@@ -61,9 +61,9 @@ fn check_vae(case: &Case) {
     let images = Tensor::cat(&Vec::from_iter(case.expected("pixels").unbind(0).iter().map(as_image)), 0);
     let latent = Latent::encode(&*encoder, &images, Default::default()).unwrap();
     assert_same(case, "mean", &latent.mean);
-    assert_same(case, "deviation", &latent.deviation);
+    assert_same(case, "deviation", &latent.std_dev);
     if case.reference.has("holes") {
-        assert_same(case, "beside", &with_hole(&*encoder, &images, &case.expected("holes")));
+        assert_same(case, "beside", &inpainting_input(&*encoder, &images, &case.expected("holes")));
     }
     let decoder = family.vae_decoder(model, at, false).unwrap();
     assert_same(case, "sample_pixels", &decoder.decode(&case.expected("sample_latents")));
@@ -74,9 +74,9 @@ fn check_forward_passes(case: &Case) {
     case.load("start", &state);
     assert_same(case, "predicted", &case.predict(&state));
 
-    let (samples, sides) = (&case.job.manifest.settings.samples, case.expected("pixels").size());
+    let (samples, shape) = (&case.job.manifest.settings.samples, case.expected("pixels").size());
     let generation =
-        samples.generation(&samples.prompts[0], Size { width: sides[2] as u32, height: sides[1] as u32 });
+        samples.generation(&samples.prompts[0], Size { width: shape[2] as u32, height: shape[1] as u32 });
     let [negative, prompt] = [&generation.negative_prompt, &generation.prompt].map(|text| case.tokens(text));
     let (blank, noise) = (case.reference.tensor("blank").ok(), |_| case.expected("sample_noise"));
     let inputs = GenerationInputs {
@@ -85,23 +85,23 @@ fn check_forward_passes(case: &Case) {
         blank: blank.as_ref(),
         noise: &noise,
     };
-    let drawn = case.networks(&state, Placement::plain(Device::Cpu)).generate(&inputs).unwrap();
-    assert_same(case, "sample_latents", &drawn);
+    let generated = case.networks(&state, Placement::plain(Device::Cpu)).generate(&inputs).unwrap();
+    assert_same(case, "sample_latents", &generated);
 }
 
 fn check_training(case: &Case) {
     let ((mut state, networks), manifest) = (case.start(Placement::plain(Device::Cpu)), &case.job.manifest);
     let (start, batch) = (state.parameters.values.copy(), f64::from(manifest.settings.train.batch.get()));
     for step in 0..manifest.steps() {
-        let loss = networks.learn(&case.samples(step), false, 1.0).unwrap();
+        let loss = networks.forward_backward(&case.samples(step), false, 1.0).unwrap();
         if step == 0 {
             assert_same(case, "loss", &(loss / batch));
-            assert_each_same(case, "gradient", &state, &(&state.parameters.sum / batch));
+            assert_each_same(case, "gradient", &state, &(&state.parameters.grad / batch));
         }
         state
-            .update(manifest, step + 1, &mut Total::new(state.parameters.sum.shallow_clone(), None))
+            .update(manifest, step + 1, &mut ReducedGrad::new(state.parameters.grad.shallow_clone(), None))
             .unwrap();
-        let _ = state.parameters.sum.zero_();
+        let _ = state.parameters.grad.zero_();
     }
     assert_each_same(case, "end", &state, &state.parameters.values);
     // The weights are mostly their starting values, so the change is the harder test.
@@ -120,7 +120,7 @@ fn predictions_and_samples_match_diffusers() {
 }
 
 #[test]
-fn loss_gradients_and_clipped_adamw_steps_match_the_peers() {
+fn loss_gradients_and_clipped_adamw_steps_match_the_references() {
     CASES.map(Case::named).iter().for_each(check_training);
 }
 

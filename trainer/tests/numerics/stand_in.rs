@@ -1,7 +1,7 @@
 //! The stand-in card refuses what a real one would. Every test that runs on it relies on that.
 
 use coord_proto::v1::Vendor;
-use coord_trainer::torch::{Backend, attempt, download, host_buffer, upload};
+use coord_trainer::torch::{Backend, catch_panic, download, host_buffer, upload};
 use tch::kind::{FLOAT_CPU, FLOAT_CUDA};
 use tch::{Device, Kind, Tensor};
 
@@ -13,7 +13,7 @@ fn the_stand_in_card_is_as_strict_as_a_real_one() {
     #[allow(unsafe_code)]
     std::mem::forget(unsafe { libloading::Library::new(format!("{folder}/lib/libtorch_cuda.so")) }.unwrap());
     let backend = Backend::open(Vendor::Nvidia).unwrap();
-    let error = |work: &dyn Fn() -> Tensor| attempt(|| Ok(work())).unwrap_err().to_string();
+    let error = |work: &dyn Fn() -> Tensor| catch_panic(|| Ok(work())).unwrap_err().to_string();
     let ones = Tensor::ones([4, 4], FLOAT_CUDA);
 
     assert!(error(&|| &ones + Tensor::ones([4], FLOAT_CPU)).contains("same device"));

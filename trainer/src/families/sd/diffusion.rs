@@ -1,4 +1,5 @@
-//! How Stable Diffusion noises an image, and what it makes of each level of noise.
+//! Stable Diffusion's training objective: DDPM noising (Ho et al., 2020), an epsilon or v-prediction target (Salimans
+//! and Ho, 2022), and min-SNR loss weighting (Hang et al., 2023).
 
 use coord_job::settings::{GenerationConfig, HuberSchedule, Loss};
 use coord_job::{Example, Purpose};
@@ -16,14 +17,14 @@ pub struct Diffusion {
     loss: Loss,
 }
 
-/// All that is left to chance in a lesson.
+/// The random values from which one training sample is built.
 pub struct RandomInputs {
     pub latents: Tensor,
     pub noise: Tensor,
-    /// One number for each channel.
+    /// Offset noise: one value per channel.
     pub offset: Tensor,
     pub timestep: u32,
-    /// Which of an inpainting image's holes it has.
+    /// The index of the inpainting mask to use.
     pub hole: i64,
 }
 
@@ -40,7 +41,6 @@ impl Diffusion {
         self.alphas_cumprod.len() as u32
     }
 
-    /// The part of the variance that is still image.
     pub(super) fn alpha_cumprod(&self, timestep: u32) -> f64 {
         self.alphas_cumprod[timestep.min(self.timesteps() - 1) as usize]
     }
@@ -51,14 +51,14 @@ impl Diffusion {
             self.loss.timesteps.map_or([0, self.timesteps()], |range| range.map(|timestep| timestep.get()));
         let random_timestep = || first + randomness.below(Purpose::Timestep, end - first);
         RandomInputs {
-            latents: latent.mean.addcmul(&latent.deviation, &normal(randomness, Purpose::Latent, &size)),
+            latents: latent.mean.addcmul(&latent.std_dev, &normal(randomness, Purpose::Latent, &size)),
             noise: normal(randomness, Purpose::Noise, &size),
             offset: normal(randomness, Purpose::NoiseOffset, &[1, size[1], 1, 1]),
             timestep: example
                 .fixed_noise
                 .map_or_else(random_timestep, |fraction| (fraction * f64::from(self.timesteps())) as u32),
             hole: latent
-                .holes
+                .inpainting_inputs
                 .as_ref()
                 .map_or(0, |holes| randomness.below(Purpose::Hole, holes.size()[0] as u32).into()),
         }
@@ -88,7 +88,7 @@ impl Diffusion {
         let (gamma, min_huber_c) = (loss.min_snr_gamma.get(), loss.huber_c.get());
         TrainingSample {
             input: latent
-                .holes
+                .inpainting_inputs
                 .iter()
                 .fold(noisy, |noisy, holes| Tensor::cat(&[noisy, holes.narrow(0, hole, 1)], 1)),
             target,

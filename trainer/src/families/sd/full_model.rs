@@ -1,4 +1,4 @@
-//! A model whose own weights were trained, with the networks that were not.
+//! Exports a fully fine-tuned model, including its frozen components, as a single file or a diffusers folder.
 
 use std::collections::BTreeMap;
 
@@ -15,10 +15,10 @@ use tch::{Kind, Tensor};
 
 use super::architecture;
 use crate::parameters::Parameters;
-use crate::tensor_file::{Content, Entry, Labels};
-use crate::weight_files::{read_weight, sides};
+use crate::tensor_file::{Content, Entry, FileMetadata};
+use crate::weight_files::{dims, read_weight};
 
-/// A network's tensors under diffusers' names. The VAE is never narrowed: SDXL's suffers from it.
+/// A component's tensors under diffusers' names. An fp32 VAE stays fp32, because SDXL's degrades in 16 bits.
 fn entries<'a>(
     model: &'a Model,
     parameters: &'a Parameters,
@@ -34,7 +34,7 @@ fn entries<'a>(
                 .leaf(component, path.clone())
                 .map_or_else(|| read_weight(weights, &path), |(_, leaf)| Ok(leaf.detach()))
         };
-        Entry { name, shape: sides(&shape), kind, make: Box::new(make) }
+        Entry { name, shape: dims(&shape), kind, make: Box::new(make) }
     };
     model.spec.layers(component).iter().flat_map(Layer::tensors).map(entry).collect()
 }
@@ -53,14 +53,14 @@ pub(super) fn single_file<'a>(
     model: &'a Model,
     parameters: &'a Parameters,
     kind: Kind,
-    mut labels: Labels,
+    mut labels: FileMetadata,
 ) -> Result<Content<'a>> {
     let architecture = architecture(model)?;
     let mut all = marker_tensors(architecture, kind);
     for component in architecture.components() {
         let mut items = entries(model, parameters, component, kind);
         if architecture.version == Version::Sd2 && component.is_text_encoder() {
-            // Loaders want the layer after SD 2's last, and never use it. It gets that one's weights.
+            // Other tools expect one more layer than SD 2 uses, and never run it, so the last layer is duplicated.
             let layers = architecture.texts[0].num_hidden_layers;
             let duplicate = |entry: Entry<'a>| {
                 let rest = entry.name.strip_prefix(&format!("encoder.layers.{}.", layers - 1))?;
@@ -103,7 +103,7 @@ fn to_original_keys<'a>(entries: Vec<Entry<'a>>, key_map: &KeyMap, component: Co
     stacks.into_iter().map(entry).collect()
 }
 
-/// Tensors that count only by being there.
+/// Tensors that other tools only require or test for, and whose values they never use.
 fn marker_tensors(architecture: &Architecture, kind: Kind) -> Vec<Entry<'static>> {
     let options = (kind, tch::Device::Cpu);
     let (noise, width) = (&architecture.noise, architecture.texts[0].hidden_size.into());
@@ -137,7 +137,7 @@ pub(super) fn folder<'a>(
     let (version, is_xl) = (architecture.version, architecture.version == Version::Sdxl);
     let mut index = json!({
         "_class_name": format!("StableDiffusion{}{}Pipeline", if is_xl { "XL" } else { "" }, if architecture.is_inpainting() { "Inpaint" } else { "" }),
-        // diffusers reads it to tell the oldest inpainting pipelines from later ones.
+        // diffusers reads the version to tell legacy inpainting pipelines from later ones.
         "_diffusers_version": "0.43.0",
         "unet": ["diffusers", "UNet2DConditionModel"],
         "vae": ["diffusers", "AutoencoderKL"],
@@ -167,7 +167,7 @@ pub(super) fn folder<'a>(
     }
     let weights = architecture.components().into_iter().map(|component| {
         let mut items = entries(model, parameters, component, kind);
-        // Without it, older versions of transformers start from random weights with only a warning.
+        // Without the prefix, older versions of transformers use random weights and only print a warning.
         let prefixed = items
             .iter_mut()
             .filter(|entry| component.is_text_encoder() && entry.name != "text_projection.weight");

@@ -1,5 +1,5 @@
-//! Stable Diffusion 1.x, 2.x and SDXL: CLIP, a UNet, a KL autoencoder and discrete-time diffusion. The networks'
-//! field names are the names of their weights in diffusers.
+//! Stable Diffusion 1.x, 2.x and SDXL: CLIP, a UNet, a KL autoencoder and discrete-time diffusion. The modules' field
+//! names are the names of their weights in diffusers.
 
 mod clip;
 mod diffusion;
@@ -25,7 +25,7 @@ use crate::family::{Denoiser, Family, Loaders, Objective, TextEncoder};
 use crate::latents::{VaeDecoder, VaeEncoder};
 use crate::nn::Loader;
 use crate::parameters::Parameters;
-use crate::tensor_file::{Content, Labels};
+use crate::tensor_file::{Content, FileMetadata};
 
 pub struct StableDiffusion;
 
@@ -69,7 +69,7 @@ impl Family for StableDiffusion {
         model: &'a Model,
         parameters: &'a Parameters,
         kind: Kind,
-        labels: Labels,
+        labels: FileMetadata,
     ) -> Result<Content<'a>> {
         full_model::single_file(model, parameters, kind, labels)
     }

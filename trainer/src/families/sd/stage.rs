@@ -1,4 +1,4 @@
-//! Runs a list of blocks: the UNet, or either half of the VAE.
+//! Runs a list of blocks: the UNet, or the VAE's encoder or decoder.
 
 use anyhow::Result;
 use coord_model::families::sd::blocks::{Block, BlockKind, Skip};
@@ -12,14 +12,14 @@ use crate::nn::loader::Loader;
 use crate::nn::runner::BlockRunner;
 use crate::watchdog;
 
-/// Which sides are padded before an image is halved.
+/// How a downsampler pads its input.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Padding {
     Symmetric,
     BottomRight,
 }
 
-/// What the UNet is told besides the image.
+/// The timestep embedding and the text encoder's hidden states.
 pub(super) struct UnetConditioning<'t> {
     pub time: &'t Tensor,
     pub context: &'t Tensor,
@@ -35,7 +35,7 @@ enum Stage {
     Transformer(Box<Transformer>),
 }
 
-/// Each with whether it trains.
+/// Each stage, with its role in the skip connections and whether it has trainable parameters.
 pub(super) struct Stages(Vec<(Stage, Skip, bool)>);
 
 impl Stages {
@@ -46,7 +46,7 @@ impl Stages {
         padding: Padding,
     ) -> Result<Self> {
         let load = |block: &Block| {
-            watchdog::progressed();
+            watchdog::mark_progress();
             let loader = root.child(&block.path);
             let trains = loader.trains();
             let stage = match block.kind {
@@ -84,7 +84,7 @@ impl Stages {
                 (Stage::Conv(conv), ..) => runner.block(trains, [&x], |[x]| conv.forward(x)),
                 (Stage::PaddedConv(conv), ..) => conv.forward(&x.constant_pad_nd([0, 1, 0, 1])),
                 (Stage::Upsample(conv), ..) => {
-                    // An odd side was rounded up on the way down, so doubling would overshoot.
+                    // Downsampling rounds an odd dimension up, so doubling would overshoot the skip connection's size.
                     let doubled = || x.size()[2..].iter().map(|dim| 2 * dim).collect();
                     let size: Vec<_> = skips.last().map_or_else(doubled, |skip| skip.size()[2..].into());
                     runner.block(trains, [&x], move |[x]| {
@@ -109,7 +109,7 @@ impl Stages {
                 }
                 (Stage::Transformer(_), None, _) => unreachable!("only the UNet has transformers"),
             };
-            watchdog::progressed();
+            watchdog::mark_progress();
             if *skip == Skip::Push {
                 skips.push(x.shallow_clone());
             }
@@ -118,7 +118,7 @@ impl Stages {
     }
 }
 
-/// The VAE's attention among an image's pixels.
+/// The VAE's self-attention over pixels.
 struct VaeAttention {
     group_norm: GroupNorm,
     attention: Attention,

@@ -7,7 +7,7 @@ use crate::nn::loader::Loader;
 use crate::nn::runner::BlockRunner;
 use crate::watchdog;
 
-/// Where the UNet attends to itself and to the prompt.
+/// diffusers' `Transformer2DModel`: self-attention, cross-attention to the prompt, and a GEGLU feed-forward layer.
 pub(super) struct Transformer {
     norm: GroupNorm,
     proj_in: Linear,
@@ -64,12 +64,12 @@ impl Transformer {
         })
     }
 
-    /// Two checkpointed blocks for each transformer block. The projections are part of the first and the last.
+    /// Each transformer block is checkpointed as two segments. `proj_in` joins the first, and `proj_out` the last.
     pub fn forward<'a>(&'a self, runner: &mut dyn BlockRunner<'a>, x: &Tensor, context: &Tensor) -> Tensor {
         let (batch, last) = (x.size()[0], self.transformer_blocks.len() - 1);
         let mut hidden = x.shallow_clone();
         for (number, block) in self.transformer_blocks.iter().enumerate() {
-            // Whatever trains any part of a transformer trains its attention.
+            // Every method that trains any part of a transformer also trains its attention.
             let rows =
                 runner.block(block.attn1.trains, [&hidden, context], move |[hidden, context]| match number {
                     0 => block.attend(
@@ -85,7 +85,7 @@ impl Transformer {
                 }),
                 false => runner.block(false, [&rows], |[rows]| block.feed_forward(rows)),
             };
-            watchdog::progressed();
+            watchdog::mark_progress();
         }
         hidden
     }

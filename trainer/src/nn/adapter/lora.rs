@@ -10,9 +10,9 @@ use super::{ConvAdapter, ConvParams, LinearAdapter};
 use crate::nn::Loader;
 use crate::nn::dropout::{Columns, Dropout};
 use crate::nn::weight::{BaseWeight, Dense};
-use crate::torch::{Factors, project};
+use crate::torch::{LoraFactors, lora_linear};
 
-/// One layer's low-rank change: `scale * up * down`.
+/// One layer's low-rank update: `scale * up * down`.
 struct LoraAdapter {
     down: Dense,
     up: Dense,
@@ -49,10 +49,10 @@ impl ConvAdapter for LoraAdapter {
     }
 }
 
-/// The adapters of linear layers that take the same rows, and whose outputs lie side by side. With the frozen
-/// layer they are one node of the backward pass.
+/// The adapters of fused linear layers, which share an input and concatenate their outputs. Together with the frozen
+/// layer they form one autograd node.
 struct FusedLora {
-    factors: Factors,
+    factors: LoraFactors,
     count: i64,
     dropout: Rc<Dropout>,
     /// The first adapter's columns. The others were added to `dropout` right after it.
@@ -65,11 +65,11 @@ pub(super) fn for_linear(layers: &[Loader]) -> Result<Option<Box<dyn LinearAdapt
     let batch = |part: fn(&LoraAdapter) -> Tensor| {
         as_batch(Vec::from_iter(adapters.iter().map(|adapter| part(adapter).flatten(1, -1))))
     };
-    let factors = Factors {
+    let factors = LoraFactors {
         down: batch(|adapter| adapter.down.stored.detach())?,
         up: batch(|adapter| adapter.up.stored.detach())?,
-        down_sum: batch(|adapter| adapter.down.stored.grad())?,
-        up_sum: batch(|adapter| adapter.up.stored.grad())?,
+        down_grad: batch(|adapter| adapter.down.stored.grad())?,
+        up_grad: batch(|adapter| adapter.up.stored.grad())?,
         scale: first.scale,
     };
     let dropout = first.dropout.clone();
@@ -80,11 +80,11 @@ impl LinearAdapter for FusedLora {
     fn forward(&self, base: &dyn BaseWeight, bias: Option<&Tensor>, rows: &Tensor) -> Tensor {
         let ranks = self.count * self.factors.up.size().pop().unwrap_or_default();
         let mask = self.dropout.mask(self.columns, self.count, &[rows.size()[0], ranks]);
-        project(rows, (&base.matrix(), bias), &self.factors, mask.as_ref())
+        lora_linear(rows, (&base.matrix(), bias), &self.factors, mask.as_ref())
     }
 }
 
-/// Matrices that lie evenly spaced in a flat buffer, as one view of it.
+/// Views matrices that are evenly spaced in a flat buffer as one batch, without copying.
 fn as_batch(mut matrices: Vec<Tensor>) -> Result<Tensor> {
     let offset = |matrix: &Tensor| (matrix.data_ptr().addr() / matrix.kind().elt_size_in_bytes()) as i64;
     let strides: Vec<_> = matrices.windows(2).map(|pair| offset(&pair[1]) - offset(&pair[0])).collect();
@@ -92,7 +92,7 @@ fn as_batch(mut matrices: Vec<Tensor>) -> Result<Tensor> {
     let Some(&stride) = strides.first() else { return Ok(first) };
     ensure!(
         stride > 0 && strides.iter().all(|&other| other == stride),
-        "the adapters of one input are not in a row"
+        "the fused layers' adapters are not evenly spaced in the parameter buffer"
     );
     let (rows, columns) = first.size2()?;
     Ok(first.as_strided([count, rows, columns], [stride, columns, 1], None))
