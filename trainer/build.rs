@@ -1,3 +1,5 @@
+//! Compiles the C++ shim against libtorch's headers.
+
 use std::env;
 use std::path::Path;
 
@@ -12,13 +14,13 @@ fn main() -> Result<(), env::VarError> {
     cc::Build::new()
         .cpp(true)
         .std("c++17")
-        // As libtorch itself is built; its headers' own checks are slow.
+        // libtorch itself is built with NDEBUG, and its headers' assertions are slow.
         .define("NDEBUG", None)
         .flag(format!("-isystem{}", include.display()))
         .flag(format!("-isystem{}", include.join("torch/csrc/api/include").display()))
         .files(sources)
         .compile("coord_shim");
-    // RUNPATH, unlike RPATH, gives way to the LD_LIBRARY_PATH with which an agent picks a vendor's build.
+    // RUNPATH, unlike RPATH, is overridden by the LD_LIBRARY_PATH with which an agent picks a vendor's build.
     println!("cargo::rustc-link-arg=-Wl,--enable-new-dtags,-rpath,{libraries}");
     // Linking a GPU back end would tie the binary to one vendor.
     println!("cargo::rustc-link-arg=-Wl,--as-needed");

@@ -28,8 +28,8 @@ fn order_hash(named: &[(String, Tensor)]) -> String {
 }
 
 impl State {
-    /// The result refers to the state's tensors, so write it before the next step. The job's id keeps two equal
-    /// jobs from sharing a blob that either may delete.
+    /// The result shares the state's tensors, so write it before the next step. The job id keeps two identical jobs
+    /// from sharing a blob that either may delete.
     pub fn checkpoint(&mut self, job: &str) -> Result<Content<'static>> {
         let cause = format!("the weights are not finite after step {}; lower `learning_rate`", self.step);
         ensure!(

@@ -1,4 +1,4 @@
-//! One device's work on a job: summing the gradients of slots, within its memory and precision.
+//! Accumulates the gradients of slots on one device, and recovers from out-of-memory errors and fp16 overflow.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -26,9 +26,9 @@ use crate::watchdog::timed;
 
 #[derive(Debug)]
 pub enum ComputeOutcome {
-    /// The first `slots` of those asked for are now in the sum.
+    /// The gradients of the first `slots` requested slots have been accumulated.
     Done { slots: usize, loss: f64 },
-    /// The sum was spoilt and is zero again. The next try will go differently, as this says.
+    /// Memory ran out or fp16 overflowed, so the gradient was zeroed. The text says how the retry will differ.
     Discarded(String),
 }
 
@@ -36,7 +36,7 @@ pub enum ComputeOutcome {
 struct QueuedBatch {
     examples: Vec<Example>,
     loss: Tensor,
-    /// That of the sum after it, at the loss scale.
+    /// The norm of the accumulated gradient after this micro-batch, at the loss scale.
     norm: Tensor,
 }
 
@@ -53,11 +53,11 @@ pub struct TrainEngine {
     slots: Slots,
     inputs: Inputs,
     loss_scale: LossScale,
-    /// The loss scale that the sum is in at the moment.
+    /// The loss scale by which the accumulated gradient is currently multiplied.
     grad_scale: f64,
-    /// That of the true gradients, as of the last pass.
+    /// The norm of the unscaled gradient after the last pass.
     grad_norm: Option<f64>,
-    /// The optimizer's sample of the sum, if the last pass completed a step.
+    /// The gradient values that the optimizer reads on the host, if the last pass completed a batch.
     grad_sample: Option<Tensor>,
 }
 
@@ -166,7 +166,7 @@ impl TrainEngine {
         if self.memory_plan().unload_to_decode { self.unload() } else { Ok(()) }
     }
 
-    /// The mean loss on the held-out images.
+    /// The mean loss on the validation images.
     pub fn validate(&mut self) -> Result<f64> {
         let (examples, mut sum) = (validation_examples(&self.job.manifest), 0.0);
         for examples in examples
@@ -185,8 +185,8 @@ impl TrainEngine {
         self.backend.release_cache()
     }
 
-    /// Adds the first of `slots` to the sum: one micro-batch on a CPU. On a card it adds all of them unless
-    /// `is_interrupted`, because the host then has to wait for the card only once.
+    /// Accumulates the gradients of a prefix of `slots`. A CPU takes one micro-batch. A GPU takes all of them unless
+    /// `is_interrupted`, because the host then synchronizes with it only once.
     pub fn compute(
         &mut self,
         step: Step,
@@ -200,7 +200,7 @@ impl TrainEngine {
             while taken == 0 || taken < slots.len() && self.backend.is_gpu() && !is_interrupted() {
                 let (count, examples) = self.micro_batch(step, &slots[taken..]);
                 taken += count;
-                // The next step is most likely dealt as this one was.
+                // The next step will most likely assign the same slots to this worker.
                 let (next_step, next_slots) =
                     if taken < slots.len() { (step, &slots[taken..]) } else { (step.next(), slots) };
                 let (_, upcoming) = self.micro_batch(next_step, next_slots);
@@ -228,7 +228,7 @@ impl TrainEngine {
         Ok(ComputeOutcome::Discarded(warning))
     }
 
-    /// Adds all of `slots` to a sum of zero, and returns their loss.
+    /// Accumulates all of `slots`, and returns their summed loss. The gradient must start at zero.
     pub fn compute_all(&mut self, step: Step, slots: &[Slot]) -> Result<f64> {
         let (mut done, mut total_loss) = (0, 0.0);
         while done < slots.len() {
@@ -280,8 +280,8 @@ impl TrainEngine {
         })
     }
 
-    /// Each micro-batch's loss and norm. This is the only time in a lone worker's step that the host waits for the
-    /// device, so if the sum `is_whole_batch`, it also fetches what the optimizer will need.
+    /// Reads each micro-batch's loss and gradient norm. This is the only device synchronization in a single worker's
+    /// step, so if `is_whole_batch` it also fetches what the optimizer will need.
     fn read_results(&mut self, queued: &[QueuedBatch], is_whole_batch: bool) -> Result<Vec<[f64; 2]>> {
         let mut tensors =
             vec![Tensor::stack(&Vec::from_iter(queued.iter().flat_map(|one| [&one.loss, &one.norm])), 0)];
@@ -324,7 +324,7 @@ impl TrainEngine {
         ))
     }
 
-    /// Moves one rung down the ladder if the failure was for want of memory.
+    /// Falls back to the next memory plan if `error` is an out-of-memory error. Other errors are returned.
     fn recover_from_oom(&mut self, error: anyhow::Error) -> Result<String> {
         if !self.backend.is_out_of_memory(&error) {
             return Err(error);
@@ -334,7 +334,7 @@ impl TrainEngine {
         self.unload().map(|()| warning)
     }
 
-    /// Tries again with more savers for as long as memory runs out.
+    /// Runs `work`, and retries it with the next memory plan each time that memory runs out.
     pub fn retry_on_oom<T>(&mut self, mut work: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
         loop {
             match catch_panic(|| work(self)) {
@@ -354,13 +354,13 @@ impl TrainEngine {
         }
     }
 
-    /// The sum of the true gradients so far. More slots may still be added.
+    /// The accumulated gradient, with the loss scale removed. More slots may still be added.
     pub fn grad(&mut self) -> Tensor {
         self.rescale_grad(1.0);
         self.state.parameters.grad.shallow_clone()
     }
 
-    /// The sum, for a worker that has computed the whole step.
+    /// The accumulated gradient of a worker that has computed the whole batch, and so needs no all-reduce.
     pub fn grad_as_reduced(&mut self) -> ReducedGrad {
         let mut reduced = ReducedGrad::new(self.grad(), self.grad_norm);
         reduced.sample = self.grad_sample.take();
@@ -378,7 +378,7 @@ impl TrainEngine {
         Ok(())
     }
 
-    /// Moves this worker's own weights by a whole step, and returns its loss. The sum must be zero.
+    /// Takes a whole optimizer step on this worker's weights, and returns the mean loss. The gradient must be zero.
     pub fn local_step(&mut self, step: Step) -> Result<f64> {
         let slots: Vec<_> = (0..self.job.manifest.settings.train.batch.get()).map(Slot).collect();
         let (loss, reduced) = (self.compute_all(step, &slots)?, self.grad_as_reduced());

@@ -49,7 +49,7 @@ pub trait Family: Sync {
 }
 
 /// Text embeddings, under names that the family chooses. Each tensor holds its prompts one after another along
-/// its first side, so that single prompts can be cached and then concatenated.
+/// dimension 0, so that single prompts can be cached and then concatenated.
 pub type Conditioning = BTreeMap<String, Tensor>;
 
 /// All of a model's text encoders together.

@@ -1,5 +1,5 @@
-//! A worker that joins computes one slot that a member has computed too. A card with bad memory,
-//! a wrong kernel or a damaged model file is found out before its gradients count.
+//! Checks a joining worker against a member by having both compute the same slot. This catches bad GPU memory, a wrong
+//! kernel or a damaged model file before the worker's gradients are used.
 
 use anyhow::Result;
 use coord_proto::worker::ReferenceGradient;
@@ -9,14 +9,14 @@ use tch::{Device, Kind, Tensor};
 use crate::engine::TrainEngine;
 use crate::torch::with_host_floats;
 
-/// How far the loss and the gradient may differ, with both workers in fp32 and otherwise.
+/// The allowed relative errors of the loss and the gradient: first with both workers in fp32, then otherwise.
 const TOLERANCE: [(f64, f64); 2] = [(1e-3, 1e-2), (0.1, 0.5)];
 
 pub fn sketch(values: &Tensor) -> Result<Sketch> {
     with_host_floats(&mut values.to_device(Device::Cpu), |values| Sketch::of(values))
 }
 
-/// Computes the first slot of the next step. The sum must be zero, and is so again afterwards.
+/// Computes the first slot of the next step. The gradient must be zero, and is zeroed again afterwards.
 pub fn reference(engine: &mut TrainEngine) -> Result<ReferenceGradient> {
     let loss = engine.compute_all(Step(engine.state.step).next(), &[Slot(0)])?;
     let gradient = Some(sketch(&engine.grad())?.into());
@@ -24,7 +24,7 @@ pub fn reference(engine: &mut TrainEngine) -> Result<ReferenceGradient> {
     Ok(ReferenceGradient { loss, gradient, in_fp32: engine.precision() == Kind::Float })
 }
 
-/// What is wrong with `own`, if rounding cannot explain it.
+/// Describes how `own` differs from `theirs`, if rounding cannot explain it.
 pub fn mismatch(theirs: ReferenceGradient, own: ReferenceGradient) -> Option<String> {
     let allowed = TOLERANCE[usize::from(!(theirs.in_fp32 && own.in_fp32))];
     let loss = (own.loss / theirs.loss - 1.0).abs();

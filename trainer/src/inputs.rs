@@ -1,5 +1,5 @@
-//! A slot's inputs to the network: its latents, noise and tokens. They depend only on the job, the step and
-//! the slot, so they can be prepared a step ahead.
+//! Builds training samples: latents, noise and tokens. They depend only on the job, the step and the slot, so they can
+//! be prefetched a step ahead.
 
 use std::sync::Arc;
 

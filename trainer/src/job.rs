@@ -1,3 +1,5 @@
+//! A job's manifest and model, and the errors that attribute a failure to the job or the device.
+
 use anyhow::{Context, Result};
 use coord_blobs::{Blob, BlobFolder};
 use coord_job::{ImageRecord, Manifest};
@@ -5,7 +7,7 @@ use coord_model::Model;
 use coord_model::trainable::TrainableSpec;
 use coord_proto::worker::fault;
 
-/// A failure that any device would meet, as opposed to a failure of this one.
+/// A failure that would occur on any device.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct JobError(pub String);

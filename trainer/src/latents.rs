@@ -1,4 +1,4 @@
-//! An image's latents. Their distribution is cached, and each slot draws from it anew.
+//! An image's latents. Their distribution is cached, and each slot samples from it.
 
 use std::io::Cursor;
 
@@ -11,11 +11,11 @@ use tch::{Kind, Tensor};
 
 use crate::tensor_file::{Entry, TensorFile, serialize};
 
-/// Each costs one more pass through the VAE, which is why they are not drawn anew for every slot.
+/// Masks per image. Each costs a VAE pass, so they are cached and not made for every slot.
 const INPAINTING_MASKS: u64 = 8;
 
 pub trait VaeEncoder {
-    /// The mean and standard deviation of the latents, scaled for the denoiser and on the host. `pixels` are in [-1, 1].
+    /// The latents' mean and standard deviation, scaled for the denoiser and on the host. `pixels` are in [-1, 1].
     fn encode(&self, pixels: &Tensor) -> [Tensor; 2];
 }
 
@@ -24,8 +24,7 @@ pub trait VaeDecoder {
     fn decode(&self, latents: &Tensor) -> Tensor;
 }
 
-/// What SDXL is told of an image: its height and width, the top and left of its crop, and the
-/// height and width that it is trained at.
+/// SDXL's size conditioning: the original height and width, the crop's top and left, and the target height and width.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct SizeConditioning(pub [f32; 6]);
 
@@ -45,13 +44,13 @@ pub struct Latent {
     pub mean: Tensor,
     pub std_dev: Tensor,
     pub size_conditioning: SizeConditioning,
-    /// How much each latent counts in the loss.
+    /// The weight of each latent in the loss.
     pub mask: Option<Tensor>,
-    /// For an inpainting model, several of what it takes besides the noisy latents.
+    /// For an inpainting model, several results of [`inpainting_input`], of which a slot takes one.
     pub inpainting_inputs: Option<Tensor>,
 }
 
-/// `[1, 3, height, width]`, from -1 to 1.
+/// Converts an image to shape `[1, 3, height, width]`, with values in [-1, 1].
 pub fn pixels(image: &RgbImage) -> Tensor {
     let bytes = Tensor::from_slice(image.as_raw()).view([1, image.height().into(), image.width().into(), 3]);
     bytes.permute([0, 3, 1, 2]).contiguous().to_kind(Kind::Float) / 127.5 - 1.0
@@ -75,7 +74,7 @@ impl Latent {
             Some(((pixels(mask).narrow(1, 0, 1) + 1.0) / 2.0).adaptive_avg_pool2d(&self.mean.size()[2..]));
     }
 
-    /// A quarter of them cover the whole image, and the rest are up to three rectangles and ellipses.
+    /// Encodes random masks. A quarter cover the whole image, and the rest are up to three rectangles and ellipses.
     pub fn add_inpainting_inputs(
         &mut self,
         encoder: &dyn VaeEncoder,
@@ -111,7 +110,7 @@ impl Latent {
         self.inpainting_inputs = Some(Tensor::cat(&Vec::from_iter((0..INPAINTING_MASKS).map(mask)), 0));
     }
 
-    /// One file for all the crops and flips of an image.
+    /// Serializes all the crops and flips of an image as one file.
     pub fn write_all(views: &[Self]) -> Result<Vec<u8>> {
         let mut entries = Vec::new();
         for (number, view) in views.iter().enumerate() {
@@ -132,7 +131,7 @@ impl Latent {
         serialize(entries, &Default::default())
     }
 
-    /// The view that a slot takes.
+    /// Reads the crop or flip that `randomness` selects.
     pub fn read_one(bytes: &[u8], randomness: Randomness) -> Result<Self> {
         let file = TensorFile::open(Cursor::new(bytes))?;
         let views = file.names().iter().filter(|name| name.ends_with(".mean")).count();
@@ -150,7 +149,7 @@ impl Latent {
     }
 }
 
-/// The hole, which is 1 where the image is missing, and then the latents of what is left.
+/// An inpainting model's extra channels: the mask (1 where the image is hidden), then the masked image's latents.
 pub fn inpainting_input(encoder: &dyn VaeEncoder, pixels: &Tensor, mask: &Tensor) -> Tensor {
     let [masked, _] = encoder.encode(&(pixels * mask.lt(0.5)));
     Tensor::cat(&[mask.upsample_nearest2d(&masked.size()[2..], None, None), masked], 1)

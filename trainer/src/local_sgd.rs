@@ -1,14 +1,14 @@
-//! The weights under `sync = "local"`. In a round each member takes its steps on its own copy, and the
-//! changes are added to the weights that all share. While they travel, it starts on the next round.
+//! Local SGD, for `sync = "local"`. In a round each member steps its own copy of the weights, and the deltas are added
+//! to the shared weights. During that all-reduce, a member speculatively starts the next round.
 
 use coord_job::Cadence;
 use coord_step::{Slot, Step};
 use tch::{Device, Tensor};
 
-/// Shares move a little between rounds, so only this part of one is begun early, from its middle.
+/// Slot assignments shift a little between rounds, so only this middle fraction of one is computed speculatively.
 const SPECULATIVE_FRACTION: f64 = 0.85;
 
-/// Steps that were taken, in the protocol's terms.
+/// Completed local steps, as the step protocol reports them.
 #[derive(Default)]
 pub struct Progress {
     pub slots: Vec<Slot>,
@@ -18,16 +18,16 @@ pub struct Progress {
 
 pub struct LocalSgd {
     pub cadence: Cadence,
-    /// The member's own copy, on its device.
+    /// This member's copy of the weights, on its device.
     values: Tensor,
-    /// The shared weights. These and the rest are on the host.
+    /// The shared weights. This and the tensors below are on the host.
     pub shared: Tensor,
-    /// Those of this round that are in the copy.
+    /// The slots of this round whose steps have been applied to the copy.
     pub applied_slots: Vec<Slot>,
-    /// While a round is exchanged: that round, and the copy as it stood at its end.
+    /// During a round's all-reduce: that round, and the copy's values at its end.
     round_end: Option<(Step, Tensor)>,
     pub speculative: Progress,
-    /// Between two rounds: the next, and what `speculative` has changed.
+    /// Between two rounds: the next round, and the weight delta of its speculative steps.
     speculative_delta: Option<(Step, Tensor)>,
 }
 
@@ -49,31 +49,31 @@ impl LocalSgd {
         }
     }
 
-    /// Forgets every step since the last commit.
+    /// Discards every step since the last commit.
     pub fn reset_to_shared(&mut self) {
         self.values.copy_(&self.shared);
         (self.applied_slots, self.round_end, self.speculative, self.speculative_delta) = Default::default();
     }
 
-    /// Comes before a step of `round`. Returns those of `slots` that were begun early, and now count.
+    /// Call before each step of `round`. Keeps and returns the speculative steps if all of them are among `slots`.
     pub fn resume(&mut self, round: Step, slots: &[Slot]) -> Option<Progress> {
-        // The round has been dealt again.
+        // If `round_end` is still set, the round's slots were reassigned, so speculative steps are undone.
         self.round_end.take().inspect(|(_, round_end)| self.values.copy_(round_end));
         let (speculative, (expected, delta)) =
             (std::mem::take(&mut self.speculative), self.speculative_delta.take()?);
         (expected == round && speculative.slots.iter().all(|slot| slots.contains(slot))).then(|| {
-            // Added on the host: a card's plan has no room for another copy of the weights.
+            // The addition runs on the host, because a GPU's memory plan has no room for another copy of the weights.
             self.values.copy_(&(delta + self.values.to_device(Device::Cpu)));
             self.applied_slots.extend(&speculative.slots);
             speculative
         })
     }
 
-    /// Writes this member's part of the round's change.
+    /// Writes this member's weighted delta for the round.
     ///
-    /// Averaging the changes, as DiLoCo does, would waste steps: here no two members take the same
-    /// one. But a plain sum repeats what all of them have learnt, and beyond twice that diverges. So the
-    /// weights add up to two at the most, and a lone member's change stays as it is.
+    /// Averaging the deltas, as DiLoCo (Douillard et al., 2023) does, would waste steps, since no two members take the
+    /// same one. A plain sum counts what all of them learned several times, and diverges beyond a factor of two. So the
+    /// coefficients add up to at most two, and a single member's delta is unchanged.
     pub fn write_delta(&mut self, round: Step, to: &mut Tensor) {
         if self.speculative_delta.take().is_some() {
             self.speculative = Progress::default();
@@ -84,7 +84,7 @@ impl LocalSgd {
         *to *= (2.0 * fraction).min(1.0);
     }
 
-    /// A slot that this member will most likely be dealt in the next round.
+    /// A slot that will most likely be assigned to this member in the next round.
     pub fn next_speculative_slot(&self) -> Option<(Step, Slot)> {
         let next = self.round_end.as_ref()?.0.next();
         let mut slots = self.applied_slots.clone();
@@ -96,7 +96,7 @@ impl LocalSgd {
         slot.map(|&slot| (next, slot)).filter(|_| next.0 <= self.cadence.last_round())
     }
 
-    /// Moves the shared weights by a round's total, and leaves the copy equal to them.
+    /// Adds a round's all-reduced delta to the shared weights, and resets the copy to them.
     pub fn apply(&mut self, delta: &Tensor) {
         let round_end = self.round_end.take().filter(|_| !self.speculative.slots.is_empty());
         self.speculative_delta =

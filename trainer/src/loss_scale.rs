@@ -1,5 +1,5 @@
-/// fp16 gradients underflow unless the loss is scaled up, and overflow if it is scaled too far.
-/// Each worker finds its own scale, and divides it out before its sum meets another.
+/// Dynamic loss scaling. fp16 gradients underflow unless the loss is scaled up, and overflow if it is scaled too far.
+/// Each worker finds its own scale, and unscales its gradient before the all-reduce.
 #[derive(Debug)]
 pub struct LossScale {
     scale: f64,
@@ -22,7 +22,7 @@ impl LossScale {
         self.scale
     }
 
-    /// Lowers the scale, and says whether this step has a try left.
+    /// Lowers the scale, and returns whether this step may be retried.
     pub fn overflowed(&mut self) -> bool {
         self.scale /= Self::BACKOFF_FACTOR;
         self.stable_steps = 0;

@@ -9,7 +9,7 @@ use coord_trainer::torch::{AttentionKernels, Backend, catch_panic, process, sile
 use coord_trainer::{self_test, session};
 use prost::Message;
 
-/// Trains on one device for a coord agent, which starts it. Its interface is internal.
+/// Trains on one device. The coord agent starts this program; its interface is internal.
 #[derive(Parser)]
 #[command(version)]
 struct Arguments {
@@ -27,7 +27,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Mode {
-    /// Check the device, and write what it can do to standard output.
+    /// Test the device, and write its capabilities to standard output.
     SelfTest {
         #[arg(long, value_parser = precision, default_values = ["fp32", "bf16", "fp16"])]
         precision: Vec<Precision>,
@@ -38,7 +38,7 @@ enum Mode {
         blobs: PathBuf,
         #[arg(long, default_value_t = 1.0)]
         duty: f64,
-        /// In bytes, for a CPU.
+        /// The memory limit of a CPU worker, in bytes.
         #[arg(long, default_value_t = 0)]
         memory: u64,
     },
@@ -55,7 +55,7 @@ fn precision(name: &str) -> Result<Precision, &'static str> {
 fn main() {
     let arguments = Arguments::parse();
     silence_panics();
-    // What it has to say goes to its agent as reports.
+    // Only errors are logged here. Everything else goes to the agent as reports.
     let traces = coord_telemetry::start("coord-trainer", "error");
     let outcome = catch_panic(|| run(arguments));
     drop(traces);

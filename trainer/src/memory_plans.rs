@@ -1,4 +1,4 @@
-//! The memory plans that the scheduler made for a device, from the fastest to the one that needs least.
+//! The memory plans that the scheduler made for a device, from the fastest to the smallest.
 
 use std::collections::VecDeque;
 
@@ -19,16 +19,16 @@ impl MemoryPlans {
         })
     }
 
-    /// Moves to the next plan that `helps`, after `error` for lack of memory. Returns what to tell the user.
+    /// Switches to the next plan that `helps`, after the out-of-memory `error`. Returns a warning for the user.
     pub fn fall_back(&mut self, error: anyhow::Error, helps: impl Fn(&MemoryPlan) -> bool) -> Result<String> {
         let Some(mut next) = std::iter::from_fn(|| self.fallbacks.pop_front()).find(helps) else {
             return Err(error
                 .context("memory ran out with every saver on; free some, or lower `resolution` or `rank`"));
         };
-        // Moving the optimizer's state back to a card that is short of memory could fail half-way.
+        // Moving the optimizer state back to a GPU that is short of memory could fail half-way.
         next.host_optimizer |= self.current.host_optimizer;
         self.current = next;
-        // libtorch goes on for a paragraph, with advice on settings that the agent has made already.
+        // The rest of libtorch's message recommends settings that the agent has already made.
         let cause = error.root_cause().to_string().split(". ").take(2).collect::<Vec<_>>().join(". ");
         Ok(format!("memory ran out; going on with {}. The error was: {cause}", next.describe()))
     }

@@ -95,7 +95,7 @@ impl Networks {
         Ok(self.denoiser.forward(runner, NoisyBatch { latents, timesteps: &timesteps, sizes: &sizes }, &text))
     }
 
-    /// Adds `scale` times the samples' gradients to the parameters' sum, and returns their loss.
+    /// Accumulates `scale` times the samples' gradients, and returns their unscaled loss.
     pub fn forward_backward(
         &self,
         samples: &[TrainingSample],
@@ -144,7 +144,7 @@ impl Networks {
     }
 }
 
-/// The weighted sum of each lesson's mean loss. The robust kinds are kohya's.
+/// The weighted sum of each sample's mean loss. The Huber and smooth L1 losses follow kohya's trainer.
 fn loss(kind: LossKind, predicted: &Tensor, samples: &[TrainingSample]) -> Tensor {
     let device = predicted.device();
     let concatenated = |part: &dyn Fn(&TrainingSample) -> Tensor| {

@@ -1,5 +1,5 @@
-//! The parameters that train, as views into one flat fp32 buffer. Their gradients add up in a
-//! second buffer of the same layout, so reducing, clipping and updating each see one tensor.
+//! The trainable parameters, as views into one flat fp32 buffer. Their gradients accumulate in a second buffer of the
+//! same layout, so the all-reduce, clipping and the optimizer each see one tensor.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -17,16 +17,16 @@ use crate::torch::set_gradient;
 use crate::watchdog;
 use crate::weight_files::{dims, read_stored, read_weight};
 
-/// As A1111 starts a hypernetwork's weights.
+/// The standard deviation with which A1111 initializes a hypernetwork's weights.
 const HYPERNETWORK_STD_DEV: f64 = 0.01;
 
 pub struct Parameters {
     pub values: Tensor,
-    /// The sum of the gradients of this worker's slots.
+    /// The gradient, summed over this worker's slots.
     pub grad: Tensor,
     pub trainable: TrainableSpec,
     pub list: Vec<Parameter>,
-    /// What the networks compute with, each with its position in the list.
+    /// The autograd leaf tensors that the networks use, each with its index in `list`.
     leaves: HashMap<(Component, String), (usize, Tensor)>,
 }
 
@@ -89,7 +89,7 @@ impl Parameters {
     }
 }
 
-/// A LoRA starts as kohya's and PEFT's do, and the rest as in A1111.
+/// A LoRA is initialized as in kohya's trainer and PEFT, and the rest as in A1111.
 fn initial_value(parameter: &Parameter, model: &Model, settings: &Settings) -> Result<Tensor> {
     let (count, shape) = (parameter.count() as usize, dims(&parameter.shape));
     let randomness =

@@ -1,4 +1,4 @@
-//! Prepares inputs on other threads while a card computes.
+//! Prepares inputs on other threads while a GPU computes.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
@@ -22,7 +22,7 @@ impl<K: Clone + PartialEq + Send + 'static, V: Send + 'static> Prefetcher<K, V> 
         Self { prepare: Arc::new(prepare), is_enabled, started: Vec::new() }
     }
 
-    /// Starts on these keys, and forgets any others.
+    /// Starts preparing these keys, and drops any others.
     pub fn expect(&mut self, keys: &[K]) {
         self.started.retain(|(key, _)| keys.contains(key));
         for key in keys {

@@ -1,4 +1,4 @@
-//! All that training changes. Every member holds the same, and a checkpoint is exactly this.
+//! The training state: parameters and optimizer. It is the same on every member, and is what a checkpoint holds.
 
 use anyhow::{Result, ensure};
 use coord_job::Manifest;
@@ -15,7 +15,7 @@ use crate::weight_files::dims;
 pub struct State {
     /// The last step that was applied.
     pub step: u32,
-    /// How many steps the optimizer has seen. Under `local` that is only this member's.
+    /// The number of optimizer steps. Under `sync = "local"` it counts only this member's.
     pub(crate) updates: u32,
     pub parameters: Parameters,
     pub(crate) optimizer: Box<dyn Optimizer>,
@@ -47,13 +47,13 @@ impl State {
         self.optimizer.buffers().into_iter().for_each(|tensor| *tensor = tensor.to_device(device));
     }
 
-    /// The values of a total that the optimizer reads on the host, if any.
+    /// The gradient values that the optimizer reads on the host, if any.
     pub fn sample(&self, grad: &Tensor) -> Option<Tensor> {
         self.optimizer.sample(grad)
     }
 
-    /// Moves the weights by the total of all of a step's gradients: divides once, clips, updates. If memory runs out,
-    /// call it again with the same total, and it goes on where it stopped.
+    /// Divides the summed gradient by the batch size, clips it and steps the optimizer. If memory runs out, call it
+    /// again with the same `grad`, and it resumes where it stopped.
     pub fn update(&mut self, manifest: &Manifest, step: u32, grad: &mut ReducedGrad) -> Result<()> {
         let (settings, train) = (&manifest.settings, &manifest.settings.train);
         let batch = f64::from(train.batch.get());
@@ -80,7 +80,8 @@ impl State {
     }
 }
 
-/// The sum of all of a step's gradients, with whatever the host has read of it already.
+/// A step's gradient, summed over the whole batch, with what the host has already read of it. Under `sync = "local"` it
+/// holds a round's weight delta.
 pub struct ReducedGrad {
     pub values: Tensor,
     pub norm: Option<f64>,
@@ -100,8 +101,8 @@ impl ReducedGrad {
     }
 }
 
-/// On the host it is summed in one fixed order: every member that holds the total there then clips by exactly
-/// the same factor, whatever its vendor and its threads.
+/// The L2 norm. On the host it is summed in a fixed order, so every member that holds the gradient there clips by
+/// exactly the same factor, whatever its vendor and thread count.
 pub fn norm(grad: &Tensor) -> Result<Tensor> {
     if grad.device() != Device::Cpu {
         return Ok(grad.norm());

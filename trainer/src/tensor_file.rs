@@ -1,5 +1,4 @@
-//! Tensors to and from the safetensors format, a piece at a time: a whole model's state would not
-//! fit in memory twice.
+//! Reads and writes safetensors files in chunks, since a whole model's state would not fit in memory twice.
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
@@ -28,7 +27,7 @@ const CHUNK_ELEMENTS: i64 = 1 << 22;
 
 pub type FileMetadata = BTreeMap<String, String>;
 
-/// A tensor that is made when its turn comes.
+/// A tensor that is computed only when it is written.
 pub struct Entry<'a> {
     pub name: String,
     pub shape: Vec<i64>,
@@ -71,7 +70,7 @@ impl<'a> Content<'a> {
     }
 
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        // With room for a header, so that a large state is never moved.
+        // Reserve room for the header too, so that a large state is never reallocated.
         let mut bytes = Vec::with_capacity(self.bytes() as usize + (1 << 20));
         self.write(&mut bytes).map(|()| bytes)
     }
@@ -84,13 +83,13 @@ impl<'a> Content<'a> {
     }
 }
 
-/// The widest elements come first, so that each is aligned.
+/// Puts the widest dtypes first, so that every tensor is aligned.
 pub fn sort_entries(mut entries: Vec<Entry>) -> Vec<Entry> {
     entries.sort_by_cached_key(|entry| (Reverse(entry.kind.elt_size_in_bytes()), entry.name.clone()));
     entries
 }
 
-/// `entries` have been through [`sort_entries`].
+/// `entries` must be in the order of [`sort_entries`].
 pub fn write(entries: &[Entry], metadata: &FileMetadata, out: &mut dyn Write) -> Result<()> {
     let (mut header, mut end) = (Map::from_iter([("__metadata__".to_owned(), json!(metadata))]), 0);
     for entry in entries {
@@ -108,7 +107,7 @@ pub fn write(entries: &[Entry], metadata: &FileMetadata, out: &mut dyn Write) ->
     write_values(entries, out)
 }
 
-/// All that follows the header.
+/// Writes the tensor data that follows the header.
 pub fn write_values(entries: &[Entry], out: &mut dyn Write) -> Result<()> {
     for entry in entries {
         for chunk in (entry.make)()?.reshape(-1).split(CHUNK_ELEMENTS, 0) {

@@ -1,11 +1,11 @@
-//! The NCCL or RCCL that a trainer can use.
+//! Finds and loads NCCL or RCCL.
 
 use std::env;
 
 use coord_collective::{LIBRARY_VARIABLE, Library, LibraryError};
 use coord_proto::v1::Vendor;
 
-/// With its kind. `None` if there is none to try, and an error if it does not load.
+/// Returns the library's name and the result of loading it, or `None` if there is none to try.
 pub fn open(vendor: Vendor) -> Option<(&'static str, Result<Library, LibraryError>)> {
     // The ROCm wheel ships `librccl.so`. Asking for the versioned name first could load another ROCm's copy.
     let (kind, defaults) = match vendor {

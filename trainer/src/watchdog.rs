@@ -1,6 +1,6 @@
-//! Heartbeats come from a thread of their own, and go on while a kernel is stuck in the driver.
-//! This tells that from slow work: the networks mark every block that they finish, and each kind
-//! of work is allowed a multiple of the longest pause between marks that it has shown before.
+//! Detects a hung device. Heartbeats cannot, because their thread keeps running while a kernel is stuck in the driver.
+//! The networks mark progress after every block, and the timeout for each kind of work is a multiple of the longest
+//! pause between marks that it has shown before.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -8,7 +8,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-/// For work that is new: above a slow CPU's backward pass, and ROCm's first compilation of a kernel.
+/// The timeout for unmeasured work. It exceeds a slow CPU's backward pass, and ROCm's first compilation of a kernel.
 const INITIAL_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 const MIN_TIMEOUT: Duration = Duration::from_secs(8);
 const TIMEOUT_FACTOR: u32 = 10;
@@ -21,7 +21,7 @@ struct Watchdog {
     last_mark: Option<Instant>,
     timeout: Option<Duration>,
     longest_pause: Duration,
-    /// By kind of work. Its first run pays for warm-up, and leaves only a `None`.
+    /// The longest pause of each kind of work. A first run includes warm-up, so it only records `None`.
     measured: HashMap<u64, Option<Duration>>,
 }
 
@@ -57,18 +57,18 @@ pub fn mark_progress() {
     watchdog().mark(Instant::now());
 }
 
-/// Runs work that should take as long as any other of its `key`.
+/// Runs `work` under a timeout learned from earlier work with the same `key`.
 pub fn timed<T>(key: impl Hash, work: impl FnOnce() -> T) -> T {
     let mut hasher = DefaultHasher::new();
     key.hash(&mut hasher);
     watchdog().begin(hasher.finish(), Instant::now());
-    // libtorch's errors are panics, and the work that follows one must not inherit this work's patience.
+    // libtorch's errors are panics, and the work that follows one must not inherit this timeout.
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     watchdog().end(hasher.finish(), Instant::now());
     outcome.unwrap_or_else(|error| panic::resume_unwind(error))
 }
 
-/// Runs a wait, which may take any time.
+/// Runs `wait` without a timeout.
 pub fn waiting<T>(wait: impl FnOnce() -> T) -> T {
     watchdog().last_mark = None;
     let outcome = wait();
@@ -76,13 +76,13 @@ pub fn waiting<T>(wait: impl FnOnce() -> T) -> T {
     outcome
 }
 
-/// Runs timed work in the middle of a wait.
+/// Runs timed work inside a call to [`waiting`].
 pub fn busy(key: impl Hash, work: impl FnOnce()) {
     timed(key, work);
     watchdog().last_mark = None;
 }
 
-/// How long nothing has been done, if that is too long.
+/// The time since the last progress, if it exceeds the timeout.
 pub fn overdue() -> Option<Duration> {
     watchdog().overdue(Instant::now())
 }

@@ -1,4 +1,4 @@
-//! From a model's files to tensors.
+//! Reads tensors from a model's weight files.
 
 use std::io::Read;
 
@@ -8,8 +8,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::torch::{host_buffer, upload, with_host_bytes};
 
-/// In elements. A buffer this small is reused and stays in the cache, where a whole tensor's would
-/// be fresh pages each time.
+/// A buffer this small is reused and stays in the CPU cache. One for a whole tensor would need new pages each time.
 const CHUNK_ELEMENTS: i64 = 1 << 20;
 
 pub fn dims(shape: &[u32]) -> Vec<i64> {
@@ -29,7 +28,7 @@ pub fn saved_kind(info: &TensorInfo) -> Result<Kind> {
     })
 }
 
-/// On the host, in the type that it was saved in.
+/// Reads a tensor into host memory, in its stored dtype.
 pub fn read_stored(info: &TensorInfo) -> Result<Tensor> {
     let mut span = Tensor::empty(info.span() as i64, (saved_kind(info)?, Device::Cpu));
     with_host_bytes(&mut span, |bytes| info.read(bytes))??;
@@ -48,7 +47,7 @@ pub fn read_to_device(info: &TensorInfo, kind: Kind, device: Device) -> Result<T
     }
     let (tensor, mut file) = (Tensor::empty(dims(&info.shape), (kind, device)), info.open()?);
     for mut destination in tensor.view(-1).split(CHUNK_ELEMENTS, 0) {
-        // A buffer for each piece, so that a card copies one while the next is read.
+        // Each chunk has its own buffer, so that the GPU copies one while the next is read.
         let mut chunk = host_buffer(CHUNK_ELEMENTS, saved, device).narrow(0, 0, destination.size()[0]);
         with_host_bytes(&mut chunk, |bytes| file.read_exact(bytes))??;
         destination.copy_(&upload(&chunk, device));

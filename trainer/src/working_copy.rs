@@ -1,5 +1,5 @@
-//! A 16-bit copy of a LoRA's factors and of their gradients. Converting each factor where it is used, and adding
-//! each gradient to the fp32 sum, takes a third of an adapted layer's kernels. With the copy, a whole pass takes five.
+//! A 16-bit copy of a LoRA's factors and gradients. Casting each factor on use, and adding each gradient to the fp32
+//! buffer, takes a third of an adapted layer's kernels. With the copy, a whole pass needs five kernels for that.
 
 use anyhow::Result;
 use coord_model::parameters::{Parameter, ParameterKind};
@@ -11,9 +11,9 @@ use crate::torch::upload;
 pub struct WorkingCopy {
     /// What the networks compute with. All `down` factors come first, so those of Q, K and V form one matrix.
     pub parameters: Parameters,
-    /// The fp32 values and sum, in rows that no parameter's border crosses.
+    /// The fp32 values and gradients, viewed as rows that each lie within one parameter.
     master: [Tensor; 2],
-    /// For each row of the copy, the master's; and the reverse.
+    /// The master's row index for each row of the copy. `copy_rows` is the inverse permutation.
     master_rows: Tensor,
     copy_rows: Tensor,
 }
@@ -34,7 +34,7 @@ impl WorkingCopy {
         })
     }
 
-    /// Takes the master's present values, and zeroes the copy's gradients.
+    /// Copies the master's current values, and zeroes the copy's gradients.
     pub fn refresh(&self) {
         let (values, master) = (&self.parameters.values, &self.master[0]);
         let _ = master.to_kind(values.kind()).index_select_out(&values.view_as(master), 0, &self.master_rows);

@@ -1,4 +1,4 @@
-//! A1111's layout: a pickled dictionary, with each context width as an integer key.
+//! Writes a hypernetwork in A1111's format: a pickled dictionary, with each context width as an integer key.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use tch::Device;
 use super::metadata::toml_name;
 use crate::state::State;
 
-/// Always in fp32, which is what A1111 keeps them in.
+/// The weights are always fp32, as A1111 stores them.
 pub(super) fn archive(shape: &Hypernetwork, state: &State, manifest: &Manifest) -> Result<Vec<u8>> {
     let mut pairs = BTreeMap::<i32, [Vec<_>; 2]>::new();
     for (parameter, view) in state.parameters.views(&state.parameters.values) {

@@ -1,4 +1,4 @@
-//! The metadata of kohya's trainer and of Stability's model specification.
+//! Safetensors metadata, with the keys of kohya's trainer and of Stability's model specification.
 
 use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::tensor_file::FileMetadata;
 
-/// Values are spelt as Python prints them, since that is what the readers parse.
+/// Values are formatted as Python prints them, since that is what other tools parse.
 pub(super) fn describe(
     manifest: &Manifest,
     spec: &dyn ModelSpec,

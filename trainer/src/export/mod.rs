@@ -1,4 +1,4 @@
-//! What has been trained, in the formats that ComfyUI, A1111 and diffusers load.
+//! Exports the trained weights in the formats that ComfyUI, A1111 and diffusers load.
 
 mod hypernetwork;
 mod metadata;
@@ -17,7 +17,7 @@ use crate::job::{Job, JobError};
 use crate::state::State;
 use crate::tensor_file::{self, Content, Entry, sort_entries};
 
-/// Each file of the model as it stands, by its path in the results. The one that stands for it comes last.
+/// The files of the current model, each with its path in the results. The main file comes last.
 pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<Vec<(String, Content<'a>)>> {
     let (manifest, parameters) = (&job.manifest, &state.parameters);
     let (kind, largest) = match manifest.settings.output.precision {
@@ -47,7 +47,7 @@ pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<
         TrainableSpec::Hypernetwork(shape) => Content::Bytes(hypernetwork::archive(shape, state, manifest)?),
         TrainableSpec::Lora(_) | TrainableSpec::Embedding { .. } | TrainableSpec::Nothing => {
             let mut entries = Vec::new();
-            // One copy from a card, where each tensor would take two.
+            // Copy from the GPU once. Copying by tensor would take two copies for each.
             let values = parameters.values.to_device(Device::Cpu);
             for (parameter, view) in parameters.views(&values) {
                 entries.push(Entry { kind, ..Entry::of(&parameter.name, &view) });
@@ -58,7 +58,7 @@ pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<
                     ));
                 }
             }
-            // A1111 and Civitai know a file by this, whatever is later done to its metadata.
+            // A1111 and Civitai identify a file by this hash, which does not depend on the metadata.
             let (entries, mut hashing) = (sort_entries(entries), Hashing::new(std::io::sink()));
             tensor_file::write_values(&entries, &mut hashing)?;
             let hash = hashing.finish().1.sha256;

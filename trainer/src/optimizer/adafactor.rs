@@ -1,5 +1,5 @@
-//! As transformers' Adafactor with `scale_parameter=False, relative_step=False`, which is how it is
-//! used for Stable Diffusion.
+//! Adafactor (Shazeer and Stern, 2018). It matches transformers' with `scale_parameter=False, relative_step=False`, the
+//! usual settings for Stable Diffusion.
 
 use std::collections::BTreeMap;
 
@@ -17,8 +17,8 @@ pub(super) struct Adafactor(Vec<Batch>);
 /// Tensors of one shape and learning rate. They are updated together, since a LoRA has hundreds that are small.
 struct Batch {
     tensors: Vec<ParamSlice>,
-    /// The running mean of each squared gradient: whole for a vector, and otherwise along its last side and along
-    /// the one before. The first side is the batch's.
+    /// The running mean of the squared gradient: in full for a vector, and otherwise averaged over each of the last two
+    /// dimensions. The first dimension is the batch.
     means: Vec<Tensor>,
 }
 
@@ -79,7 +79,7 @@ impl Optimizer for Adafactor {
             vec![mean]
         };
         let (rate, sqrt_numel) = (update.rates[*group], (delta.size()[1] as f64).sqrt());
-        // Each change is scaled down to a root mean square of at most 1.
+        // Each update is scaled down to a root mean square of at most 1.
         delta /= delta.norm_scalaropt_dim(2, 1, true).clamp_min_(sqrt_numel);
         let deltas = transfer(&delta, update.parameters.device());
         decay_and_subtract(

@@ -1,3 +1,5 @@
+//! AdamW (Loshchilov and Hutter, 2019), with fp32 or 8-bit moments.
+
 use tch::{Device, Kind, Tensor};
 
 use super::moment::Moment;
@@ -8,7 +10,7 @@ pub(super) const BETAS: [f64; 2] = [0.9, 0.999];
 pub(super) const EPS: f64 = 1e-8;
 pub(super) const MOMENT_NAMES: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 
-/// Each piece with the running means of its gradient and of that squared.
+/// Each chunk of the parameters, with its first and second moments.
 pub(super) struct AdamW(Vec<(ParamSlice, [Moment; 2])>);
 
 impl AdamW {
@@ -61,7 +63,7 @@ impl Optimizer for AdamW {
     }
 }
 
-/// Updates one piece. `step` is the power of the betas in the bias correction.
+/// Updates one chunk. `step` is the exponent of the betas in the bias correction.
 pub(super) fn adamw_step(
     update: &Update,
     chunk: &ParamSlice,
@@ -79,7 +81,7 @@ pub(super) fn adamw_step(
     let corrections = BETAS.map(|beta| 1.0 - beta.powf(step));
     let (next_mean, mean) = moments[0].lerp(&gradient, 1.0 - BETAS[0]);
     let (next_square, square) = moments[1].lerp(&gradient.square_(), 1.0 - BETAS[1]);
-    // The gradient's memory serves for the denominator, and then for the change.
+    // The gradient's memory is reused for the denominator, and then for the update.
     let mut denominator = square.sqrt_out(&gradient);
     denominator /= corrections[1].sqrt();
     denominator += settings.eps;

@@ -1,10 +1,12 @@
+//! The Lion optimizer (Chen et al., 2023).
+
 use tch::{Device, Kind, Tensor};
 
 use super::{Optimizer, ParamSlice, Update, flat_chunks};
 
 const BETAS: [f64; 2] = [0.9, 0.99];
 
-/// Each piece with its momentum.
+/// Each chunk of the parameters, with its momentum.
 pub(super) struct Lion(Vec<(ParamSlice, Tensor)>);
 
 impl Lion {

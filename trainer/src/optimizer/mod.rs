@@ -1,4 +1,4 @@
-//! Optimizers over the flat buffer, in operations that every vendor has.
+//! Optimizers over the flat parameter buffer, using only operations that every vendor supports.
 
 mod adafactor;
 mod adamw;
@@ -19,7 +19,7 @@ use crate::torch::upload;
 pub struct ParamSlice {
     pub range: Range<i64>,
     pub shape: Vec<i64>,
-    /// Its learning rate's position among [`Update::rates`].
+    /// The index of its learning rate in [`Update::rates`].
     pub group: usize,
 }
 
@@ -36,19 +36,19 @@ pub struct Update<'a> {
     pub weight_decay: f64,
     pub parameters: &'a Tensor,
     pub grad_sum: &'a Tensor,
-    /// [`Optimizer::sample`] of the total, if it is on the host already.
+    /// [`Optimizer::sample`] of `grad_sum`, if it is on the host already.
     pub sample: Option<&'a Tensor>,
-    /// Turns the total into the gradient: the division by the batch, and the clipping.
+    /// The factor that turns `grad_sum` into the clipped mean gradient.
     pub gradient_scale: f64,
 }
 
 impl Update<'_> {
-    /// A copy that may be changed.
+    /// The clipped mean gradient of `slice`, as a copy that the caller may modify.
     fn gradient(&self, slice: &ParamSlice, device: Device) -> Tensor {
         transfer(&slice.of(self.grad_sum), device) * self.gradient_scale
     }
 
-    /// Decays the weights at `rate`, and subtracts `delta`.
+    /// Applies weight decay at learning rate `rate`, and subtracts `delta`.
     fn decay_and_subtract(&self, slice: &ParamSlice, rate: f64, delta: Tensor) {
         let (mut values, delta) = (slice.of(self.parameters), transfer(&delta, self.parameters.device()));
         if self.weight_decay != 0.0 {
@@ -63,13 +63,13 @@ fn transfer(tensor: &Tensor, device: Device) -> Tensor {
 }
 
 pub trait Optimizer {
-    /// An update is done in so many parts, in order.
+    /// The number of parts of an update. They run in order.
     fn parts(&self) -> usize;
 
     /// Allocates all that it needs before it changes anything, so it can be repeated if memory runs out.
     fn update_part(&mut self, part: usize, update: &Update);
 
-    /// Does the parts from `done` on, and counts them there.
+    /// Runs the parts from `done` on, and increments `done` after each.
     fn resume(&mut self, update: &Update, done: &mut usize) {
         while *done < self.parts() {
             self.update_part(*done, update);
@@ -86,7 +86,7 @@ pub trait Optimizer {
         None
     }
 
-    /// All that lies on its device.
+    /// The state tensors that are on the optimizer's device.
     fn buffers(&mut self) -> Vec<&mut Tensor>;
 
     /// Views of its whole state. The names are part of the checkpoint format.
@@ -104,8 +104,8 @@ pub fn new(kind: settings::Optimizer, tensors: &[ParamSlice], device: Device) ->
     }
 }
 
-/// Each group in flat pieces that are updated at once, which bounds the temporaries. A piece's
-/// state is named by where it starts, so their size is part of the checkpoint format.
+/// Splits each group into flat chunks that are updated one at a time, which bounds temporary memory. A chunk's state is
+/// named by its offset, so the chunk size is part of the checkpoint format.
 fn flat_chunks(tensors: &[ParamSlice]) -> impl Iterator<Item = ParamSlice> {
     tensors.chunk_by(|a, b| a.group == b.group).flat_map(|group| {
         let (first, end) = (&group[0], group[group.len() - 1].range.end);
@@ -116,7 +116,7 @@ fn flat_chunks(tensors: &[ParamSlice]) -> impl Iterator<Item = ParamSlice> {
     })
 }
 
-/// The factor that brings a gradient of this norm within `max_norm`, as PyTorch reckons it.
+/// The factor that clips a gradient of this norm to `max_norm`, as in PyTorch's `clip_grad_norm_`.
 pub fn clip_factor(norm: f64, max_norm: f64) -> f64 {
     if max_norm > 0.0 { (max_norm / (norm + 1e-6)).min(1.0) } else { 1.0 }
 }

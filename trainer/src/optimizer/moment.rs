@@ -1,12 +1,14 @@
+//! Adam's moments, in fp32 or block-wise quantized to 8 bits.
+
 use tch::{Device, Kind, Tensor};
 
-/// Values that share one scale in 8 bits.
+/// The number of 8-bit values that share one scale.
 const BLOCK: i64 = 256;
 
 /// A running average of the gradient or of its square.
 pub(super) enum Moment {
     Full(Tensor),
-    /// Each value is `peak * (code / 127 or 255) ^ power`, so that small values keep their digits.
+    /// Each value is `absmax * (code / 127 or 255) ^ power`, so that small values keep their precision.
     Quantized {
         codes: Tensor,
         absmax: Tensor,
@@ -32,7 +34,7 @@ impl Moment {
         tensor.device()
     }
 
-    /// The average after a move towards `value`: as it is to be kept, and before it was rounded for that.
+    /// Moves the average towards `value`. Returns it in stored form, and before quantization.
     pub fn lerp(&self, value: &Tensor, weight: f64) -> (Self, Tensor) {
         let (codes, absmax, signed) = match self {
             Self::Full(average) => {
@@ -41,7 +43,7 @@ impl Moment {
             }
             Self::Quantized { codes, absmax, signed } => (codes, absmax, *signed),
         };
-        // A square spans twice the orders of magnitude, and gets twice the power.
+        // The second moment spans twice the orders of magnitude, so it gets twice the exponent.
         let (levels, power) = if signed { (127.0, 3) } else { (255.0, 6) };
         let mut blocks = codes / levels;
         let _ = blocks.pow_(power).g_mul_(absmax);
@@ -51,7 +53,7 @@ impl Moment {
         let absmax = ratios.amax(1, true);
         ratios /= absmax.clamp_min(f64::from(f32::MIN_POSITIVE));
         let _ = ratios.pow_(1.0 / power as f64).g_mul_scalar_(levels).round_();
-        // A square that rounded to zero would let the next step grow without bound.
+        // A second moment that rounded to zero would let the next step grow without bound.
         let codes =
             if signed { ratios.copysign_(&blocks) } else { ratios.clamp_min_(1) }.to_kind(codes.kind());
         (Self::Quantized { codes, absmax, signed }, average)

@@ -1,8 +1,9 @@
-//! As prodigyopt's Prodigy with decoupled decay, bias correction and the warm-up safeguard.
+//! Prodigy (Mishchenko and Defazio, 2023), as in prodigyopt with decoupled decay, bias correction and warm-up
+//! safeguard.
 //!
-//! Its step size `d` steers every weight, so all members must find exactly the same one, although
-//! their vendors round the weights differently. Each therefore finds it from a shadow: the same
-//! optimizer on the host, over a sample of the weights, in arithmetic that is the same everywhere.
+//! The step size `d` affects every weight, so all members must compute exactly the same one, although vendors round the
+//! weights differently. Each therefore computes it from a shadow copy: the same optimizer on the host, over a sample of
+//! the weights, in arithmetic that is identical everywhere.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
@@ -28,15 +29,15 @@ pub(super) struct Prodigy {
     chunks: Vec<(ParamSlice, [Moment; 2])>,
     /// The sample's positions in the flat buffer: on the host, and on the optimizer's device.
     positions: [Tensor; 2],
-    /// For each of those, its learning rate's group.
+    /// The learning rate group of each sampled weight.
     groups: Arc<[u8]>,
-    /// For each: its first value, how far it has moved back from that, its two moments, and Prodigy's `s`.
+    /// For each sampled weight: its initial value, that minus its current value, its two moments, and Prodigy's `s`.
     shadow: Tensor,
     /// Closes when another thread has finished the shadow's last step.
     shadow_done: Option<Receiver<()>>,
     /// `d`, the numerator of its estimate, and the two betas raised to the number of steps taken.
     scalars: Tensor,
-    /// For the update in progress. `None` if it moves nothing.
+    /// The estimate for the update in progress. `None` if that update changes nothing.
     estimate: Option<Estimate>,
 }
 
@@ -127,7 +128,7 @@ fn blend(old: &mut f32, kept: f64, added: f64) {
     *old = (kept * f64::from(*old) + added) as f32;
 }
 
-/// Gives `work` each sampled weight's shadow, total and group, and sums what it returns in a fixed order.
+/// Calls `work` with each sampled weight's shadow, gradient sum and group, and adds the results in a fixed order.
 fn sum_over_sample(
     shadow: &mut Tensor,
     grad_sums: &mut Tensor,
@@ -146,7 +147,7 @@ fn sum_over_sample(
 }
 
 impl Optimizer for Prodigy {
-    /// The estimate, and then each piece.
+    /// One part estimates `d`, and one more updates each chunk.
     fn parts(&self) -> usize {
         1 + self.chunks.len()
     }

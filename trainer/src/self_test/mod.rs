@@ -1,4 +1,4 @@
-//! Finds out what a device can really do, in each precision, by doing it.
+//! Tests and benchmarks a device in each precision.
 
 mod operations;
 mod speed;
@@ -29,7 +29,7 @@ pub fn run(backend: Backend, precisions: &[Precision]) -> Result<SelfTest> {
     if !capability.working().any(|check| check.precision() == Precision::Fp32) {
         return Ok(SelfTest { capability: Some(capability), ..Default::default() });
     }
-    // Only loaded: whether it works shows when there is a second card.
+    // The library is only loaded here. Testing it would need a second GPU.
     if let Some((kind, Ok(library))) = vendor_library::open(backend.vendor) {
         (capability.collective, capability.collective_version) = (kind.into(), library.version);
     }

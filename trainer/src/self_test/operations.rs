@@ -1,5 +1,5 @@
-//! Each kind of operation that training needs, forwards and backwards, in the shapes and memory layouts of real
-//! jobs. GPU libraries choose a kernel by these, and one kernel can fail where the others work.
+//! Each kind of operation that training needs, forward and backward, in the shapes and memory layouts of real jobs. GPU
+//! libraries choose a kernel by these, and one kernel can fail where the others work.
 
 use coord_job::settings::Optimizer;
 use coord_job::{Purpose, Randomness};
@@ -51,7 +51,7 @@ const PROMPT_TOKENS: i64 = 77;
 pub struct Target {
     pub device: Device,
     pub kind: Kind,
-    /// A UNet's real width, or a small one for a CPU, which can be very slow in 16 bits.
+    /// True for a UNet's real width. A CPU uses a small one, since it can be very slow in 16 bits.
     pub is_full_size: bool,
 }
 
@@ -67,7 +67,7 @@ impl Operation {
         }
     }
 
-    /// Its output and any gradients, on the host in fp64.
+    /// Returns the output and any gradients, on the host in fp64.
     pub fn run(self, target: Target) -> Vec<Tensor> {
         let results = match self {
             Self::Convolution => target.convolution(),
@@ -94,7 +94,7 @@ impl Target {
         upload(&seeded(name, shape).to_kind(self.kind), self.device)
     }
 
-    /// Scaled to keep the size of the `inputs` values that each output sums.
+    /// A random weight, scaled by its fan-in `inputs` to preserve the variance.
     fn weight(self, name: &str, shape: &[i64], inputs: i64) -> Tensor {
         self.constant(name, shape) / (inputs as f64).sqrt()
     }
@@ -147,13 +147,13 @@ impl Target {
         self.with_gradients(table.index_select(0, &upload(&ids, self.device)), &[&table])
     }
 
-    /// It relies on 32-bit products wrapping round.
+    /// The dropout hash relies on 32-bit multiplication wrapping on overflow.
     fn dropout_mask(self) -> Vec<Tensor> {
         let keys = upload(&Tensor::from_slice(&[0x6b43_a9b5, -0x1234_5677]).view([2, 1]), self.device);
         vec![dropout::is_kept(&dropout::hash_table(1024, self.device), &keys, 0.25)]
     }
 
-    /// Always in fp32. Adam divides by the gradient's size, so it is given exact gradients, not rounded ones.
+    /// Always runs in fp32. Adam divides by the gradient's magnitude, so it needs exact gradients, not rounded ones.
     fn update(self, kind: Optimizer) -> Vec<Tensor> {
         let parameters = &Tensor::zeros([256], (Kind::Float, self.device));
         let halves =

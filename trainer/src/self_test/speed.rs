@@ -1,4 +1,4 @@
-//! How fast a device is, and whether its attention is fused.
+//! Measures a device's speed, and whether its attention is fused.
 
 use std::time::Instant;
 
@@ -49,11 +49,11 @@ pub fn seconds_per_operation(backend: Backend) -> f64 {
     let matrix = Tensor::eye(16, (Kind::Float, backend.device)).set_requires_grad(true);
     let chain =
         || (0..LAYERS).fold(matrix.shallow_clone(), |x, _| x.mm(&matrix).silu()).sum(Kind::Float).backward();
-    // Two operations forwards and four backwards.
+    // Each layer has two forward operations and four backward ones.
     seconds(backend, chain) / f64::from(6 * LAYERS)
 }
 
-/// libtorch falls back to holding every score without a word, so only the memory tells.
+/// libtorch silently falls back to materializing the attention matrix, so only memory use reveals it.
 pub fn is_attention_fused(backend: Backend, kind: Kind) -> Result<bool> {
     const TOKENS: i64 = 2048;
     let input = |()| {
@@ -61,7 +61,7 @@ pub fn is_attention_fused(backend: Backend, kind: Kind) -> Result<bool> {
     };
     let inputs = [(); 3].map(input);
     let threads = tch::get_num_threads();
-    // The CPU's kernel has a buffer for each thread, which on a large machine would look like the scores.
+    // The CPU kernel has a buffer per thread, which on a large machine would look like an attention matrix.
     tch::set_num_threads(1);
     let needed = backend.measure(|| {
         attend(AttentionKernel::Fused, &inputs, false).sum(Kind::Float).backward();

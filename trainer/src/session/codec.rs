@@ -1,4 +1,4 @@
-//! The VAE's work: from images to latents, and from drawn latents to images.
+//! Runs the VAE: encodes images to latents, and decodes generated latents to images.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -38,8 +38,8 @@ impl ImageCodec {
 
     /// Always in fp32: latents are shared between devices, and VAEs overflow in fp16.
     fn vae(&self) -> Loader<'_> {
-        // The VAE has one head of size 512. Radeons' fused kernels stop at 256, and libtorch would then hold
-        // every score: gigabytes at 1024 px.
+        // The VAE has one head of size 512. Radeons' fused kernels stop at 256, and libtorch would then materialize the
+        // attention matrix: gigabytes at 1024 px.
         let attention = if self.device.is_cuda() { AttentionKernel::Chunked } else { AttentionKernel::Fused };
         Loader::new(&self.job.model, Component::Vae, Placement { attention, ..Placement::plain(self.device) })
     }
@@ -60,7 +60,7 @@ impl ImageCodec {
         self.encoder = None;
     }
 
-    /// One for each view. The images at `upcoming` are decoded meanwhile.
+    /// Returns a latent for each crop or flip. The images at `upcoming` are decoded meanwhile.
     pub fn encode_file(&mut self, position: usize, upcoming: &[usize]) -> Result<Vec<Latent>> {
         self.images.expect(&[&[position], upcoming].concat());
         let views = self.images.take(&position)?;
@@ -88,7 +88,7 @@ impl ImageCodec {
         })
     }
 
-    /// An inpainting model draws by filling an image that is all hole.
+    /// The inpainting input of a fully masked image, from which an inpainting model generates.
     fn blank(&mut self, engine: &mut TrainEngine, size: Size) -> Result<Option<Tensor>> {
         if self.job.model.spec.is_inpainting() && !self.blanks.contains_key(&size) {
             engine.unload_for_vae()?;
@@ -100,7 +100,7 @@ impl ImageCodec {
         Ok(self.blanks.get(&size).map(Tensor::shallow_clone))
     }
 
-    /// Unless the drawing has a seed of its own, its noise comes from `randomness`.
+    /// The noise comes from `randomness` unless `generation` has its own seed.
     pub fn generate(
         &mut self,
         engine: &mut TrainEngine,

@@ -1,4 +1,4 @@
-//! The coordinator's commands, in the order in which the step loop wants them.
+//! Queues the coordinator's commands for the step loop.
 
 use std::collections::VecDeque;
 
@@ -11,7 +11,7 @@ use crate::watchdog::waiting;
 
 pub struct CommandQueue {
     incoming: UnboundedReceiver<Command>,
-    /// Those that were looked at early, or came during a wait for a peer and were not for the state machine.
+    /// Commands that were peeked at, or that arrived during a wait for a peer and were not for the state machine.
     deferred: VecDeque<Command>,
 }
 
@@ -38,7 +38,7 @@ impl CommandQueue {
         self.deferred.pop_front().or_else(|| waiting(|| self.incoming.blocking_recv()))
     }
 
-    /// Keeps the state machine informed until it no longer `wants` what is being waited for.
+    /// Passes messages to the state machine, and returns when `wants` turns false or the job is closed.
     pub async fn until_superseded(&mut self, member: &mut Member, wants: impl Fn(&Member) -> bool) {
         while wants(member)
             && !matches!(self.deferred.back(), Some(Command::Close(_)))

@@ -31,7 +31,7 @@ impl Session {
         Ok(())
     }
 
-    /// The step of a short round stands for the empty slots beside it too.
+    /// In a short round, a step's loss and time are scaled up to cover the empty slots too.
     fn take_step(&mut self, round: Step, slot: Slot) -> Result<Progress> {
         let (cadence, slots, started) = (&self.local()?.cadence, vec![slot], Instant::now());
         let weight = f64::from(cadence.slots()) / f64::from(cadence.steps_in(round.0));
@@ -56,7 +56,7 @@ impl Session {
         Ok(())
     }
 
-    /// Exchanges the round's changes on another thread, and takes steps of the next meanwhile.
+    /// All-reduces the round's deltas on another thread, and meanwhile takes speculative steps of the next round.
     pub(super) fn reduce_locally(&mut self, stamp: Stamp, reducer: &mut Reducer) -> Result<ReduceOutcome> {
         reducer.prepare_output(&self.local()?.shared);
         let Reducer { group, output, runtime, .. } = reducer;

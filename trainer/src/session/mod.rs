@@ -1,4 +1,4 @@
-//! The step loop: obeys the coordinator's commands, and does what the member's state machine asks.
+//! The step loop: handles the coordinator's commands, and does the work that the member's state machine asks for.
 
 mod codec;
 mod commands;
@@ -39,7 +39,7 @@ use crate::state::ReducedGrad;
 use crate::torch::{Backend, Bug, catch_panic};
 use crate::watchdog::waiting;
 
-/// Works on one job until it is told to close. `duty` is the part of the time that it may compute.
+/// Works on one job until it is told to close. `duty` is the fraction of the time that it may compute.
 pub fn serve(backend: Backend, blobs: BlobFolder, duty: f64, output: File) -> Result<()> {
     let reporter = Reporter::new(output, backend);
     let mut commands = CommandQueue::new(pipes::commands());
@@ -80,7 +80,7 @@ struct Session {
     member: Member,
 }
 
-/// A long job would drown a collector, so only its first steps and every hundredth are traced.
+/// A long job would overload a trace collector, so only its first ten steps and every hundredth are traced.
 fn span_of(work: &Work) -> tracing::Span {
     let (name, Step(step)) = match work {
         Work::Compute { step, .. } => ("compute", *step),
@@ -136,7 +136,7 @@ impl Session {
             let work = self.member.work();
             self.close_finished_transfers(&work);
             let command = match work {
-                // Whatever follows a commit expects the step to have been taken.
+                // Commands that follow a commit assume that its step has been applied.
                 Work::Apply { .. } => None,
                 Work::Wait if !self.can_speculate() => self.commands.wait(),
                 _ => self.commands.try_next(),
@@ -197,7 +197,7 @@ impl Session {
         let started = Instant::now();
         let mut encoding = None;
         if let Some(local) = &mut self.local {
-            // A lone member may have been halted in mid-round, and tasks are about the shared weights.
+            // A single member may have been halted in mid-round, and tasks must see the shared weights.
             local.reset_to_shared();
             self.member.cleared();
         }
@@ -290,7 +290,7 @@ impl Session {
         Ok(())
     }
 
-    /// Leaves the device to its owner for the part of the time that was not lent.
+    /// Sleeps for long enough to keep the device's duty cycle at `duty`.
     fn throttle(&self, working_since: Instant) {
         if self.duty < 1.0 {
             waiting(|| std::thread::sleep(working_since.elapsed().mul_f64(1.0 / self.duty - 1.0)));
@@ -329,7 +329,7 @@ impl Session {
         Ok(())
     }
 
-    /// A round's total is a sum of gradients or, under `local`, a change of the weights.
+    /// Applies an all-reduced gradient or, under `sync = "local"`, a weight delta.
     fn apply_reduced(&mut self, round: Step, reduced: ReducedGrad) -> Result<()> {
         let engine = loaded(&mut self.engine)?;
         let Some(local) = &mut self.local else { return engine.apply(reduced) };

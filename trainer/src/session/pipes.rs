@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 use crate::torch::{Backend, process};
 use crate::watchdog;
 
-/// Reads commands on a thread of its own, so that the trainer ends with its agent even in mid-step.
+/// Reads commands on a separate thread, so that the trainer exits with its agent even in mid-step.
 pub fn commands() -> mpsc::UnboundedReceiver<command::Body> {
     let (sender, receiver) = mpsc::unbounded_channel();
     thread::spawn(move || {
@@ -56,7 +56,7 @@ impl Reporter {
                 heartbeat.send(report::Body::Heartbeat(Empty {}));
                 if let Some(pause) = watchdog::overdue() {
                     let cause = format!("the device hangs: no work has finished for {} s", pause.as_secs());
-                    // Said first, since a process that is stuck in a driver may never end.
+                    // Report before exiting, since a process that is stuck in a driver may never exit.
                     heartbeat.send(report::Body::Fault(Fault { cause: cause.clone(), ..Default::default() }));
                     eprintln!("{cause}");
                     process::exit_now(1)
@@ -71,12 +71,12 @@ impl Reporter {
         self.send_with(body, None);
     }
 
-    /// The pipe fills while the agent is stopped, which is no hang of the device's.
+    /// The pipe blocks while the agent is stopped, which must not count as a device hang.
     pub fn send_to_leader(&self, message: Option<ToLeader>) {
         message.into_iter().for_each(|message| watchdog::waiting(|| self.send(message.into())));
     }
 
-    /// Looking takes time and the allocator's lock, so no heartbeat does and few steps do.
+    /// Reading peak memory takes time and the allocator's lock, so heartbeats skip it and steps rate-limit it.
     fn peak_bytes(&self, body: &report::Body) -> u64 {
         match body {
             report::Body::Heartbeat(_) | report::Body::Fault(_) => return 0,
@@ -92,7 +92,7 @@ impl Reporter {
         self.backend.peak_bytes()
     }
 
-    /// The agent uploads `made` before it passes the report on.
+    /// The agent uploads the blob `made` before it forwards the report.
     pub fn send_with(&self, body: report::Body, made: Option<Blob>) {
         let peak_bytes = self.peak_bytes(&body);
         let made = made.into_iter().map(Into::into).collect();

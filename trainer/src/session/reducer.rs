@@ -1,4 +1,4 @@
-//! Reduces this worker's sum with the others'.
+//! All-reduces this worker's gradient with those of the other members.
 
 use std::sync::Arc;
 
@@ -17,21 +17,21 @@ use crate::torch::{ReduceBuffers, host_buffer, host_floats};
 use crate::vendor_library;
 use crate::watchdog::waiting;
 
-/// `None` if it was abandoned.
+/// `None` if the all-reduce was cancelled.
 pub type ReduceOutcome = Option<Result<(), CollectiveError>>;
 
 pub struct Reducer {
     pub group: ProcessGroup,
-    /// After the ties, so that a library has let go of it when it is dropped.
+    /// Declared after `group`, so that NCCL or RCCL has stopped using the buffers when they are dropped.
     buffers: Option<ReduceBuffers>,
-    /// In host memory, and empty until it is first needed.
+    /// The all-reduce output in host memory. It is allocated on first use.
     pub output: Tensor,
-    /// The last total's, if its group has agreed on one. Unlike cards would each sum it in another order.
+    /// The last output's norm, if the group shared one. Different GPUs would each sum it in another order.
     norm: Option<f64>,
     pub runtime: Runtime,
 }
 
-/// This worker's links to the others.
+/// This worker's connections to the other members.
 pub struct ProcessGroup {
     pub mesh: Mesh,
     routes: Vec<Route>,
@@ -39,7 +39,7 @@ pub struct ProcessGroup {
     is_compressed: bool,
     vendor: Vendor,
     library: Option<Arc<Library>>,
-    /// A group that its library has failed, and how. One that has lost a rank differs from the next.
+    /// The ranks of a group in which NCCL or RCCL failed, and the cause. The library is retried once the ranks change.
     failed: Option<(Vec<u32>, Option<String>)>,
     reporter: Reporter,
 }
@@ -81,7 +81,7 @@ impl Reducer {
         prepare(&mut self.output, like);
     }
 
-    /// Allocates what [`Self::reduce`] cannot do without.
+    /// Allocates the buffers that [`Self::reduce`] needs.
     pub fn prepare(&mut self, stamp: Stamp, grad: Tensor) {
         let Self { group, buffers, .. } = self;
         if group.formed.take_if(|(formed, _)| *formed != epoch(stamp)).is_some() || group.formed.is_none() {
@@ -91,8 +91,8 @@ impl Reducer {
         buffers.get_or_insert_with(|| ReduceBuffers::new(grad, is_grouped));
     }
 
-    /// Works out the total, unless `superseded` ends first. It stays on the card if one NCCL or RCCL group is the
-    /// whole job and the card has room for it.
+    /// Runs the all-reduce, unless `superseded` completes first. The output stays on the GPU if one NCCL or RCCL group
+    /// is the whole job and the GPU has room for it.
     pub fn reduce(&mut self, stamp: Stamp, superseded: impl Future<Output = ()>) -> Result<ReduceOutcome> {
         let Self { group, buffers, output, norm: agreed_norm, runtime } = self;
         let buffers = buffers.as_mut().context("the exchange was not prepared")?;
@@ -114,7 +114,7 @@ impl Reducer {
             Ok(())
         });
         let reduced = block_on_unless(runtime, reduce, superseded);
-        // The collectives share a stream with the training, and only a new process gets a new one.
+        // The collectives share a CUDA stream with training, and only a new process gets a new one.
         ensure!(
             !group.library.as_ref().is_some_and(|library| library.has_stuck_abort())
                 || matches!(buffers.is_idle(), Ok(true)),
@@ -133,13 +133,13 @@ impl Reducer {
         ReducedGrad::new(on_device.unwrap_or_else(|| self.output.shallow_clone()), self.norm.take())
     }
 
-    /// Gives a total that will not be applied back to the card.
+    /// Frees the GPU memory of an output that will not be applied.
     pub fn release_output(&mut self) {
         drop(self.take_output());
     }
 }
 
-/// Pinned if `like` is on a card, since every value goes from there and back in each step.
+/// Allocates `output`. It is pinned if `like` is on a GPU, since every value is copied both ways in each step.
 fn prepare(output: &mut Tensor, like: &Tensor) {
     if !output.defined() {
         *output = host_buffer(like.numel() as i64, Kind::Float, like.device()).zero_();
@@ -170,7 +170,7 @@ impl ProcessGroup {
             .ok_or(CollectiveError::Protocol("no route was given"))
     }
 
-    /// Runs a reduction through the collective of the stamp's epoch.
+    /// Runs `reduce` with the collective of the stamp's epoch, which is formed if need be.
     pub async fn with_collective(
         &mut self,
         stamp: Stamp,
@@ -178,7 +178,7 @@ impl ProcessGroup {
     ) -> Result<(), CollectiveError> {
         let route = self.route(stamp)?;
         let run = async {
-            // Taken out, so that one which fails or is abandoned half-way is closed.
+            // Take the collective out, so that it is closed if it fails or is cancelled half-way.
             let mut collective = match self.formed.take().filter(|(formed, _)| *formed == epoch(stamp)) {
                 Some((_, collective)) => collective,
                 None => self.form(&route).await?,
@@ -205,7 +205,7 @@ impl ProcessGroup {
         }
         let library = self.library.clone().filter(|_| self.failed.is_none());
         let (collective, relayed) = Collective::form(&self.mesh, route, self.is_compressed, library).await?;
-        // Only now is it clear that the cause was no lost rank.
+        // Warn only now, when it is clear that the cause was not a lost rank.
         if let Some(cause) = self.failed.as_mut().and_then(|(_, cause)| cause.take()) {
             let name = self.library_name();
             self.reporter
@@ -216,7 +216,7 @@ impl ProcessGroup {
     }
 }
 
-/// Waits for something of a peer's, unless `superseded` ends first.
+/// Blocks on `work`, which depends on a peer. Returns `None` if `superseded` completes first.
 pub fn block_on_unless<T>(
     runtime: &Runtime,
     work: impl Future<Output = T>,

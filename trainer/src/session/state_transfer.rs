@@ -1,4 +1,5 @@
-//! Both ends of a feed: a donor sends its state and then each step's total, and goes on meanwhile.
+//! Brings a joining worker up to date. A donor sends its state and then each step's reduced gradient to the follower,
+//! and keeps training meanwhile.
 
 use anyhow::{Context, Result, bail};
 use coord_collective::{CollectiveError, TransferReceiver};
@@ -18,9 +19,9 @@ use crate::local_sgd::LocalSgd;
 use crate::state::ReducedGrad;
 use crate::torch::with_host_bytes;
 
-/// A donor that is this far ahead of a follower waits for it, as it will have to once that has entered.
+/// A donor that is this far ahead of a follower waits for it, as it must anyway once the follower is a member.
 const BACKLOG_BYTES: usize = 256 << 20;
-/// The state is at most this many bytes for each parameter, and its names.
+/// An upper bound on the state's size: bytes per parameter, and bytes for the tensor names.
 const STATE_BYTES: (usize, usize) = (16, 32 << 20);
 const NO_REDUCER: &str = "a job for one worker cannot have a follower";
 
@@ -37,7 +38,7 @@ struct Outgoing {
 }
 
 impl Session {
-    /// Closes the feeds that the leader has done with.
+    /// Closes the transfers that the leader has ended.
     pub(super) fn close_finished_transfers(&mut self, work: &Work) {
         self.transfers.outgoing.retain(|outgoing| self.member.is_feeding(outgoing.transfer));
         self.transfers.incoming.take_if(|(transfer, _)| *work != Work::Follow(*transfer));
@@ -93,7 +94,7 @@ impl Session {
             );
             let cancelled =
                 self.commands.until_superseded(&mut self.member, |member| member.is_feeding(*transfer));
-            // A feed that has broken has said so already.
+            // A send error is ignored, because a broken transfer has already been reported.
             block_on_unless(&reducer.runtime, frames.send(frame), cancelled);
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! What a trainer makes besides gradients: latents, sample images, models and checkpoints.
+//! Tasks other than gradients: encoding, validation, sample images, exports and checkpoints.
 
 use std::io::Cursor;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ use crate::text_cache::PromptEncoder;
 use crate::torch::{Backend, catch_panic};
 use crate::watchdog::{timed, waiting};
 
-/// A CPU's memory is planned for its steps, with no more than this to spare beside them.
+/// A CPU worker's memory plan leaves only this much beyond what its steps need.
 const SPARE_HOST_BYTES: u64 = 32 << 20;
 const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
 
@@ -76,7 +76,7 @@ impl TaskRunner {
         Ok(self.job.blobs.put(&bytes.context("cannot encode a prompt")?)?)
     }
 
-    /// No memory plan applies to encoding: what would save memory changes the result, so only the job can ask for it.
+    /// Adds `hint` to an out-of-memory error. Encoding has no fallback plan, because saving memory changes its result.
     fn with_oom_hint(&self, error: anyhow::Error, hint: &str) -> anyhow::Error {
         match self.backend.is_out_of_memory(&error) {
             true => error.context(format!("memory ran out; free some, or {hint}")),
@@ -107,8 +107,8 @@ impl TaskRunner {
         self.backend.release_cache()
     }
 
-    /// What is due after a step. The first member saves, and the sample prompts are dealt round.
-    /// The last step's products are asked for by the coordinator, which can ask again.
+    /// Runs the tasks that are due after a step. Rank 0 saves, and sample prompts are assigned round-robin. The
+    /// coordinator requests the last step's outputs itself, so that it can retry them.
     pub fn after_step(&mut self, engine: &mut TrainEngine, rank: usize, members: usize) -> Result<()> {
         let job = self.job.clone();
         let (settings, step) = (&job.manifest.settings, engine.state.step);
@@ -123,7 +123,7 @@ impl TaskRunner {
                 .step_by(members)
                 .for_each(|prompt| self.generate_sample(engine, prompt as u32));
         }
-        // Last, since resuming from it does not come back to this step.
+        // The checkpoint comes last, since a job that resumes from it does not repeat this step's tasks.
         if rank == 0 && settings.checkpoint.every.is_due(step, self.last_checkpoint.elapsed()) {
             self.checkpoint_in_background(engine)?;
         }
@@ -139,7 +139,7 @@ impl TaskRunner {
         self.checkpoint_content(engine)?.to_bytes()
     }
 
-    /// Where memory allows, only a copy is made on the step's path. One that cannot be written is not worth a job.
+    /// Where memory allows, the step waits only for a copy, which another thread writes. A failed write only warns.
     fn checkpoint_in_background(&mut self, engine: &mut TrainEngine) -> Result<()> {
         self.finish_writing();
         let (content, step) = (self.checkpoint_content(engine)?, engine.state.step);
@@ -160,7 +160,7 @@ impl TaskRunner {
         Ok(())
     }
 
-    /// The checkpoint that a job stops or ends with.
+    /// Writes the checkpoint that a job stops or ends with.
     pub fn checkpoint(&mut self, engine: &mut TrainEngine) -> Result<()> {
         self.finish_writing();
         let state = self.put_retrying_on_full_disk(&self.checkpoint_content(engine)?)?;
@@ -174,7 +174,7 @@ impl TaskRunner {
         }
     }
 
-    /// `None` without held-out images. A failure is not worth a job.
+    /// The validation loss, or `None` without validation images. A failure only warns.
     pub fn validate(&mut self, engine: &mut TrainEngine) -> Option<f64> {
         self.job.manifest.validation_images.first()?;
         let loss = engine.retry_on_oom(TrainEngine::validate);
@@ -198,8 +198,7 @@ impl TaskRunner {
         Ok(())
     }
 
-    /// A prompt starts from the same noise at every step, so that its images can be compared. A
-    /// sample that fails is not worth a job.
+    /// A prompt starts from the same noise at every step, so that its images can be compared. A failure only warns.
     pub fn generate_sample(&mut self, engine: &mut TrainEngine, prompt: u32) {
         let (job, step) = (self.job.clone(), engine.state.step);
         let generated = engine.retry_on_oom(|engine| {
@@ -224,12 +223,12 @@ impl TaskRunner {
         self.job.blobs.put_with(content.bytes(), |out| content.write(out).map_err(as_io))
     }
 
-    /// A file is put together outside a CPU's pool of tensors, and would come on top of its idle blocks.
+    /// Frees a CPU's idle tensor blocks. Files are built outside that pool, so their memory would add to it.
     fn release_host_cache(&self) -> Result<()> {
         if self.backend.is_gpu() { Ok(()) } else { self.backend.release_cache() }
     }
 
-    /// Waits for room on a full disk, since giving up would lose the work.
+    /// Waits for space on a full disk, since giving up would lose the work.
     fn put_retrying_on_full_disk(&self, content: &Content) -> Result<Blob> {
         let mut has_warned = false;
         loop {

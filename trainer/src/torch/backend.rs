@@ -1,3 +1,5 @@
+//! Opens the process's device, and reports and limits its memory.
+
 use anyhow::{Context, Result, bail, ensure};
 use coord_proto::v1::Vendor;
 use tch::{Device, Kind, Tensor};
@@ -15,7 +17,7 @@ pub struct Backend {
 }
 
 impl Backend {
-    /// Fails rather than give any other device than the vendor's. Call it before any tensor is made.
+    /// Opens the vendor's device, and never falls back to another. Call it before any tensor is made.
     pub fn open(vendor: Vendor) -> Result<Self> {
         let library = match vendor {
             Vendor::Cpu => {
@@ -43,7 +45,7 @@ impl Backend {
         );
         shim::forbid_tf32()?;
         shim::backward_on_this_thread()?;
-        // Starts the allocator now, before another thread can ask for its figures.
+        // Initializes the allocator now, before another thread can ask for its statistics.
         drop(Tensor::f_zeros([1], (Kind::Float, Device::Cuda(0))).context("the card cannot run a kernel")?);
         Ok(Self { vendor, device: Device::Cuda(0) })
     }
@@ -57,7 +59,7 @@ impl Backend {
         host_pool::pool().limit = (!self.is_gpu() && bytes > 0).then_some(bytes);
     }
 
-    /// On a CPU the whole process; on a GPU what libtorch has reserved, without the driver's own part.
+    /// Peak memory: on a CPU the whole process's, and on a GPU what libtorch has reserved, without driver overhead.
     pub fn peak_bytes(self) -> u64 {
         if self.is_gpu() {
             shim::gpu_memory().map_or(0, |memory| memory.peak_reserved)
@@ -66,13 +68,13 @@ impl Backend {
         }
     }
 
-    /// A GPU's free and total memory.
+    /// A GPU's free and total memory, in bytes.
     pub fn gpu_memory(self) -> Result<(u64, u64)> {
         Ok(shim::gpu_free_and_total()?)
     }
 
     pub fn is_out_of_memory(self, error: &anyhow::Error) -> bool {
-        // Either libtorch's allocator has refused a workspace, or the driver has little left for a library.
+        // Either libtorch's allocator failed to allocate a workspace, or the driver has little left for a library.
         let is_full = || {
             shim::gpu_memory().is_ok_and(|memory| memory.failed_allocations > 0)
                 || self.gpu_memory().is_ok_and(|(free, _)| free < NEARLY_FULL_BYTES)
@@ -89,7 +91,7 @@ impl Backend {
         Ok(())
     }
 
-    /// How many bytes of tensors `work` needs at once. It resets the peak.
+    /// The peak bytes of tensors that `work` allocates. Resets the peak statistics.
     pub fn measure(self, work: impl FnOnce() -> Result<()>) -> Result<u64> {
         if self.is_gpu() {
             shim::gpu_empty_cache(true)?;

@@ -13,7 +13,7 @@ thread_local! {
     static LOCATION: Cell<Option<String>> = const { Cell::new(None) };
 }
 
-/// A panic that did not come from libtorch. No device is at fault, and another device would meet it too.
+/// A panic that did not come from libtorch. No device is at fault, and it would occur on any other too.
 #[derive(Debug, thiserror::Error)]
 #[error("this is a bug in coord, not a fault of the device; please report it: {0}")]
 pub struct Bug(String);
@@ -49,10 +49,10 @@ fn as_error(panic: &(dyn Any + Send)) -> anyhow::Error {
     }
 }
 
-/// Whether the error means that memory ran out. GPU libraries report a failed allocation of their own in words
-/// that they also use for other faults, so those count only if `is_gpu_full`.
+/// Whether the error means that memory ran out. GPU libraries report their own failed allocations with messages that
+/// they also use for other faults, so those count only if `is_gpu_full`.
 pub(super) fn is_out_of_memory(error: &anyhow::Error, is_gpu_full: impl FnOnce() -> bool) -> bool {
-    // The allocators' words, then those of cuBLAS, cuDNN, MIOpen and oneDNN for their own workspaces.
+    // The allocators' messages, then those of cuBLAS, cuDNN, MIOpen and oneDNN for their own workspaces.
     const CERTAIN: [&str; 6] = [
         "out of memory",
         "can't allocate memory",

@@ -1,8 +1,8 @@
-//! Where large host tensors live.
+//! A caching allocator for large host tensors.
 //!
-//! malloc keeps freed memory in ways that nobody can predict, and knows no limit. This pool maps
-//! each tensor by itself and reuses blocks of equal size, but never holds more than was once in
-//! use together. So a CPU trainer's peak is that of its tensors, and a limit binds as on a GPU.
+//! malloc retains freed memory unpredictably, and has no limit. This pool maps each tensor separately and reuses blocks
+//! of equal size, but never holds more than its peak use. So a CPU trainer's peak memory is that of its tensors, and a
+//! limit is enforced as on a GPU.
 
 use std::collections::{HashMap, VecDeque};
 use std::ffi::c_void;
@@ -27,7 +27,7 @@ pub(super) struct Pool {
     idle_bytes: u64,
     pub used_bytes: u64,
     pub peak_used_bytes: u64,
-    /// For the whole process's resident size.
+    /// The limit on the whole process's resident size, in bytes.
     pub limit: Option<u64>,
 }
 
@@ -42,7 +42,7 @@ pub(super) fn install() -> Result<(), TchError> {
     extern "C" fn deallocate(data: *mut c_void) -> bool {
         data.addr().is_multiple_of(PAGE_BYTES) && pool().deallocate(data.addr())
     }
-    // SAFETY: a block is page-aligned, and stays mapped in `used` until it is given back.
+    // SAFETY: a block is page-aligned, and stays mapped in `used` until it is deallocated.
     unsafe { shim::use_host_pool(THRESHOLD_BYTES, allocate, deallocate) }
 }
 
@@ -72,7 +72,7 @@ impl Pool {
         }
         self.shrink_idle_to(may_idle);
         let block = MmapMut::map_anon(length).ok()?;
-        // Huge pages make first touches much cheaper; a kernel without them just says no.
+        // Huge pages make page faults much cheaper. A kernel without them returns an error, which is harmless.
         #[cfg(target_os = "linux")]
         let _ = block.advise(memmap2::Advice::HugePage);
         Some(block)

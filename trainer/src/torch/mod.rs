@@ -1,4 +1,4 @@
-//! The border with libtorch and the C library, and all of the trainer's `unsafe`.
+//! The bindings to libtorch and the C library. All of the trainer's `unsafe` code is here.
 #![allow(unsafe_code)]
 
 mod backend;

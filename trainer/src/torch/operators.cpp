@@ -1,4 +1,4 @@
-// Operations that tch cannot express or does not reach. They are made of libtorch's own kernels.
+// Operations that tch cannot express or does not expose. They are built from libtorch's own kernels.
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_foreach_add.h>
@@ -16,8 +16,8 @@
 
 namespace {
 
-// Attention over a few queries at a time, in fp32. The backward pass works the scores out again,
-// so the whole matrix of them never exists.
+// Attention over one chunk of queries at a time, in fp32. The backward pass recomputes the scores, so the full
+// attention matrix is never materialized.
 struct ChunkedAttention : torch::autograd::Function<ChunkedAttention> {
   static double scale(const at::Tensor &query) { return 1 / std::sqrt(static_cast<double>(query.size(-1))); }
 
@@ -68,14 +68,14 @@ void multiply_into(const at::Tensor &to, double keep, double scale, const at::Te
   }
 }
 
-// A frozen linear layer with its adapters. The factors are no inputs of the graph: the backward pass
-// adds their gradients straight to the flat sum.
+// A frozen linear layer with its LoRA adapters. The factors are not inputs of the autograd graph: the backward pass
+// accumulates their gradients directly in the flat gradient buffer.
 struct LoraLinear final : torch::autograd::Node {
   torch::autograd::SavedVariable saved_rows;
   at::Tensor weight, down, up, down_grad, up_grad, mask, hidden;
   double scale;
 
-  // Columns that lie side by side, as a batch with one matrix for each adapter.
+  // Views concatenated columns as a batch with one matrix per adapter.
   at::Tensor by_adapter(const at::Tensor &columns) const {
     if (up.dim() == 2) return columns;
     const auto width = columns.size(1) / up.size(0), step = columns.stride(1);
@@ -136,7 +136,7 @@ char *coord_lora_linear(const LoraLinearArgs *args, double scale, at::Tensor **o
     node->weight = *args->weight;
     node->down = *args->down;
     node->up = *args->up;
-    // Adjacent `down` factors are one matrix, so their gradients take one product.
+    // Adjacent `down` factors are one matrix, so their gradients take one matmul.
     node->down_grad = args->down_grad->is_contiguous() ? args->down_grad->flatten(0, -2) : *args->down_grad;
     node->up_grad = *args->up_grad;
     node->scale = scale;

@@ -47,7 +47,7 @@ pub fn chunked_attention(inputs: &[Tensor; 3], chunk: i64) -> Tensor {
     owned_tensor(|output| unsafe { coord_chunked_attention(&inputs, chunk.max(1), output) })
 }
 
-/// The factors of one adapter, or of several along a first side, and where their gradients add up.
+/// The factors of one LoRA adapter, or of several stacked along dimension 0, and their gradient buffers.
 pub struct LoraFactors {
     pub down: Tensor,
     pub up: Tensor,
@@ -56,8 +56,8 @@ pub struct LoraFactors {
     pub scale: f64,
 }
 
-/// A frozen linear layer and its adapter, with one node in the backward pass. The outputs of several
-/// adapters lie side by side, and so do their ranks in `mask`, which multiplies what passes between the factors.
+/// A frozen linear layer and its LoRA adapters, as one autograd node. The outputs of several adapters are concatenated,
+/// and so are their ranks in `mask`, which multiplies the activations between `down` and `up`.
 pub fn lora_linear(
     rows: &Tensor,
     (weight, bias): (&Tensor, Option<&Tensor>),
@@ -71,19 +71,19 @@ pub fn lora_linear(
     owned_tensor(|output| unsafe { coord_lora_linear(&inputs, *scale, output) })
 }
 
-/// Queues a copy to the card, through pinned memory.
+/// Queues a copy to the GPU, through pinned memory.
 pub(super) fn upload_pinned(tensor: &Tensor) -> Tensor {
     // SAFETY: the tensor is live for the call.
     owned_tensor(|output| unsafe { coord_upload(tensor.as_ptr(), output) })
 }
 
-/// With the element type of `like`.
+/// An uninitialized pinned buffer with the dtype of `like`.
 pub(super) fn pinned_empty(like: &Tensor, length: i64) -> Tensor {
     // SAFETY: the tensor is live for the call.
     owned_tensor(|output| unsafe { coord_pinned_empty(like.as_ptr(), length, output) })
 }
 
-/// `tensor = keep * tensor - scale * change` for each tensor and its row of `changes`. A card does many in one kernel.
+/// `tensor = keep * tensor - scale * change` for each tensor and its row of `changes`. A GPU does many in one kernel.
 pub fn decay_and_subtract(tensors: &[Tensor], keep: f64, changes: &Tensor, scale: f64) {
     assert_eq!(changes.size()[0], tensors.len() as i64);
     let tensors = Vec::from_iter(tensors.iter().map(Tensor::as_ptr));
@@ -99,7 +99,7 @@ pub struct AdamWSettings {
     pub eps: f64,
 }
 
-/// libtorch's one kernel for AdamW, on the values, the gradient, its two moments and the step's number.
+/// libtorch's fused AdamW kernel. `tensors` are the parameters, the gradient, the two moments and the step number.
 pub fn fused_adamw(tensors: [&Tensor; 5], settings: &AdamWSettings) {
     // SAFETY: the tensors are live for the call.
     check(unsafe { coord_adamw(&tensors.map(Tensor::as_ptr), settings) })

@@ -1,4 +1,4 @@
-//! This process, as the operating system sees it.
+//! Process-level operations: memory use, standard output and exit.
 
 use std::fs::{self, File};
 use std::io;
@@ -8,7 +8,7 @@ pub fn resident_bytes() -> u64 {
     status_bytes("VmRSS:")
 }
 
-/// Not `getrusage`, whose figure starts from that of the parent process.
+/// Avoids `getrusage`, whose peak starts from that of the parent process.
 pub fn peak_resident_bytes() -> u64 {
     status_bytes("VmHWM:")
 }

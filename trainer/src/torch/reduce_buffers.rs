@@ -1,4 +1,4 @@
-//! A worker's sum, as a collective sees it.
+//! The device buffers of an all-reduce: the gradient, a staging buffer and the output.
 
 use coord_collective::{Device, DeviceError};
 use tch::{Kind, Tensor};
@@ -12,12 +12,12 @@ pub struct ReduceBuffers {
     grad: Tensor,
     staging: Tensor,
     output: Option<Tensor>,
-    /// Whether the card has lacked the memory for a total. Each failed try empties the allocator's cache.
+    /// Set once allocating the output has failed. It is not retried, since each failure empties the allocator's cache.
     allocation_failed: bool,
 }
 
 impl ReduceBuffers {
-    /// Only a vendor's library needs the staging.
+    /// Only NCCL and RCCL need the staging buffer.
     pub fn new(grad: Tensor, is_staged: bool) -> Self {
         let staged = if is_staged { STAGING_VALUES.min(grad.numel() as i64) } else { 0 };
         Self {
@@ -28,7 +28,7 @@ impl ReduceBuffers {
         }
     }
 
-    /// Makes room for the total on a card, where the activations were. Returns whether there is any.
+    /// Allocates the output on a GPU, in the memory that the activations have freed. Returns whether it exists.
     pub fn reserve_output(&mut self) -> bool {
         if self.grad.device().is_cuda() && !self.allocation_failed && self.output.is_none() {
             self.output = catch_panic(|| Ok(self.grad.empty_like())).ok();

@@ -1,5 +1,5 @@
-// The settings and figures of libtorch that tch does not reach. No vendor's header is included, so
-// one object file serves CUDA and ROCm.
+// The libtorch settings and statistics that tch does not expose. No vendor's header is included, so one object file
+// serves CUDA and ROCm.
 
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>

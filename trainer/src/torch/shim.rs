@@ -31,7 +31,7 @@ unsafe extern "C" {
     fn coord_set_gradient(leaf: *const C_tensor, gradient: *const C_tensor) -> *mut c_char;
 }
 
-/// Takes what one of the C++ functions returned.
+/// Converts a C++ function's return value to a `Result`, and frees its message.
 pub(super) fn outcome(error: *mut c_char) -> Result<(), TchError> {
     if error.is_null() {
         return Ok(());
@@ -44,7 +44,7 @@ pub(super) fn outcome(error: *mut c_char) -> Result<(), TchError> {
     }
 }
 
-/// cuDNN's default rounds fp32 inputs to 10 bits, and an NVIDIA card would then disagree with the others.
+/// cuDNN's default rounds fp32 inputs to 10 bits, and an NVIDIA GPU would then disagree with the others.
 pub fn forbid_tf32() -> Result<(), TchError> {
     outcome(coord_forbid_tf32())
 }
@@ -53,7 +53,7 @@ pub fn allow_attention(cudnn: bool, fused: bool) -> Result<(), TchError> {
     outcome(coord_allow_attention(cudnn, fused))
 }
 
-/// With one card to a process, handing each backward pass to another thread only costs time.
+/// With one GPU per process, running the backward pass on another thread only costs time.
 pub fn backward_on_this_thread() -> Result<(), TchError> {
     outcome(coord_backward_on_this_thread())
 }
@@ -63,7 +63,7 @@ pub fn gpu_memory() -> Result<GpuMemory, TchError> {
     outcome(coord_gpu_memory(&mut memory)).map(|()| memory)
 }
 
-/// Unlike the allocator's figures, these take a call to the driver.
+/// Unlike the allocator's statistics, these need a call to the driver.
 pub fn gpu_free_and_total() -> Result<(u64, u64), TchError> {
     let mut bytes = [0; 2];
     outcome(coord_gpu_free_and_total(&mut bytes)).map(|()| bytes.into())
@@ -96,7 +96,7 @@ pub fn set_gradient(leaf: &Tensor, gradient: &Tensor) -> Result<(), TchError> {
     outcome(unsafe { coord_set_gradient(leaf.as_ptr(), gradient.as_ptr()) })
 }
 
-/// A backward pass from an output that is no scalar, given the loss's gradient with respect to it.
+/// A backward pass from a non-scalar output, given the loss's gradient with respect to it.
 pub fn backward_from(output: &Tensor, gradient: &Tensor) -> Result<(), TchError> {
     // SAFETY: both pointers are live `at::Tensor`s for the length of the call.
     outcome(unsafe { coord_backward(output.as_ptr(), gradient.as_ptr()) })

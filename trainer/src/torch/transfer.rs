@@ -1,5 +1,5 @@
-//! Copies between the host and a card. One from or to ordinary host memory makes the host wait for all that
-//! the card has queued; one through pinned memory does not, and is faster.
+//! Copies between the host and a GPU. A copy with pageable host memory waits for all queued GPU work. A copy with
+//! pinned memory does not, and is faster.
 
 use tch::{Device, Kind, Tensor};
 
@@ -9,12 +9,12 @@ use super::operators::{pinned_empty, upload_pinned};
 /// libtorch rounds a pinned buffer up to a power of two, and the system cannot swap it out.
 const MAX_PINNED_BYTES: i64 = 1 << 30;
 
-/// Queues a copy of a host tensor. If the tensor is pinned, it must not change until the host has next waited.
+/// Queues a copy of a host tensor. A pinned tensor must not change until the next synchronization.
 pub fn upload(tensor: &Tensor, device: Device) -> Tensor {
     if tensor.device() == device { tensor.shallow_clone() } else { upload_pinned(tensor) }
 }
 
-/// Copies tensors to the host, and waits once for them all.
+/// Copies tensors to the host, with one synchronization for all of them.
 pub fn download(tensors: &[Tensor]) -> Vec<Tensor> {
     let copies =
         tensors.iter().map(|tensor| tensor.to_device_(Device::Cpu, tensor.kind(), true, false)).collect();
