@@ -1,3 +1,5 @@
+//! The config and blocks of diffusers' `AutoencoderKL`.
+
 use serde::Deserialize;
 
 use super::divides;
@@ -11,10 +13,10 @@ pub struct VaeConfig {
     pub block_out_channels: Vec<u32>,
     pub layers_per_block: u32,
     pub latent_channels: u32,
-    #[serde(default = "usual_groups")]
+    #[serde(default = "default_norm_num_groups")]
     pub norm_num_groups: u32,
     /// Older configs leave it out.
-    #[serde(default = "usual_scaling")]
+    #[serde(default = "default_scaling_factor")]
     pub scaling_factor: f64,
 }
 
@@ -40,7 +42,7 @@ impl Config for VaeConfig {
     ];
 
     fn is_valid(&self) -> bool {
-        // More than four levels would need sides that are multiples of 16.
+        // More than four levels would need image dimensions that are multiples of 16.
         (1..=4).contains(&self.block_out_channels.len())
             && (1..=8).contains(&self.layers_per_block)
             && (1..=64).contains(&self.latent_channels)
@@ -54,12 +56,12 @@ impl VaeConfig {
         self.block_out_channels.len() - 1
     }
 
-    /// How many pixels along a side make one latent.
+    /// Image pixels per latent pixel along each dimension: diffusers' `vae_scale_factor`.
     pub fn scale_factor(&self) -> u32 {
         1 << self.deepest()
     }
 
-    /// From pixels to each latent's mean and log-variance.
+    /// The blocks that map pixels to the latents' mean and log-variance.
     pub fn encoder(&self) -> Vec<Block> {
         let mut list = BlockList::new(3, 0);
         list.add("encoder.conv_in".into(), BlockKind::Conv { kernel: 3 }, self.block_out_channels[0]);
