@@ -84,7 +84,7 @@ fn an_unusable_base_or_start_file_is_refused_before_any_agent_starts() {
     let start = "start = 'out/lora/lora.safetensors'";
     refuse(
         &format!("base = {:?}\n{start}", cached("references/sdxl")),
-        &["no plain LoRA for this SDXL model"],
+        &["not a standard LoRA for this SDXL model"],
     );
 }
 

@@ -18,18 +18,18 @@ pub enum Prediction {
 }
 
 impl Prediction {
-    /// As diffusers spells it.
+    /// The value of `prediction_type` in diffusers.
     pub fn name(self) -> &'static str {
         if self == Self::V { "v_prediction" } else { "epsilon" }
     }
 }
 
 pub(crate) trait Config: DeserializeOwned {
-    /// Options that coord has one implementation of, each with its value as JSON. Ignoring another
-    /// value would train a different network silently.
+    /// Options of which coord implements only one value, given as JSON. Ignoring any other value would silently train a
+    /// different architecture.
     const FIXED: &[(&str, &str)];
 
-    /// Refuses numbers that would make no network, or an absurdly large one.
+    /// Rejects sizes that are inconsistent or absurdly large.
     fn is_valid(&self) -> bool;
 }
 
@@ -46,5 +46,9 @@ pub(crate) fn read<C: Config>(files: &ModelFiles, file: &str) -> Result<C, Model
         }
     }
     let config: C = serde_json::from_value(keys.into()).map_err(|error| ModelError::file(file, error))?;
-    if config.is_valid() { Ok(config) } else { Err(ModelError::file(file, "its sizes do not fit together")) }
+    if config.is_valid() {
+        Ok(config)
+    } else {
+        Err(ModelError::file(file, "its sizes are inconsistent or out of range"))
+    }
 }

@@ -14,7 +14,8 @@ pub enum ModelError {
     #[error("the model cannot be trained: {0}. Choose an SD 1.x, SD 2.x or SDXL model as `base`")]
     Unsupported(String),
     #[error(
-        "`base` is {0}, not a whole model. Name the model that it was made for; to continue training it, name it as `start`"
+        "`base` is {0}, not a whole model. Name the model that it was made for; to continue training it, \
+         name it as `start`"
     )]
     AdapterAsBase(&'static str),
     #[error("the model's file has no VAE; name one with vae = \"...\" under [model]")]
@@ -48,26 +49,29 @@ impl ModelError {
     }
 }
 
-/// Why the file that a job names as `start` cannot give its parameters their first values.
+/// Why the file that a job names as `start` cannot initialize its parameters.
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
     #[error("{}: {}", .0.display(), .1)]
     Unreadable(PathBuf, WeightFileError),
-    #[error("a whole model is trained on by naming it as `base`")]
+    #[error("to continue training a full model, name it as `base`")]
     FullModel,
     #[error("it has no tensors")]
     Empty,
-    #[error("it has {found} tensors and the job {expected}; it is of another kind, family or layout")]
+    #[error(
+        "it has {found} tensors but the job expects {expected}; its method, model family or layout differs"
+    )]
     TensorCount { found: usize, expected: usize },
     #[error(transparent)]
     Tensor(#[from] TensorError),
-    #[error("it is no plain LoRA for this {model} model, since {cause}")]
+    #[error("it is not a standard LoRA for this {model} model: {cause}")]
     OtherFamily { model: &'static str, cause: TensorError },
     #[error(
-        "it has {0}, which the job does not train; set `targets`, `conv_rank` or `text_encoder_learning_rate` as it had them"
+        "it has {0}, which the job does not train; set `targets`, `conv_rank` or `text_encoder_learning_rate` \
+         to the values that it was trained with"
     )]
     Untrained(String),
-    #[error("it has only a part of {0}")]
+    #[error("it lacks the `down` or `up` factor for {0}")]
     Incomplete(String),
     #[error("it has rank {rank} in {name}; set {key} = {rank} under [lora]")]
     Rank { name: String, key: &'static str, rank: u32 },

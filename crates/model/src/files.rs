@@ -1,4 +1,4 @@
-//! Which files make up a model. Each is known by its usual path in a diffusers folder.
+//! Selects the files that make up a model. Each is named by its standard path in a diffusers folder.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -14,9 +14,9 @@ pub(crate) const VOCABULARY: &str = "tokenizer/vocab.json";
 pub(crate) const MERGES: &str = "tokenizer/merges.txt";
 /// transformers 5 writes only this, where earlier versions wrote the two above.
 pub(crate) const TOKENIZER: &str = "tokenizer/tokenizer.json";
-/// A whole model in one file. It serves each network that has no file of its own.
+/// A single-file checkpoint. It supplies the weights of each component that has no file of its own.
 pub const SINGLE_FILE: &str = "checkpoint";
-/// A LoRA, an embedding or a hypernetwork to go on from.
+/// The LoRA, embedding or hypernetwork that training continues from.
 pub const START: &str = "start";
 
 const MAX_TEXT_BYTES: u64 = 32 << 20;
@@ -32,7 +32,7 @@ pub enum Component {
 impl Component {
     pub const ALL: [Self; 4] = [Self::Unet, Self::Vae, Self::TextEncoder, Self::TextEncoder2];
 
-    /// Its folder in a diffusers model.
+    /// The component's subfolder in a diffusers model.
     pub fn folder(self) -> &'static str {
         self.config().trim_end_matches("/config.json")
     }
@@ -59,7 +59,7 @@ impl Component {
         matches!(self, Self::TextEncoder | Self::TextEncoder2)
     }
 
-    /// Of a model's files, those that hold this network's weights.
+    /// Selects the files that hold this component's weights.
     pub fn weight_files<T>(self, files: &BTreeMap<String, T>) -> Vec<(&String, &T)> {
         let folder = self.config().trim_end_matches("config.json");
         let dedicated: Vec<_> =
@@ -68,27 +68,27 @@ impl Component {
     }
 }
 
-/// Whether it is a config or a part of the tokenizer, which are small and enough to plan with.
+/// Whether `name` is a config or a tokenizer file. Those are small, and are all that planning needs.
 pub fn is_config_file(name: &str) -> bool {
     [SCHEDULER, VOCABULARY, MERGES, TOKENIZER].contains(&name)
         || Component::ALL.iter().any(|component| component.config() == name)
 }
 
-/// Where each file is on this machine.
+/// The local path of each file, by its standard name.
 #[derive(Clone, Debug, Default)]
 pub struct ModelFiles(pub BTreeMap<String, PathBuf>);
 
-/// Which weights to take when a model has both.
+/// The weight variant to prefer when a model has both.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Variant {
     Full,
     Fp16,
 }
 
-/// Pairs of a usual path and the file that stands for it.
+/// Pairs of a standard name and the file's actual relative path.
 pub(crate) type SelectedFiles = Vec<(String, String)>;
 
-/// The files of a diffusers folder that coord needs. The configs come first.
+/// Selects the files that coord needs from a diffusers folder, configs first.
 pub(crate) fn select(listed: &[String], prefer: Variant) -> Result<SelectedFiles, ModelError> {
     let has = |file: &str| listed.iter().any(|listed| listed == file);
     if has("transformer/config.json") {
@@ -113,7 +113,7 @@ pub(crate) fn select(listed: &[String], prefer: Variant) -> Result<SelectedFiles
     Ok(selected)
 }
 
-/// One variant of a network's weights in `folder`, in one file or in shards.
+/// Selects one variant of a component's weights in `folder`: a single file, or all of its shards.
 pub(crate) fn select_weights(
     listed: &[String],
     folder: &str,
@@ -150,7 +150,7 @@ pub(crate) fn select_weights(
     Err(ModelError::Missing(component.weights().into()))
 }
 
-/// The files in a folder and in those directly within it.
+/// Lists the files in a folder and in its direct subfolders.
 pub(crate) fn list(folder: &Path) -> Vec<String> {
     let names = |folder: &Path| {
         Vec::from_iter(

@@ -1,9 +1,9 @@
-//! A layer's name and shape, which is all that adapters and the memory estimate need to know of it.
+//! A layer's name and shape, which is all that adapters and the memory estimate need.
 
 /// The set of LoRA targets that a layer belongs to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
-    /// No adapter changes it.
+    /// Never adapted.
     Fixed,
     Attention,
     /// A feed-forward layer, or a projection into or out of a transformer block.
@@ -14,9 +14,9 @@ pub enum Role {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Layer {
-    /// Its module's name in diffusers or transformers.
+    /// The module's name in diffusers or transformers.
     pub path: String,
-    /// The shape of its `weight`, outputs first.
+    /// The shape of `weight`, with the output dimension first.
     pub shape: Vec<u32>,
     pub bias: bool,
     pub role: Role,
@@ -64,13 +64,13 @@ impl Layer {
         Self { path: join(prefix, &self.path), ..self }
     }
 
-    /// The names and shapes of its weight and of any bias.
+    /// The names and shapes of the layer's weight and bias.
     pub fn tensors(&self) -> impl Iterator<Item = (String, Vec<u32>)> + use<> {
         let bias = self.bias.then(|| (join(&self.path, "bias"), self.shape[..1].to_vec()));
         [(join(&self.path, "weight"), self.shape.clone())].into_iter().chain(bias)
     }
 
-    /// The number of values in its `weight`.
+    /// The number of elements in `weight`.
     pub fn weights(&self) -> u64 {
         self.shape.iter().map(|&dim| u64::from(dim)).product()
     }

@@ -1,5 +1,5 @@
-//! What a model is, without libtorch: its files, configs, layer shapes and tokenizer, the parameters that a job
-//! trains in it, and the memory that this takes. Each family implements [`ModelSpec`] in [`families`].
+//! Describes a model without libtorch: its files, configs, layer shapes and tokenizer, the parameters that a job
+//! trains, and the memory that training takes. Each family implements [`ModelSpec`] in [`families`].
 //!
 //! May import: download.
 

@@ -1,3 +1,5 @@
+//! An opened model: its spec, its tokenizer and the location of each weight.
+
 use std::any::Any;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,7 +20,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// Reads everything but the weights' values.
+    /// Reads the configs, the tokenizer and the weight files' headers, but no tensor data.
     pub fn open(files: &ModelFiles) -> Result<Self, ModelError> {
         let spec = read_spec(files)?;
         let (mut indices, mut weights) = (HashMap::new(), HashMap::new());
@@ -39,12 +41,12 @@ impl Model {
         Ok(Self { tokenizer: spec.tokenizer(files)?, files: files.clone(), spec, weights })
     }
 
-    /// The family's own type behind [`Self::spec`], if it is `T`.
+    /// Downcasts [`Self::spec`] to a family's concrete type.
     pub fn spec_as<T: ModelSpec>(&self) -> Option<&T> {
         (&*self.spec as &dyn Any).downcast_ref()
     }
 
-    /// `network` is one of [`ModelSpec::components`].
+    /// Panics unless `component` is one of [`ModelSpec::components`].
     pub fn weights(&self, component: Component) -> &Weights {
         &self.weights[&component]
     }

@@ -9,7 +9,7 @@ use crate::trainable::{Hypernetwork, Lora, Nonlinearity, TrainableSpec};
 /// A parameter's role, which decides its initial value.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ParameterKind {
-    /// With the LoRA's alpha for that layer.
+    /// A LoRA's `down` factor, with that layer's alpha.
     Down(f64),
     Up,
     /// One of the base model's own weights.
@@ -24,13 +24,13 @@ pub enum ParameterKind {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parameter {
     pub component: Component,
-    /// The name under which the trainer's network loads it.
+    /// The name under which the trainer loads the parameter.
     pub path: String,
-    /// Its name in the exported file.
+    /// The parameter's name in the exported file.
     pub name: String,
     pub shape: Vec<u32>,
     pub kind: ParameterKind,
-    /// Whether LoRA+ raises its learning rate.
+    /// Whether LoRA+ raises this parameter's learning rate.
     pub has_lora_plus_rate: bool,
 }
 
@@ -43,7 +43,7 @@ impl Parameter {
         self.shape.iter().map(|&dim| u64::from(dim)).product()
     }
 
-    /// Parameters of one group lie together, and share a learning rate.
+    /// The parameter group, as (text encoder, LoRA+). A group is contiguous and shares a learning rate.
     pub fn group(&self) -> (bool, bool) {
         (self.component.is_text_encoder() && self.kind != ParameterKind::Vectors, self.has_lora_plus_rate)
     }
@@ -89,8 +89,8 @@ impl TrainableSpec {
         parameters
     }
 
-    /// A bias that only shifts all the keys alike changes no attention. Its gradient is nothing but
-    /// rounding, which differs between fleets and which Adam would enlarge to whole steps.
+    /// Whether this is a bias that shifts all keys equally, which softmax ignores. Its gradient is only rounding error,
+    /// which differs between devices and which Adam would amplify to full-size updates.
     pub fn is_redundant(&self, parameter: &Parameter) -> bool {
         match (self, &Vec::from_iter(parameter.path.split('.'))[..]) {
             (Self::Full { .. }, [.., "k_proj", "bias"]) => true,
@@ -104,7 +104,7 @@ impl TrainableSpec {
 }
 
 impl Lora {
-    /// In kohya's shapes, where a convolution's stay 4-D and only `down` has its kernel.
+    /// The two factors, in kohya's shapes: for a convolution both are 4-D, and only `down` has the kernel's size.
     fn factors(&self, component: Component, layer: &Layer, module: &str) -> [Parameter; 2] {
         let kernel = &layer.shape[2..];
         let (rank, alpha) = self.convolutions.filter(|_| kernel == [3, 3]).unwrap_or((self.rank, self.alpha));
@@ -119,7 +119,7 @@ impl Lora {
 }
 
 impl Hypernetwork {
-    /// The network for the keys, then that for the values.
+    /// The parameters of the keys' MLP, then those of the values' MLP.
     fn key_value_mlps(&self, component: Component, width: u32) -> Vec<Parameter> {
         let mut parameters = Vec::new();
         for mlp in 0..2 {

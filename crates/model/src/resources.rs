@@ -7,10 +7,10 @@ use crate::parameters::Parameter;
 use crate::spec::{Costs, ModelSpec};
 pub use crate::workload::*;
 
-/// Kernels' code and scratch space, the allocator's slack, and the trainer's own heap.
+/// Covers kernel code and scratch space, allocator overhead, and the trainer's heap.
 const ALLOWANCE_BYTES: u64 = 200 << 20;
 
-/// Built once for a workload, and then asked about many setups.
+/// An estimator is built once for a workload, and then queried for many setups.
 #[derive(Debug)]
 pub struct ResourceEstimator {
     pub spec: Arc<dyn ModelSpec>,
@@ -20,7 +20,7 @@ pub struct ResourceEstimator {
     text_encoders: WeightCount,
     parameters: u64,
     optimizer_bytes: u64,
-    /// The most values that are updated at once.
+    /// The most elements that the optimizer updates at once.
     largest_update: u64,
 }
 
@@ -65,7 +65,7 @@ impl ResourceEstimator {
         Self { spec, workload, costs, denoiser, text_encoders, parameters, optimizer_bytes, largest_update }
     }
 
-    /// What the members exchange in each step.
+    /// The bytes of gradients that the workers all-reduce in each step.
     pub fn gradient_bytes(&self) -> u64 {
         4 * self.parameters
     }
@@ -89,8 +89,8 @@ impl ResourceEstimator {
             self.generation(setup),
         ];
         let peak = phases.into_iter().max().unwrap_or(0);
-        // A GPU's allocator keeps its blocks whole, and they do not pack perfectly. The same slack holds a
-        // convolution's workspace: if that does not fit, libtorch tries an algorithm with a smaller one.
+        // A GPU's allocator does not split its blocks, so memory fragments. The same slack holds a convolution's
+        // workspace: if that does not fit, libtorch tries an algorithm with a smaller one.
         let slack = if setup.is_host { peak / 50 } else { (peak / 10).max(GPU_WORKSPACE_BYTES) };
         peak + slack + ALLOWANCE_BYTES
     }
@@ -130,12 +130,12 @@ impl ResourceEstimator {
         if !self.workload.trains {
             return 0;
         }
-        // Under NCCL or RCCL a card holds the total where the activations were. One that is too large to plan for
-        // goes through the host unless there happens to be room.
+        // With NCCL or RCCL, the all-reduce buffer reuses the activations' GPU memory. A larger buffer than this is not
+        // planned for: it goes through the host unless there happens to be room.
         let total =
             if setup.is_shared && !setup.is_host { self.gradient_bytes().min(COPIED_STATE_BYTES) } else { 0 };
         let updating = 5 * 4 * self.largest_update + total;
-        // A small checkpoint is put together in host memory, and so is the state that a joiner is sent.
+        // A small checkpoint is assembled in host memory, as is the state that is sent to a joining worker.
         let copy = Some(4 * self.parameters + self.optimizer_bytes)
             .filter(|&bytes| setup.is_shared || bytes <= COPIED_STATE_BYTES);
         let saving = u64::from(setup.is_host) * copy.unwrap_or(0);

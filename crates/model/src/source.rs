@@ -1,4 +1,4 @@
-//! From what `[model]` says to files on this machine.
+//! Resolves the `[model]` table of job.toml to local files.
 
 use std::path::{Path, PathBuf};
 
@@ -21,14 +21,14 @@ const EXTENSIONS: [&str; 5] = [".safetensors", ".ckpt", ".bin", ".pt", ".pth"];
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelLocation {
     pub name_or_path: String,
-    /// The same, read as a path.
+    /// `name_or_path`, resolved as a local path.
     pub path: PathBuf,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelRequest {
     pub base: ModelLocation,
-    /// Of `base` on the hub: a branch, a tag or a commit.
+    /// The hub branch, tag or commit of `base`.
     pub revision: Option<String>,
     pub vae: Option<ModelLocation>,
     pub start: Option<PathBuf>,
@@ -36,19 +36,19 @@ pub struct ModelRequest {
     pub zero_terminal_snr: Option<bool>,
 }
 
-/// A model on this machine.
+/// A model whose files are all local.
 pub struct Source {
     /// The hub id, or the name of the folder or the file.
     pub name: String,
-    /// The hub's commit.
+    /// The commit hash, for a model from the hub.
     pub revision: Option<String>,
     pub files: ModelFiles,
     pub warnings: Vec<String>,
-    /// Holds the configs that were worked out or changed.
+    /// Holds the configs that were inferred or overridden.
     temp_dir: TempDir,
 }
 
-/// Whatever is on the hub is downloaded unless it is cached.
+/// Finds the requested model's files, and downloads those from the hub that are not cached.
 pub fn locate(request: &ModelRequest, progress: Progress<'_>) -> Result<Source, ModelError> {
     let temp_dir = tempfile::tempdir().map_err(|error| ModelError::file("temporary folder", error))?;
     let canonical = request.base.path.canonicalize().unwrap_or_default();
@@ -93,7 +93,7 @@ impl Source {
     }
 }
 
-/// One file goes by the name `single_file_name`; of a folder, `choose` picks the files.
+/// A single file is listed as `single_file_name`. In a folder or a hub repository, `choose` picks the files.
 fn find(
     location: &ModelLocation,
     revision: Option<&str>,
@@ -118,7 +118,7 @@ fn find(
             Ok(vec![(single_file_name.into(), file.into())])
         }
         Some(file) => Err(ModelError::Missing(file.into())),
-        // Half the download, and what mixed-precision training would round to anyway.
+        // fp16 halves the download, and mixed-precision training would round to it anyway.
         None => choose(listed, Variant::Fp16),
     };
     // A model that cannot be trained is refused before gigabytes of it are downloaded.
@@ -130,7 +130,7 @@ fn find(
     Ok((files, Some(commit)))
 }
 
-/// `owner/model`, and perhaps the path of one file in it.
+/// Parses `owner/model`, optionally followed by the path of a file in that repository.
 fn hub_id(name_or_path: &str) -> Option<(&str, Option<&str>)> {
     let is_name = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric())

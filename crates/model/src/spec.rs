@@ -16,7 +16,7 @@ pub trait ModelSpec: Any + Debug + Send + Sync {
     /// The name that users know, such as `SDXL`.
     fn name(&self) -> &'static str;
 
-    /// The network that predicts noise or a flow.
+    /// The component that predicts noise or a flow.
     fn denoiser(&self) -> Component;
 
     fn text_encoders(&self) -> &[Component];
@@ -25,15 +25,15 @@ pub trait ModelSpec: Any + Debug + Send + Sync {
         [&[self.denoiser(), Component::Vae], self.text_encoders()].concat()
     }
 
-    /// Every layer that the network's files must hold. The order is part of the checkpoint format.
+    /// Every layer that the component's files must hold. The order is part of the checkpoint format.
     fn layers(&self, component: Component) -> Vec<Layer>;
 
-    /// Finds each of those layers' tensors in the network's files, and checks its shape.
+    /// Finds those layers' tensors in the component's files, and checks their shapes.
     fn find_weights(&self, component: Component, files: &[&Index]) -> Result<Weights, TensorError>;
 
     fn tokenizer(&self, files: &ModelFiles) -> Result<Box<dyn Tokenizer>, ModelError>;
 
-    /// The side, in pixels, of the images that the model was trained on.
+    /// The height and width, in pixels, of the images that the model was trained on.
     fn native_resolution(&self) -> u32;
 
     /// The channels, height and width of the latents of an image of this width and height.
@@ -52,13 +52,13 @@ pub trait ModelSpec: Any + Debug + Send + Sync {
     fn is_inpainting(&self) -> bool;
 
     /// For each layer's path, the module names that LoRA files use for it. coord writes the first. A module in PEFT's
-    /// format is looked up as its network's folder and its path, with `_` for each dot.
+    /// format is looked up as its component's folder and its path, with `_` for each dot.
     fn lora_modules(&self, component: Component) -> HashMap<String, Vec<String>>;
 
     /// For each text encoder, the name of a textual inversion's tensor and the width of its vectors.
     fn embedding_tensors(&self) -> Vec<(&'static str, u32)>;
 
-    /// The width of everything that the denoiser attends to. A hypernetwork has two networks for each.
+    /// The distinct input dimensions of the denoiser's key and value projections. A hypernetwork has two MLPs for each.
     fn context_widths(&self) -> BTreeSet<u32>;
 
     fn export_names(&self) -> ExportNames;
@@ -90,7 +90,7 @@ pub trait Costs: Debug + Send + Sync {
     /// Peak bytes of activations in the forward and backward pass of one micro-batch.
     fn training_pass(&self, setup: &Setup) -> u64;
 
-    /// Peak bytes of activations in one guided sampling step.
+    /// Peak bytes of activations in one sampling step with classifier-free guidance.
     fn sampling_pass(&self, setup: &Setup) -> u64;
 
     /// The number of values in one prompt's text embeddings.

@@ -1,4 +1,4 @@
-//! Matches the tensors of an earlier result, whichever tool wrote it, to a job's parameters.
+//! Maps the tensors of the `start` file, in any tool's format, to a job's parameters.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -13,13 +13,14 @@ use crate::{Component, ModelError};
 
 pub struct StartingValue {
     pub tensor: TensorInfo,
-    /// Makes up for another alpha than the job's.
+    /// The multiplier that compensates for a LoRA alpha that differs from the job's.
     pub factor: f64,
 }
 
 type Values = HashMap<String, StartingValue>;
 
-/// By the parameters' names. Nothing in the file may be left over; a parameter that it lacks starts afresh.
+/// Returns initial values by parameter name. Every tensor in the file must be used; a parameter that the file lacks
+/// gets its default initialization.
 pub fn starting_values(model: &Model, trainable: &TrainableSpec) -> Result<Values, ModelError> {
     let Ok(path) = model.files.path(START) else { return Ok(Values::new()) };
     let index = Index::read(path).map_err(|problem| StartError::Unreadable(path.into(), problem))?;
@@ -48,8 +49,8 @@ fn by_name(index: &Index, parameters: &[Parameter]) -> Result<Values, StartError
     parameters.iter().map(value).collect()
 }
 
-/// A tensor's module, and which of `down`, `up` and `alpha` it is. The module is named as in
-/// [`ModelSpec::lora_modules`].
+/// Splits a LoRA tensor's name into its module, named as in [`ModelSpec::lora_modules`], and one of `down`, `up` and
+/// `alpha`.
 fn parse<'a>(name: &str, spec: &dyn ModelSpec) -> Option<(String, &'a str)> {
     let suffixes = [
         (".lora_down.weight", "down"),
@@ -135,7 +136,7 @@ fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result
     if values.is_empty() { Err(StartError::Empty) } else { Ok(values) }
 }
 
-/// Newer versions of diffusers keep it in the metadata.
+/// Newer versions of diffusers store the LoRA's alpha in the file's metadata.
 fn declared_alpha(index: &Index, parameter: &Parameter) -> Option<f64> {
     let config: serde_json::Value =
         serde_json::from_str(index.metadata.get("lora_adapter_metadata")?).ok()?;

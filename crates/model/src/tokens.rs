@@ -1,4 +1,4 @@
-//! From a caption to token ids.
+//! Turns captions into token ids.
 
 use crate::ModelError;
 
@@ -10,7 +10,7 @@ pub const NEW_TOKEN: u32 = 1 << 24;
 pub struct TokenizeOptions<'a> {
     /// A long caption is split into this many chunks, which are encoded separately.
     pub chunks: usize,
-    /// A trained embedding's word, and the number of its vectors.
+    /// A textual inversion's placeholder token, and its number of vectors.
     pub placeholder: Option<(&'a str, u32)>,
 }
 

@@ -7,7 +7,7 @@ use crate::layer::{Layer, Role};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum TrainableSpec {
-    /// The base model as it is.
+    /// No parameters: the unmodified base model.
     Nothing,
     Lora(Lora),
     Full {
@@ -23,24 +23,24 @@ pub enum TrainableSpec {
 pub struct Lora {
     pub rank: u32,
     pub alpha: f64,
-    /// Also the feed-forward layers and the transformers' own projections.
+    /// Whether feed-forward layers and the transformers' `proj_in` and `proj_out` are adapted too.
     pub adapts_projections: bool,
-    /// LoCon: the rank and alpha of 3x3 convolutions. The layers beside them get the ordinary ones.
+    /// LoCon: the rank and alpha of 3x3 convolutions. The other layers of a ResNet block use `rank` and `alpha`.
     pub convolutions: Option<(u32, f64)>,
     pub text: bool,
-    /// LoRA+: whether the `up` factors have a rate of their own.
+    /// Whether the `up` factors have their own learning rate, as in LoRA+ (Hayou et al., 2024).
     pub lora_plus: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hypernetwork {
-    /// Each layer's width, as a multiple of the context's. The first and the last are 1.
+    /// Each layer's width, as a multiple of the input dimension. The first and the last are 1.
     pub layers: Vec<f64>,
     pub activation: Nonlinearity,
     pub layer_norm: bool,
 }
 
-/// Those that both A1111 and ComfyUI have.
+/// The activation functions that both A1111 and ComfyUI support.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Nonlinearity {
@@ -80,7 +80,7 @@ impl TrainableSpec {
     }
 }
 
-/// One layer of a hypernetwork, by the numbers that A1111 gives its modules.
+/// One layer of a hypernetwork, with the indices of its modules in A1111's `nn.Sequential`.
 pub struct Stage {
     pub linear: usize,
     pub has_activation: bool,
@@ -88,7 +88,7 @@ pub struct Stage {
 }
 
 impl Hypernetwork {
-    /// The numbers also count modules that have no parameters.
+    /// The indices also count activations, which have no parameters.
     pub fn stages(&self) -> Vec<Stage> {
         let mut next = 0;
         let stage = |layer| {

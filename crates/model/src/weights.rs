@@ -2,7 +2,7 @@ use std::collections::HashMap;
 
 use crate::stored::{Element, TensorInfo};
 
-/// Where each of a network's tensors is stored, by its name in diffusers.
+/// Where each of a component's tensors is stored, by its name in diffusers.
 #[derive(Clone, Debug)]
 pub struct Weights(pub(crate) HashMap<String, TensorInfo>);
 
@@ -11,7 +11,7 @@ impl Weights {
         self.0.get(name)
     }
 
-    /// The bytes of an element, as most of the values are stored.
+    /// Bytes per stored element: 4 if more than about 1% of the weights are fp32, and otherwise 2.
     pub fn element_bytes(&self) -> u64 {
         let values = |is_fp32| {
             self.0

@@ -1,10 +1,10 @@
-//! What a job asks of a device, and the sizes that the trainer and the memory estimate must agree on.
+//! A job's demands on a device, and the constants that the trainer and the memory estimate share.
 
 use crate::trainable::TrainableSpec;
 
 /// A job with more prompts than this runs its text encoders in every step instead of caching their output.
 pub const MAX_CACHED_PROMPTS: usize = 1024;
-/// The side of a VAE tile, in latents.
+/// The height and width of a VAE tile, in latent pixels.
 pub const VAE_TILE: u32 = 32;
 /// The number of values that the optimizer updates at once.
 pub const OPTIMIZER_CHUNK: u64 = 1 << 22;
@@ -12,11 +12,11 @@ pub const OPTIMIZER_CHUNK: u64 = 1 << 22;
 pub const COPIED_STATE_BYTES: u64 = 512 << 20;
 /// The largest workspace that cuDNN may take for a convolution.
 pub const GPU_WORKSPACE_BYTES: u64 = 256 << 20;
-/// The number of scores that chunked attention holds at once.
+/// The number of attention scores that chunked attention holds at once.
 pub const ATTENTION_CHUNK: u64 = 4 << 20;
 
-/// Whether a LoRA in 16 bits is converted once for each pass, which saves kernels and takes 6 bytes for each
-/// parameter. A plan that needs activation checkpointing has no room for that if the LoRA is large.
+/// Whether a LoRA is cast to 16 bits once per pass, which saves kernel launches and takes 6 bytes per parameter. A plan
+/// that needs gradient checkpointing has no room for that if the LoRA is large.
 pub fn has_working_copy(trainable: &TrainableSpec, parameters: u64, setup: &Setup) -> bool {
     matches!(trainable, TrainableSpec::Lora(_))
         && setup.compute_bytes == 2
@@ -29,18 +29,18 @@ pub struct Workload {
     pub trainable: TrainableSpec,
     /// False for a job that only generates images.
     pub trains: bool,
-    /// Bytes in a frozen weight of the denoiser and of the text encoder, after any rounding.
+    /// Bytes per frozen weight of the denoiser and of the text encoder, after any rounding.
     pub weight_bytes: [u64; 2],
     pub optimizer: OptimizerSize,
     /// The width and height of the largest image.
     pub size: (u32, u32),
     /// The number of different captions and prompts.
     pub prompts: usize,
-    /// Host bytes that gradient exchange takes for each parameter, on a lone worker and on one of several.
+    /// Host bytes per parameter for gradient exchange: on a lone worker, and on one of several.
     pub sync_bytes_per_parameter: [u64; 2],
     /// The number of chunks of tokens in each prompt.
     pub chunks: u32,
-    /// The size of the largest sample or class image that it generates.
+    /// The width and height of the largest sample or class image that the job generates.
     pub generated_size: Option<(u32, u32)>,
     pub tiled_vae: bool,
 }
@@ -48,20 +48,20 @@ pub struct Workload {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OptimizerSize {
     BytesPerParameter(u64),
-    /// The means along each tensor's last two sides.
+    /// Adafactor's row and column means over each tensor's last two dimensions (Shazeer and Stern, 2018).
     Factored,
 }
 
 /// How one device runs a workload.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Setup {
-    /// Bytes in an activation.
+    /// Bytes per activation element.
     pub compute_bytes: u64,
-    /// Whether the device's own attention avoids holding the score matrix.
+    /// Whether the device's attention kernel avoids materializing the score matrix.
     pub fused_attention: bool,
-    /// Whether the device's memory is the host's, which also holds the reduced total and files that are being written.
+    /// Whether the device uses host memory, which also holds the all-reduce buffer and files being written.
     pub is_host: bool,
-    /// Whether it reduces gradients with other workers. A lone worker needs no buffer for the total.
+    /// Whether the worker all-reduces gradients with others. A lone worker needs no all-reduce buffer.
     pub is_shared: bool,
     pub micro_batch: u32,
     pub gradient_checkpointing: bool,
@@ -85,8 +85,8 @@ impl Workload {
         self.trainable.changes_text() || self.prompts > MAX_CACHED_PROMPTS
     }
 
-    /// Bytes in a loaded frozen weight of the denoiser and of the text encoders. It is zero for a network that
-    /// trains, whose weights count as parameters.
+    /// Bytes per loaded frozen weight of the denoiser and of the text encoders. It is zero for a fully trained
+    /// component, whose weights count as parameters.
     pub(crate) fn frozen_bytes(&self, setup: &Setup) -> [u64; 2] {
         let [denoiser, text] = self.weight_bytes.map(|saved| match setup.narrow_weights {
             true => saved.min(setup.compute_bytes),

@@ -11,5 +11,5 @@ const FAMILIES: [&dyn Family; 1] = [&sd::StableDiffusion];
 
 pub fn of(model: &Model) -> Result<&'static dyn Family> {
     let family = FAMILIES.into_iter().find(|family| family.owns(model));
-    family.with_context(|| format!("this trainer has no networks for {}", model.spec.name()))
+    family.with_context(|| format!("this trainer does not implement {}", model.spec.name()))
 }

@@ -1,3 +1,5 @@
+//! Multi-head attention (Vaswani et al., 2017).
+
 use anyhow::Result;
 use coord_model::resources::ATTENTION_CHUNK;
 use tch::Tensor;
@@ -9,15 +11,16 @@ use crate::torch::chunked_attention;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum AttentionKernel {
-    /// libtorch's choice, which on some cards is to hold the whole score matrix.
+    /// `scaled_dot_product_attention`, which on some GPUs materializes the whole score matrix.
     Fused,
+    /// Processes the queries in chunks, so only some scores exist at once (Rabe and Staats, 2021).
     Chunked,
 }
 
-/// Attention over `[batch, heads, tokens, features]`.
+/// Computes attention over `[batch, heads, tokens, head_dim]` queries, keys and values.
 pub fn attend(kernel: AttentionKernel, inputs: &[Tensor; 3], causal: bool) -> Tensor {
     let [query, key, value] = inputs;
-    // Only the text encoder is causal, and its 77 tokens need no saving.
+    // Only the text encoder is causal, and its 77 tokens need no chunking.
     if kernel == AttentionKernel::Fused || causal {
         return Tensor::scaled_dot_product_attention(
             query,
@@ -34,7 +37,7 @@ pub fn attend(kernel: AttentionKernel, inputs: &[Tensor; 3], causal: bool) -> Te
     chunked_attention(inputs, ATTENTION_CHUNK as i64 / scores_per_query)
 }
 
-/// The layers that make queries, keys and values. Frozen ones of the same input run as one.
+/// The query, key and value projections. Frozen ones that share an input are fused.
 enum Projections {
     FusedQkv(Linear),
     FusedKv { to_q: Linear, to_kv: Linear },
@@ -81,7 +84,7 @@ impl Attention {
         Ok(Self { projections, to_out: Linear::load(out)?, heads: heads.into(), causal, kernel, trains })
     }
 
-    /// Both inputs hold the rows of `batch` sequences, one after another.
+    /// Both inputs are `[batch * tokens, features]`.
     pub fn forward(&self, rows: &Tensor, context: &Tensor, batch: i64) -> Tensor {
         let (heads, width) = (self.heads, rows.size()[1]);
         let split_heads = |projected: Tensor| projected.view([batch, -1, heads, width / heads]);

@@ -1,12 +1,12 @@
-//! LoRA's three dropouts: of single values, of whole ranks and of whole layers.
+//! LoRA's three kinds of dropout: of elements, of ranks and of whole modules.
 //!
-//! An image's masks follow from its slot's randomness alone. They are the same on every device, in any
-//! micro-batch, and when a segment is recomputed.
+//! An image's masks depend only on its slot's randomness. They are the same on every device, in any micro-batch, and
+//! when gradient checkpointing recomputes a block.
 //!
-//! The host draws a few numbers for each image and layer, and uploads them once for a pass. The device makes
-//! the masks of single values by multiply-shift hashing (Dietzfelbinger et al., "A reliable randomized algorithm
-//! for the closest-pair problem", 1997): it multiplies a fixed table of random integers by an odd key, and
-//! compares the wrapped products with a threshold.
+//! The host samples a few numbers per image and layer, and uploads them once per pass. The device computes the element
+//! masks by multiply-shift hashing (Dietzfelbinger et al., "A reliable randomized algorithm for the closest-pair
+//! problem", 1997): it multiplies a fixed table of random integers by an odd key, and compares the wrapped products
+//! with a threshold.
 
 use std::cell::RefCell;
 
@@ -18,22 +18,22 @@ use super::Placement;
 use crate::torch::upload;
 
 pub struct Dropout {
-    /// Of single values, of whole ranks, and of whole layers.
+    /// The probabilities of element, rank and module dropout.
     probabilities: [f32; 3],
     placement: Placement,
     /// Every adapted layer's name and rank.
     layers: RefCell<Vec<(String, i64)>>,
-    /// As long as the largest mask so far of one image and layer.
+    /// The random integers to hash. It grows to the size of the largest mask for one image and layer.
     table: RefCell<Tensor>,
-    /// For the pass in progress; `None` outside training.
+    /// Set only during a training pass.
     mask_inputs: RefCell<Option<MaskInputs>>,
 }
 
-/// Both have one row for each image.
+/// The random values of one pass. Both tensors have one row per image.
 struct MaskInputs {
-    /// For each rank of each layer: zero if it is dropped, and otherwise its scale.
+    /// One column per rank of each layer: zero if the rank is dropped, and otherwise its scale.
     scales: Tensor,
-    /// For each layer.
+    /// One hash key per layer.
     keys: Tensor,
 }
 
@@ -103,8 +103,8 @@ impl Dropout {
         self.mask_inputs.borrow().is_some()
     }
 
-    /// The mask of `layers` layers from `first` on, or `None` if nothing is dropped. The images lie one after
-    /// another along the first side of `size`, and the layers' ranks along the second.
+    /// The mask of `layers` consecutive layers from `first`, or `None` if nothing is dropped. Dimension 0 of `size`
+    /// spans the images, and dimension 1 the layers' ranks.
     pub(super) fn mask(&self, first: Columns, layers: i64, size: &[i64]) -> Option<Tensor> {
         let mask_inputs = self.mask_inputs.borrow();
         let MaskInputs { scales, keys } = mask_inputs.as_ref()?;
@@ -131,7 +131,7 @@ impl Dropout {
     }
 }
 
-/// A longer table starts with a shorter one.
+/// Returns `length` fixed random integers. A shorter table is a prefix of a longer one.
 pub fn hash_table(length: i64, device: Device) -> Tensor {
     let integers = Randomness::new(0, "dropout", 0).integers(Purpose::DropoutHash).take(length as usize);
     upload(&Tensor::from_slice(&Vec::from_iter(integers)), device)
@@ -148,7 +148,7 @@ mod tests {
 
     use super::*;
 
-    /// With two layers of rank 4, in a pass over these turns' images.
+    /// Begins a pass with two layers of rank 4, and one image for each of `turns`.
     fn in_pass(probabilities: [f32; 3], turns: std::ops::Range<u64>) -> (Dropout, [Columns; 2]) {
         let dropout = Dropout::with(probabilities, Placement::plain(Device::Cpu));
         let layers = ["first", "second"].map(|name| dropout.add_layer(name, 4));

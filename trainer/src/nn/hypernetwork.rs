@@ -1,3 +1,5 @@
+//! Hypernetworks, as A1111 implements them.
+
 use anyhow::Result;
 use coord_model::trainable::{Hypernetwork, Nonlinearity};
 use tch::Tensor;
@@ -5,7 +7,7 @@ use tch::Tensor;
 use super::layers::{LAYER_NORM_EPS, LayerNorm, Linear};
 use super::loader::Loader;
 
-/// Changes what is attended to, before it becomes keys or values.
+/// A residual MLP that transforms the attention context before the key or value projection.
 pub struct Mlp {
     stages: Vec<(Linear, Nonlinearity, Option<LayerNorm>)>,
 }

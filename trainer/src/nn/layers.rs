@@ -1,3 +1,5 @@
+//! Linear, convolution and normalization layers.
+
 use anyhow::Result;
 use tch::Tensor;
 
@@ -8,7 +10,7 @@ use super::weight::{BaseWeight, Dense, concatenate};
 /// PyTorch's default.
 pub const LAYER_NORM_EPS: f64 = 1e-5;
 
-/// A linear layer or a 1x1 convolution, over rows of features.
+/// A linear layer or a 1x1 convolution, over a `[rows, features]` input.
 pub struct Linear {
     weight: Box<dyn BaseWeight>,
     bias: Option<Dense>,
@@ -20,7 +22,7 @@ impl Linear {
         Self::join(&[loader])
     }
 
-    /// Frozen layers of one shape as one, whose outputs are theirs side by side.
+    /// Fuses frozen layers of the same shape into one, whose output is the concatenation of theirs.
     pub fn join(layers: &[Loader]) -> Result<Self> {
         let bias = || {
             let parts = layers.iter().map(|loader| Ok(loader.dense("bias")?.stored)).collect::<Result<_>>();
@@ -50,7 +52,7 @@ pub struct Conv {
 }
 
 impl Conv {
-    /// A convolution that keeps the image's size.
+    /// Loads a convolution with stride 1 and "same" padding.
     pub fn load(loader: Loader) -> Result<Self> {
         let weight = Loader::base_weight(std::slice::from_ref(&loader), "weight")?;
         let params = ConvParams { stride: 1, padding: weight.size()[2] / 2 };
@@ -70,7 +72,6 @@ impl Conv {
     }
 }
 
-/// How a network's group norms are set up.
 #[derive(Clone, Copy)]
 pub struct GroupNormConfig {
     pub groups: u32,
@@ -98,7 +99,7 @@ impl GroupNorm {
         )
     }
 
-    /// The norm, then SiLU. Without a backward pass to feed, one buffer does for both.
+    /// Applies the norm and then SiLU, in place if no gradient is needed.
     pub fn forward_silu(&self, x: &Tensor) -> Tensor {
         let mut normed = self.forward(x);
         if normed.requires_grad() { normed.silu() } else { normed.silu_() }
@@ -129,12 +130,12 @@ impl LayerNorm {
     }
 }
 
-/// `[batch, channels, height, width]` as one row for each pixel.
+/// Flattens `[batch, channels, height, width]` to `[batch * height * width, channels]`.
 pub fn to_rows(image: &Tensor) -> Tensor {
     image.permute([0, 2, 3, 1]).flatten(0, 2)
 }
 
-/// Adds rows back to the image that they came from.
+/// Undoes [`to_rows`] on `rows`, and adds the result to `image` as a residual.
 pub fn add_rows(image: &Tensor, rows: &Tensor) -> Tensor {
     let size = image.size();
     image + rows.view([size[0], size[2], size[3], size[1]]).permute([0, 3, 1, 2])

@@ -1,5 +1,5 @@
-//! The layers that every family builds its networks from, and the seams below a layer: how its frozen weight is
-//! stored, which adapter changes it, and how a block of layers is run.
+//! The layers that every model family is built from, and the interfaces beneath them: how a frozen weight is stored,
+//! which adapter modifies it, and how a block of layers is run.
 
 pub mod adapter;
 pub mod attention;

@@ -1,10 +1,10 @@
-//! A forward pass is a chain of blocks. A runner decides what is kept of each until the backward pass.
+//! A forward pass is a chain of blocks. A runner decides which activations are saved for the backward pass.
 
 use tch::{TchError, Tensor};
 
 use crate::torch::backward_from;
 
-/// It must give the same result every time that it is called.
+/// A block must be deterministic, because gradient checkpointing runs it twice.
 pub type Block<'a> = Box<dyn Fn(&[&Tensor]) -> Tensor + 'a>;
 
 /// Every input of a block that needs a gradient must be the output of another block.
@@ -28,7 +28,7 @@ impl<'a> dyn BlockRunner<'a> + '_ {
     }
 }
 
-/// Keeps all activations, as autograd does by itself.
+/// Saves all activations, as autograd does by default.
 pub struct Plain;
 
 impl<'a> BlockRunner<'a> for Plain {
@@ -37,7 +37,7 @@ impl<'a> BlockRunner<'a> for Plain {
     }
 
     fn backward(&mut self, loss: Tensor) -> Result<(), TchError> {
-        // The loss may not depend on any parameter, as with an embedding that no prompt of this pass has.
+        // The loss may depend on no parameter, as when no prompt in this pass has the trained embedding's token.
         if loss.requires_grad() {
             loss.backward();
         }
@@ -45,8 +45,8 @@ impl<'a> BlockRunner<'a> for Plain {
     }
 }
 
-/// Gradient checkpointing (Chen et al., "Training Deep Nets with Sublinear Memory Cost", 2016). It keeps only the
-/// blocks' outputs, and the backward pass runs each block again, last first.
+/// Gradient checkpointing (Chen et al., "Training Deep Nets with Sublinear Memory Cost", 2016). It saves only the
+/// blocks' outputs, and the backward pass recomputes the blocks in reverse order.
 #[derive(Default)]
 pub struct Checkpointed<'a>(Vec<Recorded<'a>>);
 

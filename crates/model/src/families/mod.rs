@@ -10,7 +10,7 @@ use crate::spec::ModelSpec;
 use crate::stored::Index;
 use crate::{ModelError, ModelFiles};
 
-/// A model that no family owns goes to Stable Diffusion's functions, whose errors say what it is instead.
+/// An unrecognised model falls back to Stable Diffusion, whose errors name what kind of model it is.
 const FAMILIES: [Family; 1] = [sd::FAMILY];
 
 /// How a family recognises its models, and reads their configs.
@@ -25,7 +25,7 @@ struct Family {
 pub(crate) struct InferredConfigs {
     /// The text of each config, by its path in a diffusers folder.
     pub texts: BTreeMap<String, String>,
-    /// A warning, if the type of prediction had to be guessed.
+    /// Set if the prediction type had to be guessed.
     pub warning: Option<String>,
 }
 
@@ -35,7 +35,7 @@ pub fn read_spec(files: &ModelFiles) -> Result<Arc<dyn ModelSpec>, ModelError> {
     (family.read_spec)(files)
 }
 
-/// The configs of a model in a single file, from the names and shapes of its tensors.
+/// Infers the configs of a single-file checkpoint from the names and shapes of its tensors.
 pub(crate) fn infer_configs(
     index: &Index,
     path: &Path,

@@ -1,3 +1,5 @@
+//! The CLIP text encoder (Radford et al., 2021): transformers' `CLIPTextModel`.
+
 use anyhow::Result;
 use coord_model::NEW_TOKEN;
 use coord_model::families::sd::config::{Activation, TextConfig};
@@ -48,7 +50,7 @@ impl EncoderLayer {
     }
 }
 
-/// Where an encoder's states are read.
+/// The layer whose hidden states the encoder returns.
 #[derive(Clone, Copy)]
 pub(super) struct OutputLayer {
     pub skipped_layers: usize,
@@ -58,7 +60,7 @@ pub(super) struct OutputLayer {
 pub(super) struct Clip {
     device: Device,
     token_embedding: Box<dyn BaseWeight>,
-    /// The vectors of an embedding that trains.
+    /// The trainable vectors of a textual inversion (Gal et al., 2022).
     new_tokens: Option<Dense>,
     position_embedding: Dense,
     layers: Vec<EncoderLayer>,
@@ -103,7 +105,8 @@ impl Clip {
         (tokens.unflatten(0, [-1, positions.size()[0]]) + positions).flatten(0, 1)
     }
 
-    /// Of whole chunks' rows, the states at `kept` and, if it gives any, the pooled ones at `eos_positions`.
+    /// Encodes whole chunks of `ids`. Returns the hidden states at the rows `kept` and, if the encoder has a
+    /// projection, the pooled output at `eos_positions`.
     pub fn forward<'a>(
         &'a self,
         runner: &mut dyn BlockRunner<'a>,

@@ -103,7 +103,7 @@ fn to_original_keys<'a>(entries: Vec<Entry<'a>>, key_map: &KeyMap, component: Co
     stacks.into_iter().map(entry).collect()
 }
 
-/// Tensors that other tools only require or test for, and whose values they never use.
+/// Placeholder and flag tensors that other tools look for. Only their presence matters.
 fn marker_tensors(architecture: &Architecture, kind: Kind) -> Vec<Entry<'static>> {
     let options = (kind, tch::Device::Cpu);
     let (noise, width) = (&architecture.noise, architecture.texts[0].hidden_size.into());
@@ -135,8 +135,9 @@ pub(super) fn folder<'a>(
         texts.get(SCHEDULER).context("the model has no scheduler")?.trim_start_matches('\u{feff}'),
     )?;
     let (version, is_xl) = (architecture.version, architecture.version == Version::Sdxl);
+    let task = if architecture.is_inpainting() { "Inpaint" } else { "" };
     let mut index = json!({
-        "_class_name": format!("StableDiffusion{}{}Pipeline", if is_xl { "XL" } else { "" }, if architecture.is_inpainting() { "Inpaint" } else { "" }),
+        "_class_name": format!("StableDiffusion{}{task}Pipeline", if is_xl { "XL" } else { "" }),
         // diffusers reads the version to tell legacy inpainting pipelines from later ones.
         "_diffusers_version": "0.43.0",
         "unet": ["diffusers", "UNet2DConditionModel"],

@@ -1,3 +1,5 @@
+//! diffusers' `ResnetBlock2D`.
+
 use anyhow::Result;
 use tch::Tensor;
 
@@ -31,9 +33,9 @@ impl Resnet {
         })
     }
 
-    /// `time` is the timestep's embedding, already through SiLU.
+    /// `time` is the timestep embedding, after SiLU.
     pub fn forward(&self, x: &Tensor, time: Option<&Tensor>) -> Tensor {
-        // Each value replaces the last, which in the VAE frees hundreds of megabytes at a time.
+        // Reassigning `hidden` frees the previous activation, which in the VAE is hundreds of megabytes.
         let mut hidden = self.norm1.forward_silu(x);
         hidden = self.conv1.forward(&hidden);
         if let Some((projection, time)) = self.time_emb_proj.as_ref().zip(time) {

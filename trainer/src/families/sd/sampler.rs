@@ -1,4 +1,5 @@
-//! From pure noise to an image's latents, as diffusers' schedulers of the same names go.
+//! The samplers, which match diffusers' schedulers: DDIM (Song et al., 2021), Euler (Karras et al., 2022) with its
+//! ancestral variant, and DPM-Solver++ 2M (Lu et al., 2022).
 
 use coord_job::settings::Sampler;
 use coord_model::config::Prediction;
@@ -6,10 +7,10 @@ use tch::Tensor;
 
 use super::Diffusion;
 
-/// A level with no signal at all would have an infinite sigma.
+/// With zero terminal SNR, the last timestep would otherwise have an infinite sigma.
 const MIN_ALPHA_CUMPROD: f64 = 1.0 / (1 << 24) as f64;
 
-/// The factors of the image and of the noise.
+/// The coefficients in `x_t = signal * x_0 + noise * epsilon`.
 #[derive(Clone, Copy)]
 struct NoiseLevel {
     signal: f64,
@@ -26,14 +27,14 @@ impl NoiseLevel {
     }
 }
 
-/// Each step's timestep, its level, and the level that it leads to.
+/// Each step's timestep, its noise level, and the next noise level.
 fn schedule(diffusion: &Diffusion, sampler: Sampler, steps: u32) -> Vec<(u32, NoiseLevel, NoiseLevel)> {
     let (count, steps) = (diffusion.timesteps(), steps.min(diffusion.timesteps()));
     let trailing =
         |index| (f64::from(count) * f64::from(steps - index) / f64::from(steps)).round_ties_even() as u32 - 1;
     let step = |index: u32| match sampler {
         Sampler::Ddim => {
-            // A model that was trained on pure noise must start from it.
+            // A model with zero terminal SNR must start at the last timestep: trailing spacing (Lin et al., 2024).
             let leading = ((steps - 1 - index) * (count / steps) + 1).min(count - 1);
             let timestep = if diffusion.alpha_cumprod(count) > 0.0 { leading } else { trailing(index) };
             let level = |timestep| NoiseLevel::new(diffusion.alpha_cumprod(timestep));
@@ -53,7 +54,7 @@ fn schedule(diffusion: &Diffusion, sampler: Sampler, steps: u32) -> Vec<(u32, No
     (0..steps).map(step).collect()
 }
 
-/// `noise` gives what to start from for 0, and then what to add after each step.
+/// Samples latents. `noise(0)` is the initial noise, and `noise(n)` is what an ancestral sampler adds in step `n`.
 pub fn denoise(
     diffusion: &Diffusion,
     sampler: Sampler,

@@ -1,4 +1,4 @@
-//! From a prompt's tokens to what the UNet is told, through one text encoder or SDXL's two.
+//! Encodes prompts into the UNet's conditioning, with one CLIP text encoder or SDXL's two.
 
 use anyhow::Result;
 use coord_model::Component;
@@ -10,9 +10,9 @@ use crate::family::{Conditioning, Loaders, TextEncoder};
 use crate::nn::BlockRunner;
 use crate::torch::upload;
 
-/// One row for each position of each prompt.
+/// The hidden states: one row per token of each prompt.
 pub(super) const CONTEXT: &str = "context";
-/// One row for each prompt, for SDXL only.
+/// The pooled output, for SDXL only: one row per prompt.
 pub(super) const POOLED: &str = "pooled";
 
 pub(super) struct ClipEncoders {
@@ -23,7 +23,7 @@ pub(super) struct ClipEncoders {
 }
 
 impl ClipEncoders {
-    /// SDXL takes no `clip_skip`: it always reads the layers before the last.
+    /// SDXL ignores `clip_skip`: it always uses each encoder's penultimate layer.
     pub fn load(
         architecture: &Architecture,
         eos_token: u32,
@@ -60,7 +60,7 @@ impl TextEncoder for ClipEncoders {
         };
         let order: Vec<_> = prompts.iter().map(&mut prompt_index).collect();
         let length = prompts[0].len() / self.encoders.len();
-        // Of the marks between two chunks, neither is kept.
+        // The EOS and BOS tokens between two chunks are dropped.
         let is_kept = |&index: &usize| {
             index == 0 || index + 1 == length || (1..self.positions - 1).contains(&(index % self.positions))
         };

@@ -1,5 +1,5 @@
-//! Runs the VAE on overlapping tiles, and fades them into each other. Its norms and attention then
-//! see a tile instead of the image, so the result differs slightly: that is why tiling is job-wide.
+//! Runs the VAE on overlapping tiles, and blends them. Its norms and attention then see a tile instead of the whole
+//! image, so the result differs slightly. That is why tiling is set for the whole job.
 
 use coord_model::resources::VAE_TILE;
 use tch::{Device, Kind, Tensor};
@@ -7,7 +7,7 @@ use tch::{Device, Kind, Tensor};
 const TILE: i64 = VAE_TILE as i64;
 const OVERLAP: i64 = TILE / 4;
 
-/// `scales` are the input's and the output's cells along a side of one latent.
+/// `from` and `to` are the input's and the output's pixels per latent pixel, along each dimension.
 pub(super) fn run_tiled(input: &Tensor, [from, to]: [i64; 2], run: impl Fn(&Tensor) -> Tensor) -> Tensor {
     let size = input.size();
     let (height, width) = (size[2] / from, size[3] / from);
@@ -35,7 +35,7 @@ pub(super) fn run_tiled(input: &Tensor, [from, to]: [i64; 2], run: impl Fn(&Tens
     total.unwrap_or_default() / weights
 }
 
-/// The last tile is moved back so that it is whole.
+/// The tiles' offsets along one dimension. The last tile is shifted back so that it is full-size.
 fn starts(length: i64) -> impl Iterator<Item = i64> {
     let last = (length - TILE).max(0);
     (0..last).step_by((TILE - OVERLAP) as usize).chain([last])

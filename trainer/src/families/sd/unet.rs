@@ -1,3 +1,5 @@
+//! diffusers' `UNet2DConditionModel`.
+
 use anyhow::Result;
 use coord_model::families::sd::config::UnetConfig;
 use tch::{Device, Kind, Tensor};
@@ -12,7 +14,7 @@ use crate::nn::runner::BlockRunner;
 pub struct Unet {
     placement: Placement,
     time_embedding: TimestepEmbedding,
-    /// SDXL's, of the pooled prompt and the image's extent.
+    /// SDXL only: embeds the pooled text embedding and the size conditioning.
     add_embedding: Option<TimestepEmbedding>,
     stages: Stages,
 }
@@ -33,7 +35,7 @@ impl TimestepEmbedding {
         Ok(Self { frequencies: exponents.exp(), linear_1, linear_2, trains: loader.trains() })
     }
 
-    /// On the host and in fp32: angles of up to 1000 radians leave no digits to spare.
+    /// The sinusoidal embedding. It is computed on the host in fp32, because the angles reach 1000 radians.
     fn features(&self, values: &[f32], batch: usize) -> Tensor {
         let angles = Tensor::from_slice(values).outer(&self.frequencies);
         Tensor::cat(&[angles.cos(), angles.sin()], 1).view([batch as i64, -1])

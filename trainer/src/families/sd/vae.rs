@@ -1,3 +1,5 @@
+//! The encoder and the decoder of diffusers' `AutoencoderKL`.
+
 use anyhow::Result;
 use coord_model::families::sd::blocks::Block;
 use coord_model::families::sd::config::VaeConfig;
@@ -31,7 +33,7 @@ impl VaeStages {
         })
     }
 
-    /// `scales` are the input's and the output's cells along a side of one latent.
+    /// `scales` are the input's and the output's pixels per latent pixel, along each dimension.
     fn forward(&self, input: &Tensor, scales: [i64; 2]) -> Tensor {
         let untiled = |input: &Tensor| {
             self.stages.forward(&mut Plain, self.placement.put(input), None).to_device(Device::Cpu)

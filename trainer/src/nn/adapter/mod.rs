@@ -1,4 +1,4 @@
-//! Adapters: trained changes to a frozen layer, one module for each kind.
+//! Adapters: trainable updates to a frozen layer, one module for each kind.
 
 mod lora;
 
@@ -18,7 +18,7 @@ pub trait ConvAdapter {
     fn forward(&self, base: &dyn BaseWeight, bias: &Tensor, x: &Tensor, params: ConvParams) -> Tensor;
 }
 
-/// A convolution's stride and padding, which are the same along both sides.
+/// A convolution's stride and padding, which are the same for height and width.
 #[derive(Clone, Copy)]
 pub struct ConvParams {
     pub stride: i64,
@@ -31,7 +31,7 @@ impl ConvParams {
     }
 }
 
-/// One adapter for linear layers that take the same input and run as one. `None` if the job leaves them alone.
+/// Loads one adapter for a group of fused linear layers. Returns `None` if the job does not adapt them.
 pub(super) fn for_linear(layers: &[Loader]) -> Result<Option<Box<dyn LinearAdapter>>> {
     match layers[0].trainable() {
         Some(TrainableSpec::Lora(_)) => lora::for_linear(layers),

@@ -1,5 +1,5 @@
-//! The UNet and the VAE as lists of blocks with known shapes. The trainer builds its networks from these lists.
-//! The expected weights, the adapters and the memory estimate come from them too, so they cannot disagree.
+//! The UNet and the VAE as lists of blocks with known shapes. The trainer's modules, the expected weights, the adapters
+//! and the memory estimate all derive from these lists, so they cannot disagree.
 
 use crate::layer::Layer;
 
@@ -15,36 +15,36 @@ pub enum BlockKind {
         heads: u32,
         context: u32,
         depth: u32,
-        /// Whether its first and last layers are saved as linear ones, not as 1x1 convolutions.
+        /// Whether `proj_in` and `proj_out` are stored as linear layers instead of 1x1 convolutions.
         is_linear: bool,
     },
-    /// The VAE's one-headed self-attention.
+    /// The VAE's single-head self-attention.
     Attention,
     Downsample,
     Upsample,
-    /// The closing norm, activation and convolution.
+    /// The final norm, activation and convolution.
     Head,
 }
 
-/// A block's part in the UNet's skip connections.
+/// A block's role in the UNet's skip connections.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Skip {
     None,
-    /// Its output is kept for later.
+    /// The block's output is pushed onto the stack of skip connections.
     Push,
-    /// The latest kept output is joined to its input.
+    /// The top of the stack is popped and concatenated to the block's input.
     Pop,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Block {
-    /// The prefix of its weights' names.
+    /// The prefix of the block's weight names.
     pub path: String,
     pub kind: BlockKind,
-    /// Channels, with those of a skip connection.
+    /// Input channels, including those of a skip connection.
     pub inputs: u32,
     pub outputs: u32,
-    /// How many times its input has been halved in size.
+    /// How many times the block's input has been downsampled by 2.
     pub level: u32,
     pub skip: Skip,
 }
@@ -116,7 +116,7 @@ fn transformer_layers(width: u32, context: u32, depth: u32, is_linear: bool) -> 
     layers
 }
 
-/// Builds a list of blocks, following the channels and the level from one to the next.
+/// Builds a list of blocks, tracking the channels and the level from one to the next.
 pub(crate) struct BlockList {
     blocks: Vec<Block>,
     skip_channels: Vec<u32>,

@@ -83,7 +83,7 @@ impl ModelSpec for Architecture {
         Self::is_inpainting(self)
     }
 
-    /// kohya names SDXL's UNet layers as a single file does, and the others' as diffusers does. Both are in use.
+    /// kohya uses the original layer names for SDXL's UNet, and diffusers' names otherwise. Files use both.
     fn lora_modules(&self, component: Component) -> HashMap<String, Vec<String>> {
         let is_xl = self.version == Version::Sdxl;
         let prefix = match component {

@@ -1,4 +1,4 @@
-//! Finds a network's tensors in its files, under diffusers' names or those of a single file.
+//! Finds a component's tensors in its files, under diffusers' names or the original single-file names.
 
 use std::collections::HashMap;
 
@@ -7,7 +7,7 @@ use crate::layer::Layer;
 use crate::stored::{Index, TensorError};
 use crate::weights::Weights;
 
-/// Fails unless the files hold every one of `layers`, in its shape.
+/// Fails unless the files hold every tensor of `layers` with the expected shape.
 pub(super) fn find(files: &[&Index], layers: &[Layer], key_map: &KeyMap) -> Result<Weights, TensorError> {
     let stored: HashMap<_, _> =
         files.iter().flat_map(|file| &file.tensors).map(|(name, info)| (normalize_key(name), info)).collect();
@@ -16,7 +16,7 @@ pub(super) fn find(files: &[&Index], layers: &[Layer], key_map: &KeyMap) -> Resu
     for (name, shape) in layers.iter().flat_map(Layer::tensors) {
         let key = key_map.original_key(&name);
         let lookup = |name: &str| stored.get(&normalize_key(name)).map(|&info| info.clone());
-        // A VAE by itself has no prefix.
+        // A standalone VAE file has no prefix.
         let original = lookup(&key.name).or_else(|| lookup(key.name.strip_prefix("first_stage_model.")?));
         let original = original.map(|info| match key.qkv_index {
             Some(index) => info.third(index),

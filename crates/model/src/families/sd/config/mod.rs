@@ -1,4 +1,4 @@
-//! The numbers in a model's config files. Field names are the files' keys.
+//! Stable Diffusion's config files. Field names are the files' keys.
 
 mod noise;
 mod text;
@@ -98,17 +98,17 @@ impl Architecture {
         }
     }
 
-    /// Such a UNet also takes a mask, and the latents of the masked image.
+    /// An inpainting UNet also takes a mask and the latents of the masked image.
     pub fn is_inpainting(&self) -> bool {
         self.unet.in_channels == 2 * self.vae.latent_channels + 1
     }
 
-    /// `network` is one of [`Version::text_encoders`].
+    /// `component` must be one of [`Version::text_encoders`].
     pub fn text(&self, component: Component) -> &TextConfig {
         &self.texts[usize::from(component == Component::TextEncoder2)]
     }
 
-    /// Every layer that the network's weight file must hold.
+    /// Every layer that the component's weight file must hold.
     pub fn layers(&self, component: Component) -> Vec<Layer> {
         let layers_of = |blocks: Vec<Block>| blocks.iter().flat_map(Block::layers).collect::<Vec<_>>();
         match component {

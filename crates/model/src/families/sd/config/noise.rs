@@ -10,7 +10,7 @@ pub struct NoiseConfig {
     pub beta_end: f64,
     #[serde(default)]
     pub prediction_type: Prediction,
-    /// Zero terminal SNR: the last timestep is pure noise.
+    /// Zero terminal SNR (Lin et al., 2024): the last timestep is pure noise.
     #[serde(default)]
     pub rescale_betas_zero_snr: bool,
 }
@@ -25,7 +25,7 @@ impl Config for NoiseConfig {
 }
 
 impl NoiseConfig {
-    /// For each timestep, the part of the variance that is still image (`alphas_cumprod`).
+    /// The signal's share of the variance at each timestep, as in DDPM (Ho et al., 2020).
     pub fn alphas_cumprod(&self) -> Vec<f64> {
         let (first, last) = (self.beta_start.sqrt(), self.beta_end.sqrt());
         let beta =

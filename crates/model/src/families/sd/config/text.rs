@@ -1,3 +1,5 @@
+//! The config and layers of a CLIP text encoder.
+
 use serde::Deserialize;
 
 use super::divides;
@@ -14,7 +16,7 @@ pub struct TextConfig {
     pub max_position_embeddings: u32,
     pub hidden_act: Activation,
     pub layer_norm_eps: f64,
-    /// The width of the pooled prompt, for the one encoder that gives one.
+    /// The dimension of the pooled output. Only SDXL's second encoder has one.
     pub projection_dim: Option<u32>,
 }
 

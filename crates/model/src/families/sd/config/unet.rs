@@ -1,3 +1,5 @@
+//! The config and blocks of diffusers' `UNet2DConditionModel`.
+
 use serde::Deserialize;
 
 use super::divides;
@@ -20,8 +22,8 @@ pub struct UnetConfig {
     transformer_layers_per_block: Option<PerLevel>,
     #[serde(default)]
     pub use_linear_projection: bool,
-    /// SDXL's: the features of each number that gives the image's size and crop, and all of them
-    /// together with the pooled prompt.
+    /// SDXL only: the embedding dimension of each of the six size and crop values. The next field is their total plus
+    /// the dimension of the pooled text embedding.
     pub addition_time_embed_dim: Option<u32>,
     pub projection_class_embeddings_input_dim: Option<u32>,
     pub norm_num_groups: u32,
@@ -102,7 +104,7 @@ impl Config for UnetConfig {
 }
 
 impl UnetConfig {
-    /// The width of the timestep's sines and cosines.
+    /// The dimension of the sinusoidal timestep embedding.
     pub fn time_features(&self) -> u32 {
         self.block_out_channels[0]
     }
@@ -124,7 +126,7 @@ impl UnetConfig {
         self.transformer_layers_per_block.as_ref().map_or(1, |depths| depths.at(level))
     }
 
-    /// The UNet in the order that it runs.
+    /// The UNet's blocks, in execution order.
     pub fn blocks(&self) -> Vec<Block> {
         let resnet = BlockKind::Resnet { time_embed_dim: Some(self.time_embed_dim()) };
         let transformer = |level| BlockKind::Transformer {

@@ -1,4 +1,4 @@
-//! The tensors that each block holds, counted from the trainer's own forward passes.
+//! The activation memory of each block, counted from the trainer's forward passes.
 
 use super::{SizedBlock, UnetCosts};
 use crate::families::sd::blocks::BlockKind;
@@ -8,15 +8,15 @@ use crate::workload::{ATTENTION_CHUNK, Setup};
 
 /// Bytes that one block needs.
 pub(super) struct Footprint {
-    /// From its forward pass until its backward pass.
+    /// Activations saved for the backward pass.
     pub saved: u64,
-    /// Of `saved`, the most that one checkpointed segment holds.
+    /// The largest part of `saved` that one checkpointed segment holds.
     pub segment: u64,
-    /// What a checkpointed pass keeps of it.
+    /// Outputs that gradient checkpointing retains.
     pub output: u64,
-    /// For a moment, in either pass.
+    /// Temporary tensors, in either pass.
     pub transient: u64,
-    /// At most, when there is no backward pass.
+    /// The peak when there is no backward pass.
     pub inference: u64,
 }
 
@@ -25,13 +25,13 @@ impl UnetCosts {
         let block = &sized.block;
         let channel = sized.pixels * u64::from(setup.micro_batch) * setup.compute_bytes;
         let (input, output) = (channel * u64::from(block.inputs), channel * u64::from(block.outputs));
-        // A convolution copies its input, output and weight into the layout that its kernel likes.
         let trainable = &self.workload.trainable;
-        // A weight that trains has its gradient made apart, and then added to the sum.
+        // A trained weight's gradient is computed in a temporary tensor, and then accumulated.
         let gradient =
             if trainable.is_full() { largest_weight(&sized.layers) * (4 + setup.compute_bytes) } else { 0 };
+        // A convolution copies its input, output and weight into the memory format that its kernel prefers.
         let weight = largest_weight(&sized.layers) * setup.compute_bytes;
-        // A convolution's adapter has an output as large as its own.
+        // A convolution's adapter has an output as large as the convolution's.
         let adapted = if matches!(trainable, TrainableSpec::Lora(lora) if lora.convolutions.is_some()) {
             2 * output
         } else {
@@ -73,7 +73,7 @@ impl UnetCosts {
                     + prompt * (2 * u64::from(block.inputs) + (1 + hypernetwork_factor) * context)
                     + saved_scores;
                 let feed_forward = 13 * input;
-                // An adapter keeps its layer's input, which a frozen layer can forget.
+                // An adapter saves its layer's input for the backward pass, which a frozen layer need not do.
                 let [adapter_attention, adapter_feed_forward] = [input + low_rank, 6 * input + 3 * low_rank]
                     .map(|bytes| if adapts_projections { bytes } else { 0 });
                 Footprint {
@@ -87,7 +87,7 @@ impl UnetCosts {
         }
     }
 
-    /// Bytes of attention scores that are saved, and that exist for a moment. They are always fp32.
+    /// Bytes of saved and of transient attention scores, which are always fp32.
     fn scores(&self, sized: &SizedBlock, heads: u32, setup: &Setup) -> (u64, u64) {
         let all =
             4 * u64::from(setup.micro_batch) * u64::from(heads) * sized.pixels * (sized.pixels + self.tokens);

@@ -13,7 +13,7 @@ impl UnetCosts {
             + self.tokens * text.iter().filter(|layer| layer.bias).map(Layer::weights).sum::<u64>();
         let attention: u64 = self.unet.iter().map(|block| self.attention_macs(block)).sum();
 
-        // A frozen layer's backward pass costs what its forward pass did; attention's, two and a half times.
+        // A frozen layer's backward pass costs as much as its forward pass. Attention's costs 2.5 times as much.
         let recompute = f64::from(setup.gradient_checkpointing);
         let unfused = if setup.chunked_attention || !setup.fused_attention { 2.0 } else { 1.0 };
         let flops = 2.0
@@ -28,7 +28,7 @@ impl UnetCosts {
         }
     }
 
-    /// Multiplications in a block's layers.
+    /// The multiply-accumulate operations in a block's layers.
     fn macs(&self, sized: &SizedBlock) -> u64 {
         let rows = |layer: &Layer| match sized.block.kind {
             _ if layer.path.ends_with("time_emb_proj") => 1,

@@ -1,4 +1,4 @@
-//! The activation memory and the arithmetic of Stable Diffusion's networks.
+//! The activation memory and the arithmetic of Stable Diffusion's components.
 
 mod activations;
 mod arithmetic;

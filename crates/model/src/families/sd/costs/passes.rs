@@ -8,7 +8,7 @@ use crate::layer::total_weights;
 use crate::workload::Setup;
 
 impl UnetCosts {
-    /// Either half runs in fp32 on one image. Its attention is fused on a CPU, and chunked on a GPU.
+    /// The encoder and the decoder run in fp32 on one image. Attention is fused on a CPU, and chunked on a GPU.
     pub(super) fn vae_peak(&self, blocks: &[SizedBlock], setup: &Setup) -> u64 {
         let chunked_attention = !setup.is_host;
         let setup =
@@ -17,8 +17,7 @@ impl UnetCosts {
         peak + 4 * blocks.iter().map(|block| total_weights(&block.layers)).sum::<u64>()
     }
 
-    /// The peak of one forward and backward pass comes in some block's backward pass, on top of
-    /// all that the blocks before it have kept.
+    /// Memory peaks in some block's backward pass, on top of what all earlier blocks have saved.
     pub(super) fn forward_and_backward(&self, setup: &Setup) -> u64 {
         let mut retained = self.text_pass(setup);
         let mut skip_gradients = 0;
@@ -39,7 +38,7 @@ impl UnetCosts {
         peak
     }
 
-    /// Narrow weights are converted to the compute type for one segment at a time.
+    /// Weights stored in a smaller dtype are upcast to the compute dtype one segment at a time.
     fn upcast_bytes(&self, sized: &SizedBlock, setup: &Setup) -> u64 {
         let depth = if let BlockKind::Transformer { depth, .. } = sized.block.kind { depth } else { 1 };
         let is_upcast = (1..setup.compute_bytes).contains(&self.workload.frozen_bytes(setup)[0]);
@@ -47,7 +46,7 @@ impl UnetCosts {
             / u64::from(depth)
     }
 
-    /// Weights that train are fp32, and a pass in 16 bits keeps a copy of each.
+    /// Trained weights are fp32, so a 16-bit pass saves a downcast copy of each.
     fn downcast_bytes(&self, sized: &SizedBlock, setup: &Setup) -> u64 {
         if self.workload.trainable.is_full() && setup.compute_bytes == 2 {
             2 * total_weights(&sized.layers)
@@ -56,7 +55,6 @@ impl UnetCosts {
         }
     }
 
-    /// The bytes of a block's output.
     fn output_bytes(&self, sized: &SizedBlock, setup: &Setup) -> u64 {
         let pixels = if sized.block.kind == BlockKind::Downsample { sized.pixels / 4 } else { sized.pixels };
         pixels * u64::from(sized.block.outputs * setup.micro_batch) * setup.compute_bytes
@@ -79,7 +77,7 @@ impl UnetCosts {
             * (retained + u64::from(is_downcast) * 2 * total_weights(&self.text_layers))
     }
 
-    /// Guidance runs the prompt and the negative prompt as one batch of two.
+    /// Classifier-free guidance runs the prompt and the negative prompt as one batch of two.
     pub(super) fn guided_step(&self, setup: &Setup) -> u64 {
         let guided = Setup { micro_batch: 2, ..*setup };
         let skips = self.sampling_unet.iter().filter(|sized| sized.block.skip == Skip::Push);

@@ -1,4 +1,4 @@
-//! The configs of a model that has none, from the names and shapes of its weights.
+//! Infers a single-file checkpoint's configs from the names and shapes of its weights.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -13,7 +13,7 @@ use crate::files::{SCHEDULER, is_config_file};
 use crate::stored::Index;
 use crate::{Component, ModelError};
 
-/// Every OpenAI and OpenCLIP text encoder, and the UNets after SD 1, have heads this wide.
+/// The attention head dimension of every CLIP and OpenCLIP text encoder, and of the UNets after SD 1.
 const HEAD_DIM: u32 = 64;
 
 pub(crate) fn is_stable_diffusion(index: &Index) -> bool {
@@ -65,7 +65,7 @@ impl Shapes<'_> {
         let dim = self.0.get(&normalize_key(name)).and_then(|shape| shape.get(dimension).copied());
         dim.ok_or_else(|| {
             ModelError::Unsupported(format!(
-                "it has no tensor {name}, so it is no whole Stable Diffusion model"
+                "it has no tensor {name}, so it is not a complete Stable Diffusion model"
             ))
         })
     }
@@ -139,7 +139,8 @@ fn predicts_velocity(index: &Index, version: Version, path: &Path) -> (bool, Opt
     if version != Version::Sd2 {
         return (false, None);
     }
-    // SD 2's files do not say. As in ComfyUI, one bias tells the two published lines of descent apart.
+    // SD 2 files do not record the prediction type. As in ComfyUI, the standard deviation of one bias tells models
+    // derived from the v-prediction release apart from those derived from the epsilon one.
     let bias = index.tensors.get(&format!("{UNET}.output_blocks.11.1.transformer_blocks.0.norm1.bias"));
     let values = bias.and_then(|bias| bias.values()).unwrap_or_default();
     let mean = |power| values.iter().map(|value| value.powi(power)).sum::<f32>() / values.len() as f32;
@@ -152,7 +153,8 @@ fn predicts_velocity(index: &Index, version: Version, path: &Path) -> (bool, Opt
     (
         is_v,
         Some(format!(
-            "this SD 2 file seems to predict {inferred}; if its samples are noise, set prediction = \"{other}\" under [model]"
+            "this SD 2 file seems to predict {inferred}; if its samples are noise, \
+             set prediction = \"{other}\" under [model]"
         )),
     )
 }
@@ -179,7 +181,8 @@ fn unet(shapes: &Shapes, version: Version, sample_size: u32) -> Result<Value, Mo
         "out_channels": shapes.dim(&format!("{UNET}.out.2.weight"), 0)?,
         "cross_attention_dim": shapes.dim(&format!("{middle}.transformer_blocks.0.attn2.to_k.weight"), 1)?,
         "layers_per_block": stride - 1, "block_out_channels": widths, "use_linear_projection": version != Version::Sd1,
-        "down_block_types": kinds("DownBlock2D"), "up_block_types": Vec::from_iter(kinds("UpBlock2D").into_iter().rev()),
+        "down_block_types": kinds("DownBlock2D"),
+        "up_block_types": Vec::from_iter(kinds("UpBlock2D").into_iter().rev()),
         "attention_head_dim": Vec::from_iter(widths.iter().map(heads)),
         "transformer_layers_per_block": Vec::from_iter(depths.iter().map(|&depth| depth.max(1))),
     });
@@ -206,7 +209,8 @@ fn vae(shapes: &Shapes, version: Version, has_separate_vae: bool) -> Result<Valu
     };
     Ok(json!({
         "_class_name": "AutoencoderKL", "latent_channels": 4, "norm_num_groups": 32, "layers_per_block": layers,
-        "down_block_types": vec!["DownEncoderBlock2D"; widths.len()], "up_block_types": vec!["UpDecoderBlock2D"; widths.len()],
+        "down_block_types": vec!["DownEncoderBlock2D"; widths.len()],
+        "up_block_types": vec!["UpDecoderBlock2D"; widths.len()],
         "block_out_channels": widths, "scaling_factor": if version == Version::Sdxl { 0.13025 } else { 0.18215 },
         "sample_size": if version == Version::Sdxl { 1024 } else { 512 },
     }))
@@ -222,10 +226,11 @@ fn text(shapes: &Shapes, version: Version, component: Component) -> Result<Value
         [0, 1].map(|dimension| shapes.dim(&format!("{prefix}.{tokens}.weight"), dimension));
     let (width, depth) = (width?, shapes.count(&format!("{prefix}.{layers}")));
     Ok(json!({
-        "architectures": [if component == Component::TextEncoder2 { "CLIPTextModelWithProjection" } else { "CLIPTextModel" }],
+        "architectures":
+            [if component == Component::TextEncoder2 { "CLIPTextModelWithProjection" } else { "CLIPTextModel" }],
         "model_type": "clip_text_model", "vocab_size": vocabulary?, "hidden_size": width, "projection_dim": width,
         "intermediate_size": shapes.dim(&format!("{prefix}.{layers}.0.mlp.{fc1}.weight"), 0)?,
-        // SD 2 stops one layer short of its encoder's 24.
+        // SD 2 skips the last of its encoder's 24 layers.
         "num_hidden_layers": if version == Version::Sd2 && depth != 23 { depth.saturating_sub(1) } else { depth },
         "num_attention_heads": (width / HEAD_DIM).max(1), "max_position_embeddings": 77, "hidden_act": activation,
         "layer_norm_eps": 1e-5, "eos_token_id": 2,

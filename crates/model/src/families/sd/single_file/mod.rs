@@ -1,4 +1,4 @@
-//! Whole models in one file, with the names of the original training code.
+//! Single-file checkpoints, which use the tensor names of the original LDM training code.
 
 mod configs;
 mod names;
@@ -7,5 +7,5 @@ pub(super) use configs::{configs, is_stable_diffusion};
 pub(super) use names::normalize_key;
 pub use names::{KeyMap, OriginalKey, unet_paths};
 
-/// The key in the metadata under which coord's own files carry what their weights do not show.
+/// The metadata key under which coord's own checkpoints store their configs and tokenizer files.
 pub const CONFIGS_METADATA_KEY: &str = "coord.files";

@@ -1,3 +1,5 @@
+//! Maps diffusers' tensor names to the original names that single-file checkpoints use.
+
 use std::collections::HashMap;
 
 use crate::Component;
@@ -8,18 +10,18 @@ use crate::layer::join;
 pub(super) const UNET: &str = "model.diffusion_model";
 pub(crate) const VAE: &str = "first_stage_model";
 
-/// Where a single file has one of diffusers' tensors.
+/// Where a single-file checkpoint stores one of diffusers' tensors.
 #[derive(Clone, Debug, PartialEq)]
 pub struct OriginalKey {
     pub name: String,
-    /// OpenCLIP stacks the query's, the key's and the value's rows.
+    /// Which third of the stored tensor to take. OpenCLIP concatenates the query, key and value projections.
     pub qkv_index: Option<u32>,
     pub transposed: bool,
 }
 
 pub struct KeyMap {
     prefix: &'static str,
-    /// Each layer's path within the prefix.
+    /// The original path under `prefix`, by the layer's path in diffusers.
     paths: HashMap<String, String>,
     is_open_clip: bool,
 }
@@ -94,7 +96,7 @@ pub fn unet_paths(config: &UnetConfig) -> HashMap<String, String> {
     ];
     let mut paths: HashMap<_, _> =
         OUTER_LAYERS.iter().map(|&(diffusers, original)| (diffusers.into(), original.into())).collect();
-    // The blocks are numbered in groups, each of which begins with a ResNet or a halving.
+    // The blocks are numbered in groups, each of which begins with a ResNet block or a downsampler.
     let (mut section, mut group, mut position) = ("input_blocks", 0, 0);
     for block in config.blocks().into_iter().filter(|block| block.kind != BlockKind::Head) {
         let block_section = match block.path.split('.').next() {
@@ -141,7 +143,7 @@ fn vae_path(path: &str, levels: usize) -> String {
         ("to_out.0", "proj_out"),
         (".to_", "."),
     ];
-    // The decoder's levels are numbered from the image's side.
+    // The original decoder numbers its levels in reverse, from the highest resolution.
     let reverse_level = |path: String, stage| {
         path.replace(&format!("up_blocks.{stage}"), &format!("up.{}", levels - 1 - stage))
     };
@@ -162,7 +164,7 @@ fn open_clip_path(path: &str) -> String {
     replace_all(path, &pairs)
 }
 
-/// One spelling for what different versions and tools have saved.
+/// Normalizes the names that different tools and versions have saved a tensor under.
 pub(crate) fn normalize_key(name: &str) -> String {
     let renamed = [
         (".query.", ".to_q."),
