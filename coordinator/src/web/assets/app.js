@@ -40,12 +40,12 @@ function overviewPage({ agents, jobs, more_jobs }) {
       figure(size(devices.reduce((sum, [, device]) => sum + device.usable_bytes, 0)), "usable memory"),
       figure(count("running", "preparing"), "running"),
       figure(count("queued"), "queued")),
-    card("Fleet", devices.length
+    card("Devices", devices.length
       ? el("div.devices", {}, devices.map(([agent, device]) => deviceCard(agent, device, jobs)))
       : empty("No agent is connected. Run `coord agent` on a machine with a GPU.")),
     card("Jobs",
       jobs.length ? table(["Name", "Owner", "State", "Steps", ""], jobs.map(jobRow)) : empty("There are no jobs yet. Run `coord submit job.toml`."),
-      more_jobs > 0 && empty(`${more_jobs} more are listed by \`coord jobs\`.`)),
+      more_jobs > 0 && empty(`${more_jobs} more jobs are not shown. Run \`coord jobs\` to list them all.`)),
   ];
 }
 
@@ -63,7 +63,7 @@ async function refresh() {
     if (!id) document.querySelector("#user").textContent = answer.user;
     notice.textContent = "";
   } catch (error) {
-    notice.textContent = error instanceof TypeError ? "The coordinator does not answer; trying again." : error.message;
+    notice.textContent = error instanceof TypeError ? "The coordinator is not responding; retrying." : error.message;
   }
 }
 

@@ -5,7 +5,7 @@ const MAX_SAMPLE_STEPS = 12;
 
 const address = (job, file) => `api/jobs/${job.id}/files/${file.path.split("/").map(encodeURIComponent).join("/")}?${file.sha256.slice(0, 12)}`;
 
-// Round numbers from zero to at least `most`.
+// Returns round axis values from zero to at least `most`.
 function ticks(most) {
   const unit = 10 ** Math.floor(Math.log10(most / 4));
   const stride = unit * [1, 2, 2.5, 5, 10].find((factor) => 4 * factor * unit >= most);
@@ -61,7 +61,7 @@ function workers({ workers, seconds_per_step }) {
 
 function samples(job) {
   const images = job.files.filter(({ path }) => path.startsWith("samples/"));
-  if (!images.length) return empty("Images appear here if the job has [samples].");
+  if (!images.length) return empty("Sample images appear here if job.toml has prompts under [samples].");
   const all = [...new Set(images.map(({ step }) => step))].sort((a, b) => a - b);
   const steps = all.filter((_, at) => at === 0 || (all.length - 1 - at) % Math.ceil(all.length / MAX_SAMPLE_STEPS) === 0);
   const prompt = ({ path }) => path.slice(path.lastIndexOf("-"));

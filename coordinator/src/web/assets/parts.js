@@ -7,7 +7,7 @@ export function el(name, attributes, ...children) {
   const node = SVG.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
   if (classes.length) node.classList.add(...classes);
   for (const [key, value] of Object.entries(attributes)) {
-    // The page's policy forbids style attributes, but not properties.
+    // The Content Security Policy forbids style attributes, but allows setting style properties.
     if (key === "width" && !SVG.has(tag)) node.style.width = `${(100 * value).toFixed(1)}%`;
     else node.setAttribute(key, value);
   }
