@@ -315,11 +315,11 @@ impl TrainEngine {
         }
         let name = |example: &Example| Ok(self.job.image(example.image)?.name.as_str());
         let names = examples.iter().map(name).collect::<Result<Vec<_>>>()?.join(", ");
-        let precision_hint = if self.compute == Kind::Half { ", or set precision = \"auto\"" } else { "" };
+        let hint = if self.compute == Kind::Half { ", or set precision = \"auto\"" } else { "" };
         bail!(DeviceError(
             fault::Kind::NotFinite,
             format!(
-                "the loss or its gradient is not finite in step {step}, on {names}; lower `learning_rate`{precision_hint}"
+                "the loss or its gradient is not finite in step {step}, on {names}; lower `learning_rate`{hint}"
             )
         ))
     }

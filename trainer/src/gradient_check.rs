@@ -32,7 +32,7 @@ pub fn mismatch(theirs: ReferenceGradient, own: ReferenceGradient) -> Option<Str
     let gradient = theirs.distance(&own);
     (loss > allowed.0 || gradient > allowed.1).then(|| {
         format!(
-            "it computed a sample otherwise than another worker did: the loss is off by {:.1}% and the \
+            "its result for a sample differs from another worker's: the loss is off by {:.1}% and the \
              gradient by {:.1}%. Undo any overclock, update its driver, or empty its agent's cache",
             100.0 * loss,
             100.0 * gradient

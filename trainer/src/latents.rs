@@ -64,7 +64,7 @@ impl Latent {
     ) -> Result<Self> {
         let [mean, std_dev] = encoder.encode(pixels);
         let finite = (mean.sum(Kind::Double) + std_dev.sum(Kind::Double)).double_value(&[]).is_finite();
-        ensure!(finite, "the VAE gave numbers that are not finite");
+        ensure!(finite, "the VAE produced latents that are not finite");
         Ok(Self { mean, std_dev, size_conditioning, mask: None, inpainting_inputs: None })
     }
 

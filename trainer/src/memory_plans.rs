@@ -13,17 +13,15 @@ pub struct MemoryPlans {
 impl MemoryPlans {
     pub fn new(plans: Vec<MemoryPlan>) -> Result<Self> {
         let mut fallbacks = VecDeque::from(plans);
-        Ok(Self {
-            current: fallbacks.pop_front().context("no way of running the job was planned")?,
-            fallbacks,
-        })
+        Ok(Self { current: fallbacks.pop_front().context("the job has no memory plan")?, fallbacks })
     }
 
     /// Switches to the next plan that `helps`, after the out-of-memory `error`. Returns a warning for the user.
     pub fn fall_back(&mut self, error: anyhow::Error, helps: impl Fn(&MemoryPlan) -> bool) -> Result<String> {
         let Some(mut next) = std::iter::from_fn(|| self.fallbacks.pop_front()).find(helps) else {
-            return Err(error
-                .context("memory ran out with every saver on; free some, or lower `resolution` or `rank`"));
+            return Err(error.context(
+                "memory ran out with the smallest memory plan; free some, or lower `resolution` or `rank`",
+            ));
         };
         // Moving the optimizer state back to a GPU that is short of memory could fail half-way.
         next.host_optimizer |= self.current.host_optimizer;

@@ -104,6 +104,6 @@ mod tests {
         };
         assert_eq!([300, 0, 3, 1, 1].map(|seconds| timeout(1, seconds)), [900, 900, 8, 30, 30]);
         assert_eq!(timeout(2, 0), 900);
-        assert_eq!(Watchdog::default().overdue(at(10_000)), None, "waiting is no hang");
+        assert_eq!(Watchdog::default().overdue(at(10_000)), None, "waiting is not a hang");
     }
 }

@@ -107,5 +107,5 @@ fn a_cudnn_error_counts_as_out_of_memory_and_a_card_that_stays_full_fails_the_jo
     );
     assert!(lora.is_some() && output.contains("The error was: CUDNN_STATUS_INTERNAL_ERROR"), "{output}");
     let (output, lora) = runner.train("adamw", &format!("STAND_IN_FAIL_ALLOCATION={number}+"));
-    assert!(lora.is_none() && output.contains("memory ran out with every saver on; free some"), "{output}");
+    assert!(lora.is_none() && output.contains("memory ran out with the smallest memory plan; free some"), "{output}");
 }

@@ -15,8 +15,13 @@ use crate::state::State;
 pub(super) fn archive(shape: &Hypernetwork, state: &State, manifest: &Manifest) -> Result<Vec<u8>> {
     let mut pairs = BTreeMap::<i32, [Vec<_>; 2]>::new();
     for (parameter, view) in state.parameters.views(&state.parameters.values) {
-        let [width, module, name] =
-            parameter.name.splitn(3, '.').collect::<Vec<_>>().try_into().ok().context("an odd name")?;
+        let [width, module, name] = parameter
+            .name
+            .splitn(3, '.')
+            .collect::<Vec<_>>()
+            .try_into()
+            .ok()
+            .context("a malformed parameter name")?;
         let tensor = Value::Tensor(parameter.shape.clone(), view.to_device(Device::Cpu).view(-1).try_into()?);
         pairs.entry(width.parse()?).or_default()[usize::from(module == "1")]
             .push((Value::Text(name.into()), tensor));

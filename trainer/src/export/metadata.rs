@@ -82,7 +82,11 @@ pub(super) fn describe(
         ("modelspec.resolution", size.to_string()),
         ("modelspec.date", humantime::format_rfc3339_seconds(now).to_string()),
     ];
-    let mut arguments = json!({"rank_dropout": lora.rank_dropout, "module_dropout": lora.module_dropout, "loraplus_lr_ratio": lora.plus_ratio});
+    let mut arguments = json!({
+        "rank_dropout": lora.rank_dropout,
+        "module_dropout": lora.module_dropout,
+        "loraplus_lr_ratio": lora.plus_ratio,
+    });
     if let Some((rank, alpha)) = lora.convolutions() {
         (arguments["conv_dim"], arguments["conv_alpha"]) = (rank.into(), alpha.into());
     }

@@ -136,6 +136,6 @@ impl ImageCodec {
             .decode(&latents);
         let bytes = ((pixels + 1.0) * 127.5).round().clamp(0, 255).to_kind(Kind::Uint8).permute([0, 2, 3, 1]);
         RgbImage::from_raw(size.width, size.height, bytes.flatten(0, -1).try_into()?)
-            .context("the VAE drew another size")
+            .context("the VAE decoded an image of the wrong size")
     }
 }

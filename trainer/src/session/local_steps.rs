@@ -86,7 +86,7 @@ impl Session {
                     self.speculate()?;
                 }
                 drop(abandon);
-                reducing.join().ok().context("the exchange has crashed")
+                reducing.join().ok().context("the all-reduce thread panicked")
             })
         })?
     }

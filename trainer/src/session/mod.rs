@@ -187,7 +187,7 @@ impl Session {
             Work::Follow(transfer) => self.follow(transfer)?,
             Work::Answer => self.reporter.send_to_leader(self.member.member_status()),
             Work::Wait if self.can_speculate() => self.speculate()?,
-            Work::Wait => bail!("the agent has gone"),
+            Work::Wait => bail!("the agent has exited"),
         }
         Ok(())
     }

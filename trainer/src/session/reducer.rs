@@ -95,14 +95,14 @@ impl Reducer {
     /// is the whole job and the GPU has room for it.
     pub fn reduce(&mut self, stamp: Stamp, superseded: impl Future<Output = ()>) -> Result<ReduceOutcome> {
         let Self { group, buffers, output, norm: agreed_norm, runtime } = self;
-        let buffers = buffers.as_mut().context("the exchange was not prepared")?;
+        let buffers = buffers.as_mut().context("the all-reduce was not prepared")?;
         let reduce = group.with_collective(stamp, async |collective| {
             if collective.is_one_group() && buffers.reserve_output() {
                 collective.all_reduce_on_device(buffers).await?;
             } else {
                 prepare(output, buffers.values());
                 let values = host_floats(output)
-                    .map_err(|_| CollectiveError::Protocol("its total is no fp32 buffer"))?;
+                    .map_err(|_| CollectiveError::Protocol("its output is not an fp32 buffer"))?;
                 collective.all_reduce(stamp.step.0.into(), buffers, values).await?;
             }
             let output_norm = || {
@@ -118,7 +118,7 @@ impl Reducer {
         ensure!(
             !group.library.as_ref().is_some_and(|library| library.has_stuck_abort())
                 || matches!(buffers.is_idle(), Ok(true)),
-            "{} could not abort a reduction, which now blocks the card; set {LIBRARY_VARIABLE}=off if this recurs",
+            "{} could not abort a reduction, which now blocks the GPU; set {LIBRARY_VARIABLE}=off if this recurs",
             group.library_name()
         );
         if !matches!(reduced, Some(Ok(()))) {

@@ -94,7 +94,7 @@ impl TaskRunner {
             let image = self.codec.generate(engine, generation, Randomness::new(0, "class", 0))?;
             self.codec.encode(&image, SizeConditioning::whole(generation.size))
         });
-        Ok(self.job.blobs.put(&Latent::write_all(&[latent.context("cannot draw a class image")?])?)?)
+        Ok(self.job.blobs.put(&Latent::write_all(&[latent.context("cannot generate a class image")?])?)?)
     }
 
     fn warn(&self, text: String) {
@@ -214,7 +214,7 @@ impl TaskRunner {
         let path = job.manifest.sample_path(step, prompt);
         match generated {
             Ok(blob) => self.publish(ResultFile { path, step, ..Default::default() }, blob),
-            Err(error) => self.warn(format!("{path} could not be drawn: {error:#}")),
+            Err(error) => self.warn(format!("{path} could not be generated: {error:#}")),
         }
     }
 

@@ -12,6 +12,6 @@ char *guarded(Body body) noexcept {
   } catch (const std::exception &error) {
     return strdup(error.what());
   } catch (...) {
-    return strdup("libtorch threw something that is no exception");
+    return strdup("libtorch threw something other than a std::exception");
   }
 }
