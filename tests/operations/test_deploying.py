@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import COORD, REPOSITORY, demo_job, free_port, run, wait_for_message, wait_for
+from support import COORD, REPOSITORY, demo_job, free_port, run, wait_for, wait_for_message
 
 DIST = Path(os.environ["COORD_TEST_DIST"])
 BASE = "coord-test/base"

@@ -16,7 +16,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from selenium import webdriver
-from support import COORD, REPOSITORY, demo_job, free_port, run, wait_for_message, wait_for
+from support import COORD, REPOSITORY, demo_job, free_port, run, wait_for, wait_for_message
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 # A job's name cannot have angle brackets, since it names files. An agent's and a user's can.
