@@ -1,4 +1,4 @@
-//! A workload's steps with no coordinator, agent or protocol around them. It prints when each ended.
+//! Runs a workload's steps without a coordinator, agent or protocol, and prints when each ended, in seconds.
 
 use std::path::Path;
 use std::sync::Arc;

@@ -22,7 +22,7 @@ def peak_resident_bytes(process: int) -> int:
 
 
 def libtorch_for(device: str) -> Path:
-    """The one that is named for the device, or else this Python's."""
+    """The libtorch that the environment names for the device, or else this Python's."""
     named = os.getenv(f"COORD_LIBTORCH_{device.split(':')[0].upper()}") or os.getenv("COORD_LIBTORCH")
     if named:
         return Path(named)
@@ -38,7 +38,7 @@ def job_head(model: Path, photos: Path) -> str:
 
 
 def on_core(core: int | None) -> list[str]:
-    """What comes before a command to pin it. Cores count among those that this process may use."""
+    """A command prefix that pins it to a core. `core` indexes the cores that this process may use."""
     return [] if core is None else ["taskset", "-c", str(sorted(os.sched_getaffinity(0))[core])]
 
 
@@ -57,7 +57,7 @@ class Cluster:
         self.servers: list[subprocess.Popen[bytes]] = []
 
     def start(self, name: str, words: str, arguments: list[str], core: int | None = None) -> None:
-        """Returns when the server has printed the words."""
+        """Starts a server, and waits until it logs `words`."""
         line = [*on_core(core), str(self.coord), *arguments, "--data-dir", name]
         with (self.folder / f"{name}.log").open("w") as log:
             self.servers.append(subprocess.Popen(line, cwd=self.folder, stderr=log, env=os.environ | LOGGING))
@@ -92,7 +92,7 @@ class Cluster:
 
 @contextmanager
 def running(coord: Path, options: list[str], cores: Sequence[int | None] = (None,)) -> Iterator[Cluster]:
-    """With an agent for each of `cores`."""
+    """Runs a coordinator, and one agent for each of `cores`."""
     with tempfile.TemporaryDirectory() as name:
         cluster = Cluster(coord, Path(name))
         try:

@@ -1,4 +1,4 @@
-"""coord beside diffusers and DDP, turn and turn about. Each round gives ratios, which are then summed up."""
+"""Compares coord with diffusers and DDP in alternating runs, and prints each ratio's median and range."""
 
 import argparse
 import os
@@ -88,7 +88,7 @@ class Bench:
         return times_of(done.stderr.decode(), "the steps begin")[0] - launched
 
     def pair(self, slowness: int) -> Ratios:
-        """Speeds. Alone, each worker takes the share that it should have in the pair."""
+        """Compares samples a second. Each solo run uses the share of the batch that it has in the pair."""
         whole = self.shared
         shares = [whole.batch * slowness // (slowness + 1), whole.batch // (slowness + 1)]
         alone = [(replace(whole, batch=share, steps=5), [core]) for core, share in enumerate(shares)]
@@ -112,7 +112,7 @@ class Bench:
             return self.pair(3)
 
     def ceiling(self) -> Ratios:
-        """What the machine allows a pair: two bare loops that exchange nothing."""
+        """The upper bound for two workers on this machine: two bare loops that do not communicate."""
         half = replace(self.shared, batch=self.shared.batch // 2)
         loop_on = partial(with_bare_loop, self.coord, half)
         alone = sum(1 / loop_on(core).step() for core in (0, 1))

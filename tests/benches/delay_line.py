@@ -1,4 +1,4 @@
-"""Joins two new TUN interfaces, and holds each packet back. Not every kernel has netem.
+"""Joins two new TUN interfaces, and delays each packet. Not every kernel has netem.
 
 python delay_line.py NAME NAME SECONDS_EACH_WAY
 """
@@ -31,7 +31,7 @@ def main(first: str, second: str, delay: str) -> None:
             under_way.append((time.monotonic() + float(delay), sum(ends) - end, os.read(end, 65536)))
         while under_way and under_way[0][0] <= time.monotonic():
             _, end, packet = under_way.popleft()
-            # That end may not be up yet.
+            # The other interface may not be up yet.
             with contextlib.suppress(OSError):
                 os.write(end, packet)
 

@@ -1,4 +1,4 @@
-"""The peer's side of compare.py: diffusers and PEFT at their best, with only the UNet in memory.
+"""The baseline for compare.py: tuned diffusers and PEFT, with only the UNet in memory.
 
 python diffusers_step.py ARGUMENTS_AS_JSON
 """
@@ -48,7 +48,7 @@ def train(
     number: int,
     rendezvous: str,
 ) -> None:
-    """As rank `number` of as many as there are shares of the batch."""
+    """Trains as rank `number`. `shares` holds each rank's batch size."""
     on_card, batch = device != "cpu", shares[number]
     torch.set_num_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
     if on_card:

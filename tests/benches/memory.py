@@ -1,4 +1,4 @@
-"""The planner's prediction beside the measured peak, for jobs that it has never seen run.
+"""Compares the planner's memory prediction with the measured peak, for jobs that it has not seen run.
 
 A prediction may not be below the peak, nor above it by more than 15% or 300 MiB.
 """
@@ -14,7 +14,7 @@ MIB = 2**20
 SHAPES_SD = Path(__file__).parents[2] / "tests/fixtures/shapes-sd"
 SAMPLES = "\n[samples]\nprompts = ['a dog']\nsteps = 1\nat_start = false"
 
-# What is limit, and what follows [train]. The last two use shapes-sd.
+# Each case is a memory limit and the lines after [train]. The last two use shapes-sd.
 CASES = [
     ("16GiB", "resolution = 512"),
     ("16GiB", "resolution = 512\ntext_encoder_learning_rate = 5e-5\n[lora]\nrank = 64"),
@@ -34,7 +34,7 @@ CASES = [
 ]
 
 
-# The largest jobs that are promised, each with its family and method.
+# The largest supported jobs, each with its family and method.
 LARGE = [
     ("sdxl", "lora", "8GiB", "resolution = 1024"),
     ("sd15", "full", "11GiB", "optimizer = 'adamw8bit'\ntext_encoder_learning_rate = 1e-6"),

@@ -1,4 +1,4 @@
-"""One size of job on one card: coord beside diffusers, and coord's predictions beside what it measures."""
+"""Runs one job on one card, and compares coord with diffusers and with its own predictions."""
 
 import argparse
 import statistics
@@ -12,7 +12,7 @@ PHOTOS = Path(__file__).parents[2] / "docs/examples/demo/images"
 
 
 def median_step(timing: Timing) -> float:
-    """After a quarter of the steps, in which libraries choose and compile their kernels."""
+    """Skips the first quarter of the steps, in which libraries choose and compile their kernels."""
     return statistics.median(end - start for start, end in pairwise(timing.ends[len(timing.ends) // 4 :]))
 
 

@@ -1,4 +1,4 @@
-"""One piece of training, which coord, its bare loop and diffusers can each do."""
+"""A training workload that coord, its bare loop and diffusers can each run."""
 
 import json
 import os
@@ -46,7 +46,7 @@ class Workload:
 
 @dataclass
 class Timing:
-    """When each step ended, and how long after its command the first began."""
+    """When each step ended, and the seconds from launch to the first step."""
 
     ends: list[float]
     start_up: float = 0
@@ -54,14 +54,14 @@ class Timing:
     slowest_computed: Sequence[float] = ()
 
     def durations(self) -> list[float]:
-        """After a third of the steps for warming up."""
+        """The step times in seconds, without the first third, which is warm-up."""
         return [end - start for start, end in pairwise(self.ends[(len(self.ends) - 1) // 3 :])]
 
     def step(self) -> float:
         return statistics.mean(self.durations())
 
     def computing(self) -> float:
-        """The part of a step that its slowest worker spends on slots. The machine's drift cancels out."""
+        """The fraction of a step that its slowest worker spends on slots. The machine's drift cancels out."""
         return statistics.mean(self.slowest_computed[-len(self.durations()) :]) / self.step()
 
 
@@ -80,7 +80,7 @@ def with_coord(coord: Path, work: Workload, cores: Sequence[int | None] = (None,
 def with_bare_loop(coord: Path, work: Workload, core: int | None = None) -> Timing:
     line = [*on_core(core), str(coord.with_name("examples") / "bare-loop")]
     arguments = json.dumps(asdict(work) | {"precision": work.precision()}, default=str)
-    # The path that an agent gives a trainer.
+    # The same library path that an agent gives a trainer.
     libtorch = libtorch_for(work.device)
     folders = [
         libtorch / "lib",
@@ -94,7 +94,7 @@ def with_bare_loop(coord: Path, work: Workload, core: int | None = None) -> Timi
 def with_diffusers(
     work: Workload, cores: Sequence[int | None] = (None,), shares: Sequence[int] = (), compiled: bool = False
 ) -> Timing:
-    """Several cores make it DDP, with even shares of the batch unless they are given."""
+    """Uses DDP if there are several cores, with even shares of the batch unless they are given."""
     device = "cpu" if work.device == "cpu" else "cuda"
     shares = shares or [work.batch // len(cores)] * len(cores)
     with tempfile.TemporaryDirectory() as rendezvous:

@@ -1,4 +1,4 @@
-//! Who may do what.
+//! Authentication and authorisation.
 
 use std::fs;
 
@@ -9,14 +9,14 @@ use tonic::{Code, Request};
 
 use crate::support::{Cluster, Daemon, ENDLESS, repository, wait_for};
 
-/// Also leaves it in NAME.token.
+/// Creates a token, and also writes it to NAME.token.
 fn create(cluster: &Cluster, name: &str, role: &str) -> Token {
     let text = cluster.coord(&format!("token create {name} --role {role}")).succeeded().stdout;
     cluster.dir.write(&format!("{name}.token"), &text);
     text.parse().unwrap()
 }
 
-/// Every call in the .proto files, so that a new one cannot be left out, and the standard ones.
+/// Every RPC in the .proto files, so that a new one cannot be missed, plus health and reflection.
 fn every_call() -> Vec<String> {
     let names = ["v1", "worker/v1"]
         .into_iter()
@@ -36,7 +36,7 @@ fn every_call() -> Vec<String> {
     calls.chain(standard.map(|call| format!("grpc.{call}"))).collect()
 }
 
-/// With one empty message. A call that is let in may then be refused for that, or wait for a partner.
+/// Calls an RPC with one empty message. An authorised call may still reject that message, or wait for a peer.
 async fn admission(connection: &Connection, call: &str) -> &'static str {
     let mut client = tonic::client::Grpc::new(connection.link());
     client.ready().await.unwrap();
@@ -160,7 +160,7 @@ async fn users_change_only_their_own_jobs_and_agents_read_only_theirs() {
     assert!(flood.iter().flatten().any(|status| status.code() == Code::ResourceExhausted));
     by("ann", "jobs").succeeded();
 
-    // Both have a stream open.
+    // Revoking a token must end the streams that these two processes have open.
     let follower = dir.start("logs job --follow --token-file ann.token");
     wait_for("the log", || follower.stdout().contains("rig/cpu").then_some(()));
     for (name, process) in [("ann", follower), ("rig", rig)] {

@@ -1,4 +1,4 @@
-//! Promise 1: the fleet does not change the training.
+//! The trained weights do not depend on the fleet.
 
 use crate::support::{AGREEMENT, Cluster, TestDir, disagreement, repository};
 
@@ -54,7 +54,7 @@ fn a_worker_with_no_slots_still_applies_each_update() {
     let dir = TestDir::new();
     let train = "steps = 10\nbatch = 1\nlearning_rate = 1e-3\n";
     dir.job("pair", &format!("{train}[cluster]\nworkers = 2"));
-    // The first member saves the result, and is too slow to be given the one slot.
+    // The first worker saves the result, and is too slow to get the only slot.
     dir.coord("run pair.toml --device cpu,duty=5% --device cpu --threads 1").succeeded();
     assert!(
         disagreement(&dir.untrained(false), &dir.train_alone("alone", train), &dir.lora("pair")) < AGREEMENT

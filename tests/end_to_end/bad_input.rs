@@ -1,3 +1,5 @@
+//! Bad jobs, models and tokens get a clear error.
+
 use std::fs;
 use std::io::{Cursor, Write};
 

@@ -1,4 +1,4 @@
-//! Images, captions and settings as people have them.
+//! Real-world image formats, captions and imported settings.
 
 use std::fs;
 use std::io::{Cursor, Write};
@@ -22,7 +22,7 @@ const RADEON_OWNERS: &str = "train_network.py --enable_bucket --min_bucket_reso=
     --bucket_reso_steps=64 --save_every_n_steps=500 --bucket_no_upscale --noise_offset=0.0 --sample_sampler=euler \
     --sample_prompts=prompt.txt --sample_every_n_steps=25";
 
-/// Each odd file, with the plain one that it stands for.
+/// Each image in an unusual format, with the plain PNG that it should decode to.
 fn image_pairs(folder: &str) -> Vec<(PathBuf, PathBuf)> {
     let files =
         fs::read_dir(cached("references/images").join(folder)).unwrap().map(|entry| entry.unwrap().path());
@@ -153,7 +153,7 @@ fn a_slot_trains_on_its_randomly_augmented_image_and_prompt() {
         dir.coord(&format!("run {name}.toml {ALONE}")).succeeded();
         dir.report(name)["loss"].as_array().unwrap().clone()
     };
-    // How many steps of a varied job were like each of the plain ones, which have the same noise.
+    // Counts the steps at which an augmented job's loss equals each plain job's. All use the same noise.
     let tally = |varied: Vec<_>, plain: &[&Vec<_>]| {
         let counts = plain.iter().map(|plain| plain.iter().zip(&varied).filter(|(a, b)| a == b).count());
         Vec::from_iter(counts)
@@ -202,7 +202,7 @@ fn buckets_and_augmentation_train_alike_on_one_worker_and_two_and_are_encoded_on
     assert!(disagreement(&dir.untrained(false), &dir.lora("one"), &dir.lora("two")) < AGREEMENT);
     assert!(cluster.logs("one").contains("encoding 6 images") && !cluster.logs("two").contains("encoding"));
 
-    // Its coordinator cannot be reached, which must not hide the data.
+    // The plan must show the dataset even when the coordinator is unreachable.
     let unreachable = dir
         .coord("plan two.toml --preview --token-file server/admin.token --server 127.0.0.1:0")
         .failed(1, &["cannot reach"]);

@@ -1,10 +1,10 @@
-//! Promises 2 and 3: it fits or says so first, and nothing falls back silently.
+//! A job fits its device or fails before it starts, and nothing falls back silently.
 
 use std::process::Command;
 
 use crate::support::{AGREEMENT, Daemon, Finished, TestDir, disagreement, program};
 
-/// As on a machine without a GPU, whatever this one has.
+/// Runs a command with all GPUs hidden.
 fn without_gpus(command: &mut Command) -> Finished {
     Daemon::start(command.env("CUDA_VISIBLE_DEVICES", "").env("ROCR_VISIBLE_DEVICES", "")).finish()
 }
@@ -77,7 +77,7 @@ fn running_out_of_memory_switches_to_a_smaller_plan_and_loses_nothing() {
     let ample = dir.train_alone("ample", train);
     let peak = dir.report("ample")["workers"][0]["peak_bytes"].as_u64().unwrap();
 
-    // The plan is made for 4 GiB, and then most of that turns out to be taken.
+    // The planner assumes 4 GiB, but the trainer gets much less.
     let limit = peak - (30 << 20);
     let trainer = dir.wrapped_trainer(&format!("set -- \"${{@/#--memory=*/--memory={limit}}}\""));
     dir.job("tight", train);
@@ -92,7 +92,7 @@ fn running_out_of_memory_switches_to_a_smaller_plan_and_loses_nothing() {
 fn a_device_that_turns_out_too_slow_is_released() {
     let dir = TestDir::new();
     let train = "steps = 16\nbatch = 32\nlearning_rate = 1e-3\n";
-    // The two are planned as equals, and then one gets a fiftieth of the time.
+    // The planner assumes equal devices, but one trainer runs at 2% duty.
     let slow_the_first = format!(
         "[[ $* == *serve* ]] && mkdir {:?} 2> /dev/null && set -- \"${{@/#--duty=*/--duty=0.02}}\"",
         dir.path("first")

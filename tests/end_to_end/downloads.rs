@@ -1,4 +1,4 @@
-//! Models from a hub and libtorch from a package index, both played by a server on loopback.
+//! Downloads of models and libtorch, from a mock hub and a mock package index on loopback.
 
 use std::collections::HashMap;
 use std::fs;
@@ -10,7 +10,7 @@ use zip::write::SimpleFileOptions;
 
 use crate::support::{Cluster, Daemon, MockHttpServer, TestDir, repository};
 
-/// `shapes-sd` as `acme/shapes`, with its UNet in two variants of which only fp16 can be had.
+/// Serves `shapes-sd` as `acme/shapes`. It lists two variants of the UNet, but only fp16 can be downloaded.
 fn hub(published_hash: impl Fn(&[u8]) -> Digest) -> MockHttpServer {
     let mut files = HashMap::new();
     let mut siblings = vec![json!({"rfilename": "unet/diffusion_pytorch_model.safetensors"})];
@@ -140,7 +140,7 @@ fn setup_installs_the_pinned_wheels_libraries_and_resumes_after_a_failure() {
     setup(&MockHttpServer::start(files.clone()))
         .failed(1, &["no torch 2.11.0 of the cu126 build", "whl/cu126"]);
 
-    // PyPI's wheel, marked as the cu126 build, is replaced.
+    // An install of PyPI's wheel that is mislabelled as the cu126 build must be replaced.
     dir.write(&format!("runtimes/{version}-cu126/wheels/torch.metadata"), format!("Version: {version}\n"));
     dir.write(&format!("runtimes/{version}-cu126/cu126.ready"), "");
     let metadata = "Version: 2.11.0+cu126\nRequires-Dist: sympy\n\

@@ -1,4 +1,4 @@
-//! Coordinators, etcd members and the object store come and go, and the trainers stay.
+//! Trainers keep running while coordinators, etcd members and the object store fail and restart.
 
 use coord_test_servers::{Etcd, S3};
 
@@ -24,7 +24,7 @@ fn a_restart_of_the_only_coordinator_restarts_no_trainer(mut cluster: Cluster) {
     cluster.restart(0);
     cluster.wait_for_log(&job, "going on after step");
     cluster.wait_for_progress(&job);
-    // A clean stop leaves them too.
+    // The trainers also survive a clean shutdown.
     signal(cluster.coordinators[0].process().id(), "TERM");
     cluster.coordinators[0].process.take().unwrap().finish().succeeded();
     cluster.restart(0);
@@ -52,7 +52,7 @@ fn a_lone_worker_finishes_without_a_coordinator(mut cluster: Cluster) {
     cluster.dir.edit("job.toml", "[output]", "[output]\nevery = 13");
     let mut follower = cluster.start_coord("submit job.toml");
     cluster.wait_for_step(&follower.wait_for_stderr(" as job "), 2);
-    // Writes keep their order, so who the workers are is on record when this one is.
+    // The store keeps writes in order, so once this job is stored, so are the first job's workers.
     cluster.detach("later", "[cluster]\nvendors = [\"amd\"]");
     cluster.coordinators[0].process = None;
     has_finished.recv().unwrap();
@@ -79,7 +79,7 @@ fn agents_and_followers_move_to_a_new_leader_when_one_is_killed_and_when_one_fre
     cluster.coordinators[0].process = None;
     cluster.wait_for_log(&job, "going on after step");
     cluster.wait_for_progress(&job);
-    // The new leader has none of the job's files but through S3.
+    // The new leader can get the job's files only from S3.
     drop(first);
     let _third = cluster.agent("c", "--duty 15%");
     cluster.wait_for_workers(&job, &["b", "c"]);
@@ -104,7 +104,7 @@ fn a_job_outlasts_the_loss_of_any_etcd_member_and_of_all_and_of_the_object_store
     let mut cluster = Cluster::with_etcd(3, 2);
     let _agents = ["a", "b"].map(|name| cluster.agent(name, "--duty 15%"));
     let job = cluster.detach("job", &format!("{PAIR}[checkpoint]\nevery = 5"));
-    // It returns when it has written. An election may cut it short, as it may for a user.
+    // Retries a write until it succeeds, since an election can make it fail, for a user too.
     let write = |cluster: &Cluster| {
         cluster.dir.job("idle", "[cluster]\nvendors = [\"amd\"]");
         wait_for("a write", || (cluster.coord("submit idle.toml --detach").code == Some(0)).then_some(()));
@@ -120,7 +120,7 @@ fn a_job_outlasts_the_loss_of_any_etcd_member_and_of_all_and_of_the_object_store
         etcd.members[leader].start();
         etcd.wait_until_healthy();
     });
-    // Among these is the one that the coordinator talks to.
+    // Freezing each member in turn covers the one that the coordinator is connected to.
     for member in 0..3 {
         etcd(&mut cluster, &|etcd| signal(etcd.members[member].id(), "STOP"));
         write(&cluster);

@@ -1,4 +1,4 @@
-//! What comes out of a job.
+//! A job's results: whether it learns, and which files it writes.
 
 use std::path::Path;
 
@@ -19,7 +19,7 @@ pub fn shows_the_subject(path: &Path) -> bool {
     blue > 300 && yellow > 80
 }
 
-/// Trains the demo's job with these further keys under `[train]`, and checks that it learnt.
+/// Trains the demo's job with these extra keys under `[train]`, and checks that it learnt.
 /// Returns the mean loss of its last hundred steps.
 pub fn learn_the_demo(dir: &TestDir, train: &str, devices: &str) -> f64 {
     let demo = repository("docs/examples/demo");

@@ -1,4 +1,4 @@
-//! Jobs as a user handles them.
+//! Queueing, priorities, cost caps, sweeps, planning and cancelling.
 
 use serde_json::json;
 
@@ -45,7 +45,10 @@ fn a_job_waits_with_its_reason_runs_is_fetched_on_the_way_and_is_cancelled(clust
 
     let short = cluster.detach("short", "steps = 2");
     cluster.fetch_when_done(&short);
-    assert!(!cluster.logs(&short).contains("encoding"), "its latents were made for the first job");
+    assert!(
+        !cluster.logs(&short).contains("encoding"),
+        "its latents and text embeddings were cached by the first job"
+    );
     cluster.coord("cancel short").failed(2, &["succeeded already"]);
 }
 
@@ -74,7 +77,7 @@ fn a_cost_cap_holds_a_job_back_and_a_priced_job_is_billed() {
     let cheap = cluster.detach("cheap", "steps = 2");
     assert!(cluster.wait_for_state(&cheap, "succeeded")["cost"].as_f64().unwrap() > 0.0);
 
-    // Planned to cost next to nothing, but its endless samples are no part of the plan.
+    // The cost estimate is tiny, because it leaves out the time to generate these samples.
     let prompts = vec!["a circle"; 100];
     let underestimated = cluster.detach(
         "underestimated",

@@ -1,4 +1,4 @@
-//! The real programs, as separate processes that share nothing but loopback.
+//! End-to-end tests of the real programs, as separate processes that communicate only over loopback.
 #![allow(clippy::unwrap_used)]
 
 mod access;

@@ -1,4 +1,4 @@
-//! The README and the manual say what is so.
+//! Checks the commands, make targets and links in the README and docs/.
 
 use std::fs;
 use std::path::PathBuf;
@@ -17,7 +17,7 @@ fn shell_lines(page: &str) -> impl Iterator<Item = &str> {
     blocks.flat_map(str::lines).map(|line| line.split(" # ").next().unwrap().trim())
 }
 
-/// What is added to each stands in for the reader's GPU, the hub and the usual port.
+/// Extra options replace the reader's GPU, the hub and the default port.
 #[test]
 fn the_readmes_commands_train_a_lora_alone_and_on_a_cluster() {
     let (dir, readme) = (TestDir::new(), fs::read_to_string(repository("README.md")).unwrap());

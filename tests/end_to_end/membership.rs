@@ -1,4 +1,4 @@
-//! Agents that join, leave, vanish and come back, and jobs that make room for others.
+//! Agents that join, drain, crash and return, and preemption by priority.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! Vendors' libraries, lossy sync, sites, and rented boxes.
+//! NCCL groups, lossy sync modes, sites and rented machines.
 
 use coord_test_servers::StandInNccl;
 
@@ -65,7 +65,7 @@ fn a_library_that_fails_to_start_is_reported_and_training_continues() {
     cluster.assert_agrees("job");
 }
 
-/// Trains through a lost member, a joiner and a new leader. Returns how far it ends from exact sync.
+/// Trains while a worker dies, another joins and the coordinator restarts. Returns the disagreement with exact sync.
 fn train_through_faults(sync: &str) -> f64 {
     let mut cluster = Cluster::start();
     let [_a, _b, c] = ["a", "b", "c"].map(|name| cluster.agent(name, "--duty 20%"));
@@ -75,7 +75,7 @@ fn train_through_faults(sync: &str) -> f64 {
     cluster.wait_for_workers(&job, &["a", "b"]);
     let _d = cluster.agent("d", "--duty 20%");
     cluster.wait_for_workers(&job, &["a", "b", "d"]);
-    // Writes keep their order, so who the workers are is on record when this one is.
+    // The store keeps writes in order, so once this job is stored, so are the first job's workers.
     cluster.detach("later", "[cluster]\nvendors = [\"amd\"]");
     cluster.restart(0);
     cluster.wait_for_log(&job, "going on after step");
@@ -145,7 +145,7 @@ fn an_agent_gets_a_jobs_files_from_its_own_site_and_leaves_when_idle() {
         assert_eq!(cluster.logs(&other).matches(" from first").count(), if is_shared { 2 } else { 0 });
     }
 
-    // The job is waiting for it, and outlasts its patience.
+    // The job is already queued for this agent, and runs for longer than its idle timeout.
     let last = cluster.detach("last", &format!("{ENDLESS}[cluster]\nagents = ['rented']"));
     let rented = cluster.agent("rented", "--exit-when-idle 5s --duty 15%");
     cluster.wait_for_step(&last, 40);

@@ -1,5 +1,5 @@
 //! A trainer or its agent is killed or frozen at each phase of a step. The victim is always the
-//! older of two members, so the job's state passes through every newcomer in turn.
+//! older of two workers, so the job's state passes through every new worker in turn.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, mpsc};
@@ -12,15 +12,15 @@ use crate::support::{Cluster, PAIR, ProxyEvent, TrainerProxy, signal};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Phase {
-    /// It has been sent its plan.
+    /// The victim has been sent its plan.
     Computing,
-    /// It waits in the ring for the other, whose plan is held up.
+    /// The victim waits in the all-reduce for the other worker, whose plan is delayed.
     Reducing,
-    /// It has the total, and the leader has not heard so.
+    /// The victim has the reduced gradient, but the leader does not know yet.
     StepReady,
-    /// The step is committed, and it has not heard so.
+    /// The step is committed, but the victim does not know yet.
     Committed,
-    /// It has been sent the commit, and not the next plan.
+    /// The victim has been sent the commit, but not the next plan.
     Applying,
 }
 
@@ -29,7 +29,7 @@ fn to_member(event: &ProxyEvent) -> Option<ToMember> {
     Some(message.clone().into())
 }
 
-/// Calls `inject_fault` when the victim is in that phase, at this step and every later one.
+/// Calls `inject_fault` when the victim is in `phase`, at this step and every later one.
 fn on_phase(
     phase: Phase,
     [victim, other]: [&TrainerProxy; 2],
@@ -41,7 +41,7 @@ fn on_phase(
             if let Some(ToMember::Plan(_)) = to_member(&event)
                 && let Some(before) = last_plan.lock().unwrap().replace(Instant::now())
             {
-                // Two whole steps' time is ample for the victim's share.
+                // Two step times are enough for the victim to compute its share.
                 std::thread::sleep(2 * before.elapsed());
                 inject_fault();
             }

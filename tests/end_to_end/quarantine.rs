@@ -1,5 +1,5 @@
 //! Devices that keep failing or compute wrongly, and jobs that fail everywhere. A bad device is
-//! played by a real trainer whose files have been tampered with.
+//! simulated by a real trainer with corrupted files.
 
 use std::fs;
 use std::path::PathBuf;
@@ -18,7 +18,7 @@ fn quarantine_reason(cluster: &Cluster, agent: &str) -> Value {
         .clone()
 }
 
-/// Puts the UNet in an agent's cache under its own name, with every weight changed.
+/// Puts a UNet with every weight changed into an agent's cache, under the original's hash.
 fn corrupt_unet(cluster: &Cluster, agent: &str, change: impl Fn(u16) -> u16) {
     let mut bytes =
         fs::read(repository("tests/fixtures/shapes-sd/unet/diffusion_pytorch_model.safetensors")).unwrap();
@@ -126,7 +126,7 @@ fn a_trainer_that_hangs_but_sends_heartbeats_is_detected() {
     });
     let (stuck, _good) = (proxy.agent(&cluster, "stuck", "--duty 15%"), cluster.agent("good", "--duty 15%"));
     let job = cluster.detach("job", &PAIR.replace("batch = 4", "batch = 2"));
-    // Its pace is known after two steps.
+    // The coordinator knows a worker's speed after two steps.
     cluster.wait_for_step(&job, 6);
     // Reading a pipe that has no writer never ends, like a call into a driver that has hung.
     for latent in latents.recv().unwrap() {
@@ -144,7 +144,7 @@ fn a_trainer_that_hangs_but_sends_heartbeats_is_detected() {
 fn a_replica_that_drifts_is_resynchronised() {
     let (cluster, proxy) = (Cluster::start(), TrainerProxy::default());
     let cache = BlobFolder::open(cluster.dir.path("odd/blobs")).unwrap();
-    // It takes slightly larger steps, as if it rounded otherwise.
+    // This worker takes slightly larger steps, as if it rounded differently.
     proxy.set_hook(move |_, event| {
         if let ProxyEvent::Command(command::Body::Open(open)) = event {
             let manifest = cache.read(&Blob::from_wire(open.manifest.as_ref()).unwrap()).unwrap();

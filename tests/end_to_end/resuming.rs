@@ -1,4 +1,4 @@
-//! Stopping and going on changes not one bit.
+//! A job that is stopped and resumed gives bit-identical weights.
 
 use std::fs;
 
@@ -59,7 +59,7 @@ fn run_resumes_after_ctrl_c_a_crash_a_corrupt_checkpoint_and_added_steps() {
     run.wait_for_stderr("saved a checkpoint");
     drop(run);
 
-    // The very newest may not have been recorded when the crash came.
+    // Corrupts two checkpoints, since the newest may not have been recorded before the crash.
     let checkpoints = dir.checkpoints("out/job/.coord/state/blobs");
     checkpoints.iter().rev().take(2).for_each(|(_, path)| fs::write(path, "damaged").unwrap());
 

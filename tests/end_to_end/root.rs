@@ -1,4 +1,4 @@
-//! Network namespaces and small file systems, which only root can make: `make test-root`.
+//! Network partitions and full disks. These tests need root: `make test-root`.
 
 use std::fs;
 use std::io::Write;
@@ -27,7 +27,7 @@ fn a_job_survives_partitions_of_one_machine_of_all_and_between_workers() {
     cluster.wait_for_progress(&job);
     cluster.wait_for_workers(&job, &everyone);
 
-    // Each still reaches the coordinator.
+    // Isolates the machines from each other, but not from the coordinator.
     assert!(!cluster.logs(&job).contains("through the coordinator"));
     shell(&format!(
         "for n in 1 2 3; do bridge -n {}-0 link set dev port$n isolated on; done",
@@ -44,7 +44,7 @@ fn a_job_survives_partitions_of_one_machine_of_all_and_between_workers() {
 fn agents_that_accept_no_connection_train_over_slow_links_as_one_agent_does() {
     let network = Network::new(3);
     let cluster = Cluster::at(TestDir::new(), &format!("{}.254", network.subnet), "");
-    // Packets queue for long enough that a heartbeat behind a gradient would be missed, if it could be.
+    // With this much queueing, a heartbeat that had to wait behind a gradient would time out.
     (1..=3).for_each(|machine| network.limit_uplink(machine, "rate 8mbit burst 16kb latency 400ms"));
     network.block_inbound(1);
     let _agents = [1, 2, 3].map(|machine| network.agent(&cluster, machine, ""));
@@ -53,7 +53,7 @@ fn agents_that_accept_no_connection_train_over_slow_links_as_one_agent_does() {
     cluster.wait_for_workers(&job, &everyone);
     assert!(!cluster.logs(&job).contains("through the coordinator"));
 
-    // Two of them cannot reach each other, so the third comes between.
+    // Two machines cannot reach each other, so the third relays between them.
     cluster.coord("pause job").succeeded();
     network.block_inbound(2);
     cluster.coord("resume job").succeeded();

@@ -38,7 +38,7 @@ fn only_the_last_checkpoints_are_kept_and_rm_deletes_what_a_job_made(mut cluster
     }
 }
 
-/// A blob that no job needs, and that was last used two hours ago.
+/// Writes a blob that no job needs, last used two hours ago.
 fn unused_blob(dir: &TestDir, folder: &str, mebibytes: usize) -> std::path::PathBuf {
     let bytes = vec![0; mebibytes << 20];
     let name = format!("{folder}/{}", coord_blobs::Digest::of(&bytes));

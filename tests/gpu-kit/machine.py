@@ -1,4 +1,4 @@
-"""The kit's stages that are no test or benchmark of the repository's.
+"""The kit's set-up and diagnostic stages.
 
 python machine.py describe DEVICE | doctor COORD DEVICE | models FOLDER small|full FAMILY...
 """

@@ -36,7 +36,7 @@ def output_of(*command: str) -> str:
 
 
 def test_program() -> Path:
-    """Cargo gives it a hash for a name."""
+    """Asks cargo for the test binary's path, since its name includes a hash."""
     options = ["--release", "--locked", "--workspace", "--test", "end_to_end", "--no-run"]
     messages = map(json.loads, output_of("cargo", "test", *options, "--message-format=json").splitlines())
     return next(Path(m["executable"]) for m in messages if m.get("target", {}).get("name") == "end_to_end")

@@ -25,7 +25,7 @@ MACHINE = [sys.executable, str(KIT / "tests/gpu-kit/machine.py")]
 PART_SECONDS = 590
 FAMILIES = ["sd15", "sd21", "sdxl", "sdxl-v", "inpainting"]
 RESOLUTIONS = {"sd15": 512, "sdxl": 1024}
-# Of what a stage prints, the summary keeps the end.
+# The summary keeps this many of each stage's last lines.
 KEPT_LINES = 400
 
 
@@ -76,7 +76,7 @@ def benchmarks(device: str, precision: str, compiled: bool, small: bool) -> list
 
 
 def environment(device: str) -> dict[str, str]:
-    """The kit's own diffusers comes first. A container's driver may be where no linker looks."""
+    """The kit's own diffusers comes first. A container's driver may be outside the linker's path."""
     driver = [*filter(None, [os.getenv("LD_LIBRARY_PATH")]), "/usr/local/nvidia/lib64"]
     return os.environ | {
         "PYTHONPATH": ":".join(str(KIT / folder) for folder in ("python", "tests/benches", "tests/peers")),

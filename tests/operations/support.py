@@ -27,7 +27,7 @@ def run(*line, cwd=None, input=None, **variables):
 
 
 def wait_for_message(log, words):
-    """What follows `words` in a log of JSON lines."""
+    """Waits for `words` in a log of JSON lines, and returns the rest of that message."""
 
     def look():
         messages = [json.loads(line)["message"] for line in log.read_text().split("\n")[:-1]]
@@ -43,6 +43,6 @@ def free_port():
 
 
 def demo_job(root=REPOSITORY):
-    """The demo's job.toml, for any folder."""
+    """The demo's job.toml with absolute paths, so that it works in any folder."""
     text = (root / "docs/examples/demo/job.toml").read_text().replace("../../..", str(root))
     return text.replace('"images"', f'"{root}/docs/examples/demo/images"')

@@ -31,7 +31,7 @@ def images(tmp_path):
     if not succeeds("docker", "image", "inspect", BASE):
         root = tmp_path / "root"
         run("debootstrap", "--variant=minbase", "--include=ca-certificates", "bookworm", root)
-        # Whatever this machine trusts on its way to the package indexes.
+        # Trusts this machine's certificate authorities, which it may need to reach the package indexes.
         shutil.copy("/etc/ssl/certs/ca-certificates.crt", root / "usr/local/share/ca-certificates/host.crt")
         run("sh", "-ec", f"chroot {root} update-ca-certificates; tar c -C {root} . | docker import - {BASE}")
     which = os.environ.get("COORD_TEST_IMAGES", "coordinator agent-cpu")
@@ -86,7 +86,7 @@ def test_a_compose_cluster_finishes_a_job_although_an_agent_is_killed(images, tm
 
 @pytest.fixture
 def kubectl(start, tmp_path, monkeypatch):
-    """Of a real API server, which enforces roles and the strictest standard for pods."""
+    """kubectl for a real API server, which enforces RBAC and the `restricted` Pod Security Standard."""
     etcd, peer, port = free_port(), free_port(), free_port()
     url = f"http://127.0.0.1:{etcd}"
     start(
@@ -164,7 +164,7 @@ def test_the_chart_installs_in_each_mode_and_its_coordinator_fills_the_secrets(k
         spec["volumes"] += [{"name": "data", "emptyDir": {}}] * ("volumeClaimTemplates" in workload["spec"])
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "trial"}, "spec": spec}
         kubectl("create", "--dry-run=server", "-f", "-", input=json.dumps(pod))
-        # It reads all that comes before --help.
+        # coord parses every option that comes before --help.
         run(COORD, *spec["containers"][0]["args"], "--help")
 
     (account := tmp_path / "account").mkdir()

@@ -1,4 +1,4 @@
-"""What others' tools make of a live cluster."""
+"""Checks a live cluster with third-party tools: OpenTelemetry, gRPC, Chromium, promtool and TensorBoard."""
 
 import base64
 import hashlib
@@ -94,7 +94,7 @@ def test_a_collector_sees_one_trace_through_all_four_programs(cluster, tmp_path,
 
 
 def fields(message):
-    """Of a protobuf whose fields are all short strings of bytes."""
+    """Yields the number and value of each field of a protobuf whose fields are all short byte strings."""
     while message:
         yield message[0] >> 3, message[2 : 2 + message[1]]
         message = message[2 + message[1] :]

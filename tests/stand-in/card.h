@@ -28,12 +28,12 @@ void trace(std::string_view event, std::string_view detail);
 c10::Allocator *card_allocator();
 c10::Allocator *pinned_allocator();
 bool is_pinned(const void *address);
-// Where the host can reach the bytes at an address on the card. Reading that address itself crashes.
+// Maps a card address to one that the host can access. Reading the card address itself crashes.
 void *host_address(const void *address);
 
 // stream.cpp
 
-// Comes before each kernel and copy.
+// Called before each kernel and copy.
 void launch(std::string_view operation);
 // Fails this and every later call, as a driver does after a kernel has faulted.
 [[noreturn]] void fail_for_good(const std::string &message);

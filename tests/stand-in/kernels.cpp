@@ -24,7 +24,7 @@ using Names = std::set<std::string_view>;
 template <typename T>
 using Maybe = std::optional<T>;
 
-// `run` lists these from libtorch's headers. An operator that only a CPU has fails here as on a card.
+// `build` lists these from libtorch's headers. A CPU-only operator fails here, as it does on a card.
 const Names REAL_KERNELS{
 #include "cuda_operators.inc"
 };
@@ -33,9 +33,9 @@ const Names LIBRARY_CALLS{"convolution", "convolution_backward", "_scaled_dot_pr
                           "_scaled_dot_product_flash_attention_for_cpu_backward"};
 // These and the library calls compute 16-bit values in fp32, as a card does. The CPU's own are very slow.
 const Names PRODUCTS{"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"};
-// The CPU's kernels accept fp32 gains beside 16-bit values, and a card's do not.
+// The CPU's kernels accept fp32 weights with 16-bit inputs, and a card's do not.
 const Names NORMS{"native_group_norm", "native_layer_norm"};
-// The host needs their result, or its size.
+// These synchronise, since the host needs their result or its size.
 const Names WAITING{"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "bincount"};
 const Names WRITTEN_HERE{"empty", "empty_strided", "resize_", "set_", "copy_"};
 
@@ -101,7 +101,7 @@ Tensor &copy(Tensor &to, const Tensor &from, bool non_blocking) {
   return to;
 }
 
-// One operator's way from the card to the CPU and back.
+// Moves one operator's arguments to the CPU, and its results back to the card.
 class Call {
  public:
   explicit Call(const c10::OperatorHandle &op)

@@ -16,9 +16,9 @@ namespace stand_in {
 namespace {
 
 constexpr int64_t ADDRESS_SPACE = int64_t(256) << 30;
-// As libtorch's allocator rounds a tensor, and the smallest piece that it takes from the driver.
+// libtorch's allocator rounds a tensor up to BLOCK bytes, and reserves at least SEGMENT from the driver.
 constexpr int64_t BLOCK = 512, SEGMENT = 2 << 20;
-// What a driver takes for each process.
+// The bytes that a driver takes for each process's context.
 constexpr int64_t CONTEXT = 300 << 20;
 
 int64_t round_up(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
@@ -57,14 +57,14 @@ class Arena {
   }
 
  private:
-  // Both hold lengths by offset.
+  // Both map an offset to a length.
   std::map<int64_t, int64_t> gaps{{0, ADDRESS_SPACE}}, taken;
   char *on_card, *on_host;
 
   void join_next(std::map<int64_t, int64_t>::iterator gap) { gap->second += gaps.extract(std::next(gap)).mapped(); }
 };
 
-// Like libtorch's caching allocator, it keeps what it has reserved until it is told to let go.
+// Like libtorch's caching allocator, this keeps reserved memory until emptyCache is called.
 class CardAllocator final : public c10::DeviceAllocator {
  public:
   Arena arena;

@@ -50,7 +50,7 @@ static char *place(ncclComm_t comm, int call, int rank, char *path) {
 static ncclResult_t begin(ncclComm_t comm, const void *from, void *to, size_t count, int root) {
   char draft[4096], path[4096];
   if (comm->is_pending) return ncclInvalidUsage;
-  // Whoever is in this call has read all of the one before the last.
+  // Every rank has finished reading the call before the previous one, so its file can go.
   unlink(place(comm, ++comm->call - 2, comm->rank, path));
   FILE *file = fopen(place(comm, -1, comm->rank, draft), "w");
   fwrite(from, sizeof(float), count, file);

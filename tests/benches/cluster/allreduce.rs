@@ -1,4 +1,4 @@
-//! Our all-reduce beside Gloo's and iperf3 on the same shaped links. Each rank is this program again.
+//! Compares our all-reduce with Gloo's and with iperf3 on rate-limited links. Each rank re-runs this program.
 
 use std::fs;
 use std::path::Path;
@@ -14,7 +14,7 @@ use crate::support::{Daemon, Network, repository, shell, wait_for};
 
 const ROUNDS: usize = 3;
 
-/// Prints its median time, and its peak memory beyond the buffer.
+/// Runs one rank. Prints its median time in seconds, and its peak memory beyond the buffer in MiB.
 pub fn rank(folder: &Path, me: u32, hosts: &[&str], megabytes: usize) {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     let ticket = Ticket::decode(&fs::read(folder.join("ticket")).unwrap()[..]).unwrap();
@@ -38,7 +38,7 @@ pub fn rank(folder: &Path, me: u32, hosts: &[&str], megabytes: usize) {
         seconds.push(started.elapsed().as_secs_f64());
         assert!(values.iter().all(|&value| value == hosts.len() as f32));
     }
-    // No rank hangs up on one that is still receiving.
+    // A barrier, so that no rank disconnects while another is still receiving.
     runtime.block_on(collective.all_reduce_on_host(0, &mut [0.0])).unwrap();
     seconds.sort_by(f64::total_cmp);
     let peak = crate::status_mebibytes(std::process::id(), "VmHWM:");
@@ -89,7 +89,7 @@ impl Link<'_> {
         self.on_every_rank(&[std::env::current_exe().unwrap().to_str().unwrap(), "rank"], megabytes)
     }
 
-    /// Of one stream in one direction.
+    /// The bandwidth of one TCP stream in one direction, measured with iperf3.
     fn bytes_per_second(&self) -> f64 {
         let [(first, _), (second, host), ..] = &self.ranks[..] else { panic!("there are two ranks") };
         let server = Daemon::start(

@@ -1,4 +1,4 @@
-//! What the lossy kinds of sync gain on a slow link, and what they cost in learning.
+//! Measures the speed-up of the lossy sync modes on a slow link, and their cost in held-out loss.
 
 use std::fs;
 
@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::support::{Cluster, Network, TestDir, repository};
 
 const STEPS: u32 = 600;
-/// An exchange takes so many times what one worker needs for a whole step.
+/// The time to send one gradient, as a multiple of one worker's step time.
 const SLOWNESS: f64 = 3.0;
 
 /// The demo's subject: nine images to train on, and three to hold out.
@@ -25,7 +25,7 @@ fn write_job(dir: &TestDir, name: &str, seed: u32, steps: u32, cluster: &str) {
     dir.write(&format!("{name}.toml"), job);
 }
 
-/// Returns the interval that the scheduler chose.
+/// Prints each mode's speed, and returns the sync interval that the scheduler chose, in steps.
 fn speed() -> u64 {
     let network = Network::new(2);
     let mut cluster = Cluster::at(TestDir::new(), &format!("{}.254", network.subnet), "");
@@ -87,6 +87,6 @@ fn quality(interval: u64, workers: u32, steps: u32) {
 
 pub fn run() {
     quality(speed(), 2, STEPS);
-    // Far from convergence, with more members and few rounds.
+    // A harder case: far from convergence, with more workers and few sync rounds.
     quality(16, 4, 160);
 }

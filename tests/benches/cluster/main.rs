@@ -1,4 +1,4 @@
-//! Faults, fleets and links, with real processes on this machine's CPU. The Makefile has a target for each.
+//! Cluster benchmarks, with real processes on this machine's CPU. The Makefile has a target for each.
 #![allow(clippy::unwrap_used)]
 
 mod allreduce;
@@ -64,21 +64,21 @@ fn status_mebibytes(process: u32, field: &str) -> f64 {
     status.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse::<f64>().unwrap() / 1024.0
 }
 
-/// Kills a coordinator, and returns what it had output.
+/// Kills a coordinator, and returns its log.
 fn kill_and_read_log(process: &mut Option<Daemon>) -> String {
     let process = process.take().unwrap();
     support::signal(process.id(), "KILL");
     process.finish().stderr
 }
 
-/// How many commits in these logs are of a step that had been committed before.
+/// Counts the commits in these logs that repeat an earlier step.
 fn redone_steps(logs: &str) -> usize {
     let steps: Vec<_> =
         events(logs, " committed ", ["step"]).into_iter().map(|(_, [step])| step as u64).collect();
     steps.len() - std::collections::HashSet::<&u64>::from_iter(&steps).len()
 }
 
-/// The position of the coordinator that leads, if one does.
+/// The index of the leading coordinator, if there is one.
 fn leader(cluster: &support::Cluster) -> Option<usize> {
     let leads = |log: String| log.rfind("leading the cluster") > log.rfind("has not renewed");
     cluster

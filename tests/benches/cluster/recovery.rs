@@ -1,4 +1,4 @@
-//! From a fault to the next committed step, by the coordinator's own log.
+//! Measures the time from a fault to the next committed step, from the coordinator's log.
 
 use std::time::SystemTime;
 
@@ -6,7 +6,7 @@ use crate::support::{Cluster, PAIR, signal, wait_for};
 use crate::{events, kill_and_read_log, leader, redone_steps, spread};
 
 const ROUNDS: usize = 5;
-/// Enough for a device's crash to be forgiven.
+/// Enough steps between faults that a device is not quarantined.
 const STEPS_BETWEEN: u64 = 60;
 
 fn seconds_to_commit(cluster: &mut Cluster, coordinator: usize, since: SystemTime, workers: f64) -> f64 {

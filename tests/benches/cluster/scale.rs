@@ -1,5 +1,5 @@
 //! One real coordinator with a long queue and a large fleet. Each simulated agent has a TLS
-//! connection of its own and sends heartbeats; it takes a job and never gets further.
+//! connection of its own and sends heartbeats; it accepts a job but never trains.
 
 use std::time::{Duration, Instant};
 
@@ -68,7 +68,7 @@ async fn agent(token: Token, number: usize) -> Option<()> {
     }
 }
 
-/// Each has its own seed, there are 100 sizes and 3 priorities, and 1 in 50 may run on no device.
+/// Each job has its own seed. There are 100 sizes and 3 priorities, and 1 job in 50 fits no device.
 async fn submit(connection: &Connection, cluster: &Cluster, mut manifest: Value, number: usize) {
     manifest["name"] = format!("job{number}").into();
     let settings = &mut manifest["settings"];

@@ -12,7 +12,7 @@ use crate::support::{Cluster, Daemon, PAIR, signal, wait_for};
 use crate::{kill_and_read_log, leader, redone_steps, resident_mebibytes};
 
 const PERIOD: Duration = Duration::from_secs(15);
-/// Long enough to be given up on.
+/// Longer than the timeouts that detect a failure.
 const OUTAGE: Duration = Duration::from_secs(8);
 const DUTY: &str = "--duty 20%";
 const NAMES: [&str; 3] = ["watched", "b", "c"];
@@ -81,7 +81,7 @@ pub fn run(minutes: u32, seed: u64) {
                 member.start();
             }
         }
-        // A device that is hit three times in quick succession is rightly set aside.
+        // Lifts the quarantine that three faults in quick succession rightly cause.
         wait_for("a leader", || {
             (cluster.coord(&format!("drain {} --undo", NAMES[victim])).code == Some(0)).then_some(())
         });

@@ -1,4 +1,4 @@
-//! Three steps of small models with every family, method, optimizer, precision and memory saver, beside the CPU.
+//! Compares three steps on a card and on the CPU, for every family, method, optimizer, precision and memory plan.
 //!
 //! The first step's gradient is compared as well as the weights. Adam magnifies rounding in small gradients, so
 //! only the gradient tells a wrong kernel from one that rounds differently.
@@ -22,7 +22,7 @@ pub fn change_bound(optimizer: &str) -> f64 {
 struct Outcome {
     /// The optimizer's moments after one step, which are multiples of the gradient and of its square.
     gradient: Lora,
-    /// After the first step and the third.
+    /// The weights after steps 1 and 3.
     weights: [Lora; 2],
     sample: Vec<u8>,
 }
@@ -55,7 +55,7 @@ impl CardAndCpu {
                         .filter(|_| name == "card")
                         .inspect(|&memory_plan| open.memory_plans = vec![memory_plan]);
                 }
-                // Copied now, since only the last one is kept.
+                // Copies each checkpoint at once, since only the last one is kept.
                 ProxyEvent::Report(report::Body::Checkpoint(checkpoint)) => {
                     let blob = Blob::from_wire(checkpoint.state.as_ref()).unwrap().sha256;
                     std::fs::copy(
@@ -100,15 +100,15 @@ impl CardAndCpu {
         }
     }
 
-    /// In fp32.
+    /// Compares the card with the CPU in fp32.
     fn assert_matches_cpu(&self, family: &str, settings: &str, optimizer: &str) {
-        // The card goes first, so that it encodes the images.
+        // The card goes first, so that it encodes the images and prompts that both use.
         let [card, cpu] = ["card", "cpu"].map(|agent| self.train(agent, family, settings));
         assert_within([1e-3, change_bound(optimizer), 0.5], &card, &cpu, &format!("{family}, {settings}"));
     }
 }
 
-/// The bounds are on the gradient, on the change in the weights, and on a sample's mean difference in levels.
+/// `bounds` limit the errors of the gradient, the weight change and a sample's mean pixel value (0 to 255).
 #[track_caller]
 fn assert_within(bounds: [f64; 3], card: &Outcome, cpu: &Outcome, case: &str) {
     let levels: f64 = card.sample.iter().zip(&cpu.sample).map(|(a, b)| f64::from(a.abs_diff(*b))).sum();

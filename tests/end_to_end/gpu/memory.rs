@@ -1,4 +1,4 @@
-//! A card's memory: the prediction, and what happens when it is taken away.
+//! Memory prediction on a card, and recovery when another process takes its memory.
 
 use std::io::{BufRead, BufReader};
 use std::os::unix::ffi::OsStrExt;
@@ -20,7 +20,7 @@ fn the_card_keeps_within_its_prediction_and_its_savers_change_nothing() {
             name,
             &format!("{train}\nbatch = 4\nresolution = 256\nprecision = \"fp32\"\ntiled_vae = true"),
         );
-        // So large that moving the optimizer's state to the host is among the savers that matter.
+        // At this rank, moving the optimizer's state to the host saves a significant amount.
         dir.edit(&format!("{name}.toml"), "rank = 8", "rank = 512");
         dir.coord(&format!("run {name}.toml {} {options} --threads 1", card.option))
     };
@@ -34,7 +34,7 @@ fn the_card_keeps_within_its_prediction_and_its_savers_change_nothing() {
     let limit = coord_agent::parse_memory(least).unwrap() + rounding;
     let output = run("tight", "steps = 3", &format!("--memory {limit}B")).succeeded().stderr;
     assert!(output.contains("micro-batch 1") || output.contains("activation checkpointing"), "{output}");
-    // Which savers are needed at the very edge depends on the card, so they are shown, not checked.
+    // The memory plan at the minimum depends on the card, so it is printed and not checked.
     println!("{output}");
 
     for name in ["ample", "tight"] {
@@ -89,7 +89,7 @@ fn a_card_that_another_process_fills_after_planning_takes_a_smaller_plan() {
     filler.lock().unwrap().take().unwrap().wait().unwrap();
 
     let logs = cluster.logs(&job);
-    // With the error's own text, which differs between cards and libraries.
+    // Prints the original error, which differs between cards and libraries.
     println!("{logs}");
     assert!(logs.contains("memory ran out; going on with"), "{logs}");
     assert!(disagreement(&dir.untrained(false), &dir.lora("ample"), &dir.lora("tight")) < AGREEMENT);

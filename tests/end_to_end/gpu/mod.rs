@@ -7,11 +7,11 @@ mod training;
 
 use std::sync::{PoisonError, RwLock};
 
-/// A test that fills the card, or counts on its being free, must have it to itself.
+/// A test that fills the card, or needs all of its memory, takes this lock exclusively.
 static CARD: RwLock<()> = RwLock::new(());
 
 pub struct Card {
-    /// `--device nvidia:0`.
+    /// The option that selects the card, such as `--device nvidia:0`.
     pub option: String,
     _lock: Box<dyn std::any::Any>,
 }

@@ -1,4 +1,4 @@
-//! Whole jobs on a card: alone, beside a CPU, and as several ranks.
+//! Whole jobs on a card: alone, together with a CPU, and as several ranks.
 
 use super::Card;
 use crate::learning::learn_the_demo;

@@ -3,7 +3,7 @@
 use super::{Trace, stand_in};
 use crate::support::{Cluster, Daemon, Lora, repository};
 
-/// An agent whose trainers write their traces, and take further variables from the test's file `settings`.
+/// An agent whose trainers write traces, and read extra environment variables from the file `settings`.
 fn traced_agent(cluster: &Cluster) -> Daemon {
     let [traces, settings] = ["traces", "settings"].map(|name| cluster.dir.path(name));
     std::fs::create_dir(&traces).unwrap();
@@ -22,7 +22,7 @@ impl JobRunner {
     fn train(&mut self, optimizer: &str, settings: &str) -> (String, Option<Lora>) {
         let (dir, name) = (&self.cluster.dir, format!("job{}", self.jobs));
         self.jobs += 1;
-        // Bytes after its end make the image a new file, which is encoded again.
+        // Trailing bytes give the image a new hash, so that it is encoded again.
         let image = std::fs::read(repository("docs/examples/demo/images/00.png")).unwrap();
         dir.write("images/0.png", [&image[..], name.as_bytes()].concat());
         let job = format!(
@@ -46,7 +46,7 @@ impl JobRunner {
     }
 }
 
-/// The numbers of the allocations to fail: every `stride`th, and those around a step's end, where the update is.
+/// Every `stride`th allocation, and those at the end of a step, where the optimizer updates.
 fn allocations_to_fail(trace: &Trace, stride: usize) -> Vec<usize> {
     let is_allocation = |(event, _): &&(String, String)| event == "allocation";
     let first_wait =
@@ -81,7 +81,7 @@ fn each_failed_allocation_ends_in_a_smaller_plan_or_a_clear_error() {
                     assert!(error < 1e-5, "{optimizer}, {number}: {error:.1e}");
                     has_recovered = true;
                 }
-                // No plan changes what the VAE needs, and it runs before all that has one.
+                // No memory plan reduces what the VAE needs, and it runs before everything that can recover.
                 (output, None) => assert!(
                     !has_recovered && output.contains("memory ran out; free some"),
                     "{optimizer}, {number}: {output}"
@@ -107,5 +107,8 @@ fn a_cudnn_error_counts_as_out_of_memory_and_a_card_that_stays_full_fails_the_jo
     );
     assert!(lora.is_some() && output.contains("The error was: CUDNN_STATUS_INTERNAL_ERROR"), "{output}");
     let (output, lora) = runner.train("adamw", &format!("STAND_IN_FAIL_ALLOCATION={number}+"));
-    assert!(lora.is_none() && output.contains("memory ran out with the smallest memory plan; free some"), "{output}");
+    assert!(
+        lora.is_none() && output.contains("memory ran out with the smallest memory plan; free some"),
+        "{output}"
+    );
 }

@@ -1,4 +1,4 @@
-//! The work of a steady step. A fast card waits for the host, so these counts decide its speed.
+//! Counts the operations, copies and synchronisations of a step. They limit a fast card, which waits for the host.
 
 use coord_proto::worker::command;
 use coord_test_servers::cached;
@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{Trace, stand_in};
 use crate::support::{AGREEMENT, Cluster, Daemon, ProxyEvent, TrainerProxy, disagreement};
 
-/// Its trainers take one image at a time, so a step has as many micro-batches as images.
+/// The agent's trainers use micro-batches of one image.
 fn traced_agent(cluster: &Cluster, devices: &str) -> Daemon {
     let (proxy, traces) = (TrainerProxy::default(), cluster.dir.path("traces"));
     proxy.set_hook(|_, event| {
@@ -19,7 +19,7 @@ fn traced_agent(cluster: &Cluster, devices: &str) -> Daemon {
     Daemon::agent(proxy.agent_command(cluster, "rig", devices).env("STAND_IN_TRACE", traces))
 }
 
-/// Trains for two steps and for four, and gives each card's events in one step as half of the difference.
+/// Trains for two steps and for four. Half of the difference is each card's events in one steady-state step.
 fn steady_step(cluster: &Cluster, train: &str, lora: &str) -> impl Fn(&str) -> Vec<f64> + use<> {
     let traces = |steps: u32| {
         cluster.dir.job("job", &format!("steps = {steps}\n{train}"));
@@ -68,7 +68,7 @@ fn a_step_takes_fewer_operations_than_release_15ebad3_and_half_of_diffusers() {
     let _agent = traced_agent(&cluster, "--device nvidia:0");
     let peers: Value =
         serde_json::from_slice(&std::fs::read(cached("references/operations.json")).unwrap()).unwrap();
-    // What this test counts with that release's programs in COORD_TEST_BIN.
+    // The counts were measured by running this test with that release's programs in COORD_TEST_BIN.
     for (targets, release) in [("transformer", 721.0), ("attention", 555.0)] {
         let step = steady_step(&cluster, "batch = 1\nprecision = 'bf16'", &format!("targets = '{targets}'"));
         let (ours, theirs) = (step("operation")[0], peers[targets].as_f64().unwrap());

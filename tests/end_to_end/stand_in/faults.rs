@@ -1,4 +1,4 @@
-//! Cards, drivers and libraries that lack something.
+//! Cards, drivers and libraries with missing features or faults.
 
 use std::process::Command;
 
@@ -53,14 +53,14 @@ fn a_fast_path_that_fails_its_self_test_is_turned_off() {
 #[ignore = "needs the stand-in card"]
 fn a_driver_that_would_spill_to_host_memory_is_limited_to_the_plan() {
     let (_card, cluster, proxy) = (stand_in(), Cluster::start(), TrainerProxy::default());
-    // The owner's own settings must not hide the limit.
+    // The user's own allocator settings must not override the limit.
     let variables = [
         ("STAND_IN_LACKS", "hard-limit"),
         ("STAND_IN_MEMORY_MIB", "800"),
         ("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64"),
     ];
     let mut command = proxy.agent_command(&cluster, "rig", "--device nvidia:0");
-    // On a machine of its own, where no other test takes the card's memory.
+    // The agent gets its own simulated machine, so that no other test takes the card's memory.
     let _agent = Daemon::agent(command.envs(variables).env("STAND_IN_MACHINE", cluster.dir.path("")));
     proxy.set_hook(|_, event| {
         if let ProxyEvent::Command(command::Body::Open(open)) = event {

@@ -1,4 +1,4 @@
-//! What only the stand-in card can show: counted work, missing features and injected faults. `make test` runs
+//! Tests that need the stand-in card: operation counts, missing features and injected faults. `make test` runs
 //! these under `tests/stand-in/run`.
 
 mod allocations;
@@ -10,7 +10,7 @@ use std::fs;
 use crate::gpu::Card;
 use crate::support::TestDir;
 
-/// Stops a test that was started without the stand-in, and keeps it apart from those that fill a card.
+/// Fails without the stand-in, and keeps the test from running alongside one that fills a card.
 fn stand_in() -> Card {
     assert!(std::env::var_os("STAND_IN_MACHINE").is_some(), "run this under tests/stand-in/run");
     Card::shared()
@@ -20,7 +20,7 @@ fn stand_in() -> Card {
 struct Trace(Vec<(String, String)>);
 
 impl Trace {
-    /// Those written since the last call, in the order of their cards' names.
+    /// Reads and deletes the traces written since the last call, sorted by card name.
     fn take_all(dir: &TestDir) -> Vec<Self> {
         let mut paths: Vec<_> =
             fs::read_dir(dir.path("traces")).unwrap().map(|entry| entry.unwrap().path()).collect();
@@ -38,7 +38,7 @@ impl Trace {
         paths.iter().map(read).collect()
     }
 
-    /// The bytes of an event that has a size, and otherwise how often it happened.
+    /// The total bytes for a `bytes-*` event, and the count for any other.
     fn total(&self, event: &str) -> f64 {
         let own = self.0.iter().filter(|(own, _)| own == event);
         own.map(|(_, detail)| if event.starts_with("bytes") { detail.parse().unwrap() } else { 1.0 }).sum()

@@ -1,3 +1,5 @@
+//! Starts coordinators and agents, and submits and checks jobs on them.
+
 use std::process::Command;
 
 use coord_test_servers::{Etcd, S3, own_loopback};
@@ -5,12 +7,12 @@ use serde_json::Value;
 
 use super::{AGREEMENT, Daemon, Finished, TestDir, disagreement, wait_for};
 
-/// Coordinators, and a user's working directory. Each coordinator and agent has a folder of its own.
+/// Coordinators and a user's working directory. Each coordinator and agent has its own data folder.
 pub struct Cluster {
     /// Never empty.
     pub coordinators: Vec<Coordinator>,
     pub etcd: Option<(Etcd, S3)>,
-    /// Further options of `coord serve`.
+    /// Extra options for `coord serve`.
     pub options: String,
     pub dir: TestDir,
 }
@@ -26,7 +28,7 @@ impl Coordinator {
     }
 }
 
-/// Runs each case against a coordinator on its own, and against one with etcd and S3.
+/// Runs each test twice: with a standalone coordinator, and with etcd and S3.
 #[macro_export]
 macro_rules! on_both_stores {
     ($($case:ident),* $(,)?) => {$(
@@ -56,7 +58,7 @@ impl Cluster {
         cluster
     }
 
-    /// The first coordinator leads, and its tokens name them all.
+    /// The first coordinator leads, and its tokens list every coordinator's address.
     pub fn with_etcd(members: usize, coordinators: usize) -> Self {
         Self::on_etcd(Etcd::start(members), coordinators, "")
     }
@@ -75,7 +77,7 @@ impl Cluster {
         wait_for("every address in the tokens", || {
             ["admin", "agent"].into_iter().all(is_complete).then_some(())
         });
-        // As a user would copy them: the leader rewrites its own when a coordinator goes.
+        // Copies the tokens as a user would, since the leader rewrites its own when a coordinator leaves.
         for role in ["admin", "agent"] {
             std::fs::copy(
                 cluster.dir.path(&format!("server/{role}.token")),
@@ -99,7 +101,7 @@ impl Cluster {
         command
     }
 
-    /// Kills a coordinator without warning, and starts it again where it was.
+    /// Kills a coordinator with SIGKILL, and restarts it at the same address.
     pub fn restart(&mut self, at: usize) {
         self.coordinators[at].process = None;
         let process = Daemon::start(&mut self.serve_command(at));
@@ -138,7 +140,7 @@ impl Cluster {
         self.status(job)["step"].as_u64().unwrap()
     }
 
-    /// Returns the job's id.
+    /// Submits a job with `--detach`, and returns its id.
     pub fn detach(&self, name: &str, train: &str) -> String {
         self.dir.job(name, train);
         self.coord(&format!("submit {name}.toml --detach")).succeeded().stdout.trim().to_owned()
@@ -165,7 +167,7 @@ impl Cluster {
         self.wait_for_step(job, self.step(job) + 2);
     }
 
-    /// Until exactly these agents have had a share of the latest step.
+    /// Waits until exactly these agents had a share of the latest step.
     pub fn wait_for_workers(&self, job: &str, names: &[&str]) {
         self.wait_until(job, |status| {
             let working =
@@ -194,7 +196,7 @@ impl Cluster {
         assert!(!logs.contains("resuming from") && !logs.contains("from step 0"), "{logs}");
     }
 
-    /// Ends a job that was submitted without an end a few steps from now, and returns how many it took.
+    /// Lets an endless job finish after three more steps, and returns its total steps.
     pub fn finish_endless_job(&self, job: &str) -> u64 {
         self.coord(&format!("pause {job}")).succeeded();
         let steps = self.step(job) + 3;
@@ -203,7 +205,7 @@ impl Cluster {
         steps
     }
 
-    /// Concludes the job of this name, and compares it with one that a lone worker trains in peace.
+    /// Finishes the named job, and compares it with a fault-free run on one worker.
     pub fn assert_agrees(&self, name: &str) {
         let (dir, steps) = (&self.dir, self.finish_endless_job(name));
         let job = std::fs::read_to_string(dir.path(&format!("{name}.toml"))).unwrap();

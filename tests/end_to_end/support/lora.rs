@@ -1,3 +1,5 @@
+//! Reads and compares trained weights.
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
@@ -50,7 +52,7 @@ impl fmt::Debug for Lora {
     }
 }
 
-/// ‖Δa − Δb‖ / ‖Δa‖.
+/// ‖Δa − Δb‖ / ‖Δa‖, where Δ is the change in the weights since `start`.
 pub fn disagreement(start: &Lora, a: &Lora, b: &Lora) -> f64 {
     let ratio = a.distance(b) / a.distance(start);
     println!("disagreement: {ratio:.1e}");

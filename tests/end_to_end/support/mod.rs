@@ -1,3 +1,5 @@
+//! Helpers shared by the end-to-end tests and the cluster benchmarks.
+
 mod cluster;
 mod lora;
 mod network;
@@ -17,15 +19,15 @@ pub use test_dir::TestDir;
 pub use trainer_proxy::{ProxyEvent, TrainerProxy};
 pub use web::MockHttpServer;
 
-/// Promise 1's bound on how far two fleets' weight changes may differ.
+/// The largest [`disagreement`] allowed between runs of one job on different fleets.
 pub const AGREEMENT: f64 = 1e-3;
 
-/// Jobs that last as long as a test needs them; see [`Cluster::finish_endless_job`]. Their agents are slowed
-/// by `--duty`, so that there are few steps to compare.
+/// Settings for jobs that run until [`Cluster::finish_endless_job`]. Tests slow their agents with
+/// `--duty`, so that there are few steps to compare.
 pub const ENDLESS: &str = "steps = 1000000\nbatch = 4\n";
 pub const PAIR: &str = "steps = 1000000\nbatch = 4\n[cluster]\nworkers = 2\n";
 
-/// The GPU kit runs these tests on another machine, where it names both folders.
+/// The GPU kit runs these tests on another machine, so a variable can override each compiled-in path.
 fn folder(variable: &str, built_in: &str, levels_up: usize) -> PathBuf {
     let usual = || Path::new(built_in).ancestors().nth(levels_up).unwrap().into();
     std::env::var_os(variable).map_or_else(usual, PathBuf::from)

@@ -1,4 +1,4 @@
-//! Machines in network namespaces, which only root can make.
+//! Simulates machines with network namespaces, which needs root.
 
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -19,7 +19,7 @@ impl Drop for Cleanup {
     }
 }
 
-/// Machines from 1 on a bridge, whose address ends in 254 and belongs to this namespace.
+/// Machines numbered from 1 on one bridge. The test's own namespace has the address that ends in 254.
 pub struct Network {
     pub bridge: String,
     pub subnet: String,
@@ -30,13 +30,13 @@ impl Network {
     pub fn new(machines: u32) -> Self {
         static MADE: AtomicU32 = AtomicU32::new(0);
         let number = (std::process::id() * 16 + MADE.fetch_add(1, Ordering::Relaxed)) % 512;
-        // From the range that is reserved for benchmarks, which no real host has.
+        // 198.18.0.0/15 is reserved for benchmarks, so no real host has such an address.
         let (bridge, subnet) =
             (format!("coord{number}"), format!("198.{}.{}", 18 + number / 256, number % 256));
         let cleanup = Cleanup(format!(
             "ip link del {bridge}; for n in $(seq 0 {machines}); do ip netns del {bridge}-$n; done"
         ));
-        // The bridge has a namespace of its own, since Docker's firewall stops what this one would forward.
+        // The bridge has its own namespace, since Docker's firewall blocks forwarding in the test's.
         shell(&format!(
             "ip netns add {bridge}-0; ip -n {bridge}-0 link add switch up type bridge
              ip -n {bridge}-0 link add port0 up master switch type veth peer name {bridge} netns $$
@@ -65,13 +65,13 @@ impl Network {
         Daemon::agent(&mut self.inside(machine, &cluster.agent_command(&format!("m{machine}"), options)))
     }
 
-    /// Packets vanish, with no error at either end.
+    /// A disconnected machine's packets are dropped, with no error at either end.
     pub fn set_connected(&self, machine: u32, is_connected: bool) {
         let place = if is_connected { "master switch" } else { "nomaster" };
         shell(&format!("ip -n {}-0 link set port{machine} {place}", self.bridge));
     }
 
-    /// Limits a machine's way out with a token bucket.
+    /// Limits a machine's outgoing bandwidth. `bucket` holds the options of `tc`'s token bucket filter.
     pub fn limit_uplink(&self, machine: u32, bucket: &str) {
         shell(&format!(
             "ip netns exec {}-{machine} tc qdisc replace dev wire root tbf {bucket}",
@@ -79,7 +79,7 @@ impl Network {
         ));
     }
 
-    /// Drops every connection that others open, as NAT does.
+    /// Drops all incoming connections, as NAT does.
     pub fn block_inbound(&self, machine: u32) {
         shell(&format!(
             "ip netns exec {}-{machine} iptables -A INPUT -i wire -p tcp --syn -j DROP",

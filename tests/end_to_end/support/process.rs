@@ -1,3 +1,5 @@
+//! Child processes and their output.
+
 use std::fs;
 use std::process::{Child, Command, Stdio};
 
@@ -25,7 +27,7 @@ impl Finished {
         serde_json::from_str(&self.succeeded().stdout).unwrap()
     }
 
-    /// Exactly one error, with these words in it, and nothing of a crash.
+    /// Asserts the exit code, and exactly one error that contains all `words`, with no panic or backtrace.
     #[track_caller]
     pub fn failed(self, code: i32, words: &[&str]) -> Self {
         assert_eq!(self.code, Some(code), "{}", self.stderr);
@@ -55,7 +57,7 @@ impl Daemon {
         Self { child: command.spawn().unwrap(), output }
     }
 
-    /// Returns when it is connected.
+    /// Starts an agent, and waits until it is connected.
     pub fn agent(command: &mut Command) -> Self {
         let mut agent = Self::start(command);
         agent.wait_for_stderr("connected to ");
@@ -74,7 +76,7 @@ impl Daemon {
         fs::read_to_string(&self.output[1]).unwrap()
     }
 
-    /// The rest of the first whole line of its standard error that contains `words`.
+    /// Waits for a complete line of standard error that contains `words`, and returns the rest of that line.
     pub fn wait_for_stderr(&mut self, words: &str) -> String {
         wait_for(words, || {
             let has_ended = self.child.try_wait().unwrap().is_some();
@@ -105,7 +107,7 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        // A frozen trainer would not notice that its agent has gone.
+        // Stopped trainers get SIGCONT, or they would never notice that their agent has exited.
         let children = if self.child.try_wait().is_ok_and(|status| status.is_none()) {
             self.children()
         } else {

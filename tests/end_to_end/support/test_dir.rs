@@ -1,3 +1,5 @@
+//! A temporary working directory, with helpers that write jobs and read their results.
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -6,7 +8,7 @@ use serde_json::Value;
 
 use super::{Daemon, Finished, Lora, program, repository};
 
-/// A user's folder, in which `coord` runs. Jobs are known by their names: `a.toml` trains into `out/a`.
+/// The folder in which `coord` runs. Jobs are identified by name: `a.toml` trains into `out/a`.
 pub struct TestDir(tempfile::TempDir);
 
 impl TestDir {
@@ -23,7 +25,7 @@ impl TestDir {
         fs::write(self.path(name), content).unwrap();
     }
 
-    /// The demo's model and subject, with `train` under `[train]`, where further tables may follow.
+    /// Writes a job with the demo's model and images. `train` goes under `[train]`, and may add more tables.
     pub fn job(&self, name: &str, train: &str) {
         let [model, images] = ["tests/fixtures/shapes-sd", "docs/examples/demo/images"].map(repository);
         let head = format!(
@@ -69,7 +71,7 @@ impl TestDir {
         self.lora(name)
     }
 
-    /// The weights before any step.
+    /// The initial weights.
     pub fn untrained(&self, with_text_encoder: bool) -> Lora {
         let text = if with_text_encoder { "text_encoder_learning_rate = 1e-30" } else { "" };
         self.train_alone("untrained", &format!("steps = 1\nlearning_rate = 0\n{text}"))
@@ -83,7 +85,7 @@ impl TestDir {
         serde_json::from_slice(&fs::read(self.path(&format!("out/{name}/report.json"))).unwrap()).unwrap()
     }
 
-    /// Each worker's samples, from a report.
+    /// The number of samples that each worker trained on, from the job's report.
     pub fn samples(&self, name: &str) -> Vec<u64> {
         self.report(name)["workers"]
             .as_array()
@@ -93,7 +95,7 @@ impl TestDir {
             .collect()
     }
 
-    /// The checkpoints in a folder of blobs, by step.
+    /// The checkpoints in a folder of blobs, sorted by step.
     pub fn checkpoints(&self, folder: &str) -> Vec<(u32, PathBuf)> {
         // Only a checkpoint's header has a step in it.
         let step_of = |path: &Path| {
@@ -114,12 +116,12 @@ impl TestDir {
         checkpoints
     }
 
-    /// A trainer that is the real one, started by a shell script that may first change `"$@"`.
+    /// Writes a wrapper that runs `script`, which may change `"$@"`, and then the real trainer.
     pub fn wrapped_trainer(&self, script: &str) -> PathBuf {
         let real = program("coord-trainer");
         self.write("draft", format!("#!/usr/bin/env bash\n{script}\nexec {real:?} \"$@\"\n"));
         let wrapper = self.path(&format!("trainer-{:.8}", coord_blobs::Digest::of(script)));
-        // Copied by another process: a file that this one has had open for writing may be "busy".
+        // Another process copies the file, since executing one that this process wrote can fail with ETXTBSY.
         assert!(Command::new("install").args([&self.path("draft"), &wrapper]).status().unwrap().success());
         wrapper
     }

@@ -1,4 +1,4 @@
-//! Sits between an agent and its real trainers, so that a test can act at an exact point of a step.
+//! A proxy between an agent and its real trainers, so that a test can act at an exact point of a step.
 
 use std::fs::{File, OpenOptions};
 use std::io::{Read, Write};
@@ -13,12 +13,12 @@ use super::{Cluster, Daemon};
 
 pub enum ProxyEvent<'a> {
     Command(&'a mut command::Body),
-    /// The command that was shown last is now in the trainer's input.
+    /// The previous command has been written to the trainer's standard input.
     Delivered,
     Report(&'a report::Body),
 }
 
-/// It is given the trainer's process id, and holds up that direction for as long as it runs.
+/// Gets the trainer's process id and an event. Messages in that direction wait until it returns.
 type Hook = Arc<dyn Fn(u32, ProxyEvent) + Send + Sync>;
 
 #[derive(Clone, Default)]
@@ -89,7 +89,7 @@ fn read<M: Message + Default>(from: &mut impl Read) -> Option<M> {
     Some(M::decode(&bytes[..]).unwrap())
 }
 
-/// The reader may have been killed.
+/// Ignores errors, since the reader may have been killed.
 fn write(to: &mut impl Write, message: &impl Message) {
     let _ =
         to.write_all(&[&(message.encoded_len() as u32).to_be_bytes()[..], &message.encode_to_vec()].concat());

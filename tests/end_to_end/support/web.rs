@@ -1,10 +1,12 @@
+//! A mock of a model hub or a package index.
+
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
-/// Serves fixed files over HTTP, as a hub or a package index does. The first answer for any large
-/// file breaks off half-way, and the files of a model called `gated` are forbidden.
+/// Serves fixed files over HTTP. A download of a large file breaks off half-way unless it asks for a
+/// range, and the files of a model called `gated` get HTTP 403.
 pub struct MockHttpServer {
     pub url: String,
     requests: Arc<Mutex<Vec<String>>>,
@@ -22,7 +24,7 @@ impl MockHttpServer {
         server
     }
 
-    /// The heads of the requests since the last call, in lower case.
+    /// The request lines and headers received since the last call, in lower case.
     pub fn take_requests(&self) -> Vec<String> {
         std::mem::take(&mut self.requests.lock().unwrap())
     }

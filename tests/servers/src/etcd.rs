@@ -1,3 +1,5 @@
+//! An etcd cluster on loopback.
+
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
@@ -20,7 +22,7 @@ impl Etcd {
         Self::launch(members, false)
     }
 
-    /// One member that wants TLS, a client's certificate, and the password `hush` of the user
+    /// One member that requires TLS, a client certificate, and the password `hush` of the user
     /// `coord`, who may write only under `/coord/`. See [`Self::path`] for `ca.pem`, `client.pem` and `client.key`.
     pub fn with_tls_and_password() -> Self {
         let mut etcd = Self::launch(1, true);
@@ -83,7 +85,7 @@ impl Etcd {
         });
     }
 
-    /// The position of the member that leads.
+    /// The index of the leading member.
     pub fn leader(&self) -> usize {
         wait_for("etcd's leader", || {
             let statuses: Vec<Value> =
@@ -95,7 +97,7 @@ impl Etcd {
         })
     }
 
-    /// Runs `etcdctl`, and returns its output or its complaint.
+    /// Runs `etcdctl`. Returns its standard output, or its standard error if it fails.
     pub fn control(&self, line: &str) -> Result<String, String> {
         self.control_through(&self.urls.join(","), line)
     }

@@ -15,7 +15,7 @@ pub use etcd::Etcd;
 pub use nccl::{StandInNccl, compile_with_nccl, nvidia_file};
 pub use s3::S3;
 
-/// Something that the Makefile keeps in the user's cache: the peers' Python, and what they wrote.
+/// A path in the Makefile's cache, which holds the reference libraries' Python and their reference values.
 pub fn cached(name: &str) -> PathBuf {
     let usual = || dirs::cache_dir().unwrap().join("coord");
     let path = std::env::var_os("COORD_TEST_CACHE").map_or_else(usual, PathBuf::from).join(name);
@@ -39,13 +39,13 @@ pub fn signal(process: u32, name: &str) {
     assert!(Command::new("sh").args(["-c", &format!("kill -{name} {process}")]).status().unwrap().success());
 }
 
-/// A loopback address for one server alone, so that nothing takes its port while it restarts.
+/// A random loopback address for one server, so that nothing takes its port while it restarts.
 pub fn own_loopback() -> Ipv4Addr {
     let [b, c, d] = [(); 3].map(|()| rand::random_range(1..255));
     Ipv4Addr::new(127, b, c, d)
 }
 
-/// For programs that must be told their port before they start.
+/// An unused address, for programs that must be told their port before they start.
 fn free_address() -> SocketAddr {
     TcpListener::bind((own_loopback(), 0)).unwrap().local_addr().unwrap()
 }

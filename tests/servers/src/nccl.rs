@@ -1,4 +1,4 @@
-//! The real NCCL's files, from the peers' wheels, and a stand-in that needs no card.
+//! The real NCCL's files, from PyTorch's wheels, and a stand-in that needs no card.
 
 use std::fs;
 use std::path::PathBuf;
@@ -12,9 +12,9 @@ pub fn nvidia_file(path: &str) -> PathBuf {
     python.join("site-packages/nvidia").join(path)
 }
 
-/// Compiles a source that includes the real nccl.h. `name` tells its language.
+/// Compiles a source that includes the real nccl.h. The extension of `name` selects C or C++.
 pub fn compile_with_nccl(folder: &TempDir, name: &str, source: &str, options: &[String]) {
-    // The header wants only these from CUDA's.
+    // nccl.h needs only these definitions from CUDA's headers.
     fs::write(
         folder.path().join("cuda_runtime.h"),
         "#include <stddef.h>\n#include <stdint.h>\ntypedef struct Stream *cudaStream_t;\n",
@@ -55,7 +55,7 @@ impl StandInNccl {
         self.0.path().join("library.so")
     }
 
-    /// `fail-init`, `fail-reduce` or `hang`.
+    /// Turns a fault on or off: `fail-init`, `fail-reduce` or `hang`.
     pub fn set(&self, fault: &str, is_on: bool) {
         let path = self.0.path().join(fault);
         if is_on { fs::write(path, "") } else { fs::remove_file(path) }.unwrap();

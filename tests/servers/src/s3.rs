@@ -43,7 +43,7 @@ impl S3 {
         });
     }
 
-    /// What a client needs in its environment.
+    /// The environment variables that a client needs.
     pub fn variables(&self) -> [(&'static str, String); 4] {
         [
             ("AWS_ENDPOINT_URL", format!("http://{}", self.address)),

@@ -1,4 +1,4 @@
-//! A job, and the values that tests/peers/write_reference.py got from the peers for it.
+//! A test job, and the reference values that tests/peers/write_reference.py computed for it.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -50,7 +50,7 @@ pub fn relative_error(ours: &Tensor, theirs: &Tensor) -> f64 {
     ((ours - &theirs).norm() / theirs.norm()).double_value(&[])
 }
 
-/// As the reference names it.
+/// A parameter's name in the reference file.
 pub fn reference_name(prefix: &str, parameter: &Parameter) -> String {
     format!("{prefix}/{}{}", parameter.component.config().trim_end_matches("config.json"), parameter.path)
 }
@@ -94,13 +94,13 @@ impl Case {
         self.job.model.tokenizer.encode(text, manifest.tokenize_options(&manifest.trainable())).unwrap().ids
     }
 
-    /// The state as a job of these settings starts.
+    /// The initial state of a job with these settings.
     pub fn fresh(&self) -> State {
         let Job { manifest, model, .. } = &self.job;
         State::new(manifest, model, manifest.trainable(), Device::Cpu, Device::Cpu).unwrap()
     }
 
-    /// The state at the peers' starting weights, and networks that use it.
+    /// The state with the reference's initial weights, and networks that use it.
     pub fn start(&self, placement: Placement) -> (State, Networks) {
         let state = self.fresh();
         self.load("start", &state);
@@ -119,7 +119,7 @@ impl Case {
         Networks::load(model, &manifest.settings, placement, &state.parameters, None).unwrap()
     }
 
-    /// For the first step's lessons.
+    /// The model's prediction for the first step's samples.
     pub fn predict(&self, state: &State) -> Tensor {
         let networks = self.networks(state, Placement::plain(Device::Cpu));
         tch::no_grad(|| networks.predict(&mut Plain, &self.samples(0)).unwrap())

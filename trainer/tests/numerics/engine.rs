@@ -1,3 +1,5 @@
+//! The training engine: fp16 overflow and checkpoints.
+
 use std::io::Cursor;
 use std::sync::Arc;
 
@@ -82,7 +84,7 @@ impl TestEngine {
                     done = 0;
                 }
             }
-            // As a survivor does: it offers its sum, and is then given more slots.
+            // Reads the sum between passes, as a worker does before it takes over a lost worker's slots.
             let _ = self.engine.grad();
         }
         Ok(self.engine.grad())

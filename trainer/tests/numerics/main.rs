@@ -1,10 +1,10 @@
-//! The trainer's numbers against diffusers, PEFT and PyTorch, and against its own plainest path.
+//! Compares the trainer's numerics with diffusers, PEFT and PyTorch, and with its own unoptimised path.
 #![allow(clippy::unwrap_used)]
 
 mod case;
-mod courses;
 mod engine;
 mod memory_plans;
 mod outputs;
 mod parity;
 mod stand_in;
+mod trajectories;

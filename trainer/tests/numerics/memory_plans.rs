@@ -1,3 +1,5 @@
+//! Compares the gradients under each memory plan and precision with the plain fp32 gradient.
+
 use coord_job::settings::FrozenWeights;
 use coord_trainer::job::Job;
 use coord_trainer::networks::Networks;

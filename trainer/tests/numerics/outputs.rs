@@ -1,4 +1,4 @@
-//! The files that the trainer writes, as the peers and coord itself read them.
+//! Checks that diffusers, PEFT and coord itself load the trainer's exported files.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -18,7 +18,7 @@ use serde_json::json;
 
 use crate::case::{CASES, Case, relative_error};
 
-/// Returns the path of the file that stands for the model.
+/// Exports the model, and returns the path of its main file.
 fn export(case: &mut Case, state: &State, format: OutputFormat, folder: &Path) -> PathBuf {
     let output = &mut case.job.manifest.settings.output;
     (output.precision, output.format) = (OutputPrecision::Fp32, format);
@@ -30,7 +30,7 @@ fn export(case: &mut Case, state: &State, format: OutputFormat, folder: &Path) -
 }
 
 #[test]
-fn diffusers_loads_every_output_whole_and_a_single_file_is_its_folder() {
+fn diffusers_loads_every_output_and_a_single_file_matches_its_folder() {
     let exports = tempfile::tempdir().unwrap();
     let cases = CASES.map(Case::named).map(|mut case| {
         let (state, folder) = (case.fresh(), exports.path().join(&case.name));
@@ -48,14 +48,14 @@ fn diffusers_loads_every_output_whole_and_a_single_file_is_its_folder() {
     let mut python = Command::new(cached("peers/bin/python"));
     python.arg("-B").arg(script).args([&cached("references"), exports.path()]);
     let done = python.env_remove("LD_LIBRARY_PATH").env("HF_HUB_OFFLINE", "1").output().unwrap();
-    let said = String::from_utf8_lossy(&done.stdout);
-    assert!(done.status.success(), "{said}{}", String::from_utf8_lossy(&done.stderr));
-    println!("{said}");
-    assert_eq!(said.matches("/case").count(), CASES.len() + 3);
+    let stdout = String::from_utf8_lossy(&done.stdout);
+    assert!(done.status.success(), "{stdout}{}", String::from_utf8_lossy(&done.stderr));
+    println!("{stdout}");
+    assert_eq!(stdout.matches("/case").count(), CASES.len() + 3);
 
     for (mut case, file, predicted) in cases {
         let is_lora = case.job.manifest.settings.method == Method::Lora;
-        let mut assert_goes_on = |files: &ModelFiles, bound: f64| {
+        let mut assert_reloads = |files: &ModelFiles, bound: f64| {
             let noise = architecture(&case.job.model).unwrap().noise.clone();
             case.job.model = Model::open(files).unwrap();
             assert_eq!(architecture(&case.job.model).unwrap().noise, noise, "{}", case.name);
@@ -75,18 +75,19 @@ fn diffusers_loads_every_output_whole_and_a_single_file_is_its_folder() {
                     prediction: None,
                     zero_terminal_snr: None,
                 };
-                assert_goes_on(&coord_model::locate(&wanted, &mut |_, _, _| ()).unwrap().files, 1e-6);
+                assert_reloads(&coord_model::locate(&wanted, &mut |_, _, _| ()).unwrap().files, 1e-6);
             }
         } else {
             let mut files =
                 Case::named(file.parent().unwrap().file_name().unwrap().to_str().unwrap()).job.model.files;
-            let dialects = ["peft.safetensors", "scripts.safetensors"].map(|name| file.with_file_name(name));
+            let other_formats =
+                ["peft.safetensors", "scripts.safetensors"].map(|name| file.with_file_name(name));
             files.0.insert(START.into(), file);
-            assert_goes_on(&files, 1e-6);
-            // Their scale is in a factor, so they round as diffusers does.
-            for start in dialects.into_iter().filter(|_| is_lora) {
+            assert_reloads(&files, 1e-6);
+            // These formats fold the scale into a LoRA factor, so they round as diffusers does.
+            for start in other_formats.into_iter().filter(|_| is_lora) {
                 files.0.insert(START.into(), start);
-                assert_goes_on(&files, 1e-5);
+                assert_reloads(&files, 1e-5);
             }
         }
     }

@@ -1,3 +1,5 @@
+//! Compares the VAE, predictions, samples and training steps with diffusers and PEFT.
+
 use coord_job::settings::Size;
 use coord_model::Component;
 use coord_test_servers::cached;
@@ -30,15 +32,15 @@ fn theirs(case: &Case, prefix: &str, state: &State) -> Tensor {
     Tensor::cat(&Vec::from_iter(state.parameters.list.iter().map(flat)), 0)
 }
 
-/// Tensor by tensor, so that a small layer cannot hide behind the large ones.
+/// Compares each tensor separately, so that large layers cannot mask an error in a small one.
 fn assert_each_same(case: &Case, prefix: &str, state: &State, ours: &Tensor) {
     let theirs = theirs(case, prefix, state);
     let usual_value = theirs.square().mean(None).sqrt().double_value(&[]);
     let pairs = state.parameters.views(ours).zip(state.parameters.views(&theirs));
     let errors = pairs.map(|((parameter, ours), (_, theirs))| {
         let (size, usual) = (theirs.norm().double_value(&[]), usual_value * (theirs.numel() as f64).sqrt());
-        // Some gradients, such as that of the keys' bias, are zero but for rounding, and ours must be too.
-        // Others are the small difference of terms of the usual size, and have those terms' rounding.
+        // Some gradients, such as the key projection's bias, are zero except for rounding, and ours must be too.
+        // Others are small differences of typical terms, and carry those terms' rounding error.
         let size = if size < 1e-5 * usual { 0.1 * usual } else { size.max(1e-3 * usual) };
         ((ours - theirs).norm().double_value(&[]) / size, &parameter.name)
     });

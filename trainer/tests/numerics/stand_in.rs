@@ -1,4 +1,4 @@
-//! The stand-in card refuses what a real one would. Every test that runs on it relies on that.
+//! Checks that the stand-in card rejects what a real one would. Every test that runs on it relies on that.
 
 use coord_proto::v1::Vendor;
 use coord_trainer::torch::{Backend, catch_panic, download, host_buffer, upload};

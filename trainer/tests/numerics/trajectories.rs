@@ -1,4 +1,4 @@
-//! Fifty steps of each optimizer, schedule and sampler beside tests/peers/write_courses.py's.
+//! Compares 50 steps of each optimizer, schedule and sampler with those from tests/peers/write_courses.py.
 
 use std::fs::File;
 
@@ -14,7 +14,7 @@ use crate::case::relative_error;
 
 const STEPS: u32 = 50;
 
-fn theirs(name: &str) -> Tensor {
+fn reference(name: &str) -> Tensor {
     TensorFile::open(File::open(cached("references/courses.safetensors")).unwrap())
         .unwrap()
         .tensor(name)
@@ -23,7 +23,7 @@ fn theirs(name: &str) -> Tensor {
 
 #[test]
 fn optimizers_follow_their_references() {
-    // bitsandbytes rounds its moments to other levels than ours, and each is about this far from plain AdamW.
+    // bitsandbytes quantises its moments differently. Both differ from plain AdamW by about this tolerance.
     let cases = [
         ("adamw", 1e-2, 1e-4),
         ("adamw8bit", 1e-2, 3e-2),
@@ -33,8 +33,8 @@ fn optimizers_follow_their_references() {
         ("prodigy-sampled", 1.0, 1e-4),
     ];
     for (name, rate, tolerance) in cases {
-        let parts = |kind| [0, 1, 2].map(|at| theirs(&format!("{name}/{kind}/{at}")));
-        let [start, aim, end] =
+        let parts = |kind| [0, 1, 2].map(|at| reference(&format!("{name}/{kind}/{at}")));
+        let [start, target, end] =
             ["start", "aim", "end"].map(|kind| Tensor::cat(&parts(kind).map(|part| part.flatten(0, -1)), 0));
         let mut taken = 0;
         let slices = parts("start").map(|part| {
@@ -44,13 +44,13 @@ fn optimizers_follow_their_references() {
         let kind = from_value(json!(name.trim_end_matches("-sampled"))).unwrap();
         let (mut optimizer, parameters) = (optimizer::new(kind, &slices, Device::Cpu), &start.copy());
         for step in 1..=STEPS {
-            let total = &(parameters - &aim + (&aim * f64::from(step)).sin());
+            let grad_sum = &(parameters - &target + (&target * f64::from(step)).sin());
             optimizer.update(&Update {
                 step,
                 rates: [rate; 4],
                 weight_decay: 0.1,
                 parameters,
-                total,
+                grad_sum,
                 sample: None,
                 gradient_scale: 1.0,
             });
@@ -69,13 +69,13 @@ fn schedules_follow_diffusers() {
         let rates = Vec::from_iter(
             (1..=STEPS).map(|step| train.scheduled(&LearningRate::constant(1e-3), step, STEPS)),
         );
-        assert!(relative_error(&Tensor::from_slice(&rates), &theirs(name)) < 1e-12, "{name}");
+        assert!(relative_error(&Tensor::from_slice(&rates), &reference(name)) < 1e-12, "{name}");
     }
 }
 
 #[test]
 fn samplers_follow_diffusers() {
-    let noise = theirs("noise");
+    let noise = reference("noise");
     for sampler in ["ddim", "euler", "euler_a", "dpm++2m"] {
         for (prediction, zero_snr) in [("epsilon", false), ("v_prediction", false), ("v_prediction", true)] {
             let config = json!({
@@ -83,16 +83,17 @@ fn samplers_follow_diffusers() {
                 "prediction_type": prediction, "rescale_betas_zero_snr": zero_snr,
             });
             let diffusion = Diffusion::new(&from_value(config).unwrap(), &Default::default());
-            let answer = |latents: &Tensor, timestep| (latents * (0.5 + f64::from(timestep) / 2000.0)).tanh();
-            let drawn = denoise(
+            let predict =
+                |latents: &Tensor, timestep| (latents * (0.5 + f64::from(timestep) / 2000.0)).tanh();
+            let generated = denoise(
                 &diffusion,
                 from_value(json!(sampler)).unwrap(),
                 STEPS,
                 |at| noise.get(at.into()),
-                answer,
+                predict,
             );
             let name = format!("{sampler}/{prediction}/{zero_snr}");
-            let error = relative_error(&drawn, &theirs(&name));
+            let error = relative_error(&generated, &reference(&name));
             println!("{name}: {error:.1e}");
             assert!(error < 1e-4, "{name}: {error:.1e}");
         }
