@@ -14,12 +14,12 @@ services:
   coordinator:
     image: ${COORD_IMAGES:-coord}/coordinator:${COORD_TAG:-latest}
     restart: unless-stopped
-    # Add the address that other machines know this one by.
+    # Add the address at which other machines reach this one.
     command: [serve, --data-dir, /var/lib/coord, --advertise, "coordinator:7460,${COORD_ADDRESS:-localhost:7460}"]
     ports: ["${COORD_PORT:-7460}:7460"]
     volumes: ["data:/var/lib/coord"]
 
-  # Hands the agents their token, without the admin's that lies beside it.
+  # Copies only the agent token to the agents, since the admin token is in the same folder.
   tokens:
     image: ${COORD_IMAGES:-coord}/coordinator:${COORD_TAG:-latest}
     user: root
@@ -31,7 +31,7 @@ services:
     profiles: [nvidia]
     image: ${COORD_IMAGES:-coord}/agent-cuda:${COORD_TAG:-latest}
     command: &join [agent, --token-file, /var/lib/coord-tokens/agent.token, --site, compose]
-    # NCCL joins cards through shared memory.
+    # NCCL communicates between cards through shared memory.
     shm_size: 1g
     deploy:
       resources:

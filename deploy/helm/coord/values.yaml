@@ -6,7 +6,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# For every pod, such as COORD_LOG_FORMAT or OTEL_EXPORTER_OTLP_ENDPOINT.
+# Environment variables for every pod, such as COORD_LOG_FORMAT or OTEL_EXPORTER_OTLP_ENDPOINT.
 env: {}
 
 coordinator:
@@ -33,17 +33,17 @@ blobs:
   # A Secret with the AWS_* variables.
   secret: ""
 
-# The way in for agents and users outside the cluster. TLS must end at the coordinator, so an Ingress will not do.
+# A Service for agents and users outside the cluster. An Ingress cannot work, since TLS must end at the coordinator.
 external:
   # LoadBalancer or NodePort; none if empty.
   type: ""
   port: 7460
   nodePort: null
-  # HOST:PORT as they will reach it. Tokens carry it.
+  # The HOST:PORT that external clients connect to. Tokens include it.
   address: ""
   annotations: {}
 
-# Lets the agents use NCCL and RCCL across pods, which is not encrypted, and share files. Empty if the pod network is not trusted.
+# Lets agents share files and use NCCL and RCCL (unencrypted) across pods. Leave empty on an untrusted pod network.
 site: kubernetes
 
 # One Deployment for each kind whose `replicas` is above 0.

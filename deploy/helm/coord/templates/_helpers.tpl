@@ -12,7 +12,7 @@ fsGroupChangePolicy: OnRootMismatch
 seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
-{{/* What every container has. It takes the chart's context and the image's name. */}}
+{{/* Settings shared by every container. It takes the chart's context and the image's name. */}}
 {{- define "coord.container" -}}
 {{- $chart := index . 0 -}}
 image: {{ $chart.Values.image.repository }}/{{ index . 1 }}:{{ $chart.Values.image.tag | default $chart.Chart.AppVersion }}

@@ -8,7 +8,7 @@ metadata:
   labels: {{- include "coord.labels" $ | nindent 4 }}
 spec:
   replicas: {{ $agent.replicas }}
-  # A new pod needs the card that an old one has.
+  # No surge, since a new pod needs the GPU that an old one holds.
   strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   selector:
     matchLabels: {{- include "coord.labels" $ | nindent 6 }}

@@ -20,7 +20,7 @@ spec:
         app.kubernetes.io/component: coordinator
     spec:
       serviceAccountName: {{ $name }}-coordinator
-      # Their variables would be named like coord's own.
+      # Service links would set COORD_* variables that clash with coord's own.
       enableServiceLinks: false
       securityContext: {{- include "coord.unprivileged" . | nindent 8 }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}

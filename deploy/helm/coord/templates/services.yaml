@@ -1,4 +1,4 @@
-# A coordinator that stands by hangs up, and clients call again until they reach the leader.
+# A standby coordinator closes connections, and clients retry until they reach the leader.
 apiVersion: v1
 kind: Service
 metadata:
@@ -20,7 +20,7 @@ metadata:
   annotations: {{ toJson $.Values.external.annotations }}
 spec:
   type: {{ . }}
-  # Keeps an agent's own address, which its peers dial.
+  # Preserves an agent's source address, which its peers connect to.
   externalTrafficPolicy: Local
   selector: {{- include "coord.labels" $ | nindent 4 }}
     app.kubernetes.io/component: coordinator

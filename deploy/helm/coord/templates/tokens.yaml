@@ -1,5 +1,5 @@
 {{- $name := .Release.Name }}
-# The coordinator fills these two, since a token has its authority's fingerprint. It may touch no other.
+# The coordinator fills in these two Secrets, since a token holds its CA's fingerprint. It can access no others.
 {{- range list "admin" "agent" }}
 apiVersion: v1
 kind: Secret
