@@ -108,7 +108,7 @@ fn a_joiner_that_gets_a_duplicated_slot_wrong_is_quarantined_before_it_counts() 
     // One bit of each mantissa is stuck.
     corrupt_unet(&cluster, "bad", |bits| bits | 0x0100);
     let _bad = cluster.agent("bad", "");
-    let logs = cluster.wait_for_log(&job, "quarantined bad/cpu: it computed a sample otherwise");
+    let logs = cluster.wait_for_log(&job, "quarantined bad/cpu: its result for a sample differs");
     assert!(!logs.contains("bad/cpu takes part"), "{logs}");
     cluster.assert_agrees("job");
 }
