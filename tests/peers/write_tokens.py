@@ -1,4 +1,4 @@
-"""Write transformers' token ids for awkward prompts, for model/tests/tokens.rs to match.
+"""Write transformers' token ids for awkward prompts, for crates/model/tests/tokens.rs to match.
 
 python write_tokens.py SHAPES_SD OUT.json
 """
