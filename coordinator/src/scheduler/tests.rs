@@ -206,7 +206,7 @@ fn users_take_turns_and_none_keeps_two_devices_more_than_one_who_waits() {
         let held = mixed_fleet().into_iter().zip(owners).map(|(info, owner)| Offer {
             occupancy: Occupancy::Held(0),
             owner: owner.into(),
-            ..device
+            ..info
         });
         let decisions = schedule(&[&of("a"), &of("b"), &of("b")], &[], &Vec::from_iter(held)).decisions;
         Vec::from_iter(decisions.iter().map(|decision| matches!(decision, Decision::Preempt(_))))
@@ -223,7 +223,7 @@ fn a_higher_priority_evicts_no_more_than_it_needs_and_from_the_lowest() {
         mixed_fleet()
             .into_iter()
             .zip(occupancies)
-            .map(|(info, occupancy)| Offer { occupancy, ..device })
+            .map(|(info, occupancy)| Offer { occupancy, ..info })
             .collect()
     };
     let fleet = held([1, 0, 5].map(Occupancy::Held));
@@ -408,7 +408,7 @@ fn any_card() -> impl Strategy<Value = Offer> {
                 own.price_per_hour = price
             });
             let cached = if cached { info.cached.clone() } else { Arc::default() };
-            Offer { host: host.to_string(), link: link(mbits, 1.0 / mbits), cached, ..device }
+            Offer { host: host.to_string(), link: link(mbits, 1.0 / mbits), cached, ..info }
         },
     )
 }

@@ -44,8 +44,8 @@ fn a_releases_paused_jobs_finish_with_the_same_weights_and_its_tokens_keep_their
         let dir = &cluster.dir;
         let as_holder_of = |token, line: &str| dir.coord(&format!("{line} {}", access(&cluster, token)));
         as_holder_of("released-admin", "token list").succeeded();
-        as_holder_of("user", "token list").failed(2, &["admin"]);
-        as_holder_of("revoked", "jobs").failed(2, &["token"]);
+        as_holder_of("user", "token list").failed(1, &["admin"]);
+        as_holder_of("revoked", "jobs").failed(1, &["token"]);
 
         for job in record["steps"].as_object().unwrap().keys().filter(|job| *job != "local") {
             let ([paused, last], status) = (steps(dir, &record, job), cluster.status(job));
@@ -89,7 +89,7 @@ fn each_family_and_method_keeps_its_parameters_in_the_released_order() {
             let settings: Settings = serde_json::from_value(method.clone()).unwrap();
             settings.trainable().parameters(&*spec)
         });
-        let lines = lines.map(|one| format!("{} {} {}\n", one.network.folder(), one.name, json!(one.shape)));
+        let lines = lines.map(|one| format!("{} {} {}\n", one.component.folder(), one.name, json!(one.shape)));
         format!("{:.12}", Digest::of(lines.collect::<String>()))
     };
     assert_eq!(["sd15", "sd21", "sdxl"].map(order_hash), ["", "", ""]);

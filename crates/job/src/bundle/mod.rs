@@ -13,7 +13,6 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::Arc;
 
 use coord_blobs::Blob;
 use coord_model::files::is_config_file;

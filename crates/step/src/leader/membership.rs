@@ -167,7 +167,7 @@ impl Leader {
         for (member, position) in positions {
             match position {
                 Position::UpToDate(slots) => {
-                    drop(self.members.entry(member).and_modify(|active| active.slots = slots))
+                    self.members.entry(member).and_modify(|active| active.slots = slots);
                 }
                 Position::NeedsCommit => self.send(member, ToMember::Commit(state, last.clone())),
                 Position::NeedsState => {
