@@ -1,5 +1,7 @@
 //! The files that a job produces: their names, and the steps at which they are due.
 
+use coord_model::Component;
+
 use crate::Manifest;
 use crate::settings::{Count, JobName, MAX_STEPS, Method, OutputFormat, Settings};
 
@@ -97,11 +99,10 @@ pub fn is_result_path(path: &str) -> bool {
         [_] => &[".safetensors", ".pt"],
         [_, FOLDER_INDEX] => &[".json"],
         ["samples", _] => &[".png"],
-        [
-            _,
-            "unet" | "vae" | "text_encoder" | "text_encoder_2" | "tokenizer" | "tokenizer_2" | "scheduler",
-            _,
-        ] => &[".safetensors", ".json", ".txt"],
+        [_, "tokenizer" | "tokenizer_2" | "scheduler", _] => &[".json", ".txt"],
+        [_, folder, _] if Component::ALL.iter().any(|component| component.folder() == folder) => {
+            &[".safetensors", ".json"]
+        }
         _ => &[],
     };
     extensions.iter().any(|extension| path.ends_with(extension))

@@ -88,31 +88,6 @@ pub(crate) enum Variant {
 /// Pairs of a standard name and the file's actual relative path.
 pub(crate) type SelectedFiles = Vec<(String, String)>;
 
-/// Selects the files that coord needs from a diffusers folder, configs first.
-pub(crate) fn select(listed: &[String], prefer: Variant) -> Result<SelectedFiles, ModelError> {
-    let has = |file: &str| listed.iter().any(|listed| listed == file);
-    if has("transformer/config.json") {
-        return Err(ModelError::Unsupported("it is built on a transformer, as FLUX and SD 3 are".into()));
-    }
-    let components = Component::ALL
-        .into_iter()
-        .filter(|&component| component != Component::TextEncoder2 || has(component.config()));
-    let tokenizer: &[_] =
-        if has(TOKENIZER) && !has(VOCABULARY) { &[TOKENIZER] } else { &[VOCABULARY, MERGES] };
-    let mut selected = SelectedFiles::new();
-    for text in components.clone().map(Component::config).chain([SCHEDULER]).chain(tokenizer.iter().copied())
-    {
-        selected.push(
-            has(text).then(|| (text.into(), text.into())).ok_or_else(|| ModelError::Missing(text.into()))?,
-        );
-    }
-    for component in components {
-        let folder = component.config().trim_end_matches("config.json");
-        selected.extend(select_weights(listed, folder, component, prefer)?);
-    }
-    Ok(selected)
-}
-
 /// Selects one variant of a component's weights in `folder`: a single file, or all of its shards.
 pub(crate) fn select_weights(
     listed: &[String],
@@ -167,10 +142,6 @@ pub(crate) fn list(folder: &Path) -> Vec<String> {
 }
 
 impl ModelFiles {
-    pub fn in_folder(folder: &Path) -> Result<Self, ModelError> {
-        Ok(Self::under(folder, &select(&list(folder), Variant::Full)?))
-    }
-
     pub(crate) fn under(folder: &Path, selected: &SelectedFiles) -> Self {
         Self(
             selected

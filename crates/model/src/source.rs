@@ -7,9 +7,9 @@ use serde_json::{Map, Value};
 use tempfile::TempDir;
 
 use crate::config::Prediction;
-use crate::families::{InferredConfigs, infer_configs, read_spec};
+use crate::families::{InferredConfigs, infer_configs, read_spec, select_files};
 use crate::files::{
-    SCHEDULER, SINGLE_FILE, START, SelectedFiles, Variant, is_config_file, list, select, select_weights,
+    SCHEDULER, SINGLE_FILE, START, SelectedFiles, Variant, is_config_file, list, select_weights,
 };
 use crate::hub::Hub;
 use crate::stored::Index;
@@ -54,7 +54,8 @@ pub fn locate(request: &ModelRequest, progress: Progress<'_>) -> Result<Source, 
     let canonical = request.base.path.canonicalize().unwrap_or_default();
     let name =
         canonical.file_name().map_or(request.base.name_or_path.clone(), |name| name.to_string_lossy().into());
-    let (files, revision) = find(&request.base, request.revision.as_deref(), SINGLE_FILE, select, progress)?;
+    let (files, revision) =
+        find(&request.base, request.revision.as_deref(), SINGLE_FILE, select_files, progress)?;
     let mut source = Source { name, revision, files, warnings: Vec::new(), temp_dir };
 
     if let Some(path) = source.files.0.get(SINGLE_FILE).cloned() {

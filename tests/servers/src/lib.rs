@@ -1,4 +1,6 @@
 //! A real etcd and a real S3 server, started from the programs that `make test` puts on the PATH.
+//!
+//! May import: collective.
 #![allow(clippy::unwrap_used)]
 
 mod etcd;

@@ -167,7 +167,7 @@ fn model_ref(
     let weights = source.files.0.iter().filter(|(name, _)| !is_config_file(name));
     let hub =
         weights.filter_map(|(name, path)| Some((name.clone(), coord_model::place_on_hub(path)?))).collect();
-    let weight_bytes = Some([Component::Unet, Component::TextEncoder].map(element));
+    let weight_bytes = Some([model.spec.denoiser(), Component::TextEncoder].map(element));
     Ok(ModelRef {
         name: source.name.clone(),
         revision: source.revision.clone(),

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::files::{SelectedFiles, Variant, list};
 use crate::spec::ModelSpec;
 use crate::stored::Index;
 use crate::{ModelError, ModelFiles};
@@ -15,7 +16,9 @@ const FAMILIES: [Family; 1] = [sd::FAMILY];
 
 /// How a family recognises its models, and reads their configs.
 struct Family {
-    owns_configs: fn(&ModelFiles) -> bool,
+    /// Takes the relative paths of a model's files, in a folder, on the hub or in a manifest.
+    owns_files: fn(&[String]) -> bool,
+    select_files: fn(&[String], Variant) -> Result<SelectedFiles, ModelError>,
     read_spec: fn(&ModelFiles) -> Result<Arc<dyn ModelSpec>, ModelError>,
     owns_single_file: fn(&Index) -> bool,
     /// Takes the arguments of [`infer_configs`].
@@ -29,10 +32,24 @@ pub(crate) struct InferredConfigs {
     pub warning: Option<String>,
 }
 
+fn owner_of(names: &[String]) -> Family {
+    FAMILIES.into_iter().find(|family| (family.owns_files)(names)).unwrap_or(sd::FAMILY)
+}
+
+/// Selects the files that coord needs from those of a diffusers folder, configs first.
+pub(crate) fn select_files(listed: &[String], prefer: Variant) -> Result<SelectedFiles, ModelError> {
+    (owner_of(listed).select_files)(listed, prefer)
+}
+
+impl ModelFiles {
+    pub fn in_folder(folder: &Path) -> Result<Self, ModelError> {
+        Ok(Self::under(folder, &select_files(&list(folder), Variant::Full)?))
+    }
+}
+
 /// Reads only the configs, so a job can be planned before its weights are uploaded.
 pub fn read_spec(files: &ModelFiles) -> Result<Arc<dyn ModelSpec>, ModelError> {
-    let family = FAMILIES.into_iter().find(|family| (family.owns_configs)(files)).unwrap_or(sd::FAMILY);
-    (family.read_spec)(files)
+    (owner_of(&Vec::from_iter(files.0.keys().cloned())).read_spec)(files)
 }
 
 /// Infers the configs of a single-file checkpoint from the names and shapes of its tensors.

@@ -3,6 +3,7 @@
 pub mod blocks;
 pub mod config;
 mod costs;
+mod folder;
 pub mod single_file;
 mod tokenizer;
 mod weights;
@@ -26,7 +27,8 @@ use crate::workload::Workload;
 use crate::{Component, ModelError, ModelFiles};
 
 pub(super) const FAMILY: Family = Family {
-    owns_configs: |files| files.0.contains_key(Component::Unet.config()),
+    owns_files: |names| names.iter().any(|name| name == Component::Unet.config()),
+    select_files: folder::select_files,
     read_spec: |files| Ok(Arc::new(Architecture::read(files)?)),
     owns_single_file: single_file::is_stable_diffusion,
     infer_configs: single_file::configs,
