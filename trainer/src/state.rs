@@ -70,7 +70,7 @@ impl State {
             rates: [main, main * boost, text, text * boost],
             weight_decay: settings.weight_decay(),
             parameters: &self.parameters.values,
-            grad: &grad.values,
+            grad_sum: &grad.values,
             sample: grad.sample.as_ref(),
             gradient_scale: clip_factor(norm, train.max_grad_norm.get()) / batch,
         };

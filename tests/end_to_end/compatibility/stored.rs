@@ -89,7 +89,8 @@ fn each_family_and_method_keeps_its_parameters_in_the_released_order() {
             let settings: Settings = serde_json::from_value(method.clone()).unwrap();
             settings.trainable().parameters(&*spec)
         });
-        let lines = lines.map(|one| format!("{} {} {}\n", one.component.folder(), one.name, json!(one.shape)));
+        let lines =
+            lines.map(|one| format!("{} {} {}\n", one.component.folder(), one.name, json!(one.shape)));
         format!("{:.12}", Digest::of(lines.collect::<String>()))
     };
     assert_eq!(["sd15", "sd21", "sdxl"].map(order_hash), ["", "", ""]);

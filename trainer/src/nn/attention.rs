@@ -56,7 +56,7 @@ pub struct Attention {
 #[derive(Clone, Copy, PartialEq)]
 pub enum AttentionKind {
     SelfAttention,
-    Context,
+    CrossAttention,
     Causal,
 }
 

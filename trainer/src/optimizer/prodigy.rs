@@ -13,7 +13,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::adamw::{BETAS, EPS, MOMENT_NAMES, adamw_step};
 use super::moment::Moment;
-use super::{Optimizer, ParamSlice, Update, chunks, transfer};
+use super::{Optimizer, ParamSlice, Update, flat_chunks, transfer};
 use crate::torch::{AdamWSettings, host_floats};
 
 const INITIAL_D: f64 = 1e-6;
