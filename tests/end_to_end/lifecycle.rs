@@ -94,6 +94,29 @@ fn a_cost_cap_holds_a_job_back_and_a_priced_job_is_billed() {
 }
 
 #[test]
+fn a_prompt_is_encoded_once_for_all_jobs_and_gives_the_result_of_a_fresh_cache() {
+    let cluster = Cluster::start();
+    let _agent = cluster.agent("rig", "");
+    let encoded_prompts = |name: &str, train: &str| {
+        cluster.fetch_when_done(&cluster.detach(name, &format!("steps = 2\n{train}")));
+        let logs = cluster.logs(name);
+        let count = logs.lines().find_map(|line| line.strip_suffix(" prompts")?.split_once("encoding "));
+        count.map_or(0, |(_, count)| count.parse().unwrap())
+    };
+    assert_eq!(encoded_prompts("first", ""), 1);
+    assert_eq!(encoded_prompts("again", ""), 0);
+    // Only the sample prompt and the empty negative prompt are new.
+    assert_eq!(encoded_prompts("sampled", "[samples]\nprompts = ['a square']\nsteps = 1"), 2);
+    assert_eq!(encoded_prompts("trained", "text_encoder_learning_rate = 1e-4\nclip_skip = 2"), 0);
+    assert_eq!(encoded_prompts("skipped", "clip_skip = 2"), 1);
+
+    let dir = &cluster.dir;
+    assert_eq!(dir.lora("again"), dir.train_alone("fresh", "steps = 2"));
+    assert_eq!(dir.lora("skipped"), dir.train_alone("fresh-skipped", "steps = 2\nclip_skip = 2"));
+    assert_ne!(dir.lora("skipped"), dir.lora("again"));
+}
+
+#[test]
 fn a_sweep_trains_each_value_and_encodes_once() {
     let dir = TestDir::new();
     dir.job("try", "steps = 3\n[sweep]\ntrain.learning_rate = [1e-4, 1e-3]");
