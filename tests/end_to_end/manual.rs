@@ -7,8 +7,9 @@ use crate::support::{Daemon, TestDir, repository};
 
 fn pages() -> Vec<(PathBuf, String)> {
     let manual = fs::read_dir(repository("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let paths =
-        manual.filter(|path| path.extension() == Some("md".as_ref())).chain([repository("README.md")]);
+    let paths = manual
+        .filter(|path| path.extension() == Some("md".as_ref()))
+        .chain(["README.md", "CONTRIBUTING.md"].map(repository));
     paths.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
 }
 
@@ -58,6 +59,21 @@ fn every_make_target_that_is_named_exists() {
             assert!(makefile.contains(&format!("\n{target}:")), "{}: {target}", path.display());
         }
     }
+}
+
+#[test]
+fn every_source_path_that_is_named_exists() {
+    let folders = ["agent/", "coordinator/", "crates/", "deploy/", "docs/", "proto/", "tests/", "trainer/"];
+    let mut checked = 0;
+    for (path, page) in pages() {
+        let words = page.split(|letter: char| letter.is_whitespace() || letter == '`');
+        for word in words.filter(|word| folders.iter().any(|folder| word.starts_with(folder))) {
+            let before_placeholder = word.split("NAME").next().unwrap();
+            assert!(repository(before_placeholder).exists(), "{}: {word}", path.display());
+            checked += 1;
+        }
+    }
+    assert!(checked > 50);
 }
 
 #[test]
