@@ -68,7 +68,7 @@ fn every_source_path_that_is_named_exists() {
     for (path, page) in pages() {
         let words = page.split(|letter: char| letter.is_whitespace() || letter == '`');
         for word in words.filter(|word| folders.iter().any(|folder| word.starts_with(folder))) {
-            let before_placeholder = word.split("NAME").next().unwrap();
+            let before_placeholder = word.split("NAME").next().unwrap().split('*').next().unwrap();
             assert!(repository(before_placeholder).exists(), "{}: {word}", path.display());
             checked += 1;
         }
