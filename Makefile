@@ -42,7 +42,7 @@ dist: compile
 	$(BIN)/coord completions bash > $(DIST)/share/bash-completion/completions/coord
 	$(BIN)/coord completions zsh > $(DIST)/share/zsh/site-functions/_coord
 	$(BIN)/coord completions fish > $(DIST)/share/fish/vendor_completions.d/coord.fish
-	tar c LICENSE README.md docs deploy proto/coord/v1 tests/fixtures/shapes-sd | tar x -C $(DIST)
+	tar c LICENSE README.md CONTRIBUTING.md docs deploy proto/coord/v1 tests/fixtures/shapes-sd | tar x -C $(DIST)
 	tar czf $(DIST).tar.gz --owner=0 --group=0 -C $(dir $(DIST)) $(notdir $(DIST))
 
 install: dist
