@@ -20,7 +20,11 @@ fn unpack(release: &str) -> (TestDir, Value) {
     let file = File::open(repository(&format!("tests/fixtures/releases/{release}.zip"))).unwrap();
     let mut archive = zip::ZipArchive::new(file).unwrap();
     archive.extract(dir.path("")).unwrap();
-    std::os::unix::fs::symlink(&model, dir.path("model")).unwrap();
+    // A link to the whole folder would give the model another name than the release saw.
+    fs::create_dir(dir.path("model")).unwrap();
+    for part in fs::read_dir(&model).unwrap().map(Result::unwrap) {
+        std::os::unix::fs::symlink(part.path(), dir.path("model").join(part.file_name())).unwrap();
+    }
 
     // The model's blobs are empty in the zip, to keep it small.
     let model_files = coord_model::ModelFiles::in_folder(&model).unwrap().0.into_values();

@@ -93,5 +93,5 @@ fn each_family_and_method_keeps_its_parameters_in_the_released_order() {
             lines.map(|one| format!("{} {} {}\n", one.component.folder(), one.name, json!(one.shape)));
         format!("{:.12}", Digest::of(lines.collect::<String>()))
     };
-    assert_eq!(["sd15", "sd21", "sdxl"].map(order_hash), ["", "", ""]);
+    assert_eq!(["sd15", "sd21", "sdxl"].map(order_hash), ["daa93c4394ec", "0d187d47268a", "23ae0bccabcd"]);
 }
