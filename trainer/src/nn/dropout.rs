@@ -189,12 +189,13 @@ mod tests {
 
     #[test]
     fn a_mask_does_not_depend_on_other_images_or_layers() {
-        let ((together, [first, _]), (alone, [_, second])) =
-            (in_pass([0.2; 3], 0..8), in_pass([0.2; 3], 5..6));
+        let (together, [first, _]) = in_pass([0.2; 3], 0..8);
         drop(together.mask(first, 1, &[8, 4, 30, 30]));
-        let all = together.mask(first, 2, &[8 * 50, 8]).unwrap();
-        let expected = alone.mask(second, 1, &[50, 4]).unwrap();
-        assert!(expected.count_nonzero(None).int64_value(&[]) > 0);
-        assert_eq!(all.narrow(0, 5 * 50, 50).narrow(1, 4, 4), expected);
+        let of_second = together.mask(first, 2, &[8 * 50, 8]).unwrap().narrow(1, 4, 4);
+        assert!(of_second.count_nonzero(None).int64_value(&[]) > 0);
+        for image in 0..8 {
+            let (alone, [_, second]) = in_pass([0.2; 3], image..image + 1);
+            assert_eq!(of_second.narrow(0, image as i64 * 50, 50), alone.mask(second, 1, &[50, 4]).unwrap());
+        }
     }
 }
