@@ -116,7 +116,7 @@ fn a_lossy_sync_is_recommended_only_where_it_is_clearly_faster() {
         (best.sync, best.workers)
     };
     assert_eq!(
-        [10_000.0, 400.0, 20.0].map(recommended),
+        [10_000.0, 200.0, 10.0].map(recommended),
         ["exact", "compressed", "local"].map(|sync| (sync.to_owned(), 2))
     );
 }
