@@ -1,7 +1,8 @@
 //! Resizes and crops an image to its training size.
 
-use fast_image_resize::images::{Image, ImageRef};
-use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
+use fast_image_resize::images::{TypedImage, TypedImageRef};
+use fast_image_resize::pixels::U8x3;
+use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
 use image::{RgbImage, imageops};
 
 use super::DecodeError;
@@ -85,12 +86,13 @@ impl Frame {
         let options = ResizeOptions::new()
             .resize_alg(ResizeAlg::Convolution(FilterType::Lanczos3))
             .crop(left, top, across, down);
-        let source =
-            ImageRef::new(width, height, image.as_raw(), PixelType::U8x3).map_err(DecodeError::damaged)?;
-        let mut part = RgbImage::new(size.width, size.height);
-        let mut target = Image::from_slice_u8(size.width, size.height, &mut part, PixelType::U8x3)
+        // The untyped interface would compile the resizer for every pixel type, which takes a minute.
+        let source = TypedImageRef::<U8x3>::from_buffer(width, height, image.as_raw())
             .map_err(DecodeError::damaged)?;
-        Resizer::new().resize(&source, &mut target, &options).map_err(DecodeError::damaged)?;
+        let mut part = RgbImage::new(size.width, size.height);
+        let mut target =
+            TypedImage::from_buffer(size.width, size.height, &mut part).map_err(DecodeError::damaged)?;
+        Resizer::new().resize_typed(&source, &mut target, &options).map_err(DecodeError::damaged)?;
         if view.is_flipped {
             imageops::flip_horizontal_in_place(&mut part);
         }
