@@ -15,7 +15,7 @@ use crate::v1::jobs_client::JobsClient;
 use crate::v1::tokens_client::TokensClient;
 use crate::worker::agents_client::AgentsClient;
 use crate::worker::relay_client::RelayClient;
-use crate::{COORDINATOR_NAME, ConnectError, Token, printable, root_cause};
+use crate::{COORDINATOR_NAME, ConnectError, Token, printable};
 
 /// The gRPC message limit, which leaves room for the list of a very large dataset's blobs.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
@@ -127,10 +127,14 @@ impl Connection {
 
 /// Describes a failed call to a user: the coordinator's message, or the cause of the connection's failure.
 pub fn explain(status: &Status) -> String {
-    match std::error::Error::source(status) {
-        Some(source) => format!("the connection to the coordinator failed: {}", root_cause(source)),
-        None => printable(status.message()),
+    let mut causes =
+        std::iter::successors(std::error::Error::source(status), |cause| cause.source()).peekable();
+    if causes.peek().is_none() {
+        return printable(status.message());
     }
+    // The other causes come from HTTP/2 and TLS, whose messages mean nothing to a user.
+    let refusal = causes.find_map(|cause| cause.downcast_ref::<ConnectError>());
+    refusal.map_or("the connection to the coordinator was lost".into(), ToString::to_string)
 }
 
 /// Whether a call failed because the coordinator was unavailable, so that it is worth retrying.

@@ -15,7 +15,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use crate::pinning::PinnedAuthority;
-use crate::{COORDINATOR_NAME, Token, printable};
+use crate::{COORDINATOR_NAME, Token, printable, root_cause};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The head start that each address has over the next, as in Happy Eyeballs (RFC 8305).
@@ -127,7 +127,7 @@ impl Dialer {
                 }
                 _ => ConnectError::Unreachable {
                     addresses: printable(&self.addresses().join(" or ")),
-                    cause: error.to_string(),
+                    cause: root_cause(&error),
                 },
             }
         })

@@ -1,4 +1,5 @@
 use std::error::Error;
+use std::io::{self, ErrorKind};
 
 /// Makes text from another machine or a file safe to print on one line of a terminal.
 pub fn printable(text: &str) -> String {
@@ -8,10 +9,20 @@ pub fn printable(text: &str) -> String {
     text.chars().map(|c| if is_unprintable(c) { ' ' } else { c }).collect()
 }
 
-/// The innermost error's message. Transports wrap the useful text in layers of "transport error".
+/// The innermost error's message. Transports wrap the useful text in layers of "transport error". A broken
+/// connection is described in plain words, since TLS and socket libraries describe their own workings.
 pub fn root_cause(mut error: &(dyn Error + 'static)) -> String {
     while let Some(source) = error.source() {
         error = source;
     }
-    error.to_string()
+    match error.downcast_ref().map(io::Error::kind) {
+        Some(
+            ErrorKind::UnexpectedEof
+            | ErrorKind::ConnectionReset
+            | ErrorKind::ConnectionAborted
+            | ErrorKind::BrokenPipe,
+        ) => "the other end closed the connection".into(),
+        Some(ErrorKind::TimedOut | ErrorKind::WouldBlock) => "the other end does not answer".into(),
+        _ => error.to_string(),
+    }
 }

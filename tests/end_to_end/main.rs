@@ -14,6 +14,7 @@ mod learning;
 mod lifecycle;
 mod manual;
 mod membership;
+mod messages;
 mod methods;
 mod networks;
 mod phases;

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 #[derive(Debug, thiserror::Error)]
 pub enum CollectiveError {
-    #[error("the link to a peer broke: {0}")]
+    #[error("the link to a peer broke: {}", coord_proto::root_cause(.0))]
     Link(#[from] io::Error),
     #[error("the all-reduce failed a consistency check: {0}")]
     Protocol(&'static str),

@@ -14,7 +14,7 @@ pub use cluster::Cluster;
 pub use coord_test_servers::{signal, wait_for};
 pub use lora::{Lora, disagreement};
 pub use network::{Cleanup, Network, shell};
-pub use process::{Daemon, Finished};
+pub use process::{Daemon, Finished, assert_no_internals};
 pub use test_dir::TestDir;
 pub use trainer_proxy::{ProxyEvent, TrainerProxy};
 pub use web::MockHttpServer;

@@ -40,8 +40,16 @@ impl Finished {
             "{}",
             self.stderr
         );
+        assert_no_internals(&self.stderr);
         self
     }
+}
+
+/// Asserts that no message repeats what a library says about its own workings.
+#[track_caller]
+pub fn assert_no_internals(text: &str) {
+    let internals = ["close_notify", "would block", "docs.rs", "h2 protocol", "transport error", "early eof"];
+    assert!(!internals.iter().any(|words| text.contains(words)), "{text}");
 }
 
 /// A process that is killed when the test ends.

@@ -1,6 +1,6 @@
 //! `coord run`: a coordinator and an agent inside one command, talking over loopback as any others would.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::net::Ipv4Addr;
 use std::path::Path;
 use std::time::Duration;
@@ -78,10 +78,12 @@ pub async fn run_here(scanned: ScannedJobs, out: &Path, devices: DeviceOptions, 
 fn lock_folder(folder: &Path) -> Outcome<File> {
     fs::create_dir_all(folder)?;
     let lock = File::create(folder.join("lock"))?;
-    lock.try_lock()
-        .context("another `coord run` is using this results folder; choose another with --out")
-        .map_err(Failure::bad_input)?;
-    Ok(lock)
+    match lock.try_lock() {
+        Err(TryLockError::WouldBlock) => Err(Failure::bad_input(anyhow!(
+            "another `coord run` is using this results folder; choose another with --out"
+        ))),
+        locked => Ok(locked.map(|()| lock)?),
+    }
 }
 
 async fn train(admin: &Token, bundles: &[Bundle], out: &Path) -> Outcome {
