@@ -8,6 +8,8 @@ use super::{Demand, Offer, place};
 
 /// A lossier mode is recommended only if it takes at most this fraction of a more exact mode's time.
 const MAX_TIME_RATIO: f64 = 0.8;
+/// It must also save this many seconds, since a shorter wait is not worth a different result.
+const MIN_SAVED_SECONDS: f64 = 300.0;
 
 pub(super) fn compare(demand: &Demand, devices: &[&Offer]) -> Vec<SyncPlan> {
     let plan = |sync: SyncMode| {
@@ -27,7 +29,8 @@ pub(super) fn compare(demand: &Demand, devices: &[&Offer]) -> Vec<SyncPlan> {
         [SyncMode::Exact, SyncMode::Compressed, SyncMode::Local].into_iter().filter_map(plan).collect();
     let is_clearly_faster = |best: &SyncPlan, other: &SyncPlan| {
         let is_faithful = other.sync_every == 0 || other.workers as usize <= MAX_LOCAL_WORKERS;
-        is_faithful && other.total_seconds <= MAX_TIME_RATIO * best.total_seconds
+        let limit = (MAX_TIME_RATIO * best.total_seconds).min(best.total_seconds - MIN_SAVED_SECONDS);
+        is_faithful && other.total_seconds <= limit
     };
     if let Some(best) =
         plans.iter_mut().reduce(|best, other| if is_clearly_faster(best, other) { other } else { best })

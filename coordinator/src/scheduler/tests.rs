@@ -101,14 +101,14 @@ fn mixed_fleet() -> Vec<Offer> {
 
 #[test]
 fn a_lossy_sync_is_recommended_only_where_it_is_clearly_faster() {
-    let recommended = |megabits| {
+    let recommended = |steps: u32, megabits| {
         let twin = |host: &str| Offer {
             host: host.into(),
             key: DeviceKey { agent: host.into(), index: 0 },
             link: link(megabits, 0.002),
             ..rtx_3060()
         };
-        let best = preview(&batch(8), &[twin("a"), twin("b")])
+        let best = preview(&job(json!({"train": {"batch": 8, "steps": steps}})), &[twin("a"), twin("b")])
             .modes
             .into_iter()
             .find(|mode| mode.recommended)
@@ -116,9 +116,10 @@ fn a_lossy_sync_is_recommended_only_where_it_is_clearly_faster() {
         (best.sync, best.workers)
     };
     assert_eq!(
-        [10_000.0, 200.0, 10.0].map(recommended),
+        [10_000.0, 200.0, 10.0].map(|megabits| recommended(8000, megabits)),
         ["exact", "compressed", "local"].map(|sync| (sync.to_owned(), 2))
     );
+    assert_eq!([200.0, 20.0].map(|megabits| recommended(100, megabits).0), ["exact"; 2]);
 }
 
 fn with(mut info: Offer, change: impl FnOnce(&mut Device)) -> Offer {
