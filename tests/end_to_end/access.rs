@@ -182,3 +182,12 @@ async fn users_change_only_their_own_jobs_and_agents_read_only_theirs() {
         [&output, &stored, &listed.to_string()].iter().all(|text| !text.contains(&token.secret))
     }));
 }
+
+#[test]
+fn a_second_token_of_the_same_name_is_refused_until_the_first_is_revoked() {
+    let cluster = Cluster::start();
+    create(&cluster, "ann", "user");
+    cluster.coord("token create ann --role agent").failed(2, &["exists already", "coord token revoke ann"]);
+    cluster.coord("token revoke ann").succeeded();
+    create(&cluster, "ann", "user");
+}

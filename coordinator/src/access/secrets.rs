@@ -75,7 +75,11 @@ impl Caller {
 }
 
 #[derive(Clone, Default)]
-pub struct Secrets(Arc<Mutex<HashMap<Digest, Caller>>>);
+pub struct Secrets {
+    callers: Arc<Mutex<HashMap<Digest, Caller>>>,
+    /// Held from checking that a name is free until its token exists.
+    pub creating: Arc<tokio::sync::Mutex<()>>,
+}
 
 pub fn new_secret() -> String {
     hex::encode(rand::random::<[u8; 24]>())
@@ -96,11 +100,11 @@ impl Secrets {
     }
 
     fn insert(&self, caller: Caller) {
-        lock(&self.0).insert(caller.hash, caller);
+        lock(&self.callers).insert(caller.hash, caller);
     }
 
     pub fn caller(&self, secret: &str) -> Option<Caller> {
-        lock(&self.0).get(&Digest::of(secret)).cloned()
+        lock(&self.callers).get(&Digest::of(secret)).cloned()
     }
 
     pub async fn create(&self, store: &Store, role: Role, name: &str) -> Result<(String, Option<TokenInfo>)> {
@@ -117,15 +121,17 @@ impl Secrets {
     }
 
     pub fn list(&self) -> Vec<TokenInfo> {
-        let mut tokens: Vec<_> = lock(&self.0).values().filter_map(Caller::info).collect();
+        let mut tokens: Vec<_> = lock(&self.callers).values().filter_map(Caller::info).collect();
         tokens.sort_by(|a, b| (a.created_at, &a.name, &a.id).cmp(&(b.created_at, &b.name, &b.id)));
         tokens
     }
 
     /// `wanted` is an id, or a name that only one token has.
     pub async fn revoke(&self, store: &Store, wanted: &str) -> Result<TokenInfo, Status> {
-        let all: Vec<_> =
-            lock(&self.0).values().filter_map(|caller| Some((caller.clone(), caller.info()?))).collect();
+        let all: Vec<_> = lock(&self.callers)
+            .values()
+            .filter_map(|caller| Some((caller.clone(), caller.info()?)))
+            .collect();
         let (caller, info) =
             match Vec::from_iter(all.iter().filter(|(_, info)| info.id == wanted || info.name == wanted))[..]
             {
@@ -148,7 +154,7 @@ impl Secrets {
             return Err(Status::invalid_argument("it is the only admin token; create another first"));
         }
         store.write(Batch::default().delete(key::token(&caller.hash))).await.map_err(internal)?;
-        lock(&self.0).remove(&caller.hash);
+        lock(&self.callers).remove(&caller.hash);
         caller.revoked.cancel();
         Ok(info.clone())
     }
@@ -171,6 +177,6 @@ pub struct TemporarySecret {
 
 impl Drop for TemporarySecret {
     fn drop(&mut self) {
-        lock(&self.secrets.0).remove(&Digest::of(&self.secret));
+        lock(&self.secrets.callers).remove(&Digest::of(&self.secret));
     }
 }

@@ -23,6 +23,12 @@ impl Tokens for TokenFiles {
                 "a token's name is 1 to 100 bytes, without control characters or spaces around it",
             ));
         }
+        let _guard = self.cluster.secrets.creating.lock().await;
+        if self.cluster.secrets.list().iter().any(|token| token.name == name) {
+            return Err(Status::invalid_argument(format!(
+                "a token named {name} exists already; choose another name, or first run `coord token revoke {name}`"
+            )));
+        }
         let (secret, info) =
             self.cluster.secrets.create(&self.cluster.store, role, &name).await.map_err(internal)?;
         tracing::info!("made a token for the {} {name}", role.name());
