@@ -11,7 +11,7 @@ use coord_model::resources::Workload;
 use coord_model::{Model, ModelSpec, read_spec, starting_values};
 use tokio::sync::{Semaphore, watch};
 
-use crate::access::Secrets;
+use crate::access::{AgentNames, Secrets};
 use crate::fleet::Fleet;
 use crate::jobs::Jobs;
 use crate::lock;
@@ -27,6 +27,7 @@ pub struct Cluster {
     pub store: Store,
     pub blobs: Arc<BlobStore>,
     pub secrets: Secrets,
+    pub agent_names: AgentNames,
     pub jobs: Jobs,
     pub fleet: Arc<Fleet>,
     pub queue: Queue,
@@ -58,6 +59,7 @@ impl Cluster {
         let blobs = Arc::new(blobs);
         Ok(Arc::new(Self {
             secrets: Secrets::load(&store).await?,
+            agent_names: AgentNames::load(&store).await?,
             jobs: Jobs::load(&store, &blobs).await?,
             store,
             blobs,

@@ -191,3 +191,31 @@ fn a_second_token_of_the_same_name_is_refused_until_the_first_is_revoked() {
     cluster.coord("token revoke ann").succeeded();
     create(&cluster, "ann", "user");
 }
+
+#[test]
+fn an_agents_name_belongs_to_one_token() {
+    let mut cluster = Cluster::start();
+    let agent = |cluster: &Cluster, name: &str, token: &str| {
+        cluster.dir.start(&format!("agent --name {name} --device cpu --threads 1 --token-file {token}.token"))
+    };
+    let assert_refused = |mut agent: Daemon| {
+        agent.wait_for_stderr("belongs to another token");
+        agent.finish().failed(1, &["--name"]);
+    };
+    drop(cluster.agent("home", ""));
+    create(&cluster, "rented", "agent");
+    cluster.restart(0);
+    let mut stranger = agent(&cluster, "home", "rented");
+    wait_for("an answer", || {
+        ["connected to", "error"].iter().find(|words| stranger.stderr().contains(*words))
+    });
+    assert!(!stranger.stderr().contains("connected to"));
+    stranger.wait_for_stderr("belongs to another token");
+    assert_refused(agent(&cluster, "rented", "server/agent"));
+
+    // A machine moves to a token of its own, and a revoked token's names stay reserved.
+    create(&cluster, "home", "agent");
+    agent(&cluster, "home", "home").wait_for_stderr("connected to ");
+    cluster.coord("token revoke home").succeeded();
+    assert_refused(agent(&cluster, "home", "rented"));
+}

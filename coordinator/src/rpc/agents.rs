@@ -56,12 +56,13 @@ impl Agents for Service {
             end.map_or(IpAddr::from(Ipv4Addr::UNSPECIFIED), |end| end.ip().to_canonical())
         };
         let ends = [request.remote_addr(), request.local_addr()].map(ip);
-        let token = Caller::of(&request)?.hash;
+        let caller = Caller::of(&request)?;
         let mut incoming = request.into_inner();
         let Some(FromAgent { body: Some(Body::Hello(hello)) }) = incoming.message().await? else {
             return Err(Status::invalid_argument("an agent must begin with Hello"));
         };
         validate(&hello)?;
+        self.0.agent_names.claim(&hello.name, &caller, &self.0.secrets.list(), &self.0.store)?;
         let endpoints = Endpoints::new(ends, &hello);
 
         let (cluster, name) = (self.0.clone(), hello.name.clone());
@@ -69,7 +70,7 @@ impl Agents for Service {
         let (outbox, outgoing) = mpsc::unbounded_channel();
         let mut addresses = cluster.addresses.subscribe();
         let _ = outbox.send(welcome(&mut addresses));
-        let session = cluster.fleet.attach(hello, endpoints, token, outbox.clone())?;
+        let session = cluster.fleet.attach(hello, endpoints, caller.hash, outbox.clone())?;
         tracing::info!("agent {name} connected from {} with {devices}", ends[0]);
         cluster.queue.wake();
         tokio::spawn(async move {

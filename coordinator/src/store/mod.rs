@@ -85,7 +85,7 @@ impl Store {
         answered.await.context("the coordinator is stopping")?.map_err(|cause| anyhow!("{cause:#}"))
     }
 
-    /// Queues a write and ignores its outcome, for records that are only a cache.
+    /// Queues a write and ignores its outcome, for records that may be lost.
     pub fn write_unawaited(&self, batch: Batch) {
         let _ = self.writes.send((batch, oneshot::channel().0));
     }

@@ -17,6 +17,11 @@ pub mod key {
     pub const LOSS: &str = "loss/";
     pub const LATENTS: &str = "latents/";
     pub const TOKENS: &str = "tokens/";
+    pub const AGENTS: &str = "agents/";
+
+    pub fn agent(name: &str) -> String {
+        format!("{AGENTS}{name}")
+    }
 
     pub fn job(id: &str) -> String {
         format!("{JOBS}{id}")
