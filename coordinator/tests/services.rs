@@ -2,7 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 use coord_blobs::{Blob, BlobFolder, Remote, TransferError};
-use coord_collective::{Collective, Mesh, Route, issue_ticket};
+use coord_collective::{Collective, Mesh, Route, TicketIssuer};
 use coord_coordinator::{Config, Coordinator, Role};
 use coord_proto::v1::SubmitRequest;
 use coord_proto::worker::{FromAgent, Hello, from_agent};
@@ -43,11 +43,12 @@ async fn server() -> Server {
 #[tokio::test]
 async fn members_that_cannot_reach_each_other_reduce_through_the_relay() {
     let server = server().await;
-    let ticket = issue_ticket(server.trainer.secret.clone()).unwrap();
+    let issuer = TicketIssuer::new().unwrap();
     let members = [0, 1, 2].map(MemberId);
     let reduce = async |me: MemberId| {
         // No member is told where any other listens.
-        let mesh = Mesh::listen(me, &ticket, true, Some(server.trainer.clone())).await.unwrap();
+        let mesh =
+            Mesh::listen(me, &issuer.issue(me).unwrap(), true, Some(server.trainer.clone())).await.unwrap();
         let route = Route { ring: vec![0, 1, 2], ..Default::default() };
         let (mut collective, relayed) = Collective::form(&mesh, &route, false, None).await.unwrap();
         let mut total: Vec<_> = (0..300_000).map(|at| (at * (me.0 + 1)) as f32).collect();

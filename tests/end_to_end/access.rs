@@ -1,13 +1,15 @@
 //! Authentication and authorisation.
 
 use std::fs;
+use std::sync::mpsc;
 
 use coord_blobs::Blob;
 use coord_proto::v1::{GetRequest, JobRequest, ListJobsRequest};
+use coord_proto::worker::command;
 use coord_proto::{ConnectError, Connection, Fingerprint, Token, connect};
 use tonic::{Code, Request};
 
-use crate::support::{Cluster, Daemon, ENDLESS, repository, wait_for};
+use crate::support::{Cluster, Daemon, ENDLESS, PAIR, ProxyEvent, TrainerProxy, repository, wait_for};
 
 /// Creates a token, and also writes it to NAME.token.
 fn create(cluster: &Cluster, name: &str, role: &str) -> Token {
@@ -198,19 +200,17 @@ fn an_agents_name_belongs_to_one_token() {
     let agent = |cluster: &Cluster, name: &str, token: &str| {
         cluster.dir.start(&format!("agent --name {name} --device cpu --threads 1 --token-file {token}.token"))
     };
-    let assert_refused = |mut agent: Daemon| {
-        agent.wait_for_stderr("belongs to another token");
-        agent.finish().failed(1, &["--name"]);
+    let assert_refused = |agent: Daemon| {
+        wait_for("an answer", || {
+            ["connected to", "error"].into_iter().find(|words| agent.stderr().contains(words))
+        });
+        assert!(!agent.stderr().contains("connected to"));
+        agent.finish().failed(1, &["belongs to another token", "--name"]);
     };
     drop(cluster.agent("home", ""));
     create(&cluster, "rented", "agent");
     cluster.restart(0);
-    let mut stranger = agent(&cluster, "home", "rented");
-    wait_for("an answer", || {
-        ["connected to", "error"].iter().find(|words| stranger.stderr().contains(*words))
-    });
-    assert!(!stranger.stderr().contains("connected to"));
-    stranger.wait_for_stderr("belongs to another token");
+    assert_refused(agent(&cluster, "home", "rented"));
     assert_refused(agent(&cluster, "rented", "server/agent"));
 
     // A machine moves to a token of its own, and a revoked token's names stay reserved.
@@ -218,4 +218,35 @@ fn an_agents_name_belongs_to_one_token() {
     agent(&cluster, "home", "home").wait_for_stderr("connected to ");
     cluster.coord("token revoke home").succeeded();
     assert_refused(agent(&cluster, "home", "rented"));
+}
+
+#[tokio::test]
+async fn a_revoked_agents_ticket_is_no_other_members_and_no_longer_opens_the_relay() {
+    let cluster = Cluster::start();
+    let token = create(&cluster, "rented", "agent");
+    let (sender, opened) = mpsc::channel();
+    let proxy = TrainerProxy::default();
+    proxy.set_hook(move |_, event| {
+        if let ProxyEvent::Command(command::Body::Open(open)) = event {
+            sender.send(open.ticket.clone().unwrap()).unwrap();
+        }
+    });
+    let _home = proxy.agent(&cluster, "home", "--duty 15%");
+    fs::copy(cluster.dir.path("rented.token"), cluster.dir.path("server/agent.token")).unwrap();
+    let _rented = proxy.agent(&cluster, "rented", "--duty 15%");
+    let job = cluster.detach("job", PAIR);
+    cluster.wait_for_workers(&job, &["home", "rented"]);
+    let tickets = [(); 2].map(|()| opened.recv().unwrap());
+    assert_ne!(tickets[0].key, tickets[1].key);
+
+    cluster.coord("token revoke rented").succeeded();
+    cluster.wait_for_workers(&job, &["home"]);
+    cluster.wait_for_progress(&job);
+    let mut refused = 0;
+    for ticket in tickets {
+        let connection = connect(&Token { secret: ticket.relay_secret, ..token.clone() }).await.unwrap();
+        refused += u32::from(admission(&connection, "coord.v1.Jobs/ListJobs").await == "unknown");
+    }
+    assert_eq!(refused, 1);
+    cluster.assert_nothing_redone(&job);
 }

@@ -10,7 +10,7 @@ pub const MAX_UNFINISHED_JOBS: usize = 1000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
 #[repr(i32)]
 pub enum Role {
-    /// A trainer process. Its secret is in the job's ticket, and is valid for one run.
+    /// A trainer process. Its secret is in its ticket, and is valid while it is a member. Its name is its job's id.
     Trainer = 0,
     Agent = 1,
     User = 2,

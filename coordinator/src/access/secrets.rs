@@ -161,11 +161,11 @@ impl Secrets {
 
     /// Creates a secret that is not stored, and is valid until it is dropped.
     pub fn create_temporary(&self, role: Role) -> TemporarySecret {
-        self.insert_temporary(new_secret(), role)
+        self.insert_temporary(new_secret(), role, "")
     }
 
-    pub fn insert_temporary(&self, secret: String, role: Role) -> TemporarySecret {
-        self.insert(Caller::new(Digest::of(&secret), role, "", None));
+    pub fn insert_temporary(&self, secret: String, role: Role, name: &str) -> TemporarySecret {
+        self.insert(Caller::new(Digest::of(&secret), role, name, None));
         TemporarySecret { secret, secrets: self.clone() }
     }
 }

@@ -2,9 +2,8 @@
 //! their own TLS session.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
-use coord_blobs::Digest;
 use coord_proto::worker::PipeData;
 use coord_proto::worker::relay_server::Relay;
 use futures::StreamExt;
@@ -21,18 +20,18 @@ struct Waiting {
     partner: oneshot::Sender<Streaming<PipeData>>,
 }
 
-/// Links are keyed by ticket as well as by name, so trainers of different jobs are never joined.
+/// Links are keyed by job as well as by name, so trainers of different jobs are never joined.
 #[derive(Default)]
-pub struct RelayService(Mutex<HashMap<(Digest, String), Waiting>>);
+pub struct RelayService(Mutex<HashMap<(Arc<str>, String), Waiting>>);
 
 #[tonic::async_trait]
 impl Relay for RelayService {
     type PipeStream = Stream<PipeData>;
 
     async fn pipe(&self, request: Request<Streaming<PipeData>>) -> RpcResult<Self::PipeStream> {
-        let ticket = Caller::of(&request)?.hash;
+        let job = Caller::of(&request)?.name;
         let mut stream = request.into_inner();
-        let link = (ticket, stream.message().await?.unwrap_or_default().link);
+        let link = (job, stream.message().await?.unwrap_or_default().link);
 
         let (partner, paired) = oneshot::channel();
         {

@@ -17,7 +17,7 @@ use crate::store::{Batch, BlobList, RunRecord, key};
 
 /// Starts a trainer on each device.
 pub fn open(run: &mut JobRun, Allocation { assignments, left_out }: Allocation) -> Result<()> {
-    let (manifest, ticket) = (run.job.manifest()?, run.job.record.borrow().run.ticket.clone());
+    let (manifest, issuer) = (run.job.manifest()?, run.job.record.borrow().run.issuer.clone());
     let assignments: Vec<_> = assignments
         .into_iter()
         .map(|(assignment, lease)| (run.group.add_member(&assignment, lease), assignment))
@@ -33,7 +33,7 @@ pub fn open(run: &mut JobRun, Allocation { assignments, left_out }: Allocation) 
             job: run.job.id.clone(),
             manifest: Some(manifest.into()),
             member: member.0,
-            ticket: ticket.clone(),
+            ticket: issuer.as_ref().map(|issuer| issuer.issue(member)).transpose()?,
             loopback_only: run.cluster.embedded,
             precision: assignment.fit.precision.into(),
             memory_plans: assignment.fit.memory_plans,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
-use coord_collective::Ticket;
+use coord_collective::TicketIssuer;
 use coord_proto::printable;
 use coord_proto::worker::report::Body;
 use coord_proto::worker::{Empty, Fault, command, fault};
@@ -48,6 +48,8 @@ pub struct TrainerHandle {
     pub price_per_hour: f64,
     /// The GPU driver's memory, which the self-test measured and the trainer's own figures leave out.
     driver_bytes: u64,
+    /// Opens the relay to this trainer, until the handle is dropped.
+    relay: Option<TemporarySecret>,
 }
 
 pub enum MemberEvent {
@@ -66,7 +68,6 @@ pub struct WorkerGroup {
     pub stragglers: Vec<DeviceKey>,
     holder: LeaseHolder,
     events: UnboundedReceiver<(WorkerId, Event)>,
-    relay: Option<TemporarySecret>,
 }
 
 impl WorkerGroup {
@@ -79,11 +80,6 @@ impl WorkerGroup {
             priority: record.run.priority,
             inbox,
         };
-        let relay = record
-            .run
-            .ticket
-            .take()
-            .map(|ticket| cluster.secrets.insert_temporary(ticket.relay_secret, Role::Trainer));
         let mut members = BTreeMap::new();
         for stored in std::mem::take(&mut record.run.members) {
             let MemberRecord { member, worker, port, seconds_per_slot, seconds_per_pass, slots_per_pass } =
@@ -95,13 +91,14 @@ impl WorkerGroup {
                 format!("{}/{}", row.name, row.device),
                 Pace { seconds_per_slot, seconds_per_pass, slots_per_pass },
             );
+            let relay = open_relay(&cluster, &job, MemberId(member));
             members.insert(
                 MemberId(member),
-                TrainerHandle { stage: Stage::Absent, port: port as u16, ..trainer },
+                TrainerHandle { stage: Stage::Absent, port: port as u16, relay, ..trainer },
             );
         }
         let (failures, outputs, stragglers) = Default::default();
-        Self { cluster, job, members, failures, outputs, stragglers, holder, events, relay }
+        Self { cluster, job, members, failures, outputs, stragglers, holder, events }
     }
 
     pub fn request(&mut self, demand: &Demand, team: Team) -> DeviceRequest {
@@ -134,20 +131,16 @@ impl WorkerGroup {
 
     /// Kills every trainer, and forgets the run.
     pub fn kill_all(&mut self) {
-        (self.members, self.relay, self.outputs, self.stragglers) = Default::default();
+        (self.members, self.outputs, self.stragglers) = Default::default();
         self.job.record.send_modify(|record| record.run = RunRecord::default());
         self.job.save_soon();
     }
 
-    /// Issues the ticket of a new run, which opens the relay until the run ends.
     pub fn begin_run(&mut self, demand: &Demand) -> Result<()> {
-        let relay = self.cluster.secrets.create_temporary(Role::Trainer);
-        let issue = || coord_collective::issue_ticket(relay.secret.clone());
-        let ticket: Option<Ticket> = demand.may_be_shared().then(issue).transpose()?;
+        let issuer = demand.may_be_shared().then(TicketIssuer::new).transpose()?;
         self.job
             .record
-            .send_modify(|record| (record.run.ticket, record.run.priority) = (ticket, self.holder.priority));
-        self.relay = Some(relay);
+            .send_modify(|record| (record.run.issuer, record.run.priority) = (issuer, self.holder.priority));
         Ok(())
     }
 
@@ -156,6 +149,7 @@ impl WorkerGroup {
         self.job.record.send_modify(|record| member = stats::add_member(record, assignment));
         let mut trainer = TrainerHandle::new(lease, assignment.device.name(), assignment.fit.pace);
         trainer.refresh_device_info(&self.cluster);
+        trainer.relay = open_relay(&self.cluster, &self.job, member);
         self.members.insert(member, trainer);
         member
     }
@@ -321,6 +315,11 @@ impl WorkerGroup {
     }
 }
 
+fn open_relay(cluster: &Cluster, job: &Job, member: MemberId) -> Option<TemporarySecret> {
+    let secret = job.record.borrow().run.issuer.as_ref()?.relay_secret(member);
+    Some(cluster.secrets.insert_temporary(secret, Role::Trainer, &job.id))
+}
+
 impl TrainerHandle {
     fn new(lease: Lease, name: String, pace: Pace) -> Self {
         Self {
@@ -332,6 +331,7 @@ impl TrainerHandle {
             eviction: None,
             price_per_hour: 0.0,
             driver_bytes: 0,
+            relay: None,
         }
     }
 

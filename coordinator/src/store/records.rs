@@ -1,8 +1,8 @@
 //! The keys, and the records that the wire protocol does not define. They are protobufs, so fields
 //! can be added within a format.
 
+use coord_collective::TicketIssuer;
 use coord_proto::v1;
-use coord_proto::worker::Ticket;
 use prost::Message;
 
 /// A flat space of keys, as etcd has. Each kind of record has its prefix.
@@ -91,8 +91,9 @@ pub struct CheckpointRecord {
 /// What another coordinator needs to take over a job's trainers.
 #[derive(Clone, PartialEq, Message)]
 pub struct RunRecord {
-    #[prost(message, optional, tag = "1")]
-    pub ticket: Option<Ticket>,
+    /// Absent for a job that can never have a second worker. Tag 1 is reserved for stored records.
+    #[prost(message, optional, tag = "8")]
+    pub issuer: Option<TicketIssuer>,
     /// The members that have loaded the job.
     #[prost(message, repeated, tag = "2")]
     pub members: Vec<MemberRecord>,

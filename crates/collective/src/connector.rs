@@ -46,7 +46,7 @@ impl Mesh {
         let tls = Tls::new(ticket)?;
         Ok(Self {
             me,
-            listener: PeerListener::open(tls.clone(), loopback_only).await?.into(),
+            listener: PeerListener::open(me, tls.clone(), loopback_only).await?.into(),
             tls,
             relay,
             peers: HashMap::new(),
@@ -84,10 +84,11 @@ impl Mesh {
         to: MemberId,
     ) -> Result<Link, CollectiveError> {
         let (id, is_controlling) = (LinkId::new(stamp, from, to), from == self.me);
+        let peer = if is_controlling { to } else { from };
         let dialled = async {
-            match self.dial(if is_controlling { to } else { from }, id).await {
+            match self.dial(peer, id).await {
                 Some(stream) => Ok(Link { stream, is_relayed: false }),
-                None => self.connect_via_relay(id, is_controlling).await,
+                None => self.connect_via_relay(peer, id, is_controlling).await,
             }
         };
         let accepted = async { Link { stream: self.listener.take_stream(id).await, is_relayed: false } };
@@ -112,7 +113,7 @@ impl Mesh {
         let attempt = |&address| {
             Box::pin(async move {
                 let socket = timeout(DIAL_TIMEOUT, TcpStream::connect::<SocketAddr>(address)).await??;
-                timeout(HANDSHAKE_TIMEOUT, self.tls.connect(configure_socket(socket)?)).await?
+                timeout(HANDSHAKE_TIMEOUT, self.tls.connect(configure_socket(socket)?, peer)).await?
             })
         };
         // Only the first stream to finish its handshake gets the id, since a peer keeps one stream for each
@@ -121,13 +122,18 @@ impl Mesh {
         timeout(HANDSHAKE_TIMEOUT, send_link_id(stream, id)).await.ok()?.ok()
     }
 
-    async fn connect_via_relay(&self, id: LinkId, is_controlling: bool) -> Result<Link, CollectiveError> {
+    async fn connect_via_relay(
+        &self,
+        peer: MemberId,
+        id: LinkId,
+        is_controlling: bool,
+    ) -> Result<Link, CollectiveError> {
         let Some(token) = &self.relay else { return std::future::pending().await };
         let pipe = relay::pipe(token, id.name()).await?;
         let (received_id, stream) = if is_controlling {
-            (id, send_link_id(self.tls.connect(pipe).await?, id).await?)
+            (id, send_link_id(self.tls.connect(pipe, peer).await?, id).await?)
         } else {
-            accept_link(&self.tls, pipe).await?
+            accept_link(self.me, &self.tls, pipe).await?
         };
         (received_id == id)
             .then_some(Link { stream, is_relayed: true })
@@ -140,7 +146,12 @@ mod tests {
     use std::net::Ipv4Addr;
 
     use super::*;
-    use crate::issue_ticket;
+    use crate::TicketIssuer;
+
+    fn tickets() -> [Ticket; 3] {
+        let issuer = TicketIssuer::new().unwrap();
+        [0, 1, 2].map(|member| issuer.issue(MemberId(member)).unwrap())
+    }
 
     async fn pair(tickets: [&Ticket; 2]) -> [Mesh; 2] {
         let mesh =
@@ -157,9 +168,9 @@ mod tests {
 
     #[tokio::test]
     async fn two_members_get_one_stream_whichever_of_them_can_be_reached() {
-        let ticket = issue_ticket(String::new()).unwrap();
+        let tickets = tickets();
         for (forth, back) in [(true, false), (false, true), (true, true)] {
-            let [mut a, mut b] = pair([&ticket; 2]).await;
+            let [mut a, mut b] = pair([&tickets[0], &tickets[1]]).await;
             forth.then(|| introduce(&mut a, &b));
             back.then(|| introduce(&mut b, &a));
             let [ours, theirs] = [&a, &b].map(|mesh| mesh.link(Stamp::default(), a.me, b.me));
@@ -171,17 +182,19 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn only_the_same_ticket_is_let_in() {
-        let (ours, theirs) = (issue_ticket(String::new()).unwrap(), issue_ticket(String::new()).unwrap());
-        let is_admitted = async |ticket: &Ticket| {
-            let [member, mut caller] = pair([&ours, ticket]).await;
-            introduce(&mut caller, &member);
-            caller.dial(member.me, LinkId([0; 4])).await.is_some()
+    async fn only_a_members_own_ticket_opens_its_links() {
+        let ([listener, caller, former], [_, stranger, _]) = (tickets(), tickets());
+        let connects = async |tickets: [&Ticket; 2]| {
+            let [listener, mut caller] = pair(tickets).await;
+            introduce(&mut caller, &listener);
+            caller.dial(listener.me, LinkId::new(Stamp::default(), listener.me, caller.me)).await.is_some()
         };
-        // The intruder trusts the member, so only the member's own check can refuse it.
-        let intruder = Ticket { authority: ours.authority.clone(), ..theirs.clone() };
-        assert!(is_admitted(&ours).await);
-        assert!(!is_admitted(&theirs).await);
-        assert!(!is_admitted(&intruder).await);
+        // The intruder trusts the listener, so only the listener's own check can refuse it.
+        let intruder = Ticket { authority: listener.authority.clone(), ..stranger.clone() };
+        assert!(connects([&listener, &caller]).await);
+        for wrong in [&stranger, &intruder, &former] {
+            assert!(!connects([&listener, wrong]).await);
+            assert!(!connects([wrong, &caller]).await);
+        }
     }
 }

@@ -26,7 +26,7 @@ pub use collective::Collective;
 pub use connector::Mesh;
 pub use coord_proto::worker::{Route, Ticket};
 pub use error::{CollectiveError, DeviceError, LibraryError};
-pub use ticket::{Authority, issue_ticket};
+pub use ticket::{Authority, TicketIssuer};
 use tokio::io::{AsyncRead, AsyncWrite};
 pub use topology::{RankInfo, Topology, plan_routes};
 pub use transfer::{TransferReceiver, TransferSender};

@@ -19,9 +19,9 @@ use crate::ticket::Tls;
 
 pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 const DEAD_LINK_TIMEOUT: Duration = Duration::from_secs(9);
-/// Both ends dial, so some streams are never claimed. Beyond this number, those of the oldest epochs are
-/// closed.
-const MAX_UNCLAIMED_STREAMS: usize = 256;
+/// Both ends dial, so some streams are never claimed. Beyond this number from one peer, those of the oldest
+/// epochs are closed.
+const MAX_UNCLAIMED_STREAMS: usize = 16;
 
 /// Identifies a stream: its term, its epoch, the member that controls it, and the other member.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,6 +30,12 @@ pub(crate) struct LinkId(pub [u64; 4]);
 impl LinkId {
     pub fn new(stamp: Stamp, from: MemberId, to: MemberId) -> Self {
         Self([stamp.term.0, stamp.epoch.0, from.0.into(), to.0.into()])
+    }
+
+    /// The member at the other end, if `me` is at one of them.
+    pub fn peer_of(self, me: MemberId) -> Option<MemberId> {
+        let [from, to] = [self.0[2], self.0[3]].map(|member| member.try_into().ok().map(MemberId));
+        if from? == me { to } else { from.filter(|_| to == Some(me)) }
     }
 
     pub fn name(self) -> String {
@@ -46,7 +52,7 @@ pub(crate) struct PeerListener {
 }
 
 impl PeerListener {
-    pub async fn open(tls: Tls, loopback_only: bool) -> io::Result<Self> {
+    pub async fn open(me: MemberId, tls: Tls, loopback_only: bool) -> io::Result<Self> {
         let listener = if loopback_only {
             TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?
         } else {
@@ -58,7 +64,12 @@ impl PeerListener {
         let (port, accepted) = (listener.local_addr()?.port(), Arc::<AcceptedStreams>::default());
         Ok(Self {
             port,
-            _accept_task: AbortOnDropHandle::new(tokio::spawn(accept_loop(listener, tls, accepted.clone()))),
+            _accept_task: AbortOnDropHandle::new(tokio::spawn(accept_loop(
+                listener,
+                me,
+                tls,
+                accepted.clone(),
+            ))),
             accepted,
         })
     }
@@ -75,7 +86,7 @@ impl PeerListener {
     }
 }
 
-async fn accept_loop(listener: TcpListener, tls: Tls, accepted: Arc<AcceptedStreams>) {
+async fn accept_loop(listener: TcpListener, me: MemberId, tls: Tls, accepted: Arc<AcceptedStreams>) {
     loop {
         let Ok((socket, _)) = listener.accept().await else {
             // The process is probably out of file descriptors, which are freed as other handshakes time out.
@@ -85,7 +96,7 @@ async fn accept_loop(listener: TcpListener, tls: Tls, accepted: Arc<AcceptedStre
         let (tls, accepted) = (tls.clone(), accepted.clone());
         tokio::spawn(async move {
             let Ok(Ok((link, stream))) =
-                timeout(HANDSHAKE_TIMEOUT, async { accept_link(&tls, configure_socket(socket)?).await })
+                timeout(HANDSHAKE_TIMEOUT, async { accept_link(me, &tls, configure_socket(socket)?).await })
                     .await
             else {
                 return;
@@ -93,7 +104,10 @@ async fn accept_loop(listener: TcpListener, tls: Tls, accepted: Arc<AcceptedStre
             accepted.send_modify(|streams| {
                 if let Ok(streams) = streams.get_mut() {
                     streams.insert(link, stream);
-                    (streams.len() > MAX_UNCLAIMED_STREAMS).then(|| streams.pop_first());
+                    let mut from_peer = streams.keys().filter(|other| other.peer_of(me) == link.peer_of(me));
+                    if let Some(&oldest) = from_peer.nth_back(MAX_UNCLAIMED_STREAMS) {
+                        streams.remove(&oldest);
+                    }
                 }
             });
         });
@@ -108,12 +122,13 @@ pub(crate) async fn send_link_id(mut stream: Stream, link: LinkId) -> io::Result
     Ok(stream)
 }
 
-pub(crate) async fn accept_link(tls: &Tls, stream: Stream) -> io::Result<(LinkId, Stream)> {
-    let mut stream = tls.accept(stream).await?;
+pub(crate) async fn accept_link(me: MemberId, tls: &Tls, stream: Stream) -> io::Result<(LinkId, Stream)> {
+    let (mut stream, certificate) = tls.accept(stream).await?;
     let mut link = LinkId([0; 4]);
     for part in &mut link.0 {
         *part = stream.read_u64_le().await?;
     }
+    certificate.check(link.peer_of(me).ok_or(io::ErrorKind::PermissionDenied)?)?;
     stream.write_u8(0).await?;
     stream.flush().await?;
     Ok((link, stream))

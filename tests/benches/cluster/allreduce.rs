@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
-use coord_collective::{Collective, Mesh, Route, Ticket, issue_ticket};
+use coord_collective::{Collective, Mesh, Route, TicketIssuer};
 use coord_step::MemberId;
 use coord_test_servers::cached;
 use prost::Message;
@@ -17,7 +17,8 @@ const ROUNDS: usize = 3;
 /// Runs one rank. Prints its median time in seconds, and its peak memory beyond the buffer in MiB.
 pub fn rank(folder: &Path, me: u32, hosts: &[&str], megabytes: usize) {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-    let ticket = Ticket::decode(&fs::read(folder.join("ticket")).unwrap()[..]).unwrap();
+    let issuer = TicketIssuer::decode(&fs::read(folder.join("issuer")).unwrap()[..]).unwrap();
+    let ticket = issuer.issue(MemberId(me)).unwrap();
     let mut mesh = runtime.block_on(Mesh::listen(MemberId(me), &ticket, false, None)).unwrap();
     fs::write(folder.join(me.to_string()), mesh.port().to_string()).unwrap();
     for (other, host) in (0..).zip(hosts) {
@@ -56,8 +57,7 @@ impl Link<'_> {
     /// The largest of each figure that the ranks print.
     fn on_every_rank(&self, program: &[&str], megabytes: usize) -> Vec<f64> {
         let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("ticket"), issue_ticket(String::new()).unwrap().encode_to_vec())
-            .unwrap();
+        fs::write(folder.path().join("issuer"), TicketIssuer::new().unwrap().encode_to_vec()).unwrap();
         let hosts = Vec::from_iter(self.ranks.iter().map(|(_, host)| host.as_str())).join(",");
         let start = |(rank, (machine, _)): (usize, &(u32, String))| {
             let mut command = Command::new(program[0]);

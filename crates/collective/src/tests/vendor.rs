@@ -7,7 +7,7 @@ use coord_test_servers::{StandInNccl, compile_with_nccl, nvidia_file};
 use futures::future::{join_all, select_all};
 
 use super::rank;
-use crate::{Collective, CollectiveError, Device, DeviceError, Library, Mesh, issue_ticket, plan_routes};
+use crate::{Collective, CollectiveError, Device, DeviceError, Library, Mesh, TicketIssuer, plan_routes};
 
 struct HostMemory {
     sum: Vec<f32>,
@@ -57,10 +57,11 @@ unsafe impl Device for HostMemory {
 /// Forms collectives on one host. Each member gives the library that it advertises and the one that it has
 /// loaded.
 async fn form(members: &[(Option<&str>, Option<&Arc<Library>>)]) -> Vec<Collective> {
-    let (ticket, ids) = (issue_ticket(String::new()).unwrap(), Vec::from_iter(0..members.len() as u32));
-    let mut meshes =
-        join_all(ids.iter().map(async |&id| Mesh::listen(MemberId(id), &ticket, true, None).await.unwrap()))
-            .await;
+    let (issuer, ids) = (TicketIssuer::new().unwrap(), Vec::from_iter(0..members.len() as u32));
+    let mut meshes = join_all(ids.iter().map(async |&id| {
+        Mesh::listen(MemberId(id), &issuer.issue(MemberId(id)).unwrap(), true, None).await.unwrap()
+    }))
+    .await;
     for (id, port) in (0..).zip(Vec::from_iter(meshes.iter().map(Mesh::port))) {
         meshes
             .iter_mut()
