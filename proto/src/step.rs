@@ -39,17 +39,23 @@ impl From<worker::Stamp> for step::Stamp {
 }
 
 impl From<step::Plan> for worker::Plan {
-    fn from(step::Plan { stamp, shares, slots }: step::Plan) -> Self {
-        Self { stamp: to_wire(stamp), shares: shares_to_wire(shares), slots: slots_to_wire(slots) }
+    fn from(step::Plan { stamp, shares, slots, wants_sketch }: step::Plan) -> Self {
+        Self {
+            stamp: to_wire(stamp),
+            shares: shares_to_wire(shares),
+            slots: slots_to_wire(slots),
+            wants_sketch,
+        }
     }
 }
 
 impl From<worker::Plan> for step::Plan {
-    fn from(worker::Plan { stamp, shares, slots }: worker::Plan) -> Self {
+    fn from(worker::Plan { stamp, shares, slots, wants_sketch }: worker::Plan) -> Self {
         Self {
             stamp: from_wire(stamp),
             shares: shares_from_wire(shares),
             slots: slots.into_iter().map(Slot).collect(),
+            wants_sketch,
         }
     }
 }

@@ -16,7 +16,7 @@ use crate::scheduler::DeviceKey;
 pub struct WorkerId(pub u64);
 
 pub enum Event {
-    Report(Report),
+    Report(Box<Report>),
     /// The agent's connection has ended. The trainer may still be running, but misses messages.
     Disconnected,
     /// The agent has reconnected, and the trainer is still running.

@@ -149,7 +149,7 @@ impl Fleet {
         if exited && let Some(device) = session.workers.remove(&worker) {
             session.hello.devices[device].job.clear();
         }
-        state.notify(worker, Event::Report(report));
+        state.notify(worker, Event::Report(report.into()));
         exited
     }
 

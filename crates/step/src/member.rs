@@ -180,6 +180,11 @@ impl Member {
         self.busy_seconds = 0.0;
     }
 
+    /// Whether [`Self::reduced`] needs a sketch.
+    pub fn wants_sketch(&self) -> bool {
+        self.current.as_ref().is_some_and(|(plan, _)| plan.wants_sketch)
+    }
+
     pub fn reduced(&mut self, sketch: Option<Sketch>) -> Option<ToLeader> {
         let (plan, phase) = self.current.as_mut()?;
         let Self { loss, busy_seconds, .. } = *self;

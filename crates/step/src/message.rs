@@ -25,6 +25,8 @@ pub struct Plan {
     pub shares: Vec<(MemberId, u32)>,
     /// Every slot that the member's sum must contain, including those that it has already computed.
     pub slots: Vec<Slot>,
+    /// Whether the member must report a sketch of its weights with this step.
+    pub wants_sketch: bool,
 }
 
 impl Plan {
@@ -80,7 +82,7 @@ pub struct StepReady {
     pub loss: f64,
     /// Time spent on these slots, without any waiting for others.
     pub busy_seconds: f64,
-    /// A sketch of the weights before the step, when one is due.
+    /// A sketch of the weights before the step, if the plan asks for one.
     pub sketch: Option<Sketch>,
 }
 

@@ -17,7 +17,7 @@ pub struct Sketch {
 }
 
 impl Sketch {
-    pub fn is_due(step: Step) -> bool {
+    pub(crate) fn is_due(step: Step) -> bool {
         step.0.is_multiple_of(INTERVAL_STEPS)
     }
 

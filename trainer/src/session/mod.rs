@@ -23,7 +23,7 @@ use coord_model::trainable::TrainableSpec;
 use coord_proto::worker::command::Body as Command;
 use coord_proto::worker::report::Body as Report;
 use coord_proto::worker::{Empty, Fault, Load, Open, Opened, Task, TaskDone, fault, task};
-use coord_step::{Member, MemberId, Sketch, Slot, Stamp, Step, Term, Work};
+use coord_step::{Member, MemberId, Slot, Stamp, Step, Term, Work};
 use futures::FutureExt;
 use pipes::Reporter;
 use reducer::Reducer;
@@ -320,7 +320,7 @@ impl Session {
             Some(Ok(())) => {
                 let weights = &loaded(&mut self.engine)?.state.parameters.values;
                 let shared = self.local.as_ref().map_or(weights, |local| &local.shared);
-                self.member.reduced(Sketch::is_due(stamp.step).then(|| sketch(shared)).transpose()?)
+                self.member.reduced(self.member.wants_sketch().then(|| sketch(shared)).transpose()?)
             }
             Some(Err(error)) => self.member.reduce_failed(error.to_string()),
             None => None,

@@ -139,11 +139,16 @@ impl Leader {
         let has_pending_change = self.is_stopping
             || !self.leaving.is_empty()
             || self.followers.values().any(Follower::is_nearly_caught_up);
+        // A follower that copied drifted weights would make them the majority's.
+        let members_agree = std::mem::take(&mut self.has_compared);
         if self.open.is_none() {
             self.between_steps(state);
         } else if self.members.len() == 1 && has_pending_change {
             // A lone member does not wait between steps, so it must be halted.
             self.halt();
+        }
+        if self.members.len() > 1 && !members_agree {
+            return;
         }
         let without_transfer: Vec<_> = self
             .followers

@@ -14,8 +14,8 @@ use crate::pace::PaceMeter;
 use crate::shares::top_up;
 use crate::sketch::find_drifted;
 use crate::{
-    Committed, Epoch, MemberId, MemberStatus, Pace, Plan, Sharing, Slot, Stamp, Step, StepReady, Term,
-    ToLeader, ToMember,
+    Committed, Epoch, MemberId, MemberStatus, Pace, Plan, Sharing, Sketch, Slot, Stamp, Step, StepReady,
+    Term, ToLeader, ToMember,
 };
 
 /// A worker is evicted after this many failed transfers to it, or this many failed all-reduces in a row with
@@ -57,6 +57,8 @@ pub struct Leader {
     members: BTreeMap<MemberId, ActiveMember>,
     followers: BTreeMap<MemberId, Follower>,
     leaving: BTreeSet<MemberId>,
+    /// Whether the last commit compared the members' weights. Those that differed are no longer members.
+    has_compared: bool,
     is_stopping: bool,
     failed_reduces: u32,
     has_ended: bool,
@@ -98,6 +100,7 @@ impl Leader {
                 .collect(),
             followers: BTreeMap::new(),
             leaving: BTreeSet::new(),
+            has_compared: false,
             is_stopping: false,
             failed_reduces: 0,
             has_ended: false,
@@ -176,6 +179,7 @@ impl Leader {
             sketches.extend(ready.sketch.map(|sketch| (id, sketch)));
         }
         (self.state, self.open, self.failed_reduces) = (Some(stamp), None, 0);
+        self.has_compared = sketches.len() == self.members.len();
         let is_shared = self.members.len() > 1;
         if is_shared {
             let commit = |&id| Action::Send(id, ToMember::Commit(stamp, committed.clone()));
@@ -228,8 +232,10 @@ impl Leader {
         let Some(stamp) = self.open else { return };
         let shares: Vec<_> =
             self.members.iter().map(|(&id, active)| (id, active.slots.len() as u32)).collect();
+        let needs_donor = self.followers.values().any(|follower| follower.transfer.is_none());
+        let wants_sketch = shares.len() > 1 && (needs_donor || Sketch::is_due(step));
         for (&id, active) in &self.members {
-            let plan = Plan { stamp, shares: shares.clone(), slots: active.slots.clone() };
+            let plan = Plan { stamp, shares: shares.clone(), slots: active.slots.clone(), wants_sketch };
             self.actions.push_back(Action::Send(id, ToMember::Plan(plan)));
         }
     }

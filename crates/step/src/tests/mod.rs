@@ -16,12 +16,19 @@ fn plan(stamp: Stamp, members: &[MemberId], slots: &[u32]) -> ToMember {
         stamp,
         shares: members.iter().map(|&member| (member, slots.len() as u32)).collect(),
         slots: slots.iter().copied().map(Slot).collect(),
+        wants_sketch: false,
     })
 }
 
 fn step_ready(stamp: Stamp, slots: &[u32]) -> ToLeader {
     let slots: Vec<_> = slots.iter().copied().map(Slot).collect();
     ToLeader::StepReady(StepReady { stamp, loss: slots.len() as f64, busy_seconds: 1.0, slots, sketch: None })
+}
+
+/// A report with the sketch of a model that has one weight.
+fn step_ready_with(stamp: Stamp, slots: &[u32], weight: f32) -> ToLeader {
+    let ToLeader::StepReady(ready) = step_ready(stamp, slots) else { unreachable!() };
+    ToLeader::StepReady(StepReady { sketch: Some(Sketch::of(&[weight])), ..ready })
 }
 
 fn commit(stamp: Stamp) -> ToMember {
@@ -165,8 +172,8 @@ fn the_others_go_on_while_a_joiner_is_far_behind() {
     let joiner = MemberId(2);
     leader.join(joiner, Pace::per_slot(1.0));
     let take_step = |leader: &mut Leader, step| {
-        leader.handle(A, step_ready(stamp(1, step), &[0, 1]));
-        leader.handle(B, step_ready(stamp(1, step), &[2, 3]));
+        leader.handle(A, step_ready_with(stamp(1, step), &[0, 1], 1.0));
+        leader.handle(B, step_ready_with(stamp(1, step), &[2, 3], 1.0));
         drain(leader).iter().any(|action| matches!(action, Action::Send(_, ToMember::Plan(_))))
     };
     let reach = |leader: &mut Leader, step| {
@@ -179,4 +186,27 @@ fn the_others_go_on_while_a_joiner_is_far_behind() {
     assert!(!take_step(&mut leader, 6), "it is near enough to be waited for");
     reach(&mut leader, 6);
     assert!(drain(&mut leader).contains(&Action::Entered(joiner, Step(6))));
+}
+
+#[test]
+fn a_joiner_gets_no_state_from_a_member_that_disagrees_with_the_others() {
+    let [drifted, joiner] = [2, 3].map(MemberId);
+    let config = LeaderConfig { term: Term(1), batch: 3, last: Step(9), sharing: Sharing::Everyone };
+    let mut leader = Leader::start(config, Step(0), [A, B, drifted].map(|id| (id, Pace::per_slot(1.0))));
+    leader.join(joiner, Pace::per_slot(1.0));
+    let donor = |actions: &[Action]| {
+        actions.iter().find_map(|action| match action {
+            Action::Send(to, ToMember::Follow(transfer)) if *to == joiner => Some(transfer.peer),
+            _ => None,
+        })
+    };
+    [A, B, drifted].into_iter().for_each(|id| leader.handle(id, step_ready(stamp(1, 1), &[id.0])));
+    let actions = drain(&mut leader);
+    assert_eq!(donor(&actions), None);
+    assert!(matches!(actions.last(), Some(Action::Send(_, ToMember::Plan(plan))) if plan.wants_sketch));
+
+    for (id, weight) in [(A, 1.0), (B, 1.0), (drifted, 2.0)] {
+        leader.handle(id, step_ready_with(stamp(1, 2), &[id.0], weight));
+    }
+    assert_eq!(donor(&drain(&mut leader)), Some(B));
 }

@@ -91,7 +91,8 @@ impl Worker {
                 let parts: Option<Vec<_>> = members.iter().map(|&m| links.sums.get(&(stamp, m))).collect();
                 if let Some(parts) = parts {
                     self.total = parts.into_iter().flatten().copied().collect();
-                    return Ok(self.member.reduced(Some(Sketch::of(&[1.0, self.has_drifted.into()]))));
+                    let sketch = Sketch::of(&[1.0, self.has_drifted.into()]);
+                    return Ok(self.member.reduced(Some(sketch)));
                 }
             }
             Work::Apply { stamp, .. } => {
