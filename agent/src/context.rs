@@ -10,6 +10,7 @@ use coord_proto::worker::{Report, from_agent, report};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::lock;
+use crate::verified::{Condition, VerifiedBlobs};
 
 /// A new blob is safe from eviction for this long, which covers the time between a trainer's writing it and
 /// reporting it.
@@ -27,7 +28,9 @@ pub(crate) struct AgentContext {
     /// The `--site` name. Empty unless the machine is on a network that its owner trusts.
     pub site: String,
     cache: Cache,
+    /// False under `coord run`, whose folder is the coordinator's, and links to files that were just hashed.
     owns_cache: bool,
+    verified: VerifiedBlobs,
     pinned: Mutex<HashMap<(u64, Pin), HashSet<Digest>>>,
     token: Token,
     outbox: Mutex<Option<UnboundedSender<from_agent::Body>>>,
@@ -52,6 +55,7 @@ impl AgentContext {
             site,
             cache: Cache::new(folder, limit),
             owns_cache: max_bytes.is_some(),
+            verified: VerifiedBlobs::default(),
             pinned,
             token,
             outbox,
@@ -81,6 +85,43 @@ impl AgentContext {
 
     pub fn report(&self, worker: u64, body: report::Body) {
         self.send(from_agent::Body::Report(Report { worker, body: Some(body), ..Default::default() }));
+    }
+
+    /// Returns those of `blobs` that must be fetched, and tells the job's log about the damaged ones.
+    pub async fn lacking(self: &Arc<Self>, worker: u64, mut blobs: Vec<Blob>) -> Vec<Blob> {
+        if !self.owns_cache {
+            blobs.retain(|blob| !self.folder().touch(blob));
+            return blobs;
+        }
+        let (context, all) = (self.clone(), blobs.clone());
+        let check = move || {
+            let mut damaged = 0;
+            blobs.retain(|blob| {
+                let condition = context.verified.check(context.folder(), blob);
+                damaged += u32::from(condition == Condition::Damaged);
+                condition != Condition::Whole
+            });
+            if damaged > 0 {
+                let text = format!(
+                    "{damaged} of the files in its cache were damaged, and are fetched again; check that disk"
+                );
+                tracing::warn!("{text}");
+                context.report(worker, report::Body::Warning(text));
+            }
+            blobs
+        };
+        tokio::task::spawn_blocking(check).await.unwrap_or(all)
+    }
+
+    pub async fn note_downloaded(self: &Arc<Self>, blobs: Vec<Blob>) {
+        let context = self.clone();
+        let _ = tokio::task::spawn_blocking(move || context.verified.add(context.folder(), &blobs)).await;
+    }
+
+    /// Has every blob verified again at its next use. Damage on the disk itself changes no file's times.
+    pub async fn distrust_cache(self: &Arc<Self>) {
+        let context = self.clone();
+        let _ = tokio::task::spawn_blocking(move || context.verified.forget_all()).await;
     }
 
     pub fn pin(&self, worker: u64, reason: Pin, blobs: &[Blob]) {

@@ -34,12 +34,13 @@ struct Fetch {
 pub(crate) async fn fetch_blobs(
     worker: u64,
     context: &Arc<AgentContext>,
-    mut needs: Vec<Blob>,
+    needs: Vec<Blob>,
     sources: Sources,
 ) -> Result<(), TransferError> {
     let cache = context.folder();
     context.pin(worker, Pin::Needed, &needs);
-    needs.retain(|blob| !cache.touch(blob));
+    let mut needs = context.lacking(worker, needs).await;
+    let lacked = needs.clone();
     let fetch = Arc::new(Fetch {
         worker,
         context: context.clone(),
@@ -63,7 +64,9 @@ pub(crate) async fn fetch_blobs(
     fetch.remove_fetched(&mut needs, "the hub");
     let progress = |blob: &Blob, bytes| fetch.advance(blob, bytes);
     let download = || context.remote.download_missing(cache, needs.clone(), &progress);
-    download.retry(std::iter::repeat(RETRY_PAUSE)).when(TransferError::is_retryable).await
+    download.retry(std::iter::repeat(RETRY_PAUSE)).when(TransferError::is_retryable).await?;
+    context.note_downloaded(lacked).await;
+    Ok(())
 }
 
 impl Fetch {

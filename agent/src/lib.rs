@@ -17,6 +17,7 @@ mod request;
 mod selection;
 mod self_test;
 mod uploader;
+mod verified;
 mod worker;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

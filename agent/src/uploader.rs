@@ -88,6 +88,10 @@ impl ReportUploader {
         }
     }
 
+    pub fn has_failed(&self) -> bool {
+        lock(&self.replayable).iter().any(is_ending)
+    }
+
     pub fn recap(&self) {
         lock(&self.replayable).iter().for_each(|body| self.context.report(self.worker, body.clone()));
     }

@@ -65,6 +65,9 @@ impl Worker {
                 }
                 Err(cause) => supervisor.fail(crashed(cause)),
             }
+            if supervisor.uploader.has_failed() {
+                supervisor.context.distrust_cache().await;
+            }
             supervisor.context.unpin_all(id);
             let _ = supervisor.context.make_room(0).await;
             tracing::info!("{} is free again", supervisor.device);

@@ -18,18 +18,24 @@ fn quarantine_reason(cluster: &Cluster, agent: &str) -> Value {
         .clone()
 }
 
-/// Puts a UNet with every weight changed into an agent's cache, under the original's hash.
-fn corrupt_unet(cluster: &Cluster, agent: &str, change: impl Fn(u16) -> u16) {
+/// Starts the agent `bad`, whose UNet has every weight changed just after the agent has verified it.
+fn agent_with_wrong_unet(cluster: &Cluster, options: &str, change: impl Fn(u16) -> u16) -> Daemon {
     let mut bytes =
         fs::read(repository("tests/fixtures/shapes-sd/unet/diffusion_pytorch_model.safetensors")).unwrap();
-    let (name, start) =
-        (Blob::of(&bytes).sha256, 8 + safetensors::SafeTensors::read_metadata(&bytes).unwrap().0);
+    let cached = cluster.dir.path(&format!("bad/blobs/{}", Blob::of(&bytes).sha256));
+    let start = 8 + safetensors::SafeTensors::read_metadata(&bytes).unwrap().0;
     bytes[start..]
         .as_chunks_mut()
         .0
         .iter_mut()
         .for_each(|half| *half = change(u16::from_le_bytes(*half)).to_le_bytes());
-    cluster.dir.write(&format!("{agent}/blobs/{name}"), bytes);
+    let proxy = TrainerProxy::default();
+    proxy.set_hook(move |_, event| {
+        if let ProxyEvent::Command(command::Body::Open(_)) = event {
+            fs::write(&cached, &bytes).unwrap();
+        }
+    });
+    proxy.agent(cluster, "bad", options)
 }
 
 #[test]
@@ -91,8 +97,8 @@ fn a_device_that_keeps_crashing_is_quarantined_across_a_restart_until_drain_undo
 #[test]
 fn a_device_whose_gradients_are_not_finite_is_quarantined() {
     let cluster = Cluster::start();
-    corrupt_unet(&cluster, "bad", |_| 0x7fff);
-    let _agents = ["bad", "good"].map(|name| cluster.agent(name, "--duty 15%"));
+    let _agents =
+        [agent_with_wrong_unet(&cluster, "--duty 15%", |_| 0x7fff), cluster.agent("good", "--duty 15%")];
     cluster.wait_for_log(&cluster.detach("job", PAIR), "quarantined bad/cpu");
     assert!(quarantine_reason(&cluster, "bad").as_str().unwrap().contains("not finite"));
     cluster.assert_agrees("job");
@@ -106,8 +112,7 @@ fn a_joiner_that_gets_a_duplicated_slot_wrong_is_quarantined_before_it_counts() 
     cluster.wait_for_step(&job, 2);
     drop(first);
     // One bit of each mantissa is stuck.
-    corrupt_unet(&cluster, "bad", |bits| bits | 0x0100);
-    let _bad = cluster.agent("bad", "");
+    let _bad = agent_with_wrong_unet(&cluster, "", |bits| bits | 0x0100);
     let logs = cluster.wait_for_log(&job, "quarantined bad/cpu: its result for a sample differs");
     assert!(!logs.contains("bad/cpu takes part"), "{logs}");
     cluster.assert_agrees("job");

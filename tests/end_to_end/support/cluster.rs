@@ -177,6 +177,12 @@ impl Cluster {
         });
     }
 
+    pub fn wait_for_no_agents(&self) {
+        wait_for("the agents to leave", || {
+            self.coord("agents --json").json().as_array()?.is_empty().then_some(())
+        });
+    }
+
     pub fn fetch_when_done(&self, job: &str) {
         self.wait_for_state(job, "succeeded");
         self.coord(&format!("fetch {job}")).succeeded();

@@ -1,6 +1,7 @@
 //! A temporary working directory, with helpers that write jobs and read their results.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -114,6 +115,19 @@ impl TestDir {
         let mut checkpoints: Vec<_> = blobs.filter_map(|path| Some((step_of(&path)?, path))).collect();
         checkpoints.sort();
         checkpoints
+    }
+
+    /// Zeroes 16 KiB in the middle of each of the model's weight files that is in a folder of blobs.
+    pub fn damage_cached_model(&self, folder: &str) {
+        let model = coord_model::ModelFiles::in_folder(&repository("tests/fixtures/shapes-sd")).unwrap();
+        for (_, original) in model.0.iter().filter(|(name, _)| name.ends_with(".safetensors")) {
+            let blob = coord_blobs::Blob::of_file(original).unwrap();
+            if let Ok(file) =
+                fs::File::options().write(true).open(self.path(&format!("{folder}/{}", blob.sha256)))
+            {
+                file.write_all_at(&[0; 16 << 10], blob.size / 2).unwrap();
+            }
+        }
     }
 
     /// Writes a wrapper that runs `script`, which may change `"$@"`, and then the real trainer.
