@@ -20,6 +20,7 @@ mod methods;
 mod networks;
 mod phases;
 mod quarantine;
+mod results;
 mod resuming;
 mod root;
 mod stand_in;

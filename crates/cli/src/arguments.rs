@@ -144,7 +144,7 @@ pub struct Run {
     /// The results folder [default: out/NAME]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
-    /// Start from step 0, discarding the checkpoints in the results folder
+    /// Start from step 0, discarding the checkpoints; earlier results are kept
     #[arg(long)]
     pub fresh: bool,
     #[command(flatten)]

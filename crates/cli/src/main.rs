@@ -6,6 +6,7 @@
 mod arguments;
 mod client;
 mod commands;
+mod earlier_results;
 mod failure;
 mod follow;
 mod prepare;

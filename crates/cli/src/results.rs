@@ -10,6 +10,7 @@ use coord_job::JobFile;
 use coord_proto::Connection;
 use coord_proto::v1::{Job, JobRequest};
 
+use crate::earlier_results::{self, REPORT, is_made_by};
 use crate::failure::{Failure, Outcome};
 use crate::retry::RetryPolicy;
 use crate::tensorboard;
@@ -36,10 +37,13 @@ pub fn final_model(job: &Job) -> &str {
     outermost.min_by_key(|&name| name == "samples").unwrap_or_default()
 }
 
-/// The results folder of one job. Its files are written atomically.
+/// The results folder of one job. Its files are written atomically, and never over another result.
 pub struct Results {
     pub folder: PathBuf,
     fetched: HashSet<(String, Blob)>,
+    has_written: bool,
+    /// Where an earlier run's files have been moved.
+    earlier: Option<PathBuf>,
 }
 
 impl Results {
@@ -51,7 +55,28 @@ impl Results {
                 format!("cannot write results to {}; choose another folder with --out", folder.display())
             })
             .map_err(Failure::bad_input)?;
-        Ok(Self { folder: folder.to_owned(), fetched: HashSet::new() })
+        Ok(Self { folder: folder.to_owned(), fetched: HashSet::new(), has_written: false, earlier: None })
+    }
+
+    /// Clears the folder only when the job first has something to write, so that the earlier result stays in
+    /// place while the job waits.
+    fn prepare_to_write(&mut self, job: &Job) -> Outcome {
+        if std::mem::replace(&mut self.has_written, true) {
+            return Ok(());
+        }
+        self.move_away(&earlier_results::find(job, &self.folder))
+    }
+
+    fn move_away(&mut self, files: &[String]) -> Outcome {
+        if !files.is_empty() {
+            let last_used = self.earlier.take();
+            let target = earlier_results::move_away(&self.folder, files, last_used.clone())?;
+            if last_used.as_ref() != Some(&target) {
+                print_status(format_args!("moved the earlier run's files to {}", target.display()));
+            }
+            self.earlier = Some(target);
+        }
+        Ok(())
     }
 
     /// Downloads the job's files that are not here yet.
@@ -63,10 +88,14 @@ impl Results {
                     anyhow!("the coordinator offers a file with a forbidden name: {:?}", file.path).into()
                 );
             }
+            self.prepare_to_write(job)?;
             let path = self.folder.join(&file.path);
             if self.fetched.insert((file.path.clone(), blob))
                 && !Blob::of_file(&path).is_ok_and(|here| here == blob)
             {
+                if path.exists() && !is_made_by(job, &path) {
+                    self.move_away(std::slice::from_ref(&file.path))?;
+                }
                 let parent = path.parent().unwrap_or(&self.folder);
                 fs::create_dir_all(parent).with_context(|| format!("cannot make {}", parent.display()))?;
                 Remote(connection.clone()).download(&blob, &path, &|_, _| ()).await?;
@@ -75,7 +104,7 @@ impl Results {
         Ok(())
     }
 
-    pub async fn write_report(&self, connection: &Connection, job: &Job) -> Outcome {
+    pub async fn write_report(&mut self, connection: &Connection, job: &Job) -> Outcome {
         let retry = RetryPolicy::default();
         let mut loss = loop {
             match connection.jobs().get_loss(JobRequest { job: job.id.clone() }).await {
@@ -84,8 +113,9 @@ impl Results {
             }
         };
         loss.truncate(job.step as usize);
+        self.prepare_to_write(job)?;
         tensorboard::write(&self.folder, job, &loss).context("cannot write the TensorBoard events")?;
         let report = format!("{:#}\n", json::report(job, &loss));
-        Ok(write_atomically(&self.folder.join("report.json"), report.as_bytes())?)
+        Ok(write_atomically(&self.folder.join(REPORT), report.as_bytes())?)
     }
 }

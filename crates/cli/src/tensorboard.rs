@@ -7,6 +7,9 @@ use std::path::Path;
 use coord_proto::v1::Job;
 use prost::Message;
 
+/// The name is fixed, so that a job which is fetched again does not show twice.
+pub const EVENT_FILE: &str = "tensorboard/events.out.tfevents.0.coord";
+
 #[derive(Message)]
 struct Event {
     #[prost(double, tag = "1")]
@@ -100,6 +103,5 @@ pub fn write(results: &Path, job: &Job, loss: &[f32]) -> io::Result<()> {
         }
     }
     out.flush()?;
-    // The name is fixed, so that a job which is fetched again does not show twice.
-    fs::rename(partial, folder.join("events.out.tfevents.0.coord"))
+    fs::rename(partial, results.join(EVENT_FILE))
 }

@@ -31,7 +31,7 @@ pub use file::{
 };
 pub use manifest::{ClassGeneration, ImageRecord, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef};
 pub use randomness::{Purpose, Randomness};
-pub use results::{FOLDER_INDEX, is_result_path};
+pub use results::{FOLDER_INDEX, is_result_of, is_result_path};
 pub use rounds::Cadence;
 pub use slots::{Example, Slots, validation_examples};
 pub use text::ReadError;

@@ -109,6 +109,20 @@ pub fn is_result_path(path: &str) -> bool {
         && parts.iter().all(|part| (1..=255).contains(&part.len()) && JobName::is_safe(part))
 }
 
+/// Whether a job of this name makes a file at `path`, under any settings.
+pub fn is_result_of(name: &str, path: &str) -> bool {
+    let outermost = path.strip_prefix("samples/").unwrap_or(path).split('/').next().unwrap_or_default();
+    let Some(rest) = outermost.strip_prefix(name).filter(|_| is_result_path(path)) else { return false };
+    let stem =
+        [".safetensors", ".pt", ".png"].iter().find_map(|ending| rest.strip_suffix(ending)).unwrap_or(rest);
+    let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+    match stem.strip_prefix("-step") {
+        Some(numbers) if path.ends_with(".png") => numbers.split('-').all(is_number),
+        Some(step) => step.len() == 8 && is_number(step),
+        None => stem.is_empty() && !path.ends_with(".png"),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -117,6 +131,25 @@ mod tests {
     fn an_epoch_ends_with_the_step_that_has_its_last_slot() {
         let schedule = OutputSchedule { steps: Some(7), slots: Some(10), batch: 4 };
         assert_eq!(Vec::from_iter((1..=10).filter(|&step| schedule.is_due(step))), [3, 5, 7, 8, 10]);
+    }
+
+    #[test]
+    fn a_jobs_files_are_told_from_those_of_similar_names() {
+        let own = [
+            "dog.pt",
+            "dog-step00000200.safetensors",
+            "samples/dog-step00000000-01.png",
+            "dog/unet/config.json",
+        ];
+        let others = [
+            "dog2.safetensors",
+            "dog-v2.safetensors",
+            "dog-step2.safetensors",
+            "samples/dog.png",
+            "dog/00.png",
+        ];
+        assert_eq!(own.map(|path| is_result_of("dog", path)), [true; 4]);
+        assert_eq!(others.map(|path| is_result_of("dog", path)), [false; 5]);
     }
 
     #[test]

@@ -41,8 +41,12 @@ pub async fn run_here(scanned: ScannedJobs, out: &Path, devices: DeviceOptions, 
     }
     let blobs = BlobFolder::open(data_dir.join("blobs"))?;
     for (blob, file) in bundles.iter().flat_map(|bundle| &bundle.files) {
-        // A link saves a copy. If the file system has no links, the upload copies the file.
-        let _ = blobs.link(blob, file);
+        // A link saves a copy. The upload copies a file that has no link.
+        if is_among_results(file, out, &bundles) {
+            blobs.remove(blob)?;
+        } else {
+            let _ = blobs.link(blob, file);
+        }
     }
 
     let listen = (Ipv4Addr::LOCALHOST, 0).into();
@@ -73,6 +77,17 @@ pub async fn run_here(scanned: ScannedJobs, out: &Path, devices: DeviceOptions, 
         Err(error) = coordinator.serve() => Err(error.into()),
         Err(error) = agent.run(Default::default()) => Err(error.into()),
     }
+}
+
+/// Whether an input, such as `start`, is an earlier result that will be moved while the job runs.
+fn is_among_results(file: &Path, out: &Path, bundles: &[Bundle]) -> bool {
+    let [Ok(file), Ok(out)] = [file, out].map(fs::canonicalize) else { return false };
+    let Some(path) = file.strip_prefix(out).ok().and_then(Path::to_str) else { return false };
+    let path = path.replace(std::path::MAIN_SEPARATOR, "/");
+    bundles.iter().map(|bundle| bundle.manifest.name.as_str()).any(|name| {
+        let in_sweep = path.strip_prefix(&format!("{name}/"));
+        [path.as_str()].into_iter().chain(in_sweep).any(|path| coord_job::is_result_of(name, path))
+    })
 }
 
 fn lock_folder(folder: &Path) -> Outcome<File> {
