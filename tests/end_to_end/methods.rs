@@ -112,7 +112,7 @@ fn every_family_trains_and_coord_sample_reproduces_the_jobs_samples() {
                 .unwrap()
         };
         assert_eq!((image("", 2).width(), image("", 2).height()), (80, 64));
-        assert!(image("drawn/", 0) == image("", 2) && image("", 0) != image("", 2), "{family} {method}");
+        assert!(image("drawn/", 2) == image("", 2) && image("", 0) != image("", 2), "{family} {method}");
     }
 }
 

@@ -64,3 +64,20 @@ fn fetching_another_job_of_the_same_name_keeps_the_first_ones_files() {
     assert_eq!(files(dir, "out/job/earlier/1"), first);
     assert!(files(dir, "out/job").keys().eq(first.keys()) && !dir.path("out/job/earlier/2").exists());
 }
+
+#[test]
+fn sample_names_its_images_after_the_models_step_and_keeps_them_all() {
+    let dir = TestDir::new();
+    dir.job("job", &format!("steps = 3\n{SAMPLES}"));
+    dir.edit("job.toml", "[output]", "[output]\nevery = 2");
+    dir.coord(RUN).succeeded();
+    for options in ["", "--prompt square", "--from out/job/job-step00000002.safetensors"] {
+        dir.coord(&format!("sample job.toml --device cpu --threads 1 {options}")).succeeded();
+    }
+    let images = files(&dir, "out/job/drawn/samples");
+    assert!(
+        images.keys().eq(["2-00", "3-00", "3-01"].map(|end| format!("job-step0000000{end}.png")).iter()),
+        "{images:?}"
+    );
+    assert_eq!(images["job-step00000003-00.png"], files(&dir, "out/job/samples")["job-step00000003-00.png"]);
+}

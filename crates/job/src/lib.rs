@@ -29,7 +29,9 @@ pub use buckets::{BucketError, BucketSelector, Buckets};
 pub use file::{
     DataSource, JobFile, JobFileError, LocalPaths, Mask, PathResolver, PriorSource, ValidationSource, schema,
 };
-pub use manifest::{ClassGeneration, ImageRecord, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef};
+pub use manifest::{
+    ClassGeneration, ImageRecord, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef, SampleNumbering,
+};
 pub use randomness::{Purpose, Randomness};
 pub use results::{FOLDER_INDEX, is_result_of, is_result_path};
 pub use rounds::Cadence;

@@ -40,10 +40,22 @@ pub struct Manifest {
     /// The job takes no steps, and only generates its sample images.
     #[serde(default)]
     pub only_samples: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sample_numbering: Option<SampleNumbering>,
     #[serde(default = "one")]
     pub prior_weight: NonNegative,
     #[serde(default)]
     pub settings: Settings,
+}
+
+/// The numbers in the file names of a job that only generates samples.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SampleNumbering {
+    /// The step at which the sampled model was saved.
+    pub step: u32,
+    /// The first prompt's number.
+    pub first: u32,
 }
 
 /// How the base model generates the class images that have no file.

@@ -88,6 +88,8 @@ impl Manifest {
 
     /// Where the image for a sample prompt, counted from 0, goes in the results folder.
     pub fn sample_path(&self, step: u32, prompt: u32) -> String {
+        let offset = self.sample_numbering.unwrap_or_default();
+        let (step, prompt) = (step.saturating_add(offset.step), prompt.saturating_add(offset.first));
         format!("samples/{}-step{step:08}-{prompt:02}.png", self.name)
     }
 }

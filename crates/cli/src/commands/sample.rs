@@ -1,19 +1,20 @@
 //! `coord sample`: a job of no steps, which starts from what another has trained.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{anyhow, ensure};
 use coord_agent::DeviceOptions;
-use coord_job::JobFile;
 use coord_job::settings::{Method, OutputFormat, SamplePrompt};
+use coord_job::{JobFile, SampleNumbering};
+use coord_model::stored::Index;
 use coord_model::{ModelLocation, ModelRequest};
 
 use super::run::run_here;
 use super::submit::run_on_cluster;
 use crate::arguments::Sample;
 use crate::failure::{Failure, Outcome};
-use crate::prepare;
 use crate::results::default_out;
+use crate::{earlier_results, prepare};
 
 pub async fn sample(arguments: Sample) -> Outcome {
     let jobs = prepare::read(&arguments.job)?;
@@ -22,7 +23,7 @@ pub async fn sample(arguments: Sample) -> Outcome {
     })?;
     let out = arguments.out.unwrap_or_else(|| default_out(job.name.as_str()).join("drawn"));
     let scanned = prepare::scan(vec![
-        generation_job(job, arguments.from, arguments.prompts).map_err(Failure::bad_input)?,
+        generation_job(job, arguments.from, arguments.prompts, &out).map_err(Failure::bad_input)?,
     ])?;
     let devices = DeviceOptions::from(arguments.devices);
     if arguments.access.has_token() && devices.requests.is_empty() {
@@ -36,6 +37,7 @@ fn generation_job(
     mut job: JobFile,
     from: Option<PathBuf>,
     prompts: Vec<SamplePrompt>,
+    out: &Path,
 ) -> anyhow::Result<JobFile> {
     let settings = &mut job.settings;
     let path = from.unwrap_or_else(|| {
@@ -52,6 +54,8 @@ fn generation_job(
     ensure!(!settings.samples.prompts.is_empty(), "the job has no sample prompts; give one with --prompt");
     (settings.samples.at_start, settings.output.format) = (false, OutputFormat::File);
     settings.cluster.workers = Default::default();
+    let step = saved_step(&path).unwrap_or(0);
+    job.sample_numbering = Some(SampleNumbering { step, first: next_number(job.name.as_str(), step, out) });
     job.model = if settings.method == Method::Full {
         let base = ModelLocation { name_or_path: path.display().to_string(), path };
         ModelRequest {
@@ -66,4 +70,25 @@ fn generation_job(
         ModelRequest { start: Some(path), ..job.model }
     };
     Ok(JobFile { data: Vec::new(), prior: None, validation: None, ..job })
+}
+
+/// The step that a model was saved at: from its metadata, its name, or the report beside it.
+fn saved_step(model: &Path) -> Option<u32> {
+    let (folder, name) = (model.parent()?, model.file_name()?.to_str()?);
+    let in_metadata = || Index::read(model).ok()?.metadata.get("ss_steps")?.parse().ok();
+    let in_name = || name.rsplit_once("-step")?.1.split('.').next()?.parse().ok();
+    let in_report = || {
+        let report = earlier_results::read_report(folder)?;
+        let is_final_model = report["name"] == name.trim_end_matches(".pt");
+        report["steps"].as_u64().filter(|_| is_final_model)?.try_into().ok()
+    };
+    in_metadata().or_else(in_name).or_else(in_report)
+}
+
+/// The number after the highest of that step's images in `out`.
+fn next_number(name: &str, step: u32, out: &Path) -> u32 {
+    let prefix = format!("samples/{name}-step{step:08}-");
+    let number =
+        |path: String| path.strip_prefix(&prefix)?.strip_suffix(".png")?.parse::<u32>().ok()?.checked_add(1);
+    earlier_results::files_of(name, out).into_iter().filter_map(number).max().unwrap_or(0)
 }

@@ -128,6 +128,7 @@ impl ScannedJobs {
             validation_images: validation,
             augmentations,
             only_samples: job.data.is_empty(),
+            sample_numbering: job.sample_numbering,
             prior_weight: prior.and_then(|prior| prior.weight).unwrap_or(NonNegative::ONE),
             settings,
         };

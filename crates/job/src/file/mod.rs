@@ -28,7 +28,7 @@ pub use schema::schema;
 use tables::{ModelTable, Tables};
 
 use crate::settings::{JobName, Method, Settings};
-use crate::{BucketSelector, Buckets, text};
+use crate::{BucketSelector, Buckets, SampleNumbering, text};
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -50,6 +50,8 @@ pub struct JobFile {
     pub validation: Option<ValidationSource>,
     pub buckets: Option<Buckets>,
     pub settings: Settings,
+    /// No key sets this. It is for a caller that makes the job one of only samples.
+    pub sample_numbering: Option<SampleNumbering>,
 }
 
 impl JobFile {
@@ -224,7 +226,7 @@ impl JobFile {
             prediction,
             zero_terminal_snr,
         };
-        Ok(Self { name, model, data, prior, validation, buckets, settings })
+        Ok(Self { name, model, data, prior, validation, buckets, settings, sample_numbering: None })
     }
 
     pub fn class_source(&self) -> Option<DataSource> {
