@@ -5,7 +5,7 @@ use std::fs;
 
 use coord_blobs::Digest;
 
-use crate::support::{Cluster, TestDir};
+use crate::support::{Cluster, TestDir, repository};
 
 const RUN: &str = "run job.toml --device cpu --threads 1";
 const SAMPLES: &str = "[samples]\nprompts = ['a sks circle']\nsteps = 2\n";
@@ -80,4 +80,18 @@ fn sample_names_its_images_after_the_models_step_and_keeps_them_all() {
         "{images:?}"
     );
     assert_eq!(images["job-step00000003-00.png"], files(&dir, "out/job/samples")["job-step00000003-00.png"]);
+}
+
+#[test]
+fn a_sweep_goes_into_the_folder_of_its_name_and_names_the_best_of_all_its_jobs() {
+    let (dir, images) = (TestDir::new(), repository("docs/examples/demo/images"));
+    let tables = format!("[validation]\nimages = {images:?}\n[sweep]\ntrain.learning_rate = [3e-3, 1e-9]");
+    dir.job("job", &format!("steps = 10\n{tables}"));
+    dir.edit("job.toml", "[model]", "name = 'dog'\n[model]");
+    let said = dir.coord(RUN).succeeded().stderr;
+    assert_eq!(said.matches("the lowest held-out loss").count(), 1, "{said}");
+    assert!(
+        said.ends_with("out/dog/dog-learning_rate-0.003/dog-learning_rate-0.003.safetensors\n"),
+        "{said}"
+    );
 }

@@ -19,7 +19,7 @@ use crate::terminal::{print_status, warning};
 /// within `out`.
 pub async fn follow_all(connection: &Connection, jobs: Vec<Job>, out: &Path) -> Outcome {
     let several = jobs.len() > 1;
-    let mut failures = Vec::new();
+    let (mut failures, mut measured) = (Vec::new(), Vec::new());
     for job in jobs {
         let mut results = Results::open(&if several { out.join(&job.name) } else { out.to_owned() })?;
         let job = follow(connection, job, &mut results).await?;
@@ -30,16 +30,20 @@ pub async fn follow_all(connection: &Connection, jobs: Vec<Job>, out: &Path) -> 
                     "{name} succeeded: {}",
                     results.folder.join(printable(final_model(&job))).display()
                 ));
-                if let Some((best, loss)) = best_model(&job) {
-                    print_status(format_args!(
-                        "the lowest held-out loss, {loss:.5}, is that of {}",
-                        printable(&best.path)
-                    ));
-                }
+                measured.extend(
+                    best_model(&job).map(|(best, loss)| (results.folder.join(printable(&best.path)), loss)),
+                );
             }
             JobState::Cancelled => failures.push(format!("{name} was cancelled at step {}", job.step)),
             _ => failures.push(format!("{name} failed at step {}: {}", job.step, printable(&job.reason))),
         }
+    }
+    if let Some((path, loss)) = measured.iter().min_by(|a, b| a.1.total_cmp(&b.1)) {
+        let among = if several { format!(" of the {} jobs", measured.len()) } else { String::new() };
+        print_status(format_args!(
+            "the lowest held-out loss{among}, {loss:.5}, is that of {}",
+            path.display()
+        ));
     }
     if failures.is_empty() { Ok(()) } else { Err(anyhow!(failures.join("\n")).into()) }
 }

@@ -22,11 +22,17 @@ pub fn default_out(name: &str) -> PathBuf {
     Path::new("out").join(name.replace(['/', '\\'], "_").trim_start_matches('.'))
 }
 
-/// The same for the job.toml at `path`. A sweep's folder is named after the file.
+/// The same for the job.toml at `path`.
 pub fn default_out_for_file(path: &Path, jobs: &[JobFile]) -> PathBuf {
-    match jobs {
-        [only] => default_out(only.name.as_str()),
-        _ => Path::new("out").join(path.file_stem().unwrap_or_default()),
+    let by_file_name = Path::new("out").join(path.file_stem().unwrap_or_default());
+    let by_sweep_name = jobs.first().and_then(|job| Some(default_out(job.sweep.as_ref()?.as_str())));
+    // Releases up to 15ebad3 ran a sweep in the folder of the file's name, where its checkpoints still are.
+    let has_begun_there = by_file_name.join(".coord").is_dir()
+        && jobs.iter().any(|job| by_file_name.join(job.name.as_str()).is_dir());
+    match (jobs, by_sweep_name) {
+        ([only], _) => default_out(only.name.as_str()),
+        (_, Some(folder)) if !has_begun_there => folder,
+        _ => by_file_name,
     }
 }
 

@@ -44,6 +44,8 @@ pub struct JobFileError {
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobFile {
     pub name: JobName,
+    /// The name of the sweep that the job is part of.
+    pub sweep: Option<JobName>,
     pub model: ModelRequest,
     pub data: Vec<DataSource>,
     pub prior: Option<PriorSource>,
@@ -98,7 +100,7 @@ impl JobFile {
                 // The captions use the sweep's name as the token, not the name of each of its jobs.
                 variant.settings.embedding.token.get_or_insert(job.name.clone());
             }
-            Ok(Self { name, ..variant })
+            Ok(Self { name, sweep: Some(job.name.clone()), ..variant })
         };
         let whole = toml::from_str(text).map_err(at_its_line)?;
         sweep::expand(whole, &swept).map_err(|error| in_sweep(&error))?.into_iter().map(variant).collect()
@@ -226,7 +228,17 @@ impl JobFile {
             prediction,
             zero_terminal_snr,
         };
-        Ok(Self { name, model, data, prior, validation, buckets, settings, sample_numbering: None })
+        Ok(Self {
+            name,
+            sweep: None,
+            model,
+            data,
+            prior,
+            validation,
+            buckets,
+            settings,
+            sample_numbering: None,
+        })
     }
 
     pub fn class_source(&self) -> Option<DataSource> {
