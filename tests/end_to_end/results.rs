@@ -2,10 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::sync::{Mutex, OnceLock, mpsc};
 
 use coord_blobs::Digest;
+use coord_proto::worker::{Empty, report};
 
-use crate::support::{Cluster, TestDir, repository};
+use crate::support::{
+    AGREEMENT, Cluster, Lora, ProxyEvent, TestDir, TrainerProxy, disagreement, repository, signal,
+};
 
 const RUN: &str = "run job.toml --device cpu --threads 1";
 const SAMPLES: &str = "[samples]\nprompts = ['a sks circle']\nsteps = 2\n";
@@ -94,4 +98,80 @@ fn a_sweep_goes_into_the_folder_of_its_name_and_names_the_best_of_all_its_jobs()
         said.ends_with("out/dog/dog-learning_rate-0.003/dog-learning_rate-0.003.safetensors\n"),
         "{said}"
     );
+}
+
+/// Kills the first trainer that reports a file with `words` in its name, and withholds its reports from then on.
+fn killing_at_report(words: &'static str) -> TrainerProxy {
+    let (proxy, victim) = (TrainerProxy::default(), OnceLock::new());
+    proxy.set_hook(move |trainer, event| {
+        let ProxyEvent::Report(body) = event else { return };
+        if matches!(&*body, report::Body::File(file) if file.path.contains(words))
+            && victim.set(trainer).is_ok()
+        {
+            signal(trainer, "KILL");
+        }
+        if victim.get() == Some(&trainer) {
+            *body = report::Body::Heartbeat(Empty {});
+        }
+    });
+    proxy
+}
+
+#[test]
+fn what_a_lost_worker_had_not_delivered_is_made_again() {
+    // Without a stored copy of step 2, only the survivor has its weights.
+    for (lost, output) in [("step00000002.safetensors", "every = 2"), ("step00000002-01", "")] {
+        let (cluster, proxy) = (Cluster::start(), killing_at_report(lost));
+        let (dir, _agent) = (&cluster.dir, proxy.agent(&cluster, "rig", "--device cpu --device cpu"));
+        let samples = "[samples]\nprompts = ['a circle', 'a square']\nsteps = 2\nevery = 2";
+        for (name, workers) in [("job", 2), ("calm", 1)] {
+            dir.job(name, &format!("steps = 5\nbatch = 2\n{samples}\n[cluster]\nworkers = {workers}"));
+            dir.edit(&format!("{name}.toml"), "[output]", &format!("[output]\n{output}"));
+            cluster.coord(&format!("submit {name}.toml")).succeeded();
+        }
+        let logs = cluster.logs("job");
+        assert!(logs.contains("lost rig/cpu") && !logs.contains("never delivered"), "{logs}");
+        assert_eq!(files(dir, "out/job").len(), files(dir, "out/calm").len());
+        if !output.is_empty() {
+            let [ours, calm] =
+                ["job", "calm"].map(|name| Lora::read(&dir.path(&format!("out/{name}/{name}-{lost}"))));
+            assert!(disagreement(&dir.untrained(false), &calm, &ours) < AGREEMENT);
+        }
+    }
+}
+
+#[test]
+fn a_sample_that_went_missing_is_made_from_a_checkpoint_or_a_saved_model() {
+    let (cluster, proxy) = (Cluster::start(), TrainerProxy::default());
+    let (dir, _agent) = (&cluster.dir, proxy.agent(&cluster, "rig", ""));
+    let cases = [
+        ("lora", "", "every = 2"),
+        ("lora", "every = 2", ""),
+        ("full", "every = 2", ""),
+        ("full", "every = 2\nformat = 'diffusers'", ""),
+    ];
+    for (number, (method, output, checkpoint)) in cases.into_iter().enumerate() {
+        let (sender, withheld) = mpsc::channel();
+        let sender = Mutex::new(Some(sender));
+        proxy.set_hook(move |_, event| {
+            if let ProxyEvent::Report(body) = event
+                && let report::Body::File(file) = &*body
+                && file.path.ends_with("step00000002-00.png")
+                && let Some(sender) = sender.lock().unwrap().take()
+            {
+                sender.send(file.blob.clone().unwrap().sha256).unwrap();
+                *body = report::Body::Heartbeat(Empty {});
+            }
+        });
+        let name = format!("job{number}");
+        dir.job(
+            &name,
+            &format!("steps = 4\nlearning_rate = 1e-3\n{SAMPLES}every = 2\n[checkpoint]\n{checkpoint}"),
+        );
+        dir.edit(&format!("{name}.toml"), "[lora]\nrank = 8\n[output]", &format!("[output]\n{output}"));
+        dir.edit(&format!("{name}.toml"), "[model]", &format!("method = '{method}'\n[model]"));
+        cluster.coord(&format!("submit {name}.toml")).succeeded();
+        let made = files(dir, &format!("out/{name}/samples"))[&format!("{name}-step00000002-00.png")];
+        assert_eq!(made.to_string(), withheld.recv().unwrap(), "{method} {output}");
+    }
 }

@@ -1,5 +1,7 @@
 //! A job's manifest and model, and the errors that attribute a failure to the job or the device.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
 use coord_blobs::{Blob, BlobFolder};
 use coord_job::{ImageRecord, Manifest};
@@ -30,6 +32,14 @@ impl Job {
         let manifest = Manifest::from_json(&blobs.read(manifest)?)?;
         let model = Model::open(&manifest.model.files_in(&blobs))?;
         Ok(Self { id, manifest, model, blobs })
+    }
+
+    /// The same job on other model files.
+    pub fn with_model(&self, files: BTreeMap<String, Blob>) -> Result<Self> {
+        let mut manifest = self.manifest.clone();
+        manifest.model.files = files;
+        let model = Model::open(&manifest.model.files_in(&self.blobs))?;
+        Ok(Self { id: self.id.clone(), manifest, model, blobs: self.blobs.clone() })
     }
 
     pub fn tokens(&self, prompt: &str, trainable: &TrainableSpec) -> Result<Vec<u32>> {

@@ -9,7 +9,7 @@ use coord_blobs::Blob;
 use coord_job::{Cadence, ImageRecord, Manifest};
 use coord_proto::v1::JobState;
 use coord_proto::worker::report::Body;
-use coord_proto::worker::{HubFile, Sources, Task, command, task};
+use coord_proto::worker::{Empty, HubFile, Sources, Task, command, task};
 use coord_step::{MemberId, Step, Term, ToMember};
 use tokio::sync::watch;
 use tokio::time::{Interval, MissedTickBehavior};
@@ -173,6 +173,19 @@ impl<'a> JobRun<'a> {
         let working = self.group.ids(WORKING);
         answers.retain(|member, _| working.contains(member));
         Ok(answers)
+    }
+
+    /// Waits until the members have delivered all that they have made.
+    pub async fn flush(&mut self) -> Result<(), Stop> {
+        self.last_task += 1;
+        let task = Task { id: self.last_task, kind: Some(task::Kind::Flush(Empty {})) };
+        self.group
+            .ids(WORKING)
+            .into_iter()
+            .for_each(|member| self.send(member, command::Body::Task(task), []));
+        self.gather(|body| matches!(body, Body::TaskDone(done) if done.id == task.id).then_some(()))
+            .await
+            .map(drop)
     }
 
     /// Runs each task on whichever member is free, and again on another if that member is lost.

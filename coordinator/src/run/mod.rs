@@ -2,6 +2,7 @@
 
 pub mod checkpoints;
 mod job_run;
+mod missing;
 mod outputs;
 mod peers;
 mod prepare;
@@ -9,8 +10,6 @@ mod routes;
 mod stats;
 mod train;
 mod worker_group;
-
-use std::collections::HashSet;
 
 use anyhow::anyhow;
 use coord_job::Manifest;
@@ -76,10 +75,6 @@ pub async fn run(
     if has_finished { finish(&mut run).await } else { Err(yield_devices(&mut run).await?) }
 }
 
-fn sample_tasks(manifest: &Manifest) -> impl Iterator<Item = task::Kind> + use<> {
-    (0..manifest.settings.samples.prompts.len() as u32).map(task::Kind::Sample)
-}
-
 #[tracing::instrument(name = "prepare", skip_all)]
 async fn start(run: &mut JobRun<'_>, allocation: Allocation) -> Result<(), Stop> {
     let (cluster, job, reached) = (run.cluster.clone(), run.job.clone(), run.job.step());
@@ -104,11 +99,15 @@ async fn start(run: &mut JobRun<'_>, allocation: Allocation) -> Result<(), Stop>
     }
     prepare::open(run, allocation)?;
     prepare::load_initial_members(run, checkpoint).await?;
-    if job.step() == 0 && !run.manifest.only_samples {
-        let validate = run.manifest.validation_images.first().map(|_| task::Kind::Validate(Empty {}));
-        let sample_tasks = sample_tasks(run.manifest).filter(|_| run.manifest.settings.samples.at_start);
-        run.run_tasks(validate.into_iter().chain(sample_tasks).collect(), "evaluating the untrained model")
-            .await?;
+    if job.step() < run.manifest.steps() {
+        let is_untrained = job.step() == 0;
+        let validates = is_untrained && !run.manifest.validation_images.is_empty();
+        let tasks = validates
+            .then_some(task::Kind::Validate(Empty {}))
+            .into_iter()
+            .chain(missing::at_current_step(run));
+        let title = if is_untrained { "evaluating the untrained model" } else { "making missing results" };
+        run.run_tasks(tasks.collect(), title).await?;
     }
     Ok(())
 }
@@ -135,20 +134,19 @@ async fn yield_devices(run: &mut JobRun<'_>) -> Result<Stop, Stop> {
 /// Exports the model and generates the samples. The final checkpoint lets the job be resumed with more steps.
 #[tracing::instrument(skip_all)]
 async fn finish(run: &mut JobRun<'_>) -> Result<(), Stop> {
-    let (manifest, saves) = (run.manifest, [task::Kind::Export(Empty {}), task::Kind::Checkpoint(Empty {})]);
-    run.run_tasks(
-        saves.into_iter().filter(|_| !manifest.only_samples).chain(sample_tasks(manifest)).collect(),
-        "saving the results",
-    )
-    .await?;
+    let (manifest, mut tasks) = (run.manifest, missing::at_current_step(run));
+    if checkpoints::newest_step(&run.job) < manifest.steps() {
+        tasks.insert(0, task::Kind::Checkpoint(Empty {}));
+    }
+    run.run_tasks(tasks, "saving the results").await?;
+    missing::make_from_stored_weights(run).await?;
     run.close_all().await?;
-    let made: HashSet<_> = run.job.status().files.into_iter().map(|file| file.path).collect();
-    let missing: Vec<_> = manifest.due_files().filter(|path| !made.contains(path)).collect();
-    if missing.contains(&manifest.model_path(manifest.steps())) {
+    let paths = missing::paths(run);
+    if paths.contains(&manifest.model_path(manifest.steps())) {
         return Err(anyhow!("no worker delivered the trained weights").into());
     }
-    if !missing.is_empty() {
-        run.job.warn(format!("never delivered: {}", missing.join(", ")));
+    if !paths.is_empty() {
+        run.job.warn(format!("never delivered: {}", paths.join(", ")));
     }
     Ok(())
 }

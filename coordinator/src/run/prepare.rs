@@ -73,8 +73,17 @@ pub async fn load_initial_members(run: &mut JobRun<'_>, checkpoint: Option<Check
     run.job.record.send_modify(|record| record.run.latents = Some(list.into()));
 
     run.job.set_reason("loading the model");
+    load_on_all(run, Load { checkpoint, ..cadence_of_run(run) }).await
+}
+
+fn cadence_of_run(run: &JobRun) -> Load {
+    let RunRecord { origin, interval, .. } = run.job.record.borrow().run;
+    Load { origin, interval, ..Default::default() }
+}
+
+pub async fn load_on_all(run: &mut JobRun<'_>, load: Load) -> Result<(), Stop> {
     for member in run.group.ids(WORKING) {
-        load(run, member, checkpoint.clone(), Some(run.term.0));
+        send_load(run, member, Load { term: Some(run.term.0), ..load.clone() });
     }
     let loaded = run.gather(|body| matches!(body, Body::Loaded(_)).then_some(())).await?;
     loaded.into_keys().for_each(|member| run.group.set_stage(member, Stage::Active));
@@ -85,24 +94,16 @@ pub async fn load_initial_members(run: &mut JobRun<'_>, checkpoint: Option<Check
 pub fn load_joiner(run: &mut JobRun, member: MemberId, opened: Opened) {
     note_opened(run, member, opened);
     peers::send_addresses(run);
-    load(run, member, None, None);
+    send_load(run, member, cadence_of_run(run));
 }
 
-fn load(run: &JobRun, member: MemberId, checkpoint: Option<Checkpoint>, term: Option<u64>) {
-    let state = checkpoint.as_ref().and_then(|checkpoint| Blob::from_wire(checkpoint.state.as_ref()).ok());
-    let RunRecord { origin, interval, .. } = run.job.record.borrow().run;
-    let load = Load {
-        encodings: run.encodings.iter().copied().map(Into::into).collect(),
-        checkpoint,
-        term,
-        origin,
-        interval,
-    };
-    run.send_with_sources(
-        member,
-        command::Body::Load(load),
-        run.encodings.iter().copied().chain(state).collect(),
-    );
+fn send_load(run: &JobRun, member: MemberId, load: Load) {
+    let weights =
+        load.checkpoint.iter().flat_map(|checkpoint| &checkpoint.state).chain(load.saved_model.values());
+    let needs =
+        run.encodings.iter().copied().chain(weights.filter_map(|blob| blob.try_into().ok())).collect();
+    let encodings = run.encodings.iter().copied().map(Into::into).collect();
+    run.send_with_sources(member, command::Body::Load(Load { encodings, ..load }), needs);
 }
 
 /// Reads which latents and text embeddings the trainers of an earlier leader were given. Only a joiner needs them.

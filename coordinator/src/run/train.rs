@@ -10,7 +10,7 @@ use coord_step::{Action, Committed, Ending, Leader, MemberId, Step, ToMember};
 use super::job_run::{JobRun, WORKING};
 use super::routes::Router;
 use super::worker_group::{MemberEvent, Stage};
-use super::{Stop, checkpoints, peers, prepare, stats};
+use super::{Stop, checkpoints, missing, peers, prepare, stats};
 use crate::queue::{Allocation, PendingAllocation};
 use crate::scheduler::StepTimes;
 
@@ -28,6 +28,7 @@ pub async fn train(run: &mut JobRun<'_>, leader: Leader) -> Result<bool, Stop> {
         last_commit: Instant::now(),
         request,
         router,
+        ranks: Vec::new(),
         is_stopping: false,
     };
     let evicted = training
@@ -63,6 +64,8 @@ struct Training<'a, 'b> {
     last_commit: Instant,
     /// The open request for more devices, the members that it assumed, and when it was made.
     request: Option<(PendingAllocation, Vec<MemberId>, Instant)>,
+    /// The member that makes each rank's outputs of the last commit.
+    ranks: Vec<MemberId>,
     is_stopping: bool,
 }
 
@@ -134,7 +137,14 @@ impl Training<'_, '_> {
             }
             Some(MemberEvent::Evicted(member)) if is_starting(member) => self.run.group.drop_member(member),
             Some(MemberEvent::Evicted(member)) => self.release(member),
-            Some(MemberEvent::Lost(member)) => self.leader.remove(member),
+            Some(MemberEvent::Lost(member)) => {
+                let members = Vec::from_iter(self.leader.paces().map(|(member, _)| member));
+                // A lone member makes its own outputs, and may be ahead of the job's step.
+                if members.len() > 1 {
+                    missing::hand_over(self.run, &mut self.ranks, member, &members);
+                }
+                self.leader.remove(member);
+            }
             Some(MemberEvent::Report(..)) | None => {}
         }
         Ok(())
@@ -170,6 +180,7 @@ impl Training<'_, '_> {
         let JobRun { group, job, demand, cadence, .. } = self.run;
         let seconds = std::mem::replace(&mut self.last_commit, Instant::now()).elapsed().as_secs_f64();
         self.step_times.record(committed.shares.len(), seconds, committed.busy_seconds);
+        self.ranks = committed.shares.iter().map(|&(member, _)| member).collect();
         let step = cadence.last_step(committed.step.0);
         let (workers, busy_seconds) = (committed.shares.len(), committed.busy_seconds);
         tracing::debug!(job = job.id, step, workers, busy_seconds, "committed");

@@ -1,6 +1,10 @@
 //! The files that a job produces: their names, and the steps at which they are due.
 
+use std::collections::BTreeMap;
+
+use coord_blobs::Blob;
 use coord_model::Component;
+use coord_model::files::{SINGLE_FILE, START, is_config_file};
 
 use crate::Manifest;
 use crate::settings::{Count, JobName, MAX_STEPS, Method, OutputFormat, Settings};
@@ -15,6 +19,24 @@ impl Settings {
             (OutputFormat::Diffusers, _) => "",
             (_, Method::Hypernetwork) => ".pt",
             _ => ".safetensors",
+        }
+    }
+}
+
+/// One result of a step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Output {
+    Model,
+    /// The image for a sample prompt, counted from 0.
+    Sample(u32),
+}
+
+impl Output {
+    /// The rank that makes this output between two steps.
+    pub fn rank(self, members: usize) -> usize {
+        match self {
+            Self::Model => 0,
+            Self::Sample(prompt) => prompt as usize % members.max(1),
         }
     }
 }
@@ -73,17 +95,43 @@ impl Manifest {
             .then_some(rest)
     }
 
-    /// The path of every file that a complete run produces.
-    pub fn due_files(&self) -> impl Iterator<Item = String> {
-        let (samples, last) = (&self.settings.samples, self.steps());
-        let steps = move |schedule: OutputSchedule| {
-            (1..last).filter(move |&step| schedule.is_due(step)).chain([last])
-        };
-        let sample_steps = samples.at_start.then_some(0).into_iter().chain(steps(self.sample_schedule()));
-        let sample_paths =
-            move |step| (0..samples.prompts.len() as u32).map(move |prompt| self.sample_path(step, prompt));
-        let models = steps(self.model_schedule()).filter(|_| !self.only_samples);
-        models.map(|step| self.model_path(step)).chain(sample_steps.flat_map(sample_paths))
+    /// The outputs that are due after `step`, the model first.
+    pub fn outputs_at(&self, step: u32) -> Vec<Output> {
+        let (samples, is_last) = (&self.settings.samples, step == self.steps());
+        let has_model = step > 0 && (is_last || self.model_schedule().is_due(step));
+        let has_samples =
+            is_last || if step == 0 { samples.at_start } else { self.sample_schedule().is_due(step) };
+        let prompts = 0..if has_samples { samples.prompts.len() as u32 } else { 0 };
+        has_model.then_some(Output::Model).into_iter().chain(prompts.map(Output::Sample)).collect()
+    }
+
+    pub fn output_path(&self, step: u32, output: Output) -> String {
+        match output {
+            Output::Model => self.model_path(step),
+            Output::Sample(prompt) => self.sample_path(step, prompt),
+        }
+    }
+
+    /// The model's files with the weights that were saved at `step`, if `results` has them.
+    pub fn model_saved_at(
+        &self,
+        step: u32,
+        results: &BTreeMap<String, Blob>,
+    ) -> Option<BTreeMap<String, Blob>> {
+        let (saved, mut files) = (*results.get(&self.model_path(step))?, self.model.files.clone());
+        if self.settings.method != Method::Full {
+            files.insert(START.into(), saved);
+            return Some(files);
+        }
+        files.retain(|name, _| is_config_file(name));
+        if self.settings.output.format == OutputFormat::File {
+            files.insert(SINGLE_FILE.into(), saved);
+        }
+        let folder = self.model_stem(step) + "/";
+        let within =
+            results.iter().filter_map(|(path, blob)| Some((path.strip_prefix(&folder)?.to_owned(), *blob)));
+        files.extend(within.filter(|(name, _)| name.ends_with(".safetensors")));
+        Some(files)
     }
 
     /// Where the image for a sample prompt, counted from 0, goes in the results folder.

@@ -15,7 +15,7 @@ pub enum ProxyEvent<'a> {
     Command(&'a mut command::Body),
     /// The previous command has been written to the trainer's standard input.
     Delivered,
-    Report(&'a report::Body),
+    Report(&'a mut report::Body),
 }
 
 /// Gets the trainer's process id and an event. Messages in that direction wait until it returns.
@@ -73,8 +73,8 @@ impl TrainerProxy {
         });
         let proxy = self.clone();
         thread::spawn(move || {
-            while let Some(report) = read::<Report>(&mut socket) {
-                proxy.call_hook(trainer, ProxyEvent::Report(report.body.as_ref().unwrap()));
+            while let Some(mut report) = read::<Report>(&mut socket) {
+                proxy.call_hook(trainer, ProxyEvent::Report(report.body.as_mut().unwrap()));
                 write(&mut reports, &report);
             }
         });

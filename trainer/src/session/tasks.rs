@@ -7,8 +7,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use coord_blobs::{Blob, FolderError};
-use coord_job::Randomness;
 use coord_job::settings::GenerationConfig;
+use coord_job::{Output, Randomness};
 use coord_model::resources::COPIED_STATE_BYTES;
 use coord_proto::v1::ResultFile;
 use coord_proto::worker::{Checkpoint, report};
@@ -107,23 +107,21 @@ impl TaskRunner {
         self.backend.release_cache()
     }
 
-    /// Runs the tasks that are due after a step. Rank 0 saves, and sample prompts are assigned round-robin. The
-    /// coordinator requests the last step's outputs itself, so that it can retry them.
+    /// Runs the tasks that are due after a step. The coordinator
+    /// requests the last step's outputs itself, so that it can retry them.
     pub fn after_step(&mut self, engine: &mut TrainEngine, rank: usize, members: usize) -> Result<()> {
         let job = self.job.clone();
         let (settings, step) = (&job.manifest.settings, engine.state.step);
         if step >= job.manifest.steps() {
             return Ok(());
         }
-        if rank == 0 && job.manifest.model_schedule().is_due(step) {
-            self.export(engine)?;
+        for output in job.manifest.outputs_at(step).into_iter().filter(|output| output.rank(members) == rank)
+        {
+            match output {
+                Output::Model => self.export(engine)?,
+                Output::Sample(prompt) => self.generate_sample(engine, prompt),
+            }
         }
-        if job.manifest.sample_schedule().is_due(step) {
-            (rank..settings.samples.prompts.len())
-                .step_by(members)
-                .for_each(|prompt| self.generate_sample(engine, prompt as u32));
-        }
-        // The checkpoint comes last, since a job that resumes from it does not repeat this step's tasks.
         if rank == 0 && settings.checkpoint.every.is_due(step, self.last_checkpoint.elapsed()) {
             self.checkpoint_in_background(engine)?;
         }
