@@ -19,6 +19,7 @@ mod kubernetes;
 mod lifecycle;
 mod metrics;
 mod queue;
+mod rerun;
 mod rpc;
 mod run;
 pub mod scheduler;

@@ -12,6 +12,8 @@ use tonic::Status;
 use crate::access::{Caller, MAX_UNFINISHED_JOBS, Role};
 use crate::cluster::{Cluster, Uploaded};
 use crate::jobs::{DesiredState, Job, JobLock};
+use crate::rerun::{self, EarlierRun};
+use crate::run::checkpoints;
 use crate::status::{internal, invalid};
 use crate::{gc, supervise};
 
@@ -26,14 +28,22 @@ pub async fn submit(
     if caller.role != Role::Admin {
         check_user_limits(&cluster, &manifest, &caller)?;
     }
-    let (job, job_lock) = match earlier_attempt(&cluster, &manifest).await {
-        Some(job) => (job.clone(), job.acquire().await),
-        None => cluster.jobs.create(&manifest, blob, &caller.name, trace).await.map_err(internal)?,
+    let earlier = rerun::find(&cluster, &manifest).await;
+    let (job, job_lock) = match &earlier {
+        EarlierRun::Continues(job, _) => (job.clone(), job.acquire().await),
+        _ => cluster.jobs.create(&manifest, blob, &caller.name, trace).await.map_err(internal)?,
     };
     let v1::Job { log_lines, steps, .. } = job.status();
-    if let Some(job_lock) =
-        job_lock.filter(|_| job.state() != JobState::Succeeded || steps != manifest.steps())
-    {
+    let Some(job_lock) = job_lock else { return Ok(job.status()) };
+    let has_other_outputs = match earlier {
+        EarlierRun::Continues(_, old) => note_output_changes(&job, &old, &manifest),
+        EarlierRun::Differs(reason) => {
+            job.note(reason);
+            false
+        }
+        EarlierRun::None => false,
+    };
+    if job.state() != JobState::Succeeded || steps != manifest.steps() || has_other_outputs {
         replace_manifest(&job, &manifest, blob);
         supervise::spawn(&cluster, job.clone(), job_lock);
     }
@@ -56,27 +66,15 @@ fn check_user_limits(cluster: &Cluster, manifest: &Manifest, user: &Caller) -> R
     }
 }
 
-/// Under `coord run`, submitting the same job again resumes the stored one, even with more steps.
-async fn earlier_attempt(cluster: &Cluster, manifest: &Manifest) -> Option<Arc<Job>> {
-    let without_steps = |manifest: &Manifest| with_steps(manifest.clone(), None);
-    let is_stored = |file: &v1::ResultFile| {
-        Blob::from_wire(file.blob.as_ref()).is_ok_and(|blob| cluster.blobs.contains(&blob))
-    };
-    for job in cluster.embedded.then(|| cluster.jobs.all())?.into_iter().rev() {
-        let status = job.status();
-        if status.name == manifest.name.to_string()
-            && status.step <= manifest.steps()
-            && status.state() != JobState::Cancelled
-            && status.files.iter().all(is_stored)
-            && cluster
-                .read_manifest(job.manifest().ok()?)
-                .await
-                .is_ok_and(|old| without_steps(&old) == without_steps(manifest))
-        {
-            return Some(job);
-        }
-    }
-    None
+/// Returns whether the job's samples or models have other settings now.
+fn note_output_changes(job: &Job, old: &Manifest, new: &Manifest) -> bool {
+    let step = checkpoints::newest_step(job);
+    let [samples, models] = [new.settings.samples != old.settings.samples, !new.exports_like(old)];
+    job.record.send_modify(|record| {
+        record.samples_changed_at = samples.then_some(step).or(record.samples_changed_at);
+        record.models_changed_at = models.then_some(step).or(record.models_changed_at);
+    });
+    samples || models
 }
 
 fn with_steps(mut manifest: Manifest, steps: Option<Count<1, MAX_STEPS>>) -> Manifest {
@@ -84,7 +82,7 @@ fn with_steps(mut manifest: Manifest, steps: Option<Count<1, MAX_STEPS>>) -> Man
     manifest
 }
 
-/// Gives the job a manifest that differs at most in its steps. The former final model is kept, renamed after
+/// Gives the job a manifest that trains the same weights. The former final model is kept, renamed after
 /// its step.
 fn replace_manifest(job: &Job, manifest: &Manifest, blob: Blob) {
     let v1::Job { steps, files, .. } = job.status();

@@ -175,3 +175,32 @@ fn a_sample_that_went_missing_is_made_from_a_checkpoint_or_a_saved_model() {
         assert_eq!(made.to_string(), withheld.recv().unwrap(), "{method} {output}");
     }
 }
+
+#[test]
+fn only_a_change_that_affects_the_weights_starts_again_and_it_is_named() {
+    let dir = TestDir::new();
+    dir.job("job", &format!("steps = 4\nseed = 1\n{SAMPLES}"));
+    dir.coord(RUN).succeeded();
+    let (first, sample) = (files(&dir, "out/job"), "samples/job-step00000004-00.png");
+    let run_with = |from, to| {
+        dir.edit("job.toml", from, to);
+        dir.coord(RUN).succeeded().stderr
+    };
+    assert!(
+        run_with("['a sks circle']", "['a square', 'a star']")
+            .contains("resuming from the checkpoint of step 4")
+    );
+    let second = files(&dir, "out/job");
+    assert_eq!(second["job.safetensors"], first["job.safetensors"]);
+    assert!(second[sample] != first[sample] && second.contains_key("samples/job-step00000004-01.png"));
+    assert_eq!(files(&dir, "out/job/earlier/1")[sample], first[sample]);
+
+    assert!(run_with("[train]", "[checkpoint]\nkeep = 1\n[train]").contains("trained already"));
+    let said = run_with("\"fp32\"", "\"fp16\"");
+    assert!(
+        said.contains("made job.safetensors") && !said.contains("step 0,") && !said.contains("warning"),
+        "{said}"
+    );
+    assert!(run_with("seed = 1", "seed = 2").contains("step 4, because of a change in `train.seed`\n"));
+    assert!(run_with("steps = 4", "steps = 3").contains("because the job now has only 3 steps"));
+}

@@ -12,15 +12,26 @@ use super::job_run::JobRun;
 use super::{Stop, prepare};
 use crate::store::JobRecord;
 
-/// The outputs that are due at `steps`, and have not been delivered.
+/// The outputs that are due at `steps`, and have not been delivered. With `counts_outdated`, so are those
+/// of the step at which their settings changed.
 fn undelivered(
     manifest: &Manifest,
     record: &JobRecord,
     steps: impl Iterator<Item = u32>,
+    counts_outdated: bool,
 ) -> Vec<(u32, Output)> {
     let made: HashSet<_> = record.job.files.iter().map(|file| file.path.as_str()).collect();
     let due = steps.flat_map(|step| manifest.outputs_at(step).into_iter().map(move |output| (step, output)));
-    due.filter(|&(step, output)| !made.contains(&*manifest.output_path(step, output))).collect()
+    let is_missing = |&(step, output): &(u32, Output)| match if output == Output::Model {
+        record.models_changed_at
+    } else {
+        record.samples_changed_at
+    } {
+        Some(changed) if step < changed => false,
+        Some(changed) if step == changed && counts_outdated => true,
+        _ => !made.contains(&*manifest.output_path(step, output)),
+    };
+    due.filter(is_missing).collect()
 }
 
 fn task_for(output: Output) -> task::Kind {
@@ -33,7 +44,7 @@ fn task_for(output: Output) -> task::Kind {
 /// The tasks for what the job still lacks of its current step.
 pub fn at_current_step(run: &JobRun) -> Vec<task::Kind> {
     let record = run.job.record.borrow();
-    let missing = undelivered(run.manifest, &record, [record.job.step].into_iter());
+    let missing = undelivered(run.manifest, &record, [record.job.step].into_iter(), true);
     missing.into_iter().map(|(_, output)| task_for(output)).collect()
 }
 
@@ -42,7 +53,7 @@ pub fn at_current_step(run: &JobRun) -> Vec<task::Kind> {
 pub fn hand_over(run: &JobRun, ranks: &mut [MemberId], lost: MemberId, survivors: &[MemberId]) {
     let Some(&heir) = survivors.iter().find(|&&member| member != lost) else { return };
     let step = run.job.step();
-    let missing = undelivered(run.manifest, &run.job.record.borrow(), [step].into_iter());
+    let missing = undelivered(run.manifest, &run.job.record.borrow(), [step].into_iter(), false);
     for (_, output) in missing {
         if step < run.manifest.steps() && ranks.get(output.rank(ranks.len())) == Some(&lost) {
             run.send(heir, command::Body::Task(Task { id: 0, kind: Some(task_for(output)) }), []);
@@ -53,12 +64,12 @@ pub fn hand_over(run: &JobRun, ranks: &mut [MemberId], lost: MemberId, survivors
 
 /// The path of every output that a finished job lacks.
 pub fn paths(run: &JobRun) -> Vec<String> {
-    let missing = undelivered(run.manifest, &run.job.record.borrow(), 0..=run.manifest.steps());
+    let missing = undelivered(run.manifest, &run.job.record.borrow(), 0..=run.manifest.steps(), false);
     missing.into_iter().map(|(step, output)| run.manifest.output_path(step, output)).collect()
 }
 
 fn of_earlier_steps(run: &JobRun) -> Vec<(u32, Output)> {
-    undelivered(run.manifest, &run.job.record.borrow(), 0..run.manifest.steps())
+    undelivered(run.manifest, &run.job.record.borrow(), 0..run.manifest.steps(), false)
 }
 
 /// Runs after the final checkpoint, since it replaces the workers' weights.

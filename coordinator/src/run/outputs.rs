@@ -84,12 +84,14 @@ fn add_file(job: &Job, file: ResultFile) -> Result<()> {
         job.record.borrow().job.files.len() < MAX_FILES,
         "it has made {MAX_FILES} files; save models and generate samples less often"
     );
-    // An output that is made twice differs in its dates, and a user may have fetched the first. Only the
-    // files of a diffusers folder are replaced, so that they all come from one export.
-    let is_in_model_folder = file.path.contains('/') && !file.path.ends_with(".png");
-    let is_duplicate = |old: &ResultFile| {
-        old.path == file.path && old.step == file.step && (!is_in_model_folder || *old == file)
+    // An output that is made twice differs in its dates, and a user may have fetched the first. So it is
+    // replaced only under new settings, or in a diffusers folder, whose files must come from one export.
+    let may_replace = match file.path.ends_with(".png") {
+        true => job.record.borrow().samples_changed_at.is_some(),
+        false => job.record.borrow().models_changed_at.is_some() || file.path.contains('/'),
     };
+    let is_duplicate =
+        |old: &ResultFile| *old == file || !may_replace && (&old.path, old.step) == (&file.path, file.step);
     if !job.record.borrow().job.files.iter().any(is_duplicate) {
         let loss = file.validation_loss.map(|loss| format!(", whose held-out loss is {loss:.5}"));
         job.note(format!("made {}{}", file.path, loss.unwrap_or_default()));

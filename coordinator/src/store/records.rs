@@ -75,6 +75,13 @@ pub struct JobRecord {
     /// The W3C traceparent of the job's submission.
     #[prost(string, tag = "6")]
     pub trace: String,
+    /// The step of the checkpoint from which the job went on with other `[samples]`. Earlier samples are not
+    /// due under the new settings, and later ones are outdated.
+    #[prost(uint32, optional, tag = "7")]
+    pub samples_changed_at: Option<u32>,
+    /// The same for the settings of the exported models.
+    #[prost(uint32, optional, tag = "8")]
+    pub models_changed_at: Option<u32>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -22,7 +22,7 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Train on this machine, with no server; resumes an unchanged job
+    /// Train on this machine, with no server; resumes a job whose training is unchanged
     Run(Run),
     /// Run the coordinator of a cluster
     Serve(Serve),

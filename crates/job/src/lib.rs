@@ -9,6 +9,7 @@ mod augmentation;
 mod buckets;
 pub mod bundle;
 mod cache_keys;
+mod changes;
 pub mod dataset;
 mod file;
 pub mod images;
