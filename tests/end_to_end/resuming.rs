@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::on_both_stores;
-use crate::support::{Cluster, ENDLESS, Lora, TestDir, signal};
+use crate::support::{Cluster, ENDLESS, Finished, Lora, TestDir, signal};
 
 const TRAIN: &str = "steps = 60\nbatch = 6\nlearning_rate = 1e-3\n";
 
@@ -19,6 +19,8 @@ fn pausing_twice_and_adding_steps_give_identical_tensors(cluster: Cluster) {
         cluster.coord("pause job").succeeded();
         let paused = cluster.status(&job);
         assert_eq!((&paused["state"], agent.children()), (&"paused".into(), vec![]));
+        let model = format!("job-step{:08}.safetensors", paused["step"].as_u64().unwrap());
+        assert!(paused["files"].as_array().unwrap().contains(&model.into()));
         cluster.coord("resume job --steps 1").failed(2, &["a new total from"]);
         cluster.coord("resume job").succeeded();
         cluster.wait_for_log(&job, &format!("resuming from the checkpoint of step {}\n", paused["step"]));
@@ -52,7 +54,10 @@ fn run_resumes_after_ctrl_c_a_crash_a_corrupt_checkpoint_and_added_steps() {
         .into_iter()
         .for_each(|(id, name)| signal(id, name));
     let step = run.wait_for_stderr("stands at step ").replace(" of 60", "");
-    assert!(!run.finish().failed(1, &["interrupted"]).stderr.contains("warning"));
+    let Finished { code, stderr, .. } = run.finish();
+    assert!(code == Some(1) && !stderr.contains("warning") && !stderr.contains("error"), "{stderr}");
+    let so_far = Lora::read(&dir.path(&format!("out/job/job-step{step:0>8}.safetensors")));
+    assert_eq!(so_far, dir.train_alone("shorter", &TRAIN.replace("60", &step)));
 
     let mut run = start();
     assert_eq!(run.wait_for_stderr("resuming from the checkpoint of step "), step);

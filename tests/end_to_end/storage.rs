@@ -30,7 +30,7 @@ fn only_the_last_checkpoints_are_kept_and_rm_deletes_what_a_job_made(mut cluster
     wait_for("the follower", || follower.stdout().contains("paused at").then_some(()));
     cluster.coord("rm job").succeeded();
     follower.finish().succeeded();
-    assert_eq!(stored_blobs(&cluster), before - 2);
+    assert_eq!(stored_blobs(&cluster), before - 3, "two checkpoints and the model of the pause");
     cluster.restart(0);
     cluster.coord("status job").failed(2, &["no job `job`"]);
     if let Some((etcd, _)) = &cluster.etcd {

@@ -104,6 +104,13 @@ impl<'a> JobRun<'a> {
         *self.desired_state.borrow() == DesiredState::Pause
     }
 
+    /// Before the first step there is nothing to export, which counts as having it.
+    pub fn has_model_of_step(&self) -> bool {
+        let job = &self.job.record.borrow().job;
+        let path = self.manifest.model_path(job.step);
+        job.step == 0 || job.files.iter().any(|file| file.path == path)
+    }
+
     /// Waits for an event. Returns `None` after a tick or a change of the desired state. It is cancel safe.
     pub async fn poll_event(&mut self) -> Result<Option<MemberEvent>, Stop> {
         let event = tokio::select! {

@@ -125,9 +125,11 @@ async fn take_over(run: &mut JobRun<'_>) -> Result<(), Stop> {
 }
 
 async fn yield_devices(run: &mut JobRun<'_>) -> Result<Stop, Stop> {
-    if checkpoints::newest_step(&run.job) < run.job.step() {
-        run.run_tasks(vec![task::Kind::Checkpoint(Empty {})], "saving a checkpoint").await?;
-    }
+    let checkpoint =
+        (checkpoints::newest_step(&run.job) < run.job.step()).then_some(task::Kind::Checkpoint(Empty {}));
+    // A paused job may never be resumed, so it leaves a model that can be used.
+    let export = (run.is_pausing() && !run.has_model_of_step()).then_some(task::Kind::Export(Empty {}));
+    run.run_tasks(checkpoint.into_iter().chain(export).collect(), "saving its progress").await?;
     run.close_all().await.map(|()| Stop::Yielded)
 }
 

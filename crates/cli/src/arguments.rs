@@ -73,7 +73,7 @@ pub enum Command {
     },
     /// Stop a job; what it has made can still be fetched
     Cancel(Target),
-    /// Save a job's state, and free its devices until it is resumed
+    /// Save a job's state and its model so far, and free its devices until it is resumed
     Pause(Target),
     /// Continue a job that is paused or has ended, from its last checkpoint
     Resume {

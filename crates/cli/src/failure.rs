@@ -15,33 +15,46 @@ pub type Outcome<T = ()> = Result<T, Failure>;
 /// that mean bad input.
 pub struct Failure {
     error: anyhow::Error,
-    is_bad_input: bool,
+    kind: Kind,
+}
+
+#[derive(PartialEq)]
+enum Kind {
+    Failed,
+    BadInput,
+    Interrupted,
 }
 
 impl<E: Into<anyhow::Error>> From<E> for Failure {
     fn from(error: E) -> Self {
         let error = error.into();
         match error.downcast_ref::<Status>() {
-            Some(status) => Self {
-                is_bad_input: matches!(status.code(), Code::InvalidArgument | Code::NotFound),
-                error: anyhow!(explain(status)),
-            },
-            None => Self { error, is_bad_input: false },
+            Some(status) if matches!(status.code(), Code::InvalidArgument | Code::NotFound) => {
+                Self::bad_input(anyhow!(explain(status)))
+            }
+            Some(status) => Self { error: anyhow!(explain(status)), kind: Kind::Failed },
+            None => Self { error, kind: Kind::Failed },
         }
     }
 }
 
 impl Failure {
     pub fn bad_input(error: impl Into<anyhow::Error>) -> Self {
-        Self { error: error.into(), is_bad_input: true }
+        Self { error: error.into(), kind: Kind::BadInput }
+    }
+
+    /// Ctrl-C is not shown as an error. The status is still 1, so that a script does not take the job for done.
+    pub fn interrupted(message: &'static str) -> Self {
+        Self { error: anyhow!(message), kind: Kind::Interrupted }
     }
 
     pub fn report(&self) -> ExitCode {
-        print_status(format_args!(
-            "{} {}",
-            style("error:").for_stderr().red().bold(),
-            sanitize(format_args!("{:#}", self.error))
-        ));
-        ExitCode::from(if self.is_bad_input { 2 } else { 1 })
+        let message = sanitize(format_args!("{:#}", self.error));
+        if self.kind == Kind::Interrupted {
+            print_status(message);
+        } else {
+            print_status(format_args!("{} {message}", style("error:").for_stderr().red().bold()));
+        }
+        ExitCode::from(if self.kind == Kind::BadInput { 2 } else { 1 })
     }
 }

@@ -11,24 +11,23 @@ use tonic::Status;
 
 use crate::failure::Outcome;
 use crate::progress::JobBar;
-use crate::results::{Results, final_model};
+use crate::results::{Results, folder_within, model_at};
 use crate::retry::RetryPolicy;
 use crate::terminal::{print_status, warning};
 
-/// Follows the jobs in turn, and fails if any did not succeed. If there are several, each gets its own folder
-/// within `out`.
+/// Follows the jobs in turn, and fails if any did not succeed.
 pub async fn follow_all(connection: &Connection, jobs: Vec<Job>, out: &Path) -> Outcome {
-    let several = jobs.len() > 1;
+    let count = jobs.len();
     let (mut failures, mut measured) = (Vec::new(), Vec::new());
     for job in jobs {
-        let mut results = Results::open(&if several { out.join(&job.name) } else { out.to_owned() })?;
+        let mut results = Results::open(&folder_within(out, &job, count))?;
         let job = follow(connection, job, &mut results).await?;
         let name = printable(&job.name);
         match job.state() {
             JobState::Succeeded => {
                 print_status(format_args!(
                     "{name} succeeded: {}",
-                    results.folder.join(printable(final_model(&job))).display()
+                    results.folder.join(printable(model_at(&job, job.steps).unwrap_or("samples"))).display()
                 ));
                 measured.extend(
                     best_model(&job).map(|(best, loss)| (results.folder.join(printable(&best.path)), loss)),
@@ -39,7 +38,7 @@ pub async fn follow_all(connection: &Connection, jobs: Vec<Job>, out: &Path) -> 
         }
     }
     if let Some((path, loss)) = measured.iter().min_by(|a, b| a.1.total_cmp(&b.1)) {
-        let among = if several { format!(" of the {} jobs", measured.len()) } else { String::new() };
+        let among = if count > 1 { format!(" of the {} jobs", measured.len()) } else { String::new() };
         print_status(format_args!(
             "the lowest held-out loss{among}, {loss:.5}, is that of {}",
             path.display()

@@ -36,11 +36,15 @@ pub fn default_out_for_file(path: &Path, jobs: &[JobFile]) -> PathBuf {
     }
 }
 
-/// The name of the final model's file or folder. For a job that made no model, it is the folder of samples.
-pub fn final_model(job: &Job) -> &str {
-    let outermost =
-        job.files.iter().filter(|file| file.step == job.steps).filter_map(|file| file.path.split('/').next());
-    outermost.min_by_key(|&name| name == "samples").unwrap_or_default()
+/// If a command has several jobs, each gets its own folder within `out`.
+pub fn folder_within(out: &Path, job: &Job, jobs: usize) -> PathBuf {
+    if jobs > 1 { out.join(&job.name) } else { out.to_owned() }
+}
+
+/// The name of the file or folder that holds the model of `step`.
+pub fn model_at(job: &Job, step: u32) -> Option<&str> {
+    let files = job.files.iter().filter(|file| file.step == step && !file.path.ends_with(".png"));
+    files.filter_map(|file| file.path.split('/').next()).next_back()
 }
 
 /// The results folder of one job. Its files are written atomically, and never over another result.

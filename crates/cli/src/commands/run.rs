@@ -18,7 +18,7 @@ use crate::arguments::Run;
 use crate::failure::{Failure, Outcome};
 use crate::follow::follow_all;
 use crate::prepare;
-use crate::results::{Results, default_out_for_file};
+use crate::results::{Results, default_out_for_file, folder_within, model_at};
 use crate::terminal::print_status;
 use coord_platform::Interruptions;
 
@@ -115,23 +115,28 @@ async fn train(admin: &Token, bundles: &[Bundle], out: &Path) -> Outcome {
         ));
     }
     let ids: Vec<_> = jobs.iter().map(|job| job.id.clone()).collect();
-    let interrupted = async {
-        interruptions.next().await;
-        print_status("saving a checkpoint; a second Ctrl-C stops without one");
-        tokio::select! {
-            paused = pause(&connection, ids) => paused?,
-            () = interruptions.next() => {}
-        }
-        Err(anyhow!("interrupted; the same command goes on from the last checkpoint").into())
-    };
-    tokio::select! { outcome = follow_all(&connection, jobs, out) => outcome, outcome = interrupted => outcome }
+    tokio::select! {
+        outcome = follow_all(&connection, jobs, out) => return outcome,
+        () = interruptions.next() => print_status("saving a checkpoint; a second Ctrl-C stops without one"),
+    }
+    tokio::select! {
+        paused = pause(&connection, &ids, out) => paused?,
+        () = interruptions.next() => {}
+    }
+    Err(Failure::interrupted("interrupted; the same command goes on from the last checkpoint"))
 }
 
-async fn pause(connection: &Connection, jobs: Vec<String>) -> Outcome {
+async fn pause(connection: &Connection, ids: &[String], out: &Path) -> Outcome {
     // Pausing in reverse order keeps a queued job from starting on the devices that another one frees.
-    for job in jobs.into_iter().rev() {
-        let job = connection.jobs().pause(JobRequest { job }).await?.into_inner();
+    for id in ids.iter().rev() {
+        let job = connection.jobs().pause(JobRequest { job: id.clone() }).await?.into_inner();
         print_status(format_args!("{} stands at step {} of {}", job.name, job.step, job.steps));
+        if let Some(model) = model_at(&job, job.step) {
+            let mut results = Results::open(&folder_within(out, &job, ids.len()))?;
+            results.fetch_files(connection, &job).await?;
+            results.write_report(connection, &job).await?;
+            print_status(format_args!("its model so far is {}", results.folder.join(model).display()));
+        }
     }
     Ok(())
 }
