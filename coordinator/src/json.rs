@@ -22,6 +22,7 @@ pub fn job(job: &Job) -> Value {
         "owner": job.owner,
         "state": job.state().name(),
         "step": job.step,
+        "reached_step": job.last_step(),
         "steps": job.steps,
         "reason": some(&job.reason),
         "recent_loss": job.loss,

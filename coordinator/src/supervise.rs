@@ -43,6 +43,10 @@ pub fn spawn(cluster: &Arc<Cluster>, job: Arc<Job>, job_lock: JobLock) {
         drop(group);
         if state == JobState::Succeeded {
             checkpoints::keep_newest(&job, 1);
+        } else if state.has_ended() {
+            // The steps since the last checkpoint are gone with the trainers. Their losses stay, as evidence.
+            let kept = checkpoints::newest_step(&job);
+            job.update(|job| (job.reached_step, job.step) = (job.last_step(), kept));
         }
         let is_stored = job.pause_or_end(state, &reason).await;
         // A job that waited for several devices was holding others back.

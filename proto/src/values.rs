@@ -1,6 +1,6 @@
 //! Predicates on the protocol's values, and the names that users see for them.
 
-use crate::v1::{Capability, JobState, Precision, PrecisionCheck, Vendor};
+use crate::v1::{Capability, Job, JobState, Precision, PrecisionCheck, Vendor};
 use crate::worker::MemoryPlan;
 
 impl JobState {
@@ -24,6 +24,13 @@ impl JobState {
 
     pub fn has_ended(self) -> bool {
         matches!(self, Self::Succeeded | Self::Failed | Self::Cancelled)
+    }
+}
+
+impl Job {
+    /// The last step that has a loss, whether or not a checkpoint holds it.
+    pub fn last_step(&self) -> u32 {
+        self.step.max(self.reached_step)
     }
 }
 

@@ -8,7 +8,7 @@ use coord_blobs::Digest;
 use coord_proto::worker::{Empty, report};
 
 use crate::support::{
-    AGREEMENT, Cluster, Lora, ProxyEvent, TestDir, TrainerProxy, disagreement, repository, signal,
+    AGREEMENT, Cluster, ENDLESS, Lora, ProxyEvent, TestDir, TrainerProxy, disagreement, repository, signal,
 };
 
 const RUN: &str = "run job.toml --device cpu --threads 1";
@@ -203,4 +203,28 @@ fn only_a_change_that_affects_the_weights_starts_again_and_it_is_named() {
     );
     assert!(run_with("seed = 1", "seed = 2").contains("step 4, because of a change in `train.seed`\n"));
     assert!(run_with("steps = 4", "steps = 3").contains("because the job now has only 3 steps"));
+}
+
+#[test]
+fn a_cancelled_job_shows_the_step_from_which_it_would_go_on() {
+    let mut cluster = Cluster::start();
+    let _agent = cluster.agent("rig", "--duty 25%");
+    let job = cluster.detach("job", ENDLESS);
+    cluster.wait_for_progress(&job);
+    cluster.coord("pause job").succeeded();
+    let saved = cluster.step(&job);
+    cluster.coord("resume job").succeeded();
+    cluster.wait_for_step(&job, saved + 2);
+    cluster.coord("cancel job").succeeded();
+    cluster.restart(0);
+    cluster.coord("fetch job").succeeded();
+    let report = cluster.dir.report("job");
+    assert_eq!(report["step"], saved);
+    let losses = report["loss"].as_array().unwrap();
+    assert!(losses.len() as u64 >= saved + 2 && report["reached_step"] == losses.len());
+    assert!(losses.iter().all(|loss| loss.is_f64()));
+
+    cluster.coord("resume job").succeeded();
+    cluster.wait_for_step(&job, saved + 1);
+    cluster.assert_agrees("job");
 }

@@ -171,7 +171,7 @@ impl Job {
         let pages = key::loss(&self.id);
         let pages = self.store.scan::<LossHistory>(&pages, &pages).await?;
         let mut loss: Vec<_> = pages.into_iter().flat_map(|(_, page)| page.loss).collect();
-        loss.resize(self.step() as usize, f32::NAN);
+        loss.resize(self.record.borrow().job.last_step() as usize, f32::NAN);
         Ok(loss)
     }
 
@@ -201,7 +201,7 @@ impl Job {
         }
         self.record.send_modify(|record| {
             change(record);
-            record.job.step = step;
+            (record.job.step, record.job.reached_step) = (step, 0);
         });
     }
 

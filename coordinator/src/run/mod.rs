@@ -77,7 +77,7 @@ pub async fn run(
 
 #[tracing::instrument(name = "prepare", skip_all)]
 async fn start(run: &mut JobRun<'_>, allocation: Allocation) -> Result<(), Stop> {
-    let (cluster, job, reached) = (run.cluster.clone(), run.job.clone(), run.job.step());
+    let (cluster, job, reached) = (run.cluster.clone(), run.job.clone(), run.job.status().last_step());
     job.set_state(JobState::Preparing, "starting the trainers");
     let checkpoint = job.retry_storage(|| checkpoints::rewind(&cluster, &job)).await?;
     match &checkpoint {

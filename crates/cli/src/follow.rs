@@ -33,8 +33,12 @@ pub async fn follow_all(connection: &Connection, jobs: Vec<Job>, out: &Path) -> 
                     best_model(&job).map(|(best, loss)| (results.folder.join(printable(&best.path)), loss)),
                 );
             }
-            JobState::Cancelled => failures.push(format!("{name} was cancelled at step {}", job.step)),
-            _ => failures.push(format!("{name} failed at step {}: {}", job.step, printable(&job.reason))),
+            JobState::Cancelled => failures.push(format!("{name} was cancelled at step {}", job.last_step())),
+            _ => failures.push(format!(
+                "{name} failed at step {}: {}",
+                job.last_step(),
+                printable(&job.reason)
+            )),
         }
     }
     if let Some((path, loss)) = measured.iter().min_by(|a, b| a.1.total_cmp(&b.1)) {

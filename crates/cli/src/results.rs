@@ -122,7 +122,7 @@ impl Results {
                 Err(status) => retry.wait_to_retry(status, &job.id, print_status).await?,
             }
         };
-        loss.truncate(job.step as usize);
+        loss.truncate(job.last_step() as usize);
         self.prepare_to_write(job)?;
         tensorboard::write(&self.folder, job, &loss).context("cannot write the TensorBoard events")?;
         let report = format!("{:#}\n", json::report(job, &loss));

@@ -27,7 +27,10 @@ fn confirm(job: Job, wanted: JobState) -> Outcome {
             job.state().name()
         )));
     }
-    print_status(format_args!("{done} {name} at step {}", job.step));
+    print_status(format_args!("{done} {name} at step {}", job.last_step()));
+    if job.step < job.last_step() {
+        print_status(format_args!("`coord resume` would go on from step {}", job.step));
+    }
     Ok(())
 }
 
@@ -35,8 +38,8 @@ pub async fn resume(Target { job, access }: Target, steps: Option<u32>) -> Outco
     let job = access.connect().await?.jobs().resume(ResumeRequest { job, steps }).await?.into_inner();
     let (name, id) = (printable(&job.name), printable(&job.id));
     print_status(format_args!(
-        "resumed {name}, to train until step {}; `coord logs -f {id}` follows it",
-        job.steps
+        "resumed {name} from step {}, to train until step {}; `coord logs -f {id}` follows it",
+        job.step, job.steps
     ));
     Ok(())
 }

@@ -79,7 +79,11 @@ pub async fn status(job: String, listing: Listing) -> Outcome {
     }
     print(format_args!("{} ({}): {}, step {}/{}", job.name, job.id, job.state().name(), job.step, job.steps));
     let cost = if job.cost > 0.0 { format!("cost so far: {:.2}", job.cost) } else { String::new() };
-    [details(&job), cost].iter().filter(|line| !line.is_empty()).for_each(print);
+    let gone = match job.last_step() {
+        reached if reached > job.step => format!("it had reached step {reached}, which no checkpoint holds"),
+        _ => String::new(),
+    };
+    [details(&job), gone, cost].iter().filter(|line| !line.is_empty()).for_each(print);
     if !job.workers.is_empty() {
         print("");
         let rows = job.workers.into_iter().map(|worker| {
