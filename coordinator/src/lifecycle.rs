@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::anyhow;
 use coord_blobs::Blob;
 use coord_job::Manifest;
-use coord_job::settings::{Count, MAX_STEPS};
+use coord_job::settings::{Count, MAX_STEPS, NonNegative};
 use coord_proto::v1::{self, JobState};
 use tonic::Status;
 
@@ -99,7 +99,7 @@ fn replace_manifest(job: &Job, manifest: &Manifest, blob: Blob) {
 
 /// Sets the state that the job's supervisor should reach, and waits until the job is paused or has ended.
 async fn request_state(job: &Job, wanted: DesiredState) {
-    job.desired_state.send_modify(|old| *old = wanted.max(*old));
+    job.request(wanted);
     let _ = job.record.subscribe().wait_for(|record| record.job.state().is_at_rest()).await;
 }
 
@@ -136,7 +136,18 @@ async fn lock_if_stopped(cluster: &Cluster, job: &Job, remedy: &str) -> Result<J
     })
 }
 
-pub async fn resume(cluster: Arc<Cluster>, job: Arc<Job>, steps: Option<u32>) -> Result<v1::Job, Status> {
+pub async fn resume(
+    cluster: Arc<Cluster>,
+    job: Arc<Job>,
+    steps: Option<u32>,
+    max_cost: Option<f64>,
+) -> Result<v1::Job, Status> {
+    let as_limit =
+        |cost: f64| NonNegative::new(cost).ok_or(Status::invalid_argument("--max-cost is zero or more"));
+    let max_cost = max_cost.map(as_limit).transpose()?;
+    if max_cost.is_some() {
+        pause(job.clone()).await?;
+    }
     let job_lock =
         lock_if_stopped(&cluster, &job, "only a job that is paused or has ended can be resumed").await?;
     let status = job.status();
@@ -149,15 +160,24 @@ pub async fn resume(cluster: Arc<Cluster>, job: Arc<Job>, steps: Option<u32>) ->
         );
         return Err(Status::invalid_argument(message));
     };
-    if total != status.steps {
-        let manifest = cluster.read_manifest(job.manifest().map_err(internal)?).await.map_err(internal)?;
-        let manifest = with_steps(manifest, Some(count));
-        if manifest.steps() != total {
-            return Err(invalid(anyhow!(
-                "its list of learning rates ends at step {}; submit a job with a longer one",
-                manifest.steps()
-            )));
-        }
+    let old = cluster.read_manifest(job.manifest().map_err(internal)?).await.map_err(internal)?;
+    let mut manifest = if total == status.steps { old.clone() } else { with_steps(old.clone(), Some(count)) };
+    manifest.settings.cluster.max_cost = max_cost.or(old.settings.cluster.max_cost);
+    if manifest.steps() != total {
+        return Err(invalid(anyhow!(
+            "its list of learning rates ends at step {}; submit a job with a longer one",
+            manifest.steps()
+        )));
+    }
+    if manifest.settings.cluster.max_cost.is_some_and(|limit| status.cost > limit.get()) {
+        return Err(invalid(anyhow!(
+            "{} has cost {:.2} already, and stays {}; give a --max-cost above that",
+            status.name,
+            status.cost,
+            status.state().name()
+        )));
+    }
+    if manifest != old {
         let json = serde_json::to_vec(&manifest).map_err(|error| internal(error.into()))?;
         replace_manifest(&job, &manifest, cluster.blobs.put(json).await?);
     }

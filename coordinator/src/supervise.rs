@@ -34,6 +34,7 @@ pub fn spawn(cluster: &Arc<Cluster>, job: Arc<Job>, job_lock: JobLock) {
     let supervise = async move {
         let (state, reason) = tokio::select! {
             outcome = drive(&mut group) => match outcome {
+                Ok(JobState::Paused) => (JobState::Paused, group.pause_reason.take().unwrap_or_default()),
                 Ok(state) => (state, String::new()),
                 Err(error) => (JobState::Failed, format!("{error:#}")),
             },

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::on_both_stores;
-use crate::support::{Cluster, TestDir, signal, wait_for};
+use crate::support::{Cluster, Daemon, TestDir, signal, wait_for};
 
 const ENDLESS: &str = "steps = 1000000\nbatch = 1\n";
 
@@ -77,20 +77,34 @@ fn a_cost_cap_holds_a_job_back_and_a_priced_job_is_billed() {
     let cheap = cluster.detach("cheap", "steps = 2");
     assert!(cluster.wait_for_state(&cheap, "succeeded")["cost"].as_f64().unwrap() > 0.0);
 
-    // The cost estimate is tiny, because it leaves out the time to generate these samples.
-    let prompts = vec!["a circle"; 100];
-    let underestimated = cluster.detach(
-        "underestimated",
-        &format!(
-            "steps = 1\nbatch = 1\n[samples]\nprompts = {prompts:?}\nsteps = 500\n[cluster]\nmax_cost = 5"
-        ),
-    );
-    assert!(
-        cluster.wait_for_state(&underestimated, "failed")["reason"]
-            .as_str()
-            .unwrap()
-            .contains("used up its `max_cost`")
-    );
+    cluster.coord("resume expensive --max-cost 1e8").succeeded();
+    cluster.wait_for_state(&expensive, "running");
+}
+
+#[test]
+fn a_job_pauses_at_its_cost_cap_and_goes_on_under_a_higher_one() {
+    let cluster = Cluster::start();
+    // The trainer is far slower than its agent reports, so the forecast is far too low.
+    let slowed = cluster.dir.wrapped_trainer(r#"set -- "${@/--duty=1/--duty=0.05}""#);
+    let agent = Daemon::agent(cluster.agent_command("rented", "--price 3600").env("COORD_TRAINER", slowed));
+    let forecast = |train: &str| {
+        cluster.dir.job("job", train);
+        cluster.coord("plan job.toml --json").json()["cost"].as_f64().unwrap()
+    };
+    let (train, samples) = ("steps = 200\nbatch = 1\n", "[samples]\nprompts = ['a']\nsteps = 50\nevery = 10");
+    assert!(forecast(&format!("{train}{samples}")) > 3.0 * forecast(train));
+
+    let job = cluster.detach("job", &format!("{train}[cluster]\nmax_cost = {}", forecast(train) + 10.0));
+    let paused = cluster.wait_for_state(&job, "paused");
+    assert!(paused["reason"].as_str().unwrap().contains(&format!("coord resume {job} --max-cost")));
+    cluster.coord("resume job").failed(2, &["already", "--max-cost"]);
+    drop(agent);
+    cluster.wait_for_no_agents();
+    let _agent = cluster.agent("rented", "--price 3600");
+    cluster.coord("resume job --max-cost 1000").succeeded();
+    cluster.fetch_when_done(&job);
+    assert!(!cluster.logs(&job).contains("from step 0"));
+    assert_eq!(cluster.dir.lora("job"), cluster.dir.train_alone("calm", train));
 }
 
 #[test]

@@ -92,6 +92,10 @@ impl Job {
         }
     }
 
+    pub fn request(&self, wanted: DesiredState) {
+        self.desired_state.send_modify(|old| *old = wanted.max(*old));
+    }
+
     pub fn update(&self, change: impl FnOnce(&mut v1::Job)) {
         self.record.send_modify(|record| change(&mut record.job));
     }
@@ -269,12 +273,14 @@ impl Job {
     /// Returns whether the save succeeded.
     pub async fn pause_or_end(&self, state: JobState, reason: &str) -> bool {
         let text = match state {
-            JobState::Paused => format!("paused at step {}", self.step()),
+            JobState::Paused => {
+                sanitize(format!("paused at step {}: {reason}", self.step()).trim_end_matches([':', ' ']))
+            }
             _ => sanitize([state.name(), reason].join(": ").trim_end_matches([':', ' '])),
         };
         self.log(LogLine {
             text,
-            warning: state == JobState::Failed,
+            warning: !reason.is_empty(),
             is_last: state.has_ended(),
             ..Default::default()
         });

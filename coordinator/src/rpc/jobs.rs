@@ -115,8 +115,8 @@ impl Jobs for Service {
     }
 
     async fn resume(&self, request: Request<ResumeRequest>) -> RpcResult<v1::Job> {
-        let ResumeRequest { job, steps } = request.get_ref();
-        run_detached(lifecycle::resume(self.0.clone(), self.own_job(&request, job)?, *steps)).await
+        let ResumeRequest { job, steps, max_cost } = request.get_ref();
+        run_detached(lifecycle::resume(self.0.clone(), self.own_job(&request, job)?, *steps, *max_cost)).await
     }
 
     async fn remove(&self, request: Request<JobRequest>) -> RpcResult<v1::Job> {

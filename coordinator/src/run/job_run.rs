@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::anyhow;
 use coord_blobs::Blob;
 use coord_job::{Cadence, ImageRecord, Manifest};
 use coord_proto::v1::JobState;
@@ -14,8 +13,8 @@ use coord_step::{MemberId, Step, Term, ToMember};
 use tokio::sync::watch;
 use tokio::time::{Interval, MissedTickBehavior};
 
-use super::Stop;
 use super::worker_group::{MemberEvent, Stage, WorkerGroup};
+use super::{Stop, checkpoints};
 use crate::cluster::Cluster;
 use crate::jobs::{DesiredState, Job};
 use crate::scheduler::Demand;
@@ -118,7 +117,7 @@ impl<'a> JobRun<'a> {
             _ = self.ticks.tick() => None,
             _ = self.desired_state.changed() => None,
         };
-        self.accrue_cost()?;
+        self.accrue_cost();
         if self.saved_at.elapsed() >= SAVE_INTERVAL {
             self.saved_at = Instant::now();
             let stored = ToMember::Stored(Step(self.cadence.round_by(self.job.stored_step())));
@@ -132,11 +131,13 @@ impl<'a> JobRun<'a> {
 
     /// Waits for an event before or after the step loop. Before the first step there is nothing to save, so a
     /// pause or an eviction takes effect at once. After the last step both are ignored, since the job is
-    /// nearly done.
+    /// nearly done; only its `max_cost` stops it, once its weights are saved.
     async fn next(&mut self) -> Result<MemberEvent, Stop> {
         let is_preparing = self.job.state() == JobState::Preparing;
         loop {
-            if is_preparing && self.is_pausing() {
+            let is_saved =
+                || checkpoints::newest_step(&self.job) == self.job.step() && self.has_model_of_step();
+            if is_preparing && self.is_pausing() || self.group.pause_reason.is_some() && is_saved() {
                 return Err(Stop::Yielded);
             }
             let (event, if_last) = match self.poll_event().await? {
@@ -151,18 +152,21 @@ impl<'a> JobRun<'a> {
         }
     }
 
-    fn accrue_cost(&mut self) -> Result<(), Stop> {
+    /// Pauses the job when it passes its `max_cost`.
+    fn accrue_cost(&mut self) {
         let hours =
             std::mem::replace(&mut self.billed_until, Instant::now()).elapsed().as_secs_f64() / 3600.0;
         let price: f64 = self.group.at(WORKING).map(|(_, trainer)| trainer.price_per_hour).sum();
         if price > 0.0 {
             self.job.update(|job| job.cost += price * hours);
         }
-        match self.manifest.settings.cluster.max_cost.map(|cap| cap.get()) {
-            Some(cap) if self.job.record.borrow().job.cost > cap => {
-                Err(anyhow!("it has used up its `max_cost` of {cap}; raise that, or lower `steps`").into())
-            }
-            _ => Ok(()),
+        if let Some(limit) = self.manifest.settings.cluster.max_cost.map(|limit| limit.get())
+            && self.job.record.borrow().job.cost > limit
+            && self.group.pause_reason.is_none()
+        {
+            let remedy = format!("`coord resume {} --max-cost N` raises it", self.job.id);
+            self.group.pause_reason = Some(format!("it has used up its `max_cost` of {limit}; {remedy}"));
+            self.job.request(DesiredState::Pause);
         }
     }
 

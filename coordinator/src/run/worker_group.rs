@@ -66,6 +66,8 @@ pub struct WorkerGroup {
     pub outputs: Outputs,
     /// Devices that slowed the job down, and are not asked to join it again.
     pub stragglers: Vec<DeviceKey>,
+    /// Set if the job pauses by itself.
+    pub pause_reason: Option<String>,
     holder: LeaseHolder,
     events: UnboundedReceiver<(WorkerId, Event)>,
 }
@@ -98,7 +100,7 @@ impl WorkerGroup {
             );
         }
         let (failures, outputs, stragglers) = Default::default();
-        Self { cluster, job, members, failures, outputs, stragglers, holder, events }
+        Self { cluster, job, members, failures, outputs, stragglers, pause_reason: None, holder, events }
     }
 
     pub fn request(&mut self, demand: &Demand, team: Team) -> DeviceRequest {

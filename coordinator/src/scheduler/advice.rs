@@ -32,7 +32,9 @@ const PROPOSALS: [Proposal; 4] = [
 pub enum Unschedulable {
     #[error("no agent is connected that takes work; start one with `coord agent`")]
     NoAgents,
-    #[error("it would cost at least {least:.2}; raise `max_cost`")]
+    #[error(
+        "it would cost at least {least:.2}; raise `max_cost`, for a submitted job with `coord resume JOB --max-cost N`"
+    )]
     TooExpensive { least: f64 },
     #[error(
         "it asks for {wanted} workers, and {eligible} of the devices can run it; add some, or lower `workers`"

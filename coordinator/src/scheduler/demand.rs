@@ -8,6 +8,7 @@ use coord_job::settings::{Cluster, Count, Precision, SyncMode, Workers};
 use coord_model::ModelSpec;
 use coord_step::{Pace, Sharing};
 
+use super::sampling::Sampling;
 use super::{DeviceKey, PlanCache};
 
 /// With more workers, `local` finishes its steps sooner but learns too little from each.
@@ -25,6 +26,7 @@ pub struct Demand {
     /// Whether agents can download the model from the hub themselves.
     pub(super) is_on_hub: bool,
     pub(super) steps: u32,
+    pub(super) sampling: Sampling,
     pub batch: u32,
     pub images_per_slot: u32,
     pub precision: Precision,
@@ -65,6 +67,7 @@ impl Demand {
             model: manifest.model.files.values().copied().collect(),
             is_on_hub: !manifest.model.hub.is_empty(),
             steps: manifest.steps(),
+            sampling: Sampling::of(manifest),
             batch: settings.train.batch.get(),
             images_per_slot: if manifest.class_images.is_empty() { 1 } else { 2 },
             precision: settings.train.precision,
@@ -77,7 +80,7 @@ impl Demand {
     pub fn with_history(&self, history: History) -> Self {
         let Self { plan_cache, speed_key, batch, images_per_slot, precision, cluster, model, .. } = self;
         let cluster = Cluster { priority: 0, ..cluster.clone() };
-        let budget = cluster.max_cost.map(|_| (history.steps_left, history.spent, model));
+        let budget = cluster.max_cost.map(|_| (history.steps_left, history.spent, model, &self.sampling));
         let job = (speed_key, &plan_cache.estimator.workload, batch, images_per_slot, precision, cluster);
         let class = Digest::of(format!(
             "{job:?} {budget:?} {:?}",

@@ -30,7 +30,7 @@ pub struct Estimate {
     /// The part of a step in which nobody computes.
     pub sync_seconds: f64,
     pub seconds_per_step: f64,
-    /// Includes the time to fetch the model.
+    /// Includes the time to fetch the model, and to generate the samples.
     pub total_seconds: f64,
     pub cost: f64,
 }
@@ -75,7 +75,15 @@ fn interval(demand: &Demand, paces: &[Pace], exchange: f64) -> u32 {
     demand.history.interval.or(demand.cluster.sync_every.map(Count::get)).unwrap_or(chosen)
 }
 
+/// Prompts are shared evenly, and the job waits for the slowest member.
+fn sampling_seconds(demand: &Demand, team: &[(&Offer, Pace)]) -> f64 {
+    let slowest = team.iter().map(|(_, pace)| pace.seconds(1)).fold(0.0, f64::max);
+    let done = demand.steps.saturating_sub(demand.history.steps_left);
+    demand.sampling.images_left(done, demand.steps, team.len()) * slowest / f64::from(demand.images_per_slot)
+}
+
 pub fn forecast(demand: &Demand, team: &[(&Offer, Pace)]) -> Estimate {
+    let sampling = sampling_seconds(demand, team);
     let (team, paces): (Vec<_>, Vec<_>) =
         team.iter().map(|&(info, pace)| (info, demand.slot_pace(pace))).unzip();
     let (exchange, is_local) = (exchange_seconds(demand, &team), demand.cluster.sync == SyncMode::Local);
@@ -102,7 +110,8 @@ pub fn forecast(demand: &Demand, team: &[(&Offer, Pace)]) -> Estimate {
         missing.map(|blob| blob.size as f64).sum::<f64>() / rate
     };
     let total_seconds = team.iter().map(fetching).fold(0.0, f64::max)
-        + f64::from(demand.history.steps_left) * seconds_per_step;
+        + f64::from(demand.history.steps_left) * seconds_per_step
+        + sampling;
     let price: f64 = team.iter().map(|info| info.device.price_per_hour).sum();
     Estimate {
         shares,

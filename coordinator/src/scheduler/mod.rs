@@ -10,6 +10,7 @@ mod modes;
 mod pass;
 mod place;
 mod plan_cache;
+mod sampling;
 mod scale_up;
 mod step_times;
 #[cfg(test)]

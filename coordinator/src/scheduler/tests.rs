@@ -315,7 +315,7 @@ fn a_cost_cap_trades_time_for_money() {
     let chosen = |cap: f64| outcomes(&[job(json!({"cluster": {"max_cost": cap}}))], &fleet).remove(0);
     let [fast, cheap] = fleet.clone().map(|info| preview(&batch(4), &[info]).cost);
     assert_eq!([chosen(1.01 * fast), chosen(0.99 * fast)], ["4090", "3060"]);
-    assert!(chosen(0.99 * cheap).ends_with("raise `max_cost`"));
+    assert!(chosen(0.99 * cheap).contains("raise `max_cost`"));
 }
 
 #[test]

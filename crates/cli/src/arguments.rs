@@ -82,6 +82,9 @@ pub enum Command {
         /// Train until this total number of steps
         #[arg(long, value_name = "N")]
         steps: Option<u32>,
+        /// A new limit for the job's whole cost; also for a job that is queued or running
+        #[arg(long, value_name = "N", value_parser = price)]
+        max_cost: Option<f64>,
     },
     /// Delete a job that is paused or has ended, with its files and checkpoints
     Rm(Target),

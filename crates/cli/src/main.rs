@@ -64,7 +64,7 @@ async fn dispatch(command: Command) -> Outcome {
         Command::Fetch { job, out, access } => submit::fetch(job, out, access).await,
         Command::Cancel(target) => control::cancel(target).await,
         Command::Pause(target) => control::pause(target).await,
-        Command::Resume { target, steps } => control::resume(target, steps).await,
+        Command::Resume { target, steps, max_cost } => control::resume(target, steps, max_cost).await,
         Command::Rm(target) => control::remove(target).await,
         Command::Drain { agent, undo, access } => control::drain(agent, undo, access).await,
         Command::Token(command) => token::token(command).await,

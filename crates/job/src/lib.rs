@@ -34,7 +34,7 @@ pub use manifest::{
     ClassGeneration, ImageRecord, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef, SampleNumbering,
 };
 pub use randomness::{Purpose, Randomness};
-pub use results::{FOLDER_INDEX, Output, is_result_of, is_result_path};
+pub use results::{FOLDER_INDEX, Output, OutputSchedule, is_result_of, is_result_path};
 pub use rounds::Cadence;
 pub use slots::{Example, Slots, validation_examples};
 pub use text::ReadError;

@@ -42,7 +42,7 @@ impl Output {
 }
 
 /// The steps at which an intermediate model or sample is due.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct OutputSchedule {
     steps: Option<u32>,
     /// The `every_epochs` setting, converted to slots.
@@ -56,6 +56,12 @@ impl OutputSchedule {
         let periods = |step: u32| (u64::from(step) * self.batch).checked_div(self.slots?);
         self.steps.is_some_and(|every| step.is_multiple_of(every))
             || periods(step) > periods(step.saturating_sub(1))
+    }
+
+    /// How often an output is due up to `step`. A step that ends both kinds of period counts twice.
+    pub fn count_until(self, step: u32) -> u64 {
+        let epochs = self.slots.and_then(|slots| (u64::from(step) * self.batch).checked_div(slots));
+        (u64::from(self.steps.map_or(0, |every| step / every)) + epochs.unwrap_or(0)).min(step.into())
     }
 }
 

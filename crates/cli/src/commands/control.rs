@@ -34,8 +34,9 @@ fn confirm(job: Job, wanted: JobState) -> Outcome {
     Ok(())
 }
 
-pub async fn resume(Target { job, access }: Target, steps: Option<u32>) -> Outcome {
-    let job = access.connect().await?.jobs().resume(ResumeRequest { job, steps }).await?.into_inner();
+pub async fn resume(Target { job, access }: Target, steps: Option<u32>, max_cost: Option<f64>) -> Outcome {
+    let job =
+        access.connect().await?.jobs().resume(ResumeRequest { job, steps, max_cost }).await?.into_inner();
     let (name, id) = (printable(&job.name), printable(&job.id));
     print_status(format_args!(
         "resumed {name} from step {}, to train until step {}; `coord logs -f {id}` follows it",

@@ -113,6 +113,10 @@ impl<const MIN: u32, const MAX: u32> From<Count<MIN, MAX>> for RawValue {
 pub struct NonNegative(pub(crate) f64);
 
 impl NonNegative {
+    pub fn new(number: f64) -> Option<Self> {
+        (number.is_finite() && number >= 0.0).then_some(Self(number))
+    }
+
     pub const ONE: Self = Self(1.0);
 
     pub fn get(self) -> f64 {
