@@ -139,6 +139,7 @@ bench-datasets: compile peers
 bench-recovery: compile servers
 	$(CARGO) test $(WHOLE) --bench cluster -- recovery
 
+## It needs root.
 bench-soak: compile servers
 	$(CARGO) test $(WHOLE) --bench cluster -- soak $(MINUTES) $(SEED)
 

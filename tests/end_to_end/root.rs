@@ -1,9 +1,6 @@
 //! Network partitions and full disks. These tests need root: `make test-root`.
 
-use std::fs;
-use std::io::Write;
-
-use crate::support::{Cleanup, Cluster, ENDLESS, Network, PAIR, TestDir, shell, wait_for};
+use crate::support::{Cluster, ENDLESS, Network, PAIR, SmallDisk, TestDir, shell, wait_for};
 
 #[test]
 #[ignore = "needs root"]
@@ -74,25 +71,20 @@ fn agents_that_accept_no_connection_train_over_slow_links_as_one_agent_does() {
 #[ignore = "needs root"]
 fn a_full_disk_is_named_and_damages_nothing() {
     let dir = TestDir::new();
-    let disks = ["server", "rig"].map(|name| dir.path(name).display().to_string());
-    disks.iter().for_each(|disk| shell(&format!("mkdir {disk}; mount -t tmpfs -o size=64m tmpfs {disk}")));
+    let mounted = ["server", "rig"].map(|name| SmallDisk::mount(&dir.path(name)));
     let mut cluster = Cluster::at(dir, &coord_test_servers::own_loopback().to_string(), "");
-    let _cleanup = Cleanup(format!("umount -l {}", disks.join(" ")));
-    let fill = |disk: &str| {
-        let mut file = fs::File::create(format!("{disk}/filler")).unwrap();
-        while file.write_all(&[0; 4096]).is_ok() {}
-    };
-    let empty = |disk: &str| fs::remove_file(format!("{disk}/filler")).unwrap();
+    // The disks must be unmounted before the cluster's folder is removed.
+    let disks = mounted;
     let _agent = cluster.agent("rig", "--duty 15%");
     let job = cluster.detach("job", &format!("{ENDLESS}[checkpoint]\nevery = 3"));
     cluster.wait_for_log(&job, "saved a checkpoint");
 
-    fill(&disks[1]);
+    disks[1].fill();
     cluster.wait_for_log(&job, "free some space on that disk");
     cluster.wait_for_progress(&job);
-    empty(&disks[1]);
+    disks[1].empty();
 
-    fill(&disks[0]);
+    disks[0].fill();
     cluster.wait_for_log(&job, "on the coordinator: cannot use");
     cluster.dir.job("other", "seed = 2");
     cluster.coord("submit other.toml --detach").failed(1, &["on the coordinator", "free some space"]);
@@ -100,7 +92,7 @@ fn a_full_disk_is_named_and_damages_nothing() {
     wait_for("the last checkpoint to wait", || {
         (cluster.status(&job)["reason"].as_str()?.starts_with("saving")).then_some(())
     });
-    empty(&disks[0]);
+    disks[0].empty();
     pause.finish().succeeded();
 
     let step = cluster.step(&job);
@@ -108,4 +100,33 @@ fn a_full_disk_is_named_and_damages_nothing() {
     cluster.coord("resume job").succeeded();
     cluster.wait_for_log(&job, &format!("resuming from the checkpoint of step {step}\n"));
     cluster.assert_agrees("job");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn training_goes_on_past_a_model_and_a_sample_that_an_agents_full_disk_holds_up() {
+    let cluster = Cluster::start();
+    let disk = SmallDisk::mount(&cluster.dir.path("rig"));
+    let _agent = cluster.agent("rig", "--duty 15%");
+    cluster.dir.job("job", &format!("{ENDLESS}[samples]\nprompts = ['a']\nsteps = 1\nevery = 4"));
+    cluster.dir.edit("job.toml", "[output]", "[output]\nevery = 4");
+    cluster.coord("submit job.toml --detach").succeeded();
+    cluster.wait_for_step("job", 1);
+    disk.fill();
+    cluster.wait_for_step("job", cluster.step("job") + 9);
+
+    let pause = cluster.start_coord("pause job");
+    cluster.wait_until("job", |status| {
+        status["reason"].as_str().is_some_and(|reason| reason.contains("free some space"))
+    });
+    disk.empty();
+    pause.finish().succeeded();
+    let status = cluster.status("job");
+    for step in (4..=status["step"].as_u64().unwrap()).step_by(4) {
+        let due = [format!("job-step{step:08}.safetensors"), format!("samples/job-step{step:08}-00.png")];
+        assert!(
+            due.into_iter().all(|path| status["files"].as_array().unwrap().contains(&path.into())),
+            "{status:#}"
+        );
+    }
 }

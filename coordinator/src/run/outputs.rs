@@ -34,6 +34,7 @@ impl Outputs {
                 let [done, total] = [progress.done_bytes, progress.total_bytes].map(ByteSize);
                 job.set_reason(&format!("sending the job to {from}: {done} of {total}"));
             }
+            Body::Blocked(text) => job.set_reason(&format!("saving on {from} waits: {text}")),
             Body::Fetching(_) | Body::Heartbeat(_) => {}
             Body::UntrainedLoss(loss) => {
                 job.update(|job| job.untrained_validation_loss = Some(loss));

@@ -180,6 +180,7 @@ impl Training<'_, '_> {
         let JobRun { group, job, demand, cadence, .. } = self.run;
         let seconds = std::mem::replace(&mut self.last_commit, Instant::now()).elapsed().as_secs_f64();
         self.step_times.record(committed.shares.len(), seconds, committed.busy_seconds);
+        job.set_reason("");
         self.ranks = committed.shares.iter().map(|&(member, _)| member).collect();
         let step = cadence.last_step(committed.step.0);
         let (workers, busy_seconds) = (committed.shares.len(), committed.busy_seconds);

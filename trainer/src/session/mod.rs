@@ -4,6 +4,7 @@ mod codec;
 mod commands;
 mod images;
 mod local_steps;
+mod outbox;
 mod pipes;
 mod reducer;
 mod state_transfer;
@@ -25,6 +26,7 @@ use coord_proto::worker::report::Body as Report;
 use coord_proto::worker::{Empty, Fault, Load, Open, Opened, Task, TaskDone, fault, task};
 use coord_step::{Member, MemberId, Slot, Stamp, Step, Term, Work};
 use futures::FutureExt;
+use outbox::IfFull;
 use pipes::Reporter;
 use reducer::Reducer;
 use state_transfer::Transfers;
@@ -144,8 +146,7 @@ impl Session {
             match command {
                 Some(command) => {
                     if self.handle_command(command)?.is_break() {
-                        self.tasks.finish_writing();
-                        return Ok(());
+                        return self.tasks.flush();
                     }
                 }
                 None => self.perform(work)?,
@@ -207,9 +208,11 @@ impl Session {
                 let loss = self.tasks.validate(loaded(&mut self.engine)?);
                 loss.into_iter().for_each(|loss| self.reporter.send(Report::UntrainedLoss(loss)));
             }
-            task::Kind::Sample(prompt) => self.tasks.generate_sample(loaded(&mut self.engine)?, prompt),
-            task::Kind::Export(_) => self.tasks.export(loaded(&mut self.engine)?)?,
-            task::Kind::Flush(_) => self.tasks.finish_writing(),
+            task::Kind::Sample(prompt) => {
+                self.tasks.generate_sample(loaded(&mut self.engine)?, prompt, IfFull::Wait)
+            }
+            task::Kind::Export(_) => self.tasks.export(loaded(&mut self.engine)?, IfFull::Wait)?,
+            task::Kind::Flush(_) => self.tasks.flush()?,
             task::Kind::Checkpoint(_) => self.tasks.checkpoint(loaded(&mut self.engine)?)?,
         }
         self.reporter.send_with(

@@ -3,10 +3,10 @@
 use std::io::Cursor;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result};
-use coord_blobs::{Blob, FolderError};
+use coord_blobs::Blob;
 use coord_job::settings::GenerationConfig;
 use coord_job::{Output, Randomness};
 use coord_model::resources::COPIED_STATE_BYTES;
@@ -15,6 +15,7 @@ use coord_proto::worker::{Checkpoint, report};
 use image::ImageFormat;
 
 use super::codec::ImageCodec;
+use super::outbox::{IfFull, Outbox};
 use super::pipes::Reporter;
 use crate::engine::TrainEngine;
 use crate::export;
@@ -23,16 +24,21 @@ use crate::latents::{Latent, SizeConditioning};
 use crate::tensor_file::Content;
 use crate::text_cache::PromptEncoder;
 use crate::torch::{Backend, catch_panic};
-use crate::watchdog::{timed, waiting};
+use crate::watchdog::timed;
 
 /// A CPU worker's memory plan leaves only this much beyond what its steps need.
 const SPARE_HOST_BYTES: u64 = 32 << 20;
-const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
+
+/// How much host memory a trainer may fill with files that it has not written yet.
+fn spare_host_bytes(backend: Backend) -> u64 {
+    if backend.is_gpu() { COPIED_STATE_BYTES } else { SPARE_HOST_BYTES }
+}
 
 pub struct TaskRunner {
     job: Arc<Job>,
     backend: Backend,
     reporter: Reporter,
+    outbox: Outbox,
     codec: ImageCodec,
     prompt_encoder: Option<PromptEncoder>,
     started: SystemTime,
@@ -44,6 +50,7 @@ impl TaskRunner {
     pub fn new(job: Arc<Job>, backend: Backend, reporter: Reporter) -> Self {
         Self {
             codec: ImageCodec::new(job.clone(), backend.device),
+            outbox: Outbox::new(job.blobs.clone(), reporter.clone(), spare_host_bytes(backend)),
             job,
             backend,
             reporter,
@@ -112,14 +119,15 @@ impl TaskRunner {
     pub fn after_step(&mut self, engine: &mut TrainEngine, rank: usize, members: usize) -> Result<()> {
         let job = self.job.clone();
         let (settings, step) = (&job.manifest.settings, engine.state.step);
+        self.outbox.publish_held(IfFull::Skip)?;
         if step >= job.manifest.steps() {
             return Ok(());
         }
         for output in job.manifest.outputs_at(step).into_iter().filter(|output| output.rank(members) == rank)
         {
             match output {
-                Output::Model => self.export(engine)?,
-                Output::Sample(prompt) => self.generate_sample(engine, prompt),
+                Output::Model => self.export(engine, IfFull::Skip)?,
+                Output::Sample(prompt) => self.generate_sample(engine, prompt, IfFull::Skip),
             }
         }
         if rank == 0 && settings.checkpoint.every.is_due(step, self.last_checkpoint.elapsed()) {
@@ -148,11 +156,11 @@ impl TaskRunner {
                 reporter.send(report::Body::Warning(format!("no checkpoint at step {step}: {error}")))
             }
         };
-        if content.bytes() <= if self.backend.is_gpu() { COPIED_STATE_BYTES } else { SPARE_HOST_BYTES } {
+        if content.bytes() <= spare_host_bytes(self.backend) {
             let bytes = content.to_bytes()?;
             self.writing = Some(thread::spawn(move || announce(blobs.put(&bytes))));
         } else {
-            announce(self.put(&content));
+            announce(self.outbox.put(&content));
         }
         self.last_checkpoint = Instant::now();
         Ok(())
@@ -161,12 +169,18 @@ impl TaskRunner {
     /// Writes the checkpoint that a job stops or ends with.
     pub fn checkpoint(&mut self, engine: &mut TrainEngine) -> Result<()> {
         self.finish_writing();
-        let state = self.put_retrying_on_full_disk(&self.checkpoint_content(engine)?)?;
+        let state = self.outbox.put_when_there_is_room(&self.checkpoint_content(engine)?)?;
         announce_checkpoint(&self.reporter, engine.state.step, state);
         Ok(())
     }
 
-    pub fn finish_writing(&mut self) {
+    /// Returns when every file has been reported.
+    pub fn flush(&mut self) -> Result<()> {
+        self.finish_writing();
+        self.outbox.publish_held(IfFull::Wait)
+    }
+
+    fn finish_writing(&mut self) {
         if let Some(writing) = self.writing.take() {
             let _ = writing.join();
         }
@@ -179,25 +193,35 @@ impl TaskRunner {
         loss.map_err(|error| self.warn(format!("the held-out loss could not be measured: {error:#}"))).ok()
     }
 
-    pub fn export(&mut self, engine: &mut TrainEngine) -> Result<()> {
+    pub fn export(&mut self, engine: &mut TrainEngine, if_full: IfFull) -> Result<()> {
         let (loss, step) = (self.validate(engine), engine.state.step);
         self.release_host_cache()?;
-        engine.retry_on_oom(|engine| self.publish_model(engine, step, loss))
+        engine.retry_on_oom(|engine| self.publish_model(engine, step, loss, if_full))
     }
 
-    fn publish_model(&self, engine: &TrainEngine, step: u32, loss: Option<f64>) -> Result<()> {
+    fn publish_model(
+        &mut self,
+        engine: &TrainEngine,
+        step: u32,
+        loss: Option<f64>,
+        if_full: IfFull,
+    ) -> Result<()> {
         for (path, content) in export::files(&self.job, &engine.state, self.started)? {
             let validation_loss = loss.filter(|_| path == self.job.manifest.model_path(step));
-            self.publish(
+            // A folder's last file marks it as complete, so none may follow one that was skipped.
+            if !self.outbox.publish(
                 ResultFile { path, blob: None, step, validation_loss },
-                self.put_retrying_on_full_disk(&content)?,
-            );
+                &content,
+                if_full,
+            )? {
+                break;
+            }
         }
         Ok(())
     }
 
     /// A prompt starts from the same noise at every step, so that its images can be compared. A failure only warns.
-    pub fn generate_sample(&mut self, engine: &mut TrainEngine, prompt: u32) {
+    pub fn generate_sample(&mut self, engine: &mut TrainEngine, prompt: u32, if_full: IfFull) {
         let (job, step) = (self.job.clone(), engine.state.step);
         let generated = engine.retry_on_oom(|engine| {
             let generation =
@@ -207,44 +231,18 @@ impl TaskRunner {
             let mut png = Cursor::new(Vec::new());
             timed(kind, || self.codec.generate(engine, &generation, randomness))?
                 .write_to(&mut png, ImageFormat::Png)?;
-            Ok(job.blobs.put(png.get_ref())?)
+            Ok(Content::Bytes(png.into_inner()))
         });
         let path = job.manifest.sample_path(step, prompt);
-        match generated {
-            Ok(blob) => self.publish(ResultFile { path, step, ..Default::default() }, blob),
-            Err(error) => self.warn(format!("{path} could not be generated: {error:#}")),
+        let file = ResultFile { path: path.clone(), step, ..Default::default() };
+        if let Err(error) = generated.and_then(|png| self.outbox.publish(file, &png, if_full)) {
+            self.warn(format!("{path} could not be generated: {error:#}"));
         }
-    }
-
-    fn put(&self, content: &Content) -> Result<Blob, FolderError> {
-        let as_io = |error: anyhow::Error| error.downcast().unwrap_or_else(std::io::Error::other);
-        self.job.blobs.put_with(content.bytes(), |out| content.write(out).map_err(as_io))
     }
 
     /// Frees a CPU's idle tensor blocks. Files are built outside that pool, so their memory would add to it.
     fn release_host_cache(&self) -> Result<()> {
         if self.backend.is_gpu() { Ok(()) } else { self.backend.release_cache() }
-    }
-
-    /// Waits for space on a full disk, since giving up would lose the work.
-    fn put_retrying_on_full_disk(&self, content: &Content) -> Result<Blob> {
-        let mut has_warned = false;
-        loop {
-            match self.put(content) {
-                Err(error) if error.is_full() => {
-                    if !std::mem::replace(&mut has_warned, true) {
-                        self.warn(format!("{error}, and the job will go on"));
-                    }
-                    waiting(|| thread::sleep(FULL_DISK_PAUSE));
-                }
-                outcome => return Ok(outcome?),
-            }
-        }
-    }
-
-    fn publish(&self, file: ResultFile, blob: Blob) {
-        self.reporter
-            .send_with(report::Body::File(ResultFile { blob: Some(blob.into()), ..file }), Some(blob));
     }
 }
 
