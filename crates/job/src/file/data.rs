@@ -33,7 +33,7 @@ pub struct DataSource {
     #[serde(default)]
     pub flip: bool,
     /// `"center"` or `"random"`.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "crate::settings::any_case")]
     pub crop: Crop,
     /// Read only caption files with this extension.
     /// Default: `.txt` and `.caption`.

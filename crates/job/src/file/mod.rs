@@ -191,6 +191,13 @@ impl JobFile {
         })?;
 
         for source in &mut data {
+            // A folder that is really called "Alpha" stays a folder.
+            if let Some(folder) = source.mask_folder()
+                && folder.as_os_str().eq_ignore_ascii_case("alpha")
+                && !resolve(folder)?.exists()
+            {
+                source.mask = Some(Mask::Alpha);
+            }
             let mask = if let Some(Mask::Folder(masks)) = &mut source.mask { Some(masks) } else { None };
             for path in [Some(&mut source.images), source.metadata.as_mut(), mask].into_iter().flatten() {
                 *path = resolve(path)?;

@@ -10,6 +10,7 @@ use super::{DataSource, PriorSource, ValidationSource};
 use crate::Buckets;
 use crate::settings::{
     Checkpoint, Cluster, Embedding, Hypernetwork, JobName, Lora, Loss, Method, Output, Samples, Train,
+    any_case,
 };
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -20,6 +21,7 @@ pub(super) struct Tables {
     pub name: Option<JobName>,
     /// What is trained: `"lora"`, `"full"` (all weights; also `"dreambooth"`), `"embedding"` or
     /// `"hypernetwork"`.
+    #[serde(deserialize_with = "any_case")]
     pub method: Method,
     /// The base model. See [Models](models.md).
     pub model: Option<ModelTable>,
@@ -70,6 +72,7 @@ pub(super) struct ModelTable {
     pub start: Option<PathBuf>,
     /// `"epsilon"` or `"v"`.
     /// Default: the base's own.
+    #[serde(default, deserialize_with = "any_case")]
     pub prediction: Option<Prediction>,
     /// Rescale the noise schedule so that it ends in pure noise.
     /// Default: the base's own.

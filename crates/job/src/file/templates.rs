@@ -26,7 +26,7 @@ pub(super) enum TemplateError {
 /// The lines of one of coord's own template sets, or `None` if `name` is the path of a file.
 pub(super) fn built_in(name: &str) -> Option<Vec<String>> {
     let set = |starts: [&str; 6], rest: &str| Some(starts.map(|start| format!("{start} {rest}")).to_vec());
-    match name {
+    match name.to_lowercase().as_str() {
         "subject" => set(SUBJECT, "of [name]"),
         "subject_filewords" => set(SUBJECT, &format!("of [name], {FILEWORDS}")),
         "style" => set(STYLE, "in the style of [name]"),

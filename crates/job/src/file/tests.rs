@@ -143,3 +143,38 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn letter_case_does_not_matter_in_any_choice() {
+    fn choices(schema: &serde_json::Value) -> Vec<&str> {
+        let listed = ["enum", "const"]
+            .iter()
+            .flat_map(|key| schema[key].as_array().map_or(std::slice::from_ref(&schema[key]), |all| all));
+        let nested = ["anyOf", "oneOf"]
+            .iter()
+            .filter_map(|key| schema[key].as_array())
+            .flatten()
+            .chain(schema.get("items"));
+        listed.filter_map(|word| word.as_str()).chain(nested.flat_map(choices)).collect()
+    }
+    let (whole, mut tried) = (schema(), 0);
+    for path in schema::keys() {
+        let (table, key) = path.split_once('.').unwrap_or(("", &path));
+        let parent = if table.is_empty() { &whole } else { &whole["properties"][table] };
+        let property = &parent.get("items").unwrap_or(parent)["properties"][key];
+        for word in choices(property) {
+            let word = toml::Value::from(word.to_uppercase());
+            let value = if property.get("items").is_some() { vec![word].into() } else { word };
+            check(table, key, &value).unwrap_or_else(|error| panic!("{path} = {value}: {error}"));
+            tried += 1;
+        }
+    }
+    assert!(tried > 50, "{tried}");
+    let job = |text: &str| {
+        JobFile::parse(&format!("model.base = 'b'\n{text}"), Path::new("j.toml"), &LocalPaths).unwrap()
+    };
+    assert_eq!(
+        job("cluster.workers = 'Auto'\ndata = [{images = 'd', mask = 'ALPHA', templates = 'Style'}]"),
+        job("cluster.workers = 'auto'\ndata = [{images = 'd', mask = 'alpha', templates = 'style'}]")
+    );
+}

@@ -2,7 +2,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::numbers::{RawValue, quoted_or_plain_integer};
-use super::{Bytes, Count, NonNegative, ValueError};
+use super::{Bytes, Count, NonNegative, ValueError, any_case};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -11,6 +11,7 @@ pub struct Cluster {
     pub workers: Workers,
     /// `"exact"`, or one of the lossy modes for [slow links](networks.md#slow-links): `"compressed"` and
     /// `"local"`.
+    #[serde(deserialize_with = "any_case")]
     pub sync: SyncMode,
     /// Under `"local"`, the steps between two exchanges.
     /// Default: chosen from the links' speed.
@@ -21,6 +22,7 @@ pub struct Cluster {
     pub priority: i32,
     /// Use only these of `"nvidia"`, `"amd"` and `"cpu"`.
     /// Default: any.
+    #[serde(deserialize_with = "any_case")]
     pub vendors: Vec<Vendor>,
     /// Use only the agents with these names.
     /// Default: any.
@@ -52,7 +54,7 @@ impl TryFrom<RawValue> for Workers {
 
     fn try_from(value: RawValue) -> Result<Self, Self::Error> {
         match value {
-            RawValue::Text(text) if text == "auto" => Ok(Self::Auto),
+            RawValue::Text(text) if text.eq_ignore_ascii_case("auto") => Ok(Self::Auto),
             number => {
                 number.try_into().map(Self::Exactly).map_err(|error| ValueError::Workers(Box::new(error)))
             }

@@ -1,16 +1,18 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Count, NonNegative};
+use super::{Count, NonNegative, any_case};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Loss {
     /// `"l2"`, `"huber"` or `"smooth_l1"`.
+    #[serde(deserialize_with = "any_case")]
     pub kind: LossKind,
     /// The error at which the last two turn from quadratic to linear.
     pub huber_c: NonNegative,
     /// `"snr"` goes from 1 for a clean image to `huber_c` for pure noise. `"constant"` stays at `huber_c`.
+    #[serde(deserialize_with = "any_case")]
     pub huber_schedule: HuberSchedule,
     /// Min-SNR weighting. 0 turns it off, and 5 is usual.
     pub min_snr_gamma: NonNegative,

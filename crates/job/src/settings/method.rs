@@ -2,7 +2,7 @@ use coord_model::trainable::Nonlinearity;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Count, JobName, NonNegative, Probability, ValueError};
+use super::{Count, JobName, NonNegative, Probability, ValueError, any_case};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -36,6 +36,7 @@ pub struct Lora {
     /// Default: `rank`.
     pub alpha: Option<NonNegative>,
     /// `"transformer"` is kohya's set of layers, and `"attention"` is diffusers' set.
+    #[serde(deserialize_with = "any_case")]
     pub targets: Targets,
     /// LoCon: also adapt the ResNet blocks, with this rank for 3x3 convolutions.
     pub conv_rank: Option<Count<1, 1024>>,
@@ -120,6 +121,7 @@ pub struct Hypernetwork {
     pub layers: LayerStructure,
     /// `"linear"`, `"relu"`, `"leakyrelu"`, `"elu"`, `"swish"` (Hardswish, as in A1111), `"tanh"`,
     /// `"sigmoid"` or `"mish"`.
+    #[serde(deserialize_with = "any_case")]
     pub activation: Nonlinearity,
     /// Add a layer norm after each layer.
     pub layer_norm: bool,

@@ -1,6 +1,7 @@
 //! The tables of job.toml that reach the trainers. Every value is checked as it is read, so that
 //! an error carries its line, and a manifest from the network gets the same checks.
 
+mod choice;
 mod cluster;
 mod error;
 mod interval;
@@ -14,6 +15,7 @@ mod schedule;
 mod size;
 mod train;
 
+pub(crate) use choice::any_case;
 pub use cluster::{Cluster, SyncMode, Vendor, Workers};
 pub use error::ValueError;
 pub use interval::Interval;
@@ -35,6 +37,7 @@ const DEFAULT_STEPS: u32 = 800;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    #[serde(deserialize_with = "any_case")]
     pub method: Method,
     pub lora: Lora,
     pub embedding: Embedding,
@@ -144,8 +147,10 @@ pub struct Output {
     /// Also export a model every so many epochs.
     pub every_epochs: Option<Count<1, MAX_STEPS>>,
     /// `"fp16"`, `"bf16"` or `"fp32"`.
+    #[serde(deserialize_with = "any_case")]
     pub precision: OutputPrecision,
     /// `"file"`, or `"diffusers"`, which writes a full model as a folder.
+    #[serde(deserialize_with = "any_case")]
     pub format: OutputFormat,
 }
 

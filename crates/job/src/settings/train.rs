@@ -2,7 +2,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::numbers::{RawValue, quoted_or_plain_integer};
-use super::{Count, LearningRate, MAX_STEPS, NonNegative, Schedule, Size, ValueError, Warmup};
+use super::{Count, LearningRate, MAX_STEPS, NonNegative, Schedule, Size, ValueError, Warmup, any_case};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -24,6 +24,7 @@ pub struct Train {
     /// If this is absent or 0, the text encoders are frozen.
     pub text_encoder_learning_rate: Option<LearningRate>,
     /// `"adamw"`, `"adamw8bit"`, `"adafactor"`, `"prodigy"` or `"lion"`.
+    #[serde(deserialize_with = "any_case")]
     pub optimizer: Optimizer,
     /// Decoupled weight decay.
     /// Default: 0.01; 0 for an embedding.
@@ -31,6 +32,7 @@ pub struct Train {
     /// The whole batch's gradient is clipped to this norm. 0 turns clipping off.
     pub max_grad_norm: NonNegative,
     /// The learning rate schedule: `"constant"`, `"linear"`, `"cosine"`, `"restarts"` or `"polynomial"`.
+    #[serde(deserialize_with = "any_case")]
     pub schedule: Schedule,
     /// A number of steps, or, below 1, a fraction of the job.
     pub warmup: Warmup,
@@ -43,8 +45,10 @@ pub struct Train {
     /// 75, 150 or 225. A longer caption is truncated, with a warning.
     pub max_tokens: MaxTokens,
     /// `"fp32"`, `"bf16"` or `"fp16"`; `"auto"` chooses for each device. See [Devices](devices.md#precision).
+    #[serde(deserialize_with = "any_case")]
     pub precision: Precision,
     /// Round the base model to `"fp16"`, `"bf16"` or `"int8"`, to save memory.
+    #[serde(deserialize_with = "any_case")]
     pub frozen_weights: FrozenWeights,
     /// Encode and decode in 256-pixel tiles, to save memory. The latents differ slightly.
     pub tiled_vae: bool,
