@@ -1,8 +1,10 @@
 //! Warns where a job would do less than its job.toml seems to say.
 
+use std::collections::BTreeSet;
+
 use coord_model::{Model, NEW_TOKEN};
 
-use crate::settings::{Count, Method};
+use crate::settings::{Count, Method, SamplePrompt};
 use crate::{ImageRecord, JobFile, Manifest};
 
 /// Whether the job trains an embedding whose token is in no caption, so that it would never change.
@@ -42,6 +44,14 @@ pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
         lints.push(format!(
             "{} of the captions and prompts are cut at {limit} tokens, such as {first}; {remedy}",
             cut.len()
+        ));
+    }
+    let substitutions =
+        BTreeSet::from_iter(manifest.settings.samples.prompts.iter().flat_map(SamplePrompt::substitutions));
+    if !substitutions.is_empty() {
+        lints.push(format!(
+            "a sample's sides are multiples of 8, and coord has four samplers, so {}",
+            Vec::from_iter(substitutions).join(", ")
         ));
     }
     let classes = manifest.class_images.len() as u32;

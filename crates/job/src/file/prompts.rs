@@ -57,13 +57,7 @@ fn parse(text: &str, extension: &str) -> Result<Vec<SamplePrompt>, PromptsError>
             let entries = defaults["subset"].as_array().ok_or(PromptsError::NoSubsets)?.clone();
             (defaults, entries)
         }
-        _ => {
-            let lines = text
-                .split(['\r', '\n'])
-                .map(str::trim)
-                .filter(|line| !line.is_empty() && !line.starts_with('#'));
-            (Value::Null, lines.map(Into::into).collect())
-        }
+        _ => (Value::Null, prompt_lines(text).into_iter().map(Into::into).collect()),
     };
     let line = |entry: Value| match entry {
         Value::String(line) => Ok(line.try_into()?),
@@ -71,6 +65,20 @@ fn parse(text: &str, extension: &str) -> Result<Vec<SamplePrompt>, PromptsError>
         _ => Err(PromptsError::EntryType),
     };
     entries.into_iter().map(line).collect()
+}
+
+/// A line that begins with an option continues the prompt above it, as when an editor has wrapped a long one.
+fn prompt_lines(text: &str) -> Vec<String> {
+    let mut prompts: Vec<String> = Vec::new();
+    for line in text::lines(text).filter(|line| !line.starts_with('#')) {
+        match prompts.last_mut() {
+            Some(above) if line.starts_with("--") => *above += &format!(" {line}"),
+            // The options need a space before them, and then belong to an empty prompt.
+            None if line.starts_with("--") => prompts.push(format!(" {line}")),
+            _ => prompts.push(line.into()),
+        }
+    }
+    prompts
 }
 
 fn as_line(keys: &Map<String, Value>, defaults: &Value) -> Option<String> {
@@ -85,6 +93,37 @@ fn as_line(keys: &Map<String, Value>, defaults: &Value) -> Option<String> {
 mod tests {
     use super::*;
     use crate::settings::{GenerationConfig, Sampler, Samples, Size};
+
+    #[test]
+    fn options_below_a_prompt_are_its_own_and_the_nearest_size_and_sampler_are_taken() {
+        let [ball, star] =
+            &parse("a red ball\r\n --w 100 --h 75\r\n--ss k_dpm_2_a\r\na star", "txt").unwrap()[..]
+        else {
+            panic!()
+        };
+        let generation = Samples::default().generation(ball, Size { width: 512, height: 512 });
+        assert_eq!(
+            (&*generation.prompt, generation.size, generation.sampler),
+            ("a red ball", Size { width: 96, height: 72 }, Sampler::EulerA)
+        );
+        assert_eq!(
+            ball.substitutions(),
+            [
+                "`--w 100` becomes `--w 96`",
+                "`--h 75` becomes `--h 72`",
+                "`--ss k_dpm_2_a` becomes `--ss euler_a`"
+            ]
+        );
+        assert_eq!(star.substitutions(), [""; 0]);
+        for kohyas in ["pndm", "lms", "k_lms", "heun", "dpm_2", "dpmsolver", "dpmsingle", "DPM++ 2M Karras"] {
+            assert_eq!(
+                parse(&format!("a --ss {kohyas}"), "txt").unwrap()[0].substitutions().len(),
+                1,
+                "{kohyas}"
+            );
+        }
+        assert!(parse("a --ss fastest", "txt").is_err());
+    }
 
     #[test]
     fn the_three_kinds_of_file_say_the_same() {

@@ -74,7 +74,10 @@ fn every_mistake_gets_its_line_and_a_remedy() {
         ("[lora]\ndropout = 1", "rex.toml:6: use a probability"),
         ("[train]\nmax_tokens = 77", "rex.toml:6: use 75, 150 or 225"),
         ("[loss]\ntimesteps = [500, 100]", "rex.toml:6: write [first, end]"),
-        ("[samples]\nprompts = [\"a dog --w 500\"]", "rex.toml:6: in `--w 500`, use a multiple of 8"),
+        (
+            "[samples]\nprompts = [\"a dog --w 5000\"]",
+            "rex.toml:6: in `--w 5000`, use a whole number from 16 to 4096",
+        ),
         ("[samples]\nfile = \"none.txt\"", "rex.toml:6: cannot read jobs/none.txt"),
         ("[train]\nprecision = “fp16”", "curly quotes"),
         ("```", "remove the ``` lines"),

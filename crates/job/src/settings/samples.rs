@@ -10,7 +10,8 @@ use super::{Count, MAX_STEPS, NonNegative, Size, ValueError};
 #[serde(default, deny_unknown_fields)]
 pub struct Samples {
     /// Up to 100 prompts, sampled at the end of the job. kohya's options may follow each: `--n`, `--w`,
-    /// `--h`, `--d`, `--s`, `--l`, `--ss`.
+    /// `--h`, `--d`, `--s`, `--l`, `--ss`. Sizes are rounded down to a multiple of 8, and the nearest sampler is
+    /// taken, with a warning.
     pub prompts: Vec<SamplePrompt>,
     /// More prompts, in kohya's `.txt`, `.toml` or `.json`.
     #[serde(skip_serializing)]
@@ -103,6 +104,32 @@ impl TryFrom<String> for SamplePrompt {
     }
 }
 
+impl SamplePrompt {
+    /// The options that are replaced by the nearest that coord has, in words for a warning.
+    pub fn substitutions(&self) -> Vec<String> {
+        Samples::default().defaults(Size { width: 512, height: 512 }).apply_line(&self.0).unwrap_or_default()
+    }
+}
+
+impl Sampler {
+    /// The most similar sampler to one of another tool's that coord lacks, and its name.
+    fn nearest(name: &str) -> Option<(Self, &'static str)> {
+        let name = name.to_lowercase().replace([' ', '-'], "_");
+        let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
+        let kinds = [
+            // These add fresh noise at every step.
+            (
+                name.ends_with("_a") || has(&["_a_", "ancestral", "sde", "ddpm", "lcm"]),
+                (Self::EulerA, "euler_a"),
+            ),
+            (has(&["ddim", "pndm", "plms"]), (Self::Ddim, "ddim")),
+            (has(&["dpm", "lms", "unipc", "uni_pc", "deis"]), (Self::Dpmpp2m, "dpm++2m")),
+            (has(&["euler", "heun"]), (Self::Euler, "euler")),
+        ];
+        kinds.into_iter().find_map(|(applies, sampler)| applies.then_some(sampler))
+    }
+}
+
 impl Samples {
     fn defaults(&self, size: Size) -> GenerationConfig {
         let (steps, guidance, negative_prompt) =
@@ -127,33 +154,47 @@ impl Samples {
 }
 
 impl GenerationConfig {
-    fn apply_line(&mut self, line: &str) -> Result<(), ValueError> {
-        let mut parts = line.split(" --");
+    /// Returns the substitutions that it made.
+    fn apply_line(&mut self, line: &str) -> Result<Vec<String>, ValueError> {
+        let (mut parts, mut substitutions) = (line.split(" --"), Vec::new());
         self.prompt = parts.next().unwrap_or_default().trim().into();
         for option in parts.map(str::trim) {
             let (letter, value) = option.split_once(' ').unwrap_or((option, ""));
-            self.set(letter, value.trim()).map_err(|cause| ValueError::PromptOption {
+            let used = self.set(letter, value.trim()).map_err(|cause| ValueError::PromptOption {
                 option: option.into(),
                 cause: Box::new(cause),
             })?;
+            substitutions.extend(used.map(|used| format!("`--{option}` becomes `--{letter} {used}`")));
         }
-        Ok(())
+        Ok(substitutions)
     }
 
-    fn set(&mut self, letter: &str, value: &str) -> Result<(), ValueError> {
+    /// Returns the value that it used instead, if any.
+    fn set(&mut self, letter: &str, value: &str) -> Result<Option<String>, ValueError> {
         let raw = RawValue::Text(value.into());
         match letter {
             "n" => self.negative_prompt = value.into(),
-            "w" => self.size.width = Size::try_from(raw)?.width,
-            "h" => self.size.height = Size::try_from(raw)?.height,
+            "w" | "h" => {
+                let asked = Count::<16, 4096>::try_from(raw)?.get();
+                let side = if letter == "w" { &mut self.size.width } else { &mut self.size.height };
+                *side = asked / 8 * 8;
+                return Ok((*side != asked).then(|| side.to_string()));
+            }
             "d" => self.seed = Some(value.parse::<i64>().map_err(|_| ValueError::Integer)? as u64),
             "s" => self.steps = Count::<1, 1000>::try_from(raw)?.get(),
             "l" => self.guidance = NonNegative::try_from(raw)?.get(),
-            "ss" => self.sampler = value.to_owned().try_into()?,
+            "ss" => match value.to_owned().try_into() {
+                Ok(sampler) => self.sampler = sampler,
+                Err(unknown) => {
+                    let (sampler, name) = Sampler::nearest(value).ok_or(unknown)?;
+                    self.sampler = sampler;
+                    return Ok(Some(name.into()));
+                }
+            },
             // Like kohya's trainer, this ignores unknown options, since prompt files also serve other model
             // families.
             _ => {}
         }
-        Ok(())
+        Ok(None)
     }
 }
