@@ -57,19 +57,24 @@ pub enum ReadError {
     NotAFile,
     #[error("it is larger than {0}, the limit for such a file")]
     TooLarge(ByteSize),
-    #[error("it is not UTF-8 text; save it again as UTF-8")]
-    NotUtf8,
+    #[error("it is not UTF-8 text, from line {0} on; save it again as UTF-8")]
+    NotUtf8(usize),
     #[error(
-        "it is not UTF-8 text; save it again as UTF-8, or name its code page beside `images`, such as \
-         encoding = \"windows-1252\""
+        "it is not UTF-8 text, from line {0} on; save it again as UTF-8, or name its code page beside `images`, \
+         such as encoding = \"windows-1252\""
     )]
-    NeedsCodePage,
+    NeedsCodePage(usize),
     #[error("it is neither UTF-8 nor {0}; save it again as UTF-8")]
     WrongCodePage(&'static str),
 }
 
 pub(crate) fn decode(bytes: &[u8]) -> Result<String, ReadError> {
-    decode_as(bytes, None).ok_or(ReadError::NotUtf8)
+    decode_as(bytes, None).ok_or_else(|| ReadError::NotUtf8(first_undecodable_line(bytes)))
+}
+
+/// Counted from 1.
+fn first_undecodable_line(bytes: &[u8]) -> usize {
+    bytes.split(|&byte| byte == b'\n').position(|line| decode_as(line, None).is_none()).unwrap_or(0) + 1
 }
 
 /// Reads a regular file of at most `limit` bytes.
@@ -89,8 +94,11 @@ pub(crate) fn read(path: &Path, limit: u64) -> Result<String, ReadError> {
 
 /// Reads a text file of a `[[data]]` table, which can name a code page.
 pub(crate) fn read_as(path: &Path, limit: u64, code_page: Option<CodePage>) -> Result<String, ReadError> {
-    decode_as(&read_bytes(path, limit)?, code_page)
-        .ok_or(code_page.map_or(ReadError::NeedsCodePage, |page| ReadError::WrongCodePage(page.0.name())))
+    let bytes = read_bytes(path, limit)?;
+    decode_as(&bytes, code_page).ok_or_else(|| match code_page {
+        Some(page) => ReadError::WrongCodePage(page.0.name()),
+        None => ReadError::NeedsCodePage(first_undecodable_line(&bytes)),
+    })
 }
 
 /// The trimmed lines that are not blank, with any kind of line end.

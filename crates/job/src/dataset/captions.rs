@@ -51,7 +51,7 @@ pub(super) struct Captions<'a> {
     /// The caption files, by the [`naming::key`] of their path without its extension.
     files: HashMap<String, Vec<&'a Entry>>,
     used: HashSet<String>,
-    rows: HashMap<&'a str, String>,
+    rows: HashMap<&'a str, metadata::Caption>,
 }
 
 impl<'a> Captions<'a> {
@@ -97,9 +97,7 @@ impl<'a> Captions<'a> {
         let own = match self.rows.get(image.relative_path.as_str()) {
             Some(row) => {
                 files.iter().for_each(|file| findings.warn(Warning::OverriddenCaption, file));
-                let caption = Some(normalize(row)).filter(|caption| !caption.is_empty());
-                caption.is_none().then(|| findings.warn(Warning::EmptyCaption, image));
-                caption
+                Some(normalize(&row.text)).filter(|caption| !caption.is_empty())
             }
             None => from_files(files, source, findings)?,
         };
@@ -115,6 +113,11 @@ impl<'a> Captions<'a> {
             normalize(&[source.caption_prefix.as_str(), caption, source.caption_suffix.as_str()].join(" "))
         };
         Ok(choices.into_iter().find_map(|(caption, origin)| Some((with_affixes(caption?), origin))))
+    }
+
+    /// The line of the metadata that names this image.
+    pub fn row_of(&self, image: &Entry) -> Option<&str> {
+        self.rows.get(image.relative_path.as_str()).map(|row| row.place.as_str())
     }
 
     pub fn unused(self) -> Vec<&'a Entry> {
@@ -157,7 +160,7 @@ fn from_files(
 }
 
 /// Collapses whitespace, and removes the invisible characters that joining files or pasting leaves.
-fn normalize(caption: &str) -> String {
+pub(super) fn normalize(caption: &str) -> String {
     let visible = caption.replace(['\u{feff}', '\u{200b}', '\u{1a}'], "");
     visible.split_whitespace().collect::<Vec<_>>().join(" ")
 }

@@ -16,6 +16,12 @@ const CAPTION_COLUMNS: [&str; 3] = ["text", "caption", "prompt"];
 
 type Row = Map<String, Value>;
 
+pub(super) struct Caption {
+    pub text: String,
+    /// The file and the line, for messages.
+    pub place: String,
+}
+
 #[derive(Debug, thiserror::Error)]
 enum RowError {
     #[error("it is no JSON object ({0}); write one on each line")]
@@ -44,7 +50,7 @@ pub(super) fn read<'a>(
     found: &[&Entry],
     images: &[&'a Entry],
     findings: &mut Findings,
-) -> HashMap<&'a str, String> {
+) -> HashMap<&'a str, Caption> {
     let tables = match &source.metadata {
         Some(path) => vec![(path, path.display().to_string(), "")],
         None => found
@@ -73,10 +79,17 @@ pub(super) fn read<'a>(
                     continue;
                 }
                 Ok((Some(None), _, name)) => RowError::AmbiguousImage(name),
-                Ok((Some(Some(image)), caption, name)) => match captions.insert(image, caption.clone()) {
-                    Some(other) if other != caption => RowError::Conflict(name),
-                    _ => continue,
-                },
+                Ok((Some(Some(image)), caption, name)) => {
+                    if captions::normalize(&caption).is_empty() {
+                        findings.warn(Warning::EmptyCaption, format!("{shown}{place} ({name})"));
+                    }
+                    match captions
+                        .insert(image, Caption { text: caption.clone(), place: format!("{shown}{place}") })
+                    {
+                        Some(other) if other.text != caption => RowError::Conflict(name),
+                        _ => continue,
+                    }
+                }
             };
             findings.reject(format!("{shown}{place}"), problem);
         }

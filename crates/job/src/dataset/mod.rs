@@ -102,7 +102,10 @@ pub fn scan(source: &DataSource, others: &[PathBuf], progress: Progress) -> Resu
                 let (path, name) = (entry.path.clone(), format!("{}/{}", listing.title, entry.relative_path));
                 images.push(ScannedImage { path, name, file, dimensions, caption, origin, repeats, mask });
             }
-            Ok(None) => uncaptioned.push(entry),
+            Ok(None) => uncaptioned.push(match captions.row_of(entry) {
+                Some(place) => format!("{entry} (its text at {place} is empty)"),
+                None => entry.to_string(),
+            }),
             Err(problem) => findings.problems.push(problem.to_string()),
         }
     }

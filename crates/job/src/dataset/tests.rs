@@ -237,3 +237,16 @@ proptest! {
         prop_assert_eq!((&scan.images[0].caption, scan.warnings), (&words.join(" "), vec![]));
     }
 }
+
+#[test]
+fn a_metadata_row_without_text_is_named_by_its_line() {
+    let rows = br#"{"file_name": "a.png", "text": "a"}
+
+{"file_name": "b.png", "text": " "}"#;
+    let files = [("d/a.png", IMAGE), ("d/b.png", IMAGE), ("d/metadata.jsonl", &rows[..])];
+    assert_has(&read("images = 'd'", &files).unwrap_err(), &["b.png", "metadata.jsonl:3 is empty"]);
+    assert_has(
+        &read("images = 'd'\nprompt = 'p'", &files).unwrap().warnings[0],
+        &["metadata.jsonl:3 (b.png)"],
+    );
+}

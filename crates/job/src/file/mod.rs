@@ -28,7 +28,7 @@ pub use schema::schema;
 use tables::{ModelTable, Tables};
 
 use crate::settings::{JobName, Method, Settings};
-use crate::{BucketSelector, Buckets, SampleNumbering, text};
+use crate::{BucketSelector, Buckets, ReadError, SampleNumbering, text};
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -67,7 +67,11 @@ impl JobFile {
         if bytes.len() as u64 > MAX_BYTES {
             return Err(fail("it is over 1 MiB, which no job file is. Give the path of a job.toml".into()));
         }
-        Self::parse(&text::decode(&bytes).map_err(|error| fail(error.to_string()))?, path, resolver)
+        let text = text::decode(&bytes).map_err(|error| {
+            let line = if let ReadError::NotUtf8(line) = error { Some(line) } else { None };
+            JobFileError { line, ..fail(error.to_string()) }
+        })?;
+        Self::parse(&text, path, resolver)
     }
 
     /// `path` is where the text came from: it gives the default name and the base of relative paths.

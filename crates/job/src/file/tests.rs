@@ -181,3 +181,12 @@ fn letter_case_does_not_matter_in_any_choice() {
         job("cluster.workers = 'auto'\ndata = [{images = 'd', mask = 'alpha', templates = 'style'}]")
     );
 }
+
+#[test]
+fn a_file_in_a_code_page_is_refused_with_the_line() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("job.toml");
+    std::fs::write(&path, b"model.base = 'b'\r\n[[data]]\r\nimages = 'caf\xe9'\r\n").unwrap();
+    let error = JobFile::read(&path, &LocalPaths).unwrap_err().to_string();
+    assert!(error.contains("job.toml:3: it is not UTF-8"), "{error}");
+}
