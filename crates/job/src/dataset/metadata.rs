@@ -1,4 +1,4 @@
-//! Captions in one file: Hugging Face's `metadata.jsonl`, and kohya's JSON and JSONL.
+//! Captions in one file: Hugging Face's `metadata.jsonl` and `metadata.csv`, and kohya's JSON and JSONL.
 
 use std::collections::HashMap;
 
@@ -9,10 +9,13 @@ use super::listing::Entry;
 use super::{captions, naming};
 use crate::{DataSource, text};
 
-const DEFAULT_NAME: &str = "metadata.jsonl";
+const DEFAULT_NAMES: [&str; 2] = ["metadata.jsonl", "metadata.csv"];
 const MAX_BYTES: u64 = 1 << 30;
 const PATH_COLUMNS: [&str; 2] = ["file_name", "image_path"];
 const CAPTION_COLUMNS: [&str; 3] = ["text", "caption", "prompt"];
+
+/// Rows above the header, such as the table's name that Apple Numbers writes.
+const MAX_TITLE_ROWS: usize = 10;
 
 type Row = Map<String, Value>;
 
@@ -28,6 +31,8 @@ enum RowError {
     Json(serde_json::Error),
     #[error("it names no image; add \"file_name\"")]
     NoImage,
+    #[error("it has more cells than the first row; put quotes around a caption that has commas")]
+    ExtraCells,
     #[error("several images could be {0:?}; write its folder and its extension too")]
     AmbiguousImage(String),
     #[error("{0:?} already has another caption; keep one")]
@@ -40,7 +45,7 @@ enum RowError {
 
 pub(super) fn is_metadata_file(entry: &Entry, source: &DataSource) -> bool {
     let name = naming::file_name(&entry.relative_path);
-    name.eq_ignore_ascii_case(DEFAULT_NAME)
+    DEFAULT_NAMES.iter().any(|default| name.eq_ignore_ascii_case(default))
         || source.metadata.as_ref().is_some_and(|named| named.ends_with(name))
 }
 
@@ -56,11 +61,7 @@ pub(super) fn read<'a>(
         None => found
             .iter()
             .map(|entry| {
-                (
-                    &entry.path,
-                    entry.to_string(),
-                    &entry.relative_path[..entry.relative_path.len() - DEFAULT_NAME.len()],
-                )
+                (&entry.path, entry.to_string(), entry.relative_path.trim_end_matches(|letter| letter != '/'))
             })
             .collect(),
     };
@@ -69,7 +70,12 @@ pub(super) fn read<'a>(
     for (path, shown, folder) in tables {
         let text = text::read_as(path, MAX_BYTES, source.encoding)
             .map_err(|problem| findings.reject(&shown, problem));
-        for (place, row) in rows(&text.unwrap_or_default()) {
+        let text = text.unwrap_or_default();
+        let is_table = ["csv", "tsv"]
+            .iter()
+            .any(|own| path.extension().is_some_and(|found| found.eq_ignore_ascii_case(own)));
+        for (place, row) in if is_table { Box::new(table_rows(&text).into_iter()) } else { json_rows(&text) }
+        {
             let named =
                 row.and_then(|(name, row)| Ok((caption(&row, source.caption_column.as_deref())?, name)));
             let problem = match named.map(|(caption, name)| (look_up(&index, folder, &name), caption, name)) {
@@ -128,7 +134,7 @@ fn look_up<'a>(index: &Index<'a>, folder: &str, name: &str) -> Option<Option<&'a
 type Named = Result<(String, Row), RowError>;
 
 /// The rows of a file, each with its location for messages and the name of its image.
-fn rows(text: &str) -> Box<dyn Iterator<Item = (String, Named)> + '_> {
+fn json_rows(text: &str) -> Box<dyn Iterator<Item = (String, Named)> + '_> {
     let whole = serde_json::from_str::<Row>(text).ok().filter(|whole| whole.values().all(Value::is_object));
     if let Some(whole) = whole {
         let keyed = |(name, row): (String, Value)| {
@@ -136,18 +142,57 @@ fn rows(text: &str) -> Box<dyn Iterator<Item = (String, Named)> + '_> {
         };
         return Box::new(whole.into_iter().map(keyed));
     }
-    let row = |line: &str| {
-        let row: Row = serde_json::from_str(line).map_err(RowError::Json)?;
-        let name =
-            PATH_COLUMNS.iter().find_map(|column| row.get(*column)?.as_str()).ok_or(RowError::NoImage)?;
-        Ok((name.to_owned(), row))
-    };
+    let row = |line: &str| with_image_name(serde_json::from_str(line).map_err(RowError::Json)?);
     let lines = text
         .split_inclusive('\n')
         .flat_map(|line| line.trim_end().split('\r'))
         .zip(1..)
         .filter(|(line, _)| !line.trim().is_empty());
     Box::new(lines.map(move |(line, number)| (format!(":{number}"), row(line))))
+}
+
+fn with_image_name(row: Row) -> Named {
+    let name = PATH_COLUMNS.iter().find_map(|column| row.get(*column)?.as_str());
+    Ok((name.filter(|name| !name.is_empty()).ok_or(RowError::NoImage)?.to_owned(), row))
+}
+
+/// The same for CSV as spreadsheets save it: with the separator of the user's locale, perhaps a `sep=` line or
+/// a title, and with empty rows and columns.
+fn table_rows(text: &str) -> Vec<(String, Named)> {
+    let is_known = |name: &str| [&PATH_COLUMNS[..], &CAPTION_COLUMNS, &["tags"]].concat().contains(&name);
+    let column = |name: &str| {
+        Some(name.to_lowercase().replace(' ', "_")).filter(|name| is_known(name)).unwrap_or(name.into())
+    };
+    let open = |separator| {
+        let mut builder = csv::ReaderBuilder::new();
+        builder.delimiter(separator).has_headers(false).flexible(true).trim(csv::Trim::All);
+        let records = builder.from_reader(text.as_bytes()).into_records().flatten();
+        let mut records = records.filter(|record| record.iter().any(|cell| !cell.is_empty()));
+        let mut headers =
+            records.by_ref().take(MAX_TITLE_ROWS + 1).map(|record| Vec::from_iter(record.iter().map(column)));
+        let columns = headers.find(|names| names.iter().any(|name| PATH_COLUMNS.contains(&name.as_str())))?;
+        Some((columns, records))
+    };
+    let Some((columns, records)) = b",;\t".iter().copied().find_map(open) else {
+        return Vec::from_iter((!text.trim().is_empty()).then(|| (":1".into(), Err(RowError::NoImage))));
+    };
+    let (mut line, mut counted) = (1, 0);
+    let row = |record: csv::StringRecord| {
+        // The reader's own line number leaves out the line ends that precede a record.
+        let start = record.position().map_or(counted, |position| position.byte() as usize);
+        let start = text.len() - text[start..].trim_start_matches(['\r', '\n']).len();
+        line += text[std::mem::replace(&mut counted, start)..start]
+            .replace("\r\n", "\n")
+            .matches(['\r', '\n'])
+            .count();
+        let cells = record.iter().chain(std::iter::repeat(""));
+        let row = match record.iter().skip(columns.len()).all(str::is_empty) {
+            true => with_image_name(columns.iter().cloned().zip(cells.map(Value::from)).collect()),
+            false => Err(RowError::ExtraCells),
+        };
+        (format!(":{line}"), row)
+    };
+    records.map(row).collect()
 }
 
 fn caption(row: &Row, chosen: Option<&str>) -> Result<String, RowError> {

@@ -250,3 +250,27 @@ fn a_metadata_row_without_text_is_named_by_its_line() {
         &["metadata.jsonl:3 (b.png)"],
     );
 }
+
+#[test]
+fn metadata_csv_is_read_as_spreadsheets_save_it() {
+    let scan = |table: &[u8]| {
+        read("images = 'd'", &[("d/0.png", IMAGE), ("d/1.png", IMAGE), ("d/metadata.csv", table)])
+    };
+    let wide = "\u{feff}file_name\ttext\r\n0.png\ta red ball, on grey\r\n1.png\ta \"blue\" ball\r\n";
+    let tables = [
+        b"file_name,text\n0.png,\"a red ball, on grey\"\n1.png,\"a \"\"blue\"\" ball\"".to_vec(),
+        "\u{feff}File_Name;Text;;\r\n0.png;a red ball, on grey;;\r\n1.png;\"a \"\"blue\"\"\nball\";;\r\n;;;\r\n".into(),
+        b"sep=;\rtext ; file_name\ra red ball, on grey; 0.png\r\ra \"blue\" ball;1.png\r".to_vec(),
+        wide.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+    ];
+    for table in tables {
+        let scan = scan(&table).unwrap();
+        assert_eq!(summary(&scan), ["d/0.png x1: a red ball, on grey", "d/1.png x1: a \"blue\" ball"]);
+        assert_eq!(scan.warnings, [""; 0]);
+    }
+    assert_has(
+        &scan(b"file_name,text\r\n0.png,a\r\n\r\n1.png,red, round").unwrap_err(),
+        &["metadata.csv:4", "quotes"],
+    );
+    assert_has(&scan(b"0.png,a\n1.png,b").unwrap_err(), &["metadata.csv:1", "file_name"]);
+}

@@ -40,8 +40,8 @@ pub struct DataSource {
     pub caption_extension: Option<String>,
     /// The code page of text files that are not Unicode, such as `"windows-1252"`.
     pub encoding: Option<CodePage>,
-    /// A JSON or JSONL file of captions.
-    /// Default: any `metadata.jsonl`.
+    /// A JSON, JSONL or CSV file of captions.
+    /// Default: any `metadata.jsonl` or `metadata.csv`.
     pub metadata: Option<PathBuf>,
     /// The field of the metadata that holds the caption.
     /// Default: `text`, `caption` or `prompt`.
