@@ -1,5 +1,6 @@
 //! Unpacks a zip of images into a temporary folder.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
@@ -41,7 +42,12 @@ pub enum ArchiveError {
     Extract { name: String, folder: PathBuf, cause: io::Error },
 }
 
-pub(super) fn unpack(path: &Path, code_page: Option<CodePage>) -> Result<TempDir, ArchiveError> {
+/// Adds the names of files and folders that could not be decoded to `undecoded`.
+pub(super) fn unpack(
+    path: &Path,
+    code_page: Option<CodePage>,
+    undecoded: &mut HashSet<String>,
+) -> Result<TempDir, ArchiveError> {
     let file = File::open(path)?;
     let packed = file.metadata()?.len();
     let mut zip = ZipArchive::new(BufReader::new(file)).map_err(ArchiveError::NotAZip)?;
@@ -59,8 +65,13 @@ pub(super) fn unpack(path: &Path, code_page: Option<CodePage>) -> Result<TempDir
         // Archivers write unmarked UTF-8, or their own code page. A name that cannot be decoded is read as
         // Latin-1, which keeps the order and the pairing of images with captions.
         let raw = member.name_raw();
-        let name =
-            text::decode_as(raw, code_page).unwrap_or_else(|| raw.iter().copied().map(char::from).collect());
+        let name = text::decode_as(raw, code_page).unwrap_or_else(|| {
+            let name = String::from_iter(raw.iter().copied().map(char::from));
+            undecoded.extend(
+                name.split(['/', '\\']).filter(|part| !part.is_ascii()).map(|part| part.replace(':', "_")),
+            );
+            name
+        });
         let (size, is_folder) = (member.size(), name.ends_with(['/', '\\']));
         let Some(relative_path) = target_path(&name)?.filter(|_| !is_folder) else { continue };
         let target = folder.path().join(relative_path);

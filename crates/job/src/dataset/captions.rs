@@ -3,9 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use super::findings::{Findings, Warning};
-use super::listing::Entry;
-use super::metadata;
-use super::naming::{self, Concept};
+use super::listing::{Entry, Listing};
+use super::{metadata, naming};
 use crate::{DataSource, ReadError, text};
 
 const DEFAULT_EXTENSIONS: [&str; 2] = ["txt", "caption"];
@@ -28,6 +27,11 @@ pub(super) enum CaptionError {
     RichText(String),
     #[error("{0}: {1} has another caption for the same image; remove one, or set `caption_extension`")]
     Conflict(String, String),
+    #[error(
+        "{0}: its caption would come from a name that is not UTF-8; name that code page beside `images`, such as \
+         encoding = \"gbk\" or \"shift_jis\""
+    )]
+    GarbledName(String),
 }
 
 fn extension(entry: &Entry) -> String {
@@ -83,7 +87,7 @@ impl<'a> Captions<'a> {
     pub fn of(
         &mut self,
         image: &Entry,
-        concept: Option<Concept>,
+        listing: &Listing,
         findings: &mut Findings,
     ) -> Result<Option<(String, CaptionOrigin)>, CaptionError> {
         let source = self.source;
@@ -101,9 +105,15 @@ impl<'a> Captions<'a> {
             }
             None => from_files(files, source, findings)?,
         };
-        let named = concept.map(|concept| concept.words).filter(|words| !words.is_empty());
+        let named = listing.concept(image).map(|concept| concept.words).filter(|words| !words.is_empty());
         let named =
             if source.templates.is_some() { Some(naming::words(&image.relative_path)) } else { named };
+        if own.is_none()
+            && source.prompt.is_none()
+            && named.is_some_and(|words| listing.is_garbled(image, words))
+        {
+            return Err(CaptionError::GarbledName(image.to_string()));
+        }
         let choices = [
             (own.as_deref(), CaptionOrigin::Own),
             (source.prompt.as_deref(), CaptionOrigin::Fallback),

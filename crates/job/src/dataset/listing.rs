@@ -1,6 +1,7 @@
 //! Lists the files of a folder or a zip, without junk files.
 
 use std::collections::HashSet;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fmt, fs};
@@ -9,7 +10,7 @@ use tempfile::TempDir;
 
 use super::naming::{self, Concept};
 use super::{DatasetError, archive};
-use crate::DataSource;
+use crate::{DataSource, text};
 
 pub(super) const MAX_FILES: usize = 1_000_000;
 
@@ -33,6 +34,8 @@ impl fmt::Display for Entry {
 pub(super) struct Listing {
     pub title: String,
     pub entries: Vec<Entry>,
+    /// The names of files and folders that are in an unknown code page.
+    undecoded: HashSet<String>,
     _unpacked: Option<TempDir>,
 }
 
@@ -41,10 +44,26 @@ impl Listing {
         let unreadable = |path: &Path, cause| DatasetError::Folder { path: path.to_owned(), cause };
         let whole = fs::canonicalize(path).map_err(|cause| unreadable(path, cause))?;
         let bad_zip = |cause| DatasetError::Archive { path: path.to_owned(), cause };
-        let unpacked =
-            whole.is_file().then(|| archive::unpack(path, options.encoding)).transpose().map_err(bad_zip)?;
+        let mut undecoded = HashSet::new();
+        let unpacked = whole
+            .is_file()
+            .then(|| archive::unpack(path, options.encoding, &mut undecoded))
+            .transpose()
+            .map_err(bad_zip)?;
         let named = if path.file_name().is_some() { path } else { &whole };
         let title = if unpacked.is_some() { named.file_stem() } else { named.file_name() };
+        // A zip that another program has unpacked can leave names in a code page.
+        let mut decode = |name: &OsStr| {
+            let decoded = name
+                .to_str()
+                .map(String::from)
+                .or_else(|| text::decode_as(name.as_encoded_bytes(), options.encoding));
+            decoded.unwrap_or_else(|| {
+                undecoded.insert(name.to_string_lossy().into());
+                name.to_string_lossy().into()
+            })
+        };
+        let title = decode(title.unwrap_or_default());
         let (source, mut entries) = (Arc::<Path>::from(path), Vec::new());
 
         // Folders are visited once, since a link may lead back to a parent. `others` count as visited.
@@ -64,8 +83,7 @@ impl Listing {
             let mut names: Vec<_> = children.map_err(|cause| unreadable(&folder, cause))?;
             names.sort_by(|a, b| b.cmp(a));
             for name in names.into_iter().filter(|name| !naming::is_junk(&name.to_string_lossy())) {
-                let (path, relative_path) =
-                    (folder.join(&name), format!("{prefix}{}", name.to_string_lossy()));
+                let (path, relative_path) = (folder.join(&name), format!("{prefix}{}", decode(&name)));
                 if !path.is_dir() {
                     entries.push(Entry { path, relative_path, source: source.clone() });
                 } else if options.subfolders && !holds_results(&path) {
@@ -77,7 +95,13 @@ impl Listing {
             }
         }
         entries.sort_by_cached_key(|entry| (naming::key(&entry.relative_path), entry.path.clone()));
-        Ok(Self { title: title.unwrap_or_default().to_string_lossy().into(), entries, _unpacked: unpacked })
+        Ok(Self { title, entries, undecoded, _unpacked: unpacked })
+    }
+
+    /// Whether `words` come from a name in the path of `entry` that could not be decoded.
+    pub fn is_garbled(&self, entry: &Entry, words: &str) -> bool {
+        let mut names = entry.relative_path.split('/').chain([self.title.as_str()]);
+        !words.is_ascii() && names.any(|name| name.contains(words) && self.undecoded.contains(name))
     }
 
     /// The innermost kohya concept folder that holds `entry`.

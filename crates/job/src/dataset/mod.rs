@@ -97,7 +97,7 @@ pub fn scan(source: &DataSource, others: &[PathBuf], progress: Progress) -> Resu
             .repeats
             .or(concept.and_then(|Concept { repeats, .. }| Count::new(repeats)))
             .unwrap_or(Count::of::<1>());
-        match captions.of(entry, concept, &mut findings) {
+        match captions.of(entry, &listing, &mut findings) {
             Ok(Some((caption, origin))) => {
                 let (path, name) = (entry.path.clone(), format!("{}/{}", listing.title, entry.relative_path));
                 images.push(ScannedImage { path, name, file, dimensions, caption, origin, repeats, mask });

@@ -274,3 +274,16 @@ fn metadata_csv_is_read_as_spreadsheets_save_it() {
     );
     assert_has(&scan(b"0.png,a\n1.png,b").unwrap_err(), &["metadata.csv:1", "file_name"]);
 }
+
+#[test]
+fn a_name_in_a_code_page_becomes_a_caption_only_with_its_encoding() {
+    // The placeholder has as many bytes as the GBK for 小狗, so the zip's offsets stay right.
+    let mut zip = zipped(&[("5_QQQQ/a.png", IMAGE)]);
+    while let Some(at) = zip.windows(4).position(|bytes| bytes == b"QQQQ") {
+        zip[at..at + 4].copy_from_slice(b"\xd0\xa1\xb9\xb7");
+    }
+    let scan = |keys: &str| read(&format!("images = 'd.zip'\n{keys}"), &[("d.zip", &zip)]);
+    assert_has(&scan("").unwrap_err(), &["a.png", "encoding ="]);
+    assert_eq!(summary(&scan("encoding = 'gbk'").unwrap()), ["d/5_小狗/a.png x5: 小狗"]);
+    assert_eq!(scan("prompt = 'a dog'").unwrap().images[0].caption, "a dog");
+}
