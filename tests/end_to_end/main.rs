@@ -5,6 +5,7 @@ mod access;
 mod agreement;
 mod bad_input;
 mod compatibility;
+mod continuing;
 mod damage;
 mod datasets;
 mod devices;

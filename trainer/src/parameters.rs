@@ -39,11 +39,11 @@ impl Parameters {
         };
         let parameters = Self::zeros(trainable, list, (Kind::Float, device))?;
         for (parameter, mut view) in parameters.views(&parameters.values) {
-            let start = match loaded.get(&parameter.name) {
-                Some(loaded) => read_stored(&loaded.tensor)?.to_kind(Kind::Float) * loaded.factor,
-                None => initial_value(parameter, model, settings)?,
-            };
-            view.copy_(&start);
+            match loaded.get(&parameter.name) {
+                Some(loaded) => leading_part(view, &loaded.tensor.shape)
+                    .copy_(&(read_stored(&loaded.tensor)?.to_kind(Kind::Float) * loaded.factor)),
+                None => view.copy_(&initial_value(parameter, model, settings)?),
+            }
             watchdog::mark_progress();
         }
         Ok(parameters)
@@ -87,6 +87,11 @@ impl Parameters {
             (parameter, flat.slice(0, range.start, range.end, 1).view(&dims(&parameter.shape)[..]))
         })
     }
+}
+
+/// The part of a LoRA factor that a `start` file of lower rank fills. Otherwise it is the whole tensor.
+pub fn leading_part(tensor: Tensor, shape: &[u32]) -> Tensor {
+    (0..).zip(shape).fold(tensor, |part, (dim, &length)| part.narrow(dim, 0, length.into()))
 }
 
 /// A LoRA is initialized as in kohya's trainer and PEFT, and the rest as in A1111.

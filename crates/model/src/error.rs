@@ -73,6 +73,6 @@ pub enum StartError {
     Untrained(String),
     #[error("it lacks the `down` or `up` factor for {0}")]
     Incomplete(String),
-    #[error("it has rank {rank} in {name}; set {key} = {rank} under [lora]")]
+    #[error("it has rank {rank} in {name}; `{key}` under [lora] must be at least that, and at most 1024")]
     Rank { name: String, key: &'static str, rank: u32 },
 }

@@ -28,7 +28,7 @@ pub use hub::{download_from_hub, place_on_hub};
 pub use model::Model;
 pub use source::{ModelLocation, ModelRequest, Source, locate};
 pub use spec::{Costs, ExportNames, ModelSpec};
-pub use start::{StartingValue, starting_values};
+pub use start::{SavedRanks, StartingValue, saved_ranks, starting_values};
 pub use stored::{Element, TensorInfo};
 pub use tokens::{NEW_TOKEN, TokenizeOptions, Tokenizer, Tokens};
 pub use weights::Weights;

@@ -12,8 +12,10 @@ use crate::trainable::{Lora, TrainableSpec};
 use crate::{Component, ModelError};
 
 pub struct StartingValue {
+    /// A LoRA factor may have a lower rank than its parameter. The other ranks are then zero in both factors,
+    /// so they get no gradient and stay zero.
     pub tensor: TensorInfo,
-    /// The multiplier that compensates for a LoRA alpha that differs from the job's.
+    /// The multiplier that compensates for a LoRA alpha or rank that differs from the job's.
     pub factor: f64,
 }
 
@@ -81,7 +83,29 @@ fn parse<'a>(name: &str, spec: &dyn ModelSpec) -> Option<(String, &'a str)> {
     Some((format!("{}_{}", component.folder(), path.trim_end_matches('$').replace('.', "_")), part))
 }
 
-fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result<Values, StartError> {
+/// The `down`, `up` and `alpha` tensors of each module, by the name of its `down` parameter.
+type Modules<'a> = BTreeMap<String, HashMap<&'a str, &'a TensorInfo>>;
+
+/// The highest rank in the `start` file: among its 3x3 convolutions, and among its other layers.
+#[derive(Debug, Default, PartialEq)]
+pub struct SavedRanks {
+    pub rank: Option<u32>,
+    pub conv_rank: Option<u32>,
+}
+
+pub fn saved_ranks(model: &Model) -> Result<SavedRanks, ModelError> {
+    let (Ok(path), mut ranks) = (model.files.path(START), SavedRanks::default()) else {
+        return Ok(SavedRanks::default());
+    };
+    let index = Index::read(path).map_err(|problem| StartError::Unreadable(path.into(), problem))?;
+    for down in lora_modules(&index, &*model.spec)?.values().filter_map(|parts| parts.get("down")) {
+        let highest = if down.shape.ends_with(&[3, 3]) { &mut ranks.conv_rank } else { &mut ranks.rank };
+        *highest = down.shape.first().copied().max(*highest);
+    }
+    Ok(ranks)
+}
+
+fn lora_modules<'a>(index: &'a Index, spec: &dyn ModelSpec) -> Result<Modules<'a>, StartError> {
     let all_targets = Lora {
         rank: 1,
         alpha: 1.0,
@@ -99,7 +123,7 @@ fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result
         layers.extend(names[&down.component][path].iter().map(|module| (module, down)));
     }
     let other_family = |cause| StartError::OtherFamily { model: spec.name(), cause };
-    let mut modules = BTreeMap::<_, HashMap<_, _>>::new();
+    let mut modules = Modules::new();
     for (name, tensor) in &index.tensors {
         let found = parse(name, spec).and_then(|(module, part)| Some((*layers.get(&module)?, part)));
         let (down, part) = found.ok_or_else(|| other_family(TensorError::Unexpected(name.clone())))?;
@@ -107,12 +131,17 @@ fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result
             let (found, expected) = (tensor.shape.clone(), down.shape.clone());
             return Err(other_family(TensorError::Shape { name: name.clone(), found, expected }));
         }
-        modules.entry(&down.name).or_default().insert(part, tensor);
+        modules.entry(down.name.clone()).or_default().insert(part, tensor);
     }
+    Ok(modules)
+}
+
+fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result<Values, StartError> {
+    let other_family = |cause| StartError::OtherFamily { model: spec.name(), cause };
     let job_parameters: HashMap<_, _> =
         parameters.iter().map(|parameter| (&parameter.name, parameter)).collect();
     let mut values = Values::new();
-    for (name, parts) in modules {
+    for (name, parts) in &lora_modules(index, spec)? {
         let Some((down, up)) =
             job_parameters.get(name).zip(job_parameters.get(&name.replace(".lora_down.", ".lora_up.")))
         else {
@@ -121,15 +150,18 @@ fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result
         let (saved_down, saved_up) =
             parts.get("down").zip(parts.get("up")).ok_or_else(|| StartError::Incomplete(name.clone()))?;
         let rank = saved_down.shape[0];
-        if rank != down.shape[0] {
+        if !(1..=down.shape[0]).contains(&rank) {
             let key = if down.shape.ends_with(&[3, 3]) { "conv_rank" } else { "rank" };
             return Err(StartError::Rank { name: name.clone(), key, rank });
         }
         let alpha = parts.get("alpha").and_then(|alpha| alpha.scalar()).filter(|&alpha| alpha > 0.0);
         let ParameterKind::Down(job_alpha) = down.kind else { continue };
-        let factor = alpha.or(declared_alpha(index, down)).unwrap_or(rank.into()) / job_alpha;
-        for (parameter, saved, factor) in [(down, saved_down, 1.0), (up, saved_up, factor)] {
-            let tensor = saved.shaped(&parameter.name, &parameter.shape).map_err(other_family)?;
+        let factor = alpha.or(declared_alpha(index, down)).unwrap_or(rank.into()) / job_alpha
+            * (f64::from(down.shape[0]) / f64::from(rank));
+        for (parameter, saved, factor, rank_dim) in [(down, saved_down, 1.0, 0), (up, saved_up, factor, 1)] {
+            let mut shape = parameter.shape.clone();
+            shape[rank_dim] = rank;
+            let tensor = saved.shaped(&parameter.name, &shape).map_err(other_family)?;
             values.insert(parameter.name.clone(), StartingValue { tensor, factor });
         }
     }

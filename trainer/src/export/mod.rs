@@ -9,11 +9,13 @@ use anyhow::{Result, ensure};
 use coord_blobs::Hashing;
 use coord_job::settings::{OutputFormat, OutputPrecision};
 use coord_model::parameters::ParameterKind;
+use coord_model::starting_values;
 use coord_model::trainable::TrainableSpec;
 use tch::{Device, Kind, Tensor};
 
 use crate::families;
 use crate::job::{Job, JobError};
+use crate::parameters::leading_part;
 use crate::state::State;
 use crate::tensor_file::{self, Content, Entry, sort_entries};
 
@@ -49,12 +51,17 @@ pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<
             let mut entries = Vec::new();
             // Copy from the GPU once. Copying by tensor would take two copies for each.
             let values = parameters.values.to_device(Device::Cpu);
+            let started_from = starting_values(&job.model, &parameters.trainable)?;
             for (parameter, view) in parameters.views(&values) {
+                // A layer keeps the rank that it had in `start`. Its alpha shrinks with it, to keep the scale.
+                let shape =
+                    started_from.get(&parameter.name).map_or(&parameter.shape, |start| &start.tensor.shape);
+                let view = leading_part(view, shape);
                 entries.push(Entry { kind, ..Entry::of(&parameter.name, &view) });
                 if let ParameterKind::Down(alpha) = parameter.kind {
                     entries.push(Entry::of(
                         parameter.name.replace("lora_down.weight", "alpha"),
-                        &Tensor::from(alpha as f32),
+                        &Tensor::from((alpha * (f64::from(shape[0]) / f64::from(parameter.shape[0]))) as f32),
                     ));
                 }
             }

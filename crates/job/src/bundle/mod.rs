@@ -21,7 +21,7 @@ use digests::DigestCache;
 pub use images::{FolderSummary, ScanErrors};
 use images::{JobImages, Scans};
 
-use crate::settings::{Count, NonNegative, Size};
+use crate::settings::{Count, Method, NonNegative, Size};
 use crate::{
     BucketError, ClassGeneration, JobFile, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef, dataset,
 };
@@ -105,11 +105,19 @@ impl ScannedJobs {
     ) -> Result<Bundle, BuildError> {
         let source = coord_model::locate(&job.model, progress)?;
         let model = Model::open(&source.files)?;
+        let mut settings = job.settings.clone();
+        if settings.method == Method::Lora {
+            warnings.extend(
+                settings
+                    .lora
+                    .take_ranks(coord_model::saved_ranks(&model)?)
+                    .map_err(BuildError::Incompatible)?,
+            );
+        }
         if !job.data.is_empty() || job.model.start.is_some() {
-            coord_model::starting_values(&model, &job.settings.trainable())?;
+            coord_model::starting_values(&model, &settings.trainable())?;
         }
         let (mut files, side) = (Files::new(), model.spec.native_resolution());
-        let mut settings = job.settings.clone();
         let size = settings.train.resolution.unwrap_or(Size { width: side, height: side });
         settings.train.resolution = Some(size);
         let JobImages { trained, classes, validation, augmentations, folders } =

@@ -1,3 +1,4 @@
+use coord_model::SavedRanks;
 use coord_model::trainable::Nonlinearity;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -30,7 +31,7 @@ impl Method {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Lora {
-    /// From 1 to 1024.
+    /// From 1 to 1024. With `start`, leave it out: the ranks come from that file.
     pub rank: Count<1, 1024>,
     /// The LoRA's change is scaled by `alpha / rank`. 0 means `rank`.
     /// Default: `rank`.
@@ -79,6 +80,30 @@ fn alpha_or_rank(alpha: Option<NonNegative>, rank: u32) -> f64 {
 impl Lora {
     pub fn alpha(&self) -> f64 {
         alpha_or_rank(self.alpha, self.rank.get())
+    }
+
+    /// Takes the ranks of the `start` file, and returns a line for the user if they are not the job's. Fails if
+    /// the job asks for others. A `rank` that equals the default cannot be told from none.
+    pub(crate) fn take_ranks(&mut self, saved: SavedRanks) -> Result<Option<String>, String> {
+        let asked = [
+            ("rank", Some(self.rank).filter(|rank| *rank != Self::default().rank), saved.rank),
+            ("conv_rank", self.conv_rank, saved.conv_rank),
+        ];
+        for (key, asked, saved) in asked {
+            if let Some((asked, saved)) = asked.zip(saved).filter(|(asked, saved)| asked.get() != *saved) {
+                return Err(format!(
+                    "`start` has ranks up to {saved}, and the job has {key} = {}; remove `{key}`, so that the ranks come from the file",
+                    asked.get()
+                ));
+            }
+        }
+        let before = (self.rank, self.conv_rank);
+        self.rank = saved.rank.and_then(Count::new).unwrap_or(self.rank);
+        self.conv_rank = saved.conv_rank.and_then(Count::new).or(self.conv_rank);
+        let convolutions =
+            self.conv_rank.map(|rank| format!(" and conv_rank = {}", rank.get())).unwrap_or_default();
+        Ok((before != (self.rank, self.conv_rank))
+            .then(|| format!("the job takes rank = {}{convolutions} from `start`", self.rank.get())))
     }
 
     /// The rank and alpha for 3x3 convolutions, if they are adapted.
