@@ -2,26 +2,37 @@
 //!
 //! May import: nothing.
 
+mod retry;
+#[cfg(test)]
+mod tests;
+
+use std::cell::RefCell;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use backon::{BlockingRetryable, ConstantBuilder};
+use retry::{requested_wait, with_backoff};
 use sha2::{Digest, Sha256};
+use ureq::config::RedirectAuthHeaders;
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 
-/// A download fails after three attempts in a row that add no byte to the file.
-const RETRIES: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::ZERO).with_max_times(2);
 /// The HTTP client has no idle timeout, so a stalled transfer is noticed by reconnecting this often.
 const RECONNECT_INTERVAL: Duration = Duration::from_secs(120);
+/// A server that ignores `Range` must send the whole file over one connection.
+const WHOLE_FILE_TIMEOUT: Duration = Duration::from_secs(12 * 3600);
 
 #[derive(Debug, thiserror::Error)]
 pub enum DownloadError {
     #[error("{url} answered with HTTP {status}")]
     Status { url: String, status: u16 },
+    #[error(
+        "{url} turns requests away for now (HTTP {status}); try again in {} minutes. What has arrived is kept",
+        wait.as_secs() / 60 + 1
+    )]
+    Busy { url: String, status: u16, wait: Duration },
     #[error("cannot download {url}: {cause}. Check the network; what has arrived is kept for the next try")]
     Network { url: String, cause: String },
     #[error("{url} does not match its published SHA-256; try again, or use another mirror")]
@@ -37,10 +48,11 @@ pub type Progress<'a> = &'a mut dyn FnMut(&str, u64, Option<u64>);
 pub struct Http {
     agent: ureq::Agent,
     bearer_token: Option<String>,
+    reconnect_interval: Duration,
 }
 
 impl Http {
-    /// The bearer token is dropped on redirects, so that it never reaches a CDN.
+    /// The bearer token follows a redirect only within one host, as for a renamed model, so it never reaches a CDN.
     pub fn new(bearer_token: Option<String>) -> Self {
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
@@ -51,12 +63,18 @@ impl Http {
             .user_agent(concat!("coord/", env!("CARGO_PKG_VERSION")))
             .timeout_connect(Some(Duration::from_secs(20)))
             .timeout_recv_response(Some(Duration::from_secs(180)))
-            .timeout_recv_body(Some(RECONNECT_INTERVAL));
-        Self { agent: config.build().into(), bearer_token }
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .http_status_as_error(false);
+        Self { agent: config.build().into(), bearer_token, reconnect_interval: RECONNECT_INTERVAL }
     }
 
     pub fn text(&self, url: &str) -> Result<String, DownloadError> {
-        let mut response = self.get(url, 0)?;
+        with_backoff(|| self.text_without_retry(url), drop)
+    }
+
+    /// For a caller that has a cached answer to fall back on.
+    pub fn text_without_retry(&self, url: &str) -> Result<String, DownloadError> {
+        let mut response = self.get(url, None, self.reconnect_interval)?;
         response.body_mut().with_config().limit(64 << 20).read_to_string().map_err(|e| network_error(url, e))
     }
 
@@ -79,16 +97,25 @@ impl Http {
         if path.exists() {
             return Ok(());
         }
+        let progress = RefCell::new(progress);
         // Returns whether the file is complete. A broken connection that made progress is no failure.
         let mut attempt = || {
             let before = file_size(&file, &partial)?;
-            match self.append(url, &mut file, &partial, &mut |done, total| progress(&name, done, total)) {
+            match self.append(url, &mut file, &partial, &mut |done, total| {
+                progress.borrow_mut()(&name, done, total)
+            }) {
                 Err(DownloadError::Network { .. }) if file_size(&file, &partial)? > before => Ok(false),
                 outcome => outcome.map(|()| true),
             }
         };
-        let is_transient = |error: &DownloadError| matches!(error, DownloadError::Network { .. });
-        while !(&mut attempt).retry(RETRIES).when(is_transient).call()? {}
+        let announce = |wait: Duration| {
+            progress.borrow_mut()(
+                &format!("{name} in {} s, when the server is ready", wait.as_secs()),
+                0,
+                None,
+            )
+        };
+        while !with_backoff(&mut attempt, announce)? {}
         if let Some(expected) = sha256
             && !expected.eq_ignore_ascii_case(&sha256_of(&mut file).map_err(disk_error(&partial))?)
         {
@@ -107,9 +134,14 @@ impl Http {
         progress: &mut dyn FnMut(u64, Option<u64>),
     ) -> Result<(), DownloadError> {
         let mut done = file_size(file, path)?;
-        let response = match self.get(url, done) {
+        let range = (done > 0).then(|| format!("{done}-"));
+        let response = match self.get(url, range, self.reconnect_interval) {
             // The partial file is at least as long as the server's, and may be another file: start over.
-            Err(DownloadError::Status { status: 416, .. }) => self.get(url, 0)?,
+            Err(DownloadError::Status { status: 416, .. }) => self.get(url, None, self.reconnect_interval)?,
+            Ok(response) if done > 0 && response.status() != 206 => {
+                drop(response);
+                self.get(url, None, WHOLE_FILE_TIMEOUT)?
+            }
             response => response?,
         };
         if response.status() != 206 {
@@ -121,7 +153,8 @@ impl Http {
         let mut buffer = vec![0; 1 << 18];
         loop {
             progress(done, total);
-            let count = body.read(&mut buffer).map_err(|error| network_error(url, error))?;
+            // The libraries' messages for a cut or stalled connection describe TLS and timers.
+            let count = body.read(&mut buffer).map_err(|_| network_error(url, "the transfer broke off"))?;
             if count == 0 {
                 return Ok(());
             }
@@ -130,20 +163,28 @@ impl Http {
         }
     }
 
-    fn get(&self, url: &str, from: u64) -> Result<Response<ureq::Body>, DownloadError> {
-        let mut request = self.agent.get(url);
+    fn get(
+        &self,
+        url: &str,
+        range: Option<String>,
+        timeout: Duration,
+    ) -> Result<Response<ureq::Body>, DownloadError> {
+        let mut request = self.agent.get(url).config().timeout_recv_body(Some(timeout)).build();
         if let Some(token) = &self.bearer_token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
-        if from > 0 {
-            request = request.header("range", format!("bytes={from}-"));
+        if let Some(range) = range {
+            request = request.header("range", format!("bytes={range}"));
         }
-        request.call().map_err(|error| match error {
-            ureq::Error::StatusCode(status) if status < 500 => {
-                DownloadError::Status { url: url.into(), status }
+        let response = request.call().map_err(|error| network_error(url, error))?;
+        match (response.status().as_u16(), requested_wait(response.headers())) {
+            (..400, _) => Ok(response),
+            (status @ 429, wait) | (status @ 503, wait @ Some(_)) => {
+                Err(DownloadError::Busy { url: url.into(), status, wait: wait.unwrap_or_default() })
             }
-            other => network_error(url, other),
-        })
+            (status @ 500.., _) => Err(network_error(url, format!("the server answers with HTTP {status}"))),
+            (status, _) => Err(DownloadError::Status { url: url.into(), status }),
+        }
     }
 }
 

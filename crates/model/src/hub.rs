@@ -101,7 +101,9 @@ impl Hub {
         let url =
             format!("{}/api/models/{id}/revision/{}?blobs=true", self.endpoint, revision.replace('/', "%2F"));
         let response = match self.http.text(&url) {
-            Err(error @ DownloadError::Network { .. }) => return cached().ok_or(error.into()),
+            Err(error @ (DownloadError::Network { .. } | DownloadError::Busy { .. })) => {
+                return cached().ok_or(error.into());
+            }
             response => response.map_err(explain_refusal)?,
         };
         let info = serde_json::from_str::<ModelInfo>(&response).ok().filter(|info| is_commit(&info.sha));
