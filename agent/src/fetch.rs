@@ -116,7 +116,8 @@ impl Fetch {
             coord_model::download_from_hub(
                 &file.path,
                 &destination,
-                &blob.sha256.to_string(),
+                (&blob.sha256.to_string(), blob.size),
+                coord_model::HubAccess::OwnToken,
                 &mut |_, bytes, _| fetch.advance(&blob, bytes),
             )
         };

@@ -39,6 +39,8 @@ pub struct Cluster {
     /// when a coordinator starts.
     pub manifest_reads: Semaphore,
     pub gc_lock: tokio::sync::Mutex<()>,
+    /// Models are downloaded one file at a time.
+    pub hub_lock: tokio::sync::Mutex<()>,
     plan_caches: Mutex<HashMap<Digest, Weak<PlanCache>>>,
 }
 
@@ -70,6 +72,7 @@ impl Cluster {
             addresses: watch::Sender::new(addresses),
             manifest_reads: Semaphore::new(QUEUED_JOBS_READ_AT_ONCE),
             gc_lock: Default::default(),
+            hub_lock: Default::default(),
             plan_caches: Mutex::default(),
         }))
     }

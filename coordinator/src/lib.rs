@@ -13,6 +13,7 @@ mod failover;
 mod failures;
 mod fleet;
 mod gc;
+mod hub_models;
 mod jobs;
 pub mod json;
 mod kubernetes;

@@ -7,11 +7,12 @@ use coord_blobs::Blob;
 use coord_proto::printable;
 use coord_proto::v1::jobs_server::Jobs;
 use coord_proto::v1::{
-    self, JobPlan, JobRequest, ListJobsRequest, ListJobsResponse, LogLine, LogsRequest, LossHistory,
-    ResumeRequest, SubmitRequest,
+    self, FetchProgress, JobPlan, JobRequest, ListJobsRequest, ListJobsResponse, LogLine, LogsRequest,
+    LossHistory, ResumeRequest, SubmitRequest,
 };
 use coord_telemetry::continue_trace;
 use futures::{StreamExt, TryStreamExt, stream};
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 use tracing::Instrument;
 
@@ -20,7 +21,7 @@ use crate::access::{Caller, Role};
 use crate::cluster::Uploaded;
 use crate::jobs::Job;
 use crate::status::{internal, invalid};
-use crate::{lifecycle, scheduler};
+use crate::{hub_models, lifecycle, scheduler};
 
 /// The least time between two updates to a watcher. A fast job changes a hundred times a second.
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
@@ -48,6 +49,7 @@ impl Service {
 #[tonic::async_trait]
 impl Jobs for Service {
     type WatchJobStream = Stream<v1::Job>;
+    type FetchModelStream = Stream<FetchProgress>;
     type GetLogsStream = Stream<LogLine>;
 
     async fn submit(&self, request: Request<SubmitRequest>) -> RpcResult<v1::Job> {
@@ -64,6 +66,18 @@ impl Jobs for Service {
         let devices = self.0.fleet.devices();
         let plan = tokio::task::spawn_blocking(move || scheduler::preview(&demand, &devices)).await;
         plan.map(Response::new).map_err(|error| internal(error.into()))
+    }
+
+    async fn fetch_model(&self, request: Request<SubmitRequest>) -> RpcResult<Self::FetchModelStream> {
+        let blob = Blob::from_wire(request.get_ref().manifest.as_ref())?;
+        let (model, cluster) = (self.0.read_manifest(blob).await.map_err(invalid)?.model, self.0.clone());
+        let (updates, receiver) = tokio::sync::mpsc::channel(1);
+        tokio::spawn(async move {
+            if let Err(status) = hub_models::fetch(cluster, model, updates.clone()).await {
+                let _ = updates.send(Err(status)).await;
+            }
+        });
+        Ok(Response::new(ReceiverStream::new(receiver).boxed()))
     }
 
     async fn list_jobs(&self, _: Request<ListJobsRequest>) -> RpcResult<ListJobsResponse> {

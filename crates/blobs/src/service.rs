@@ -22,6 +22,11 @@ pub trait Keeper: Send + Sync + 'static {
     fn blobs(&self) -> &BlobStore;
     /// Calls [`BlobStore::collect`] with the blobs that must stay.
     async fn make_room(&self, bytes: u64) -> Result<(), Status>;
+
+    /// Reserves space for a new blob, and evicts others if it must.
+    async fn reserve(&self, bytes: u64) -> Result<(), Status> {
+        if self.blobs().try_reserve(bytes).await.is_ok() { Ok(()) } else { self.make_room(bytes).await }
+    }
 }
 
 pub type Pieces = BoxStream<'static, Result<GetResponse, Status>>;
@@ -62,8 +67,8 @@ impl Blobs for BlobService {
         let mut stream = request.into_inner();
         let first = stream.message().await?.unwrap_or_default();
         let (store, blob) = (self.0.blobs(), Blob::from_wire(first.blob.as_ref())?);
-        if !store.contains(&blob) && store.try_reserve(blob.size).await.is_err() {
-            self.0.make_room(blob.size).await?;
+        if !store.contains(&blob) {
+            self.0.reserve(blob.size).await?;
         }
         if let Some(mut incoming) = store.folder().receive(&blob).await? {
             incoming.write(first.offset, &first.data).await?;

@@ -93,7 +93,7 @@ impl BlobStore {
     }
 
     /// Uploads a blob from the local folder to the shared store, if there is one that lacks it.
-    pub(crate) async fn persist(&self, blob: &Blob) -> Result<(), FolderError> {
+    pub async fn persist(&self, blob: &Blob) -> Result<(), FolderError> {
         match &self.shared {
             Some(shared) if !shared.contains(blob) => shared.upload(blob, self.folder()).await,
             _ => Ok(()),

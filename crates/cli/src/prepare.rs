@@ -4,6 +4,7 @@ use std::path::Path;
 
 use coord_job::bundle::{Bundle, ScannedJobs};
 use coord_job::{JobFile, LocalPaths};
+use coord_model::Download;
 
 use crate::failure::{Failure, Outcome};
 use crate::progress;
@@ -20,12 +21,20 @@ pub fn scan(jobs: Vec<JobFile>) -> Outcome<ScannedJobs> {
     scanned.map_err(Failure::bad_input)
 }
 
-pub async fn build(scanned: ScannedJobs) -> Outcome<Vec<Bundle>> {
+pub async fn build(scanned: ScannedJobs, download: Download) -> Outcome<Vec<Bundle>> {
+    build_with(scanned, download, print_warnings).await
+}
+
+/// Builds the jobs a second time, with the whole model and without repeating their warnings.
+pub async fn download_model(scanned: ScannedJobs) -> Outcome<Vec<Bundle>> {
+    build_with(scanned, Download::Everything, |_| ()).await
+}
+
+async fn build_with(scanned: ScannedJobs, download: Download, show: fn(&[String])) -> Outcome<Vec<Bundle>> {
     let build = move || {
-        let mut warnings = Vec::new();
-        let bundles =
-            scanned.build(&coord_platform::data_dir("digests"), &mut progress::downloads(), &mut warnings);
-        print_warnings(&warnings);
+        let (digests, mut warnings) = (coord_platform::data_dir("digests"), Vec::new());
+        let bundles = scanned.build(&digests, download, &mut progress::downloads(), &mut warnings);
+        show(&warnings);
         bundles.map_err(|error| if error.is_bad_input() { Failure::bad_input(error) } else { error.into() })
     };
     tokio::task::spawn_blocking(build).await?

@@ -2,10 +2,13 @@
 
 use coord_blobs::{Blob, Remote};
 use coord_job::bundle::Bundle;
-use coord_proto::Connection;
+use coord_proto::v1::SubmitRequest;
+use coord_proto::{Connection, explain};
+use tonic::Status;
 
 use crate::failure::Outcome;
 use crate::progress;
+use crate::terminal::print_status;
 
 /// Uploads the manifest and those of its files that `wanted` picks. Returns the manifest's blob.
 #[tracing::instrument(skip_all)]
@@ -24,4 +27,29 @@ pub async fn upload(
     let progress = progress::transfers("uploading", files.iter().map(|(blob, _)| *blob).collect());
     Remote(connection.clone()).upload(files, &progress).await?;
     Ok(manifest)
+}
+
+/// Has the coordinator download the files that are on the hub, since a home connection uploads slowly. Returns
+/// false if it cannot, as for a gated model.
+pub async fn fetch_on_coordinator(bundles: &[Bundle], connection: &Connection) -> Outcome<bool> {
+    let mut show = progress::downloads();
+    for bundle in bundles.iter().filter(|bundle| !bundle.manifest.model.hub.is_empty()) {
+        let manifest = Some(upload(bundle, connection, |_| false).await?.into());
+        let fetch = async {
+            let mut updates = connection.jobs().fetch_model(SubmitRequest { manifest }).await?.into_inner();
+            while let Some(update) = updates.message().await? {
+                show(
+                    &format!("{} on the coordinator", update.file),
+                    update.done_bytes,
+                    Some(update.total_bytes),
+                );
+            }
+            Ok::<_, Status>(())
+        };
+        if let Err(status) = fetch.await {
+            print_status(format_args!("the model goes through this machine, since {}", explain(&status)));
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }

@@ -49,6 +49,7 @@ pub struct Http {
     agent: ureq::Agent,
     bearer_token: Option<String>,
     reconnect_interval: Duration,
+    max_bytes: u64,
 }
 
 impl Http {
@@ -65,7 +66,12 @@ impl Http {
             .timeout_recv_response(Some(Duration::from_secs(180)))
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .http_status_as_error(false);
-        Self { agent: config.build().into(), bearer_token, reconnect_interval: RECONNECT_INTERVAL }
+        Self {
+            agent: config.build().into(),
+            bearer_token,
+            reconnect_interval: RECONNECT_INTERVAL,
+            max_bytes: u64::MAX,
+        }
     }
 
     pub fn text(&self, url: &str) -> Result<String, DownloadError> {
@@ -76,6 +82,24 @@ impl Http {
     pub fn text_without_retry(&self, url: &str) -> Result<String, DownloadError> {
         let mut response = self.get(url, None, self.reconnect_interval)?;
         response.body_mut().with_config().limit(64 << 20).read_to_string().map_err(|e| network_error(url, e))
+    }
+
+    /// The first `count` bytes of a file, or all of a shorter one.
+    pub fn first_bytes(&self, url: &str, count: u64) -> Result<Vec<u8>, DownloadError> {
+        let attempt = || {
+            let body = self
+                .get(url, Some(format!("0-{}", count.saturating_sub(1))), self.reconnect_interval)?
+                .into_body();
+            let mut bytes = Vec::new();
+            body.into_reader().take(count).read_to_end(&mut bytes).map_err(|_| broke_off(url))?;
+            Ok(bytes)
+        };
+        with_backoff(attempt, drop)
+    }
+
+    /// Refuses any file of more than `bytes`.
+    pub fn with_size_limit(self, bytes: u64) -> Self {
+        Self { max_bytes: bytes, ..self }
     }
 
     /// Downloads to `path`, unless it exists. Processes that ask for one file at once take turns through a
@@ -153,10 +177,12 @@ impl Http {
         let mut buffer = vec![0; 1 << 18];
         loop {
             progress(done, total);
-            // The libraries' messages for a cut or stalled connection describe TLS and timers.
-            let count = body.read(&mut buffer).map_err(|_| network_error(url, "the transfer broke off"))?;
+            let count = body.read(&mut buffer).map_err(|_| broke_off(url))?;
             if count == 0 {
                 return Ok(());
+            }
+            if done + count as u64 > self.max_bytes {
+                return Err(DownloadError::Corrupt { url: url.into() });
             }
             file.write_all(&buffer[..count]).map_err(disk_error(path))?;
             done += count as u64;
@@ -199,7 +225,7 @@ fn file_size(file: &File, path: &Path) -> Result<u64, DownloadError> {
     Ok(file.metadata().map_err(disk_error(path))?.len())
 }
 
-fn sha256_of(file: &mut File) -> io::Result<String> {
+pub fn sha256_of(file: &mut File) -> io::Result<String> {
     file.rewind()?;
     let mut hasher = Sha256::new();
     let mut buffer = vec![0; 1 << 20];
@@ -213,6 +239,11 @@ fn sha256_of(file: &mut File) -> io::Result<String> {
 
 fn network_error(url: &str, cause: impl ToString) -> DownloadError {
     DownloadError::Network { url: url.to_owned(), cause: cause.to_string() }
+}
+
+/// The libraries' own messages for a cut or stalled connection describe TLS and timers.
+fn broke_off(url: &str) -> DownloadError {
+    network_error(url, "the transfer broke off")
 }
 
 fn disk_error(path: &Path) -> impl FnOnce(io::Error) -> DownloadError {

@@ -9,6 +9,8 @@ use crate::stored::{TensorError, WeightFileError};
 pub enum ModelError {
     #[error("the model has no {0}; `base` must be a whole model, as a diffusers folder or in one file")]
     Missing(String),
+    #[error("`{place}` has no diffusers model, only single files; name one of them, as in {place}/{}{}", files[0], others(&files[1..]))]
+    OnlySingleFiles { place: String, files: Vec<String> },
     #[error("the model's {file} cannot be used: {problem}")]
     File { file: String, problem: String },
     #[error("the model cannot be trained: {0}. Choose an SD 1.x, SD 2.x or SDXL model as `base`")]
@@ -41,6 +43,10 @@ pub enum ModelError {
     BadHubPath,
     #[error(transparent)]
     Download(#[from] DownloadError),
+}
+
+fn others(files: &[String]) -> String {
+    if files.is_empty() { String::new() } else { format!(". The others are {}", files.join(", ")) }
 }
 
 impl ModelError {

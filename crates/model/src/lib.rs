@@ -1,7 +1,7 @@
 //! Describes a model without libtorch: its files, configs, layer shapes and tokenizer, the parameters that a job
 //! trains, and the memory that training takes. Each family implements [`ModelSpec`] in [`families`].
 //!
-//! May import: download.
+//! May import: download, platform.
 
 pub mod config;
 mod error;
@@ -24,9 +24,9 @@ mod workload;
 pub use error::{ModelError, StartError};
 pub use families::read_spec;
 pub use files::{Component, ModelFiles};
-pub use hub::{download_from_hub, place_on_hub};
+pub use hub::{HubAccess, Published, cached_hub_file, download_from_hub, place_on_hub};
 pub use model::Model;
-pub use source::{ModelLocation, ModelRequest, Source, locate};
+pub use source::{Download, ModelLocation, ModelRequest, Source, locate};
 pub use spec::{Costs, ExportNames, ModelSpec};
 pub use start::{SavedRanks, StartingValue, saved_ranks, starting_values};
 pub use stored::{Element, TensorInfo};

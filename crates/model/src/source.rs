@@ -1,5 +1,6 @@
 //! Resolves the `[model]` table of job.toml to local files.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use coord_download::Progress;
@@ -11,13 +12,23 @@ use crate::families::{InferredConfigs, infer_configs, read_spec, select_files};
 use crate::files::{
     SCHEDULER, SINGLE_FILE, START, SelectedFiles, Variant, is_config_file, list, select_weights,
 };
-use crate::hub::Hub;
+use crate::hub::{Fetched, Hub, HubAddress, Published};
 use crate::stored::Index;
 use crate::{Component, ModelError, ModelFiles};
 
-const EXTENSIONS: [&str; 5] = [".safetensors", ".ckpt", ".bin", ".pt", ".pth"];
+/// The name under which a single file's `.yaml` config is downloaded. It is no part of the model.
+const YAML: &str = "checkpoint.yaml";
 
-/// A path or a hub id.
+/// How much of a model on the hub is needed on this machine.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Download {
+    Everything,
+    /// Enough to check and plan a job. Weights that are not safetensors are still downloaded, since they have no
+    /// header, and so is a file whose config must be guessed from its values.
+    Headers,
+}
+
+/// A path, a hub id or a URL on the hub.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelLocation {
     pub name_or_path: String,
@@ -36,32 +47,52 @@ pub struct ModelRequest {
     pub zero_terminal_snr: Option<bool>,
 }
 
-/// A model whose files are all local.
+/// A model whose files are all local, though some may hold only their header.
 pub struct Source {
     /// The hub id, or the name of the folder or the file.
     pub name: String,
     /// The commit hash, for a model from the hub.
     pub revision: Option<String>,
     pub files: ModelFiles,
+    /// What the hub lists for the weight files that come from there.
+    pub published: BTreeMap<String, Published>,
     pub warnings: Vec<String>,
-    /// Holds the configs that were inferred or overridden.
+    /// Holds the configs that were inferred or overridden, and the headers.
     temp_dir: TempDir,
 }
 
 /// Finds the requested model's files, and downloads those from the hub that are not cached.
-pub fn locate(request: &ModelRequest, progress: Progress<'_>) -> Result<Source, ModelError> {
+pub fn locate(
+    request: &ModelRequest,
+    download: Download,
+    progress: Progress<'_>,
+) -> Result<Source, ModelError> {
     let temp_dir = tempfile::tempdir().map_err(|error| ModelError::file("temporary folder", error))?;
     let canonical = request.base.path.canonicalize().unwrap_or_default();
     let name =
         canonical.file_name().map_or(request.base.name_or_path.clone(), |name| name.to_string_lossy().into());
-    let (files, revision) =
-        find(&request.base, request.revision.as_deref(), SINGLE_FILE, select_files, progress)?;
-    let mut source = Source { name, revision, files, warnings: Vec::new(), temp_dir };
+    let headers = (download == Download::Headers).then(|| temp_dir.path().to_owned());
+    let base = find(
+        &request.base,
+        request.revision.as_deref(),
+        SINGLE_FILE,
+        select_files,
+        headers.as_deref(),
+        progress,
+    )?;
+    let Fetched { mut files, commit: revision, mut published, warning } = base;
+    published.remove(YAML);
+    let yaml = files.0.remove(YAML);
+    let mut source = Source { name, revision, files, published, warnings: Vec::from_iter(warning), temp_dir };
 
     if let Some(path) = source.files.0.get(SINGLE_FILE).cloned() {
         let index = Index::read(&path)
             .map_err(|problem| ModelError::file(&format!("file {}", source.name), problem))?;
-        let InferredConfigs { texts, warning } = infer_configs(&index, &path, request.vae.is_some())?;
+        let InferredConfigs { texts, warning } =
+            infer_configs(&index, &yaml.unwrap_or(path), request.vae.is_some())?;
+        if warning.is_some() && source.published.values().any(|file| file.is_header_only) {
+            return locate(request, Download::Everything, progress);
+        }
         source.warnings.extend(warning.filter(|_| request.prediction.is_none()));
         texts.into_iter().try_for_each(|(name, text)| source.write(&name, text))?;
     }
@@ -71,7 +102,11 @@ pub fn locate(request: &ModelRequest, progress: Progress<'_>) -> Result<Source, 
                 .or_else(|_| select_weights(listed, "vae/", Component::Vae, prefer))
         };
         source.files.0.retain(|name, _| !name.starts_with("vae/") || is_config_file(name));
-        source.files.0.extend(find(vae, None, Component::Vae.weights(), choose, progress)?.0.0);
+        source.published.retain(|name, _| !name.starts_with("vae/"));
+        let found = find(vae, None, Component::Vae.weights(), choose, headers.as_deref(), progress)?;
+        source.files.0.extend(found.files.0);
+        source.published.extend(found.published);
+        source.warnings.extend(found.warning);
     }
     if request.prediction.is_some() || request.zero_terminal_snr.is_some() {
         let mut config: Map<String, Value> = source.files.json(SCHEDULER)?;
@@ -100,66 +135,55 @@ fn find(
     revision: Option<&str>,
     single_file_name: &str,
     choose: impl Fn(&[String], Variant) -> Result<SelectedFiles, ModelError>,
+    header_folder: Option<&Path>,
     progress: Progress<'_>,
-) -> Result<(ModelFiles, Option<String>), ModelError> {
+) -> Result<Fetched, ModelError> {
     let ModelLocation { name_or_path, path } = location;
+    let choose = |place: &str, listed: &[String], prefer| {
+        let is_single = |file: &&String| {
+            !file.contains('/') && [".safetensors", ".ckpt"].iter().any(|end| file.ends_with(end))
+        };
+        let files = Vec::from_iter(listed.iter().filter(is_single).take(20).cloned());
+        match choose(listed, prefer) {
+            Err(ModelError::Missing(_))
+                if !files.is_empty() && !listed.iter().any(|file| file == "model_index.json") =>
+            {
+                Err(ModelError::OnlySingleFiles { place: place.into(), files })
+            }
+            chosen => chosen,
+        }
+    };
+    let local = |files| Ok(Fetched { files, ..Default::default() });
     if path.is_dir() {
-        return Ok((ModelFiles::under(path, &choose(&list(path), Variant::Full)?), None));
+        return local(ModelFiles::under(path, &choose(name_or_path, &list(path), Variant::Full)?));
     }
     if path.is_file() {
-        return Ok((ModelFiles([(single_file_name.into(), path.clone())].into()), None));
+        return local(ModelFiles([(single_file_name.into(), path.clone())].into()));
     }
     // `models/sd` where `models` exists is a mistyped path, not a hub id.
     let first_folder = path.ancestors().nth(name_or_path.matches('/').count());
-    let (id, file) = hub_id(name_or_path)
-        .filter(|_| !first_folder.is_some_and(Path::is_dir))
+    let HubAddress { id, revision: in_url, file } = HubAddress::from_url(name_or_path)
+        .or_else(|| HubAddress::from_id(name_or_path).filter(|_| !first_folder.is_some_and(Path::is_dir)))
         .ok_or(ModelError::NoSuchPath(path.clone()))?;
-    let choose = |listed: &[String]| match file {
-        Some(file) if listed.iter().any(|listed| listed == file) => {
-            Ok(vec![(single_file_name.into(), file.into())])
+    let choose = |listed: &[String]| match &file {
+        Some(file) if listed.contains(file) => {
+            // The `.yaml` beside a file is the only record that an SD 1 model predicts velocity.
+            let yaml = file.rsplit_once('.').map(|(stem, _)| format!("{stem}.yaml"));
+            let yaml = yaml.filter(|yaml| single_file_name == SINGLE_FILE && listed.contains(yaml));
+            Ok(yaml
+                .map(|yaml| (YAML.into(), yaml))
+                .into_iter()
+                .chain([(single_file_name.into(), file.clone())])
+                .collect())
         }
         Some(file) => Err(ModelError::Missing(file.into())),
         // fp16 halves the download, and mixed-precision training would round to it anyway.
-        None => choose(listed, Variant::Fp16),
+        None => choose(&id, listed, Variant::Fp16),
     };
     // A model that cannot be trained is refused before gigabytes of it are downloaded.
     let validate = |configs: &ModelFiles| {
         if configs.0.contains_key(SCHEDULER) { read_spec(configs).map(drop) } else { Ok(()) }
     };
-    let (files, commit) =
-        Hub::from_environment().fetch(id, revision.unwrap_or("main"), choose, validate, progress)?;
-    Ok((files, Some(commit)))
-}
-
-/// Parses `owner/model`, optionally followed by the path of a file in that repository.
-fn hub_id(name_or_path: &str) -> Option<(&str, Option<&str>)> {
-    let is_name = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    let is_file = EXTENSIONS.iter().any(|extension| name_or_path.ends_with(extension));
-    let parts: Vec<_> = name_or_path.split('/').collect();
-    match parts[..] {
-        _ if !parts.iter().all(|part| is_name(part)) => None,
-        [_, _] if !is_file => Some((name_or_path, None)),
-        [owner, model, _, ..] if is_file => name_or_path
-            .split_at_checked(owner.len() + model.len() + 1)
-            .map(|(id, file)| (id, Some(&file[1..]))),
-        _ => None,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn paths_are_not_taken_for_hub_ids() {
-        assert_eq!(hub_id("owner/sd-v1.5"), Some(("owner/sd-v1.5", None)));
-        assert_eq!(hub_id("owner/sd/fp16/a.safetensors"), Some(("owner/sd", Some("fp16/a.safetensors"))));
-        for path in ["sd15", "../sd15", "/models/sd15", "~/sd15", "a/b/c", "my models/sd", "a/b.safetensors"]
-        {
-            assert_eq!(hub_id(path), None, "{path}");
-        }
-    }
+    let revision = revision.or(in_url.as_deref()).unwrap_or("main");
+    Hub::from_environment().fetch((&id, revision), choose, validate, header_folder, progress)
 }

@@ -63,6 +63,11 @@ pub trait ModelSpec: Any + Debug + Send + Sync {
 
     fn export_names(&self) -> ExportNames;
 
+    /// What a user must know to load a whole model of this kind in other tools, if anything.
+    fn export_caveat(&self) -> Option<&'static str> {
+        None
+    }
+
     fn costs(&self, workload: &Workload) -> Box<dyn Costs>;
 }
 

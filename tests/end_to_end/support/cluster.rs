@@ -14,6 +14,8 @@ pub struct Cluster {
     pub etcd: Option<(Etcd, S3)>,
     /// Extra options for `coord serve`.
     pub options: String,
+    /// The coordinator's `HF_ENDPOINT`. Without one it is offline.
+    pub hub: Option<String>,
     pub dir: TestDir,
 }
 
@@ -53,7 +55,7 @@ impl Cluster {
 
     pub fn at(dir: TestDir, host: &str, options: &str) -> Self {
         let coordinators = vec![Coordinator { process: None, address: format!("{host}:0") }];
-        let mut cluster = Self { coordinators, etcd: None, options: options.into(), dir };
+        let mut cluster = Self { coordinators, etcd: None, options: options.into(), hub: None, dir };
         cluster.restart(0);
         cluster
     }
@@ -66,7 +68,8 @@ impl Cluster {
     pub fn on_etcd(etcd: Etcd, count: usize, options: &str) -> Self {
         let coordinator = |_| Coordinator { process: None, address: format!("{}:0", own_loopback()) };
         let (coordinators, etcd) = ((0..count).map(coordinator).collect(), Some((etcd, S3::start())));
-        let mut cluster = Self { coordinators, etcd, options: options.into(), dir: TestDir::new() };
+        let mut cluster =
+            Self { coordinators, etcd, options: options.into(), hub: None, dir: TestDir::new() };
         cluster.restart(0);
         cluster.coordinators[0].process().wait_for_stderr("leading the cluster");
         (1..count).for_each(|at| cluster.restart(at));
@@ -97,6 +100,11 @@ impl Cluster {
             command.args(["--etcd", &etcd.urls.join(","), "--blobs", S3::URL]).envs(s3.variables());
             command.env("COORD_ETCD_PASSWORD", "hush");
         }
+        match &self.hub {
+            Some(url) => command.env("HF_ENDPOINT", url).env("NO_PROXY", "*"),
+            None => command.env("HF_HUB_OFFLINE", "1"),
+        };
+        command.env("HF_HOME", self.dir.path("server-hub"));
         command.env("COORD_LOG", "warn,coord=info,coord_coordinator=debug");
         command
     }

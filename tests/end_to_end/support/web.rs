@@ -6,7 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
 /// Serves fixed files over HTTP. A download of a large file breaks off half-way unless it asks for a
-/// range, and the files of a model called `gated` get HTTP 403.
+/// range, and the files of a model called `gated` get HTTP 403. One called `private` needs a token.
 pub struct MockHttpServer {
     pub url: String,
     requests: Arc<Mutex<Vec<String>>>,
@@ -37,11 +37,15 @@ fn answer(mut client: TcpStream, files: &HashMap<String, Vec<u8>>, requests: &Mu
     let head = head.to_lowercase();
     let from =
         head.split_once("range: bytes=").and_then(|(_, rest)| rest.split('-').next()?.parse::<usize>().ok());
+    let end = head
+        .split_once("range: bytes=")
+        .and_then(|(_, rest)| rest.lines().next()?.split('-').nth(1)?.parse::<usize>().ok());
     let (status, body) = match (file, from) {
         (None, _) if head.contains("/gated/") => (403, &[][..]),
+        (Some(_), _) if head.contains("/private/") && !head.contains("bearer") => (401, &[][..]),
         (None, _) => (404, &[][..]),
         (Some(file), None) => (200, &file[..]),
-        (Some(file), Some(from)) => (206, &file[from..]),
+        (Some(file), Some(from)) => (206, &file[from..end.map_or(file.len(), |end| file.len().min(end + 1))]),
     };
     requests.lock().unwrap().push(head);
     let sent = if status == 200 && body.len() > 100_000 { &body[..body.len() / 2] } else { body };

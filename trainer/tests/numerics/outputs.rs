@@ -75,7 +75,12 @@ fn diffusers_loads_every_output_and_a_single_file_matches_its_folder() {
                     prediction: None,
                     zero_terminal_snr: None,
                 };
-                assert_reloads(&coord_model::locate(&wanted, &mut |_, _, _| ()).unwrap().files, 1e-6);
+                assert_reloads(
+                    &coord_model::locate(&wanted, coord_model::Download::Everything, &mut |_, _, _| ())
+                        .unwrap()
+                        .files,
+                    1e-6,
+                );
             }
         } else {
             let mut files =

@@ -4,6 +4,7 @@ use coord_agent::{DeviceOptions, ReadyDevice, SelectionError, Trainer, host_name
 use coord_coordinator::json;
 use coord_coordinator::scheduler::{self, Demand, DeviceKey, Offer};
 use coord_job::bundle::Bundle;
+use coord_model::Download;
 use coord_model::files::is_config_file;
 use coord_proto::Connection;
 use coord_proto::v1::{DevicePlan, JobPlan, SubmitRequest, SyncPlan};
@@ -35,7 +36,7 @@ pub async fn plan(arguments: Plan) -> Outcome {
         Ok(fleet) => (fleet, Ok(())),
         Err(failure) => (Fleet::Nothing("its devices could not be asked".into()), Err(failure)),
     };
-    let (bundles, mut plans) = (prepare::build(scanned).await?, Vec::new());
+    let (bundles, mut plans) = (prepare::build(scanned, Download::Headers).await?, Vec::new());
     if let Some((path, first)) = preview.zip(bundles.first()) {
         plan_data::write_preview(first, &path)?;
     }

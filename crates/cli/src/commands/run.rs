@@ -10,6 +10,7 @@ use coord_agent::{Agent, DeviceOptions, Trainer, host_name, usable_devices};
 use coord_blobs::BlobFolder;
 use coord_coordinator::{Config, Coordinator, Role};
 use coord_job::bundle::{Bundle, ScannedJobs};
+use coord_model::Download;
 use coord_proto::v1::{JobRequest, JobState, ListAgentsRequest};
 use coord_proto::{Connection, Token, connect};
 
@@ -31,7 +32,7 @@ pub async fn run(arguments: Run) -> Outcome {
 #[tracing::instrument(name = "run", skip_all)]
 pub async fn run_here(scanned: ScannedJobs, out: &Path, devices: DeviceOptions, fresh: bool) -> Outcome {
     let devices = usable_devices(&Trainer::find(), &devices).await.map_err(Failure::bad_input)?;
-    let bundles = prepare::build(scanned).await?;
+    let bundles = prepare::build(scanned, Download::Everything).await?;
 
     Results::open(out)?;
     let data_dir = out.join(".coord/state");

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use coord_job::bundle::{Bundle, ScannedJobs};
+use coord_model::Download;
 use coord_proto::v1::{Job, JobRequest, ListAgentsRequest, SubmitRequest};
 use coord_proto::{Connection, printable};
 
@@ -12,7 +13,7 @@ use crate::follow::follow_all;
 use crate::prepare;
 use crate::results::{Results, default_out, default_out_for_file};
 use crate::terminal::{print, print_status};
-use crate::upload::upload;
+use crate::upload::{fetch_on_coordinator, upload};
 use coord_platform::Interruptions;
 
 pub async fn submit(arguments: Submit) -> Outcome {
@@ -26,9 +27,12 @@ pub async fn run_on_cluster(scanned: ScannedJobs, out: &Path, access: Access, de
     let connection = access.connect().await?;
     // This call reports a wrong token before a model is downloaded.
     connection.fleet().list_agents(ListAgentsRequest {}).await?;
-    let bundles = prepare::build(scanned).await?;
+    let mut bundles = prepare::build(scanned.clone(), Download::Headers).await?;
     if !detach {
         Results::open(out)?;
+    }
+    if !fetch_on_coordinator(&bundles, &connection).await? && !bundles.iter().all(Bundle::has_whole_model) {
+        bundles = prepare::download_model(scanned).await?;
     }
     let jobs = send(&connection, &bundles).await?;
     if detach {

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use coord_model::trainable::Nonlinearity;
 use coord_model::{Model, NEW_TOKEN};
 
-use crate::settings::{Count, Method, SamplePrompt};
+use crate::settings::{Count, Method, OutputFormat, SamplePrompt, Settings};
 use crate::{ImageRecord, JobFile, Manifest};
 
 /// Whether the job trains an embedding whose token is in no caption, so that it would never change.
@@ -72,6 +73,13 @@ pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
             "`clip_skip` does nothing for {}, which always reads the same layers",
             model.spec.name()
         ));
+    }
+    let Settings { method, output, hypernetwork, .. } = &manifest.settings;
+    if *method == Method::Full && output.format == OutputFormat::File && !manifest.only_samples {
+        lints.extend(model.spec.export_caveat().map(String::from));
+    }
+    if hypernetwork.layer_norm && hypernetwork.activation != Nonlinearity::Linear {
+        lints.push("with `layer_norm` and an `activation`, ComfyUI computes a hypernetwork otherwise than A1111 and coord do".into());
     }
     lints
 }

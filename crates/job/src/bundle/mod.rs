@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use coord_blobs::Blob;
 use coord_model::files::is_config_file;
-use coord_model::{Component, Model, ModelError, ModelSpec, Source};
+use coord_model::{Component, Download, Model, ModelError, ModelSpec, Source};
 use digests::DigestCache;
 pub use images::{FolderSummary, ScanErrors};
 use images::{JobImages, Scans};
@@ -31,6 +31,7 @@ type Files = BTreeMap<Blob, PathBuf>;
 
 /// The jobs of one job.toml, with their images found and checked. Scanning is quick and needs no network, so
 /// it is a step of its own that can come before anything slow.
+#[derive(Clone)]
 pub struct ScannedJobs {
     jobs: Vec<JobFile>,
     scans: Arc<Scans>,
@@ -40,6 +41,7 @@ pub struct ScannedJobs {
 pub struct Bundle {
     pub manifest: Manifest,
     pub spec: Arc<dyn ModelSpec>,
+    /// With [`Download::Headers`], it lacks the weights that are only on the hub.
     pub files: Files,
     pub folders: Vec<FolderSummary>,
     /// Keeps alive the temporary folders that hold generated configs and unpacked zips.
@@ -59,8 +61,17 @@ pub enum BuildError {
     Incompatible(String),
     #[error("no caption has the embedding's word; write `{0}` or [name] in them, or in `prompt`")]
     UnusedToken(String),
+    #[error("{} is no longer the file that the hub published; delete it, and it is downloaded again", .0.display())]
+    DamagedDownload(PathBuf),
     #[error("cannot read {}: {cause}", path.display())]
     Hash { path: PathBuf, cause: io::Error },
+}
+
+impl Bundle {
+    /// Whether every file of the model is on this machine.
+    pub fn has_whole_model(&self) -> bool {
+        self.manifest.model.files.values().all(|blob| self.files.contains_key(blob))
+    }
 }
 
 impl BuildError {
@@ -89,21 +100,23 @@ impl ScannedJobs {
     pub fn build(
         self,
         digest_cache: &Path,
+        download: Download,
         progress: coord_download::Progress,
         warnings: &mut Vec<String>,
     ) -> Result<Vec<Bundle>, BuildError> {
         let mut digests = DigestCache::new(digest_cache);
-        self.jobs.iter().map(|job| self.bundle(job, &mut digests, progress, warnings)).collect()
+        self.jobs.iter().map(|job| self.bundle(job, &mut digests, download, progress, warnings)).collect()
     }
 
     fn bundle(
         &self,
         job: &JobFile,
         digests: &mut DigestCache,
+        download: Download,
         progress: coord_download::Progress,
         warnings: &mut Vec<String>,
     ) -> Result<Bundle, BuildError> {
-        let source = coord_model::locate(&job.model, progress)?;
+        let source = coord_model::locate(&job.model, download, progress)?;
         let model = Model::open(&source.files)?;
         let mut settings = job.settings.clone();
         if settings.method == Method::Lora {
@@ -166,7 +179,17 @@ fn model_ref(
 ) -> Result<ModelRef, BuildError> {
     let mut blobs = BTreeMap::new();
     for (name, path) in &source.files.0 {
+        let listed = source.published.get(name);
+        let published =
+            listed.and_then(|file| Some(Blob { sha256: file.sha256.parse().ok()?, size: file.size }));
+        if let Some(blob) = published.filter(|_| listed.is_some_and(|file| file.is_header_only)) {
+            blobs.insert(name.clone(), blob);
+            continue;
+        }
         let blob = digests.blob(path).map_err(|cause| BuildError::Hash { path: path.clone(), cause })?;
+        if published.is_some_and(|published| published != blob) {
+            return Err(BuildError::DamagedDownload(path.canonicalize().unwrap_or(path.clone())));
+        }
         blobs.insert(name.clone(), blob);
         files.insert(blob, path.clone());
     }
@@ -174,8 +197,14 @@ fn model_ref(
         if model.weights(component).element_bytes() == 4 { Count::of::<4>() } else { Count::of::<2>() }
     };
     let weights = source.files.0.iter().filter(|(name, _)| !is_config_file(name));
-    let hub =
-        weights.filter_map(|(name, path)| Some((name.clone(), coord_model::place_on_hub(path)?))).collect();
+    let place = |name: &String, path| {
+        source
+            .published
+            .get(name)
+            .map(|file| file.hub_path.clone())
+            .or_else(|| coord_model::place_on_hub(path))
+    };
+    let hub = weights.filter_map(|(name, path)| Some((name.clone(), place(name, path.as_path())?))).collect();
     let weight_bytes = Some([model.spec.denoiser(), Component::TextEncoder].map(element));
     Ok(ModelRef {
         name: source.name.clone(),

@@ -67,7 +67,7 @@ impl Server {
 
     fn build(&self, text: &str, warnings: &mut Vec<String>) -> Result<Vec<Bundle>, BuildError> {
         let scanned = ScannedJobs::scan(self.parse(text, &Confined).unwrap(), &|_, _| (), warnings).unwrap();
-        scanned.build(&self.path("digests"), &mut |_, _, _| (), warnings)
+        scanned.build(&self.path("digests"), Download::Everything, &mut |_, _, _| (), warnings)
     }
 }
 

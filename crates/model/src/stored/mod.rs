@@ -16,6 +16,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use error::{TensorError, UnsupportedDtype, WeightFileError};
+pub(crate) use safetensors_header::MAX_HEADER_BYTES;
 pub use torch_save::{Value, write_archive};
 
 /// The dtypes that weights may have.

@@ -11,7 +11,7 @@ use safetensors::tensor::Metadata;
 use super::WeightFileError::{self, Malformed};
 use super::{Element, Index, TensorInfo, UnsupportedDtype, contiguous_strides};
 
-const MAX_HEADER_BYTES: u64 = 64 << 20;
+pub(crate) const MAX_HEADER_BYTES: u64 = 64 << 20;
 
 pub(super) fn index(mut file: File, path: Arc<Path>) -> Result<Index, WeightFileError> {
     let (size, mut length) = (file.metadata()?.len(), [0; 8]);

@@ -141,6 +141,13 @@ impl ModelSpec for Architecture {
         }
     }
 
+    fn export_caveat(&self) -> Option<&'static str> {
+        (self.version == Version::Sd1 && self.noise.prediction_type == Prediction::V).then_some(
+            "this SD 1 model predicts velocity, which other tools may not see in the file. For A1111, copy the base \
+             model's .yaml beside the result, under its name; in ComfyUI, add ModelSamplingDiscrete with v_prediction",
+        )
+    }
+
     fn costs(&self, workload: &Workload) -> Box<dyn Costs> {
         Box::new(costs::UnetCosts::new(self, workload))
     }

@@ -37,7 +37,11 @@ fn refuse_other_kinds(index: &Index) -> Result<(), ModelError> {
         ("embedder.model.visual", "an unCLIP model"),
         ("edm_", "an EDM model, such as Playground 2.5"),
     ];
-    if let Some((_, kind)) = others.iter().find(|(marker, _)| index.has_any(marker)) {
+    // Merged checkpoints often keep a ControlNet's weights, which nothing reads.
+    let is_whole = is_stable_diffusion(index);
+    let is_leftover = |name: &str| is_whole && name.starts_with("control_model.");
+    let has_own = |marker: &str| index.tensors.keys().any(|name| name.contains(marker) && !is_leftover(name));
+    if let Some((_, kind)) = others.iter().find(|(marker, _)| has_own(marker)) {
         return Err(ModelError::Unsupported(format!("it is {kind}")));
     }
     match adapters
@@ -125,7 +129,10 @@ fn predicts_velocity(index: &Index, version: Version, path: &Path) -> (bool, Opt
     let declared = index.metadata.get("modelspec.prediction_type").map(|kind| kind.starts_with('v'));
     let yaml_config = std::fs::read_to_string(path.with_extension("yaml")).ok();
     let says_v = |line: &str| {
-        line.trim()
+        line.split('#')
+            .next()
+            .unwrap_or_default()
+            .trim()
             .strip_prefix("parameterization:")
             .is_some_and(|kind| kind.trim_matches([' ', '"', '\'']) == "v")
     };
