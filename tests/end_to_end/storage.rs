@@ -1,11 +1,15 @@
 //! Stores and caches stay within their limits.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::time::Duration;
 
 use coord_blobs::{Blob, Remote};
+use coord_proto::v1::PutRequest;
 
 use crate::on_both_stores;
-use crate::support::{Cluster, ENDLESS, TestDir, wait_for};
+use crate::support::{Cluster, Daemon, ENDLESS, TestDir, wait_for};
 
 on_both_stores!(only_the_last_checkpoints_are_kept_and_rm_deletes_what_a_job_made);
 
@@ -105,4 +109,47 @@ async fn a_blob_of_several_parts_comes_back_from_s3_when_the_copy_is_damaged() {
     dir.write(&format!("server/blobs/{}", blob.sha256), vec![0; bytes.len()]);
     remote.download(&blob, &dir.path("received"), &|_, _| ()).await.unwrap();
     assert!(fs::read(dir.path("received")).unwrap() == bytes);
+}
+
+#[tokio::test]
+async fn an_upload_to_s3_may_take_longer_than_the_read_timeout() {
+    let mut cluster = Cluster::with_etcd(1, 1);
+    let address = cluster
+        .etcd
+        .as_ref()
+        .unwrap()
+        .1
+        .variables()
+        .into_iter()
+        .find(|(name, _)| name.contains("ENDPOINT"))
+        .unwrap()
+        .1;
+    // Passes requests on at 400 kB/s, and answers at once.
+    let slow = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", slow.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut client in slow.incoming().flatten() {
+            let mut server = TcpStream::connect(address.trim_start_matches("http://")).unwrap();
+            let (mut answers, mut back) = (server.try_clone().unwrap(), client.try_clone().unwrap());
+            std::thread::spawn(move || std::io::copy(&mut answers, &mut back));
+            std::thread::spawn(move || {
+                let mut piece = [0; 40_000];
+                while let Ok(count @ 1..) = client.read(&mut piece)
+                    && server.write_all(&piece[..count]).is_ok()
+                {
+                    std::thread::sleep(Duration::from_micros(count as u64 * 5 / 2));
+                }
+            });
+        }
+    });
+    cluster.coordinators[0].process = None;
+    let mut serve = Daemon::start(
+        cluster.serve_command(0).env("AWS_ENDPOINT_URL", endpoint).env("AWS_READ_TIMEOUT", "3s"),
+    );
+    serve.wait_for_stderr("leading the cluster");
+
+    let (dir, bytes) = (&cluster.dir, vec![7; 2_400_000]);
+    let token = fs::read_to_string(dir.path("admin.token")).unwrap().parse().unwrap();
+    let put = PutRequest { blob: Some(Blob::of(&bytes).into()), offset: 0, data: bytes.into() };
+    coord_proto::connect(&token).await.unwrap().blobs().put(tokio_stream::once(put)).await.unwrap();
 }

@@ -8,10 +8,10 @@ use std::time::{Duration, SystemTime};
 
 use coord_proto::{printable, root_cause};
 use futures::{StreamExt, TryStreamExt, stream};
-use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart};
+use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart};
 
 use crate::chunks::chunks;
 use crate::error::io_error;
@@ -25,11 +25,16 @@ const PARALLEL_PARTS: usize = 4;
 /// model's download, so only a read that stalls times out.
 const S3_DEFAULTS: [(&str, &str); 3] =
     [("AWS_ALLOW_HTTP", "true"), ("AWS_TIMEOUT", "365days"), ("AWS_READ_TIMEOUT", "60s")];
+/// reqwest's read timeout runs from a request's start until its answer begins, so it covers a whole upload. This
+/// one lets the parts of two blobs leave at 0.3 Mbit/s.
+const UPLOAD_TIMEOUT: &str = "1h";
 
 /// The value of `--blobs`: `s3://BUCKET/PREFIX` with the `AWS_*` variables, or a shared folder.
 #[derive(Clone, Debug)]
 pub struct ArchiveLocation {
     store: Arc<dyn ObjectStore>,
+    /// The same store, with more patience.
+    uploads: Arc<dyn ObjectStore>,
     prefix: Path,
     url: String,
 }
@@ -50,30 +55,35 @@ impl std::str::FromStr for ArchiveLocation {
     type Err = LocationError;
 
     fn from_str(url: &str) -> Result<Self, LocationError> {
-        let (store, prefix): (Arc<dyn ObjectStore>, _) = match url.split_once("://").unwrap_or(("file", url))
-        {
-            ("s3", place) => {
-                let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
-                (Arc::new(s3_bucket(bucket)?), prefix)
-            }
-            ("file", folder) => {
-                let store = LocalFileSystem::new_with_prefix(folder);
-                (Arc::new(store.map_err(|_| LocationError::NoFolder(folder.into()))?), "")
-            }
-            _ => return Err(LocationError::Scheme),
-        };
-        Ok(Self { store, prefix: Path::parse(prefix)?, url: url.into() })
+        let ([store, uploads], prefix): ([Arc<dyn ObjectStore>; 2], _) =
+            match url.split_once("://").unwrap_or(("file", url)) {
+                ("s3", place) => {
+                    let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
+                    let builder = s3_bucket(bucket)?;
+                    let patient = builder
+                        .clone()
+                        .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::ReadTimeout), UPLOAD_TIMEOUT);
+                    ([Arc::new(builder.build()?), Arc::new(patient.build()?)], prefix)
+                }
+                ("file", folder) => {
+                    let store = LocalFileSystem::new_with_prefix(folder);
+                    let store = Arc::new(store.map_err(|_| LocationError::NoFolder(folder.into()))?);
+                    ([store.clone(), store], "")
+                }
+                _ => return Err(LocationError::Scheme),
+            };
+        Ok(Self { store, uploads, prefix: Path::parse(prefix)?, url: url.into() })
     }
 }
 
-fn s3_bucket(name: &str) -> object_store::Result<AmazonS3> {
+fn s3_bucket(name: &str) -> object_store::Result<AmazonS3Builder> {
     let retry = RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(30), ..Default::default() };
     let mut builder = AmazonS3Builder::from_env().with_bucket_name(name).with_retry(retry);
     // `with_client_options` would discard variables such as `AWS_PROXY_URL`, so these are set one by one.
     for (variable, value) in S3_DEFAULTS.into_iter().filter(|(variable, _)| env::var(variable).is_err()) {
         builder = builder.with_config(variable.to_ascii_lowercase().parse()?, value);
     }
-    builder.build()
+    Ok(builder)
 }
 
 impl std::fmt::Display for ArchiveLocation {
@@ -137,7 +147,7 @@ impl Archive {
     }
 
     pub async fn upload(&self, blob: &Blob, from: &BlobFolder) -> Result<(), FolderError> {
-        let (store, path, file) = (&self.location.store, self.location.path(blob), from.path(blob));
+        let (store, path, file) = (&self.location.uploads, self.location.path(blob), from.path(blob));
         if blob.size <= PART_BYTES as u64 {
             let bytes = tokio::fs::read(&file).await.map_err(io_error(&file))?;
             store.put(&path, bytes.into()).await.map_err(self.location.failed())?;
