@@ -139,7 +139,9 @@ impl Members {
             other => (other.to_string(), Code::Unavailable),
         };
         let remedy = match code {
-            Code::ResourceExhausted => "defragment it or raise its quota, then run `etcdctl alarm disarm`",
+            Code::ResourceExhausted if is_refusal(error) => {
+                "compact and defragment it, or raise its quota, then run `etcdctl alarm disarm`"
+            }
             Code::InvalidArgument
             | Code::Unauthenticated
             | Code::PermissionDenied
@@ -152,9 +154,38 @@ impl Members {
     }
 }
 
-/// Whether etcd received the call and rejected it.
+/// Whether etcd received the call and rejected it for good. An etcd that is only behind with its log answers
+/// "too many requests", under the same code as a full one.
 fn is_refusal(error: &Error) -> bool {
     use Code::{FailedPrecondition, InvalidArgument, OutOfRange, PermissionDenied, ResourceExhausted};
     matches!(error, Error::GRpcStatus(status)
-        if matches!(status.code(), FailedPrecondition | InvalidArgument | OutOfRange | PermissionDenied | ResourceExhausted))
+        if matches!(status.code(), FailedPrecondition | InvalidArgument | OutOfRange | PermissionDenied | ResourceExhausted)
+            && !status.message().contains("too many requests"))
+}
+
+/// Newer versions of etcd let only root compact.
+pub(super) fn compaction_warning(error: &Error) -> Option<&'static str> {
+    matches!(error, Error::GRpcStatus(status) if status.code() == Code::PermissionDenied).then_some(
+        "etcd does not let this user compact, so its history grows until it turns read-only; start etcd with \
+         --auto-compaction-retention=5m",
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The codes and texts are those of etcd's `api/v3rpc/rpctypes/error.go`.
+    #[test]
+    fn a_busy_etcd_is_told_from_a_full_one_and_a_forbidden_compaction_is_named() {
+        let [busy, full] = ["too many requests", "mvcc: database space exceeded"]
+            .map(|text| Error::from(Status::resource_exhausted(format!("etcdserver: {text}"))));
+        assert_eq!([&busy, &full].map(is_refusal), [false, true]);
+        assert!(
+            Members::new(EtcdConfig::default()).unwrap().explain(&full).to_string().contains("compact and")
+        );
+        let forbidden = Status::permission_denied("etcdserver: permission denied").into();
+        let done = Status::out_of_range("etcdserver: mvcc: required revision has been compacted").into();
+        assert_eq!([forbidden, done].map(|error| compaction_warning(&error).is_some()), [true, false]);
+    }
 }

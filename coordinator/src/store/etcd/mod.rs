@@ -7,14 +7,14 @@ mod lease;
 mod members;
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 pub use election::Candidate;
 use etcd_client::{Client, Compare, CompareOp, DeleteOptions, GetOptions, Txn, TxnOp, TxnOpResponse};
 pub use members::EtcdConfig;
-use members::Members;
+use members::{Members, compaction_warning};
 use tokio::sync::Mutex;
 
 use super::Change;
@@ -41,6 +41,7 @@ pub struct EtcdStore {
     members: Arc<Members>,
     lease: i64,
     writer: Mutex<Writer>,
+    has_warned: Once,
 }
 
 struct Writer {
@@ -51,7 +52,7 @@ struct Writer {
 
 impl EtcdStore {
     fn new(members: Arc<Members>, lease: i64) -> Self {
-        Self { members, lease, writer: Mutex::new(Writer { writes: 0, mark: None }) }
+        Self { members, lease, writer: Mutex::new(Writer { writes: 0, mark: None }), has_warned: Once::new() }
     }
 
     fn key(&self, key: &str) -> String {
@@ -103,11 +104,14 @@ impl EtcdStore {
         }
     }
 
-    /// Errors are ignored: the operator's own compaction may have got further, or may forbid this one.
+    /// No error stops the coordinator, since the operator's own compaction may have got further.
     async fn compact(&self, revision: i64) {
         let compact = |mut client: Client| async move { Ok(client.compact(revision, None).await) };
         if let Ok(Err(error)) = self.members.try_once(CALL_TIMEOUT, compact).await {
-            tracing::debug!("etcd was not compacted: {error}");
+            match compaction_warning(&error) {
+                Some(warning) => self.has_warned.call_once(|| tracing::warn!("{warning}")),
+                None => tracing::debug!("etcd was not compacted: {error}"),
+            }
         }
     }
 
