@@ -20,7 +20,7 @@ pub async fn serve_with_etcd(config: Config, etcd: EtcdConfig, stop: impl Future
         config.archive.as_ref().context("--etcd needs --blobs, which every coordinator can reach")?;
     ensure!(
         !config.data_dir.join(STORE_FILE).exists(),
-        "{} holds the cluster of a coordinator without etcd; choose another --data-dir",
+        "{} holds the cluster of a coordinator without etcd; move it with `coord migrate`, or choose another --data-dir",
         config.data_dir.display()
     );
     archive.check().await?;

@@ -19,6 +19,7 @@ pub mod json;
 mod kubernetes;
 mod lifecycle;
 mod metrics;
+mod migrate;
 mod queue;
 mod rerun;
 mod rpc;
@@ -33,6 +34,7 @@ mod web;
 
 pub use access::Role;
 pub use failover::serve_with_etcd;
+pub use migrate::migrate_to_etcd;
 pub use server::{Config, Coordinator};
 pub use store::EtcdConfig;
 pub use tokens::TokenFiles;

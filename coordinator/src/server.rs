@@ -107,6 +107,10 @@ impl Coordinator {
 
     pub(crate) async fn with_store(store: Store, config: Config, listener: Listener) -> Result<Self> {
         let Config { data_dir, blobs, archive, max_store_bytes, embedded, http, secret_prefix, .. } = config;
+        ensure!(
+            store.get::<bool>(key::MIGRATING).await?.is_none(),
+            "`coord migrate` has not finished; run it again"
+        );
         let remedy = "remove old jobs with `coord rm`, or raise --max-store";
         let url = archive.as_ref().map(ToString::to_string).unwrap_or_default();
         let blobs =

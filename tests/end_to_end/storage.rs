@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use coord_blobs::{Blob, Remote};
 use coord_proto::v1::PutRequest;
+use coord_test_servers::{Etcd, S3};
 
 use crate::on_both_stores;
 use crate::support::{Cluster, Daemon, ENDLESS, TestDir, wait_for};
@@ -152,4 +153,47 @@ async fn an_upload_to_s3_may_take_longer_than_the_read_timeout() {
     let token = fs::read_to_string(dir.path("admin.token")).unwrap().parse().unwrap();
     let put = PutRequest { blob: Some(Blob::of(&bytes).into()), offset: 0, data: bytes.into() };
     coord_proto::connect(&token).await.unwrap().blobs().put(tokio_stream::once(put)).await.unwrap();
+}
+
+#[test]
+fn a_cluster_moves_into_etcd_with_its_jobs_and_tokens() {
+    let mut cluster = Cluster::start();
+    let _agent = cluster.agent("rig", "--duty 25%");
+    cluster.fetch_when_done(&cluster.detach("done", "steps = 2"));
+    let job = cluster.detach("job", ENDLESS);
+    cluster.wait_for_progress(&job);
+    cluster.coord("pause job").succeeded();
+    let state = |cluster: &Cluster| {
+        ["jobs --json", "token list --json", "logs job"].map(|line| cluster.coord(line).succeeded().stdout)
+    };
+    let (before, (etcd, s3)) = (state(&cluster), (Etcd::start(1), S3::start()));
+    let migrate = |cluster: &Cluster, folder: &str| {
+        let line = format!("migrate --data-dir {folder} --etcd {} --blobs {}", etcd.urls[0], S3::URL);
+        Daemon::start(cluster.dir.command(&line).envs(s3.variables())).finish()
+    };
+    migrate(&cluster, "server").failed(1, &["another coord is using", "stop it"]);
+    cluster.coordinators[0].process = None;
+    migrate(&cluster, "server").succeeded();
+    cluster.dir.start("serve --listen 127.0.0.1:0 --data-dir other").wait_for_stderr("listening on");
+    migrate(&cluster, "other").failed(1, &["another cluster", "--etcd-prefix"]);
+
+    // Nothing of the old data folder is needed any more.
+    for role in ["admin", "agent"] {
+        fs::copy(
+            cluster.dir.path(&format!("server/{role}.token")),
+            cluster.dir.path(&format!("{role}.token")),
+        )
+        .unwrap();
+    }
+    fs::remove_dir_all(cluster.dir.path("server")).unwrap();
+    cluster.etcd = Some((etcd, s3));
+    cluster.restart(0);
+    cluster.coordinators[0].process().wait_for_stderr("leading the cluster");
+    let after = state(&cluster);
+    assert_eq!([&after[0], &after[2]], [&before[0], &before[2]]);
+    assert!(before[1].lines().all(|line| after[1].contains(line.trim_end_matches(','))));
+    cluster.coord("fetch done --out again").succeeded();
+    cluster.coord("resume job").succeeded();
+    cluster.wait_for_progress(&job);
+    cluster.assert_agrees("job");
 }

@@ -31,8 +31,12 @@ enum Change {
 pub struct Batch(Vec<Change>);
 
 impl Batch {
-    pub fn put(mut self, key: impl Into<String>, record: &impl Message) -> Self {
-        self.0.push(Change::Put(key.into(), record.encode_to_vec()));
+    pub fn put(self, key: impl Into<String>, record: &impl Message) -> Self {
+        self.put_raw(key.into(), record.encode_to_vec())
+    }
+
+    pub fn put_raw(mut self, key: String, record: Vec<u8>) -> Self {
+        self.0.push(Change::Put(key, record));
         self
     }
 
@@ -100,11 +104,20 @@ impl Store {
         self.range(first.to_owned(), end_of(prefix)).await
     }
 
+    /// Every record under `prefix`, undecoded.
+    pub async fn raw(&self, prefix: &str) -> Result<Vec<(String, Vec<u8>)>> {
+        self.raw_range(prefix.into(), end_of(prefix)).await
+    }
+
+    async fn raw_range(&self, start: String, end: String) -> Result<Vec<(String, Vec<u8>)>> {
+        match &*self.backend {
+            Backend::File(file) => file.clone().range(start, end).await,
+            Backend::Etcd(etcd) => etcd.range(start, end).await,
+        }
+    }
+
     async fn range<M: Message + Default>(&self, start: String, end: String) -> Result<Vec<(String, M)>> {
-        let records = match &*self.backend {
-            Backend::File(file) => file.clone().range(start, end).await?,
-            Backend::Etcd(etcd) => etcd.range(start, end).await?,
-        };
+        let records = self.raw_range(start, end).await?;
         let decode = |(key, bytes): (String, Vec<u8>)| {
             let record = M::decode(&bytes[..])
                 .with_context(|| format!("the record {key} is damaged; restore a backup"))?;

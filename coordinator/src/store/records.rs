@@ -12,6 +12,8 @@ pub mod key {
     pub const FORMAT: &str = "format";
     pub const IDENTITY: &str = "identity";
     pub const BLOBS_URL: &str = "blobs";
+    /// Present while `coord migrate` copies a cluster in.
+    pub const MIGRATING: &str = "migrating";
     pub const JOBS: &str = "jobs/";
     pub const FILES: &str = "files/";
     pub const LOSS: &str = "loss/";

@@ -26,6 +26,8 @@ pub enum Command {
     Run(Run),
     /// Run the coordinator of a cluster
     Serve(Serve),
+    /// Move a stopped coordinator's cluster into etcd, with its jobs and tokens
+    Migrate(Migrate),
     /// Offer this machine's devices to a cluster
     Agent(Agent),
     /// Send a job to a cluster, follow it, and fetch its results; Ctrl-C detaches
@@ -180,6 +182,18 @@ pub struct Serve {
     /// In a pod: also keep the tokens in the Secrets PREFIX-admin and PREFIX-agent
     #[arg(long, value_name = "PREFIX")]
     pub kubernetes_secrets: Option<String>,
+    #[command(flatten)]
+    pub etcd: Etcd,
+}
+
+#[derive(Args)]
+pub struct Migrate {
+    /// The coordinator's data folder [default: ~/.local/share/coord/coordinator]
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+    /// Where the blobs go: s3://BUCKET/PREFIX, with the AWS_* variables, or a shared folder
+    #[arg(long, value_name = "URL", requires = "urls")]
+    pub blobs: String,
     #[command(flatten)]
     pub etcd: Etcd,
 }

@@ -29,7 +29,7 @@ const DAEMON_LOG: &str = "warn,coord=info";
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
     let _traces = match arguments.command {
-        Command::Serve(_) => coord_telemetry::start("coord-coordinator", DAEMON_LOG),
+        Command::Serve(_) | Command::Migrate(_) => coord_telemetry::start("coord-coordinator", DAEMON_LOG),
         Command::Agent(_) => coord_telemetry::start("coord-agent", DAEMON_LOG),
         // The coordinator and the agent within `coord run` report everything else through the job's log.
         _ => coord_telemetry::start("coord", "error,coord_agent::devices=warn"),
@@ -47,6 +47,7 @@ async fn dispatch(command: Command) -> Outcome {
     match command {
         Command::Run(arguments) => run::run(arguments).await,
         Command::Serve(arguments) => daemons::serve(arguments).await,
+        Command::Migrate(arguments) => daemons::migrate(arguments).await,
         Command::Agent(arguments) => daemons::agent(arguments).await,
         Command::Submit(arguments) => submit::submit(arguments).await,
         Command::Plan(arguments) => plan::plan(arguments).await,

@@ -1,15 +1,15 @@
-//! `coord serve` and `coord agent`.
+//! `coord serve`, `coord migrate` and `coord agent`.
 
 use anyhow::Context;
 use coord_agent::{Agent, AttachError, Trainer, usable_devices};
-use coord_blobs::BlobFolder;
-use coord_coordinator::{Config, Coordinator, EtcdConfig, serve_with_etcd};
+use coord_blobs::{ArchiveLocation, BlobFolder};
+use coord_coordinator::{Config, Coordinator, EtcdConfig, migrate_to_etcd, serve_with_etcd};
 use coord_platform::{Interruptions, allow_many_files, data_dir};
 use tokio_util::sync::CancellationToken;
 
 use crate::arguments::{self, Etcd};
 use crate::failure::{Failure, Outcome};
-use crate::terminal::size;
+use crate::terminal::{print_status, size};
 
 const PASSWORD: &str = "COORD_ETCD_PASSWORD";
 
@@ -29,9 +29,7 @@ pub async fn serve(arguments: arguments::Serve) -> Outcome {
     } = arguments;
     answer_probes(health)?;
     let etcd = etcd_config(etcd).map_err(Failure::bad_input)?;
-    let archive = blobs.map(|url| url.parse()).transpose();
-    let archive =
-        archive.map_err(|cause| Failure::bad_input(anyhow::anyhow!("--blobs cannot be used: {cause}")))?;
+    let archive = blobs.as_deref().map(archive_at).transpose()?;
     let data_dir = folder.unwrap_or_else(|| data_dir("coordinator"));
     let blobs = BlobFolder::open(data_dir.join("blobs")).map_err(Failure::bad_input)?;
     let config = Config {
@@ -59,6 +57,17 @@ pub async fn serve(arguments: arguments::Serve) -> Outcome {
         Err(error) = serve => Err(error.into()),
         () = interruptions.next() => Ok(()),
     }
+}
+
+pub async fn migrate(arguments::Migrate { data_dir: folder, blobs, etcd }: arguments::Migrate) -> Outcome {
+    let etcd = etcd_config(etcd).map_err(Failure::bad_input)?.context("--etcd is needed")?;
+    migrate_to_etcd(&folder.unwrap_or_else(|| data_dir("coordinator")), archive_at(&blobs)?, etcd).await?;
+    print_status("moved the cluster; start `coord serve` with the same --etcd and --blobs");
+    Ok(())
+}
+
+fn archive_at(url: &str) -> Outcome<ArchiveLocation> {
+    url.parse().map_err(|cause| Failure::bad_input(anyhow::anyhow!("--blobs cannot be used: {cause}")))
 }
 
 fn answer_probes(address: Option<std::net::SocketAddr>) -> Outcome {
