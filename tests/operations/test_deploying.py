@@ -161,6 +161,9 @@ def test_the_chart_installs_in_each_mode_and_its_coordinator_fills_the_secrets(k
     assert len(workloads) == 8
     for workload in workloads:
         spec = workload["spec"]["template"]["spec"]
+        requests = spec["containers"][0]["resources"]["requests"]
+        assert {"cpu", "memory"} <= set(requests)
+        assert ("ephemeral-storage" in requests) != ("volumeClaimTemplates" in workload["spec"])
         spec["volumes"] += [{"name": "data", "emptyDir": {}}] * ("volumeClaimTemplates" in workload["spec"])
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "trial"}, "spec": spec}
         kubectl("create", "--dry-run=server", "-f", "-", input=json.dumps(pod))

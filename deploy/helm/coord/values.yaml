@@ -17,6 +17,8 @@ coordinator:
   volume:
     size: 200Gi
     storageClass: ""
+  # With etcd, what the coordinator requests of its node's disk: 20 GiB of cached blobs, and the uploads in progress.
+  localStorage: 40Gi
   resources:
     requests: {cpu: 250m, memory: 256Mi}
   nodeSelector: {}
@@ -52,6 +54,7 @@ agents:
     replicas: 1
     image: agent-cuda
     resources:
+      requests: {cpu: "1", memory: 8Gi}
       limits: {nvidia.com/gpu: 1}
     tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
     nodeSelector: {}
@@ -61,6 +64,7 @@ agents:
     replicas: 0
     image: agent-rocm
     resources:
+      requests: {cpu: "1", memory: 8Gi}
       limits: {amd.com/gpu: 1}
     tolerations: [{key: amd.com/gpu, operator: Exists, effect: NoSchedule}]
     nodeSelector: {}
@@ -70,9 +74,11 @@ agents:
   cpu:
     replicas: 0
     image: agent-cpu
-    resources: {}
+    resources:
+      requests: {cpu: "1", memory: 4Gi}
     args: [--device, cpu]
 
+# Each agent requests this much of its node's disk.
 agentCache: 50Gi
 # Time to leave a job between two steps, and to deliver a checkpoint.
 drainSeconds: 300

@@ -45,7 +45,7 @@ spec:
             {{- range $agent.args }}
             - {{ . | toString | quote }}
             {{- end }}
-          resources: {{ toJson $agent.resources }}
+          resources: {{ toJson (merge (deepCopy ($agent.resources | default dict)) (dict "requests" (dict "ephemeral-storage" $.Values.agentCache))) }}
           volumeMounts:
             - {name: token, mountPath: /etc/coord, readOnly: true}
             - {name: cache, mountPath: /var/lib/coord}
@@ -54,6 +54,7 @@ spec:
       volumes:
         # Naming the key makes the pod wait until the coordinator has written it.
         - {name: token, secret: {secretName: {{ $.Release.Name }}-agent, items: [{key: token, path: token}]}}
+        # The agent limits its cache itself. A sizeLimit would evict the pod while a result waits for its upload.
         - {name: cache, emptyDir: {}}
         - {name: scratch, emptyDir: {}}
         - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 1Gi}}

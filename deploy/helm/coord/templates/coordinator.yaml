@@ -62,7 +62,8 @@ spec:
           ports:
             - {name: grpc, containerPort: 7460}
             - {name: http, containerPort: 7461}
-          resources: {{ toJson .Values.coordinator.resources }}
+          {{- $disk := ternary (dict "ephemeral-storage" .Values.coordinator.localStorage) (dict) (not (empty $etcd)) }}
+          resources: {{ toJson (merge (deepCopy (.Values.coordinator.resources | default dict)) (dict "requests" $disk)) }}
           volumeMounts:
             - {name: data, mountPath: /var/lib/coord}
             - {name: scratch, mountPath: /tmp}
@@ -72,7 +73,7 @@ spec:
       volumes:
         - {name: scratch, emptyDir: {}}
         {{- if $etcd }}
-        - {name: data, emptyDir: {}}
+        - {name: data, emptyDir: {sizeLimit: {{ .Values.coordinator.localStorage }}}}
         {{- end }}
         {{- with .Values.etcd.tlsSecret }}
         - {name: etcd, secret: {secretName: {{ . }}}}
