@@ -74,6 +74,23 @@ fn unusual_image_files_decode_as_in_pillow_and_little_cms() {
 }
 
 #[test]
+fn a_jpeg_is_read_without_its_end_marker_and_refused_when_cut_anywhere_before() {
+    for name in ["plain", "restarts", "scans"] {
+        let whole = fs::read(cached("references/images").join(format!("{name}.jpg"))).unwrap();
+        let expected = decode(&whole).unwrap().over_white();
+        let read = Vec::from_iter(
+            (0..whole.len())
+                .filter_map(|length| Some((whole.len() - length, decode(&whole[..length]).ok()?))),
+        );
+        assert!(read.iter().any(|(cut, _)| *cut == 2), "{name}");
+        let wrong = Vec::from_iter(
+            read.into_iter().filter_map(|(cut, image)| (image.over_white() != expected).then_some(cut)),
+        );
+        assert_eq!(wrong, [0; 0], "{name}");
+    }
+}
+
+#[test]
 fn one_error_lists_every_unusable_file() {
     let dir = TestDir::new();
     let data = format!(
@@ -85,7 +102,11 @@ fn one_error_lists_every_unusable_file() {
         "moving.png: it is an animation",
         "moving.webp: it is an animation",
         "moving.tiff: it is an animation",
-        "moving.gif: it is a GIF",
+        "moving.gif: it is an animation",
+        "moving.avif: it is an animation",
+        "cut.heic: it is damaged",
+        "cut.avif: it is damaged",
+        "hdr.heic: it is an HDR image",
         "raw.nef: it is a camera's raw",
         "cut.jpg: it is damaged",
         "cut-progressive.jpg: it is damaged",

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pillow_heif
 import tifffile
 from PIL import Image, ImageCms, ImageOps
 
@@ -81,6 +82,7 @@ def lossless(colour: Image.Image) -> dict[str, tuple[bytes, Image.Image]]:
     glass, grey_glass = Image.merge("RGBA", [*colour.split(), alpha]), Image.merge("LA", [grey, alpha])
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     ways = {
+        "gif": (saved(palette, "GIF"), palette),
         "bmp": (saved(colour, "BMP"), colour),
         "webp": (saved(colour, "WEBP", lossless=True), colour),
         "tiff-lzw": (saved(colour, "TIFF", compression="tiff_lzw"), colour),
@@ -114,7 +116,8 @@ def turned(colour: Image.Image, kind: str, code: int, **options: Any) -> tuple[b
     tagged = colour.copy()
     exif = tagged.getexif()
     exif[ORIENTATION] = code
-    return saved(colour, kind, exif=exif, **options), ImageOps.exif_transpose(tagged)
+    # pillow-heif turns the orientation into HEIF's own transforms only if it is given bytes.
+    return saved(colour, kind, exif=exif.tobytes(), **options), ImageOps.exif_transpose(tagged)
 
 
 def lossy(colour: Image.Image) -> dict[str, tuple[bytes, Image.Image]]:
@@ -155,19 +158,59 @@ def lossy(colour: Image.Image) -> dict[str, tuple[bytes, Image.Image]]:
     return ways
 
 
+def heif(colour: Image.Image) -> dict[str, tuple[bytes, Image.Image]]:
+    """HEIC and AVIF, beside what libheif and libavif decode."""
+    glass = Image.merge("RGBA", [*colour.split(), Image.linear_gradient("L").resize(colour.size)])
+    files = {
+        "heic-tiles": saved(colour.resize((200, 150)), "HEIF", tile_size=64),
+        "heic-422": saved(colour, "HEIF", chroma=422),
+        "heic-limited": saved(colour, "HEIF", matrix_coefficients=1, full_range_flag=0),
+        "avif-limited": saved(colour, "AVIF", range="limited"),
+        "avif-444": saved(colour, "AVIF", subsampling="4:4:4"),
+    }
+    deep = io.BytesIO()
+    pillow_heif.from_bytes("RGB;16", colour.size, (np.asarray(colour, "u2") * 257).tobytes()).save(deep)
+    files["heic-10-bits"] = deep.getvalue()
+    for kind in ("HEIF", "AVIF"):
+        files[f"{kind}-alpha"] = saved(glass, kind)
+        files[f"{kind}-grey"] = saved(colour.convert("L"), kind)
+    ways = {name: (file, over_white(Image.open(io.BytesIO(file)))) for name, file in files.items()}
+    full_chroma: dict[str, dict[str, Any]] = {"HEIF": {"chroma": 444}, "AVIF": {"subsampling": "4:4:4"}}
+    for kind, options in full_chroma.items():
+        for code in range(1, 9):
+            ways[f"{kind}-turned-{code}"] = turned(colour, kind, code, quality=95, **options)
+        icc, srgb = profiles()["RGB"], ImageCms.createProfile("sRGB")
+        managed = ImageCms.profileToProfile(colour, io.BytesIO(icc), srgb, RELATIVE)
+        assert managed
+        ways[f"{kind}-profile"] = (saved(colour, kind, icc_profile=icc, quality=95, **options), managed)
+    return ways
+
+
 def main(out: Path) -> None:
+    pillow_heif.register_heif_opener()
     across, down = np.meshgrid(np.linspace(0, 1, 85), np.linspace(0, 1, 67))
     bands = [40 + 170 * across, 60 + 150 * down, 130 + 70 * np.sin(5 * across + 3 * down)]
     colour = Image.fromarray(np.dstack(bands).astype("u1"))
-    for folder, ways in [("exact", lossless(colour)), ("close", lossy(colour))]:
+    for folder, ways in [("exact", lossless(colour)), ("close", lossy(colour) | heif(colour))]:
         (out / folder).mkdir(parents=True)
         for name, (file, twin) in ways.items():
             (out / folder / f"{name}.odd").write_bytes(file)
             twin.convert("RGB").save(out / folder / f"{name}.png", icc_profile=None, exif=b"")
     (out / "refused").mkdir()
-    for kind in ("png", "webp", "tiff", "gif"):
+    for kind in ("png", "webp", "tiff", "gif", "avif"):
         colour.save(out / "refused" / f"moving.{kind}", save_all=True, append_images=[colour.rotate(90)])
     (out / "refused/raw.nef").write_bytes(tiff(np.asarray(colour), subfiletype=1))
+    (out / "refused/hdr.heic").write_bytes(saved(colour, "HEIF", transfer_characteristics=16))
+    for name, kind in [("cut.heic", "HEIF"), ("cut.avif", "AVIF")]:
+        (out / "refused" / name).write_bytes(saved(colour, kind, quality=95)[:-40])
+    noise = Image.fromarray(np.random.default_rng(1).integers(0, 256, (40, 48, 3), "u1"))
+    layouts: dict[str, dict[str, Any]] = {
+        "plain": {},
+        "restarts": {"restart_marker_blocks": 2},
+        "scans": {"progressive": True},
+    }
+    for name, options in layouts.items():
+        (out / f"{name}.jpg").write_bytes(saved(noise, "JPEG", **options))
     for name, is_progressive in [("cut.jpg", False), ("cut-progressive.jpg", True)]:
         whole = saved(colour, "JPEG", quality=98, progressive=is_progressive)
         (out / "refused" / name).write_bytes(whole[: len(whole) * 3 // 4])

@@ -1,5 +1,6 @@
 //! Checks and hashes images by decoding each once, a few at a time. It keeps no pixels.
 
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::Read;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -16,6 +17,8 @@ use crate::{ReadError, text};
 const MAX_FILE_BYTES: u64 = 1 << 30;
 /// Each thread holds a decoded image in memory.
 const MAX_THREADS: usize = 8;
+/// The mean difference in levels that a copy may have. It allows for a converter that drops the colour profile.
+const MAX_COPY_DIFFERENCE: u32 = 12;
 
 /// Called with the number of files that are done, and their total.
 pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
@@ -26,6 +29,9 @@ pub(super) struct InspectedImage<'a> {
     pub dimensions: (u32, u32),
     pub is_opaque: bool,
     has_bad_profile: bool,
+    lacks_end_marker: bool,
+    format: Option<Format>,
+    fingerprint: [u8; 48],
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -69,11 +75,40 @@ pub(super) fn all<'a>(
                 if inspected.has_bad_profile {
                     findings.warn(Warning::BadProfile, entry);
                 }
+                if inspected.lacks_end_marker {
+                    findings.warn(Warning::NoEndMarker, entry);
+                }
                 inspected_images.push(inspected);
             }
         }
     }
     inspected_images
+}
+
+/// Phones export a HEIC photo together with a JPEG of the same name, which would double its weight. The copy is
+/// left out, unless it has more pixels.
+pub(super) fn without_copies<'a>(
+    mut images: Vec<InspectedImage<'a>>,
+    findings: &mut Findings,
+) -> Vec<InspectedImage<'a>> {
+    let stem = |image: &InspectedImage| naming::key(naming::split(&image.entry.relative_path).0);
+    let of_format = |format| images.iter().filter(move |image| image.format == Some(format));
+    let originals: HashMap<_, _> = of_format(Format::Heif).map(|image| (stem(image), image)).collect();
+    let mut left_out = HashSet::new();
+    for jpeg in of_format(Format::Jpeg) {
+        let Some(&original) = originals.get(&stem(jpeg)) else { continue };
+        let difference: u32 =
+            original.fingerprint.iter().zip(jpeg.fingerprint).map(|(a, b)| u32::from(a.abs_diff(b))).sum();
+        if difference <= MAX_COPY_DIFFERENCE * jpeg.fingerprint.len() as u32 {
+            let pixels =
+                |image: &InspectedImage| u64::from(image.dimensions.0) * u64::from(image.dimensions.1);
+            let copy = if pixels(jpeg) > pixels(original) { original } else { jpeg };
+            findings.warn(Warning::Copy, copy.entry);
+            left_out.insert(&copy.entry.path);
+        }
+    }
+    images.retain(|image| !left_out.contains(&image.entry.path));
+    images
 }
 
 /// Returns `None` for a file that has neither the content nor the extension of an image.
@@ -102,5 +137,8 @@ fn one(entry: &Entry) -> Result<Option<InspectedImage<'_>>, InspectError> {
         dimensions,
         is_opaque,
         has_bad_profile: decoded.has_bad_profile,
+        lacks_end_marker: decoded.lacks_end_marker,
+        format: Format::of(&head),
+        fingerprint: decoded.fingerprint(),
     }))
 }

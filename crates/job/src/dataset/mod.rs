@@ -62,7 +62,7 @@ pub enum DatasetError {
     TooManyFiles(PathBuf),
     #[error("{}: it has over {MAX_IMAGES} images; name a folder with fewer", .0.display())]
     TooManyImages(PathBuf),
-    #[error("{} holds no images; set `images` to a folder of JPEG, PNG, WebP, BMP or TIFF files", .0.display())]
+    #[error("{} holds no images; set `images` to a folder of JPEG, PNG, WebP, HEIC, AVIF, GIF, BMP or TIFF files", .0.display())]
     Empty(PathBuf),
     #[error("some files cannot be used:\n  {}", .0.join("\n  "))]
     Unusable(Vec<String>),
@@ -82,7 +82,8 @@ pub fn scan(source: &DataSource, others: &[PathBuf], progress: Progress) -> Resu
     if files.len() > MAX_IMAGES {
         return Err(DatasetError::TooManyImages(source.images.clone()));
     }
-    let inspected_images = inspect::all(&files, progress, &mut findings);
+    let inspected_images =
+        inspect::without_copies(inspect::all(&files, progress, &mut findings), &mut findings);
     let mut captions = Captions::new(source, &texts, &files, &mut findings);
     let masks = masks::find(source, &inspected_images, progress, &mut findings)?;
     let has_concepts = inspected_images.iter().any(|inspected| listing.concept(inspected.entry).is_some());

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use zip::write::SimpleFileOptions;
 
 use super::*;
-use crate::images::tests::encoded;
+use crate::images::tests::{encoded, phone_file};
 use crate::{JobFile, LocalPaths};
 
 /// A placeholder that `content` replaces with a PNG.
@@ -113,7 +113,7 @@ fn kohyas_folders_give_repeats_and_captions_from_the_parent_or_the_leaf() {
 fn every_unusable_file_is_named_at_once() {
     let files = [
         ("d/a.png", &content(IMAGE)[..40]),
-        ("d/b.jpg", b"\0\0\0\x18ftypheic\0\0\0\0"),
+        ("d/b.jpg", b"\0\0\0\x0cJXL \r\n\x87\n"),
         ("d/c.png", IMAGE),
         ("d/c.txt", b"caf\xe9"),
         ("d/d.png", IMAGE),
@@ -126,7 +126,7 @@ fn every_unusable_file_is_named_at_once() {
     ];
     let expected = [
         "a.png: it is damaged",
-        "b.jpg: it is a HEIC image",
+        "b.jpg: it is a JPEG XL image",
         "c.txt: it is not UTF-8",
         "d.caption has another caption",
         "e.webp: it is empty",
@@ -259,7 +259,7 @@ fn metadata_csv_is_read_as_spreadsheets_save_it() {
     let wide = "\u{feff}file_name\ttext\r\n0.png\ta red ball, on grey\r\n1.png\ta \"blue\" ball\r\n";
     let tables = [
         b"file_name,text\n0.png,\"a red ball, on grey\"\n1.png,\"a \"\"blue\"\" ball\"".to_vec(),
-        "\u{feff}File_Name;Text;;\r\n0.png;a red ball, on grey;;\r\n1.png;\"a \"\"blue\"\"\nball\";;\r\n;;;\r\n".into(),
+        "\u{feff}Table 1\r\nFile Name;Text;;\r\n0.png;a red ball, on grey;;\r\n1.png;\"a \"\"blue\"\"\nball\";;\r\n;;;\r\n".into(),
         b"sep=;\rtext ; file_name\ra red ball, on grey; 0.png\r\ra \"blue\" ball;1.png\r".to_vec(),
         wide.encode_utf16().flat_map(u16::to_le_bytes).collect(),
     ];
@@ -286,4 +286,30 @@ fn a_name_in_a_code_page_becomes_a_caption_only_with_its_encoding() {
     assert_has(&scan("").unwrap_err(), &["a.png", "encoding ="]);
     assert_eq!(summary(&scan("encoding = 'gbk'").unwrap()), ["d/5_小狗/a.png x5: 小狗"]);
     assert_eq!(scan("prompt = 'a dog'").unwrap().images[0].caption, "a dog");
+}
+
+#[test]
+fn a_phones_files_are_read_and_a_jpeg_copy_is_left_out() {
+    let [heic, avif, gif, unended] =
+        ["IMG_1.HEIC", "web.avif", "still.gif", "no-end-marker.jpg"].map(phone_file);
+    let mut photo = crate::images::decode(&heic).unwrap().over_white();
+    let copy = encoded(photo.clone(), ImageFormat::Jpeg);
+    image::imageops::invert(&mut photo);
+    let other = encoded(photo, ImageFormat::Jpeg);
+    let files = [
+        ("d/1.HEIC", &heic),
+        ("d/1.JPG", &copy),
+        ("d/2.heic", &heic),
+        ("d/2.jpg", &other),
+        ("d/3.avif", &avif),
+        ("d/4.gif", &gif),
+        ("d/5.jpg", &unended),
+    ];
+    let scan = read("images = 'd'\nprompt = 'p'", &files.map(|(name, bytes)| (name, &bytes[..]))).unwrap();
+    assert_eq!(
+        Vec::from_iter(scan.images.iter().map(|image| &image.name[2..])),
+        ["1.HEIC", "2.heic", "2.jpg", "3.avif", "4.gif", "5.jpg"]
+    );
+    assert_has(&scan.warnings[0], &["the same photo", "1.JPG"]);
+    assert_has(&scan.warnings[1], &["end marker", "5.jpg"]);
 }

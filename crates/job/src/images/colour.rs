@@ -50,6 +50,7 @@ impl RawPixels {
             colours: upright(RgbImage::from_raw(width, height, rgb)?.into()).into_rgb8(),
             opacity: opacity.map(|opacity| upright(opacity.into()).into_luma8()),
             has_bad_profile,
+            lacks_end_marker: false,
         })
     }
 }

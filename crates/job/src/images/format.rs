@@ -7,6 +7,9 @@ pub enum Format {
     Webp,
     Bmp,
     Tiff,
+    Gif,
+    /// HEIC or AVIF.
+    Heif,
     Other(&'static str),
 }
 
@@ -35,11 +38,10 @@ impl Format {
             (is_bmp, Self::Bmp),
             (is_raw, Self::Other(RAW)),
             (is_tiff, Self::Tiff),
-            (has(0, b"GIF87a") || has(0, b"GIF89a"), Self::Other("a GIF")),
-            (is_brand(&[b"avif", b"avis"]), Self::Other("an AVIF image")),
+            (has(0, b"GIF87a") || has(0, b"GIF89a"), Self::Gif),
             (
-                is_brand(&[b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1"]),
-                Self::Other("a HEIC image"),
+                is_brand(&[b"avif", b"avis", b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1"]),
+                Self::Heif,
             ),
             (has(0, b"\xff\x0a") || has(4, b"JXL "), Self::Other("a JPEG XL image")),
             (has(4, b"jP  "), Self::Other("a JPEG 2000 image")),

@@ -3,10 +3,12 @@
 mod colour;
 mod format;
 mod frame;
+mod heif;
 mod jpeg;
 #[cfg(test)]
 pub(crate) mod tests;
 mod tiff;
+mod video_frames;
 
 use std::fmt::Display;
 use std::io::Cursor;
@@ -14,15 +16,17 @@ use std::io::Cursor;
 use colour::{ColourModel, RawPixels};
 pub use format::Format;
 pub use frame::{Frame, View};
-use image::codecs::{bmp::BmpDecoder, png::PngDecoder, webp::WebPDecoder};
-use image::{DynamicImage, GrayImage, ImageDecoder, ImageError, Limits, Luma, Rgb, RgbImage};
+use image::codecs::{bmp::BmpDecoder, gif::GifDecoder, png::PngDecoder, webp::WebPDecoder};
+use image::{
+    AnimationDecoder, DynamicImage, GrayImage, ImageDecoder, ImageError, Limits, Luma, Rgb, RgbImage,
+};
 
 /// This is well above the size of a 200-megapixel phone's photos.
 const MAX_PIXELS: u64 = 300_000_000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {
-    #[error("it is not a JPEG, PNG, WebP, BMP or TIFF image; convert it or move it away")]
+    #[error("it is not a JPEG, PNG, WebP, HEIC, AVIF, GIF, BMP or TIFF image; convert it or move it away")]
     UnknownFormat,
     #[error("it is {0}, which coord cannot read; save it as JPEG or PNG, or move it away")]
     Unreadable(String),
@@ -55,12 +59,19 @@ pub struct Decoded {
     opacity: Option<GrayImage>,
     /// The file has an unusable colour profile, so its colours were not converted.
     pub has_bad_profile: bool,
+    /// The file is a JPEG without its end marker, but with every pixel.
+    pub lacks_end_marker: bool,
 }
 
 /// Decodes an image in the format that its content shows.
 pub fn decode(bytes: &[u8]) -> Result<Decoded, DecodeError> {
+    let mut lacks_end_marker = false;
     let samples = match Format::of(bytes).ok_or(DecodeError::UnknownFormat)? {
-        Format::Jpeg => jpeg::read(bytes)?,
+        Format::Jpeg => {
+            let pixels;
+            (pixels, lacks_end_marker) = jpeg::read(bytes)?;
+            pixels
+        }
         Format::Tiff => tiff::read(bytes)?,
         Format::Png => {
             let mut limits = Limits::no_limits();
@@ -72,10 +83,22 @@ pub fn decode(bytes: &[u8]) -> Result<Decoded, DecodeError> {
             let decoder = WebPDecoder::new(Cursor::new(bytes))?;
             read_still(decoder.has_animation(), decoder)?
         }
+        Format::Heif => heif::read(bytes)?,
+        Format::Gif => {
+            let decoder = GifDecoder::new(Cursor::new(bytes))?;
+            let still = read_still(false, decoder)?;
+            if GifDecoder::new(Cursor::new(bytes))?.into_frames().nth(1).is_some_and(|second| second.is_ok())
+            {
+                return Err(DecodeError::Animated);
+            }
+            still
+        }
         Format::Bmp => read_still(false, BmpDecoder::new(Cursor::new(bytes))?)?,
         Format::Other(name) => return Err(DecodeError::Unreadable(name.into())),
     };
-    samples.into_srgb().ok_or_else(|| DecodeError::damaged("it has fewer pixels than it claims"))
+    let decoded =
+        samples.into_srgb().ok_or_else(|| DecodeError::damaged("it has fewer pixels than it claims"))?;
+    Ok(Decoded { lacks_end_marker, ..decoded })
 }
 
 fn check_dimensions(width: u32, height: u32) -> Result<(), DecodeError> {
@@ -104,6 +127,21 @@ fn read_still(is_animated: bool, mut decoder: impl ImageDecoder) -> Result<RawPi
 impl Decoded {
     pub fn dimensions(&self) -> (u32, u32) {
         self.colours.dimensions()
+    }
+
+    /// The mean colour in each cell of a 4x4 grid, to tell whether two files
+    /// show the same photo.
+    pub fn fingerprint(&self) -> [u8; 48] {
+        let (width, height) = self.dimensions();
+        std::array::from_fn(|at| {
+            let (cell, channel) = (at as u32 / 3, at % 3);
+            let along =
+                |cell: u32, step: u32, side: u32| (u64::from(8 * cell + step) * u64::from(side) / 32) as u32;
+            let point = |step: u32| {
+                self.colours[(along(cell % 4, step % 8, width), along(cell / 4, step / 8, height))][channel]
+            };
+            ((0..64).map(point).map(u32::from).sum::<u32>() / 64) as u8
+        })
     }
 
     pub fn is_opaque(&self) -> bool {

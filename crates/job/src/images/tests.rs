@@ -11,10 +11,17 @@ pub fn encoded(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
     bytes.into_inner()
 }
 
-fn samples() -> [Vec<u8>; 5] {
+pub fn phone_file(name: &str) -> Vec<u8> {
+    std::fs::read(format!("{}/../../tests/fixtures/phone/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+fn samples() -> Vec<Vec<u8>> {
     let image = RgbImage::from_fn(40, 24, |x, y| Rgb([x * 37, y * 91, x * y].map(|value| value as u8)));
     [ImageFormat::Jpeg, ImageFormat::Png, ImageFormat::WebP, ImageFormat::Bmp, ImageFormat::Tiff]
         .map(|format| encoded(image.clone(), format))
+        .into_iter()
+        .chain(["IMG_1.HEIC", "web.avif", "still.gif"].map(phone_file))
+        .collect()
 }
 
 #[test]
@@ -40,10 +47,10 @@ fn too_many_pixels_are_refused_from_the_header() {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(2000))]
+    #![proptest_config(crate::seeded(4000))]
 
     #[test]
-    fn a_corrupt_file_is_refused_or_has_all_its_pixels(format in 0..5_usize, edits: [(prop::sample::Index, u8); 3]) {
+    fn a_corrupt_file_is_refused_or_has_all_its_pixels(format in 0..8_usize, edits: [(prop::sample::Index, u8); 3]) {
         let mut bytes = samples()[format].clone();
         edits.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
         if let Ok(decoded) = decode(&bytes) {
