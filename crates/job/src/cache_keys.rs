@@ -147,7 +147,10 @@ mod tests {
 
     #[test]
     fn keys_are_the_same_in_every_build() {
-        assert_eq!(Vec::from_iter(keys(manifest()).iter().map(|key| format!("{key:.12}"))), ["d4f82addbcb9", "7c2ccae6a615"]);
+        assert_eq!(
+            Vec::from_iter(keys(manifest()).iter().map(|key| format!("{key:.12}"))),
+            ["d4f82addbcb9", "7c2ccae6a615"]
+        );
     }
 
     #[test]
