@@ -6,16 +6,19 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use coord_blobs::{ArchiveLocation, BlobFolder, BlobStore, Limit};
 
-use crate::server::STORE_FILE;
+use crate::server::{MIGRATED_FILE, STORE_FILE};
 use crate::store::{Batch, Candidate, EtcdConfig, Store, key};
 
 /// Long enough for the lease of a coordinator that has just been killed to run out.
 const ELECTION_TIMEOUT: Duration = Duration::from_secs(12);
-const BACKUP_FILE: &str = "coord.redb.migrated";
 
 /// It can be run again after any failure. The old records stay in the data folder, under another name.
 pub async fn migrate_to_etcd(data_dir: &Path, archive: ArchiveLocation, etcd: EtcdConfig) -> Result<()> {
     let file = data_dir.join(STORE_FILE);
+    ensure!(
+        file.exists() || !data_dir.join(MIGRATED_FILE).exists(),
+        "this cluster has moved already; start `coord serve` with --etcd and --blobs"
+    );
     ensure!(
         file.exists(),
         "{} holds no cluster to move; give the --data-dir of its `coord serve`",
@@ -37,7 +40,7 @@ pub async fn migrate_to_etcd(data_dir: &Path, archive: ArchiveLocation, etcd: Et
     outcome?;
     drop(old);
     // A coordinator that was started on the old file by mistake would be a second cluster with the same tokens.
-    std::fs::rename(&file, data_dir.join(BACKUP_FILE))
+    std::fs::rename(&file, data_dir.join(MIGRATED_FILE))
         .with_context(|| format!("cannot rename {}", file.display()))
 }
 

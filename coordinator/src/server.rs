@@ -20,6 +20,8 @@ use crate::tokens::TokenFiles;
 use crate::{dispatch, gc, rpc, supervise, web};
 
 pub(crate) const STORE_FILE: &str = "coord.redb";
+/// What `coord migrate` renames that file to.
+pub(crate) const MIGRATED_FILE: &str = "coord.redb.migrated";
 /// New blobs are safe from collection for this long, so that a client can upload the rest of a job and submit
 /// it.
 const UPLOAD_GRACE: Duration = Duration::from_secs(3600);
@@ -100,6 +102,12 @@ impl Coordinator {
     pub async fn open(config: Config) -> Result<Self> {
         let data_dir = &config.data_dir;
         std::fs::create_dir_all(data_dir).with_context(|| format!("cannot make {}", data_dir.display()))?;
+        // A new cluster here would overwrite the token files of the one that has moved.
+        ensure!(
+            data_dir.join(STORE_FILE).exists() || !data_dir.join(MIGRATED_FILE).exists(),
+            "the cluster in {} has moved into etcd; add the --etcd and --blobs that `coord migrate` was given",
+            data_dir.display()
+        );
         let store = Store::in_file(&data_dir.join(STORE_FILE)).await?;
         let listener = Listener::open(&config)?;
         Self::with_store(store, config, listener).await

@@ -174,6 +174,8 @@ fn a_cluster_moves_into_etcd_with_its_jobs_and_tokens() {
     migrate(&cluster, "server").failed(1, &["another coord is using", "stop it"]);
     cluster.coordinators[0].process = None;
     migrate(&cluster, "server").succeeded();
+    migrate(&cluster, "server").failed(1, &["has moved already"]);
+    Daemon::start(&mut cluster.serve_command(0)).finish().failed(1, &["has moved into etcd"]);
     cluster.dir.start("serve --listen 127.0.0.1:0 --data-dir other").wait_for_stderr("listening on");
     migrate(&cluster, "other").failed(1, &["another cluster", "--etcd-prefix"]);
 
