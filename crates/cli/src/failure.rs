@@ -49,7 +49,11 @@ impl Failure {
     }
 
     pub fn report(&self) -> ExitCode {
-        let message = sanitize(format_args!("{:#}", self.error));
+        // Many errors include their cause in their own message.
+        let add = |message: String, cause: String| {
+            if message.contains(&cause) { message } else { format!("{message}: {cause}") }
+        };
+        let message = sanitize(self.error.chain().map(ToString::to_string).reduce(add).unwrap_or_default());
         if self.kind == Kind::Interrupted {
             print_status(message);
         } else {
