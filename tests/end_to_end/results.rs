@@ -228,3 +228,19 @@ fn a_cancelled_job_shows_the_step_from_which_it_would_go_on() {
     cluster.wait_for_step(&job, saved + 1);
     cluster.assert_agrees("job");
 }
+
+#[test]
+fn a_job_that_starts_from_its_own_result_resumes_after_that_has_been_moved() {
+    let dir = TestDir::new();
+    dir.train_alone("job", "steps = 2");
+    dir.edit("job.toml", "[model]", "[model]\nstart = 'out/job/job.safetensors'");
+    dir.edit("job.toml", "steps = 2", "steps = 1000000\n[checkpoint]\nevery = 2");
+    for words in ["saved a checkpoint", "resuming from the checkpoint"] {
+        let mut run = dir.start(&format!("{RUN} --duty 20%"));
+        run.wait_for_stderr(words);
+        signal(run.id(), "INT");
+        assert!(
+            run.finish().stderr.contains("its model so far") && !dir.path("out/job/job.safetensors").exists()
+        );
+    }
+}

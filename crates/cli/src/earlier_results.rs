@@ -65,11 +65,22 @@ pub fn find(job: &Job, folder: &Path) -> Vec<String> {
     files
 }
 
+fn numbers(folder: &Path) -> impl Iterator<Item = u32> {
+    let entries = fs::read_dir(folder.join("earlier")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// Where a result that is no longer at `path` was moved to last.
+pub fn moved_to(path: &Path) -> Option<PathBuf> {
+    let (folder, name) = (path.parent().filter(|_| !path.exists())?, path.file_name()?);
+    let at = |number: u32| folder.join("earlier").join(number.to_string()).join(name);
+    numbers(folder).filter(|&number| at(number).exists()).max().map(at)
+}
+
 /// Moves `files` into `last_used` if it has none of their names, and otherwise into a new folder. Returns
 /// the folder.
 pub fn move_away(folder: &Path, files: &[String], last_used: Option<PathBuf>) -> Result<PathBuf> {
-    let numbers = fs::read_dir(folder.join("earlier")).into_iter().flatten().flatten();
-    let highest = numbers.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok()).max();
+    let highest = numbers(folder).max();
     let target = last_used
         .filter(|used| files.iter().all(|path| !used.join(path).exists()))
         .unwrap_or_else(|| folder.join("earlier").join((highest.map_or(0, u64::from) + 1).to_string()));

@@ -7,11 +7,19 @@ use coord_job::{JobFile, LocalPaths};
 use coord_model::Download;
 
 use crate::failure::{Failure, Outcome};
-use crate::progress;
-use crate::terminal::print_warnings;
+use crate::terminal::{print_status, print_warnings};
+use crate::{earlier_results, progress};
 
 pub fn read(path: &Path) -> Outcome<Vec<JobFile>> {
-    JobFile::read(path, &LocalPaths).map_err(Failure::bad_input)
+    let mut jobs = JobFile::read(path, &LocalPaths).map_err(Failure::bad_input)?;
+    // A job that starts from its own earlier result moves that file, and must find it again to resume.
+    for start in jobs.iter_mut().filter_map(|job| job.model.start.as_mut()) {
+        if let Some(moved) = earlier_results::moved_to(start) {
+            print_status(format_args!("`start` has been moved, so {} is used", moved.display()));
+            *start = moved;
+        }
+    }
+    Ok(jobs)
 }
 
 pub fn scan(jobs: Vec<JobFile>) -> Outcome<ScannedJobs> {

@@ -82,7 +82,7 @@ impl Results {
             let last_used = self.earlier.take();
             let target = earlier_results::move_away(&self.folder, files, last_used.clone())?;
             if last_used.as_ref() != Some(&target) {
-                print_status(format_args!("moved the earlier run's files to {}", target.display()));
+                print_status(format_args!("moved earlier result files to {}", target.display()));
             }
             self.earlier = Some(target);
         }
