@@ -142,15 +142,33 @@ pub async fn resume(
     steps: Option<u32>,
     max_cost: Option<f64>,
 ) -> Result<v1::Job, Status> {
-    let as_limit =
-        |cost: f64| NonNegative::new(cost).ok_or(Status::invalid_argument("--max-cost is zero or more"));
-    let max_cost = max_cost.map(as_limit).transpose()?;
-    if max_cost.is_some() {
+    if max_cost.is_some() && !job.state().is_at_rest() {
+        // A request that will be refused must not stop the job.
+        changed_manifest(&cluster, &job, steps, max_cost).await?;
         pause(job.clone()).await?;
     }
     let job_lock =
         lock_if_stopped(&cluster, &job, "only a job that is paused or has ended can be resumed").await?;
-    let status = job.status();
+    if let Some(manifest) = changed_manifest(&cluster, &job, steps, max_cost).await? {
+        let json = serde_json::to_vec(&manifest).map_err(|error| internal(error.into()))?;
+        replace_manifest(&job, &manifest, cluster.blobs.put(json).await?);
+    }
+    job.note(format!("resumed, to train until step {}", job.status().steps));
+    supervise::spawn(&cluster, job.clone(), job_lock);
+    job.save().await.map_err(internal)?;
+    Ok(job.status())
+}
+
+/// Checks that the job can go on with these settings. Returns `None` if they are those that it has.
+async fn changed_manifest(
+    cluster: &Cluster,
+    job: &Job,
+    steps: Option<u32>,
+    max_cost: Option<f64>,
+) -> Result<Option<Manifest>, Status> {
+    let as_limit =
+        |cost: f64| NonNegative::new(cost).ok_or(Status::invalid_argument("--max-cost is zero or more"));
+    let (max_cost, status) = (max_cost.map(as_limit).transpose()?, job.status());
     let least = status.step.max(1) + u32::from(status.state() == JobState::Succeeded);
     let total = steps.unwrap_or(status.steps);
     let Some(count) = Count::new(total).filter(|_| total >= least) else {
@@ -171,20 +189,12 @@ pub async fn resume(
     }
     if manifest.settings.cluster.max_cost.is_some_and(|limit| status.cost > limit.get()) {
         return Err(invalid(anyhow!(
-            "{} has cost {:.2} already, and stays {}; give a --max-cost above that",
+            "{} has cost {:.2} already; give a --max-cost above that",
             status.name,
-            status.cost,
-            status.state().name()
+            status.cost
         )));
     }
-    if manifest != old {
-        let json = serde_json::to_vec(&manifest).map_err(|error| internal(error.into()))?;
-        replace_manifest(&job, &manifest, cluster.blobs.put(json).await?);
-    }
-    job.note(format!("resumed, to train until step {total}"));
-    supervise::spawn(&cluster, job.clone(), job_lock);
-    job.save().await.map_err(internal)?;
-    Ok(job.status())
+    Ok(Some(manifest).filter(|manifest| *manifest != old))
 }
 
 pub async fn remove(cluster: Arc<Cluster>, job: Arc<Job>) -> Result<v1::Job, Status> {

@@ -78,7 +78,9 @@ fn a_cost_cap_holds_a_job_back_and_a_priced_job_is_billed() {
     assert!(cluster.wait_for_state(&cheap, "succeeded")["cost"].as_f64().unwrap() > 0.0);
 
     cluster.coord("resume expensive --max-cost 1e8").succeeded();
-    cluster.wait_for_state(&expensive, "running");
+    cluster.wait_for_step(&expensive, 1);
+    cluster.coord("resume expensive --max-cost 0").failed(2, &["already"]);
+    assert_eq!(cluster.status(&expensive)["state"], "running");
 }
 
 #[test]

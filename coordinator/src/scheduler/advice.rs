@@ -33,7 +33,7 @@ pub enum Unschedulable {
     #[error("no agent is connected that takes work; start one with `coord agent`")]
     NoAgents,
     #[error(
-        "it would cost at least {least:.2}; raise `max_cost`, for a submitted job with `coord resume JOB --max-cost N`"
+        "it would cost at least {least:.2}; raise `max_cost`. For a submitted job, run `coord resume JOB --max-cost N`"
     )]
     TooExpensive { least: f64 },
     #[error(

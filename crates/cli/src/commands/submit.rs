@@ -46,7 +46,7 @@ pub async fn run_on_cluster(scanned: ScannedJobs, out: &Path, access: Access, de
     tokio::select! {
         outcome = follow_all(&connection, jobs, out) => outcome,
         () = interruptions.next() => {
-            print_status("detached; training goes on. See `coord jobs`, and later `coord fetch JOB`");
+            print_status("detached, which does not stop the job. See `coord jobs`, and later `coord fetch JOB`");
             Ok(())
         }
     }
