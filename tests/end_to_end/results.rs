@@ -202,6 +202,7 @@ fn only_a_change_that_affects_the_weights_starts_again_and_it_is_named() {
         "{said}"
     );
     assert!(run_with("seed = 1", "seed = 2").contains("step 4, because of a change in `train.seed`\n"));
+    assert!(run_with("seed = 2", "seed = 1").contains("trained already"));
     assert!(run_with("steps = 4", "steps = 3").contains("because the job now has only 3 steps"));
 }
 
