@@ -83,6 +83,13 @@ fn sample_names_its_images_after_the_models_step_and_keeps_them_all() {
         images.keys().eq(["2-00", "3-00", "3-01"].map(|end| format!("job-step0000000{end}.png")).iter()),
         "{images:?}"
     );
+    fs::remove_file(dir.path("out/job/job.safetensors")).unwrap();
+    dir.edit("job.toml", "rank = 8", "rank = 4");
+    dir.coord("sample job.toml --device cpu --threads 1").succeeded();
+    assert_eq!(
+        files(&dir, "out/job/drawn/samples")["job-step00000002-01.png"],
+        images["job-step00000002-00.png"]
+    );
     assert_eq!(images["job-step00000003-00.png"], files(&dir, "out/job/samples")["job-step00000003-00.png"]);
 }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{anyhow, ensure};
 use coord_agent::DeviceOptions;
-use coord_job::settings::{Method, OutputFormat, SamplePrompt};
+use coord_job::settings::{Lora, Method, OutputFormat, SamplePrompt};
 use coord_job::{JobFile, SampleNumbering};
 use coord_model::stored::Index;
 use coord_model::{ModelLocation, ModelRequest};
@@ -19,7 +19,7 @@ use crate::{earlier_results, prepare};
 pub async fn sample(arguments: Sample) -> Outcome {
     let jobs = prepare::read(&arguments.job)?;
     let [job] = jobs.try_into().map_err(|_| {
-        Failure::bad_input(anyhow!("a sweep has several results; name a job.toml without [sweep]"))
+        Failure::bad_input(anyhow!("a sweep has several results; remove [sweep] from a copy of the file, and name one model with --from"))
     })?;
     let out = arguments.out.unwrap_or_else(|| default_out(job.name.as_str()).join("drawn"));
     let scanned = prepare::scan(vec![
@@ -40,9 +40,14 @@ fn generation_job(
     out: &Path,
 ) -> anyhow::Result<JobFile> {
     let settings = &mut job.settings;
-    let path = from.unwrap_or_else(|| {
-        default_out(job.name.as_str()).join(format!("{}{}", job.name, settings.model_extension()))
-    });
+    let (name, folder) = (job.name.as_str(), default_out(job.name.as_str()));
+    let final_model = folder.join(format!("{name}{}", settings.model_extension()));
+    let last_step = || {
+        let models =
+            earlier_results::files_of(name, &folder).into_iter().filter(|path| !path.ends_with(".png"));
+        Some(folder.join(models.max()?.split('/').next()?)).filter(|_| !final_model.exists())
+    };
+    let path = from.or_else(last_step).unwrap_or(final_model.clone());
     ensure!(
         path.exists(),
         "{} does not exist; train the job first, or name its result with --from",
@@ -53,6 +58,9 @@ fn generation_job(
     }
     ensure!(!settings.samples.prompts.is_empty(), "the job has no sample prompts; give one with --prompt");
     (settings.samples.at_start, settings.output.format) = (false, OutputFormat::File);
+    // The ranks come from the file, whatever job.toml says by now.
+    let Lora { rank, conv_rank, conv_alpha, .. } = Lora::default();
+    settings.lora = Lora { rank, conv_rank, conv_alpha, ..settings.lora.clone() };
     settings.cluster.workers = Default::default();
     let step = saved_step(&path).unwrap_or(0);
     job.sample_numbering = Some(SampleNumbering { step, first: next_number(job.name.as_str(), step, out) });

@@ -120,12 +120,11 @@ impl ScannedJobs {
         let model = Model::open(&source.files)?;
         let mut settings = job.settings.clone();
         if settings.method == Method::Lora {
-            warnings.extend(
-                settings
-                    .lora
-                    .take_ranks(coord_model::saved_ranks(&model)?)
-                    .map_err(BuildError::Incompatible)?,
-            );
+            let taken = settings
+                .lora
+                .take_ranks(coord_model::saved_ranks(&model)?)
+                .map_err(BuildError::Incompatible)?;
+            warnings.extend(taken.filter(|_| !job.data.is_empty()));
         }
         if !job.data.is_empty() || job.model.start.is_some() {
             coord_model::starting_values(&model, &settings.trainable())?;
