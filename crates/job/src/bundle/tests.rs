@@ -134,3 +134,11 @@ fn a_failed_download_is_not_bad_input() {
     let failed = coord_download::DownloadError::Status { url: String::new(), status: 503 };
     assert!(!BuildError::Model(failed.into()).is_bad_input());
 }
+
+#[test]
+fn a_substituted_sample_option_and_a_hypernetwork_that_comfyui_misreads_get_a_warning() {
+    let (server, mut warnings) = (Server::new(), Vec::new());
+    let tables = "[samples]\nprompts = ['a --w 100']\n[hypernetwork]\nlayer_norm = true\nactivation = 'relu'";
+    server.build(&format!("method = 'hypernetwork'\n{JOB}{tables}"), &mut warnings).unwrap();
+    assert!(warnings[1].ends_with("becomes `--w 96`") && warnings[2].contains("ComfyUI"), "{warnings:?}");
+}
