@@ -219,9 +219,8 @@ fn a_single_file_comes_with_its_yaml_and_may_have_an_odd_name_and_a_controlnets_
     tensors.push(("control_model.input_hint_block.0.weight".into(), tensors[0].1.clone()));
     let merged = safetensors::serialize(tensors, None).unwrap();
 
-    let lfs = json!({"sha256": Digest::of(&merged), "size": merged.len()});
-    let siblings =
-        json!([{"rfilename": "mix (v2+).safetensors", "lfs": lfs}, {"rfilename": "mix (v2+).yaml"}]);
+    // Like some mirrors, this hub lists only the names.
+    let siblings = json!([{"rfilename": "mix (v2+).safetensors"}, {"rfilename": "mix (v2+).yaml"}]);
     let file = |extension| format!("/acme/mix/resolve/c0ffee/mix%20%28v2%2B%29.{extension}");
     let hub = MockHttpServer::start(HashMap::from([
         (
@@ -236,7 +235,7 @@ fn a_single_file_comes_with_its_yaml_and_may_have_an_odd_name_and_a_controlnets_
     let planned =
         Daemon::start(dir.command("plan job.toml").env("HF_ENDPOINT", &hub.url).env("NO_PROXY", "*"))
             .finish();
-    assert!(planned.succeeded().stderr.contains("predicts velocity"));
+    assert!(planned.succeeded().stderr.contains("predicts velocity") && !has_sent_weights(&hub));
 }
 
 #[test]

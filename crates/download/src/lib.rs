@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use retry::{requested_wait, with_backoff};
 use sha2::{Digest, Sha256};
+use ureq::RequestBuilder;
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
@@ -95,6 +96,20 @@ impl Http {
             Ok(bytes)
         };
         with_backoff(attempt, drop)
+    }
+
+    /// The values of the headers `names` in the answer to a HEAD request, which follows no redirect.
+    pub fn headers<const N: usize>(&self, url: &str, names: [&str; N]) -> Option<[Option<String>; N]> {
+        let response = self.authorized(self.agent.head(url)).config().max_redirects(0).build().call().ok()?;
+        let value = |name: &str| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
+        (response.status().as_u16() < 400).then(|| names.map(value))
+    }
+
+    fn authorized<T>(&self, request: RequestBuilder<T>) -> RequestBuilder<T> {
+        match &self.bearer_token {
+            Some(token) => request.header("authorization", format!("Bearer {token}")),
+            None => request,
+        }
     }
 
     /// Refuses any file of more than `bytes`.
@@ -195,10 +210,8 @@ impl Http {
         range: Option<String>,
         timeout: Duration,
     ) -> Result<Response<ureq::Body>, DownloadError> {
-        let mut request = self.agent.get(url).config().timeout_recv_body(Some(timeout)).build();
-        if let Some(token) = &self.bearer_token {
-            request = request.header("authorization", format!("Bearer {token}"));
-        }
+        let mut request =
+            self.authorized(self.agent.get(url)).config().timeout_recv_body(Some(timeout)).build();
         if let Some(range) = range {
             request = request.header("range", format!("bytes={range}"));
         }

@@ -24,7 +24,7 @@ impl MockHttpServer {
         server
     }
 
-    /// The request lines and headers received since the last call, in lower case.
+    /// The lines and headers of the GET requests received since the last call, in lower case.
     pub fn take_requests(&self) -> Vec<String> {
         std::mem::take(&mut self.requests.lock().unwrap())
     }
@@ -47,6 +47,14 @@ fn answer(mut client: TcpStream, files: &HashMap<String, Vec<u8>>, requests: &Mu
         (Some(file), None) => (200, &file[..]),
         (Some(file), Some(from)) => (206, &file[from..end.map_or(file.len(), |end| file.len().min(end + 1))]),
     };
+    if let Some(file) = file.filter(|_| head.starts_with("head ")) {
+        let (hash, size) = (coord_blobs::Digest::of(file), file.len());
+        let _ = write!(
+            client,
+            "HTTP/1.1 200 -\r\nETag: \"{hash}\"\r\nContent-Length: {size}\r\nConnection: close\r\n\r\n"
+        );
+        return;
+    }
     requests.lock().unwrap().push(head);
     let sent = if status == 200 && body.len() > 100_000 { &body[..body.len() / 2] } else { body };
     let _ =

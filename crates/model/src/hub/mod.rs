@@ -38,7 +38,7 @@ struct RepoFile {
     lfs: Option<LfsInfo>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 struct LfsInfo {
     sha256: String,
     size: Option<u64>,
@@ -161,9 +161,11 @@ impl Hub {
             let hub_path = format!("{id}/resolve/{sha}/{file}");
             let (url, path) = (format!("{}/{}", self.endpoint, encode(&hub_path)), snapshot.join(file));
             let listed =
-                siblings.iter().find(|entry| entry.rfilename == *file).and_then(|entry| entry.lfs.as_ref());
+                siblings.iter().find(|entry| entry.rfilename == *file).and_then(|entry| entry.lfs.clone());
+            let is_weights = !is_config_file(standard_name) && !file.ends_with(".yaml");
+            let listed = listed.or_else(|| is_weights.then(|| lfs_from_headers(&http, &url))?);
             let Some(LfsInfo { sha256, size }) =
-                listed.filter(|lfs| lfs.sha256.len() == 64 && is_hex(&lfs.sha256))
+                listed.as_ref().filter(|lfs| lfs.sha256.len() == 64 && is_hex(&lfs.sha256))
             else {
                 http.file(&url, &path, None, progress).map_err(explain_refusal)?;
                 continue;
@@ -192,6 +194,19 @@ impl Hub {
         }
         Ok(Fetched { commit: Some(sha), ..fetched })
     }
+}
+
+/// Mirrors may list only the files' names. A large file's ETag is its SHA-256, as `huggingface_hub` relies on.
+fn lfs_from_headers(http: &Http, url: &str) -> Option<LfsInfo> {
+    let (sha256, size) =
+        match http.headers(url, ["x-linked-etag", "x-linked-size", "etag", "content-length", "location"])? {
+            [Some(etag), size, ..] | [None, _, Some(etag), size, None] => (etag, size),
+            _ => return None,
+        };
+    Some(LfsInfo {
+        sha256: sha256.trim_start_matches("W/").trim_matches('"').into(),
+        size: size?.parse().ok(),
+    })
 }
 
 /// A safetensors file begins with the length of its JSON header, as a little-endian u64.
