@@ -36,7 +36,7 @@ impl JobRunner {
         dir.write("settings", settings);
         let finished = self.cluster.coord(&format!("submit {name}.toml"));
         assert!(
-            !["panicked", "backtrace"].iter().any(|sign| finished.stderr.contains(sign)),
+            !["panicked", "backtrace", "frame #"].iter().any(|sign| finished.stderr.contains(sign)),
             "{}",
             finished.stderr
         );
@@ -46,8 +46,8 @@ impl JobRunner {
     }
 }
 
-/// Every `stride`th allocation, and those at the end of a step, where the optimizer updates.
-fn allocations_to_fail(trace: &Trace, stride: usize) -> Vec<usize> {
+/// Every `stride`th allocation from the first, which opens the card, and those at the end of a step, where the optimizer updates.
+fn allocations_to_fail(trace: &Trace, stride: Option<usize>) -> Vec<usize> {
     let is_allocation = |(event, _): &&(String, String)| event == "allocation";
     let first_wait =
         trace.0.iter().position(|(event, detail)| event == "synchronisation" && detail == "device").unwrap();
@@ -55,7 +55,8 @@ fn allocations_to_fail(trace: &Trace, stride: usize) -> Vec<usize> {
         trace.0.iter().filter(is_allocation).count(),
         trace.0[..first_wait].iter().filter(is_allocation).count(),
     );
-    (1..=count).filter(|number| number % stride == 0 || (update..update + 14).contains(number)).collect()
+    let strided = |number: usize| stride.is_some_and(|stride| (number - 1).is_multiple_of(stride));
+    (1..=count).filter(|number| strided(*number) || (update..update + 14).contains(number)).collect()
 }
 
 #[test]
@@ -68,7 +69,7 @@ fn each_failed_allocation_ends_in_a_smaller_plan_or_a_clear_error() {
         let expected = runner.train(optimizer, "").1.unwrap();
         let trace = Trace::take_all(&runner.cluster.dir).pop().unwrap();
         let (mut has_recovered, numbers) =
-            (false, allocations_to_fail(&trace, if optimizer == "adamw" { stride } else { usize::MAX }));
+            (false, allocations_to_fail(&trace, (optimizer == "adamw").then_some(stride)));
         println!("{optimizer}: {} of {} allocations", numbers.len(), trace.total("allocation"));
         for number in numbers {
             match runner.train(optimizer, &format!("STAND_IN_FAIL_ALLOCATION={number}")) {
@@ -99,7 +100,7 @@ fn a_cudnn_error_counts_as_out_of_memory_and_a_card_that_stays_full_fails_the_jo
     let (_card, mut runner) = (stand_in(), JobRunner { cluster: Cluster::start(), jobs: 0 });
     let _agent = traced_agent(&runner.cluster);
     runner.train("adamw", "").1.unwrap();
-    let number = allocations_to_fail(&Trace::take_all(&runner.cluster.dir)[0], usize::MAX)[0] - 100;
+    let number = allocations_to_fail(&Trace::take_all(&runner.cluster.dir)[0], None)[0] - 100;
 
     let (output, lora) = runner.train(
         "adamw",

@@ -46,8 +46,14 @@ impl Backend {
         shim::forbid_tf32()?;
         shim::backward_on_this_thread()?;
         // Initializes the allocator now, before another thread can ask for its statistics.
-        drop(Tensor::f_zeros([1], (Kind::Float, Device::Cuda(0))).context("the card cannot run a kernel")?);
-        Ok(Self { vendor, device: Device::Cuda(0) })
+        let backend = Self { vendor, device: Device::Cuda(0) };
+        match catch_panic(|| Ok(Tensor::zeros([1], (Kind::Float, backend.device)))) {
+            Ok(_) => Ok(backend),
+            Err(error) if backend.is_out_of_memory(&error) => {
+                Err(error.context("memory ran out; free some by closing other programs that use the card"))
+            }
+            Err(error) => Err(error.context("the card cannot run a kernel")),
+        }
     }
 
     pub fn is_gpu(self) -> bool {

@@ -6,6 +6,7 @@ use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 
 use anyhow::{Result, anyhow};
+use tch::TchError;
 
 thread_local! {
     static CATCH_DEPTH: Cell<u32> = const { Cell::new(0) };
@@ -34,7 +35,15 @@ pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     CATCH_DEPTH.set(CATCH_DEPTH.get() + 1);
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     CATCH_DEPTH.set(CATCH_DEPTH.get() - 1);
-    outcome.unwrap_or_else(|panic| Err(as_error(&*panic)))
+    outcome.unwrap_or_else(|panic| Err(as_error(&*panic))).map_err(without_stack_trace)
+}
+
+/// tch's `f_` functions return libtorch's message with its stack trace, which follows the first line.
+fn without_stack_trace(mut error: anyhow::Error) -> anyhow::Error {
+    if let Some(TchError::Torch(message)) = error.downcast_mut() {
+        message.truncate(message.find('\n').unwrap_or(message.len()));
+    }
+    error
 }
 
 fn as_error(panic: &(dyn Any + Send)) -> anyhow::Error {
@@ -87,6 +96,15 @@ mod tests {
 
         let error = catch_panic(|| Ok(two.size()[1])).unwrap_err().context("cannot take a step");
         assert!(error.is::<Bug>() && format!("{error:#}").contains("index out of bounds"), "{error:#}");
+    }
+
+    #[test]
+    fn a_returned_libtorch_error_loses_its_stack_trace() {
+        let [two, three] = [2, 3].map(|length| tch::Tensor::ones([length], tch::kind::FLOAT_CPU));
+        let add = || two.f_add(&three).map_err(|error| anyhow!(error).context("cannot add"));
+        let [whole, short] = [add(), catch_panic(add)].map(|sum| format!("{:#}", sum.unwrap_err()));
+        assert!(whole.contains("frame #"), "{whole}");
+        assert_eq!(Some(short.as_str()), whole.lines().next());
     }
 
     #[test]
