@@ -76,7 +76,8 @@ fn sample_names_its_images_after_the_models_step_and_keeps_them_all() {
     dir.edit("job.toml", "[output]", "[output]\nevery = 2");
     dir.coord(RUN).succeeded();
     for options in ["", "--prompt square", "--from out/job/job-step00000002.safetensors"] {
-        dir.coord(&format!("sample job.toml --device cpu --threads 1 {options}")).succeeded();
+        let output = dir.coord(&format!("sample job.toml --device cpu --threads 1 {options}")).succeeded();
+        assert!(!output.stderr.contains("step 0"), "{}", output.stderr);
     }
     let images = files(&dir, "out/job/drawn/samples");
     assert!(

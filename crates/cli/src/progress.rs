@@ -12,6 +12,8 @@ use crate::terminal::{duration, print_status, speed};
 const LINE_EVERY: Duration = Duration::from_secs(10);
 const BYTES: &str = "{msg} {wide_bar:.cyan} {bytes}/{total_bytes} {bytes_per_sec}";
 const STEPS: &str = "{prefix:.bold} {bar:30.green} {pos}/{len} {wide_msg}";
+/// For `coord sample`, whose job has no steps.
+const NO_STEPS: &str = "{prefix:.bold} {wide_msg}";
 
 fn bar(template: &str, length: u64) -> ProgressBar {
     let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
@@ -71,7 +73,8 @@ pub struct JobBar {
 
 impl JobBar {
     pub fn new(job: &Job) -> Self {
-        Self { bar: bar(STEPS, job.steps.into()).with_prefix(printable(&job.name)), last_line: None }
+        let template = if job.steps == 0 { NO_STEPS } else { STEPS };
+        Self { bar: bar(template, job.steps.into()).with_prefix(printable(&job.name)), last_line: None }
     }
 
     /// A function that prints a line above the bar.
@@ -87,12 +90,9 @@ impl JobBar {
                 && (*state != job.state() || *state == JobState::Queued || at.elapsed() > LINE_EVERY)
         });
         if self.bar.is_hidden() && should_print && !job.state().has_ended() {
-            print_status(format_args!(
-                "{}: step {}/{}, {summary}",
-                printable(&job.name),
-                job.step,
-                job.steps
-            ));
+            let step =
+                if job.steps == 0 { String::new() } else { format!("step {}/{}, ", job.step, job.steps) };
+            print_status(format_args!("{}: {step}{summary}", printable(&job.name)));
             self.last_line = Some((Instant::now(), job.state(), summary.clone()));
         }
         self.bar.set_position(job.step.into());
