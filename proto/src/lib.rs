@@ -21,7 +21,7 @@ pub use generated::v1;
 pub use generated::worker::v1 as worker;
 pub use heartbeat::{HEARTBEAT, Silence};
 pub use pinning::{COORDINATOR_NAME, Fingerprint};
-pub use text::{printable, root_cause};
+pub use text::{counted, printable, root_cause};
 pub use token::{Token, TokenError};
 
 /// The descriptors of `coord.v1`, for reflection.

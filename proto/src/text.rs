@@ -9,6 +9,11 @@ pub fn printable(text: &str) -> String {
     text.chars().map(|c| if is_unprintable(c) { ' ' } else { c }).collect()
 }
 
+/// A count with its noun, such as "1 image" or "12 images". The noun's plural must end in a plain "s".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// The innermost error's message. Transports wrap the useful text in layers of "transport error". A broken
 /// connection is described in plain words, since TLS and socket libraries describe their own workings.
 pub fn root_cause(mut error: &(dyn Error + 'static)) -> String {

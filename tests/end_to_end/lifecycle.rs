@@ -116,15 +116,15 @@ fn a_prompt_is_encoded_once_for_all_jobs_and_gives_the_result_of_a_fresh_cache()
     let encoded_prompts = |name: &str, train: &str| {
         cluster.fetch_when_done(&cluster.detach(name, &format!("steps = 2\n{train}")));
         let logs = cluster.logs(name);
-        let count = logs.lines().find_map(|line| line.strip_suffix(" prompts")?.split_once("encoding "));
-        count.map_or(0, |(_, count)| count.parse().unwrap())
+        let counts = logs.lines().filter_map(|line| line.split_once("encoding ")).map(|(_, count)| count);
+        counts.filter(|count| count.contains("prompt")).collect::<String>()
     };
-    assert_eq!(encoded_prompts("first", ""), 1);
-    assert_eq!(encoded_prompts("again", ""), 0);
+    assert_eq!(encoded_prompts("first", ""), "1 prompt");
+    assert_eq!(encoded_prompts("again", ""), "");
     // Only the sample prompt and the empty negative prompt are new.
-    assert_eq!(encoded_prompts("sampled", "[samples]\nprompts = ['a square']\nsteps = 1"), 2);
-    assert_eq!(encoded_prompts("trained", "text_encoder_learning_rate = 1e-4\nclip_skip = 2"), 0);
-    assert_eq!(encoded_prompts("skipped", "clip_skip = 2"), 1);
+    assert_eq!(encoded_prompts("sampled", "[samples]\nprompts = ['a square']\nsteps = 1"), "2 prompts");
+    assert_eq!(encoded_prompts("trained", "text_encoder_learning_rate = 1e-4\nclip_skip = 2"), "");
+    assert_eq!(encoded_prompts("skipped", "clip_skip = 2"), "1 prompt");
 
     let dir = &cluster.dir;
     assert_eq!(dir.lora("again"), dir.train_alone("fresh", "steps = 2"));

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use coord_blobs::Blob;
-use coord_proto::v1;
 use coord_proto::worker::report::Body;
 use coord_proto::worker::{Checkpoint, Load, Open, Opened, command, task};
+use coord_proto::{counted, v1};
 use coord_step::MemberId;
 use prost::Message;
 
@@ -148,15 +148,15 @@ async fn encode(run: &mut JobRun<'_>) -> Result<Vec<Blob>, Stop> {
     }
     // Each phase needs other networks, so a trainer loads each of them once.
     let phases = [
-        (images, "encoding", "images"),
-        (prompts, "encoding", "prompts"),
-        (class_images, "generating", "class images"),
+        (images, "encoding", "image"),
+        (prompts, "encoding", "prompt"),
+        (class_images, "generating", "class image"),
     ];
     for (positions, verb, noun) in phases {
         if positions.is_empty() {
             continue;
         }
-        run.job.note(format!("{verb} {} {noun}", positions.len()));
+        run.job.note(format!("{verb} {}", counted(positions.len(), noun)));
         let tasks = positions.iter().map(|&position| task::Kind::Encode(position as u32)).collect();
         // Each result is recorded at once, since a class image takes long to generate again.
         let keep = |task: usize, encoding: Blob| {
@@ -164,7 +164,7 @@ async fn encode(run: &mut JobRun<'_>) -> Result<Vec<Blob>, Stop> {
             store.write_unawaited(Batch::default().put(key::latent(&cache_key), &v1::Blob::from(encoding)));
             encodings.insert(cache_key, Some(encoding));
         };
-        run.run_encoding_tasks(tasks, &format!("{verb} {noun}"), keep).await?;
+        run.run_encoding_tasks(tasks, &format!("{verb} {noun}s"), keep).await?;
     }
     let in_order = cache_keys.iter().map(|cache_key| encodings[cache_key]);
     Ok(in_order.collect::<Option<_>>().context("a worker finished encoding but delivered nothing")?)

@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::Context;
 use coord_job::starter::{self, StarterJob};
 use coord_job::{DataSource, dataset};
+use coord_proto::counted;
 
 use crate::arguments::Init;
 use crate::failure::{Failure, Outcome};
@@ -33,9 +34,9 @@ pub fn init(Init { folder, base, prompt, out }: Init) -> Outcome {
     };
     write_new(&out, &starter::job_toml(&subject))?;
     print_status(format_args!(
-        "wrote {0} for {1} images; read it, then `coord run {0}`",
+        "wrote {0} for {1}; read it, then `coord run {0}`",
         out.display(),
-        scan.images.len()
+        counted(scan.images.len(), "image")
     ));
     Ok(())
 }

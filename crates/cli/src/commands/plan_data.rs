@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::Context;
 use coord_job::bundle::{Bundle, FolderSummary};
 use coord_job::preview::contact_sheet;
+use coord_proto::counted;
 use serde_json::{Value, json};
 
 use crate::failure::{Failure, Outcome};
@@ -32,7 +33,8 @@ pub fn as_json(Bundle { manifest, folders, .. }: &Bundle) -> Value {
 pub fn show(Bundle { manifest, spec, folders, .. }: &Bundle) {
     let (steps, batch) = (manifest.steps(), manifest.settings.train.batch.get());
     let epochs = f64::from(steps) * f64::from(batch) / manifest.epoch_slots() as f64;
-    let (images, classes) = (manifest.images.len(), manifest.class_images.len());
+    let (images, classes) =
+        (counted(manifest.images.len(), "image"), counted(manifest.class_images.len(), "class image"));
     print(format_args!(
         "{}: {} for {} ({})",
         manifest.name,
@@ -40,8 +42,11 @@ pub fn show(Bundle { manifest, spec, folders, .. }: &Bundle) {
         manifest.model.name,
         spec.name()
     ));
-    print(format_args!("{images} images and {classes} class images at {}", manifest.resolution()));
-    print(format_args!("{steps} steps of batch {batch}, which is {epochs:.1} epochs\n\n"));
+    print(format_args!("{images} and {classes} at {}", manifest.resolution()));
+    print(format_args!(
+        "{} of batch {batch}, which is {epochs:.1} epochs\n\n",
+        counted(steps as usize, "step")
+    ));
     let row = |folder: &FolderSummary| {
         let fallback = folder.fallback.clone().unwrap_or_default();
         [
