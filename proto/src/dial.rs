@@ -79,32 +79,34 @@ impl Dialer {
         known.extend(addresses);
     }
 
+    /// Fails as soon as every address has failed and none is a standby's, since a standby means that an
+    /// election may be under way. Until then each address that fails is tried again, because a coordinator
+    /// that is restarting may win that election.
     pub async fn dial(&self) -> Result<TlsStream<TcpStream>, ConnectError> {
-        let deadline = Instant::now() + DIAL_TIMEOUT;
-        let attempt = |(address, index): (String, u32)| async move {
-            tokio::time::sleep(ATTEMPT_DELAY * index).await;
-            loop {
-                match self.open(&address).await {
-                    // An election may be under way.
-                    Err(ConnectError::NoLeader(_)) if Instant::now() < deadline => {
-                        tokio::time::sleep(ATTEMPT_DELAY).await;
-                    }
-                    outcome => return (address, outcome),
-                }
-            }
+        let (deadline, addresses) = (Instant::now() + DIAL_TIMEOUT, &self.addresses());
+        let attempt = |index: usize, delay| async move {
+            tokio::time::sleep(delay).await;
+            (index, self.open(&addresses[index]).await)
         };
-        let mut attempts: FuturesUnordered<_> = self.addresses().into_iter().zip(0..).map(attempt).collect();
-        let mut failure = ConnectError::Unusable;
-        while let Some((address, outcome)) = attempts.next().await {
+        let mut attempts: FuturesUnordered<_> =
+            (0..addresses.len()).zip(0..).map(|(index, turn)| attempt(index, ATTEMPT_DELAY * turn)).collect();
+        let mut failures = Vec::from_iter(addresses.iter().map(|_| None));
+        while let Some((index, outcome)) = attempts.next().await {
             match outcome {
                 Ok(stream) => {
-                    self.known().sort_by_key(|known| *known != address);
+                    self.known().sort_by_key(|known| *known != addresses[index]);
                     return Ok(stream);
                 }
-                Err(error) => failure = failure.max(error),
+                Err(error) => failures[index] = Some(error),
+            }
+            if !failures.iter().any(|failure| matches!(failure, None | Some(ConnectError::NoLeader(_)))) {
+                break;
+            }
+            if Instant::now() < deadline {
+                attempts.push(attempt(index, ATTEMPT_DELAY));
             }
         }
-        Err(failure)
+        Err(failures.into_iter().flatten().max().unwrap_or(ConnectError::Unusable))
     }
 
     async fn open(&self, address: &str) -> Result<TlsStream<TcpStream>, ConnectError> {
@@ -131,5 +133,49 @@ impl Dialer {
                 },
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::{TcpListener, TcpSocket};
+
+    use super::*;
+    use crate::Fingerprint;
+
+    /// A port that refuses connections until `listen` is called.
+    fn closed_port() -> TcpSocket {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        socket
+    }
+
+    fn dialer(addresses: [std::net::SocketAddr; 2]) -> Dialer {
+        let addresses = addresses.map(|address| address.to_string()).into();
+        Dialer::new(&Token { addresses, authority: Fingerprint([7; 32]), secret: "secret".into() }).unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_restarted_coordinator_is_tried_again_while_another_stands_by_or_is_frozen() {
+        for is_frozen in [false, true] {
+            let (restarting, other) = (closed_port(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+            let dialer = dialer([restarting.local_addr().unwrap(), other.local_addr().unwrap()]);
+            let restart = async {
+                // The other address is dialled second, so the first has refused by now.
+                let _unanswered = is_frozen.then_some(other.accept().await.unwrap());
+                restarting.listen(1).unwrap().accept().await.unwrap();
+            };
+            tokio::select! {
+                outcome = dialer.dial() => panic!("frozen: {is_frozen}; gave up with {:?}", outcome.err()),
+                () = restart => {}
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn addresses_that_all_refuse_are_reported_as_unreachable() {
+        let ports = [closed_port(), closed_port()];
+        let outcome = dialer(ports.each_ref().map(|port| port.local_addr().unwrap())).dial().await;
+        assert!(matches!(outcome, Err(ConnectError::Unreachable { .. })), "{:?}", outcome.err());
     }
 }
