@@ -163,7 +163,9 @@ mod tests {
             let restart = async {
                 // The other address is dialled second, so the first has refused by now.
                 let _unanswered = is_frozen.then_some(other.accept().await.unwrap());
-                restarting.listen(1).unwrap().accept().await.unwrap();
+                let restarted = restarting.listen(1).unwrap();
+                // A standby closes every connection.
+                while tokio::select! { _ = restarted.accept() => false, _ = other.accept() => true } {}
             };
             tokio::select! {
                 outcome = dialer.dial() => panic!("frozen: {is_frozen}; gave up with {:?}", outcome.err()),
