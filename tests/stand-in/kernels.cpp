@@ -9,6 +9,8 @@
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
 #include <torch/library.h>
 
@@ -47,6 +49,8 @@ Tensor host_view(const Tensor &tensor) {
   c10::Storage shared({}, storage.nbytes(), c10::DataPtr(host_address(storage.data()), c10::kCPU));
   auto view = at::detail::make_tensor<c10::TensorImpl>(std::move(shared), CPU_KEY, tensor.dtype());
   view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  // The gradient of a complex product conjugates lazily, with this flag.
+  view._set_conj(tensor.is_conj());
   return view;
 }
 
@@ -219,6 +223,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("copy_", copy);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("view", at::native::view);
+  library.impl("view_as_complex", at::native::view_as_complex);
+  library.impl("view_as_real", at::native::view_as_real);
   library.impl("unfold", at::native::unfold);
   library.impl("_reshape_alias", at::native::_reshape_alias);
   library.impl("scaled_dot_product_attention", attention);
