@@ -9,6 +9,8 @@ REFERENCES := $(CACHE)/references
 FULL := $(CACHE)/full-size
 SD15 := $(FULL)/sd15
 FAMILIES ?= sd15 sd21 inpainting sdxl
+WIDE := $(CACHE)/wide
+FLOW_FAMILIES ?= z-image klein flux1 qwen-image krea2 anima
 PEER_SOURCES := $(sort $(wildcard tests/peers/*.py tests/peers/*.txt))
 PHOTOS ?= docs/examples/demo/images
 DEVICE ?= cpu
@@ -29,7 +31,7 @@ export COORD_TEST_BIN := $(BIN)
 # etcd-client's build runs protoc. Where there is none, protox stands in, which cargo can install.
 export PROTOC ?= $(or $(shell command -v protoc),$(CACHE)/tools/bin/protox)
 
-.PHONY: job-reference build dist install images operations test-operations test-deploy demo test lint test-root test-peers test-full test-kohya test-gpu test-allocations test-two-vendors gpu-kit test-gpu-kit bench bench-memory bench-large bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
+.PHONY: job-reference build dist install images operations test-operations test-deploy demo test lint test-root test-peers test-full test-flow-learning test-flow-wide test-kohya test-gpu test-allocations test-two-vendors gpu-kit test-gpu-kit bench bench-memory bench-large bench-flow-memory bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
 
 ## Builds coord and its trainer, and installs the libtorch that this machine's cards need.
 build: compile
@@ -98,6 +100,14 @@ test-deploy: dist servers operations
 test-full: compile $(FAMILIES:%=$(FULL)/%.safetensors)
 	COORD_TEST_FAMILIES="$(FAMILIES)" $(CARGO) test $(WHOLE) --test numerics -- --ignored everything_matches_at_full_size --nocapture
 
+## A LoRA from two workers beside diffusers' own training, on a small model of each flow-matching family.
+test-flow-learning: compile references
+	$(PYTHON) tests/peers/check_flow_learning.py $(BIN)/coord $(REFERENCES) $(FLOW_FAMILIES)
+
+## Parity of the flow-matching families at their published widths, with two blocks of each kind.
+test-flow-wide: compile $(FLOW_FAMILIES:%=$(WIDE)/%.safetensors)
+	COORD_TEST_FAMILIES="$(FLOW_FAMILIES)" $(CARGO) test $(WHOLE) --test numerics -- --ignored the_published_width --nocapture
+
 ## The names and shapes of a LoRA beside lists of kohya's own: make test-kohya KEYS=FOLDER
 test-kohya: compile $(SD15)/model_index.json $(FULL)/sdxl/model_index.json
 	COORD_TEST_KOHYA_KEYS=$(abspath $(KEYS)) $(CARGO) test $(WHOLE) --test numerics -- --ignored kohyas_own
@@ -122,16 +132,19 @@ test-gpu-kit: gpu-kit
 	rm -rf $(KIT) && tar xf $(KIT).tar.xz -C $(dir $(KIT))
 	tests/stand-in/run $(PYTHON) $(KIT)/run 1 --patience 3 || { cat $(KIT)/summary.txt; exit 1; }
 
-## Beside diffusers and DDP: make bench [ONLY="small full start equal unequal ceiling preparing"] [DEVICE=nvidia:0]
-bench: compile $(SD15)/model_index.json
+## Beside diffusers and DDP: make bench [ONLY="small full start equal unequal ceiling preparing z-image klein ..."] [DEVICE=nvidia:0]
+bench: compile $(SD15)/model_index.json $(patsubst %,$(WIDE)/%/model_index.json,$(filter $(or $(ONLY),%),$(FLOW_FAMILIES)))
 	$(CARGO) build $(WHOLE) --example bare-loop
-	$(PYTHON) tests/benches/compare.py $(BIN)/coord $(SD15) $(PHOTOS) --device $(DEVICE) --only $(ONLY)
+	$(PYTHON) tests/benches/compare.py $(BIN)/coord $(SD15) $(PHOTOS) --wide $(WIDE) --device $(DEVICE) --only $(ONLY)
 
 bench-memory: compile $(SD15)/model_index.json
 	$(PYTHON) tests/benches/memory.py $(BIN)/coord $(SD15) $(PHOTOS) --device $(DEVICE)
 
 bench-large: compile $(SD15)/model_index.json $(FULL)/sdxl/model_index.json
-	$(PYTHON) tests/benches/memory.py $(BIN)/coord $(FULL) $(PHOTOS) --device $(DEVICE) --large
+	$(PYTHON) tests/benches/memory.py $(BIN)/coord $(FULL) $(PHOTOS) --device $(DEVICE) --suite large
+
+bench-flow-memory: compile $(FLOW_FAMILIES:%=$(WIDE)/%/model_index.json)
+	$(PYTHON) tests/benches/memory.py $(BIN)/coord $(WIDE) $(PHOTOS) --device $(DEVICE) --suite flow
 
 bench-datasets: compile peers
 	$(PYTHON) tests/benches/dataset_growth.py $(BIN)/coord
@@ -156,7 +169,9 @@ bench-lossy: compile
 ## Small random models of every family, and the peers' values for them.
 references: peers
 	@cat $(PEER_SOURCES) | cmp -s - $(REFERENCES)/sources || { \
-		rm -rf $(REFERENCES) && mkdir -p $(REFERENCES) && export HF_HUB_OFFLINE=1 && \
+		rm -rf $(REFERENCES) && mkdir -p $(REFERENCES) && \
+		$(PYTHON) tests/peers/write_flow_reference.py $(REFERENCES) && \
+		$(PYTHON) tests/peers/write_flow_tokens.py $(REFERENCES) && export HF_HUB_OFFLINE=1 && \
 		$(PYTHON) tests/peers/write_reference.py $(REFERENCES) && \
 		$(PYTHON) tests/peers/write_courses.py $(REFERENCES)/courses.safetensors && \
 		$(PYTHON) tests/peers/write_tokens.py tests/fixtures/shapes-sd $(REFERENCES)/tokens.json && \
@@ -184,10 +199,11 @@ servers:
 			{ echo "The tests need etcd, etcdctl and minio. Install them, or micromamba." >&2; exit 2; }; \
 		micromamba create -q -y -p $(CACHE)/servers -c conda-forge etcd minio-server; }
 
+# Only the copy of Qwen's vocabulary in dashscope is read, so its dependencies are left out.
 peers:
 	@cmp -s tests/peers/requirements.txt $(PEERS)/requirements.txt || { \
 		python3 -m venv --clear $(PEERS) && $(PEERS)/bin/pip install -q -r tests/peers/requirements.txt && \
-		cp tests/peers/requirements.txt $(PEERS); }
+		$(PEERS)/bin/pip install -q --no-deps dashscope==2.0.2 && cp tests/peers/requirements.txt $(PEERS); }
 
 operations:
 	@test -d $(OPERATIONS)/programs || \
@@ -196,9 +212,15 @@ operations:
 		python3 -m venv --clear $(OPERATIONS)/python && $(OPERATIONS)/python/bin/pip install -q -r tests/operations/requirements.txt && \
 		cp tests/operations/requirements.txt $(OPERATIONS); }
 
-.PRECIOUS: $(FULL)/%/model_index.json
+.PRECIOUS: $(FULL)/%/model_index.json $(WIDE)/%/model_index.json
 $(FULL)/%/model_index.json: | peers
 	$(PYTHON) tests/peers/random_model.py $* $(@D)
 
 $(FULL)/%.safetensors: $(FULL)/%/model_index.json tests/peers/write_reference.py tests/peers/peer_job.py
 	$(PYTHON) tests/peers/write_reference.py $(FULL) $*
+
+$(WIDE)/%/model_index.json: | peers
+	$(PYTHON) tests/peers/random_flow_model.py $* wide $(@D)
+
+$(WIDE)/%.safetensors: $(WIDE)/%/model_index.json tests/peers/write_flow_reference.py tests/peers/flow_peer.py
+	$(PYTHON) tests/peers/write_flow_reference.py $(WIDE) $*
