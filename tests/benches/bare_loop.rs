@@ -29,7 +29,9 @@ fn main() -> Result<()> {
 
     let folder = tempfile::tempdir()?;
     let (blobs, side) = (BlobFolder::open(folder.path())?, number("resolution")?);
-    let [mean, std_dev] = [(); 2].map(|()| Tensor::rand([1, 4, side / 8, side / 8], tch::kind::FLOAT_CPU));
+    let model = Model::open(&ModelFiles::in_folder(Path::new(text("model")?))?)?;
+    let shape = [1, model.spec.latent_shape((side as u32, side as u32))[0].into(), side / 8, side / 8];
+    let [mean, std_dev] = [(); 2].map(|()| Tensor::rand(shape, tch::kind::FLOAT_CPU));
     let latent =
         Latent { mean, std_dev, size_conditioning: Default::default(), mask: None, inpainting_inputs: None };
     let latent = blobs.put(&Latent::write_all(&[latent])?)?;
@@ -42,8 +44,7 @@ fn main() -> Result<()> {
         },
     });
     let manifest = Manifest::from_json(manifest.to_string().as_bytes())?;
-    let (model, trainable) =
-        (Model::open(&ModelFiles::in_folder(Path::new(text("model")?))?)?, manifest.trainable());
+    let trainable = manifest.trainable();
     let job = Arc::new(Job { id: String::new(), manifest, model, blobs });
     let precision = Precision::named(text("precision")?).context("no such precision")?;
     let compute = kind_of(precision);

@@ -47,7 +47,7 @@ fn a_bad_model_is_named() {
     );
     refuse(&["vae/diffusion_pytorch_model.safetensors", "git lfs pull"]);
     dir.edit("model/scheduler/scheduler_config.json", "scaled_linear", "squaredcos_cap_v2");
-    refuse(&["beta_schedule", "SD 1.x, SD 2.x or SDXL"]);
+    refuse(&["beta_schedule", "Choose SD 1.x, SD 2.x, SDXL, Z-Image"]);
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn an_unusable_base_or_start_file_is_refused_before_any_agent_starts() {
         assert!(!dir.path("out/job").exists());
     };
     let tensor = TensorView::new(Dtype::F32, vec![1], &[0; 4]).unwrap();
-    let flux = safetensors::serialize([("double_blocks.0.img_attn.qkv.weight", tensor)], None).unwrap();
+    let sd3 = safetensors::serialize([("joint_blocks.0.x_block.attn.qkv.weight", tensor)], None).unwrap();
     let mut pickle = zip::ZipWriter::new(Cursor::new(Vec::new()));
     pickle
         .start_file(
@@ -75,7 +75,7 @@ fn an_unusable_base_or_start_file_is_refused_before_any_agent_starts() {
         (&lora[..lora.len() / 2], &["cut short"][..]),
         (b"version https://git-lfs.github.com/spec/v1\n", &["git lfs pull"]),
         (&lora, &["`base` is a LoRA", "`start`"]),
-        (&flux, &["FLUX", "Choose an SD"]),
+        (&sd3, &["SD 3", "Choose SD 1.x"]),
         (&pickle.finish().unwrap().into_inner(), &["posix.mkdir"]),
     ];
     for (bytes, words) in files {

@@ -1,6 +1,6 @@
 //! Accumulates the gradients of slots on one device, and recovers from out-of-memory errors and fp16 overflow.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -94,7 +94,7 @@ impl TrainEngine {
             |prompts: Vec<_>| prompts.into_iter().map(|prompt| (prompt, embeddings.next())).collect();
         Ok(Self {
             state,
-            prompts: job.manifest.cached_prompts(&trainable).map(with_blobs),
+            prompts: job.manifest.cached_prompts(&*job.model.spec, &trainable).map(with_blobs),
             slots: Slots::new(&job.manifest),
             inputs: inputs(job.clone(), trainable, encodings, backend.is_gpu())?,
             job,
@@ -174,8 +174,9 @@ impl TrainEngine {
             .flat_map(|group| group.chunks(self.memory_plan().micro_batch.max(1) as usize))
             .collect::<Vec<_>>()
         {
-            let samples = self.samples(examples)?;
-            sum += self.networks()?.evaluate(&samples)?;
+            for pass in self.passes(examples)? {
+                sum += self.networks()?.evaluate(&pass)?;
+            }
         }
         Ok(sum / examples.len() as f64)
     }
@@ -266,13 +267,11 @@ impl TrainEngine {
             self.networks.is_some(),
         );
         timed(key, || {
-            let mut samples = self.samples(&examples)?;
-            samples.sort_by_key(|sample| sample.input.size());
-            let MemoryPlan { micro_batch, gradient_checkpointing, .. } = self.memory_plan();
+            let (passes, gradient_checkpointing) =
+                (self.passes(&examples)?, self.memory_plan().gradient_checkpointing);
             let networks = self.networks()?;
-            let buckets = samples.chunk_by(|a, b| a.input.size() == b.input.size());
-            let passes = buckets.flat_map(|bucket| bucket.chunks(micro_batch.max(1) as usize));
             let losses = passes
+                .iter()
                 .map(|pass| networks.forward_backward(pass, gradient_checkpointing, scale))
                 .collect::<Result<Vec<_>>>()?;
             let loss = losses.into_iter().reduce(|sum, loss| sum + loss).context("a slot has no image")?;
@@ -296,8 +295,20 @@ impl TrainEngine {
         Ok(Vec::<f64>::try_from(&fetched[0])?.as_chunks().0.into())
     }
 
-    fn samples(&mut self, examples: &[Example]) -> Result<Vec<TrainingSample>> {
-        examples.iter().map(|example| self.inputs.take(example)).collect()
+    /// The examples' samples, in groups that can share a pass: up to a micro-batch of one size and context length.
+    fn passes(&mut self, examples: &[Example]) -> Result<Vec<Vec<TrainingSample>>> {
+        let mut groups = BTreeMap::<_, Vec<Vec<_>>>::new();
+        for example in examples {
+            let sample = self.inputs.take(example)?;
+            let passes = groups
+                .entry((sample.input.size(), self.job.model.tokenizer.context_length(&sample.prompt)))
+                .or_default();
+            match passes.last_mut().filter(|pass| pass.len() < self.memory_plan().micro_batch as usize) {
+                Some(pass) => pass.push(sample),
+                None => passes.push(vec![sample]),
+            }
+        }
+        Ok(groups.into_values().flatten().collect())
     }
 
     fn recover_from_overflow(&mut self, step: Step, examples: &[Example]) -> Result<String> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use coord_job::settings::{GenerationConfig, Loss, Train};
+use coord_job::settings::{GenerationConfig, HuberSchedule, Loss, Train};
 use coord_job::{Example, Purpose, Randomness};
 use coord_model::{Component, Model};
 use tch::{Kind, Tensor};
@@ -60,7 +60,7 @@ pub trait TextEncoder {
         runner: &mut dyn BlockRunner<'a>,
         prompts: &[&[u32]],
         may_share: bool,
-    ) -> Conditioning;
+    ) -> Result<Conditioning>;
 }
 
 /// A batch of noisy latents of one size. They may be on the host.
@@ -68,6 +68,8 @@ pub struct NoisyBatch<'a> {
     pub latents: &'a Tensor,
     pub timesteps: &'a [f32],
     pub sizes: &'a [SizeConditioning],
+    /// The guidance scale, for a model that takes it as an input.
+    pub guidance: f32,
 }
 
 pub trait Denoiser {
@@ -80,10 +82,25 @@ pub trait Denoiser {
     ) -> Tensor;
 }
 
+/// How a model is steered towards its prompt.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Guidance {
+    /// Extrapolates from the negative prompt's prediction (Ho and Salimans, 2022).
+    ClassifierFree,
+    /// The same, and then each 2x2 patch is scaled back to the norm that it has under the prompt alone.
+    NormPreserving,
+    /// The model was distilled to take the scale as an input (Meng et al., 2023), and needs no negative prompt.
+    Input,
+}
+
 /// What the denoiser learns to predict, such as the noise or a flow. It needs no weights, and runs on any thread.
 pub trait Objective: Send + Sync {
     /// Adds noise to an image's latents. All randomness must come from `example`.
     fn sample(&self, example: &Example, latent: &Latent, prompt: Vec<u32>) -> TrainingSample;
+
+    fn guidance(&self) -> Guidance {
+        Guidance::ClassifierFree
+    }
 
     /// Runs the sampler from pure noise to an image's latents. `noise(0)` is the noise to start from, and `noise(n)`
     /// that to add after step `n`. `predict` takes latents and a timestep, and has applied guidance.
@@ -109,6 +126,15 @@ pub struct TrainingSample {
     /// The error at which a Huber loss turns from quadratic to linear.
     pub huber_c: f64,
     pub randomness: Randomness,
+}
+
+/// [`TrainingSample::huber_c`] for an input with this ratio of noise to signal, as in kohya's trainer.
+pub fn huber_c(loss: &Loss, noise_to_signal: f64) -> f64 {
+    let least = loss.huber_c.get();
+    match loss.huber_schedule {
+        HuberSchedule::Snr => least + (1.0 - least) / (1.0 + noise_to_signal).powi(2),
+        HuberSchedule::Constant => least,
+    }
 }
 
 /// Standard normal values on the host, which are the same on every machine.

@@ -20,6 +20,7 @@ pub mod nn;
 pub mod optimizer;
 pub mod parameters;
 mod prefetch;
+mod sampler;
 pub mod self_test;
 pub mod session;
 pub mod state;

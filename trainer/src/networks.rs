@@ -3,13 +3,15 @@
 use std::rc::Rc;
 
 use anyhow::Result;
-use coord_job::settings::{GenerationConfig, LossKind, Settings};
+use coord_job::settings::{GenerationConfig, LossKind, NonNegative, Settings};
 use coord_model::Model;
+use coord_model::trainable::TrainableSpec;
 use tch::{Device, Kind, Reduction, Tensor};
 
 use crate::families;
-use crate::family::{Conditioning, Denoiser, NoisyBatch, Objective, TextEncoder, TrainingSample};
+use crate::family::{Conditioning, Denoiser, Guidance, NoisyBatch, Objective, TextEncoder, TrainingSample};
 use crate::latents::SizeConditioning;
+use crate::nn::assistant::Assistant;
 use crate::nn::{BlockRunner, Checkpointed, Dropout, Loader, Placement, Plain};
 use crate::parameters::Parameters;
 use crate::text_cache::TextCache;
@@ -27,7 +29,10 @@ pub struct Networks {
     objective: Box<dyn Objective>,
     working_copy: Option<WorkingCopy>,
     dropout: Rc<Dropout>,
+    assistant: Assistant,
     loss: LossKind,
+    /// The guidance input during training, for a model that has one.
+    guidance: f32,
     device: Device,
 }
 
@@ -56,7 +61,14 @@ impl Networks {
             placement.working_copy.then(|| WorkingCopy::new(parameters, placement.compute)).transpose()?;
         working_copy.iter().for_each(WorkingCopy::refresh);
         let parameters = working_copy.as_ref().map_or(parameters, |copy| &copy.parameters);
-        let loaders = |component| Loader::new(model, component, placement).training(parameters, &dropout);
+        let assistant = if parameters.trainable == TrainableSpec::Nothing {
+            Assistant::default()
+        } else {
+            Assistant::read(model)?
+        };
+        let loaders = |component| {
+            Loader::new(model, component, placement).training(parameters, &dropout).assisted(&assistant)
+        };
         let text = match cache {
             Some(cache) => Text::Cache(cache),
             None => Text::Encoder(family.text_encoder(model, &loaders, &settings.train)?),
@@ -69,7 +81,9 @@ impl Networks {
             objective,
             working_copy,
             dropout,
+            assistant,
             loss: settings.loss.kind,
+            guidance: settings.loss.guidance.map_or(1.0, NonNegative::get) as f32,
             device: placement.device,
         })
     }
@@ -77,12 +91,12 @@ impl Networks {
     fn encode<'a>(&'a self, runner: &mut dyn BlockRunner<'a>, prompts: &[&[u32]]) -> Result<Conditioning> {
         match &self.text {
             // Under dropout, each image has its own masks in the text encoder too.
-            Text::Encoder(encoder) => Ok(encoder.encode(runner, prompts, !self.dropout.is_active())),
+            Text::Encoder(encoder) => encoder.encode(runner, prompts, !self.dropout.is_active()),
             Text::Cache(cache) => cache.get(prompts),
         }
     }
 
-    /// The denoiser's predictions, in fp32, for samples of one size.
+    /// The denoiser's predictions, in fp32, for samples of one size whose prompts have one context length.
     pub fn predict<'a>(
         &'a self,
         runner: &mut dyn BlockRunner<'a>,
@@ -92,7 +106,9 @@ impl Networks {
         let latents = &Tensor::cat(&Vec::from_iter(samples.iter().map(|sample| &sample.input)), 0);
         let (timesteps, sizes): (Vec<_>, Vec<_>) =
             samples.iter().map(|sample| (sample.timestep, sample.size_conditioning)).unzip();
-        Ok(self.denoiser.forward(runner, NoisyBatch { latents, timesteps: &timesteps, sizes: &sizes }, &text))
+        let batch = NoisyBatch { latents, timesteps: &timesteps, sizes: &sizes, guidance: self.guidance };
+        self.assistant.set_enabled(true);
+        Ok(self.denoiser.forward(runner, batch, &text))
     }
 
     /// Accumulates `scale` times the samples' gradients, and returns their unscaled loss.
@@ -124,24 +140,61 @@ impl Networks {
         Ok(loss(LossKind::L2, &self.predict(&mut Plain, samples)?, samples).double_value(&[]))
     }
 
-    /// The latents of a new image, with classifier-free guidance (Ho and Salimans, 2022).
+    /// The latents of a new image.
     pub fn generate(
         &self,
         GenerationInputs { generation, prompts, blank, noise }: &GenerationInputs,
     ) -> Result<Tensor> {
         self.working_copy.iter().for_each(WorkingCopy::refresh);
         let _no_grad = tch::no_grad_guard();
-        let (text, sizes) =
-            (self.encode(&mut Plain, prompts)?, &[SizeConditioning::whole(generation.size); 2]);
+        self.assistant.set_enabled(false);
+        let (kind, scale) = (self.objective.guidance(), generation.guidance);
+        let prompts = &prompts[usize::from(kind == Guidance::Input || scale == 1.0)..];
+        let texts =
+            prompts.iter().map(|&prompt| self.encode(&mut Plain, &[prompt])).collect::<Result<Vec<_>>>()?;
+        let (passes, guidance) = (batched(texts), generation.guidance_input.unwrap_or(scale) as f32);
+        let images = prompts.len() / passes.len();
+        let sizes = &vec![SizeConditioning::whole(generation.size); images];
         let predict = |latents: &Tensor, timestep: f32| {
             let with_blank = |blank: &Tensor| Tensor::cat(&[latents, &upload(blank, self.device)], 1);
-            let latents = &blank.map_or_else(|| latents.shallow_clone(), with_blank).repeat([2, 1, 1, 1]);
-            let batch = NoisyBatch { latents, timesteps: &[timestep; 2], sizes };
-            let predictions = self.denoiser.forward(&mut Plain, batch, &text).chunk(2, 0);
-            predictions[0].lerp(&predictions[1], generation.guidance)
+            let latents =
+                &blank.map_or_else(|| latents.shallow_clone(), with_blank).repeat([images as i64, 1, 1, 1]);
+            let pass = |text| {
+                let batch = NoisyBatch { latents, timesteps: &vec![timestep; images], sizes, guidance };
+                self.denoiser.forward(&mut Plain, batch, text).split(1, 0)
+            };
+            guided(kind, scale, passes.iter().flat_map(pass).collect())
         };
         Ok(self.objective.generate(generation, &|number| upload(&noise(number), self.device), &predict))
     }
+}
+
+/// Joins two prompts' embeddings into one batch, if they have the same shapes.
+fn batched(texts: Vec<Conditioning>) -> Vec<Conditioning> {
+    match &texts[..] {
+        [first, second] if first.values().map(Tensor::size).eq(second.values().map(Tensor::size)) => {
+            vec![
+                first
+                    .iter()
+                    .map(|(name, tensor)| (name.clone(), Tensor::cat(&[tensor, &second[name]], 0)))
+                    .collect(),
+            ]
+        }
+        _ => texts,
+    }
+}
+
+/// `predictions` are that for the negative prompt, if it was run, and that for the prompt.
+fn guided(kind: Guidance, scale: f64, mut predictions: Vec<Tensor>) -> Tensor {
+    let prompted = predictions.pop().unwrap_or_default();
+    let Some(negative) = predictions.pop() else { return prompted };
+    let guided = negative.lerp(&prompted, scale);
+    if kind != Guidance::NormPreserving {
+        return guided;
+    }
+    let [guided, prompted] = [guided, prompted].map(|latents| latents.pixel_unshuffle(2));
+    let norms = |patches: &Tensor| patches.norm_scalaropt_dim(2, [1], true);
+    (&guided * (norms(&prompted) / norms(&guided).clamp_min(1e-30))).pixel_shuffle(2)
 }
 
 /// The weighted sum of each sample's mean loss. The Huber and smooth L1 losses follow kohya's trainer.

@@ -15,7 +15,7 @@ use tch::{Device, Kind, Tensor};
 use crate::job::JobError;
 use crate::torch::set_gradient;
 use crate::watchdog;
-use crate::weight_files::{dims, read_stored, read_weight};
+use crate::weight_files::{dims, read_pieces, read_weight};
 
 /// The standard deviation with which A1111 initializes a hypernetwork's weights.
 const HYPERNETWORK_STD_DEV: f64 = 0.01;
@@ -40,8 +40,7 @@ impl Parameters {
         let parameters = Self::zeros(trainable, list, (Kind::Float, device))?;
         for (parameter, mut view) in parameters.views(&parameters.values) {
             match loaded.get(&parameter.name) {
-                Some(loaded) => leading_part(view, &loaded.tensor.shape)
-                    .copy_(&(read_stored(&loaded.tensor)?.to_kind(Kind::Float) * loaded.factor)),
+                Some(loaded) => leading_part(view, &loaded.shape).copy_(&read_pieces(loaded)?),
                 None => view.copy_(&initial_value(parameter, model, settings)?),
             }
             watchdog::mark_progress();

@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use anyhow::{Context, Result};
-use coord_model::{Element, TensorInfo, Weights};
+use coord_model::{Element, StartingValue, TensorInfo, Weights};
 use tch::{Device, Kind, Tensor};
 
 use crate::torch::{host_buffer, upload, with_host_bytes};
@@ -15,9 +15,29 @@ pub fn dims(shape: &[u32]) -> Vec<i64> {
     shape.iter().map(|&dim| dim.into()).collect()
 }
 
+/// Concatenates along dimension 0, without copying a single part.
+pub fn concatenate(mut parts: Vec<Tensor>) -> Tensor {
+    if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(&parts, 0) }
+}
+
 pub fn read_weight(weights: &Weights, name: &str) -> Result<Tensor> {
-    let info = weights.info(name).with_context(|| format!("the model has no {name}"))?;
-    read_stored(info).with_context(|| format!("cannot read the model's {name}"))
+    let parts = weights.parts(name).with_context(|| format!("the model has no {name}"))?;
+    let parts = parts.iter().map(read_stored).collect::<Result<_>>();
+    parts.map(concatenate).with_context(|| format!("cannot read the model's {name}"))
+}
+
+/// Assembles a tensor of an adapter's file in host memory, in fp32.
+pub fn read_pieces(value: &StartingValue) -> Result<Tensor> {
+    let whole = Tensor::zeros(dims(&value.shape), tch::kind::FLOAT_CPU);
+    for piece in &value.pieces {
+        let spans = piece.offsets.iter().zip(&piece.tensor.shape).zip(0..);
+        spans
+            .fold(whole.shallow_clone(), |part, ((&first, &length), dim)| {
+                part.narrow(dim, first.into(), length.into())
+            })
+            .copy_(&(read_stored(&piece.tensor)?.to_kind(Kind::Float) * piece.factor));
+    }
+    Ok(whole)
 }
 
 pub fn saved_kind(info: &TensorInfo) -> Result<Kind> {

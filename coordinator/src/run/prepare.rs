@@ -129,7 +129,7 @@ async fn encode(run: &mut JobRun<'_>) -> Result<Vec<Blob>, Stop> {
     let (manifest, model) = (run.manifest, &run.demand.plan_cache.estimator.spec);
     let mut cache_keys = manifest.latent_keys(model.is_inpainting());
     let image_count = cache_keys.len();
-    cache_keys.extend(manifest.text_embedding_keys(model.text_encoders()));
+    cache_keys.extend(manifest.text_embedding_keys(&**model));
     let mut encodings = HashMap::new();
     let (mut images, mut prompts, mut class_images) = (Vec::new(), Vec::new(), Vec::new());
     for (position, cache_key) in cache_keys.iter().enumerate() {

@@ -107,6 +107,11 @@ fn proposal(demand: &Demand, info: &Offer) -> Option<String> {
             change(&mut workload);
             changes.push((*setting).to_owned());
         }
+        let estimator = &demand.plan_cache.estimator;
+        if estimator.spec.flow_matching().is_some() {
+            // `frozen_weights` does not round these text encoders.
+            workload.weight_bytes[1] = estimator.workload.weight_bytes[1];
+        }
         changes.extend((size != asked).then(|| format!("resolution = [{}, {}]", size.0, size.1)));
         let plan_cache = Arc::new(PlanCache::new(demand.plan_cache.estimator.spec.clone(), workload));
         let changed = Demand { plan_cache, ..demand.clone() };

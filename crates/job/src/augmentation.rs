@@ -1,11 +1,11 @@
 //! Random changes to an image and its caption, chosen anew for each slot.
 
-use rand::RngExt;
 use rand::seq::{IndexedRandom, SliceRandom};
+use rand::{Rng, RngExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::settings::Probability;
+use crate::settings::{Count, Probability};
 use crate::{Purpose, Randomness};
 
 pub(crate) const FILEWORDS: &str = "[filewords]";
@@ -20,6 +20,9 @@ pub struct Augmentation {
     pub keep_tags: u32,
     pub tag_dropout: Probability,
     pub caption_dropout: Probability,
+    /// If set, a caption's tags are edited in this many fixed ways, of which each slot picks one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub variants: Option<Count<1, 1000>>,
     pub flip: bool,
     pub crop: Crop,
 }
@@ -34,7 +37,7 @@ pub enum Crop {
 }
 
 impl Augmentation {
-    fn edits_tags(&self) -> bool {
+    pub(crate) fn edits_tags(&self) -> bool {
         self.shuffle_tags || self.tag_dropout.get() > 0.0
     }
 
@@ -43,20 +46,30 @@ impl Augmentation {
         if rng.random_bool(self.caption_dropout.get()) {
             return String::new();
         }
-        let mut words = caption.to_owned();
-        if self.edits_tags() {
-            let mut tags: Vec<_> = caption.split(',').map(str::trim).filter(|tag| !tag.is_empty()).collect();
-            let mut movable = tags.split_off(tags.len().min(self.keep_tags as usize));
-            if self.shuffle_tags {
-                movable.shuffle(&mut rng);
-            }
-            tags.extend(movable.into_iter().filter(|_| !rng.random_bool(self.tag_dropout.get())));
-            words = tags.join(", ");
-        }
+        let words = match self.variants {
+            _ if !self.edits_tags() => caption.to_owned(),
+            Some(count) => self.variant(caption, rng.random_range(0..count.get())),
+            None => self.edit_tags(caption, &mut rng),
+        };
         match self.templates.choose(&mut rng) {
             Some(template) => template.replace(FILEWORDS, &words),
             None => words,
         }
+    }
+
+    fn edit_tags(&self, caption: &str, rng: &mut impl Rng) -> String {
+        let mut tags: Vec<_> = caption.split(',').map(str::trim).filter(|tag| !tag.is_empty()).collect();
+        let mut movable = tags.split_off(tags.len().min(self.keep_tags as usize));
+        if self.shuffle_tags {
+            movable.shuffle(rng);
+        }
+        tags.extend(movable.into_iter().filter(|_| !rng.random_bool(self.tag_dropout.get())));
+        tags.join(", ")
+    }
+
+    /// A variant does not depend on the job's seed, so that the jobs of a sweep share its cached embeddings.
+    fn variant(&self, caption: &str, number: u32) -> String {
+        self.edit_tags(caption, &mut Randomness::new(0, caption, number.into()).stream(Purpose::Caption))
     }
 
     /// The caption in each template, with no tag shuffled or dropped.
@@ -67,8 +80,12 @@ impl Augmentation {
 
     /// Every prompt that [`Self::prompt`] can return, or `None` if tag edits make them too many to list.
     pub(crate) fn prompts<'a>(&'a self, caption: &'a str) -> Option<impl Iterator<Item = String> + 'a> {
-        let dropped = (self.caption_dropout.get() > 0.0).then(String::new);
-        (!self.edits_tags()).then(|| self.unedited_prompts(caption).chain(dropped))
+        let versions = match self.edits_tags() {
+            true => (0..self.variants?.get()).map(|number| self.variant(caption, number)).collect(),
+            false => vec![caption.to_owned()],
+        };
+        let filled = versions.into_iter().flat_map(|words| Vec::from_iter(self.unedited_prompts(&words)));
+        Some(filled.chain((self.caption_dropout.get() > 0.0).then(String::new)))
     }
 }
 
@@ -107,6 +124,21 @@ mod tests {
             .collect();
         assert_eq!(listed, BTreeSet::from_iter(prompts(augmentation, "asleep")));
         assert_eq!(Vec::from_iter(listed), ["", "a photo of rex, asleep", "rex"]);
+    }
+
+    #[test]
+    fn slots_get_all_of_a_captions_variants_and_no_other() {
+        let (augmentation, caption) = (
+            json!({"shuffle_tags": true, "tag_dropout": 0.2, "keep_tags": 1, "variants": 5}),
+            "sks, a, b, c, d, e, f",
+        );
+        let listed: BTreeSet<_> = serde_json::from_value::<Augmentation>(augmentation.clone())
+            .unwrap()
+            .prompts(caption)
+            .unwrap()
+            .collect();
+        assert_eq!(listed, BTreeSet::from_iter(prompts(augmentation, caption)));
+        assert!(listed.len() == 5 && listed.iter().all(|prompt| prompt.starts_with("sks, ")), "{listed:?}");
     }
 
     proptest! {

@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 
 use coord_blobs::{Blob, Digest};
-use coord_model::Component;
-use coord_model::files::START;
+use coord_model::files::{ASSISTANT, START};
+use coord_model::{Component, ModelSpec};
 use serde_json::{Value, json};
 
 use crate::settings::GenerationConfig;
@@ -40,31 +40,44 @@ impl Manifest {
     }
 
     /// One key for each of [`Self::cached_prompts`].
-    pub fn text_embedding_keys(&self, text_encoders: &[Component]) -> Vec<Digest> {
+    pub fn text_embedding_keys(&self, spec: &dyn ModelSpec) -> Vec<Digest> {
         let files = self.model_hashes(|name| {
-            name.starts_with("tokenizer")
-                || text_encoders.iter().any(|&component| self.is_file_of(component, name))
+            name.contains("tokenizer")
+                || spec.text_encoders().iter().any(|&component| self.is_file_of(component, name))
         });
-        let train = &self.settings.train;
+        let (train, recipe) = (&self.settings.train, spec.text_recipe());
         let key = |prompt: String| {
-            hash(json!({
+            let mut inputs = json!({
                 "version": VERSION,
                 "text_encoders": files,
                 "prompt": prompt,
-                "frozen_weights": train.frozen_weights,
+                "frozen_weights": train.rounding(spec, Component::TextEncoder),
                 "clip_skip": train.clip_skip,
                 "max_tokens": train.max_tokens,
-            }))
+            });
+            if let Some(recipe) = &recipe {
+                inputs["recipe"] = json!([recipe, train.caches_text_in_bf16(spec)]);
+            }
+            hash(inputs)
         };
-        self.cached_prompts(&self.trainable()).into_iter().flatten().map(key).collect()
+        self.cached_prompts(spec, &self.trainable()).into_iter().flatten().map(key).collect()
     }
 
     /// The base model generates class images, without the adapter that the job starts from.
     fn generation_inputs(&self, config: GenerationConfig) -> Value {
-        let GenerationConfig { prompt, negative_prompt, size, seed, steps, guidance, sampler } = config;
+        let GenerationConfig {
+            prompt,
+            negative_prompt,
+            size,
+            seed,
+            steps,
+            guidance,
+            guidance_input: _,
+            sampler,
+        } = config;
         let train = &self.settings.train;
         json!({
-            "model": self.model_hashes(|name| name != START),
+            "model": self.model_hashes(|name| name != START && name != ASSISTANT),
             "prompt": prompt,
             "negative_prompt": negative_prompt,
             "size": size,
@@ -121,14 +134,15 @@ mod tests {
 
     #[test]
     fn a_prompts_key_depends_on_the_text_encoder_and_there_is_none_while_that_trains() {
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/shapes-sd");
+        let spec =
+            coord_model::read_spec(&coord_model::ModelFiles::in_folder(folder.as_ref()).unwrap()).unwrap();
         let keys_with = |key: &str, value: Value, weights: &str| {
             let mut manifest = manifest();
             manifest["settings"]["train"][key] = value;
             manifest["model"]["files"][Component::TextEncoder.weights()] =
                 json!(Blob::of(weights.as_bytes()));
-            serde_json::from_value::<Manifest>(manifest)
-                .unwrap()
-                .text_embedding_keys(&[Component::TextEncoder])
+            serde_json::from_value::<Manifest>(manifest).unwrap().text_embedding_keys(&*spec)
         };
         // The caption, the class prompt, and the empty negative prompt.
         let usual = keys_with("seed", json!(1), "a");

@@ -28,7 +28,14 @@ fn differing_keys(old: &Value, new: &Value, prefix: &str) -> Vec<String> {
             Some(key) if value.is_object() => differing_keys(&old[name], value, &format!("{key}.")),
             key => Vec::from_iter(key.filter(|_| old[name] != *value)),
         };
-    new.as_object().into_iter().flatten().flat_map(differences).collect()
+    // Some keys are left out while they are unset.
+    let removed = old.as_object().into_iter().flatten().filter(|(name, _)| new.get(name).is_none());
+    new.as_object()
+        .into_iter()
+        .flatten()
+        .chain(removed.map(|(name, _)| (name, &Value::Null)))
+        .flat_map(differences)
+        .collect()
 }
 
 impl Manifest {

@@ -22,6 +22,7 @@ mod rounds;
 pub mod settings;
 mod slots;
 pub mod starter;
+mod suitability;
 mod text;
 mod workload;
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use coord_blobs::{Blob, BlobFolder};
-use coord_model::ModelFiles;
 use coord_model::resources::MAX_CACHED_PROMPTS;
+use coord_model::{ModelFiles, ModelSpec};
 use serde::{Deserialize, Serialize};
 
 use crate::Augmentation;
@@ -16,6 +16,8 @@ pub const MANIFEST_FORMAT: u32 = 1;
 /// An epoch's shuffled order is held in memory, which limits its length.
 const MAX_EPOCH_SLOTS: u64 = 10_000_000;
 const MAX_SAMPLE_PROMPTS: usize = 100;
+/// The most prompts of a flow-matching job. Their embeddings take from 0.1 to 8 MB each.
+const MAX_FLOW_PROMPTS: usize = 200_000;
 
 /// A job with its files replaced by blobs: all that a coordinator or a trainer needs to know.
 /// Equal manifests train equal weights.
@@ -42,6 +44,10 @@ pub struct Manifest {
     pub only_samples: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sample_numbering: Option<SampleNumbering>,
+    /// The tokens of the longest caption or prompt, for a model whose memory and time depend on that. Without it, the
+    /// plan allows for the model's limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prompt_tokens: Option<u32>,
     #[serde(default = "one")]
     pub prior_weight: NonNegative,
     #[serde(default)]
@@ -64,11 +70,14 @@ pub struct SampleNumbering {
 pub struct ClassGeneration {
     pub steps: Count<1, 1000>,
     pub guidance: NonNegative,
+    /// DPM++ 2M if absent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sampler: Option<Sampler>,
 }
 
 impl Default for ClassGeneration {
     fn default() -> Self {
-        Self { steps: Count::of::<25>(), guidance: NonNegative(7.5) }
+        Self { steps: Count::of::<25>(), guidance: NonNegative(7.5), sampler: None }
     }
 }
 
@@ -84,7 +93,7 @@ pub struct ModelRef {
     /// The commit on the hub, if the model came from there.
     #[serde(default)]
     pub revision: Option<String>,
-    /// Bytes per weight of the UNet and of the text encoders. Without it, they are estimated from file sizes.
+    /// Bytes per weight of the denoiser and of the text encoders. Without it, they are estimated from file sizes.
     #[serde(default)]
     pub weight_bytes: Option<[Count<2, 4>; 2]>,
     /// The model's files, by their paths in a diffusers folder.
@@ -246,7 +255,8 @@ impl Manifest {
             seed: Some(position.checked_sub(self.images.len()).unwrap_or(position) as u64),
             steps: self.class_generation.steps.get(),
             guidance: self.class_generation.guidance.get(),
-            sampler: Sampler::Dpmpp2m,
+            guidance_input: None,
+            sampler: self.class_generation.sampler.unwrap_or(Sampler::Dpmpp2m),
         })
     }
 
@@ -255,13 +265,13 @@ impl Manifest {
     }
 
     /// Every prompt that the text encoder will see, or `None` if they are too many to cache their embeddings.
-    pub fn prompts(&self) -> Option<BTreeSet<String>> {
+    pub fn prompts(&self, spec: &dyn ModelSpec) -> Option<BTreeSet<String>> {
         let mut prompts = BTreeSet::from_iter(
             self.generations().flat_map(|generation| [generation.prompt, generation.negative_prompt]),
         );
         for image in self.all_images() {
             prompts.extend(self.augmentation(image).prompts(&image.caption)?);
-            if prompts.len() > MAX_CACHED_PROMPTS {
+            if prompts.len() > max_cached_prompts(spec) {
                 return None;
             }
         }
@@ -273,6 +283,10 @@ impl Manifest {
         let first = self.images.first().map(|image| image.size);
         self.settings.train.resolution.or(first).unwrap_or(Size { width: 512, height: 512 })
     }
+}
+
+pub(crate) fn max_cached_prompts(spec: &dyn ModelSpec) -> usize {
+    if spec.flow_matching().is_some() { MAX_FLOW_PROMPTS } else { MAX_CACHED_PROMPTS }
 }
 
 #[cfg(test)]

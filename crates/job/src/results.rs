@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use coord_blobs::Blob;
 use coord_model::Component;
+use coord_model::files::TOKENIZER_FOLDERS;
 use coord_model::files::{SINGLE_FILE, START, is_config_file};
 
 use crate::Manifest;
@@ -129,6 +130,14 @@ impl Manifest {
             files.insert(START.into(), saved);
             return Some(files);
         }
+        // A flow-matching model's file holds only its transformer, so the other parts still come from the base's files.
+        if files.contains_key(Component::Transformer.config())
+            && self.settings.output.format == OutputFormat::File
+        {
+            files.retain(|name, _| is_config_file(name) || !name.starts_with("transformer/"));
+            files.insert(Component::Transformer.weights().into(), saved);
+            return Some(files);
+        }
         files.retain(|name, _| is_config_file(name));
         if self.settings.output.format == OutputFormat::File {
             files.insert(SINGLE_FILE.into(), saved);
@@ -155,7 +164,9 @@ pub fn is_result_path(path: &str) -> bool {
         [_] => &[".safetensors", ".pt"],
         [_, FOLDER_INDEX] => &[".json"],
         ["samples", _] => &[".png"],
-        [_, "tokenizer" | "tokenizer_2" | "scheduler", _] => &[".json", ".txt"],
+        [_, folder, _] if folder == "scheduler" || TOKENIZER_FOLDERS.contains(&folder) => {
+            &[".json", ".txt", ".jinja"]
+        }
         [_, folder, _] if Component::ALL.iter().any(|component| component.folder() == folder) => {
             &[".safetensors", ".json"]
         }

@@ -1,12 +1,13 @@
 //! What a job asks of a device.
 
-use coord_model::files::START;
+use coord_model::files::{ASSISTANT, START};
 use coord_model::layer::total_weights;
-use coord_model::resources::{MAX_CACHED_PROMPTS, OptimizerSize, Workload};
+use coord_model::resources::{OptimizerSize, Workload};
 use coord_model::trainable::{self, TrainableSpec};
 use coord_model::{Component, ModelSpec, TokenizeOptions};
 
 use crate::Manifest;
+use crate::manifest::max_cached_prompts;
 use crate::settings::{FrozenWeights, Method, Optimizer, Settings, Size, SyncMode, Targets};
 
 impl Settings {
@@ -16,7 +17,8 @@ impl Settings {
             Method::Lora => TrainableSpec::Lora(trainable::Lora {
                 rank: lora.rank.get(),
                 alpha: lora.alpha(),
-                adapts_projections: lora.targets == Targets::Transformer,
+                adapts_projections: lora.targets != Targets::Attention,
+                adapts_auxiliary: lora.targets == Targets::All,
                 convolutions: lora.convolutions(),
                 text,
                 lora_plus: lora.plus_ratio.get() != 1.0,
@@ -58,34 +60,34 @@ impl Manifest {
 
     /// The prompts whose text embeddings are cached while `trainable` is in place, in a fixed order. `None` if the
     /// text encoders must run in every step, because they train or because there are too many prompts.
-    pub fn cached_prompts(&self, trainable: &TrainableSpec) -> Option<Vec<String>> {
+    pub fn cached_prompts(&self, spec: &dyn ModelSpec, trainable: &TrainableSpec) -> Option<Vec<String>> {
         let prompts = match trainable {
             // The base model only generates images, so it needs no captions.
             TrainableSpec::Nothing => {
                 self.generations().flat_map(|one| [one.prompt, one.negative_prompt]).collect()
             }
-            _ => self.prompts()?,
+            _ => self.prompts(spec)?,
         };
-        (prompts.len() <= MAX_CACHED_PROMPTS && !trainable.changes_text())
+        (prompts.len() <= max_cached_prompts(spec) && !trainable.changes_text())
             .then(|| prompts.into_iter().collect())
     }
 
     /// Needs the model's configs but not its weights, so a job can be planned before they are uploaded.
     pub fn workload(&self, spec: &dyn ModelSpec) -> Workload {
         let train = &self.settings.train;
-        let weight_bytes =
-            |(position, component): (usize, Component)| match (train.frozen_weights, self.model.weight_bytes)
-            {
-                (FrozenWeights::Saved, Some(known)) => known[position].get().into(),
-                (FrozenWeights::Saved, None) => {
-                    let values = total_weights(&spec.layers(component));
-                    let files =
-                        component.weight_files(&self.model.files).into_iter().map(|(_, blob)| blob.size);
-                    if files.fold(0, u64::saturating_add) < 4 * values { 2 } else { 4 }
-                }
-                (FrozenWeights::Fp16 | FrozenWeights::Bf16, _) => 2,
-                (FrozenWeights::Int8, _) => 1,
-            };
+        let weight_bytes = |(position, component): (usize, Component)| match (
+            train.rounding(spec, component),
+            self.model.weight_bytes,
+        ) {
+            (FrozenWeights::Saved, Some(known)) => known[position].get().into(),
+            (FrozenWeights::Saved, None) => {
+                let values = total_weights(&spec.layers(component));
+                let files = component.weight_files(&self.model.files).into_iter().map(|(_, blob)| blob.size);
+                if files.fold(0, u64::saturating_add) < 4 * values { 2 } else { 4 }
+            }
+            (FrozenWeights::Fp16 | FrozenWeights::Bf16, _) => 2,
+            (FrozenWeights::Int8, _) => 1,
+        };
         let largest = |sizes: Vec<Size>| {
             sizes.into_iter().map(|size| (size.width, size.height)).max_by_key(|size| size.0 * size.1)
         };
@@ -93,7 +95,7 @@ impl Manifest {
         Workload {
             trainable: self.trainable(),
             trains: !self.only_samples,
-            weight_bytes: [(0, spec.denoiser()), (1, Component::TextEncoder)].map(weight_bytes),
+            weight_bytes: [(0, spec.denoiser()), (1, spec.largest_text_encoder())].map(weight_bytes),
             optimizer: match train.optimizer {
                 Optimizer::Adamw => OptimizerSize::BytesPerParameter(8),
                 Optimizer::Adamw8bit => OptimizerSize::BytesPerParameter(2),
@@ -104,7 +106,9 @@ impl Manifest {
             size: largest(self.all_images().map(|image| image.size).collect())
                 .or(generated_size)
                 .unwrap_or((64, 64)),
-            prompts: self.prompts().map_or(MAX_CACHED_PROMPTS + 1, |prompts| prompts.len()),
+            prompts: self.prompts(spec).map(|prompts| prompts.len()),
+            prompt_tokens: self.prompt_tokens.unwrap_or(u32::MAX).min(4096),
+            assistant_values: self.model.files.get(ASSISTANT).map_or(0, |blob| blob.size.min(1 << 40) / 2),
             chunks: train.max_tokens.chunks(),
             generated_size,
             sync_bytes_per_parameter: match self.settings.cluster.sync {
@@ -113,23 +117,6 @@ impl Manifest {
                 SyncMode::Local => [12, 20],
             },
             tiled_vae: train.tiled_vae,
-        }
-    }
-
-    /// The reason, if any, why the settings do not suit this model.
-    pub fn mismatch(&self, spec: &dyn ModelSpec) -> Option<String> {
-        let (skip, timesteps) = (self.settings.train.clip_skip.get(), spec.timesteps());
-        let layers = spec.max_clip_skip();
-        if skip > layers {
-            Some(format!("the text encoder has {layers} layers; lower `clip_skip`"))
-        } else if self.settings.loss.timesteps.is_some_and(|[_, end]| end.get() > timesteps) {
-            Some(format!("the model has {timesteps} timesteps; lower the end of `timesteps`"))
-        } else if self.settings.output.format == crate::settings::OutputFormat::Diffusers
-            && !self.model.files.keys().any(|name| name.starts_with("tokenizer/"))
-        {
-            Some("a diffusers folder needs the tokenizer's files, which a single file lacks; remove `format`, or start from a folder".into())
-        } else {
-            None
         }
     }
 }

@@ -34,7 +34,11 @@ pub(crate) trait Config: DeserializeOwned {
 }
 
 pub(crate) fn read<C: Config>(files: &ModelFiles, file: &str) -> Result<C, ModelError> {
-    let mut keys: Map<String, Value> = files.json(file)?;
+    parse(files.json(file)?, file)
+}
+
+/// `file` is where the keys came from, for errors.
+pub(crate) fn parse<C: Config>(mut keys: Map<String, Value>, file: &str) -> Result<C, ModelError> {
     keys.retain(|_, value| !value.is_null());
     for (key, supported) in C::FIXED {
         let is_supported = |value: &Value| match value.as_f64() {
@@ -51,4 +55,11 @@ pub(crate) fn read<C: Config>(files: &ModelFiles, file: &str) -> Result<C, Model
     } else {
         Err(ModelError::file(file, "its sizes are inconsistent or out of range"))
     }
+}
+
+const MAX_WIDTH: u32 = 1 << 14;
+
+/// Whether `whole` is a plausible width, and a multiple of `part`.
+pub(crate) fn divides(part: u32, whole: u32) -> bool {
+    (1..=MAX_WIDTH).contains(&whole) && whole.is_multiple_of(part)
 }

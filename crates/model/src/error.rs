@@ -13,7 +13,10 @@ pub enum ModelError {
     OnlySingleFiles { place: String, files: Vec<String> },
     #[error("the model's {file} cannot be used: {problem}")]
     File { file: String, problem: String },
-    #[error("the model cannot be trained: {0}. Choose an SD 1.x, SD 2.x or SDXL model as `base`")]
+    #[error(
+        "the model cannot be trained: {0}. \
+         Choose SD 1.x, SD 2.x, SDXL, Z-Image, FLUX.2 klein, FLUX.1, Qwen-Image, Krea 2 or Anima as `base`"
+    )]
     Unsupported(String),
     #[error(
         "`base` is {0}, not a whole model. Name the model that it was made for; to continue training it, \
@@ -22,6 +25,21 @@ pub enum ModelError {
     AdapterAsBase(&'static str),
     #[error("the model's file has no VAE; name one with vae = \"...\" under [model]")]
     NoVae,
+    #[error(
+        "this {model} model has no `{key}`; under [model], set {key} to {needed}, or to a whole diffusers pipeline"
+    )]
+    MissingPart { model: &'static str, key: &'static str, needed: &'static str },
+    #[error("the `{key}` does not fit this {model} model, which needs {needed}")]
+    WrongPart { model: &'static str, key: &'static str, needed: &'static str },
+    #[error(
+        "the model has no tokenizer, and that of {repository} cannot be fetched; download its tokenizer.json, and name \
+         it as `tokenizer` under [model]. The error was: {cause}"
+    )]
+    NoTokenizer { repository: &'static str, cause: Box<ModelError> },
+    #[error("`{key}` under [model] means nothing for {model}; remove it")]
+    UnusedKey { model: &'static str, key: &'static str },
+    #[error("`assistant` does not fit this model: {0}")]
+    Assistant(StartError),
     #[error("`start` does not fit this job: {0}")]
     Start(#[from] StartError),
     #[error(
@@ -35,6 +53,11 @@ pub enum ModelError {
          {status}). Check the spelling and `revision`; for a gated model, accept its terms and set HF_TOKEN"
     )]
     NotOnHub { id: String, status: u16 },
+    #[error(
+        "`{id}` is gated (HTTP {status}); accept its terms at https://huggingface.co/{id}, and set HF_TOKEN to a token \
+         from https://huggingface.co/settings/tokens"
+    )]
+    Gated { id: String, status: u16 },
     #[error("`{0}` is not on this machine, and HF_HUB_OFFLINE is set; unset it to download the model")]
     Offline(String),
     #[error("the hub's response for `{0}` is not a list of a model's files; check HF_ENDPOINT")]

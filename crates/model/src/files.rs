@@ -14,10 +14,28 @@ pub(crate) const VOCABULARY: &str = "tokenizer/vocab.json";
 pub(crate) const MERGES: &str = "tokenizer/merges.txt";
 /// transformers 5 writes only this, where earlier versions wrote the two above.
 pub(crate) const TOKENIZER: &str = "tokenizer/tokenizer.json";
+/// The special tokens that come with Qwen's `vocab.json`.
+pub(crate) const ADDED_TOKENS: &str = "tokenizer/added_tokens.json";
+/// A pipeline's own config. Only a flow-matching model keeps it.
+pub const PIPELINE: &str = "model_index.json";
 /// A single-file checkpoint. It supplies the weights of each component that has no file of its own.
 pub const SINGLE_FILE: &str = "checkpoint";
 /// The LoRA, embedding or hypernetwork that training continues from.
 pub const START: &str = "start";
+/// A frozen LoRA that is in place during training, and not while images are generated.
+pub const ASSISTANT: &str = "assistant";
+
+pub const TOKENIZER_FOLDERS: [&str; 3] = ["tokenizer", "tokenizer_2", "t5_tokenizer"];
+/// coord reads the first four. transformers needs the others in a folder that coord exports.
+const TOKENIZER_FILES: [&str; 7] = [
+    "tokenizer.json",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+];
 
 const MAX_TEXT_BYTES: u64 = 32 << 20;
 
@@ -27,10 +45,20 @@ pub enum Component {
     Vae,
     TextEncoder,
     TextEncoder2,
+    Transformer,
+    /// Anima's network between its text encoder and its transformer.
+    TextConditioner,
 }
 
 impl Component {
-    pub const ALL: [Self; 4] = [Self::Unet, Self::Vae, Self::TextEncoder, Self::TextEncoder2];
+    pub const ALL: [Self; 6] = [
+        Self::Unet,
+        Self::Vae,
+        Self::TextEncoder,
+        Self::TextEncoder2,
+        Self::Transformer,
+        Self::TextConditioner,
+    ];
 
     /// The component's subfolder in a diffusers model.
     pub fn folder(self) -> &'static str {
@@ -43,6 +71,8 @@ impl Component {
             Self::Vae => "vae/config.json",
             Self::TextEncoder => "text_encoder/config.json",
             Self::TextEncoder2 => "text_encoder_2/config.json",
+            Self::Transformer => "transformer/config.json",
+            Self::TextConditioner => "text_conditioner/config.json",
         }
     }
 
@@ -52,11 +82,13 @@ impl Component {
             Self::Vae => "vae/diffusion_pytorch_model.safetensors",
             Self::TextEncoder => "text_encoder/model.safetensors",
             Self::TextEncoder2 => "text_encoder_2/model.safetensors",
+            Self::Transformer => "transformer/diffusion_pytorch_model.safetensors",
+            Self::TextConditioner => "text_conditioner/diffusion_pytorch_model.safetensors",
         }
     }
 
     pub fn is_text_encoder(self) -> bool {
-        matches!(self, Self::TextEncoder | Self::TextEncoder2)
+        matches!(self, Self::TextEncoder | Self::TextEncoder2 | Self::TextConditioner)
     }
 
     /// Selects the files that hold this component's weights.
@@ -70,7 +102,10 @@ impl Component {
 
 /// Whether `name` is a config or a tokenizer file. Those are small, and are all that planning needs.
 pub fn is_config_file(name: &str) -> bool {
-    [SCHEDULER, VOCABULARY, MERGES, TOKENIZER].contains(&name)
+    let is_tokenizer =
+        |(folder, file)| TOKENIZER_FOLDERS.contains(&folder) && TOKENIZER_FILES.contains(&file);
+    [SCHEDULER, PIPELINE].contains(&name)
+        || name.split_once('/').is_some_and(is_tokenizer)
         || Component::ALL.iter().any(|component| component.config() == name)
 }
 

@@ -10,11 +10,13 @@ pub enum Role {
     Projection,
     /// A layer in a ResNet block, a downsampler or an upsampler.
     Convolution,
+    /// A linear layer of a flow-matching transformer that its community usually leaves alone, such as a modulation.
+    Auxiliary,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Layer {
-    /// The module's name in diffusers or transformers.
+    /// The name under which the trainer loads the module. It is the one in diffusers or transformers, if they have it.
     pub path: String,
     /// The shape of `weight`, with the output dimension first.
     pub shape: Vec<u32>,
@@ -36,6 +38,16 @@ impl Layer {
         Self::new(path, &[outputs, inputs])
     }
 
+    /// A linear layer without a bias.
+    pub(crate) fn matrix(path: &str, inputs: u32, outputs: u32, role: Role) -> Self {
+        Self { bias: false, role, ..Self::linear(path, inputs, outputs) }
+    }
+
+    /// A norm without a bias.
+    pub(crate) fn scale(path: &str, width: u32) -> Self {
+        Self { bias: false, ..Self::norm(path, width) }
+    }
+
     pub(crate) fn norm(path: &str, width: u32) -> Self {
         Self::new(path, &[width])
     }
@@ -54,6 +66,10 @@ impl Layer {
 
     pub(crate) fn projection(self) -> Self {
         Self { role: Role::Projection, ..self }
+    }
+
+    pub(crate) fn auxiliary(self) -> Self {
+        Self { role: Role::Auxiliary, ..self }
     }
 
     pub(crate) fn convolution(self) -> Self {

@@ -3,7 +3,7 @@
 
 use crate::Component;
 use crate::layer::Layer;
-use crate::spec::ModelSpec;
+use crate::spec::{LoraFormat, ModelSpec};
 use crate::trainable::{Hypernetwork, Lora, Nonlinearity, TrainableSpec};
 
 /// A parameter's role, which decides its initial value.
@@ -59,7 +59,9 @@ impl TrainableSpec {
                 let factors = |component| {
                     let modules = spec.lora_modules(component);
                     let adapted = spec.layers(component).into_iter().filter(|layer| self.adapts(layer));
-                    adapted.flat_map(move |layer| lora.factors(component, &layer, &modules[&layer.path][0]))
+                    adapted.flat_map(move |layer| {
+                        lora.factors(component, &layer, &modules[&layer.path][0], spec.lora_format())
+                    })
                 };
                 components.flat_map(factors).collect()
             }
@@ -105,7 +107,13 @@ impl TrainableSpec {
 
 impl Lora {
     /// The two factors, in kohya's shapes: for a convolution both are 4-D, and only `down` has the kernel's size.
-    fn factors(&self, component: Component, layer: &Layer, module: &str) -> [Parameter; 2] {
+    fn factors(
+        &self,
+        component: Component,
+        layer: &Layer,
+        module: &str,
+        format: LoraFormat,
+    ) -> [Parameter; 2] {
         let kernel = &layer.shape[2..];
         let (rank, alpha) = self.convolutions.filter(|_| kernel == [3, 3]).unwrap_or((self.rank, self.alpha));
         let down = ("down", [&[rank, layer.shape[1]], kernel].concat(), ParameterKind::Down(alpha));
@@ -113,7 +121,12 @@ impl Lora {
         [down, up].map(|(factor, shape, kind)| Parameter {
             path: format!("{}.{factor}", layer.path),
             has_lora_plus_rate: self.lora_plus && kind == ParameterKind::Up,
-            ..Parameter::new(component, format!("{module}.lora_{factor}.weight"), shape, kind)
+            ..Parameter::new(
+                component,
+                format!("{module}.{}.weight", format.factor_name(kind == ParameterKind::Up)),
+                shape,
+                kind,
+            )
         })
     }
 }

@@ -98,13 +98,16 @@ impl ResourceEstimator {
     /// The frozen weights, any cached text embeddings, and any 16-bit copy of the parameters.
     fn model_bytes(&self, setup: &Setup) -> u64 {
         let [denoiser_bytes, text_bytes] = self.workload.frozen_bytes(setup);
-        let embeddings = self.workload.prompts as u64 * self.costs.text_embedding_values();
+        let embeddings = self.workload.prompts.unwrap_or(0) as u64 * self.costs.text_embedding_values();
+        let kept = if self.spec.flow_matching().is_some() { KEPT_TEXT_BYTES } else { u64::MAX };
         let text = match self.workload.runs_text_encoders() {
             true => self.text_encoders.total * text_bytes,
-            false => u64::from(setup.is_host) * embeddings * setup.compute_bytes,
+            false => u64::from(setup.is_host) * (embeddings * setup.compute_bytes).min(kept),
         };
         let copied = has_working_copy(&self.workload.trainable, self.parameters, setup);
-        self.denoiser.total * denoiser_bytes + text + u64::from(copied) * 6 * self.parameters
+        // Fusing three layers makes their `up` factors one block-diagonal matrix, of three times their size.
+        let assistant = 2 * self.workload.assistant_values * setup.compute_bytes;
+        self.denoiser.total * denoiser_bytes + text + assistant + u64::from(copied) * 6 * self.parameters
     }
 
     /// The parameters, their gradients, the optimizer's state and, on the host, the buffers for gradient exchange.
@@ -123,7 +126,10 @@ impl ResourceEstimator {
             false => text.total * self.workload.weight_bytes[1],
         };
         let loaded = self.state(setup) + self.model_bytes(setup);
-        (text_only + text.conversion_bytes()).max(loaded + self.denoiser.conversion_bytes())
+        self.costs
+            .text_encoding()
+            .unwrap_or(text_only + text.conversion_bytes())
+            .max(loaded + self.denoiser.conversion_bytes())
     }
 
     fn training(&self, setup: &Setup) -> u64 {

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::Debug;
+use std::ops::Range;
 
 use crate::layer::Layer;
 use crate::stored::{Index, TensorError};
@@ -21,6 +22,11 @@ pub trait ModelSpec: Any + Debug + Send + Sync {
 
     fn text_encoders(&self) -> &[Component];
 
+    /// The text encoder whose stored size decides the memory for encoding prompts.
+    fn largest_text_encoder(&self) -> Component {
+        Component::TextEncoder
+    }
+
     fn components(&self) -> Vec<Component> {
         [&[self.denoiser(), Component::Vae], self.text_encoders()].concat()
     }
@@ -36,30 +42,70 @@ pub trait ModelSpec: Any + Debug + Send + Sync {
     /// The height and width, in pixels, of the images that the model was trained on.
     fn native_resolution(&self) -> u32;
 
+    /// An image's width and height must be multiples of this.
+    fn size_multiple(&self) -> u32;
+
     /// The channels, height and width of the latents of an image of this width and height.
     fn latent_shape(&self, size: (u32, u32)) -> [u32; 3];
 
     /// The number of training timesteps, which bounds a job's `timesteps`.
     fn timesteps(&self) -> u32;
 
+    /// The defaults of a flow-matching model, or `None` for a diffusion model. A flow-matching model's text encoders
+    /// are too large to train or to run in every step, so their outputs are always cached.
+    fn flow_matching(&self) -> Option<FlowDefaults> {
+        None
+    }
+
     /// The largest `clip_skip` that a job may set.
-    fn max_clip_skip(&self) -> u32;
+    fn max_clip_skip(&self) -> u32 {
+        1
+    }
 
     /// Whether `clip_skip` has any effect.
-    fn uses_clip_skip(&self) -> bool;
+    fn uses_clip_skip(&self) -> bool {
+        false
+    }
 
     /// Whether the denoiser also takes a mask and the latents of the masked image.
-    fn is_inpainting(&self) -> bool;
+    fn is_inpainting(&self) -> bool {
+        false
+    }
 
-    /// For each layer's path, the module names that LoRA files use for it. coord writes the first. A module in PEFT's
-    /// format is looked up as its component's folder and its path, with `_` for each dot.
+    fn lora_format(&self) -> LoraFormat {
+        LoraFormat::Kohya
+    }
+
+    /// For each layer's path, the module names that LoRA files use for it. coord writes the first.
     fn lora_modules(&self, component: Component) -> HashMap<String, Vec<String>>;
 
+    /// What each module name in a LoRA file adapts. A module in PEFT's format is looked up as its component's folder
+    /// and its path, with `_` for each dot.
+    fn lora_targets(&self, component: Component) -> HashMap<String, Vec<LoraTarget>> {
+        let mut modules = self.lora_modules(component);
+        let targets = |Layer { path, shape, .. }| {
+            let names = modules.remove(&path).unwrap_or_default();
+            let whole =
+                LoraTarget { layer: path, first_row: 0, module_rows: 0..shape[0], module_outputs: shape[0] };
+            names.into_iter().map(move |name| (name, vec![whole.clone()]))
+        };
+        self.layers(component).into_iter().flat_map(targets).collect()
+    }
+
     /// For each text encoder, the name of a textual inversion's tensor and the width of its vectors.
-    fn embedding_tensors(&self) -> Vec<(&'static str, u32)>;
+    fn embedding_tensors(&self) -> Vec<(&'static str, u32)> {
+        Vec::new()
+    }
 
     /// The distinct input dimensions of the denoiser's key and value projections. A hypernetwork has two MLPs for each.
-    fn context_widths(&self) -> BTreeSet<u32>;
+    fn context_widths(&self) -> BTreeSet<u32> {
+        BTreeSet::new()
+    }
+
+    /// What decides a prompt's embeddings besides the text encoders' files and the job's settings, for cache keys.
+    fn text_recipe(&self) -> Option<String> {
+        None
+    }
 
     fn export_names(&self) -> ExportNames;
 
@@ -69,6 +115,52 @@ pub trait ModelSpec: Any + Debug + Send + Sync {
     }
 
     fn costs(&self, workload: &Workload) -> Box<dyn Costs>;
+}
+
+/// What a job on a flow-matching model gets unless it says otherwise.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FlowDefaults {
+    pub shift: Shift,
+    pub sample_steps: u32,
+    pub guidance: f64,
+    /// The rank that `coord init` writes.
+    pub rank: u32,
+    /// Whether the model was distilled to generate in a few steps.
+    pub is_distilled: bool,
+    /// Whether the guidance scale is an input of the model, which then generates without a negative prompt.
+    pub has_guidance_input: bool,
+}
+
+/// How far training's noise levels are moved towards pure noise.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Shift {
+    Fixed(f64),
+    /// More for larger images, as the model's scheduler config says.
+    ByResolution,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LoraFormat {
+    /// `lora_down`, `lora_up` and `alpha`.
+    Kohya,
+    /// `lora_A` and `lora_B`, with `alpha / rank` folded into the latter.
+    Peft,
+}
+
+impl LoraFormat {
+    pub(crate) fn factor_name(self, is_up: bool) -> &'static str {
+        let names = if self == Self::Kohya { ["lora_down", "lora_up"] } else { ["lora_A", "lora_B"] };
+        names[usize::from(is_up)]
+    }
+}
+
+/// Some rows of a module in a LoRA file, and the rows of a layer that they adapt.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LoraTarget {
+    pub layer: String,
+    pub first_row: u32,
+    pub module_rows: Range<u32>,
+    pub module_outputs: u32,
 }
 
 /// What the metadata of an exported file says about its base model.
@@ -91,6 +183,12 @@ pub trait Costs: Debug + Send + Sync {
 
     /// Peak bytes while the VAE decodes the largest generated image, including its weights.
     fn vae_decoding(&self, setup: &Setup) -> u64;
+
+    /// Peak bytes while prompts are encoded for the cache, including weights. `None` if that is the text encoders'
+    /// weights, all at once.
+    fn text_encoding(&self) -> Option<u64> {
+        None
+    }
 
     /// Peak bytes of activations in the forward and backward pass of one micro-batch.
     fn training_pass(&self, setup: &Setup) -> u64;

@@ -32,4 +32,9 @@ pub trait Tokenizer: Send + Sync {
     fn chunk_capacity(&self) -> usize;
 
     fn end_token(&self) -> u32;
+
+    /// How many tokens the denoiser gets for a prompt with these ids. Only prompts with equally many share a pass.
+    fn context_length(&self, ids: &[u32]) -> usize {
+        ids.len()
+    }
 }

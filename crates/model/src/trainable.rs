@@ -25,6 +25,8 @@ pub struct Lora {
     pub alpha: f64,
     /// Whether feed-forward layers and the transformers' `proj_in` and `proj_out` are adapted too.
     pub adapts_projections: bool,
+    /// Whether the layers of [`Role::Auxiliary`] are adapted too.
+    pub adapts_auxiliary: bool,
     /// LoCon: the rank and alpha of 3x3 convolutions. The other layers of a ResNet block use `rank` and `alpha`.
     pub convolutions: Option<(u32, f64)>,
     pub text: bool,
@@ -75,6 +77,7 @@ impl TrainableSpec {
             Role::Fixed => false,
             Role::Attention => true,
             Role::Projection => lora.adapts_projections,
+            Role::Auxiliary => lora.adapts_auxiliary,
             Role::Convolution => lora.convolutions.is_some(),
         }
     }

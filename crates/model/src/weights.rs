@@ -2,13 +2,20 @@ use std::collections::HashMap;
 
 use crate::stored::{Element, TensorInfo};
 
-/// Where each of a component's tensors is stored, by its name in diffusers.
+/// Where each of a component's tensors is stored, by the name that the trainer loads it under. A fused tensor may be
+/// stored as several parts, which are concatenated along dimension 0.
 #[derive(Clone, Debug)]
-pub struct Weights(pub(crate) HashMap<String, TensorInfo>);
+pub struct Weights(pub(crate) HashMap<String, Vec<TensorInfo>>);
 
 impl Weights {
-    pub fn info(&self, name: &str) -> Option<&TensorInfo> {
-        self.0.get(name)
+    pub fn parts(&self, name: &str) -> Option<&[TensorInfo]> {
+        self.0.get(name).map(Vec::as_slice)
+    }
+
+    /// The stored bytes of the tensors whose names begin with `prefix`.
+    pub fn bytes_under(&self, prefix: &str) -> u64 {
+        let parts = self.0.iter().filter(|(name, _)| name.starts_with(prefix)).flat_map(|(_, parts)| parts);
+        parts.map(|info| info.span() * info.element.clone().map_or(0, Element::bytes)).sum()
     }
 
     /// Bytes per stored element: 4 if more than about 1% of the weights are fp32, and otherwise 2.
@@ -16,6 +23,7 @@ impl Weights {
         let values = |is_fp32| {
             self.0
                 .values()
+                .flatten()
                 .filter(|info| (info.element == Ok(Element::F32)) == is_fp32)
                 .map(TensorInfo::span)
                 .sum::<u64>()

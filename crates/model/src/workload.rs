@@ -2,8 +2,10 @@
 
 use crate::trainable::TrainableSpec;
 
-/// A job with more prompts than this runs its text encoders in every step instead of caching their output.
+/// A Stable Diffusion job with more prompts than this runs its text encoders in every step instead of caching their output.
 pub const MAX_CACHED_PROMPTS: usize = 1024;
+/// A trainer keeps this much of a flow-matching model's text embeddings in host memory, and reads the rest as needed.
+pub const KEPT_TEXT_BYTES: u64 = 256 << 20;
 /// The height and width of a VAE tile, in latent pixels.
 pub const VAE_TILE: u32 = 32;
 /// The number of values that the optimizer updates at once.
@@ -34,8 +36,12 @@ pub struct Workload {
     pub optimizer: OptimizerSize,
     /// The width and height of the largest image.
     pub size: (u32, u32),
-    /// The number of different captions and prompts.
-    pub prompts: usize,
+    /// The number of different captions and prompts, or `None` if they are too many to cache their embeddings.
+    pub prompts: Option<usize>,
+    /// The tokens that the denoiser gets for the longest of them.
+    pub prompt_tokens: u32,
+    /// The number of values in a frozen assistant adapter.
+    pub assistant_values: u64,
     /// Host bytes per parameter for gradient exchange: on a lone worker, and on one of several.
     pub sync_bytes_per_parameter: [u64; 2],
     /// The number of chunks of tokens in each prompt.
@@ -82,7 +88,7 @@ pub struct Arithmetic {
 impl Workload {
     /// Whether the text encoders stay in memory and run in every pass.
     pub(crate) fn runs_text_encoders(&self) -> bool {
-        self.trainable.changes_text() || self.prompts > MAX_CACHED_PROMPTS
+        self.trainable.changes_text() || self.prompts.is_none()
     }
 
     /// Bytes per loaded frozen weight of the denoiser and of the text encoders. It is zero for a fully trained

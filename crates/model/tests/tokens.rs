@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use coord_model::{Model, ModelFiles, TokenizeOptions};
+use coord_model::{Model, ModelFiles, TokenizeOptions, Tokenizer, read_spec};
 use coord_test_servers::cached;
 use serde_json::Value;
 
@@ -60,4 +60,49 @@ fn truncated_tokens_are_counted_and_a_placeholder_matches_only_whole_words() {
         .ids;
     let new: Vec<_> = ids.iter().filter_map(|id| id.checked_sub(coord_model::NEW_TOKEN)).collect();
     assert_eq!(new, [0, 1, 0, 1]);
+}
+
+/// A flow-matching model's tokenizer with the real vocabularies. `qwen_files` are those that Qwen's is read from.
+fn with_real_vocabularies(family: &str, qwen_files: &[&str]) -> Box<dyn Tokenizer> {
+    let (mut files, real, configs) =
+        (random_model(family), cached("references/vocabularies"), tempfile::tempdir().unwrap());
+    for (name, path) in
+        files.0.iter_mut().filter(|(name, _)| name.starts_with("text_") && name.ends_with("config.json"))
+    {
+        let config =
+            std::fs::read_to_string(&path).unwrap().replace("vocab_size\": 512", "vocab_size\": 151936");
+        *path = configs.path().join(name.replace('/', "-"));
+        std::fs::write(path, config).unwrap();
+    }
+    files.0.extend(
+        ["tokenizer_2", "t5_tokenizer"]
+            .map(|t5| (format!("{t5}/tokenizer.json"), real.join("t5/tokenizer.json"))),
+    );
+    if family != "flux1" {
+        files.0.retain(|name, _| !name.starts_with("tokenizer/"));
+        files.0.extend(
+            qwen_files.iter().map(|name| (format!("tokenizer/{name}"), real.join("qwen").join(name))),
+        );
+    }
+    read_spec(&files).unwrap().tokenizer(&files).unwrap()
+}
+
+#[test]
+fn each_flow_matching_family_gives_its_pipelines_ids_with_the_real_vocabularies() {
+    let recorded: Value =
+        serde_json::from_slice(&std::fs::read(cached("references/vocabularies/ids.json")).unwrap()).unwrap();
+    let (prompts, families) = (recorded["prompts"].as_array().unwrap(), recorded["ids"].as_object().unwrap());
+    assert!(prompts.len() > 5 && families.len() == 6);
+    for (family, expected) in families {
+        let older_files = ["vocab.json", "merges.txt", "added_tokens.json"];
+        let tokenizer = with_real_vocabularies(
+            family,
+            if family == "qwen-image" { &older_files } else { &["tokenizer.json"] },
+        );
+        for (prompt, expected) in prompts.iter().zip(expected.as_array().unwrap()) {
+            let tokens = tokenizer.encode(prompt.as_str().unwrap(), ONE_CHUNK).unwrap();
+            assert_eq!(Value::from(tokens.ids), *expected, "{family}: {prompt}");
+            assert_eq!(tokens.truncated > 0, Some(prompt) == prompts.last(), "{family}: {prompt}");
+        }
+    }
 }

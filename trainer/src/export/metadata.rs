@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use coord_job::settings::{Method, Optimizer};
+use coord_job::settings::{Method, Optimizer, TimestepSampling};
 use coord_job::{ImageRecord, Manifest};
-use coord_model::ModelSpec;
+use coord_model::{ModelSpec, Shift};
 use serde_json::json;
 
 use crate::tensor_file::FileMetadata;
@@ -97,9 +97,19 @@ pub(super) fn describe(
         ("ss_network_dropout", none_if_default(lora.dropout.get(), 0.0)),
         ("ss_network_args", arguments.to_string()),
     ];
+    let flow_entries = loss.shift.into_iter().flat_map(|shift| {
+        let (sampling, shift) = match (loss.timestep_sampling, shift.0) {
+            (Some(TimestepSampling::Uniform), shift) => ("sigma", shift),
+            (_, Shift::ByResolution) => ("flux_shift", Shift::ByResolution),
+            (_, fixed) => ("shift", fixed),
+        };
+        let shift = if let Shift::Fixed(shift) = shift { float(shift) } else { "None".into() };
+        [("ss_timestep_sampling", sampling.into()), ("ss_discrete_flow_shift", shift)]
+    });
     let entries =
         entries.into_iter().chain(lora_entries.into_iter().filter(|_| settings.method == Method::Lora));
     entries
+        .chain(flow_entries)
         .chain(names.more)
         .chain(manifest.model.revision.clone().map(|commit| ("ss_sd_model_revision", commit)))
         .map(|(key, value)| (key.to_owned(), value))

@@ -9,8 +9,8 @@ use anyhow::{Result, ensure};
 use coord_blobs::Hashing;
 use coord_job::settings::{OutputFormat, OutputPrecision};
 use coord_model::parameters::ParameterKind;
-use coord_model::starting_values;
 use coord_model::trainable::TrainableSpec;
+use coord_model::{LoraFormat, starting_values};
 use tch::{Device, Kind, Tensor};
 
 use crate::families;
@@ -27,12 +27,7 @@ pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<
         OutputPrecision::Bf16 => (Kind::BFloat16, 3e38),
         OutputPrecision::Fp32 => (Kind::Float, 3e38),
     };
-    ensure!(
-        [parameters.values.min(), parameters.values.max()]
-            .iter()
-            .all(|extreme| extreme.double_value(&[]).abs() <= largest),
-        JobError("the weights have grown beyond the output's precision; lower `learning_rate`".into())
-    );
+    ensure_fits(&parameters.values, largest)?;
     let mut metadata = metadata::describe(manifest, &*job.model.spec, state.step, started);
     let family = families::of(&job.model)?;
     let content = match &parameters.trainable {
@@ -52,13 +47,21 @@ pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<
             // Copy from the GPU once. Copying by tensor would take two copies for each.
             let values = parameters.values.to_device(Device::Cpu);
             let started_from = starting_values(&job.model, &parameters.trainable)?;
+            let is_kohya = job.model.spec.lora_format() == LoraFormat::Kohya;
             for (parameter, view) in parameters.views(&values) {
                 // A layer keeps the rank that it had in `start`. Its alpha shrinks with it, to keep the scale.
-                let shape =
-                    started_from.get(&parameter.name).map_or(&parameter.shape, |start| &start.tensor.shape);
-                let view = leading_part(view, shape);
+                let shape = started_from.get(&parameter.name).map_or(&parameter.shape, |start| &start.shape);
+                let view = match (&parameters.trainable, parameter.kind, leading_part(view, shape)) {
+                    // PEFT's format has no alpha, so the scale goes into a copy of the factor.
+                    (TrainableSpec::Lora(lora), ParameterKind::Up, view) if !is_kohya => {
+                        let scaled = view * (lora.alpha / f64::from(lora.rank));
+                        ensure_fits(&scaled, largest)?;
+                        scaled
+                    }
+                    (_, _, view) => view,
+                };
                 entries.push(Entry { kind, ..Entry::of(&parameter.name, &view) });
-                if let ParameterKind::Down(alpha) = parameter.kind {
+                if let (ParameterKind::Down(alpha), true) = (parameter.kind, is_kohya) {
                     entries.push(Entry::of(
                         parameter.name.replace("lora_down.weight", "alpha"),
                         &Tensor::from((alpha * (f64::from(shape[0]) / f64::from(parameter.shape[0]))) as f32),
@@ -77,4 +80,12 @@ pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<
         }
     };
     Ok(vec![(manifest.model_path(state.step), content)])
+}
+
+fn ensure_fits(values: &Tensor, largest: f64) -> Result<()> {
+    ensure!(
+        [values.min(), values.max()].iter().all(|extreme| extreme.double_value(&[]).abs() <= largest),
+        JobError("the weights have grown beyond the output's precision; lower `learning_rate`".into())
+    );
+    Ok(())
 }

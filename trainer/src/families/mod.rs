@@ -1,5 +1,6 @@
 //! The model families, one module each.
 
+pub mod flow;
 pub mod sd;
 
 use anyhow::{Context, Result};
@@ -7,7 +8,7 @@ use coord_model::Model;
 
 use crate::family::Family;
 
-const FAMILIES: [&dyn Family; 1] = [&sd::StableDiffusion];
+const FAMILIES: [&dyn Family; 2] = [&sd::StableDiffusion, &flow::FlowMatching];
 
 pub fn of(model: &Model) -> Result<&'static dyn Family> {
     let family = FAMILIES.into_iter().find(|family| family.owns(model));

@@ -4,17 +4,48 @@ use anyhow::Result;
 use tch::Tensor;
 
 use super::adapter::{self, ConvAdapter, ConvParams, LinearAdapter};
+use super::assistant::FrozenLora;
 use super::loader::Loader;
-use super::weight::{BaseWeight, Dense, concatenate};
+use super::weight::{BaseWeight, Dense};
+use crate::weight_files::concatenate;
 
 /// PyTorch's default.
 pub const LAYER_NORM_EPS: f64 = 1e-5;
 
-/// A linear layer or a 1x1 convolution, over a `[rows, features]` input.
-pub struct Linear {
+/// One or more linear layers or 1x1 convolutions that share an input, over its last dimension.
+pub struct Linear(Vec<Projection>);
+
+/// What one matrix product computes.
+struct Projection {
     weight: Box<dyn BaseWeight>,
     bias: Option<Dense>,
     adapter: Option<Box<dyn LinearAdapter>>,
+    assistant: Option<FrozenLora>,
+}
+
+impl Projection {
+    fn load(layers: &[Loader]) -> Result<Self> {
+        let bias = || {
+            let parts = layers.iter().map(|loader| Ok(loader.dense("bias")?.stored)).collect::<Result<_>>();
+            parts.map(|parts| Dense::new(concatenate(parts), layers[0].placement.compute))
+        };
+        let weight = Loader::base_weight(layers, "weight")?;
+        Ok(Self {
+            bias: layers[0].has("bias").then(bias).transpose()?,
+            adapter: adapter::for_linear(layers)?,
+            assistant: Loader::assistant(layers, weight.size()[0] / layers.len() as i64)?,
+            weight,
+        })
+    }
+
+    fn forward(&self, rows: &Tensor) -> Tensor {
+        let bias = self.bias.as_ref().map(Dense::dequantize);
+        let output = match &self.adapter {
+            Some(adapter) => adapter.forward(&*self.weight, bias.as_ref(), rows),
+            None => self.weight.linear(rows, bias.as_ref()),
+        };
+        self.assistant.iter().fold(output, |output, assistant| assistant.add_to(output, rows))
+    }
 }
 
 impl Linear {
@@ -22,24 +53,19 @@ impl Linear {
         Self::join(&[loader])
     }
 
-    /// Fuses frozen layers of the same shape into one, whose output is the concatenation of theirs.
+    /// Joins layers of the same shape into one, whose output is the concatenation of theirs. Frozen ones are fused.
     pub fn join(layers: &[Loader]) -> Result<Self> {
-        let bias = || {
-            let parts = layers.iter().map(|loader| Ok(loader.dense("bias")?.stored)).collect::<Result<_>>();
-            parts.map(|parts| Dense::new(concatenate(parts), layers[0].placement.compute))
-        };
-        Ok(Self {
-            weight: Loader::base_weight(layers, "weight")?,
-            bias: layers[0].has("bias").then(bias).transpose()?,
-            adapter: adapter::for_linear(layers)?,
-        })
+        let fused = if layers[0].parameter("weight").is_some() { 1 } else { layers.len() };
+        layers.chunks(fused).map(Projection::load).collect::<Result<_>>().map(Self)
     }
 
-    pub fn forward(&self, rows: &Tensor) -> Tensor {
-        let bias = self.bias.as_ref().map(Dense::dequantize);
-        match &self.adapter {
-            Some(adapter) => adapter.forward(&*self.weight, bias.as_ref(), rows),
-            None => self.weight.linear(rows, bias.as_ref()),
+    pub fn forward(&self, x: &Tensor) -> Tensor {
+        if x.dim() > 2 {
+            return self.forward(&x.flatten(0, -2)).unflatten(0, &x.size()[..x.dim() - 1]);
+        }
+        match &self.0[..] {
+            [only] => only.forward(x),
+            several => Tensor::cat(&Vec::from_iter(several.iter().map(|part| part.forward(x))), 1),
         }
     }
 }
@@ -98,6 +124,32 @@ impl GroupNorm {
             true,
         )
     }
+}
+
+/// The norm in a ResNet block or a VAE.
+pub enum ImageNorm {
+    Group(GroupNorm),
+    /// Qwen-Image's VAE divides each pixel by the root mean square of its channels, and has no bias.
+    Rms(Dense),
+}
+
+impl ImageNorm {
+    pub fn load(loader: Loader, norm_config: GroupNormConfig) -> Result<Self> {
+        match loader.has("bias") {
+            true => GroupNorm::load(loader, norm_config).map(Self::Group),
+            false => loader.dense("weight").map(Self::Rms),
+        }
+    }
+
+    pub fn forward(&self, x: &Tensor) -> Tensor {
+        match self {
+            Self::Group(norm) => norm.forward(x),
+            Self::Rms(weight) => {
+                let gain = weight.dequantize().view([-1, 1, 1]) * (weight.size()[0] as f64).sqrt();
+                (x / x.norm_scalaropt_dim(2, [1], true).clamp_min(1e-12)).g_mul_(&gain)
+            }
+        }
+    }
 
     /// Applies the norm and then SiLU, in place if no gradient is needed.
     pub fn forward_silu(&self, x: &Tensor) -> Tensor {
@@ -128,6 +180,15 @@ impl LayerNorm {
             true,
         )
     }
+}
+
+/// The sinusoidal embedding of each value, with the cosines first. It is computed on the host in fp32, because the
+/// angles reach 1000 radians.
+pub fn sinusoidal_embedding(values: &[f32], features: u32) -> Tensor {
+    let half = i64::from(features / 2);
+    let exponents = Tensor::arange(half, tch::kind::FLOAT_CPU) * -(10_000f64.ln()) / half as f64;
+    let angles = Tensor::from_slice(values).outer(&exponents.exp());
+    Tensor::cat(&[angles.cos(), angles.sin()], 1)
 }
 
 /// Flattens `[batch, channels, height, width]` to `[batch * height * width, channels]`.

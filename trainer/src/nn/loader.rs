@@ -11,12 +11,13 @@ use coord_model::{Component, Model, TensorInfo, Weights};
 use tch::{Device, Kind, Tensor};
 
 use super::AttentionKernel;
+use super::assistant::{Assistant, FrozenLora};
 use super::dropout::Dropout;
 use super::hypernetwork::Mlp;
 use super::weight::{BaseWeight, Dense, load_frozen};
 use crate::parameters::Parameters;
 use crate::torch::upload;
-use crate::weight_files::read_to_device;
+use crate::weight_files::{concatenate, read_to_device};
 
 /// The device, dtypes and kernels with which a component runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,13 +55,30 @@ pub struct Loader<'a> {
     weights: &'a Weights,
     component: Component,
     training: Option<(&'a Parameters, &'a Rc<Dropout>)>,
+    assistant: Option<&'a Assistant>,
     pub placement: Placement,
     path: String,
 }
 
 impl<'a> Loader<'a> {
     pub fn new(model: &'a Model, component: Component, placement: Placement) -> Self {
-        Self { weights: model.weights(component), component, training: None, placement, path: String::new() }
+        Self::of(model.weights(component), component, placement)
+    }
+
+    pub fn of(weights: &'a Weights, component: Component, placement: Placement) -> Self {
+        Self { weights, component, training: None, assistant: None, placement, path: String::new() }
+    }
+
+    pub fn weights(&self) -> &'a Weights {
+        self.weights
+    }
+
+    pub fn component(&self) -> Component {
+        self.component
+    }
+
+    pub fn assisted(self, assistant: &'a Assistant) -> Self {
+        Self { assistant: Some(assistant), ..self }
     }
 
     pub fn training(self, parameters: &'a Parameters, dropout: &'a Rc<Dropout>) -> Self {
@@ -72,7 +90,7 @@ impl<'a> Loader<'a> {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.weights.info(&join(&self.path, name)).is_some() || self.parameter(name).is_some()
+        self.weights.parts(&join(&self.path, name)).is_some() || self.parameter(name).is_some()
     }
 
     /// Whether this module or any submodule has trainable parameters.
@@ -102,9 +120,9 @@ impl<'a> Loader<'a> {
     pub fn hypernetwork(&self, key_layer: &str) -> Result<Option<[Mlp; 2]>> {
         match self.trainable() {
             Some(TrainableSpec::Hypernetwork(config)) if !self.component.is_text_encoder() => {
-                let weight = self.weights.info(&join(&self.child(key_layer).path, "weight"));
+                let weight = self.weights.parts(&join(&self.child(key_layer).path, "weight"));
                 let width = weight
-                    .and_then(|info| info.shape.get(1))
+                    .and_then(|parts| parts.first()?.shape.get(1))
                     .context("the model lacks an attention key projection")?;
                 let mlp =
                     |index| Mlp::load(Self { path: format!("{width}.{index}"), ..self.clone() }, config);
@@ -119,7 +137,10 @@ impl<'a> Loader<'a> {
         let Placement { device, compute, .. } = self.placement;
         match self.parameter(name) {
             Some((_, trained)) => Ok(trained),
-            None => Ok(Dense::new(read_to_device(self.saved(name)?, compute, device)?, compute)),
+            None => {
+                let parts = self.saved(name)?.iter().map(|part| read_to_device(part, compute, device));
+                Ok(Dense::new(concatenate(parts.collect::<Result<_>>()?), compute))
+            }
         }
     }
 
@@ -131,12 +152,25 @@ impl<'a> Loader<'a> {
             return Ok(Box::new(trained));
         }
         let saved: Vec<_> = layers.iter().map(|loader| loader.saved(name)).collect::<Result<_>>()?;
-        load_frozen(&saved, layers[0].placement)
+        load_frozen(&Vec::from_iter(saved.into_iter().flatten()), layers[0].placement)
             .with_context(|| format!("cannot read the model's {}", join(&layers[0].path, name)))
     }
 
-    fn saved(&self, name: &str) -> Result<&'a TensorInfo> {
+    /// The assistant adapter's part for these layers, each of which has so many `outputs`.
+    pub(super) fn assistant(layers: &[Self], outputs: i64) -> Result<Option<FrozenLora>> {
+        let Self { assistant: Some(assistant), component, placement, .. } = layers[0] else {
+            return Ok(None);
+        };
+        assistant.for_layers(
+            component,
+            &Vec::from_iter(layers.iter().map(|layer| &layer.path[..])),
+            outputs,
+            placement,
+        )
+    }
+
+    fn saved(&self, name: &str) -> Result<&'a [TensorInfo]> {
         let name = join(&self.path, name);
-        self.weights.info(&name).with_context(|| format!("the model has no {name}"))
+        self.weights.parts(&name).with_context(|| format!("the model has no {name}"))
     }
 }

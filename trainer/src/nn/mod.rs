@@ -2,11 +2,14 @@
 //! which adapter modifies it, and how a block of layers is run.
 
 pub mod adapter;
+pub mod assistant;
 pub mod attention;
 pub mod dropout;
 mod hypernetwork;
 pub mod layers;
 pub mod loader;
+pub mod norms;
+pub mod rotary;
 pub mod runner;
 pub mod weight;
 

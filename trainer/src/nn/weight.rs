@@ -6,7 +6,7 @@ use coord_model::TensorInfo;
 use tch::{Kind, Tensor};
 
 use super::Placement;
-use crate::weight_files::{read_stored, read_to_device, saved_kind};
+use crate::weight_files::{concatenate, read_stored, read_to_device, saved_kind};
 
 /// A base model's weight, with its outputs along dimension 0. Every result is in the compute dtype.
 pub trait BaseWeight {
@@ -50,11 +50,6 @@ pub fn load_frozen(saved: &[&TensorInfo], placement: Placement) -> Result<Box<dy
         return Ok(Box::new(Int8 { codes: concatenate(codes), scales: concatenate(scales), compute }));
     }
     Ok(Box::new(Dense::new(concatenate(saved.iter().map(dense).collect::<Result<_>>()?), compute)))
-}
-
-/// Concatenates along dimension 0, without copying a single part.
-pub(super) fn concatenate(mut parts: Vec<Tensor>) -> Tensor {
-    if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(&parts, 0) }
 }
 
 /// A floating-point weight, cast to the compute dtype at each use. Trainable parameters use this format.

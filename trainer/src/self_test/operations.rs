@@ -6,6 +6,7 @@ use coord_job::{Purpose, Randomness};
 use tch::{Device, Kind, Tensor};
 
 use crate::family::normal;
+use crate::nn::rotary::{Axis, Pairing, Rotary};
 use crate::nn::{AttentionKernel, attend, dropout};
 use crate::optimizer::{self, ParamSlice, Update};
 use crate::torch::{LoraFactors, lora_linear, upload};
@@ -14,6 +15,7 @@ use crate::torch::{LoraFactors, lora_linear, upload};
 pub enum Operation {
     Convolution,
     LoraLayer,
+    RotaryHeads,
     Embedding,
     DropoutMask,
     Update(Optimizer),
@@ -27,10 +29,11 @@ pub enum Keys {
     Causal,
 }
 
-/// SD 1.5 has heads of 40, 80 and 160 values; SD 2, SDXL and CLIP have 64.
-pub const ALL: [Operation; 13] = [
+/// SD 1.5 has heads of 40, 80 and 160 values; SD 2, SDXL and CLIP have 64; the flow-matching models have 128.
+pub const ALL: [Operation; 15] = [
     Operation::Convolution,
     Operation::LoraLayer,
+    Operation::RotaryHeads,
     Operation::Embedding,
     Operation::DropoutMask,
     Operation::Update(Optimizer::Adamw),
@@ -41,6 +44,7 @@ pub const ALL: [Operation; 13] = [
     Operation::Attention { head_size: 64, keys: Keys::CrossAttention },
     Operation::Attention { head_size: 64, keys: Keys::Causal },
     Operation::Attention { head_size: 80, keys: Keys::CrossAttention },
+    Operation::Attention { head_size: 128, keys: Keys::SelfAttention },
     Operation::Attention { head_size: 160, keys: Keys::SelfAttention },
 ];
 
@@ -60,6 +64,7 @@ impl Operation {
         match self {
             Self::Convolution => "convolution".into(),
             Self::LoraLayer => "LoRA layer".into(),
+            Self::RotaryHeads => "RMS norm or rotary embedding".into(),
             Self::Embedding => "embedding".into(),
             Self::DropoutMask => "dropout mask".into(),
             Self::Update(_) => "optimizer step".into(),
@@ -72,6 +77,7 @@ impl Operation {
         let results = match self {
             Self::Convolution => target.convolution(),
             Self::LoraLayer => target.lora_layer(),
+            Self::RotaryHeads => target.rotary_heads(),
             Self::Embedding => target.embedding(),
             Self::DropoutMask => target.dropout_mask(),
             Self::Update(optimizer) => target.update(optimizer),
@@ -139,6 +145,16 @@ impl Target {
         );
         results.extend([factors.down_grad, factors.up_grad]);
         results
+    }
+
+    fn rotary_heads(self) -> Vec<Tensor> {
+        let (packed, gain) = (self.leaf("heads", &[1, 16, 3, 2, 128]), self.leaf("gain", &[128]));
+        let positions = Vec::from_iter((0..16).map(|token| [token / 4, token % 4]));
+        let rotary = Rotary::new(&Axis::all(&[64, 64], 100.0), &positions, Pairing::Adjacent, self.device);
+        self.with_gradients(
+            rotary.apply(&packed.select(2, 1).rms_norm([128], Some(&gain), 1e-6)),
+            &[&packed, &gain],
+        )
     }
 
     fn embedding(self) -> Vec<Tensor> {

@@ -118,7 +118,10 @@ impl Session {
         }));
         Ok(Self {
             tasks: TaskRunner::new(job.clone(), backend, reporter.clone()),
-            prompts: job.manifest.cached_prompts(&job.manifest.trainable()).unwrap_or_default(),
+            prompts: job
+                .manifest
+                .cached_prompts(&*job.model.spec, &job.manifest.trainable())
+                .unwrap_or_default(),
             member: Member::default(),
             engine: None,
             local: None,

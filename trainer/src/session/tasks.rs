@@ -79,6 +79,7 @@ impl TaskRunner {
             };
             self.prompt_encoder.insert(encoder).encode(&self.job, prompt)
         });
+        // With int8, fewer of a flow-matching model's text encoder blocks stay on the device.
         let bytes = bytes.map_err(|error| self.with_oom_hint(error, "set `frozen_weights = \"int8\"`"));
         Ok(self.job.blobs.put(&bytes.context("cannot encode a prompt")?)?)
     }

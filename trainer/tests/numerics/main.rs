@@ -3,6 +3,7 @@
 
 mod case;
 mod engine;
+mod flow;
 mod memory_plans;
 mod outputs;
 mod parity;

@@ -19,7 +19,7 @@ use serde_json::json;
 use crate::case::{CASES, Case, relative_error};
 
 /// Exports the model, and returns the path of its main file.
-fn export(case: &mut Case, state: &State, format: OutputFormat, folder: &Path) -> PathBuf {
+pub fn export(case: &mut Case, state: &State, format: OutputFormat, folder: &Path) -> PathBuf {
     let output = &mut case.job.manifest.settings.output;
     (output.precision, output.format) = (OutputPrecision::Fp32, format);
     for (path, content) in export::files(&case.job, state, SystemTime::now()).unwrap() {
@@ -27,6 +27,18 @@ fn export(case: &mut Case, state: &State, format: OutputFormat, folder: &Path) -
         fs::write(folder.join(path), content.to_bytes().unwrap()).unwrap();
     }
     folder.join(case.job.manifest.model_path(state.step))
+}
+
+/// Runs a script of tests/peers, and returns what it printed.
+pub fn run_peer(script: &str, arguments: &[&Path]) -> String {
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/peers").join(script);
+    let mut python = Command::new(cached("peers/bin/python"));
+    python.arg("-B").arg(script).args(arguments);
+    let done = python.env_remove("LD_LIBRARY_PATH").env("HF_HUB_OFFLINE", "1").output().unwrap();
+    let stdout = String::from_utf8_lossy(&done.stdout);
+    assert!(done.status.success(), "{stdout}{}", String::from_utf8_lossy(&done.stderr));
+    println!("{stdout}");
+    stdout.into()
 }
 
 #[test]
@@ -44,13 +56,7 @@ fn diffusers_loads_every_output_and_a_single_file_matches_its_folder() {
         fs::write(folder.join("predicted.safetensors"), bytes).unwrap();
         (case, file, predicted)
     });
-    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/peers/check_outputs.py");
-    let mut python = Command::new(cached("peers/bin/python"));
-    python.arg("-B").arg(script).args([&cached("references"), exports.path()]);
-    let done = python.env_remove("LD_LIBRARY_PATH").env("HF_HUB_OFFLINE", "1").output().unwrap();
-    let stdout = String::from_utf8_lossy(&done.stdout);
-    assert!(done.status.success(), "{stdout}{}", String::from_utf8_lossy(&done.stderr));
-    println!("{stdout}");
+    let stdout = run_peer("check_outputs.py", &[&cached("references"), exports.path()]);
     assert_eq!(stdout.matches("/case").count(), CASES.len() + 3);
 
     for (mut case, file, predicted) in cases {
@@ -67,14 +73,7 @@ fn diffusers_loads_every_output_and_a_single_file_matches_its_folder() {
                 [file.with_file_name("foreign.safetensors"), file.with_file_name("foreign.ckpt"), file]
             {
                 let base = ModelLocation { name_or_path: String::new(), path };
-                let wanted = ModelRequest {
-                    base,
-                    revision: None,
-                    vae: None,
-                    start: None,
-                    prediction: None,
-                    zero_terminal_snr: None,
-                };
+                let wanted = ModelRequest { base, ..Default::default() };
                 assert_reloads(
                     &coord_model::locate(&wanted, coord_model::Download::Everything, &mut |_, _, _| ())
                         .unwrap()

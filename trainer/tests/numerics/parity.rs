@@ -16,12 +16,12 @@ use crate::case::{CASES, Case, reference_name, relative_error};
 
 const TOLERANCE: f64 = 1e-4;
 
-fn assert_close(case: &Case, what: &str, error: f64) {
+pub fn assert_close(case: &Case, what: &str, error: f64) {
     println!("{}, {what}: {error:.1e}", case.name);
     assert!(error < TOLERANCE, "{}: {what} is off by {error:.1e}", case.name);
 }
 
-fn assert_same(case: &Case, name: &str, ours: &Tensor) {
+pub fn assert_same(case: &Case, name: &str, ours: &Tensor) {
     assert_close(case, name, relative_error(ours, &case.expected(name)));
 }
 
@@ -32,11 +32,16 @@ fn theirs(case: &Case, prefix: &str, state: &State) -> Tensor {
     Tensor::cat(&Vec::from_iter(state.parameters.list.iter().map(flat)), 0)
 }
 
-/// Compares each tensor separately, so that large layers cannot mask an error in a small one.
 fn assert_each_same(case: &Case, prefix: &str, state: &State, ours: &Tensor) {
     let theirs = theirs(case, prefix, state);
+    let (error, name) = worst_error(state, ours, &theirs);
+    assert_close(case, &format!("the worst {prefix} ({name})"), error);
+}
+
+/// Compares each parameter's part of two flat buffers, so that large layers cannot mask an error in a small one.
+pub fn worst_error<'a>(state: &'a State, ours: &'a Tensor, theirs: &'a Tensor) -> (f64, &'a String) {
     let usual_value = theirs.square().mean(None).sqrt().double_value(&[]);
-    let pairs = state.parameters.views(ours).zip(state.parameters.views(&theirs));
+    let pairs = state.parameters.views(ours).zip(state.parameters.views(theirs));
     let errors = pairs.map(|((parameter, ours), (_, theirs))| {
         let (size, usual) = (theirs.norm().double_value(&[]), usual_value * (theirs.numel() as f64).sqrt());
         // Some gradients, such as the key projection's bias, are zero except for rounding, and ours must be too.
@@ -44,8 +49,7 @@ fn assert_each_same(case: &Case, prefix: &str, state: &State, ours: &Tensor) {
         let size = if size < 1e-5 * usual { 0.1 * usual } else { size.max(1e-3 * usual) };
         ((ours - theirs).norm().double_value(&[]) / size, &parameter.name)
     });
-    let (error, name) = errors.max_by(|a, b| a.0.abs().total_cmp(&b.0.abs())).unwrap();
-    assert_close(case, &format!("the worst {prefix} ({name})"), error);
+    errors.max_by(|a, b| a.0.abs().total_cmp(&b.0.abs())).unwrap()
 }
 
 fn check_vae(case: &Case) {

@@ -66,16 +66,15 @@ fn generation_job(
     job.sample_numbering = Some(SampleNumbering { step, first: next_number(job.name.as_str(), step, out) });
     job.model = if settings.method == Method::Full {
         let base = ModelLocation { name_or_path: path.display().to_string(), path };
-        ModelRequest {
-            base,
-            revision: None,
-            vae: None,
-            start: None,
-            prediction: None,
-            zero_terminal_snr: None,
+        let is_flow_file =
+            Index::read(&base.path).is_ok_and(|index| coord_model::families::is_flow_transformer(&index));
+        if is_flow_file {
+            job.model.with_transformer(base)
+        } else {
+            ModelRequest { base, ..Default::default() }
         }
     } else {
-        ModelRequest { start: Some(path), ..job.model }
+        ModelRequest { start: Some(path), assistant: None, ..job.model }
     };
     Ok(JobFile { data: Vec::new(), prior: None, validation: None, ..job })
 }

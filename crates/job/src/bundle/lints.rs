@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use coord_model::families::flow::{FlowModel, Kind, Z_IMAGE_TURBO_ASSISTANT};
+use coord_model::files::ASSISTANT;
 use coord_model::trainable::Nonlinearity;
 use coord_model::{Model, NEW_TOKEN};
 
@@ -24,6 +26,7 @@ pub fn is_token_unused(manifest: &Manifest, model: &Model) -> bool {
 
 pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
     let (mut lints, train, trainable) = (Vec::new(), &manifest.settings.train, manifest.trainable());
+    let flow = model.spec.flow_matching();
     let reading = manifest.tokenize_options(&trainable);
     let is_truncated =
         |prompt: &String| model.tokenizer.encode(prompt, reading).is_ok_and(|tokens| tokens.truncated > 0);
@@ -41,7 +44,7 @@ pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
     let cut: Vec<_> = captions.chain(samples.map(|prompt| format!("\"{prompt:.40}...\""))).collect();
     if let Some(first) = cut.first() {
         let limit = reading.chunks * model.tokenizer.chunk_capacity();
-        let remedy = if reading.chunks < 3 { "raise `max_tokens`" } else { "shorten them" };
+        let remedy = if reading.chunks < 3 && flow.is_none() { "raise `max_tokens`" } else { "shorten them" };
         lints.push(format!(
             "{} of the captions and prompts are cut at {limit} tokens, such as {first}; {remedy}",
             cut.len()
@@ -72,6 +75,17 @@ pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
         lints.push(format!(
             "`clip_skip` does nothing for {}, which always reads the same layers",
             model.spec.name()
+        ));
+    }
+    let has_assistant = manifest.model.files.contains_key(ASSISTANT);
+    if flow.is_some_and(|flow| flow.is_distilled) && !has_assistant && !manifest.only_samples {
+        let is_z_image = model.spec_as::<FlowModel>().is_some_and(|model| model.kind == Kind::ZImage);
+        let assistant = format!(", or set assistant = \"{Z_IMAGE_TURBO_ASSISTANT}\" under [model]");
+        lints.push(format!(
+            "this {} model is distilled, and training soon undoes that; train on the undistilled one, whose LoRAs work \
+             with both{}",
+            model.spec.name(),
+            if is_z_image { assistant.as_str() } else { "" }
         ));
     }
     let Settings { method, output, hypernetwork, .. } = &manifest.settings;

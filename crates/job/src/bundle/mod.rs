@@ -9,14 +9,14 @@ mod lints;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use coord_blobs::Blob;
 use coord_model::files::is_config_file;
-use coord_model::{Component, Download, Model, ModelError, ModelSpec, Source};
+use coord_model::{Download, Model, ModelError, ModelSpec, Source};
 use digests::DigestCache;
 pub use images::{FolderSummary, ScanErrors};
 use images::{JobImages, Scans};
@@ -134,24 +134,32 @@ impl ScannedJobs {
         settings.train.resolution = Some(size);
         let JobImages { trained, classes, validation, augmentations, folders } =
             self.scans.images(job, size, &mut files)?;
-        let (prior, default) = (job.prior.as_ref(), ClassGeneration::default());
-        let manifest = Manifest {
+        coord_model::assistant_factors(&model)?;
+        let (prior, multiple) = (job.prior.as_ref(), model.spec.size_multiple());
+        let rounded = BTreeSet::from_iter(settings.samples.round_sizes(multiple));
+        if !rounded.is_empty() {
+            warnings.push(format!(
+                "a sample's sides are multiples of {multiple}, so {}",
+                Vec::from_iter(rounded).join(", ")
+            ));
+        }
+        let mut manifest = Manifest {
             format: MANIFEST_FORMAT,
             name: job.name.clone(),
             model: model_ref(&source, &model, digests, &mut files)?,
             images: trained,
             class_images: classes,
-            class_generation: ClassGeneration {
-                steps: prior.and_then(|prior| prior.steps).unwrap_or(default.steps),
-                guidance: prior.and_then(|prior| prior.guidance).unwrap_or(default.guidance),
-            },
+            class_generation: ClassGeneration::default(),
             validation_images: validation,
             augmentations,
             only_samples: job.data.is_empty(),
             sample_numbering: job.sample_numbering,
             prior_weight: prior.and_then(|prior| prior.weight).unwrap_or(NonNegative::ONE),
+            prompt_tokens: None,
             settings,
         };
+        manifest.fill_defaults(&*model.spec, prior);
+        manifest.prompt_tokens = longest_prompt(&manifest, &model)?;
         manifest.check()?;
         if let Some(problem) = manifest.mismatch(&*model.spec) {
             return Err(BuildError::Incompatible(problem));
@@ -168,6 +176,16 @@ impl ScannedJobs {
             _temporary_files: (source, self.scans.clone()),
         })
     }
+}
+
+/// The tokens that the transformer gets for the longest prompt of a flow-matching job. Stable Diffusion pads every prompt alike.
+fn longest_prompt(manifest: &Manifest, model: &Model) -> Result<Option<u32>, ModelError> {
+    let prompts = model.spec.flow_matching().and_then(|_| manifest.prompts(&*model.spec));
+    let lengths = prompts.iter().flatten().map(|prompt| {
+        let tokens = model.tokenizer.encode(prompt, manifest.tokenize_options(&manifest.trainable()))?;
+        Ok(model.tokenizer.context_length(&tokens.ids) as u32)
+    });
+    Ok(lengths.collect::<Result<Vec<_>, ModelError>>()?.into_iter().max())
 }
 
 fn model_ref(
@@ -204,7 +222,7 @@ fn model_ref(
             .or_else(|| coord_model::place_on_hub(path))
     };
     let hub = weights.filter_map(|(name, path)| Some((name.clone(), place(name, path.as_path())?))).collect();
-    let weight_bytes = Some([model.spec.denoiser(), Component::TextEncoder].map(element));
+    let weight_bytes = Some([model.spec.denoiser(), model.spec.largest_text_encoder()].map(element));
     Ok(ModelRef {
         name: source.name.clone(),
         revision: source.revision.clone(),

@@ -64,6 +64,10 @@ pub struct DataSource {
     /// The probability of dropping each tag.
     #[serde(default)]
     pub tag_dropout: Probability,
+    /// Shuffle and drop the tags of each caption this many times in advance, and train on those versions only. Their
+    /// embeddings are cached.
+    /// Default: 8 for flow matching; anew each time for Stable Diffusion.
+    pub caption_variants: Option<Count<1, 1000>>,
     /// The probability of dropping the whole caption.
     #[serde(default)]
     pub caption_dropout: Probability,
@@ -87,6 +91,7 @@ impl DataSource {
             keep_tags: self.keep_tags.map_or(0, Count::get),
             tag_dropout: self.tag_dropout,
             caption_dropout: self.caption_dropout,
+            variants: self.caption_variants,
             flip: self.flip,
             crop: self.crop,
         }
@@ -132,11 +137,11 @@ pub struct PriorSource {
     /// The weight of their loss.
     /// Default: 1.
     pub weight: Option<NonNegative>,
-    /// Sampling steps for generating them, with DPM++ 2M.
-    /// Default: 25.
+    /// Sampling steps for generating them, with DPM++ 2M, or Euler for flow matching.
+    /// Default: 25, or [the family's](flow-models.md#defaults).
     pub steps: Option<Count<1, 1000>>,
     /// The guidance scale for generating them.
-    /// Default: 7.5.
+    /// Default: 7.5, or the family's.
     pub guidance: Option<NonNegative>,
 }
 

@@ -25,7 +25,7 @@ pub(crate) use diagnostic::explain;
 pub(crate) use paths::resolve_local;
 pub use paths::{LocalPaths, PathResolver};
 pub use schema::schema;
-use tables::{ModelTable, Tables};
+use tables::{ModelTable, OneOrMore, Tables};
 
 use crate::settings::{JobName, Method, Settings};
 use crate::{BucketSelector, Buckets, ReadError, SampleNumbering, text};
@@ -226,12 +226,30 @@ impl JobFile {
         for images in others.into_iter().flatten() {
             *images = resolve(images)?;
         }
-        let ModelTable { base, revision, vae, start, prediction, zero_terminal_snr } = model;
+        let ModelTable {
+            base,
+            revision,
+            text_encoder,
+            tokenizer,
+            vae,
+            start,
+            prediction,
+            zero_terminal_snr,
+            distilled,
+            assistant,
+        } = model;
         let locate = |written: String| {
             resolve(Path::new(written.trim()))
                 .map(|path| ModelLocation { path, name_or_path: written.trim().into() })
         };
+        let locate_all = |written: Option<OneOrMore>| {
+            written.into_iter().flat_map(OneOrMore::into_list).map(locate).collect::<Result<_, _>>()
+        };
         let model = ModelRequest {
+            text_encoders: locate_all(text_encoder)?,
+            tokenizers: locate_all(tokenizer)?,
+            assistant: assistant.map(locate).transpose()?,
+            distilled,
             base: locate(base)?,
             revision,
             vae: vae.map(locate).transpose()?,

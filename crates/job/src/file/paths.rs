@@ -3,7 +3,19 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-const KEYS: [&str; 8] = ["base", "vae", "start", "images", "mask", "metadata", "templates", "file"];
+const KEYS: [&str; 11] = [
+    "base",
+    "text_encoder",
+    "tokenizer",
+    "assistant",
+    "vae",
+    "start",
+    "images",
+    "mask",
+    "metadata",
+    "templates",
+    "file",
+];
 
 /// Maps each path in a job.toml to a path on this machine, or refuses it.
 ///
@@ -60,11 +72,17 @@ pub(super) fn escaped_by_accident(text: &str) -> Option<usize> {
 }
 
 pub(super) fn has_control_in_path(table: &toml::Table) -> bool {
-    table.iter().any(|(key, value)| match value {
-        toml::Value::String(path) => KEYS.contains(&key.as_str()) && path.contains(char::is_control),
-        toml::Value::Array(items) => items.iter().filter_map(toml::Value::as_table).any(has_control_in_path),
-        other => other.as_table().is_some_and(has_control_in_path),
-    })
+    fn has_control(key: &str, value: &toml::Value) -> bool {
+        match value {
+            toml::Value::String(path) => KEYS.contains(&key) && path.contains(char::is_control),
+            // A list of `templates` holds lines, not paths.
+            toml::Value::Array(items) => {
+                key != "templates" && items.iter().any(|item| has_control(key, item))
+            }
+            other => other.as_table().is_some_and(has_control_in_path),
+        }
+    }
+    table.iter().any(|(key, value)| has_control(key, value))
 }
 
 #[cfg(all(test, unix))]

@@ -7,13 +7,14 @@ use serde_json::{Map, Value};
 use crate::settings::{SamplePrompt, ValueError};
 use crate::{ReadError, text};
 
-const OPTIONS: [(&str, &str); 7] = [
+const OPTIONS: [(&str, &str); 8] = [
     ("negative_prompt", "n"),
     ("width", "w"),
     ("height", "h"),
     ("seed", "d"),
     ("sample_steps", "s"),
     ("scale", "l"),
+    ("guidance_scale", "g"),
     ("sample_sampler", "ss"),
 ];
 
@@ -134,11 +135,11 @@ mod tests {
             ),
             (
                 "json",
-                r#"[{"prompt": "sks dog", "negative_prompt": "blurry, bad", "width": 768, "seed": 7, "sample_steps": 24, "scale": 6, "sample_sampler": "euler_a"}]"#,
+                r#"[{"prompt": "sks dog", "negative_prompt": "blurry, bad", "width": 768, "seed": 7, "sample_steps": 24, "scale": 6, "guidance_scale": 3.5, "sample_sampler": "euler_a"}]"#,
             ),
             (
                 "toml",
-                "[prompt]\nnegative_prompt = 'blurry, bad'\nscale = 6\nwidth = 512\nsample_steps = 24\n[[prompt.subset]]\nprompt = 'sks dog'\nwidth = 768\nseed = 7\nsample_sampler = 'Euler a'",
+                "[prompt]\nnegative_prompt = 'blurry, bad'\nscale = 6\nguidance_scale = 3.5\nwidth = 512\nsample_steps = 24\n[[prompt.subset]]\nprompt = 'sks dog'\nwidth = 768\nseed = 7\nsample_sampler = 'Euler a'",
             ),
         ];
         let expected = GenerationConfig {
@@ -148,6 +149,7 @@ mod tests {
             seed: Some(7),
             steps: 24,
             guidance: 6.0,
+            guidance_input: Some(3.5),
             sampler: Sampler::EulerA,
         };
         for (extension, text) in files {

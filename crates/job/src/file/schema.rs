@@ -8,12 +8,14 @@ use serde_json::{Value, json};
 
 use super::Tables;
 use crate::settings::{
-    Bytes, Count, Interval, LearningRate, MaxTokens, NonNegative, Probability, Sampler, Size, Warmup, Workers,
+    Bytes, Count, Interval, LearningRate, Logit, MaxTokens, NonNegative, Probability, Sampler, Shift, Size,
+    Warmup, Workers,
 };
 use crate::text::CodePage;
 
 /// schemars does not see serde's aliases.
-const ALIASES: [(&str, &[&str]); 4] = [
+const ALIASES: [(&str, &[&str]); 5] = [
+    ("loss.timestep_sampling", &["sigmoid"]),
     ("method", &["dreambooth"]),
     ("model.prediction", &["v_prediction"]),
     ("data.crop", &["centre"]),
@@ -39,6 +41,8 @@ macro_rules! schemas {
 schemas! {
     const MIN, const MAX for Count<MIN, MAX> => {"type": ["integer", "string"], "minimum": MIN, "maximum": MAX, "pattern": NUMBER};
     for NonNegative => {"type": ["number", "string"], "minimum": 0, "pattern": NUMBER};
+    for Shift => {"type": ["number", "string"], "minimum": 0.01, "maximum": 100, "examples": ["resolution", 3]};
+    for Logit => {"type": ["number", "string"], "minimum": -10, "maximum": 10};
     for Warmup => {"type": ["number", "string"], "minimum": 0, "pattern": NUMBER};
     for Probability => {"type": ["number", "string"], "minimum": 0, "exclusiveMaximum": 1, "pattern": NUMBER};
     for LearningRate => {"type": ["number", "string"], "minimum": 0};

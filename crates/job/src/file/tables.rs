@@ -65,6 +65,13 @@ pub(super) struct ModelTable {
     /// A branch, tag or commit on the hub.
     /// Default: `"main"`.
     pub revision: Option<String>,
+    /// The text encoder of a [flow-matching model](flow-models.md#naming-a-model): a file, a folder or a hub id, or a
+    /// list of them.
+    /// Default: the base's own.
+    pub text_encoder: Option<OneOrMore>,
+    /// Its tokenizers: a `tokenizer.json`, a folder or a hub id, or a list of them.
+    /// Default: the base's own, or fetched from the hub.
+    pub tokenizer: Option<OneOrMore>,
     /// Another VAE: a hub id, a folder or a file.
     /// Default: the base's own.
     pub vae: Option<String>,
@@ -77,4 +84,26 @@ pub(super) struct ModelTable {
     /// Rescale the noise schedule so that it ends in pure noise.
     /// Default: the base's own.
     pub zero_terminal_snr: Option<bool>,
+    /// Whether a flow-matching model is [distilled](flow-models.md#distilled-models) to generate in a few steps.
+    /// Default: as its configs or its file's name say.
+    pub distilled: Option<bool>,
+    /// A frozen LoRA that is in place while a distilled model trains, and not in samples or the result: a file, here
+    /// or on the hub.
+    pub assistant: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "use a path or a hub id in quotes, or a list of them")]
+pub(super) enum OneOrMore {
+    One(String),
+    More(Vec<String>),
+}
+
+impl OneOrMore {
+    pub fn into_list(self) -> Vec<String> {
+        match self {
+            Self::One(one) => vec![one],
+            Self::More(list) => list,
+        }
+    }
 }

@@ -65,7 +65,7 @@ fn every_mistake_gets_its_line_and_a_remedy() {
         ("[train]\nresolution = 500", "rex.toml:6: use a multiple of 8"),
         ("[train]\nlearning_rate = nan", "rex.toml:6: use a rate"),
         ("[train]\nsteps = 1\nepochs = 1", "rex.toml:7: give either"),
-        ("[lora]\ntargets = \"all\"", "rex.toml:6: \"all\" is not supported here; use \"transformer\" or"),
+        ("[lora]\ntargets = \"unet\"", "rex.toml:6: \"unet\" is not supported here; use \"transformer\" or"),
         ("[checkpoint]\nevery = \"often\"", "rex.toml:6: use a number of steps, or a time"),
         ("[cluster]\nworkers = \"all\"", "or \"auto\""),
         ("[prior]\ncount = 5", "rex.toml:5: [prior] needs a `prompt`"),

@@ -21,6 +21,10 @@ pub enum ValueError {
     LearningRate,
     #[error("use a number of steps, or a fraction of the job such as 0.05")]
     Warmup,
+    #[error(r#"use a number from 0.01 to 100, such as 3, or "resolution""#)]
+    Shift,
+    #[error("use a number from -10 to 10, such as 0")]
+    Logit,
     #[error("use 75, 150 or 225")]
     MaxTokens,
     #[error("use up to ten widths from 0.05 to 8 that begin and end with 1, such as [1, 2, 1]")]

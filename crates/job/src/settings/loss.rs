@@ -1,7 +1,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Count, NonNegative, any_case};
+use super::{Count, Logit, NonNegative, Shift, TimestepSampling, any_case};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -21,6 +21,27 @@ pub struct Loss {
     /// Train only on `[first, end]`, not including `end`.
     /// Default: all.
     pub timesteps: Option<[Count<0, 100_000>; 2]>,
+    /// For flow matching, how noise levels are drawn: `"logit_normal"` (also `"sigmoid"`) or `"uniform"`.
+    /// Default: `"logit_normal"`.
+    #[serde(deserialize_with = "any_case", skip_serializing_if = "Option::is_none")]
+    pub timestep_sampling: Option<TimestepSampling>,
+    /// The mean of the normal values for `"logit_normal"`. Above 0 means more noise.
+    /// Default: 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub logit_mean: Option<Logit>,
+    /// Their standard deviation, which kohya calls `sigmoid_scale`.
+    /// Default: 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub logit_std: Option<NonNegative>,
+    /// For flow matching, moves the noise levels towards pure noise: a number, of which 1 changes nothing, or
+    /// `"resolution"`, which grows with the image's size.
+    /// Default: [the family's](flow-models.md#defaults).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shift: Option<Shift>,
+    /// FLUX.1 dev's guidance input during training.
+    /// Default: 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub guidance: Option<NonNegative>,
 }
 
 impl Default for Loss {
@@ -32,6 +53,11 @@ impl Default for Loss {
             min_snr_gamma: NonNegative(0.0),
             noise_offset: NonNegative(0.0),
             timesteps: None,
+            timestep_sampling: None,
+            logit_mean: None,
+            logit_std: None,
+            shift: None,
+            guidance: None,
         }
     }
 }

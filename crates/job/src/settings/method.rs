@@ -36,7 +36,8 @@ pub struct Lora {
     /// The LoRA's change is scaled by `alpha / rank`. 0 means `rank`.
     /// Default: `rank`.
     pub alpha: Option<NonNegative>,
-    /// `"transformer"` is kohya's set of layers, and `"attention"` is diffusers' set.
+    /// `"transformer"` is kohya's set of layers, and `"attention"` is diffusers' set. For flow matching, `"all"` adds
+    /// [the remaining linear layers](flow-models.md#defaults).
     #[serde(deserialize_with = "any_case")]
     pub targets: Targets,
     /// LoCon: also adapt the ResNet blocks, with this rank for 3x3 convolutions.
@@ -119,6 +120,8 @@ pub enum Targets {
     Transformer,
     /// Query, key, value and output only: diffusers' set.
     Attention,
+    /// Also the modulation layers, the refiners and the embedders of a flow-matching transformer.
+    All,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

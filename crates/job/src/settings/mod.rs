@@ -4,6 +4,7 @@
 mod choice;
 mod cluster;
 mod error;
+mod flow;
 mod interval;
 mod learning_rate;
 mod loss;
@@ -18,6 +19,7 @@ mod train;
 pub(crate) use choice::any_case;
 pub use cluster::{Cluster, SyncMode, Vendor, Workers};
 pub use error::ValueError;
+pub use flow::{Logit, Shift, TimestepSampling};
 pub use interval::Interval;
 pub use learning_rate::LearningRate;
 pub use loss::{HuberSchedule, Loss, LossKind};

@@ -10,7 +10,7 @@ use super::{Count, MAX_STEPS, NonNegative, Size, ValueError};
 #[serde(default, deny_unknown_fields)]
 pub struct Samples {
     /// Up to 100 prompts, sampled at the end of the job. kohya's options may follow each: `--n`, `--w`,
-    /// `--h`, `--d`, `--s`, `--l`, `--ss`. Sizes are rounded down to a multiple of 8, and the nearest sampler is
+    /// `--h`, `--d`, `--s`, `--l`, `--g`, `--ss`. Sizes are rounded down to a multiple of 8, and the nearest sampler is
     /// taken, with a warning.
     pub prompts: Vec<SamplePrompt>,
     /// More prompts, in kohya's `.txt`, `.toml` or `.json`.
@@ -27,9 +27,11 @@ pub struct Samples {
     /// `"ddim"`, `"euler"`, `"euler_a"` or `"dpm++2m"`.
     pub sampler: Sampler,
     /// Sampling steps, for prompts without `--s`.
-    pub steps: Count<1, 1000>,
-    /// The guidance scale, for prompts without `--l`.
-    pub guidance: NonNegative,
+    /// Default: 30, or [the family's](flow-models.md#defaults).
+    pub steps: Option<Count<1, 1000>>,
+    /// The guidance scale, for prompts without `--l`. 1 turns guidance off.
+    /// Default: 7.5, or the family's.
+    pub guidance: Option<NonNegative>,
 }
 
 impl Default for Samples {
@@ -42,8 +44,8 @@ impl Default for Samples {
             every_epochs: None,
             at_start: true,
             sampler: Sampler::Ddim,
-            steps: Count::of::<30>(),
-            guidance: NonNegative(7.5),
+            steps: None,
+            guidance: None,
         }
     }
 }
@@ -87,6 +89,8 @@ pub struct GenerationConfig {
     pub seed: Option<u64>,
     pub steps: u32,
     pub guidance: f64,
+    /// kohya's `--g`. A model with a guidance input takes this instead of `guidance`.
+    pub guidance_input: Option<f64>,
     pub sampler: Sampler,
 }
 
@@ -131,9 +135,34 @@ impl Sampler {
 }
 
 impl Samples {
+    pub(crate) fn steps(&self) -> Count<1, 1000> {
+        self.steps.unwrap_or(Count::of::<30>())
+    }
+
+    pub(crate) fn guidance(&self) -> NonNegative {
+        self.guidance.unwrap_or(NonNegative(7.5))
+    }
+
+    /// Rounds the sizes that the prompts ask for down to `multiple`, and returns the changes in words for a warning.
+    pub(crate) fn round_sizes(&mut self, multiple: u32) -> Vec<String> {
+        let (unset, mut changes) = (Size { width: 0, height: 0 }, Vec::new());
+        let sizes = Vec::from_iter(self.prompts.iter().map(|prompt| self.generation(prompt, unset).size));
+        for (SamplePrompt(line), size) in self.prompts.iter_mut().zip(sizes) {
+            for (letter, side) in [("w", size.width), ("h", size.height)] {
+                if side % multiple != 0 {
+                    // A later option overrides an earlier one.
+                    let rounded = format!("--{letter} {}", side - side % multiple);
+                    changes.push(format!("`--{letter} {side}` becomes `{rounded}`"));
+                    *line = format!("{line} {rounded}");
+                }
+            }
+        }
+        changes
+    }
+
     fn defaults(&self, size: Size) -> GenerationConfig {
         let (steps, guidance, negative_prompt) =
-            (self.steps.get(), self.guidance.get(), self.negative_prompt.clone());
+            (self.steps().get(), self.guidance().get(), self.negative_prompt.clone());
         GenerationConfig {
             prompt: String::new(),
             negative_prompt,
@@ -141,6 +170,7 @@ impl Samples {
             seed: None,
             steps,
             guidance,
+            guidance_input: None,
             sampler: self.sampler,
         }
     }
@@ -183,6 +213,8 @@ impl GenerationConfig {
             "d" => self.seed = Some(value.parse::<i64>().map_err(|_| ValueError::Integer)? as u64),
             "s" => self.steps = Count::<1, 1000>::try_from(raw)?.get(),
             "l" => self.guidance = NonNegative::try_from(raw)?.get(),
+            // Stable Diffusion ignores this option, so a value that is no number is no error.
+            "g" => self.guidance_input = NonNegative::try_from(raw).ok().map(NonNegative::get),
             "ss" => match value.to_owned().try_into() {
                 Ok(sampler) => self.sampler = sampler,
                 Err(unknown) => {

@@ -1,3 +1,4 @@
+use coord_model::{Component, ModelSpec};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +15,7 @@ pub struct Train {
     pub epochs: Option<Count<1, MAX_STEPS>>,
     /// Images in a step, over all devices together, not counting class images.
     pub batch: Count<1, 4096>,
-    /// A multiple of 8, or `[width, height]`.
+    /// A multiple of 8 (16 for flow matching), or `[width, height]`.
     /// Default: the model's own.
     pub resolution: Option<Size>,
     /// A number, or A1111's list such as `"0.01:100, 0.005:1000"`. If the list runs out, the job ends there.
@@ -85,6 +86,22 @@ impl Default for Train {
 }
 
 impl Train {
+    /// What a component's frozen weights are rounded to. A flow-matching model's text encoders are never in memory
+    /// beside its transformer, so rounding them would save nothing.
+    pub fn rounding(&self, spec: &dyn ModelSpec, component: Component) -> FrozenWeights {
+        if component.is_text_encoder() && spec.flow_matching().is_some() {
+            FrozenWeights::Saved
+        } else {
+            self.frozen_weights
+        }
+    }
+
+    /// Whether cached text embeddings are rounded to bf16, which halves them. Those models' own pipelines run their
+    /// text encoders in bf16.
+    pub fn caches_text_in_bf16(&self, spec: &dyn ModelSpec) -> bool {
+        spec.flow_matching().is_some() && self.precision != Precision::Fp32
+    }
+
     /// The text encoder's rate, if it trains.
     pub fn text_rate(&self) -> Option<&LearningRate> {
         self.text_encoder_learning_rate.as_ref().filter(|rate| !rate.is_zero())
@@ -101,7 +118,7 @@ pub enum Optimizer {
     Lion,
 }
 
-/// What the UNet's and the text encoder's weights are rounded to, on every device alike.
+/// What the base model's weights are rounded to, on every device alike.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum FrozenWeights {

@@ -1,5 +1,6 @@
 //! The model families, one module each. Code outside those modules knows a model only by its [`ModelSpec`].
 
+pub mod flow;
 pub mod sd;
 
 use std::collections::BTreeMap;
@@ -12,7 +13,10 @@ use crate::stored::Index;
 use crate::{ModelError, ModelFiles};
 
 /// An unrecognised model falls back to Stable Diffusion, whose errors name what kind of model it is.
-const FAMILIES: [Family; 1] = [sd::FAMILY];
+const FAMILIES: [Family; 2] = [sd::FAMILY, flow::FAMILY];
+
+/// The metadata key under which coord's own single files store their configs.
+pub const CONFIGS_METADATA_KEY: &str = "coord.files";
 
 /// How a family recognises its models, and reads their configs.
 struct Family {
@@ -50,6 +54,11 @@ impl ModelFiles {
 /// Reads only the configs, so a job can be planned before its weights are uploaded.
 pub fn read_spec(files: &ModelFiles) -> Result<Arc<dyn ModelSpec>, ModelError> {
     (owner_of(&Vec::from_iter(files.0.keys().cloned())).read_spec)(files)
+}
+
+/// Whether a single file is a flow-matching transformer, which needs its other parts named beside it.
+pub fn is_flow_transformer(index: &Index) -> bool {
+    (flow::FAMILY.owns_single_file)(index)
 }
 
 /// Infers the configs of a single-file checkpoint from the names and shapes of its tensors.

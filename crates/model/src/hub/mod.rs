@@ -151,6 +151,11 @@ impl Hub {
         let info = serde_json::from_str::<ModelInfo>(&response).ok().filter(|info| is_hex(&info.sha));
         let ModelInfo { sha, siblings } = info.ok_or_else(|| ModelError::HubAnswer(id.to_owned()))?;
 
+        // The hub lists a gated model's files to anyone, and refuses only to send them.
+        let explain_refusal = |error| match explain_refusal(error) {
+            ModelError::NotOnHub { id, status: status @ (401 | 403) } => ModelError::Gated { id, status },
+            other => other,
+        };
         let chosen = choose(&Vec::from_iter(siblings.iter().map(|entry| entry.rfilename.clone())))?;
         let snapshot = repository.snapshot(&sha);
         let mut fetched = Fetched { files: ModelFiles::under(&snapshot, &chosen), ..Default::default() };

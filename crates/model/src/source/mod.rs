@@ -1,5 +1,7 @@
 //! Resolves the `[model]` table of job.toml to local files.
 
+mod parts;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -8,11 +10,15 @@ use serde_json::{Map, Value};
 use tempfile::TempDir;
 
 use crate::config::Prediction;
-use crate::families::{InferredConfigs, infer_configs, read_spec, select_files};
+use crate::families::flow::transformer::kind_in;
+use crate::families::flow::{self, Kind};
+use crate::families::{InferredConfigs, infer_configs, is_flow_transformer, read_spec, select_files};
 use crate::files::{
-    SCHEDULER, SINGLE_FILE, START, SelectedFiles, Variant, is_config_file, list, select_weights,
+    ASSISTANT, PIPELINE, SCHEDULER, SINGLE_FILE, START, SelectedFiles, Variant, is_config_file, list,
+    select_weights,
 };
 use crate::hub::{Fetched, Hub, HubAddress, Published};
+use crate::spec::FlowDefaults;
 use crate::stored::Index;
 use crate::{Component, ModelError, ModelFiles};
 
@@ -29,22 +35,42 @@ pub enum Download {
 }
 
 /// A path, a hub id or a URL on the hub.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ModelLocation {
     pub name_or_path: String,
     /// `name_or_path`, resolved as a local path.
     pub path: PathBuf,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ModelRequest {
     pub base: ModelLocation,
     /// The hub branch, tag or commit of `base`.
     pub revision: Option<String>,
     pub vae: Option<ModelLocation>,
+    pub text_encoders: Vec<ModelLocation>,
+    pub tokenizers: Vec<ModelLocation>,
+    pub assistant: Option<ModelLocation>,
+    pub distilled: Option<bool>,
     pub start: Option<PathBuf>,
     pub prediction: Option<Prediction>,
     pub zero_terminal_snr: Option<bool>,
+}
+
+impl ModelRequest {
+    /// The same flow-matching model with another transformer file. Parts that came from the base still do.
+    pub fn with_transformer(self, transformer: ModelLocation) -> Self {
+        // FLUX.1 has two text encoders, of which a job may name one. Later ones replace earlier ones.
+        let has_parts = !self.base.name_or_path.ends_with(".safetensors") || self.text_encoders.is_empty();
+        let from_base = has_parts.then(|| self.base.clone());
+        Self {
+            base: transformer,
+            text_encoders: from_base.into_iter().chain(self.text_encoders).collect(),
+            vae: self.vae.or(Some(self.base)),
+            tokenizers: self.tokenizers,
+            ..Default::default()
+        }
+    }
 }
 
 /// A model whose files are all local, though some may hold only their header.
@@ -67,46 +93,67 @@ pub fn locate(
     download: Download,
     progress: Progress<'_>,
 ) -> Result<Source, ModelError> {
-    let temp_dir = tempfile::tempdir().map_err(|error| ModelError::file("temporary folder", error))?;
-    let canonical = request.base.path.canonicalize().unwrap_or_default();
-    let name =
-        canonical.file_name().map_or(request.base.name_or_path.clone(), |name| name.to_string_lossy().into());
-    let headers = (download == Download::Headers).then(|| temp_dir.path().to_owned());
-    let base = find(
-        &request.base,
-        request.revision.as_deref(),
-        SINGLE_FILE,
-        select_files,
-        headers.as_deref(),
-        progress,
-    )?;
-    let Fetched { mut files, commit: revision, mut published, warning } = base;
-    published.remove(YAML);
-    let yaml = files.0.remove(YAML);
-    let mut source = Source { name, revision, files, published, warnings: Vec::from_iter(warning), temp_dir };
+    let mut source = Source::empty(&request.base)?;
+    let headers = (download == Download::Headers).then(|| source.temp_dir.path().to_owned());
+    // A flow-matching model's text encoder is gigabytes, so it is not downloaded if the job names its own.
+    let choose = |listed: &[String], prefer| {
+        let mut selected = select_files(listed, prefer)?;
+        let has = |component: Component| selected.iter().any(|(name, _)| name == component.config());
+        if has(Component::Transformer)
+            && request.text_encoders.len() > usize::from(has(Component::TextEncoder2))
+        {
+            selected.retain(|(name, _)| !name.starts_with("text_encoder"));
+        }
+        Ok(selected)
+    };
+    let base =
+        find(&request.base, request.revision.as_deref(), SINGLE_FILE, choose, headers.as_deref(), progress)?;
+    source.revision = base.commit.clone();
+    source.add(base);
+    source.published.remove(YAML);
+    let yaml = source.files.0.remove(YAML);
 
     if let Some(path) = source.files.0.get(SINGLE_FILE).cloned() {
         let index = Index::read(&path)
             .map_err(|problem| ModelError::file(&format!("file {}", source.name), problem))?;
-        let InferredConfigs { texts, warning } =
-            infer_configs(&index, &yaml.unwrap_or(path), request.vae.is_some())?;
+        // A header that was fetched alone lies under its hash, and a flow-matching model's name tells if it is distilled.
+        let named =
+            if is_flow_transformer(&index) { source.name.clone().into() } else { yaml.unwrap_or(path) };
+        let InferredConfigs { texts, warning } = infer_configs(&index, &named, request.vae.is_some())?;
         if warning.is_some() && source.published.values().any(|file| file.is_header_only) {
             return locate(request, Download::Everything, progress);
         }
         source.warnings.extend(warning.filter(|_| request.prediction.is_none()));
         texts.into_iter().try_for_each(|(name, text)| source.write(&name, text))?;
     }
-    if let Some(vae) = &request.vae {
+    let is_flow = source.files.0.contains_key(Component::Transformer.config());
+    let keys = [
+        ("prediction", request.prediction.is_some() && is_flow),
+        ("zero_terminal_snr", request.zero_terminal_snr.is_some() && is_flow),
+        ("text_encoder", !request.text_encoders.is_empty() && !is_flow),
+        ("tokenizer", !request.tokenizers.is_empty() && !is_flow),
+        ("assistant", request.assistant.is_some() && !is_flow),
+        ("distilled", request.distilled.is_some() && !is_flow),
+    ];
+    if let Some((key, _)) = keys.into_iter().find(|&(_, is_unused)| is_unused) {
+        let model = if is_flow { kind_in(&source.files)?.name() } else { "Stable Diffusion" };
+        return Err(ModelError::UnusedKey { model, key });
+    }
+    if let Some(assistant) = &request.assistant {
+        let no_folder = |_: &[String], _| Err(ModelError::Missing(ASSISTANT.into()));
+        source.add(find(assistant, None, ASSISTANT, no_folder, None, progress)?);
+    }
+    if is_flow {
+        parts::Assembly { source: &mut source, header_folder: headers.as_deref(), progress }
+            .complete(request)?;
+    } else if let Some(vae) = &request.vae {
         let choose = |listed: &[String], prefer| {
             select_weights(listed, "", Component::Vae, prefer)
                 .or_else(|_| select_weights(listed, "vae/", Component::Vae, prefer))
         };
         source.files.0.retain(|name, _| !name.starts_with("vae/") || is_config_file(name));
         source.published.retain(|name, _| !name.starts_with("vae/"));
-        let found = find(vae, None, Component::Vae.weights(), choose, headers.as_deref(), progress)?;
-        source.files.0.extend(found.files.0);
-        source.published.extend(found.published);
-        source.warnings.extend(found.warning);
+        source.add(find(vae, None, Component::Vae.weights(), choose, headers.as_deref(), progress)?);
     }
     if request.prediction.is_some() || request.zero_terminal_snr.is_some() {
         let mut config: Map<String, Value> = source.files.json(SCHEDULER)?;
@@ -120,7 +167,48 @@ pub fn locate(
     Ok(source)
 }
 
+/// What `coord init` needs to know of a flow-matching model.
+pub struct FlowIdentity {
+    pub kind: Kind,
+    pub defaults: FlowDefaults,
+    pub is_single_file: bool,
+}
+
+/// Reads a model's configs or its header, and nothing else. `None` if it is not a flow-matching model.
+pub fn identify_flow(base: &ModelLocation) -> Result<Option<FlowIdentity>, ModelError> {
+    let mut source = Source::empty(base)?;
+    let wanted = [Component::Transformer.config(), SCHEDULER, PIPELINE];
+    let choose = |listed: &[String], _| {
+        let found = listed.iter().filter(|name| wanted.contains(&name.as_str()));
+        Ok(found.map(|name| (name.clone(), name.clone())).collect())
+    };
+    let header_folder = source.temp_dir.path().to_owned();
+    source.add(find(base, None, SINGLE_FILE, choose, Some(&header_folder), &mut |_, _, _| ())?);
+    let index = source.files.0.get(SINGLE_FILE).and_then(|path| Index::read(path).ok());
+    if let Some(index) = index.as_ref().filter(|index| is_flow_transformer(index)) {
+        let inferred = infer_configs(index, Path::new(&source.name), true)?;
+        inferred.texts.into_iter().try_for_each(|(name, text)| source.write(&name, text))?;
+    }
+    let identity = |(kind, _, defaults)| FlowIdentity { kind, defaults, is_single_file: index.is_some() };
+    source.files.0.contains_key(wanted[0]).then(|| flow::identify(&source.files).map(identity)).transpose()
+}
+
 impl Source {
+    fn empty(base: &ModelLocation) -> Result<Self, ModelError> {
+        let temp_dir = tempfile::tempdir().map_err(|error| ModelError::file("temporary folder", error))?;
+        let canonical = base.path.canonicalize().unwrap_or_default();
+        let name =
+            canonical.file_name().map_or(base.name_or_path.clone(), |name| name.to_string_lossy().into());
+        let (revision, files, published, warnings) = Default::default();
+        Ok(Self { name, revision, files, published, warnings, temp_dir })
+    }
+
+    fn add(&mut self, found: Fetched) {
+        self.files.0.extend(found.files.0);
+        self.published.extend(found.published);
+        self.warnings.extend(found.warning);
+    }
+
     fn write(&mut self, name: &str, text: String) -> Result<(), ModelError> {
         let path = self.temp_dir.path().join(name.replace('/', "-"));
         std::fs::write(&path, text).map_err(|error| ModelError::file(name, error))?;
@@ -182,7 +270,12 @@ fn find(
     };
     // A model that cannot be trained is refused before gigabytes of it are downloaded.
     let validate = |configs: &ModelFiles| {
-        if configs.0.contains_key(SCHEDULER) { read_spec(configs).map(drop) } else { Ok(()) }
+        let has = |name: &str| configs.0.contains_key(name);
+        match has(SCHEDULER).then(|| read_spec(configs)) {
+            // The job may name a flow-matching model's other parts apart from it.
+            Some(Err(ModelError::Missing(_))) if has(Component::Transformer.config()) => Ok(()),
+            outcome => outcome.transpose().map(drop),
+        }
     };
     let revision = revision.or(in_url.as_deref()).unwrap_or("main");
     Hub::from_environment().fetch((&id, revision), choose, validate, header_folder, progress)

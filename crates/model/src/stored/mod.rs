@@ -110,12 +110,39 @@ impl TensorInfo {
     }
 
     /// The query (0), key (1) or value (2) rows of a fused attention projection.
-    pub(crate) fn third(mut self, which: u32) -> Self {
-        if let (Some(rows), Some(stride), Ok(element)) =
-            (self.shape.first_mut(), self.strides.first(), &self.element)
+    pub(crate) fn third(self, which: u32) -> Self {
+        let count = self.shape.first().map_or(0, |rows| rows / 3);
+        self.rows(which * count, count)
+    }
+
+    /// `count` rows from `first` on, which must lie within the tensor.
+    pub fn rows(self, first: u32, count: u32) -> Self {
+        self.narrowed(0, first, count)
+    }
+
+    /// The last slice along a dimension, which is kept with size 1.
+    pub(crate) fn last_along(self, dimension: usize) -> Self {
+        let length = self.shape.get(dimension).copied().unwrap_or(0);
+        self.narrowed(dimension, length.saturating_sub(1), length.min(1))
+    }
+
+    fn narrowed(mut self, dimension: usize, first: u32, count: u32) -> Self {
+        if let (Some(length), Some(stride), Ok(element)) =
+            (self.shape.get_mut(dimension), self.strides.get(dimension), &self.element)
         {
-            *rows /= 3;
-            self.offset += u64::from(which * *rows) * stride * element.bytes();
+            *length = count;
+            self.offset += u64::from(first) * stride * element.bytes();
+        }
+        self
+    }
+
+    /// Views a vector as a matrix of `rows` rows, if it divides into them.
+    pub(crate) fn unflattened(mut self, rows: u32) -> Self {
+        if let (&[length], &[stride]) = (&self.shape[..], &self.strides[..])
+            && length.is_multiple_of(rows)
+        {
+            (self.shape, self.strides) =
+                (vec![rows, length / rows], vec![stride * u64::from(length / rows), stride]);
         }
         self
     }

@@ -52,12 +52,12 @@ impl EncoderLayer {
 
 /// The layer whose hidden states the encoder returns.
 #[derive(Clone, Copy)]
-pub(super) struct OutputLayer {
+pub(crate) struct OutputLayer {
     pub skipped_layers: usize,
     pub applies_final_norm: bool,
 }
 
-pub(super) struct Clip {
+pub(crate) struct Clip {
     device: Device,
     token_embedding: Box<dyn BaseWeight>,
     /// The trainable vectors of a textual inversion (Gal et al., 2022).

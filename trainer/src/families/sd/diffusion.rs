@@ -1,14 +1,14 @@
 //! Stable Diffusion's training objective: DDPM noising (Ho et al., 2020), an epsilon or v-prediction target (Salimans
 //! and Ho, 2022), and min-SNR loss weighting (Hang et al., 2023).
 
-use coord_job::settings::{GenerationConfig, HuberSchedule, Loss};
+use coord_job::settings::{GenerationConfig, Loss};
 use coord_job::{Example, Purpose};
 use coord_model::config::Prediction;
 use coord_model::families::sd::config::NoiseConfig;
 use tch::Tensor;
 
 use super::denoise;
-use crate::family::{Objective, TrainingSample, normal};
+use crate::family::{Objective, TrainingSample, huber_c, normal};
 use crate::latents::Latent;
 
 pub struct Diffusion {
@@ -85,7 +85,7 @@ impl Diffusion {
             Prediction::Epsilon => (noise, snr),
             Prediction::V => (noise * alpha - latents * sigma, snr + 1.0),
         };
-        let (gamma, min_huber_c) = (loss.min_snr_gamma.get(), loss.huber_c.get());
+        let gamma = loss.min_snr_gamma.get();
         TrainingSample {
             input: latent
                 .inpainting_inputs
@@ -97,10 +97,7 @@ impl Diffusion {
             size_conditioning: latent.size_conditioning,
             weight: example.weight * if gamma > 0.0 { snr.min(gamma) / implicit_weight } else { 1.0 },
             mask: latent.mask.as_ref().map(Tensor::shallow_clone),
-            huber_c: match loss.huber_schedule {
-                HuberSchedule::Snr => min_huber_c + (1.0 - min_huber_c) / (1.0 + sigma / alpha).powi(2),
-                HuberSchedule::Constant => min_huber_c,
-            },
+            huber_c: huber_c(loss, sigma / alpha),
             randomness: example.randomness,
         }
     }

@@ -1,7 +1,7 @@
 //! Stable Diffusion 1.x, 2.x and SDXL: CLIP, a UNet, a KL autoencoder and discrete-time diffusion. The modules' field
 //! names are the names of their weights in diffusers.
 
-mod clip;
+pub(crate) mod clip;
 mod diffusion;
 mod full_model;
 mod resnet;
@@ -11,7 +11,7 @@ mod text;
 mod tiles;
 mod transformer;
 mod unet;
-mod vae;
+pub(crate) mod vae;
 
 use anyhow::{Context, Result};
 use coord_job::settings::{Loss, Train};
@@ -53,11 +53,13 @@ impl Family for StableDiffusion {
     }
 
     fn vae_encoder(&self, model: &Model, loader: Loader, tiled: bool) -> Result<Box<dyn VaeEncoder>> {
-        Ok(Box::new(vae::Encoder::load(loader, &architecture(model)?.vae, tiled)?))
+        let config = &architecture(model)?.vae;
+        Ok(Box::new(vae::Encoder::load(loader, config, &config.encoder(), tiled)?))
     }
 
     fn vae_decoder(&self, model: &Model, loader: Loader, tiled: bool) -> Result<Box<dyn VaeDecoder>> {
-        Ok(Box::new(vae::Decoder::load(loader, &architecture(model)?.vae, tiled)?))
+        let config = &architecture(model)?.vae;
+        Ok(Box::new(vae::Decoder::load(loader, config, &config.decoder(), tiled)?))
     }
 
     fn objective(&self, model: &Model, loss: &Loss) -> Result<Box<dyn Objective>> {

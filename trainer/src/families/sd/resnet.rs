@@ -3,14 +3,14 @@
 use anyhow::Result;
 use tch::Tensor;
 
-use crate::nn::layers::{Conv, GroupNorm, GroupNormConfig, Linear};
+use crate::nn::layers::{Conv, GroupNormConfig, ImageNorm, Linear};
 use crate::nn::loader::Loader;
 
 pub(super) struct Resnet {
-    norm1: GroupNorm,
+    norm1: ImageNorm,
     conv1: Conv,
     time_emb_proj: Option<Linear>,
-    norm2: GroupNorm,
+    norm2: ImageNorm,
     conv2: Conv,
     conv_shortcut: Option<Conv>,
 }
@@ -18,13 +18,13 @@ pub(super) struct Resnet {
 impl Resnet {
     pub fn load(loader: Loader, norm_config: GroupNormConfig) -> Result<Self> {
         Ok(Self {
-            norm1: GroupNorm::load(loader.child("norm1"), norm_config)?,
+            norm1: ImageNorm::load(loader.child("norm1"), norm_config)?,
             conv1: Conv::load(loader.child("conv1"))?,
             time_emb_proj: loader
                 .has("time_emb_proj.weight")
                 .then(|| Linear::load(loader.child("time_emb_proj")))
                 .transpose()?,
-            norm2: GroupNorm::load(loader.child("norm2"), norm_config)?,
+            norm2: ImageNorm::load(loader.child("norm2"), norm_config)?,
             conv2: Conv::load(loader.child("conv2"))?,
             conv_shortcut: loader
                 .has("conv_shortcut.weight")

@@ -7,7 +7,7 @@ use tch::Tensor;
 use super::resnet::Resnet;
 use super::transformer::Transformer;
 use crate::nn::attention::{Attention, AttentionKind};
-use crate::nn::layers::{Conv, GroupNorm, GroupNormConfig, add_rows, to_rows};
+use crate::nn::layers::{Conv, GroupNormConfig, ImageNorm, add_rows, to_rows};
 use crate::nn::loader::Loader;
 use crate::nn::runner::BlockRunner;
 use crate::watchdog;
@@ -29,7 +29,7 @@ enum Stage {
     Conv(Conv),
     PaddedConv(Conv),
     Upsample(Conv),
-    Head(GroupNorm, Conv),
+    Head(ImageNorm, Conv),
     Resnet(Box<Resnet>),
     Attention(Box<VaeAttention>),
     Transformer(Box<Transformer>),
@@ -57,7 +57,7 @@ impl Stages {
                 BlockKind::Downsample => Stage::PaddedConv(Conv::load(loader.child("conv"))?.strided(0)),
                 BlockKind::Upsample => Stage::Upsample(Conv::load(loader.child("conv"))?),
                 BlockKind::Head => Stage::Head(
-                    GroupNorm::load(loader.child("conv_norm_out"), norm_config)?,
+                    ImageNorm::load(loader.child("conv_norm_out"), norm_config)?,
                     Conv::load(loader.child("conv_out"))?,
                 ),
                 BlockKind::Resnet { .. } => Stage::Resnet(Resnet::load(loader, norm_config)?.into()),
@@ -120,14 +120,14 @@ impl Stages {
 
 /// The VAE's self-attention over pixels.
 struct VaeAttention {
-    group_norm: GroupNorm,
+    group_norm: ImageNorm,
     attention: Attention,
 }
 
 impl VaeAttention {
     fn load(loader: Loader, norm_config: GroupNormConfig) -> Result<Self> {
         Ok(Self {
-            group_norm: GroupNorm::load(loader.child("group_norm"), norm_config)?,
+            group_norm: ImageNorm::load(loader.child("group_norm"), norm_config)?,
             attention: Attention::load(loader, 1, AttentionKind::SelfAttention)?,
         })
     }

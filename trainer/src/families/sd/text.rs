@@ -50,7 +50,7 @@ impl TextEncoder for ClipEncoders {
         runner: &mut dyn BlockRunner<'a>,
         prompts: &[&[u32]],
         may_share: bool,
-    ) -> Conditioning {
+    ) -> Result<Conditioning> {
         let mut distinct: Vec<&[u32]> = Vec::new();
         let mut prompt_index = |&prompt| {
             distinct.iter().position(|&other| may_share && other == prompt).unwrap_or_else(|| {
@@ -93,9 +93,7 @@ impl TextEncoder for ClipEncoders {
                 None => states,
             });
         }
-        [(CONTEXT, context), (POOLED, pooled)]
-            .into_iter()
-            .filter_map(|(name, tensor)| Some((name.into(), tensor?)))
-            .collect()
+        let named = [(CONTEXT, context), (POOLED, pooled)];
+        Ok(named.into_iter().filter_map(|(name, tensor)| Some((name.into(), tensor?))).collect())
     }
 }

@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use coord_model::families::sd::config::UnetConfig;
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
 use super::stage::{Padding, Stages, UnetConditioning};
 use super::text::{CONTEXT, POOLED};
 use crate::family::{Conditioning, Denoiser, NoisyBatch};
-use crate::nn::layers::{GroupNormConfig, Linear};
+use crate::nn::layers::{GroupNormConfig, Linear, sinusoidal_embedding};
 use crate::nn::loader::{Loader, Placement};
 use crate::nn::runner::BlockRunner;
 
@@ -20,7 +20,7 @@ pub struct Unet {
 }
 
 struct TimestepEmbedding {
-    frequencies: Tensor,
+    features: u32,
     linear_1: Linear,
     linear_2: Linear,
     trains: bool,
@@ -28,17 +28,13 @@ struct TimestepEmbedding {
 
 impl TimestepEmbedding {
     fn load(loader: Loader, features: u32) -> Result<Self> {
-        let half = i64::from(features / 2);
-        let exponents = Tensor::arange(half, (Kind::Float, Device::Cpu)) * -(10_000f64.ln()) / half as f64;
         let (linear_1, linear_2) =
             (Linear::load(loader.child("linear_1"))?, Linear::load(loader.child("linear_2"))?);
-        Ok(Self { frequencies: exponents.exp(), linear_1, linear_2, trains: loader.trains() })
+        Ok(Self { features, linear_1, linear_2, trains: loader.trains() })
     }
 
-    /// The sinusoidal embedding. It is computed on the host in fp32, because the angles reach 1000 radians.
     fn features(&self, values: &[f32], batch: usize) -> Tensor {
-        let angles = Tensor::from_slice(values).outer(&self.frequencies);
-        Tensor::cat(&[angles.cos(), angles.sin()], 1).view([batch as i64, -1])
+        sinusoidal_embedding(values, self.features).view([batch as i64, -1])
     }
 
     fn forward(&self, features: &Tensor) -> Tensor {
@@ -63,7 +59,7 @@ impl Denoiser for Unet {
     fn forward<'a>(
         &'a self,
         runner: &mut dyn BlockRunner<'a>,
-        NoisyBatch { latents, timesteps, sizes }: NoisyBatch,
+        NoisyBatch { latents, timesteps, sizes, .. }: NoisyBatch,
         text: &Conditioning,
     ) -> Tensor {
         let embedding = &self.time_embedding;

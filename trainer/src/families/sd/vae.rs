@@ -45,8 +45,8 @@ impl VaeStages {
 pub struct Encoder(VaeStages);
 
 impl Encoder {
-    pub fn load(loader: Loader, config: &VaeConfig, tiled: bool) -> Result<Self> {
-        VaeStages::load(loader, config, &config.encoder(), tiled).map(Self)
+    pub fn load(loader: Loader, config: &VaeConfig, blocks: &[Block], tiled: bool) -> Result<Self> {
+        VaeStages::load(loader, config, blocks, tiled).map(Self)
     }
 }
 
@@ -61,8 +61,8 @@ impl VaeEncoder for Encoder {
 pub struct Decoder(VaeStages);
 
 impl Decoder {
-    pub fn load(loader: Loader, config: &VaeConfig, tiled: bool) -> Result<Self> {
-        VaeStages::load(loader, config, &config.decoder(), tiled).map(Self)
+    pub fn load(loader: Loader, config: &VaeConfig, blocks: &[Block], tiled: bool) -> Result<Self> {
+        VaeStages::load(loader, config, blocks, tiled).map(Self)
     }
 }
 

@@ -50,6 +50,11 @@ pub struct Block {
 }
 
 impl Block {
+    /// The pixels of the block's input, if the first block's has this width and height.
+    pub fn pixels(&self, (width, height): (u32, u32)) -> u64 {
+        [width, height].iter().map(|dim| u64::from(dim.div_ceil(1 << self.level))).product()
+    }
+
     pub fn layers(&self) -> Vec<Layer> {
         let (inputs, outputs) = (self.inputs, self.outputs);
         let layers = match self.kind {

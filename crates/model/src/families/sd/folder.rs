@@ -5,9 +5,6 @@ use crate::{Component, ModelError};
 
 pub(super) fn select_files(listed: &[String], prefer: Variant) -> Result<SelectedFiles, ModelError> {
     let has = |file: &str| listed.iter().any(|listed| listed == file);
-    if has("transformer/config.json") {
-        return Err(ModelError::Unsupported("it is built on a transformer, as FLUX and SD 3 are".into()));
-    }
     let mut components = vec![Component::Unet, Component::Vae, Component::TextEncoder];
     components.extend(Some(Component::TextEncoder2).filter(|second| has(second.config())));
     let tokenizer: &[_] =

@@ -2,7 +2,7 @@
 
 pub mod blocks;
 pub mod config;
-mod costs;
+pub(crate) mod costs;
 mod folder;
 pub mod single_file;
 mod tokenizer;
@@ -58,11 +58,15 @@ impl ModelSpec for Architecture {
     }
 
     fn tokenizer(&self, files: &ModelFiles) -> Result<Box<dyn Tokenizer>, ModelError> {
-        Ok(Box::new(ClipTokenizer::read(files, self)?))
+        Ok(Box::new(ClipTokenizer::read(files, self.version, &self.texts)?))
     }
 
     fn native_resolution(&self) -> u32 {
         self.unet.sample_size * self.vae.scale_factor()
+    }
+
+    fn size_multiple(&self) -> u32 {
+        8
     }
 
     fn latent_shape(&self, (width, height): (u32, u32)) -> [u32; 3] {

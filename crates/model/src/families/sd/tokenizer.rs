@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokenizers::NormalizedString;
 
-use super::config::{Architecture, Version};
+use super::config::{TextConfig, Version};
 use crate::files::{MERGES, TOKENIZER, VOCABULARY};
 use crate::tokens::{NEW_TOKEN, TokenizeOptions, Tokenizer, Tokens};
 use crate::{ModelError, ModelFiles};
@@ -55,12 +55,16 @@ impl ClipTokenizer {
     /// The size of OpenAI's vocabulary.
     pub const CLIP_TOKENS: u32 = 49_408;
 
-    pub(crate) fn read(files: &ModelFiles, architecture: &Architecture) -> Result<Self, ModelError> {
+    pub(crate) fn read(
+        files: &ModelFiles,
+        version: Version,
+        texts: &[TextConfig],
+    ) -> Result<Self, ModelError> {
         #[derive(Deserialize)]
         struct TokenizerJson {
             model: BpeModel,
         }
-        let vocab_size = architecture.texts.iter().map(|text| text.vocab_size).min().unwrap_or(0);
+        let vocab_size = texts.iter().map(|text| text.vocab_size).min().unwrap_or(0);
         let (file, bpe) = if files.path(VOCABULARY).is_ok() {
             let merges = files.text(MERGES)?;
             let merges =
@@ -70,26 +74,25 @@ impl ClipTokenizer {
             (TOKENIZER, files.json::<TokenizerJson>(TOKENIZER)?.model)
         } else {
             let clip = Vocabulary::BuiltIn(instant_clip_tokenizer::Tokenizer::new());
-            return Ok(Self::new(clip, [Self::CLIP_TOKENS - 2, Self::CLIP_TOKENS - 1, 0], architecture));
+            return Ok(Self::new(clip, [Self::CLIP_TOKENS - 2, Self::CLIP_TOKENS - 1, 0], version, texts));
         };
         let (vocabulary, special_ids) =
             build_vocabulary(bpe, vocab_size).map_err(|problem| ModelError::file(file, problem))?;
-        Ok(Self::new(vocabulary, special_ids, architecture))
+        Ok(Self::new(vocabulary, special_ids, version, texts))
     }
 
-    fn new(vocabulary: Vocabulary, [start, end, exclamation]: [u32; 3], architecture: &Architecture) -> Self {
-        let pad_ids = match architecture.version {
+    fn new(
+        vocabulary: Vocabulary,
+        [start, end, exclamation]: [u32; 3],
+        version: Version,
+        texts: &[TextConfig],
+    ) -> Self {
+        let pad_ids = match version {
             Version::Sd1 => vec![end],
             Version::Sd2 => vec![exclamation],
             Version::Sdxl => vec![end, exclamation],
         };
-        Self {
-            vocabulary,
-            start,
-            end,
-            pad_ids,
-            max_length: architecture.texts[0].max_position_embeddings as usize,
-        }
+        Self { vocabulary, start, end, pad_ids, max_length: texts[0].max_position_embeddings as usize }
     }
 }
 

@@ -27,7 +27,7 @@ pub(super) fn find(files: &[&Index], layers: &[Layer], key_map: &KeyMap) -> Resu
         let info = lookup(&name).or(original).or_else(|| lookup(&format!("{}.weight", key.name)));
         let info =
             info.ok_or_else(|| TensorError::Missing(reported_name.clone()))?.shaped(reported_name, &shape)?;
-        tensors.insert(name, info);
+        tensors.insert(name, vec![info]);
     }
     Ok(Weights(tensors))
 }

@@ -11,7 +11,7 @@ pub use unet::UnetConfig;
 pub use vae::VaeConfig;
 
 use super::blocks::Block;
-use crate::config::{Prediction, read};
+use crate::config::{Prediction, divides, read};
 use crate::files::SCHEDULER;
 use crate::layer::Layer;
 use crate::{Component, ModelError, ModelFiles};
@@ -117,10 +117,4 @@ impl Architecture {
             text => self.text(text).layers(),
         }
     }
-}
-
-const MAX_WIDTH: u32 = 1 << 14;
-
-fn divides(part: u32, whole: u32) -> bool {
-    (1..=MAX_WIDTH).contains(&whole) && whole.is_multiple_of(part)
 }

@@ -2,8 +2,7 @@
 
 use serde::Deserialize;
 
-use super::divides;
-use crate::config::Config;
+use crate::config::{Config, divides};
 use crate::layer::Layer;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

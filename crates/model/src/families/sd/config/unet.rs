@@ -2,8 +2,7 @@
 
 use serde::Deserialize;
 
-use super::divides;
-use crate::config::Config;
+use crate::config::{Config, divides};
 use crate::families::sd::blocks::{Block, BlockKind, BlockList, Skip};
 use crate::layer::Layer;
 

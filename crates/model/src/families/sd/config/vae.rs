@@ -2,8 +2,7 @@
 
 use serde::Deserialize;
 
-use super::divides;
-use crate::config::Config;
+use crate::config::{Config, divides};
 use crate::families::sd::blocks::{Block, BlockKind, BlockList};
 
 const RESNET: BlockKind = BlockKind::Resnet { time_embed_dim: None };

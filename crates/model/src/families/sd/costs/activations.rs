@@ -1,5 +1,6 @@
 //! The activation memory of each block, counted from the trainer's forward passes.
 
+use super::vae::convolution_peak;
 use super::{SizedBlock, UnetCosts};
 use crate::families::sd::blocks::BlockKind;
 use crate::layer::largest_weight;
@@ -37,25 +38,21 @@ impl UnetCosts {
         } else {
             0
         };
-        let plain = |saved, output, transient: u64, inference: u64| Footprint {
+        let inference = convolution_peak(block.kind, input, output) + weight;
+        let plain = |saved, output, transient: u64| Footprint {
             saved,
             segment: saved,
             output,
             transient: transient + weight + gradient + adapted,
-            inference: inference + weight,
+            inference,
         };
         match block.kind {
-            BlockKind::Conv { .. } => plain(input, output, input + output, 2 * (input + output)),
-            BlockKind::Downsample => plain(input, output / 4, 3 * input, 3 * input + output / 2),
-            BlockKind::Upsample => plain(4 * input, 4 * output, 12 * input, 13 * input),
-            BlockKind::Head => plain(3 * input, output, 2 * input, 3 * input),
-            BlockKind::Resnet { .. } => plain(
-                3 * (input + output),
-                output,
-                2 * input + 2 * output,
-                input + 2 * input.max(output) + output,
-            ),
-            BlockKind::Attention => plain(0, output, 0, 8 * input + self.scores(sized, 1, setup).1),
+            // Only a VAE has attention blocks of that kind, and it is never trained.
+            BlockKind::Conv { .. } | BlockKind::Attention => plain(input, output, input + output),
+            BlockKind::Downsample => plain(input, output / 4, 3 * input),
+            BlockKind::Upsample => plain(4 * input, 4 * output, 12 * input),
+            BlockKind::Head => plain(3 * input, output, 2 * input),
+            BlockKind::Resnet { .. } => plain(3 * (input + output), output, 2 * input + 2 * output),
             BlockKind::Transformer { heads, context, depth, .. } => {
                 let (depth, context) = (u64::from(depth), u64::from(context));
                 let (rank, adapts_projections, hypernetwork_factor) = match trainable {

@@ -3,12 +3,15 @@
 mod activations;
 mod arithmetic;
 mod passes;
+mod vae;
+
+pub(crate) use vae::VaeCosts;
 
 use super::blocks::Block;
 use super::config::{Architecture, TextConfig};
 use crate::layer::Layer;
 use crate::spec::Costs;
-use crate::workload::{Arithmetic, Setup, VAE_TILE, Workload};
+use crate::workload::{Arithmetic, Setup, Workload};
 
 #[derive(Debug)]
 pub(super) struct UnetCosts {
@@ -16,8 +19,7 @@ pub(super) struct UnetCosts {
     /// The UNet at the size of the largest training image, and at that of the largest generated image.
     unet: Vec<SizedBlock>,
     sampling_unet: Vec<SizedBlock>,
-    encoder: Vec<SizedBlock>,
-    decoder: Vec<SizedBlock>,
+    vae: VaeCosts,
     texts: Vec<TextConfig>,
     text_layers: Vec<Layer>,
     /// The number of tokens in one prompt.
@@ -37,23 +39,16 @@ impl UnetCosts {
     pub fn new(Architecture { unet, vae, texts, .. }: &Architecture, workload: &Workload) -> Self {
         let generated = workload.generated_size.unwrap_or(workload.size);
         let latent = |(width, height): (u32, u32)| (width / vae.scale_factor(), height / vae.scale_factor());
-        let tile = if workload.tiled_vae { VAE_TILE } else { u32::MAX };
-        let vae_input_size = |size| {
-            (latent(size).0.min(tile) * vae.scale_factor(), latent(size).1.min(tile) * vae.scale_factor())
-        };
-        let sized = |blocks: Vec<Block>, (width, height): (u32, u32)| {
-            let size = |block: Block| {
-                let [width, height] = [width, height].map(|dim| u64::from(dim.div_ceil(1 << block.level)));
-                SizedBlock { pixels: width * height, layers: block.layers(), block }
-            };
+        let sized = |blocks: Vec<Block>, size| {
+            let size =
+                |block: Block| SizedBlock { pixels: block.pixels(size), layers: block.layers(), block };
             blocks.into_iter().map(size).collect()
         };
         Self {
             workload: workload.clone(),
             unet: sized(unet.blocks(), latent(workload.size)),
             sampling_unet: sized(unet.blocks(), latent(generated)),
-            encoder: sized(vae.encoder(), vae_input_size(workload.size)),
-            decoder: sized(vae.decoder(), vae_input_size(generated)),
+            vae: VaeCosts::new(vae.encoder(), vae.decoder(), vae.scale_factor(), workload),
             texts: texts.clone(),
             text_layers: texts.iter().flat_map(TextConfig::layers).collect(),
             tokens: (texts[0].max_position_embeddings * workload.chunks).into(),
@@ -64,11 +59,11 @@ impl UnetCosts {
 
 impl Costs for UnetCosts {
     fn vae_encoding(&self, setup: &Setup) -> u64 {
-        self.vae_peak(&self.encoder, setup)
+        self.vae.encoding(setup)
     }
 
     fn vae_decoding(&self, setup: &Setup) -> u64 {
-        self.vae_peak(&self.decoder, setup)
+        self.vae.decoding(setup)
     }
 
     fn training_pass(&self, setup: &Setup) -> u64 {

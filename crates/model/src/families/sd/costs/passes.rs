@@ -8,15 +8,6 @@ use crate::layer::total_weights;
 use crate::workload::Setup;
 
 impl UnetCosts {
-    /// The encoder and the decoder run in fp32 on one image. Attention is fused on a CPU, and chunked on a GPU.
-    pub(super) fn vae_peak(&self, blocks: &[SizedBlock], setup: &Setup) -> u64 {
-        let chunked_attention = !setup.is_host;
-        let setup =
-            Setup { compute_bytes: 4, micro_batch: 1, chunked_attention, fused_attention: true, ..*setup };
-        let peak = blocks.iter().map(|block| self.footprint(block, &setup).inference).max().unwrap_or(0);
-        peak + 4 * blocks.iter().map(|block| total_weights(&block.layers)).sum::<u64>()
-    }
-
     /// Memory peaks in some block's backward pass, on top of what all earlier blocks have saved.
     pub(super) fn forward_and_backward(&self, setup: &Setup) -> u64 {
         let mut retained = self.text_pass(setup);

@@ -5,10 +5,9 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::CONFIGS_METADATA_KEY;
 use super::names::{UNET, VAE, normalize_key, text_prefix};
-use crate::families::InferredConfigs;
 use crate::families::sd::config::Version;
+use crate::families::{CONFIGS_METADATA_KEY, InferredConfigs};
 use crate::files::{SCHEDULER, is_config_file};
 use crate::stored::Index;
 use crate::{Component, ModelError};
@@ -30,7 +29,7 @@ fn refuse_other_kinds(index: &Index) -> Result<(), ModelError> {
         (&[".0.linear.0.weight"], "a hypernetwork"),
     ];
     let others = [
-        ("double_blocks.", "FLUX"),
+        ("distilled_guidance_layer.", "Chroma"),
         ("joint_blocks.", "SD 3"),
         ("input_hint_block", "a ControlNet"),
         ("depth_model.", "a depth model"),
@@ -69,7 +68,7 @@ impl Shapes<'_> {
         let dim = self.0.get(&normalize_key(name)).and_then(|shape| shape.get(dimension).copied());
         dim.ok_or_else(|| {
             ModelError::Unsupported(format!(
-                "it has no tensor {name}, so it is not a complete Stable Diffusion model"
+                "it has no tensor {name}, so it is not a complete model of a family that coord knows"
             ))
         })
     }

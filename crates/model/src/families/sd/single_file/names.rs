@@ -129,7 +129,7 @@ pub fn unet_paths(config: &UnetConfig) -> HashMap<String, String> {
     paths
 }
 
-fn vae_path(path: &str, levels: usize) -> String {
+pub(crate) fn vae_path(path: &str, levels: usize) -> String {
     let pairs = [
         ("mid_block.resnets.0", "mid.block_1"),
         ("mid_block.resnets.1", "mid.block_2"),

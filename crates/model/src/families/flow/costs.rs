@@ -1,0 +1,244 @@
+//! The activation memory and the arithmetic of a flow-matching model, counted from the trainer's forward passes.
+
+use super::text::{MAX_TOKENS, SYSTEM_PROMPT_TOKENS, TextConfig};
+use super::transformer::{BlockShape, Stream};
+use super::{FlowModel, Kind, TOKEN_PIXELS};
+use crate::Component;
+use crate::families::sd::costs::VaeCosts;
+use crate::layer::{Layer, largest_weight, total_weights};
+use crate::spec::{Costs, ModelSpec};
+use crate::trainable::TrainableSpec;
+use crate::workload::{ATTENTION_CHUNK, Arithmetic, Setup, Workload};
+
+/// The bytes of text encoder blocks that stay on a device between prompts. The others are loaded for each prompt. A
+/// device that trains must have room for the transformer, so encoding never needs a larger one.
+pub fn resident_text_bytes(model: &FlowModel, bytes_per_transformer_weight: u64) -> u64 {
+    total_weights(&model.layers(Component::Transformer)) * bytes_per_transformer_weight.min(2)
+}
+
+/// A list of equal blocks, with the layers of one block and the tokens that each is applied to.
+type BlockLayers = (BlockShape, Vec<(Layer, Option<Stream>)>);
+
+#[derive(Debug)]
+pub(super) struct FlowCosts {
+    workload: Workload,
+    vae: VaeCosts,
+    blocks: Vec<BlockLayers>,
+    outer_layers: Vec<Layer>,
+    text_tokens: u64,
+    text_width: u64,
+    text_encoding: u64,
+}
+
+/// The tokens of the images and prompts in one pass.
+#[derive(Clone, Copy)]
+struct Pass {
+    images: u64,
+    image_tokens: u64,
+    text_tokens: u64,
+}
+
+impl Pass {
+    /// For one image.
+    fn tokens(self, stream: Stream) -> u64 {
+        match stream {
+            Stream::Image => self.image_tokens,
+            Stream::Text => self.text_tokens,
+            Stream::Both => self.image_tokens + self.text_tokens,
+            Stream::TextStates(states) => self.text_tokens * u64::from(states),
+        }
+    }
+
+    /// The pairs of a query and a key in one head, for one image.
+    fn scores(self, block: &BlockShape) -> u64 {
+        let keys = if let Stream::TextStates(states) = block.stream {
+            states.into()
+        } else {
+            self.tokens(block.stream)
+        };
+        self.tokens(block.stream) * (keys + if block.has_cross_attention { self.text_tokens } else { 0 })
+    }
+}
+
+/// Bytes that one block needs.
+struct Footprint {
+    saved: u64,
+    output: u64,
+    /// Temporary tensors in the backward pass.
+    transient: u64,
+    /// The peak when there is no backward pass.
+    inference: u64,
+}
+
+impl FlowCosts {
+    pub fn new(model: &FlowModel, workload: &Workload) -> Self {
+        let (shape, layers) = (model.transformer.shape(), model.layers(Component::Transformer));
+        let with_layers = |block: BlockShape| {
+            let first = layers.iter().filter(|layer| layer.path.starts_with(&format!("{}.0.", block.path)));
+            let own = first.map(|layer| (layer.clone(), shape.stream_of(&layer.path, &block))).collect();
+            (block, own)
+        };
+        let blocks = Vec::from_iter(shape.blocks().into_iter().map(with_layers));
+        let is_outer = |layer: &&Layer| blocks.iter().all(|(block, _)| !layer.path.starts_with(block.path));
+        Self {
+            vae: VaeCosts::new(
+                model.vae.encoder(),
+                model.vae.decoder(),
+                model.vae.sizes.scale_factor(),
+                workload,
+            ),
+            outer_layers: layers.iter().filter(is_outer).cloned().collect(),
+            blocks,
+            text_tokens: u64::from(workload.prompt_tokens).clamp(1, MAX_TOKENS as u64),
+            text_width: model.text.width().into(),
+            text_encoding: text_encoding_bytes(model, workload),
+            workload: workload.clone(),
+        }
+    }
+
+    fn pass(&self, (width, height): (u32, u32), images: u32) -> Pass {
+        let image_tokens = u64::from(width / TOKEN_PIXELS) * u64::from(height / TOKEN_PIXELS);
+        Pass { images: images.into(), image_tokens, text_tokens: self.text_tokens }
+    }
+
+    fn trains(&self, (_, layers): &BlockLayers) -> bool {
+        let trainable = &self.workload.trainable;
+        trainable.is_full() || layers.iter().any(|(layer, _)| trainable.adapts(layer))
+    }
+
+    fn footprint(&self, (block, layers): &BlockLayers, pass: Pass, setup: &Setup) -> Footprint {
+        let trainable = &self.workload.trainable;
+        let rows = pass.images * pass.tokens(block.stream);
+        let [width, mlp] =
+            [block.width, block.mlp_width].map(|values| rows * u64::from(values) * setup.compute_bytes);
+        let (mlp_saved, mlp_transient) = if block.is_gated { (4, 3) } else { (2, 2) };
+        let rank = if let TrainableSpec::Lora(lora) = trainable { u64::from(lora.rank) } else { 0 };
+        let adapted = layers.iter().filter(|(layer, _)| trainable.adapts(layer));
+        let low_rank: u64 =
+            adapted.map(|(_, stream)| stream.map_or(1, |stream| pass.tokens(stream)) * rank).sum();
+        // Trained norms and gates save what they multiply. On a CPU, a 16-bit RMS norm saves its input in fp32.
+        let more_widths = if trainable.is_full() { 8 } else { 0 }
+            + if setup.is_host && setup.compute_bytes == 2 { 8 } else { 0 };
+        let context = if block.has_cross_attention {
+            4 * pass.images * pass.text_tokens * u64::from(block.width)
+        } else {
+            0
+        };
+        let all_scores = 4 * pass.images * u64::from(block.heads) * pass.scores(block);
+        let (saved_scores, transient_scores) = match (setup.chunked_attention, setup.fused_attention) {
+            // Chunked attention holds the keys, the values and their gradients in fp32.
+            (true, _) => (0, 3 * all_scores.min(4 * ATTENTION_CHUNK) + 16 * rows * u64::from(block.width)),
+            (false, true) => (0, 0),
+            (false, false) => (all_scores + 12 * rows * u64::from(block.width), 3 * all_scores),
+        };
+        let weights = layers.iter().map(|(layer, _)| layer.weights());
+        // Narrow weights are upcast for each use, and trained ones downcast. The backward pass keeps the copies.
+        let is_converted = self.workload.frozen_bytes(setup)[0] < setup.compute_bytes;
+        let converted = u64::from(is_converted) * weights.clone().sum::<u64>() * setup.compute_bytes;
+        // A fused layer has up to three weights. Its gradient is computed in a temporary tensor.
+        let scratch = u64::from(is_converted) * 3 * weights.max().unwrap_or(0) * 4;
+        Footprint {
+            saved: u64::from(block.saved_widths + more_widths) * width
+                + mlp_saved * mlp
+                + (pass.images * low_rank + context) * setup.compute_bytes
+                + saved_scores
+                + converted,
+            output: width,
+            transient: (4 * width + mlp_transient * mlp).max(8 * width + transient_scores) + scratch,
+            inference: 12 * width + mlp_saved * mlp + transient_scores + scratch,
+        }
+    }
+
+    /// The text embeddings, and what the layers before and after the blocks save.
+    fn outer_bytes(&self, pass: Pass, setup: &Setup) -> u64 {
+        let is_converted = self.workload.frozen_bytes(setup)[0] < setup.compute_bytes;
+        let widest = self.blocks.iter().map(|(block, _)| u64::from(block.width)).max().unwrap_or(0);
+        let values =
+            pass.images * (2 * pass.text_tokens * self.text_width + 6 * pass.tokens(Stream::Both) * widest);
+        (values + u64::from(is_converted) * total_weights(&self.outer_layers)) * setup.compute_bytes
+    }
+}
+
+/// The resident blocks, one more as it is loaded and upcast, and one prompt's activations in fp32.
+fn text_encoding_bytes(model: &FlowModel, workload: &Workload) -> u64 {
+    let (depth, heads, widths) = match &model.text {
+        TextConfig::Qwen { model, states, .. } => (
+            states.last().copied().unwrap_or(1),
+            model.num_attention_heads,
+            (16 + 2 * states.len() as u32) * model.hidden_size + 4 * model.intermediate_size,
+        ),
+        TextConfig::ClipAndT5 { t5, .. } => (t5.num_layers, t5.num_heads, 12 * t5.d_model + 4 * t5.d_ff),
+    };
+    // The large encoders' token embeddings stay in their files.
+    let is_loaded = |layer: &Layer| !["embed_tokens", "shared"].contains(&layer.path.as_str());
+    let layers_of =
+        |component: &Component| Vec::from_iter(model.layers(*component).into_iter().filter(is_loaded));
+    let mut encoders = Vec::from_iter(model.text_encoders().iter().map(layers_of));
+    let streamed = encoders.remove(usize::from(model.kind == Kind::Flux1));
+    let (small, stored) = (encoders.concat(), total_weights(&streamed) * workload.weight_bytes[1]);
+    let tokens = (MAX_TOKENS + SYSTEM_PROMPT_TOKENS) as u64;
+    stored.min(resident_text_bytes(model, workload.weight_bytes[0]))
+        + stored / u64::from(depth.max(1))
+        + 4 * (total_weights(&small) + 2 * largest_weight(&streamed))
+        + 4 * tokens * (u64::from(widths) + 4 * u64::from(heads) * tokens)
+}
+
+impl Costs for FlowCosts {
+    fn vae_encoding(&self, setup: &Setup) -> u64 {
+        self.vae.encoding(setup)
+    }
+
+    fn vae_decoding(&self, setup: &Setup) -> u64 {
+        self.vae.decoding(setup)
+    }
+
+    fn text_encoding(&self) -> Option<u64> {
+        Some(self.text_encoding)
+    }
+
+    fn training_pass(&self, setup: &Setup) -> u64 {
+        let pass = self.pass(self.workload.size, setup.micro_batch);
+        let (mut retained, mut peak) = (0, 0);
+        for block in &self.blocks {
+            let Footprint { saved, output, transient, .. } = self.footprint(block, pass, setup);
+            // Z-Image's refiners come before every adapter, unless they have their own.
+            let has_backward = retained > 0 || self.trains(block);
+            let kept = if setup.gradient_checkpointing { output } else { saved };
+            retained += u64::from(has_backward) * u64::from(block.0.count) * kept;
+            let recomputed = if setup.gradient_checkpointing || !has_backward { saved } else { 0 };
+            peak = peak.max(retained + recomputed + transient);
+        }
+        peak + self.outer_bytes(pass, setup)
+    }
+
+    fn sampling_pass(&self, setup: &Setup) -> u64 {
+        let pass = self.pass(self.workload.generated_size.unwrap_or(self.workload.size), 2);
+        let peak = self.blocks.iter().map(|block| self.footprint(block, pass, setup).inference).max();
+        peak.unwrap_or(0) + self.outer_bytes(pass, setup)
+    }
+
+    fn text_embedding_values(&self) -> u64 {
+        self.text_tokens * self.text_width
+    }
+
+    fn arithmetic(&self, setup: &Setup) -> Arithmetic {
+        let (pass, trainable) = (self.pass(self.workload.size, 1), &self.workload.trainable);
+        let recompute = f64::from(setup.gradient_checkpointing);
+        let unfused = if setup.chunked_attention || !setup.fused_attention { 2.0 } else { 1.0 };
+        let (mut macs, mut operations, mut has_backward) = (0.0, 0.0, false);
+        for entry @ (block, layers) in &self.blocks {
+            has_backward |= self.trains(entry);
+            let rows = |stream: &Option<Stream>| stream.map_or(1, |stream| pass.tokens(stream));
+            let linear: u64 = layers.iter().map(|(layer, stream)| rows(stream) * layer.weights()).sum();
+            let attention = 2 * pass.scores(block) * u64::from(block.width);
+            // A frozen layer's backward pass costs as much as its forward pass. Attention's costs 2.5 times as much.
+            let backward = |cost: f64| 1.0 + f64::from(has_backward) * (cost + recompute);
+            macs += f64::from(block.count)
+                * (linear as f64 * backward(1.0 + f64::from(trainable.is_full()))
+                    + attention as f64 * backward(2.5) * unfused);
+            let calls = |(layer, _): &(Layer, _)| if trainable.adapts(layer) { 8.0 } else { 4.0 };
+            operations += f64::from(block.count) * layers.iter().map(calls).sum::<f64>() * backward(2.0);
+        }
+        Arithmetic { flops_per_image: 2.0 * macs, operations_per_pass: operations }
+    }
+}
