@@ -38,7 +38,7 @@ pub enum Command {
     Sample(Sample),
     /// Write a job.toml for a folder of images
     Init(Init),
-    /// Write a job.toml from kohya's config TOML, dataset TOML, GUI JSON or command line
+    /// Write a job.toml from the settings of kohya's trainers (TOML, GUI JSON or command line) or of ai-toolkit (YAML)
     Import(Import),
     /// Print job.toml's JSON Schema, for editors
     Schema,
@@ -304,13 +304,15 @@ pub struct Sample {
     pub access: Access,
 }
 
+pub const DEFAULT_BASE: &str = "stable-diffusion-v1-5/stable-diffusion-v1-5";
+
 #[derive(Args)]
 pub struct Init {
     /// The folder of images
     #[arg(default_value = ".")]
     pub folder: PathBuf,
     /// A hub id, a diffusers folder, or a .safetensors or .ckpt file
-    #[arg(long, value_name = "MODEL", default_value = "stable-diffusion-v1-5/stable-diffusion-v1-5")]
+    #[arg(long, value_name = "MODEL", default_value = DEFAULT_BASE)]
     pub base: String,
     /// The caption of images without a caption file [default: a photo of sks FOLDER]
     #[arg(long, value_name = "TEXT")]

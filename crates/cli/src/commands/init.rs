@@ -7,9 +7,10 @@ use std::path::Path;
 use anyhow::Context;
 use coord_job::starter::{self, StarterJob};
 use coord_job::{DataSource, dataset};
+use coord_model::{FlowIdentity, ModelLocation};
 use coord_proto::counted;
 
-use crate::arguments::Init;
+use crate::arguments::{DEFAULT_BASE, Init};
 use crate::failure::{Failure, Outcome};
 use crate::progress;
 use crate::terminal::{print_status, print_warnings};
@@ -24,6 +25,7 @@ pub fn init(Init { folder, base, prompt, out }: Init) -> Outcome {
         dataset::scan(&source, &[], &progress::counts("reading images")).map_err(Failure::bad_input)?;
     print_warnings(&scan.warnings);
     let prompt = (is_given || !scan.is_named_by_folders).then_some(prompt);
+    let flow = identify(&base);
     let base = if Path::new(&base).exists() { path_for_job_file(&out, Path::new(&base)) } else { base };
     let subject = StarterJob {
         name: &name,
@@ -31,6 +33,7 @@ pub fn init(Init { folder, base, prompt, out }: Init) -> Outcome {
         folder: &path_for_job_file(&out, &folder),
         prompt: prompt.as_deref(),
         images: &scan.images,
+        flow: flow.as_ref(),
     };
     write_new(&out, &starter::job_toml(&subject))?;
     print_status(format_args!(
@@ -39,6 +42,15 @@ pub fn init(Init { folder, base, prompt, out }: Init) -> Outcome {
         counted(scan.images.len(), "image")
     ));
     Ok(())
+}
+
+/// The settings of a job depend on its model's family. The default model's is known without asking the hub.
+fn identify(base: &str) -> Option<FlowIdentity> {
+    let location = ModelLocation { name_or_path: base.into(), path: base.into() };
+    let identity = if base == DEFAULT_BASE { Ok(None) } else { coord_model::identify_flow(&location) };
+    let warn =
+        |error| print_warnings(&[format!("the job has the settings of Stable Diffusion, because {error}")]);
+    identity.map_err(warn).ok().flatten()
 }
 
 /// Rewrites a path that is relative to the working folder, so that it is correct in the job file `job`.
