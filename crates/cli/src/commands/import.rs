@@ -54,7 +54,8 @@ fn inputs(words: Vec<String>) -> Outcome<Vec<Input>> {
         }
         _ if words.iter().any(|word| word.starts_with("--")) => {
             let is_file = |word: &&String| {
-                [".toml", ".json"].iter().any(|ending| word.ends_with(ending)) && !word.starts_with("--")
+                [".toml", ".json", ".yaml", ".yml"].iter().any(|ending| word.ends_with(ending))
+                    && !word.starts_with("--")
             };
             let files = words.iter().take_while(is_file).map(|word| Input::File(word.into()));
             Ok(files.chain([Input::Words(words.clone())]).collect())

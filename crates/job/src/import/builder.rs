@@ -33,6 +33,12 @@ impl JobTomlBuilder {
         Ok(())
     }
 
+    pub fn remove(&mut self, path: &str) -> Option<Value> {
+        let (table, key) = path.split_once('.')?;
+        let (_, keys) = self.0.iter_mut().rfind(|(name, _)| name == table)?;
+        Some(keys.remove(keys.iter().position(|(known, _)| known == key)?).1)
+    }
+
     pub fn get(&self, path: &str) -> Option<&Value> {
         let (table, key) = path.split_once('.')?;
         let (_, keys) = self.0.iter().rfind(|(name, _)| name == table)?;

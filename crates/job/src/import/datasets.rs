@@ -200,11 +200,12 @@ impl Importer<'_> {
             self.put("buckets.upscale", false, "");
         }
         let step = defaults.take_set("bucket_reso_steps").map(|step| parse_value(&step));
-        if let Some(step) = step.as_ref().and_then(Value::as_integer).filter(|step| step % 8 != 0) {
+        let multiple = if self.flow.is_some() { 16 } else { 8 };
+        if let Some(step) = step.as_ref().and_then(Value::as_integer).filter(|step| step % multiple != 0) {
             self.note(format!(
-                "bucket_reso_steps = {step} is rounded up to a multiple of 8, which the VAE needs"
+                "bucket_reso_steps = {step} is rounded up to a multiple of {multiple}, which the model needs"
             ));
-            self.put("buckets.step", step + 8 - step % 8, "bucket_reso_steps");
+            self.put("buckets.step", step + multiple - step % multiple, "bucket_reso_steps");
         } else if let Some(step) = step {
             self.put("buckets.step", step, "bucket_reso_steps");
         }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::options::{is_off, parse_value};
-use super::{ImportError, Importer};
+use super::{ImportError, Importer, flow};
 use crate::settings::Method;
 
 const SD15: &str = "stable-diffusion-v1-5/stable-diffusion-v1-5";
@@ -17,7 +17,6 @@ const MOVED: [(&str, &str); 7] = [
     ("runwayml/stable-diffusion-v1-5", SD15),
     ("runwayml/stable-diffusion-inpainting", "stable-diffusion-v1-5/stable-diffusion-inpainting"),
 ];
-const OTHER_FAMILIES: [&str; 4] = ["flux", "sd3", "lumina", "hunyuan"];
 
 impl Importer<'_> {
     /// Returns `None` for a dataset TOML alone, which then gets coord's defaults and not kohya's.
@@ -33,11 +32,7 @@ impl Importer<'_> {
                 ["network_module", "LoRA_type"].iter().filter_map(|name| options.clone().take(name)),
             ),
         ];
-        if let Some(family) =
-            OTHER_FAMILIES.iter().find(|family| clues.concat().to_lowercase().contains(*family))
-        {
-            return Err(ImportError::UnsupportedFamily(family));
-        }
+        self.flow = flow::family(&clues.join(" ").to_lowercase(), options)?;
         let has_any = |names: &[&str]| names.iter().any(|name| options.has(name));
         let method = if script.contains("textual_inversion") || has_any(&["token_string"]) {
             Some(Method::Embedding)
@@ -46,7 +41,7 @@ impl Importer<'_> {
         {
             Some(Method::Lora)
         } else if !script.is_empty()
-            || has_any(&["pretrained_model_name_or_path", "learning_rate", "train_data_dir"])
+            || has_any(&["pretrained_model_name_or_path", "dit", "learning_rate", "train_data_dir"])
         {
             Some(Method::Full)
         } else if options.is_empty() && !options.subsets.is_empty() {
@@ -58,10 +53,15 @@ impl Importer<'_> {
             self.put("name", name, "output_name");
         }
         let is_sdxl = self.options.take_flag("sdxl") || script.starts_with("sdxl");
-        self.model(is_sdxl);
+        match self.flow {
+            Some(kind) => self.flow_model(kind),
+            None => self.model(is_sdxl),
+        }
         match method {
             Some(Method::Embedding) => self.embedding(),
-            Some(Method::Full) => self.full_model(is_sdxl, script.starts_with("fine_tune")),
+            Some(Method::Full) => {
+                self.full_model(is_sdxl, script.starts_with("fine_tune") || self.flow.is_some())
+            }
             Some(_) => self.lora(),
             None => {}
         }
@@ -85,23 +85,28 @@ impl Importer<'_> {
         self.copy_options(&[("zero_terminal_snr", "model.zero_terminal_snr")]);
     }
 
-    fn name_model(&mut self, key: &str, written: &str, option: &str) {
+    pub(super) fn name_model(&mut self, key: &str, written: &str, option: &str) {
+        let name = self.model_name(written, option);
+        self.put(key, name, option);
+    }
+
+    /// A hub id, or a path for the job file.
+    pub(super) fn model_name(&mut self, written: &str, option: &str) -> String {
         let is_file = [".safetensors", ".ckpt", ".pt"].iter().any(|ending| written.ends_with(ending));
         let is_id = written.matches('/').count() == 1
             && written.starts_with(char::is_alphanumeric)
             && !written.contains([':', '\\']);
-        let name = match MOVED.iter().find(|(old, _)| *old == written) {
+        match MOVED.iter().find(|(old, _)| *old == written) {
             _ if is_file || !is_id || Path::new(written).exists() => self.path(written, option),
             Some((old, new)) => {
                 self.note(format!("{old} has moved to {new}"));
                 (*new).into()
             }
             None => written.into(),
-        };
-        self.put(key, name, option);
+        }
     }
 
-    fn start_from(&mut self, option: &str) {
+    pub(super) fn start_from(&mut self, option: &str) {
         if let Some(path) = self.take_path(option) {
             self.put("model.start", path, option);
         }
@@ -114,16 +119,16 @@ impl Importer<'_> {
         let is_plain = |name: &&String| {
             let last = name.rsplit(['.', '/', ' ']).next().unwrap_or_default().to_lowercase();
             ["lora", "locon", "standard", "kohya"].contains(&last.as_str())
+                || self.flow.is_some() && (last.starts_with("lora_") || last == "flux1" || last == "anima")
         };
         if let Some(other) = [&algorithm, &kind, &module].into_iter().flatten().find(|name| !is_plain(name)) {
             self.report_dropped(other, "coord trains LoRA and LoCon, so this is a LoRA of the same rank");
         }
         // The GUI saves these as top-level options, even for a network type that ignores them.
         for name in ["conv_dim", "conv_alpha", "rank_dropout", "module_dropout", "loraplus_lr_ratio"] {
-            let value = self
-                .options
-                .take(name)
-                .filter(|_| !name.starts_with("conv") || kind.as_deref() != Some("Standard"));
+            let value = self.options.take(name).filter(|_| {
+                !name.starts_with("conv") || kind.as_deref() != Some("Standard") && self.flow.is_none()
+            });
             self.options.set(&format!("network_args.{name}"), Vec::from_iter(value));
         }
         self.put("lora.rank", 4, "");
@@ -150,7 +155,9 @@ impl Importer<'_> {
         let [unet, text] =
             ["unet_lr", "text_encoder_lr"].map(|name| self.options.take(name).unwrap_or(shared.clone()));
         let unet = if self.options.take_flag("network_train_text_encoder_only") { "0".into() } else { unet };
-        let text = (!self.options.take_flag("network_train_unet_only")).then_some(text);
+        // musubi-tuner never trains a text encoder.
+        let is_frozen = self.options.take_flag("network_train_unet_only") || self.is_musubi();
+        let text = (!is_frozen).then_some(text);
         self.rates(unet, text);
     }
 

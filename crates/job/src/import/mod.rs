@@ -1,8 +1,11 @@
-//! Converts the settings of kohya's trainer to a job.toml that trains the same, and reports what differs.
+//! Converts the settings of kohya's trainers (sd-scripts and musubi-tuner) or of ai-toolkit to a job.toml that trains
+//! the same, and reports what differs.
 
+mod ai_toolkit;
 mod builder;
 mod command;
 mod datasets;
+mod flow;
 mod leftovers;
 mod method;
 mod options;
@@ -15,6 +18,7 @@ use std::path::{Path, PathBuf};
 
 use builder::JobTomlBuilder;
 pub use command::split_words;
+use coord_model::families::flow::Kind;
 use options::KohyaOptions;
 
 use crate::{ReadError, text};
@@ -23,7 +27,7 @@ const MAX_BYTES: u64 = 1 << 20;
 
 /// Where the settings come from. Later ones override earlier ones.
 pub enum Input {
-    /// A config or dataset TOML, the GUI's JSON, or a script with a command line.
+    /// A config or dataset TOML, the GUI's JSON, a script with a command line, or ai-toolkit's YAML.
     File(PathBuf),
     /// The content of such a file.
     Text(Vec<u8>),
@@ -61,17 +65,23 @@ pub enum ImportError {
     InDatasetConfig(Box<ImportError>),
     #[error("it is not valid JSON: {0}")]
     Json(serde_json::Error),
+    #[error("it is not valid YAML: {0}")]
+    Yaml(String),
     #[error("it is not kohya's TOML, JSON or command line. At line {line}: {problem}")]
     Syntax { line: usize, problem: String },
     #[error("the command line lacks a closing {0}; paste all of it")]
     UnclosedQuote(char),
     #[error("it is a job.toml already")]
     AlreadyJobToml,
-    #[error("these settings are for {}, and coord trains SD 1.x, SD 2.x and SDXL", .0.to_uppercase())]
-    UnsupportedFamily(&'static str),
+    #[error(
+        "these settings are for {}, and coord trains SD 1.x, SD 2.x, SDXL, Z-Image, FLUX.2 klein, FLUX.1, Qwen-Image, \
+         Krea 2 and Anima",
+        .0.to_uppercase().escape_debug()
+    )]
+    UnsupportedFamily(String),
     #[error(
         "it has none of the settings of kohya's trainer; give its config or dataset TOML, the GUI's JSON, or \
-         its command line"
+         its command line, or an ai-toolkit config that trains"
     )]
     NoSettings,
 }
@@ -91,13 +101,21 @@ pub fn import(inputs: Vec<Input>, import_options: &ImportOptions) -> Result<Impo
         builder: JobTomlBuilder::default(),
         report: ImportReport::default(),
         import_options,
+        flow: None,
     };
-    let method = importer.method()?;
-    let data = importer.datasets(method);
-    importer.training(method, &data);
+    let source = if importer.options.is_ai_toolkit {
+        importer.ai_toolkit()?;
+        "ai-toolkit"
+    } else {
+        let method = importer.method()?;
+        let data = importer.datasets(method);
+        importer.training(method, &data);
+        "kohya"
+    };
+    importer.drop_what_flow_matching_lacks();
     let Importer { options, builder, mut report, .. } = importer;
     leftovers::add_to_report(options.into_rest(), &mut report);
-    let job_toml = format!("# Imported from kohya's settings.\n{}\n{builder}", report.as_comments());
+    let job_toml = format!("# Imported from {source}'s settings.\n{}\n{builder}", report.as_comments());
     Ok(ImportedJob { job_toml, report })
 }
 
@@ -106,6 +124,8 @@ struct Importer<'a> {
     builder: JobTomlBuilder,
     report: ImportReport,
     import_options: &'a ImportOptions<'a>,
+    /// `None` for Stable Diffusion.
+    flow: Option<Kind>,
 }
 
 impl Importer<'_> {

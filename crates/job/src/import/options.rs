@@ -4,13 +4,17 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
+use serde_saphyr::options::DuplicateKeyPolicy;
 
 use super::{ImportError, MAX_BYTES, command};
 use crate::{file, text};
 
-/// Other spellings, mostly the GUI's.
-const ALIASES: [(&str, &str); 6] = [
+/// Other spellings, mostly the GUI's and musubi-tuner's.
+const ALIASES: [(&str, &str); 9] = [
+    ("image_directory", "image_dir"),
+    ("qwen3", "text_encoder"),
+    ("fp8", "fp8_base"),
     ("caption_extention", "caption_extension"),
     ("max_resolution", "resolution"),
     ("optimizer", "optimizer_type"),
@@ -23,6 +27,8 @@ const ALIASES: [(&str, &str); 6] = [
 pub(super) struct KohyaOptions {
     values: BTreeMap<String, Vec<String>>,
     pub script: Option<String>,
+    /// Whether the options are those of ai-toolkit, under names such as `train.lr`.
+    pub is_ai_toolkit: bool,
     /// The subsets of a dataset TOML, each with the options that it inherits.
     pub subsets: Vec<KohyaOptions>,
     /// The folders of the files read so far, which are searched for the files that they name.
@@ -42,10 +48,17 @@ impl KohyaOptions {
         let is_command = text
             .split_whitespace()
             .any(|word| word.starts_with("--") || word.trim_matches('"').ends_with(".py"));
+        let is_yaml = text::lines(text).any(|line| line.starts_with("config:") || line.starts_with("job:"));
         let table: Map<_, _> = match toml::from_str(text) {
             Ok(table) => table,
             Err(_) if text.trim_start().starts_with('{') => {
                 serde_json::from_str(text).map_err(ImportError::Json)?
+            }
+            Err(_) if is_yaml => {
+                // PyYAML takes the last of two equal keys.
+                let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins, strict_booleans: true };
+                serde_saphyr::from_str_with_options(text, options)
+                    .map_err(|error| ImportError::Yaml(error.without_snippet().to_string()))?
             }
             Err(_) if is_command => return self.read_command(text),
             Err(error) => {
@@ -56,9 +69,22 @@ impl KohyaOptions {
         if table.get("data").is_some_and(Value::is_array) {
             return Err(ImportError::AlreadyJobToml);
         }
+        if let Some(config) = table.get("config").filter(|config| config["process"].is_array()) {
+            self.read_ai_toolkit(config);
+            return Ok(());
+        }
         let mut general = Self::default();
         general.read_table(table.get("general").unwrap_or(&Value::Null));
         for dataset in table.get("datasets").and_then(Value::as_array).into_iter().flatten() {
+            if dataset.get("subsets").is_none() {
+                // musubi-tuner's datasets have no subsets, and its buckets no shortest or longest side.
+                let defaults = json!({"resolution": [960, 544], "bucket_reso_steps": 16, "min_bucket_reso": 0, "max_bucket_reso": 0});
+                let mut inherited = Self::default();
+                inherited.read_table(&defaults);
+                inherited.overlay(&general);
+                inherited.read_table(dataset);
+                self.subsets.push(inherited);
+            }
             for subset in dataset["subsets"].as_array().into_iter().flatten() {
                 let mut inherited = general.clone();
                 [dataset, subset].into_iter().for_each(|level| inherited.read_table(level));
@@ -70,9 +96,39 @@ impl KohyaOptions {
         self.take("additional_parameters").map_or(Ok(()), |more| self.read_command(&more))
     }
 
+    fn read_ai_toolkit(&mut self, config: &Value) {
+        self.is_ai_toolkit = true;
+        self.read_nested("name", &config["name"]);
+        for (name, value) in config["process"][0].as_object().into_iter().flatten() {
+            match value.as_array().filter(|_| name == "datasets") {
+                Some(datasets) => self.subsets.extend(datasets.iter().map(|dataset| {
+                    let mut own = Self::default();
+                    own.read_nested("", dataset);
+                    own
+                })),
+                None => self.read_nested(name, value),
+            }
+        }
+    }
+
+    /// Names each value by its path, such as `sample.samples.0.prompt`. A list of plain values is one option.
+    fn read_nested(&mut self, path: &str, value: &Value) {
+        let within = |name: &str| coord_model::layer::join(path, name);
+        match value {
+            Value::Object(table) => {
+                table.iter().for_each(|(name, value)| self.read_nested(&within(name), value))
+            }
+            Value::Array(items) if items.iter().any(Value::is_object) => items
+                .iter()
+                .enumerate()
+                .for_each(|(at, item)| self.read_nested(&within(&at.to_string()), item)),
+            Value::Array(items) => self.set(path, items.iter().map(to_text).collect()),
+            _ => self.set(path, vec![to_text(value)]),
+        }
+    }
+
     /// Flattens nested tables, since kohya's trainer ignores their headings.
     fn read_table(&mut self, table: &Value) {
-        let to_text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
         for (name, value) in table
             .as_object()
             .into_iter()
@@ -153,6 +209,10 @@ impl KohyaOptions {
         self.values.remove(name).map(|values| values.join(","))
     }
 
+    pub fn take_list(&mut self, name: &str) -> Vec<String> {
+        self.values.remove(name).unwrap_or_default()
+    }
+
     /// Takes an option unless it is zero or false, which is how the GUI leaves a setting out.
     pub fn take_set(&mut self, name: &str) -> Option<String> {
         self.take(name).filter(|value| !is_off(value))
@@ -191,6 +251,10 @@ impl KohyaOptions {
     pub fn into_rest(self) -> impl Iterator<Item = (String, String)> {
         self.values.into_iter().map(|(name, values)| (name, values.join(",")))
     }
+}
+
+fn to_text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), Into::into)
 }
 
 pub(super) fn is_off(value: &str) -> bool {

@@ -37,6 +37,7 @@ impl Importer<'_> {
         self.optimizer(method);
         self.schedule(data);
         self.loss(data);
+        self.flow.into_iter().for_each(|kind| self.flow_loss(kind));
         self.samples();
         self.output(method);
         self.copy_options(&[
@@ -103,7 +104,7 @@ impl Importer<'_> {
         }
     }
 
-    fn optimizer(&mut self, method: Method) {
+    pub(super) fn optimizer(&mut self, method: Method) {
         let by_flag = [("use_8bit_adam", "adamw8bit"), ("use_lion_optimizer", "lion")]
             .map(|(flag, name)| self.options.take_flag(flag).then_some(name));
         let written = self
@@ -216,14 +217,8 @@ impl Importer<'_> {
             let file = self.path(&written, "sample_prompts");
             self.put("samples.file", file, "sample_prompts");
         } else {
-            let mut prompts = Vec::new();
-            for line in crate::text::lines(&written).filter(|line| !line.starts_with('#')) {
-                match SamplePrompt::try_from(line.to_owned()) {
-                    Ok(_) => prompts.push(line),
-                    Err(problem) => self.report_dropped(line, problem),
-                }
-            }
-            self.put("samples.prompts", prompts, "sample_prompts");
+            let lines = crate::text::lines(&written).filter(|line| !line.starts_with('#'));
+            self.put_prompts(lines.map(Into::into).collect(), "sample_prompts");
         }
         self.copy_options(&[
             ("sample_every_n_epochs", "samples.every_epochs"),
@@ -231,6 +226,13 @@ impl Importer<'_> {
         ]);
         let at_start = self.options.take_flag("sample_at_first");
         self.put("samples.at_start", at_start, "");
+    }
+
+    pub(super) fn put_prompts(&mut self, mut prompts: Vec<String>, option: &str) {
+        prompts.retain(|line| {
+            SamplePrompt::try_from(line.clone()).map_err(|problem| self.report_dropped(line, problem)).is_ok()
+        });
+        self.put("samples.prompts", prompts, option);
     }
 
     fn output(&mut self, method: Method) {
