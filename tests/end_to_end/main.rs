@@ -11,6 +11,7 @@ mod datasets;
 mod devices;
 mod downloads;
 mod failover;
+mod flow;
 mod gpu;
 mod learning;
 mod lifecycle;

@@ -11,7 +11,9 @@ use coord_proto::worker::{MemoryPlan, command, report};
 use coord_test_servers::cached;
 
 use super::Card;
-use crate::support::{Cluster, Daemon, Lora, ProxyEvent, TrainerProxy, disagreement, repository};
+use crate::support::{
+    Cluster, Daemon, FLOW_FAMILIES, Lora, ProxyEvent, TrainerProxy, disagreement, repository,
+};
 
 /// How far two runs' weight changes may differ in fp32 after a few steps. Lion's and 8-bit AdamW's jump where a
 /// value rounds the other way.
@@ -100,6 +102,17 @@ impl CardAndCpu {
         }
     }
 
+    /// The precisions that passed the card's self-test.
+    fn precisions(&self) -> Vec<String> {
+        let agents = self.cluster.coord("agents --json").json();
+        let card = agents.as_array().unwrap().iter().find(|agent| agent["name"] == "card").unwrap();
+        let checks = card["devices"][0]["capability"]["precisions"].as_array().unwrap().iter();
+        checks
+            .filter(|check| check["failure"].is_null())
+            .map(|check| check["precision"].as_str().unwrap().into())
+            .collect()
+    }
+
     /// Compares the card with the CPU in fp32.
     fn assert_matches_cpu(&self, family: &str, settings: &str, optimizer: &str) {
         // The card goes first, so that it encodes the images and prompts that both use.
@@ -131,6 +144,16 @@ fn assert_within(bounds: [f64; 3], card: &Outcome, cpu: &Outcome, case: &str) {
     );
 }
 
+const FP16: [f64; 3] = [2e-2, 0.3, 2.0];
+const BF16: [f64; 3] = [0.1, 0.7, 8.0];
+const ALL_SAVERS: MemoryPlan = MemoryPlan {
+    micro_batch: 1,
+    gradient_checkpointing: true,
+    narrow_weights: true,
+    chunked_attention: true,
+    host_optimizer: true,
+    unload_to_decode: true,
+};
 const TEXT: &str = "train.text_encoder_learning_rate = 1e-5";
 const LOCON: &str =
     "lora = {rank = 8, conv_rank = 4, dropout = 0.1, rank_dropout = 0.1, module_dropout = 0.1}";
@@ -151,6 +174,33 @@ fn every_family_and_method_matches_the_cpu() {
         ),
     ];
     cases.iter().for_each(|(family, settings)| devices.assert_matches_cpu(family, settings, "adamw"));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_flow_matching_family_matches_the_cpu_in_fp32_and_with_savers_in_16_bits() {
+    let devices = CardAndCpu::start();
+    let (precision, bounds) =
+        if devices.precisions().contains(&"bf16".into()) { ("bf16", BF16) } else { ("fp16", FP16) };
+    for (family, settings) in FLOW_FAMILIES.into_iter().zip([
+        "lora.dropout = 0.1",
+        "method = 'full'",
+        "",
+        "lora.targets = 'all'",
+        "",
+        "",
+    ]) {
+        let fp32 = Some(MemoryPlan { micro_batch: 2, ..Default::default() });
+        let [card, cpu] = ["card", "cpu"].map(|agent| {
+            *devices.memory_plan.lock().unwrap() = fp32;
+            devices.train(agent, family, settings)
+        });
+        assert_within([1e-3, change_bound("adamw"), 0.5], &card, &cpu, &format!("{family}, {settings}"));
+        // With fused attention, since chunked attention is the same code in every family.
+        *devices.memory_plan.lock().unwrap() = Some(MemoryPlan { chunked_attention: false, ..ALL_SAVERS });
+        let card = devices.train("card", family, &format!("{settings}\ntrain.precision = '{precision}'"));
+        assert_within(bounds, &card, &cpu, &format!("{family}, {precision}"));
+    }
 }
 
 #[test]
@@ -186,26 +236,12 @@ fn every_precision_and_saver_matches_the_cpu() {
         MemoryPlan { chunked_attention: true, ..none },
         MemoryPlan { unload_to_decode: true, ..none },
     ];
-    let all = MemoryPlan {
-        micro_batch: 1,
-        gradient_checkpointing: true,
-        narrow_weights: true,
-        chunked_attention: true,
-        host_optimizer: true,
-        unload_to_decode: true,
-    };
-    let agents = devices.cluster.coord("agents --json").json();
-    let card = agents.as_array().unwrap().iter().find(|agent| agent["name"] == "card").unwrap();
-    let checks = card["devices"][0]["capability"]["precisions"].as_array().unwrap();
-    for precision in checks
-        .iter()
-        .filter(|check| check["failure"].is_null())
-        .map(|check| check["precision"].as_str().unwrap())
-    {
-        let (bounds, plans) = match precision {
+    let all = ALL_SAVERS;
+    for precision in devices.precisions() {
+        let (bounds, plans) = match &precision[..] {
             "fp32" => ([1e-3, change_bound("adamw"), 0.5], [&singly[..], &[all]].concat()),
-            "fp16" => ([2e-2, 0.3, 2.0], vec![none, all]),
-            _ => ([0.1, 0.7, 8.0], vec![none, all]),
+            "fp16" => (FP16, vec![none, all]),
+            _ => (BF16, vec![none, all]),
         };
         for memory_plan in plans {
             *devices.memory_plan.lock().unwrap() = Some(memory_plan);

@@ -24,6 +24,9 @@ pub use web::MockHttpServer;
 /// The largest [`disagreement`] allowed between runs of one job on different fleets.
 pub const AGREEMENT: f64 = 1e-3;
 
+/// The folders of the small flow-matching models among the references.
+pub const FLOW_FAMILIES: [&str; 6] = ["z-image", "klein", "flux1", "qwen-image", "krea2", "anima"];
+
 /// Settings for jobs that run until [`Cluster::finish_endless_job`]. Tests slow their agents with
 /// `--duty`, so that there are few steps to compare.
 pub const ENDLESS: &str = "steps = 1000000\nbatch = 4\n";
