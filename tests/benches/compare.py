@@ -15,11 +15,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from cluster import GIB, LOGGING, job_head, on_core, running, times_of
+from cluster import GIB, LOGGING, job_head, on_core, running, submit, times_of
 from PIL import Image
 from workload import Workload, timing_of, with_bare_loop, with_coord, with_diffusers
 
 SHAPES_SD = Path(__file__).parents[2] / "tests/fixtures/shapes-sd"
+FLOW_FAMILIES = ["z-image", "klein", "flux1", "qwen-image", "krea2", "anima"]
 Ratios = dict[str, float]
 
 
@@ -73,11 +74,11 @@ class Bench:
             theirs = with_diffusers(work).start_up
             with running(self.coord, ["--device", work.device]) as cluster:
                 # The first job fills the caches, and the second differs from it in its seed.
-                submit = [timing_of(cluster.submit(work.job(seed=seed)), work).start_up for seed in (1, 2)][1]
+                queued = [timing_of(cluster.submit(work.job(seed=seed)), work).start_up for seed in (1, 2)][1]
             with tempfile.TemporaryDirectory() as folder:
                 run = [self.start_of_run(work, seed, Path(folder)) for seed in (1, 2)][1]
-            show(diffusers_s=theirs, submit_s=submit, run_s=run)
-            ratios[f"{name}, `coord submit` to the first step / diffusers'"] = submit / theirs
+            show(diffusers_s=theirs, submit_s=queued, run_s=run)
+            ratios[f"{name}, `coord submit` to the first step / diffusers'"] = queued / theirs
             ratios[f"{name}, `coord run` to the first step / diffusers'"] = run / theirs
         return ratios
 
@@ -151,8 +152,23 @@ class Bench:
         return {f"{verb}, two workers / one": spans[at] / spans[at + 2] for at, verb in enumerate(jobs)}
 
 
-def repeat(comparison: Callable[[], Ratios], rounds: int) -> None:
-    print(f"{comparison.__name__}:", flush=True)
+def flow(coord: Path, work: Workload) -> Ratios:
+    """The memory is the trainer's peak in any phase, without the servers'."""
+    theirs = with_diffusers(work)
+    report = submit(coord, work.job(), ["--device", work.device])
+    ours, worker, name = timing_of(report, work).step(), report["workers"][0], work.flow_family
+    show(diffusers_s=theirs.step(), coord_s=ours, diffusers_gib=theirs.peak_bytes / GIB)
+    show(coord_gib=worker["peak_bytes"] / GIB)
+    return {
+        f"{name}, speed / diffusers'": theirs.step() / ours,
+        f"{name}, memory / diffusers'": worker["peak_bytes"] / theirs.peak_bytes,
+        f"{name}, predicted time / measured": report["plan"]["seconds_per_step"] / ours,
+        f"{name}, predicted memory / measured": worker["predicted_bytes"] / worker["peak_bytes"],
+    }
+
+
+def repeat(title: str, comparison: Callable[[], Ratios], rounds: int) -> None:
+    print(f"{title}:", flush=True)
     ratios = defaultdict(list)
     for _ in range(rounds):
         for name, ratio in comparison().items():
@@ -166,12 +182,24 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for path in ("coord", "model", "photos"):
         parser.add_argument(path, type=Path)
-    parser.add_argument("--only", nargs="*", choices=anywhere + on_cores)
+    parser.add_argument("--only", nargs="*", choices=anywhere + on_cores + FLOW_FAMILIES)
+    parser.add_argument(
+        "--wide", type=Path, help="the folder of flow-matching models at their published widths"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--targets", choices=["attention", "transformer"], default="attention")
     parser.add_argument("--device", default="cpu", help="cpu, or the machine's first card")
     parser.add_argument("--batch", type=int, default=1, help="at full size")
     given = parser.parse_args()
     bench = Bench(given.coord, given.model, given.photos, given.device, given.batch, given.targets)
-    for chosen in given.only or anywhere + on_cores * (given.device == "cpu"):
-        repeat(getattr(bench, chosen), given.rounds)
+    for chosen in given.only or anywhere + on_cores * (given.device == "cpu") + FLOW_FAMILIES:
+        if chosen in FLOW_FAMILIES:
+            side, steps = (256, 5) if given.device == "cpu" else (1024, 60)
+            work = replace(
+                bench.full_size, model=given.wide / chosen, flow_family=chosen, targets="transformer"
+            )
+            repeat(
+                chosen, partial(flow, given.coord, replace(work, resolution=side, steps=steps)), given.rounds
+            )
+        else:
+            repeat(chosen, getattr(bench, chosen), given.rounds)

@@ -1,4 +1,4 @@
-"""The baseline for compare.py: tuned diffusers and PEFT, with only the UNet in memory.
+"""The baseline for compare.py: tuned diffusers and PEFT, with only the denoiser in memory.
 
 python diffusers_step.py ARGUMENTS_AS_JSON
 """
@@ -7,7 +7,9 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,12 +37,65 @@ def conditioning(unet: UNet2DConditionModel, batch: int, device: str) -> dict[st
     return given
 
 
+# A network, the layers to adapt, and a function that computes a random batch's loss with it.
+Denoiser = tuple[Any, list[str], Callable[[Any], torch.Tensor]]
+
+
+def stable_diffusion(
+    model: str, targets: str, side: int, batch: int, device: str, dtype: torch.dtype
+) -> Denoiser:
+    noising = DDPMScheduler.from_pretrained(model, subfolder="scheduler")
+    unet = UNet2DConditionModel.from_pretrained(model, subfolder="unet", dtype=dtype)
+    latents, given = torch.randn(batch, 4, side, side, device=device), conditioning(unet, batch, device)
+
+    def loss(network: Any) -> torch.Tensor:
+        noise, timesteps = torch.randn_like(latents), torch.randint(1000, (batch,), device=device)
+        predicted = network(noising.add_noise(latents, noise, timesteps), timesteps, **given).sample
+        return F.mse_loss(predicted.float(), noise)
+
+    return unet, UNET_TARGETS[targets], loss
+
+
+def flow_matching(
+    model: str, family: str, side: int, batch: int, device: str, dtype: torch.dtype
+) -> Denoiser:
+    """Krea 2's pipeline pads a prompt to 512 tokens. Here it does not, so both sides do equal work."""
+    import diffusers
+    from flow_lora import LoraLoader
+    from flow_peer import errors
+    from random_flow_model import CLASSES
+
+    kind = getattr(diffusers, CLASSES[family][1])
+    transformer = kind.from_pretrained(model, subfolder="transformer", dtype=dtype, device_map=device)
+    config, tokens = transformer.config, 512 if family in ("klein", "flux1", "anima") else 12
+    keys = {
+        "z-image": ["cap_feat_dim"],
+        "krea2": ["num_text_layers", "text_hidden_dim"],
+        "anima": ["text_embed_dim"],
+    }
+    shapes = {"states": [tokens, *(config[key] for key in keys.get(family, ["joint_attention_dim"]))]}
+    shapes["pooled"] = [config.get("pooled_projection_dim", 1)]
+    text = {name: torch.randn(batch, *shape, device=device, dtype=dtype) for name, shape in shapes.items()}
+    latents = torch.randn(batch, 32 if family == "klein" else 16, side, side, device=device)
+
+    def loss(network: Any) -> torch.Tensor:
+        sigmas = torch.rand(batch, device=device)
+        return errors(family, network, latents, torch.randn_like(latents), sigmas, text).square().mean()
+
+    return (
+        transformer,
+        [path for paths in LoraLoader(family, transformer).layers().values() for path in paths],
+        loss,
+    )
+
+
 def train(
     model: str,
     resolution: int,
     steps: int,
     rank: int,
     targets: str,
+    flow_family: str,
     device: str,
     precision: str,
     compiled: bool,
@@ -53,32 +108,27 @@ def train(
     torch.set_num_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
     if on_card:
         torch.cuda.set_device(number)
-    noising = DDPMScheduler.from_pretrained(model, subfolder="scheduler")
-    frozen = DTYPES[precision]
-    unet = UNet2DConditionModel.from_pretrained(model, subfolder="unet", dtype=frozen).requires_grad_(False)
-    unet.to(device).add_adapter(lora_config(rank, rank, UNET_TARGETS[targets]))
-    cast_training_params(unet, torch.float32)
-    parameters = [parameter for parameter in unet.parameters() if parameter.requires_grad]
+    frozen, load = DTYPES[precision], flow_matching if flow_family else stable_diffusion
+    network, layers, loss_of = load(model, flow_family or targets, resolution // 8, batch, device, frozen)
+    network.requires_grad_(False).to(device).add_adapter(lora_config(rank, rank, layers))
+    cast_training_params(network, torch.float32)
+    parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, 1e-4, fused=True)
     scaler = torch.amp.GradScaler(device, enabled=precision == "fp16")
-    latents = torch.randn(batch, 4, resolution // 8, resolution // 8, device=device)
-    given = conditioning(unet, batch, device)
     if len(shares) > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         backend = "nccl" if on_card else "gloo"
         torch.distributed.init_process_group(
             backend, f"file://{rendezvous}", world_size=len(shares), rank=number
         )
-        unet = DistributedDataParallel(unet, broadcast_buffers=False, gradient_as_bucket_view=True)
+        network = DistributedDataParallel(network, broadcast_buffers=False, gradient_as_bucket_view=True)
     if compiled:
-        unet = torch.compile(unet, mode="reduce-overhead")
+        network = torch.compile(network, mode="reduce-overhead")
 
     began, ends = time.time(), []
     for _ in range(steps):
-        noise, timesteps = torch.randn_like(latents), torch.randint(1000, (batch,), device=device)
         with torch.autocast(device, frozen, enabled=precision != "fp32"):
-            predicted = unet(noising.add_noise(latents, noise, timesteps), timesteps, **given).sample
-        loss = F.mse_loss(predicted.float(), noise)
+            loss = loss_of(network)
         # DDP averages the ranks, whatever their shares.
         scaler.scale(loss * (batch * len(shares) / sum(shares))).backward()
         scaler.unscale_(optimizer)

@@ -40,12 +40,29 @@ LARGE = [
     ("sd15", "full", "11GiB", "optimizer = 'adamw8bit'\ntext_encoder_learning_rate = 1e-6"),
 ]
 
+# The flow-matching families at their published widths.
+FLOW = [
+    ("z-image", "lora", "16GiB", "resolution = 512"),
+    ("z-image", "lora", "3GiB", "resolution = 512" + SAMPLES),
+    ("klein", "lora", "16GiB", "resolution = 384"),
+    ("klein", "lora", "2GiB", "resolution = 256\nfrozen_weights = 'int8'"),
+    ("flux1", "lora", "16GiB", "resolution = 256"),
+    ("flux1", "lora", "4GiB", "resolution = 256"),
+    ("qwen-image", "lora", "16GiB", "resolution = 384\nbatch = 2" + SAMPLES),
+    ("qwen-image", "lora", "3GiB", "resolution = 512"),
+    ("krea2", "lora", "16GiB", "resolution = 256"),
+    ("krea2", "lora", "6GiB", "resolution = 384"),
+    ("anima", "lora", "16GiB", "resolution = 768"),
+    ("anima", "full", "16GiB", "resolution = 512"),
+]
+SUITES = {"large": LARGE, "flow": FLOW}
 
-def main(coord: Path, model: Path, photos: Path, device: str, only: list[int], large: bool) -> None:
+
+def main(coord: Path, model: Path, photos: Path, device: str, only: list[int], suite: str | None) -> None:
     bases = [model] * (len(CASES) - 2) + [SHAPES_SD] * 2
     cases = [(base, "lora", *case) for base, case in zip(bases, CASES, strict=True)]
-    if large:
-        cases = [(model / family, method, limit, train) for family, method, limit, train in LARGE]
+    if suite:
+        cases = [(model / family, method, limit, train) for family, method, limit, train in SUITES[suite]]
     missed = 0
     with tempfile.TemporaryDirectory() as one_photo:
         shutil.copy(min(photos.iterdir()), one_photo)
@@ -75,7 +92,5 @@ if __name__ == "__main__":
         parser.add_argument(name, type=Path)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--only", type=int, nargs="+", default=[], help="the numbers of the cases to run")
-    parser.add_argument(
-        "--large", action="store_true", help="MODEL is a folder with one model of each family"
-    )
+    parser.add_argument("--suite", choices=SUITES, help="MODEL is a folder with one model of each family")
     main(**vars(parser.parse_args()))

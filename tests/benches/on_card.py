@@ -19,7 +19,7 @@ def median_step(timing: Timing) -> float:
 def main(coord: Path, work: Workload, compiled: bool) -> None:
     report = submit(coord, work.job(), ["--device", work.device])
     ours, plan, worker = median_step(timing_of(report, work)), report["plan"], report["workers"][0]
-    savers = plan["devices"][0]["savers"]
+    savers, is_plain_sd = plan["devices"][0]["savers"], work.batch == 1 and not (compiled or work.flow_family)
     print(
         f"coord: {ours * 1e3:.1f} ms a step (predicted {plan['seconds_per_step'] * 1e3:.1f}), "
         f"{worker['peak_bytes'] / GIB:.2f} GiB (predicted {worker['predicted_bytes'] / GIB:.2f}), "
@@ -30,11 +30,11 @@ def main(coord: Path, work: Workload, compiled: bool) -> None:
     if savers or plan["devices"][0]["micro_batch"] < work.batch:
         print("diffusers: not run, since the job does not fit this card without savers")
     else:
-        if work.batch == 1 and not compiled:
+        if is_plain_sd:
             bare = median_step(with_bare_loop(coord, work))
             print(f"coord without its servers: {bare * 1e3:.1f} ms a step", flush=True)
         peer = with_diffusers(work, compiled=compiled)
-        theirs, aim = median_step(peer), " (the aim is 2)" if work.batch == 1 and not compiled else ""
+        theirs, aim = median_step(peer), " (the aim is 2)" if is_plain_sd else ""
         print(
             f"diffusers, {'compiled' if compiled else 'eager'}: {theirs * 1e3:.1f} ms a step, "
             f"{peer.peak_bytes / GIB:.2f} GiB; coord is {theirs / ours:.2f} times as fast{aim}"
@@ -50,8 +50,10 @@ if __name__ == "__main__":
     for name in ("resolution", "batch", "steps"):
         parser.add_argument(name, type=int)
     parser.add_argument("--compiled", action="store_true")
+    parser.add_argument("--flow-family", default="")
     given = parser.parse_args()
     sizes = {"resolution": given.resolution, "rank": 16, "batch": given.batch, "steps": given.steps}
+    sizes |= {"flow_family": given.flow_family, "targets": "transformer"} if given.flow_family else {}
     main(
         given.coord,
         Workload(given.model, PHOTOS, given.device, on_cards=given.precision, **sizes),

@@ -29,6 +29,7 @@ class Workload:
     steps: int
     targets: str = "attention"
     on_cards: str = "bf16"
+    flow_family: str = ""
 
     def precision(self) -> str:
         return "fp32" if self.device == "cpu" else self.on_cards
@@ -98,7 +99,10 @@ def with_diffusers(
     device = "cpu" if work.device == "cpu" else "cuda"
     shares = shares or [work.batch // len(cores)] * len(cores)
     with tempfile.TemporaryDirectory() as rendezvous:
-        common = {key: getattr(work, key) for key in ("model", "resolution", "steps", "rank", "targets")}
+        common = {
+            key: getattr(work, key)
+            for key in ("model", "resolution", "steps", "rank", "targets", "flow_family")
+        }
         common |= {"precision": work.precision(), "compiled": compiled}
         common |= {"device": device, "shares": shares, "rendezvous": f"{rendezvous}/store"}
         launched, processes = time.time(), []

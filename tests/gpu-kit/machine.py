@@ -1,6 +1,6 @@
 """The kit's set-up and diagnostic stages.
 
-python machine.py describe DEVICE | doctor COORD DEVICE | models FOLDER small|full FAMILY...
+python machine.py describe DEVICE | doctor COORD DEVICE | models FOLDER small|full|wide|deep FAMILY...
 """
 
 import importlib.metadata
@@ -24,7 +24,7 @@ FROM_WHEELS = re.compile(
 
 
 def describe(device: str) -> None:
-    names = ["torch", "diffusers", "peft", "transformers", "accelerate", "pillow"]
+    names = ["torch", "diffusers", "peft", "transformers", "accelerate", "pillow", "torchvision"]
     found = {
         name: next((d.version for d in importlib.metadata.distributions(name=name)), "") for name in names
     }
@@ -36,7 +36,9 @@ def describe(device: str) -> None:
     if driver.exists():
         print(driver.read_text().splitlines()[0])
     if found["torch"].split("+")[0] != LIBTORCH or not all(found.values()):
-        raise SystemExit(f"install torch=={LIBTORCH} for your card, with transformers, peft and pillow")
+        raise SystemExit(
+            f"install torch=={LIBTORCH} for your card, with torchvision, transformers, peft and pillow"
+        )
 
 
 def doctor(coord: str, device: str) -> None:
@@ -61,13 +63,17 @@ def doctor(coord: str, device: str) -> None:
 
 
 def models(folder: str, size: str, *families: str) -> None:
+    import random_flow_model
     import random_model
     import torch
 
-    # In fp32, SDXL would take 14 GB of host memory.
-    torch.set_default_dtype(torch.float32 if size == "small" else torch.float16)
-    for family in families:
-        if not Path(folder, family, "model_index.json").exists():
+    for family in (family for family in families if not Path(folder, family, "model_index.json").exists()):
+        if family in random_flow_model.FAMILIES:
+            torch.set_default_dtype(torch.float32 if size == "small" else torch.bfloat16)
+            random_flow_model.save(family, size, Path(folder, family), "cpu" if size == "small" else "cuda")
+        else:
+            # In fp32, SDXL would take 14 GB of host memory.
+            torch.set_default_dtype(torch.float32 if size == "small" else torch.float16)
             random_model.save(family, Path(folder, family), small=size == "small")
 
 

@@ -2,6 +2,7 @@
 """Check coord on this machine's card, and add the results to summary.txt. See docs/gpu-checks.md.
 
 Part 1 checks that training is right. Part 2 times it beside diffusers, and part 3 beside torch.compile.
+Part 4 times the flow-matching families beside diffusers.
 A part stops within ten minutes. Run it again to do the stages that have not passed.
 """
 
@@ -24,6 +25,7 @@ SUMMARY, WORK, COORD = KIT / "summary.txt", KIT / "work", KIT / "bin/coord"
 MACHINE = [sys.executable, str(KIT / "tests/gpu-kit/machine.py")]
 PART_SECONDS = 590
 FAMILIES = ["sd15", "sd21", "sdxl", "sdxl-v", "inpainting"]
+FLOW_FAMILIES = ["z-image", "klein", "flux1", "qwen-image", "krea2", "anima"]
 RESOLUTIONS = {"sd15": 512, "sdxl": 1024}
 # The summary keeps this many of each stage's last lines.
 KEPT_LINES = 400
@@ -43,7 +45,9 @@ def checks(device: str) -> list[Stage]:
     return [
         Stage("the machine", 20, [*MACHINE, "describe", device]),
         Stage("coord doctor", 300, [*MACHINE, "doctor", COORD, device]),
-        Stage("small models", 90, [*MACHINE, "models", WORK / "references", "small", *FAMILIES]),
+        Stage(
+            "small models", 90, [*MACHINE, "models", WORK / "references", "small", *FAMILIES, *FLOW_FAMILIES]
+        ),
         Stage("families, methods, optimizers, precisions and savers", 300, [*tests, "gpu::matrix::"]),
         Stage("memory", 300, [*tests, "gpu::memory::"]),
         Stage("whole jobs", 400, [*tests, "gpu::", "--skip=gpu::matrix::", "--skip=gpu::memory::"]),
@@ -72,6 +76,29 @@ def benchmarks(device: str, precision: str, compiled: bool, small: bool) -> list
                     [*bench, side, batch, steps, *["--compiled"] * compiled],
                 )
             )
+    return stages
+
+
+def flow_benchmarks(device: str, precision: str, small: bool, deep: list[str]) -> list[Stage]:
+    size = "small" if small else "deep" if deep else "wide"
+    (side, steps), stages = (64, 8) if small else (1024, 12 if deep else 40), []
+    for family in deep or FLOW_FAMILIES:
+        bench = [
+            sys.executable,
+            KIT / "tests/benches/on_card.py",
+            COORD,
+            WORK / size / family,
+            device,
+            precision,
+        ]
+        stages += [
+            Stage(f"{size} {family} weights", 200, [*MACHINE, "models", WORK / size, size, family]),
+            Stage(
+                f"{size} {family} at {side} px, {precision}",
+                400,
+                [*bench, side, 1, steps, "--flow-family", family],
+            ),
+        ]
     return stages
 
 
@@ -113,12 +140,13 @@ def record(text: str) -> None:
         print(text, file=summary)
 
 
-def main(part: int, device: str, precision: str, small: bool, patience: float) -> None:
+def main(part: int, device: str, precision: str, small: bool, deep: list[str], patience: float) -> None:
     deadline, variables = time.monotonic() + patience * PART_SECONDS, environment(device)
     earlier = SUMMARY.read_text(encoding="utf-8") if SUMMARY.exists() else ""
     record(f"== Part {part} on {device}, coord {(KIT / 'COMMIT').read_text().strip()}, {time.strftime('%F')}")
     unfinished = 0
-    for stage in checks(device) if part == 1 else benchmarks(device, precision, part == 3, small):
+    others = {1: checks(device), 4: flow_benchmarks(device, precision, small, deep)}
+    for stage in others.get(part) or benchmarks(device, precision, part == 3, small):
         title, started = f"{device}, {stage.name}", time.monotonic()
         if f"\npassed: {title} (" in earlier:
             print(f"passed before: {title}")
@@ -142,11 +170,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("part", type=int, choices=[1, 2, 3])
+    parser.add_argument("part", type=int, choices=[1, 2, 3, 4])
     parser.add_argument(
         "--device", default="nvidia:0", help="as `bin/coord doctor` names it (default: nvidia:0)"
     )
-    parser.add_argument("--precision", choices=["bf16", "fp16"], default="bf16", help="for parts 2 and 3")
-    parser.add_argument("--small", action="store_true", help="rehearse part 2 or 3 with small models")
+    parser.add_argument("--precision", choices=["bf16", "fp16"], default="bf16", help="for parts 2 to 4")
+    parser.add_argument("--small", action="store_true", help="rehearse part 2, 3 or 4 with small models")
+    parser.add_argument(
+        "--deep", nargs="+", default=[], choices=FLOW_FAMILIES, help="part 4 with all of their blocks"
+    )
     parser.add_argument("--patience", type=float, default=1, help="multiplies every time limit")
     main(**vars(parser.parse_args()))
