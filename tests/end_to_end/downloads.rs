@@ -122,6 +122,19 @@ fn a_missing_gated_or_corrupt_hub_model_is_named() {
 }
 
 #[test]
+fn init_on_a_newer_commit_leaves_the_last_download_in_use() {
+    let (dir, [older, newer]) =
+        (TestDir::new(), ["c0ffee", "decade"].map(|commit| hub_at(commit, |bytes| Digest::of(bytes))));
+    run_from(&dir, &older, "acme/shapes", &[]).succeeded();
+    let init = format!(
+        "init {} --base acme/shapes --out new.toml",
+        repository("docs/examples/demo/images").display()
+    );
+    with_hub_model(&dir, &newer, "acme/shapes", &init, &[]).succeeded();
+    run_from(&dir, &newer, "acme/shapes", &[("HF_HUB_OFFLINE", "1")]).succeeded();
+}
+
+#[test]
 fn a_revision_is_pinned_to_its_commit() {
     let (dir, hub) = (TestDir::new(), hub(|bytes| Digest::of(bytes)));
     let plan = |revision: &str| {

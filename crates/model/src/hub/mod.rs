@@ -194,7 +194,8 @@ impl Hub {
             fetched.published.extend(size.map(published).map(|published| (standard_name.clone(), published)));
         }
         // A snapshot without its weights must not replace a whole one as the last download.
-        if revision != sha && fetched.published.values().all(|file| !file.is_header_only) {
+        let has_weights = header_folder.is_none() || !fetched.published.is_empty();
+        if revision != sha && has_weights && fetched.published.values().all(|file| !file.is_header_only) {
             repository.set_commit(revision, &sha)?;
         }
         Ok(Fetched { commit: Some(sha), ..fetched })
