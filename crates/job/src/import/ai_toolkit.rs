@@ -145,8 +145,10 @@ impl Importer<'_> {
             self.put("data.resolution", resolution, "resolution");
             let extension =
                 self.options.take("caption_ext").map(|own| format!(".{}", own.trim_start_matches('.')));
+            // An image without a caption gets the trigger alone, which is its prefix.
+            let prompt = self.options.take("default_caption").or(trigger.as_ref().map(|_| String::new()));
             let texts = [
-                ("default_caption", "data.prompt", self.options.take("default_caption").or(trigger.clone())),
+                ("default_caption", "data.prompt", prompt),
                 ("trigger_word", "data.caption_prefix", trigger.clone()),
                 ("caption_ext", "data.caption_extension", extension),
                 (
@@ -216,7 +218,7 @@ impl Importer<'_> {
                 if other != "linear" {
                     self.report_dropped(
                         &format!("train.timestep_type = {other}"),
-                        "the nearest here is linear",
+                        "the nearest here is \"uniform\"",
                     );
                 }
                 self.put_noise_levels(None, 1.into());

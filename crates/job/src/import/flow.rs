@@ -17,15 +17,15 @@ const FAMILIES: [(&str, Kind); 6] = [
     ("krea2", Kind::Krea2),
     ("anima", Kind::Anima),
 ];
-/// The keys that a flow-matching job must not have, each with the value at which it does nothing.
-const LACKING: [(&str, &str); 7] = [
-    ("train.text_encoder_learning_rate", "0"),
-    ("train.clip_skip", "1"),
-    ("train.max_tokens", "75"),
-    ("loss.min_snr_gamma", "0"),
-    ("loss.noise_offset", "0"),
-    ("lora.conv_rank", "0"),
-    ("lora.conv_alpha", "1"),
+/// The keys that a flow-matching job must not have, each with the value at which it does nothing and what it sets.
+const LACKING: [(&str, &str, &str); 7] = [
+    ("train.text_encoder_learning_rate", "0", "training the text encoder"),
+    ("train.clip_skip", "1", "clip_skip"),
+    ("train.max_tokens", "75", "max_token_length"),
+    ("loss.min_snr_gamma", "0", "min_snr_gamma"),
+    ("loss.noise_offset", "0", "noise_offset"),
+    ("lora.conv_rank", "0", "conv_dim"),
+    ("lora.conv_alpha", "1", "conv_alpha"),
 ];
 
 /// The family that `clues` name, or `None` for Stable Diffusion.
@@ -73,6 +73,14 @@ impl Importer<'_> {
             )),
             [only] => self.put("model.text_encoder", only.as_str(), "text_encoder"),
             _ => self.put("model.text_encoder", encoders, "clip_l and t5xxl"),
+        }
+        if let Some(tokenizer) = self.options.take("t5_tokenizer_path") {
+            self.name_model("model.tokenizer", &tokenizer, "t5_tokenizer_path");
+        }
+        // This is how musubi-tuner's users load Z-Image Turbo's training adapter.
+        if let Some(adapter) = (kind == Kind::ZImage).then(|| self.options.take("base_weights")).flatten() {
+            self.name_model("model.assistant", &adapter, "base_weights");
+            self.note("base_weights is now `assistant`, which acts in training and not in samples");
         }
         match ae.or(vae) {
             Some(vae) => self.name_model("model.vae", &vae, "vae"),
@@ -149,12 +157,9 @@ impl Importer<'_> {
 
     pub(super) fn drop_what_flow_matching_lacks(&mut self) {
         let Some(kind) = self.flow else { return };
-        for (key, idle) in LACKING {
-            if let Some(value) = self.builder.remove(key).filter(|value| *value != parse_value(idle)) {
-                self.report_dropped(
-                    &format!("{key} = {value}"),
-                    format!("coord has no such setting for {}", kind.name()),
-                );
+        for (key, idle, option) in LACKING {
+            if self.builder.remove(key).is_some_and(|value| value != parse_value(idle)) {
+                self.report_dropped(option, format!("coord does not have it for {}", kind.name()));
             }
         }
         // Those trainers always generate with Euler's method.

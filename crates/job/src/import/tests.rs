@@ -198,7 +198,7 @@ fn kohyas_flux_settings_name_each_part_and_lose_what_flow_matching_lacks() {
         imported(&["flux_train_network.py --train_data_dir img --sample_prompts p.txt"]).unwrap();
     assert_eq!(self::job(&with_samples)["samples"]["sampler"], "euler");
     assert!(
-        matches!(&dropped[..], [text, snr] if text.contains("text_encoder_learning_rate") && snr.contains("min_snr_gamma")),
+        matches!(&dropped[..], [text, snr] if text.contains("text encoder") && snr.contains("min_snr_gamma")),
         "{dropped:?}"
     );
 }
@@ -289,7 +289,7 @@ config:
 fn an_ai_toolkit_config_gives_a_table_for_each_resolution() {
     let (job, dropped) = valid_job(&[AI_TOOLKIT]);
     let data = [512, 768].map(|side| {
-        json!({"images": "img", "repeats": 1, "resolution": side, "prompt": "r3x", "caption_prefix": "r3x", "caption_extension": ".txt", "caption_dropout": 0.05})
+        json!({"images": "img", "repeats": 1, "resolution": side, "prompt": "", "caption_prefix": "r3x", "caption_extension": ".txt", "caption_dropout": 0.05})
     });
     let prompts = ["r3x, asleep --w 768 --h 512 --d 42", "a cat --w 768 --h 512 --d 43"];
     let expected = json!({
@@ -309,4 +309,14 @@ fn an_ai_toolkit_config_gives_a_table_for_each_resolution() {
         "{dropped:?}"
     );
     assert_eq!(valid_job(&[&format!("\u{feff}{}", AI_TOOLKIT.replace('\n', "\r\n"))]).0, expected);
+}
+
+#[test]
+fn a_training_adapter_and_animas_tokenizer_are_carried_over() {
+    let (z_image, dropped) = valid_job(&[
+        "zimage_train_network.py --dit t.safetensors --base_weights a.safetensors --train_data_dir img",
+    ]);
+    assert_eq!((&z_image["model"]["assistant"], dropped), (&json!("a.safetensors"), vec![]));
+    let (anima, _) = valid_job(&["anima_train_network.py --t5_tokenizer_path t5 --train_data_dir img"]);
+    assert_eq!(anima["model"]["tokenizer"], "t5");
 }
