@@ -73,10 +73,13 @@ class Cluster:
             raise SystemExit(done.stderr)
         return done.stdout
 
+    def plan(self, job: str) -> Any:
+        (self.folder / "job.toml").write_text(job)
+        return json.loads(self.ask("plan", "job.toml", "--json"))
+
     def submit(self, job: str) -> dict[str, Any]:
         """The job's report, with its plan, the coordinator's log of it and the servers' peak memory."""
-        (self.folder / "job.toml").write_text(job)
-        plan = json.loads(self.ask("plan", "job.toml", "--json"))
+        plan = self.plan(job)
         if plan["obstacle"]:
             raise SystemExit(plan["obstacle"])
         log = self.folder / "server.log"

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from cluster import job_head, submit
+from cluster import job_head, running, submit
 
 MIB = 2**20
 SHAPES_SD = Path(__file__).parents[2] / "tests/fixtures/shapes-sd"
@@ -40,22 +40,27 @@ LARGE = [
     ("sd15", "full", "11GiB", "optimizer = 'adamw8bit'\ntext_encoder_learning_rate = 1e-6"),
 ]
 
-# The flow-matching families at their published widths.
+# The flow-matching families at their published widths. `least` is the smallest limit that the job accepts.
 FLOW = [
     ("z-image", "lora", "16GiB", "resolution = 512"),
-    ("z-image", "lora", "3GiB", "resolution = 512" + SAMPLES),
-    ("klein", "lora", "16GiB", "resolution = 384"),
-    ("klein", "lora", "2GiB", "resolution = 256\nfrozen_weights = 'int8'"),
-    ("flux1", "lora", "16GiB", "resolution = 256"),
-    ("flux1", "lora", "4GiB", "resolution = 256"),
+    ("z-image", "lora", "least", "resolution = 512" + SAMPLES),
+    ("klein", "lora", "16GiB", "resolution = 256"),
+    ("klein", "lora", "least", "resolution = 256\nfrozen_weights = 'int8'"),
+    ("flux1", "lora", "least", "resolution = 256"),
     ("qwen-image", "lora", "16GiB", "resolution = 384\nbatch = 2" + SAMPLES),
-    ("qwen-image", "lora", "3GiB", "resolution = 512"),
     ("krea2", "lora", "16GiB", "resolution = 256"),
-    ("krea2", "lora", "6GiB", "resolution = 384"),
+    ("krea2", "lora", "least", "resolution = 384"),
     ("anima", "lora", "16GiB", "resolution = 768"),
     ("anima", "full", "16GiB", "resolution = 512"),
 ]
 SUITES = {"large": LARGE, "flow": FLOW}
+
+
+def least_memory(coord: Path, job: str, device: str) -> str:
+    """Reads it from the refusal, whose figure is rounded to a tenth of a GiB."""
+    with running(coord, ["--device", device, "--memory", "1MiB"]) as cluster:
+        needed = cluster.plan(job)["obstacle"].split("it needs ")[1].split(" GiB")[0]
+    return f"{float(needed) * 1024 + 52:.0f}MiB"
 
 
 def main(coord: Path, model: Path, photos: Path, device: str, only: list[int], suite: str | None) -> None:
@@ -71,6 +76,7 @@ def main(coord: Path, model: Path, photos: Path, device: str, only: list[int], s
             batch = "" if "batch" in train else "batch = 1\n"
             job = f"method = '{method}'\n{job_head(base, Path(one_photo))}"
             job += f"[checkpoint]\nevery = 1\n[train]\nsteps = 2\n{batch}{train}"
+            limit = least_memory(coord, job, device) if limit == "least" else limit
             report = submit(coord, job, ["--device", device, "--memory", limit])
             predicted, peak = (report["workers"][0][key] / MIB for key in ("predicted_bytes", "peak_bytes"))
             holds = (

@@ -13,9 +13,6 @@ use super::{Demand, Offer};
 
 /// Latent pixels in a pass beyond which a device gets no faster: one 512-pixel image (CPU) or eight (GPU).
 const SATURATION: (u64, u64) = (4096, 8 * 4096);
-/// The fraction of the self-test's speed that whole networks reach on a CPU and on a GPU, until one is
-/// measured. A GPU's matrix units wait for the norms and activations, which are bound by memory bandwidth.
-const EFFICIENCY: (f64, f64) = (0.7, 0.35);
 
 #[derive(Clone, Debug)]
 pub struct Fit {
@@ -154,10 +151,9 @@ fn timed_plan(
     let PlanCost { plan, ref work, bytes } = *cost;
     let seconds_per_operation = info.device.capability.as_ref().map_or(0.0, |own| own.seconds_per_operation);
     let passes_per_slot = demand.images_per_slot.div_ceil(plan.micro_batch);
-    let efficiency = if info.is_cpu() { EFFICIENCY.0 } else { EFFICIENCY.1 };
     let pace = Pace {
         seconds_per_slot: f64::from(demand.images_per_slot) * work.flops_per_image
-            / (efficiency * check.flops),
+            / (work.efficiency * check.flops),
         seconds_per_pass: f64::from(passes_per_slot) * work.operations_per_pass * seconds_per_operation,
         slots_per_pass: (plan.micro_batch / demand.images_per_slot).max(1),
     };

@@ -81,6 +81,8 @@ pub struct Setup {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Arithmetic {
     pub flops_per_image: f64,
+    /// The fraction of the self-test's speed that the network reaches, until a job has measured it.
+    pub efficiency: f64,
     /// The number of libtorch calls, which does not grow with the micro-batch.
     pub operations_per_pass: f64,
 }

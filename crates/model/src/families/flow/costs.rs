@@ -101,9 +101,8 @@ impl FlowCosts {
         Pass { images: images.into(), image_tokens, text_tokens: self.text_tokens }
     }
 
-    fn trains(&self, (_, layers): &BlockLayers) -> bool {
-        let trainable = &self.workload.trainable;
-        trainable.is_full() || layers.iter().any(|(layer, _)| trainable.adapts(layer))
+    fn trains(&self, layer: &Layer) -> bool {
+        self.workload.trainable.is_full() || self.workload.trainable.adapts(layer)
     }
 
     fn footprint(&self, (block, layers): &BlockLayers, pass: Pass, setup: &Setup) -> Footprint {
@@ -132,11 +131,8 @@ impl FlowCosts {
             (false, false) => (all_scores + 12 * rows * u64::from(block.width), 3 * all_scores),
         };
         let weights = layers.iter().map(|(layer, _)| layer.weights());
-        // Narrow weights are upcast for each use, and trained ones downcast. The backward pass keeps the copies.
-        let is_converted = self.workload.frozen_bytes(setup)[0] < setup.compute_bytes;
-        let converted = u64::from(is_converted) * weights.clone().sum::<u64>() * setup.compute_bytes;
-        // A fused layer has up to three weights. Its gradient is computed in a temporary tensor.
-        let scratch = u64::from(is_converted) * 3 * weights.max().unwrap_or(0) * 4;
+        let (largest, converted) =
+            (weights.clone().max().unwrap_or(0), weights.sum::<u64>() * self.copy_bytes(setup));
         Footprint {
             saved: u64::from(block.saved_widths + more_widths) * width
                 + mlp_saved * mlp
@@ -144,18 +140,36 @@ impl FlowCosts {
                 + saved_scores
                 + converted,
             output: width,
-            transient: (4 * width + mlp_transient * mlp).max(8 * width + transient_scores) + scratch,
-            inference: 12 * width + mlp_saved * mlp + transient_scores + scratch,
+            transient: (4 * width + mlp_transient * mlp).max(8 * width + transient_scores)
+                + largest * self.gradient_bytes(setup),
+            // A fused layer has up to three weights.
+            inference: 12 * width
+                + mlp_saved * mlp
+                + transient_scores
+                + converted.min(3 * largest * self.copy_bytes(setup)),
         }
     }
 
-    /// The text embeddings, and what the layers before and after the blocks save.
-    fn outer_bytes(&self, pass: Pass, setup: &Setup) -> u64 {
-        let is_converted = self.workload.frozen_bytes(setup)[0] < setup.compute_bytes;
+    /// Narrow weights are upcast for each use, and trained ones downcast. The backward pass keeps these copies.
+    fn copy_bytes(&self, setup: &Setup) -> u64 {
+        let stored = if self.workload.trainable.is_full() { 4 } else { self.workload.frozen_bytes(setup)[0] };
+        if stored == setup.compute_bytes { 0 } else { setup.compute_bytes }
+    }
+
+    /// A trained weight's gradient is computed in a temporary tensor, and then upcast.
+    fn gradient_bytes(&self, setup: &Setup) -> u64 {
+        u64::from(self.workload.trainable.is_full()) * (4 + self.copy_bytes(setup))
+    }
+
+    /// The peak of a pass whose blocks need `blocks` bytes. It adds the text embeddings, and the layers before and
+    /// after the blocks.
+    fn with_outer_layers(&self, blocks: u64, pass: Pass, setup: &Setup) -> u64 {
         let widest = self.blocks.iter().map(|(block, _)| u64::from(block.width)).max().unwrap_or(0);
         let values =
             pass.images * (2 * pass.text_tokens * self.text_width + 6 * pass.tokens(Stream::Both) * widest);
-        (values + u64::from(is_converted) * total_weights(&self.outer_layers)) * setup.compute_bytes
+        let one_layer =
+            largest_weight(&self.outer_layers) * (self.copy_bytes(setup) + self.gradient_bytes(setup));
+        blocks.max(one_layer) + values * setup.compute_bytes
     }
 }
 
@@ -202,19 +216,22 @@ impl Costs for FlowCosts {
         for block in &self.blocks {
             let Footprint { saved, output, transient, .. } = self.footprint(block, pass, setup);
             // Z-Image's refiners come before every adapter, unless they have their own.
-            let has_backward = retained > 0 || self.trains(block);
+            let has_backward = retained > 0 || block.1.iter().any(|(layer, _)| self.trains(layer));
             let kept = if setup.gradient_checkpointing { output } else { saved };
             retained += u64::from(has_backward) * u64::from(block.0.count) * kept;
             let recomputed = if setup.gradient_checkpointing || !has_backward { saved } else { 0 };
             peak = peak.max(retained + recomputed + transient);
         }
-        peak + self.outer_bytes(pass, setup)
+        let outer =
+            self.outer_layers.iter().filter(|layer| !setup.gradient_checkpointing && self.trains(layer));
+        self.with_outer_layers(peak, pass, setup)
+            + outer.map(Layer::weights).sum::<u64>() * self.copy_bytes(setup)
     }
 
     fn sampling_pass(&self, setup: &Setup) -> u64 {
         let pass = self.pass(self.workload.generated_size.unwrap_or(self.workload.size), 2);
         let peak = self.blocks.iter().map(|block| self.footprint(block, pass, setup).inference).max();
-        peak.unwrap_or(0) + self.outer_bytes(pass, setup)
+        self.with_outer_layers(peak.unwrap_or(0), pass, setup)
     }
 
     fn text_embedding_values(&self) -> u64 {
@@ -226,8 +243,8 @@ impl Costs for FlowCosts {
         let recompute = f64::from(setup.gradient_checkpointing);
         let unfused = if setup.chunked_attention || !setup.fused_attention { 2.0 } else { 1.0 };
         let (mut macs, mut operations, mut has_backward) = (0.0, 0.0, false);
-        for entry @ (block, layers) in &self.blocks {
-            has_backward |= self.trains(entry);
+        for (block, layers) in &self.blocks {
+            has_backward |= layers.iter().any(|(layer, _)| self.trains(layer));
             let rows = |stream: &Option<Stream>| stream.map_or(1, |stream| pass.tokens(stream));
             let linear: u64 = layers.iter().map(|(layer, stream)| rows(stream) * layer.weights()).sum();
             let attention = 2 * pass.scores(block) * u64::from(block.width);
@@ -239,6 +256,9 @@ impl Costs for FlowCosts {
             let calls = |(layer, _): &(Layer, _)| if trainable.adapts(layer) { 8.0 } else { 4.0 };
             operations += f64::from(block.count) * layers.iter().map(calls).sum::<f64>() * backward(2.0);
         }
-        Arithmetic { flops_per_image: 2.0 * macs, operations_per_pass: operations }
+        // These networks are large matrix products with little between them. The GPU's figure is estimated from the
+        // step times that SimpleTuner publishes for Krea 2 on an H100.
+        let efficiency = if setup.is_host { 0.95 } else { 0.55 };
+        Arithmetic { flops_per_image: 2.0 * macs, efficiency, operations_per_pass: operations }
     }
 }

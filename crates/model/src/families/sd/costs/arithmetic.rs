@@ -24,6 +24,8 @@ impl UnetCosts {
         let operations = |layer: &Layer| if trainable.adapts(layer) { 12.0 } else { 4.0 };
         Arithmetic {
             flops_per_image: flops,
+            // A GPU's matrix units wait for the norms and activations, which are bound by memory bandwidth.
+            efficiency: if setup.is_host { 0.7 } else { 0.35 },
             operations_per_pass: layers.map(operations).sum::<f64>() * (3.0 + recompute),
         }
     }
