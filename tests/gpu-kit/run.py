@@ -23,6 +23,7 @@ from cluster import libtorch_for  # noqa: E402
 
 SUMMARY, WORK, COORD = KIT / "summary.txt", KIT / "work", KIT / "bin/coord"
 MACHINE = [sys.executable, str(KIT / "tests/gpu-kit/machine.py")]
+ON_CARD = [sys.executable, str(KIT / "tests/benches/on_card.py"), str(COORD)]
 PART_SECONDS = 590
 FAMILIES = ["sd15", "sd21", "sdxl", "sdxl-v", "inpainting"]
 FLOW_FAMILIES = ["z-image", "klein", "flux1", "qwen-image", "krea2", "anima"]
@@ -60,14 +61,7 @@ def benchmarks(device: str, precision: str, compiled: bool, small: bool) -> list
         stages.append(Stage(f"{size} {family} weights", 200, [*MACHINE, "models", WORK / size, size, family]))
         for batch in [1] if compiled else [1, 4]:
             side, steps = (64, 8) if small else (resolution, 60)
-            bench = [
-                sys.executable,
-                KIT / "tests/benches/on_card.py",
-                COORD,
-                WORK / size / family,
-                device,
-                precision,
-            ]
+            bench = [*ON_CARD, WORK / size / family, device, precision]
             name = f"{size} {family} at {side} px, {precision}, batch {batch}{', compiled' * compiled}"
             stages.append(
                 Stage(
@@ -83,14 +77,7 @@ def flow_benchmarks(device: str, precision: str, small: bool, deep: list[str]) -
     size = "small" if small else "deep" if deep else "wide"
     (side, steps), stages = (64, 8) if small else (1024, 12 if deep else 40), []
     for family in deep or FLOW_FAMILIES:
-        bench = [
-            sys.executable,
-            KIT / "tests/benches/on_card.py",
-            COORD,
-            WORK / size / family,
-            device,
-            precision,
-        ]
+        bench = [*ON_CARD, WORK / size / family, device, precision]
         stages += [
             Stage(f"{size} {family} weights", 200, [*MACHINE, "models", WORK / size, size, family]),
             Stage(
