@@ -73,6 +73,7 @@ impl Manifest {
             steps,
             guidance,
             guidance_input: _,
+            shift: _,
             sampler,
         } = config;
         let train = &self.settings.train;

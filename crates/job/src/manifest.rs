@@ -256,6 +256,7 @@ impl Manifest {
             steps: self.class_generation.steps.get(),
             guidance: self.class_generation.guidance.get(),
             guidance_input: None,
+            shift: None,
             sampler: self.class_generation.sampler.unwrap_or(Sampler::Dpmpp2m),
         })
     }

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use crate::settings::{SamplePrompt, ValueError};
 use crate::{ReadError, text};
 
-const OPTIONS: [(&str, &str); 8] = [
+const OPTIONS: [(&str, &str); 9] = [
     ("negative_prompt", "n"),
     ("width", "w"),
     ("height", "h"),
@@ -15,6 +15,7 @@ const OPTIONS: [(&str, &str); 8] = [
     ("sample_steps", "s"),
     ("scale", "l"),
     ("guidance_scale", "g"),
+    ("discrete_flow_shift", "fs"),
     ("sample_sampler", "ss"),
 ];
 
@@ -131,15 +132,15 @@ mod tests {
         let files = [
             (
                 "txt",
-                "# beach\r\n\r\nsks dog --n blurry, bad --w 768 --d 7 --s 24 --l 6 --ss k_euler_a --g 3.5\r\n",
+                "# beach\r\n\r\nsks dog --n blurry, bad --w 768 --d 7 --s 24 --l 6 --ss k_euler_a --g 3.5 --fs 2\r\n",
             ),
             (
                 "json",
-                r#"[{"prompt": "sks dog", "negative_prompt": "blurry, bad", "width": 768, "seed": 7, "sample_steps": 24, "scale": 6, "guidance_scale": 3.5, "sample_sampler": "euler_a"}]"#,
+                r#"[{"prompt": "sks dog", "negative_prompt": "blurry, bad", "width": 768, "seed": 7, "sample_steps": 24, "scale": 6, "guidance_scale": 3.5, "discrete_flow_shift": 2, "sample_sampler": "euler_a"}]"#,
             ),
             (
                 "toml",
-                "[prompt]\nnegative_prompt = 'blurry, bad'\nscale = 6\nguidance_scale = 3.5\nwidth = 512\nsample_steps = 24\n[[prompt.subset]]\nprompt = 'sks dog'\nwidth = 768\nseed = 7\nsample_sampler = 'Euler a'",
+                "[prompt]\nnegative_prompt = 'blurry, bad'\nscale = 6\nguidance_scale = 3.5\ndiscrete_flow_shift = 2\nwidth = 512\nsample_steps = 24\n[[prompt.subset]]\nprompt = 'sks dog'\nwidth = 768\nseed = 7\nsample_sampler = 'Euler a'",
             ),
         ];
         let expected = GenerationConfig {
@@ -150,6 +151,7 @@ mod tests {
             steps: 24,
             guidance: 6.0,
             guidance_input: Some(3.5),
+            shift: Some(2.0),
             sampler: Sampler::EulerA,
         };
         for (extension, text) in files {

@@ -10,8 +10,8 @@ use super::{Count, MAX_STEPS, NonNegative, Size, ValueError};
 #[serde(default, deny_unknown_fields)]
 pub struct Samples {
     /// Up to 100 prompts, sampled at the end of the job. kohya's options may follow each: `--n`, `--w`,
-    /// `--h`, `--d`, `--s`, `--l`, `--g`, `--ss`. Sizes are rounded down to a multiple of 8, and the nearest sampler is
-    /// taken, with a warning.
+    /// `--h`, `--d`, `--s`, `--l`, `--ss`, FLUX.1 dev's guidance `--g`, and flow matching's shift `--fs`. Sizes are rounded
+    /// down to a multiple of 8, or 16 for flow matching, and the nearest sampler is taken, with a warning.
     pub prompts: Vec<SamplePrompt>,
     /// More prompts, in kohya's `.txt`, `.toml` or `.json`.
     #[serde(skip_serializing)]
@@ -91,6 +91,8 @@ pub struct GenerationConfig {
     pub guidance: f64,
     /// kohya's `--g`. A model with a guidance input takes this instead of `guidance`.
     pub guidance_input: Option<f64>,
+    /// musubi-tuner's `--fs`, which replaces the shift of a flow-matching model's scheduler.
+    pub shift: Option<f64>,
     pub sampler: Sampler,
 }
 
@@ -171,6 +173,7 @@ impl Samples {
             steps,
             guidance,
             guidance_input: None,
+            shift: None,
             sampler: self.sampler,
         }
     }
@@ -213,8 +216,9 @@ impl GenerationConfig {
             "d" => self.seed = Some(value.parse::<i64>().map_err(|_| ValueError::Integer)? as u64),
             "s" => self.steps = Count::<1, 1000>::try_from(raw)?.get(),
             "l" => self.guidance = NonNegative::try_from(raw)?.get(),
-            // Stable Diffusion ignores this option, so a value that is no number is no error.
+            // Stable Diffusion ignores these two options, so a value that is no number is no error.
             "g" => self.guidance_input = NonNegative::try_from(raw).ok().map(NonNegative::get),
+            "fs" => self.shift = value.parse().ok().filter(|shift| (0.01..=100.0).contains(shift)),
             "ss" => match value.to_owned().try_into() {
                 Ok(sampler) => self.sampler = sampler,
                 Err(unknown) => {

@@ -108,7 +108,8 @@ impl Objective for RectifiedFlow {
         predict: &dyn Fn(&Tensor, f32) -> Tensor,
     ) -> Tensor {
         let start = noise(0);
-        let sigmas = [self.model.sampling_sigmas(config.steps, tokens(&start)), vec![0.0]].concat();
+        let sigmas =
+            [self.model.sampling_sigmas(config.steps, tokens(&start), config.shift), vec![0.0]].concat();
         let level = |sigma: f64| NoiseLevel { signal: 1.0 - sigma, noise: sigma };
         let step = |pair: &[f64]| SamplingStep {
             timestep: (pair[0] * TIMESTEPS) as f32,

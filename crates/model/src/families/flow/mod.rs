@@ -129,9 +129,10 @@ impl FlowModel {
         }
     }
 
-    /// The noise level before each step of generating an image of so many tokens.
-    pub fn sampling_sigmas(&self, steps: u32, tokens: u32) -> Vec<f64> {
-        self.scheduler.sigmas(self.kind, self.defaults.is_distilled, steps, tokens)
+    /// The noise level before each step of generating an image of so many tokens. `shift` replaces the scheduler's.
+    pub fn sampling_sigmas(&self, steps: u32, tokens: u32, shift: Option<f64>) -> Vec<f64> {
+        let own = || self.scheduler.sampling_shift(self.kind, self.defaults.is_distilled, steps, tokens);
+        self.scheduler.sigmas(steps, shift.unwrap_or_else(own))
     }
 }
 

@@ -73,14 +73,18 @@ impl SchedulerConfig {
         (self.base_shift + along * (self.max_shift - self.base_shift)).clamp(-20.0, 20.0).exp()
     }
 
-    /// The noise level before each step, as the family's pipeline sets them.
-    pub(super) fn sigmas(&self, kind: Kind, is_distilled: bool, steps: u32, tokens: u32) -> Vec<f64> {
-        let shift = match kind {
+    /// The shift that the family's pipeline generates with.
+    pub(super) fn sampling_shift(&self, kind: Kind, is_distilled: bool, steps: u32, tokens: u32) -> f64 {
+        match kind {
             _ if !self.use_dynamic_shifting => self.shift,
             Kind::Klein => klein_log_shift(tokens.into(), steps.into()).exp(),
             Kind::Krea2 if is_distilled => 1.15f64.exp(),
             _ => self.shift_by_resolution(tokens),
-        };
+        }
+    }
+
+    /// The noise level before each step.
+    pub(super) fn sigmas(&self, steps: u32, shift: f64) -> Vec<f64> {
         let level = |step: u32| shifted(f64::from(steps - step) / f64::from(steps), shift);
         let stretch = match self.shift_terminal {
             Some(last) if last > 0.0 && steps > 1 => (1.0 - last) / (1.0 - level(steps - 1)),
@@ -106,7 +110,7 @@ mod tests {
             let config: SchedulerConfig =
                 serde_json::from_value(SchedulerConfig::published(kind, is_distilled)).unwrap();
             for (steps, tokens) in [(1, 1), (2, 4096), (1000, 4300), (30, 65_536)] {
-                let sigmas = config.sigmas(kind, is_distilled, steps, tokens);
+                let sigmas = config.sigmas(steps, config.sampling_shift(kind, is_distilled, steps, tokens));
                 assert_eq!((sigmas.len(), sigmas[0]), (steps as usize, 1.0), "{kind:?}");
                 assert!(sigmas.is_sorted_by(|a, b| a > b) && sigmas[steps as usize - 1] > 0.0, "{kind:?}");
             }
