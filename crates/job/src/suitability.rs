@@ -47,8 +47,13 @@ impl Manifest {
                 "coord cannot train {} for {name}; set `method` to \"lora\" or \"full\"",
                 settings.method.noun()
             ))
-        } else if let Some(key) = unused_key(settings, spec) {
-            Some(format!("{key} means nothing for {name}; remove it"))
+        } else if let [first, others @ ..] = &unused_keys(settings, spec)[..] {
+            let also = String::from_iter(others.iter().map(|key| format!(", and {key}")));
+            Some(format!("{first} means nothing for {name}; remove it{also}"))
+        } else if settings.loss.timestep_sampling == Some(TimestepSampling::Uniform)
+            && (settings.loss.logit_mean.is_some() || settings.loss.logit_std.is_some())
+        {
+            Some("`logit_mean` and `logit_std` mean nothing for uniform timesteps; remove them".into())
         } else if is_flow && settings.train.text_rate().is_some() {
             Some(format!("coord does not train {name}'s text encoder; remove `text_encoder_learning_rate`"))
         } else if is_flow && self.prompts(spec).is_none() {
@@ -77,12 +82,11 @@ impl Manifest {
     }
 }
 
-/// The first key that is set although the model has no use for it.
-fn unused_key(Settings { lora, train, loss, .. }: &Settings, spec: &dyn ModelSpec) -> Option<&'static str> {
+/// The keys that are set although the model has no use for them.
+fn unused_keys(Settings { lora, train, loss, .. }: &Settings, spec: &dyn ModelSpec) -> Vec<&'static str> {
     let (plain_train, plain_loss) = (Train::default(), Loss::default());
     let keys = match spec.flow_matching() {
         Some(flow) => {
-            let is_uniform = loss.timestep_sampling == Some(TimestepSampling::Uniform);
             vec![
                 ("`conv_rank`", lora.conv_rank.is_some()),
                 ("`clip_skip`", train.clip_skip != plain_train.clip_skip),
@@ -90,8 +94,6 @@ fn unused_key(Settings { lora, train, loss, .. }: &Settings, spec: &dyn ModelSpe
                 ("`min_snr_gamma`", loss.min_snr_gamma != plain_loss.min_snr_gamma),
                 ("`noise_offset`", loss.noise_offset != plain_loss.noise_offset),
                 ("`guidance` under [loss]", loss.guidance.is_some() && !flow.has_guidance_input),
-                ("with uniform timesteps, `logit_mean`", is_uniform && loss.logit_mean.is_some()),
-                ("with uniform timesteps, `logit_std`", is_uniform && loss.logit_std.is_some()),
             ]
         }
         None => vec![
@@ -103,5 +105,5 @@ fn unused_key(Settings { lora, train, loss, .. }: &Settings, spec: &dyn ModelSpe
             ("`guidance` under [loss]", loss.guidance.is_some()),
         ],
     };
-    keys.into_iter().find_map(|(key, is_set)| is_set.then_some(key))
+    keys.into_iter().filter_map(|(key, is_set)| is_set.then_some(key)).collect()
 }

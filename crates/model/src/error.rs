@@ -29,6 +29,14 @@ pub enum ModelError {
         "this {model} model has no `{key}`; under [model], set {key} to {needed}, or to a whole diffusers pipeline"
     )]
     MissingPart { model: &'static str, key: &'static str, needed: &'static str },
+    #[error("{name}, which the job names as `{key}`, {problem}; {model} needs {needed}")]
+    NotThePart {
+        name: String,
+        key: &'static str,
+        problem: &'static str,
+        model: &'static str,
+        needed: &'static str,
+    },
     #[error("the `{key}` does not fit this {model} model, which needs {needed}")]
     WrongPart { model: &'static str, key: &'static str, needed: &'static str },
     #[error(

@@ -92,3 +92,17 @@ fn a_gated_part_or_a_tokenizer_that_cannot_be_fetched_is_named() {
     plan(PARTS).failed(2, &[TOKENIZER_REPOSITORY, "`tokenizer`"]);
     plan(&format!("{PARTS}\nmodel.tokenizer = 'acme/elsewhere'")).succeeded();
 }
+
+#[test]
+fn init_says_when_it_cannot_tell_the_family() {
+    let dir = TestDir::new();
+    write_job(&dir, "unused", model("z-image"), "");
+    dir.write("model.gguf", "GGUF and its quantised weights");
+    for (number, (base, cause)) in
+        [("acme/pipeline", "HF_HUB_OFFLINE"), ("model.gguf", "GGUF")].into_iter().enumerate()
+    {
+        let mut init = dir.command(&format!("init images --base {base} --out {number}.toml"));
+        let output = Daemon::start(init.env("HF_HUB_OFFLINE", "1")).finish().succeeded().stderr;
+        assert!(output.contains("the settings of Stable Diffusion") && output.contains(cause), "{output}");
+    }
+}

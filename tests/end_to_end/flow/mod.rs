@@ -134,13 +134,25 @@ fn a_result_is_continued_and_sampled_as_a_lora_and_as_a_single_file() {
         dir.edit("single.toml", "data =", &format!("model.{key} = {path:?}\ndata ="))
     };
     plan(&["Anima", "`text_encoder`", "qwen_3_06b_base.safetensors"]);
-    add("text_encoder", model("anima/text_encoder/model.safetensors"));
+    add("text_encoder", "own.safetensors".into());
+    plan(&["own.safetensors, which the job names as `text_encoder`, does not exist"]);
+    let copy = |part: &str| fs::copy(model(part), dir.path("own.safetensors")).unwrap();
+    copy("anima/vae/diffusion_pytorch_model.safetensors");
+    plan(&["own.safetensors", "is another kind of model", "qwen_3_06b_base.safetensors"]);
+    copy("anima/text_encoder/model.safetensors");
     plan(&["`vae`", "qwen_image_vae.safetensors"]);
     add("tokenizer", model("anima"));
     add("vae", model("z-image/vae"));
     plan(&["the `vae` does not fit this Anima model", "qwen_image_vae.safetensors"]);
     dir.edit("single.toml", "z-image/vae", "anima/vae");
     dir.coord("plan single.toml --device cpu").succeeded();
+    // An integer type of bf16's size keeps the header valid.
+    let mut weights = fs::read(dir.path("own.safetensors")).unwrap();
+    while let Some(at) = weights.windows(6).position(|bytes| bytes == b"\"BF16\"") {
+        weights[at..at + 6].copy_from_slice(b"\"I16\" ");
+    }
+    dir.write("own.safetensors", weights);
+    plan(&["own.safetensors cannot be used", "stored as I16"]);
 }
 
 #[test]
@@ -165,6 +177,14 @@ fn a_setting_that_means_nothing_for_the_family_is_refused_by_name() {
     let cases = [
         ("train.clip_skip = 2", "`clip_skip` means nothing for Z-Image"),
         ("loss.min_snr_gamma = 5", "`min_snr_gamma` means nothing"),
+        (
+            "train.max_tokens = 225\nloss.noise_offset = 0.1",
+            "`max_tokens` means nothing for Z-Image; remove it, and `noise_offset`",
+        ),
+        (
+            "loss = {timestep_sampling = 'uniform', logit_std = 2}",
+            "`logit_std` mean nothing for uniform timesteps",
+        ),
         ("loss.guidance = 3.5", "`guidance` under [loss] means nothing"),
         ("lora.conv_rank = 4", "`conv_rank` means nothing"),
         ("model.prediction = 'v'", "`prediction` under [model] means nothing"),
@@ -188,6 +208,28 @@ fn a_distilled_model_gets_a_warning_unless_it_has_an_assistant() {
         let output = dir.coord("plan job.toml --device cpu").succeeded().stderr;
         assert_eq!(output.contains("this Z-Image model is distilled"), warns, "{output}");
     }
+    write_job(&dir, "job", model("z-image"), &assistant);
+    let output = dir.coord("plan job.toml --device cpu").succeeded().stderr;
+    assert!(output.contains("`assistant` is for a distilled model"), "{output}");
+}
+
+#[test]
+fn a_sample_prompts_shift_replaces_the_schedulers() {
+    let dir = TestDir::new();
+    let prompts = "['a --d 1', 'a --d 1 --fs 6', 'a --d 1 --fs 1']";
+    write_job(
+        &dir,
+        "job",
+        model("z-image"),
+        &format!("train.steps = 1\nsamples = {{prompts = {prompts}, steps = 3, at_start = false}}"),
+    );
+    dir.coord(&format!("run job.toml {ON_CPU}")).succeeded();
+    let [usual, same, other] = [0, 1, 2].map(|number| {
+        image::open(dir.path(&format!("out/job/samples/job-step00000001-0{number}.png")))
+            .unwrap()
+            .into_bytes()
+    });
+    assert!(usual == same && usual != other);
 }
 
 #[test]

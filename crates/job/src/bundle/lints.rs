@@ -88,6 +88,12 @@ pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
             if is_z_image { assistant.as_str() } else { "" }
         ));
     }
+    if flow.is_some_and(|flow| !flow.is_distilled) && has_assistant {
+        lints.push(
+            "`assistant` is for a distilled model, and this one is not known to be; remove it, or set distilled = true \
+             under [model]".into(),
+        );
+    }
     let Settings { method, output, hypernetwork, .. } = &manifest.settings;
     if *method == Method::Full && output.format == OutputFormat::File && !manifest.only_samples {
         lints.extend(model.spec.export_caveat().map(String::from));

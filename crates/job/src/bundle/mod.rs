@@ -117,7 +117,7 @@ impl ScannedJobs {
         warnings: &mut Vec<String>,
     ) -> Result<Bundle, BuildError> {
         let source = coord_model::locate(&job.model, download, progress)?;
-        let model = Model::open(&source.files)?;
+        let model = source.open()?;
         let mut settings = job.settings.clone();
         if settings.method == Method::Lora {
             let taken = settings

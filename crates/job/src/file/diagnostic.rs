@@ -9,8 +9,17 @@ const TYPES: [(&str, &str); 5] = [
     ("expected a sequence", "use a list in square brackets, such as [\"a\", \"b\"]"),
     ("expected an array of length 2", "use two numbers in square brackets, such as [0, 1000]"),
 ];
-const KOHYA_KEYS: [&str; 6] =
-    ["pretrained_model", "network_", "train_data_dir", "max_train_", "datasets", "_arguments"];
+const KOHYA_KEYS: [&str; 9] = [
+    "pretrained_model",
+    "network_",
+    "train_data_dir",
+    "max_train_",
+    "datasets",
+    "_arguments",
+    "discrete_flow",
+    "clip_l",
+    "t5xxl",
+];
 
 /// The line of an error, and what to tell the user.
 pub(crate) fn explain(text: &str, error: &toml::de::Error) -> (Option<usize>, String) {

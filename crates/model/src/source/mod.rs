@@ -20,7 +20,7 @@ use crate::files::{
 use crate::hub::{Fetched, Hub, HubAddress, Published};
 use crate::spec::FlowDefaults;
 use crate::stored::Index;
-use crate::{Component, ModelError, ModelFiles};
+use crate::{Component, Model, ModelError, ModelFiles};
 
 /// The name under which a single file's `.yaml` config is downloaded. It is no part of the model.
 const YAML: &str = "checkpoint.yaml";
@@ -114,8 +114,7 @@ pub fn locate(
     let yaml = source.files.0.remove(YAML);
 
     if let Some(path) = source.files.0.get(SINGLE_FILE).cloned() {
-        let index = Index::read(&path)
-            .map_err(|problem| ModelError::file(&format!("file {}", source.name), problem))?;
+        let index = source.read_index(&path)?;
         // A header that was fetched alone lies under its hash, and a flow-matching model's name tells if it is distilled.
         let named =
             if is_flow_transformer(&index) { source.name.clone().into() } else { yaml.unwrap_or(path) };
@@ -180,11 +179,12 @@ pub fn identify_flow(base: &ModelLocation) -> Result<Option<FlowIdentity>, Model
     let wanted = [Component::Transformer.config(), SCHEDULER, PIPELINE];
     let choose = |listed: &[String], _| {
         let found = listed.iter().filter(|name| wanted.contains(&name.as_str()));
-        Ok(found.map(|name| (name.clone(), name.clone())).collect())
+        let selected = SelectedFiles::from_iter(found.map(|name| (name.clone(), name.clone())));
+        if selected.is_empty() { Err(ModelError::Missing(PIPELINE.into())) } else { Ok(selected) }
     };
     let header_folder = source.temp_dir.path().to_owned();
     source.add(find(base, None, SINGLE_FILE, choose, Some(&header_folder), &mut |_, _, _| ())?);
-    let index = source.files.0.get(SINGLE_FILE).and_then(|path| Index::read(path).ok());
+    let index = source.files.0.get(SINGLE_FILE).map(|path| source.read_index(path)).transpose()?;
     if let Some(index) = index.as_ref().filter(|index| is_flow_transformer(index)) {
         let inferred = infer_configs(index, Path::new(&source.name), true)?;
         inferred.texts.into_iter().try_for_each(|(name, text)| source.write(&name, text))?;
@@ -194,6 +194,25 @@ pub fn identify_flow(base: &ModelLocation) -> Result<Option<FlowIdentity>, Model
 }
 
 impl Source {
+    /// Opens the model. An error in a file that the job names by itself gives that file's path.
+    pub fn open(&self) -> Result<Model, ModelError> {
+        let is_own =
+            |name: &str, path: &Path| !path.ends_with(name) && !path.starts_with(self.temp_dir.path());
+        Model::open(&self.files).map_err(|error| match error {
+            ModelError::File { file, problem } => match self.files.0.get(&file) {
+                Some(path) if is_own(&file, path) => {
+                    ModelError::file(&format!("file {}", path.display()), problem)
+                }
+                _ => ModelError::File { file, problem },
+            },
+            other => other,
+        })
+    }
+
+    fn read_index(&self, single_file: &Path) -> Result<Index, ModelError> {
+        Index::read(single_file).map_err(|problem| ModelError::file(&format!("file {}", self.name), problem))
+    }
+
     fn empty(base: &ModelLocation) -> Result<Self, ModelError> {
         let temp_dir = tempfile::tempdir().map_err(|error| ModelError::file("temporary folder", error))?;
         let canonical = base.path.canonicalize().unwrap_or_default();

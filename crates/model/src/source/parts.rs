@@ -100,7 +100,18 @@ impl Assembly<'_> {
         for location in locations {
             let first = part.components[0];
             let choose = |listed: &[String], prefer| select_part(listed, part.components, prefer);
-            let found = find(location, None, first.weights(), choose, self.header_folder, self.progress)?;
+            let not_the_part = |problem| ModelError::NotThePart {
+                name: location.name_or_path.clone(),
+                key,
+                problem,
+                model,
+                needed,
+            };
+            let found = match find(location, None, first.weights(), choose, self.header_folder, self.progress)
+            {
+                Err(ModelError::NoSuchPath(_)) => return Err(not_the_part("does not exist")),
+                found => found?,
+            };
             self.source.warnings.extend(found.warning.clone());
             if part.components.iter().any(|component| found.files.0.contains_key(component.config())) {
                 // Only a pipeline's files include configs, and they have their standard names.
@@ -117,7 +128,7 @@ impl Assembly<'_> {
             }
             let configs = infer(part, kind, &location.name_or_path, found.files.0.values())?;
             if configs.is_empty() {
-                return Err(ModelError::WrongPart { model, key, needed });
+                return Err(not_the_part("is another kind of model"));
             }
             for (component, config) in configs {
                 self.remove_folder(component.folder());
@@ -134,9 +145,10 @@ impl Assembly<'_> {
                 self.source.write(component.config(), format!("{config:#}\n"))?;
             }
         }
-        match part.components.iter().all(|&component| self.has_component(component)) {
-            true => Ok(()),
-            false => Err(ModelError::MissingPart { model, key, needed }),
+        match part.components.iter().filter(|&&component| self.has_component(component)).count() {
+            0 => Err(ModelError::MissingPart { model, key, needed }),
+            found if found < part.components.len() => Err(ModelError::WrongPart { model, key, needed }),
+            _ => Ok(()),
         }
     }
 

@@ -34,7 +34,9 @@ pub enum TensorError {
     Unexpected(String),
     #[error("{name} has the shape {found:?}, where {expected:?} is needed")]
     Shape { name: String, found: Vec<u32>, expected: Vec<u32> },
-    #[error("{name} is stored as {dtype}; use fp32, fp16 or bf16 weights")]
+    #[error(
+        "{name} is stored as {dtype}; use fp32, fp16 or bf16 weights, with frozen_weights = \"int8\" if memory is short"
+    )]
     Dtype { name: String, dtype: UnsupportedDtype },
 }
 

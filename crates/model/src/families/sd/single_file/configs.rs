@@ -68,7 +68,8 @@ impl Shapes<'_> {
         let dim = self.0.get(&normalize_key(name)).and_then(|shape| shape.get(dimension).copied());
         dim.ok_or_else(|| {
             ModelError::Unsupported(format!(
-                "it has no tensor {name}, so it is not a complete model of a family that coord knows"
+                "it is not a whole model of a family that coord knows, and may be a text encoder or a VAE (Stable \
+                 Diffusion would have the tensor {name})"
             ))
         })
     }
