@@ -39,7 +39,7 @@ impl WeightCount {
 
 impl ResourceEstimator {
     pub fn new(spec: Arc<dyn ModelSpec>, workload: Workload) -> Self {
-        let [denoiser, text_encoders] = [&[spec.denoiser()], spec.text_encoders()].map(|components| {
+        let [mut denoiser, text_encoders] = [&[spec.denoiser()], spec.text_encoders()].map(|components| {
             let layers: Vec<_> = components.iter().flat_map(|&component| spec.layers(component)).collect();
             WeightCount { total: total_weights(&layers), largest_tensor: largest_weight(&layers) }
         });
@@ -62,6 +62,7 @@ impl ResourceEstimator {
             }
         };
         let costs = spec.costs(&workload);
+        denoiser.largest_tensor = costs.largest_late_weight().unwrap_or(denoiser.largest_tensor);
         Self { spec, workload, costs, denoiser, text_encoders, parameters, optimizer_bytes, largest_update }
     }
 

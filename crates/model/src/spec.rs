@@ -190,6 +190,11 @@ pub trait Costs: Debug + Send + Sync {
         None
     }
 
+    /// The values in the largest tensor that is loaded when most of the denoiser is in memory. `None` if any may be.
+    fn largest_late_weight(&self) -> Option<u64> {
+        None
+    }
+
     /// Peak bytes of activations in the forward and backward pass of one micro-batch.
     fn training_pass(&self, setup: &Setup) -> u64;
 

@@ -110,7 +110,7 @@ impl FlowCosts {
         let rows = pass.images * pass.tokens(block.stream);
         let [width, mlp] =
             [block.width, block.mlp_width].map(|values| rows * u64::from(values) * setup.compute_bytes);
-        let (mlp_saved, mlp_transient) = if block.is_gated { (4, 3) } else { (2, 2) };
+        let (mlp_saved, mlp_transient) = if block.is_gated { (4, 3) } else { (2, 1) };
         let rank = if let TrainableSpec::Lora(lora) = trainable { u64::from(lora.rank) } else { 0 };
         let adapted = layers.iter().filter(|(layer, _)| trainable.adapts(layer));
         let low_rank: u64 =
@@ -166,7 +166,7 @@ impl FlowCosts {
     fn with_outer_layers(&self, blocks: u64, pass: Pass, setup: &Setup) -> u64 {
         let widest = self.blocks.iter().map(|(block, _)| u64::from(block.width)).max().unwrap_or(0);
         let values =
-            pass.images * (2 * pass.text_tokens * self.text_width + 6 * pass.tokens(Stream::Both) * widest);
+            pass.images * (2 * pass.text_tokens * self.text_width + 2 * pass.tokens(Stream::Both) * widest);
         let one_layer =
             largest_weight(&self.outer_layers) * (self.copy_bytes(setup) + self.gradient_bytes(setup));
         blocks.max(one_layer) + values * setup.compute_bytes
@@ -208,6 +208,11 @@ impl Costs for FlowCosts {
 
     fn text_encoding(&self) -> Option<u64> {
         Some(self.text_encoding)
+    }
+
+    /// The larger layers around the blocks are loaded before them, while there is room.
+    fn largest_late_weight(&self) -> Option<u64> {
+        self.blocks.iter().flat_map(|(_, layers)| layers).map(|(layer, _)| layer.weights()).max()
     }
 
     fn training_pass(&self, setup: &Setup) -> u64 {
