@@ -68,13 +68,6 @@ void multiply_into(const at::Tensor &to, double keep, double scale, const at::Te
   }
 }
 
-// `rows weight^T + bias`. On a CPU, MKL multiplies by a very large weight about a fifth faster when that is the first
-// operand, which outweighs transposing the result.
-at::Tensor project(const at::Tensor &rows, const at::Tensor &weight, const at::Tensor *bias) {
-  if (!rows.is_cpu() || weight.numel() < (1 << 24)) return bias ? bias->addmm(rows, weight.t()) : rows.mm(weight.t());
-  return (bias ? bias->unsqueeze(1).addmm(weight, rows.t()) : weight.mm(rows.t())).t().contiguous();
-}
-
 // A frozen linear layer with its LoRA adapters. The factors are not inputs of the autograd graph: the backward pass
 // accumulates their gradients directly in the flat gradient buffer.
 struct LoraLinear final : torch::autograd::Node {
@@ -95,7 +88,7 @@ struct LoraLinear final : torch::autograd::Node {
     down = down.to(rows.scalar_type()).flatten(0, -2);
     hidden = rows.mm(down.t());
     if (mask.defined()) hidden.mul_(mask);
-    auto output = project(rows, weight, bias);
+    auto output = bias ? bias->addmm(rows, weight.t()) : rows.mm(weight.t());
     multiply_into(by_adapter(output), 1, scale, by_adapter(hidden), up.transpose(-1, -2));
     return output;
   }
