@@ -152,10 +152,11 @@ impl AgentContext {
         self.make_room(bytes).await
     }
 
-    /// Evicts what no worker has pinned, until the cache is within its limit with `bytes` more.
+    /// Deletes unused scratch files, and evicts what no worker has pinned, until the cache is within its limit with `bytes` more.
     pub async fn make_room(self: &Arc<Self>, bytes: u64) -> Result<(), FolderError> {
         let context = self.clone();
         let collect = move || {
+            context.folder().remove_unused_scratch()?;
             // The lock is held throughout, so that a blob cannot be evicted just after a worker has found it.
             let pinned = lock(&context.pinned);
             let collect = || context.cache.collect(&pinned.values().flatten().copied().collect(), bytes);
