@@ -3,7 +3,9 @@
 #pragma once
 
 #include <c10/core/Allocator.h>
+#include <c10/core/Stream.h>
 
+#include <array>
 #include <string_view>
 
 namespace stand_in {
@@ -18,6 +20,8 @@ bool is_amd();
 int visible_card();
 // Whether STAND_IN_LACKS lists the feature.
 bool lacks(std::string_view feature);
+// Whether STAND_IN_SKIP_ARITHMETIC is set, and this process is a trainer that serves a job.
+bool skips_arithmetic();
 // A key's value in the variable from which libtorch's allocator takes its settings; empty if it is unset.
 std::string allocator_setting(std::string_view key);
 // Appends a line to this process's file under STAND_IN_TRACE.
@@ -31,16 +35,41 @@ bool is_pinned(const void *address);
 // Maps a card address to one that the host can access. Reading the card address itself crashes.
 void *host_address(const void *address);
 
+// ordering.cpp
+
+// For each stream, how many of its operations are known to have finished: a vector clock (Fidge, 1988).
+using Clock = std::array<int64_t, 33>;
+
+c10::StreamId &current_stream();
+c10::StreamId next_pooled_stream();
+// The point after all that has been queued in a stream.
+Clock now(c10::StreamId stream);
+void wait_in_stream(c10::StreamId stream, const Clock &point);
+// Notes that the host has waited for the point, so that all later work in any stream comes after it.
+void note_finished(const Clock &point);
+// Notes that the current stream's next operation uses these bytes of the card. Fails if another stream's may run at the
+// same time and either writes.
+void note_access(const void *block, int64_t offset, int64_t bytes, bool is_write);
+// libtorch hands a freed block to the default stream's next allocation at once.
+void note_release(const void *block);
+void note_allocation(const void *block, int64_t bytes);
+
 // stream.cpp
 
 // Called before each kernel and copy.
 void launch(std::string_view operation);
 // Fails this and every later call, as a driver does after a kernel has faulted.
 [[noreturn]] void fail_for_good(const std::string &message);
+// The same from the next call on, for a caller that may not throw.
+void fail_later(const std::string &message);
+// The host waits for the card: for all streams, or until `point`.
 void synchronize(std::string_view reason);
+void synchronize_until(const Clock &point);
 bool is_idle();
 // A copy from the card that the host did not wait for arrives at the next synchronisation.
 void deliver_later(void *pinned, size_t bytes);
+// It also arrives for a copy back to the card that comes after it.
+void deliver_for_copy(const void *pinned, size_t bytes);
 // A copy to the card that the host did not wait for may read its source until the next synchronisation.
 void expect_unchanged(const void *pinned, size_t bytes);
 // libtorch keeps a pinned block from being reused until its copies are done.

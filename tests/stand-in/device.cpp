@@ -15,16 +15,26 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
     TORCH_CHECK(wanted.index() <= 0 && visible_card() >= 0, "CUDA error: invalid device ordinal");
   }
 
-  c10::Stream getStream(c10::Device) const noexcept override { return c10::Stream(c10::Stream::DEFAULT, device); }
-  c10::Stream getDefaultStream(c10::Device) const override { return getStream(device); }
-  c10::Stream exchangeStream(c10::Stream) const noexcept override { return getStream(device); }
+  static c10::Stream stream(c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, device, id); }
+  c10::Stream getStream(c10::Device) const noexcept override { return stream(current_stream()); }
+  c10::Stream getDefaultStream(c10::Device) const override { return stream(0); }
+  c10::Stream getStreamFromGlobalPool(c10::Device, bool) const override { return stream(next_pooled_stream()); }
+  c10::Stream exchangeStream(c10::Stream next) const noexcept override { return stream(std::exchange(current_stream(), next.id())); }
   bool queryStream(const c10::Stream &) const override { return is_idle(); }
   void synchronizeStream(const c10::Stream &) const override { synchronize("stream"); }
   void synchronizeDevice(c10::DeviceIndex) const override { synchronize("device"); }
 
-  // The autograd engine orders streams with events, and one stream needs none.
-  void record(void **, const c10::Stream &, c10::DeviceIndex, c10::EventFlag) const override {}
-  void block(void *, const c10::Stream &) const override {}
+  void record(void **event, const c10::Stream &stream, c10::DeviceIndex, c10::EventFlag) const override {
+    delete static_cast<Clock *>(std::exchange(*event, new Clock(now(stream.id()))));
+  }
+  void block(void *event, const c10::Stream &stream) const override {
+    if (event) wait_in_stream(stream.id(), *static_cast<Clock *>(event));
+  }
+  void synchronizeEvent(void *event) const override {
+    trace("event-wait", "host");
+    if (event) synchronize_until(*static_cast<Clock *>(event));
+  }
+  void destroyEvent(void *event, c10::DeviceIndex) const noexcept override { delete static_cast<Clock *>(event); }
 };
 
 C10_REGISTER_GUARD_IMPL(CUDA, Guard);

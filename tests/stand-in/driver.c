@@ -61,6 +61,14 @@ static int file_with(int64_t number) {
   return file;
 }
 
+// STAND_IN_RAM_MIB: a machine of that size, of which other programs use 4 GiB.
+static int memory_info(int64_t mebibytes) {
+  const int file = memfd_create("meminfo", MFD_CLOEXEC);
+  dprintf(file, "MemTotal: %ld kB\nMemFree: 0 kB\nMemAvailable: %ld kB\n", mebibytes << 10, (mebibytes - 4096) << 10);
+  lseek(file, 0, SEEK_SET);
+  return file;
+}
+
 #define REAL(function) ((__typeof__(&function))dlsym(RTLD_NEXT, #function))
 
 int open64(const char *path, int flags, ...) {
@@ -68,6 +76,8 @@ int open64(const char *path, int flags, ...) {
   const char *redirected = redirect(path, buffer);
   if (redirected != path && strstr(path, "/mem_info_vram_total")) return file_with(card_total_bytes());
   if (redirected != path && strstr(path, "/mem_info_vram_used")) return file_with(card_used_bytes(AMD_CARD));
+  const char *ram = getenv("STAND_IN_RAM_MIB");
+  if (ram && !strcmp(path, "/proc/meminfo")) return memory_info(atoll(ram));
   va_list rest;
   va_start(rest, flags);
   const mode_t mode = va_arg(rest, mode_t);

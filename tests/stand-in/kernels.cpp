@@ -17,6 +17,7 @@
 #include <set>
 
 #include "card.h"
+#include "shapes.h"
 
 namespace stand_in {
 namespace {
@@ -54,11 +55,17 @@ Tensor host_view(const Tensor &tensor) {
   return view;
 }
 
+void note_use(const Tensor &tensor, bool is_write) {
+  if (!tensor.is_cuda() || tensor.numel() == 0) return;
+  const auto bytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.element_size());
+  note_access(tensor.storage().data(), tensor.storage_offset() * tensor.element_size(), bytes, is_write);
+}
+
 // New memory holds NaNs, so that reading it before writing it shows. A huge block is left as it is, so that
 // filling the card takes none of the host's memory.
 Tensor poisoned(Tensor tensor) {
   const auto bytes = tensor.storage().nbytes();
-  if (bytes > 0 && bytes < (64 << 20)) memset(host_address(tensor.storage().data()), 0xff, bytes);
+  if (bytes > 0 && bytes < (64 << 20) && !skips_arithmetic()) memset(host_address(tensor.storage().data()), 0xff, bytes);
   return tensor;
 }
 
@@ -98,7 +105,12 @@ Tensor &copy(Tensor &to, const Tensor &from, bool non_blocking) {
   if (crosses && !is_pinned_block) trace("bytes-pageable", std::to_string(on_host.nbytes()));
   // Only a copy through pinned memory is sure to let the host run ahead.
   const bool is_asynchronous = non_blocking && is_pinned_block;
+  if (current_stream() != 0) trace("bytes-overlapped", std::to_string(to.nbytes()));
+  note_use(from, false), note_use(to, true);
   if (crosses && !is_asynchronous) synchronize("copy");
+  if (skips_arithmetic() && !to.is_cuda()) to.zero_();
+  if (skips_arithmetic() || (current_stream() != 0 && lacks("stream-order"))) return to;
+  if (is_asynchronous && to.is_cuda()) deliver_for_copy(from.const_data_ptr(), from.nbytes());
   host_view(to).copy_(host_view(from));
   if (is_asynchronous && to.is_cuda()) expect_unchanged(from.const_data_ptr(), from.nbytes());
   if (is_asynchronous && from.is_cuda()) deliver_later(to.data_ptr(), to.nbytes());
@@ -116,7 +128,7 @@ class Call {
   const std::string_view name;
 
   void to_host(c10::IValue &value, const c10::Argument &argument) {
-    if (value.isDevice()) {
+    if (value.isDevice() && !skips_arithmetic()) {
       value = at::Device(at::kCPU);
     } else if (value.isTensor()) {
       value = to_host(value.toTensor(), argument);
@@ -143,6 +155,7 @@ class Call {
       if (on_host.is_same(result)) return on_card;
     const auto type = widens && declared.name() != "logsumexp" ? *float_type : result.scalar_type();
     const Tensor on_card = at::detail::empty_strided_generic(result.sizes(), result.strides(), card_allocator(), CUDA_KEY, type);
+    note_use(on_card, true);
     host_view(on_card).copy_(result);
     return on_card;
   }
@@ -163,6 +176,8 @@ class Call {
       TORCH_CHECK(tensor.scalar_type() == float_type && tensor.is_floating_point(), name, " expected scalar type ",
                   *float_type, " but found ", tensor.scalar_type());
     }
+    note_use(tensor, is_written);
+    if (skips_arithmetic()) return tensor;
     auto on_host = host_view(tensor);
     if (widens && tensor.element_size() == 2) on_host = on_host.to(at::kFloat);
     if (is_written && tensor.numel() == 0) on_host = on_host.clone();
@@ -179,6 +194,7 @@ void run_on_cpu(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
   if (WAITING.count(call.name)) synchronize(call.name);
   if (call.name == "_local_scalar_dense") trace("bytes-to-host", std::to_string(stack->back().toTensor().element_size()));
   for (size_t at = 0; at < arguments.size(); at++) call.to_host(torch::jit::peek(*stack, at, arguments.size()), arguments[at]);
+  if (skips_arithmetic()) return allocate_results(op, stack);
   op.redispatchBoxed(CPU_KEY, stack);
   call.write_back();
   for (size_t at = 0; at < results.size(); at++) {

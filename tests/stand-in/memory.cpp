@@ -77,6 +77,7 @@ class CardAllocator final : public c10::DeviceAllocator {
     if (is_chosen_to_fail(++allocations) || !reserve(allocated.current + bytes)) refuse(bytes);
     allocated.increase(bytes);
     void *address = arena.take(bytes);
+    note_allocation(address, bytes);
     return {address, address, release, device};
   }
 
@@ -117,6 +118,7 @@ class CardAllocator final : public c10::DeviceAllocator {
   static void release(void *address) {
     auto &self = *static_cast<CardAllocator *>(card_allocator());
     const std::lock_guard lock(self.mutex);
+    note_release(address);
     self.allocated.decrease(self.arena.give_back(address));
   }
 

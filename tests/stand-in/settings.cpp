@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <cstring>
+#include <fstream>
 #include <sstream>
 
 #include "card.h"
@@ -40,6 +41,16 @@ int visible_card() {
 bool lacks(std::string_view feature) {
   static const auto features = list_in("STAND_IN_LACKS");
   return std::find(features.begin(), features.end(), feature) != features.end();
+}
+
+bool skips_arithmetic() {
+  static const bool skips = [] {
+    std::ifstream arguments("/proc/self/cmdline");
+    for (std::string argument; std::getline(arguments, argument, '\0');)
+      if (argument == "serve") return getenv("STAND_IN_SKIP_ARITHMETIC") != nullptr;
+    return false;
+  }();
+  return skips;
 }
 
 std::string allocator_setting(std::string_view key) {

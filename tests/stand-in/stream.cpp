@@ -1,4 +1,4 @@
-// The card's one stream. Kernels finish at once, but copies through pinned memory and collectives keep
+// The card's work, as the host sees it. Kernels finish at once, but copies through pinned memory and collectives keep
 // the order of a real stream, so code that forgets to wait for them gets wrong values or an error.
 
 #include <unistd.h>
@@ -15,6 +15,8 @@ struct Copy {
   char *pinned;
   std::string bytes;
   bool is_to_host;
+  c10::StreamId stream = current_stream();
+  int64_t operation = now(stream)[stream];
 };
 
 std::mutex mutex;
@@ -44,20 +46,32 @@ void launch(std::string_view operation) {
   has_work = true;
 }
 
+void fail_later(const std::string &message) { sticky_error = c10::str(is_amd() ? "HIP" : "CUDA", " error: ", message); }
+
 void fail_for_good(const std::string &message) {
-  sticky_error = c10::str(is_amd() ? "HIP" : "CUDA", " error: ", message);
+  fail_later(message);
   C10_THROW_ERROR(Error, sticky_error);
 }
 
 void synchronize(std::string_view reason) {
-  wait_for_collective();
+  Clock everything;
+  for (size_t stream = 0; stream < everything.size(); stream++) everything[stream] = now(stream)[stream];
+  // Only `device` and `empty-cache` wait for other streams.
+  synchronize_until(reason == "device" || reason == "empty-cache" ? everything : now(current_stream()));
   trace("synchronisation", reason);
-  const std::lock_guard lock(mutex);
   has_work = false;
-  for (const auto &[pinned, bytes, is_to_host] : std::exchange(copies, {})) {
-    if (is_to_host) {
-      memcpy(pinned, bytes.data(), bytes.size());
-    } else if (memcmp(pinned, bytes.data(), bytes.size())) {
+}
+
+void synchronize_until(const Clock &point) {
+  wait_for_collective();
+  note_finished(point);
+  const std::lock_guard lock(mutex);
+  for (auto &copy : std::exchange(copies, {})) {
+    if (copy.operation > point[copy.stream]) {
+      copies.push_back(std::move(copy));
+    } else if (copy.is_to_host) {
+      memcpy(copy.pinned, copy.bytes.data(), copy.bytes.size());
+    } else if (memcmp(copy.pinned, copy.bytes.data(), copy.bytes.size())) {
       fail_for_good("the host changed pinned memory while the card was copying from it");
     }
   }
@@ -74,6 +88,15 @@ void deliver_later(void *pinned, size_t bytes) {
   const std::lock_guard lock(mutex);
   copies.push_back({static_cast<char *>(pinned), std::string(static_cast<char *>(pinned), bytes), true});
   memset(pinned, 0xff, bytes);
+}
+
+void deliver_for_copy(const void *pinned, size_t bytes) {
+  const auto clock = now(current_stream());
+  const std::lock_guard lock(mutex);
+  const auto start = static_cast<const char *>(pinned);
+  for (const auto &copy : copies)
+    if (copy.is_to_host && copy.pinned < start + bytes && start < copy.pinned + copy.bytes.size() && copy.operation <= clock[copy.stream])
+      memcpy(copy.pinned, copy.bytes.data(), copy.bytes.size());
 }
 
 void expect_unchanged(const void *pinned, size_t bytes) {
