@@ -173,6 +173,7 @@ references: peers
 		$(PYTHON) tests/peers/write_flow_reference.py $(REFERENCES) && \
 		$(PYTHON) tests/peers/write_flow_tokens.py $(REFERENCES) && export HF_HUB_OFFLINE=1 && \
 		$(PYTHON) tests/peers/write_reference.py $(REFERENCES) && \
+		$(PYTHON) tests/peers/write_quantized.py $(REFERENCES) && \
 		$(PYTHON) tests/peers/write_courses.py $(REFERENCES)/courses.safetensors && \
 		$(PYTHON) tests/peers/write_tokens.py tests/fixtures/shapes-sd $(REFERENCES)/tokens.json && \
 		$(PYTHON) tests/peers/write_operations.py tests/fixtures/shapes-sd $(REFERENCES)/operations.json && \

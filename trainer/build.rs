@@ -4,7 +4,7 @@ use std::env;
 use std::path::Path;
 
 fn main() -> Result<(), env::VarError> {
-    let sources = ["src/torch/shim.cpp", "src/torch/operators.cpp"];
+    let sources = ["src/torch/shim.cpp", "src/torch/operators.cpp", "src/torch/streams.cpp"];
     sources
         .iter()
         .chain(&["src/torch/guarded.h"])

@@ -36,6 +36,12 @@ impl ReadyDevice {
         self.launch.candidate.card.is_some()
     }
 
+    /// The host memory that jobs on GPUs could have now. It is zero only for a CPU.
+    pub(crate) fn usable_host_bytes(&self) -> u64 {
+        let limit = self.launch.candidate.limits.ram.unwrap_or(u64::MAX);
+        if self.is_card() { host_memory().0.min(limit).max(1) } else { 0 }
+    }
+
     /// The memory that a job could have now. `found` is a recent discovery.
     pub(crate) fn usable_bytes(&self, found: &Discovery) -> u64 {
         let Candidate { card, limits, devices_sharing } = &self.launch.candidate;
@@ -131,6 +137,7 @@ async fn check(trainer: &Trainer, candidate: Candidate, model: String) -> Result
     };
     let mut ready = ReadyDevice { description, launch };
     ready.description.usable_bytes = ready.usable_bytes(&Discovery::default());
+    ready.description.usable_host_bytes = ready.usable_host_bytes();
     Ok(ready)
 }
 

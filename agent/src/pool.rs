@@ -131,11 +131,15 @@ impl WorkerPool {
     fn report_memory(&mut self, found: &Discovery) {
         let is_idle = |index: usize| self.workers.values().all(|worker| worker.device != index);
         for (index, device) in self.devices.iter_mut().enumerate().filter(|(index, _)| is_idle(*index)) {
-            let usable_bytes = device.usable_bytes(found);
-            if usable_bytes.abs_diff(device.description.usable_bytes) >= SIGNIFICANT_BYTES {
-                device.description.usable_bytes = usable_bytes;
-                self.context
-                    .send(from_agent::Body::FreeMemory(FreeMemory { device: index as u32, usable_bytes }));
+            let (usable_bytes, usable_host_bytes) = (device.usable_bytes(found), device.usable_host_bytes());
+            let reported = &mut device.description;
+            let change = usable_bytes
+                .abs_diff(reported.usable_bytes)
+                .max(usable_host_bytes.abs_diff(reported.usable_host_bytes));
+            if change >= SIGNIFICANT_BYTES {
+                (reported.usable_bytes, reported.usable_host_bytes) = (usable_bytes, usable_host_bytes);
+                let memory = FreeMemory { device: index as u32, usable_bytes, usable_host_bytes };
+                self.context.send(from_agent::Body::FreeMemory(memory));
             }
         }
     }

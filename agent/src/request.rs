@@ -1,4 +1,4 @@
-//! Parses the `--device`, `--memory` and `--duty` options.
+//! Parses the `--device`, `--memory`, `--ram` and `--duty` options.
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,6 +11,8 @@ use coord_proto::v1::Vendor;
 pub struct ResourceLimits {
     /// In bytes.
     pub memory: Option<u64>,
+    /// The bytes of host memory for the trainers of all GPUs together.
+    pub ram: Option<u64>,
     /// The fraction of the time that the device may compute, from 0.01 to 1.
     pub duty: Option<f64>,
     pub threads: Option<u16>,
@@ -20,6 +22,7 @@ impl ResourceLimits {
     pub(crate) fn or(self, other: Self) -> Self {
         Self {
             memory: self.memory.or(other.memory),
+            ram: self.ram.or(other.ram),
             duty: self.duty.or(other.duty),
             threads: self.threads.or(other.threads),
         }
@@ -106,7 +109,10 @@ mod tests {
     fn a_device_may_have_its_own_limits() {
         let request: DeviceRequest = "nvidia:GPU-12ab,memory=6GiB,duty=50%".parse().unwrap();
         assert_eq!(request.to_string(), "nvidia:GPU-12ab");
-        assert_eq!(request.limits, ResourceLimits { memory: Some(6 << 30), duty: Some(0.5), threads: None });
+        assert_eq!(
+            request.limits,
+            ResourceLimits { memory: Some(6 << 30), duty: Some(0.5), ..Default::default() }
+        );
     }
 
     #[test]

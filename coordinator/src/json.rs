@@ -79,6 +79,7 @@ pub fn device(device: &Device) -> Value {
         "model": device.model,
         "total_bytes": device.total_bytes,
         "usable_bytes": device.usable_bytes,
+        "usable_host_bytes": Some(device.usable_host_bytes).filter(|&bytes| bytes > 0),
         "duty": device.duty,
         "price_per_hour": device.price_per_hour,
         "job": some(&device.job),
@@ -100,6 +101,8 @@ fn capability(capability: &Capability) -> Value {
         "runtime": capability.runtime,
         "runtime_bytes": capability.runtime_bytes,
         "collective": some(&capability.collective),
+        "upload_bytes_per_second": capability.upload_bytes_per_second,
+        "copies_overlap": capability.copies_overlap,
         "precisions": capability.precisions.iter().map(precision).collect::<Value>(),
     })
 }
@@ -124,6 +127,8 @@ pub fn plan(plan: &JobPlan) -> Value {
             "savers": device.savers,
             "predicted_bytes": device.predicted_bytes,
             "usable_bytes": device.usable_bytes,
+            "predicted_host_bytes": Some(device.predicted_host_bytes).filter(|&bytes| bytes > 0),
+            "usable_host_bytes": Some(device.usable_host_bytes).filter(|&bytes| bytes > 0),
         })
     };
     let mode = |mode: &SyncPlan| {

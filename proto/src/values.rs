@@ -67,20 +67,23 @@ impl Precision {
 }
 
 impl MemoryPlan {
-    pub fn names(&self) -> Vec<&'static str> {
+    pub fn names(&self) -> Vec<String> {
+        let streamed = format!("{}% of the weights streamed", self.streamed_percent);
         let options = [
             (self.gradient_checkpointing, "activation checkpointing"),
+            (self.offloaded_activations, "activations in host memory"),
             (self.narrow_weights, "narrow frozen weights"),
+            (self.streamed_percent > 0, &streamed),
             (self.chunked_attention, "chunked attention"),
             (self.host_optimizer, "optimizer state in host memory"),
+            (self.blockwise_update, "block-wise updates"),
             (self.unload_to_decode, "unloading for samples"),
         ];
-        options.into_iter().filter_map(|(on, name)| on.then_some(name)).collect()
+        options.into_iter().filter(|(on, _)| *on).map(|(_, name)| name.into()).collect()
     }
 
     pub fn describe(&self) -> String {
-        let micro_batch = format!("micro-batch {}", self.micro_batch);
-        [vec![micro_batch.as_str()], self.names()].concat().join(", ")
+        [vec![format!("micro-batch {}", self.micro_batch)], self.names()].concat().join(", ")
     }
 }
 

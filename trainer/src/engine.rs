@@ -1,17 +1,19 @@
 //! Accumulates the gradients of slots on one device, and recovers from out-of-memory errors and fp16 overflow.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use coord_blobs::Blob;
+use coord_blobs::{Blob, Digest};
 use coord_job::{Example, Slots, settings, validation_examples};
 use coord_model::resources::{Setup, has_working_copy};
 use coord_model::trainable::TrainableSpec;
 use coord_proto::worker::{MemoryPlan, fault};
 use coord_step::{Slot, Step};
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
+use crate::blockwise::BlockwiseStep;
 use crate::family::TrainingSample;
 use crate::inputs::{Inputs, inputs};
 use crate::job::{DeviceError, Job};
@@ -20,6 +22,7 @@ use crate::memory_plans::MemoryPlans;
 use crate::networks::Networks;
 use crate::nn::{AttentionKernel, Placement};
 use crate::state::{ReducedGrad, State, norm};
+use crate::streaming::{ConvertedWeights, WeightStream};
 use crate::text_cache::TextCache;
 use crate::torch::{Backend, catch_panic, download};
 use crate::watchdog::timed;
@@ -48,6 +51,9 @@ pub struct TrainEngine {
     memory_plans: MemoryPlans,
     warn: Box<dyn Fn(String)>,
     networks: Option<Networks>,
+    /// It outlives the networks, so that loading them again converts nothing.
+    converted: Rc<ConvertedWeights>,
+    blockwise: BlockwiseStep,
     /// The prompts for the text cache, or `None` if the text encoders run in every pass.
     prompts: Option<Vec<(String, Option<Blob>)>>,
     slots: Slots,
@@ -73,21 +79,24 @@ impl TrainEngine {
         warn: impl Fn(String) + 'static,
     ) -> Result<Self> {
         let mut memory_plans = MemoryPlans::new(plans)?;
-        let state =
-            loop {
-                let device = optimizer_device(backend, memory_plans.current);
-                match catch_panic(|| {
-                    State::new(&job.manifest, &job.model, trainable.clone(), backend.device, device)
-                }) {
-                    Err(error) if backend.is_out_of_memory(&error) => {
-                        warn(memory_plans.fall_back(error, |memory_plan| {
-                            optimizer_device(backend, *memory_plan) != device
-                        })?);
-                        backend.release_cache()?;
-                    }
-                    outcome => break outcome?,
+        let state = loop {
+            let plan = memory_plans.current;
+            match catch_panic(|| {
+                State::new(&job.manifest, &job.model, trainable.clone(), backend.device, plan)
+            }) {
+                Err(error) if backend.is_out_of_memory(&error) => {
+                    let helps = |next: &MemoryPlan| {
+                        backend.is_gpu() && next.host_optimizer && !plan.host_optimizer
+                            || next.blockwise_update && !plan.blockwise_update
+                    };
+                    warn(memory_plans.fall_back(error, helps)?);
+                    backend.release_cache()?;
                 }
-            };
+                outcome => break outcome?,
+            }
+        };
+        let conversion =
+            format!("{:?} {:?}", job.manifest.model.files, job.manifest.settings.train.frozen_weights);
         let mut embeddings =
             encodings.split_off(job.manifest.all_images().count().min(encodings.len())).into_iter();
         let with_blobs =
@@ -97,6 +106,8 @@ impl TrainEngine {
             prompts: job.manifest.cached_prompts(&*job.model.spec, &trainable).map(with_blobs),
             slots: Slots::new(&job.manifest),
             inputs: inputs(job.clone(), trainable, encodings, backend.is_gpu())?,
+            converted: Rc::new(ConvertedWeights::new(job.blobs.clone(), Digest::of(conversion))),
+            blockwise: BlockwiseStep::default(),
             job,
             backend,
             compute,
@@ -130,6 +141,8 @@ impl TrainEngine {
             } else {
                 AttentionKernel::Fused
             },
+            offloaded_activations: self.memory_plan().offloaded_activations,
+            resident_text_bytes: self.memory_plan().resident_text_bytes,
             working_copy: has_working_copy(
                 &self.state.parameters.trainable,
                 self.state.parameters.values.numel() as u64,
@@ -146,12 +159,22 @@ impl TrainEngine {
                 let Job { model, manifest, .. } = &*self.job;
                 let cache =
                     self.prompts.as_ref().map(|prompts| TextCache::load(&self.job, prompts, placement));
+                let MemoryPlan { streamed_percent, stream_buffer_bytes, .. } = self.memory_plan();
+                let stream = || {
+                    WeightStream::new(
+                        placement.device,
+                        streamed_percent,
+                        stream_buffer_bytes,
+                        self.converted.clone(),
+                    )
+                };
                 Networks::load(
                     model,
                     &manifest.settings,
                     placement,
                     &self.state.parameters,
                     cache.transpose()?,
+                    (streamed_percent > 0).then(stream).map(Rc::new),
                 )?
             }
         };
@@ -244,12 +267,13 @@ impl TrainEngine {
         Ok(total_loss)
     }
 
-    /// How many of `slots` one micro-batch holds, and their examples.
+    /// How many of `slots` one micro-batch holds, and their examples. A block-wise update takes all of them together.
     fn micro_batch(&mut self, step: Step, slots: &[Slot]) -> (usize, Vec<Example>) {
         let (mut taken, mut examples) = (0, Vec::new());
         for slot in slots {
             let group = self.slots.examples(step.0, slot.0);
-            if taken > 0 && examples.len() + group.len() > self.memory_plan().micro_batch as usize {
+            let MemoryPlan { micro_batch, blockwise_update, .. } = self.memory_plan();
+            if taken > 0 && examples.len() + group.len() > micro_batch as usize && !blockwise_update {
                 break;
             }
             examples.extend(group);
@@ -267,16 +291,47 @@ impl TrainEngine {
             self.networks.is_some(),
         );
         timed(key, || {
-            let (passes, gradient_checkpointing) =
-                (self.passes(&examples)?, self.memory_plan().gradient_checkpointing);
-            let networks = self.networks()?;
-            let losses = passes
-                .iter()
-                .map(|pass| networks.forward_backward(pass, gradient_checkpointing, scale))
-                .collect::<Result<Vec<_>>>()?;
+            let passes = self.passes(&examples)?;
+            let (losses, norm) = match self.memory_plan() {
+                MemoryPlan { blockwise_update: true, .. } => self.measure_blockwise(passes, scale)?,
+                MemoryPlan { gradient_checkpointing, .. } => {
+                    let networks = self.networks()?;
+                    let losses = passes
+                        .iter()
+                        .map(|pass| networks.forward_backward(pass, gradient_checkpointing, scale));
+                    (losses.collect::<Result<_>>()?, norm(&self.state.parameters.grad)?)
+                }
+            };
             let loss = losses.into_iter().reduce(|sum, loss| sum + loss).context("a slot has no image")?;
-            Ok(QueuedBatch { loss, norm: norm(&self.state.parameters.grad)?, examples })
+            Ok(QueuedBatch { loss, norm, examples })
         })
+    }
+
+    /// Adds `passes` to the step. Returns their losses, and the norm of the whole step's gradient.
+    fn measure_blockwise(
+        &mut self,
+        passes: Vec<Vec<TrainingSample>>,
+        scale: f64,
+    ) -> Result<(Vec<Tensor>, Tensor)> {
+        let earlier = self.blockwise.passes.len();
+        self.blockwise.passes.extend(passes);
+        self.blockwise.scale = scale;
+        // Only the norm reveals that fp16 overflowed in the backward pass.
+        let needs_norm =
+            self.job.manifest.settings.train.max_grad_norm.get() > 0.0 || self.compute == Kind::Half;
+        self.networks()?;
+        let networks = self.networks.as_ref().context("the networks are not loaded")?;
+        let (mut losses, norm) = self.blockwise.measure(networks, &self.state, needs_norm)?;
+        Ok((losses.split_off(earlier), norm))
+    }
+
+    fn apply_blockwise(&mut self, step: u32, norm: f64) -> Result<()> {
+        self.retry_on_oom(|engine| engine.networks().map(drop))?;
+        let networks = self.networks.as_ref().context("the networks are not loaded")?;
+        let sizes =
+            Vec::from_iter(self.blockwise.passes.iter().map(|pass| (pass.len(), pass[0].input.size())));
+        let apply = || self.blockwise.apply(networks, &mut self.state, &self.job.manifest, step, norm);
+        catch_panic(|| timed(("block-wise update", sizes), apply))
     }
 
     /// Reads each micro-batch's loss and gradient norm. This is the only device synchronization in a single worker's
@@ -341,7 +396,8 @@ impl TrainEngine {
             return Err(error);
         }
         let warning = self.memory_plans.fall_back(error, |_| true)?;
-        self.state.move_optimizer(optimizer_device(self.backend, self.memory_plan()));
+        self.networks = None;
+        self.state.shrink_to(self.memory_plan())?;
         self.unload().map(|()| warning)
     }
 
@@ -381,6 +437,7 @@ impl TrainEngine {
     pub fn clear(&mut self) {
         let _ = self.state.parameters.grad.zero_();
         (self.grad_norm, self.grad_sample) = (None, None);
+        self.blockwise.passes.clear();
     }
 
     pub fn apply(&mut self, reduced: ReducedGrad) -> Result<()> {
@@ -397,16 +454,15 @@ impl TrainEngine {
     }
 
     fn update(&mut self, step: u32, mut reduced: ReducedGrad) -> Result<()> {
-        self.retry_on_oom(|engine| {
-            let key = ("update", reduced.values.device(), engine.memory_plan().host_optimizer);
-            timed(key, || engine.state.update(&engine.job.manifest, step, &mut reduced))
-        })?;
+        match reduced.norm.filter(|_| !self.blockwise.passes.is_empty()) {
+            Some(norm) => self.apply_blockwise(step, norm)?,
+            None => self.retry_on_oom(|engine| {
+                let key = ("update", reduced.values.device(), engine.memory_plan().host_optimizer);
+                timed(key, || engine.state.update(&engine.job.manifest, step, &mut reduced))
+            })?,
+        }
         self.loss_scale.step_ended();
         self.clear();
         Ok(())
     }
-}
-
-fn optimizer_device(backend: Backend, memory_plan: MemoryPlan) -> Device {
-    if memory_plan.host_optimizer { Device::Cpu } else { backend.device }
 }

@@ -13,7 +13,7 @@ use crate::torch::with_host_floats;
 const TOLERANCE: [(f64, f64); 2] = [(1e-3, 1e-2), (0.1, 0.5)];
 
 pub fn sketch(values: &Tensor) -> Result<Sketch> {
-    with_host_floats(&mut values.to_device(Device::Cpu), |values| Sketch::of(values))
+    with_host_floats(&mut values.to_device(Device::Cpu).to_kind(Kind::Float), |values| Sketch::of(values))
 }
 
 /// Computes the first slot of the next step. The gradient must be zero, and is zeroed again afterwards.

@@ -3,6 +3,7 @@
 //!
 //! May import: blobs, collective, job, model, proto, step, telemetry.
 
+mod blockwise;
 mod checkpoint;
 pub mod engine;
 pub mod export;
@@ -20,16 +21,18 @@ pub mod nn;
 pub mod optimizer;
 pub mod parameters;
 mod prefetch;
+pub mod quantized;
 mod sampler;
 pub mod self_test;
 pub mod session;
 pub mod state;
+pub mod streaming;
 pub mod tensor_file;
 pub mod text_cache;
 pub mod torch;
 mod vendor_library;
 mod watchdog;
-mod weight_files;
+pub mod weight_files;
 mod working_copy;
 
 use coord_proto::v1::Precision;

@@ -25,6 +25,9 @@ impl MemoryPlans {
         };
         // Moving the optimizer state back to a GPU that is short of memory could fail half-way.
         next.host_optimizer |= self.current.host_optimizer;
+        // Nor is the gradient buffer allocated again.
+        next.blockwise_update |= self.current.blockwise_update;
+        next.gradient_checkpointing |= next.blockwise_update;
         self.current = next;
         // The rest of libtorch's message recommends settings that the agent has already made.
         let cause = error.root_cause().to_string().split(". ").take(2).collect::<Vec<_>>().join(". ");

@@ -14,6 +14,7 @@ use crate::latents::SizeConditioning;
 use crate::nn::assistant::Assistant;
 use crate::nn::{BlockRunner, Checkpointed, Dropout, Loader, Placement, Plain};
 use crate::parameters::Parameters;
+use crate::streaming::WeightStream;
 use crate::text_cache::TextCache;
 use crate::torch::{catch_panic, upload};
 use crate::working_copy::WorkingCopy;
@@ -34,6 +35,7 @@ pub struct Networks {
     /// The guidance input during training, for a model that has one.
     guidance: f32,
     device: Device,
+    offloads_activations: bool,
 }
 
 /// All that is needed to generate one image.
@@ -55,6 +57,7 @@ impl Networks {
         placement: Placement,
         parameters: &Parameters,
         cache: Option<TextCache>,
+        stream: Option<Rc<WeightStream>>,
     ) -> Result<Self> {
         let (family, dropout) = (families::of(model)?, Rc::new(Dropout::new(&settings.lora, placement)));
         let working_copy =
@@ -67,7 +70,10 @@ impl Networks {
             Assistant::read(model)?
         };
         let loaders = |component| {
-            Loader::new(model, component, placement).training(parameters, &dropout).assisted(&assistant)
+            Loader::new(model, component, placement)
+                .training(parameters, &dropout)
+                .assisted(&assistant)
+                .streamed(stream.as_ref())
         };
         let text = match cache {
             Some(cache) => Text::Cache(cache),
@@ -85,6 +91,7 @@ impl Networks {
             loss: settings.loss.kind,
             guidance: settings.loss.guidance.map_or(1.0, NonNegative::get) as f32,
             device: placement.device,
+            offloads_activations: placement.offloaded_activations,
         })
     }
 
@@ -111,6 +118,23 @@ impl Networks {
         Ok(self.denoiser.forward(runner, batch, &text))
     }
 
+    /// The samples' weighted loss.
+    pub fn loss<'a>(
+        &'a self,
+        runner: &mut dyn BlockRunner<'a>,
+        samples: &[TrainingSample],
+    ) -> Result<Tensor> {
+        Ok(loss(self.loss, &self.predict(runner, samples)?, samples))
+    }
+
+    pub fn checkpointed<'a>(&self) -> Checkpointed<'a> {
+        if self.offloads_activations {
+            Checkpointed::offloaded_from(self.device)
+        } else {
+            Checkpointed::default()
+        }
+    }
+
     /// Accumulates `scale` times the samples' gradients, and returns their unscaled loss.
     pub fn forward_backward(
         &self,
@@ -119,11 +143,11 @@ impl Networks {
         scale: f64,
     ) -> Result<Tensor> {
         let runner: &mut dyn BlockRunner =
-            if gradient_checkpointing { &mut Checkpointed::default() } else { &mut Plain };
+            if gradient_checkpointing { &mut self.checkpointed() } else { &mut Plain };
         let value = catch_panic(|| {
             self.working_copy.iter().for_each(WorkingCopy::refresh);
             self.dropout.begin_pass(&Vec::from_iter(samples.iter().map(|sample| sample.randomness)));
-            let loss = loss(self.loss, &self.predict(runner, samples)?, samples);
+            let loss = self.loss(runner, samples)?;
             let value = loss.detach();
             runner.backward(if scale == 1.0 { loss } else { loss * scale })?;
             self.working_copy.iter().for_each(WorkingCopy::add_gradients_to_master);

@@ -4,10 +4,11 @@ use anyhow::{Result, ensure};
 use coord_job::Manifest;
 use coord_model::Model;
 use coord_model::trainable::TrainableSpec;
-use tch::{Device, Tensor};
+use coord_proto::worker::MemoryPlan;
+use tch::{Device, Kind, Tensor};
 
 use crate::job::JobError;
-use crate::optimizer::{self, Optimizer, ParamSlice, Update, clip_factor};
+use crate::optimizer::{self, Flat, Optimizer, ParamSlice, StochasticRounding, Update, clip_factor};
 use crate::parameters::Parameters;
 use crate::torch::with_host_floats;
 use crate::weight_files::dims;
@@ -19,6 +20,7 @@ pub struct State {
     pub(crate) updates: u32,
     pub parameters: Parameters,
     pub(crate) optimizer: Box<dyn Optimizer>,
+    rounding: Option<StochasticRounding>,
 }
 
 impl State {
@@ -27,9 +29,12 @@ impl State {
         model: &Model,
         trainable: TrainableSpec,
         device: Device,
-        optimizer_device: Device,
+        plan: MemoryPlan,
     ) -> Result<Self> {
-        let parameters = Parameters::new(model, trainable, &manifest.settings, device)?;
+        let mut parameters = Parameters::new(model, trainable, &manifest.settings, device)?;
+        if !plan.blockwise_update {
+            parameters.allocate_gradient(Kind::Float)?;
+        }
         let slices = parameters.ranges().map(|(parameter, range)| {
             let (is_text, is_boosted) = parameter.group();
             ParamSlice {
@@ -38,13 +43,20 @@ impl State {
                 group: 2 * usize::from(is_text) + usize::from(is_boosted),
             }
         });
-        let optimizer =
-            optimizer::new(manifest.settings.train.optimizer, &Vec::from_iter(slices), optimizer_device);
-        Ok(Self { step: 0, updates: 0, parameters, optimizer })
+        let (train, optimizer_device) =
+            (&manifest.settings.train, if plan.host_optimizer { Device::Cpu } else { device });
+        let optimizer = optimizer::new(train.optimizer, &Vec::from_iter(slices), optimizer_device);
+        let rounding =
+            (parameters.values.kind() == Kind::BFloat16).then(|| StochasticRounding::new(train.seed, device));
+        Ok(Self { step: 0, updates: 0, parameters, optimizer, rounding })
     }
 
-    pub fn move_optimizer(&mut self, device: Device) {
-        self.optimizer.buffers().into_iter().for_each(|tensor| *tensor = tensor.to_device(device));
+    /// Frees what `plan` does not keep on the device.
+    pub fn shrink_to(&mut self, plan: MemoryPlan) -> Result<()> {
+        if plan.host_optimizer {
+            self.optimizer.buffers().into_iter().for_each(|tensor| *tensor = tensor.to_device(Device::Cpu));
+        }
+        if plan.blockwise_update { self.parameters.free_gradient() } else { Ok(()) }
     }
 
     /// The gradient values that the optimizer reads on the host, if any.
@@ -55,9 +67,24 @@ impl State {
     /// Divides the summed gradient by the batch size, clips it and steps the optimizer. If memory runs out, call it
     /// again with the same `grad`, and it resumes where it stopped.
     pub fn update(&mut self, manifest: &Manifest, step: u32, grad: &mut ReducedGrad) -> Result<()> {
+        let norm = grad.norm()?;
+        let (update, optimizer, _) = self.begin_update(manifest, step, norm, &grad.values)?;
+        optimizer.resume(&Update { sample: grad.sample.as_ref(), ..update }, &mut grad.parts_applied);
+        self.updates += 1;
+        Ok(())
+    }
+
+    /// `norm` is that of `grad_sum`. The caller runs the optimizer's parts, and then counts the update.
+    pub(crate) fn begin_update<'a>(
+        &'a mut self,
+        manifest: &Manifest,
+        step: u32,
+        norm: f64,
+        grad_sum: &'a dyn Flat,
+    ) -> Result<(Update<'a>, &'a mut dyn Optimizer, &'a Parameters)> {
         let (settings, train) = (&manifest.settings, &manifest.settings.train);
         let batch = f64::from(train.batch.get());
-        let norm = grad.norm()? / batch;
+        let norm = norm / batch;
         ensure!(
             norm.is_finite(),
             JobError(format!("the gradient of step {step} overflowed; lower `learning_rate`"))
@@ -70,13 +97,12 @@ impl State {
             rates: [main, main * boost, text, text * boost],
             weight_decay: settings.weight_decay(),
             parameters: &self.parameters.values,
-            grad_sum: &grad.values,
-            sample: grad.sample.as_ref(),
+            rounding: self.rounding.as_ref(),
+            grad_sum,
+            sample: None,
             gradient_scale: clip_factor(norm, train.max_grad_norm.get()) / batch,
         };
-        self.optimizer.resume(&update, &mut grad.parts_applied);
-        self.updates += 1;
-        Ok(())
+        Ok((update, &mut *self.optimizer, &self.parameters))
     }
 }
 

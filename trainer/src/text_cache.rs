@@ -21,11 +21,15 @@ use crate::watchdog;
 pub struct PromptEncoder(Box<dyn TextEncoder>);
 
 impl PromptEncoder {
-    pub fn load(job: &Job, device: Device) -> Result<Self> {
+    pub fn load(job: &Job, device: Device, resident_text_bytes: u64) -> Result<Self> {
         let train = &job.manifest.settings.train;
         // Converting each weight as it is used takes no more memory than the files do.
-        let placement =
-            Placement { rounding: train.frozen_weights, narrow_weights: true, ..Placement::plain(device) };
+        let placement = Placement {
+            rounding: train.frozen_weights,
+            narrow_weights: true,
+            resident_text_bytes,
+            ..Placement::plain(device)
+        };
         let loaders = |component| Loader::new(&job.model, component, placement);
         families::of(&job.model)?.text_encoder(&job.model, &loaders, train).map(Self)
     }
@@ -78,9 +82,9 @@ impl TextCache {
                 }
                 (Some(blob), _) => job.blobs.read(blob)?,
                 (None, Some(encoder)) => PromptEncoder::encode(encoder, job, prompt)?,
-                (None, None) => {
-                    encoder.insert(PromptEncoder::load(job, placement.device)?).encode(job, prompt)?
-                }
+                (None, None) => encoder
+                    .insert(PromptEncoder::load(job, placement.device, placement.resident_text_bytes)?)
+                    .encode(job, prompt)?,
             };
             let tensors = parse(bytes, placement.compute)?;
             let values: usize = tensors.values().map(Tensor::numel).sum();

@@ -26,8 +26,10 @@ impl WorkingCopy {
         let rows = ranges.iter().flat_map(|(_, range)| range.start / width..range.end / width);
         let (rows, device) = (Tensor::from_slice(&Vec::from_iter(rows)), master.values.device());
         let list: Vec<Parameter> = ranges.iter().map(|&(parameter, _)| parameter.clone()).collect();
+        let mut parameters = Parameters::zeros(master.trainable.clone(), list, (kind, device));
+        parameters.allocate_gradient(kind)?;
         Ok(Self {
-            parameters: Parameters::zeros(master.trainable.clone(), list, (kind, device))?,
+            parameters,
             master: [&master.values, &master.grad].map(|flat| flat.view([-1, width])),
             master_rows: upload(&rows, device),
             copy_rows: upload(&rows.argsort(0, false), device),

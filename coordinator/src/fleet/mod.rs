@@ -159,7 +159,8 @@ impl Fleet {
 
     pub fn set_memory(&self, agent: &str, memory: FreeMemory) {
         self.with(agent, |session| {
-            session.hello.devices.get_mut(memory.device as usize)?.usable_bytes = memory.usable_bytes;
+            let device = session.hello.devices.get_mut(memory.device as usize)?;
+            (device.usable_bytes, device.usable_host_bytes) = (memory.usable_bytes, memory.usable_host_bytes);
             Some(())
         });
     }

@@ -32,6 +32,8 @@ pub struct Demand {
     pub precision: Precision,
     pub cluster: Cluster,
     pub(super) history: History,
+    /// Whether a second worker may join later, although the job is planned for one.
+    pub(super) may_grow: bool,
 }
 
 /// A job's progress so far.
@@ -73,6 +75,7 @@ impl Demand {
             precision: settings.train.precision,
             cluster: settings.cluster.clone(),
             history: History::default(),
+            may_grow: false,
         };
         demand.with_history(History { steps_left: manifest.steps(), ..Default::default() })
     }
@@ -94,6 +97,17 @@ impl Demand {
             Workers::Auto => self.max_workers() > 1,
             Workers::Exactly(count) => count.get() > 1,
         }
+    }
+
+    /// A worker that updates block-wise has no gradient to exchange, so nobody could join it.
+    pub(super) fn may_update_blockwise(&self) -> bool {
+        self.plan_cache.estimator.workload.may_update_blockwise && !self.may_be_shared() && !self.may_grow
+    }
+
+    /// The same job without its choice of devices, for asking whether it fits on one.
+    pub fn on_one_device(&self) -> Self {
+        let workers = if self.may_be_shared() { Workers::Auto } else { self.cluster.workers };
+        Self { cluster: Cluster { workers, sync: self.cluster.sync, ..Default::default() }, ..self.clone() }
     }
 
     /// The most workers that `workers = "auto"` uses.
@@ -129,7 +143,11 @@ impl Demand {
     /// The same job, once it is known to have one worker.
     pub(super) fn with_one_worker(&self) -> Self {
         let workers = Workers::Exactly(Count::of::<1>());
-        Self { cluster: Cluster { workers, ..self.cluster.clone() }, ..self.clone() }
+        Self {
+            cluster: Cluster { workers, ..self.cluster.clone() },
+            may_grow: self.may_be_shared(),
+            ..self.clone()
+        }
     }
 
     pub fn sharing(&self) -> Sharing {

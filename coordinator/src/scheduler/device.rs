@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use coord_blobs::Digest;
-use coord_proto::v1::{Device, Vendor};
+use coord_proto::v1::{Capability, Device, Precision, PrecisionCheck, Vendor};
 use coord_proto::worker::Link;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -45,6 +45,35 @@ pub struct Offer {
 }
 
 impl Offer {
+    /// A card like an RTX 3060 in a PCIe 4.0 slot, for asking whether a job would fit on one that is not here.
+    pub fn typical_card(usable_bytes: u64, usable_host_bytes: u64) -> Self {
+        let check = |precision: Precision| PrecisionCheck {
+            precision: precision.into(),
+            flops: if precision == Precision::Fp32 { 8e12 } else { 25e12 },
+            fused_attention: true,
+            ..Default::default()
+        };
+        let capability = Capability {
+            precisions: Precision::ALL.map(check).into(),
+            seconds_per_operation: 8e-6,
+            runtime_bytes: 400 << 20,
+            upload_bytes_per_second: 8e9,
+            copies_overlap: true,
+            ..Default::default()
+        };
+        let (id, vendor, capability) = ("card".into(), Vendor::Nvidia.into(), Some(capability));
+        let device = Device {
+            id,
+            vendor,
+            usable_bytes,
+            usable_host_bytes,
+            duty: 1.0,
+            capability,
+            ..Default::default()
+        };
+        Self { key: DeviceKey { agent: "any".into(), index: 0 }, device, ..Default::default() }
+    }
+
     pub fn name(&self) -> String {
         format!("{}/{}", self.key.agent, self.device.id)
     }
@@ -55,6 +84,11 @@ impl Offer {
 
     pub fn runtime_bytes(&self) -> u64 {
         self.device.capability.as_ref().map_or(0, |capability| capability.runtime_bytes)
+    }
+
+    /// It is unlimited for a CPU, whose plans need none beside the device's.
+    pub(super) fn usable_host_bytes(&self) -> u64 {
+        Some(self.device.usable_host_bytes).filter(|&bytes| bytes > 0).unwrap_or(u64::MAX)
     }
 
     /// FLOP/s after the duty cycle, which ranks devices independently of any job.

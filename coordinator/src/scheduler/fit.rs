@@ -4,15 +4,19 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use coord_job::settings;
-use coord_proto::v1::{Precision, PrecisionCheck, Vendor};
+use coord_model::resources::Memory;
+use coord_proto::v1::{Capability, Precision, PrecisionCheck, Vendor};
 use coord_proto::worker::MemoryPlan;
 use coord_step::Pace;
 
+use super::pace::pace;
 use super::plan_cache::{BaseSetup, PlanCost, PlanCosts};
 use super::{Demand, Offer};
 
 /// Latent pixels in a pass beyond which a device gets no faster: one 512-pixel image (CPU) or eight (GPU).
 const SATURATION: (u64, u64) = (4096, 8 * 4096);
+/// Each fallback reloads the model, so one that streams must need at most this fraction of the memory of the one before.
+const STREAMED_FALLBACK: f64 = 0.85;
 
 #[derive(Clone, Debug)]
 pub struct Fit {
@@ -21,6 +25,8 @@ pub struct Fit {
     pub memory_plans: Vec<MemoryPlan>,
     /// The predicted peak memory under the first plan.
     pub bytes: u64,
+    /// All that the first plan needs, without the device's runtime.
+    pub memory: Memory,
     pub pace: Pace,
 }
 
@@ -36,13 +42,8 @@ pub enum FitError {
     Precision(&'static str),
     #[error("the job needs {} there, and it has {}", ByteSize(*needed), ByteSize(*usable))]
     Memory { needed: u64, usable: u64 },
-}
-
-struct TimedPlan {
-    plan: MemoryPlan,
-    bytes: u64,
-    pace: Pace,
-    seconds: f64,
+    #[error("the job needs {} of host memory there, and it has {}", ByteSize(*needed), ByteSize(*usable))]
+    HostMemory { needed: u64, usable: u64 },
 }
 
 /// Checks that the job fits at all, which is much cheaper than choosing a plan with [`fit`].
@@ -53,32 +54,60 @@ pub(super) fn check_fit<'a>(
     check_constraints(demand, info)?;
     let check = precision(demand, info)?;
     let costs = demand.plan_cache.costs(base_setup(demand, info, check));
-    let (needed, usable) = (info.runtime_bytes().saturating_add(costs.least_bytes), info.device.usable_bytes);
-    if needed <= usable { Ok((check, costs)) } else { Err(FitError::Memory { needed, usable }) }
+    let (usable, runtime_bytes) = (info.device.usable_bytes, info.runtime_bytes());
+    let mut fitting = costs.least.iter().filter(|(bytes, _)| runtime_bytes.saturating_add(*bytes) <= usable);
+    match fitting.next_back() {
+        Some(&(_, needed)) if needed <= info.usable_host_bytes() => Ok((check, costs)),
+        Some(&(_, needed)) => Err(FitError::HostMemory { needed, usable: info.usable_host_bytes() }),
+        None => {
+            let least = costs.least.iter().find(|(_, host_bytes)| *host_bytes <= info.usable_host_bytes());
+            let needed =
+                runtime_bytes.saturating_add(least.or(costs.least.first()).map_or(0, |least| least.0));
+            Err(FitError::Memory { needed, usable })
+        }
+    }
 }
 
 pub fn fit(demand: &Demand, info: &Offer) -> Result<Fit, FitError> {
     let (check, costs) = check_fit(demand, info)?;
     let slowdown = info.slowdowns.get(&demand.speed_key).copied().unwrap_or(1.0) / info.device.duty;
-    let mut ranked: Vec<_> =
-        costs.all.iter().map(|cost| timed_plan(demand, info, check, cost, slowdown)).collect();
-    ranked.sort_by(|a, b| a.seconds.total_cmp(&b.seconds).then(a.bytes.cmp(&b.bytes)));
+    let unknown = Capability::default();
+    let pace_of = |cost| {
+        pace(demand, info, info.device.capability.as_ref().unwrap_or(&unknown), check, cost).slowed(slowdown)
+    };
+    let bytes_of = |cost: &PlanCost| info.runtime_bytes().saturating_add(cost.memory.device);
+    let suits_host = |cost: &&PlanCost| cost.host_bytes <= info.usable_host_bytes();
+    let fitting =
+        costs.all.iter().filter(suits_host).filter(|cost| bytes_of(cost) <= info.device.usable_bytes);
+    let mut ranked = Vec::from_iter(fitting.map(|cost| (pace_of(cost).seconds(demand.batch), cost)));
+    ranked.sort_by(|a, b| a.0.total_cmp(&b.0).then(a.1.memory.device.cmp(&b.1.memory.device)));
 
-    let first = ranked.iter().position(|option| option.bytes <= info.device.usable_bytes).unwrap_or_default();
-    let TimedPlan { plan, bytes, pace, .. } = ranked[first];
-    let (mut memory_plans, mut least) = (vec![plan], bytes);
-    for option in &ranked[first..] {
-        if option.bytes < least {
-            least = option.bytes;
-            memory_plans.push(option.plan);
+    let first = ranked[0].1;
+    let (mut memory_plans, mut least) = (vec![first.plan], first.memory.device);
+    for (_, cost) in ranked {
+        let bound =
+            if cost.plan.streamed_percent > 0 { (STREAMED_FALLBACK * least as f64) as u64 } else { least };
+        if cost.memory.device < bound {
+            least = cost.memory.device;
+            memory_plans.push(cost.plan);
         }
     }
-    // The plan with every saving is the last fallback, for what the prediction misses, such as fp16 falling
+    // The plan with the most savings is the last fallback, for what the prediction misses, such as fp16 falling
     // back to fp32.
-    memory_plans.extend(
-        costs.all.last().map(|cost| cost.plan).filter(|smallest| memory_plans.last() != Some(smallest)),
-    );
-    Ok(Fit { precision: check.precision(), memory_plans, bytes, pace })
+    let smallest = costs.all.iter().rev().filter(suits_host).min_by_key(|cost| cost.memory.device);
+    let last = [smallest, costs.all.last().filter(suits_host)].into_iter().flatten().map(|cost| cost.plan);
+    for plan in last {
+        if !memory_plans.contains(&plan) {
+            memory_plans.push(plan);
+        }
+    }
+    Ok(Fit {
+        precision: check.precision(),
+        memory_plans,
+        bytes: bytes_of(first),
+        memory: first.memory,
+        pace: pace_of(first),
+    })
 }
 
 fn check_constraints(demand: &Demand, info: &Offer) -> Result<(), FitError> {
@@ -133,40 +162,12 @@ pub(super) fn base_setup(demand: &Demand, info: &Offer, check: &PrecisionCheck) 
     let useful = (saturation / demand.plan_cache.estimator.latent_pixels().max(1)).max(1) as u32;
     BaseSetup {
         compute_bytes: if check.precision() == Precision::Fp32 { 4 } else { 2 },
+        is_fp16: check.precision() == Precision::Fp16,
         fused_attention: check.fused_attention,
         is_host: info.is_cpu(),
         is_shared: demand.may_be_shared(),
+        blockwise_batch: u32::from(demand.may_update_blockwise()) * demand.batch * demand.images_per_slot,
         micro_batch: useful.min(demand.batch * demand.images_per_slot),
         ..Default::default()
     }
-}
-
-fn timed_plan(
-    demand: &Demand,
-    info: &Offer,
-    check: &PrecisionCheck,
-    cost: &PlanCost,
-    slowdown: f64,
-) -> TimedPlan {
-    let PlanCost { plan, ref work, bytes } = *cost;
-    let seconds_per_operation = info.device.capability.as_ref().map_or(0.0, |own| own.seconds_per_operation);
-    let passes_per_slot = demand.images_per_slot.div_ceil(plan.micro_batch);
-    let pace = Pace {
-        seconds_per_slot: f64::from(demand.images_per_slot) * work.flops_per_image
-            / (work.efficiency * check.flops),
-        seconds_per_pass: f64::from(passes_per_slot) * work.operations_per_pass * seconds_per_operation,
-        slots_per_pass: (plan.micro_batch / demand.images_per_slot).max(1),
-    };
-    // Each saving copies data, which the FLOP count leaves out. These fractions of the time keep any from
-    // being free.
-    let overheads = [
-        (plan.narrow_weights, 0.03),
-        (plan.host_optimizer, 0.02),
-        (plan.unload_to_decode, 0.01),
-        (plan.chunked_attention, 0.01),
-    ];
-    let overhead: f64 = overheads.into_iter().filter_map(|(on, overhead)| on.then_some(overhead)).sum();
-    let pace = pace.slowed((1.0 + overhead) * slowdown);
-    let bytes = info.runtime_bytes().saturating_add(bytes);
-    TimedPlan { plan, bytes, pace, seconds: pace.seconds(demand.batch) }
 }

@@ -6,10 +6,15 @@ mod device;
 mod fairness;
 mod fit;
 mod forecast;
+mod host_memory;
+#[cfg(test)]
+mod memory_tests;
 mod modes;
+mod pace;
 mod pass;
 mod place;
 mod plan_cache;
+mod proposal;
 mod sampling;
 mod scale_up;
 mod step_times;
@@ -38,6 +43,7 @@ pub fn preview(demand: &Demand, devices: &[Offer]) -> JobPlan {
             agent: info.key.agent.clone(),
             device: info.device.id.clone(),
             usable_bytes: info.device.usable_bytes,
+            usable_host_bytes: info.device.usable_host_bytes,
             ..Default::default()
         };
         let assignment = placed
@@ -52,8 +58,9 @@ pub fn preview(demand: &Demand, devices: &[Offer]) -> JobPlan {
         };
         plan.precision = fit.precision.name().into();
         plan.micro_batch = fit.memory_plans[0].micro_batch;
-        plan.savers = fit.memory_plans[0].names().into_iter().map(Into::into).collect();
+        plan.savers = fit.memory_plans[0].names();
         plan.predicted_bytes = fit.bytes;
+        plan.predicted_host_bytes = if info.is_cpu() { 0 } else { fit.memory.host + fit.memory.streamed };
         match (assignment, &placed) {
             (Some(assignment), _) => plan.share = assignment.share,
             (None, Ok(placement)) => plan.left_out = advice::why_left_out(demand, placement, info),

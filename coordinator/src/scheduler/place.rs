@@ -5,6 +5,7 @@ use coord_job::settings::Workers;
 
 use super::fit::{Fit, check_fit, fit};
 use super::forecast::{Estimate, forecast};
+use super::host_memory::{Shortage, shortage};
 use super::{Demand, Offer};
 
 /// Every subset of this many of the fastest devices is tried. Any others are added one by one.
@@ -48,6 +49,7 @@ pub struct Placement {
 pub enum PlacementError {
     TooFewDevices { eligible: usize, wanted: usize },
     TooExpensive { least: f64 },
+    TooLittleHostMemory(Shortage),
 }
 
 pub(super) fn estimate(demand: &Demand, team: &[&Assignment]) -> Estimate {
@@ -64,8 +66,8 @@ pub(super) fn check<'a>(
     shortlist: impl Fn(&[&'a Offer]) -> Vec<&'a Offer>,
 ) -> Result<(), PlacementError> {
     let wanted = demand.min_workers();
-    if demand.cluster.max_cost.is_some() {
-        // A cost only grows with further members.
+    if demand.cluster.max_cost.is_some() || wanted > 1 {
+        // A cost only grows with further members, and so does a machine's need for host memory.
         return place(demand, &shortlist(devices), 1).map(drop);
     }
     let eligible = devices.iter().filter(|info| check_fit(demand, info).is_ok()).take(wanted).count();
@@ -85,7 +87,7 @@ pub(super) fn place(demand: &Demand, devices: &[&Offer], most: usize) -> Result<
         if demand.cluster.workers == Workers::Auto { most.clamp(1, demand.max_workers()) } else { wanted };
 
     let is_large_fleet = eligible.len() > 2 * EXHAUSTIVE_DEVICES;
-    let mut search = Search { demand, best: None, least_cost: f64::INFINITY };
+    let mut search = Search { demand, best: None, least_cost: f64::INFINITY, shortage: None };
     let (tried, others) = eligible.split_at(eligible.len().min(if is_large_fleet {
         EXHAUSTIVE_DEVICES_IN_LARGE_FLEET
     } else {
@@ -114,7 +116,10 @@ pub(super) fn place(demand: &Demand, devices: &[&Offer], most: usize) -> Result<
             search.consider([&team[..], &[other]].concat());
         }
     }
-    let (team, estimate) = search.best.ok_or(PlacementError::TooExpensive { least: search.least_cost })?;
+    let (team, estimate) = search.best.ok_or(match search.shortage {
+        Some(shortage) if search.least_cost.is_infinite() => PlacementError::TooLittleHostMemory(shortage),
+        _ => PlacementError::TooExpensive { least: search.least_cost },
+    })?;
     let mut assignments: Vec<_> = team
         .into_iter()
         .zip(&estimate.shares)
@@ -132,10 +137,15 @@ struct Search<'a> {
     demand: &'a Demand,
     best: Option<(Vec<&'a Assignment>, Estimate)>,
     least_cost: f64,
+    /// Why the last team that lacked host memory was passed over.
+    shortage: Option<Shortage>,
 }
 
 impl<'a> Search<'a> {
     fn consider(&mut self, team: Vec<&'a Assignment>) {
+        if let Some(shortage) = shortage(&team).filter(|_| team.len() > 1) {
+            return self.shortage = Some(shortage);
+        }
         let estimate = estimate(self.demand, &team);
         self.least_cost = self.least_cost.min(self.demand.history.spent + estimate.cost);
         let rank = |estimate: &Estimate| (estimate.total_seconds, estimate.cost);

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use coord_model::ModelSpec;
-use coord_model::resources::{Arithmetic, ResourceEstimator, Setup, Workload};
+use coord_model::resources::{Arithmetic, Memory, ResourceEstimator, Setup, Workload};
 use coord_proto::worker::MemoryPlan;
 
 use crate::lock;
@@ -12,22 +12,30 @@ use crate::lock;
 /// A device's setup with the largest micro-batch and no memory savings, which decides every plan's cost.
 pub(super) type BaseSetup = Setup;
 
+/// The share of the weights that is streamed rises in steps of this many percent.
+const STREAMED_STEP: usize = 10;
+
 /// Every combination of the memory savings that do not change results. The last has all of them.
 #[derive(Debug)]
 pub(super) struct PlanCosts {
     pub all: Vec<PlanCost>,
-    pub least_bytes: u64,
+    /// The bytes on the device and on the host of each plan that no other undercuts in both, by rising device bytes.
+    pub least: Vec<(u64, u64)>,
 }
 
 #[derive(Debug)]
 pub(super) struct PlanCost {
     pub plan: MemoryPlan,
     pub work: Arithmetic,
-    pub bytes: u64,
+    /// The bytes that a pass reads and writes to decode its weights.
+    pub decoding_traffic: f64,
+    pub memory: Memory,
+    /// The host memory of a GPU's trainer that works alone. A CPU is slow enough to stream from a disk.
+    pub host_bytes: u64,
 }
 
-/// A device's setup and free bytes, and the settings that would make the job fit there.
-type CachedProposal = ((BaseSetup, u64), Option<String>);
+/// A device's setup and its free bytes there and on its host, and the settings that would make the job fit.
+type CachedProposal = ((BaseSetup, u64, u64), Option<String>);
 
 #[derive(Debug)]
 pub struct PlanCache {
@@ -46,51 +54,75 @@ impl PlanCache {
     }
 
     pub(super) fn costs(&self, base_setup: BaseSetup) -> Arc<PlanCosts> {
-        let cost = |plan: MemoryPlan| {
-            let MemoryPlan {
-                micro_batch,
-                gradient_checkpointing,
-                narrow_weights,
-                chunked_attention,
-                host_optimizer,
-                unload_to_decode,
-            } = plan;
-            let setup = Setup {
-                micro_batch,
-                gradient_checkpointing,
-                narrow_weights,
-                chunked_attention,
-                host_optimizer,
-                unload_to_decode,
-                ..base_setup
+        lock(&self.costs).entry(base_setup).or_insert_with(|| Arc::new(self.compute(base_setup))).clone()
+    }
+
+    fn compute(&self, base_setup: BaseSetup) -> PlanCosts {
+        let (estimator, mut all) = (&self.estimator, Vec::new());
+        for resident in combinations(base_setup) {
+            let work = estimator.arithmetic(&resident);
+            let mut add = |setup: Setup, activations| {
+                let memory = estimator.memory(&setup, &activations);
+                let host_bytes = if setup.is_host { 0 } else { memory.host + memory.streamed };
+                let decoding_traffic = estimator.decoding_traffic(&setup);
+                all.push(PlanCost {
+                    plan: as_plan(&setup, &memory),
+                    work,
+                    decoding_traffic,
+                    memory,
+                    host_bytes,
+                });
             };
-            PlanCost {
-                plan,
-                work: self.estimator.arithmetic(&setup),
-                bytes: self.estimator.peak_bytes(&setup),
+            add(resident, estimator.activations(&resident));
+            if resident.narrow_weights && estimator.has_frozen_weights() {
+                let activations = estimator.activations(&Setup { streamed_percent: 100, ..resident });
+                for streamed_percent in (0..=100).step_by(STREAMED_STEP).skip(1) {
+                    add(Setup { streamed_percent, ..resident }, activations);
+                }
             }
-        };
-        let compute = || {
-            let all: Vec<_> = combinations(base_setup.micro_batch).map(cost).collect();
-            Arc::new(PlanCosts { least_bytes: all.iter().map(|cost| cost.bytes).min().unwrap_or(0), all })
-        };
-        lock(&self.costs).entry(base_setup).or_insert_with(compute).clone()
+        }
+        let mut least = Vec::from_iter(all.iter().map(|cost| (cost.memory.device, cost.host_bytes)));
+        least.sort_unstable();
+        least.dedup_by(|later, earlier| later.1 >= earlier.1);
+        PlanCosts { all, least }
     }
 }
 
-fn combinations(largest_micro_batch: u32) -> impl Iterator<Item = MemoryPlan> {
+/// Every setup that streams nothing.
+fn combinations(base: BaseSetup) -> impl Iterator<Item = Setup> {
     let micro_batches =
-        std::iter::successors(Some(largest_micro_batch), |&size| (size > 1).then(|| size.div_ceil(2)));
-    let plans_for = |micro_batch| {
-        (0..32).map(move |bits| MemoryPlan {
+        std::iter::successors(Some(base.micro_batch), |&size| (size > 1).then(|| size.div_ceil(2)));
+    let setups_for = move |micro_batch| {
+        (0..128).map(move |bits| Setup {
             micro_batch,
             gradient_checkpointing: bits & 1 != 0,
             narrow_weights: bits & 2 != 0,
             chunked_attention: bits & 4 != 0,
             host_optimizer: bits & 8 != 0,
             unload_to_decode: bits & 16 != 0,
+            offloaded_activations: bits & 32 != 0,
+            blockwise_update: bits & 64 != 0,
+            ..base
         })
     };
-    // Without gradient checkpointing, the backward pass would keep every upcast weight.
-    micro_batches.flat_map(plans_for).filter(|plan| plan.gradient_checkpointing || !plan.narrow_weights)
+    micro_batches.flat_map(setups_for).filter(|setup| {
+        (!setup.offloaded_activations || setup.gradient_checkpointing && !setup.is_host)
+            && (!setup.blockwise_update || setup.gradient_checkpointing && setup.blockwise_batch > 0)
+    })
+}
+
+fn as_plan(setup: &Setup, memory: &Memory) -> MemoryPlan {
+    MemoryPlan {
+        micro_batch: setup.micro_batch,
+        gradient_checkpointing: setup.gradient_checkpointing,
+        narrow_weights: setup.narrow_weights,
+        chunked_attention: setup.chunked_attention,
+        host_optimizer: setup.host_optimizer,
+        unload_to_decode: setup.unload_to_decode,
+        streamed_percent: setup.streamed_percent,
+        offloaded_activations: setup.offloaded_activations,
+        blockwise_update: setup.blockwise_update,
+        stream_buffer_bytes: memory.stream_buffer,
+        resident_text_bytes: memory.resident_text,
+    }
 }

@@ -5,6 +5,7 @@ use coord_step::Pace;
 
 use super::fit::{check_fit, fit};
 use super::forecast::forecast;
+use super::host_memory::shortage;
 use super::{Assignment, Demand, Offer};
 
 /// A running job's devices, each with the pace that was predicted for it.
@@ -19,15 +20,27 @@ const MAX_REJECTIONS: usize = 4;
 /// `free` must be sorted fastest first.
 pub(super) fn scale_up(demand: &Demand, team: &Team, free: &[&Offer], room: usize) -> Vec<Assignment> {
     let mut team: Vec<_> = team.iter().map(|(info, pace)| (info, *pace)).collect();
-    let (mut assignments, mut rejections) = (Vec::new(), 0);
+    let (running, mut assignments, mut rejections) = (team.len(), Vec::new(), 0);
     for info in free.iter().filter(|info| check_fit(demand, info).is_ok()) {
         let Ok(fit) = fit(demand, info) else { continue };
         let without = forecast(demand, &team).total_seconds;
         team.push((info, fit.pace));
         let with = forecast(demand, &team);
         let helps = with.total_seconds <= (MAX_TIME_RATIO * without).min(without - MIN_SECONDS_SAVED);
-        if (helps || demand.cluster.workers != Workers::Auto) && demand.can_afford(with.cost) {
-            assignments.push(Assignment::new(info, fit));
+        let joiner = Assignment::new(info, fit);
+        let has_host_memory = || {
+            // A member reported its host memory before it began, and the joiners theirs just now.
+            let mut members = team[..running]
+                .iter()
+                .filter_map(|(info, _)| Some(Assignment::new(info, super::fit::fit(demand, info).ok()?)));
+            shortage(&Vec::from_iter(assignments.iter().chain([&joiner]))).is_none()
+                && members.all(|member| shortage(&[&member]).is_none())
+        };
+        if (helps || demand.cluster.workers != Workers::Auto)
+            && demand.can_afford(with.cost)
+            && has_host_memory()
+        {
+            assignments.push(joiner);
         } else {
             team.pop();
             rejections += 1;

@@ -26,7 +26,7 @@ fn unet() -> Blob {
 }
 
 /// A LoRA for SD 1.5 in fp16 files, at 512 pixels unless the settings say otherwise.
-fn job(settings: Value) -> Demand {
+pub(super) fn job(settings: Value) -> Demand {
     let size = settings["train"].get("resolution").cloned().unwrap_or(json!(512));
     let manifest = json!({
         "format": 1, "name": "job", "settings": settings,
@@ -41,7 +41,7 @@ fn batch(batch: u32) -> Demand {
 }
 
 /// A card in a machine of its own on a LAN, with the model cached. `teraflops` are fp32's, bf16's and fp16's.
-fn card(name: &str, vendor: Vendor, gib: f64, teraflops: [f64; 3]) -> Offer {
+pub(super) fn card(name: &str, vendor: Vendor, gib: f64, teraflops: [f64; 3]) -> Offer {
     let check = |(precision, teraflops): (Precision, f64)| PrecisionCheck {
         precision: precision.into(),
         failure: if teraflops > 0.0 { String::new() } else { "unsupported".into() },
@@ -56,6 +56,8 @@ fn card(name: &str, vendor: Vendor, gib: f64, teraflops: [f64; 3]) -> Offer {
             .collect(),
         seconds_per_operation: 5e-6,
         runtime_bytes: 400 << 20,
+        upload_bytes_per_second: 8e9,
+        copies_overlap: true,
         ..Default::default()
     };
     let (id, usable_bytes) = (format!("{}:0", vendor.name()), (gib * GIB) as u64);
@@ -122,7 +124,7 @@ fn a_lossy_sync_is_recommended_only_where_it_is_clearly_faster() {
     assert_eq!([200.0, 20.0].map(|megabits| recommended(100, megabits).0), ["exact"; 2]);
 }
 
-fn with(mut info: Offer, change: impl FnOnce(&mut Device)) -> Offer {
+pub(super) fn with(mut info: Offer, change: impl FnOnce(&mut Device)) -> Offer {
     change(&mut info.device);
     info
 }
@@ -345,10 +347,13 @@ fn auto_precision_follows_what_each_card_is_fast_in() {
 
 #[test]
 fn less_memory_means_more_memory_saving_and_never_a_faster_plan() {
-    let plans = [23.0, 8.0, 5.0, 3.2]
-        .map(|gib| preview(&batch(8), &[card("card", Vendor::Nvidia, gib, [6.0, 12.0, 12.0])]));
+    // The last host has no room for streamed weights.
+    let plans = [(23.0, 32), (8.0, 32), (5.0, 32), (3.2, 32), (3.2, 2)].map(|(gib, host_gib): (f64, u64)| {
+        let info = card("card", Vendor::Nvidia, gib, [6.0, 12.0, 12.0]);
+        preview(&batch(8), &[with(info, |device| device.usable_host_bytes = host_gib << 30)])
+    });
     assert_eq!((plans[0].devices[0].micro_batch, plans[0].devices[0].savers.len()), (8, 0));
-    assert!(plans[3].devices[0].savers.contains(&"activation checkpointing".into()), "{:#?}", plans[3]);
+    assert!(plans[4].devices[0].savers.contains(&"activation checkpointing".into()), "{:#?}", plans[4]);
     assert!(plans.iter().all(|plan| plan.devices[0].predicted_bytes <= plan.devices[0].usable_bytes));
     assert!(plans.is_sorted_by(|a, b| a.total_seconds < b.total_seconds));
 }
@@ -369,7 +374,10 @@ fn a_card_without_fused_attention_chunks_it() {
 
 #[test]
 fn what_changes_the_numbers_is_proposed_and_not_done() {
-    let small = [card("1050", Vendor::Nvidia, 2.2, [1.0, 0.0, 2.0])];
+    // Its host has no room for streamed weights.
+    let small = [with(card("1050", Vendor::Nvidia, 2.2, [1.0, 0.0, 2.0]), |device| {
+        device.usable_host_bytes = 1700 << 20
+    })];
     let obstacle = preview(&batch(1), &small).obstacle;
     assert!(
         obstacle.starts_with("it fits on no device") && obstacle.contains("frozen_weights = \"int8\""),

@@ -269,7 +269,9 @@ pub struct Submit {
 }
 
 #[derive(Args)]
-#[command(after_help = "With a token and no --device it plans for the cluster; otherwise for this machine.")]
+#[command(
+    after_help = "With a token and no --device it plans for the cluster; otherwise for this machine."
+)]
 pub struct Plan {
     #[arg(value_name = "JOB.toml")]
     pub job: PathBuf,
@@ -384,6 +386,9 @@ pub struct Devices {
     /// Use no more than this of each device's memory, such as 6GiB
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     memory: Option<u64>,
+    /// Plan for the GPUs' trainers to use no more host memory than this, such as 24GiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
+    ram: Option<u64>,
     /// CPU threads for each trainer [default: the cores, split among the `cpu` devices]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
@@ -393,8 +398,8 @@ pub struct Devices {
 }
 
 impl From<Devices> for DeviceOptions {
-    fn from(Devices { requests, memory, threads, duty }: Devices) -> Self {
-        Self { requests, limits: ResourceLimits { memory, duty, threads } }
+    fn from(Devices { requests, memory, ram, threads, duty }: Devices) -> Self {
+        Self { requests, limits: ResourceLimits { memory, ram, duty, threads } }
     }
 }
 

@@ -51,7 +51,7 @@ impl Manifest {
                 "version": VERSION,
                 "text_encoders": files,
                 "prompt": prompt,
-                "frozen_weights": train.rounding(spec, Component::TextEncoder),
+                "frozen_weights": spec.rounding(Component::TextEncoder, train.frozen_weights),
                 "clip_skip": train.clip_skip,
                 "max_tokens": train.max_tokens,
             });

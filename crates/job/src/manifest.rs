@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use coord_blobs::{Blob, BlobFolder};
 use coord_model::resources::MAX_CACHED_PROMPTS;
-use coord_model::{ModelFiles, ModelSpec};
+use coord_model::{ModelFiles, ModelSpec, WeightBits};
 use serde::{Deserialize, Serialize};
 
 use crate::Augmentation;
@@ -96,6 +96,9 @@ pub struct ModelRef {
     /// Bytes per weight of the denoiser and of the text encoders. Without it, they are estimated from file sizes.
     #[serde(default)]
     pub weight_bytes: Option<[Count<2, 4>; 2]>,
+    /// Takes the place of `weight_bytes` for a model whose files are quantised.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weight_bits: Option<WeightBits>,
     /// The model's files, by their paths in a diffusers folder.
     pub files: BTreeMap<String, Blob>,
     /// For the files that agents can download from the hub themselves, `OWNER/MODEL/resolve/COMMIT/FILE`.

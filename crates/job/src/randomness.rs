@@ -21,6 +21,7 @@ pub enum Purpose {
     Caption = 9,
     View = 10,
     DropoutHash = 11,
+    Rounding = 12,
 }
 
 /// The key of a family of ChaCha8 streams, one for each [`Purpose`].

@@ -4,11 +4,11 @@ use coord_model::files::{ASSISTANT, START};
 use coord_model::layer::total_weights;
 use coord_model::resources::{OptimizerSize, Workload};
 use coord_model::trainable::{self, TrainableSpec};
-use coord_model::{Component, ModelSpec, TokenizeOptions};
+use coord_model::{Component, ModelSpec, TokenizeOptions, WeightBits};
 
 use crate::Manifest;
 use crate::manifest::max_cached_prompts;
-use crate::settings::{FrozenWeights, Method, Optimizer, Settings, Size, SyncMode, Targets};
+use crate::settings::{Method, Optimizer, Settings, Size, SyncMode, Targets, TrainedWeights};
 
 impl Settings {
     pub fn trainable(&self) -> TrainableSpec {
@@ -75,19 +75,18 @@ impl Manifest {
     /// Needs the model's configs but not its weights, so a job can be planned before they are uploaded.
     pub fn workload(&self, spec: &dyn ModelSpec) -> Workload {
         let train = &self.settings.train;
-        let weight_bytes = |(position, component): (usize, Component)| match (
-            train.rounding(spec, component),
-            self.model.weight_bytes,
-        ) {
-            (FrozenWeights::Saved, Some(known)) => known[position].get().into(),
-            (FrozenWeights::Saved, None) => {
+        let bits = |position: usize, component: Component| match self.model.weight_bytes {
+            Some(known) => f64::from(8 * known[position].get()),
+            None => {
                 let values = total_weights(&spec.layers(component));
                 let files = component.weight_files(&self.model.files).into_iter().map(|(_, blob)| blob.size);
-                if files.fold(0, u64::saturating_add) < 4 * values { 2 } else { 4 }
+                if files.fold(0, u64::saturating_add) < 4 * values { 16.0 } else { 32.0 }
             }
-            (FrozenWeights::Fp16 | FrozenWeights::Bf16, _) => 2,
-            (FrozenWeights::Int8, _) => 1,
         };
+        let weight_bits = self.model.weight_bits.unwrap_or_else(|| {
+            let (blocks, text_encoder) = (bits(0, spec.denoiser()), bits(1, spec.largest_text_encoder()));
+            WeightBits { blocks, outer_layers: blocks, text_encoder }
+        });
         let largest = |sizes: Vec<Size>| {
             sizes.into_iter().map(|size| (size.width, size.height)).max_by_key(|size| size.0 * size.1)
         };
@@ -95,7 +94,14 @@ impl Manifest {
         Workload {
             trainable: self.trainable(),
             trains: !self.only_samples,
-            weight_bytes: [(0, spec.denoiser()), (1, spec.largest_text_encoder())].map(weight_bytes),
+            weight_bits,
+            frozen_weights: train.frozen_weights,
+            parameter_bytes: if train.trained_weights == TrainedWeights::Bf16 { 2 } else { 4 },
+            // Prodigy's step size depends on the whole gradient, and `local` keeps its own copies of the weights.
+            may_update_blockwise: self.trainable().is_full()
+                && train.optimizer != Optimizer::Prodigy
+                && self.settings.cluster.sync != SyncMode::Local,
+            clips_gradient: train.max_grad_norm.get() > 0.0,
             optimizer: match train.optimizer {
                 Optimizer::Adamw => OptimizerSize::BytesPerParameter(8),
                 Optimizer::Adamw8bit => OptimizerSize::BytesPerParameter(2),

@@ -51,7 +51,7 @@ pub enum ModelError {
     #[error("`start` does not fit this job: {0}")]
     Start(#[from] StartError),
     #[error(
-        "the model {} does not exist; name a diffusers folder or a .safetensors or .ckpt file, relative to \
+        "the model {} does not exist; name a diffusers folder or a .safetensors, .gguf or .ckpt file, relative to \
          job.toml, or a hub id such as stable-diffusion-v1-5/stable-diffusion-v1-5",
         .0.display()
     )]

@@ -29,6 +29,12 @@ pub fn join(prefix: &str, name: &str) -> String {
     [prefix, name].join(".").trim_matches('.').to_owned()
 }
 
+/// Whether a layer lies in one of a network's repeated blocks, and not before or after them.
+pub fn is_in_block(path: &str) -> bool {
+    path.split('.')
+        .any(|part| ["block", "blocks", "layers", "_refiner"].iter().any(|end| part.ends_with(end)))
+}
+
 impl Layer {
     fn new(path: &str, shape: &[u32]) -> Self {
         Self { path: path.to_owned(), shape: shape.to_vec(), bias: true, role: Role::Fixed }

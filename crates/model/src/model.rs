@@ -5,11 +5,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::families::read_spec;
+use crate::layer::is_in_block;
 use crate::spec::ModelSpec;
 use crate::stored::Index;
 use crate::tokens::Tokenizer;
 use crate::weights::Weights;
-use crate::{Component, ModelError, ModelFiles};
+use crate::{Component, ModelError, ModelFiles, WeightBits};
 
 /// A model whose configs, tokenizer and weights have been checked against each other.
 pub struct Model {
@@ -44,6 +45,19 @@ impl Model {
     /// Downcasts [`Self::spec`] to a family's concrete type.
     pub fn spec_as<T: ModelSpec>(&self) -> Option<&T> {
         (&*self.spec as &dyn Any).downcast_ref()
+    }
+
+    /// `None` unless the denoiser or the largest text encoder is quantised.
+    pub fn quantized_bits(&self) -> Option<WeightBits> {
+        let [denoiser, text] =
+            [self.spec.denoiser(), self.spec.largest_text_encoder()].map(|own| self.weights(own));
+        // A flow-matching model's token embeddings stay in their file.
+        let is_loaded = |name: &str| self.spec.flow_matching().is_none() || is_in_block(name);
+        (denoiser.is_quantized() || text.is_quantized()).then(|| WeightBits {
+            blocks: denoiser.mean_bits(is_in_block),
+            outer_layers: denoiser.mean_bits(|name| !is_in_block(name)),
+            text_encoder: text.mean_bits(is_loaded),
+        })
     }
 
     /// Panics unless `component` is one of [`ModelSpec::components`].

@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use crate::layer::{largest_weight, total_weights};
+use crate::frozen_size::FrozenSize;
 use crate::parameters::Parameter;
 use crate::spec::{Costs, ModelSpec};
+use crate::trainable::TrainableSpec;
 pub use crate::workload::*;
 
 /// Covers kernel code and scratch space, allocator overhead, and the trainer's heap.
 const ALLOWANCE_BYTES: u64 = 200 << 20;
+/// A GPU trainer's own host memory: its vendor's libraries, decoded images, and files that it has not written yet.
+const HOST_ALLOWANCE_BYTES: u64 = 3 << 29;
 
 /// An estimator is built once for a workload, and then queried for many setups.
 #[derive(Debug)]
@@ -16,33 +19,54 @@ pub struct ResourceEstimator {
     pub spec: Arc<dyn ModelSpec>,
     pub workload: Workload,
     costs: Box<dyn Costs>,
-    denoiser: WeightCount,
-    text_encoders: WeightCount,
+    denoiser: FrozenSize,
+    text_encoders: FrozenSize,
+    /// The frozen weights that are loaded during training.
+    frozen: FrozenSize,
+    largest_block: u64,
     parameters: u64,
+    largest_parameter: u64,
     optimizer_bytes: u64,
     /// The most elements that the optimizer updates at once.
     largest_update: u64,
 }
 
-#[derive(Debug)]
-struct WeightCount {
-    total: u64,
-    largest_tensor: u64,
+/// The peak bytes of activations in each phase. They take long to count, and are the same for any streamed share.
+#[derive(Clone, Copy, Debug)]
+pub struct Activations {
+    vae_encoding: u64,
+    vae_decoding: u64,
+    training: u64,
+    sampling: u64,
+    offloaded: u64,
 }
 
-impl WeightCount {
-    /// A tensor briefly exists in two more fp32 copies while it is converted.
-    fn conversion_bytes(&self) -> u64 {
-        8 * self.largest_tensor
-    }
+/// What one trainer needs, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Memory {
+    /// The most that its tensors and files take of its device at once, in any phase.
+    pub device: u64,
+    /// The host memory that a GPU's trainer needs for itself. It is zero on a CPU, as is the next.
+    pub host: u64,
+    /// What it needs besides, if the job has other workers.
+    pub host_for_exchange: u64,
+    /// The weights that it streams. The page cache holds them once for all trainers on a machine.
+    pub streamed: u64,
+    /// The activations that it offloads in one pass.
+    pub offloaded: u64,
+    pub stream_buffer: u64,
+    pub resident_text: u64,
 }
 
 impl ResourceEstimator {
     pub fn new(spec: Arc<dyn ModelSpec>, workload: Workload) -> Self {
-        let [mut denoiser, text_encoders] = [&[spec.denoiser()], spec.text_encoders()].map(|components| {
-            let layers: Vec<_> = components.iter().flat_map(|&component| spec.layers(component)).collect();
-            WeightCount { total: total_weights(&layers), largest_tensor: largest_weight(&layers) }
-        });
+        let size = |components: &[_]| FrozenSize::of(&*spec, components, &workload);
+        let (denoiser, text_encoders) = (size(&[spec.denoiser()]), size(spec.text_encoders()));
+        let mut frozen = Vec::from_iter((!workload.trainable.is_full()).then(|| spec.denoiser()));
+        if workload.runs_text_encoders() && workload.trainable != (TrainableSpec::Full { text: true }) {
+            frozen.extend(spec.text_encoders());
+        }
+        let frozen = size(&frozen);
         let list = workload.trainable.parameters(&*spec);
         let parameters = list.iter().map(Parameter::count).sum();
         let chunk = OPTIMIZER_CHUNK.min(parameters);
@@ -62,8 +86,19 @@ impl ResourceEstimator {
             }
         };
         let costs = spec.costs(&workload);
-        denoiser.largest_tensor = costs.largest_late_weight().unwrap_or(denoiser.largest_tensor);
-        Self { spec, workload, costs, denoiser, text_encoders, parameters, optimizer_bytes, largest_update }
+        Self {
+            largest_block: costs.largest_block(),
+            largest_parameter: list.iter().map(Parameter::count).max().unwrap_or(0),
+            spec,
+            workload,
+            costs,
+            denoiser,
+            text_encoders,
+            frozen,
+            parameters,
+            optimizer_bytes,
+            largest_update,
+        }
     }
 
     /// The bytes of gradients that the workers all-reduce in each step.
@@ -77,63 +112,146 @@ impl ResourceEstimator {
         u64::from(height) * u64::from(width)
     }
 
-    pub fn arithmetic(&self, setup: &Setup) -> Arithmetic {
-        self.costs.arithmetic(setup)
+    pub fn has_frozen_weights(&self) -> bool {
+        self.frozen.stored_bytes() > 0
     }
 
-    /// The most memory that the job's tensors and files take at once, in any of its phases.
-    pub fn peak_bytes(&self, setup: &Setup) -> u64 {
-        let phases = [
-            self.costs.vae_encoding(setup),
-            self.loading(setup),
-            self.training(setup),
-            self.generation(setup),
+    pub fn arithmetic(&self, setup: &Setup) -> Arithmetic {
+        let work = self.costs.arithmetic(setup);
+        // A block-wise update repeats the step's passes. The first time, only the forward passes may be needed.
+        let repeats = match (setup.blockwise_update, self.workload.clips_gradient || setup.is_fp16) {
+            (false, _) => 1.0,
+            (true, false) => 1.25,
+            (true, true) => 2.0,
+        };
+        Arithmetic {
+            flops_per_image: repeats * work.flops_per_image,
+            operations_per_pass: repeats * work.operations_per_pass,
+            ..work
+        }
+    }
+
+    /// The bytes that a pass reads and writes to decode its frozen weights.
+    pub fn decoding_traffic(&self, setup: &Setup) -> f64 {
+        self.frozen.decoding_traffic(setup) * (2.0 + f64::from(setup.gradient_checkpointing))
+    }
+
+    pub fn activations(&self, setup: &Setup) -> Activations {
+        let [kept, offloaded] =
+            if setup.gradient_checkpointing { self.costs.checkpoints(setup) } else { [0, 0] };
+        // A block-wise update runs all of a step's forward passes before any backward pass.
+        let passes = u64::from(if setup.blockwise_update {
+            setup.blockwise_batch.div_ceil(setup.micro_batch)
+        } else {
+            1
+        });
+        Activations {
+            vae_encoding: self.costs.vae_encoding(setup),
+            vae_decoding: self.costs.vae_decoding(setup),
+            training: self.costs.training_pass(setup) + passes.saturating_sub(1) * kept,
+            sampling: self.workload.generated_size.map_or(0, |_| self.costs.sampling_pass(setup)),
+            offloaded: passes * offloaded,
+        }
+    }
+
+    /// `activations` must be those of this setup, or of one that streams another share than none.
+    pub fn memory(&self, setup: &Setup, activations: &Activations) -> Memory {
+        let others = [
+            activations.vae_encoding,
+            self.training(setup, activations),
+            self.generation(setup, activations),
         ];
-        let peak = phases.into_iter().max().unwrap_or(0);
+        let others = others.into_iter().max().unwrap_or(0);
+        // A large text encoder keeps as many blocks on the device as the other phases have room for anyway.
+        let [text_encoding, text_blocks] =
+            self.costs.text_encoding().unwrap_or([self.whole_text_encoding(), 0]);
+        let peak = others.max(text_encoding);
         // A GPU's allocator does not split its blocks, so memory fragments. The same slack holds a convolution's
         // workspace: if that does not fit, libtorch tries an algorithm with a smaller one.
-        let slack = if setup.is_host { peak / 50 } else { (peak / 10).max(GPU_WORKSPACE_BYTES) };
-        peak + slack + ALLOWANCE_BYTES
+        let slack = match setup.is_host {
+            true => peak / 50 + ALLOWANCE_BYTES,
+            false => (peak / 10).max(GPU_WORKSPACE_BYTES + ALLOWANCE_BYTES),
+        };
+        let on_gpu = u64::from(!setup.is_host);
+        Memory {
+            device: peak + slack,
+            host: on_gpu * self.host_bytes(setup, activations),
+            host_for_exchange: on_gpu
+                * (self.exchange_bytes(true) - self.exchange_bytes(false) + self.checkpoint_bytes()),
+            streamed: self.frozen.streamed_bytes(setup),
+            offloaded: activations.offloaded,
+            stream_buffer: self.stream_buffer_bytes(setup),
+            resident_text: text_blocks.min(peak - text_encoding),
+        }
+    }
+
+    fn host_bytes(&self, setup: &Setup, activations: &Activations) -> u64 {
+        let optimizer = u64::from(setup.host_optimizer) * (self.optimizer_bytes + self.update_bytes());
+        let staging = u64::from(setup.streamed_percent > 0) * STAGING_BYTES;
+        // libtorch rounds each pinned buffer up to a power of two.
+        let pinned = 2 * activations.offloaded;
+        HOST_ALLOWANCE_BYTES
+            + self.text_cache_bytes(setup)
+            + self.exchange_bytes(false)
+            + optimizer
+            + staging
+            + pinned
+    }
+
+    /// Room for a recomputed block until its backward pass, and for the streamed part of the next.
+    fn stream_buffer_bytes(&self, setup: &Setup) -> u64 {
+        let blocks =
+            self.denoiser.bytes_of(self.largest_block) / 100 * u64::from(100 + setup.streamed_percent);
+        if setup.is_host { 0 } else { blocks.min(self.frozen.streamed_bytes(setup)) }
+    }
+
+    fn text_cache_bytes(&self, setup: &Setup) -> u64 {
+        let embeddings = self.workload.prompts.unwrap_or(0) as u64 * self.costs.text_embedding_values();
+        let kept = if self.spec.flow_matching().is_some() { KEPT_TEXT_BYTES } else { u64::MAX };
+        u64::from(!self.workload.runs_text_encoders()) * (embeddings * setup.compute_bytes).min(kept)
+    }
+
+    /// The host's buffers for exchanging gradients.
+    fn exchange_bytes(&self, is_shared: bool) -> u64 {
+        self.parameters * self.workload.sync_bytes_per_parameter[usize::from(is_shared)]
+    }
+
+    fn checkpoint_bytes(&self) -> u64 {
+        self.workload.parameter_bytes * self.parameters + self.optimizer_bytes
+    }
+
+    /// The optimizer's temporary tensors.
+    fn update_bytes(&self) -> u64 {
+        UPDATE_BYTES_PER_VALUE * self.largest_update
     }
 
     /// The frozen weights, any cached text embeddings, and any 16-bit copy of the parameters.
     fn model_bytes(&self, setup: &Setup) -> u64 {
-        let [denoiser_bytes, text_bytes] = self.workload.frozen_bytes(setup);
-        let embeddings = self.workload.prompts.unwrap_or(0) as u64 * self.costs.text_embedding_values();
-        let kept = if self.spec.flow_matching().is_some() { KEPT_TEXT_BYTES } else { u64::MAX };
-        let text = match self.workload.runs_text_encoders() {
-            true => self.text_encoders.total * text_bytes,
-            false => u64::from(setup.is_host) * (embeddings * setup.compute_bytes).min(kept),
-        };
         let copied = has_working_copy(&self.workload.trainable, self.parameters, setup);
         // Fusing three layers makes their `up` factors one block-diagonal matrix, of three times their size.
         let assistant = 2 * self.workload.assistant_values * setup.compute_bytes;
-        self.denoiser.total * denoiser_bytes + text + assistant + u64::from(copied) * 6 * self.parameters
+        self.frozen.resident_bytes(setup)
+            + self.stream_buffer_bytes(setup)
+            + u64::from(setup.is_host) * self.text_cache_bytes(setup)
+            + assistant
+            + u64::from(copied) * 6 * self.parameters
     }
 
     /// The parameters, their gradients, the optimizer's state and, on the host, the buffers for gradient exchange.
     fn state(&self, setup: &Setup) -> u64 {
         let optimizer = if setup.host_optimizer && !setup.is_host { 0 } else { self.optimizer_bytes };
-        let exchange =
-            u64::from(setup.is_host) * self.workload.sync_bytes_per_parameter[usize::from(setup.is_shared)];
-        optimizer + self.parameters * (8 + exchange)
+        let gradients = if setup.blockwise_update { 0 } else { self.gradient_bytes() };
+        let exchange = u64::from(setup.is_host) * self.exchange_bytes(setup.is_shared);
+        self.parameters * self.workload.parameter_bytes + gradients + optimizer + exchange
     }
 
-    fn loading(&self, setup: &Setup) -> u64 {
-        let text = &self.text_encoders;
-        let text_only = match self.workload.runs_text_encoders() {
-            true => self.state(setup) + text.total * self.workload.frozen_bytes(setup)[1],
-            // Prompts are encoded for the cache before any state exists, with the weights as they were saved.
-            false => text.total * self.workload.weight_bytes[1],
-        };
-        let loaded = self.state(setup) + self.model_bytes(setup);
-        self.costs
-            .text_encoding()
-            .unwrap_or(text_only + text.conversion_bytes())
-            .max(loaded + self.denoiser.conversion_bytes())
+    /// Prompts are encoded for the cache before any state exists, with each weight upcast as it is used.
+    fn whole_text_encoding(&self) -> u64 {
+        let text = self.text_encoders;
+        u64::from(!self.workload.runs_text_encoders()) * (text.stored_bytes() + 4 * text.largest_tensor)
     }
 
-    fn training(&self, setup: &Setup) -> u64 {
+    fn training(&self, setup: &Setup, activations: &Activations) -> u64 {
         if !self.workload.trains {
             return 0;
         }
@@ -141,22 +259,30 @@ impl ResourceEstimator {
         // planned for: it goes through the host unless there happens to be room.
         let total =
             if setup.is_shared && !setup.is_host { self.gradient_bytes().min(COPIED_STATE_BYTES) } else { 0 };
-        let updating = 5 * 4 * self.largest_update + total;
+        let working = match setup.blockwise_update {
+            // A block's gradients wait for those of its neighbours that share a chunk of the optimizer with them.
+            true => {
+                let held = self.largest_block + self.largest_parameter + 2 * OPTIMIZER_CHUNK;
+                4 * held.min(self.parameters) + activations.training + self.update_bytes()
+            }
+            false => activations.training.max(self.update_bytes() + total),
+        };
         // A small checkpoint is assembled in host memory, as is the state that is sent to a joining worker.
-        let copy = Some(4 * self.parameters + self.optimizer_bytes)
-            .filter(|&bytes| setup.is_shared || bytes <= COPIED_STATE_BYTES);
+        let copy =
+            Some(self.checkpoint_bytes()).filter(|&bytes| setup.is_shared || bytes <= COPIED_STATE_BYTES);
         let saving = u64::from(setup.is_host) * copy.unwrap_or(0);
-        self.state(setup)
-            + self.model_bytes(setup)
-            + self.costs.training_pass(setup).max(updating).max(saving)
+        self.state(setup) + self.model_bytes(setup) + working.max(saving)
     }
 
-    fn generation(&self, setup: &Setup) -> u64 {
+    fn generation(&self, setup: &Setup, activations: &Activations) -> u64 {
         if self.workload.generated_size.is_none() {
             return 0;
         }
-        let sampling = self.model_bytes(setup) + self.costs.sampling_pass(setup);
         let resident = if setup.unload_to_decode { 0 } else { self.model_bytes(setup) };
-        self.state(setup) + sampling.max(resident + self.costs.vae_decoding(setup))
+        let working =
+            (self.model_bytes(setup) + activations.sampling).max(resident + activations.vae_decoding);
+        // Class images are generated before there is any state, with frozen weights in place of the trained ones.
+        let for_classes = u64::from(self.workload.trainable.is_full()) * self.denoiser.resident_bytes(setup);
+        self.state(setup).max(for_classes) + working
     }
 }

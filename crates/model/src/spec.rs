@@ -10,7 +10,7 @@ use crate::stored::{Index, TensorError};
 use crate::tokens::Tokenizer;
 use crate::weights::Weights;
 use crate::workload::{Arithmetic, Setup, Workload};
-use crate::{Component, ModelError, ModelFiles};
+use crate::{Component, FrozenWeights, ModelError, ModelFiles};
 
 /// One model's architecture, as its config files give it. Equal `Debug` output means an equal architecture.
 pub trait ModelSpec: Any + Debug + Send + Sync {
@@ -55,6 +55,16 @@ pub trait ModelSpec: Any + Debug + Send + Sync {
     /// are too large to train or to run in every step, so their outputs are always cached.
     fn flow_matching(&self) -> Option<FlowDefaults> {
         None
+    }
+
+    /// What a component's frozen weights are rounded to, if the job asks for `wanted`. A flow-matching model's text
+    /// encoders are never in memory beside its transformer, so rounding them would save nothing.
+    fn rounding(&self, component: Component, wanted: FrozenWeights) -> FrozenWeights {
+        if component.is_text_encoder() && self.flow_matching().is_some() {
+            FrozenWeights::Saved
+        } else {
+            wanted
+        }
     }
 
     /// The largest `clip_skip` that a job may set.
@@ -184,16 +194,17 @@ pub trait Costs: Debug + Send + Sync {
     /// Peak bytes while the VAE decodes the largest generated image, including its weights.
     fn vae_decoding(&self, setup: &Setup) -> u64;
 
-    /// Peak bytes while prompts are encoded for the cache, including weights. `None` if that is the text encoders'
-    /// weights, all at once.
-    fn text_encoding(&self) -> Option<u64> {
+    /// Peak bytes while prompts are encoded for the cache, without the blocks that stay on the device, and then the bytes
+    /// of all blocks. `None` if the text encoders are loaded whole.
+    fn text_encoding(&self) -> Option<[u64; 2]> {
         None
     }
 
-    /// The values in the largest tensor that is loaded when most of the denoiser is in memory. `None` if any may be.
-    fn largest_late_weight(&self) -> Option<u64> {
-        None
-    }
+    /// The number of weights in the largest part of the denoiser that gradient checkpointing recomputes at once.
+    fn largest_block(&self) -> u64;
+
+    /// The bytes that gradient checkpointing keeps for one micro-batch: on the device, and offloaded.
+    fn checkpoints(&self, setup: &Setup) -> [u64; 2];
 
     /// Peak bytes of activations in the forward and backward pass of one micro-batch.
     fn training_pass(&self, setup: &Setup) -> u64;

@@ -15,7 +15,21 @@ impl Weights {
     /// The stored bytes of the tensors whose names begin with `prefix`.
     pub fn bytes_under(&self, prefix: &str) -> u64 {
         let parts = self.0.iter().filter(|(name, _)| name.starts_with(prefix)).flat_map(|(_, parts)| parts);
-        parts.map(|info| info.span() * info.element.clone().map_or(0, Element::bytes)).sum()
+        parts.map(|info| info.extent().length).sum()
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.0.values().flatten().any(|info| info.element.clone().is_ok_and(Element::is_quantized))
+    }
+
+    /// The mean bits for each value of the tensors whose names are wanted. One that cannot be used as it is stored
+    /// counts as fp32.
+    pub fn mean_bits(&self, is_wanted: impl Fn(&str) -> bool) -> f64 {
+        let parts = || self.0.iter().filter(|(name, _)| is_wanted(name)).flat_map(|(_, parts)| parts);
+        let bytes =
+            |info: &TensorInfo| if info.has_packed_rows() { info.extent().length } else { 4 * info.span() };
+        8.0 * parts().map(bytes).sum::<u64>() as f64
+            / parts().map(TensorInfo::span).sum::<u64>().max(1) as f64
     }
 
     /// Bytes per stored element: 4 if more than about 1% of the weights are fp32, and otherwise 2.

@@ -153,6 +153,11 @@ const ALL_SAVERS: MemoryPlan = MemoryPlan {
     chunked_attention: true,
     host_optimizer: true,
     unload_to_decode: true,
+    streamed_percent: 100,
+    offloaded_activations: true,
+    blockwise_update: false,
+    stream_buffer_bytes: 0,
+    resident_text_bytes: 0,
 };
 const TEXT: &str = "train.text_encoder_learning_rate = 1e-5";
 const LOCON: &str =
@@ -250,4 +255,63 @@ fn every_precision_and_saver_matches_the_cpu() {
             assert_within(bounds, &card, &cpu, &format!("{precision}, {}", memory_plan.describe()));
         }
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn streamed_weights_and_offloaded_activations_give_what_resident_ones_do() {
+    let devices = CardAndCpu::start();
+    let resident = MemoryPlan {
+        micro_batch: 1,
+        gradient_checkpointing: true,
+        narrow_weights: true,
+        ..Default::default()
+    };
+    let streamed = |streamed_percent, stream_buffer_bytes| MemoryPlan {
+        streamed_percent,
+        stream_buffer_bytes,
+        offloaded_activations: true,
+        ..resident
+    };
+    // The smallest buffer is overwritten by nearly every weight, and the other holds a block for its backward pass.
+    for (family, rounding, plan) in [
+        ("flux1", "nf4", streamed(100, 0)),
+        ("qwen-image", "fp8", streamed(60, 200 << 10)),
+        ("sdxl", "saved", streamed(50, 1 << 20)),
+    ] {
+        let settings = format!("train.frozen_weights = '{rounding}'");
+        let [kept, copied] = [resident, plan].map(|plan| {
+            *devices.memory_plan.lock().unwrap() = Some(plan);
+            devices.train("card", family, &settings)
+        });
+        // A card's attention and convolutions add their gradients in no fixed order.
+        assert_within(
+            [1e-5, change_bound("adamw"), 0.1],
+            &copied,
+            &kept,
+            &format!("{family}, {}", plan.describe()),
+        );
+        if rounding != "saved" {
+            let cpu = devices.train("cpu", family, &settings);
+            assert_within(
+                [1e-3, change_bound("adamw"), 0.5],
+                &copied,
+                &cpu,
+                &format!("{family}, {rounding}"),
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn blockwise_updates_match_the_cpu_with_fp32_and_bf16_weights() {
+    let devices = CardAndCpu::start();
+    *devices.memory_plan.lock().unwrap() = Some(MemoryPlan { blockwise_update: true, ..ALL_SAVERS });
+    let full = "method = 'full'\ncluster.workers = 1\ntrain.learning_rate = 1e-3";
+    devices.assert_matches_cpu("shapes", &format!("{full}\n{TEXT}"), "adamw");
+    // Gradients are rounded to bf16 too, so the smallest difference can change their last bit.
+    let [card, cpu] = ["card", "cpu"]
+        .map(|agent| devices.train(agent, "klein", &format!("{full}\ntrain.trained_weights = 'bf16'")));
+    assert_within(FP16, &card, &cpu, "klein, bf16 weights");
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use coord_proto::worker::{MemoryPlan, command};
 use serde_json::{Value, json};
 
-use super::stand_in;
+use super::{Trace, stand_in};
 use crate::support::{Cluster, Daemon, ENDLESS, ProxyEvent, TestDir, TrainerProxy, signal, wait_for};
 
 fn doctor(device: &str, lacks: &str) -> Value {
@@ -47,6 +47,43 @@ fn a_fast_path_that_fails_its_self_test_is_turned_off() {
         );
         assert!(each_precision(&device, "failure").iter().all(Value::is_null), "{device:#}");
     }
+}
+
+#[test]
+#[ignore = "needs the stand-in card"]
+fn a_card_whose_second_stream_fails_its_check_streams_weights_in_the_first() {
+    let (_card, cluster) = (stand_in(), Cluster::start());
+    let (dir, proxy) = (&cluster.dir, TrainerProxy::default());
+    proxy.set_hook(|_, event| {
+        if let ProxyEvent::Command(command::Body::Open(open)) = event {
+            let plan = MemoryPlan {
+                gradient_checkpointing: true,
+                offloaded_activations: true,
+                streamed_percent: 100,
+                ..open.memory_plans[0]
+            };
+            open.memory_plans = vec![plan];
+        }
+    });
+    std::fs::create_dir(dir.path("traces")).unwrap();
+    let weights =
+        [("sound", ""), ("absent", "streams"), ("disordered", "stream-order")].map(|(name, lacks)| {
+            let mut command = proxy.agent_command(&cluster, name, "--device nvidia:0");
+            let _agent =
+                Daemon::agent(command.env("STAND_IN_LACKS", lacks).env("STAND_IN_TRACE", dir.path("traces")));
+            let agents = cluster.coord("agents --json").json();
+            let agent = agents.as_array().unwrap().iter().find(|agent| agent["name"] == name).unwrap();
+            assert_eq!(agent["devices"][0]["capability"]["copies_overlap"], lacks.is_empty());
+            Trace::take_all(dir);
+            let train = format!("steps = 2\nprecision = 'fp32'\n[cluster]\nagents = ['{name}']");
+            cluster.fetch_when_done(&cluster.detach(name, &train));
+            // The check itself copies 64 MiB in the second stream.
+            let overlapped: f64 =
+                Trace::take_all(dir).iter().map(|trace| trace.total("bytes-overlapped")).sum();
+            assert_eq!(overlapped > f64::from(64 << 20), lacks.is_empty(), "{name}");
+            dir.lora(name)
+        });
+    assert!(weights[1] == weights[0] && weights[2] == weights[0]);
 }
 
 #[test]

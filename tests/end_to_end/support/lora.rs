@@ -7,7 +7,7 @@ use std::path::Path;
 use coord_model::stored::Index;
 use coord_model::{Element, TensorInfo};
 
-/// The tensors of a LoRA, or of another result, that was saved in fp32.
+/// The tensors of a LoRA, or of another result, that was saved in fp32 or bf16.
 #[derive(PartialEq)]
 pub struct Lora(BTreeMap<String, Vec<f32>>);
 
@@ -16,19 +16,30 @@ impl Lora {
         Self::read_some(path, |_, _| true)
     }
 
-    /// A checkpoint's fp32 tensors whose names begin with `prefix`.
+    /// A checkpoint's floating-point tensors whose names begin with `prefix`.
     pub fn in_checkpoint(path: &Path, prefix: &str) -> Self {
-        Self::read_some(path, |name, tensor| name.starts_with(prefix) && tensor.element == Ok(Element::F32))
+        Self::read_some(path, |name, tensor| {
+            name.starts_with(prefix) && matches!(tensor.element, Ok(Element::F32 | Element::Bf16))
+        })
     }
 
     fn read_some(path: &Path, is_wanted: impl Fn(&str, &TensorInfo) -> bool) -> Self {
         let wanted =
             Index::read(path).unwrap().tensors.into_iter().filter(|(name, tensor)| is_wanted(name, tensor));
         let tensors = wanted.map(|(name, tensor)| {
-            assert_eq!(tensor.element, Ok(Element::F32));
-            let mut bytes = vec![0; 4 * tensor.span() as usize];
+            let mut bytes = vec![0; tensor.extent().length as usize];
             tensor.read(&mut bytes).unwrap();
-            (name, bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
+            let values = match tensor.element.unwrap() {
+                Element::F32 => bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
+                Element::Bf16 => bytes
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .map(|&[low, high]| f32::from_le_bytes([0, 0, low, high]))
+                    .collect(),
+                other => panic!("{name} is {other:?}"),
+            };
+            (name, values)
         });
         Self(tensors.collect())
     }

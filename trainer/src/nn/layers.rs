@@ -26,6 +26,9 @@ struct Projection {
 impl Projection {
     fn load(layers: &[Loader]) -> Result<Self> {
         let bias = || {
+            if let [only] = layers {
+                return only.dense("bias");
+            }
             let parts = layers.iter().map(|loader| Ok(loader.dense("bias")?.stored)).collect::<Result<_>>();
             parts.map(|parts| Dense::new(concatenate(parts), layers[0].placement.compute))
         };
@@ -93,7 +96,7 @@ impl Conv {
         let bias = self.bias.dequantize();
         match &self.adapter {
             Some(adapter) => adapter.forward(&*self.weight, &bias, x, self.params),
-            None => self.params.convolve(x, &self.weight.dequantize(), Some(&bias)),
+            None => self.weight.convolve(x, &bias, self.params),
         }
     }
 }

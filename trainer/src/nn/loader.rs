@@ -16,8 +16,9 @@ use super::dropout::Dropout;
 use super::hypernetwork::Mlp;
 use super::weight::{BaseWeight, Dense, load_frozen};
 use crate::parameters::Parameters;
+use crate::streaming::WeightStream;
 use crate::torch::upload;
-use crate::weight_files::{concatenate, read_to_device};
+use crate::weight_files::{concatenate, read_stored};
 
 /// The device, dtypes and kernels with which a component runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,11 +26,15 @@ pub struct Placement {
     pub device: Device,
     pub compute: Kind,
     pub rounding: FrozenWeights,
-    /// Keep 8- and 16-bit weights in their stored dtype, and upcast each only while it is used.
+    /// Keep quantised and 16-bit weights as they are stored, and decode each only while it is used.
     pub narrow_weights: bool,
     pub attention: AttentionKernel,
+    /// Keep the outputs that gradient checkpointing saves in host memory.
+    pub offloaded_activations: bool,
     /// Compute with one 16-bit copy of all the parameters, instead of converting each where it is used.
     pub working_copy: bool,
+    /// The bytes of a large text encoder's blocks that stay on the device between prompts.
+    pub resident_text_bytes: u64,
 }
 
 impl Placement {
@@ -40,7 +45,9 @@ impl Placement {
             rounding: FrozenWeights::Saved,
             narrow_weights: false,
             attention: AttentionKernel::Fused,
+            offloaded_activations: false,
             working_copy: false,
+            resident_text_bytes: u64::MAX,
         }
     }
 
@@ -56,6 +63,7 @@ pub struct Loader<'a> {
     component: Component,
     training: Option<(&'a Parameters, &'a Rc<Dropout>)>,
     assistant: Option<&'a Assistant>,
+    stream: Option<&'a Rc<WeightStream>>,
     pub placement: Placement,
     path: String,
 }
@@ -66,7 +74,15 @@ impl<'a> Loader<'a> {
     }
 
     pub fn of(weights: &'a Weights, component: Component, placement: Placement) -> Self {
-        Self { weights, component, training: None, assistant: None, placement, path: String::new() }
+        Self {
+            weights,
+            component,
+            training: None,
+            assistant: None,
+            stream: None,
+            placement,
+            path: String::new(),
+        }
     }
 
     pub fn weights(&self) -> &'a Weights {
@@ -79,6 +95,10 @@ impl<'a> Loader<'a> {
 
     pub fn assisted(self, assistant: &'a Assistant) -> Self {
         Self { assistant: Some(assistant), ..self }
+    }
+
+    pub fn streamed(self, stream: Option<&'a Rc<WeightStream>>) -> Self {
+        Self { stream, ..self }
     }
 
     pub fn training(self, parameters: &'a Parameters, dropout: &'a Rc<Dropout>) -> Self {
@@ -112,8 +132,10 @@ impl<'a> Loader<'a> {
     }
 
     pub fn parameter(&self, name: &str) -> Option<(&'a Parameter, Dense)> {
-        let (parameter, leaf) = self.training?.0.leaf(self.component, join(&self.path, name))?;
-        Some((parameter, Dense::new(leaf, self.placement.compute)))
+        let parameters = self.training?.0;
+        let position = parameters.position(self.component, join(&self.path, name))?;
+        let weight = Dense::new(parameters.leaf_at(position), self.placement.compute);
+        Some((&parameters.list[position], weight.logged(parameters.uses.clone(), position)))
     }
 
     /// The hypernetwork's MLPs for keys and for values, chosen by the input dimension of `key_layer`.
@@ -138,7 +160,10 @@ impl<'a> Loader<'a> {
         match self.parameter(name) {
             Some((_, trained)) => Ok(trained),
             None => {
-                let parts = self.saved(name)?.iter().map(|part| read_to_device(part, compute, device));
+                let parts = self
+                    .saved(name)?
+                    .iter()
+                    .map(|part| Ok(upload(&read_stored(part)?, device).to_kind(compute)));
                 Ok(Dense::new(concatenate(parts.collect::<Result<_>>()?), compute))
             }
         }
@@ -152,8 +177,9 @@ impl<'a> Loader<'a> {
             return Ok(Box::new(trained));
         }
         let saved: Vec<_> = layers.iter().map(|loader| loader.saved(name)).collect::<Result<_>>()?;
-        load_frozen(&Vec::from_iter(saved.into_iter().flatten()), layers[0].placement)
-            .with_context(|| format!("cannot read the model's {}", join(&layers[0].path, name)))
+        let Self { path, placement, stream, .. } = &layers[0];
+        load_frozen(&Vec::from_iter(saved.into_iter().flatten()), path, *placement, *stream)
+            .with_context(|| format!("cannot load the model's {}", join(path, name)))
     }
 
     /// The assistant adapter's part for these layers, each of which has so many `outputs`.

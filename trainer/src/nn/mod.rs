@@ -1,6 +1,7 @@
 //! The layers that every model family is built from, and the interfaces beneath them: how a frozen weight is stored,
 //! which adapter modifies it, and how a block of layers is run.
 
+mod activations;
 pub mod adapter;
 pub mod assistant;
 pub mod attention;

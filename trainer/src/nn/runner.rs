@@ -1,7 +1,8 @@
 //! A forward pass is a chain of blocks. A runner decides which activations are saved for the backward pass.
 
-use tch::{TchError, Tensor};
+use tch::{Device, TchError, Tensor};
 
+use super::activations::Activations;
 use crate::torch::backward_from;
 
 /// A block must be deterministic, because gradient checkpointing runs it twice.
@@ -48,12 +49,53 @@ impl<'a> BlockRunner<'a> for Plain {
 /// Gradient checkpointing (Chen et al., "Training Deep Nets with Sublinear Memory Cost", 2016). It saves only the
 /// blocks' outputs, and the backward pass recomputes the blocks in reverse order.
 #[derive(Default)]
-pub struct Checkpointed<'a>(Vec<Recorded<'a>>);
+pub struct Checkpointed<'a> {
+    activations: Activations,
+    recorded: Vec<Recorded<'a>>,
+}
 
 struct Recorded<'a> {
-    inputs: Vec<Tensor>,
+    inputs: Vec<Input>,
     block: Block<'a>,
-    output: Tensor,
+    output: usize,
+}
+
+enum Input {
+    Constant(Tensor),
+    /// An index in [`Activations`].
+    Output(usize),
+}
+
+impl Checkpointed<'_> {
+    /// On a GPU, the outputs wait in host memory (Rhu et al., "vDNN", 2016).
+    pub fn offloaded_from(device: Device) -> Self {
+        Self { activations: Activations::offloaded_from(device), recorded: Vec::new() }
+    }
+
+    /// The number of blocks whose backward pass is still to come.
+    pub fn blocks_left(&self) -> usize {
+        self.recorded.len()
+    }
+
+    /// The backward pass of the last block that is left. That of the loss must have run.
+    pub fn backward_block(&mut self) -> Result<(), TchError> {
+        let Some(Recorded { inputs, block, output }) = self.recorded.pop() else { return Ok(()) };
+        self.activations.finish_offloading();
+        let Some(gradient) = self.activations.take_gradient(output) else { return Ok(()) };
+        let on_device = |input| match input {
+            Input::Constant(tensor) => Some(tensor),
+            Input::Output(index) => self.activations.get(index),
+        };
+        let inputs = Vec::from_iter(inputs.into_iter().filter_map(on_device));
+        for input in self.recorded.last().iter().flat_map(|next| &next.inputs) {
+            if let Input::Output(index) = input {
+                self.activations.prefetch(*index);
+            }
+        }
+        let recomputed = block(&Vec::from_iter(&inputs));
+        drop(inputs);
+        backward_from(&recomputed, &gradient)
+    }
 }
 
 impl<'a> BlockRunner<'a> for Checkpointed<'a> {
@@ -61,27 +103,23 @@ impl<'a> BlockRunner<'a> for Checkpointed<'a> {
         if !trains && !inputs.iter().any(|input| input.requires_grad()) {
             return block(inputs);
         }
+        self.activations.offload_unused();
         let output = {
             let _no_grad = tch::no_grad_guard();
             block(inputs).detach()
         };
         let output = output.set_requires_grad(true);
-        let inputs = inputs.iter().map(|input| input.shallow_clone()).collect();
-        self.0.push(Recorded { inputs, block, output: output.shallow_clone() });
+        let kept = |input: &&Tensor| {
+            let index = input.requires_grad().then(|| self.activations.position(input)).flatten();
+            index.map_or_else(|| Input::Constant(input.shallow_clone()), Input::Output)
+        };
+        let inputs = inputs.iter().map(kept).collect();
+        self.recorded.push(Recorded { inputs, block, output: self.activations.keep(output.shallow_clone()) });
         output
     }
 
     fn backward(&mut self, loss: Tensor) -> Result<(), TchError> {
         Plain.backward(loss)?;
-        while let Some(Recorded { inputs, block, output }) = self.0.pop() {
-            let gradient = output.grad();
-            drop(output);
-            if gradient.defined() {
-                let recomputed = block(&Vec::from_iter(&inputs));
-                drop(inputs);
-                backward_from(&recomputed, &gradient)?;
-            }
-        }
-        Ok(())
+        (0..self.blocks_left()).try_for_each(|_| self.backward_block())
     }
 }

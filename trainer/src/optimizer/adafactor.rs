@@ -2,11 +2,12 @@
 //! usual settings for Stable Diffusion.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use coord_model::resources::OPTIMIZER_CHUNK;
 use tch::{Device, Kind, Tensor};
 
-use super::{Optimizer, ParamSlice, Update, transfer};
+use super::{Flat, Optimizer, ParamSlice, Update, transfer};
 use crate::torch::decay_and_subtract;
 
 const EPS: f64 = 1e-30;
@@ -49,14 +50,18 @@ impl Batch {
         Self { tensors: tensors.into(), means }
     }
 
-    fn views(&self, flat: &Tensor) -> Vec<Tensor> {
-        self.tensors.iter().map(|tensor| flat.slice(0, tensor.range.start, tensor.range.end, 1)).collect()
+    fn views(&self, flat: &dyn Flat) -> Vec<Tensor> {
+        self.tensors.iter().map(|tensor| flat.part(&tensor.range)).collect()
     }
 }
 
 impl Optimizer for Adafactor {
     fn parts(&self) -> usize {
         self.0.len()
+    }
+
+    fn ranges(&self, part: usize) -> Option<Vec<Range<i64>>> {
+        Some(self.0[part].tensors.iter().map(|tensor| tensor.range.clone()).collect())
     }
 
     fn update_part(&mut self, part: usize, update: &Update) {
@@ -81,13 +86,13 @@ impl Optimizer for Adafactor {
         let (rate, sqrt_numel) = (update.rates[*group], (delta.size()[1] as f64).sqrt());
         // Each update is scaled down to a root mean square of at most 1.
         delta /= delta.norm_scalaropt_dim(2, 1, true).clamp_min_(sqrt_numel);
-        let deltas = transfer(&delta, update.parameters.device());
-        decay_and_subtract(
-            &batch.views(update.parameters),
-            1.0 - rate * update.weight_decay,
-            &deltas,
-            rate * sqrt_numel,
-        );
+        if update.rounding.is_some() {
+            update.subtract_from_each(&batch.tensors, rate, &delta.g_mul_scalar_(rate * sqrt_numel));
+        } else {
+            let (keep, deltas) =
+                (1.0 - rate * update.weight_decay, transfer(&delta, update.parameters.device()));
+            decay_and_subtract(&batch.views(update.parameters), keep, &deltas, rate * sqrt_numel);
+        }
         batch.means = means;
     }
 

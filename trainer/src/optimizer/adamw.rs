@@ -1,5 +1,7 @@
 //! AdamW (Loshchilov and Hutter, 2019), with fp32 or 8-bit moments.
 
+use std::ops::Range;
+
 use tch::{Device, Kind, Tensor};
 
 use super::moment::Moment;
@@ -26,6 +28,10 @@ impl AdamW {
 impl Optimizer for AdamW {
     fn parts(&self) -> usize {
         self.0.len()
+    }
+
+    fn ranges(&self, part: usize) -> Option<Vec<Range<i64>>> {
+        Some(vec![self.0[part].0.range.clone()])
     }
 
     fn update_part(&mut self, part: usize, update: &Update) {
@@ -72,7 +78,9 @@ pub(super) fn adamw_step(
     step: f64,
     settings: &AdamWSettings,
 ) {
+    // The fused kernel rounds in another order, which stochastic rounding would magnify into drift between workers.
     if let [Moment::Full(mean), Moment::Full(square)] = &*moments
+        && update.rounding.is_none()
         && mean.device() == update.parameters.device()
     {
         let step = Tensor::full([], step, (Kind::Float, mean.device()));

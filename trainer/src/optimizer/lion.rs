@@ -1,5 +1,7 @@
 //! The Lion optimizer (Chen et al., 2023).
 
+use std::ops::Range;
+
 use tch::{Device, Kind, Tensor};
 
 use super::{Optimizer, ParamSlice, Update, flat_chunks};
@@ -22,6 +24,10 @@ impl Lion {
 impl Optimizer for Lion {
     fn parts(&self) -> usize {
         self.0.len()
+    }
+
+    fn ranges(&self, part: usize) -> Option<Vec<Range<i64>>> {
+        Some(vec![self.0[part].0.range.clone()])
     }
 
     fn update_part(&mut self, part: usize, update: &Update) {

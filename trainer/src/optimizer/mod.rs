@@ -5,12 +5,14 @@ mod adamw;
 mod lion;
 mod moment;
 mod prodigy;
+mod rounding;
 
 use std::ops::Range;
 
 use coord_job::settings;
 use coord_model::resources::OPTIMIZER_CHUNK;
-use tch::{Device, Tensor};
+pub use rounding::StochasticRounding;
+use tch::{Device, Kind, Tensor};
 
 use crate::torch::upload;
 
@@ -25,7 +27,18 @@ pub struct ParamSlice {
 
 impl ParamSlice {
     fn of(&self, flat: &Tensor) -> Tensor {
-        flat.slice(0, self.range.start, self.range.end, 1).view(&self.shape[..])
+        flat.part(&self.range).view(&self.shape[..])
+    }
+}
+
+/// Values in the layout of the flat buffer, which need not all exist at once.
+pub trait Flat {
+    fn part(&self, range: &Range<i64>) -> Tensor;
+}
+
+impl Flat for Tensor {
+    fn part(&self, range: &Range<i64>) -> Tensor {
+        self.slice(0, range.start, range.end, 1)
     }
 }
 
@@ -35,7 +48,9 @@ pub struct Update<'a> {
     pub rates: [f64; 4],
     pub weight_decay: f64,
     pub parameters: &'a Tensor,
-    pub grad_sum: &'a Tensor,
+    /// Needed if the parameters are bf16.
+    pub rounding: Option<&'a StochasticRounding>,
+    pub grad_sum: &'a dyn Flat,
     /// [`Optimizer::sample`] of `grad_sum`, if it is on the host already.
     pub sample: Option<&'a Tensor>,
     /// The factor that turns `grad_sum` into the clipped mean gradient.
@@ -45,16 +60,28 @@ pub struct Update<'a> {
 impl Update<'_> {
     /// The clipped mean gradient of `slice`, as a copy that the caller may modify.
     fn gradient(&self, slice: &ParamSlice, device: Device) -> Tensor {
-        transfer(&slice.of(self.grad_sum), device) * self.gradient_scale
+        transfer(&self.grad_sum.part(&slice.range).view(&slice.shape[..]), device) * self.gradient_scale
     }
 
     /// Applies weight decay at learning rate `rate`, and subtracts `delta`.
     fn decay_and_subtract(&self, slice: &ParamSlice, rate: f64, delta: Tensor) {
-        let (mut values, delta) = (slice.of(self.parameters), transfer(&delta, self.parameters.device()));
+        self.subtract_from_each(std::slice::from_ref(slice), rate, &delta.view([1, -1]));
+    }
+
+    /// The same for slices of one size, with a row of `deltas` for each. Several must be bf16, which are copied anyway.
+    fn subtract_from_each(&self, slices: &[ParamSlice], rate: f64, deltas: &Tensor) {
+        let stored = Vec::from_iter(slices.iter().map(|slice| self.parameters.part(&slice.range)));
+        let rows = if let [only] = &stored[..] { only.unsqueeze(0) } else { Tensor::stack(&stored, 0) };
+        let (mut values, deltas) = (rows.to_kind(Kind::Float), transfer(deltas, self.parameters.device()));
         if self.weight_decay != 0.0 {
             values *= 1.0 - rate * self.weight_decay;
         }
-        values -= delta;
+        values -= deltas;
+        if let Some(rounding) = self.rounding {
+            for ((slice, row), stored) in slices.iter().zip(values.unbind(0)).zip(stored) {
+                rounding.store(self.step, slice.range.start, &row, &stored);
+            }
+        }
     }
 }
 
@@ -65,6 +92,11 @@ fn transfer(tensor: &Tensor, device: Device) -> Tensor {
 pub trait Optimizer {
     /// The number of parts of an update. They run in order.
     fn parts(&self) -> usize;
+
+    /// The values that a part reads and updates. `None` if it depends on others too.
+    fn ranges(&self, _part: usize) -> Option<Vec<Range<i64>>> {
+        None
+    }
 
     /// Allocates all that it needs before it changes anything, so it can be repeated if memory runs out.
     fn update_part(&mut self, part: usize, update: &Update);

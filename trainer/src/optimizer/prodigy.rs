@@ -76,11 +76,12 @@ impl Prodigy {
     fn estimate(&mut self, update: &Update) -> Option<Estimate> {
         self.wait_for_shadow();
         let [d, numerator, first, second] = [0, 1, 2, 3].map(|at| self.scalars.double_value(&[at]));
-        let on_host = |flat| self.sample(flat).map(|sample| sample.to_device(Device::Cpu));
+        let on_host = |flat: &Tensor| self.sample(flat).map(|sample| sample.to_device(Device::Cpu));
         if first == 1.0 {
             self.shadow.select(1, 0).copy_(&on_host(update.parameters)?);
         }
-        let mut grad_sums = update.sample.map(Tensor::shallow_clone).or_else(|| on_host(update.grad_sum))?;
+        let whole = update.grad_sum.part(&(0..update.parameters.size()[0]));
+        let mut grad_sums = update.sample.map(Tensor::shallow_clone).or_else(|| on_host(&whole))?;
         let (powers, beta3) = ([first * BETAS[0], second * BETAS[1]], BETAS[1].sqrt());
         let sizes = update.rates.map(|rate| d * rate * (1.0 - powers[1]).sqrt() / (1.0 - powers[0]));
 

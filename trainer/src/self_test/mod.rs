@@ -7,9 +7,10 @@ use anyhow::{Context, Result, ensure};
 use coord_proto::v1::{Capability, Precision, PrecisionCheck};
 use coord_proto::worker::SelfTest;
 use operations::{Operation, Target};
-use speed::{flops, is_attention_fused, seconds_per_operation};
+use speed::{flops, is_attention_fused, seconds_per_operation, upload_bytes_per_second};
 use tch::{Device, Kind, Tensor};
 
+use crate::streaming::copies_overlap;
 use crate::torch::{Backend, catch_panic, process};
 use crate::{kind_of, vendor_library};
 
@@ -34,6 +35,10 @@ pub fn run(backend: Backend, precisions: &[Precision]) -> Result<SelfTest> {
         (capability.collective, capability.collective_version) = (kind.into(), library.version);
     }
     capability.seconds_per_operation = seconds_per_operation(backend);
+    if backend.is_gpu() {
+        capability.upload_bytes_per_second = upload_bytes_per_second(backend);
+        capability.copies_overlap = copies_overlap(backend.device);
+    }
     drop(expected);
     backend.release_cache()?;
     if !backend.is_gpu() {

@@ -140,7 +140,7 @@ impl Target {
             (self.weight("weight", &[3 * width, width], width), self.constant("bias", &[3 * width]));
         let normed = rows.layer_norm([width], Some(gain), Some(shift), 1e-5, true);
         let mut results = self.with_gradients(
-            lora_linear(&normed, (&weight, Some(&bias)), &factors, None).gelu("none"),
+            lora_linear(&normed, (&weight, Some(&bias)), None, &factors, None).gelu("none"),
             &[&rows],
         );
         results.extend([factors.down_grad, factors.up_grad]);
@@ -182,6 +182,7 @@ impl Target {
                 rates: [0.1; 4],
                 weight_decay: 0.01,
                 parameters,
+                rounding: None,
                 grad_sum,
                 sample: None,
                 gradient_scale: 1.0,

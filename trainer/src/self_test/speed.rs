@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use crate::nn::{AttentionKernel, attend};
-use crate::torch::Backend;
+use crate::torch::{Backend, Stream, host_buffer};
 
 /// A timing that is shorter than this is repeated on more work.
 const MIN_SECONDS: f64 = 0.02;
@@ -69,4 +69,14 @@ pub fn is_attention_fused(backend: Backend, kind: Kind) -> Result<bool> {
     });
     tch::set_num_threads(threads);
     Ok(needed? < (TOKENS * TOKENS) as u64 * kind.elt_size_in_bytes() as u64)
+}
+
+/// The rate at which weights get from the page cache to a GPU. Two copies overlap, so the slower one decides it.
+pub fn upload_bytes_per_second(backend: Backend) -> f64 {
+    const BYTES: i64 = 64 << 20;
+    let (pageable, pinned) =
+        (Tensor::ones(BYTES, (Kind::Uint8, Device::Cpu)), host_buffer(BYTES, Kind::Uint8, backend.device));
+    let on_device = Tensor::empty(BYTES, (Kind::Uint8, backend.device));
+    let staging = seconds(backend, || pinned.shallow_clone().copy_(&pageable));
+    BYTES as f64 / staging.max(seconds(backend, || Stream::compute().copy(&on_device, &pinned)))
 }

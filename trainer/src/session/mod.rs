@@ -116,8 +116,9 @@ impl Session {
         reporter.send(Report::Opened(Opened {
             port: reducer.as_ref().map_or(0, |reducer| reducer.group.mesh.port()).into(),
         }));
+        let resident_text_bytes = open.memory_plans.first().map_or(0, |plan| plan.resident_text_bytes);
         Ok(Self {
-            tasks: TaskRunner::new(job.clone(), backend, reporter.clone()),
+            tasks: TaskRunner::new(job.clone(), backend, resident_text_bytes, reporter.clone()),
             prompts: job
                 .manifest
                 .cached_prompts(&*job.model.spec, &job.manifest.trainable())

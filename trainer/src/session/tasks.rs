@@ -41,13 +41,15 @@ pub struct TaskRunner {
     outbox: Outbox,
     codec: ImageCodec,
     prompt_encoder: Option<PromptEncoder>,
+    /// As in the memory plan, until memory runs out.
+    resident_text_bytes: u64,
     started: SystemTime,
     last_checkpoint: Instant,
     writing: Option<JoinHandle<()>>,
 }
 
 impl TaskRunner {
-    pub fn new(job: Arc<Job>, backend: Backend, reporter: Reporter) -> Self {
+    pub fn new(job: Arc<Job>, backend: Backend, resident_text_bytes: u64, reporter: Reporter) -> Self {
         Self {
             codec: ImageCodec::new(job.clone(), backend.device),
             outbox: Outbox::new(job.blobs.clone(), reporter.clone(), spare_host_bytes(backend)),
@@ -55,6 +57,7 @@ impl TaskRunner {
             backend,
             reporter,
             prompt_encoder: None,
+            resident_text_bytes,
             started: SystemTime::now(),
             last_checkpoint: Instant::now(),
             writing: None,
@@ -75,16 +78,23 @@ impl TaskRunner {
         let bytes = catch_panic(|| {
             let encoder = match self.prompt_encoder.take() {
                 Some(encoder) => encoder,
-                None => PromptEncoder::load(&self.job, self.backend.device)?,
+                None => PromptEncoder::load(&self.job, self.backend.device, self.resident_text_bytes)?,
             };
             self.prompt_encoder.insert(encoder).encode(&self.job, prompt)
         });
-        // With int8, fewer of a flow-matching model's text encoder blocks stay on the device.
-        let bytes = bytes.map_err(|error| self.with_oom_hint(error, "set `frozen_weights = \"int8\"`"));
+        if self.resident_text_bytes > 0
+            && bytes.as_ref().is_err_and(|error| self.backend.is_out_of_memory(error))
+        {
+            self.warn("memory ran out; going on with the text encoder loaded one block at a time".into());
+            self.resident_text_bytes = 0;
+            self.finish_encoding()?;
+            return self.encode_prompt(prompt);
+        }
+        let bytes = bytes.map_err(|error| self.with_oom_hint(error, "use a larger device"));
         Ok(self.job.blobs.put(&bytes.context("cannot encode a prompt")?)?)
     }
 
-    /// Adds `hint` to an out-of-memory error. Encoding has no fallback plan, because saving memory changes its result.
+    /// Adds `hint` to an out-of-memory error. Encoding has no fallback plan that would change its result.
     fn with_oom_hint(&self, error: anyhow::Error, hint: &str) -> anyhow::Error {
         match self.backend.is_out_of_memory(&error) {
             true => error.context(format!("memory ran out; free some, or {hint}")),

@@ -12,6 +12,8 @@ thread_local! {
     static CATCH_DEPTH: Cell<u32> = const { Cell::new(0) };
     /// The file and line of this thread's latest panic, which its payload does not carry.
     static LOCATION: Cell<Option<String>> = const { Cell::new(None) };
+    /// Why a callback from libtorch failed. libtorch's own error only says that it did.
+    static CALLBACK_ERROR: Cell<Option<anyhow::Error>> = const { Cell::new(None) };
 }
 
 /// A panic that did not come from libtorch. No device is at fault, and it would occur on any other too.
@@ -35,7 +37,23 @@ pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     CATCH_DEPTH.set(CATCH_DEPTH.get() + 1);
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     CATCH_DEPTH.set(CATCH_DEPTH.get() - 1);
-    outcome.unwrap_or_else(|panic| Err(as_error(&*panic))).map_err(without_stack_trace)
+    let outcome = outcome
+        .unwrap_or_else(|panic| Err(panic.downcast().map_or_else(|panic| as_error(&*panic), |own| *own)));
+    outcome.map_err(|error| CALLBACK_ERROR.take().unwrap_or_else(|| without_stack_trace(error)))
+}
+
+/// Fails from within tensor code, which has no `Result`. [`catch_panic`] returns this error.
+pub fn raise(error: anyhow::Error) -> ! {
+    panic::resume_unwind(Box::new(error))
+}
+
+/// Runs a callback, which may not unwind into libtorch, and returns whether it succeeded.
+pub(super) fn catch_for_libtorch(work: impl FnOnce()) -> bool {
+    let outcome = catch_panic(|| {
+        work();
+        Ok(())
+    });
+    outcome.map_err(|error| CALLBACK_ERROR.set(Some(error))).is_ok()
 }
 
 /// tch's `f_` functions return libtorch's message with its stack trace, which follows the first line.

@@ -9,14 +9,17 @@ mod operators;
 pub mod process;
 mod reduce_buffers;
 mod shim;
+mod streams;
 mod transfer;
 
 pub use backend::{AttentionKernels, Backend};
-pub use failure::{Bug, catch_panic, silence_panics};
+pub use failure::{Bug, catch_panic, raise, silence_panics};
 pub use host_bytes::{host_floats, with_host_bytes, with_host_floats};
 pub use operators::{
-    AdamWSettings, LoraFactors, chunked_attention, decay_and_subtract, fused_adamw, lora_linear,
+    AdamWSettings, InputGradient, LoraFactors, chunked_attention, convolution_input_gradient,
+    decay_and_subtract, fused_adamw, lora_linear, with_input_gradient,
 };
 pub use reduce_buffers::ReduceBuffers;
-pub use shim::{backward_from, set_gradient};
+pub use shim::{backward_from, identity, is_only_handle, set_gradient};
+pub use streams::{Event, Stream};
 pub use transfer::{download, host_buffer, upload};

@@ -4,6 +4,7 @@
 #include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros_like.h>
@@ -68,11 +69,43 @@ void multiply_into(const at::Tensor &to, double keep, double scale, const at::Te
   }
 }
 
+// A Rust closure that turns the gradient of a frozen layer's output into that of its input.
+struct Callback {
+  void *closure;
+  // Returns false if it failed. The Rust side keeps the error.
+  bool (*call)(void *closure, const at::Tensor *gradient, at::Tensor *result);
+  void (*release)(void *closure);
+};
+
+using InputGradient = std::function<at::Tensor(const at::Tensor &)>;
+
+// Takes ownership of the closure.
+InputGradient adopt(const Callback *callback) {
+  if (!callback) return nullptr;
+  return [closure = std::shared_ptr<void>(callback->closure, callback->release), call = callback->call](const at::Tensor &gradient) {
+    at::Tensor result;
+    TORCH_CHECK(call(closure.get(), &gradient, &result), "a frozen layer's backward pass failed");
+    return result;
+  };
+}
+
+// A frozen layer whose weight autograd must not keep.
+struct FrozenLayer final : torch::autograd::Node {
+  InputGradient input_gradient;
+
+  torch::autograd::variable_list apply(torch::autograd::variable_list &&gradients) override {
+    return {gradients[0].defined() ? input_gradient(gradients[0]) : at::Tensor()};
+  }
+
+  void release_variables() override { input_gradient = nullptr; }
+};
+
 // A frozen linear layer with its LoRA adapters. The factors are not inputs of the autograd graph: the backward pass
 // accumulates their gradients directly in the flat gradient buffer.
 struct LoraLinear final : torch::autograd::Node {
   torch::autograd::SavedVariable saved_rows;
-  at::Tensor weight, down, up, down_grad, up_grad, mask, hidden;
+  InputGradient frozen_gradient;
+  at::Tensor down, up, down_grad, up_grad, mask, hidden;
   double scale;
 
   // Views concatenated columns as a batch with one matrix per adapter.
@@ -82,7 +115,7 @@ struct LoraLinear final : torch::autograd::Node {
     return columns.as_strided({up.size(0), columns.size(0), width}, {width * step, columns.stride(0), step});
   }
 
-  at::Tensor forward(const at::Tensor &rows, const at::Tensor *bias) {
+  at::Tensor forward(const at::Tensor &rows, const at::Tensor &weight, const at::Tensor *bias) {
     at::AutoDispatchBelowADInplaceOrView no_graph;
     up = up.to(rows.scalar_type());
     down = down.to(rows.scalar_type()).flatten(0, -2);
@@ -108,12 +141,13 @@ struct LoraLinear final : torch::autograd::Node {
     accumulate(up_grad, scale, d_outputs.transpose(-1, -2), by_adapter(hidden));
     accumulate(down_grad, 1, d_hidden.t(), rows);
     if (!task_should_compute_output(0)) return {at::Tensor()};
-    return {gradients[0].mm(weight).addmm_(d_hidden, down)};
+    return {frozen_gradient(gradients[0]).addmm_(d_hidden, down)};
   }
 
   void release_variables() override {
     saved_rows.reset_data();
-    for (auto *held : {&weight, &down, &up, &mask, &hidden}) held->reset();
+    frozen_gradient = nullptr;
+    for (auto *held : {&down, &up, &mask, &hidden}) held->reset();
   }
 };
 
@@ -130,10 +164,11 @@ struct LoraLinearArgs {
   const at::Tensor *rows, *weight, *bias, *down, *up, *down_grad, *up_grad, *mask;
 };
 
-char *coord_lora_linear(const LoraLinearArgs *args, double scale, at::Tensor **output) {
+char *coord_lora_linear(const LoraLinearArgs *args, const Callback *frozen_gradient, double scale, at::Tensor **output) {
   return guarded([&] {
     const std::shared_ptr<LoraLinear> node(new LoraLinear(), torch::autograd::deleteNode);
-    node->weight = *args->weight;
+    node->frozen_gradient = adopt(frozen_gradient);
+    if (!frozen_gradient) node->frozen_gradient = [weight = *args->weight](const at::Tensor &gradient) { return gradient.mm(weight); };
     node->down = *args->down;
     node->up = *args->up;
     // Adjacent `down` factors are one matrix, so their gradients take one matmul.
@@ -141,13 +176,34 @@ char *coord_lora_linear(const LoraLinearArgs *args, double scale, at::Tensor **o
     node->up_grad = *args->up_grad;
     node->scale = scale;
     if (args->mask) node->mask = *args->mask;
-    auto projected = node->forward(*args->rows, args->bias);
+    auto projected = node->forward(*args->rows, *args->weight, args->bias);
     if (at::GradMode::is_enabled()) {
       node->saved_rows = torch::autograd::SavedVariable(*args->rows, false);
       node->set_next_edges(torch::autograd::collect_next_edges(*args->rows));
       torch::autograd::set_history(projected, node);
     }
     *output = new at::Tensor(std::move(projected));
+  });
+}
+
+char *coord_set_input_gradient(const at::Tensor *output, const at::Tensor *input, const Callback *callback) {
+  return guarded([&] {
+    auto input_gradient = adopt(callback);
+    if (!at::GradMode::is_enabled() || !input->requires_grad()) return;
+    const std::shared_ptr<FrozenLayer> node(new FrozenLayer(), torch::autograd::deleteNode);
+    node->input_gradient = std::move(input_gradient);
+    node->set_next_edges(torch::autograd::collect_next_edges(*input));
+    torch::autograd::set_history(*output, node);
+  });
+}
+
+void coord_assign(at::Tensor *to, const at::Tensor *from) { *to = *from; }
+
+char *coord_convolution_input_gradient(const at::Tensor *const args[3], int64_t stride, int64_t padding, at::Tensor **output) {
+  return guarded([&] {
+    const auto gradients = at::convolution_backward(*args[0], *args[1], *args[2], std::nullopt, {stride, stride}, {padding, padding},
+                                                    {1, 1}, /*transposed=*/false, {0, 0}, /*groups=*/1, {true, false, false});
+    *output = new at::Tensor(std::get<0>(gradients));
   });
 }
 

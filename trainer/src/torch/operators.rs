@@ -1,12 +1,13 @@
 //! The Rust side of operators.cpp. Like tch's own operations these fail by panicking, which
 //! [`catch_panic`](super::catch_panic) catches.
 
-use std::ffi::c_char;
+use std::ffi::{c_char, c_void};
 use std::ptr;
 
 use tch::Tensor;
 use torch_sys::C_tensor;
 
+use super::failure::catch_for_libtorch;
 use super::shim::outcome;
 
 type TensorPtr = *const C_tensor;
@@ -17,7 +18,20 @@ unsafe extern "C" {
         chunk: i64,
         output: &mut *mut C_tensor,
     ) -> *mut c_char;
-    fn coord_lora_linear(inputs: &[TensorPtr; 8], scale: f64, output: &mut *mut C_tensor) -> *mut c_char;
+    fn coord_lora_linear(
+        inputs: &[TensorPtr; 8],
+        frozen_gradient: Option<&Callback>,
+        scale: f64,
+        output: &mut *mut C_tensor,
+    ) -> *mut c_char;
+    fn coord_set_input_gradient(output: TensorPtr, input: TensorPtr, callback: &Callback) -> *mut c_char;
+    fn coord_assign(to: *mut C_tensor, from: TensorPtr);
+    fn coord_convolution_input_gradient(
+        tensors: &[TensorPtr; 3],
+        stride: i64,
+        padding: i64,
+        output: &mut *mut C_tensor,
+    ) -> *mut c_char;
     fn coord_upload(tensor: TensorPtr, output: &mut *mut C_tensor) -> *mut c_char;
     fn coord_pinned_empty(like: TensorPtr, length: i64, output: &mut *mut C_tensor) -> *mut c_char;
     fn coord_decay_and_subtract(
@@ -29,7 +43,7 @@ unsafe extern "C" {
     fn coord_adamw(tensors: &[TensorPtr; 5], settings: &AdamWSettings) -> *mut c_char;
 }
 
-fn check(error: *mut c_char) {
+pub(super) fn check(error: *mut c_char) {
     outcome(error).unwrap_or_else(|error| panic!("{error:?}"))
 }
 
@@ -47,6 +61,53 @@ pub fn chunked_attention(inputs: &[Tensor; 3], chunk: i64) -> Tensor {
     owned_tensor(|output| unsafe { coord_chunked_attention(&inputs, chunk.max(1), output) })
 }
 
+/// Turns the gradient of a frozen layer's output into that of its input.
+pub type InputGradient = Box<dyn Fn(&Tensor) -> Tensor>;
+
+/// An [`InputGradient`] that an autograd node owns. It need not be `Send`: a CPU's backward pass runs on the thread that
+/// calls it, and [`Backend::open`](super::Backend::open) makes a GPU's do so too.
+#[repr(C)]
+struct Callback {
+    closure: *mut c_void,
+    call: unsafe extern "C" fn(*mut c_void, *mut C_tensor, *mut C_tensor) -> bool,
+    release: unsafe extern "C" fn(*mut c_void),
+}
+
+impl Callback {
+    fn new(closure: InputGradient) -> Self {
+        unsafe extern "C" fn call(
+            closure: *mut c_void,
+            gradient: *mut C_tensor,
+            result: *mut C_tensor,
+        ) -> bool {
+            // SAFETY: the node has not released the closure, and both tensors are live for the call.
+            catch_for_libtorch(|| unsafe {
+                let input_gradient = (*closure.cast::<InputGradient>())(&Tensor::clone_from_ptr(gradient));
+                coord_assign(result, input_gradient.as_ptr());
+            })
+        }
+        unsafe extern "C" fn release(closure: *mut c_void) {
+            // SAFETY: it is the box from below, and the node releases it once.
+            drop(unsafe { Box::from_raw(closure.cast::<InputGradient>()) });
+        }
+        Self { closure: Box::into_raw(Box::new(closure)).cast(), call, release }
+    }
+}
+
+/// Links `output`, which was computed without autograd, to `input`.
+pub fn with_input_gradient(output: Tensor, input: &Tensor, backward: InputGradient) -> Tensor {
+    // SAFETY: the tensors are live for the call.
+    check(unsafe { coord_set_input_gradient(output.as_ptr(), input.as_ptr(), &Callback::new(backward)) });
+    output
+}
+
+/// `tensors` are the gradient of a convolution's output, its input and its weight.
+pub fn convolution_input_gradient(tensors: [&Tensor; 3], stride: i64, padding: i64) -> Tensor {
+    let tensors = tensors.map(Tensor::as_ptr);
+    // SAFETY: the tensors are live for the call.
+    owned_tensor(|output| unsafe { coord_convolution_input_gradient(&tensors, stride, padding, output) })
+}
+
 /// The factors of one LoRA adapter, or of several stacked along dimension 0, and their gradient buffers.
 pub struct LoraFactors {
     pub down: Tensor,
@@ -57,18 +118,21 @@ pub struct LoraFactors {
 }
 
 /// A frozen linear layer and its LoRA adapters, as one autograd node. The outputs of several adapters are concatenated,
-/// and so are their ranks in `mask`, which multiplies the activations between `down` and `up`.
+/// and so are their ranks in `mask`, which multiplies the activations between `down` and `up`. With a `frozen_gradient`, the
+/// node does not keep the weight.
 pub fn lora_linear(
     rows: &Tensor,
     (weight, bias): (&Tensor, Option<&Tensor>),
+    frozen_gradient: Option<InputGradient>,
     factors: &LoraFactors,
     mask: Option<&Tensor>,
 ) -> Tensor {
     let LoraFactors { down, up, down_grad, up_grad, scale } = factors;
     let inputs = [Some(rows), Some(weight), bias, Some(down), Some(up), Some(down_grad), Some(up_grad), mask]
         .map(|tensor| tensor.map_or(ptr::null(), Tensor::as_ptr));
+    let callback = frozen_gradient.map(Callback::new);
     // SAFETY: the tensors are live for the call, and only those two that may be null are.
-    owned_tensor(|output| unsafe { coord_lora_linear(&inputs, *scale, output) })
+    owned_tensor(|output| unsafe { coord_lora_linear(&inputs, callback.as_ref(), *scale, output) })
 }
 
 /// Queues a copy to the GPU, through pinned memory.
@@ -134,7 +198,7 @@ mod tests {
             let [input, weight, bias, mask] =
                 [&own_rows, &weight, &bias, &mask].map(|tensor| tensor.to_kind(kind));
             let projected =
-                lora_linear(&input, (&weight, Some(&bias)), &factors, Some(&mask)).to_kind(Kind::Float);
+                lora_linear(&input, (&weight, Some(&bias)), None, &factors, Some(&mask)).to_kind(Kind::Float);
             (&projected * &probe).sum(None).backward();
 
             let pairs = [

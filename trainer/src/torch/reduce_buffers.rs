@@ -64,7 +64,7 @@ fn download(from: &Tensor, to: &mut [f32]) {
 }
 
 // SAFETY: the tensors are contiguous fp32, and `Reducer` keeps them until its collective has finished or been dropped.
-// The trainer never leaves the default stream.
+// They are used only on the default stream.
 unsafe impl Device for ReduceBuffers {
     fn sum(&self) -> *const f32 {
         self.grad.data_ptr().cast()

@@ -77,6 +77,10 @@ char *coord_backward(const at::Tensor *output, const at::Tensor *gradient) {
   return guarded([&] { output->backward(*gradient); });
 }
 
+const void *coord_identity(const at::Tensor *tensor) { return tensor->unsafeGetTensorImpl(); }
+
+size_t coord_use_count(const at::Tensor *tensor) { return tensor->use_count(); }
+
 char *coord_gpu_memory(GpuMemory *memory) {
   return guarded([&] {
     const auto stats = at::accelerator::getDeviceStats(0);

@@ -28,6 +28,8 @@ unsafe extern "C" {
     safe fn coord_gpu_empty_cache(reset_peak: bool) -> *mut c_char;
     fn coord_use_host_pool(threshold: usize, allocate: Allocate, deallocate: Deallocate) -> *mut c_char;
     fn coord_backward(output: *const C_tensor, gradient: *const C_tensor) -> *mut c_char;
+    fn coord_identity(tensor: *const C_tensor) -> *const c_void;
+    fn coord_use_count(tensor: *const C_tensor) -> usize;
     fn coord_set_gradient(leaf: *const C_tensor, gradient: *const C_tensor) -> *mut c_char;
 }
 
@@ -100,4 +102,16 @@ pub fn set_gradient(leaf: &Tensor, gradient: &Tensor) -> Result<(), TchError> {
 pub fn backward_from(output: &Tensor, gradient: &Tensor) -> Result<(), TchError> {
     // SAFETY: both pointers are live `at::Tensor`s for the length of the call.
     outcome(unsafe { coord_backward(output.as_ptr(), gradient.as_ptr()) })
+}
+
+/// Equal for a tensor and its shallow clones, and for no other that exists.
+pub fn identity(tensor: &Tensor) -> usize {
+    // SAFETY: the tensor is live for the call.
+    unsafe { coord_identity(tensor.as_ptr()) }.addr()
+}
+
+/// Whether no shallow clone, view or autograd graph refers to the tensor.
+pub fn is_only_handle(tensor: &Tensor) -> bool {
+    // SAFETY: the tensor is live for the call.
+    unsafe { coord_use_count(tensor.as_ptr()) == 1 }
 }

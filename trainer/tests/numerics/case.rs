@@ -2,8 +2,9 @@
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
-use coord_blobs::{Blob, BlobFolder};
+use coord_blobs::{Blob, BlobFolder, Digest};
 use coord_job::{Example, Manifest, Randomness};
 use coord_model::parameters::Parameter;
 use coord_model::{Model, ModelFiles};
@@ -15,6 +16,7 @@ use coord_trainer::latents::{Latent, SizeConditioning};
 use coord_trainer::networks::Networks;
 use coord_trainer::nn::{Placement, Plain};
 use coord_trainer::state::State;
+use coord_trainer::streaming::{ConvertedWeights, WeightStream};
 use coord_trainer::tensor_file::TensorFile;
 use serde_json::{Value, json};
 use tch::{Device, Kind, Tensor};
@@ -97,7 +99,7 @@ impl Case {
     /// The initial state of a job with these settings.
     pub fn fresh(&self) -> State {
         let Job { manifest, model, .. } = &self.job;
-        State::new(manifest, model, manifest.trainable(), Device::Cpu, Device::Cpu).unwrap()
+        State::new(manifest, model, manifest.trainable(), Device::Cpu, Default::default()).unwrap()
     }
 
     /// The state with the reference's initial weights, and networks that use it.
@@ -116,7 +118,14 @@ impl Case {
 
     pub fn networks(&self, state: &State, placement: Placement) -> Networks {
         let Job { manifest, model, .. } = &self.job;
-        Networks::load(model, &manifest.settings, placement, &state.parameters, None).unwrap()
+        Networks::load(model, &manifest.settings, placement, &state.parameters, None, None).unwrap()
+    }
+
+    pub fn streamed_networks(&self, state: &State, placement: Placement, percent: u32) -> Networks {
+        let Job { manifest, model, blobs, .. } = &self.job;
+        let converted = Rc::new(ConvertedWeights::new(blobs.clone(), Digest::of("")));
+        let stream = Rc::new(WeightStream::new(placement.device, percent, 0, converted));
+        Networks::load(model, &manifest.settings, placement, &state.parameters, None, Some(stream)).unwrap()
     }
 
     /// The model's prediction for the first step's samples.

@@ -11,6 +11,7 @@ use coord_step::{Slot, Step};
 use coord_trainer::engine::{ComputeOutcome, TrainEngine};
 use coord_trainer::job::{DeviceError, Job};
 use coord_trainer::latents::Latent;
+use coord_trainer::tensor_file::TensorFile;
 use coord_trainer::torch::Backend;
 use serde_json::{Map, Value, json};
 use tch::{Device, Kind, Tensor};
@@ -25,7 +26,17 @@ struct TestEngine {
 }
 
 impl TestEngine {
-    fn new(compute: Kind, prior_weight: f64, mut train: Value) -> Self {
+    fn new(compute: Kind, prior_weight: f64, train: Value) -> Self {
+        Self::with("lora", MemoryPlan { micro_batch: 2, ..Default::default() }, compute, prior_weight, train)
+    }
+
+    /// Trains all weights, with the text encoder's.
+    fn full(plan: MemoryPlan, compute: Kind, mut train: Value) -> Self {
+        (train["learning_rate"], train["text_encoder_learning_rate"]) = (1e-5.into(), 1e-5.into());
+        Self::with("full", plan, compute, 1.0, train)
+    }
+
+    fn with(method: &str, plan: MemoryPlan, compute: Kind, prior_weight: f64, mut train: Value) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let blobs = BlobFolder::open(folder.path()).unwrap();
         let store = |(name, path)| (name, json!(blobs.put(&std::fs::read(path).unwrap()).unwrap()));
@@ -47,13 +58,13 @@ impl TestEngine {
         let image = |name| json!([{"name": name, "file": latent, "caption": "a circle", "size": [80, 56]}]);
         train["batch"] = 2.into();
         let manifest = json!({
-            "format": 1, "name": "bench", "model": {"name": "", "files": files}, "settings": {"train": train},
+            "format": 1, "name": "bench", "model": {"name": "", "files": files}, "settings": {"method": method, "train": train},
             "pictures": image("dog.png"), "class_pictures": image("class.png"), "prior_weight": prior_weight,
         });
         let manifest = blobs.put(manifest.to_string().as_bytes()).unwrap();
         let job = Arc::new(Job::open("id".into(), &manifest, blobs).unwrap());
         let backend = Backend { vendor: Vendor::Cpu, device: Device::Cpu };
-        let memory_plans = vec![MemoryPlan { micro_batch: 2, ..Default::default() }];
+        let memory_plans = vec![plan];
         Self {
             engine: TrainEngine::new(
                 job.clone(),
@@ -98,6 +109,13 @@ impl TestEngine {
         let _ = self.sum().unwrap();
         let total = self.engine.grad_as_reduced();
         self.engine.apply(total).unwrap();
+    }
+
+    /// How far the weights move in so many steps.
+    fn change(&mut self, steps: u32) -> Tensor {
+        let start = self.engine.state.parameters.values.to_kind(Kind::Float).copy();
+        (0..steps).for_each(|_| self.step());
+        &self.engine.state.parameters.values - start
     }
 }
 
@@ -168,12 +186,62 @@ fn a_checkpoint_is_refused_if_parameters_of_one_shape_have_changed_places() {
 
 #[test]
 fn eight_bit_adamw_moves_the_weights_nearly_as_adamw_does() {
-    let change = |optimizer| {
-        let mut test_engine = TestEngine::new(Kind::Float, 1.0, json!({"optimizer": optimizer}));
-        let start = test_engine.engine.state.parameters.values.copy();
-        (0..20).for_each(|_| test_engine.step());
-        &test_engine.engine.state.parameters.values - start
-    };
+    let change = |optimizer| TestEngine::new(Kind::Float, 1.0, json!({"optimizer": optimizer})).change(20);
     let error = relative_error(&change("adamw8bit"), &change("adamw"));
     assert!((1e-5..0.05).contains(&error), "{error:.1e}");
+}
+
+#[test]
+fn a_blockwise_update_is_the_ordinary_one_and_holds_no_gradient() {
+    let ordinary = MemoryPlan { micro_batch: 1, gradient_checkpointing: true, ..Default::default() };
+    // The gradient's norm is above 0.01, so that it is clipped.
+    let cases = [
+        (Kind::Float, json!({"max_grad_norm": 0.01})),
+        (Kind::Float, json!({"optimizer": "adamw8bit", "max_grad_norm": 0})),
+        (Kind::Float, json!({"optimizer": "adafactor", "max_grad_norm": 0, "trained_weights": "bf16"})),
+        (Kind::Half, json!({"optimizer": "lion", "max_grad_norm": 0, "precision": "fp16"})),
+    ];
+    for (compute, train) in cases {
+        let [mut whole, mut by_block] = [false, true].map(|blockwise_update| {
+            TestEngine::full(MemoryPlan { blockwise_update, ..ordinary }, compute, train.clone())
+        });
+        let error = relative_error(&by_block.change(2), &whole.change(2));
+        assert!(error < 1e-3, "{train}: {error:.1e}");
+        assert_eq!(by_block.engine.grad().numel(), 0);
+        // Adam's step hardly depends on the clipping, but its moments do.
+        let [ours, theirs] = [by_block, whole].map(|mut engine| {
+            let file = TensorFile::open(Cursor::new(engine.checkpoint())).unwrap();
+            let mut names =
+                Vec::from_iter(file.names().into_iter().filter(|name| name.starts_with("exp_avg")));
+            names.sort();
+            Tensor::cat(
+                &Vec::from_iter(
+                    names.iter().map(|name| file.tensor(name).unwrap().view(-1).to_kind(Kind::Float)),
+                ),
+                0,
+            )
+        });
+        assert!(relative_error(&ours, &theirs) < 1e-4, "{train}");
+    }
+}
+
+#[test]
+fn bf16_weights_follow_fp32_ones_through_updates_below_their_last_bit_and_resume_exactly() {
+    let plan = MemoryPlan { micro_batch: 2, ..Default::default() };
+    for optimizer in ["adamw", "adafactor", "lion"] {
+        let engine = |weights| {
+            TestEngine::full(plan, Kind::Float, json!({"optimizer": optimizer, "trained_weights": weights}))
+        };
+        let (mut narrow, mut resumed) = (engine("bf16"), engine("bf16"));
+        // Rounding to the nearest value would lose these updates to all but the small weights.
+        let is_large = narrow.engine.state.parameters.values.abs().gt(0.02);
+        let [expected, change] =
+            [engine("fp32").change(4), narrow.change(4)].map(|all| all.masked_select(&is_large));
+        let projection = (change.dot(&expected) / expected.dot(&expected)).double_value(&[]);
+        assert!((0.9..1.1).contains(&projection), "{optimizer}: {projection}");
+
+        resumed.engine.state.restore(Cursor::new(narrow.checkpoint())).unwrap();
+        assert_eq!(resumed.change(1), narrow.change(1));
+        assert_eq!(resumed.engine.state.parameters.values.kind(), Kind::BFloat16);
+    }
 }

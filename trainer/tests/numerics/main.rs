@@ -7,5 +7,6 @@ mod flow;
 mod memory_plans;
 mod outputs;
 mod parity;
+mod quantized;
 mod stand_in;
 mod trajectories;

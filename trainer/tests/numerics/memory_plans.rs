@@ -39,6 +39,7 @@ fn exact_memory_plans_give_the_plain_gradient() {
         ("checkpointing", plain(), true, 4),
         ("micro-batches", plain(), false, 3),
         ("narrow weights", narrow, true, 4),
+        ("narrow weights without checkpointing", narrow, false, 4),
         ("chunked attention", chunked, false, 4),
         ("all of them", Placement { narrow_weights: true, ..chunked }, true, 1),
     ];
@@ -60,13 +61,25 @@ fn exact_memory_plans_give_the_plain_gradient() {
 }
 
 #[test]
+fn streamed_convolutions_and_text_encoders_give_the_resident_gradient() {
+    for case in ["sd15-locon", "sdxl-embedding", "inpainting-hypernetwork"].map(Case::named) {
+        let narrow = Placement { narrow_weights: true, ..plain() };
+        let state = case.fresh();
+        case.load("start", &state);
+        let _ =
+            case.streamed_networks(&state, narrow, 70).forward_backward(&case.samples(0), true, 1.0).unwrap();
+        assert_eq!(state.parameters.grad, gradient_of(&case, narrow, true, 4), "{}", case.name);
+    }
+}
+
+#[test]
 fn cached_text_embeddings_give_the_prediction_that_the_text_encoders_do() {
     for case in ["sd21-full", "sdxl-v-full", "inpainting-hypernetwork"].map(Case::named) {
         let (state, Job { model, manifest, .. }) = (case.fresh(), &case.job);
         let prompts = Vec::from_iter(case.captions().map(|caption| (caption.to_owned(), None)));
         let cache = TextCache::load(&case.job, &prompts, plain()).unwrap();
         let networks =
-            Networks::load(model, &manifest.settings, plain(), &state.parameters, Some(cache)).unwrap();
+            Networks::load(model, &manifest.settings, plain(), &state.parameters, Some(cache), None).unwrap();
         let cached = networks.predict(&mut Plain, &case.samples(0)).unwrap();
         let error = relative_error(&cached, &case.predict(&state));
         assert!(error < 1e-5, "{}: {error:.1e}", case.name);
@@ -91,7 +104,7 @@ fn attention_in_uneven_chunks_has_the_fused_kernels_value_and_gradients() {
 #[test]
 fn rounded_weights_change_the_gradient_a_little_and_alike_on_every_device() {
     let expected = gradient(plain(), false, 4);
-    for rounding in [FrozenWeights::Bf16, FrozenWeights::Int8] {
+    for rounding in [FrozenWeights::Bf16, FrozenWeights::Int8, FrozenWeights::Fp8] {
         let ample = gradient(Placement { rounding, ..plain() }, false, 4);
         let tight = gradient(Placement { rounding, narrow_weights: true, ..plain() }, true, 4);
         assert!(relative_error(&tight, &ample) < 1e-5, "{rounding:?}");

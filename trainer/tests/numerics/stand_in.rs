@@ -1,18 +1,69 @@
 //! Checks that the stand-in card rejects what a real one would. Every test that runs on it relies on that.
 
 use coord_proto::v1::Vendor;
-use coord_trainer::torch::{Backend, catch_panic, download, host_buffer, upload};
+use coord_trainer::torch::{Backend, Stream, catch_panic, download, host_buffer, upload};
 use tch::kind::{FLOAT_CPU, FLOAT_CUDA};
 use tch::{Device, Kind, Tensor};
 
-#[test]
-#[ignore = "needs the stand-in card"]
-fn the_stand_in_card_is_as_strict_as_a_real_one() {
+fn open_card() -> Backend {
     let folder = std::env::var("COORD_LIBTORCH_NVIDIA").expect("run this under tests/stand-in/run");
     // SAFETY: it only registers itself with libtorch, and is never unloaded. `Backend` then finds it by name.
     #[allow(unsafe_code)]
     std::mem::forget(unsafe { libloading::Library::new(format!("{folder}/lib/libtorch_cuda.so")) }.unwrap());
-    let backend = Backend::open(Vendor::Nvidia).unwrap();
+    Backend::open(Vendor::Nvidia).unwrap()
+}
+
+/// Streams a weight through a buffer twice, but leaves out one of the four waits that this needs.
+fn stream_without(wait: &str) -> anyhow::Result<f64> {
+    let (device, compute, copies) = (open_card().device, Stream::compute(), Stream::separate());
+    let unless = |name: &str, work: &dyn Fn()| (name != wait).then(work);
+    catch_panic(|| {
+        let (buffer, mut staging) = (Tensor::empty([64], FLOAT_CUDA), host_buffer(64, Kind::Float, device));
+        let mut sum = Tensor::zeros([], FLOAT_CUDA);
+        for value in [1, 2] {
+            unless("kernels", &|| copies.wait(&compute.record()));
+            copies.copy(&buffer, &staging.fill_(value));
+            unless("copy", &|| compute.wait(&copies.record()));
+            sum += buffer.sum(None);
+            unless("staging", &|| copies.record().synchronize());
+        }
+        copies.wait(&compute.record());
+        copies.copy(&staging, &buffer);
+        unless("release", &|| compute.wait(&copies.record()));
+        drop(buffer);
+        Ok(download(&[sum])[0].double_value(&[]))
+    })
+}
+
+#[test]
+#[ignore = "needs the stand-in card"]
+fn the_stand_in_card_catches_each_missing_wait_between_streams() {
+    // A fault lasts for the rest of the process, so each case has its own.
+    if let Ok(wait) = std::env::var("WITHOUT_WAIT") {
+        return println!("{:?}", stream_without(&wait).map_err(|error| error.to_string()));
+    }
+    for (wait, expected) in [
+        ("", "Ok(192.0)"),
+        ("copy", "a kernel uses memory before another stream's copy of it has ended"),
+        ("kernels", "may run before a kernel that uses the same memory has ended"),
+        ("staging", "the host changed pinned memory"),
+        ("release", "freed before another stream's copy of it had ended"),
+    ] {
+        let mut itself = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = itself
+            .args(["--ignored", "--nocapture", "each_missing_wait"])
+            .env("WITHOUT_WAIT", wait)
+            .output()
+            .unwrap();
+        let printed = String::from_utf8_lossy(&output.stdout);
+        assert!(printed.contains(expected), "without {wait:?}: {printed}");
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in card"]
+fn the_stand_in_card_is_as_strict_as_a_real_one() {
+    let backend = open_card();
     let error = |work: &dyn Fn() -> Tensor| catch_panic(|| Ok(work())).unwrap_err().to_string();
     let ones = Tensor::ones([4, 4], FLOAT_CUDA);
 

@@ -50,6 +50,7 @@ fn optimizers_follow_their_references() {
                 rates: [rate; 4],
                 weight_decay: 0.1,
                 parameters,
+                rounding: None,
                 grad_sum,
                 sample: None,
                 gradient_scale: 1.0,

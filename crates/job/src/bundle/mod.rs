@@ -227,6 +227,7 @@ fn model_ref(
         name: source.name.clone(),
         revision: source.revision.clone(),
         weight_bytes,
+        weight_bits: model.quantized_bits(),
         files: blobs,
         hub,
     })

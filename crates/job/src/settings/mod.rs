@@ -31,7 +31,7 @@ pub use schedule::{Schedule, Warmup};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use size::Size;
-pub use train::{FrozenWeights, MaxTokens, Optimizer, Precision, Train};
+pub use train::{FrozenWeights, MaxTokens, Optimizer, Precision, Train, TrainedWeights};
 
 pub const MAX_STEPS: u32 = 10_000_000;
 const DEFAULT_STEPS: u32 = 800;
@@ -120,6 +120,16 @@ impl Settings {
                 *method != Method::Full && self.output.format == OutputFormat::Diffusers,
                 "format",
                 "only method = \"full\" makes a diffusers folder",
+            ),
+            (
+                *method != Method::Full && train.trained_weights != TrainedWeights::Fp32,
+                "trained_weights",
+                "`trained_weights` needs method = \"full\"; to make the base model smaller, set `frozen_weights`",
+            ),
+            (
+                self.cluster.sync == SyncMode::Local && train.trained_weights != TrainedWeights::Fp32,
+                "trained_weights",
+                "sync = \"local\" averages the weights in fp32; remove `trained_weights`, or choose another `sync`",
             ),
             (
                 self.cluster.sync_every.is_some() && self.cluster.sync != SyncMode::Local,

@@ -1,4 +1,5 @@
-use coord_model::{Component, ModelSpec};
+pub use coord_model::FrozenWeights;
+use coord_model::ModelSpec;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -48,9 +49,14 @@ pub struct Train {
     /// `"fp32"`, `"bf16"` or `"fp16"`; `"auto"` chooses for each device. See [Devices](devices.md#precision).
     #[serde(deserialize_with = "any_case")]
     pub precision: Precision,
-    /// Round the base model to `"fp16"`, `"bf16"` or `"int8"`, to save memory.
+    /// Round the base model to `"fp16"`, `"bf16"`, `"int8"`, `"fp8"` or `"nf4"`, to save memory. See
+    /// [Memory](memory.md#quantised-weights).
     #[serde(deserialize_with = "any_case")]
     pub frozen_weights: FrozenWeights,
+    /// For `method = "full"`: `"bf16"` halves the trained weights, and rounds each update stochastically. See
+    /// [Memory](memory.md#full-fine-tuning).
+    #[serde(deserialize_with = "any_case")]
+    pub trained_weights: TrainedWeights,
     /// Encode and decode in 256-pixel tiles, to save memory. The latents differ slightly.
     pub tiled_vae: bool,
     /// Seeds the order of the images, the noise and everything else that is random.
@@ -79,6 +85,7 @@ impl Default for Train {
             max_tokens: MaxTokens(75),
             precision: Precision::Auto,
             frozen_weights: FrozenWeights::Saved,
+            trained_weights: TrainedWeights::Fp32,
             tiled_vae: false,
             seed: 1,
         }
@@ -86,16 +93,6 @@ impl Default for Train {
 }
 
 impl Train {
-    /// What a component's frozen weights are rounded to. A flow-matching model's text encoders are never in memory
-    /// beside its transformer, so rounding them would save nothing.
-    pub fn rounding(&self, spec: &dyn ModelSpec, component: Component) -> FrozenWeights {
-        if component.is_text_encoder() && spec.flow_matching().is_some() {
-            FrozenWeights::Saved
-        } else {
-            self.frozen_weights
-        }
-    }
-
     /// Whether cached text embeddings are rounded to bf16, which halves them. Those models' own pipelines run their
     /// text encoders in bf16.
     pub fn caches_text_in_bf16(&self, spec: &dyn ModelSpec) -> bool {
@@ -118,16 +115,6 @@ pub enum Optimizer {
     Lion,
 }
 
-/// What the base model's weights are rounded to, on every device alike.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum FrozenWeights {
-    Saved,
-    Fp16,
-    Bf16,
-    Int8,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
@@ -135,6 +122,13 @@ pub enum Precision {
     Fp32,
     Bf16,
     Fp16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum TrainedWeights {
+    Fp32,
+    Bf16,
 }
 
 /// How much of a prompt is read: 75, 150 or 225 tokens.

@@ -2,7 +2,7 @@
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
-const EXTENSIONS: [&str; 5] = [".safetensors", ".ckpt", ".bin", ".pt", ".pth"];
+const EXTENSIONS: [&str; 6] = [".safetensors", ".gguf", ".ckpt", ".bin", ".pt", ".pth"];
 const SITES: [&str; 3] = ["huggingface.co/", "www.huggingface.co/", "hf.co/"];
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
 

@@ -20,7 +20,7 @@ use coord_download::{DownloadError, Http, Progress};
 use serde::Deserialize;
 
 use crate::files::{SelectedFiles, is_config_file, list};
-use crate::stored::MAX_HEADER_BYTES;
+use crate::stored::{MAX_HEADER_BYTES, gguf};
 use crate::{ModelError, ModelFiles};
 
 /// The hub's response to `/api/models/ID/revision/REVISION`.
@@ -46,6 +46,7 @@ struct LfsInfo {
 
 /// Enough for the header of every Stable Diffusion file, so that one request is the rule.
 const FIRST_BYTES: u64 = 512 << 10;
+const GGUF_HEADER_BYTES: u64 = 16 << 20;
 
 /// A weight file as the hub lists it.
 #[derive(Clone, Debug)]
@@ -101,7 +102,7 @@ impl Hub {
 
     /// Downloads the files that `choose` picks from `revision`. If the hub does not list them, it returns the last
     /// download. `validate` runs after the configs and before the weights. With a `header_folder`, a safetensors
-    /// file that is not cached is not downloaded either, and a sparse file with its header is put there.
+    /// or GGUF file that is not cached is not downloaded either, and a sparse file with its header is put there.
     pub fn fetch(
         &self,
         (id, revision): (&str, &str),
@@ -176,7 +177,7 @@ impl Hub {
                 continue;
             };
             let is_cached = repository.reuse(sha256, file, &path)?;
-            let header = header_folder.zip(*size).filter(|_| !is_cached && file.ends_with(".safetensors"));
+            let header = header_folder.zip(*size).filter(|_| !is_cached && has_header(file));
             if let Some((folder, size)) = header {
                 let sparse = folder.join(sha256);
                 write_header(&http, &url, &sparse, size).map_err(explain_refusal)?;
@@ -215,11 +216,20 @@ fn lfs_from_headers(http: &Http, url: &str) -> Option<LfsInfo> {
     })
 }
 
-/// A safetensors file begins with the length of its JSON header, as a little-endian u64.
+pub(crate) fn has_header(file: &str) -> bool {
+    file.ends_with(".safetensors") || file.ends_with(".gguf")
+}
+
 fn write_header(http: &Http, url: &str, path: &Path, size: u64) -> Result<(), DownloadError> {
     let mut bytes = http.first_bytes(url, FIRST_BYTES.min(size))?;
-    let length =
-        bytes.first_chunk().map_or(0, |length| u64::from_le_bytes(*length).min(MAX_HEADER_BYTES)) + 8;
+    let length = match bytes.first_chunk::<8>() {
+        // A GGUF file does not give its header's length. With a vocabulary it is about 6 MB.
+        Some([b'G', b'G', b'U', b'F', ..]) if gguf::index(&bytes[..], size, path.into()).is_ok() => 0,
+        Some([b'G', b'G', b'U', b'F', ..]) => GGUF_HEADER_BYTES.min(size),
+        // A safetensors file begins with the length of its JSON header.
+        Some(&length) => u64::from_le_bytes(length).min(MAX_HEADER_BYTES) + 8,
+        None => 0,
+    };
     if length > bytes.len() as u64 {
         bytes = http.first_bytes(url, length)?;
     }

@@ -17,7 +17,7 @@ use crate::files::{
     ASSISTANT, PIPELINE, SCHEDULER, SINGLE_FILE, START, SelectedFiles, Variant, is_config_file, list,
     select_weights,
 };
-use crate::hub::{Fetched, Hub, HubAddress, Published};
+use crate::hub::{Fetched, Hub, HubAddress, Published, has_header};
 use crate::spec::FlowDefaults;
 use crate::stored::Index;
 use crate::{Component, Model, ModelError, ModelFiles};
@@ -29,7 +29,7 @@ const YAML: &str = "checkpoint.yaml";
 #[derive(Clone, Copy, PartialEq)]
 pub enum Download {
     Everything,
-    /// Enough to check and plan a job. Weights that are not safetensors are still downloaded, since they have no
+    /// Enough to check and plan a job. Weights that are not safetensors or GGUF are still downloaded, since they have no
     /// header, and so is a file whose config must be guessed from its values.
     Headers,
 }
@@ -61,7 +61,7 @@ impl ModelRequest {
     /// The same flow-matching model with another transformer file. Parts that came from the base still do.
     pub fn with_transformer(self, transformer: ModelLocation) -> Self {
         // FLUX.1 has two text encoders, of which a job may name one. Later ones replace earlier ones.
-        let has_parts = !self.base.name_or_path.ends_with(".safetensors") || self.text_encoders.is_empty();
+        let has_parts = !has_header(&self.base.name_or_path) || self.text_encoders.is_empty();
         let from_base = has_parts.then(|| self.base.clone());
         Self {
             base: transformer,
@@ -248,7 +248,7 @@ fn find(
     let ModelLocation { name_or_path, path } = location;
     let choose = |place: &str, listed: &[String], prefer| {
         let is_single = |file: &&String| {
-            !file.contains('/') && [".safetensors", ".ckpt"].iter().any(|end| file.ends_with(end))
+            !file.contains('/') && [".safetensors", ".gguf", ".ckpt"].iter().any(|end| file.ends_with(end))
         };
         let files = Vec::from_iter(listed.iter().filter(is_single).take(20).cloned());
         match choose(listed, prefer) {

@@ -1,5 +1,8 @@
 use std::io;
 
+const READABLE: &str = "use a file in bf16, fp16, fp32, fp8 or ComfyUI's int8, or a GGUF file in Q8_0, Q6_K, Q5_K, \
+                        Q5_0, Q5_1, Q4_K, Q4_0 or Q4_1";
+
 /// Why a weight file cannot be indexed. The caller's message names the file.
 #[derive(Debug, thiserror::Error)]
 pub enum WeightFileError {
@@ -11,8 +14,12 @@ pub enum WeightFileError {
     LegacyPickle,
     #[error("it is a Git LFS pointer, not the weights; run `git lfs pull` in the model's folder")]
     LfsPointer,
-    #[error("it is a GGUF file, whose weights are quantised; use the original")]
-    Gguf,
+    #[error(
+        "it is a GGUF file of version {0}, and coord reads versions 2 and 3 in little-endian; use another file"
+    )]
+    GgufVersion(u64),
+    #[error("its weights are quantised as {0}; {READABLE}")]
+    Quantization(String),
     #[error("it is a web page, not the weights; download the file again, logged in")]
     WebPage,
     #[error("it has been compressed again since PyTorch saved it; convert it to safetensors")]
@@ -34,15 +41,15 @@ pub enum TensorError {
     Unexpected(String),
     #[error("{name} has the shape {found:?}, where {expected:?} is needed")]
     Shape { name: String, found: Vec<u32>, expected: Vec<u32> },
-    #[error(
-        "{name} is stored as {dtype}; use fp32, fp16 or bf16 weights, with frozen_weights = \"int8\" if memory is short"
-    )]
+    #[error("{name} is stored as {dtype}; {READABLE}")]
     Dtype { name: String, dtype: UnsupportedDtype },
 }
 
 /// A dtype that no weight may have. A file can still hold such tensors, as counters or a LoRA's alpha.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum UnsupportedDtype {
+    #[error("int8 without a scale")]
+    I8,
     #[error("I64")]
     I64,
     #[error("F64")]

@@ -1,9 +1,12 @@
-//! Indexes the tensors of a safetensors or PyTorch file without reading their values. The format is
+//! Indexes the tensors of a safetensors, GGUF or PyTorch file without reading their values. The format is
 //! detected from the file's first bytes, not from its extension.
 
+mod element;
 mod error;
+pub(crate) mod gguf;
 mod pickle;
 mod safetensors_header;
+mod scales;
 #[cfg(test)]
 mod tests;
 mod torch_load;
@@ -11,27 +14,14 @@ mod torch_save;
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::Arc;
 
+pub use element::{BlockFormat, Element};
 pub use error::{TensorError, UnsupportedDtype, WeightFileError};
 pub(crate) use safetensors_header::MAX_HEADER_BYTES;
 pub use torch_save::{Value, write_archive};
-
-/// The dtypes that weights may have.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Element {
-    F32,
-    F16,
-    Bf16,
-}
-
-impl Element {
-    pub fn bytes(self) -> u64 {
-        if self == Self::F32 { 4 } else { 2 }
-    }
-}
 
 /// A tensor's place in a file. Tensors are read one at a time, so loading never holds a second copy of a model.
 #[derive(Clone, Debug)]
@@ -40,18 +30,56 @@ pub struct TensorInfo {
     pub shape: Vec<u32>,
     /// Strides in elements, as in PyTorch.
     pub strides: Vec<u64>,
+    pub scale: Option<Box<Scale>>,
     file: Arc<Path>,
-    /// Bytes from the start of the file to the first element.
+    /// Bytes from the start of the file to the block that holds the first element.
     offset: u64,
+    /// The elements of that block that precede the tensor's.
+    pub skipped: u64,
 }
 
-pub(crate) fn contiguous_strides(shape: &[u32]) -> Vec<u64> {
+/// What a quantised tensor's stored values are multiplied by.
+#[derive(Clone, Debug)]
+pub struct Scale {
+    /// One value, or one for each row.
+    pub values: TensorInfo,
+    /// Each group of this many columns is also multiplied by a regular Hadamard matrix (Huang et al., "ConvRot", 2025).
+    pub rotation: Option<u32>,
+}
+
+/// Consecutive bytes of a file.
+#[derive(Clone, Debug)]
+pub struct Extent {
+    pub file: Arc<Path>,
+    pub offset: u64,
+    pub length: u64,
+}
+
+impl Extent {
+    /// Fills `bytes`, beginning `first` bytes into the extent.
+    pub fn read(&self, first: u64, bytes: &mut [u8]) -> io::Result<()> {
+        let mut file = File::open(&self.file)?;
+        file.seek(SeekFrom::Start(self.offset + first))?;
+        file.read_exact(bytes)
+    }
+}
+
+fn contiguous_strides(shape: &[u32]) -> Vec<u64> {
     let after =
         |at: usize| shape[at + 1..].iter().fold(1u64, |product, &dim| product.saturating_mul(dim.into()));
     (0..shape.len()).map(after).collect()
 }
 
 impl TensorInfo {
+    fn contiguous(
+        element: Result<Element, UnsupportedDtype>,
+        shape: Vec<u32>,
+        file: Arc<Path>,
+        offset: u64,
+    ) -> Self {
+        Self { element, strides: contiguous_strides(&shape), shape, scale: None, file, offset, skipped: 0 }
+    }
+
     /// The number of stored elements from the tensor's first to its last, including gaps between them.
     pub fn span(&self) -> u64 {
         let last_offset = |(&dim, &stride): (&u32, &u64)| {
@@ -61,32 +89,45 @@ impl TensorInfo {
         last_offsets.map_or(0, |last_offsets| last_offsets.into_iter().fold(1, u64::saturating_add))
     }
 
-    /// Fills `bytes` with raw data, beginning at the tensor's first element.
+    /// The whole blocks that hold the tensor. It is empty if the dtype is unsupported.
+    pub fn extent(&self) -> Extent {
+        let bytes = |element: &Element| element.bytes_of(self.span().saturating_add(self.skipped));
+        Extent {
+            file: self.file.clone(),
+            offset: self.offset,
+            length: self.element.as_ref().map_or(0, bytes),
+        }
+    }
+
+    /// Fills `bytes` with raw data, from the beginning of [`Self::extent`].
     pub fn read(&self, bytes: &mut [u8]) -> io::Result<()> {
-        self.open()?.read_exact(bytes)
+        self.extent().read(0, bytes)
     }
 
-    /// Opens the file, positioned at the tensor's first element.
-    pub fn open(&self) -> io::Result<File> {
-        let mut file = File::open(&self.file)?;
-        file.seek(SeekFrom::Start(self.offset))?;
-        Ok(file)
+    /// The number of values for each index of dimension 0.
+    pub fn columns(&self) -> u64 {
+        self.shape.iter().skip(1).fold(1, |product, &dim| product.saturating_mul(dim.into()))
     }
 
-    pub fn is_contiguous(&self) -> bool {
-        self.strides == contiguous_strides(&self.shape)
+    /// Whether the rows follow each other in the file, and each is whole blocks. Such a tensor can be used as it is stored.
+    pub fn has_packed_rows(&self) -> bool {
+        let mut strides = self.shape.iter().zip(&self.strides).zip(contiguous_strides(&self.shape));
+        strides.all(|((&dim, &stride), contiguous)| dim == 1 || stride == contiguous)
+            && self.skipped == 0
+            && self.element.as_ref().is_ok_and(|element| self.columns().is_multiple_of(element.block().0))
     }
 
-    /// Reads a contiguous tensor of at most 65,536 elements as f32.
+    /// Reads a contiguous tensor of at most 65,536 elements as f32, unless it is quantised.
     pub(crate) fn values(&self) -> Option<Vec<f32>> {
         let element = self.element.clone().ok().filter(|_| self.span() <= 1 << 16)?;
-        let mut bytes = vec![0; (self.span() * element.bytes()) as usize];
+        let mut bytes = vec![0; self.extent().length as usize];
         self.read(&mut bytes).ok()?;
         let halves = bytes.as_chunks().0.iter().copied();
         Some(match element {
             Element::F32 => bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
             Element::F16 => halves.map(|pair| half::f16::from_le_bytes(pair).into()).collect(),
             Element::Bf16 => halves.map(|pair| half::bf16::from_le_bytes(pair).into()).collect(),
+            _ => return None,
         })
     }
 
@@ -130,8 +171,14 @@ impl TensorInfo {
         if let (Some(length), Some(stride), Ok(element)) =
             (self.shape.get_mut(dimension), self.strides.get(dimension), &self.element)
         {
+            let (skipped, (block_length, block_bytes)) =
+                (self.skipped + u64::from(first) * stride, element.block());
             *length = count;
-            self.offset += u64::from(first) * stride * element.bytes();
+            self.offset += skipped / block_length * block_bytes;
+            self.skipped = skipped % block_length;
+        }
+        if let Some(scale) = self.scale.as_mut().filter(|scale| dimension == 0 && scale.values.span() > 1) {
+            scale.values = scale.values.clone().rows(first, count);
         }
         self
     }
@@ -186,7 +233,10 @@ impl Index {
             [b'P', b'K', ..] => torch_load::index(file, path.into()),
             [0x80, 2..=5, ..] => Err(WeightFileError::LegacyPickle),
             _ if start.starts_with(b"version ") => Err(WeightFileError::LfsPointer),
-            _ if start.starts_with(b"GGUF") => Err(WeightFileError::Gguf),
+            _ if start.starts_with(b"GGUF") => {
+                let size = file.metadata()?.len();
+                gguf::index(BufReader::new(file), size, path.into())
+            }
             [b'<', ..] => Err(WeightFileError::WebPage),
             _ => Err(WeightFileError::Malformed),
         }

@@ -9,7 +9,7 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 use super::WeightFileError::{self, Malformed};
-use super::{Element, Index, TensorInfo, UnsupportedDtype, contiguous_strides};
+use super::{Element, Index, TensorInfo, UnsupportedDtype, scales};
 
 pub(crate) const MAX_HEADER_BYTES: u64 = 64 << 20;
 
@@ -29,6 +29,9 @@ pub(super) fn index(mut file: File, path: Arc<Path>) -> Result<Index, WeightFile
             Dtype::F32 => Ok(Element::F32),
             Dtype::F16 => Ok(Element::F16),
             Dtype::BF16 => Ok(Element::Bf16),
+            Dtype::F8_E4M3 => Ok(Element::E4m3),
+            Dtype::F8_E5M2 => Ok(Element::E5m2),
+            Dtype::I8 => Err(UnsupportedDtype::I8),
             Dtype::I64 => Err(UnsupportedDtype::I64),
             Dtype::F64 => Err(UnsupportedDtype::F64),
             other => Err(UnsupportedDtype::Other(other.to_string())),
@@ -40,10 +43,7 @@ pub(super) fn index(mut file: File, path: Arc<Path>) -> Result<Index, WeightFile
             .collect::<Result<_, _>>()
             .map_err(|_| Malformed)?;
         let offset = 8 + length + info.data_offsets.0 as u64;
-        index.tensors.insert(
-            name,
-            TensorInfo { element, strides: contiguous_strides(&shape), shape, file: path.clone(), offset },
-        );
+        index.tensors.insert(name, TensorInfo::contiguous(element, shape, path.clone(), offset));
     }
-    Ok(index)
+    scales::attach(&mut index).map(|()| index)
 }

@@ -129,11 +129,8 @@ impl Archive {
             (self.storages.get(key)?, self.number::<u64>(first)?.checked_mul(bytes)?);
         let (shape, strides) = (self.numbers(shape)?, self.numbers(strides)?);
         let tensor = TensorInfo {
-            element,
-            shape,
             strides,
-            file: self.path.clone(),
-            offset: start.checked_add(skipped)?,
+            ..TensorInfo::contiguous(element, shape, self.path.clone(), start.checked_add(skipped)?)
         };
         let end = tensor.span().checked_mul(bytes)?.checked_add(skipped)?;
         (tensor.shape.len() == tensor.strides.len() && end <= length).then_some(tensor)

@@ -31,8 +31,8 @@ impl Family for FlowMatching {
         architecture(model).is_ok()
     }
 
-    fn text_encoder(&self, model: &Model, loaders: Loaders, train: &Train) -> Result<Box<dyn TextEncoder>> {
-        text::load(model, architecture(model)?, loaders, train)
+    fn text_encoder(&self, model: &Model, loaders: Loaders, _: &Train) -> Result<Box<dyn TextEncoder>> {
+        text::load(model, architecture(model)?, loaders)
     }
 
     fn denoiser(&self, model: &Model, loaders: Loaders) -> Result<Box<dyn Denoiser>> {

@@ -37,7 +37,7 @@ pub(super) fn for_conv(layer: &Loader) -> Option<Box<dyn ConvAdapter>> {
 
 impl ConvAdapter for LoraAdapter {
     fn forward(&self, base: &dyn BaseWeight, bias: &Tensor, x: &Tensor, params: ConvParams) -> Tensor {
-        let frozen = params.convolve(x, &base.dequantize(), Some(bias));
+        let frozen = base.convolve(x, bias, params);
         let mut low_rank = params.convolve(x, &self.down.dequantize(), None);
         if self.scale != 1.0 {
             low_rank *= self.scale;
@@ -80,7 +80,7 @@ impl LinearAdapter for FusedLora {
     fn forward(&self, base: &dyn BaseWeight, bias: Option<&Tensor>, rows: &Tensor) -> Tensor {
         let ranks = self.count * self.factors.up.size().pop().unwrap_or_default();
         let mask = self.dropout.mask(self.columns, self.count, &[rows.size()[0], ranks]);
-        lora_linear(rows, (&base.matrix(), bias), &self.factors, mask.as_ref())
+        lora_linear(rows, (&base.matrix(), bias), base.linear_backward(), &self.factors, mask.as_ref())
     }
 }
 

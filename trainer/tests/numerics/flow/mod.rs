@@ -2,6 +2,7 @@
 
 mod files;
 mod parity;
+mod quantized;
 
 use std::path::{Path, PathBuf};
 

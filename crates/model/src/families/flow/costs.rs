@@ -8,13 +8,7 @@ use crate::families::sd::costs::VaeCosts;
 use crate::layer::{Layer, largest_weight, total_weights};
 use crate::spec::{Costs, ModelSpec};
 use crate::trainable::TrainableSpec;
-use crate::workload::{ATTENTION_CHUNK, Arithmetic, Setup, Workload};
-
-/// The bytes of text encoder blocks that stay on a device between prompts. The others are loaded for each prompt. A
-/// device that trains must have room for the transformer, so encoding never needs a larger one.
-pub fn resident_text_bytes(model: &FlowModel, bytes_per_transformer_weight: u64) -> u64 {
-    total_weights(&model.layers(Component::Transformer)) * bytes_per_transformer_weight.min(2)
-}
+use crate::workload::{ATTENTION_CHUNK, Arithmetic, DECODE_CHUNK, Setup, Workload};
 
 /// A list of equal blocks, with the layers of one block and the tokens that each is applied to.
 type BlockLayers = (BlockShape, Vec<(Layer, Option<Stream>)>);
@@ -27,7 +21,7 @@ pub(super) struct FlowCosts {
     outer_layers: Vec<Layer>,
     text_tokens: u64,
     text_width: u64,
-    text_encoding: u64,
+    text_encoding: [u64; 2],
 }
 
 /// The tokens of the images and prompts in one pass.
@@ -131,34 +125,30 @@ impl FlowCosts {
             (false, false) => (all_scores + 12 * rows * u64::from(block.width), 3 * all_scores),
         };
         let weights = layers.iter().map(|(layer, _)| layer.weights());
-        let (largest, converted) =
-            (weights.clone().max().unwrap_or(0), weights.sum::<u64>() * self.copy_bytes(setup));
+        let (largest, cast) = (weights.clone().max().unwrap_or(0), self.workload.cast_bytes(setup));
+        // Attention's three projections are fused, and so are a gated feed-forward layer's two.
+        let fused_outputs = (3 * block.width).max(block.mlp_width << u32::from(block.is_gated));
+        let decoded = self
+            .workload
+            .decoding_bytes(largest.max(u64::from(block.width) * u64::from(fused_outputs)), setup);
         Footprint {
             saved: u64::from(block.saved_widths + more_widths) * width
                 + mlp_saved * mlp
                 + (pass.images * low_rank + context) * setup.compute_bytes
                 + saved_scores
-                + converted,
+                + weights.sum::<u64>() * cast,
             output: width,
             transient: (4 * width + mlp_transient * mlp).max(8 * width + transient_scores)
-                + largest * self.gradient_bytes(setup),
-            // A fused layer has up to three weights.
-            inference: 12 * width
-                + mlp_saved * mlp
-                + transient_scores
-                + converted.min(3 * largest * self.copy_bytes(setup)),
+                + largest * self.workload.gradient_bytes(setup)
+                + decoded,
+            inference: 12 * width + mlp_saved * mlp + transient_scores + largest * cast + decoded,
         }
     }
 
-    /// Narrow weights are upcast for each use, and trained ones downcast. The backward pass keeps these copies.
-    fn copy_bytes(&self, setup: &Setup) -> u64 {
-        let stored = if self.workload.trainable.is_full() { 4 } else { self.workload.frozen_bytes(setup)[0] };
-        if stored == setup.compute_bytes { 0 } else { setup.compute_bytes }
-    }
-
-    /// A trained weight's gradient is computed in a temporary tensor, and then upcast.
-    fn gradient_bytes(&self, setup: &Setup) -> u64 {
-        u64::from(self.workload.trainable.is_full()) * (4 + self.copy_bytes(setup))
+    /// The first list of blocks that has a backward pass, and all after it. Z-Image's refiners come before every
+    /// adapter, unless they have their own.
+    fn differentiated(&self) -> impl Iterator<Item = &BlockLayers> {
+        self.blocks.iter().skip_while(|(_, layers)| !layers.iter().any(|(layer, _)| self.trains(layer)))
     }
 
     /// The peak of a pass whose blocks need `blocks` bytes. It adds the text embeddings, and the layers before and
@@ -167,14 +157,16 @@ impl FlowCosts {
         let widest = self.blocks.iter().map(|(block, _)| u64::from(block.width)).max().unwrap_or(0);
         let values =
             pass.images * (2 * pass.text_tokens * self.text_width + 2 * pass.tokens(Stream::Both) * widest);
-        let one_layer =
-            largest_weight(&self.outer_layers) * (self.copy_bytes(setup) + self.gradient_bytes(setup));
+        let (largest, workload) = (largest_weight(&self.outer_layers), &self.workload);
+        let one_layer = largest * (workload.cast_bytes(setup) + workload.gradient_bytes(setup))
+            + workload.decoding_bytes(largest, &Setup { streamed_percent: 0, ..*setup });
         blocks.max(one_layer) + values * setup.compute_bytes
     }
 }
 
-/// The resident blocks, one more as it is loaded and upcast, and one prompt's activations in fp32.
-fn text_encoding_bytes(model: &FlowModel, workload: &Workload) -> u64 {
+/// As [`Costs::text_encoding`]. The first figure is one block as it is loaded, one of its weights in fp32, and one prompt's
+/// activations.
+fn text_encoding_bytes(model: &FlowModel, workload: &Workload) -> [u64; 2] {
     let (depth, heads, widths) = match &model.text {
         TextConfig::Qwen { model, states, .. } => (
             states.last().copied().unwrap_or(1),
@@ -189,12 +181,15 @@ fn text_encoding_bytes(model: &FlowModel, workload: &Workload) -> u64 {
         |component: &Component| Vec::from_iter(model.layers(*component).into_iter().filter(is_loaded));
     let mut encoders = Vec::from_iter(model.text_encoders().iter().map(layers_of));
     let streamed = encoders.remove(usize::from(model.kind == Kind::Flux1));
-    let (small, stored) = (encoders.concat(), total_weights(&streamed) * workload.weight_bytes[1]);
+    let stored =
+        (total_weights(&streamed) as f64 * workload.weight_bits.text_encoder.clamp(1.0, 32.0) / 8.0) as u64;
     let tokens = (MAX_TOKENS + SYSTEM_PROMPT_TOKENS) as u64;
-    stored.min(resident_text_bytes(model, workload.weight_bytes[0]))
-        + stored / u64::from(depth.max(1))
-        + 4 * (total_weights(&small) + 2 * largest_weight(&streamed))
-        + 4 * tokens * (u64::from(widths) + 4 * u64::from(heads) * tokens)
+    let working = stored / u64::from(depth.max(1))
+        + 4 * (total_weights(&encoders.concat()) + largest_weight(&streamed))
+        + 8 * DECODE_CHUNK
+        + 4 * tokens * (u64::from(widths) + 4 * u64::from(heads) * tokens);
+    // The estimate leaves out biases, and blocks differ a little in a file with mixed types.
+    [working, stored + stored / 50]
 }
 
 impl Costs for FlowCosts {
@@ -206,31 +201,46 @@ impl Costs for FlowCosts {
         self.vae.decoding(setup)
     }
 
-    fn text_encoding(&self) -> Option<u64> {
+    fn text_encoding(&self) -> Option<[u64; 2]> {
         Some(self.text_encoding)
     }
 
-    /// The larger layers around the blocks are loaded before them, while there is room.
-    fn largest_late_weight(&self) -> Option<u64> {
-        self.blocks.iter().flat_map(|(_, layers)| layers).map(|(layer, _)| layer.weights()).max()
+    fn largest_block(&self) -> u64 {
+        self.blocks
+            .iter()
+            .map(|(_, layers)| layers.iter().map(|(layer, _)| layer.weights()).sum())
+            .max()
+            .unwrap_or(0)
+    }
+
+    fn checkpoints(&self, setup: &Setup) -> [u64; 2] {
+        let pass = self.pass(self.workload.size, setup.micro_batch);
+        let outputs = Vec::from_iter(
+            self.differentiated().map(|block| (block.0.count, self.footprint(block, pass, setup).output)),
+        );
+        let all = outputs.iter().map(|&(count, output)| u64::from(count) * output).sum();
+        // A block's input stays on the device, and so does the next one's while it is copied.
+        let in_use = 2 * outputs.iter().map(|&(_, output)| output).max().unwrap_or(0);
+        if setup.offloaded_activations { [in_use.min(all), all] } else { [all, 0] }
     }
 
     fn training_pass(&self, setup: &Setup) -> u64 {
         let pass = self.pass(self.workload.size, setup.micro_batch);
-        let (mut retained, mut peak) = (0, 0);
-        for block in &self.blocks {
+        let most_kept = if setup.gradient_checkpointing { self.checkpoints(setup)[0] } else { u64::MAX };
+        let (mut retained, mut peak, undifferentiated) =
+            (0, 0, self.blocks.len() - self.differentiated().count());
+        for (position, block) in self.blocks.iter().enumerate() {
             let Footprint { saved, output, transient, .. } = self.footprint(block, pass, setup);
-            // Z-Image's refiners come before every adapter, unless they have their own.
-            let has_backward = retained > 0 || block.1.iter().any(|(layer, _)| self.trains(layer));
+            let has_backward = position >= undifferentiated;
             let kept = if setup.gradient_checkpointing { output } else { saved };
             retained += u64::from(has_backward) * u64::from(block.0.count) * kept;
             let recomputed = if setup.gradient_checkpointing || !has_backward { saved } else { 0 };
-            peak = peak.max(retained + recomputed + transient);
+            peak = peak.max(retained.min(most_kept) + recomputed + transient);
         }
         let outer =
             self.outer_layers.iter().filter(|layer| !setup.gradient_checkpointing && self.trains(layer));
         self.with_outer_layers(peak, pass, setup)
-            + outer.map(Layer::weights).sum::<u64>() * self.copy_bytes(setup)
+            + outer.map(Layer::weights).sum::<u64>() * self.workload.cast_bytes(setup)
     }
 
     fn sampling_pass(&self, setup: &Setup) -> u64 {

@@ -14,7 +14,6 @@ pub mod vae;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use costs::resident_text_bytes;
 pub use kind::{Kind, Z_IMAGE_TURBO_ASSISTANT};
 use names::{Layout, NamedLayer};
 use schedule::SchedulerConfig;

@@ -31,8 +31,12 @@ impl<B> Blocks<B> {
     ) -> Result<Self> {
         let (weights, paths) =
             (root.weights().clone(), Vec::from_iter((0..count).map(|number| format!("{list}.{number}"))));
-        let fitting = resident_bytes / weights.bytes_under(&format!("{list}.0.")).max(1);
-        let resident = paths.iter().take(fitting as usize).inspect(|_| watchdog::mark_progress());
+        let mut bytes = 0;
+        let resident = paths.iter().take_while(|path| {
+            watchdog::mark_progress();
+            bytes += weights.bytes_under(&format!("{path}."));
+            bytes <= resident_bytes
+        });
         let resident = resident.map(|path| load(root.child(path))).collect::<Result<_>>()?;
         Ok(Self { resident, paths, weights, component: root.component(), placement: root.placement, load })
     }

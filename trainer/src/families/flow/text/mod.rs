@@ -7,10 +7,9 @@ mod t5;
 
 use anyhow::Result;
 use conditioner::Conditioner;
-use coord_job::settings::{FrozenWeights, Train};
 use coord_model::families::flow::text::{MAX_TOKENS, SYSTEM_PROMPT_TOKENS, TextConfig};
 use coord_model::families::flow::transformer::ZImageConfig;
-use coord_model::families::flow::{FlowModel, Kind, resident_text_bytes};
+use coord_model::families::flow::{FlowModel, Kind};
 use coord_model::{Component, Model};
 use qwen::Qwen;
 pub use t5::T5;
@@ -41,19 +40,14 @@ struct FlowText {
     device: Device,
 }
 
-pub(super) fn load(
-    model: &Model,
-    flow: &FlowModel,
-    loaders: Loaders,
-    train: &Train,
-) -> Result<Box<dyn TextEncoder>> {
+pub(super) fn load(model: &Model, flow: &FlowModel, loaders: Loaders) -> Result<Box<dyn TextEncoder>> {
     let loader = |component| {
-        let mut loader = loaders(component);
-        loader.placement = Placement { rounding: train.rounding(flow, component), ..loader.placement };
+        let mut loader = loaders(component).streamed(None);
+        loader.placement.rounding = model.spec.rounding(component, loader.placement.rounding);
         loader
     };
-    let resident_bytes =
-        resident_text_bytes(flow, if train.frozen_weights == FrozenWeights::Int8 { 1 } else { 2 });
+    let Placement { device, resident_text_bytes: resident_bytes, .. } =
+        loaders(Component::TextEncoder).placement;
     let encoders = match &flow.text {
         TextConfig::Qwen { model, states, conditioner } => Encoders::Qwen {
             conditioner: conditioner
@@ -71,7 +65,6 @@ pub(super) fn load(
             }
         }
     };
-    let device = loader(Component::TextEncoder).placement.device;
     Ok(Box::new(FlowText { kind: flow.kind, encoders, end_token: model.tokenizer.end_token(), device }))
 }
 

@@ -27,9 +27,7 @@ impl UnetCosts {
         let channel = sized.pixels * u64::from(setup.micro_batch) * setup.compute_bytes;
         let (input, output) = (channel * u64::from(block.inputs), channel * u64::from(block.outputs));
         let trainable = &self.workload.trainable;
-        // A trained weight's gradient is computed in a temporary tensor, and then accumulated.
-        let gradient =
-            if trainable.is_full() { largest_weight(&sized.layers) * (4 + setup.compute_bytes) } else { 0 };
+        let gradient = largest_weight(&sized.layers) * self.workload.gradient_bytes(setup);
         // A convolution copies its input, output and weight into the memory format that its kernel prefers.
         let weight = largest_weight(&sized.layers) * setup.compute_bytes;
         // A convolution's adapter has an output as large as the convolution's.

@@ -7,9 +7,9 @@ mod vae;
 
 pub(crate) use vae::VaeCosts;
 
-use super::blocks::Block;
+use super::blocks::{Block, BlockKind};
 use super::config::{Architecture, TextConfig};
-use crate::layer::Layer;
+use crate::layer::{Layer, total_weights};
 use crate::spec::Costs;
 use crate::workload::{Arithmetic, Setup, Workload};
 
@@ -33,6 +33,14 @@ struct SizedBlock {
     block: Block,
     layers: Vec<Layer>,
     pixels: u64,
+}
+
+impl SizedBlock {
+    /// The weights of one of a transformer's blocks, or all of any other block's.
+    fn segment_weights(&self) -> u64 {
+        let depth = if let BlockKind::Transformer { depth, .. } = self.block.kind { depth } else { 1 };
+        total_weights(&self.layers) / u64::from(depth)
+    }
 }
 
 impl UnetCosts {
@@ -64,6 +72,14 @@ impl Costs for UnetCosts {
 
     fn vae_decoding(&self, setup: &Setup) -> u64 {
         self.vae.decoding(setup)
+    }
+
+    fn largest_block(&self) -> u64 {
+        self.unet.iter().map(SizedBlock::segment_weights).max().unwrap_or(0)
+    }
+
+    fn checkpoints(&self, setup: &Setup) -> [u64; 2] {
+        self.checkpointed_outputs(setup)
     }
 
     fn training_pass(&self, setup: &Setup) -> u64 {

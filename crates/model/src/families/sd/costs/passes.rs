@@ -4,46 +4,51 @@ use super::activations::Footprint;
 use super::{SizedBlock, UnetCosts};
 use crate::families::sd::blocks::{BlockKind, Skip};
 use crate::families::sd::config::TextConfig;
-use crate::layer::total_weights;
+use crate::layer::{largest_weight, total_weights};
 use crate::workload::Setup;
 
 impl UnetCosts {
     /// Memory peaks in some block's backward pass, on top of what all earlier blocks have saved.
     pub(super) fn forward_and_backward(&self, setup: &Setup) -> u64 {
-        let mut retained = self.text_pass(setup);
-        let mut skip_gradients = 0;
-        let mut peak = 0;
+        let (mut retained, mut skip_gradients, mut peak) = (0, 0, 0);
+        let (text, cast) = (self.text_pass(setup), self.workload.cast_bytes(setup));
         for sized in &self.unet {
             let Footprint { saved, segment, output, transient, .. } = self.footprint(sized, setup);
-            let current = if setup.gradient_checkpointing {
-                segment + output + self.upcast_bytes(sized, setup)
-            } else {
-                saved
+            let own_output = self.output_bytes(sized, setup);
+            let (earlier, current) = match (setup.gradient_checkpointing, setup.offloaded_activations) {
+                (false, _) => (retained, saved + total_weights(&sized.layers) * cast),
+                (true, false) => (retained, segment + output + sized.segment_weights() * cast),
+                // Each skip connection stays on the device while it has a gradient, and the next block's inputs arrive.
+                (true, true) => (
+                    retained.min(skip_gradients + 3 * own_output),
+                    segment + own_output + sized.segment_weights() * cast,
+                ),
             };
-            let saved = saved + self.downcast_bytes(sized, setup);
-            peak = peak.max(retained + current + transient + skip_gradients);
-            retained += if setup.gradient_checkpointing { output } else { saved };
-            skip_gradients +=
-                if sized.block.skip == Skip::Push { self.output_bytes(sized, setup) } else { 0 };
+            peak = peak.max(
+                text + earlier + current + transient + self.decoded_bytes(sized, setup) + skip_gradients,
+            );
+            retained += if setup.gradient_checkpointing { output } else { current };
+            skip_gradients += if sized.block.skip == Skip::Push { own_output } else { 0 };
         }
         peak
     }
 
-    /// Weights stored in a smaller dtype are upcast to the compute dtype one segment at a time.
-    fn upcast_bytes(&self, sized: &SizedBlock, setup: &Setup) -> u64 {
-        let depth = if let BlockKind::Transformer { depth, .. } = sized.block.kind { depth } else { 1 };
-        let is_upcast = (1..setup.compute_bytes).contains(&self.workload.frozen_bytes(setup)[0]);
-        (u64::from(is_upcast) * 4 * total_weights(&sized.layers) + self.downcast_bytes(sized, setup))
-            / u64::from(depth)
+    /// As [`Costs::checkpoints`](crate::Costs::checkpoints). The skip connections and their gradients are on the device.
+    pub(super) fn checkpointed_outputs(&self, setup: &Setup) -> [u64; 2] {
+        let all: u64 = self.unet.iter().map(|sized| self.footprint(sized, setup).output).sum();
+        let (skips, text) = (self.skip_bytes(&self.unet, setup), self.text_pass(setup));
+        if setup.offloaded_activations { [3 * skips, all + text] } else { [all + skips + text, 0] }
     }
 
-    /// Trained weights are fp32, so a 16-bit pass saves a downcast copy of each.
-    fn downcast_bytes(&self, sized: &SizedBlock, setup: &Setup) -> u64 {
-        if self.workload.trainable.is_full() && setup.compute_bytes == 2 {
-            2 * total_weights(&sized.layers)
-        } else {
-            0
-        }
+    fn skip_bytes(&self, unet: &[SizedBlock], setup: &Setup) -> u64 {
+        unet.iter()
+            .filter(|sized| sized.block.skip == Skip::Push)
+            .map(|sized| self.output_bytes(sized, setup))
+            .sum()
+    }
+
+    fn decoded_bytes(&self, sized: &SizedBlock, setup: &Setup) -> u64 {
+        self.workload.decoding_bytes(largest_weight(&sized.layers), setup)
     }
 
     fn output_bytes(&self, sized: &SizedBlock, setup: &Setup) -> u64 {
@@ -62,18 +67,17 @@ impl UnetCosts {
             u64::from(text.num_hidden_layers) * u64::from(per_layer)
         };
         let per_token: u64 = self.texts.iter().map(per_token).sum();
-        let is_downcast = trainable.is_full() && setup.compute_bytes == 2 && !setup.gradient_checkpointing;
+        let cast = u64::from(!setup.gradient_checkpointing) * self.workload.cast_bytes(setup);
         let retained = per_token * self.tokens * u64::from(setup.micro_batch) * setup.compute_bytes;
-        u64::from(trainable.changes_text())
-            * (retained + u64::from(is_downcast) * 2 * total_weights(&self.text_layers))
+        u64::from(trainable.changes_text()) * (retained + cast * total_weights(&self.text_layers))
     }
 
     /// Classifier-free guidance runs the prompt and the negative prompt as one batch of two.
     pub(super) fn guided_step(&self, setup: &Setup) -> u64 {
         let guided = Setup { micro_batch: 2, ..*setup };
-        let skips = self.sampling_unet.iter().filter(|sized| sized.block.skip == Skip::Push);
-        let peak = |sized| self.footprint(sized, &guided).inference + self.upcast_bytes(sized, setup);
-        skips.map(|sized| self.output_bytes(sized, &guided)).sum::<u64>()
-            + self.sampling_unet.iter().map(peak).max().unwrap_or(0)
+        let cast = |sized: &SizedBlock| largest_weight(&sized.layers) * self.workload.cast_bytes(setup);
+        let peak =
+            |sized| self.footprint(sized, &guided).inference + self.decoded_bytes(sized, setup) + cast(sized);
+        self.skip_bytes(&self.sampling_unet, &guided) + self.sampling_unet.iter().map(peak).max().unwrap_or(0)
     }
 }
