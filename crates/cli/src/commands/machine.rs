@@ -130,6 +130,13 @@ fn describe(ready: &ReadyDevice) -> Vec<String> {
             size(capability.runtime_bytes)
         ),
     ];
+    if device.usable_host_bytes > 0 {
+        let overlap =
+            if capability.copies_overlap { "while it computes" } else { "but not while it computes" };
+        let (usable, rate) =
+            (size(device.usable_host_bytes), size(capability.upload_bytes_per_second as u64));
+        lines.push(format!("host memory {usable} usable; the card copies {rate}/s from there, {overlap}"));
+    }
     for check in &capability.precisions {
         let attention = if check.fused_attention {
             "fused attention"
