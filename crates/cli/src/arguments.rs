@@ -270,7 +270,7 @@ pub struct Submit {
 
 #[derive(Args)]
 #[command(
-    after_help = "With a token and no --device it plans for the cluster; otherwise for this machine."
+    after_help = "With a token and no --device or --card it plans for the cluster; otherwise for this machine."
 )]
 pub struct Plan {
     #[arg(value_name = "JOB.toml")]
@@ -278,6 +278,9 @@ pub struct Plan {
     /// Write a contact sheet of the crops and their captions [default: out/NAME/preview.html]
     #[arg(long, value_name = "FILE.html")]
     pub preview: Option<Option<PathBuf>>,
+    /// Say whether it would fit on a GPU with this much free memory, such as 8GiB, beside --ram of free host memory
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory, conflicts_with_all = ["requests", "memory"])]
+    pub card: Option<u64>,
     #[command(flatten)]
     pub listing: Listing,
     #[command(flatten)]

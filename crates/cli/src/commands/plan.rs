@@ -1,5 +1,6 @@
 //! `coord plan`.
 
+use coord_agent::discovery::host_memory;
 use coord_agent::{DeviceOptions, ReadyDevice, SelectionError, Trainer, host_name, usable_devices};
 use coord_coordinator::json;
 use coord_coordinator::scheduler::{self, Demand, DeviceKey, Offer};
@@ -21,6 +22,11 @@ use crate::upload::upload;
 enum Fleet {
     Cluster(Connection),
     ThisMachine(Vec<ReadyDevice>),
+    /// A GPU that is not here, in a machine with this much host memory.
+    Card {
+        bytes: u64,
+        host_bytes: u64,
+    },
     /// There are no devices, for this reason. The job's data is still shown.
     Nothing(String),
 }
@@ -32,7 +38,7 @@ pub async fn plan(arguments: Plan) -> Outcome {
     });
     let Listing { json: wants_json, access } = arguments.listing;
     // The data is shown even if there is no fleet to ask.
-    let (fleet, outcome) = match Fleet::find(access, arguments.devices.into()).await {
+    let (fleet, outcome) = match Fleet::find(access, arguments.devices.into(), arguments.card).await {
         Ok(fleet) => (fleet, Ok(())),
         Err(failure) => (Fleet::Nothing("its devices could not be asked".into()), Err(failure)),
     };
@@ -60,7 +66,13 @@ pub async fn plan(arguments: Plan) -> Outcome {
 }
 
 impl Fleet {
-    async fn find(access: Access, devices: DeviceOptions) -> Outcome<Self> {
+    async fn find(access: Access, devices: DeviceOptions, card: Option<u64>) -> Outcome<Self> {
+        if let Some(bytes) = card {
+            return Ok(Self::Card {
+                bytes,
+                host_bytes: devices.limits.ram.unwrap_or_else(|| host_memory().0),
+            });
+        }
         if access.has_token() && devices.requests.is_empty() {
             return Ok(Self::Cluster(access.connect().await?));
         }
@@ -91,6 +103,12 @@ impl Fleet {
                 let offers: Vec<_> = devices.iter().enumerate().map(offer).collect();
                 Ok(scheduler::preview(&Demand::new(&bundle.manifest, bundle.spec.clone()), &offers))
             }
+            &Self::Card { bytes, host_bytes } => {
+                let demand = Demand::new(&bundle.manifest, bundle.spec.clone());
+                let JobPlan { devices, obstacle, .. } =
+                    scheduler::preview(&demand.on_one_device(), &[Offer::typical_card(bytes, host_bytes)]);
+                Ok(JobPlan { devices, obstacle, ..Default::default() })
+            }
             Self::Nothing(reason) => Ok(JobPlan { obstacle: reason.clone(), ..Default::default() }),
         }
     }
@@ -98,7 +116,14 @@ impl Fleet {
 
 fn show(plan: JobPlan) {
     let row = |device: DevicePlan| {
-        let memory = format!("{} of {}", size(device.predicted_bytes), size(device.usable_bytes));
+        let mut memory = format!("{} of {}", size(device.predicted_bytes), size(device.usable_bytes));
+        if device.predicted_host_bytes > 0 {
+            memory += &format!(
+                " (host: {} of {})",
+                size(device.predicted_host_bytes),
+                size(device.usable_host_bytes)
+            );
+        }
         let how = match device.left_out.as_str() {
             "" => [vec![device.precision, format!("micro-batch {}", device.micro_batch)], device.savers]
                 .concat()
@@ -113,6 +138,9 @@ fn show(plan: JobPlan) {
     }
     if !plan.obstacle.is_empty() {
         return print(format_args!("It cannot start: {}", plan.obstacle));
+    }
+    if plan.seconds_per_step == 0.0 {
+        return print("It would fit. Its speed depends on the card.");
     }
     let cost = if plan.cost > 0.0 { format!(", for {:.2}", plan.cost) } else { String::new() };
     print(format_args!(
