@@ -1,6 +1,7 @@
 //! Whole jobs on the flow-matching families.
 
 mod hub;
+mod quantized;
 
 use std::fs;
 use std::path::PathBuf;
