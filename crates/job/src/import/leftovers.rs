@@ -19,6 +19,7 @@ const UNNEEDED: [(&str, &str); 9] = [
         "gradient_checkpointing cpu_offload_checkpointing lowram lowvram highvram fused* blockwise_fused_optimizers optimizer_args.fused \
          optimizer_args.foreach vae_batch_size text_encoder_batch_size disable_mmap_load_safetensors mem_eff_save \
          gradient_checkpointing_cpu_offload vae_chunk_size vae_disable_cache fp8_vl fp8_llm fp8_t5 fp8_text_encoder \
+         blocks_to_swap double_blocks_to_swap single_blocks_to_swap use_pinned_memory_for_block_swap model.layer_offloading* \
          train.gradient_checkpointing train.unload_text_encoder model.low_vram model.quantize_te model.qtype_te",
     ),
     (
@@ -103,8 +104,6 @@ pub(super) fn add_to_report(options: impl Iterator<Item = (String, String)>, rep
                 .into()
         } else if name.starts_with("save_last_n") || name == "save.max_step_saves_to_keep" {
             format!("{name} = {value}: every saved model is kept")
-        } else if is_listed(&name, "fp8_scaled model.quantize blocks_to_swap model.layer_offloading") {
-            format!("{name} = {value}: set frozen_weights = \"int8\" under [train] if the job does not fit")
         } else {
             format!("{name} = {value}: coord has no such setting")
         };

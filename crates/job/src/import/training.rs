@@ -45,11 +45,13 @@ impl Importer<'_> {
             ("clip_skip", "train.clip_skip"),
             ("max_token_length", "train.max_tokens"),
         ]);
-        if self.options.take_flag("fp8_base") {
-            self.report_dropped(
-                "fp8_base",
-                "set frozen_weights = \"int8\" under [train] if the job does not fit",
-            );
+        let quantizing = ["fp8_base", "fp8_base_unet", "fp8_scaled", "model.quantize"]
+            .map(|name| self.options.take_flag(name).then_some(name));
+        if let Some(option) = quantizing.into_iter().flatten().next() {
+            self.put("train.frozen_weights", "fp8", option);
+        }
+        if method == Method::Full && self.options.take_flag("full_bf16") {
+            self.put("train.trained_weights", "bf16", "full_bf16");
         }
     }
 
