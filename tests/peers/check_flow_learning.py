@@ -1,5 +1,7 @@
 """Train a LoRA with coord on two workers and one with diffusers, and compare their held-out losses.
 
+LoRAs from fp8 and NF4 weights are compared with coord's own. All are measured on the unquantised model.
+
 python check_flow_learning.py COORD REFERENCES FAMILY...
 """
 
@@ -26,8 +28,12 @@ JOB = f"""
 data = [{{images = "images", prompt = "{PROMPT}"}}]
 lora.rank = {RANK}
 loss.shift = {SHIFT}
-train = {{steps = {STEPS}, batch = {BATCH}, learning_rate = {RATE}, resolution = 64}}
 cluster.workers = 2
+[train]
+steps = {STEPS}
+batch = {BATCH}
+learning_rate = {RATE}
+resolution = 64
 """
 
 
@@ -74,31 +80,43 @@ class Peer:
             optimizer.step()
 
 
-def train_with_coord(coord: str, model: Path) -> dict[str, Tensor]:
+def train_with_coord(coord: str, model: Path, rounding: str) -> dict[str, Tensor]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "images").mkdir()
         for photo in TRAINED:
             shutil.copy(photo, Path(folder, "images"))
-        Path(folder, "sks.toml").write_text(f"model.base = '{model.resolve()}'{JOB}")
+        Path(folder, "sks.toml").write_text(
+            f"model.base = '{model.resolve()}'{JOB}frozen_weights = '{rounding}'"
+        )
         devices = ["--device", "cpu", "--device", "cpu", "--threads", "1"]
         subprocess.run([coord, "run", f"{folder}/sks.toml", "--out", folder, *devices], check=True)
         return load_file(Path(folder, "sks.safetensors"))
+
+
+def loss_with_coord(coord: str, family: str, model: Path, rounding: str) -> float:
+    peer, lora = Peer(family, model), train_with_coord(coord, model, rounding)
+    peer.lora.load(peer.pipeline, {name: one.float() for name, one in lora.items()})
+    return peer.held_out_loss()
 
 
 def main(coord: str, references: str, *families: str) -> None:
     shares = []
     for family in families:
         model = Path(references, family)
-        ours, theirs = Peer(family, model), Peer(family, model)
-        before = ours.held_out_loss()
-        ours.lora.load(
-            ours.pipeline, {name: one.float() for name, one in train_with_coord(coord, model).items()}
+        peer = Peer(family, model)
+        before = peer.held_out_loss()
+        peer.train()
+        theirs = before - peer.held_out_loss()
+        assert theirs > 0.05 * before, f"{family}: diffusers learns too little for a comparison"
+        ours, fp8, nf4 = (
+            before - loss_with_coord(coord, family, model, kind) for kind in ("saved", "fp8", "nf4")
         )
-        theirs.train()
-        after = [ours.held_out_loss(), theirs.held_out_loss()]
-        assert after[1] < 0.95 * before, f"{family}: diffusers learns too little for a comparison"
-        shares.append((before - after[0]) / (before - after[1]))
-        print(f"{family}: {before:.3f} to {after[0]:.3f}, with diffusers {after[1]:.3f}: {shares[-1]:.0%}")
+        shares += [ours / theirs, fp8 / ours, nf4 / ours]
+        print(
+            f"{family}: {before:.3f} to {before - ours:.3f}, {ours / theirs:.0%} of diffusers' fall; "
+            f"fp8 keeps {fp8 / ours:.1%} of it, and NF4 {nf4 / ours:.1%}",
+            flush=True,
+        )
     assert min(shares) >= 0.9
 
 
