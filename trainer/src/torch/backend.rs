@@ -19,11 +19,9 @@ pub struct Backend {
 impl Backend {
     /// Opens the vendor's device, and never falls back to another. Call it before any tensor is made.
     pub fn open(vendor: Vendor) -> Result<Self> {
+        host_pool::install()?;
         let library = match vendor {
-            Vendor::Cpu => {
-                host_pool::install()?;
-                return Ok(Self { vendor, device: Device::Cpu });
-            }
+            Vendor::Cpu => return Ok(Self { vendor, device: Device::Cpu }),
             Vendor::Nvidia => "libtorch_cuda.so",
             Vendor::Amd => "libtorch_hip.so",
             Vendor::Unspecified => bail!("no kind of device was named"),

@@ -1,8 +1,8 @@
 //! A caching allocator for large host tensors.
 //!
 //! malloc retains freed memory unpredictably, and has no limit. This pool maps each tensor separately and reuses blocks
-//! of equal size, but never holds more than its peak use. So a CPU trainer's peak memory is that of its tensors, and a
-//! limit is enforced as on a GPU.
+//! of equal size, but never holds more than its peak use. So a trainer's peak host memory is that of its tensors, and
+//! a CPU's limit is enforced as a GPU's is.
 
 use std::collections::{HashMap, VecDeque};
 use std::ffi::c_void;
