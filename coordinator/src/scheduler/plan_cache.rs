@@ -13,7 +13,7 @@ use crate::lock;
 pub(super) type BaseSetup = Setup;
 
 /// The share of the weights that is streamed rises in steps of this many percent.
-const STREAMED_STEP: usize = 10;
+const STREAMED_STEP: usize = 5;
 
 /// Every combination of the memory savings that do not change results. The last has all of them.
 #[derive(Debug)]
