@@ -8,8 +8,10 @@ use crate::spec::{Costs, ModelSpec};
 use crate::trainable::TrainableSpec;
 pub use crate::workload::*;
 
-/// Covers kernel code and scratch space, allocator overhead, and the trainer's heap.
-const ALLOWANCE_BYTES: u64 = 200 << 20;
+/// Covers a CPU trainer's kernel code and scratch space, allocator overhead, and heap.
+const CPU_ALLOWANCE_BYTES: u64 = 200 << 20;
+/// Covers cuBLAS's workspaces, and kernels that the self-test did not load.
+const GPU_ALLOWANCE_BYTES: u64 = 128 << 20;
 /// A GPU trainer's own host memory: its vendor's libraries, decoded images, and files that it has not written yet.
 const HOST_ALLOWANCE_BYTES: u64 = 3 << 29;
 
@@ -37,6 +39,8 @@ pub struct Activations {
     vae_encoding: u64,
     vae_decoding: u64,
     training: u64,
+    /// What gradient checkpointing keeps of that between two blocks.
+    checkpoints: u64,
     sampling: u64,
     offloaded: u64,
 }
@@ -149,6 +153,7 @@ impl ResourceEstimator {
             vae_encoding: self.costs.vae_encoding(setup),
             vae_decoding: self.costs.vae_decoding(setup),
             training: self.costs.training_pass(setup) + passes.saturating_sub(1) * kept,
+            checkpoints: passes * kept,
             sampling: self.workload.generated_size.map_or(0, |_| self.costs.sampling_pass(setup)),
             offloaded: passes * offloaded,
         }
@@ -169,8 +174,8 @@ impl ResourceEstimator {
         // A GPU's allocator does not split its blocks, so memory fragments. The same slack holds a convolution's
         // workspace: if that does not fit, libtorch tries an algorithm with a smaller one.
         let slack = match setup.is_host {
-            true => peak / 50 + ALLOWANCE_BYTES,
-            false => (peak / 10).max(GPU_WORKSPACE_BYTES + ALLOWANCE_BYTES),
+            true => peak / 50 + CPU_ALLOWANCE_BYTES,
+            false => (peak / 10).max(GPU_WORKSPACE_BYTES + GPU_ALLOWANCE_BYTES),
         };
         let on_gpu = u64::from(!setup.is_host);
         Memory {
@@ -263,7 +268,8 @@ impl ResourceEstimator {
             // A block's gradients wait for those of its neighbours that share a chunk of the optimizer with them.
             true => {
                 let held = self.largest_block + self.largest_parameter + 2 * OPTIMIZER_CHUNK;
-                4 * held.min(self.parameters) + activations.training + self.update_bytes()
+                4 * held.min(self.parameters)
+                    + activations.training.max(activations.checkpoints + self.update_bytes())
             }
             false => activations.training.max(self.update_bytes() + total),
         };

@@ -138,9 +138,11 @@ impl FlowCosts {
                 + saved_scores
                 + weights.sum::<u64>() * cast,
             output: width,
-            transient: (4 * width + mlp_transient * mlp).max(8 * width + transient_scores)
-                + largest * self.workload.gradient_bytes(setup)
-                + decoded,
+            // A decoded weight lives only for its own product, not during the activation's or attention's backward pass.
+            transient: (4 * width + mlp_transient * mlp)
+                .max(8 * width + transient_scores)
+                .max(decoded + 2 * width + mlp)
+                + largest * self.workload.gradient_bytes(setup),
             inference: 12 * width + mlp_saved * mlp + transient_scores + largest * cast + decoded,
         }
     }
