@@ -28,7 +28,8 @@ Values results_by_rule(std::string_view name, const Values &given) {
     return {like_if(wanted[0], given[input]), like_if(wanted[1], given[weight]), wanted[2] ? at::empty_like(bias) : Tensor()};
   };
   const auto optional = [&](int at) { return given[at].isTensor() ? given[at].toTensor() : Tensor(); };
-  if (name == "_local_scalar_dense") return {at::Scalar(0)};
+  // The trainer reads a truth value only to ask whether values are finite.
+  if (name == "_local_scalar_dense") return {first.scalar_type() == at::kBool ? at::Scalar(true) : at::Scalar(0)};
   if (name == "convolution")
     return {at::empty(at::native::conv_output_size(first.sizes(), given[1].toTensor().sizes(), given[4].toIntVector(), given[3].toIntVector()),
                       first.options())};
@@ -88,6 +89,7 @@ void allocate_results(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
   for (size_t at = 0; at < arguments.size(); at++) {
     if (!arguments[at].alias_info() || !arguments[at].alias_info()->isWrite()) continue;
     const auto &written = given[at].toTensor();
+    if (written.numel() == 0 && name == "abs") written.resize_(given[0].toTensor().sizes());
     if (written.numel() == 0) written.resize_(results_by_meta_kernel(op, given)[0].toTensor().sizes());
     return stack->push_back(written);
   }
