@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use coord_job::settings::{SyncMode, Workers};
 
-use super::fit::{FitError, check_fit, fit};
+use super::fit::{FitError, Shortfall, check_fit, fit};
 use super::host_memory::{Shortage, shortage};
 use super::place::{PlacementError, estimate};
 use super::proposal::cached_proposal;
@@ -24,13 +24,8 @@ pub enum Unschedulable {
         "it asks for {wanted} workers, and {eligible} of the devices can run it; add some, or lower `workers`"
     )]
     TooFewDevices { eligible: usize, wanted: usize },
-    #[error("it fits on no device: on {device}, the nearest, it needs {needed} and has {usable}. {}", remedy(proposal.as_deref()))]
-    TooLittleMemory { device: String, needed: ByteSize, usable: ByteSize, proposal: Option<String> },
-    #[error(
-        "it fits on no device: on {device}, the nearest, it needs {needed} of host memory and has {usable}. {}",
-        proposal.as_ref().map_or("Close other programs there, raise its --ram, or add a larger device".into(), |changes| format!("It would fit with {changes}"))
-    )]
-    TooLittleHostMemory { device: String, needed: ByteSize, usable: ByteSize, proposal: Option<String> },
+    #[error("it fits on no device: on {device}, the nearest, {shortfall}. {proposal}")]
+    TooLittleMemory { device: String, shortfall: Shortfall, proposal: String },
     #[error(
         "its workers on {agent} need {needed} of host memory, and it has {usable}; lower `workers`, or close other programs there"
     )]
@@ -39,22 +34,13 @@ pub enum Unschedulable {
     NoEligibleDevice { device: String, cause: FitError },
 }
 
-fn remedy(proposal: Option<&str>) -> String {
-    match proposal {
-        Some(changes) => format!("It would fit with {changes}"),
-        None => "No setting would make it fit; raise the agent's --memory, or add a larger device".into(),
-    }
-}
-
 pub(super) fn explain(demand: &Demand, devices: &[&Offer], error: &PlacementError) -> Unschedulable {
     match *error {
-        PlacementError::TooLittleHostMemory(Shortage { ref agent, needed, usable }) => {
-            Unschedulable::TooManyForHost {
-                agent: agent.clone(),
-                needed: ByteSize(needed),
-                usable: ByteSize(usable),
-            }
-        }
+        PlacementError::HostMemory(Shortage { ref agent, needed, usable }) => Unschedulable::TooManyForHost {
+            agent: agent.clone(),
+            needed: ByteSize(needed),
+            usable: ByteSize(usable),
+        },
         PlacementError::TooExpensive { least } => Unschedulable::TooExpensive { least },
         PlacementError::TooFewDevices { eligible: 0, .. } => fits_nowhere(demand, devices),
         PlacementError::TooFewDevices { eligible, wanted } => {
@@ -66,21 +52,14 @@ pub(super) fn explain(demand: &Demand, devices: &[&Offer], error: &PlacementErro
 fn fits_nowhere(demand: &Demand, devices: &[&Offer]) -> Unschedulable {
     let errors = devices.iter().filter_map(|info| Some((info, check_fit(demand, info).err()?)));
     let shortfall = |(_, error): &(_, FitError)| match error {
-        FitError::Memory { needed, usable } | FitError::HostMemory { needed, usable } => needed - usable,
+        FitError::Memory(shortfall) => shortfall.needed - shortfall.usable,
         _ => u64::MAX,
     };
     match errors.min_by_key(shortfall) {
-        Some((info, FitError::Memory { needed, usable })) => Unschedulable::TooLittleMemory {
+        Some((info, FitError::Memory(shortfall))) => Unschedulable::TooLittleMemory {
             device: info.name(),
-            needed: ByteSize(needed),
-            usable: ByteSize(usable),
-            proposal: cached_proposal(demand, info),
-        },
-        Some((info, FitError::HostMemory { needed, usable })) => Unschedulable::TooLittleHostMemory {
-            device: info.name(),
-            needed: ByteSize(needed),
-            usable: ByteSize(usable),
-            proposal: cached_proposal(demand, info),
+            shortfall,
+            proposal: cached_proposal(demand, info).unwrap_or_default(),
         },
         Some((info, cause)) => Unschedulable::NoEligibleDevice { device: info.name(), cause },
         None => Unschedulable::NoAgents,

@@ -1,5 +1,6 @@
 //! Whether one device can run a job, and the fastest way that it can.
 
+use std::fmt;
 use std::sync::Arc;
 
 use bytesize::ByteSize;
@@ -40,10 +41,28 @@ pub enum FitError {
     Quarantined,
     #[error("it failed its self-test in {0}")]
     Precision(&'static str),
-    #[error("the job needs {} there, and it has {}", ByteSize(*needed), ByteSize(*usable))]
-    Memory { needed: u64, usable: u64 },
-    #[error("the job needs {} of host memory there, and it has {}", ByteSize(*needed), ByteSize(*usable))]
-    HostMemory { needed: u64, usable: u64 },
+    #[error("{0}")]
+    Memory(Shortfall),
+}
+
+/// The least memory that a job needs on one device, or on its host.
+#[derive(Debug)]
+pub struct Shortfall {
+    pub needed: u64,
+    pub usable: u64,
+    is_of_host: bool,
+    /// The bytes on the device and on the host of a smaller plan, which the host has no room for.
+    with_larger_host: Option<(u64, u64)>,
+}
+
+impl fmt::Display for Shortfall {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let place = if self.is_of_host { " of host memory" } else { "" };
+        write!(formatter, "it needs {}{place} and has {}", ByteSize(self.needed), ByteSize(self.usable))?;
+        self.with_larger_host.map_or(Ok(()), |(needed, host)| {
+            write!(formatter, " (with {} of host memory it would need {})", ByteSize(host), ByteSize(needed))
+        })
+    }
 }
 
 /// Checks that the job fits at all, which is much cheaper than choosing a plan with [`fit`].
@@ -56,16 +75,21 @@ pub(super) fn check_fit<'a>(
     let costs = demand.plan_cache.costs(base_setup(demand, info, check));
     let (usable, runtime_bytes) = (info.device.usable_bytes, info.runtime_bytes());
     let mut fitting = costs.least.iter().filter(|(bytes, _)| runtime_bytes.saturating_add(*bytes) <= usable);
-    match fitting.next_back() {
-        Some(&(_, needed)) if needed <= info.usable_host_bytes() => Ok((check, costs)),
-        Some(&(_, needed)) => Err(FitError::HostMemory { needed, usable: info.usable_host_bytes() }),
-        None => {
-            let least = costs.least.iter().find(|(_, host_bytes)| *host_bytes <= info.usable_host_bytes());
-            let needed =
-                runtime_bytes.saturating_add(least.or(costs.least.first()).map_or(0, |least| least.0));
-            Err(FitError::Memory { needed, usable })
+    let usable_host = info.usable_host_bytes();
+    Err(FitError::Memory(match fitting.next_back() {
+        Some(&(_, needed)) if needed <= usable_host => return Ok((check, costs)),
+        Some(&(_, needed)) => {
+            Shortfall { needed, usable: usable_host, is_of_host: true, with_larger_host: None }
         }
-    }
+        None => {
+            let mut plans =
+                costs.least.iter().map(|&(bytes, host)| (runtime_bytes.saturating_add(bytes), host));
+            let smallest = plans.clone().next().unwrap_or_default();
+            let needed = plans.find(|&(_, host)| host <= usable_host).unwrap_or(smallest).0;
+            let with_larger_host = Some(smallest).filter(|smallest| smallest.0 < needed / 10 * 9);
+            Shortfall { needed, usable, is_of_host: false, with_larger_host }
+        }
+    }))
 }
 
 pub fn fit(demand: &Demand, info: &Offer) -> Result<Fit, FitError> {

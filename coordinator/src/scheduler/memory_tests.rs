@@ -94,7 +94,28 @@ fn too_little_host_memory_brings_the_mildest_quantisation_that_fits() {
         assert!(found.contains("of host memory") && found.ends_with(&advice), "{found}");
         assert_eq!(obstacle(rounding, host_gib), "");
     }
-    assert!(obstacle("nf4", 4).contains("Close other programs"));
+}
+
+#[test]
+fn a_job_that_cannot_fit_says_what_more_host_memory_and_all_settings_would_do() {
+    // Each figure is the number of GiB after these words.
+    let figures = |gib, host_gib, words: &str| {
+        let obstacle = preview(&large_job("saved", 1, json!({})), &[rig("rig", gib, host_gib)]).obstacle;
+        let figure = |rest: &str| rest.split_once(" GiB").unwrap().0.parse::<f64>().unwrap();
+        Vec::from_iter(obstacle.split(words).skip(1).map(figure))
+    };
+    assert!(matches!(figures(7.5, 6, "it needs ")[..], [35.0..45.0, 6.0..12.0]));
+    let (as_it_is, with_larger_host) =
+        (figures(2.0, 28, "it needs ")[0], figures(2.0, 28, "it would need ")[0]);
+    assert!(as_it_is > 15.0 && with_larger_host == figures(2.0, 200, "it needs ")[0]);
+}
+
+#[test]
+fn prodigy_is_replaced_by_an_optimizer_that_can_update_blockwise() {
+    let obstacle =
+        preview(&job(json!({"method": "full", "train": {"optimizer": "prodigy"}})), &[rig("rig", 5.5, 12)])
+            .obstacle;
+    assert!(obstacle.contains("It would fit with optimizer = \"adamw8bit\""), "{obstacle}");
 }
 
 #[test]

@@ -49,7 +49,7 @@ pub struct Placement {
 pub enum PlacementError {
     TooFewDevices { eligible: usize, wanted: usize },
     TooExpensive { least: f64 },
-    TooLittleHostMemory(Shortage),
+    HostMemory(Shortage),
 }
 
 pub(super) fn estimate(demand: &Demand, team: &[&Assignment]) -> Estimate {
@@ -117,7 +117,7 @@ pub(super) fn place(demand: &Demand, devices: &[&Offer], most: usize) -> Result<
         }
     }
     let (team, estimate) = search.best.ok_or(match search.shortage {
-        Some(shortage) if search.least_cost.is_infinite() => PlacementError::TooLittleHostMemory(shortage),
+        Some(shortage) if search.least_cost.is_infinite() => PlacementError::HostMemory(shortage),
         _ => PlacementError::TooExpensive { least: search.least_cost },
     })?;
     let mut assignments: Vec<_> = team

@@ -34,8 +34,8 @@ pub(super) struct PlanCost {
     pub host_bytes: u64,
 }
 
-/// A device's setup and its free bytes there and on its host, and the settings that would make the job fit.
-type CachedProposal = ((BaseSetup, u64, u64), Option<String>);
+/// A device's setup and its free bytes there and on its host, and the advice on making the job fit.
+type CachedProposal = ((BaseSetup, u64, u64), String);
 
 #[derive(Debug)]
 pub struct PlanCache {

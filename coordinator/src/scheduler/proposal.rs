@@ -22,7 +22,7 @@ type Change = (&'static str, fn(&mut Draft));
 const ONE_WORKER: &str = "workers = 1";
 
 /// The mildest first. int8 is as small as fp8 and closer to the original, so fp8 is not among them.
-const CHANGES: [Change; 7] = [
+const CHANGES: [Change; 8] = [
     (ONE_WORKER, |draft| {
         if draft.workload.trainable.is_full() && draft.cluster.workers == Workers::Auto {
             draft.cluster.workers = Workers::Exactly(Count::of::<1>());
@@ -34,9 +34,9 @@ const CHANGES: [Change; 7] = [
             round(workload, FrozenWeights::Fp16, &[FrozenWeights::Saved]);
         }
     }),
-    ("optimizer = \"adamw8bit\"", |Draft { workload, .. }| {
-        if workload.optimizer != OptimizerSize::Factored {
-            workload.optimizer = OptimizerSize::BytesPerParameter(2);
+    ("optimizer = \"adamw8bit\"", |draft| {
+        if draft.workload.optimizer != OptimizerSize::Factored {
+            draft.set_optimizer(OptimizerSize::BytesPerParameter(2));
         }
     }),
     ("trained_weights = \"bf16\"", |draft| {
@@ -52,7 +52,17 @@ const CHANGES: [Change; 7] = [
         )
     }),
     ("frozen_weights = \"nf4\"", |draft| draft.workload.frozen_weights = FrozenWeights::Nf4),
+    ("optimizer = \"adafactor\"", |draft| draft.set_optimizer(OptimizerSize::Factored)),
 ];
+
+impl Draft {
+    /// Both of the optimizers that are proposed can update block-wise, which Prodigy cannot.
+    fn set_optimizer(&mut self, size: OptimizerSize) {
+        self.workload.optimizer = size;
+        self.workload.may_update_blockwise =
+            self.workload.trainable.is_full() && self.cluster.sync != SyncMode::Local;
+    }
+}
 
 fn round(workload: &mut Workload, rounding: FrozenWeights, milder: &[FrozenWeights]) {
     if milder.contains(&workload.frozen_weights) {
@@ -65,14 +75,14 @@ pub(super) fn cached_proposal(demand: &Demand, info: &Offer) -> Option<String> {
     let question = (base_setup(demand, info, precision(demand, info).ok()?), room, info.usable_host_bytes());
     let mut last = lock(&demand.plan_cache.last_proposal);
     last.take_if(|(asked, _)| *asked != question);
-    last.get_or_insert_with(|| (question, proposal(demand, info))).1.clone()
+    Some(last.get_or_insert_with(|| (question, proposal(demand, info))).1.clone())
 }
 
-/// The mildest changes that would fit, at the highest resolution where any would.
-fn proposal(demand: &Demand, info: &Offer) -> Option<String> {
+/// The mildest changes that would fit, at the highest resolution where any would. If none would, it says how near they come.
+fn proposal(demand: &Demand, info: &Offer) -> String {
     let estimator = &demand.plan_cache.estimator;
     let asked = estimator.workload.size;
-    let fits = |size, changes: &[&Change]| {
+    let check = |size, changes: &[&Change]| {
         let mut draft = Draft {
             workload: Workload { size, ..estimator.workload.clone() },
             cluster: demand.cluster.clone(),
@@ -82,7 +92,7 @@ fn proposal(demand: &Demand, info: &Offer) -> Option<String> {
             draft.workload.generated_size.map(|own| if own == asked { size } else { own });
         changes.iter().for_each(|(_, change)| change(&mut draft));
         let plan_cache = Arc::new(PlanCache::new(estimator.spec.clone(), draft.workload));
-        check_fit(&Demand { plan_cache, cluster: draft.cluster, ..demand.clone() }, info).is_ok()
+        check_fit(&Demand { plan_cache, cluster: draft.cluster, ..demand.clone() }, info).map(drop)
     };
     let original = Draft { workload: estimator.workload.clone(), cluster: demand.cluster.clone() };
     let has_effect = |(_, change): &&Change| {
@@ -92,13 +102,18 @@ fn proposal(demand: &Demand, info: &Offer) -> Option<String> {
     };
     let mut changes = Vec::from_iter(CHANGES.iter().filter(has_effect));
     let smaller = |eighths: u32| [asked.0, asked.1].map(|side| (side * eighths / 8 / 64 * 64).max(64)).into();
-    let size = [asked, smaller(7), smaller(6), smaller(5), smaller(4)]
-        .into_iter()
-        .find(|&size| fits(size, &changes))?;
+    let mut sizes = [asked, smaller(7), smaller(6), smaller(5), smaller(4)].into_iter();
+    let Some(size) = sizes.find(|&size| check(size, &changes).is_ok()) else {
+        let least = check(smaller(4), &changes).err().map(|error| error.to_string()).unwrap_or_default();
+        return format!(
+            "No setting would make it fit: with every one that saves memory, and half the resolution, {least}. Free more \
+             memory, raise any --memory or --ram, or use a larger device"
+        );
+    };
     // Leaves out each change that the others make unnecessary, the harshest first.
     for position in (0..changes.len()).rev() {
         let removed = changes.remove(position);
-        if !fits(size, &changes) {
+        if check(size, &changes).is_err() {
             changes.insert(position, removed);
         }
     }
@@ -107,5 +122,5 @@ fn proposal(demand: &Demand, info: &Offer) -> Option<String> {
     let one_worker = (lines.len() < changes.len()).then(|| format!("{ONE_WORKER} under [cluster]"));
     lines.extend((size != asked).then(|| format!("resolution = [{}, {}]", size.0, size.1)));
     let under_train = (!lines.is_empty()).then(|| format!("{} under [train]", lines.join(" and ")));
-    Some(Vec::from_iter(under_train.into_iter().chain(one_worker)).join(", and "))
+    format!("It would fit with {}", Vec::from_iter(under_train.into_iter().chain(one_worker)).join(", and "))
 }
