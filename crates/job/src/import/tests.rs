@@ -320,3 +320,13 @@ fn a_training_adapter_and_animas_tokenizer_are_carried_over() {
     let (anima, _) = valid_job(&["anima_train_network.py --t5_tokenizer_path t5 --train_data_dir img"]);
     assert_eq!(anima["model"]["tokenizer"], "t5");
 }
+
+#[test]
+fn fp8_is_carried_over_for_frozen_weights_and_bf16_for_trained_ones() {
+    let [lora, full] = ["train_network.py", "train_db.py"]
+        .map(|script| imported(&[&format!("{script} --fp8_base --full_bf16 --blocks_to_swap 8")]).unwrap());
+    let weights =
+        |imported| ["frozen_weights", "trained_weights"].map(|key| job(imported)["train"][key].clone());
+    assert_eq!([weights(&lora), weights(&full)], [[json!("fp8"), Value::Null], [Value::Null, json!("bf16")]]);
+    assert!(matches!(&full.report.dropped[..], [fp8] if fp8.starts_with("fp8_base")));
+}

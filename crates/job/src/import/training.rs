@@ -48,7 +48,10 @@ impl Importer<'_> {
         let quantizing = ["fp8_base", "fp8_base_unet", "fp8_scaled", "model.quantize"]
             .map(|name| self.options.take_flag(name).then_some(name));
         if let Some(option) = quantizing.into_iter().flatten().next() {
-            self.put("train.frozen_weights", "fp8", option);
+            match method {
+                Method::Full => self.report_dropped(option, "weights that are trained cannot be fp8"),
+                _ => self.put("train.frozen_weights", "fp8", option),
+            }
         }
         if method == Method::Full && self.options.take_flag("full_bf16") {
             self.put("train.trained_weights", "bf16", "full_bf16");
