@@ -119,3 +119,20 @@ fn plan_says_whether_a_job_would_fit_on_a_card_that_is_not_here() {
     plan("--card 8").failed(2, &["unit"]);
     plan("--card 8GiB --device cpu").failed(2, &["cannot be used with"]);
 }
+
+#[test]
+fn memory_settings_that_would_do_nothing_get_their_remedy() {
+    let dir = TestDir::new();
+    for (line, remedy) in [
+        ("train.fp8_base = true", "set frozen_weights = \"fp8\""),
+        ("train.blocks_to_swap = 8", "coord plans each device's memory"),
+        ("train.trained_weights = 'bf16'", "needs method = \"full\""),
+    ] {
+        write_job(&dir, "job", model("z-image"), line);
+        dir.coord("plan job.toml --card 8GiB").failed(2, &[remedy]);
+    }
+    write_job(&dir, "job", model("z-image"), "method = 'full'\ntrain.frozen_weights = 'nf4'");
+    assert!(
+        dir.coord("plan job.toml --card 8GiB").succeeded().stderr.contains("`frozen_weights` saves nothing")
+    );
+}

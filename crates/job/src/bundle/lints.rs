@@ -7,7 +7,7 @@ use coord_model::files::ASSISTANT;
 use coord_model::trainable::Nonlinearity;
 use coord_model::{Model, NEW_TOKEN};
 
-use crate::settings::{Count, Method, OutputFormat, SamplePrompt, Settings};
+use crate::settings::{Count, FrozenWeights, Method, OutputFormat, SamplePrompt, Settings};
 use crate::{ImageRecord, JobFile, Manifest};
 
 /// Whether the job trains an embedding whose token is in no caption, so that it would never change.
@@ -97,6 +97,12 @@ pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
     let Settings { method, output, hypernetwork, .. } = &manifest.settings;
     if *method == Method::Full && output.format == OutputFormat::File && !manifest.only_samples {
         lints.extend(model.spec.export_caveat().map(String::from));
+    }
+    if *method == Method::Full && flow.is_some() && train.frozen_weights != FrozenWeights::Saved {
+        lints.push(
+            "`frozen_weights` saves nothing when the whole transformer is trained; use `trained_weights`"
+                .into(),
+        );
     }
     if hypernetwork.layer_norm && hypernetwork.activation != Nonlinearity::Linear {
         lints.push("with `layer_norm` and an `activation`, ComfyUI computes a hypernetwork otherwise than A1111 and coord do".into());

@@ -82,7 +82,7 @@ pub(super) fn reword(message: &str, source: &str) -> String {
     }
 }
 
-/// Says where a key belongs that is valid in another table, or in kohya's trainer.
+/// Says where a key belongs that is valid in another table, or in another trainer.
 fn place_of(key: &str, known: &[&str]) -> Option<String> {
     let header = |table: &str| if table == "data" { "[[data]]".into() } else { format!("[{table}]") };
     let keys = super::schema::keys();
@@ -92,6 +92,10 @@ fn place_of(key: &str, known: &[&str]) -> Option<String> {
         Some(format!("it belongs under {}", tables.join(" or ")))
     } else if ["name", "method"].contains(&key) && !known.contains(&key) {
         Some("it belongs at the top, before the first table".into())
+    } else if ["fp8", "quantiz", "quantis"].iter().any(|part| key.contains(part)) {
+        Some("to quantise the base model, set frozen_weights = \"fp8\" under [train]".into())
+    } else if ["_to_swap", "checkpointing", "offload", "low_vram"].iter().any(|part| key.contains(part)) {
+        Some("remove it, since coord plans each device's memory itself".into())
     } else {
         let is_kohyas = KOHYA_KEYS.iter().any(|part| key.contains(part));
         is_kohyas.then(|| "it is one of kohya's, whose settings `coord import` turns into a job.toml".into())
