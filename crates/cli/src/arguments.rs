@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand};
 use coord_agent::{DeviceOptions, DeviceRequest, ResourceLimits, parse_duty, parse_memory};
 use coord_job::settings::SamplePrompt;
 
-/// Trains Stable Diffusion LoRAs, models, embeddings and hypernetworks on whatever GPUs you can reach.
+/// Trains LoRAs and fine-tunes of Stable Diffusion, FLUX and other image models on whatever GPUs you can reach.
 #[derive(Parser)]
 #[command(
     name = "coord",

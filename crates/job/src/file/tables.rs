@@ -60,7 +60,7 @@ pub(super) struct Tables {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ModelTable {
-    /// A hub id, a diffusers folder, or a `.safetensors` or `.ckpt` file.
+    /// A hub id, a diffusers folder, or a `.safetensors`, `.gguf` or `.ckpt` file.
     pub base: String,
     /// A branch, tag or commit on the hub.
     /// Default: `"main"`.
