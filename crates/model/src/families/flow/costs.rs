@@ -128,9 +128,13 @@ impl FlowCosts {
         let (largest, cast) = (weights.clone().max().unwrap_or(0), self.workload.cast_bytes(setup));
         // Attention's three projections are fused, and so are a gated feed-forward layer's two.
         let fused_outputs = (3 * block.width).max(block.mlp_width << u32::from(block.is_gated));
-        let decoded = self
-            .workload
-            .decoding_bytes(largest.max(u64::from(block.width) * u64::from(fused_outputs)), setup);
+        let decoding = |values: u64| self.workload.decoding_bytes(values, setup);
+        let decoded = decoding(largest.max(u64::from(block.width) * u64::from(fused_outputs)));
+        // A decoded weight lives only for its own product. The largest comes before the feed-forward layer's activation,
+        // whose saved half is not live then. The last product has everything that is saved.
+        let last_weight = u64::from(block.width) * u64::from(block.width + block.mlp_width);
+        let product =
+            2 * width + decoded.saturating_sub(mlp_saved / 2 * mlp).max(decoding(last_weight) + mlp);
         Footprint {
             saved: u64::from(block.saved_widths + more_widths) * width
                 + mlp_saved * mlp
@@ -138,10 +142,7 @@ impl FlowCosts {
                 + saved_scores
                 + weights.sum::<u64>() * cast,
             output: width,
-            // A decoded weight lives only for its own product, not during the activation's or attention's backward pass.
-            transient: (4 * width + mlp_transient * mlp)
-                .max(8 * width + transient_scores)
-                .max(decoded + 2 * width + mlp)
+            transient: (4 * width + mlp_transient * mlp).max(8 * width + transient_scores).max(product)
                 + largest * self.workload.gradient_bytes(setup),
             inference: 12 * width + mlp_saved * mlp + transient_scores + largest * cast + decoded,
         }

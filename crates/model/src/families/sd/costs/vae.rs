@@ -51,6 +51,9 @@ fn peak(blocks: &[(Block, u64)], setup: &Setup) -> u64 {
         let activations = match block.kind {
             BlockKind::Attention if setup.is_host => 8 * input,
             BlockKind::Attention => 8 * input + 12 * (pixels * pixels).min(ATTENTION_CHUNK),
+            // A CPU's convolution also reorders its input. A GPU's has a bounded workspace, which the slack covers.
+            BlockKind::Upsample if !setup.is_host => 9 * input,
+            BlockKind::Resnet { .. } if !setup.is_host => input + output + input.max(2 * output),
             kind => convolution_peak(kind, input, output),
         };
         // A convolution copies its weight into the memory format that its kernel prefers.
