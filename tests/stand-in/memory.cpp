@@ -157,6 +157,7 @@ class CardAllocator final : public c10::DeviceAllocator {
   }
 
   void set_reserved(int64_t bytes) {
+    if (bytes != reserved.current) trace("usage", std::to_string(CONTEXT + bytes));
     if (bytes > reserved.current) reserved.increase(bytes - reserved.current);
     if (bytes < reserved.current) reserved.decrease(reserved.current - bytes);
     if (own) own->bytes = CONTEXT + bytes;
