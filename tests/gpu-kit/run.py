@@ -2,7 +2,7 @@
 """Check coord on this machine's card, and add the results to summary.txt. See docs/gpu-checks.md.
 
 Part 1 checks that training is right. Part 2 times it beside diffusers, and part 3 beside torch.compile.
-Part 4 times the flow-matching families beside diffusers.
+Part 4 times the flow-matching families beside diffusers, and part 5 each kind of memory plan.
 A part stops within ten minutes. Run it again to do the stages that have not passed.
 """
 
@@ -89,6 +89,28 @@ def flow_benchmarks(device: str, precision: str, small: bool, deep: list[str]) -
     return stages
 
 
+def plan_benchmarks(device: str, precision: str, small: bool, deep: list[str]) -> list[Stage]:
+    size, stages = "small" if small else "deep" if deep else "wide", []
+    for family in deep or ["flux1"]:
+        bench = [
+            sys.executable,
+            KIT / "tests/benches/plans.py",
+            COORD,
+            WORK / size / family,
+            device,
+            precision,
+        ]
+        stages += [
+            Stage(f"{size} {family} weights", 200, [*MACHINE, "models", WORK / size, size, family]),
+            Stage(
+                f"{size} {family} under each plan, {precision}",
+                PART_SECONDS,
+                [*bench, 64 if small else 1024, 8],
+            ),
+        ]
+    return stages
+
+
 def environment(device: str) -> dict[str, str]:
     """The kit's own diffusers comes first. A container's driver may be outside the linker's path."""
     driver = [*filter(None, [os.getenv("LD_LIBRARY_PATH")]), "/usr/local/nvidia/lib64"]
@@ -132,7 +154,11 @@ def main(part: int, device: str, precision: str, small: bool, deep: list[str], p
     earlier = SUMMARY.read_text(encoding="utf-8") if SUMMARY.exists() else ""
     record(f"== Part {part} on {device}, coord {(KIT / 'COMMIT').read_text().strip()}, {time.strftime('%F')}")
     unfinished = 0
-    others = {1: checks(device), 4: flow_benchmarks(device, precision, small, deep)}
+    others = {
+        1: checks(device),
+        4: flow_benchmarks(device, precision, small, deep),
+        5: plan_benchmarks(device, precision, small, deep),
+    }
     for stage in others.get(part) or benchmarks(device, precision, part == 3, small):
         title, started = f"{device}, {stage.name}", time.monotonic()
         if f"\npassed: {title} (" in earlier:
@@ -157,14 +183,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("part", type=int, choices=[1, 2, 3, 4])
+    parser.add_argument("part", type=int, choices=[1, 2, 3, 4, 5])
     parser.add_argument(
         "--device", default="nvidia:0", help="as `bin/coord doctor` names it (default: nvidia:0)"
     )
-    parser.add_argument("--precision", choices=["bf16", "fp16"], default="bf16", help="for parts 2 to 4")
-    parser.add_argument("--small", action="store_true", help="rehearse part 2, 3 or 4 with small models")
+    parser.add_argument("--precision", choices=["bf16", "fp16"], default="bf16", help="for parts 2 to 5")
+    parser.add_argument("--small", action="store_true", help="rehearse one of parts 2 to 5 with small models")
     parser.add_argument(
-        "--deep", nargs="+", default=[], choices=FLOW_FAMILIES, help="part 4 with all of their blocks"
+        "--deep", nargs="+", default=[], choices=FLOW_FAMILIES, help="part 4 or 5 with all of their blocks"
     )
     parser.add_argument("--patience", type=float, default=1, help="multiplies every time limit")
     main(**vars(parser.parse_args()))
