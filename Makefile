@@ -11,6 +11,7 @@ SD15 := $(FULL)/sd15
 FAMILIES ?= sd15 sd21 inpainting sdxl
 WIDE := $(CACHE)/wide
 FLOW_FAMILIES ?= z-image klein flux1 qwen-image krea2 anima
+SPARSE_MODELS := z-image klein-9b flux1 qwen-image
 PEER_SOURCES := $(sort $(wildcard tests/peers/*.py tests/peers/*.txt))
 PHOTOS ?= docs/examples/demo/images
 DEVICE ?= cpu
@@ -100,7 +101,7 @@ test-deploy: dist servers operations
 test-full: compile $(FAMILIES:%=$(FULL)/%.safetensors)
 	COORD_TEST_FAMILIES="$(FAMILIES)" $(CARGO) test $(WHOLE) --test numerics -- --ignored everything_matches_at_full_size --nocapture
 
-## A LoRA from two workers beside diffusers' own training, on a small model of each flow-matching family.
+## A LoRA from two workers beside diffusers' own training, and on fp8 and NF4 weights, with a small model of each flow-matching family.
 test-flow-learning: compile references
 	$(PYTHON) tests/peers/check_flow_learning.py $(BIN)/coord $(REFERENCES) $(FLOW_FAMILIES)
 
@@ -137,10 +138,12 @@ bench: compile $(SD15)/model_index.json $(patsubst %,$(WIDE)/%/model_index.json,
 	$(CARGO) build $(WHOLE) --example bare-loop
 	$(PYTHON) tests/benches/compare.py $(BIN)/coord $(SD15) $(PHOTOS) --wide $(WIDE) --device $(DEVICE) --only $(ONLY)
 
-bench-memory: compile $(SD15)/model_index.json
+## Large models on small stand-in cards, and then SD 1.5 on a real device.
+bench-memory: compile $(patsubst %,$(FULL)/%/model_index.json,sd15 sdxl $(SPARSE_MODELS))
+	$(PYTHON) tests/benches/small_cards.py $(BIN)/coord $(FULL) $(PHOTOS)
 	$(PYTHON) tests/benches/memory.py $(BIN)/coord $(SD15) $(PHOTOS) --device $(DEVICE)
 
-bench-large: compile $(SD15)/model_index.json $(FULL)/sdxl/model_index.json
+bench-large: compile $(patsubst %,$(FULL)/%/model_index.json,sd15 sdxl klein-4b)
 	$(PYTHON) tests/benches/memory.py $(BIN)/coord $(FULL) $(PHOTOS) --device $(DEVICE) --suite large
 
 bench-flow-memory: compile $(FLOW_FAMILIES:%=$(WIDE)/%/model_index.json)
@@ -216,6 +219,12 @@ operations:
 .PRECIOUS: $(FULL)/%/model_index.json $(WIDE)/%/model_index.json
 $(FULL)/%/model_index.json: | peers
 	$(PYTHON) tests/peers/random_model.py $* $(@D)
+
+$(SPARSE_MODELS:%=$(FULL)/%/model_index.json): $(FULL)/%/model_index.json: | $(patsubst %,$(WIDE)/%/model_index.json,z-image klein flux1 qwen-image)
+	$(PYTHON) tests/benches/published_size.py $* $(WIDE) $(@D)
+
+$(FULL)/klein-4b/model_index.json: | $(WIDE)/klein/model_index.json
+	$(PYTHON) tests/benches/published_size.py klein-4b $(WIDE) $(@D) random
 
 $(FULL)/%.safetensors: $(FULL)/%/model_index.json tests/peers/write_reference.py tests/peers/peer_job.py
 	$(PYTHON) tests/peers/write_reference.py $(FULL) $*

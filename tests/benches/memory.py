@@ -38,6 +38,8 @@ CASES = [
 LARGE = [
     ("sdxl", "lora", "8GiB", "resolution = 1024"),
     ("sd15", "full", "11GiB", "optimizer = 'adamw8bit'\ntext_encoder_learning_rate = 1e-6"),
+    ("sd15", "full", "6GiB", "optimizer = 'adamw8bit'\ntrained_weights = 'bf16'"),
+    ("klein-4b", "lora", "6GiB", "resolution = 256"),
 ]
 
 # The flow-matching families at their published widths. `least` is the smallest limit that the job accepts.
@@ -57,10 +59,10 @@ SUITES = {"large": LARGE, "flow": FLOW}
 
 
 def least_memory(coord: Path, job: str, device: str) -> str:
-    """Reads it from the refusal, whose figure is rounded to a tenth of a GiB."""
+    """Reads it from the refusal, whose figure is rounded to a tenth of its unit."""
     with running(coord, ["--device", device, "--memory", "1MiB"]) as cluster:
-        needed = cluster.plan(job)["obstacle"].split("it needs ")[1].split(" GiB")[0]
-    return f"{float(needed) * 1024 + 52:.0f}MiB"
+        number, unit = cluster.plan(job)["obstacle"].split("it needs ")[1].split()[:2]
+    return f"{float(number) * 1024 + 52 if unit == 'GiB' else float(number) + 1:.0f}MiB"
 
 
 def main(coord: Path, model: Path, photos: Path, device: str, only: list[int], suite: str | None) -> None:
