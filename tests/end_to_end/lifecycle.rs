@@ -154,7 +154,7 @@ fn plan_shows_the_cluster_without_uploading_images_or_weights() {
     let plan = cluster.coord("plan job.toml --json").json();
     assert_eq!([&plan["pictures"], &plan["steps"], &plan["devices"][0]["share"]], [12, 6, 4]);
     assert!(plan["total_seconds"].as_f64().unwrap() > 0.0);
-    assert!(plan["devices"][1]["left_out"].as_str().unwrap().ends_with("it has 64.0 MiB"), "{plan:#}");
+    assert!(plan["devices"][1]["left_out"].as_str().unwrap().ends_with("and has 64.0 MiB"), "{plan:#}");
     assert!(cluster.coord("plan job.toml").succeeded().stdout.contains("left out: it needs"));
 
     let stored = std::fs::read_dir(cluster.dir.path("server/blobs")).unwrap().count();
