@@ -82,11 +82,10 @@ pub(super) fn cached_proposal(demand: &Demand, info: &Offer) -> Option<String> {
 fn proposal(demand: &Demand, info: &Offer) -> String {
     let estimator = &demand.plan_cache.estimator;
     let asked = estimator.workload.size;
+    let original = Draft { workload: estimator.workload.clone(), cluster: demand.cluster.clone() };
     let check = |size, changes: &[&Change]| {
-        let mut draft = Draft {
-            workload: Workload { size, ..estimator.workload.clone() },
-            cluster: demand.cluster.clone(),
-        };
+        let mut draft = original.clone();
+        draft.workload.size = size;
         // Samples are generated at the training resolution unless they have a size of their own.
         draft.workload.generated_size =
             draft.workload.generated_size.map(|own| if own == asked { size } else { own });
@@ -94,7 +93,6 @@ fn proposal(demand: &Demand, info: &Offer) -> String {
         let plan_cache = Arc::new(PlanCache::new(estimator.spec.clone(), draft.workload));
         check_fit(&Demand { plan_cache, cluster: draft.cluster, ..demand.clone() }, info).map(drop)
     };
-    let original = Draft { workload: estimator.workload.clone(), cluster: demand.cluster.clone() };
     let has_effect = |(_, change): &&Change| {
         let mut draft = original.clone();
         change(&mut draft);
@@ -103,8 +101,10 @@ fn proposal(demand: &Demand, info: &Offer) -> String {
     let mut changes = Vec::from_iter(CHANGES.iter().filter(has_effect));
     let smaller = |eighths: u32| [asked.0, asked.1].map(|side| (side * eighths / 8 / 64 * 64).max(64)).into();
     let mut sizes = [asked, smaller(7), smaller(6), smaller(5), smaller(4)].into_iter();
-    let Some(size) = sizes.find(|&size| check(size, &changes).is_ok()) else {
-        let least = check(smaller(4), &changes).err().map(|error| error.to_string()).unwrap_or_default();
+    let mut least = String::new();
+    let Some(size) =
+        sizes.find(|&size| check(size, &changes).map_err(|error| least = error.to_string()).is_ok())
+    else {
         return format!(
             "No setting would make it fit: with every one that saves memory, and half the resolution, {least}. Free more \
              memory, raise any --memory or --ram, or use a larger device"
