@@ -169,7 +169,7 @@ fn a_slot_trains_on_its_randomly_augmented_image_and_prompt() {
             &dir,
             name,
             &format!("images = '{name}'\n{data}"),
-            "train = {steps = 24, batch = 1, learning_rate = 0}",
+            "train = {steps = 24, batch = 1, learning_rate = 1e-30}",
         );
         dir.coord(&format!("run {name}.toml {ALONE}")).succeeded();
         dir.report(name)["loss"].as_array().unwrap().clone()

@@ -126,7 +126,7 @@ fn class_images_are_generated_once_and_alike_by_any_fleet() {
         (dir.lora(name), output)
     };
     let prior = "[prior]\nprompt = 'a photo of a circle'\ncount = 8\nsteps = 4";
-    let (start, _) = train("start", "train.learning_rate = 0", "");
+    let (start, _) = train("start", "train.learning_rate = 1e-30", "");
     let (one, output) = train("one", prior, "");
     assert!(output.contains("class images"), "{output}");
     assert!(

@@ -44,7 +44,7 @@ impl State {
             ("job", job.into()),
             ("order", order_hash(&parameters)),
         ];
-        let tensors = parameters.into_iter().chain(self.optimizer.state());
+        let tensors = parameters.into_iter().chain(self.named_tensors());
         let entries = tensors.map(|(name, tensor)| Entry::of(name, &tensor)).collect();
         Ok(Content::tensors(entries, metadata.map(|(key, value)| (key.to_owned(), value)).into()))
     }
@@ -72,7 +72,7 @@ impl State {
         }
         self.step = number("step")?;
         self.updates = number("updates").unwrap_or(self.step);
-        tensors.extend(self.optimizer.state());
+        tensors.extend(self.named_tensors());
         tensors.iter().try_for_each(|(name, own)| saved.copy_into(name, own))
     }
 }

@@ -65,6 +65,8 @@ pub struct TrainEngine {
     grad_norm: Option<f64>,
     /// The gradient values that the optimizer reads on the host, if the last pass completed a batch.
     grad_sample: Option<Tensor>,
+    /// Whether the step in progress comes after `stop_text_encoder`.
+    is_text_frozen: bool,
 }
 
 impl TrainEngine {
@@ -118,6 +120,7 @@ impl TrainEngine {
             grad_scale: 1.0,
             grad_norm: None,
             grad_sample: None,
+            is_text_frozen: false,
         })
     }
 
@@ -178,6 +181,7 @@ impl TrainEngine {
                 )?
             }
         };
+        networks.is_text_frozen.set(self.is_text_frozen);
         Ok(self.networks.insert(networks))
     }
 
@@ -218,6 +222,9 @@ impl TrainEngine {
         mut is_interrupted: impl FnMut() -> bool,
     ) -> Result<ComputeOutcome> {
         let scale = if self.compute == Kind::Half { self.loss_scale.get() } else { 1.0 };
+        let train = &self.job.manifest.settings.train;
+        self.is_text_frozen =
+            train.stop_text_encoder.is_some() && train.has_stopped_text(step.0, self.job.manifest.steps());
         let (mut queued, mut taken) = (Vec::new(), 0);
         let results = catch_panic(|| {
             self.rescale_grad(scale);

@@ -1,5 +1,6 @@
 //! A family's networks with a job's parameters in place: the training pass, its loss, and image generation.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use anyhow::Result;
@@ -30,6 +31,8 @@ pub struct Networks {
     objective: Box<dyn Objective>,
     working_copy: Option<WorkingCopy>,
     dropout: Rc<Dropout>,
+    /// Set once the job has passed `stop_text_encoder`.
+    pub is_text_frozen: Cell<bool>,
     assistant: Assistant,
     loss: LossKind,
     /// The guidance input during training, for a model that has one.
@@ -87,6 +90,7 @@ impl Networks {
             objective,
             working_copy,
             dropout,
+            is_text_frozen: Cell::new(false),
             assistant,
             loss: settings.loss.kind,
             guidance: settings.loss.guidance.map_or(1.0, NonNegative::get) as f32,
@@ -97,8 +101,14 @@ impl Networks {
 
     fn encode<'a>(&'a self, runner: &mut dyn BlockRunner<'a>, prompts: &[&[u32]]) -> Result<Conditioning> {
         match &self.text {
-            // Under dropout, each image has its own masks in the text encoder too.
-            Text::Encoder(encoder) => encoder.encode(runner, prompts, !self.dropout.is_active()),
+            Text::Encoder(encoder) => {
+                // Under dropout, each image has its own masks in the text encoder too.
+                let mut text = encoder.encode(runner, prompts, !self.dropout.is_active())?;
+                if self.is_text_frozen.get() {
+                    text.values_mut().for_each(|tensor| *tensor = tensor.detach());
+                }
+                Ok(text)
+            }
             Text::Cache(cache) => cache.get(prompts),
         }
     }

@@ -2,25 +2,21 @@
 //! same layout, so the all-reduce, clipping and the optimizer each see one tensor.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Result;
 use coord_job::settings::{Settings, TrainedWeights};
-use coord_job::{Purpose, Randomness};
-use coord_model::parameters::{Parameter, ParameterKind};
+use coord_model::adapter::LayerAdapter;
+use coord_model::parameters::{Parameter, ParameterKind, RateSource};
 use coord_model::trainable::TrainableSpec;
-use coord_model::{Component, Model, starting_values};
+use coord_model::{Component, Model};
 use tch::{Device, Kind, Tensor};
 
-use crate::job::JobError;
+use crate::initial_values::initialize;
 use crate::torch::set_gradient;
-use crate::watchdog;
-use crate::weight_files::{dims, read_pieces, read_weight};
-
-/// The standard deviation with which A1111 initializes a hypernetwork's weights.
-const HYPERNETWORK_STD_DEV: f64 = 0.01;
+use crate::weight_files::dims;
 
 /// Records which parameters a forward pass uses, while it is switched on.
 #[derive(Clone, Default)]
@@ -37,6 +33,9 @@ impl UseLog {
     }
 }
 
+/// By the component's folder and the layer's path.
+type Adapters = BTreeMap<(&'static str, String), LayerAdapter>;
+
 pub struct Parameters {
     /// In fp32, or in bf16 if the job asks for that.
     pub values: Tensor,
@@ -48,30 +47,43 @@ pub struct Parameters {
     /// The autograd leaf tensors that the networks use, in the order of `list`.
     leaves: Vec<Tensor>,
     positions: HashMap<(Component, String), usize>,
+    adapters: Rc<Adapters>,
 }
 
 impl Parameters {
     /// The result has no gradient buffer yet.
     pub fn new(model: &Model, trainable: TrainableSpec, settings: &Settings, device: Device) -> Result<Self> {
-        let list = trainable.parameters(&*model.spec);
-        let loaded = match trainable {
-            TrainableSpec::Nothing => HashMap::new(),
-            _ => starting_values(model, &trainable).map_err(|error| JobError(error.to_string()))?,
-        };
-        let is_bf16 = settings.train.trained_weights == TrainedWeights::Bf16;
-        let parameters =
-            Self::zeros(trainable, list, (if is_bf16 { Kind::BFloat16 } else { Kind::Float }, device));
-        for (parameter, mut view) in parameters.views(&parameters.values) {
-            match loaded.get(&parameter.name) {
-                Some(loaded) => leading_part(view, &loaded.shape).copy_(&read_pieces(loaded)?),
-                None => view.copy_(&initial_value(parameter, model, settings)?),
+        let (list, spec) = (trainable.parameters(&*model.spec), &*model.spec);
+        let adapters = trainable.lora().map(|lora| lora.adapters(spec)).unwrap_or_default().into_iter();
+        let adapters =
+            adapters.map(|adapter| ((adapter.component.folder(), adapter.layer.path.clone()), adapter));
+        let kind =
+            if settings.train.trained_weights == TrainedWeights::Bf16 { Kind::BFloat16 } else { Kind::Float };
+        let parameters = Self::zeros(trainable, Rc::new(adapters.collect()), list, (kind, device));
+        initialize(&parameters, model, settings)?;
+        // When only the text encoders are fine-tuned, the denoiser's gradient must not count towards clipping.
+        for (parameter, leaf) in parameters.list.iter().zip(&parameters.leaves) {
+            if parameter.kind == ParameterKind::Weight
+                && parameter.rate.source == RateSource::Main
+                && settings.rate().is_zero()
+            {
+                let _ = leaf.set_requires_grad(false);
             }
-            watchdog::mark_progress();
         }
         Ok(parameters)
     }
 
-    pub(crate) fn zeros(trainable: TrainableSpec, list: Vec<Parameter>, options: (Kind, Device)) -> Self {
+    /// The same parameters in another order and type, all zero.
+    pub(crate) fn zeros_like(&self, list: Vec<Parameter>, kind: Kind) -> Self {
+        Self::zeros(self.trainable.clone(), self.adapters.clone(), list, (kind, self.values.device()))
+    }
+
+    fn zeros(
+        trainable: TrainableSpec,
+        adapters: Rc<Adapters>,
+        list: Vec<Parameter>,
+        options: (Kind, Device),
+    ) -> Self {
         let count: u64 = list.iter().map(Parameter::count).sum();
         let [values, grad] = [count as i64, 0].map(|length| Tensor::zeros([length], options));
         let positions = list
@@ -79,10 +91,20 @@ impl Parameters {
             .zip(0..)
             .map(|(one, position)| ((one.component, one.path.clone()), position))
             .collect();
-        let parameters =
-            Self { values, grad, trainable, list, uses: UseLog::default(), leaves: Vec::new(), positions };
-        let leaf = |(parameter, view): (_, Tensor)| {
-            view.detach().set_requires_grad(!parameters.trainable.is_redundant(parameter))
+        let parameters = Self {
+            values,
+            grad,
+            trainable,
+            adapters,
+            list,
+            uses: UseLog::default(),
+            leaves: Vec::new(),
+            positions,
+        };
+        let leaf = |(parameter, view): (&Parameter, Tensor)| {
+            view.detach().set_requires_grad(
+                parameter.kind != ParameterKind::Scalar && !parameters.trainable.is_redundant(parameter),
+            )
         };
         Self { leaves: parameters.views(&parameters.values).map(leaf).collect(), ..parameters }
     }
@@ -114,6 +136,19 @@ impl Parameters {
         self.position(component, path).map(|position| (&self.list[position], self.leaf_at(position)))
     }
 
+    pub fn adapter(&self, component: Component, layer: &str) -> Option<&LayerAdapter> {
+        self.adapters.get(&(component.folder(), layer.to_owned()))
+    }
+
+    /// Each layer's adapter, with the positions of its parameters.
+    pub fn adapters(&self) -> impl Iterator<Item = (&LayerAdapter, Vec<usize>)> {
+        self.adapters.values().map(|adapter| {
+            let positions =
+                adapter.parameters.iter().filter_map(|own| self.position(own.component, own.path.clone()));
+            (adapter, positions.collect())
+        })
+    }
+
     /// Each parameter's part of the flat buffers.
     pub fn ranges(&self) -> impl Iterator<Item = (&Parameter, Range<i64>)> {
         self.list.iter().scan(0, |end, parameter| {
@@ -129,37 +164,7 @@ impl Parameters {
     }
 }
 
-/// The part of a LoRA factor that a `start` file of lower rank fills. Otherwise it is the whole tensor.
+/// The part of a factor that a `start` file of lower rank fills. Otherwise it is the whole tensor.
 pub fn leading_part(tensor: Tensor, shape: &[u32]) -> Tensor {
     (0..).zip(shape).fold(tensor, |part, (dim, &length)| part.narrow(dim, 0, length.into()))
-}
-
-/// A LoRA is initialized as in kohya's trainer and PEFT, and the rest as in A1111.
-fn initial_value(parameter: &Parameter, model: &Model, settings: &Settings) -> Result<Tensor> {
-    let (count, shape) = (parameter.count() as usize, dims(&parameter.shape));
-    let randomness =
-        Randomness::new(settings.train.seed, parameter.name.trim_end_matches(".lora_down.weight"), 0);
-    let shaped = |values: Vec<f32>| Tensor::from_slice(&values).view(&shape[..]);
-    Ok(match parameter.kind {
-        ParameterKind::Down(_) => {
-            let bound = ((count as i64 / shape[0]) as f32).sqrt().recip();
-            shaped(randomness.uniform(Purpose::Initialization, count, bound))
-        }
-        ParameterKind::Up | ParameterKind::HyperBias => Tensor::from(0f32),
-        ParameterKind::HyperNormWeight => Tensor::from(1f32),
-        ParameterKind::HyperWeight => {
-            shaped(randomness.normal(Purpose::Initialization, count)) * HYPERNETWORK_STD_DEV
-        }
-        ParameterKind::Weight => read_weight(model.weights(parameter.component), &parameter.path)?,
-        ParameterKind::Vectors => match &model.tokenizer.words(&settings.embedding.init)?[..] {
-            [] => Tensor::from(0f32),
-            words => {
-                let rows = (0..shape[0])
-                    .map(|vector| i64::from(words[(vector * words.len() as i64 / shape[0]) as usize]));
-                let table =
-                    read_weight(model.weights(parameter.component), "embeddings.token_embedding.weight")?;
-                table.index_select(0, &Tensor::from_slice(&rows.collect::<Vec<_>>()))
-            }
-        },
-    })
 }

@@ -3,11 +3,13 @@
 use anyhow::{Result, ensure};
 use coord_job::Manifest;
 use coord_model::Model;
+use coord_model::parameters::Rate;
 use coord_model::trainable::TrainableSpec;
 use coord_proto::worker::MemoryPlan;
 use tch::{Device, Kind, Tensor};
 
 use crate::job::JobError;
+use crate::max_norm::MaxNorm;
 use crate::optimizer::{self, Flat, Optimizer, ParamSlice, StochasticRounding, Update, clip_factor};
 use crate::parameters::Parameters;
 use crate::torch::with_host_floats;
@@ -19,7 +21,11 @@ pub struct State {
     /// The number of optimizer steps. Under `sync = "local"` it counts only this member's.
     pub(crate) updates: u32,
     pub parameters: Parameters,
+    /// Each group of parameters, and its learning rate in the update in progress.
+    groups: Vec<Rate>,
+    rates: Vec<f64>,
     pub(crate) optimizer: Box<dyn Optimizer>,
+    max_norm: Option<MaxNorm>,
     rounding: Option<StochasticRounding>,
 }
 
@@ -35,20 +41,18 @@ impl State {
         if !plan.blockwise_update {
             parameters.allocate_gradient(Kind::Float)?;
         }
-        let slices = parameters.ranges().map(|(parameter, range)| {
-            let (is_text, is_boosted) = parameter.group();
-            ParamSlice {
-                range,
-                shape: dims(&parameter.shape),
-                group: 2 * usize::from(is_text) + usize::from(is_boosted),
-            }
-        });
+        let mut groups = Vec::new();
+        let slices = Vec::from_iter(parameters.ranges().map(|(parameter, range)| {
+            groups.extend(Some(parameter.rate).filter(|rate| groups.last() != Some(rate)));
+            ParamSlice { range, shape: dims(&parameter.shape), group: groups.len() - 1 }
+        }));
+        let max_norm = manifest.settings.lora.max_norm().map(|limit| MaxNorm::new(limit, &parameters));
         let (train, optimizer_device) =
             (&manifest.settings.train, if plan.host_optimizer { Device::Cpu } else { device });
-        let optimizer = optimizer::new(train.optimizer, &Vec::from_iter(slices), optimizer_device);
+        let optimizer = optimizer::new(train.optimizer, &slices, optimizer_device);
         let rounding =
             (parameters.values.kind() == Kind::BFloat16).then(|| StochasticRounding::new(train.seed, device));
-        Ok(Self { step: 0, updates: 0, parameters, optimizer, rounding })
+        Ok(Self { step: 0, updates: 0, parameters, rates: Vec::new(), groups, optimizer, max_norm, rounding })
     }
 
     /// Frees what `plan` does not keep on the device.
@@ -59,17 +63,42 @@ impl State {
         if plan.blockwise_update { self.parameters.free_gradient() } else { Ok(()) }
     }
 
-    /// The gradient values that the optimizer reads on the host, if any.
+    /// All of the state but the parameters, under the names that checkpoints use.
+    pub(crate) fn named_tensors(&mut self) -> Vec<(String, Tensor)> {
+        let factors =
+            self.max_norm.iter().map(|own| ("max_norm.factors".into(), own.factors.shallow_clone()));
+        self.optimizer.state().into_iter().chain(factors).collect()
+    }
+
+    /// What the optimizer reads on the host, if anything: some of the gradient, and then the last step's max-norm factors.
     pub fn sample(&self, grad: &Tensor) -> Option<Tensor> {
-        self.optimizer.sample(grad)
+        let with_factors =
+            |sample, own: &MaxNorm| Tensor::cat(&[sample, own.factors.to_device(grad.device())], 0);
+        Some(self.max_norm.iter().fold(self.optimizer.sample(grad)?, with_factors))
     }
 
     /// Divides the summed gradient by the batch size, clips it and steps the optimizer. If memory runs out, call it
     /// again with the same `grad`, and it resumes where it stopped.
     pub fn update(&mut self, manifest: &Manifest, step: u32, grad: &mut ReducedGrad) -> Result<()> {
         let norm = grad.norm()?;
+        grad.sample = grad.sample.take().or_else(|| Some(self.sample(&grad.values)?.to_device(Device::Cpu)));
+        let (mut sample, mut rescaled) = (grad.sample.as_ref().map(Tensor::shallow_clone), Vec::new());
+        if let Some((sample, max_norm)) = sample.as_mut().zip(self.max_norm.as_ref()) {
+            let gradients = sample.size()[0] - max_norm.factors.size()[0];
+            rescaled = max_norm.by_parameter(&Vec::try_from(sample.slice(0, gradients, None, 1))?);
+            *sample = sample.narrow(0, 0, gradients);
+        }
         let (update, optimizer, _) = self.begin_update(manifest, step, norm, &grad.values)?;
-        optimizer.resume(&Update { sample: grad.sample.as_ref(), ..update }, &mut grad.parts_applied);
+        optimizer.resume(
+            &Update { sample: sample.as_ref(), rescaled: &rescaled, ..update },
+            &mut grad.parts_applied,
+        );
+        if let Some(max_norm) = &self.max_norm {
+            for part in grad.layers_limited..max_norm.parts() {
+                max_norm.apply_part(part);
+                grad.layers_limited += 1;
+            }
+        }
         self.updates += 1;
         Ok(())
     }
@@ -89,17 +118,17 @@ impl State {
             norm.is_finite(),
             JobError(format!("the gradient of step {step} overflowed; lower `learning_rate`"))
         );
-        let [main, text] = [Some(&settings.rate()), train.text_rate()]
-            .map(|rate| rate.map_or(0.0, |rate| train.scheduled(rate, step, manifest.steps())));
-        let boost = settings.lora.plus_ratio.get();
+        let steps = manifest.steps();
+        self.rates = self.groups.iter().map(|&group| settings.rate_of(group, step, steps)).collect();
         let update = Update {
             step: self.updates + 1,
-            rates: [main, main * boost, text, text * boost],
+            rates: &self.rates,
             weight_decay: settings.weight_decay(),
             parameters: &self.parameters.values,
             rounding: self.rounding.as_ref(),
             grad_sum,
             sample: None,
+            rescaled: &[],
             gradient_scale: clip_factor(norm, train.max_grad_norm.get()) / batch,
         };
         Ok((update, &mut *self.optimizer, &self.parameters))
@@ -114,11 +143,12 @@ pub struct ReducedGrad {
     /// [`State::sample`], on the host.
     pub sample: Option<Tensor>,
     parts_applied: usize,
+    layers_limited: usize,
 }
 
 impl ReducedGrad {
     pub fn new(values: Tensor, norm: Option<f64>) -> Self {
-        Self { values, norm, sample: None, parts_applied: 0 }
+        Self { values, norm, sample: None, parts_applied: 0, layers_limited: 0 }
     }
 
     fn norm(&mut self) -> Result<f64> {

@@ -1,7 +1,8 @@
-//! A 16-bit copy of a LoRA's factors and gradients. Casting each factor on use, and adding each gradient to the fp32
+//! A 16-bit copy of the adapters' factors and gradients. Casting each factor on use, and adding each gradient to the fp32
 //! buffer, takes a third of an adapted layer's kernels. With the copy, a whole pass needs five kernels for that.
 
 use anyhow::Result;
+use coord_model::adapter::{AdapterKind, Factor, Part};
 use coord_model::parameters::{Parameter, ParameterKind};
 use tch::{Kind, Tensor};
 
@@ -9,43 +10,54 @@ use crate::parameters::Parameters;
 use crate::torch::upload;
 
 pub struct WorkingCopy {
-    /// What the networks compute with. All `down` factors come first, so those of Q, K and V form one matrix.
+    /// What the networks compute with. A LoRA's `down` factors come first, so those of Q, K and V form one matrix.
     pub parameters: Parameters,
-    /// The fp32 values and gradients, viewed as rows that each lie within one parameter.
+    /// The fp32 values and gradients, viewed as rows that the copy keeps whole.
     master: [Tensor; 2],
-    /// The master's row index for each row of the copy. `copy_rows` is the inverse permutation.
-    master_rows: Tensor,
-    copy_rows: Tensor,
+    /// The master's row index for each row of the copy, and the inverse permutation. `None` if the order is the same.
+    rows: Option<[Tensor; 2]>,
 }
 
 impl WorkingCopy {
     pub fn new(master: &Parameters, kind: Kind) -> Result<Self> {
-        let mut ranges: Vec<_> = master.ranges().collect();
-        ranges.sort_by_key(|(parameter, _)| !matches!(parameter.kind, ParameterKind::Down(_)));
-        let width = ranges.iter().map(|(_, range)| range.end - range.start).fold(0, greatest_common_divisor);
-        let rows = ranges.iter().flat_map(|(_, range)| range.start / width..range.end / width);
-        let (rows, device) = (Tensor::from_slice(&Vec::from_iter(rows)), master.values.device());
+        let (mut ranges, mut width, mut rows) = (Vec::from_iter(master.ranges()), 1, None);
+        if master.trainable.lora().is_some_and(|lora| lora.structure.kind == AdapterKind::Lora) {
+            ranges.sort_by_key(|(own, _)| {
+                !matches!(own.kind, ParameterKind::Factor(Factor { part: Part::Down, .. }))
+            });
+            width = ranges.iter().map(|(_, range)| range.end - range.start).fold(0, greatest_common_divisor);
+            let order = ranges.iter().flat_map(|(_, range)| range.start / width..range.end / width);
+            let order = Tensor::from_slice(&Vec::from_iter(order));
+            rows = Some([&order, &order.argsort(0, false)].map(|rows| upload(rows, master.values.device())));
+        }
         let list: Vec<Parameter> = ranges.iter().map(|&(parameter, _)| parameter.clone()).collect();
-        let mut parameters = Parameters::zeros(master.trainable.clone(), list, (kind, device));
+        let mut parameters = master.zeros_like(list, kind);
         parameters.allocate_gradient(kind)?;
         Ok(Self {
             parameters,
             master: [&master.values, &master.grad].map(|flat| flat.view([-1, width])),
-            master_rows: upload(&rows, device),
-            copy_rows: upload(&rows.argsort(0, false), device),
+            rows,
         })
     }
 
     /// Copies the master's current values, and zeroes the copy's gradients.
     pub fn refresh(&self) {
-        let (values, master) = (&self.parameters.values, &self.master[0]);
-        let _ = master.to_kind(values.kind()).index_select_out(&values.view_as(master), 0, &self.master_rows);
+        let (mut values, master) = (self.parameters.values.view_as(&self.master[0]), &self.master[0]);
+        match &self.rows {
+            Some([master_rows, _]) => {
+                drop(master.to_kind(values.kind()).index_select_out(&values, 0, master_rows))
+            }
+            None => values.copy_(master),
+        }
         let _ = self.parameters.grad.shallow_clone().zero_();
     }
 
     pub fn add_gradients_to_master(&self) {
         let mut grad = self.master[1].shallow_clone();
-        grad += self.parameters.grad.view_as(&grad).index_select(0, &self.copy_rows);
+        grad += self
+            .rows
+            .iter()
+            .fold(self.parameters.grad.view_as(&grad), |own, [_, copy_rows]| own.index_select(0, copy_rows));
     }
 }
 

@@ -1,10 +1,13 @@
 //! Fits a job's settings to its model: the family's defaults, and the settings that the model cannot honour.
 
 use coord_model::ModelSpec;
+use coord_model::adapter::Init;
+use coord_model::files::START;
+use coord_model::layer::Role;
+use coord_model::parameters::ParameterKind;
 
 use crate::settings::{
-    Count, Loss, Method, NonNegative, OutputFormat, Sampler, Settings, Shift, Targets, TimestepSampling,
-    Train,
+    Count, Loss, Method, NonNegative, OutputFormat, Sampler, Settings, Shift, TimestepSampling, Train,
 };
 use crate::{ClassGeneration, Manifest, PriorSource};
 
@@ -34,6 +37,32 @@ impl Manifest {
         classes.guidance = prior.and_then(|prior| prior.guidance).unwrap_or(classes.guidance);
     }
 
+    /// The reason, if any, why the job would end with the weights that it starts from. Stored jobs are not asked this.
+    pub(crate) fn why_nothing_learns(&self, spec: &dyn ModelSpec) -> Option<String> {
+        let (settings, steps) = (&self.settings, self.steps());
+        let mut parameters = self.trainable().parameters(spec);
+        let has_layers = !parameters.is_empty();
+        // While one factor is zero, the others get no gradient.
+        parameters.retain(|parameter| match parameter.kind {
+            ParameterKind::Factor(factor) => {
+                factor.init == Init::Zero || self.model.files.contains_key(START)
+            }
+            _ => true,
+        });
+        parameters.dedup_by_key(|parameter| parameter.rate);
+        let learns = |step| parameters.iter().any(|own| settings.rate_of(own.rate, step, steps) > 0.0);
+        let remedy = if self.only_samples || has_layers && (1..=steps).any(learns) {
+            return None;
+        } else if !has_layers {
+            "no layer is left to adapt; change `targets`, `include` or `exclude`, or set `text_encoder_learning_rate`"
+        } else if settings.rate().is_zero() {
+            "`learning_rate` is 0; raise it, or remove it for the default"
+        } else {
+            "the learning rate is 0 in every step; change `warmup`, `plus_ratio` or `stop_text_encoder`"
+        };
+        Some(format!("the job would learn nothing, since {remedy}"))
+    }
+
     /// The reason, if any, why the settings do not suit this model.
     pub fn mismatch(&self, spec: &dyn ModelSpec) -> Option<String> {
         let (settings, name, multiple) = (&self.settings, spec.name(), spec.size_multiple());
@@ -54,8 +83,19 @@ impl Manifest {
             && (settings.loss.logit_mean.is_some() || settings.loss.logit_std.is_some())
         {
             Some("`logit_mean` and `logit_std` mean nothing for uniform timesteps; remove them".into())
-        } else if is_flow && settings.train.text_rate().is_some() {
+        } else if is_flow && settings.train.trains_text() {
             Some(format!("coord does not train {name}'s text encoder; remove `text_encoder_learning_rate`"))
+        } else if let Some(pattern) =
+            settings.trainable().lora().and_then(|lora| lora.unmatched_pattern(spec))
+        {
+            let layers = spec.layers(spec.denoiser());
+            let example =
+                layers.iter().find(|layer| layer.role == Role::Attention).map_or("", |layer| &layer.path);
+            Some(format!(
+                "the pattern {:?} under [lora] matches no layer of {name}; write whole parts of a name such as {}.{example}",
+                pattern.as_str(),
+                spec.denoiser().folder()
+            ))
         } else if is_flow && self.prompts(spec).is_none() {
             Some(format!(
                 "{name}'s captions are all encoded in advance, and the job has too many; set `caption_variants` lower, \
@@ -88,7 +128,12 @@ fn unused_keys(Settings { lora, train, loss, .. }: &Settings, spec: &dyn ModelSp
     let keys = match spec.flow_matching() {
         Some(flow) => {
             vec![
-                ("`conv_rank`", lora.conv_rank.is_some()),
+                (
+                    "`conv_rank`",
+                    lora.conv_rank.is_some() || lora.layers.iter().any(|own| own.conv_rank.is_some()),
+                ),
+                ("`tucker`", lora.tucker),
+                ("`norms`", lora.norms),
                 ("`clip_skip`", train.clip_skip != plain_train.clip_skip),
                 ("`max_tokens`", train.max_tokens != plain_train.max_tokens),
                 ("`min_snr_gamma`", loss.min_snr_gamma != plain_loss.min_snr_gamma),
@@ -97,7 +142,10 @@ fn unused_keys(Settings { lora, train, loss, .. }: &Settings, spec: &dyn ModelSp
             ]
         }
         None => vec![
-            ("targets = \"all\"", lora.targets == Targets::All),
+            (
+                "`text_encoder_2_learning_rate`",
+                train.text_encoder_2_learning_rate.is_some() && spec.text_encoders().len() < 2,
+            ),
             ("`timestep_sampling`", loss.timestep_sampling.is_some()),
             ("`logit_mean`", loss.logit_mean.is_some()),
             ("`logit_std`", loss.logit_std.is_some()),

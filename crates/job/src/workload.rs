@@ -2,9 +2,10 @@
 
 use coord_model::files::{ASSISTANT, START};
 use coord_model::layer::total_weights;
+use coord_model::parameters::RateSource;
 use coord_model::resources::{OptimizerSize, Workload};
-use coord_model::trainable::{self, TrainableSpec};
-use coord_model::{Component, ModelSpec, TokenizeOptions, WeightBits};
+use coord_model::trainable::{self, TextRates, TrainableSpec};
+use coord_model::{Component, ModelSpec, TokenizeOptions, WeightBits, adapter};
 
 use crate::Manifest;
 use crate::manifest::max_cached_prompts;
@@ -12,16 +13,27 @@ use crate::settings::{Method, Optimizer, Settings, Size, SyncMode, Targets, Trai
 
 impl Settings {
     pub fn trainable(&self) -> TrainableSpec {
-        let (lora, hypernetwork, text) = (&self.lora, &self.hypernetwork, self.train.text_rate().is_some());
+        let Self { lora, hypernetwork, train, .. } = self;
+        let second = if train.text_encoder_2_learning_rate.is_some() {
+            RateSource::SecondText
+        } else {
+            RateSource::Text
+        };
+        let text = TextRates([
+            train.text_rate().map(|_| RateSource::Text),
+            train.second_text_rate().map(|_| second),
+        ]);
         match self.method {
-            Method::Lora => TrainableSpec::Lora(trainable::Lora {
-                rank: lora.rank.get(),
-                alpha: lora.alpha(),
+            Method::Lora => TrainableSpec::Lora(adapter::Lora {
+                structure: lora.structure(),
                 adapts_projections: lora.targets != Targets::Attention,
-                adapts_auxiliary: lora.targets == Targets::All,
-                convolutions: lora.convolutions(),
+                adapts_all: lora.targets == Targets::All,
+                include: lora.include.clone(),
+                exclude: lora.exclude.clone(),
+                defaults: lora.defaults(),
+                overrides: lora.layers.iter().map(|own| (own.patterns.clone(), own.settings())).collect(),
                 text,
-                lora_plus: lora.plus_ratio.get() != 1.0,
+                limits_norm: lora.max_norm().is_some(),
             }),
             Method::Full => TrainableSpec::Full { text },
             Method::Embedding => TrainableSpec::Embedding { vectors: self.embedding.vectors.get() },

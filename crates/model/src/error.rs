@@ -101,13 +101,30 @@ pub enum StartError {
     TensorCount { found: usize, expected: usize },
     #[error(transparent)]
     Tensor(#[from] TensorError),
-    #[error("it is not a standard LoRA for this {model} model: {cause}")]
+    #[error("it is not a LoRA, LoKr or LoHa for this {model} model: {cause}")]
     OtherFamily { model: &'static str, cause: TensorError },
     #[error(
-        "it has {0}, which the job does not train; set `targets`, `conv_rank` or `text_encoder_learning_rate` \
+        "it has {0}, which the job does not train; set `targets`, `conv_rank`, `include`, `exclude` or `text_encoder_learning_rate` \
          to the values that it was trained with"
     )]
     Untrained(String),
+    #[error("it is a {saved}, and the job trains a {wanted}; remove `kind`, so that it comes from the file")]
+    Kind { saved: &'static str, wanted: &'static str },
+    #[error("{0}; set the keys under [lora] to the values that it was trained with")]
+    Settings(TensorError),
+    #[error("no `factor` gives the shapes of all its layers; continue it with the trainer that made it")]
+    Factor,
+    #[error(
+        "its {0} is not exactly one of the model's layers, and only a plain LoRA can be split or joined; \
+         continue it with the trainer that made it"
+    )]
+    OtherLayout(String),
+    #[error(
+        "its DoRA has a magnitude for each input, and coord trains one for each output; continue it with the trainer that made it"
+    )]
+    DoraByInput,
+    #[error("its {0} is not a plain LoRA")]
+    NotPlain(String),
     #[error("it lacks the `down` or `up` factor for {0}")]
     Incomplete(String),
     #[error("it has rank {rank} in {name}; `{key}` under [lora] must be at least that, and at most 1024")]

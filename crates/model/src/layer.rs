@@ -10,8 +10,11 @@ pub enum Role {
     Projection,
     /// A layer in a ResNet block, a downsampler or an upsampler.
     Convolution,
-    /// A linear layer of a flow-matching transformer that its community usually leaves alone, such as a modulation.
+    /// A layer that is usually left alone, such as a modulation or a UNet's first convolution.
     Auxiliary,
+    /// A norm in one of a UNet's transformers.
+    TransformerNorm,
+    ResnetNorm,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -90,6 +93,10 @@ impl Layer {
     pub fn tensors(&self) -> impl Iterator<Item = (String, Vec<u32>)> + use<> {
         let bias = self.bias.then(|| (join(&self.path, "bias"), self.shape[..1].to_vec()));
         [(join(&self.path, "weight"), self.shape.clone())].into_iter().chain(bias)
+    }
+
+    pub fn is_3x3(&self) -> bool {
+        self.shape.len() == 4 && self.shape.ends_with(&[3, 3])
     }
 
     /// The number of elements in `weight`.

@@ -3,6 +3,7 @@
 //!
 //! May import: download, platform.
 
+pub mod adapter;
 pub mod config;
 mod error;
 pub mod families;
@@ -31,7 +32,9 @@ pub use hub::{HubAccess, Published, cached_hub_file, download_from_hub, place_on
 pub use model::Model;
 pub use source::{Download, FlowIdentity, ModelLocation, ModelRequest, Source, identify_flow, locate};
 pub use spec::{Costs, ExportNames, FlowDefaults, LoraFormat, ModelSpec, Shift};
-pub use start::{SavedFactors, SavedRanks, StartingValue, assistant_factors, saved_ranks, starting_values};
+pub use start::{
+    DORA_METADATA, SavedFactors, SavedLayout, StartingValue, assistant_factors, saved_layout, starting_values,
+};
 pub use stored::{BlockFormat, Element, Extent, TensorInfo};
 pub use tokens::{NEW_TOKEN, TokenizeOptions, Tokenizer, Tokens};
 pub use weights::Weights;

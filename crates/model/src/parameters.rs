@@ -2,16 +2,20 @@
 //! checkpoint format.
 
 use crate::Component;
-use crate::layer::Layer;
-use crate::spec::{LoraFormat, ModelSpec};
-use crate::trainable::{Hypernetwork, Lora, Nonlinearity, TrainableSpec};
+use crate::adapter::Factor;
+use crate::spec::ModelSpec;
+use crate::trainable::{Hypernetwork, Nonlinearity, TrainableSpec};
 
 /// A parameter's role, which decides its initial value.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ParameterKind {
-    /// A LoRA's `down` factor, with that layer's alpha.
-    Down(f64),
-    Up,
+    Factor(Factor),
+    /// DoRA's norm for each row of an adapted weight.
+    Magnitude,
+    /// An untrained multiplier of a LoHa's change. LyCORIS limits a LoHa's norm by this, and leaves its factors alone.
+    Scalar,
+    /// What is added to a norm's weight or bias.
+    NormChange,
     /// One of the base model's own weights.
     Weight,
     /// A textual inversion's vectors.
@@ -19,6 +23,25 @@ pub enum ParameterKind {
     HyperWeight,
     HyperNormWeight,
     HyperBias,
+}
+
+/// One of a job's learning rates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum RateSource {
+    Main,
+    Text,
+    /// The second text encoder's, if it has its own.
+    SecondText,
+}
+
+/// A parameter's learning rate. The parameters that share one are a group, which is contiguous in the flat buffer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rate {
+    pub source: RateSource,
+    /// The multiplier of the parameter's layer.
+    pub factor: f64,
+    /// The multiplier of LoRA+.
+    pub plus_ratio: f64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -30,49 +53,36 @@ pub struct Parameter {
     pub name: String,
     pub shape: Vec<u32>,
     pub kind: ParameterKind,
-    /// Whether LoRA+ raises this parameter's learning rate.
-    pub has_lora_plus_rate: bool,
+    pub rate: Rate,
 }
 
 impl Parameter {
     fn new(component: Component, name: String, shape: Vec<u32>, kind: ParameterKind) -> Self {
-        Self { component, path: name.clone(), name, shape, kind, has_lora_plus_rate: false }
+        let rate = Rate { source: RateSource::Main, factor: 1.0, plus_ratio: 1.0 };
+        Self { component, path: name.clone(), name, shape, kind, rate }
     }
 
     pub fn count(&self) -> u64 {
         self.shape.iter().map(|&dim| u64::from(dim)).product()
     }
-
-    /// The parameter group, as (text encoder, LoRA+). A group is contiguous and shares a learning rate.
-    pub fn group(&self) -> (bool, bool) {
-        (self.component.is_text_encoder() && self.kind != ParameterKind::Vectors, self.has_lora_plus_rate)
-    }
 }
 
 impl TrainableSpec {
     pub fn parameters(&self, spec: &dyn ModelSpec) -> Vec<Parameter> {
-        let text_encoders = spec.text_encoders().iter().copied().filter(|_| self.changes_text());
-        let components = [spec.denoiser()].into_iter().chain(text_encoders);
         let mut parameters: Vec<_> = match self {
             Self::Nothing => Vec::new(),
             Self::Lora(lora) => {
-                let factors = |component| {
-                    let modules = spec.lora_modules(component);
-                    let adapted = spec.layers(component).into_iter().filter(|layer| self.adapts(layer));
-                    adapted.flat_map(move |layer| {
-                        lora.factors(component, &layer, &modules[&layer.path][0], spec.lora_format())
-                    })
-                };
-                components.flat_map(factors).collect()
+                lora.adapters(spec).into_iter().flat_map(|adapter| adapter.parameters).collect()
             }
-            Self::Full { .. } => {
-                let weights = |component| {
+            Self::Full { text } => {
+                let weights = |(component, source)| {
                     let tensors = spec.layers(component).into_iter().flat_map(|layer| layer.tensors());
                     tensors.map(move |(name, shape)| {
-                        Parameter::new(component, name, shape, ParameterKind::Weight)
+                        let weight = Parameter::new(component, name, shape, ParameterKind::Weight);
+                        Parameter { rate: Rate { source, ..weight.rate }, ..weight }
                     })
                 };
-                components.flat_map(weights).collect()
+                text.with_denoiser(spec).flat_map(weights).collect()
             }
             &Self::Embedding { vectors } => {
                 let rows = |(&component, (name, width)): (_, (&str, _))| Parameter {
@@ -87,7 +97,9 @@ impl TrainableSpec {
                 .flat_map(|width| config.key_value_mlps(spec.denoiser(), width))
                 .collect(),
         };
-        parameters.sort_by_key(Parameter::group);
+        parameters.sort_by_key(|Parameter { rate, .. }| {
+            (rate.source, rate.factor.to_bits(), rate.plus_ratio != 1.0, rate.plus_ratio.to_bits())
+        });
         parameters
     }
 
@@ -102,32 +114,6 @@ impl TrainableSpec {
             }
             _ => false,
         }
-    }
-}
-
-impl Lora {
-    /// The two factors, in kohya's shapes: for a convolution both are 4-D, and only `down` has the kernel's size.
-    fn factors(
-        &self,
-        component: Component,
-        layer: &Layer,
-        module: &str,
-        format: LoraFormat,
-    ) -> [Parameter; 2] {
-        let kernel = &layer.shape[2..];
-        let (rank, alpha) = self.convolutions.filter(|_| kernel == [3, 3]).unwrap_or((self.rank, self.alpha));
-        let down = ("down", [&[rank, layer.shape[1]], kernel].concat(), ParameterKind::Down(alpha));
-        let up = ("up", [vec![layer.shape[0], rank], vec![1; kernel.len()]].concat(), ParameterKind::Up);
-        [down, up].map(|(factor, shape, kind)| Parameter {
-            path: format!("{}.{factor}", layer.path),
-            has_lora_plus_rate: self.lora_plus && kind == ParameterKind::Up,
-            ..Parameter::new(
-                component,
-                format!("{module}.{}.weight", format.factor_name(kind == ParameterKind::Up)),
-                shape,
-                kind,
-            )
-        })
     }
 }
 

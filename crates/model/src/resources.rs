@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use crate::adapter::LayerAdapter;
 use crate::frozen_size::FrozenSize;
 use crate::parameters::Parameter;
 use crate::spec::{Costs, ModelSpec};
-use crate::trainable::TrainableSpec;
 pub use crate::workload::*;
 
 /// Covers a CPU trainer's kernel code and scratch space, allocator overhead, and heap.
@@ -66,10 +66,9 @@ impl ResourceEstimator {
     pub fn new(spec: Arc<dyn ModelSpec>, workload: Workload) -> Self {
         let size = |components: &[_]| FrozenSize::of(&*spec, components, &workload);
         let (denoiser, text_encoders) = (size(&[spec.denoiser()]), size(spec.text_encoders()));
-        let mut frozen = Vec::from_iter((!workload.trainable.is_full()).then(|| spec.denoiser()));
-        if workload.runs_text_encoders() && workload.trainable != (TrainableSpec::Full { text: true }) {
-            frozen.extend(spec.text_encoders());
-        }
+        let mut frozen = vec![spec.denoiser()];
+        frozen.extend(spec.text_encoders().iter().filter(|_| workload.runs_text_encoders()));
+        frozen.retain(|&component| !workload.trainable.trains_whole(&*spec, component));
         let frozen = size(&frozen);
         let list = workload.trainable.parameters(&*spec);
         let parameters = list.iter().map(Parameter::count).sum();
@@ -89,7 +88,11 @@ impl ResourceEstimator {
                 )
             }
         };
-        let costs = spec.costs(&workload);
+        let limited = workload.trainable.lora().filter(|lora| lora.limits_norm);
+        let limited = limited.map(|lora| {
+            lora.adapters(&*spec).iter().map(LayerAdapter::values_for_norm).fold(OPTIMIZER_CHUNK, u64::max)
+        });
+        let (largest_update, costs) = (largest_update.max(limited.unwrap_or(0)), spec.costs(&workload));
         Self {
             largest_block: costs.largest_block(),
             largest_parameter: list.iter().map(Parameter::count).max().unwrap_or(0),

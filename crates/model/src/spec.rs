@@ -82,6 +82,9 @@ pub trait ModelSpec: Any + Debug + Send + Sync {
         false
     }
 
+    /// For each layer's path, the dotted names that the layer has in other layouts of the model.
+    fn other_layer_names(&self, component: Component) -> HashMap<String, Vec<String>>;
+
     fn lora_format(&self) -> LoraFormat {
         LoraFormat::Kohya
     }

@@ -3,7 +3,11 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::layer::{Layer, Role};
+use crate::Component;
+use crate::adapter::{ExtraCost, Lora};
+use crate::layer::Layer;
+use crate::parameters::RateSource;
+use crate::spec::ModelSpec;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum TrainableSpec {
@@ -11,7 +15,7 @@ pub enum TrainableSpec {
     Nothing,
     Lora(Lora),
     Full {
-        text: bool,
+        text: TextRates,
     },
     Embedding {
         vectors: u32,
@@ -19,19 +23,17 @@ pub enum TrainableSpec {
     Hypernetwork(Hypernetwork),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Lora {
-    pub rank: u32,
-    pub alpha: f64,
-    /// Whether feed-forward layers and the transformers' `proj_in` and `proj_out` are adapted too.
-    pub adapts_projections: bool,
-    /// Whether the layers of [`Role::Auxiliary`] are adapted too.
-    pub adapts_auxiliary: bool,
-    /// LoCon: the rank and alpha of 3x3 convolutions. The other layers of a ResNet block use `rank` and `alpha`.
-    pub convolutions: Option<(u32, f64)>,
-    pub text: bool,
-    /// Whether the `up` factors have their own learning rate, as in LoRA+ (Hayou et al., 2024).
-    pub lora_plus: bool,
+/// For the first and the second text encoder, the learning rate that it trains at, or `None` if it is frozen.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct TextRates(pub [Option<RateSource>; 2]);
+
+impl TextRates {
+    /// The components that train.
+    pub(crate) fn with_denoiser(self, spec: &dyn ModelSpec) -> impl Iterator<Item = (Component, RateSource)> {
+        let encoders = spec.text_encoders().iter().zip(self.0);
+        let trained = encoders.filter_map(|(&component, source)| Some((component, source?)));
+        [(spec.denoiser(), RateSource::Main)].into_iter().chain(trained)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -65,21 +67,35 @@ impl TrainableSpec {
     }
 
     pub fn changes_text(&self) -> bool {
-        matches!(
-            self,
-            Self::Lora(Lora { text: true, .. }) | Self::Full { text: true } | Self::Embedding { .. }
-        )
+        match self {
+            Self::Lora(Lora { text, .. }) | Self::Full { text } => *text != TextRates::default(),
+            other => matches!(other, Self::Embedding { .. }),
+        }
     }
 
+    pub fn lora(&self) -> Option<&Lora> {
+        if let Self::Lora(lora) = self { Some(lora) } else { None }
+    }
+
+    /// Whether all of a component's weights are parameters.
+    pub(crate) fn trains_whole(&self, spec: &dyn ModelSpec, component: Component) -> bool {
+        matches!(self, Self::Full { text } if text.with_denoiser(spec).any(|(own, _)| own == component))
+    }
+
+    /// Whether the layer has an adapter, if no pattern leaves it out.
     pub(crate) fn adapts(&self, layer: &Layer) -> bool {
-        let Self::Lora(lora) = self else { return false };
-        match layer.role {
-            Role::Fixed => false,
-            Role::Attention => true,
-            Role::Projection => lora.adapts_projections,
-            Role::Auxiliary => lora.adapts_auxiliary,
-            Role::Convolution => lora.convolutions.is_some(),
-        }
+        self.lora().is_some_and(|lora| lora.may_adapt(layer))
+    }
+
+    /// The highest rank of a linear layer's adapter, or zero.
+    pub(crate) fn largest_rank(&self) -> u64 {
+        // A LoKr's rank does not decide its activations in the same way, so `extra_cost` has all of those.
+        let lora = self.lora().filter(|lora| lora.structure.kind == crate::adapter::AdapterKind::Lora);
+        lora.and_then(|lora| lora.largest().rank).map_or(0, u64::from)
+    }
+
+    pub(crate) fn extra_cost(&self, layer: &Layer) -> ExtraCost {
+        self.lora().map(|lora| lora.extra_cost(layer)).unwrap_or_default()
     }
 }
 

@@ -1,5 +1,6 @@
 //! A job's demands on a device, and the constants that the trainer and the memory estimate share.
 
+use crate::layer::Layer;
 use crate::trainable::TrainableSpec;
 use crate::{Element, FrozenWeights, WeightBits};
 
@@ -25,9 +26,9 @@ pub const DECODE_CHUNK: u64 = 1 << 23;
 pub const STAGING_BYTES: u64 = 256 << 20;
 
 /// Whether a LoRA is cast to 16 bits once per pass, which saves kernel launches and takes 6 bytes per parameter. A plan
-/// that needs gradient checkpointing has no room for that if the LoRA is large.
+/// that needs gradient checkpointing has no room for that if the LoRA is large. DoRA's magnitudes need all their bits.
 pub fn has_working_copy(trainable: &TrainableSpec, parameters: u64, setup: &Setup) -> bool {
-    matches!(trainable, TrainableSpec::Lora(_))
+    trainable.lora().is_some_and(|lora| !lora.structure.dora)
         && setup.compute_bytes == 2
         && (!setup.gradient_checkpointing || parameters <= 1 << 24)
 }
@@ -122,6 +123,20 @@ impl Workload {
         // A CPU makes an fp32 copy of a bf16 gradient to add it.
         let upcast = if setup.is_host && self.parameter_bytes == 2 { 4 } else { 0 };
         if self.trainable.is_full() { self.parameter_bytes + self.cast_bytes(setup).max(upcast) } else { 0 }
+    }
+
+    /// The bytes that the adapters of these layers save beyond a LoRA's, and the most that one needs besides. Each layer
+    /// comes with the rows of its output.
+    pub(crate) fn adapter_bytes<'a>(
+        &self,
+        layers: impl Iterator<Item = (&'a Layer, u64)>,
+        setup: &Setup,
+    ) -> [u64; 2] {
+        let values = layers.fold([0, 0], |[saved, transient], (layer, rows)| {
+            let cost = self.trainable.extra_cost(layer);
+            [saved + rows * cost.saved, u64::max(transient, rows * cost.transient + cost.weight_values)]
+        });
+        values.map(|values| values * setup.compute_bytes)
     }
 
     /// The memory for using one frozen weight of the denoiser, of so many values, if it has to be decoded first.

@@ -50,7 +50,7 @@ fn one_worker_and_two_unequal_ones_agree_in_every_family() {
             assert!(!output.contains("warning"), "{output}");
             dir.lora(name)
         };
-        let start = train("start", "train.steps = 1\ntrain.learning_rate = 0\ncluster.workers = 1");
+        let start = train("start", "train.steps = 1\ntrain.learning_rate = 1e-30\ncluster.workers = 1");
         let [one, two] = [("one", 1), ("two", 2)].map(|(name, workers)| {
             train(name, &format!("train.steps = 5\ntrain.learning_rate = 1e-3\ncluster.workers = {workers}"))
         });
@@ -124,7 +124,7 @@ fn a_result_is_continued_and_sampled_as_a_lora_and_as_a_single_file() {
         &dir,
         "more",
         model("qwen-image"),
-        "model.start = 'out/lora/lora.safetensors'\ntrain.steps = 1\ntrain.learning_rate = 0",
+        "model.start = 'out/lora/lora.safetensors'\ntrain.steps = 1\ntrain.learning_rate = 1e-30",
     );
     dir.coord(&format!("run more.toml {ON_CPU}")).succeeded();
     assert_eq!(dir.lora("more"), dir.lora("lora"));

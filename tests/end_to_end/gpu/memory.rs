@@ -24,7 +24,7 @@ fn the_card_keeps_within_its_prediction_and_its_savers_change_nothing() {
         dir.edit(&format!("{name}.toml"), "rank = 8", "rank = 512");
         dir.coord(&format!("run {name}.toml {} {options} --threads 1", card.option))
     };
-    run("start", "steps = 1\nlearning_rate = 0", "").succeeded();
+    run("start", "steps = 1\nlearning_rate = 1e-30", "").succeeded();
     run("ample", "steps = 3", "").succeeded();
 
     let refusal = run("refused", "steps = 3", "--memory 1MiB").failed(1, &["it needs "]).stderr;

@@ -75,7 +75,7 @@ impl TestDir {
     /// The initial weights.
     pub fn untrained(&self, with_text_encoder: bool) -> Lora {
         let text = if with_text_encoder { "text_encoder_learning_rate = 1e-30" } else { "" };
-        self.train_alone("untrained", &format!("steps = 1\nlearning_rate = 0\n{text}"))
+        self.train_alone("untrained", &format!("steps = 1\nlearning_rate = 1e-30\n{text}"))
     }
 
     pub fn lora(&self, name: &str) -> Lora {

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use coord_job::settings::{Method, Optimizer, TimestepSampling};
+use coord_job::settings::{DoraReader, Method, Optimizer, Settings, TimestepSampling};
 use coord_job::{ImageRecord, Manifest};
-use coord_model::{ModelSpec, Shift};
+use coord_model::{DORA_METADATA, ModelSpec, Shift};
 use serde_json::json;
 
 use crate::tensor_file::FileMetadata;
@@ -18,7 +18,7 @@ pub(super) fn describe(
     started: SystemTime,
 ) -> FileMetadata {
     let (settings, names) = (&manifest.settings, spec.export_names());
-    let (lora, train, loss) = (&settings.lora, &settings.train, &settings.loss);
+    let (train, loss) = (&settings.train, &settings.loss);
     let kind = match settings.method {
         Method::Lora => "/lora",
         Method::Embedding => "/textual-inversion",
@@ -31,10 +31,6 @@ pub(super) fn describe(
         Optimizer::Prodigy => "Prodigy",
         Optimizer::Lion => "Lion",
     };
-    // A whole number keeps its `.0`.
-    let float = |number: f64| json!(number).to_string();
-    let none_if_default =
-        |number: f64, default: f64| if number == default { "None".into() } else { number.to_string() };
     let size = manifest.resolution();
     let now = SystemTime::now();
     let seconds =
@@ -82,21 +78,6 @@ pub(super) fn describe(
         ("modelspec.resolution", size.to_string()),
         ("modelspec.date", humantime::format_rfc3339_seconds(now).to_string()),
     ];
-    let mut arguments = json!({
-        "rank_dropout": lora.rank_dropout,
-        "module_dropout": lora.module_dropout,
-        "loraplus_lr_ratio": lora.plus_ratio,
-    });
-    if let Some((rank, alpha)) = lora.convolutions() {
-        (arguments["conv_dim"], arguments["conv_alpha"]) = (rank.into(), alpha.into());
-    }
-    let lora_entries = [
-        ("ss_network_module", "networks.lora".into()),
-        ("ss_network_dim", lora.rank.get().to_string()),
-        ("ss_network_alpha", float(lora.alpha())),
-        ("ss_network_dropout", none_if_default(lora.dropout.get(), 0.0)),
-        ("ss_network_args", arguments.to_string()),
-    ];
     let flow_entries = loss.shift.into_iter().flat_map(|shift| {
         let (sampling, shift) = match (loss.timestep_sampling, shift.0) {
             (Some(TimestepSampling::Uniform), shift) => ("sigma", shift),
@@ -106,14 +87,59 @@ pub(super) fn describe(
         let shift = if let Shift::Fixed(shift) = shift { float(shift) } else { "None".into() };
         [("ss_timestep_sampling", sampling.into()), ("ss_discrete_flow_shift", shift)]
     });
-    let entries =
-        entries.into_iter().chain(lora_entries.into_iter().filter(|_| settings.method == Method::Lora));
+    let lora_entries = (settings.method == Method::Lora).then(|| adapter_entries(settings));
+    let entries = entries.into_iter().chain(lora_entries.into_iter().flatten());
     entries
         .chain(flow_entries)
         .chain(names.more)
         .chain(manifest.model.revision.clone().map(|commit| ("ss_sd_model_revision", commit)))
         .map(|(key, value)| (key.to_owned(), value))
         .collect()
+}
+
+/// A whole number keeps its `.0`.
+fn float(number: f64) -> String {
+    json!(number).to_string()
+}
+
+fn none_if_default(number: f64, default: f64) -> String {
+    if number == default { "None".into() } else { number.to_string() }
+}
+
+fn adapter_entries(Settings { lora, output, .. }: &Settings) -> Vec<(&'static str, String)> {
+    let mut arguments = json!({
+        "rank_dropout": lora.rank_dropout,
+        "module_dropout": lora.module_dropout,
+        "loraplus_lr_ratio": lora.plus_ratio,
+    });
+    let [(rank, alpha), (conv_rank, conv_alpha)] =
+        [false, true].map(|is_3x3| lora.defaults().rank_and_alpha(is_3x3));
+    if lora.conv_rank.is_some() {
+        (arguments["conv_dim"], arguments["conv_alpha"]) = (conv_rank.into(), conv_alpha.into());
+    }
+    let is_plain = lora.structure().is_plain_lora();
+    let of_lycoris = [
+        ("algo", json!(lora.kind)),
+        ("factor", json!(lora.factor.map_or(-1, |factor| i64::from(factor.get())))),
+        ("full_matrix", lora.full_matrix.into()),
+        ("decompose_both", lora.decompose_both.into()),
+        ("use_tucker", lora.tucker.into()),
+        ("dora_wd", lora.dora.into()),
+        ("train_norm", lora.norms.into()),
+    ];
+    of_lycoris.into_iter().filter(|_| !is_plain).for_each(|(name, value)| arguments[name] = value);
+    let mut entries = vec![
+        ("ss_network_module", if is_plain { "networks.lora" } else { "lycoris.kohya" }.into()),
+        ("ss_network_dim", rank.to_string()),
+        ("ss_network_alpha", float(alpha)),
+        ("ss_network_dropout", none_if_default(lora.dropout.get(), 0.0)),
+        ("ss_network_args", arguments.to_string()),
+        ("ss_scale_weight_norms", none_if_default(lora.max_norm().unwrap_or(0.0), 0.0)),
+    ];
+    if lora.dora && output.dora_for == DoraReader::Comfyui {
+        entries.push((DORA_METADATA.0, DORA_METADATA.1.into()));
+    }
+    entries
 }
 
 /// An enum value as job.toml spells it.

@@ -1,5 +1,6 @@
 //! Exports the trained weights in the formats that ComfyUI, A1111 and diffusers load.
 
+mod adapters;
 mod hypernetwork;
 mod metadata;
 
@@ -8,14 +9,11 @@ use std::time::SystemTime;
 use anyhow::{Result, ensure};
 use coord_blobs::Hashing;
 use coord_job::settings::{OutputFormat, OutputPrecision};
-use coord_model::parameters::ParameterKind;
 use coord_model::trainable::TrainableSpec;
-use coord_model::{LoraFormat, starting_values};
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
 use crate::families;
 use crate::job::{Job, JobError};
-use crate::parameters::leading_part;
 use crate::state::State;
 use crate::tensor_file::{self, Content, Entry, sort_entries};
 
@@ -43,31 +41,15 @@ pub fn files<'a>(job: &'a Job, state: &'a State, started: SystemTime) -> Result<
         TrainableSpec::Full { .. } => family.single_file(&job.model, parameters, kind, metadata)?,
         TrainableSpec::Hypernetwork(shape) => Content::Bytes(hypernetwork::archive(shape, state, manifest)?),
         TrainableSpec::Lora(_) | TrainableSpec::Embedding { .. } | TrainableSpec::Nothing => {
-            let mut entries = Vec::new();
-            // Copy from the GPU once. Copying by tensor would take two copies for each.
-            let values = parameters.values.to_device(Device::Cpu);
-            let started_from = starting_values(&job.model, &parameters.trainable)?;
-            let is_kohya = job.model.spec.lora_format() == LoraFormat::Kohya;
-            for (parameter, view) in parameters.views(&values) {
-                // A layer keeps the rank that it had in `start`. Its alpha shrinks with it, to keep the scale.
-                let shape = started_from.get(&parameter.name).map_or(&parameter.shape, |start| &start.shape);
-                let view = match (&parameters.trainable, parameter.kind, leading_part(view, shape)) {
-                    // PEFT's format has no alpha, so the scale goes into a copy of the factor.
-                    (TrainableSpec::Lora(lora), ParameterKind::Up, view) if !is_kohya => {
-                        let scaled = view * (lora.alpha / f64::from(lora.rank));
-                        ensure_fits(&scaled, largest)?;
-                        scaled
-                    }
-                    (_, _, view) => view,
-                };
-                entries.push(Entry { kind, ..Entry::of(&parameter.name, &view) });
-                if let (ParameterKind::Down(alpha), true) = (parameter.kind, is_kohya) {
-                    entries.push(Entry::of(
-                        parameter.name.replace("lora_down.weight", "alpha"),
-                        &Tensor::from((alpha * (f64::from(shape[0]) / f64::from(parameter.shape[0]))) as f32),
-                    ));
+            let entries = match parameters.trainable.lora() {
+                Some(_) => adapters::entries(job, parameters, kind, largest)?,
+                None => {
+                    let views = parameters.views(&parameters.values);
+                    views
+                        .map(|(parameter, view)| Entry { kind, ..Entry::of(&parameter.name, &view) })
+                        .collect()
                 }
-            }
+            };
             // A1111 and Civitai identify a file by this hash, which does not depend on the metadata.
             let (entries, mut hashing) = (sort_entries(entries), Hashing::new(std::io::sink()));
             tensor_file::write_values(&entries, &mut hashing)?;

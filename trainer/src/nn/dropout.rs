@@ -1,4 +1,4 @@
-//! LoRA's three kinds of dropout: of elements, of ranks and of whole modules.
+//! An adapter's three kinds of dropout: of elements, of ranks and of whole modules.
 //!
 //! An image's masks depend only on its slot's randomness. They are the same on every device, in any micro-batch, and
 //! when gradient checkpointing recomputes a block.
@@ -12,6 +12,7 @@ use std::cell::RefCell;
 
 use coord_job::settings::Lora;
 use coord_job::{Purpose, Randomness};
+use coord_model::adapter::AdapterKind;
 use tch::{Device, Tensor};
 
 use super::Placement;
@@ -20,6 +21,8 @@ use crate::torch::upload;
 pub struct Dropout {
     /// The probabilities of element, rank and module dropout.
     probabilities: [f32; 3],
+    /// What rank dropout means for a LoKr or a LoHa: the probability of dropping one of the change's output channels.
+    channel_probability: f32,
     placement: Placement,
     /// Every adapted layer's name and rank.
     layers: RefCell<Vec<(String, i64)>>,
@@ -47,16 +50,24 @@ pub(super) struct Columns {
 
 impl Dropout {
     pub fn new(lora: &Lora, placement: Placement) -> Self {
-        Self::with(
-            [lora.dropout, lora.rank_dropout, lora.module_dropout]
-                .map(|probability| probability.get() as f32),
-            placement,
-        )
+        let [element, rank, module] = [lora.dropout, lora.rank_dropout, lora.module_dropout]
+            .map(|probability| probability.get() as f32);
+        match lora.kind {
+            AdapterKind::Lora => Self::with([element, rank, module], placement),
+            _ => Self { channel_probability: rank, ..Self::with([0.0, 0.0, module], placement) },
+        }
     }
 
     fn with(probabilities: [f32; 3], placement: Placement) -> Self {
         let table = Tensor::from_slice::<i32>(&[]).into();
-        Self { probabilities, placement, layers: RefCell::default(), table, mask_inputs: RefCell::default() }
+        Self {
+            probabilities,
+            channel_probability: 0.0,
+            placement,
+            layers: RefCell::default(),
+            table,
+            mask_inputs: RefCell::default(),
+        }
     }
 
     pub(super) fn add_layer(&self, name: &str, ranks: i64) -> Columns {
@@ -72,7 +83,7 @@ impl Dropout {
 
     pub fn begin_pass(&self, images: &[Randomness]) {
         let (layers, [element_p, rank_p, module_p]) = (self.layers.borrow(), self.probabilities);
-        if self.probabilities == [0.0; 3] || layers.is_empty() {
+        if self.probabilities == [0.0; 3] && self.channel_probability == 0.0 || layers.is_empty() {
             return;
         }
         let (mut scales, mut keys) = (Vec::new(), Vec::new());
@@ -120,6 +131,20 @@ impl Dropout {
             }
         };
         Some(mask.reshape(size))
+    }
+
+    /// For each image, the mask of the output channels of a layer that was added with one rank. As in LyCORIS, the channels
+    /// that are kept are not scaled up.
+    pub(super) fn channel_mask(&self, layer: Columns, channels: i64) -> Option<Tensor> {
+        let mask_inputs = self.mask_inputs.borrow();
+        let MaskInputs { scales, keys } = mask_inputs.as_ref()?;
+        let scales = scales.narrow(1, layer.first_scale, 1);
+        Some(match self.channel_probability {
+            0.0 => scales.expand([-1, channels], false),
+            probability => {
+                is_kept(&self.table(channels), &keys.narrow(1, layer.key, 1), probability) * scales
+            }
+        })
     }
 
     fn table(&self, length: i64) -> Tensor {
@@ -175,6 +200,18 @@ mod tests {
             assert!((mean(&mask.eq(0)) - 0.25).abs() < 0.03);
             assert!((mean(&mask) - expected).abs() < 0.03);
         }
+    }
+
+    #[test]
+    fn a_lokr_drops_channels_for_each_image_and_does_not_scale_the_others() {
+        let lora =
+            serde_json::from_str(r#"{"kind": "lokr", "rank_dropout": 0.25, "module_dropout": 0.5}"#).unwrap();
+        let dropout = Dropout::new(&lora, Placement::plain(Device::Cpu));
+        let layer = dropout.add_layer("only", 1);
+        dropout.begin_pass(&Vec::from_iter((0..2000).map(|turn| Randomness::new(1, "", turn))));
+        let mask = dropout.channel_mask(layer, 64).unwrap();
+        assert!((mean(&mask.amax(1, false)) - 0.5).abs() < 0.03 && mean(&mask.max()) == 1.0);
+        assert!((mean(&mask) / mean(&mask.amax(1, false)) - 0.75).abs() < 0.01);
     }
 
     #[test]

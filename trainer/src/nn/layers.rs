@@ -1,9 +1,11 @@
 //! Linear, convolution and normalization layers.
 
+use std::rc::Rc;
+
 use anyhow::Result;
 use tch::Tensor;
 
-use super::adapter::{self, ConvAdapter, ConvParams, LinearAdapter};
+use super::adapter::{self, Adapter, ConvParams, Frozen, Product};
 use super::assistant::FrozenLora;
 use super::loader::Loader;
 use super::weight::{BaseWeight, Dense};
@@ -17,9 +19,9 @@ pub struct Linear(Vec<Projection>);
 
 /// What one matrix product computes.
 struct Projection {
-    weight: Box<dyn BaseWeight>,
+    weight: Rc<dyn BaseWeight>,
     bias: Option<Dense>,
-    adapter: Option<Box<dyn LinearAdapter>>,
+    adapter: Option<Box<dyn Adapter>>,
     assistant: Option<FrozenLora>,
 }
 
@@ -35,18 +37,19 @@ impl Projection {
         let weight = Loader::base_weight(layers, "weight")?;
         Ok(Self {
             bias: layers[0].has("bias").then(bias).transpose()?,
-            adapter: adapter::for_linear(layers)?,
+            adapter: adapter::load(layers, Product::Linear)?,
             assistant: Loader::assistant(layers, weight.size()[0] / layers.len() as i64)?,
-            weight,
+            weight: weight.into(),
         })
     }
 
     fn forward(&self, rows: &Tensor) -> Tensor {
         let bias = self.bias.as_ref().map(Dense::dequantize);
-        let output = match &self.adapter {
-            Some(adapter) => adapter.forward(&*self.weight, bias.as_ref(), rows),
-            None => self.weight.linear(rows, bias.as_ref()),
-        };
+        let frozen = Frozen { weight: &self.weight, bias: bias.as_ref(), product: Product::Linear };
+        let output = self
+            .adapter
+            .as_ref()
+            .map_or_else(|| frozen.forward(rows), |adapter| adapter.forward(frozen, rows));
         self.assistant.iter().fold(output, |output, assistant| assistant.add_to(output, rows))
     }
 }
@@ -56,9 +59,13 @@ impl Linear {
         Self::join(&[loader])
     }
 
-    /// Joins layers of the same shape into one, whose output is the concatenation of theirs. Frozen ones are fused.
+    /// Joins layers of the same shape into one, whose output is the concatenation of theirs. They are fused if they can be.
     pub fn join(layers: &[Loader]) -> Result<Self> {
-        let fused = if layers[0].parameter("weight").is_some() { 1 } else { layers.len() };
+        let fused = if layers[0].parameter("weight").is_some() || !adapter::can_fuse(layers) {
+            1
+        } else {
+            layers.len()
+        };
         layers.chunks(fused).map(Projection::load).collect::<Result<_>>().map(Self)
     }
 
@@ -74,9 +81,9 @@ impl Linear {
 }
 
 pub struct Conv {
-    weight: Box<dyn BaseWeight>,
+    weight: Rc<dyn BaseWeight>,
     bias: Dense,
-    adapter: Option<Box<dyn ConvAdapter>>,
+    adapter: Option<Box<dyn Adapter>>,
     params: ConvParams,
 }
 
@@ -84,20 +91,43 @@ impl Conv {
     /// Loads a convolution with stride 1 and "same" padding.
     pub fn load(loader: Loader) -> Result<Self> {
         let weight = Loader::base_weight(std::slice::from_ref(&loader), "weight")?;
-        let params = ConvParams { stride: 1, padding: weight.size()[2] / 2 };
-        Ok(Self { weight, bias: loader.dense("bias")?, adapter: adapter::for_conv(&loader), params })
+        let kernel = weight.size()[2];
+        let params = ConvParams { kernel, stride: 1, padding: kernel / 2 };
+        let adapter = adapter::load(std::slice::from_ref(&loader), Product::Conv(params))?;
+        Ok(Self { weight: weight.into(), bias: loader.dense("bias")?, adapter, params })
     }
 
     pub fn strided(self, padding: i64) -> Self {
-        Self { params: ConvParams { stride: 2, padding }, ..self }
+        Self { params: ConvParams { stride: 2, padding, ..self.params }, ..self }
     }
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
         let bias = self.bias.dequantize();
-        match &self.adapter {
-            Some(adapter) => adapter.forward(&*self.weight, &bias, x, self.params),
-            None => self.weight.convolve(x, &bias, self.params),
-        }
+        let frozen = Frozen { weight: &self.weight, bias: Some(&bias), product: Product::Conv(self.params) };
+        self.adapter.as_ref().map_or_else(|| frozen.forward(x), |adapter| adapter.forward(frozen, x))
+    }
+}
+
+/// A norm's weight and bias, and what an adapter adds to them.
+struct Affine {
+    base: [Dense; 2],
+    changes: Vec<Dense>,
+}
+
+impl Affine {
+    fn load(loader: &Loader) -> Result<Self> {
+        let changes = loader.adapter().map(|(_, changes)| changes).unwrap_or_default();
+        Ok(Self { base: [loader.dense("weight")?, loader.dense("bias")?], changes })
+    }
+
+    fn weight_and_bias(&self) -> [Option<Tensor>; 2] {
+        let changed = |at: usize| {
+            self.changes
+                .get(at)
+                .into_iter()
+                .fold(self.base[at].dequantize(), |base, change| base + change.dequantize())
+        };
+        [0, 1].map(changed).map(Some)
     }
 }
 
@@ -108,24 +138,18 @@ pub struct GroupNormConfig {
 }
 
 pub struct GroupNorm {
-    weight: Dense,
-    bias: Dense,
+    affine: Affine,
     norm_config: GroupNormConfig,
 }
 
 impl GroupNorm {
     pub fn load(loader: Loader, norm_config: GroupNormConfig) -> Result<Self> {
-        Ok(Self { weight: loader.dense("weight")?, bias: loader.dense("bias")?, norm_config })
+        Ok(Self { affine: Affine::load(&loader)?, norm_config })
     }
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        x.group_norm(
-            self.norm_config.groups.into(),
-            Some(self.weight.dequantize()),
-            Some(self.bias.dequantize()),
-            self.norm_config.eps,
-            true,
-        )
+        let [weight, bias] = self.affine.weight_and_bias();
+        x.group_norm(self.norm_config.groups.into(), weight, bias, self.norm_config.eps, true)
     }
 }
 
@@ -162,26 +186,20 @@ impl ImageNorm {
 }
 
 pub struct LayerNorm {
-    weight: Dense,
-    bias: Dense,
+    affine: Affine,
     width: i64,
     eps: f64,
 }
 
 impl LayerNorm {
     pub fn load(loader: Loader, eps: f64) -> Result<Self> {
-        let weight = loader.dense("weight")?;
-        Ok(Self { width: weight.size()[0], weight, bias: loader.dense("bias")?, eps })
+        let affine = Affine::load(&loader)?;
+        Ok(Self { width: affine.base[0].size()[0], affine, eps })
     }
 
     pub fn forward(&self, rows: &Tensor) -> Tensor {
-        rows.layer_norm(
-            [self.width],
-            Some(self.weight.dequantize()),
-            Some(self.bias.dequantize()),
-            self.eps,
-            true,
-        )
+        let [weight, bias] = self.affine.weight_and_bias();
+        rows.layer_norm([self.width], weight, bias, self.eps, true)
     }
 }
 

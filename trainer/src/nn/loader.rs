@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use coord_job::settings::FrozenWeights;
+use coord_model::adapter::LayerAdapter;
 use coord_model::layer::join;
 use coord_model::parameters::Parameter;
 use coord_model::trainable::TrainableSpec;
@@ -132,8 +133,19 @@ impl<'a> Loader<'a> {
     }
 
     pub fn parameter(&self, name: &str) -> Option<(&'a Parameter, Dense)> {
+        self.parameter_at(join(&self.path, name))
+    }
+
+    /// This layer's adapter, and its parameters.
+    pub fn adapter(&self) -> Option<(&'a LayerAdapter, Vec<Dense>)> {
+        let adapter = self.training?.0.adapter(self.component, &self.path)?;
+        let tensors = adapter.parameters.iter().map(|own| Some(self.parameter_at(own.path.clone())?.1));
+        Some((adapter, tensors.collect::<Option<_>>()?))
+    }
+
+    fn parameter_at(&self, path: String) -> Option<(&'a Parameter, Dense)> {
         let parameters = self.training?.0;
-        let position = parameters.position(self.component, join(&self.path, name))?;
+        let position = parameters.position(self.component, path)?;
         let weight = Dense::new(parameters.leaf_at(position), self.placement.compute);
         Some((&parameters.list[position], weight.logged(parameters.uses.clone(), position)))
     }

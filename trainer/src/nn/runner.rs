@@ -10,7 +10,7 @@ pub type Block<'a> = Box<dyn Fn(&[&Tensor]) -> Tensor + 'a>;
 
 /// Every input of a block that needs a gradient must be the output of another block.
 pub trait BlockRunner<'a> {
-    /// `trains` says whether the block uses a parameter.
+    /// `trains` says that the block is known to use a parameter. Otherwise a runner may have to find out by running it.
     fn run(&mut self, trains: bool, inputs: &[&Tensor], block: Block<'a>) -> Tensor;
 
     /// Adds the gradients of `loss` to those of the parameters.
@@ -100,13 +100,14 @@ impl Checkpointed<'_> {
 
 impl<'a> BlockRunner<'a> for Checkpointed<'a> {
     fn run(&mut self, trains: bool, inputs: &[&Tensor], block: Block<'a>) -> Tensor {
-        if !trains && !inputs.iter().any(|input| input.requires_grad()) {
-            return block(inputs);
-        }
-        self.activations.offload_unused();
-        let output = {
-            let _no_grad = tch::no_grad_guard();
-            block(inputs).detach()
+        let output = if trains || inputs.iter().any(|input| input.requires_grad()) {
+            self.activations.offload_unused();
+            tch::no_grad(|| block(inputs).detach())
+        } else {
+            match block(inputs) {
+                output if output.requires_grad() => output.detach(),
+                output => return output,
+            }
         };
         let output = output.set_requires_grad(true);
         let kept = |input: &&Tensor| {

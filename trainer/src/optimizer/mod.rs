@@ -45,7 +45,7 @@ impl Flat for Tensor {
 pub struct Update<'a> {
     /// Counted from 1.
     pub step: u32,
-    pub rates: [f64; 4],
+    pub rates: &'a [f64],
     pub weight_decay: f64,
     pub parameters: &'a Tensor,
     /// Needed if the parameters are bf16.
@@ -53,6 +53,8 @@ pub struct Update<'a> {
     pub grad_sum: &'a dyn Flat,
     /// [`Optimizer::sample`] of `grad_sum`, if it is on the host already.
     pub sample: Option<&'a Tensor>,
+    /// With `sample`, what each tensor has been multiplied by since the last update. It is empty if nothing does that.
+    pub rescaled: &'a [f32],
     /// The factor that turns `grad_sum` into the clipped mean gradient.
     pub gradient_scale: f64,
 }

@@ -41,12 +41,12 @@ pub(super) struct Prodigy {
     estimate: Option<Estimate>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Estimate {
     d: f64,
     next_d: f64,
     /// Each group's step size.
-    sizes: [f64; 4],
+    sizes: Arc<[f64]>,
 }
 
 impl Prodigy {
@@ -83,7 +83,8 @@ impl Prodigy {
         let whole = update.grad_sum.part(&(0..update.parameters.size()[0]));
         let mut grad_sums = update.sample.map(Tensor::shallow_clone).or_else(|| on_host(&whole))?;
         let (powers, beta3) = ([first * BETAS[0], second * BETAS[1]], BETAS[1].sqrt());
-        let sizes = update.rates.map(|rate| d * rate * (1.0 - powers[1]).sqrt() / (1.0 - powers[0]));
+        let sizes: Arc<[f64]> =
+            update.rates.iter().map(|rate| d * rate * (1.0 - powers[1]).sqrt() / (1.0 - powers[0])).collect();
 
         let (mut shadow, groups) = (self.shadow.shallow_clone(), self.groups.clone());
         let (scale, decay) = (update.gradient_scale, update.weight_decay);
@@ -101,6 +102,7 @@ impl Prodigy {
         let next_d = if denominator > 0.0 { d.max(numerator / denominator) } else { d };
         self.scalars.copy_(&Tensor::from_slice(&[next_d, numerator, powers[0], powers[1]]));
 
+        let estimate = Estimate { d, next_d, sizes: sizes.clone() };
         let (busy, receiver) = channel::<()>();
         self.shadow_done = Some(receiver);
         rayon::spawn(move || {
@@ -121,7 +123,7 @@ impl Prodigy {
             );
             drop(busy);
         });
-        Some(Estimate { d, next_d, sizes })
+        Some(estimate)
     }
 }
 
@@ -158,7 +160,7 @@ impl Optimizer for Prodigy {
             // The first step of a warm-up does not count.
             let has_nonzero_rate = update.rates.iter().any(|&rate| rate > 0.0);
             self.estimate = has_nonzero_rate.then(|| self.estimate(update)).flatten();
-        } else if let Some(Estimate { d, next_d, sizes }) = self.estimate {
+        } else if let Some(Estimate { d, next_d, sizes }) = self.estimate.clone() {
             // Given `d`, the step is AdamW's on `d` times the gradient.
             let (chunk, moments) = &mut self.chunks[part - 1];
             let gradient = Update { gradient_scale: d * update.gradient_scale, ..*update }

@@ -179,12 +179,13 @@ impl Target {
             let grad_sum = &upload(&seeded(name, &[256]), self.device);
             optimizer.update(&Update {
                 step,
-                rates: [0.1; 4],
+                rates: &[0.1],
                 weight_decay: 0.01,
                 parameters,
                 rounding: None,
                 grad_sum,
                 sample: None,
+                rescaled: &[],
                 gradient_scale: 1.0,
             });
         }

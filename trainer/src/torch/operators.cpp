@@ -89,7 +89,7 @@ InputGradient adopt(const Callback *callback) {
   };
 }
 
-// A frozen layer whose weight autograd must not keep.
+// A layer whose weight autograd must not keep.
 struct FrozenLayer final : torch::autograd::Node {
   InputGradient input_gradient;
 
@@ -189,7 +189,7 @@ char *coord_lora_linear(const LoraLinearArgs *args, const Callback *frozen_gradi
 char *coord_set_input_gradient(const at::Tensor *output, const at::Tensor *input, const Callback *callback) {
   return guarded([&] {
     auto input_gradient = adopt(callback);
-    if (!at::GradMode::is_enabled() || !input->requires_grad()) return;
+    if (!at::GradMode::is_enabled()) return;
     const std::shared_ptr<FrozenLayer> node(new FrozenLayer(), torch::autograd::deleteNode);
     node->input_gradient = std::move(input_gradient);
     node->set_next_edges(torch::autograd::collect_next_edges(*input));
@@ -199,11 +199,11 @@ char *coord_set_input_gradient(const at::Tensor *output, const at::Tensor *input
 
 void coord_assign(at::Tensor *to, const at::Tensor *from) { *to = *from; }
 
-char *coord_convolution_input_gradient(const at::Tensor *const args[3], int64_t stride, int64_t padding, at::Tensor **output) {
+char *coord_convolution_gradient(bool of_weight, const at::Tensor *const args[3], int64_t stride, int64_t padding, at::Tensor **output) {
   return guarded([&] {
     const auto gradients = at::convolution_backward(*args[0], *args[1], *args[2], std::nullopt, {stride, stride}, {padding, padding},
-                                                    {1, 1}, /*transposed=*/false, {0, 0}, /*groups=*/1, {true, false, false});
-    *output = new at::Tensor(std::get<0>(gradients));
+                                                    {1, 1}, /*transposed=*/false, {0, 0}, /*groups=*/1, {!of_weight, of_weight, false});
+    *output = new at::Tensor(of_weight ? std::get<1>(gradients) : std::get<0>(gradients));
   });
 }
 

@@ -8,7 +8,7 @@ use tch::Tensor;
 use torch_sys::C_tensor;
 
 use super::failure::catch_for_libtorch;
-use super::shim::outcome;
+use super::shim::{backward_from, outcome};
 
 type TensorPtr = *const C_tensor;
 
@@ -26,7 +26,8 @@ unsafe extern "C" {
     ) -> *mut c_char;
     fn coord_set_input_gradient(output: TensorPtr, input: TensorPtr, callback: &Callback) -> *mut c_char;
     fn coord_assign(to: *mut C_tensor, from: TensorPtr);
-    fn coord_convolution_input_gradient(
+    fn coord_convolution_gradient(
+        of_weight: bool,
         tensors: &[TensorPtr; 3],
         stride: i64,
         padding: i64,
@@ -94,18 +95,45 @@ impl Callback {
     }
 }
 
-/// Links `output`, which was computed without autograd, to `input`.
+/// Links `output`, which was computed without autograd, to `input`, if that needs a gradient.
 pub fn with_input_gradient(output: Tensor, input: &Tensor, backward: InputGradient) -> Tensor {
+    if input.requires_grad() { with_backward(output, input, backward) } else { output }
+}
+
+/// The same for a layer with parameters, whose gradients `backward` accumulates. It runs even if `input` needs no gradient,
+/// and may then return an undefined tensor.
+pub fn with_backward(output: Tensor, input: &Tensor, backward: InputGradient) -> Tensor {
     // SAFETY: the tensors are live for the call.
     check(unsafe { coord_set_input_gradient(output.as_ptr(), input.as_ptr(), &Callback::new(backward)) });
     output
 }
 
+/// Runs a backward pass from within the `backward` of [`with_backward`].
+pub fn backward_within(output: &Tensor, gradient: &Tensor) {
+    backward_from(output, gradient).unwrap_or_else(|error| panic!("{error:?}"))
+}
+
+/// A function of parameters alone, for which autograd saves nothing: the backward pass runs it again.
+pub fn recomputed(function: impl Fn() -> Tensor + 'static) -> Tensor {
+    let output = tch::no_grad(&function);
+    let (no_input, backward) = (output.detach(), move |gradient: &Tensor| {
+        backward_within(&tch::with_grad(&function), gradient);
+        Tensor::new()
+    });
+    with_backward(output, &no_input, Box::new(backward))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Operand {
+    Input,
+    Weight,
+}
+
 /// `tensors` are the gradient of a convolution's output, its input and its weight.
-pub fn convolution_input_gradient(tensors: [&Tensor; 3], stride: i64, padding: i64) -> Tensor {
-    let tensors = tensors.map(Tensor::as_ptr);
+pub fn convolution_gradient(of: Operand, tensors: [&Tensor; 3], stride: i64, padding: i64) -> Tensor {
+    let (of_weight, tensors) = (of == Operand::Weight, tensors.map(Tensor::as_ptr));
     // SAFETY: the tensors are live for the call.
-    owned_tensor(|output| unsafe { coord_convolution_input_gradient(&tensors, stride, padding, output) })
+    owned_tensor(|output| unsafe { coord_convolution_gradient(of_weight, &tensors, stride, padding, output) })
 }
 
 /// The factors of one LoRA adapter, or of several stacked along dimension 0, and their gradient buffers.

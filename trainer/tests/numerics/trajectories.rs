@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use coord_job::settings::{LearningRate, Train};
+use coord_job::settings::Train;
 use coord_test_servers::cached;
 use coord_trainer::families::sd::{Diffusion, denoise};
 use coord_trainer::optimizer::{self, ParamSlice, Update};
@@ -47,12 +47,13 @@ fn optimizers_follow_their_references() {
             let grad_sum = &(parameters - &target + (&target * f64::from(step)).sin());
             optimizer.update(&Update {
                 step,
-                rates: [rate; 4],
+                rates: &[rate],
                 weight_decay: 0.1,
                 parameters,
                 rounding: None,
                 grad_sum,
                 sample: None,
+                rescaled: &[],
                 gradient_scale: 1.0,
             });
         }
@@ -67,9 +68,7 @@ fn schedules_follow_diffusers() {
     for name in ["constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"] {
         let train: Train =
             from_value(json!({"schedule": name, "warmup": 7, "cycles": 3, "power": 2})).unwrap();
-        let rates = Vec::from_iter(
-            (1..=STEPS).map(|step| train.scheduled(&LearningRate::constant(1e-3), step, STEPS)),
-        );
+        let rates = Vec::from_iter((1..=STEPS).map(|step| train.scheduled(1e-3, step, STEPS)));
         assert!(relative_error(&Tensor::from_slice(&rates), &reference(name)) < 1e-12, "{name}");
     }
 }

@@ -42,6 +42,15 @@ pub fn show(Bundle { manifest, spec, folders, .. }: &Bundle) {
         manifest.model.name,
         spec.name()
     ));
+    if let Some(lora) = manifest.trainable().lora() {
+        let adapters = lora.adapters(&**spec);
+        let parameters: u64 = adapters.iter().flat_map(|own| &own.parameters).map(|own| own.count()).sum();
+        let (kind, dora) = (lora.structure.kind.name(), if lora.structure.dora { " with DoRA" } else { "" });
+        print(format_args!(
+            "{kind}{dora} on {}, with {parameters} parameters",
+            counted(adapters.len(), "layer")
+        ));
+    }
     print(format_args!("{images} and {classes} at {}", manifest.resolution()));
     print(format_args!(
         "{} of batch {batch}, which is {epochs:.1} epochs\n\n",

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{anyhow, ensure};
 use coord_agent::DeviceOptions;
-use coord_job::settings::{Lora, Method, OutputFormat, SamplePrompt};
+use coord_job::settings::{Method, OutputFormat, SamplePrompt};
 use coord_job::{JobFile, SampleNumbering};
 use coord_model::stored::Index;
 use coord_model::{ModelLocation, ModelRequest};
@@ -58,9 +58,8 @@ fn generation_job(
     }
     ensure!(!settings.samples.prompts.is_empty(), "the job has no sample prompts; give one with --prompt");
     (settings.samples.at_start, settings.output.format) = (false, OutputFormat::File);
-    // The ranks come from the file, whatever job.toml says by now.
-    let Lora { rank, conv_rank, conv_alpha, .. } = Lora::default();
-    settings.lora = Lora { rank, conv_rank, conv_alpha, ..settings.lora.clone() };
+    // The kind and the ranks come from the file, whatever job.toml says by now.
+    settings.lora = settings.lora.for_sampling();
     settings.cluster.workers = Default::default();
     let step = saved_step(&path).unwrap_or(0);
     job.sample_numbering = Some(SampleNumbering { step, first: next_number(job.name.as_str(), step, out) });

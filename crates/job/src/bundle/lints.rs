@@ -104,6 +104,17 @@ pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
                 .into(),
         );
     }
+    let adapters = trainable.lora().map(|lora| lora.adapters(&*model.spec)).unwrap_or_default();
+    if manifest.settings.rate().is_zero() && adapters.iter().any(|own| own.component == model.spec.denoiser())
+    {
+        lints.push("with learning_rate = 0 the UNet's adapters still take memory and time; write exclude = [\"unet\"] under [lora]".into());
+    }
+    if *method == Method::Lora
+        && train.trains_text()
+        && !adapters.iter().any(|own| own.component.is_text_encoder())
+    {
+        lints.push("`text_encoder_learning_rate` does nothing, since the patterns under [lora] leave out the text encoder".into());
+    }
     if hypernetwork.layer_norm && hypernetwork.activation != Nonlinearity::Linear {
         lints.push("with `layer_norm` and an `activation`, ComfyUI computes a hypernetwork otherwise than A1111 and coord do".into());
     }

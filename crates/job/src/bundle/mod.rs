@@ -21,7 +21,7 @@ use digests::DigestCache;
 pub use images::{FolderSummary, ScanErrors};
 use images::{JobImages, Scans};
 
-use crate::settings::{Count, Method, NonNegative, Size};
+use crate::settings::{Count, NonNegative, Size};
 use crate::{
     BucketError, ClassGeneration, JobFile, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef, dataset,
 };
@@ -119,11 +119,10 @@ impl ScannedJobs {
         let source = coord_model::locate(&job.model, download, progress)?;
         let model = source.open()?;
         let mut settings = job.settings.clone();
-        if settings.method == Method::Lora {
-            let taken = settings
-                .lora
-                .take_ranks(coord_model::saved_ranks(&model)?)
-                .map_err(BuildError::Incompatible)?;
+        if let Some(lora) = settings.trainable().lora()
+            && let Some(saved) = coord_model::saved_layout(&model, lora)?
+        {
+            let taken = settings.lora.take_layout(saved).map_err(BuildError::Incompatible)?;
             warnings.extend(taken.filter(|_| !job.data.is_empty()));
         }
         if !job.data.is_empty() || job.model.start.is_some() {
@@ -161,7 +160,8 @@ impl ScannedJobs {
         manifest.fill_defaults(&*model.spec, prior);
         manifest.prompt_tokens = longest_prompt(&manifest, &model)?;
         manifest.check()?;
-        if let Some(problem) = manifest.mismatch(&*model.spec) {
+        let why_nothing_learns = || manifest.why_nothing_learns(&*model.spec);
+        if let Some(problem) = manifest.mismatch(&*model.spec).or_else(why_nothing_learns) {
             return Err(BuildError::Incompatible(problem));
         }
         if lints::is_token_unused(&manifest, &model) {

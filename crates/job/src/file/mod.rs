@@ -25,7 +25,8 @@ pub(crate) use diagnostic::explain;
 pub(crate) use paths::resolve_local;
 pub use paths::{LocalPaths, PathResolver};
 pub use schema::schema;
-use tables::{ModelTable, OneOrMore, Tables};
+pub(crate) use tables::OneOrMore;
+use tables::{ModelTable, Tables};
 
 use crate::settings::{JobName, Method, Settings};
 use crate::{BucketSelector, Buckets, ReadError, SampleNumbering, text};

@@ -9,12 +9,13 @@ use serde_json::{Value, json};
 use super::Tables;
 use crate::settings::{
     Bytes, Count, Interval, LearningRate, Logit, MaxTokens, NonNegative, Probability, Sampler, Shift, Size,
-    Warmup, Workers,
+    Span, Workers,
 };
 use crate::text::CodePage;
 
 /// schemars does not see serde's aliases.
-const ALIASES: [(&str, &[&str]); 5] = [
+const ALIASES: [(&str, &[&str]); 6] = [
+    ("lora.kind", &["locon"]),
     ("loss.timestep_sampling", &["sigmoid"]),
     ("method", &["dreambooth"]),
     ("model.prediction", &["v_prediction"]),
@@ -43,7 +44,7 @@ schemas! {
     for NonNegative => {"type": ["number", "string"], "minimum": 0, "pattern": NUMBER};
     for Shift => {"type": ["number", "string"], "minimum": 0.01, "maximum": 100, "examples": ["resolution", 3]};
     for Logit => {"type": ["number", "string"], "minimum": -10, "maximum": 10};
-    for Warmup => {"type": ["number", "string"], "minimum": 0, "pattern": NUMBER};
+    for Span => {"type": ["number", "string"], "minimum": 0, "pattern": NUMBER};
     for Probability => {"type": ["number", "string"], "minimum": 0, "exclusiveMaximum": 1, "pattern": NUMBER};
     for LearningRate => {"type": ["number", "string"], "minimum": 0};
     for Interval => {"type": ["integer", "string"], "minimum": 1, "examples": ["5m", 200]};

@@ -94,7 +94,7 @@ pub(super) struct ModelTable {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "use a path or a hub id in quotes, or a list of them")]
-pub(super) enum OneOrMore {
+pub(crate) enum OneOrMore {
     One(String),
     More(Vec<String>),
 }

@@ -20,7 +20,7 @@ fn a_model_and_a_folder_are_enough() {
     assert_eq!(job.name.to_string(), "rex");
     assert_eq!(job.data[0].images, Path::new("jobs/dog"));
     assert_eq!(job.model.base.path, Path::new("jobs/base"));
-    assert_eq!(job.settings.lora.alpha(), 16.0);
+    assert_eq!(job.settings.lora.defaults().rank_and_alpha(false).1, 16.0);
     assert_eq!(job.settings.total_steps(5), 800);
     assert_eq!(job.settings.train.text_rate(), None);
 }

@@ -20,7 +20,7 @@ pub enum ValueError {
     #[error(r#"use a rate such as 1e-4, or a list with rising steps such as "0.01:100, 0.005:1000""#)]
     LearningRate,
     #[error("use a number of steps, or a fraction of the job such as 0.05")]
-    Warmup,
+    Span,
     #[error(r#"use a number from 0.01 to 100, such as 3, or "resolution""#)]
     Shift,
     #[error("use a number from -10 to 10, such as 0")]

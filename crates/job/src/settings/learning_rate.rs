@@ -26,7 +26,7 @@ impl LearningRate {
         self.stages.last()?.1
     }
 
-    pub(super) fn is_zero(&self) -> bool {
+    pub fn is_zero(&self) -> bool {
         self.stages.iter().all(|&(rate, _)| rate == 0.0)
     }
 

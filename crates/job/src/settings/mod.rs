@@ -7,6 +7,7 @@ mod error;
 mod flow;
 mod interval;
 mod learning_rate;
+mod lora;
 mod loss;
 mod method;
 mod name;
@@ -18,16 +19,18 @@ mod train;
 
 pub(crate) use choice::any_case;
 pub use cluster::{Cluster, SyncMode, Vendor, Workers};
+use coord_model::parameters::{Rate, RateSource};
 pub use error::ValueError;
 pub use flow::{Logit, Shift, TimestepSampling};
 pub use interval::Interval;
 pub use learning_rate::LearningRate;
+pub use lora::{LayerOverride, Lora, Targets};
 pub use loss::{HuberSchedule, Loss, LossKind};
-pub use method::{Embedding, Hypernetwork, Lora, Method, Targets};
+pub use method::{Embedding, Hypernetwork, Method};
 pub use name::JobName;
 pub use numbers::{Bytes, Count, NonNegative, Probability};
 pub use samples::{GenerationConfig, SamplePrompt, Sampler, Samples};
-pub use schedule::{Schedule, Warmup};
+pub use schedule::{Schedule, Span};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use size::Size;
@@ -35,6 +38,14 @@ pub use train::{FrozenWeights, MaxTokens, Optimizer, Precision, Train, TrainedWe
 
 pub const MAX_STEPS: u32 = 10_000_000;
 const DEFAULT_STEPS: u32 = 800;
+
+/// Whether a key contradicts the others, the key, and the message for it.
+type Conflict = (bool, &'static str, &'static str);
+
+/// A manifest leaves out the keys that earlier releases lack while they have their defaults, so that those can read it.
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -70,6 +81,18 @@ impl Settings {
         self.train.learning_rate.clone().unwrap_or(LearningRate::constant(default))
     }
 
+    /// The learning rate of a group of parameters in `step`, counted from 1, of a job of `steps`.
+    pub fn rate_of(&self, Rate { source, factor, plus_ratio }: Rate, step: u32, steps: u32) -> f64 {
+        let (train, main) = (&self.train, self.rate());
+        let rate = match source {
+            RateSource::Main => Some(&main),
+            _ if train.has_stopped_text(step, steps) => None,
+            RateSource::Text => train.text_rate(),
+            RateSource::SecondText => train.second_text_rate(),
+        };
+        rate.map_or(0.0, |rate| train.scheduled(rate.at(step) * factor * plus_ratio, step, steps))
+    }
+
     pub fn weight_decay(&self) -> f64 {
         self.train
             .weight_decay
@@ -97,8 +120,8 @@ impl Settings {
                 "give either `steps` or `epochs`, not both",
             ),
             (
-                is_add_on && train.text_rate().is_some(),
-                "text_encoder_learning_rate",
+                is_add_on && train.trains_text(),
+                "text_encoder_",
                 "this method leaves the text encoder as it is; remove this line",
             ),
             (
@@ -137,9 +160,9 @@ impl Settings {
                 "`sync_every` needs sync = \"local\"",
             ),
             (
-                self.lora.conv_alpha.is_some() && self.lora.conv_rank.is_none(),
-                "conv_alpha",
-                "`conv_alpha` needs `conv_rank`",
+                train.stop_text_encoder.is_some() && !train.trains_text(),
+                "stop_text_encoder",
+                "`stop_text_encoder` needs `text_encoder_learning_rate`",
             ),
             (
                 self.loss.timesteps.is_some_and(|[first, end]| first.get() >= end.get()),
@@ -147,7 +170,10 @@ impl Settings {
                 "write [first, end], with the first below the end",
             ),
         ];
-        conflicts.into_iter().find_map(|(applies, key, problem)| applies.then_some((key, problem)))
+        conflicts
+            .into_iter()
+            .chain(self.lora.conflicts())
+            .find_map(|(applies, key, problem)| applies.then_some((key, problem)))
     }
 }
 
@@ -164,6 +190,18 @@ pub struct Output {
     /// `"file"`, or `"diffusers"`, which writes a full model as a folder.
     #[serde(deserialize_with = "any_case")]
     pub format: OutputFormat,
+    /// The tool in which a DoRA must give what was trained: `"comfyui"` or `"lycoris"`. See [DoRA](adapters.md#dora).
+    /// Default: `"comfyui"`.
+    #[serde(deserialize_with = "any_case", skip_serializing_if = "is_default")]
+    pub dora_for: DoraReader,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum DoraReader {
+    #[default]
+    Comfyui,
+    Lycoris,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

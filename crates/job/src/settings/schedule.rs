@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::numbers::RawValue;
-use super::{LearningRate, MAX_STEPS, Train, ValueError};
+use super::{MAX_STEPS, Train, ValueError};
 
 /// The rate at which `polynomial` ends.
 const FINAL_RATE: f64 = 1e-7;
@@ -26,29 +26,29 @@ pub enum Schedule {
 /// A number of steps or, below 1, a fraction of the job.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "RawValue")]
-pub struct Warmup(f64);
+pub struct Span(f64);
 
-impl Warmup {
+impl Span {
     pub fn steps(self, of: u32) -> u32 {
         (if self.0 < 1.0 { self.0 * f64::from(of) } else { self.0 }) as u32
     }
 }
 
-impl TryFrom<RawValue> for Warmup {
+impl TryFrom<RawValue> for Span {
     type Error = ValueError;
 
     fn try_from(value: RawValue) -> Result<Self, Self::Error> {
         let is_valid = |&number: &f64| {
             (0.0..=MAX_STEPS.into()).contains(&number) && (number < 1.0 || number.fract() == 0.0)
         };
-        value.number().filter(is_valid).map(Self).ok_or(ValueError::Warmup)
+        value.number().filter(is_valid).map(Self).ok_or(ValueError::Span)
     }
 }
 
 impl Train {
-    /// The rate of `step`, counted from 1, in a job of `steps`.
-    pub fn scheduled(&self, rate: &LearningRate, step: u32, steps: u32) -> f64 {
-        let (rate, done, warmup) = (rate.at(step), step.saturating_sub(1), self.warmup.steps(steps));
+    /// What the schedule makes of `rate` in `step`, counted from 1, in a job of `steps`.
+    pub fn scheduled(&self, rate: f64, step: u32, steps: u32) -> f64 {
+        let (done, warmup) = (step.saturating_sub(1), self.warmup.steps(steps));
         if done < warmup {
             return rate * f64::from(done) / f64::from(warmup);
         }

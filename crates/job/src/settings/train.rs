@@ -4,7 +4,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::numbers::{RawValue, quoted_or_plain_integer};
-use super::{Count, LearningRate, MAX_STEPS, NonNegative, Schedule, Size, ValueError, Warmup, any_case};
+use super::{
+    Count, LearningRate, MAX_STEPS, NonNegative, Schedule, Size, Span, ValueError, any_case, is_default,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -25,6 +27,13 @@ pub struct Train {
     pub learning_rate: Option<LearningRate>,
     /// If this is absent or 0, the text encoders are frozen.
     pub text_encoder_learning_rate: Option<LearningRate>,
+    /// The rate of SDXL's second text encoder. 0 freezes it.
+    /// Default: `text_encoder_learning_rate`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub text_encoder_2_learning_rate: Option<LearningRate>,
+    /// Freeze the text encoders after this many steps, or, below 1, after this fraction of the job.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stop_text_encoder: Option<Span>,
     /// `"adamw"`, `"adamw8bit"`, `"adafactor"`, `"prodigy"` or `"lion"`.
     #[serde(deserialize_with = "any_case")]
     pub optimizer: Optimizer,
@@ -37,7 +46,7 @@ pub struct Train {
     #[serde(deserialize_with = "any_case")]
     pub schedule: Schedule,
     /// A number of steps, or, below 1, a fraction of the job.
-    pub warmup: Warmup,
+    pub warmup: Span,
     /// The number of cycles of `"restarts"`.
     pub cycles: Count<1, 1000>,
     /// The power of `"polynomial"`.
@@ -74,11 +83,13 @@ impl Default for Train {
             resolution: None,
             learning_rate: None,
             text_encoder_learning_rate: None,
+            text_encoder_2_learning_rate: None,
+            stop_text_encoder: None,
             optimizer: Optimizer::Adamw,
             weight_decay: None,
             max_grad_norm: NonNegative(1.0),
             schedule: Schedule::Constant,
-            warmup: Warmup::default(),
+            warmup: Span::default(),
             cycles: Count::of::<1>(),
             power: NonNegative::ONE,
             clip_skip: Count::of::<1>(),
@@ -99,7 +110,20 @@ impl Train {
         spec.flow_matching().is_some() && self.precision != Precision::Fp32
     }
 
-    /// The text encoder's rate, if it trains.
+    pub fn trains_text(&self) -> bool {
+        self.text_rate().or(self.second_text_rate()).is_some()
+    }
+
+    pub fn second_text_rate(&self) -> Option<&LearningRate> {
+        self.text_encoder_2_learning_rate.as_ref().or(self.text_rate()).filter(|rate| !rate.is_zero())
+    }
+
+    /// Whether `step`, counted from 1, comes after `stop_text_encoder`.
+    pub fn has_stopped_text(&self, step: u32, steps: u32) -> bool {
+        self.stop_text_encoder.is_some_and(|stop| step > stop.steps(steps))
+    }
+
+    /// The first text encoder's rate, if it trains.
     pub fn text_rate(&self) -> Option<&LearningRate> {
         self.text_encoder_learning_rate.as_ref().filter(|rate| !rate.is_zero())
     }

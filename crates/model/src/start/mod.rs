@@ -1,24 +1,31 @@
 //! Maps the tensors of the `start` file, in any tool's format, to a job's parameters, and reads the assistant adapter.
 
 mod lora_file;
+mod lycoris_file;
+mod modules;
 
 use std::collections::HashMap;
 use std::path::Path;
 
 pub use lora_file::SavedFactors;
+use modules::Module;
 
 use crate::ModelError;
+use crate::adapter::{AdapterKind, LayerAdapter, Lora, Structure};
 use crate::error::StartError;
 use crate::files::{ASSISTANT, START};
 use crate::model::Model;
-use crate::parameters::{Parameter, ParameterKind};
+use crate::parameters::Parameter;
 use crate::spec::ModelSpec;
 use crate::stored::{Index, TensorError, TensorInfo};
 use crate::trainable::TrainableSpec;
 
+/// The metadata of a file whose `dora_scale` is meant to be divided by the norms of the base weight alone, as ComfyUI does.
+pub const DORA_METADATA: (&str, &str) = ("coord.dora_norm", "base");
+
 /// A tensor that is zero outside its pieces.
 pub struct StartingValue {
-    /// A LoRA factor may have a lower rank than its parameter. The other ranks are then zero in both factors,
+    /// A factor may have a lower rank than its parameter. The other ranks are then zero in both factors,
     /// so they get no gradient and stay zero.
     pub shape: Vec<u32>,
     pub pieces: Vec<Piece>,
@@ -42,10 +49,12 @@ fn read_index(path: &Path) -> Result<Index, StartError> {
 /// gets its default initialization.
 pub fn starting_values(model: &Model, trainable: &TrainableSpec) -> Result<Values, ModelError> {
     let Ok(path) = model.files.path(START) else { return Ok(Values::new()) };
-    let (index, parameters) = (read_index(path)?, trainable.parameters(&*model.spec));
+    let index = read_index(path)?;
     let values = match trainable {
-        TrainableSpec::Lora(_) => lora(&index, &*model.spec, &parameters),
-        TrainableSpec::Embedding { .. } | TrainableSpec::Hypernetwork(_) => by_name(&index, &parameters),
+        TrainableSpec::Lora(lora) => adapters(&index, &*model.spec, lora),
+        TrainableSpec::Embedding { .. } | TrainableSpec::Hypernetwork(_) => {
+            by_name(&index, &trainable.parameters(&*model.spec))
+        }
         TrainableSpec::Full { .. } | TrainableSpec::Nothing => Err(StartError::FullModel),
     };
     Ok(values?)
@@ -54,7 +63,8 @@ pub fn starting_values(model: &Model, trainable: &TrainableSpec) -> Result<Value
 /// The factors of the frozen LoRA that is in place during training, if the model has one.
 pub fn assistant_factors(model: &Model) -> Result<Vec<SavedFactors>, ModelError> {
     let Ok(path) = model.files.path(ASSISTANT) else { return Ok(Vec::new()) };
-    let factors = read_index(path).and_then(|index| lora_file::read(&index, &*model.spec));
+    let factors = read_index(path)
+        .and_then(|index| lora_file::read(&modules::read(&index, &*model.spec)?, &*model.spec));
     factors
         .and_then(|factors| if factors.is_empty() { Err(StartError::Empty) } else { Ok(factors) })
         .map_err(ModelError::Assistant)
@@ -77,44 +87,64 @@ fn by_name(index: &Index, parameters: &[Parameter]) -> Result<Values, StartError
     parameters.iter().map(value).collect()
 }
 
-/// The highest rank in the `start` file: among its 3x3 convolutions, and among its other layers.
+/// The settings that give the shapes of the `start` file.
 #[derive(Debug, Default, PartialEq)]
-pub struct SavedRanks {
+pub struct SavedLayout {
+    pub structure: Structure,
+    /// The highest rank among the layers that are not 3x3 convolutions.
     pub rank: Option<u32>,
     pub conv_rank: Option<u32>,
 }
 
-pub fn saved_ranks(model: &Model) -> Result<SavedRanks, ModelError> {
-    let (Ok(path), mut ranks) = (model.files.path(START), SavedRanks::default()) else {
-        return Ok(SavedRanks::default());
+/// `None` without a `start` file, or if `lora` has its shapes already.
+pub fn saved_layout(model: &Model, lora: &Lora) -> Result<Option<SavedLayout>, ModelError> {
+    let Ok(path) = model.files.path(START) else { return Ok(None) };
+    let (index, spec) = (read_index(path)?, &*model.spec);
+    let has_same_shapes = |values: Values| {
+        let mut parameters = lora.adapters(spec).into_iter().flat_map(|adapter| adapter.parameters);
+        parameters.all(|own| values.get(&own.name).is_none_or(|saved| saved.shape == own.shape))
     };
-    for saved in lora_file::read(&read_index(path)?, &*model.spec)? {
-        let highest =
-            if saved.layer.shape.ends_with(&[3, 3]) { &mut ranks.conv_rank } else { &mut ranks.rank };
+    if adapters(&index, spec, lora).is_ok_and(has_same_shapes) {
+        return Ok(None);
+    }
+    let modules = modules::read(&index, spec)?;
+    if !modules.iter().all(Module::is_plain_lora) {
+        return Ok(Some(lycoris_file::layout(&modules, lora.structure.factor)?));
+    }
+    let mut layout = SavedLayout::default();
+    for saved in lora_file::read(&modules, spec)? {
+        let highest = if saved.layer.is_3x3() { &mut layout.conv_rank } else { &mut layout.rank };
         *highest = Some(saved.rank()).max(*highest);
     }
-    Ok(ranks)
+    Ok(Some(layout))
 }
 
-fn lora(index: &Index, spec: &dyn ModelSpec, parameters: &[Parameter]) -> Result<Values, StartError> {
-    let by_path: HashMap<_, _> = parameters
-        .iter()
-        .map(|parameter| ((parameter.component, parameter.path.clone()), parameter))
-        .collect();
+fn adapters(index: &Index, spec: &dyn ModelSpec, lora: &Lora) -> Result<Values, StartError> {
+    let (modules, adapters) = (modules::read(index, spec)?, lora.adapters(spec));
+    if modules.is_empty() {
+        Err(StartError::Empty)
+    } else if modules.iter().all(Module::is_plain_lora)
+        && lora.structure.kind == AdapterKind::Lora
+        && !lora.structure.tucker
+    {
+        plain_lora(lora_file::read(&modules, spec)?, &adapters)
+    } else {
+        lycoris_file::read(&modules, &adapters)
+    }
+}
+
+fn plain_lora(factors: Vec<SavedFactors>, adapters: &[LayerAdapter]) -> Result<Values, StartError> {
     let mut values = Values::new();
-    for mut saved in lora_file::read(index, spec)? {
-        let factor = |name| by_path.get(&(saved.component, format!("{}.{name}", saved.layer.path)));
-        let Some((down @ &&Parameter { kind: ParameterKind::Down(alpha), .. }, up)) =
-            factor("down").zip(factor("up"))
-        else {
-            return Err(StartError::Untrained(saved.module));
-        };
-        if saved.rank() > down.shape[0] {
-            let key = if down.shape.ends_with(&[3, 3]) { "conv_rank" } else { "rank" };
+    for mut saved in factors {
+        let adapter =
+            adapters.iter().find(|own| own.component == saved.component && own.layer == saved.layer);
+        let Some(adapter) = adapter else { return Err(StartError::Untrained(saved.module)) };
+        if saved.rank() > adapter.rank {
+            let key = if saved.layer.is_3x3() { "conv_rank" } else { "rank" };
             return Err(StartError::Rank { rank: saved.rank(), name: saved.module, key });
         }
-        saved.up.pieces.iter_mut().for_each(|piece| piece.factor *= f64::from(down.shape[0]) / alpha);
-        values.extend([(down.name.clone(), saved.down), (up.name.clone(), saved.up)]);
+        saved.up.pieces.iter_mut().for_each(|piece| piece.factor *= f64::from(adapter.rank) / adapter.alpha);
+        values.extend(adapter.parameters.iter().map(|own| own.name.clone()).zip([saved.down, saved.up]));
     }
-    if values.is_empty() { Err(StartError::Empty) } else { Ok(values) }
+    Ok(values)
 }

@@ -69,7 +69,6 @@ impl Transformer {
         let (batch, last) = (x.size()[0], self.transformer_blocks.len() - 1);
         let mut hidden = x.shallow_clone();
         for (number, block) in self.transformer_blocks.iter().enumerate() {
-            // Every method that trains any part of a transformer also trains its attention.
             let rows =
                 runner.block(block.attn1.trains, [&hidden, context], move |[hidden, context]| match number {
                     0 => block.attend(

@@ -36,8 +36,8 @@ pub trait BaseWeight {
         rows.linear(&self.matrix(), bias)
     }
 
-    fn convolve(&self, x: &Tensor, bias: &Tensor, params: ConvParams) -> Tensor {
-        params.convolve(x, &self.dequantize(), Some(bias))
+    fn convolve(&self, x: &Tensor, bias: Option<&Tensor>, params: ConvParams) -> Tensor {
+        params.convolve(x, &self.dequantize(), bias)
     }
 }
 

@@ -7,7 +7,7 @@ use tch::{Device, Kind, Tensor};
 use super::BaseWeight;
 use crate::nn::adapter::ConvParams;
 use crate::quantized::{Format, Packed};
-use crate::torch::{InputGradient, convolution_input_gradient, with_input_gradient};
+use crate::torch::{InputGradient, Operand, with_input_gradient};
 
 /// Consecutive rows of one format. The layers that are fused into a weight may differ in theirs.
 pub(super) struct Part {
@@ -31,6 +31,13 @@ pub(super) struct PackedWeight {
     pub parts: Rc<[Part]>,
     pub compute: Kind,
     pub device: Device,
+}
+
+impl PackedWeight {
+    fn input_gradient(&self) -> InputGradient {
+        let weight = self.clone();
+        Box::new(move |gradient| gradient.mm(&weight.matrix()))
+    }
 }
 
 impl BaseWeight for PackedWeight {
@@ -60,26 +67,19 @@ impl BaseWeight for PackedWeight {
     }
 
     fn linear_backward(&self) -> Option<InputGradient> {
-        let weight = self.clone();
-        Some(Box::new(move |gradient| gradient.mm(&weight.matrix())))
+        Some(self.input_gradient())
     }
 
     fn linear(&self, rows: &Tensor, bias: Option<&Tensor>) -> Tensor {
         let output = rows.detach().linear(&self.matrix(), bias);
-        self.linear_backward()
-            .into_iter()
-            .fold(output, |output, backward| with_input_gradient(output, rows, backward))
+        with_input_gradient(output, rows, self.input_gradient())
     }
 
-    fn convolve(&self, x: &Tensor, bias: &Tensor, params: ConvParams) -> Tensor {
+    fn convolve(&self, x: &Tensor, bias: Option<&Tensor>, params: ConvParams) -> Tensor {
         let (weight, input) = (self.clone(), x.detach());
-        let output = params.convolve(&input, &self.dequantize(), Some(bias));
+        let output = params.convolve(&input, &self.dequantize(), bias);
         let backward = move |gradient: &Tensor| {
-            convolution_input_gradient(
-                [gradient, &input, &weight.dequantize()],
-                params.stride,
-                params.padding,
-            )
+            params.gradient(Operand::Input, [gradient, &input, &weight.dequantize()])
         };
         with_input_gradient(output, x, Box::new(backward))
     }

@@ -7,7 +7,7 @@ use std::path::Path;
 use coord_job::settings::{Count, Method, OutputFormat, Targets};
 use coord_model::families::flow::names::Layout;
 use coord_model::files::{ASSISTANT, START};
-use coord_model::{Component, Download, Model, ModelLocation, ModelRequest, locate, saved_ranks};
+use coord_model::{Component, Download, Model, ModelLocation, ModelRequest, locate, saved_layout};
 use coord_test_servers::cached;
 use coord_trainer::families;
 use coord_trainer::families::flow::architecture;
@@ -51,7 +51,9 @@ fn training_starts_from_a_lora_with_diffusers_names_whose_projections_are_apart(
     for case in small_cases() {
         let file = case.lora_file("diffusers-lora");
         let mut case = case.with_file(START, file);
-        let rank = saved_ranks(&case.job.model).unwrap().rank.unwrap();
+        let trainable = case.job.manifest.trainable();
+        let saved = saved_layout(&case.job.model, trainable.lora().unwrap()).unwrap();
+        let rank = saved.map_or(case.job.manifest.settings.lora.rank.get(), |saved| saved.rank.unwrap());
         assert_eq!(rank, HashMap::from([("klein", 12), ("flux1", 16)]).remove(&case.name[..]).unwrap_or(4));
         case.case.job.manifest.settings.lora.rank = Count::new(rank).unwrap();
         assert_same(&case, "lora/predicted", &case.predictions(&case.start_on_cpu().1));

@@ -7,7 +7,6 @@ use crate::Component;
 use crate::families::sd::costs::VaeCosts;
 use crate::layer::{Layer, largest_weight, total_weights};
 use crate::spec::{Costs, ModelSpec};
-use crate::trainable::TrainableSpec;
 use crate::workload::{ATTENTION_CHUNK, Arithmetic, DECODE_CHUNK, Setup, Workload};
 
 /// A list of equal blocks, with the layers of one block and the tokens that each is applied to.
@@ -105,7 +104,11 @@ impl FlowCosts {
         let [width, mlp] =
             [block.width, block.mlp_width].map(|values| rows * u64::from(values) * setup.compute_bytes);
         let (mlp_saved, mlp_transient) = if block.is_gated { (4, 3) } else { (2, 1) };
-        let rank = if let TrainableSpec::Lora(lora) = trainable { u64::from(lora.rank) } else { 0 };
+        let with_rows = layers
+            .iter()
+            .map(|(layer, stream)| (layer, pass.images * stream.map_or(1, |stream| pass.tokens(stream))));
+        let (rank, [adapters_saved, adapter_transient]) =
+            (trainable.largest_rank(), self.workload.adapter_bytes(with_rows, setup));
         let adapted = layers.iter().filter(|(layer, _)| trainable.adapts(layer));
         let low_rank: u64 =
             adapted.map(|(_, stream)| stream.map_or(1, |stream| pass.tokens(stream)) * rank).sum();
@@ -140,11 +143,18 @@ impl FlowCosts {
                 + mlp_saved * mlp
                 + (pass.images * low_rank + context) * setup.compute_bytes
                 + saved_scores
+                + adapters_saved
                 + weights.sum::<u64>() * cast,
             output: width,
             transient: (4 * width + mlp_transient * mlp).max(8 * width + transient_scores).max(product)
+                + adapter_transient
                 + largest * self.workload.gradient_bytes(setup),
-            inference: 12 * width + mlp_saved * mlp + transient_scores + largest * cast + decoded,
+            inference: 12 * width
+                + mlp_saved * mlp
+                + transient_scores
+                + largest * cast
+                + decoded
+                + adapter_transient,
         }
     }
 
@@ -163,7 +173,8 @@ impl FlowCosts {
         let (largest, workload) = (largest_weight(&self.outer_layers), &self.workload);
         let one_layer = largest * (workload.cast_bytes(setup) + workload.gradient_bytes(setup))
             + workload.decoding_bytes(largest, &Setup { streamed_percent: 0, ..*setup });
-        blocks.max(one_layer) + values * setup.compute_bytes
+        let adapter = workload.adapter_bytes(self.outer_layers.iter().map(|layer| (layer, 1)), setup)[1];
+        blocks.max(one_layer + adapter) + values * setup.compute_bytes
     }
 }
 
@@ -265,13 +276,18 @@ impl Costs for FlowCosts {
             has_backward |= layers.iter().any(|(layer, _)| self.trains(layer));
             let rows = |stream: &Option<Stream>| stream.map_or(1, |stream| pass.tokens(stream));
             let linear: u64 = layers.iter().map(|(layer, stream)| rows(stream) * layer.weights()).sum();
+            let adapters: u64 =
+                layers.iter().map(|(layer, stream)| rows(stream) * trainable.extra_cost(layer).macs).sum();
             let attention = 2 * pass.scores(block) * u64::from(block.width);
             // A frozen layer's backward pass costs as much as its forward pass. Attention's costs 2.5 times as much.
             let backward = |cost: f64| 1.0 + f64::from(has_backward) * (cost + recompute);
             macs += f64::from(block.count)
                 * (linear as f64 * backward(1.0 + f64::from(trainable.is_full()))
+                    + adapters as f64
                     + attention as f64 * backward(2.5) * unfused);
-            let calls = |(layer, _): &(Layer, _)| if trainable.adapts(layer) { 8.0 } else { 4.0 };
+            let calls = |(layer, _): &(Layer, _)| {
+                if trainable.adapts(layer) { 8.0 + trainable.extra_cost(layer).operations } else { 4.0 }
+            };
             operations += f64::from(block.count) * layers.iter().map(calls).sum::<f64>() * backward(2.0);
         }
         // These networks are large matrix products with little between them. The GPU's figure is estimated from the

@@ -185,6 +185,14 @@ impl ModelSpec for FlowModel {
         Some(self.defaults)
     }
 
+    fn other_layer_names(&self, component: Component) -> HashMap<String, Vec<String>> {
+        let names = |named: NamedLayer| {
+            let stored = [Layout::Native, Layout::Diffusers].map(|layout| named.stored(layout)).concat();
+            (named.layer.path, stored.iter().map(|rows| rows.module().to_owned()).collect())
+        };
+        self.named_layers(component).into_iter().map(names).collect()
+    }
+
     /// diffusers has a converter for PEFT's suffixes after native names in every family but FLUX.1.
     fn lora_format(&self) -> LoraFormat {
         if self.kind == Kind::Flux1 { LoraFormat::Kohya } else { LoraFormat::Peft }

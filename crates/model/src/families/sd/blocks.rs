@@ -1,7 +1,7 @@
 //! The UNet and the VAE as lists of blocks with known shapes. The trainer's modules, the expected weights, the adapters
 //! and the memory estimate all derive from these lists, so they cannot disagree.
 
-use crate::layer::Layer;
+use crate::layer::{Layer, Role};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BlockKind {
@@ -58,12 +58,15 @@ impl Block {
     pub fn layers(&self) -> Vec<Layer> {
         let (inputs, outputs) = (self.inputs, self.outputs);
         let layers = match self.kind {
-            BlockKind::Conv { kernel } => vec![Layer::conv("", inputs, outputs, kernel)],
+            BlockKind::Conv { kernel } => vec![Layer::conv("", inputs, outputs, kernel).auxiliary()],
             BlockKind::Downsample | BlockKind::Upsample => {
                 vec![Layer::conv("conv", inputs, outputs, 3).convolution()]
             }
             BlockKind::Head => {
-                vec![Layer::norm("conv_norm_out", inputs), Layer::conv("conv_out", inputs, outputs, 3)]
+                vec![
+                    Layer::norm("conv_norm_out", inputs),
+                    Layer::conv("conv_out", inputs, outputs, 3).auxiliary(),
+                ]
             }
             BlockKind::Resnet { time_embed_dim } => resnet_layers(inputs, outputs, time_embed_dim),
             BlockKind::Transformer { context, depth, is_linear, .. } => {
@@ -80,10 +83,11 @@ impl Block {
 }
 
 fn resnet_layers(inputs: u32, outputs: u32, time_embed_dim: Option<u32>) -> Vec<Layer> {
+    let norm = |name, width| Layer { role: Role::ResnetNorm, ..Layer::norm(name, width) };
     let mut layers = vec![
-        Layer::norm("norm1", inputs),
+        norm("norm1", inputs),
         Layer::conv("conv1", inputs, outputs, 3).convolution(),
-        Layer::norm("norm2", outputs),
+        norm("norm2", outputs),
         Layer::conv("conv2", outputs, outputs, 3).convolution(),
     ];
     layers.extend(time_embed_dim.map(|width| Layer::linear("time_emb_proj", width, outputs).convolution()));
@@ -99,14 +103,15 @@ fn transformer_layers(width: u32, context: u32, depth: u32, is_linear: bool) -> 
         [unbiased("to_q", width), unbiased("to_k", source), unbiased("to_v", source), out]
             .map(|layer| layer.attention().with_prefix(name))
     };
+    let norm = |name| Layer { role: Role::TransformerNorm, ..Layer::norm(name, width) };
     let inner = [
-        &["norm1", "norm2", "norm3"].map(|name| Layer::norm(name, width))[..],
+        &["norm1", "norm2", "norm3"].map(norm)[..],
         &attention("attn1", width),
         &attention("attn2", context),
         &[Layer::linear("ff.net.0.proj", width, 8 * width).projection()],
         &[Layer::linear("ff.net.2", 4 * width, width).projection()],
     ];
-    let mut layers = vec![Layer::norm("norm", width)];
+    let mut layers = vec![norm("norm")];
     let outer =
         |name| if is_linear { Layer::linear(name, width, width) } else { Layer::conv(name, width, width, 1) };
     layers.extend(["proj_in", "proj_out"].map(|name| outer(name).projection()));

@@ -89,6 +89,11 @@ impl ModelSpec for Architecture {
         Self::is_inpainting(self)
     }
 
+    fn other_layer_names(&self, component: Component) -> HashMap<String, Vec<String>> {
+        let original = (component == Component::Unet).then(|| unet_paths(&self.unet));
+        original.into_iter().flatten().map(|(path, original)| (path, vec![original])).collect()
+    }
+
     /// kohya uses the original layer names for SDXL's UNet, and diffusers' names otherwise. Files use both.
     fn lora_modules(&self, component: Component) -> HashMap<String, Vec<String>> {
         let is_xl = self.version == Version::Sdxl;

@@ -114,8 +114,9 @@ impl UnetConfig {
 
     pub(super) fn time_layers(&self) -> Vec<Layer> {
         let embedding = |(name, inputs): (&str, u32)| {
-            [("linear_1", inputs), ("linear_2", self.time_embed_dim())]
-                .map(|(layer, inputs)| Layer::linear(layer, inputs, self.time_embed_dim()).with_prefix(name))
+            [("linear_1", inputs), ("linear_2", self.time_embed_dim())].map(|(layer, inputs)| {
+                Layer::linear(layer, inputs, self.time_embed_dim()).auxiliary().with_prefix(name)
+            })
         };
         let added = self.projection_class_embeddings_input_dim.map(|inputs| ("add_embedding", inputs));
         [("time_embedding", self.time_features())].into_iter().chain(added).flat_map(embedding).collect()

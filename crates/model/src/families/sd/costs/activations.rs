@@ -23,6 +23,21 @@ pub(super) struct Footprint {
 
 impl UnetCosts {
     pub(super) fn footprint(&self, sized: &SizedBlock, setup: &Setup) -> Footprint {
+        let rows =
+            sized.layers.iter().map(|layer| (layer, self.rows(sized, layer) * u64::from(setup.micro_batch)));
+        let ([saved, transient], base) =
+            (self.workload.adapter_bytes(rows, setup), self.lora_footprint(sized, setup));
+        Footprint {
+            saved: base.saved + saved,
+            segment: base.segment + saved / sized.depth(),
+            transient: base.transient + transient,
+            inference: base.inference + transient,
+            ..base
+        }
+    }
+
+    /// The footprint if all adapters were LoRAs.
+    fn lora_footprint(&self, sized: &SizedBlock, setup: &Setup) -> Footprint {
         let block = &sized.block;
         let channel = sized.pixels * u64::from(setup.micro_batch) * setup.compute_bytes;
         let (input, output) = (channel * u64::from(block.inputs), channel * u64::from(block.outputs));
@@ -31,7 +46,7 @@ impl UnetCosts {
         // A convolution copies its input, output and weight into the memory format that its kernel prefers.
         let weight = largest_weight(&sized.layers) * setup.compute_bytes;
         // A convolution's adapter has an output as large as the convolution's.
-        let adapted = if matches!(trainable, TrainableSpec::Lora(lora) if lora.convolutions.is_some()) {
+        let adapted = if sized.layers.iter().any(|layer| layer.is_3x3() && trainable.adapts(layer)) {
             2 * output
         } else {
             0
@@ -54,7 +69,7 @@ impl UnetCosts {
             BlockKind::Transformer { heads, context, depth, .. } => {
                 let (depth, context) = (u64::from(depth), u64::from(context));
                 let (rank, adapts_projections, hypernetwork_factor) = match trainable {
-                    TrainableSpec::Lora(lora) => (lora.rank.into(), lora.adapts_projections, 0),
+                    TrainableSpec::Lora(lora) => (trainable.largest_rank(), lora.adapts_projections, 0),
                     TrainableSpec::Hypernetwork(shape) => {
                         (0, false, 4 * shape.layers.iter().sum::<f64>() as u64)
                     }

@@ -36,10 +36,13 @@ struct SizedBlock {
 }
 
 impl SizedBlock {
+    fn depth(&self) -> u64 {
+        if let BlockKind::Transformer { depth, .. } = self.block.kind { depth.into() } else { 1 }
+    }
+
     /// The weights of one of a transformer's blocks, or all of any other block's.
     fn segment_weights(&self) -> u64 {
-        let depth = if let BlockKind::Transformer { depth, .. } = self.block.kind { depth } else { 1 };
-        total_weights(&self.layers) / u64::from(depth)
+        total_weights(&self.layers) / self.depth()
     }
 }
 

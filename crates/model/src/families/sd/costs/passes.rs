@@ -69,7 +69,9 @@ impl UnetCosts {
         let per_token: u64 = self.texts.iter().map(per_token).sum();
         let cast = u64::from(!setup.gradient_checkpointing) * self.workload.cast_bytes(setup);
         let retained = per_token * self.tokens * u64::from(setup.micro_batch) * setup.compute_bytes;
-        u64::from(trainable.changes_text()) * (retained + cast * total_weights(&self.text_layers))
+        let rows = self.text_layers.iter().map(|layer| (layer, self.tokens * u64::from(setup.micro_batch)));
+        let adapters = u64::from(!setup.gradient_checkpointing) * self.workload.adapter_bytes(rows, setup)[0];
+        u64::from(trainable.changes_text()) * (retained + adapters + cast * total_weights(&self.text_layers))
     }
 
     /// Classifier-free guidance runs the prompt and the negative prompt as one batch of two.
