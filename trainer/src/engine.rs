@@ -11,7 +11,7 @@ use coord_model::resources::{Setup, has_working_copy};
 use coord_model::trainable::TrainableSpec;
 use coord_proto::worker::{MemoryPlan, fault};
 use coord_step::{Slot, Step};
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use crate::blockwise::BlockwiseStep;
 use crate::family::TrainingSample;
@@ -191,6 +191,25 @@ impl TrainEngine {
 
     pub fn unload_for_vae(&mut self) -> Result<()> {
         if self.memory_plan().unload_to_decode { self.unload() } else { Ok(()) }
+    }
+
+    /// Runs `work` with the weights that the job exports, and retries it as [`Self::retry_on_oom`] does. The trained weights
+    /// come back bit for bit, since other members go on without this.
+    pub fn with_exported_weights<T>(&mut self, mut work: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+        if !self.job.manifest.settings.train.exports_average() {
+            return self.retry_on_oom(work);
+        }
+        let mut values = self.state.parameters.values.shallow_clone();
+        let trained =
+            self.retry_on_oom(|_| Ok(values.to_device_(Device::Cpu, values.kind(), false, true)))?;
+        self.retry_on_oom(|engine| {
+            let outcome = catch_panic(|| {
+                engine.state.write_average();
+                work(engine)
+            });
+            values.copy_(&trained);
+            outcome
+        })
     }
 
     /// The mean loss on the validation images.

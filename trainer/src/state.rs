@@ -10,7 +10,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::job::JobError;
 use crate::max_norm::MaxNorm;
-use crate::optimizer::{self, Flat, Optimizer, ParamSlice, StochasticRounding, Update, clip_factor};
+use crate::optimizer::{self, Ema, Flat, Optimizer, ParamSlice, StochasticRounding, Update, clip_factor};
 use crate::parameters::Parameters;
 use crate::torch::with_host_floats;
 use crate::weight_files::dims;
@@ -26,6 +26,7 @@ pub struct State {
     rates: Vec<f64>,
     pub(crate) optimizer: Box<dyn Optimizer>,
     max_norm: Option<MaxNorm>,
+    ema: Option<Ema>,
     rounding: Option<StochasticRounding>,
 }
 
@@ -49,16 +50,32 @@ impl State {
         let max_norm = manifest.settings.lora.max_norm().map(|limit| MaxNorm::new(limit, &parameters));
         let (train, optimizer_device) =
             (&manifest.settings.train, if plan.host_optimizer { Device::Cpu } else { device });
-        let optimizer = optimizer::new(train.optimizer, &slices, optimizer_device);
+        let optimizer =
+            optimizer::new(train.optimizer, &manifest.settings.optimizer, &slices, optimizer_device);
+        let ema = train.ema_decay().map(|decay| Ema::new(decay, &slices, optimizer_device));
         let rounding =
             (parameters.values.kind() == Kind::BFloat16).then(|| StochasticRounding::new(train.seed, device));
-        Ok(Self { step: 0, updates: 0, parameters, rates: Vec::new(), groups, optimizer, max_norm, rounding })
+        Ok(Self {
+            step: 0,
+            updates: 0,
+            parameters,
+            rates: Vec::new(),
+            groups,
+            optimizer,
+            max_norm,
+            ema,
+            rounding,
+        })
     }
 
     /// Frees what `plan` does not keep on the device.
     pub fn shrink_to(&mut self, plan: MemoryPlan) -> Result<()> {
         if plan.host_optimizer {
-            self.optimizer.buffers().into_iter().for_each(|tensor| *tensor = tensor.to_device(Device::Cpu));
+            self.optimizer
+                .buffers()
+                .into_iter()
+                .chain(self.ema.iter_mut().flat_map(Ema::buffers))
+                .for_each(|tensor| *tensor = tensor.to_device(Device::Cpu));
         }
         if plan.blockwise_update { self.parameters.free_gradient() } else { Ok(()) }
     }
@@ -67,7 +84,12 @@ impl State {
     pub(crate) fn named_tensors(&mut self) -> Vec<(String, Tensor)> {
         let factors =
             self.max_norm.iter().map(|own| ("max_norm.factors".into(), own.factors.shallow_clone()));
-        self.optimizer.state().into_iter().chain(factors).collect()
+        self.optimizer
+            .state()
+            .into_iter()
+            .chain(factors)
+            .chain(self.ema.iter().flat_map(Ema::state))
+            .collect()
     }
 
     /// What the optimizer reads on the host, if anything: some of the gradient, and then the last step's max-norm factors.
@@ -93,17 +115,34 @@ impl State {
             &Update { sample: sample.as_ref(), rescaled: &rescaled, ..update },
             &mut grad.parts_applied,
         );
-        if let Some(max_norm) = &self.max_norm {
-            for part in grad.layers_limited..max_norm.parts() {
-                max_norm.apply_part(part);
-                grad.layers_limited += 1;
-            }
-        }
-        self.updates += 1;
+        self.finish_update(&mut grad.finishing_parts_applied);
         Ok(())
     }
 
-    /// `norm` is that of `grad_sum`. The caller runs the optimizer's parts, and then counts the update.
+    /// Limits the adapters' norms, updates the average, and counts the update. It starts at part `done`, and increments
+    /// that after each.
+    pub(crate) fn finish_update(&mut self, done: &mut usize) {
+        let limited = self.max_norm.as_ref().map_or(0, MaxNorm::parts);
+        while *done < limited + self.ema.as_ref().map_or(0, Ema::parts) {
+            match done.checked_sub(limited).zip(self.ema.as_mut()) {
+                Some((part, ema)) => ema.update_part(part, self.updates + 1, &self.parameters.values),
+                None => self.max_norm.iter().for_each(|max_norm| max_norm.apply_part(*done)),
+            }
+            *done += 1;
+        }
+        self.updates += 1;
+    }
+
+    /// Overwrites the weights with the average that the job exports, if it has one.
+    pub fn write_average(&self) {
+        self.optimizer.write_average(&self.parameters.values);
+        self.ema
+            .iter()
+            .filter(|_| self.updates > 0)
+            .for_each(|ema| ema.write_average(&self.parameters.values));
+    }
+
+    /// `norm` is that of `grad_sum`. The caller runs the optimizer's parts, and then [`Self::finish_update`].
     pub(crate) fn begin_update<'a>(
         &'a mut self,
         manifest: &Manifest,
@@ -143,12 +182,12 @@ pub struct ReducedGrad {
     /// [`State::sample`], on the host.
     pub sample: Option<Tensor>,
     parts_applied: usize,
-    layers_limited: usize,
+    finishing_parts_applied: usize,
 }
 
 impl ReducedGrad {
     pub fn new(values: Tensor, norm: Option<f64>) -> Self {
-        Self { values, norm, sample: None, parts_applied: 0, layers_limited: 0 }
+        Self { values, norm, sample: None, parts_applied: 0, finishing_parts_applied: 0 }
     }
 
     fn norm(&mut self) -> Result<f64> {

@@ -101,7 +101,7 @@ impl Demand {
 
     /// A worker that updates block-wise has no gradient to exchange, so nobody could join it.
     pub(super) fn may_update_blockwise(&self) -> bool {
-        self.plan_cache.estimator.workload.may_update_blockwise && !self.may_be_shared() && !self.may_grow
+        self.plan_cache.estimator.workload.may_update_blockwise() && !self.may_be_shared() && !self.may_grow
     }
 
     /// The same job without its choice of devices, for asking whether it fits on one.

@@ -36,7 +36,7 @@ const CHANGES: [Change; 8] = [
     }),
     ("optimizer = \"adamw8bit\"", |draft| {
         if draft.workload.optimizer != OptimizerSize::Factored {
-            draft.set_optimizer(OptimizerSize::BytesPerParameter(2));
+            draft.workload.optimizer = OptimizerSize::BytesPerParameter(2);
         }
     }),
     ("trained_weights = \"bf16\"", |draft| {
@@ -52,17 +52,8 @@ const CHANGES: [Change; 8] = [
         )
     }),
     ("frozen_weights = \"nf4\"", |draft| draft.workload.frozen_weights = FrozenWeights::Nf4),
-    ("optimizer = \"adafactor\"", |draft| draft.set_optimizer(OptimizerSize::Factored)),
+    ("optimizer = \"adafactor\"", |draft| draft.workload.optimizer = OptimizerSize::Factored),
 ];
-
-impl Draft {
-    /// Both of the optimizers that are proposed can update block-wise, which Prodigy cannot.
-    fn set_optimizer(&mut self, size: OptimizerSize) {
-        self.workload.optimizer = size;
-        self.workload.may_update_blockwise =
-            self.workload.trainable.is_full() && self.cluster.sync != SyncMode::Local;
-    }
-}
 
 fn round(workload: &mut Workload, rounding: FrozenWeights, milder: &[FrozenWeights]) {
     if milder.contains(&workload.frozen_weights) {

@@ -109,16 +109,18 @@ impl Manifest {
             weight_bits,
             frozen_weights: train.frozen_weights,
             parameter_bytes: if train.trained_weights == TrainedWeights::Bf16 { 2 } else { 4 },
-            // Prodigy's step size depends on the whole gradient, and `local` keeps its own copies of the weights.
-            may_update_blockwise: self.trainable().is_full()
-                && train.optimizer != Optimizer::Prodigy
+            // `local` keeps its own copies of the weights.
+            method_allows_blockwise: self.trainable().is_full()
                 && self.settings.cluster.sync != SyncMode::Local,
+            has_ema: train.ema_decay().is_some(),
+            exports_average: train.exports_average(),
             clips_gradient: train.max_grad_norm.get() > 0.0,
             optimizer: match train.optimizer {
-                Optimizer::Adamw => OptimizerSize::BytesPerParameter(8),
+                Optimizer::Adamw | Optimizer::Adamwschedulefree => OptimizerSize::BytesPerParameter(8),
                 Optimizer::Adamw8bit => OptimizerSize::BytesPerParameter(2),
                 Optimizer::Lion => OptimizerSize::BytesPerParameter(4),
-                Optimizer::Prodigy => OptimizerSize::BytesPerParameter(11),
+                Optimizer::Prodigy | Optimizer::Dadaptadam => OptimizerSize::EstimatesRate,
+                Optimizer::Came => OptimizerSize::FactoredWithMomentum,
                 Optimizer::Adafactor => OptimizerSize::Factored,
             },
             size: largest(self.all_images().map(|image| image.size).collect())

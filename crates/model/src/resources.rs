@@ -73,21 +73,24 @@ impl ResourceEstimator {
         let list = workload.trainable.parameters(&*spec);
         let parameters = list.iter().map(Parameter::count).sum();
         let chunk = OPTIMIZER_CHUNK.min(parameters);
+        let means = |parameter: &Parameter| match parameter.shape[..] {
+            [.., rows, columns] => {
+                parameter.count() / u64::from(rows) + parameter.count() / u64::from(columns)
+            }
+            _ => parameter.count(),
+        };
+        let (factored_bytes, whole_tensors) = (
+            4 * list.iter().map(means).sum::<u64>(),
+            list.iter().map(Parameter::count).fold(chunk, u64::max),
+        );
         let (optimizer_bytes, largest_update) = match workload.optimizer {
             OptimizerSize::BytesPerParameter(bytes) => (bytes * parameters, chunk),
-            OptimizerSize::Factored => {
-                let means = |parameter: &Parameter| match parameter.shape[..] {
-                    [.., rows, columns] => {
-                        parameter.count() / u64::from(rows) + parameter.count() / u64::from(columns)
-                    }
-                    _ => parameter.count(),
-                };
-                (
-                    4 * list.iter().map(means).sum::<u64>(),
-                    list.iter().map(Parameter::count).fold(chunk, u64::max),
-                )
-            }
+            OptimizerSize::EstimatesRate => (11 * parameters, chunk),
+            OptimizerSize::Factored => (factored_bytes, whole_tensors),
+            OptimizerSize::FactoredWithMomentum => (2 * factored_bytes + 4 * parameters, whole_tensors),
         };
+        // The average is kept wherever the optimizer's state is.
+        let optimizer_bytes = optimizer_bytes + u64::from(workload.has_ema) * 4 * parameters;
         let limited = workload.trainable.lora().filter(|lora| lora.limits_norm);
         let limited = limited.map(|lora| {
             lora.adapters(&*spec).iter().map(LayerAdapter::values_for_norm).fold(OPTIMIZER_CHUNK, u64::max)
@@ -201,6 +204,7 @@ impl ResourceEstimator {
         HOST_ALLOWANCE_BYTES
             + self.text_cache_bytes(setup)
             + self.exchange_bytes(false)
+            + self.set_aside_bytes()
             + optimizer
             + staging
             + pinned
@@ -222,6 +226,11 @@ impl ResourceEstimator {
     /// The host's buffers for exchanging gradients.
     fn exchange_bytes(&self, is_shared: bool) -> u64 {
         self.parameters * self.workload.sync_bytes_per_parameter[usize::from(is_shared)]
+    }
+
+    /// The weights that wait in host memory while their average is exported.
+    fn set_aside_bytes(&self) -> u64 {
+        u64::from(self.workload.exports_average) * self.workload.parameter_bytes * self.parameters
     }
 
     fn checkpoint_bytes(&self) -> u64 {
@@ -249,8 +258,9 @@ impl ResourceEstimator {
     fn state(&self, setup: &Setup) -> u64 {
         let optimizer = if setup.host_optimizer && !setup.is_host { 0 } else { self.optimizer_bytes };
         let gradients = if setup.blockwise_update { 0 } else { self.gradient_bytes() };
-        let exchange = u64::from(setup.is_host) * self.exchange_bytes(setup.is_shared);
-        self.parameters * self.workload.parameter_bytes + gradients + optimizer + exchange
+        let in_host_memory =
+            u64::from(setup.is_host) * (self.exchange_bytes(setup.is_shared) + self.set_aside_bytes());
+        self.parameters * self.workload.parameter_bytes + gradients + optimizer + in_host_memory
     }
 
     /// Prompts are encoded for the cache before any state exists, with each weight upcast as it is used.

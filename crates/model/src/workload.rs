@@ -43,8 +43,11 @@ pub struct Workload {
     pub frozen_weights: FrozenWeights,
     /// Bytes per trained value. Its gradient is always fp32.
     pub parameter_bytes: u64,
-    /// Whether the method and the optimizer let a worker update one block at a time.
-    pub may_update_blockwise: bool,
+    /// Whether a worker may update one block at a time, if the optimizer can.
+    pub method_allows_blockwise: bool,
+    pub has_ema: bool,
+    /// Whether an average takes the weights' place during exports and samples, while they wait in host memory.
+    pub exports_average: bool,
     pub clips_gradient: bool,
     pub optimizer: OptimizerSize,
     /// The width and height of the largest image.
@@ -69,6 +72,10 @@ pub enum OptimizerSize {
     BytesPerParameter(u64),
     /// Adafactor's row and column means over each tensor's last two dimensions (Shazeer and Stern, 2018).
     Factored,
+    /// CAME's two sets of such means, and its momentum.
+    FactoredWithMomentum,
+    /// Adam's moments, and a sample of the weights from which the step size is estimated.
+    EstimatesRate,
 }
 
 /// How one device runs a workload.
@@ -107,6 +114,11 @@ pub struct Arithmetic {
 }
 
 impl Workload {
+    /// An estimated step size depends on the whole gradient.
+    pub fn may_update_blockwise(&self) -> bool {
+        self.method_allows_blockwise && self.optimizer != OptimizerSize::EstimatesRate
+    }
+
     /// Whether the text encoders stay in memory and run in every pass.
     pub(crate) fn runs_text_encoders(&self) -> bool {
         self.trainable.changes_text() || self.prompts.is_none()

@@ -72,7 +72,7 @@ impl BlockwiseStep {
             gradients.norm().double_value(&[]).is_finite(),
             JobError(format!("the gradient of step {step} overflowed; lower `learning_rate`"))
         );
-        state.updates += 1;
+        state.finish_update(&mut 0);
         Ok(())
     }
 }

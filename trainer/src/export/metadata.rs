@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use coord_job::settings::{DoraReader, Method, Optimizer, Settings, TimestepSampling};
+use coord_job::settings::{DoraReader, Method, Settings, TimestepSampling};
 use coord_job::{ImageRecord, Manifest};
 use coord_model::{DORA_METADATA, ModelSpec, Shift};
 use serde_json::json;
@@ -24,13 +24,6 @@ pub(super) fn describe(
         Method::Embedding => "/textual-inversion",
         Method::Full | Method::Hypernetwork => "",
     };
-    let optimizer = match train.optimizer {
-        Optimizer::Adamw => "Adamw",
-        Optimizer::Adamw8bit => "Adamw8bit",
-        Optimizer::Adafactor => "Adafactor",
-        Optimizer::Prodigy => "Prodigy",
-        Optimizer::Lion => "Lion",
-    };
     let size = manifest.resolution();
     let now = SystemTime::now();
     let seconds =
@@ -49,7 +42,7 @@ pub(super) fn describe(
         ("ss_learning_rate", settings.rate().to_string()),
         ("ss_unet_lr", settings.rate().to_string()),
         ("ss_text_encoder_lr", train.text_rate().map_or("None".into(), ToString::to_string)),
-        ("ss_optimizer", format!("{optimizer}(weight_decay={})", settings.weight_decay())),
+        ("ss_optimizer", format!("{}(weight_decay={})", train.optimizer.class(), settings.weight_decay())),
         ("ss_lr_scheduler", toml_name(train.schedule)),
         ("ss_max_grad_norm", float(train.max_grad_norm.get())),
         ("ss_prior_loss_weight", float(manifest.prior_weight.get())),

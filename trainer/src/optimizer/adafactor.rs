@@ -1,114 +1,69 @@
-//! Adafactor (Shazeer and Stern, 2018). It matches transformers' with `scale_parameter=False, relative_step=False`, the
-//! usual settings for Stable Diffusion.
+//! Adafactor (Shazeer and Stern, 2018), as in transformers. Unlike there, a relative step multiplies the learning rate.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
-use coord_model::resources::OPTIMIZER_CHUNK;
-use tch::{Device, Kind, Tensor};
+use coord_job::settings::OptimizerOptions;
+use tch::{Device, Tensor};
 
-use super::{Flat, Optimizer, ParamSlice, Update, transfer};
-use crate::torch::decay_and_subtract;
+use super::factored::{Batch, Means, root_mean_squares};
+use super::{Optimizer, ParamSlice, Update};
 
-const EPS: f64 = 1e-30;
 const DECAY: f64 = -0.8;
+/// The least that `scale_parameter` multiplies by, so that a tensor can leave zero.
+const MIN_SCALE: f64 = 1e-3;
 
-pub(super) struct Adafactor(Vec<Batch>);
-
-/// Tensors of one shape and learning rate. They are updated together, since a LoRA has hundreds that are small.
-struct Batch {
-    tensors: Vec<ParamSlice>,
-    /// The running mean of the squared gradient: in full for a vector, and otherwise averaged over each of the last two
-    /// dimensions. The first dimension is the batch.
-    means: Vec<Tensor>,
+pub(super) struct Adafactor {
+    /// Each batch, with the mean of its squared gradient.
+    batches: Vec<(Batch, Means)>,
+    options: OptimizerOptions,
 }
 
 impl Adafactor {
-    pub fn new(tensors: &[ParamSlice], device: Device) -> Self {
-        let mut by_group_and_shape = BTreeMap::<_, Vec<ParamSlice>>::new();
-        tensors.iter().for_each(|tensor| {
-            by_group_and_shape.entry((tensor.group, &tensor.shape)).or_default().push(tensor.clone())
-        });
-        let batches = by_group_and_shape.values().flat_map(|tensors| {
-            let values = tensors[0].range.end - tensors[0].range.start;
-            tensors.chunks((OPTIMIZER_CHUNK as i64 / values).max(1) as usize)
-        });
-        Self(batches.map(|tensors| Batch::new(tensors, device)).collect())
-    }
-}
-
-impl Batch {
-    fn new(tensors: &[ParamSlice], device: Device) -> Self {
-        let count = &[tensors.len() as i64][..];
-        let shapes = match &tensors[0].shape[..] {
-            [outer @ .., rows, columns] => {
-                vec![[count, outer, &[*rows, 1]].concat(), [count, outer, &[1, *columns]].concat()]
-            }
-            whole => vec![[count, whole].concat()],
+    pub fn new(tensors: &[ParamSlice], options: &OptimizerOptions, device: Device) -> Self {
+        let with_means = |batch: Batch| {
+            let means = batch.zero_means(device);
+            (batch, means)
         };
-        let means = shapes.into_iter().map(|shape| Tensor::zeros(shape, (Kind::Float, device))).collect();
-        Self { tensors: tensors.into(), means }
-    }
-
-    fn views(&self, flat: &dyn Flat) -> Vec<Tensor> {
-        self.tensors.iter().map(|tensor| flat.part(&tensor.range)).collect()
+        Self { batches: Batch::all(tensors).into_iter().map(with_means).collect(), options: options.clone() }
     }
 }
 
 impl Optimizer for Adafactor {
     fn parts(&self) -> usize {
-        self.0.len()
+        self.batches.len()
     }
 
     fn ranges(&self, part: usize) -> Option<Vec<Range<i64>>> {
-        Some(self.0[part].tensors.iter().map(|tensor| tensor.range.clone()).collect())
+        Some(self.batches[part].0.ranges())
     }
 
     fn update_part(&mut self, part: usize, update: &Update) {
-        let (batch, weight) = (&mut self.0[part], f64::from(update.step).powf(DECAY));
-        let (ParamSlice { shape, group, .. }, device) = (&batch.tensors[0], batch.means[0].device());
-        // One row for each tensor. It starts as the gradient.
-        let mut delta = transfer(&Tensor::stack(&batch.views(update.grad_sum), 0), device)
-            .g_mul_scalar_(update.gradient_scale);
-        let mut shaped = delta.view(&[&[-1], &shape[..]].concat()[..]);
-        let square = shaped.square().g_add_scalar_(EPS);
-        let means = if let [rows, columns] = &batch.means[..] {
-            let rows = rows.lerp(&square.mean_dim(-1, true, None), weight);
-            let columns = columns.lerp(&square.mean_dim(-2, true, None), weight);
-            shaped *= (&rows / rows.mean_dim(-2, true, None)).rsqrt_();
-            shaped *= columns.rsqrt();
-            vec![rows, columns]
+        let (batch, means) = &self.batches[part];
+        let rate = update.rates[batch.group()] * self.rate_factor(update.step);
+        let (mut rows, means) = batch.normalized_gradient(update, means, f64::from(update.step).powf(DECAY));
+        if self.options.scale_parameter {
+            // Each tensor has its own rate, which its weight decay must use too.
+            let mut values = batch.rows(update.parameters, rows.device());
+            let scales = root_mean_squares(&values).clamp_min_(MIN_SCALE);
+            rows += values.g_mul_scalar_(update.weight_decay);
+            drop(values);
+            batch.subtract(&Update { weight_decay: 0.0, ..*update }, rate, rows.g_mul_(&scales));
         } else {
-            let mean = batch.means[0].lerp(&square, weight);
-            shaped *= mean.rsqrt();
-            vec![mean]
-        };
-        let (rate, sqrt_numel) = (update.rates[*group], (delta.size()[1] as f64).sqrt());
-        // Each update is scaled down to a root mean square of at most 1.
-        delta /= delta.norm_scalaropt_dim(2, 1, true).clamp_min_(sqrt_numel);
-        if update.rounding.is_some() {
-            update.subtract_from_each(&batch.tensors, rate, &delta.g_mul_scalar_(rate * sqrt_numel));
-        } else {
-            let (keep, deltas) =
-                (1.0 - rate * update.weight_decay, transfer(&delta, update.parameters.device()));
-            decay_and_subtract(&batch.views(update.parameters), keep, &deltas, rate * sqrt_numel);
+            batch.subtract(update, rate, rows);
         }
-        batch.means = means;
+        self.batches[part].1 = means;
+    }
+
+    fn rate_factor(&self, step: u32) -> f64 {
+        let largest = if self.options.warmup_init { 1e-6 * f64::from(step) } else { 1e-2 };
+        if self.options.relative_step { largest.min(f64::from(step).sqrt().recip()) } else { 1.0 }
     }
 
     fn buffers(&mut self) -> Vec<&mut Tensor> {
-        self.0.iter_mut().flat_map(|batch| &mut batch.means).collect()
+        self.batches.iter_mut().flat_map(|(_, means)| &mut means.0).collect()
     }
 
     fn state(&mut self) -> Vec<(String, Tensor)> {
-        let mut named = Vec::new();
-        for Batch { tensors, means } in &self.0 {
-            for (factor, means) in means.iter().enumerate() {
-                let names =
-                    tensors.iter().map(|tensor| format!("exp_avg_sq.{}.{factor}", tensor.range.start));
-                named.extend(names.zip(means.unbind(0)));
-            }
-        }
-        named
+        self.batches.iter().flat_map(|(batch, means)| batch.named("exp_avg_sq", &means.0)).collect()
     }
 }

@@ -2,15 +2,21 @@
 
 mod adafactor;
 mod adamw;
+mod came;
+mod distance;
+mod ema;
+mod factored;
 mod lion;
 mod moment;
-mod prodigy;
 mod rounding;
+mod schedule_free;
+mod step_size;
 
 use std::ops::Range;
 
-use coord_job::settings;
+use coord_job::settings::{self, OptimizerOptions};
 use coord_model::resources::OPTIMIZER_CHUNK;
+pub use ema::Ema;
 pub use rounding::StochasticRounding;
 use tch::{Device, Kind, Tensor};
 
@@ -63,6 +69,11 @@ impl Update<'_> {
     /// The clipped mean gradient of `slice`, as a copy that the caller may modify.
     fn gradient(&self, slice: &ParamSlice, device: Device) -> Tensor {
         transfer(&self.grad_sum.part(&slice.range).view(&slice.shape[..]), device) * self.gradient_scale
+    }
+
+    /// The values of `slice` in fp32. They may be the parameters themselves, so the caller must not modify them.
+    fn values(&self, slice: &ParamSlice, device: Device) -> Tensor {
+        transfer(&slice.of(self.parameters), device).to_kind(Kind::Float)
     }
 
     /// Applies weight decay at learning rate `rate`, and subtracts `delta`.
@@ -120,6 +131,14 @@ pub trait Optimizer {
         None
     }
 
+    /// What it multiplied the learning rate by in the last update, whose number is `step`.
+    fn rate_factor(&self, _step: u32) -> f64 {
+        1.0
+    }
+
+    /// Replaces the weights that are trained with those that are meant to be used, if they differ.
+    fn write_average(&self, _parameters: &Tensor) {}
+
     /// The state tensors that are on the optimizer's device.
     fn buffers(&mut self) -> Vec<&mut Tensor>;
 
@@ -128,13 +147,25 @@ pub trait Optimizer {
 }
 
 /// The state may be on another device than the parameters.
-pub fn new(kind: settings::Optimizer, tensors: &[ParamSlice], device: Device) -> Box<dyn Optimizer> {
+pub fn new(
+    kind: settings::Optimizer,
+    options: &OptimizerOptions,
+    tensors: &[ParamSlice],
+    device: Device,
+) -> Box<dyn Optimizer> {
+    use settings::Optimizer::*;
+    let (betas @ [first, second, _], eps) = (options.betas(kind), options.eps());
     match kind {
-        settings::Optimizer::Adamw => Box::new(adamw::AdamW::new(tensors, false, device)),
-        settings::Optimizer::Adamw8bit => Box::new(adamw::AdamW::new(tensors, true, device)),
-        settings::Optimizer::Adafactor => Box::new(adafactor::Adafactor::new(tensors, device)),
-        settings::Optimizer::Prodigy => Box::new(prodigy::Prodigy::new(tensors, device)),
-        settings::Optimizer::Lion => Box::new(lion::Lion::new(tensors, device)),
+        Adamw | Adamw8bit => {
+            Box::new(adamw::AdamW::new(tensors, kind == Adamw8bit, [first, second], eps, device))
+        }
+        Adafactor => Box::new(adafactor::Adafactor::new(tensors, options, device)),
+        Prodigy | Dadaptadam => Box::new(distance::DistanceAdapted::new(kind, options, tensors, device)),
+        Lion => Box::new(lion::Lion::new(tensors, [first, second], device)),
+        Came => Box::new(came::Came::new(tensors, betas, device)),
+        Adamwschedulefree => {
+            Box::new(schedule_free::ScheduleFree::new(tensors, [first, second], eps, device))
+        }
     }
 }
 

@@ -174,7 +174,7 @@ impl Target {
         let parameters = &Tensor::zeros([256], (Kind::Float, self.device));
         let halves =
             [0, 128].map(|start| ParamSlice { range: start..start + 128, shape: vec![4, 32], group: 0 });
-        let mut optimizer = optimizer::new(kind, &halves, self.device);
+        let mut optimizer = optimizer::new(kind, &Default::default(), &halves, self.device);
         for (step, name) in [(1, "first"), (2, "second")] {
             let grad_sum = &upload(&seeded(name, &[256]), self.device);
             optimizer.update(&Update {

@@ -200,14 +200,14 @@ impl TaskRunner {
     /// The validation loss, or `None` without validation images. A failure only warns.
     pub fn validate(&mut self, engine: &mut TrainEngine) -> Option<f64> {
         self.job.manifest.validation_images.first()?;
-        let loss = engine.retry_on_oom(TrainEngine::validate);
+        let loss = engine.with_exported_weights(TrainEngine::validate);
         loss.map_err(|error| self.warn(format!("the held-out loss could not be measured: {error:#}"))).ok()
     }
 
     pub fn export(&mut self, engine: &mut TrainEngine, if_full: IfFull) -> Result<()> {
         let (loss, step) = (self.validate(engine), engine.state.step);
         self.release_host_cache()?;
-        engine.retry_on_oom(|engine| self.publish_model(engine, step, loss, if_full))
+        engine.with_exported_weights(|engine| self.publish_model(engine, step, loss, if_full))
     }
 
     fn publish_model(
@@ -234,7 +234,7 @@ impl TaskRunner {
     /// A prompt starts from the same noise at every step, so that its images can be compared. A failure only warns.
     pub fn generate_sample(&mut self, engine: &mut TrainEngine, prompt: u32, if_full: IfFull) {
         let (job, step) = (self.job.clone(), engine.state.step);
-        let generated = engine.retry_on_oom(|engine| {
+        let generated = engine.with_exported_weights(|engine| {
             let generation =
                 job.manifest.samples().nth(prompt as usize).context("the job has no such prompt")?;
             let randomness = Randomness::new(job.manifest.settings.train.seed, "sample", prompt.into());

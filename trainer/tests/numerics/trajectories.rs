@@ -1,53 +1,52 @@
 //! Compares 50 steps of each optimizer, schedule and sampler with those from tests/peers/write_courses.py.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 
-use coord_job::settings::Train;
+use coord_job::settings::{Optimizer, OptimizerOptions, Train};
 use coord_test_servers::cached;
 use coord_trainer::families::sd::{Diffusion, denoise};
-use coord_trainer::optimizer::{self, ParamSlice, Update};
+use coord_trainer::optimizer::{self, Ema, ParamSlice, Update};
 use coord_trainer::tensor_file::TensorFile;
-use serde_json::{from_value, json};
+use serde_json::{from_str, from_value, json};
 use tch::{Device, Tensor};
 
 use crate::case::relative_error;
 
 const STEPS: u32 = 50;
 
+fn references() -> TensorFile<File> {
+    TensorFile::open(File::open(cached("references/courses.safetensors")).unwrap()).unwrap()
+}
+
 fn reference(name: &str) -> Tensor {
-    TensorFile::open(File::open(cached("references/courses.safetensors")).unwrap())
-        .unwrap()
-        .tensor(name)
-        .unwrap()
+    references().tensor(name).unwrap()
 }
 
 #[test]
-fn optimizers_follow_their_references() {
-    // bitsandbytes quantises its moments differently. Both differ from plain AdamW by about this tolerance.
-    let cases = [
-        ("adamw", 1e-2, 1e-4),
-        ("adamw8bit", 1e-2, 3e-2),
-        ("adafactor", 1e-2, 1e-4),
-        ("lion", 1e-2, 1e-4),
-        ("prodigy", 1.0, 1e-4),
-        ("prodigy-sampled", 1.0, 1e-4),
-    ];
-    for (name, rate, tolerance) in cases {
+fn optimizers_and_the_moving_average_follow_their_authors_packages() {
+    let cases: BTreeMap<String, OptimizerOptions> = from_str(&references().metadata["optimizers"]).unwrap();
+    assert!(cases.len() >= 20);
+    for (name, options) in cases {
         let parts = |kind| [0, 1, 2].map(|at| reference(&format!("{name}/{kind}/{at}")));
-        let [start, target, end] =
-            ["start", "aim", "end"].map(|kind| Tensor::cat(&parts(kind).map(|part| part.flatten(0, -1)), 0));
-        let mut taken = 0;
+        let flat = |kind| Tensor::cat(&parts(kind).map(|part| part.flatten(0, -1)), 0);
+        let (start, target, mut taken) = (flat("start"), flat("aim"), 0);
         let slices = parts("start").map(|part| {
             taken += part.numel() as i64;
             ParamSlice { range: taken - part.numel() as i64..taken, shape: part.size(), group: 0 }
         });
-        let kind = from_value(json!(name.trim_end_matches("-sampled"))).unwrap();
-        let (mut optimizer, parameters) = (optimizer::new(kind, &slices, Device::Cpu), &start.copy());
+        let kind: Optimizer = from_value(json!(name.split('-').next())).unwrap();
+        let warmup = if kind == Optimizer::Adamwschedulefree { 7 } else { 0 };
+        let train: Train = from_value(json!({"optimizer": kind, "warmup": warmup})).unwrap();
+        let rate = if kind.estimates_rate() || options.relative_step { 1.0 } else { 1e-2 };
+        let (mut optimizer, parameters) =
+            (optimizer::new(kind, &options, &slices, Device::Cpu), &start.copy());
+        let mut ema = Ema::new(0.8, &slices, Device::Cpu);
         for step in 1..=STEPS {
             let grad_sum = &(parameters - &target + (&target * f64::from(step)).sin());
             optimizer.update(&Update {
                 step,
-                rates: &[rate],
+                rates: &[train.scheduled(rate, step, STEPS)],
                 weight_decay: 0.1,
                 parameters,
                 rounding: None,
@@ -56,20 +55,32 @@ fn optimizers_follow_their_references() {
                 rescaled: &[],
                 gradient_scale: 1.0,
             });
+            ema.update_part(0, step, parameters);
         }
-        let error = relative_error(&(parameters - &start), &(end - &start));
-        println!("{name}: {error:.1e}");
-        assert!(error < tolerance, "{name}: {error:.1e}");
+        // bitsandbytes quantises its moments differently. Both differ from plain AdamW by about this tolerance.
+        let tolerance = if kind == Optimizer::Adamw8bit { 3e-2 } else { 1e-4 };
+        let assert_reaches = |end| {
+            let error = relative_error(&(parameters - &start), &(flat(end) - &start));
+            println!("{name}/{end}: {error:.1e}");
+            assert!(error < tolerance, "{name}/{end}: {error:.1e}");
+        };
+        optimizer.write_average(parameters);
+        assert_reaches("end");
+        if name == "adamw" {
+            ema.write_average(parameters);
+            assert_reaches("ema");
+        }
     }
 }
 
 #[test]
-fn schedules_follow_diffusers() {
-    for name in ["constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"] {
-        let train: Train =
-            from_value(json!({"schedule": name, "warmup": 7, "cycles": 3, "power": 2})).unwrap();
+fn schedules_follow_diffusers_transformers_and_pytorch() {
+    let cases: Vec<Train> = from_str(&references().metadata["schedules"]).unwrap();
+    assert!(cases.len() >= 9);
+    for (number, train) in cases.iter().enumerate() {
         let rates = Vec::from_iter((1..=STEPS).map(|step| train.scheduled(1e-3, step, STEPS)));
-        assert!(relative_error(&Tensor::from_slice(&rates), &reference(name)) < 1e-12, "{name}");
+        let error = relative_error(&Tensor::from_slice(&rates), &reference(&format!("schedule/{number}")));
+        assert!(error < 1e-12, "{train:?}: {error:.1e}");
     }
 }
 

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::Tables;
 use crate::settings::{
-    Bytes, Count, Interval, LearningRate, Logit, MaxTokens, NonNegative, Probability, Sampler, Shift, Size,
-    Span, Workers,
+    Bytes, Count, Floor, Interval, LearningRate, Logit, MaxTokens, NonNegative, Probability, Sampler, Shift,
+    Size, Span, Workers,
 };
 use crate::text::CodePage;
 
@@ -47,6 +47,7 @@ schemas! {
     for Span => {"type": ["number", "string"], "minimum": 0, "pattern": NUMBER};
     for Probability => {"type": ["number", "string"], "minimum": 0, "exclusiveMaximum": 1, "pattern": NUMBER};
     for LearningRate => {"type": ["number", "string"], "minimum": 0};
+    for Floor => {"type": ["number", "string"], "minimum": 0, "examples": [1e-6, "10%"]};
     for Interval => {"type": ["integer", "string"], "minimum": 1, "examples": ["5m", 200]};
     for MaxTokens => {"enum": [75, 150, 225, "75", "150", "225"]};
     for Workers => {"type": ["integer", "string"], "minimum": 1, "pattern": "^(auto|[0-9]+)$", "examples": ["auto"]};

@@ -9,8 +9,8 @@ use serde::Deserialize;
 use super::{DataSource, PriorSource, ValidationSource};
 use crate::Buckets;
 use crate::settings::{
-    Checkpoint, Cluster, Embedding, Hypernetwork, JobName, Lora, Loss, Method, Output, Samples, Train,
-    any_case,
+    Checkpoint, Cluster, Embedding, Hypernetwork, JobName, Lora, Loss, Method, OptimizerOptions, Output,
+    Samples, Train, any_case,
 };
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -41,6 +41,8 @@ pub(super) struct Tables {
     pub hypernetwork: Hypernetwork,
     /// The length of the job, the optimizer and the precision.
     pub train: Train,
+    /// Arguments of the optimizer that `[train]` names. See [Optimizers](optimizers.md).
+    pub optimizer: OptimizerOptions,
     /// How the error of a prediction is weighted.
     pub loss: Loss,
     /// Sample images, generated at `resolution`. A prompt starts from the same noise every time. A sample

@@ -25,6 +25,8 @@ pub enum ValueError {
     Shift,
     #[error("use a number from -10 to 10, such as 0")]
     Logit,
+    #[error(r#"use a rate such as 1e-6, or a percentage such as "10%""#)]
+    Floor,
     #[error("use 75, 150 or 225")]
     MaxTokens,
     #[error("use up to ten widths from 0.05 to 8 that begin and end with 1, such as [1, 2, 1]")]

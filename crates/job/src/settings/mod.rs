@@ -12,6 +12,7 @@ mod loss;
 mod method;
 mod name;
 mod numbers;
+mod optimizer;
 mod samples;
 mod schedule;
 mod size;
@@ -29,12 +30,13 @@ pub use loss::{HuberSchedule, Loss, LossKind};
 pub use method::{Embedding, Hypernetwork, Method};
 pub use name::JobName;
 pub use numbers::{Bytes, Count, NonNegative, Probability};
+pub use optimizer::{Optimizer, OptimizerOptions};
 pub use samples::{GenerationConfig, SamplePrompt, Sampler, Samples};
-pub use schedule::{Schedule, Span};
+pub use schedule::{Floor, Schedule, Span};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use size::Size;
-pub use train::{FrozenWeights, MaxTokens, Optimizer, Precision, Train, TrainedWeights};
+pub use train::{FrozenWeights, MaxTokens, Precision, Train, TrainedWeights};
 
 pub const MAX_STEPS: u32 = 10_000_000;
 const DEFAULT_STEPS: u32 = 800;
@@ -56,6 +58,8 @@ pub struct Settings {
     pub embedding: Embedding,
     pub hypernetwork: Hypernetwork,
     pub train: Train,
+    #[serde(skip_serializing_if = "is_default")]
+    pub optimizer: OptimizerOptions,
     pub loss: Loss,
     pub samples: Samples,
     pub output: Output,
@@ -72,8 +76,8 @@ impl Settings {
             Method::Hypernetwork => 1e-5,
         };
         let default = match self.train.optimizer {
-            // Prodigy estimates the rate itself, and this only scales it.
-            Optimizer::Prodigy => 1.0,
+            // These find the rate themselves, and this only scales it.
+            optimizer if optimizer.estimates_rate() || self.optimizer.relative_step => 1.0,
             // Each of Lion's updates is as large as Adam's largest.
             Optimizer::Lion => default / 5.0,
             _ => default,
@@ -155,6 +159,11 @@ impl Settings {
                 "sync = \"local\" averages the weights in fp32; remove `trained_weights`, or choose another `sync`",
             ),
             (
+                self.cluster.sync == SyncMode::Local && train.exports_average(),
+                "sync",
+                "under sync = \"local\" no worker sees every step, which `ema` and schedule-free AdamW need; choose another `sync`",
+            ),
+            (
                 self.cluster.sync_every.is_some() && self.cluster.sync != SyncMode::Local,
                 "sync_every",
                 "`sync_every` needs sync = \"local\"",
@@ -172,7 +181,14 @@ impl Settings {
         ];
         conflicts
             .into_iter()
-            .chain(self.lora.conflicts())
+            .chain(
+                [
+                    self.lora.conflicts(),
+                    train.schedule_conflicts(),
+                    self.optimizer.conflicts(train.optimizer),
+                ]
+                .concat(),
+            )
             .find_map(|(applies, key, problem)| applies.then_some((key, problem)))
     }
 }

@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::numbers::{RawValue, quoted_or_plain_integer};
 use super::{
-    Count, LearningRate, MAX_STEPS, NonNegative, Schedule, Size, Span, ValueError, any_case, is_default,
+    Count, Floor, LearningRate, MAX_STEPS, NonNegative, Optimizer, Probability, Schedule, Size, Span,
+    ValueError, any_case, is_default,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -22,8 +23,8 @@ pub struct Train {
     /// Default: the model's own.
     pub resolution: Option<Size>,
     /// A number, or A1111's list such as `"0.01:100, 0.005:1000"`. If the list runs out, the job ends there.
-    /// Default: LoRA 1e-4, full 2e-6, embedding 5e-3, hypernetwork 1e-5; a fifth of that for Lion; 1 for
-    /// Prodigy.
+    /// Default: LoRA 1e-4, full 2e-6, embedding 5e-3, hypernetwork 1e-5; a fifth of that for Lion; 1 for an
+    /// optimizer that finds its own.
     pub learning_rate: Option<LearningRate>,
     /// If this is absent or 0, the text encoders are frozen.
     pub text_encoder_learning_rate: Option<LearningRate>,
@@ -34,7 +35,8 @@ pub struct Train {
     /// Freeze the text encoders after this many steps, or, below 1, after this fraction of the job.
     #[serde(skip_serializing_if = "is_default")]
     pub stop_text_encoder: Option<Span>,
-    /// `"adamw"`, `"adamw8bit"`, `"adafactor"`, `"prodigy"` or `"lion"`.
+    /// `"adamw"`, `"adamw8bit"`, `"adafactor"`, `"prodigy"`, `"lion"`, `"came"`, `"dadaptadam"` or
+    /// `"adamwschedulefree"`. See [Optimizers](optimizers.md).
     #[serde(deserialize_with = "any_case")]
     pub optimizer: Optimizer,
     /// Decoupled weight decay.
@@ -42,15 +44,35 @@ pub struct Train {
     pub weight_decay: Option<NonNegative>,
     /// The whole batch's gradient is clipped to this norm. 0 turns clipping off.
     pub max_grad_norm: NonNegative,
-    /// The learning rate schedule: `"constant"`, `"linear"`, `"cosine"`, `"restarts"` or `"polynomial"`.
+    /// The learning rate schedule: `"constant"`, `"linear"`, `"cosine"`, `"restarts"`, `"polynomial"` or `"rex"`.
     #[serde(deserialize_with = "any_case")]
     pub schedule: Schedule,
     /// A number of steps, or, below 1, a fraction of the job.
     pub warmup: Span,
-    /// The number of cycles of `"restarts"`.
+    /// The number of cycles of `"restarts"` or `"rex"`.
     pub cycles: Count<1, 1000>,
     /// The power of `"polynomial"`.
     pub power: NonNegative,
+    /// The steps in which the rate falls to its floor. `"cosine"` then rises again, as CosineAnnealingLR does after `T_max`,
+    /// and `"restarts"` and `"rex"` start over.
+    /// Default: the job after its warm-up, divided by `cycles`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub period: Option<Count<1, MAX_STEPS>>,
+    /// The floor of the schedule: a rate, or a percentage of each learning rate such as `"10%"`.
+    /// Default: 0; 1e-7 for `"polynomial"`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub min_learning_rate: Option<Floor>,
+    /// Each cycle of `"restarts"` or `"rex"` starts at this multiple of the rate that the one before started at.
+    /// Default: 1.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cycle_decay: Option<NonNegative>,
+    /// How long `"rex"` stays high, from 0, which is linear, to below 1. Its paper has 0.5.
+    /// Default: 0.9.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rex_d: Option<Probability>,
+    /// Save and sample an exponential moving average of the weights, with this decay, such as 0.999.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ema: Option<Probability>,
     /// As A1111 counts: 1 is the text encoder's last layer. SDXL ignores it.
     pub clip_skip: Count<1, 12>,
     /// 75, 150 or 225. A longer caption is truncated, with a warning.
@@ -92,6 +114,11 @@ impl Default for Train {
             warmup: Span::default(),
             cycles: Count::of::<1>(),
             power: NonNegative::ONE,
+            period: None,
+            min_learning_rate: None,
+            cycle_decay: None,
+            rex_d: None,
+            ema: None,
             clip_skip: Count::of::<1>(),
             max_tokens: MaxTokens(75),
             precision: Precision::Auto,
@@ -108,6 +135,16 @@ impl Train {
     /// text encoders in bf16.
     pub fn caches_text_in_bf16(&self, spec: &dyn ModelSpec) -> bool {
         spec.flow_matching().is_some() && self.precision != Precision::Fp32
+    }
+
+    /// Zero is no average.
+    pub fn ema_decay(&self) -> Option<f64> {
+        self.ema.map(Probability::get).filter(|&decay| decay > 0.0)
+    }
+
+    /// Whether results come from an average of the weights, and not from those that the gradient is taken at.
+    pub fn exports_average(&self) -> bool {
+        self.ema_decay().is_some() || self.optimizer == Optimizer::Adamwschedulefree
     }
 
     pub fn trains_text(&self) -> bool {
@@ -127,16 +164,6 @@ impl Train {
     pub fn text_rate(&self) -> Option<&LearningRate> {
         self.text_encoder_learning_rate.as_ref().filter(|rate| !rate.is_zero())
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Optimizer {
-    Adamw,
-    Adamw8bit,
-    Adafactor,
-    Prodigy,
-    Lion,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
