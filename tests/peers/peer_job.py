@@ -152,6 +152,22 @@ def predict(pipeline: DiffusionPipeline, case: Settings, inputs: Tensor, timeste
     return predicted
 
 
+def vary_noise(loss: Settings, latents: Tensor, noise: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """The noise of the target, and the random values that went into it and into the input's."""
+    count, channels, height, width = latents.shape
+    draws = {"offset": torch.randn(count, channels, 1, 1)}
+    adaptive = loss.get("adaptive_noise_scale", 0) * latents.mean((2, 3), keepdim=True).abs()
+    noise = noise + (loss.get("noise_offset", 0) + adaptive).relu() * draws["offset"]
+    for level in range(loss.get("multires_noise_iterations", 0)):
+        layer = draws[f"pyramid/{level}"] = torch.randn(count, channels, height >> level, width >> level)
+        noise += F.interpolate(layer, (height, width), mode="bilinear") * loss["multires_noise_discount"] ** level
+    if "multires_noise_iterations" in loss:
+        noise /= noise.std((1, 2, 3), keepdim=True)
+    if "ip_noise_gamma" in loss:
+        draws["perturbation"] = loss["ip_noise_gamma"] * torch.randn_like(noise)
+    return noise, draws
+
+
 def losses(
     loss: Settings, noising: DDPMScheduler, errors: Tensor, timesteps: Tensor, masks: Tensor
 ) -> Tensor:
@@ -164,6 +180,9 @@ def losses(
         knee = knee.view(-1, 1, 1, 1)
         each = 2 * ((each + knee**2).sqrt() - knee) * (knee if kind == "huber" else 1)
     means = (each * masks).mean((1, 2, 3))
+    if loss.get("debiased_estimation"):
+        capped = snr.clamp(max=1000)
+        means = means / (capped.sqrt() if noising.config.prediction_type == "epsilon" else capped + 1)
     if "min_snr_gamma" in loss:
         means = (
             means

@@ -13,7 +13,7 @@ import random_model
 import torch
 import torch.nn.functional as F
 from diffusers import DDIMScheduler, DDPMScheduler, DiffusionPipeline
-from peer_job import METHODS, TOKEN, Parameters, Settings, encode, losses, predict
+from peer_job import METHODS, TOKEN, Parameters, Settings, encode, losses, predict, vary_noise
 from peer_lora import load_pipeline
 from safetensors.torch import save_file
 from torch import Tensor
@@ -23,6 +23,14 @@ PROMPTS = [f"a photo of a {TOKEN} circle", "A red square, on black!"]
 LONG = ", and then a green triangle" * 14
 TEXT = {"text_encoder_learning_rate": 5e-4}
 LOCON = {"rank": 4, "alpha": 6, "conv_rank": 2, "conv_alpha": 1}
+NOISE = {
+    "noise_offset": 0.05,
+    "adaptive_noise_scale": -0.5,
+    "multires_noise_iterations": 3,
+    "multires_noise_discount": 0.4,
+    "ip_noise_gamma": 0.1,
+    "debiased_estimation": True,
+}
 
 # Between them they have every family, method and kind of loss.
 CASES: dict[str, tuple[str, Settings]] = {
@@ -36,7 +44,7 @@ CASES: dict[str, tuple[str, Settings]] = {
         },
     ),
     "sd15-embedding": ("sd15", {"method": "embedding", "embedding": {"token": TOKEN, "vectors": 2}}),
-    "sd21-lora": ("sd21", {"lora": {"rank": 4, "alpha": 4}, "train": TEXT}),
+    "sd21-lora": ("sd21", {"lora": {"rank": 4, "alpha": 4}, "train": TEXT, "loss": NOISE}),
     "sd21-full": (
         "sd21",
         {
@@ -45,7 +53,7 @@ CASES: dict[str, tuple[str, Settings]] = {
             "loss": {"kind": "huber", "huber_c": 0.2, "huber_schedule": "snr", "min_snr_gamma": 0.5},
         },
     ),
-    "sdxl-locon": ("sdxl", {"lora": LOCON, "train": TEXT | {"max_tokens": 225}}),
+    "sdxl-locon": ("sdxl", {"lora": LOCON, "train": TEXT | {"max_tokens": 225}, "loss": NOISE}),
     "sdxl-embedding": ("sdxl", {"method": "embedding", "embedding": {"token": TOKEN, "vectors": 3}}),
     "sdxl-v-full": (
         "sdxl-v",
@@ -156,11 +164,10 @@ def write(case: Settings, height: int, width: int, out: Path) -> None:
 
     train, optimizer, clipped = settings["train"], adamw(parameters, settings), 0
     for step in range(train["steps"]):
-        noise, timesteps = torch.randn_like(latents), torch.randint(1000, (count,))
-        offset = torch.randn(count, 4, 1, 1)
-        keep(f"{step}/", noise=noise, timesteps=timesteps, offset=offset)
-        noise += settings["loss"].get("noise_offset", 0) * offset
-        inputs = torch.cat([noising.add_noise(latents, noise, timesteps), *beside], 1)
+        drawn_noise, timesteps = torch.randn_like(latents), torch.randint(1000, (count,))
+        noise, draws = vary_noise(settings["loss"], latents, drawn_noise)
+        keep(f"{step}/", noise=drawn_noise, timesteps=timesteps, **draws)
+        inputs = torch.cat([noising.add_noise(latents, noise + draws.get("perturbation", 0), timesteps), *beside], 1)
         predicted = predict(pipeline, case, inputs, timesteps)
         is_epsilon = noising.config.prediction_type == "epsilon"
         target = noise if is_epsilon else noising.get_velocity(latents, noise, timesteps)

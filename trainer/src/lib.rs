@@ -20,6 +20,7 @@ mod max_norm;
 mod memory_plans;
 pub mod networks;
 pub mod nn;
+mod noise;
 pub mod optimizer;
 pub mod parameters;
 mod prefetch;

@@ -22,6 +22,10 @@ pub enum Purpose {
     View = 10,
     DropoutHash = 11,
     Rounding = 12,
+    OffsetStrength = 13,
+    PyramidScale = 14,
+    InputPerturbation = 15,
+    PerturbationStrength = 16,
 }
 
 /// The key of a family of ChaCha8 streams, one for each [`Purpose`].

@@ -138,6 +138,8 @@ fn unused_keys(Settings { lora, train, loss, .. }: &Settings, spec: &dyn ModelSp
                 ("`max_tokens`", train.max_tokens != plain_train.max_tokens),
                 ("`min_snr_gamma`", loss.min_snr_gamma != plain_loss.min_snr_gamma),
                 ("`noise_offset`", loss.noise_offset != plain_loss.noise_offset),
+                ("`multires_noise_iterations`", loss.multires_noise_iterations.is_some()),
+                ("`debiased_estimation`", loss.debiased_estimation),
                 ("`guidance` under [loss]", loss.guidance.is_some() && !flow.has_guidance_input),
             ]
         }

@@ -154,10 +154,13 @@ impl Case {
             };
             let [noise, offset, timestep] =
                 ["noise", "offset", "timesteps"].map(|name| own(&format!("{step}/{name}")));
+            let optional = |name: String| self.reference.has(&name).then(|| own(&name));
             let draws = RandomInputs {
                 latents: own("mean"),
                 noise,
                 offset,
+                pyramid: (0..).map_while(|level| optional(format!("{step}/pyramid/{level}"))).collect(),
+                perturbation: optional(format!("{step}/perturbation")),
                 timestep: timestep.int64_value(&[0]) as u32,
                 hole: 0,
             };

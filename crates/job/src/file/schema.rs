@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::Tables;
 use crate::settings::{
-    Bytes, Count, Floor, Interval, LearningRate, Logit, MaxTokens, NonNegative, Probability, Sampler, Shift,
+    Bytes, Count, Floor, Interval, LearningRate, MaxTokens, NonNegative, Probability, Sampler, Shift, Signed,
     Size, Span, Workers,
 };
 use crate::text::CodePage;
@@ -43,7 +43,7 @@ schemas! {
     const MIN, const MAX for Count<MIN, MAX> => {"type": ["integer", "string"], "minimum": MIN, "maximum": MAX, "pattern": NUMBER};
     for NonNegative => {"type": ["number", "string"], "minimum": 0, "pattern": NUMBER};
     for Shift => {"type": ["number", "string"], "minimum": 0.01, "maximum": 100, "examples": ["resolution", 3]};
-    for Logit => {"type": ["number", "string"], "minimum": -10, "maximum": 10};
+    for Signed => {"type": ["number", "string"], "minimum": -10, "maximum": 10};
     for Span => {"type": ["number", "string"], "minimum": 0, "pattern": NUMBER};
     for Probability => {"type": ["number", "string"], "minimum": 0, "exclusiveMaximum": 1, "pattern": NUMBER};
     for LearningRate => {"type": ["number", "string"], "minimum": 0};

@@ -24,7 +24,7 @@ pub enum ValueError {
     #[error(r#"use a number from 0.01 to 100, such as 3, or "resolution""#)]
     Shift,
     #[error("use a number from -10 to 10, such as 0")]
-    Logit,
+    Signed,
     #[error(r#"use a rate such as 1e-6, or a percentage such as "10%""#)]
     Floor,
     #[error("use 75, 150 or 225")]

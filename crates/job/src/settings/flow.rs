@@ -43,16 +43,3 @@ impl From<Shift> for RawValue {
         }
     }
 }
-
-/// A mean of logits, from -10 to 10.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "RawValue")]
-pub struct Logit(pub f64);
-
-impl TryFrom<RawValue> for Logit {
-    type Error = ValueError;
-
-    fn try_from(value: RawValue) -> Result<Self, Self::Error> {
-        value.number().filter(|number| number.abs() <= 10.0).map(Self).ok_or(ValueError::Logit)
-    }
-}

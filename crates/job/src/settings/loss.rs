@@ -1,7 +1,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Count, Logit, NonNegative, Shift, TimestepSampling, any_case};
+use super::{
+    Conflict, Count, NonNegative, Probability, Shift, Signed, TimestepSampling, any_case, is_default,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -18,6 +20,34 @@ pub struct Loss {
     pub min_snr_gamma: NonNegative,
     /// Adds this multiple of one random value for each channel to the noise.
     pub noise_offset: NonNegative,
+    /// Adds this multiple of each latent channel's absolute mean to `noise_offset`. It may be negative.
+    /// Default: 0.
+    #[serde(skip_serializing_if = "is_default")]
+    pub adaptive_noise_scale: Signed,
+    /// Multiply `noise_offset` by a random fraction for each image.
+    /// Default: `false`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub noise_offset_random_strength: bool,
+    /// Multi-resolution noise: add up to this many ever coarser layers to the noise. 6 to 10 is usual.
+    /// Default: 0.
+    #[serde(skip_serializing_if = "is_default")]
+    pub multires_noise_iterations: Option<Count<0, 64>>,
+    /// Each of those layers has this multiple of the strength of the one before.
+    /// Default: 0.3.
+    #[serde(skip_serializing_if = "is_default")]
+    pub multires_noise_discount: Option<Probability>,
+    /// Input perturbation: the input gets this much more noise, which the target does not. 0.1 is usual.
+    /// Default: 0.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ip_noise_gamma: Option<NonNegative>,
+    /// Multiply `ip_noise_gamma` by a random fraction for each image.
+    /// Default: `false`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ip_noise_gamma_random_strength: bool,
+    /// Weight the loss by 1 / sqrt(SNR), or by 1 / (SNR + 1) for v-prediction.
+    /// Default: `false`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub debiased_estimation: bool,
     /// Train only on `[first, end]`, not including `end`.
     /// Default: all.
     pub timesteps: Option<[Count<0, 100_000>; 2]>,
@@ -28,7 +58,7 @@ pub struct Loss {
     /// The mean of the normal values for `"logit_normal"`. Above 0 means more noise.
     /// Default: 0.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub logit_mean: Option<Logit>,
+    pub logit_mean: Option<Signed>,
     /// Their standard deviation, which kohya calls `sigmoid_scale`.
     /// Default: 1.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -44,6 +74,39 @@ pub struct Loss {
     pub guidance: Option<NonNegative>,
 }
 
+impl Loss {
+    pub(super) fn conflicts(&self) -> Vec<Conflict> {
+        let has_no_offset = self.noise_offset.get() == 0.0;
+        vec![
+            (
+                self.timesteps.is_some_and(|[first, end]| first.get() >= end.get()),
+                "timesteps",
+                "write [first, end], with the first below the end",
+            ),
+            (
+                self.adaptive_noise_scale.0 != 0.0 && has_no_offset,
+                "adaptive_noise_scale",
+                "`adaptive_noise_scale` needs `noise_offset`",
+            ),
+            (
+                self.noise_offset_random_strength && has_no_offset,
+                "noise_offset_random_strength",
+                "`noise_offset_random_strength` needs `noise_offset`",
+            ),
+            (
+                self.multires_noise_discount.is_some() && self.multires_noise_iterations.is_none(),
+                "multires_noise_discount",
+                "`multires_noise_discount` needs `multires_noise_iterations`",
+            ),
+            (
+                self.ip_noise_gamma_random_strength && self.ip_noise_gamma.is_none(),
+                "ip_noise_gamma_random_strength",
+                "`ip_noise_gamma_random_strength` needs `ip_noise_gamma`",
+            ),
+        ]
+    }
+}
+
 impl Default for Loss {
     fn default() -> Self {
         Self {
@@ -52,6 +115,13 @@ impl Default for Loss {
             huber_schedule: HuberSchedule::Snr,
             min_snr_gamma: NonNegative(0.0),
             noise_offset: NonNegative(0.0),
+            adaptive_noise_scale: Signed(0.0),
+            noise_offset_random_strength: false,
+            multires_noise_iterations: None,
+            multires_noise_discount: None,
+            ip_noise_gamma: None,
+            ip_noise_gamma_random_strength: false,
+            debiased_estimation: false,
             timesteps: None,
             timestep_sampling: None,
             logit_mean: None,

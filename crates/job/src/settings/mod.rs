@@ -22,14 +22,14 @@ pub(crate) use choice::any_case;
 pub use cluster::{Cluster, SyncMode, Vendor, Workers};
 use coord_model::parameters::{Rate, RateSource};
 pub use error::ValueError;
-pub use flow::{Logit, Shift, TimestepSampling};
+pub use flow::{Shift, TimestepSampling};
 pub use interval::Interval;
 pub use learning_rate::LearningRate;
 pub use lora::{LayerOverride, Lora, Targets};
 pub use loss::{HuberSchedule, Loss, LossKind};
 pub use method::{Embedding, Hypernetwork, Method};
 pub use name::JobName;
-pub use numbers::{Bytes, Count, NonNegative, Probability};
+pub use numbers::{Bytes, Count, NonNegative, Probability, Signed};
 pub use optimizer::{Optimizer, OptimizerOptions};
 pub use samples::{GenerationConfig, SamplePrompt, Sampler, Samples};
 pub use schedule::{Floor, Schedule, Span};
@@ -173,17 +173,13 @@ impl Settings {
                 "stop_text_encoder",
                 "`stop_text_encoder` needs `text_encoder_learning_rate`",
             ),
-            (
-                self.loss.timesteps.is_some_and(|[first, end]| first.get() >= end.get()),
-                "timesteps",
-                "write [first, end], with the first below the end",
-            ),
         ];
         conflicts
             .into_iter()
             .chain(
                 [
                     self.lora.conflicts(),
+                    self.loss.conflicts(),
                     train.schedule_conflicts(),
                     self.optimizer.conflicts(train.optimizer),
                 ]

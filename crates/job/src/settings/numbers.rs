@@ -133,6 +133,19 @@ impl TryFrom<RawValue> for NonNegative {
     }
 }
 
+/// A number from -10 to 10.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "RawValue")]
+pub struct Signed(pub f64);
+
+impl TryFrom<RawValue> for Signed {
+    type Error = ValueError;
+
+    fn try_from(value: RawValue) -> Result<Self, Self::Error> {
+        value.number().filter(|number| number.abs() <= 10.0).map(Self).ok_or(ValueError::Signed)
+    }
+}
+
 /// A probability from 0 to below 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "RawValue")]

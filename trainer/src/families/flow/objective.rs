@@ -10,6 +10,7 @@ use tch::Tensor;
 
 use crate::family::{Guidance, Objective, TrainingSample, huber_c, normal};
 use crate::latents::Latent;
+use crate::noise::perturbation;
 use crate::sampler::{NoiseLevel, SamplingStep, denoise};
 
 const TIMESTEPS: f64 = 1000.0;
@@ -23,6 +24,8 @@ pub struct RectifiedFlow {
 pub struct RandomInputs {
     pub latents: Tensor,
     pub noise: Tensor,
+    /// The noise that only the input gets.
+    pub perturbation: Option<Tensor>,
     pub sigma: f64,
 }
 
@@ -67,9 +70,10 @@ impl RectifiedFlow {
         prompt: Vec<u32>,
         random: RandomInputs,
     ) -> TrainingSample {
-        let RandomInputs { latents, noise, sigma } = random;
+        let RandomInputs { latents, noise, perturbation, sigma } = random;
         TrainingSample {
-            input: latents.lerp(&noise, sigma),
+            input: latents
+                .lerp(&perturbation.iter().fold(noise.shallow_clone(), |noise, more| noise + more), sigma),
             target: noise - latents,
             timestep: (sigma * TIMESTEPS) as f32,
             prompt,
@@ -88,6 +92,8 @@ impl Objective for RectifiedFlow {
         let random = RandomInputs {
             latents: latent.mean.addcmul(&latent.std_dev, &normal(randomness, Purpose::Latent, &size)),
             noise: normal(randomness, Purpose::Noise, &size),
+            perturbation: perturbation(&self.loss, &size, randomness)
+                .filter(|_| example.fixed_noise.is_none()),
             sigma: example.fixed_noise.unwrap_or_else(|| self.sigma(randomness, tokens(&latent.mean))),
         };
         self.sample_from(example, latent, prompt, random)

@@ -82,6 +82,7 @@ impl FlowCase {
             let random = RandomInputs {
                 latents: own("mean"),
                 noise: own("noise"),
+                perturbation: None,
                 sigma: own("sigmas").double_value(&[0]),
             };
             let example =
