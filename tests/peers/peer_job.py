@@ -16,6 +16,7 @@ Settings = dict[str, Any]
 Parameters = dict[str, nn.Parameter]
 
 TOKEN = "my-subject"
+WEIGHTED = "(a dog:1.5)"
 CONVOLUTIONS = ["conv1", "conv2", "conv"]
 
 
@@ -119,6 +120,8 @@ def encode(
     """The context and SDXL's pooled vector. Beyond what diffusers can do, kohya's way."""
     chunks, skip = settings["train"].get("max_tokens", 75) // 75, settings["train"].get("clip_skip", 1)
     sides = text_sides(pipeline)
+    if settings["train"].get("weighted_captions"):
+        return encode_weighted(pipeline, settings, prompts)
     if chunks == skip == 1:
         encoded = pipeline.encode_prompt(
             prompts, device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=False
@@ -143,6 +146,15 @@ def encode(
             torch.cat([states[:, 0, :1], states[:, :, 1:-1].flatten(1, 2), states[:, -1, -1:]], 1)
         )
     return torch.cat(contexts, -1), pooled
+
+
+def encode_weighted(pipeline: DiffusionPipeline, settings: Settings, prompts: list[str]) -> tuple[Tensor, Tensor | None]:
+    """For prompts whose only weight is that of WEIGHTED, at their start."""
+    plain = {"train": settings["train"] | {"weighted_captions": False}}
+    context, pooled = encode(pipeline, plain, [prompt.replace(WEIGHTED, "a dog") for prompt in prompts])
+    weights, tokens = torch.ones(*context.shape[:2], 1), len(pipeline.tokenizer.tokenize("a dog"))
+    weights[[prompt.startswith(WEIGHTED) for prompt in prompts], 1 : 1 + tokens] = 1.5
+    return context * weights, pooled
 
 
 def predict(pipeline: DiffusionPipeline, case: Settings, inputs: Tensor, timesteps: Tensor) -> Tensor:

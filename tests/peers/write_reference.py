@@ -13,7 +13,7 @@ import random_model
 import torch
 import torch.nn.functional as F
 from diffusers import DDIMScheduler, DDPMScheduler, DiffusionPipeline
-from peer_job import METHODS, TOKEN, Parameters, Settings, encode, losses, predict, vary_noise
+from peer_job import METHODS, TOKEN, WEIGHTED, Parameters, Settings, encode, losses, predict, vary_noise
 from peer_lora import load_pipeline
 from safetensors.torch import save_file
 from torch import Tensor
@@ -53,7 +53,7 @@ CASES: dict[str, tuple[str, Settings]] = {
             "loss": {"kind": "huber", "huber_c": 0.2, "huber_schedule": "snr", "min_snr_gamma": 0.5},
         },
     ),
-    "sdxl-locon": ("sdxl", {"lora": LOCON, "train": TEXT | {"max_tokens": 225}, "loss": NOISE}),
+    "sdxl-locon": ("sdxl", {"lora": LOCON, "train": TEXT | {"max_tokens": 225, "weighted_captions": True}, "loss": NOISE}),
     "sdxl-embedding": ("sdxl", {"method": "embedding", "embedding": {"token": TOKEN, "vectors": 3}}),
     "sdxl-v-full": (
         "sdxl-v",
@@ -81,11 +81,13 @@ def describe(model: Path, settings: Settings, slots: int, classes: int, steps: i
     train |= settings.get("train", {})
     if settings.get("method") == "full":
         train |= {rate: train[rate] / 10 for rate in train if rate.endswith("learning_rate")}
+    caption = PROMPTS[0] + (LONG if "max_tokens" in train else "")
+    caption = f"{WEIGHTED} {caption}" if "weighted_captions" in train else caption
     samples = {"prompts": PROMPTS[:1], "negative_prompt": PROMPTS[1], "steps": 4, "guidance": 3.0}
     return {
         "model": str(model.resolve()),
         "settings": {"method": "lora", "loss": {}} | settings | {"train": train, "samples": samples},
-        "captions": [PROMPTS[0] + (LONG if "max_tokens" in train else "")] * slots + [PROMPTS[1]] * classes,
+        "captions": [caption] * slots + [PROMPTS[1]] * classes,
         "weights": [1.0] * slots + [0.5] * classes,
         "extent": [300.0, 500.0, 0.0, 7.0, 56.0, 80.0],
     }

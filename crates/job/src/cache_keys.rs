@@ -55,6 +55,9 @@ impl Manifest {
                 "clip_skip": train.clip_skip,
                 "max_tokens": train.max_tokens,
             });
+            if train.weighted_captions {
+                inputs["weighted_captions"] = true.into();
+            }
             if let Some(recipe) = &recipe {
                 inputs["recipe"] = json!([recipe, train.caches_text_in_bf16(spec)]);
             }
@@ -77,7 +80,7 @@ impl Manifest {
             sampler,
         } = config;
         let train = &self.settings.train;
-        json!({
+        let mut inputs = json!({
             "model": self.model_hashes(|name| name != START && name != ASSISTANT),
             "prompt": prompt,
             "negative_prompt": negative_prompt,
@@ -90,7 +93,11 @@ impl Manifest {
             "frozen_weights": train.frozen_weights,
             "clip_skip": train.clip_skip,
             "max_tokens": train.max_tokens,
-        })
+        });
+        if train.weighted_captions {
+            inputs["weighted_captions"] = true.into();
+        }
+        inputs
     }
 
     fn is_file_of(&self, component: Component, name: &str) -> bool {
@@ -152,6 +159,7 @@ mod tests {
             ("seed", json!(1), "b"),
             ("clip_skip", json!(2), "a"),
             ("max_tokens", json!(150), "a"),
+            ("weighted_captions", json!(true), "a"),
             ("frozen_weights", json!("int8"), "a"),
         ];
         for (key, value, weights) in changes {

@@ -26,7 +26,7 @@ impl Manifest {
             loss.shift.get_or_insert(Shift(flow.shift));
             let steps = steps.unwrap_or(self.class_generation.steps);
             self.class_generation = ClassGeneration { steps, guidance, sampler: Some(Sampler::Euler) };
-            for augmentation in self.augmentations.iter_mut().filter(|augmentation| augmentation.edits_tags())
+            for augmentation in self.augmentations.iter_mut().filter(|own| own.edits_tags() || own.wildcards)
             {
                 augmentation.variants.get_or_insert(DEFAULT_CAPTION_VARIANTS);
             }
@@ -135,6 +135,7 @@ fn unused_keys(Settings { lora, train, loss, .. }: &Settings, spec: &dyn ModelSp
                 ("`tucker`", lora.tucker),
                 ("`norms`", lora.norms),
                 ("`clip_skip`", train.clip_skip != plain_train.clip_skip),
+                ("`weighted_captions`", train.weighted_captions),
                 ("`max_tokens`", train.max_tokens != plain_train.max_tokens),
                 ("`min_snr_gamma`", loss.min_snr_gamma != plain_loss.min_snr_gamma),
                 ("`noise_offset`", loss.noise_offset != plain_loss.noise_offset),

@@ -67,7 +67,12 @@ impl Manifest {
         } else {
             None
         };
-        TokenizeOptions { chunks: self.settings.train.max_tokens.chunks() as usize, placeholder }
+        let train = &self.settings.train;
+        TokenizeOptions {
+            chunks: train.max_tokens.chunks() as usize,
+            placeholder,
+            is_weighted: train.weighted_captions,
+        }
     }
 
     /// The prompts whose text embeddings are cached while `trainable` is in place, in a fixed order. `None` if the

@@ -12,6 +12,8 @@ pub struct TokenizeOptions<'a> {
     pub chunks: usize,
     /// A textual inversion's placeholder token, and its number of vectors.
     pub placeholder: Option<(&'a str, u32)>,
+    /// Whether brackets give words weights, for a family that has those.
+    pub is_weighted: bool,
 }
 
 #[derive(Debug, PartialEq)]

@@ -7,7 +7,7 @@ use coord_model::{Model, ModelFiles, TokenizeOptions, Tokenizer, read_spec};
 use coord_test_servers::cached;
 use serde_json::Value;
 
-const ONE_CHUNK: TokenizeOptions = TokenizeOptions { chunks: 1, placeholder: None };
+const ONE_CHUNK: TokenizeOptions = TokenizeOptions { chunks: 1, placeholder: None, is_weighted: false };
 
 fn random_model(family: &str) -> ModelFiles {
     ModelFiles::in_folder(&cached("references").join(family)).unwrap()

@@ -101,7 +101,12 @@ impl<'a> Captions<'a> {
         let own = match self.rows.get(image.relative_path.as_str()) {
             Some(row) => {
                 files.iter().for_each(|file| findings.warn(Warning::OverriddenCaption, file));
-                Some(normalize(&row.text)).filter(|caption| !caption.is_empty())
+                Some(if source.wildcards {
+                    normalized_lines(&row.text).join("\n")
+                } else {
+                    normalize(&row.text)
+                })
+                .filter(|caption| !caption.is_empty())
             }
             None => from_files(files, source, findings)?,
         };
@@ -119,8 +124,11 @@ impl<'a> Captions<'a> {
             (source.prompt.as_deref(), CaptionOrigin::Fallback),
             (named, CaptionOrigin::Fallback),
         ];
-        let with_affixes = |caption| {
-            normalize(&[source.caption_prefix.as_str(), caption, source.caption_suffix.as_str()].join(" "))
+        let with_affixes = |caption: &str| {
+            let lines = if source.wildcards { caption.split('\n').collect() } else { vec![caption] };
+            let affixed =
+                |line| normalize(&[&source.caption_prefix[..], line, &source.caption_suffix].join(" "));
+            Vec::from_iter(lines.into_iter().map(affixed)).join("\n")
         };
         Ok(choices.into_iter().find_map(|(caption, origin)| Some((with_affixes(caption?), origin))))
     }
@@ -142,7 +150,8 @@ impl<'a> Captions<'a> {
     }
 }
 
-/// Reads one image's caption files. The caption is the first line that is not blank, as in kohya's trainer.
+/// Reads one image's caption files. The caption is the first line that is not blank, as in kohya's trainer. With
+/// `wildcards` it is all such lines.
 fn from_files(
     files: &[&Entry],
     source: &DataSource,
@@ -155,11 +164,14 @@ fn from_files(
         if text.starts_with("{\\rtf") {
             return Err(CaptionError::RichText(file.to_string()));
         }
-        let mut lines = text::lines(&text).map(normalize).filter(|line| !line.is_empty());
-        let Some(caption) = lines.next() else { continue };
-        if lines.next().is_some() {
+        let mut lines = normalized_lines(&text);
+        if lines.is_empty() {
+            continue;
+        } else if lines.len() > 1 && !source.wildcards {
             findings.warn(Warning::SeveralLines, file);
+            lines.truncate(1);
         }
+        let caption = lines.join("\n");
         if let Some((_, other)) = found.filter(|(other, _)| *other != caption) {
             return Err(CaptionError::Conflict(file.to_string(), other.to_string()));
         }
@@ -167,6 +179,10 @@ fn from_files(
     }
     files.iter().filter(|_| found.is_none()).for_each(|file| findings.warn(Warning::EmptyCaption, file));
     Ok(found.map(|(caption, _)| caption))
+}
+
+fn normalized_lines(text: &str) -> Vec<String> {
+    text::lines(text).map(normalize).filter(|line| !line.is_empty()).collect()
 }
 
 /// Collapses whitespace, and removes the invisible characters that joining files or pasting leaves.

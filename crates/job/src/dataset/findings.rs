@@ -33,7 +33,9 @@ impl Warning {
             Self::NoEndMarker => "the JPEG lacks its end marker, but has every pixel, so it is used",
             Self::BadProfile => "the colour profile is unusable, so it is ignored",
             Self::EmptyCaption => "the caption is empty, so the image takes the prompt",
-            Self::SeveralLines => "the caption has several lines, and only the first is used",
+            Self::SeveralLines => {
+                "the caption has several lines, and without `wildcards` only the first is used"
+            }
             Self::OrphanCaption => "a caption that belongs to no image",
             Self::OverriddenCaption => "a caption file that is not used, since the metadata has a caption",
             Self::RowWithoutImage => "in the metadata, but not among the images",

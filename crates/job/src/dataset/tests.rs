@@ -56,6 +56,16 @@ fn assert_has(text: &str, parts: &[&str]) {
 }
 
 #[test]
+fn with_wildcards_a_caption_keeps_its_lines_and_each_gets_the_prefix() {
+    let files = [("dog/a.png", IMAGE), ("dog/a.txt", b"\xef\xbb\xbfasleep\r\n\r\n {wet|dry}  fur\r\n")];
+    let scan = read("images = 'dog'\nwildcards = true\ncaption_prefix = 'sks,'", &files).unwrap();
+    assert_eq!(
+        (summary(&scan), scan.warnings),
+        (vec!["dog/a.png x1: sks, asleep\nsks, {wet|dry} fur".into()], vec![])
+    );
+}
+
+#[test]
 fn images_are_found_by_content_and_junk_is_skipped() {
     let files = [
         ("dog/a.JPG", IMAGE),

@@ -61,10 +61,19 @@ pub struct DataSource {
     /// This many tags at the start are neither shuffled nor dropped.
     /// Default: 0.
     pub keep_tags: Option<Count<0, 1000>>,
+    /// In a caption that has this text, such as `"|||"`, the tags before it are kept, and so are those after a second one.
+    #[serde(default)]
+    pub keep_tags_separator: String,
+    /// Tags that are joined by this text, such as `";;;"`, are shuffled and dropped as one. It becomes a comma.
+    #[serde(default)]
+    pub secondary_separator: String,
+    /// Pick one of a caption's lines each time, and one choice in each `{red|green}`. `{{` and `}}` are plain braces.
+    #[serde(default)]
+    pub wildcards: bool,
     /// The probability of dropping each tag.
     #[serde(default)]
     pub tag_dropout: Probability,
-    /// Shuffle and drop the tags of each caption this many times in advance, and train on those versions only. Their
+    /// Shuffle, drop and pick from each caption this many times in advance, and train on those versions only. Their
     /// embeddings are cached.
     /// Default: 8 for flow matching; anew each time for Stable Diffusion.
     pub caption_variants: Option<Count<1, 1000>>,
@@ -89,6 +98,9 @@ impl DataSource {
             templates: lines.iter().map(|line| line.replace("[name]", name)).collect(),
             shuffle_tags: self.shuffle_tags,
             keep_tags: self.keep_tags.map_or(0, Count::get),
+            keep_tags_separator: self.keep_tags_separator.trim().into(),
+            secondary_separator: self.secondary_separator.trim().into(),
+            wildcards: self.wildcards,
             tag_dropout: self.tag_dropout,
             caption_dropout: self.caption_dropout,
             variants: self.caption_variants,

@@ -73,7 +73,7 @@ pub struct Lora {
     /// After each step, scale down every layer whose change has a larger norm than this. kohya calls it
     /// `scale_weight_norms`.
     /// Default: no limit.
-    #[serde(skip_serializing_if = "is_default", alias = "scale_weight_norms")]
+    #[serde(skip_serializing_if = "is_default")]
     pub max_norm: Option<NonNegative>,
     /// Other ranks or learning rates for some layers. Of two tables that set a key for a layer, the later one wins.
     #[serde(skip_serializing_if = "is_default")]

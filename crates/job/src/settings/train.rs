@@ -77,6 +77,10 @@ pub struct Train {
     pub clip_skip: Count<1, 12>,
     /// 75, 150 or 225. A longer caption is truncated, with a warning.
     pub max_tokens: MaxTokens,
+    /// Read `(word)`, `[word]` and `(word:1.3)` in captions and prompts as [weights](datasets.md#weighted-captions).
+    /// Default: `false`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub weighted_captions: bool,
     /// `"fp32"`, `"bf16"` or `"fp16"`; `"auto"` chooses for each device. See [Devices](devices.md#precision).
     #[serde(deserialize_with = "any_case")]
     pub precision: Precision,
@@ -121,6 +125,7 @@ impl Default for Train {
             ema: None,
             clip_skip: Count::of::<1>(),
             max_tokens: MaxTokens(75),
+            weighted_captions: false,
             precision: Precision::Auto,
             frozen_weights: FrozenWeights::Saved,
             trained_weights: TrainedWeights::Fp32,

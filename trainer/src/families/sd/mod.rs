@@ -40,12 +40,7 @@ impl Family for StableDiffusion {
 
     fn text_encoder(&self, model: &Model, loaders: Loaders, train: &Train) -> Result<Box<dyn TextEncoder>> {
         let eos_token = model.tokenizer.end_token();
-        Ok(Box::new(text::ClipEncoders::load(
-            architecture(model)?,
-            eos_token,
-            train.clip_skip.get(),
-            loaders,
-        )?))
+        Ok(Box::new(text::ClipEncoders::load(architecture(model)?, eos_token, train, loaders)?))
     }
 
     fn denoiser(&self, model: &Model, loaders: Loaders) -> Result<Box<dyn Denoiser>> {

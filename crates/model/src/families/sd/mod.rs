@@ -3,6 +3,7 @@
 pub mod blocks;
 pub mod config;
 pub(crate) mod costs;
+mod emphasis;
 mod folder;
 pub mod single_file;
 mod tokenizer;

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use tokenizers::NormalizedString;
 
 use super::config::{TextConfig, Version};
+use super::emphasis::weighted_runs;
 use crate::files::{MERGES, TOKENIZER, VOCABULARY};
 use crate::tokens::{NEW_TOKEN, TokenizeOptions, Tokenizer, Tokens};
 use crate::{ModelError, ModelFiles};
@@ -94,6 +95,21 @@ impl ClipTokenizer {
         };
         Self { vocabulary, start, end, pad_ids, max_length: texts[0].max_position_embeddings as usize }
     }
+
+    /// A text's ids for the encoder that pads with `pad`.
+    fn ids(&self, text: &str, pad: u32, placeholder: Option<(&str, u32)>) -> Result<Vec<u32>, ModelError> {
+        let mut ids = Vec::new();
+        for (position, part) in split_at_word(text, placeholder.map(|(word, _)| word)).into_iter().enumerate()
+        {
+            let vectors = placeholder.filter(|_| position > 0).map_or(0, |(_, vectors)| vectors);
+            ids.extend((0..vectors).map(|vector| NEW_TOKEN + vector));
+            for (position, piece) in part.split(|c| c == '!' && pad != self.end).enumerate() {
+                ids.extend((position > 0).then_some(pad));
+                ids.extend(self.words(piece)?);
+            }
+        }
+        Ok(ids)
+    }
 }
 
 impl Tokenizer for ClipTokenizer {
@@ -125,31 +141,24 @@ impl Tokenizer for ClipTokenizer {
         }
     }
 
-    /// The ids are every chunk for the first text encoder, then every chunk for any second.
+    /// The ids are every chunk for the first text encoder, then every chunk for any second. A weighted prompt then has the
+    /// bits of each id's weight as an `f32`.
     fn encode(&self, text: &str, options: TokenizeOptions) -> Result<Tokens, ModelError> {
-        let (capacity, mut tokens) = (self.chunk_capacity(), Tokens { ids: Vec::new(), truncated: 0 });
+        let runs = if options.is_weighted { weighted_runs(text) } else { vec![(text.into(), 1.0)] };
+        let (capacity, mut weighted, mut truncated) = (self.chunk_capacity(), Vec::new(), 0);
         for &pad in &self.pad_ids {
             let mut words = Vec::new();
-            for (position, part) in
-                split_at_word(text, options.placeholder.map(|(word, _)| word)).into_iter().enumerate()
-            {
-                words.extend(
-                    (0..options.placeholder.filter(|_| position > 0).map_or(0, |(_, vectors)| vectors))
-                        .map(|vector| NEW_TOKEN + vector),
-                );
-                for (position, piece) in part.split(|c| c == '!' && pad != self.end).enumerate() {
-                    words.extend((position > 0).then_some(pad));
-                    words.extend(self.words(piece)?);
-                }
+            for (text, weight) in &runs {
+                words.extend(self.ids(text, pad, options.placeholder)?.into_iter().map(|id| (id, *weight)));
             }
-            tokens.truncated = tokens.truncated.max(words.len().saturating_sub(options.chunks * capacity));
+            truncated = truncated.max(words.len().saturating_sub(options.chunks * capacity));
             for chunk in words.chunks(capacity).chain(std::iter::repeat(&[][..])).take(options.chunks) {
-                tokens
-                    .ids
-                    .extend([&[self.start], chunk, &[self.end], &vec![pad; capacity - chunk.len()]].concat());
+                let padding = vec![(pad, 1.0); capacity - chunk.len()];
+                weighted.extend([&[(self.start, 1.0)], chunk, &[(self.end, 1.0)], &padding].concat());
             }
         }
-        Ok(tokens)
+        let weights = weighted.iter().filter(|_| options.is_weighted).map(|(_, weight)| weight.to_bits());
+        Ok(Tokens { ids: weighted.iter().map(|&(id, _)| id).chain(weights).collect(), truncated })
     }
 }
 

@@ -184,7 +184,8 @@ impl Tokenizer for QwenTokenizer {
 impl Tokenizer for FluxTokenizer {
     /// CLIP gives only a pooled vector, so a caption that it truncates still reaches the transformer whole.
     fn encode(&self, text: &str, _: TokenizeOptions) -> Result<Tokens, ModelError> {
-        let clip = self.clip.encode(text, TokenizeOptions { chunks: 1, placeholder: None })?;
+        let clip =
+            self.clip.encode(text, TokenizeOptions { chunks: 1, placeholder: None, is_weighted: false })?;
         let Tokens { mut ids, truncated } = self.t5.t5_ids(text)?;
         ids.resize(MAX_TOKENS, T5_PADDING);
         Ok(Tokens { ids: [clip.ids, ids].concat(), truncated })
