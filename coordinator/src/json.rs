@@ -1,8 +1,8 @@
 //! The shapes of `--json` and report.json. Keys may be added; none is ever renamed or removed.
 
 use coord_proto::v1::{
-    Agent, Capability, Device, DevicePlan, Job, JobPlan, LogLine, PrecisionCheck, ResultFile, SyncPlan,
-    TokenInfo, Worker,
+    Agent, Capability, Device, DevicePlan, Job, JobPlan, LogLine, LossHistory, PrecisionCheck, ResultFile,
+    SyncPlan, TokenInfo, Worker,
 };
 use serde_json::{Value, json};
 
@@ -48,10 +48,13 @@ pub fn job_with_files(status: &Job) -> Value {
     value
 }
 
-pub fn report(status: &Job, loss: &[f32]) -> Value {
+pub fn report(status: &Job, history: &LossHistory) -> Value {
     let mut value = job_with_files(status);
-    // Converting through text keeps an fp32 number from being padded to seventeen digits.
-    value["loss"] = loss.iter().map(|loss| loss.to_string().parse::<f64>().ok()).collect();
+    let LossHistory { loss, learning_rate, gradient_norm } = history;
+    for (key, steps) in [("loss", loss), ("learning_rate", learning_rate), ("gradient_norm", gradient_norm)] {
+        // Converting through text keeps an fp32 number from being padded to seventeen digits.
+        value[key] = steps.iter().map(|number| number.to_string().parse::<f64>().ok()).collect();
+    }
     value
 }
 

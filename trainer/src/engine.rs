@@ -9,7 +9,7 @@ use coord_blobs::{Blob, Digest};
 use coord_job::{Example, Slots, settings, validation_examples};
 use coord_model::resources::{Setup, has_working_copy};
 use coord_model::trainable::TrainableSpec;
-use coord_proto::worker::{MemoryPlan, fault};
+use coord_proto::worker::{MemoryPlan, Updated, fault};
 use coord_step::{Slot, Step};
 use tch::{Device, Kind, Tensor};
 
@@ -67,6 +67,7 @@ pub struct TrainEngine {
     grad_sample: Option<Tensor>,
     /// Whether the step in progress comes after `stop_text_encoder`.
     is_text_frozen: bool,
+    unreported: Vec<Updated>,
 }
 
 impl TrainEngine {
@@ -121,6 +122,7 @@ impl TrainEngine {
             grad_norm: None,
             grad_sample: None,
             is_text_frozen: false,
+            unreported: Vec::new(),
         })
     }
 
@@ -351,7 +353,7 @@ impl TrainEngine {
         Ok((losses.split_off(earlier), norm))
     }
 
-    fn apply_blockwise(&mut self, step: u32, norm: f64) -> Result<()> {
+    fn apply_blockwise(&mut self, step: u32, norm: f64) -> Result<f64> {
         self.retry_on_oom(|engine| engine.networks().map(drop))?;
         let networks = self.networks.as_ref().context("the networks are not loaded")?;
         let sizes =
@@ -472,6 +474,11 @@ impl TrainEngine {
         Ok(())
     }
 
+    /// The figures of this worker's updates since the last call, without those of speculative steps.
+    pub fn take_updates(&mut self) -> Vec<Updated> {
+        self.unreported.extract_if(.., |update| update.step <= self.state.step).collect()
+    }
+
     /// Takes a whole optimizer step on this worker's weights, and returns the mean loss. The gradient must be zero.
     pub fn local_step(&mut self, step: Step) -> Result<f64> {
         let slots: Vec<_> = (0..self.job.manifest.settings.train.batch.get()).map(Slot).collect();
@@ -480,13 +487,20 @@ impl TrainEngine {
     }
 
     fn update(&mut self, step: u32, mut reduced: ReducedGrad) -> Result<()> {
-        match reduced.norm.filter(|_| !self.blockwise.passes.is_empty()) {
+        let norm = match reduced.norm.filter(|_| !self.blockwise.passes.is_empty()) {
             Some(norm) => self.apply_blockwise(step, norm)?,
             None => self.retry_on_oom(|engine| {
                 let key = ("update", reduced.values.device(), engine.memory_plan().host_optimizer);
-                timed(key, || engine.state.update(&engine.job.manifest, step, &mut reduced))
+                timed(key, || engine.state.update(&engine.job.manifest, step, &mut reduced))?;
+                reduced.norm()
             })?,
-        }
+        };
+        let manifest = &self.job.manifest;
+        self.unreported.push(Updated {
+            step,
+            learning_rate: self.state.applied_rate(manifest, step),
+            gradient_norm: norm / f64::from(manifest.settings.train.batch.get()),
+        });
         self.loss_scale.step_ended();
         self.clear();
         Ok(())

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use coord_job::Manifest;
 use coord_model::Model;
-use coord_model::parameters::Rate;
+use coord_model::parameters::{Rate, RateSource};
 use coord_model::trainable::TrainableSpec;
 use coord_proto::worker::MemoryPlan;
 use tch::{Device, Kind, Tensor};
@@ -133,6 +133,16 @@ impl State {
         self.updates += 1;
     }
 
+    /// The learning rate of the update that has just been applied as `step`: the denoiser's, unless only text encoders train.
+    pub(crate) fn applied_rate(&self, manifest: &Manifest, step: u32) -> f64 {
+        let (settings, steps) = (&manifest.settings, manifest.steps());
+        let is_trained = |source: &RateSource| *source != RateSource::Main || !settings.rate().is_zero();
+        let source =
+            self.groups.iter().map(|group| group.source).find(is_trained).unwrap_or(RateSource::Main);
+        settings.rate_of(Rate { source, factor: 1.0, plus_ratio: 1.0 }, step, steps)
+            * self.optimizer.rate_factor(self.updates)
+    }
+
     /// Overwrites the weights with the average that the job exports, if it has one.
     pub fn write_average(&self) {
         self.optimizer.write_average(&self.parameters.values);
@@ -190,7 +200,7 @@ impl ReducedGrad {
         Self { values, norm, sample: None, parts_applied: 0, finishing_parts_applied: 0 }
     }
 
-    fn norm(&mut self) -> Result<f64> {
+    pub(crate) fn norm(&mut self) -> Result<f64> {
         let known = self.norm.map_or_else(|| norm(&self.values).map(|norm| norm.double_value(&[])), Ok)?;
         Ok(*self.norm.insert(known))
     }

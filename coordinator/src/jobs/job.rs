@@ -10,8 +10,10 @@ use backon::{ConstantBuilder, Retryable};
 use coord_blobs::{Blob, BlobStore, FolderError};
 use coord_proto::printable;
 use coord_proto::v1::{self, JobState, LogLine, LossHistory, ResultFile};
+use coord_proto::worker::Updated;
 use tokio::sync::{Notify, OwnedMutexGuard, watch};
 
+use super::history::StepFigures;
 use super::unsaved::{SaveSnapshot, Unsaved};
 use crate::store::{JobRecord, Store, key};
 use crate::{lock, unix_time};
@@ -167,21 +169,34 @@ impl Job {
         self.save_soon();
     }
 
-    /// The loss of each committed step; NaN if it was lost with a coordinator and every worker that knew it.
-    pub async fn loss_history(&self) -> Result<Vec<f32>> {
-        if let Some(loss) = lock(&self.unsaved).loss.clone() {
-            return Ok(loss);
+    pub async fn loss_history(&self) -> Result<LossHistory> {
+        Ok(StepFigures::to_page(&self.step_figures().await?))
+    }
+
+    async fn step_figures(&self) -> Result<Vec<StepFigures>> {
+        if let Some(steps) = lock(&self.unsaved).loss.clone() {
+            return Ok(steps);
         }
         let pages = key::loss(&self.id);
         let pages = self.store.scan::<LossHistory>(&pages, &pages).await?;
-        let mut loss: Vec<_> = pages.into_iter().flat_map(|(_, page)| page.loss).collect();
-        loss.resize(self.record.borrow().job.last_step() as usize, f32::NAN);
-        Ok(loss)
+        let mut steps: Vec<_> =
+            pages.into_iter().flat_map(|(_, page)| StepFigures::from_page(page)).collect();
+        steps.resize(self.record.borrow().job.last_step() as usize, StepFigures::UNKNOWN);
+        Ok(steps)
+    }
+
+    /// Adds to a committed step what its update has shown.
+    pub fn record_update(&self, Updated { step, learning_rate, gradient_norm }: Updated) {
+        let mut unsaved = lock(&self.unsaved);
+        let Some(index) = (step as usize).checked_sub(1) else { return };
+        if let Some(figures) = unsaved.loss.as_mut().and_then(|steps| steps.get_mut(index)) {
+            (figures.learning_rate, figures.gradient_norm) = (learning_rate as f32, gradient_norm as f32);
+        }
     }
 
     /// Loads the loss history into memory. Call this before [`Self::set_step`].
     pub async fn load_loss(&self) -> Result<()> {
-        let loss = self.loss_history().await?;
+        let loss = self.step_figures().await?;
         let mut unsaved = lock(&self.unsaved);
         if unsaved.loss.is_none() {
             (unsaved.stored_steps, unsaved.loss) = (loss.len(), Some(loss));
@@ -195,9 +210,9 @@ impl Job {
         let mut unsaved = lock(&self.unsaved);
         let history = unsaved.loss.get_or_insert_default();
         let goes_back = history.len() > step as usize;
-        history.resize(step as usize, f32::NAN);
+        history.resize(step as usize, StepFigures::UNKNOWN);
         if let Some((last, loss)) = history.last_mut().zip(loss) {
-            *last = loss as f32;
+            last.loss = loss as f32;
         }
         if goes_back {
             (unsaved.stored_steps, unsaved.rewinds) =

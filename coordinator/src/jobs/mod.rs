@@ -1,5 +1,6 @@
 //! The index of all jobs. Clients watch the state in memory, and the store follows it.
 
+mod history;
 mod job;
 mod unsaved;
 

@@ -3,8 +3,9 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use coord_blobs::Blob;
-use coord_proto::v1::{LogLine, LossHistory, ResultFile};
+use coord_proto::v1::{LogLine, ResultFile};
 
+use super::history::StepFigures;
 use crate::store::{Batch, JobRecord, LOSS_PAGE, key};
 
 #[derive(Default)]
@@ -13,8 +14,8 @@ pub(super) struct Unsaved {
     pub lines: VecDeque<LogLine>,
     /// The positions of the result files that are new or changed.
     pub files: BTreeSet<usize>,
-    /// Each step's loss, while the job has trainers.
-    pub loss: Option<Vec<f32>>,
+    /// Each step's loss and other figures, while the job has trainers.
+    pub loss: Option<Vec<StepFigures>>,
     /// The losses up to here are in the store.
     pub stored_steps: usize,
     /// Counts rollbacks of the loss history, so that a save in progress can tell that its step count is
@@ -59,9 +60,11 @@ impl Unsaved {
         for &position in &self.files {
             batch = batch.put(key::nth(&key::files(&id), position), &files[position]);
         }
-        let loss = self.loss.as_deref().filter(|loss| loss.len() > self.stored_steps).unwrap_or_default();
-        for (number, page) in loss.chunks(LOSS_PAGE).enumerate().skip(self.stored_steps / LOSS_PAGE) {
-            batch = batch.put(key::nth(&key::loss(&id), number), &LossHistory { loss: page.into() });
+        // The newest step that was stored may have got its learning rate and its gradient's norm since.
+        let (steps, unchanged) =
+            (self.loss.as_deref().unwrap_or_default(), self.stored_steps.saturating_sub(1));
+        for (number, page) in steps.chunks(LOSS_PAGE).enumerate().skip(unchanged / LOSS_PAGE) {
+            batch = batch.put(key::nth(&key::loss(&id), number), &StepFigures::to_page(page));
         }
         batch.put(key::job(&id), &record)
     }

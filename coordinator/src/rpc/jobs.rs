@@ -104,8 +104,8 @@ impl Jobs for Service {
     }
 
     async fn get_loss(&self, request: Request<JobRequest>) -> RpcResult<LossHistory> {
-        let loss = self.job(&request, &request.get_ref().job)?.loss_history().await.map_err(internal)?;
-        Ok(Response::new(LossHistory { loss }))
+        let history = self.job(&request, &request.get_ref().job)?.loss_history().await.map_err(internal)?;
+        Ok(Response::new(history))
     }
 
     async fn get_logs(&self, request: Request<LogsRequest>) -> RpcResult<Self::GetLogsStream> {

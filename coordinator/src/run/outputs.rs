@@ -40,6 +40,7 @@ impl Outputs {
                 job.update(|job| job.untrained_validation_loss = Some(loss));
                 job.note(format!("the held-out loss is {loss:.5} before training"));
             }
+            Body::Updated(update) => job.record_update(update),
             Body::File(file) => add_file(job, file)?,
             Body::Checkpoint(checkpoint) => {
                 self.provisional.push(checkpoint);

@@ -28,7 +28,8 @@ async fn split_lists(store: &Store) -> Result<Batch> {
         let (files, pages, whole) = (key::files(id), key::loss(id), format!("{}{id}", key::LOSS));
         let history: LossHistory = store.get(&whole).await?.unwrap_or_default();
         for (number, page) in history.loss.chunks(LOSS_PAGE).enumerate() {
-            batch = batch.put(key::nth(&pages, number), &LossHistory { loss: page.into() });
+            batch =
+                batch.put(key::nth(&pages, number), &LossHistory { loss: page.into(), ..Default::default() });
         }
         for (number, file) in record.job.files.drain(..).enumerate() {
             batch = batch.put(key::nth(&files, number), &file);

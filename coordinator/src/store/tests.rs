@@ -121,7 +121,7 @@ async fn a_file_of_format_1_opens_whole() {
     let mut location = Location::file();
     let files = ["b", "a"].map(|path| ResultFile { path: path.into(), ..Default::default() });
     let job = v1::Job { id: "old".into(), step: 3000, files: files.clone().into(), ..Default::default() };
-    let history = LossHistory { loss: (0..3000).map(|step| step as f32).collect() };
+    let history = LossHistory { loss: (0..3000).map(|step| step as f32).collect(), ..Default::default() };
     let batch = Batch::default().put("jobs/old", &JobRecord { job: job.clone(), ..Default::default() });
     location
         .open()
@@ -137,7 +137,7 @@ async fn a_file_of_format_1_opens_whole() {
         coord_blobs::BlobStore::open(coord_blobs::BlobFolder::open(folder.path()).unwrap(), None, limit);
     let jobs = crate::jobs::Jobs::load(&store, &blobs.await.unwrap().into()).await.unwrap();
     assert_eq!(jobs.all()[0].status(), job);
-    assert_eq!(jobs.all()[0].loss_history().await.unwrap(), history.loss);
+    assert_eq!(jobs.all()[0].loss_history().await.unwrap().loss, history.loss);
 }
 
 #[tokio::test]

@@ -66,7 +66,7 @@ pub(super) async fn job(State(state): State<WebState>, Path(id): Path<String>) -
     };
     let mut value = json::job_with_files(&status);
     value["files"] = status.files.iter().map(file).collect();
-    value["curve"] = json!(curve(&job.loss_history().await.map_err(failed)?));
+    value["curve"] = json!(curve(&job.loss_history().await.map_err(failed)?.loss));
     value["log"] = job
         .log_from(status.log_lines.saturating_sub(LOG_LINES))
         .await

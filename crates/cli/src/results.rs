@@ -116,16 +116,18 @@ impl Results {
 
     pub async fn write_report(&mut self, connection: &Connection, job: &Job) -> Outcome {
         let retry = RetryPolicy::default();
-        let mut loss = loop {
+        let mut history = loop {
             match connection.jobs().get_loss(JobRequest { job: job.id.clone() }).await {
-                Ok(history) => break history.into_inner().loss,
+                Ok(history) => break history.into_inner(),
                 Err(status) => retry.wait_to_retry(status, &job.id, print_status).await?,
             }
         };
-        loss.truncate(job.last_step() as usize);
+        for steps in [&mut history.loss, &mut history.learning_rate, &mut history.gradient_norm] {
+            steps.truncate(job.last_step() as usize);
+        }
         self.prepare_to_write(job)?;
-        tensorboard::write(&self.folder, job, &loss).context("cannot write the TensorBoard events")?;
-        let report = format!("{:#}\n", json::report(job, &loss));
+        tensorboard::write(&self.folder, job, &history).context("cannot write the TensorBoard events")?;
+        let report = format!("{:#}\n", json::report(job, &history));
         Ok(write_atomically(&self.folder.join(REPORT), report.as_bytes())?)
     }
 }

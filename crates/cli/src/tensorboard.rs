@@ -1,10 +1,10 @@
-//! A job's losses and samples as a TensorBoard event file. The messages have TensorFlow's field numbers.
+//! A job's losses, learning rates, gradient norms and samples as a TensorBoard event file. The messages have TensorFlow's field numbers.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use coord_proto::v1::Job;
+use coord_proto::v1::{Job, LossHistory};
 use prost::Message;
 
 /// The name is fixed, so that a job which is fetched again does not show twice.
@@ -63,7 +63,7 @@ fn image(path: &Path) -> Option<Image> {
 
 /// Writes the event file into `results`, which holds the job's files. Steps are dated by the job's speed,
 /// since their own times are not kept.
-pub fn write(results: &Path, job: &Job, loss: &[f32]) -> io::Result<()> {
+pub fn write(results: &Path, job: &Job, history: &LossHistory) -> io::Result<()> {
     let folder = results.join("tensorboard");
     fs::create_dir_all(&folder)?;
     let partial = folder.join(".draft");
@@ -83,10 +83,13 @@ pub fn write(results: &Path, job: &Job, loss: &[f32]) -> io::Result<()> {
             },
         )
     };
-    (1..)
-        .zip(loss)
-        .filter(|(_, loss)| loss.is_finite())
-        .try_for_each(|(step, &loss)| put(step, "loss/training", Some(loss), None))?;
+    let LossHistory { loss, learning_rate, gradient_norm } = history;
+    for (tag, steps) in
+        [("loss/training", loss), ("learning_rate", learning_rate), ("gradient_norm", gradient_norm)]
+    {
+        let mut known = (1..).zip(steps).filter(|(_, number)| number.is_finite());
+        known.try_for_each(|(step, &number)| put(step, tag, Some(number), None))?;
+    }
     job.untrained_validation_loss
         .into_iter()
         .try_for_each(|loss| put(0, "loss/held_out", Some(loss as f32), None))?;

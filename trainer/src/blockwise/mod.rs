@@ -55,6 +55,7 @@ impl BlockwiseStep {
     }
 
     /// `norm` is that of the unscaled gradient. After an error the state is partly updated, and must not be used.
+    /// Returns the norm that it found, which is known here even if the first run did not need it.
     pub fn apply(
         &self,
         networks: &Networks,
@@ -62,17 +63,18 @@ impl BlockwiseStep {
         manifest: &Manifest,
         step: u32,
         norm: f64,
-    ) -> Result<()> {
+    ) -> Result<f64> {
         let gradients = Gradients::new(&state.parameters, &*state.optimizer)?;
         let (update, optimizer, parameters) = state.begin_update(manifest, step, norm, &gradients)?;
         backward_by_block(networks, parameters, self, |position, gradient| {
             gradients.add(position, gradient, |part| optimizer.update_part(part, &update))
         })?;
+        let norm = gradients.norm().double_value(&[]);
         ensure!(
-            gradients.norm().double_value(&[]).is_finite(),
+            norm.is_finite(),
             JobError(format!("the gradient of step {step} overflowed; lower `learning_rate`"))
         );
         state.finish_update(&mut 0);
-        Ok(())
+        Ok(norm)
     }
 }

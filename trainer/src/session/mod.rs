@@ -375,6 +375,9 @@ impl Session {
         self.member.applied();
         let started = Instant::now();
         let rank = members.iter().position(|member| member.0 == self.open.member).unwrap_or_default();
+        // All members have the same figures, except under `sync = "local"`, where each takes its own steps.
+        let updates = engine.take_updates().into_iter().filter(|_| rank == 0 || self.local.is_some());
+        updates.for_each(|update| self.reporter.send(Report::Updated(update)));
         self.tasks.after_step(engine, rank, members.len())?;
         self.throttle(started);
         Ok(())
