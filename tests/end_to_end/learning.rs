@@ -22,12 +22,20 @@ pub fn shows_the_subject(path: &Path) -> bool {
 /// Trains the demo's job with these extra keys under `[train]`, and checks that it learnt.
 /// Returns the mean loss of its last hundred steps.
 pub fn learn_the_demo(dir: &TestDir, train: &str, devices: &str) -> f64 {
+    write_the_demo(dir, train);
+    run_the_demo(dir, devices)
+}
+
+fn write_the_demo(dir: &TestDir, train: &str) {
     let demo = repository("docs/examples/demo");
     dir.write("demo.toml", std::fs::read(demo.join("job.toml")).unwrap());
     dir.edit("demo.toml", "\"../../", &format!("\"{}/../../", demo.display()));
     dir.edit("demo.toml", "\"images\"", &format!("{:?}", demo.join("images")));
     dir.edit("demo.toml", "workers = 2", "");
     dir.edit("demo.toml", "[train]", &format!("[train]\n{train}"));
+}
+
+fn run_the_demo(dir: &TestDir, devices: &str) -> f64 {
     dir.coord(&format!("run demo.toml {devices}")).succeeded();
 
     let report = dir.report("sks-circle");
@@ -50,6 +58,37 @@ fn the_demo_learns_its_subject_and_as_well_with_eight_bit_adamw() {
     let [full, eight_bit] = ["adamw", "adamw8bit"].map(learn);
     println!("loss: {full:.5} with adamw, {eight_bit:.5} with adamw8bit");
     assert!((eight_bit / full - 1.0).abs() < 0.03);
+}
+
+/// Trains the demo with these keys under `[lora]`, on one worker and on two.
+fn learn_with_adapter(lora: &str, rate: &str) {
+    let [one, two] = [1, 2].map(|workers| {
+        let dir = TestDir::new();
+        write_the_demo(&dir, "");
+        dir.edit("demo.toml", "rank = 8", lora);
+        dir.edit("demo.toml", "3e-3", rate);
+        dir.edit("demo.toml", "[cluster]", &format!("[cluster]\nworkers = {workers}"));
+        let loss = run_the_demo(&dir, &format!("{}--threads 1", "--device cpu ".repeat(workers)));
+        assert_eq!(dir.samples("sks-circle").iter().filter(|&&samples| samples > 0).count(), workers);
+        loss
+    });
+    println!("loss: {one:.5} on one worker, {two:.5} on two");
+    assert!((two / one - 1.0).abs() < 0.03);
+}
+
+#[test]
+fn a_lokr_learns_the_subject_on_one_worker_and_two() {
+    learn_with_adapter("kind = 'lokr'\nfactor = 4\nfull_matrix = true", "3e-3");
+}
+
+#[test]
+fn a_loha_learns_the_subject_on_one_worker_and_two() {
+    learn_with_adapter("kind = 'loha'\nrank = 8", "1e-2");
+}
+
+#[test]
+fn a_dora_learns_the_subject_on_one_worker_and_two() {
+    learn_with_adapter("dora = true\nrank = 8", "3e-3");
 }
 
 #[test]

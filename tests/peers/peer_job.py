@@ -148,7 +148,9 @@ def encode(
     return torch.cat(contexts, -1), pooled
 
 
-def encode_weighted(pipeline: DiffusionPipeline, settings: Settings, prompts: list[str]) -> tuple[Tensor, Tensor | None]:
+def encode_weighted(
+    pipeline: DiffusionPipeline, settings: Settings, prompts: list[str]
+) -> tuple[Tensor, Tensor | None]:
     """For prompts whose only weight is that of WEIGHTED, at their start."""
     plain = {"train": settings["train"] | {"weighted_captions": False}}
     context, pooled = encode(pipeline, plain, [prompt.replace(WEIGHTED, "a dog") for prompt in prompts])
@@ -172,7 +174,9 @@ def vary_noise(loss: Settings, latents: Tensor, noise: Tensor) -> tuple[Tensor, 
     noise = noise + (loss.get("noise_offset", 0) + adaptive).relu() * draws["offset"]
     for level in range(loss.get("multires_noise_iterations", 0)):
         layer = draws[f"pyramid/{level}"] = torch.randn(count, channels, height >> level, width >> level)
-        noise += F.interpolate(layer, (height, width), mode="bilinear") * loss["multires_noise_discount"] ** level
+        noise += (
+            F.interpolate(layer, (height, width), mode="bilinear") * loss["multires_noise_discount"] ** level
+        )
     if "multires_noise_iterations" in loss:
         noise /= noise.std((1, 2, 3), keepdim=True)
     if "ip_noise_gamma" in loss:

@@ -71,7 +71,9 @@ def optimizers() -> Values:
             # The first steps are near the rounding of fp32, and all later ones are found from them.
             tensors = [torch.nn.Parameter(tensor.double()) for tensor in tensors]
         own: dict[str, Any] = {"lr": None if "relative_step" in options else 1.0 if estimates else 1e-2}
-        own |= {"slice_p": 11} if is_sampled else {"warmup_steps": WARMUP} if kind is AdamWScheduleFree else {}
+        own |= (
+            {"slice_p": 11} if is_sampled else {"warmup_steps": WARMUP} if kind is AdamWScheduleFree else {}
+        )
         optimizer = kind(tensors, weight_decay=DECAY, **defaults | options | own)
         average = EMAModel(tensors, decay=EMA_DECAY)
         if kind is AdamWScheduleFree:
@@ -107,7 +109,9 @@ SCHEDULES: list[tuple[dict[str, Any], Callable[..., Any]]] = [
     ),
     (
         {"schedule": "cosine", "warmup": WARMUP, "min_learning_rate": "20%"},
-        lambda optimizer: get_cosine_with_min_lr_schedule_with_warmup(optimizer, WARMUP, STEPS, min_lr_rate=0.2),
+        lambda optimizer: get_cosine_with_min_lr_schedule_with_warmup(
+            optimizer, WARMUP, STEPS, min_lr_rate=0.2
+        ),
     ),
     (
         {"schedule": "rex", "rex_d": 0.5, "min_learning_rate": 1e-4},

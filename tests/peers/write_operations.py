@@ -1,4 +1,4 @@
-"""Count the operations that diffusers with PEFT dispatches for one LoRA step in bf16.
+"""Count the operations that diffusers with PEFT or LyCORIS dispatches for one step in bf16.
 
 As the stand-in card does, it leaves out views and allocations, which launch no kernel.
 
@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from diffusers import DDPMScheduler, UNet2DConditionModel
 from diffusers.training_utils import cast_training_params
 from peer_lora import UNET_TARGETS, lora_config
+from peer_lycoris import Lycoris
 from torch.utils._python_dispatch import TorchDispatchMode
 
 FREE = (
@@ -26,6 +27,11 @@ FREE = (
     "scalar_tensor",
     "_local_scalar_dense",
 )
+ADAPTERS: dict[str, dict[str, Any]] = {
+    "lokr": {"kind": "lokr"},
+    "loha": {"kind": "loha"},
+    "dora": {"dora": True},
+}
 
 
 class Counter(TorchDispatchMode):
@@ -36,13 +42,19 @@ class Counter(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def count(model: Path, targets: str) -> int:
+def count(model: Path, name: str) -> int:
     """The step of tests/benches/diffusers_step.py, with the batched kernels that PyTorch picks on a card."""
     noising = DDPMScheduler.from_pretrained(model, subfolder="scheduler")
     unet = UNet2DConditionModel.from_pretrained(model, subfolder="unet", dtype=torch.bfloat16)
-    unet.requires_grad_(False).add_adapter(lora_config(8, 8, UNET_TARGETS[targets]))
-    cast_training_params(unet, torch.float32)
-    parameters = [parameter for parameter in unet.parameters() if parameter.requires_grad]
+    unet.requires_grad_(False)
+    if name in ADAPTERS:
+        parameters = list(
+            Lycoris({"rank": 8, "alpha": 8} | ADAPTERS[name], {"unet": unet}).network.parameters()
+        )
+    else:
+        unet.add_adapter(lora_config(8, 8, UNET_TARGETS[name]))
+        cast_training_params(unet, torch.float32)
+        parameters = [parameter for parameter in unet.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, 1e-4, fused=True)
     latents, states = torch.randn(1, 4, 8, 8), torch.randn(1, 77, unet.config.cross_attention_dim)
 
@@ -62,5 +74,5 @@ def count(model: Path, targets: str) -> int:
 
 
 if __name__ == "__main__":
-    counts = {targets: count(Path(sys.argv[1]), targets) for targets in UNET_TARGETS}
+    counts = {name: count(Path(sys.argv[1]), name) for name in [*UNET_TARGETS, *ADAPTERS]}
     Path(sys.argv[2]).write_text(json.dumps(counts))

@@ -13,8 +13,20 @@ import random_model
 import torch
 import torch.nn.functional as F
 from diffusers import DDIMScheduler, DDPMScheduler, DiffusionPipeline
-from peer_job import METHODS, TOKEN, WEIGHTED, Parameters, Settings, encode, losses, predict, vary_noise
+from peer_job import (
+    METHODS,
+    TOKEN,
+    WEIGHTED,
+    Parameters,
+    Settings,
+    encode,
+    losses,
+    predict,
+    trained_networks,
+    vary_noise,
+)
 from peer_lora import load_pipeline
+from peer_lycoris import Lycoris
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -53,7 +65,10 @@ CASES: dict[str, tuple[str, Settings]] = {
             "loss": {"kind": "huber", "huber_c": 0.2, "huber_schedule": "snr", "min_snr_gamma": 0.5},
         },
     ),
-    "sdxl-locon": ("sdxl", {"lora": LOCON, "train": TEXT | {"max_tokens": 225, "weighted_captions": True}, "loss": NOISE}),
+    "sdxl-locon": (
+        "sdxl",
+        {"lora": LOCON, "train": TEXT | {"max_tokens": 225, "weighted_captions": True}, "loss": NOISE},
+    ),
     "sdxl-embedding": ("sdxl", {"method": "embedding", "embedding": {"token": TOKEN, "vectors": 3}}),
     "sdxl-v-full": (
         "sdxl-v",
@@ -68,6 +83,19 @@ CASES: dict[str, tuple[str, Settings]] = {
         },
     ),
 }
+WHOLE = {"targets": "all", "rank": 3, "alpha": 2, "conv_rank": 2, "conv_alpha": 3}
+RATES = {"layers": [{"match": "up_blocks", "rate": 0.5}, {"match": "to_k", "rate": 2}]}
+# The cases that LyCORIS trains, by their `[lora]` tables.
+ADAPTERS: dict[str, Settings] = {
+    "lokr": WHOLE | RATES | {"kind": "lokr", "max_norm": 0.3},
+    "lokr-full": WHOLE | {"kind": "lokr", "full_matrix": True, "factor": 6, "norms": True},
+    "lokr-dora": WHOLE
+    | {"kind": "lokr", "rank": 1, "factor": 4, "decompose_both": True, "tucker": True, "dora": True},
+    "loha": WHOLE | {"kind": "loha", "max_norm": 0.3},
+    "loha-dora": WHOLE | {"kind": "loha", "tucker": True, "dora": True},
+    "dora": WHOLE | RATES | {"kind": "lora", "tucker": True, "dora": True},
+}
+CASES |= {f"sd15-{name}": ("sd15", {"lora": lora, "train": TEXT}) for name, lora in ADAPTERS.items()}
 
 
 def describe(model: Path, settings: Settings, slots: int, classes: int, steps: int) -> Settings:
@@ -127,9 +155,15 @@ def adamw(parameters: Parameters, settings: Settings) -> torch.optim.AdamW:
             if name.startswith("unet")
             else train.get("text_encoder_learning_rate", train["learning_rate"])
         )
-        return float(own * (settings["lora"].get("plus_ratio", 1) if name.endswith(".up") else 1))
+        lora = settings.get("lora", {})
+        factors = [1] + [layers["rate"] for layers in lora.get("layers", []) if layers["match"] in name]
+        return float(own * factors[-1] * (lora.get("plus_ratio", 1) if name.endswith(".up") else 1))
 
-    groups = [{"params": [parameter], "lr": rate(name)} for name, parameter in parameters.items()]
+    groups = [
+        {"params": [parameter], "lr": rate(name)}
+        for name, parameter in parameters.items()
+        if parameter.requires_grad
+    ]
     return torch.optim.AdamW(groups, weight_decay=train["weight_decay"])
 
 
@@ -137,7 +171,15 @@ def write(case: Settings, height: int, width: int, out: Path) -> None:
     torch.manual_seed(0)
     pipeline, settings, count = load_pipeline(Path(case["model"])), case["settings"], len(case["captions"])
     vae, noising = pipeline.vae, DDPMScheduler.from_config(pipeline.scheduler.config)
-    parameters, scaling = METHODS[settings["method"]](pipeline, settings), vae.config.scaling_factor
+    lycoris = (
+        Lycoris(settings["lora"], trained_networks(pipeline, settings))
+        if "kind" in settings.get("lora", {})
+        else None
+    )
+    parameters = (
+        lycoris.randomized_parameters() if lycoris else METHODS[settings["method"]](pipeline, settings)
+    )
+    scaling = vae.config.scaling_factor
     values: dict[str, Tensor] = {}
 
     def keep(prefix: str = "", **tensors: Tensor) -> None:
@@ -169,7 +211,9 @@ def write(case: Settings, height: int, width: int, out: Path) -> None:
         drawn_noise, timesteps = torch.randn_like(latents), torch.randint(1000, (count,))
         noise, draws = vary_noise(settings["loss"], latents, drawn_noise)
         keep(f"{step}/", noise=drawn_noise, timesteps=timesteps, **draws)
-        inputs = torch.cat([noising.add_noise(latents, noise + draws.get("perturbation", 0), timesteps), *beside], 1)
+        inputs = torch.cat(
+            [noising.add_noise(latents, noise + draws.get("perturbation", 0), timesteps), *beside], 1
+        )
         predicted = predict(pipeline, case, inputs, timesteps)
         is_epsilon = noising.config.prediction_type == "epsilon"
         target = noise if is_epsilon else noising.get_velocity(latents, noise, timesteps)
@@ -188,6 +232,10 @@ def write(case: Settings, height: int, width: int, out: Path) -> None:
             > train["max_grad_norm"]
         )
         optimizer.step()
+        if lycoris:
+            lycoris.limit_norms()
+    if lycoris:
+        save_file(lycoris.file(), out.with_stem(f"{out.stem}-file"))
     assert clipped > 0, "the clip never acted, so it would go untested"
     keep("end/", **parameters)
     save_file(values, out, {"case": json.dumps(case)})

@@ -210,9 +210,33 @@ fn every_flow_matching_family_matches_the_cpu_in_fp32_and_with_savers_in_16_bits
 
 #[test]
 #[ignore = "needs a GPU"]
+fn every_adapter_matches_the_cpu_in_fp32_and_with_savers_in_fp16() {
+    let devices = CardAndCpu::start();
+    let adapters = [
+        "kind = 'lokr', rank = 2, dora = true, rank_dropout = 0.1, norms = true",
+        "kind = 'loha', rank = 4, max_norm = 0.02",
+        "rank = 4, dora = true, tucker = true",
+    ];
+    for lora in adapters {
+        let settings = format!(
+            "lora = {{targets = 'all', {lora}}}\n{TEXT}\ntrain.ema = 0.9\ntrain.weighted_captions = true"
+        );
+        *devices.memory_plan.lock().unwrap() = None;
+        let [card, cpu] = ["card", "cpu"].map(|agent| devices.train(agent, "shapes", &settings));
+        assert_within([1e-3, change_bound("adamw"), 0.5], &card, &cpu, lora);
+        *devices.memory_plan.lock().unwrap() = Some(ALL_SAVERS);
+        let card = devices.train("card", "shapes", &format!("{settings}\ntrain.precision = 'fp16'"));
+        assert_within(FP16, &card, &cpu, &format!("{lora}, fp16"));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn every_optimizer_matches_the_cpu_with_its_state_on_the_card_and_on_the_host() {
     let devices = CardAndCpu::start();
-    for optimizer in ["adamw", "adamw8bit", "adafactor", "prodigy", "lion"] {
+    for optimizer in
+        ["adamw", "adamw8bit", "adafactor", "prodigy", "lion", "came", "dadaptadam", "adamwschedulefree"]
+    {
         let settings = format!("train.optimizer = '{optimizer}'");
         let cpu = devices.train("cpu", "shapes", &settings);
         for host_optimizer in [false, true] {

@@ -43,7 +43,9 @@ fn a_step_synchronises_once_with_any_optimizer_dropout_and_number_of_micro_batch
     let _agent = traced_agent(&cluster, "--device nvidia:0");
     let dropouts = "conv_rank = 4\ndropout = 0.1\nrank_dropout = 0.1\nmodule_dropout = 0.1";
     let mut operations = Vec::new();
-    for optimizer in ["adamw", "adamw8bit", "adafactor", "prodigy", "lion"] {
+    for optimizer in
+        ["adamw", "adamw8bit", "adafactor", "prodigy", "lion", "came", "dadaptadam", "adamwschedulefree"]
+    {
         let step = steady_step(
             &cluster,
             &format!("batch = 2\nprecision = 'fp16'\noptimizer = '{optimizer}'"),
@@ -74,6 +76,27 @@ fn a_step_takes_fewer_operations_than_release_15ebad3_and_half_of_diffusers() {
         let (ours, theirs) = (step("operation")[0], peers[targets].as_f64().unwrap());
         println!("{targets}: {ours} operations; the release takes {release}, and diffusers {theirs}");
         assert!(ours <= 0.85 * release && ours <= 0.5 * theirs);
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in card"]
+fn each_adapter_synchronises_once_and_takes_fewer_operations_than_lycoris() {
+    let (_card, cluster) = (stand_in(), Cluster::start());
+    let _agent = traced_agent(&cluster, "--device nvidia:0");
+    let peers: Value =
+        serde_json::from_slice(&std::fs::read(cached("references/operations.json")).unwrap()).unwrap();
+    for (name, lora) in [("lokr", "kind = 'lokr'"), ("loha", "kind = 'loha'"), ("dora", "dora = true")] {
+        let ours = steady_step(&cluster, "batch = 1\nprecision = 'bf16'", lora)("operation")[0];
+        let theirs = peers[name].as_f64().unwrap();
+        let train = "batch = 1\nprecision = 'bf16'\noptimizer = 'prodigy'\nema = 0.9\n[loss]\nmultires_noise_iterations = 4";
+        let step = steady_step(&cluster, train, &format!("{lora}\nmax_norm = 0.01"));
+        println!(
+            "{name}: {ours} operations, {} with max_norm and more; LyCORIS takes {theirs}",
+            step("operation")[0]
+        );
+        assert_eq!((step("synchronisation"), step("bytes-pageable")), (vec![1.0], vec![0.0]), "{name}");
+        assert!(ours < theirs && step("operation")[0] < 1.25 * ours, "{name}");
     }
 }
 

@@ -44,6 +44,12 @@ impl Lora {
         Self(tensors.collect())
     }
 
+    pub fn starting_with(&self, prefix: &str) -> Self {
+        let part = Self(self.0.clone().into_iter().filter(|(name, _)| name.starts_with(prefix)).collect());
+        assert!(!part.0.is_empty(), "no tensor starts with {prefix}");
+        part
+    }
+
     /// ‖self − expected‖ / ‖expected‖.
     pub fn relative_error(&self, expected: &Self) -> f64 {
         self.distance(expected)

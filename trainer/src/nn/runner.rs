@@ -10,7 +10,7 @@ pub type Block<'a> = Box<dyn Fn(&[&Tensor]) -> Tensor + 'a>;
 
 /// Every input of a block that needs a gradient must be the output of another block.
 pub trait BlockRunner<'a> {
-    /// `trains` says that the block is known to use a parameter. Otherwise a runner may have to find out by running it.
+    /// `trains` says that the block is likely to use a parameter. Otherwise a runner may have to find out by running it.
     fn run(&mut self, trains: bool, inputs: &[&Tensor], block: Block<'a>) -> Tensor;
 
     /// Adds the gradients of `loss` to those of the parameters.
@@ -94,7 +94,8 @@ impl Checkpointed<'_> {
         }
         let recomputed = block(&Vec::from_iter(&inputs));
         drop(inputs);
-        backward_from(&recomputed, &gradient)
+        // A block may be said to train although the job leaves out all of its layers.
+        if recomputed.requires_grad() { backward_from(&recomputed, &gradient) } else { Ok(()) }
     }
 }
 

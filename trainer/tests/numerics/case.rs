@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use coord_blobs::{Blob, BlobFolder, Digest};
-use coord_job::{Example, Manifest, Randomness};
+use coord_job::{Example, Manifest, Purpose, Randomness};
 use coord_model::parameters::Parameter;
 use coord_model::{Model, ModelFiles};
 use coord_test_servers::cached;
@@ -33,6 +33,10 @@ pub const CASES: [&str; 10] = [
     "inpainting-full",
     "inpainting-hypernetwork",
 ];
+
+/// The cases that LyCORIS has trained.
+pub const ADAPTER_CASES: [&str; 6] =
+    ["sd15-lokr", "sd15-lokr-full", "sd15-lokr-dora", "sd15-loha", "sd15-loha-dora", "sd15-dora"];
 
 pub struct Case {
     pub name: String,
@@ -100,6 +104,15 @@ impl Case {
     pub fn fresh(&self) -> State {
         let Job { manifest, model, .. } = &self.job;
         State::new(manifest, model, manifest.trainable(), Device::Cpu, Default::default()).unwrap()
+    }
+
+    /// The initial state, moved so that no factor is zero and every parameter has a gradient.
+    pub fn perturbed(&self) -> State {
+        let mut state = self.fresh();
+        let noise =
+            Randomness::new(0, "perturbed", 0).normal(Purpose::Noise, state.parameters.values.numel());
+        state.parameters.values += Tensor::from_slice(&noise) * 0.02;
+        state
     }
 
     /// The state with the reference's initial weights, and networks that use it.

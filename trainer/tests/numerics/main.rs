@@ -1,6 +1,7 @@
 //! Compares the trainer's numerics with diffusers, PEFT and PyTorch, and with its own unoptimised path.
 #![allow(clippy::unwrap_used)]
 
+mod adapters;
 mod case;
 mod engine;
 mod flow;

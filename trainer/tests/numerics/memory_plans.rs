@@ -6,9 +6,10 @@ use coord_trainer::networks::Networks;
 use coord_trainer::nn::{AttentionKernel, Placement, Plain, attend};
 use coord_trainer::text_cache::TextCache;
 use coord_trainer::torch::chunked_attention;
+use serde_json::json;
 use tch::{Device, Kind, Tensor};
 
-use crate::case::{CASES, Case, relative_error};
+use crate::case::{ADAPTER_CASES, CASES, Case, relative_error};
 
 fn plain() -> Placement {
     Placement::plain(Device::Cpu)
@@ -43,8 +44,8 @@ fn exact_memory_plans_give_the_plain_gradient() {
         ("chunked attention", chunked, false, 4),
         ("all of them", Placement { narrow_weights: true, ..chunked }, true, 1),
     ];
-    for mut case in CASES.map(Case::named) {
-        if case.name.ends_with("locon") {
+    for mut case in CASES.into_iter().chain(ADAPTER_CASES).map(Case::named) {
+        if ["locon", "lokr", "loha", "sd15-dora"].iter().any(|ending| case.name.ends_with(ending)) {
             let (lora, probability) =
                 (&mut case.job.manifest.settings.lora, serde_json::from_str("0.2").unwrap());
             (lora.dropout, lora.rank_dropout, lora.module_dropout) = (probability, probability, probability);
@@ -62,13 +63,58 @@ fn exact_memory_plans_give_the_plain_gradient() {
 
 #[test]
 fn streamed_convolutions_and_text_encoders_give_the_resident_gradient() {
-    for case in ["sd15-locon", "sdxl-embedding", "inpainting-hypernetwork"].map(Case::named) {
+    for case in [
+        "sd15-locon",
+        "sdxl-embedding",
+        "inpainting-hypernetwork",
+        "sd15-lokr-dora",
+        "sd15-loha-dora",
+        "sd15-dora",
+    ]
+    .map(Case::named)
+    {
         let narrow = Placement { narrow_weights: true, ..plain() };
         let state = case.fresh();
         case.load("start", &state);
         let _ =
             case.streamed_networks(&state, narrow, 70).forward_backward(&case.samples(0), true, 1.0).unwrap();
         assert_eq!(state.parameters.grad, gradient_of(&case, narrow, true, 4), "{}", case.name);
+    }
+}
+
+#[test]
+fn any_choice_of_layers_and_ranks_has_the_same_gradient_under_checkpointing_and_in_a_working_copy() {
+    let choices = [
+        json!({"include": "ff.net.2"}),
+        json!({"include": ["attn2.to_v", "mlp.fc1"], "kind": "loha"}),
+        json!({"include": "text_encoder", "kind": "lokr"}),
+        json!({"targets": "all", "include": ["time_embedding.linear_2", "norm3"], "norms": true}),
+        json!({"layers": [{"match": "to_k", "rank": 2}, {"match": "q_proj", "rate": 3}]}),
+        json!({"dora": true, "exclude": "down_blocks"}),
+    ];
+    for lora in choices {
+        let mut case = Case::small();
+        case.job.manifest.settings.lora = serde_json::from_value(lora.clone()).unwrap();
+        let gradient = |placement, checkpointing| {
+            let state = case.perturbed();
+            let _ = case
+                .networks(&state, placement)
+                .forward_backward(&case.samples(0), checkpointing, 1.0)
+                .unwrap();
+            assert!(
+                state
+                    .parameters
+                    .views(&state.parameters.grad)
+                    .all(|(_, own)| own.norm().double_value(&[]) > 0.0)
+            );
+            state.parameters.grad
+        };
+        let expected = gradient(plain(), false);
+        let in_bf16 = Placement { compute: Kind::BFloat16, working_copy: lora["dora"].is_null(), ..plain() };
+        for (placement, bound) in [(plain(), 1e-5), (in_bf16, 0.1)] {
+            let error = relative_error(&gradient(placement, true), &expected);
+            assert!(error < bound, "{lora}: {error:.1e}");
+        }
     }
 }
 

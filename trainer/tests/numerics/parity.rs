@@ -1,4 +1,4 @@
-//! Compares the VAE, predictions, samples and training steps with diffusers and PEFT.
+//! Compares the VAE, predictions, samples and training steps with diffusers, PEFT and LyCORIS.
 
 use coord_job::settings::Size;
 use coord_model::Component;
@@ -12,7 +12,7 @@ use coord_trainer::state::State;
 use image::RgbImage;
 use tch::{Device, Tensor};
 
-use crate::case::{CASES, Case, reference_name, relative_error};
+use crate::case::{ADAPTER_CASES, CASES, Case, reference_name, relative_error};
 
 const TOLERANCE: f64 = 1e-4;
 
@@ -128,6 +128,14 @@ fn predictions_and_samples_match_diffusers() {
 #[test]
 fn loss_gradients_and_clipped_adamw_steps_match_the_references() {
     CASES.map(Case::named).iter().for_each(check_training);
+}
+
+#[test]
+fn lokr_loha_and_dora_match_lycoris_in_outputs_gradients_and_steps_with_max_norm() {
+    ADAPTER_CASES.map(Case::named).iter().for_each(|case| {
+        check_forward_passes(case);
+        check_training(case);
+    });
 }
 
 #[test]

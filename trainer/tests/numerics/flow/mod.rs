@@ -1,5 +1,6 @@
 //! A job on a flow-matching model, and the values that tests/peers/write_flow_reference.py computed for it.
 
+mod adapters;
 mod files;
 mod parity;
 mod quantized;
