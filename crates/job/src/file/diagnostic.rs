@@ -20,6 +20,14 @@ const KOHYA_KEYS: [&str; 9] = [
     "clip_l",
     "t5xxl",
 ];
+/// kohya's names that resemble none of coord's.
+const KOHYA_NAMES: [(&str, &str); 5] = [
+    ("algo", "`kind` under [lora]"),
+    ("dora_wd", "`dora` under [lora]"),
+    ("scale_weight_norms", "`max_norm` under [lora]"),
+    ("enable_wildcard", "`wildcards` under [[data]]"),
+    ("optimizer_args", "the table [optimizer]"),
+];
 
 /// The line of an error, and what to tell the user.
 pub(crate) fn explain(text: &str, error: &toml::de::Error) -> (Option<usize>, String) {
@@ -84,12 +92,18 @@ pub(super) fn reword(message: &str, source: &str) -> String {
 
 /// Says where a key belongs that is valid in another table, or in another trainer.
 fn place_of(key: &str, known: &[&str]) -> Option<String> {
-    let header = |table: &str| if table == "data" { "[[data]]".into() } else { format!("[{table}]") };
-    let keys = super::schema::keys();
+    let header = |table: &str| match table {
+        "data" | "lora.layers" => format!("[[{table}]]"),
+        _ => format!("[{table}]"),
+    };
+    let mut keys = super::schema::keys();
+    keys.sort_by_key(|path| path.matches('.').count());
     let tables: Vec<_> =
         keys.iter().filter_map(|path| path.strip_suffix(key)?.strip_suffix('.')).map(header).collect();
     if !tables.is_empty() {
         Some(format!("it belongs under {}", tables.join(" or ")))
+    } else if let Some((_, own)) = KOHYA_NAMES.iter().find(|(theirs, _)| *theirs == key) {
+        Some(format!("in coord it is {own}"))
     } else if ["name", "method"].contains(&key) && !known.contains(&key) {
         Some("it belongs at the top, before the first table".into())
     } else if ["fp8", "quantiz", "quantis"].iter().any(|part| key.contains(part)) {

@@ -3,7 +3,6 @@
 use std::fmt::Write;
 use std::{env, fs};
 
-use schemars::generate::SchemaSettings;
 use serde_json::Value;
 
 use super::Tables;
@@ -17,12 +16,12 @@ fn table_of(property: &Value) -> &Value {
     property.get("items").unwrap_or(property)
 }
 
-/// A table's keys in the order of their declaration. `properties` is sorted by name, but the schema for
-/// serializing lists the keys as `required` in that order, except for those that are never serialized.
-fn keys<'a>(table: &'a Value, serialized: &Value) -> Vec<(&'a String, &'a Value)> {
-    let order = serialized["required"].as_array().unwrap();
+/// A table's keys in the order of their declaration. `properties` is sorted by name, but serde's error for an
+/// unknown key lists them in that order.
+fn keys<'a>(table: &'a Value, heading: &str) -> Vec<(&'a String, &'a Value)> {
+    let error = toml::from_str::<Tables>(&format!("{heading}\nunknown = 1")).err().unwrap();
     let mut keys = Vec::from_iter(table["properties"].as_object().unwrap());
-    keys.sort_by_key(|(key, _)| order.iter().position(|own| own == *key).unwrap_or(usize::MAX));
+    keys.sort_by_key(|(key, _)| error.message().find(&format!("`{key}`")).unwrap());
     keys
 }
 
@@ -40,35 +39,33 @@ fn rows<'a>(keys: impl IntoIterator<Item = (&'a String, &'a Value)>) -> String {
             (None, Some(value)) => (&*description, format!("`{value}`")),
             (None, None) => (&*description, String::new()),
         };
-        writeln!(rows, "| `{key}` | {default} | {meaning} |").unwrap();
+        writeln!(rows, "| `{key}` | {default} | {} |", meaning.replace('|', "\\|")).unwrap();
     }
     rows
 }
 
-fn reference() -> String {
-    let settings =
-        SchemaSettings::draft07().for_serialize().with(|settings| settings.inline_subschemas = true);
-    let (schema, serialized) = (super::schema(), settings.into_generator().into_root_schema_for::<Tables>());
-    let (tables, plain): (Vec<_>, Vec<_>) = keys(&schema, serialized.as_value())
-        .into_iter()
-        .partition(|(key, property)| table_of(property).get("properties").is_some() || *key == "sweep");
-    let mut page = format!("\n{}", rows(plain));
-    for (name, property) in tables {
+/// The rows of a table's keys, and then a section for each table within it.
+fn section(table: &Value, heading: &str, prefix: &str) -> String {
+    let is_table = |key: &str, property| table_of(property).get("properties").is_some() || key == "sweep";
+    let (tables, plain): (Vec<_>, Vec<_>) =
+        keys(table, heading).into_iter().partition(|(key, property)| is_table(key, property));
+    let mut text = format!("\n{}", rows(plain));
+    for (key, property) in tables {
+        let name = format!("{prefix}{key}");
         let heading = if property["type"] == "array" { format!("[[{name}]]") } else { format!("[{name}]") };
-        write!(page, "\n### `{heading}`\n\n{}\n", description(name, property)).unwrap();
+        write!(text, "\n### `{heading}`\n\n{}\n", description(key, property)).unwrap();
         if table_of(property).get("properties").is_some() {
-            let serialized = table_of(&serialized.as_value()["properties"][name]);
-            write!(page, "\n{}", rows(keys(table_of(property), serialized))).unwrap();
+            text += &section(table_of(property), &heading, &format!("{name}."));
         }
     }
-    page + "\n"
+    text
 }
 
 #[test]
 fn the_reference_page_matches_the_types() {
     let page = fs::read_to_string(PAGE).unwrap();
     let (head, tail) = (page.split_once(BEGIN).unwrap().0, page.split_once(END).unwrap().1);
-    let expected = [head, BEGIN, &reference(), END, tail].concat();
+    let expected = [head, BEGIN, &section(&super::schema(), "", ""), "\n", END, tail].concat();
     if env::var_os("COORD_WRITE_REFERENCE").is_some() {
         fs::write(PAGE, expected).unwrap();
     } else {
