@@ -124,6 +124,8 @@ def schedules() -> Values:
     for number, (_, make) in enumerate(SCHEDULES):
         optimizer, rates = torch.optim.SGD([torch.zeros(1)], lr=1e-3), []
         schedule = make(optimizer)
+        # REXScheduler computes the first rate, and then leaves the optimizer at `min_lr`.
+        optimizer.param_groups[0]["lr"] = getattr(schedule, "last_lr", [optimizer.param_groups[0]["lr"]])[0]
         for _ in range(STEPS):
             rates.append(optimizer.param_groups[0]["lr"])
             optimizer.step()
