@@ -55,6 +55,8 @@ pub(super) struct Captions<'a> {
     /// The caption files, by the [`naming::key`] of their path without its extension.
     files: HashMap<String, Vec<&'a Entry>>,
     used: HashSet<String>,
+    /// Whether there are caption files, and none has the chosen extension. People do that to train on the folder's words.
+    pub has_unread_files: bool,
     rows: HashMap<&'a str, metadata::Caption>,
 }
 
@@ -69,19 +71,18 @@ impl<'a> Captions<'a> {
             texts.iter().partition(|entry| metadata::is_metadata_file(entry, source));
         let (chosen, mut files) = (chosen_extension(source), HashMap::<_, Vec<_>>::new());
         let is_chosen = |entry: &&Entry| chosen.as_ref().is_none_or(|chosen| *chosen == extension(entry));
-        // If no file has the chosen extension, that is more likely a typo than a wish for no captions.
-        if let Some((first, chosen)) =
-            texts.first().zip(chosen.as_ref()).filter(|_| !texts.iter().any(is_chosen))
-        {
-            findings.reject(
-                first,
-                format!("`caption_extension` is .{chosen}, which no caption has; correct it or remove it"),
-            );
-        }
+        let unread = texts.first().filter(|_| !texts.iter().any(is_chosen)).copied();
+        unread.inspect(|first| findings.warn(Warning::NoChosenExtension, first));
         for entry in texts.into_iter().filter(is_chosen) {
             files.entry(naming::key(naming::split(&entry.relative_path).0)).or_default().push(entry);
         }
-        Self { source, files, used: HashSet::new(), rows: metadata::read(source, &tables, images, findings) }
+        Self {
+            source,
+            files,
+            used: HashSet::new(),
+            has_unread_files: unread.is_some(),
+            rows: metadata::read(source, &tables, images, findings),
+        }
     }
 
     pub fn of(

@@ -14,6 +14,7 @@ pub(super) enum Warning {
     Copy,
     NoEndMarker,
     BadProfile,
+    NoChosenExtension,
     EmptyCaption,
     SeveralLines,
     OrphanCaption,
@@ -32,6 +33,9 @@ impl Warning {
             Self::Copy => "the same photo as the file of that name in another format, so left out",
             Self::NoEndMarker => "the JPEG lacks its end marker, but has every pixel, so it is used",
             Self::BadProfile => "the colour profile is unusable, so it is ignored",
+            Self::NoChosenExtension => {
+                "no caption has the `caption_extension`, so images take the prompt or their folder's words, and not a file such as"
+            }
             Self::EmptyCaption => "the caption is empty, so the image takes the prompt",
             Self::SeveralLines => {
                 "the caption has several lines, and without `wildcards` only the first is used"

@@ -110,13 +110,15 @@ pub fn scan(source: &DataSource, others: &[PathBuf], progress: Progress) -> Resu
             Err(problem) => findings.problems.push(problem.to_string()),
         }
     }
+    let remedy = match captions.has_unread_files {
+        true => "no caption file has the `caption_extension`, so correct it or remove it",
+        false => "add prompt = \"a photo of ...\" beside `images`, or a .txt file beside each image",
+    };
     captions.unused().into_iter().for_each(|entry| findings.warn(Warning::OrphanCaption, entry));
     if let Some(first) = uncaptioned.first() {
-        findings.problems.push(format!(
-            "{} of the images, such as {first}, have no caption; add prompt = \"a photo of ...\" beside \
-             `images`, or a .txt file beside each image",
-            uncaptioned.len()
-        ));
+        findings
+            .problems
+            .push(format!("{} of the images, such as {first}, have no caption; {remedy}", uncaptioned.len()));
     }
     if !findings.problems.is_empty() {
         Err(DatasetError::Unusable(findings.problems))

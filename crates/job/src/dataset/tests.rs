@@ -56,6 +56,18 @@ fn assert_has(text: &str, parts: &[&str]) {
 }
 
 #[test]
+fn an_extension_that_no_caption_has_leaves_the_folders_words_or_is_an_error() {
+    let read_in = |folder: &str| {
+        let [image, caption] = ["a.png", "a.txt"].map(|name| format!("img/{folder}/{name}"));
+        read("images = 'img'\ncaption_extension = '.unused'", &[(&image, IMAGE), (&caption, b"asleep")])
+    };
+    let scan = read_in("2_sks dog").unwrap();
+    assert_eq!(summary(&scan), ["img/2_sks dog/a.png x2: sks dog"]);
+    assert_has(&scan.warnings.concat(), &["`caption_extension`", "a.txt"]);
+    assert_has(&read_in("plain").err().unwrap(), &["have no caption", "`caption_extension`, so correct it"]);
+}
+
+#[test]
 fn with_wildcards_a_caption_keeps_its_lines_and_each_gets_the_prefix() {
     let files = [("dog/a.png", IMAGE), ("dog/a.txt", b"\xef\xbb\xbfasleep\r\n\r\n {wet|dry}  fur\r\n")];
     let scan = read("images = 'dog'\nwildcards = true\ncaption_prefix = 'sks,'", &files).unwrap();
