@@ -329,7 +329,7 @@ pub struct Init {
 
 #[derive(Args)]
 pub struct Import {
-    /// Files, of which later ones override earlier ones; a command line; or - to paste one
+    /// Files, of which later ones override earlier ones; a trained .safetensors file; a command line; or - to paste one
     #[arg(value_name = "KOHYA", required = true, allow_hyphen_values = true)]
     pub words: Vec<String>,
     /// Use this model instead of the one in the settings

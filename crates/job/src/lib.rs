@@ -17,6 +17,7 @@ pub mod import;
 mod manifest;
 pub mod preview;
 mod randomness;
+mod recipe;
 mod results;
 mod rounds;
 pub mod settings;
@@ -35,6 +36,7 @@ pub use manifest::{
     ClassGeneration, ImageRecord, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef, SampleNumbering,
 };
 pub use randomness::{Purpose, Randomness};
+pub use recipe::RECIPE_METADATA;
 pub use results::{FOLDER_INDEX, Output, OutputSchedule, is_result_of, is_result_path};
 pub use rounds::Cadence;
 pub use slots::{Example, Slots, validation_examples};

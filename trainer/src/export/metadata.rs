@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use coord_job::settings::{DoraReader, Method, Settings, TimestepSampling};
-use coord_job::{ImageRecord, Manifest};
+use coord_job::{ImageRecord, Manifest, RECIPE_METADATA};
 use coord_model::{DORA_METADATA, ModelSpec, Shift};
 use serde_json::json;
 
@@ -61,6 +61,7 @@ pub(super) fn describe(
         ("ss_training_started_at", seconds(started)),
         ("ss_training_finished_at", seconds(now)),
         ("ss_training_comment", concat!("Trained with coord ", env!("CARGO_PKG_VERSION")).into()),
+        (RECIPE_METADATA, manifest.recipe().to_string()),
         ("modelspec.sai_model_spec", "1.0.1".into()),
         ("modelspec.architecture", format!("{}{kind}", names.architecture)),
         (

@@ -54,7 +54,9 @@ fn inputs(words: Vec<String>) -> Outcome<Vec<Input>> {
         }
         _ if words.iter().any(|word| word.starts_with("--")) => {
             let is_file = |word: &&String| {
-                [".toml", ".json", ".yaml", ".yml"].iter().any(|ending| word.ends_with(ending))
+                [".toml", ".json", ".yaml", ".yml", ".safetensors"]
+                    .iter()
+                    .any(|ending| word.ends_with(ending))
                     && !word.starts_with("--")
             };
             let files = words.iter().take_while(is_file).map(|word| Input::File(word.into()));

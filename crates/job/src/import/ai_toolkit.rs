@@ -3,8 +3,8 @@
 use coord_model::families::flow::Kind;
 use toml::Value;
 
-use super::options::parse_value;
-use super::{ImportError, Importer, leftovers};
+use super::options::{is_off, parse_value};
+use super::{ImportError, Importer};
 use crate::settings::Method;
 
 impl Importer<'_> {
@@ -21,7 +21,8 @@ impl Importer<'_> {
             self.put("name", name, "name");
         }
         self.name_model("model.base", self.import_options.base.unwrap_or(&base), "model.name_or_path");
-        let parts = self.options.take("model.extras_name_or_path").filter(|parts| *parts != base);
+        let is_needed = !self.options.has("model.te_name_or_path") || !self.options.has("model.vae_path");
+        let parts = self.take_if(is_needed, "model.extras_name_or_path").filter(|parts| *parts != base);
         for (option, key) in
             [("model.te_name_or_path", "model.text_encoder"), ("model.vae_path", "model.vae")]
         {
@@ -32,7 +33,7 @@ impl Importer<'_> {
         if let Some(assistant) = self.options.take("model.assistant_lora_path") {
             self.put("model.assistant", assistant, "model.assistant_lora_path");
         }
-        let (method, trigger) = (self.network(), self.options.take("trigger_word"));
+        let (method, trigger) = (self.ai_toolkit_network(), self.options.take("trigger_word"));
         self.folders(trigger.as_deref());
         self.train_table(method);
         self.sample_table(trigger.as_deref().unwrap_or_default());
@@ -48,12 +49,12 @@ impl Importer<'_> {
 
     fn architecture(&mut self) -> Result<Option<Kind>, ImportError> {
         let flags = [("flux", "flux"), ("xl", "sdxl"), ("v2", "sd2"), ("v3", "sd3"), ("lumina2", "lumina2")];
-        let flagged =
-            flags.map(|(flag, name)| self.options.take_flag(&format!("model.is_{flag}")).then_some(name));
-        let name = self
-            .options
-            .take("model.arch")
-            .unwrap_or(flagged.into_iter().flatten().next().unwrap_or("sd1").into());
+        let mut name = self.options.take("model.arch");
+        for (flag, family) in flags {
+            name =
+                self.take_set_if(name.is_none(), &format!("model.is_{flag}")).map(|_| family.into()).or(name);
+        }
+        let name = name.unwrap_or("sd1".into());
         if self.options.take_flag("model.is_v_pred") {
             self.put("model.prediction", "v", "model.is_v_pred");
         }
@@ -70,25 +71,42 @@ impl Importer<'_> {
         }))
     }
 
-    fn network(&mut self) -> Method {
-        let [kind, linear, rank] =
-            ["network.type", "network.linear", "network.rank"].map(|name| self.options.take(name));
-        if kind.is_none() && linear.is_none() && rank.is_none() {
+    fn ai_toolkit_network(&mut self) -> Method {
+        let (kind, rank) =
+            (self.options.take("network.type"), self.take_first(&["network.rank", "network.linear"]));
+        if kind.is_none() && rank.is_none() {
             self.put("method", "full", "");
             return Method::Full;
         }
-        if let Some(other) = kind.filter(|kind| !["lora", "locon"].contains(&kind.to_lowercase().as_str())) {
-            self.report_dropped(
-                &format!("network.type = {other}"),
-                "coord trains LoRA and LoCon, so this is a LoRA of the same rank",
-            );
+        let kind = kind.unwrap_or("lora".into()).to_lowercase();
+        match kind.as_str() {
+            "lora" | "locon" => {}
+            "dora" => self.put("lora.dora", true, ""),
+            "lokr" => self.put("lora.kind", "lokr", ""),
+            _ => self.report_dropped(
+                &format!("network.type = {kind}"),
+                "coord trains LoRA, LoKr and LoHa, so this is a LoRA of the same rank",
+            ),
         }
-        self.put("lora.rank", parse_value(&rank.or(linear).unwrap_or("4".into())), "network.linear");
+        self.put("lora.rank", parse_value(&rank.unwrap_or("4".into())), "network.linear");
+        if let Some(factor) =
+            self.take_set_if(kind == "lokr", "network.lokr_factor").filter(|factor| factor != "-1")
+        {
+            self.put("lora.factor", parse_value(&factor), "network.lokr_factor");
+        }
+        if self.take_set_if(kind == "lokr", "network.lokr_full_rank").is_some() {
+            self.put("lora.full_matrix", true, "");
+        }
+        for (option, key) in [("only_if_contains", "lora.include"), ("ignore_if_contains", "lora.exclude")] {
+            for part in self.options.take_list(&format!("network.network_kwargs.{option}")) {
+                self.append(key, format!("/{}/", regex::escape(&part)).into(), option);
+            }
+        }
         let scales = [("network.alpha", "lora.alpha"), ("network.linear_alpha", "lora.alpha")];
         let convolutions = [("network.conv", "lora.conv_rank"), ("network.conv_alpha", "lora.conv_alpha")];
         if self.flow.is_some() {
             // For a transformer, ai-toolkit ignores these and sets alpha to the rank.
-            self.options.split_off(&Vec::from_iter(scales.iter().chain(&convolutions).map(|pair| pair.0)));
+            self.ignore(&Vec::from_iter(scales.iter().chain(&convolutions).map(|pair| pair.0)));
         } else {
             self.put("lora.alpha", 1, "");
             self.copy_options(&[scales, convolutions].concat());
@@ -101,7 +119,9 @@ impl Importer<'_> {
     fn folders(&mut self, trigger: Option<&str>) {
         for dataset in std::mem::take(&mut self.options.subsets) {
             let rest = std::mem::replace(&mut self.options, dataset);
-            let folder = self.take_path("folder_path").or_else(|| self.take_path("dataset_path"));
+            let folder = self
+                .take_first(&["folder_path", "dataset_path"])
+                .map(|written| self.path(&written, "folder_path"));
             match (folder, self.options.take_flag("is_reg")) {
                 (Some(folder), false) => self.folder(&folder, trigger),
                 (Some(folder), true) if self.builder.get("prior.images").is_none() => {
@@ -111,16 +131,14 @@ impl Importer<'_> {
                         .into_iter()
                         .for_each(|text| self.put("prior.prompt", text, "default_caption"));
                     self.note("each step trains as many class images as images, where ai-toolkit alternates between them");
-                    self.options = Default::default();
+                    self.ignore(&["resolution", "caption_ext", "buckets", "num_repeats"]);
                 }
                 _ => {
                     self.report_dropped("a dataset", "it names no folder, or is a second one of class images")
                 }
             }
-            leftovers::add_to_report(
-                std::mem::replace(&mut self.options, rest).into_rest(),
-                &mut self.report,
-            );
+            let unread = std::mem::replace(&mut self.options, rest);
+            self.report_rest(unread);
         }
         if self.builder.get("data.images").is_none() {
             self.put("data.images", "images", "");
@@ -198,16 +216,19 @@ impl Importer<'_> {
             ("train.noise_offset", "loss.noise_offset"),
             ("training_seed", "train.seed"),
         ]);
-        for (own, kohyas) in [
-            ("optimizer", "optimizer_type"),
-            ("optimizer_params.weight_decay", "optimizer_args.weight_decay"),
-        ] {
-            let value = self.options.take_list(&format!("train.{own}"));
-            self.options.set(kohyas, value);
+        let has_ema = self.options.take_flag("train.ema_config.use_ema");
+        let decay = self.take_if(has_ema, "train.ema_config.ema_decay");
+        if has_ema {
+            self.put("train.ema", parse_value(&decay.unwrap_or("0.999".into())), "ema_decay");
         }
-        self.optimizer(method);
+        if self.options.peek("train.train_unet").is_some_and(|value| is_off(&value)) {
+            self.append("lora.exclude", "unet".into(), "train.train_unet");
+        }
+        self.ignore(&["train.train_unet"]);
+        self.weight_types(method);
+        self.ai_toolkit_optimizer(method);
 
-        let sampling = self.options.take("train.timestep_type").unwrap_or("sigmoid".into());
+        let sampling = self.take_if(self.flow.is_some(), "train.timestep_type").unwrap_or("sigmoid".into());
         let Some(kind) = self.flow else { return };
         let shift: Value =
             if matches!(kind, Kind::ZImage | Kind::Anima) { 3.into() } else { "resolution".into() };
@@ -222,6 +243,32 @@ impl Importer<'_> {
                     );
                 }
                 self.put_noise_levels(None, 1.into());
+            }
+        }
+    }
+
+    fn ai_toolkit_optimizer(&mut self, method: Method) {
+        let name = self.options.take("train.optimizer").unwrap_or("adamw".into()).to_lowercase();
+        // ai-toolkit passes these itself.
+        let defaults: &[_] = match name.as_str() {
+            "adafactor" => &[("relative_step", "false"), ("scale_parameter", "false")],
+            own if own.starts_with("lion") => &[],
+            _ => &[("eps", "1e-6")],
+        };
+        let given = self.options.take_prefixed("train.optimizer_params.");
+        for (argument, values) in
+            defaults.iter().map(|&(name, value)| (name.into(), vec![value.into()])).chain(given)
+        {
+            self.options.set(&format!("optimizer_args.{argument}"), values);
+        }
+        self.ignore(&["optimizer_type"]);
+        self.options.set("optimizer_type", vec![name]);
+        if self.optimizer(method).estimates_rate() {
+            for key in ["train.learning_rate", "train.text_encoder_learning_rate"] {
+                if self.builder.get(key).and_then(Value::as_float).is_some_and(|rate| rate < 0.1) {
+                    self.put(key, 1, "");
+                    self.ignored("train.lr");
+                }
             }
         }
     }
@@ -248,8 +295,8 @@ impl Importer<'_> {
             ("sample.sample_steps", "samples.steps"),
         ];
         if self.options.take_flag("train.disable_sampling") || prompts.is_empty() {
-            self.options.split_off(&copied.map(|pair| pair.0));
-            return;
+            self.ignored("sample");
+            return self.ignore(&copied.map(|pair| pair.0));
         }
         self.put_prompts(prompts.into_iter().zip(0..).map(with_options).collect(), "sample.prompts");
         negative.into_iter().for_each(|text| self.put("samples.negative_prompt", text, "sample.neg"));

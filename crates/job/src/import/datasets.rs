@@ -2,12 +2,16 @@
 
 use toml::Value;
 
+use super::Importer;
 use super::options::{KohyaOptions, parse_value};
-use super::{Importer, leftovers};
 use crate::settings::Method;
 
 /// The top-level options that every subset inherits unless it sets them itself.
-const INHERITED: [&str; 22] = [
+const INHERITED: [&str; 26] = [
+    "batch_size",
+    "keep_tokens_separator",
+    "secondary_separator",
+    "enable_wildcard",
     "resolution",
     "enable_bucket",
     "min_bucket_reso",
@@ -43,10 +47,20 @@ pub(super) struct DatasetInfo {
 
 impl Importer<'_> {
     pub(super) fn datasets(&mut self, method: Option<Method>) -> DatasetInfo {
+        if self.options.subsets.is_empty() {
+            self.ignore(&["batch_size"]);
+        }
         let (inherited, subsets) = (self.options.split_off(&INHERITED), self.subsets());
+        let is_overridden = |name: &&&str| {
+            inherited.peek(name).is_some_and(|own| {
+                subsets.iter().all(|subset| subset.peek(name).is_some_and(|other| other != own))
+            })
+        };
+        INHERITED.iter().filter(is_overridden).for_each(|name| self.ignored(name));
         let (mut data, mut first_buckets) = (DatasetInfo::default(), None);
         for subset in subsets {
             let mut own = inherited.clone();
+            (own.is_gui, own.is_subset) = (self.options.is_gui, subset.is_subset);
             own.overlay(&subset);
             let rest = std::mem::replace(&mut self.options, own);
             if self.options.take_flag("is_reg") {
@@ -71,10 +85,10 @@ impl Importer<'_> {
                 first_buckets.get_or_insert(bucket_options);
                 self.images(method);
             }
-            leftovers::add_to_report(
-                std::mem::replace(&mut self.options, rest).into_rest(),
-                &mut self.report,
-            );
+            // LoRA Easy Training Scripts names each subset.
+            self.ignore(&["name"]);
+            let unread = std::mem::replace(&mut self.options, rest);
+            self.report_rest(unread);
         }
         data
     }
@@ -82,10 +96,7 @@ impl Importer<'_> {
     /// The dataset's subsets, of which at least one holds training images.
     fn subsets(&mut self) -> Vec<KohyaOptions> {
         let mut subsets = std::mem::take(&mut self.options.subsets);
-        subsets.iter_mut().for_each(|subset| subset.set("is_flat", vec!["true".into()]));
-        let [folder, gui_folder, classes, repeats] =
-            ["train_data_dir", "image_folder", "reg_data_dir", "dataset_repeats"]
-                .map(|name| self.options.take(name));
+        subsets.iter_mut().for_each(|subset| subset.is_subset = true);
         let subset = |pairs: &[(&str, Option<String>)]| {
             let mut subset = KohyaOptions::default();
             pairs.iter().for_each(|(name, value)| subset.set(name, Vec::from_iter(value.clone())));
@@ -93,13 +104,16 @@ impl Importer<'_> {
         };
         if !subsets.iter().any(|subset| !subset.clone().take_flag("is_reg")) {
             // Repeats are otherwise in the folders' names, and 1 is only this option's default.
-            let repeats = repeats.filter(|repeats| repeats != "1");
-            subsets.insert(0, subset(&[("image_dir", folder.or(gui_folder)), ("num_repeats", repeats)]));
+            let repeats = self.options.take("dataset_repeats").filter(|repeats| repeats != "1");
+            let (folder, classes) =
+                (self.take_first(&["train_data_dir", "image_folder"]), self.options.take("reg_data_dir"));
+            subsets.insert(0, subset(&[("image_dir", folder), ("num_repeats", repeats)]));
             subsets.extend(
                 classes
                     .map(|classes| subset(&[("image_dir", Some(classes)), ("is_reg", Some("true".into()))])),
             );
         }
+        self.ignore(&["train_data_dir", "image_folder", "reg_data_dir", "dataset_repeats"]);
         subsets
     }
 
@@ -110,13 +124,17 @@ impl Importer<'_> {
             Some(folder) => self.put("data.images", folder, "image_dir"),
             None => self.note("no images were named; set `images` to their folder"),
         }
-        if self.options.take_flag("is_flat") {
+        if self.options.is_subset {
             // A dataset TOML reads neither the folders within nor the number in a folder's name.
             self.put("data.subfolders", false, "");
             self.put("data.repeats", 1, "");
         }
         if let Some(written) = self.options.take("resolution") {
-            let mut sides: Vec<_> = written.split([',', 'x']).map(|side| parse_value(side.trim())).collect();
+            let mut sides: Vec<_> = written
+                .trim_matches(['(', ')', '[', ']'])
+                .split([',', 'x'])
+                .map(|side| self.side(side.trim()))
+                .collect();
             sides.dedup();
             let size = if let [side] = &sides[..] { side.clone() } else { Value::from(sides) };
             match self.builder.get("train.resolution") {
@@ -129,6 +147,8 @@ impl Importer<'_> {
             ("class_tokens", "data.prompt"),
             ("caption_prefix", "data.caption_prefix"),
             ("caption_suffix", "data.caption_suffix"),
+            ("keep_tokens_separator", "data.keep_tags_separator"),
+            ("secondary_separator", "data.secondary_separator"),
         ] {
             if let Some(text) = self.options.take(option) {
                 self.put(key, text, option);
@@ -142,6 +162,7 @@ impl Importer<'_> {
             ("caption_tag_dropout_rate", "data.tag_dropout"),
             ("caption_dropout_rate", "data.caption_dropout"),
             ("flip_aug", "data.flip"),
+            ("enable_wildcard", "data.wildcards"),
         ]);
         if self.options.take_flag("random_crop") {
             self.put("data.crop", "random", "");
@@ -149,27 +170,70 @@ impl Importer<'_> {
         if let Some(metadata) = self.take_path("in_json") {
             self.put("data.metadata", metadata, "in_json");
         }
-        let (is_masked, by_alpha) =
-            (self.options.take_flag("masked_loss"), self.options.take_flag("alpha_mask"));
         match self.take_path("conditioning_data_dir") {
             Some(masks) => self.put("data.mask", masks, "conditioning_data_dir"),
-            None if is_masked || by_alpha => self.put("data.mask", "alpha", ""),
+            None if self.take_first(&["masked_loss", "alpha_mask"]).is_some() => {
+                self.put("data.mask", "alpha", "")
+            }
             None => {}
         }
-        let chosen = self.options.take("template").unwrap_or_default();
+        self.ignore(&["masked_loss", "alpha_mask"]);
+        let is_embedding = method == Some(Method::Embedding);
         for (kind, set) in [("object", "subject"), ("style", "style")] {
-            if (self.options.take_flag(&format!("use_{kind}_template")) || chosen.starts_with(kind))
-                && method == Some(Method::Embedding)
-            {
+            let is_chosen =
+                is_embedding && self.options.peek("template").is_some_and(|own| own.starts_with(kind));
+            if self.take_set_if(is_embedding, &format!("use_{kind}_template")).is_some() || is_chosen {
                 self.put("data.templates", set, "");
+                self.options.take("template");
             }
         }
+        self.ignore(&["template"]);
+    }
+
+    fn size_multiple(&self) -> i64 {
+        if self.flow.is_some() { 16 } else { 8 }
+    }
+
+    /// A side of the resolution, rounded down as the VAE would.
+    fn side(&mut self, written: &str) -> Value {
+        let (side, multiple) = (parse_value(written), self.size_multiple());
+        let Some(side) = side.as_integer().filter(|side| side % multiple != 0) else { return side };
+        self.note(format!(
+            "resolution: {side} is rounded down to a multiple of {multiple}, which the model needs"
+        ));
+        (side - side % multiple).into()
     }
 
     fn class_images(&mut self, data: &mut DatasetInfo) {
         let (folder, words) = (self.take_path("image_dir"), self.options.take("class_tokens"));
-        self.options.split_off(&INHERITED);
-        self.options.split_off(&["is_flat", "num_repeats", "batch_size"]);
+        for name in [
+            "shuffle_caption",
+            "caption_dropout_rate",
+            "caption_tag_dropout_rate",
+            "caption_prefix",
+            "caption_suffix",
+            "enable_wildcard",
+            "flip_aug",
+            "random_crop",
+        ] {
+            if self.options.take_flag(name) {
+                self.report_dropped(
+                    &format!("{name} for class images"),
+                    "they and their captions are trained as they are",
+                );
+            }
+        }
+        if self.options.take_set("num_repeats").is_some_and(|repeats| repeats != "1") {
+            self.note(
+                "num_repeats: the class images take turns, one beside each image, whatever their repeats",
+            );
+        }
+        for name in INHERITED {
+            // They share the first dataset's sizes and caption files.
+            if self.options.take_set(name).is_some() {
+                self.ignored(&format!("{name} for class images"));
+            }
+        }
         match folder {
             Some(folder) if data.has_class_images => self.report_dropped(
                 &folder,
@@ -188,11 +252,12 @@ impl Importer<'_> {
 
     fn buckets(&mut self, mut options: KohyaOptions) {
         if !options.take_flag("enable_bucket") {
-            return;
+            self.options.overlay(&options);
+            return self.ignore(&BUCKETS);
         }
         self.builder.open("buckets");
         let mut defaults = KohyaOptions::default();
-        [("min_bucket_reso", "256"), ("max_bucket_reso", "1024")]
+        [("min_bucket_reso", "256"), ("max_bucket_reso", if self.options.is_gui { "2048" } else { "1024" })]
             .into_iter()
             .for_each(|(name, value)| defaults.set(name, vec![value.into()]));
         defaults.overlay(&options);
@@ -200,7 +265,7 @@ impl Importer<'_> {
             self.put("buckets.upscale", false, "");
         }
         let step = defaults.take_set("bucket_reso_steps").map(|step| parse_value(&step));
-        let multiple = if self.flow.is_some() { 16 } else { 8 };
+        let multiple = self.size_multiple();
         if let Some(step) = step.as_ref().and_then(Value::as_integer).filter(|step| step % multiple != 0) {
             self.note(format!(
                 "bucket_reso_steps = {step} is rounded up to a multiple of {multiple}, which the model needs"

@@ -18,8 +18,11 @@ const FAMILIES: [(&str, Kind); 6] = [
     ("anima", Kind::Anima),
 ];
 /// The keys that a flow-matching job must not have, each with the value at which it does nothing and what it sets.
-const LACKING: [(&str, &str, &str); 7] = [
-    ("train.text_encoder_learning_rate", "0", "training the text encoder"),
+const LACKING: [(&str, &str, &str); 10] = [
+    ("train.text_encoder_2_learning_rate", "0", "the text encoder's rate"),
+    ("train.weighted_captions", "false", "weighted_captions"),
+    ("lora.norms", "false", "train_norm"),
+    ("train.text_encoder_learning_rate", "0", "the text encoder's rate"),
     ("train.clip_skip", "1", "clip_skip"),
     ("train.max_tokens", "75", "max_token_length"),
     ("loss.min_snr_gamma", "0", "min_snr_gamma"),
@@ -31,7 +34,7 @@ const LACKING: [(&str, &str, &str); 7] = [
 /// The family that `clues` name, or `None` for Stable Diffusion.
 pub(super) fn family(clues: &str, options: &KohyaOptions) -> Result<Option<Kind>, ImportError> {
     let kind = FAMILIES.into_iter().find(|(word, _)| clues.contains(word)).map(|(_, kind)| kind);
-    let variant = ["model_version", "model_type"].into_iter().find_map(|name| options.clone().take(name));
+    let variant = ["model_version", "model_type"].into_iter().find_map(|name| options.peek(name));
     let other = match (kind, variant) {
         (Some(Kind::Klein), None) => Some("FLUX.2 dev".into()),
         (Some(kind), Some(variant))
@@ -56,9 +59,9 @@ impl Importer<'_> {
 
     pub(super) fn flow_model(&mut self, kind: Kind) {
         self.put("model.base", "model.safetensors", "");
-        let [dit, pretrained, ae, vae] =
-            ["dit", "pretrained_model_name_or_path", "ae", "vae"].map(|name| self.options.take(name));
-        match self.import_options.base.map(str::to_owned).or(dit).or(pretrained) {
+        let (named, vae) =
+            (self.take_first(&["dit", "pretrained_model_name_or_path"]), self.take_first(&["ae", "vae"]));
+        match self.import_options.base.map(str::to_owned).or(named) {
             Some(base) => self.name_model("model.base", &base, "the model"),
             None => self.note(format!("no model was named; set `base` to {}", kind.name())),
         }
@@ -82,7 +85,7 @@ impl Importer<'_> {
             self.name_model("model.assistant", &adapter, "base_weights");
             self.note("base_weights is now `assistant`, which acts in training and not in samples");
         }
-        match ae.or(vae) {
+        match vae {
             Some(vae) => self.name_model("model.vae", &vae, "vae"),
             None => {
                 self.note(format!("unless `base` is a whole pipeline, set `vae` to {}", kind.parts().vae))
@@ -91,13 +94,25 @@ impl Importer<'_> {
     }
 
     pub(super) fn flow_loss(&mut self, kind: Kind) {
-        let mut take = |name, default: &str| self.options.take(name).unwrap_or(default.into());
-        let sampling = take("timestep_sampling", if kind == Kind::Anima { "sigmoid" } else { "sigma" });
-        let shift = parse_value(&take("discrete_flow_shift", if kind == Kind::Flux1 { "3" } else { "1" }));
-        let (scheme, scale) = (take("weighting_scheme", "none"), take("sigmoid_scale", "1"));
-        let (mean, deviation) = (take("logit_mean", "0"), take("logit_std", "1"));
-        let (prediction, guidance) =
-            (take("model_prediction_type", "sigma_scaled"), take("guidance_scale", "3.5"));
+        let default_sampling = if kind == Kind::Anima { "sigmoid" } else { "sigma" };
+        let sampling = self.options.take("timestep_sampling").unwrap_or(default_sampling.into());
+        let scheme = self.options.peek("weighting_scheme").unwrap_or("none".into());
+        let is_schnell =
+            self.builder.get("model.base").is_some_and(|base| base.to_string().contains("schnell"));
+        let (is_sigma, is_flux1) = (sampling == "sigma", kind == Kind::Flux1);
+        let is_logit_normal = is_sigma && scheme == "logit_normal";
+        let mut take = |applies, name, default: &str| self.take_if(applies, name).unwrap_or(default.into());
+        let shift = parse_value(&take(
+            is_sigma || sampling == "shift",
+            "discrete_flow_shift",
+            if is_flux1 { "3" } else { "1" },
+        ));
+        let scale = take(!is_sigma && sampling != "uniform", "sigmoid_scale", "1");
+        let (mean, deviation) =
+            (take(is_logit_normal, "logit_mean", "0"), take(is_logit_normal, "logit_std", "1"));
+        let prediction = take(is_flux1, "model_prediction_type", "sigma_scaled");
+        let guidance = take(is_flux1 && !is_schnell, "guidance_scale", "3.5");
+        take(is_logit_normal, "weighting_scheme", "");
         let own_line = match kind {
             Kind::QwenImage => "qwen_shift",
             Kind::Krea2 => "krea2_shift",
@@ -139,9 +154,22 @@ impl Importer<'_> {
                 "coord trains as \"raw\" does",
             );
         }
-        let is_schnell =
-            self.builder.get("model.base").is_some_and(|base| base.to_string().contains("schnell"));
-        if kind == Kind::Flux1 && !is_schnell {
+        if is_flux1 && self.options.take_flag("apply_t5_attn_mask") {
+            self.report_dropped(
+                "apply_t5_attn_mask",
+                "coord attends to T5's padding, as ComfyUI and diffusers do",
+            );
+        }
+        if let Some(length) = self
+            .take_set_if(is_flux1, "t5xxl_max_token_length")
+            .filter(|length| parse_value(length) != 512.into())
+        {
+            self.report_dropped(
+                &format!("t5xxl_max_token_length = {length}"),
+                "coord pads to the model's own length",
+            );
+        }
+        if is_flux1 && !is_schnell {
             self.put("loss.guidance", parse_value(&guidance), "guidance_scale");
         }
     }
@@ -158,8 +186,11 @@ impl Importer<'_> {
     pub(super) fn drop_what_flow_matching_lacks(&mut self) {
         let Some(kind) = self.flow else { return };
         for (key, idle, option) in LACKING {
-            if self.builder.remove(key).is_some_and(|value| value != parse_value(idle)) {
-                self.report_dropped(option, format!("coord does not have it for {}", kind.name()));
+            if let Some(value) = self.builder.remove(key).filter(|value| *value != parse_value(idle)) {
+                self.report_dropped(
+                    &format!("{option} = {value}"),
+                    format!("coord does not have it for {}", kind.name()),
+                );
             }
         }
         // Those trainers always generate with Euler's method.

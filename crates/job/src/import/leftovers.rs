@@ -1,10 +1,14 @@
 //! Reports each of another trainer's options that has no key in job.toml.
 
-use super::ImportReport;
-use super::options::{is_off, parse_value};
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Importer;
+use super::options::{KohyaOptions, is_off, parse_value};
+
+pub(super) const NO_EFFECT_REASON: &str = "no effect in this recipe";
 
 /// Options that coord does not need, grouped by the reason. A trailing `*` matches any ending.
-const UNNEEDED: [(&str, &str); 9] = [
+const UNNEEDED: [(&str, &str); 10] = [
     (
         "attention is fused wherever the card can do it",
         "xformers sdpa mem_eff_attn flash_attn flash3 sage_attn split_attn attn_mode diffusers_xformers train.xformers train.sdp",
@@ -38,8 +42,9 @@ const UNNEEDED: [(&str, &str); 9] = [
     ("the family is recognised from the weights", "v2 model_list model_version model_type"),
     (
         "the loss is in report.json",
-        "logging_dir log_prefix log_config console_log_* logging.* performance_log_every",
+        "logging_dir log_prefix log_config log_with log_tracker_* console_log_* logging.* performance_log_every",
     ),
+    ("coord writes its own metadata", "training_comment metadata_* no_metadata meta.*"),
 ];
 /// Options that have no effect at the given value. `*` marks one that has none by itself at any value.
 const NO_EFFECT: &[(&str, &str)] = &[
@@ -49,29 +54,32 @@ const NO_EFFECT: &[(&str, &str)] = &[
     ("shrink_video_to_frames", "*"),
     ("mask_min_value", "*"),
     ("model.qtype", "*"),
-    ("network.lokr_factor", "*"),
-    ("network.lokr_full_rank", "*"),
+    ("job", "*"),
+    ("network.transformer_only", "true"),
     ("sample.fps", "*"),
     ("sample.num_frames", "1"),
     ("sample.sampler", "*"),
     ("save.save_format", "*"),
     ("train.content_or_style", "balanced"),
-    ("train.ema_config.ema_decay", "*"),
     ("train.loss_type", "mse"),
     ("train.noise_scheduler", "*"),
-    ("train.train_unet", "true"),
     ("caption_separator", ","),
     ("huber_scale", "1"),
-    ("factor", "-1"),
-    ("unit", "1"),
-    ("LyCORIS_preset", "full"),
-    ("network_args.preset", "full"),
+    ("network_args.wd_on_output", "true"),
+    ("network_args.verbose", "*"),
+    ("optimizer_args.slice_p", "*"),
+    ("optimizer_args.log_every", "*"),
+    ("optimizer_args.clip_threshold", "1"),
+    ("optimizer_args.decay_rate", "-0.8"),
+    ("optimizer_args.weight_lr_power", "2"),
+    ("lr_scheduler_args.T_mult", "1"),
+    ("lr_scheduler_args.cycle_multiplier", "1"),
+    ("lr_scheduler_args.last_epoch", "-1"),
+    ("token_warmup_min", "*"),
+    ("train_mode", "*"),
+    ("dataset_config", "*"),
     ("network_multiplier", "1"),
-    ("train_on_input", "*"),
-    ("multires_noise_discount", "*"),
     ("save_as_bool", "*"),
-    ("stop_text_encoder_training_pct", "100"),
-    ("batch_size", "*"),
 ];
 /// The GUI saves its fields for other families and for its own tools, whatever is trained.
 const OTHER_FIELDS: &str = "flux* sd3_* t5xxl* clip_l clip_g ae apply_t5_attn_mask discrete_flow_shift guidance_scale model_prediction_type \
@@ -83,34 +91,40 @@ fn is_listed(name: &str, list: &str) -> bool {
         .any(|listed| listed.strip_suffix('*').map_or(listed == name, |start| name.starts_with(start)))
 }
 
-pub(super) fn add_to_report(options: impl Iterator<Item = (String, String)>, report: &mut ImportReport) {
-    let has_no_effect = |name: &str, value: &str| {
-        NO_EFFECT
-            .iter()
-            .any(|&(own, idle)| own == name && (idle == "*" || parse_value(idle) == parse_value(value)))
-    };
-    let mut unneeded = UNNEEDED.map(|_| Vec::new());
-    for (name, value) in options.filter(|(name, value)| {
-        !is_off(value) && !has_no_effect(name, value) && !is_listed(name, OTHER_FIELDS)
-    }) {
-        let line = if let Some(group) = UNNEEDED.iter().position(|(_, list)| is_listed(&name, list)) {
-            unneeded[group].push(name);
-            continue;
-        } else if is_listed(&name, "huggingface_* wandb_* save.hf_* save.push_to_hub") {
-            // The values may be secrets, and job files get shared.
-            format!("{name}: coord sends nothing to such services")
-        } else if name == "resume" {
-            "resume: kohya's saved state cannot be read; name the file that it saved as `start` under [model]"
-                .into()
-        } else if name.starts_with("save_last_n") || name == "save.max_step_saves_to_keep" {
-            format!("{name} = {value}: every saved model is kept")
-        } else {
-            format!("{name} = {value}: coord has no such setting")
-        };
-        if !report.dropped.contains(&line) {
-            report.dropped.push(line);
+impl Importer<'_> {
+    pub(super) fn report_rest(&mut self, rest: KohyaOptions) {
+        for (name, value) in rest.into_rest() {
+            let idle = NO_EFFECT.iter().find(|(own, _)| *own == name).map(|(_, idle)| *idle);
+            let has_no_effect =
+                idle.is_some_and(|idle| idle == "*" || parse_value(idle) == parse_value(&value));
+            // Zero and false leave an option off, unless it is known to be on by default.
+            if is_off(&value) && idle.is_none_or(|idle| idle != "true") {
+                continue;
+            } else if let Some((reason, _)) = UNNEEDED.iter().find(|(_, list)| is_listed(&name, list)) {
+                self.unused.push((reason, name));
+            } else if has_no_effect || is_listed(&name, OTHER_FIELDS) {
+                self.ignored(&name);
+            } else if is_listed(&name, "huggingface_* wandb_* save.hf_* save.push_to_hub") {
+                // The values may be secrets, and job files get shared.
+                self.report_dropped(&name, "coord sends nothing to such services");
+            } else if name == "resume" {
+                self.report_dropped(&name, "kohya's saved state cannot be read; name the file that it saved as `start` under [model]");
+            } else if name.starts_with("save_last_n") || name == "save.max_step_saves_to_keep" {
+                self.report_dropped(&format!("{name} = {value}"), "every saved model is kept");
+            } else {
+                self.report_dropped(&format!("{name} = {value}"), "coord has no such setting");
+            }
         }
     }
-    let groups = unneeded.iter().zip(UNNEEDED).filter(|(names, _)| !names.is_empty());
-    report.unneeded.extend(groups.map(|(names, (reason, _))| format!("{}: {reason}", names.join(", "))));
+
+    /// Adds one line for each reason why options are not needed.
+    pub(super) fn report_unused(&mut self) {
+        let mut by_reason = BTreeMap::<_, BTreeSet<_>>::new();
+        for (reason, name) in self.unused.drain(..) {
+            by_reason.entry(reason).or_default().insert(name);
+        }
+        let line =
+            |(reason, names): (_, BTreeSet<_>)| format!("{}: {reason}", Vec::from_iter(names).join(", "));
+        self.report.unneeded.extend(by_reason.into_iter().map(line));
+    }
 }

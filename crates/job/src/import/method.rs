@@ -2,10 +2,13 @@
 
 use std::path::Path;
 
+use coord_model::families::flow::Kind;
+
 use super::options::{is_off, parse_value};
 use super::{ImportError, Importer, flow};
 use crate::settings::Method;
 
+pub(super) const DEFAULT_RATE: &str = "2e-6";
 const SD15: &str = "stable-diffusion-v1-5/stable-diffusion-v1-5";
 const SDXL: &str = "stabilityai/stable-diffusion-xl-base-1.0";
 const MOVED: [(&str, &str); 7] = [
@@ -18,19 +21,26 @@ const MOVED: [(&str, &str); 7] = [
     ("runwayml/stable-diffusion-inpainting", "stable-diffusion-v1-5/stable-diffusion-inpainting"),
 ];
 
+const FAMILY_BOXES: [&str; 5] =
+    ["flux1_checkbox", "sd3_checkbox", "anima_checkbox", "lumina_checkbox", "hunyuan_image_checkbox"];
+/// A config TOML does not name its script, but only SDXL's scripts have these.
+const SDXL_OPTIONS: [&str; 4] =
+    ["learning_rate_te1", "learning_rate_te2", "cache_text_encoder_outputs", "block_lr"];
+/// The GUI has these fields for fine-tuning and not for DreamBooth.
+const FINE_TUNE_FIELDS: [&str; 6] =
+    ["image_folder", "create_buckets", "create_caption", "train_dir", "use_latent_files", "full_path"];
+
 impl Importer<'_> {
     /// Returns `None` for a dataset TOML alone, which then gets coord's defaults and not kohya's.
     pub(super) fn method(&mut self) -> Result<Option<Method>, ImportError> {
-        let options = &mut self.options;
+        let options = &self.options;
         let script = options.script.clone().unwrap_or_default();
         let ticked =
-            ["flux1_checkbox", "sd3_checkbox"].into_iter().filter(|box_name| options.take_flag(box_name));
+            FAMILY_BOXES.into_iter().filter(|name| options.peek(name).is_some_and(|value| !is_off(&value)));
         let clues = [
             ticked.collect(),
             script.clone(),
-            String::from_iter(
-                ["network_module", "LoRA_type"].iter().filter_map(|name| options.clone().take(name)),
-            ),
+            String::from_iter(["network_module", "LoRA_type"].iter().filter_map(|name| options.peek(name))),
         ];
         self.flow = flow::family(&clues.join(" ").to_lowercase(), options)?;
         let has_any = |names: &[&str]| names.iter().any(|name| options.has(name));
@@ -52,24 +62,37 @@ impl Importer<'_> {
         if let Some(name) = self.options.take("output_name") {
             self.put("name", name, "output_name");
         }
-        let is_sdxl = self.options.take_flag("sdxl") || script.starts_with("sdxl");
+        let is_own = |name: &str| match self.flow {
+            Some(Kind::Flux1) => name == "flux1_checkbox",
+            kind => kind == Some(Kind::Anima) && name == "anima_checkbox",
+        };
+        let own_box = Vec::from_iter(FAMILY_BOXES.into_iter().filter(|name| is_own(name)));
+        self.options.split_off(&own_box);
+        self.ignore(&FAMILY_BOXES);
+        let is_named_xl = self
+            .options
+            .peek("pretrained_model_name_or_path")
+            .is_some_and(|base| base.to_lowercase().contains("xl"));
+        let is_told = self.options.is_gui || !script.is_empty() || self.flow.is_some();
+        let has_sdxl_options =
+            SDXL_OPTIONS.iter().any(|name| self.options.peek(name).is_some_and(|value| !is_off(&value)));
+        self.is_sdxl = script.starts_with("sdxl") || !is_told && (is_named_xl || has_sdxl_options);
+        self.is_sdxl |= self.take_set_if(!self.is_sdxl && self.flow.is_none(), "sdxl").is_some();
         match self.flow {
             Some(kind) => self.flow_model(kind),
-            None => self.model(is_sdxl),
+            None => self.model(),
         }
         match method {
             Some(Method::Embedding) => self.embedding(),
-            Some(Method::Full) => {
-                self.full_model(is_sdxl, script.starts_with("fine_tune") || self.flow.is_some())
-            }
-            Some(_) => self.lora(),
+            Some(Method::Full) => self.full_model(&script),
+            Some(_) => self.network(),
             None => {}
         }
         Ok(method)
     }
 
-    fn model(&mut self, is_sdxl: bool) {
-        let default = if is_sdxl { SDXL } else { SD15 };
+    fn model(&mut self) {
+        let default = if self.is_sdxl { SDXL } else { SD15 };
         self.put("model.base", default, "");
         let named = self.options.take("pretrained_model_name_or_path");
         match self.import_options.base.map(str::to_owned).or(named) {
@@ -112,71 +135,62 @@ impl Importer<'_> {
         }
     }
 
-    fn lora(&mut self) {
-        self.options.expand("network_args");
-        let [module, kind, algorithm] =
-            ["network_module", "LoRA_type", "network_args.algo"].map(|name| self.options.take(name));
-        let is_plain = |name: &&String| {
-            let last = name.rsplit(['.', '/', ' ']).next().unwrap_or_default().to_lowercase();
-            ["lora", "locon", "standard", "kohya"].contains(&last.as_str())
-                || self.flow.is_some() && (last.starts_with("lora_") || last == "flux1" || last == "anima")
-        };
-        if let Some(other) = [&algorithm, &kind, &module].into_iter().flatten().find(|name| !is_plain(name)) {
-            self.report_dropped(other, "coord trains LoRA and LoCon, so this is a LoRA of the same rank");
+    fn full_model(&mut self, script: &str) {
+        self.put("method", "full", "");
+        let is_gui_fine_tune =
+            self.options.is_gui && FINE_TUNE_FIELDS.iter().any(|name| self.options.has(name));
+        if is_gui_fine_tune {
+            self.ignore(&["enable_bucket", "batch_size"]);
+            self.options.set("enable_bucket", vec!["true".into()]);
         }
-        // The GUI saves these as top-level options, even for a network type that ignores them.
-        for name in ["conv_dim", "conv_alpha", "rank_dropout", "module_dropout", "loraplus_lr_ratio"] {
-            let value = self.options.take(name).filter(|_| {
-                !name.starts_with("conv") || kind.as_deref() != Some("Standard") && self.flow.is_none()
-            });
-            self.options.set(&format!("network_args.{name}"), Vec::from_iter(value));
-        }
-        self.put("lora.rank", 4, "");
-        self.put("lora.alpha", 1, "");
-        if let Some(alpha) = self.options.take("network_alpha") {
-            self.put("lora.alpha", parse_value(&alpha), "network_alpha");
-        }
-        self.copy_options(&[("network_dim", "lora.rank"), ("network_args.conv_dim", "lora.conv_rank")]);
-        if self.builder.get("lora.conv_rank").is_some() {
-            self.put("lora.conv_alpha", 1, "");
-            self.copy_options(&[("network_args.conv_alpha", "lora.conv_alpha")]);
-        }
-        self.options.take("network_args.conv_alpha");
-        self.copy_options(&[
-            ("network_dropout", "lora.dropout"),
-            ("network_args.dropout", "lora.dropout"),
-            ("network_args.rank_dropout", "lora.rank_dropout"),
-            ("network_args.module_dropout", "lora.module_dropout"),
-            ("network_args.loraplus_lr_ratio", "lora.plus_ratio"),
-        ]);
-        self.start_from("network_weights");
+        let is_told = self.options.is_gui || !script.is_empty() || self.flow.is_some();
+        let is_fine_tune =
+            is_gui_fine_tune || script.starts_with("fine_tune") || !is_told && self.options.has("in_json");
+        let is_dreambooth = !self.is_sdxl && !is_fine_tune && self.flow.is_none();
+        let rate = self.options.take_set("learning_rate").unwrap_or(DEFAULT_RATE.into());
+        self.put("train.learning_rate", parse_value(&rate), "learning_rate");
 
-        let shared = self.options.take_set("learning_rate").unwrap_or("2e-6".into());
-        let [unet, text] =
-            ["unet_lr", "text_encoder_lr"].map(|name| self.options.take(name).unwrap_or(shared.clone()));
-        let unet = if self.options.take_flag("network_train_text_encoder_only") { "0".into() } else { unet };
-        // musubi-tuner never trains a text encoder.
-        let is_frozen = self.options.take_flag("network_train_unet_only") || self.is_musubi();
-        let text = (!is_frozen).then_some(text);
-        self.rates(unet, text);
+        let has_own_rate = |name| self.options.peek(name).is_some_and(|rate| !is_off(&rate));
+        let by_gui = self.options.is_gui
+            && self.is_sdxl
+            && !is_fine_tune
+            && ["learning_rate_te1", "learning_rate_te2"].into_iter().any(has_own_rate);
+        let asked = self.options.take("train_text_encoder").map(|value| !is_off(&value));
+        let stop = self.stop_text_encoder(is_dreambooth);
+        let is_trained = asked.unwrap_or(is_dreambooth || by_gui) && stop.is_none_or(|stop| stop > 0.0);
+        if !is_told && asked.is_none() {
+            self.note(match (self.is_sdxl, is_dreambooth) {
+                (true, _) => "the script is not named; sdxl_train.py is assumed, which leaves the text encoders frozen",
+                (_, true) => "the script is not named; train_db.py is assumed, which trains the text encoder, unlike fine_tune.py and sdxl_train.py",
+                _ => "the script is not named; fine_tune.py is assumed, which leaves the text encoder frozen",
+            });
+        }
+        let [only, first, second] =
+            [("learning_rate_te", false), ("learning_rate_te1", true), ("learning_rate_te2", true)]
+                .map(|(name, is_for_sdxl)| self.take_if(is_trained && is_for_sdxl == self.is_sdxl, name));
+        if is_trained {
+            let first = only.or(first).unwrap_or(rate.clone());
+            self.text_rates(&first, if self.is_sdxl { second.as_ref().unwrap_or(&rate) } else { &first });
+        }
+        if let Some(stop) = stop.filter(|&stop| stop > 0.0) {
+            self.put("train.stop_text_encoder", parse_value(&stop.to_string()), "stop_text_encoder_training");
+        }
     }
 
-    fn full_model(&mut self, is_sdxl: bool, is_fine_tune: bool) {
-        self.put("method", "full", "");
-        let rate = self.options.take_set("learning_rate").unwrap_or("2e-6".into());
-        let [plain, first] = ["learning_rate_te", "learning_rate_te1"].map(|name| self.options.take(name));
-        let text = if is_sdxl { first.or(plain) } else { plain.or(first) }.unwrap_or(rate.clone());
-        let asked = self.options.take("train_text_encoder").map(|value| !is_off(&value));
-        let is_trained = asked.unwrap_or(!is_sdxl && !is_fine_tune);
-        if let Some(second) =
-            self.options.take("learning_rate_te2").filter(|second| is_sdxl && is_trained && *second != text)
-        {
-            self.report_dropped(
-                &format!("learning_rate_te2 = {second}"),
-                "both text encoders train at one rate",
-            );
+    /// The steps, or the fraction of them, after which train_db.py freezes the text encoder. Below zero it never trains it.
+    /// No other script has this option.
+    pub(super) fn stop_text_encoder(&mut self, applies: bool) -> Option<f64> {
+        let names = ["stop_text_encoder_training_pct", "stop_text_encoder_training"];
+        let is_percent =
+            self.options.is_gui || self.options.peek(names[0]).is_some_and(|value| !is_off(&value));
+        let written = if applies { self.take_first(&names) } else { None };
+        self.ignore(&names);
+        match written.as_ref()?.parse::<f64>() {
+            Ok(percent) if is_percent && percent >= 100.0 => self.ignored(names[1]),
+            Ok(stop) => return Some(if is_percent { stop / 100.0 } else { stop }),
+            Err(_) => self.report_dropped(&format!("{} = {}", names[1], written?), "it is not a number"),
         }
-        self.rates(rate, is_trained.then_some(text));
+        None
     }
 
     fn embedding(&mut self) {
@@ -188,21 +202,16 @@ impl Importer<'_> {
         }
         self.copy_options(&[("num_vectors_per_token", "embedding.vectors")]);
         self.start_from("weights");
-        let rate = self.options.take_set("learning_rate").unwrap_or("2e-6".into());
-        self.rates(rate, None);
+        let rate = self.options.take_set("learning_rate").unwrap_or(DEFAULT_RATE.into());
+        self.put("train.learning_rate", parse_value(&rate), "learning_rate");
     }
 
-    fn rates(&mut self, unet: String, text: Option<String>) {
-        self.put("train.learning_rate", parse_value(&unet), "learning_rate");
-        if let Some(text) = text.filter(|rate| !is_off(rate)) {
-            let (first, second) = text.split_once(',').unwrap_or((&text, &text));
-            if first != second {
-                self.report_dropped(
-                    &format!("text_encoder_lr = {second}"),
-                    "both text encoders train at one rate",
-                );
-            }
+    pub(super) fn text_rates(&mut self, first: &str, second: &str) {
+        if !is_off(first) {
             self.put("train.text_encoder_learning_rate", parse_value(first), "text_encoder_lr");
+        }
+        if parse_value(second) != parse_value(first) {
+            self.put("train.text_encoder_2_learning_rate", parse_value(second), "learning_rate_te2");
         }
     }
 }

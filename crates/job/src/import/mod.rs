@@ -6,9 +6,14 @@ mod builder;
 mod command;
 mod datasets;
 mod flow;
+mod layers;
 mod leftovers;
+mod metadata;
 mod method;
+mod network;
+mod optimizer;
 mod options;
+mod schedule;
 #[cfg(test)]
 mod tests;
 mod training;
@@ -19,7 +24,8 @@ use std::path::{Path, PathBuf};
 use builder::JobTomlBuilder;
 pub use command::split_words;
 use coord_model::families::flow::Kind;
-use options::KohyaOptions;
+use coord_model::stored::WeightFileError;
+use options::{KohyaOptions, is_off};
 
 use crate::{ReadError, text};
 
@@ -27,7 +33,8 @@ const MAX_BYTES: u64 = 1 << 20;
 
 /// Where the settings come from. Later ones override earlier ones.
 pub enum Input {
-    /// A config or dataset TOML, the GUI's JSON, a script with a command line, or ai-toolkit's YAML.
+    /// A config or dataset TOML, the GUI's JSON, a script with a command line, ai-toolkit's YAML, or a trained
+    /// `.safetensors` file.
     File(PathBuf),
     /// The content of such a file.
     Text(Vec<u8>),
@@ -71,6 +78,18 @@ pub enum ImportError {
     Syntax { line: usize, problem: String },
     #[error("the command line lacks a closing {0}; paste all of it")]
     UnclosedQuote(char),
+    #[error(
+        "it names both {} and {}, and coord follows no branches: shell variables are not expanded. Paste the one command \
+         that runs, with the values written in",
+        .0[0].escape_debug(), .0[1].escape_debug()
+    )]
+    SeveralScripts([String; 2]),
+    #[error(transparent)]
+    Weights(#[from] WeightFileError),
+    #[error(
+        "its metadata has no training settings; its trainer wrote none, or they were removed. Name it as `start` under [model] to train on"
+    )]
+    NoMetadata,
     #[error("it is a job.toml already")]
     AlreadyJobToml,
     #[error(
@@ -86,24 +105,40 @@ pub enum ImportError {
     NoSettings,
 }
 
+impl ImportError {
+    fn in_file(self, path: &Path) -> Self {
+        Self::InFile { path: path.into(), cause: Box::new(self) }
+    }
+}
+
 pub fn import(inputs: Vec<Input>, import_options: &ImportOptions) -> Result<ImportedJob, ImportError> {
-    let mut options = KohyaOptions::default();
+    let (mut options, mut recipe) = (KohyaOptions::default(), None);
     for input in inputs {
         match input {
+            Input::File(path)
+                if path.extension().is_some_and(|own| own.eq_ignore_ascii_case("safetensors")) =>
+            {
+                recipe = metadata::read(&path, &mut options).map_err(|cause| cause.in_file(&path))?
+            }
             Input::File(path) => options.read_file(&path)?,
             Input::Text(bytes) => options.read_text(&text::decode(&bytes)?)?,
-            Input::Words(words) => options.read_words(words),
+            Input::Words(words) => options.read_words(words)?,
         }
     }
     options.read_linked_files()?;
     let mut importer = Importer {
+        report: ImportReport { notes: std::mem::take(&mut options.notes), ..Default::default() },
         options,
         builder: JobTomlBuilder::default(),
-        report: ImportReport::default(),
+        unused: Vec::new(),
+        is_sdxl: false,
         import_options,
         flow: None,
     };
-    let source = if importer.options.is_ai_toolkit {
+    let source = if let Some(recipe) = recipe {
+        importer.recipe(recipe);
+        "coord"
+    } else if importer.options.is_ai_toolkit {
         importer.ai_toolkit()?;
         "ai-toolkit"
     } else {
@@ -113,8 +148,16 @@ pub fn import(inputs: Vec<Input>, import_options: &ImportOptions) -> Result<Impo
         "kohya"
     };
     importer.drop_what_flow_matching_lacks();
-    let Importer { options, builder, mut report, .. } = importer;
-    leftovers::add_to_report(options.into_rest(), &mut report);
+    while let Some((setting, reason)) = importer.builder.remove_conflict() {
+        importer.report_dropped(&setting, reason);
+    }
+    if let Some(problem) = importer.builder.reset_unfit_buckets() {
+        importer.report_dropped("the buckets' sides", problem);
+    }
+    let rest = std::mem::take(&mut importer.options);
+    importer.report_rest(rest);
+    importer.report_unused();
+    let Importer { builder, report, .. } = importer;
     let job_toml = format!("# Imported from {source}'s settings.\n{}\n{builder}", report.as_comments());
     Ok(ImportedJob { job_toml, report })
 }
@@ -124,6 +167,9 @@ struct Importer<'a> {
     builder: JobTomlBuilder,
     report: ImportReport,
     import_options: &'a ImportOptions<'a>,
+    /// The options that are set and change nothing, each with the reason.
+    unused: Vec<(&'static str, String)>,
+    is_sdxl: bool,
     /// `None` for Stable Diffusion.
     flow: Option<Kind>,
 }
@@ -147,6 +193,40 @@ impl Importer<'_> {
         }
     }
 
+    /// Takes options that change nothing in this recipe.
+    fn ignore(&mut self, names: &[&str]) {
+        for name in names {
+            if self.options.take(name).is_some_and(|value| !is_off(&value)) {
+                self.ignored(name);
+            }
+        }
+    }
+
+    fn ignored(&mut self, name: &str) {
+        self.unused.push((leftovers::NO_EFFECT_REASON, name.into()));
+    }
+
+    /// Takes the first of these options that is set. It takes precedence over the others.
+    fn take_first(&mut self, names: &[&str]) -> Option<String> {
+        let first = names.iter().find_map(|name| self.options.take_set(name));
+        self.ignore(names);
+        first
+    }
+
+    /// Takes an option that has no effect unless `applies`.
+    fn take_if(&mut self, applies: bool, name: &str) -> Option<String> {
+        if applies {
+            return self.options.take(name);
+        }
+        self.ignore(&[name]);
+        None
+    }
+
+    /// The same for an option that is off at zero.
+    fn take_set_if(&mut self, applies: bool, name: &str) -> Option<String> {
+        self.take_if(applies, name).filter(|value| !is_off(value))
+    }
+
     fn take_path(&mut self, option: &str) -> Option<String> {
         let written = self.options.take(option)?;
         Some(self.path(&written, option))
@@ -161,11 +241,17 @@ impl Importer<'_> {
     }
 
     fn report_dropped(&mut self, setting: &str, reason: impl Display) {
-        self.report.dropped.push(format!("{setting}: {reason}"));
+        let line = format!("{setting}: {reason}");
+        if !self.report.dropped.contains(&line) {
+            self.report.dropped.push(line);
+        }
     }
 
     fn note(&mut self, note: impl Into<String>) {
-        self.report.notes.push(note.into());
+        let note = note.into();
+        if !self.report.notes.contains(&note) {
+            self.report.notes.push(note);
+        }
     }
 }
 

@@ -1,3 +1,6 @@
+mod every_key;
+mod recipes;
+
 use proptest::prelude::*;
 use serde_json::{Map, Value, json};
 
@@ -57,7 +60,8 @@ fn the_innermost_value_of_a_dataset_wins() {
     let job = job(&imported);
     assert_eq!((&job["data"], &job["prior"]), (&data, &json!({"images": "reg", "prompt": "dog"})));
     assert_eq!([&job["train"]["batch"], &job["train"]["steps"], &job["train"]["resolution"]], [8, 500, 512]);
-    assert_eq!(imported.report.dropped, ["color_aug = true: coord has no such setting"]);
+    let of_classes = "shuffle_caption for class images: they and their captions are trained as they are";
+    assert_eq!(imported.report.dropped, [of_classes, "color_aug = true: coord has no such setting"]);
 }
 
 #[test]
@@ -81,9 +85,11 @@ fn the_guis_unused_fields_are_skipped_and_its_secrets_are_not_repeated() {
         (&job["samples"]["prompts"], &job["data"][0]["images"]),
         (&json!(["a dog --w 768"]), &json!("img"))
     );
-    assert!(
-        matches!(&imported.report.dropped[..], [betas, token] if betas.starts_with("betas") && token.starts_with("huggingface_token"))
+    assert_eq!(
+        job["optimizer"],
+        json!({"betas": [0.9, 0.99], "use_bias_correction": false, "safeguard_warmup": false})
     );
+    assert!(matches!(&imported.report.dropped[..], [token] if token.starts_with("huggingface_token")));
     assert!(imported.job_toml.contains("stable-diffusion-xl") && !imported.job_toml.contains("hf_secret"));
 }
 
@@ -126,6 +132,10 @@ fn what_is_not_kohyas_is_refused() {
         ("[[data]]\nimages = 'x'", "a job.toml already"),
         ("{\"network_dim\": 4,", "not valid JSON"),
         ("network_dim = 4\ntrain_data_dir = \"C:\\Users\"", "At line 2"),
+        (
+            "if [ $FLUX ]; then S=flux_train_network.py; else S=train_network.py; fi\npython $S --seed 1",
+            "shell variables are not expanded",
+        ),
         ("train_network.py --vae \"x", "closing \""),
         ("train_network.py --dataset_config none.toml", "name a copy of it"),
     ];
@@ -139,7 +149,9 @@ fn settings(values: BoxedStrategy<String>) -> impl Strategy<Value = Vec<(&'stati
     let names = "output_name vae train_data_dir reg_data_dir resolution enable_bucket bucket_reso_steps min_bucket_reso keep_tokens flip_aug \
         caption_dropout_rate caption_prefix network_dim network_alpha conv_dim conv_alpha network_dropout network_args token_string unet_lr \
         text_encoder_lr learning_rate optimizer_type optimizer_args lr_scheduler lr_warmup_steps max_train_steps max_train_epochs seed clip_skip \
-        train_batch_size gradient_accumulation_steps loss_type min_timestep max_timestep prior_loss_weight save_model_as save_precision unheard_of";
+        train_batch_size gradient_accumulation_steps loss_type min_timestep max_timestep prior_loss_weight save_model_as save_precision unheard_of \
+        LoRA_type factor dora_wd scale_weight_norms adaptive_noise_scale noise_offset multires_noise_iterations ip_noise_gamma down_lr_weight \
+        block_dims lr_scheduler_type lr_scheduler_args lr_scheduler_num_cycles stop_text_encoder_training learning_rate_te2 loraplus_lr_ratio";
     let names = Vec::from_iter(names.split_whitespace());
     prop::collection::btree_map(prop::sample::select(names), values, 0..25).prop_map(Vec::from_iter)
 }
@@ -149,7 +161,7 @@ proptest! {
 
     #[test]
     fn whatever_is_imported_is_a_valid_job(
-        settings in settings(r#"-?[0-9]{1,4}|[0-9]e-?[0-9]{1,3}|0\.[0-9]|true|nan|cosine|diffusers|512,76[0-9]|conv_alpha=2|[ -~é\n\t]{0,8}"#.boxed()),
+        settings in settings(r#"-?[0-9]{1,4}|[0-9]e-?[0-9]{1,3}|0\.[0-9]|true|nan|cosine|diffusers|512,76[0-9]|conv_alpha=2|LyCORIS/LoKr|Prodigy|CAME|Adafactor|AdamWScheduleFree|betas=0,1|d0=0|rex|gamma=3|[ -~é\n\t]{0,8}"#.boxed()),
     ) {
         let mut table = Map::from_iter(settings.into_iter().map(|(name, value)| (name.into(), value.into())));
         table.insert("pretrained_model_name_or_path".into(), "a/b".into());
@@ -160,6 +172,8 @@ proptest! {
 
     #[test]
     fn toml_json_and_a_command_line_give_the_same_job(mut settings in settings("[0-9]{1,3}|1e-4|true|[a-z]{1,5}( [a-z]{1,3})?".boxed())) {
+        // With this field, JSON is the GUI's, which has rules of its own.
+        settings.retain(|(name, _)| *name != "LoRA_type");
         settings.push(("network_module", "networks.lora".into()));
         let line: String = settings.iter().map(|(name, value)| format!(" --{name} \"{value}\"")).collect();
         let table = toml::Table::from_iter(settings.into_iter().map(|(name, value)| (name.into(), value.into())));
@@ -197,10 +211,7 @@ fn kohyas_flux_settings_name_each_part_and_lose_what_flow_matching_lacks() {
     let with_samples =
         imported(&["flux_train_network.py --train_data_dir img --sample_prompts p.txt"]).unwrap();
     assert_eq!(self::job(&with_samples)["samples"]["sampler"], "euler");
-    assert!(
-        matches!(&dropped[..], [text, snr] if text.contains("text encoder") && snr.contains("min_snr_gamma")),
-        "{dropped:?}"
-    );
+    assert!(matches!(&dropped[..], [text] if text.contains("text encoder")), "{dropped:?}");
 }
 
 #[test]
@@ -298,16 +309,14 @@ fn an_ai_toolkit_config_gives_a_table_for_each_resolution() {
         "data": data,
         "buckets": {"upscale": false},
         "lora": {"rank": 32},
-        "train": {"batch": 2, "steps": 2000, "learning_rate": 1e-4, "optimizer": "adamw8bit"},
+        "train": {"batch": 2, "steps": 2000, "learning_rate": 1e-4, "ema": 0.99, "optimizer": "adamw8bit"},
+        "optimizer": {"eps": 1e-6},
         "loss": {"timestep_sampling": "logit_normal", "shift": 1},
         "samples": {"prompts": prompts, "at_start": true, "steps": 8, "sampler": "euler"},
         "output": {"every": 250, "precision": "bf16"},
     });
     assert_eq!(job, expected);
-    assert!(
-        matches!(&dropped[..], [token, ema] if !token.contains("secret") && ema.contains("use_ema")),
-        "{dropped:?}"
-    );
+    assert!(matches!(&dropped[..], [token] if !token.contains("secret")), "{dropped:?}");
     assert_eq!(valid_job(&[&format!("\u{feff}{}", AI_TOOLKIT.replace('\n', "\r\n"))]).0, expected);
 }
 
