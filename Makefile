@@ -32,7 +32,7 @@ export COORD_TEST_BIN := $(BIN)
 # etcd-client's build runs protoc. Where there is none, protox stands in, which cargo can install.
 export PROTOC ?= $(or $(shell command -v protoc),$(CACHE)/tools/bin/protox)
 
-.PHONY: job-reference build dist install images operations test-operations test-deploy demo test lint test-root test-peers test-full test-flow-learning test-flow-wide test-kohya test-gpu test-allocations test-two-vendors gpu-kit test-gpu-kit bench bench-memory bench-large bench-flow-memory bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
+.PHONY: job-reference build dist install images operations test-operations test-deploy demo test lint test-root test-peers test-full test-flow-learning test-flow-wide test-kohya test-presets test-gpu test-allocations test-two-vendors gpu-kit test-gpu-kit bench bench-memory bench-large bench-flow-memory bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
 
 ## Builds coord and its trainer, and installs the libtorch that this machine's cards need.
 build: compile
@@ -112,6 +112,10 @@ test-flow-wide: compile $(FLOW_FAMILIES:%=$(WIDE)/%.safetensors)
 ## The names and shapes of a LoRA beside lists of kohya's own: make test-kohya KEYS=FOLDER
 test-kohya: compile $(SD15)/model_index.json $(FULL)/sdxl/model_index.json
 	COORD_TEST_KOHYA_KEYS=$(abspath $(KEYS)) $(CARGO) test $(WHOLE) --test numerics -- --ignored kohyas_own
+
+## Imports, plans and runs the presets of kohya's GUI: make test-presets PRESETS=kohya_ss/presets
+test-presets: compile references
+	$(PYTHON) tests/peers/check_presets.py $(BIN)/coord $(REFERENCES) $(PRESETS)
 
 ## Everything that needs a card: make test-gpu DEVICE=nvidia:0
 test-gpu: build references
