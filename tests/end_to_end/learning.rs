@@ -78,12 +78,12 @@ fn learn_with_adapter(lora: &str, rate: &str) {
 
 #[test]
 fn a_lokr_learns_the_subject_on_one_worker_and_two() {
-    learn_with_adapter("kind = 'lokr'\nfactor = 4\nfull_matrix = true", "3e-3");
+    learn_with_adapter("kind = 'lokr'\nfactor = 4\nfull_matrix = true\nconv_rank = 8", "3e-3");
 }
 
 #[test]
 fn a_loha_learns_the_subject_on_one_worker_and_two() {
-    learn_with_adapter("kind = 'loha'\nrank = 8", "1e-2");
+    learn_with_adapter("kind = 'loha'\nrank = 16\nconv_rank = 8", "5e-3");
 }
 
 #[test]

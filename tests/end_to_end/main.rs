@@ -22,6 +22,7 @@ mod methods;
 mod networks;
 mod phases;
 mod quarantine;
+mod recipes;
 mod results;
 mod resuming;
 mod root;
