@@ -113,16 +113,6 @@ pub fn backward_within(output: &Tensor, gradient: &Tensor) {
     backward_from(output, gradient).unwrap_or_else(|error| panic!("{error:?}"))
 }
 
-/// A function of parameters alone, for which autograd saves nothing: the backward pass runs it again.
-pub fn recomputed(function: impl Fn() -> Tensor + 'static) -> Tensor {
-    let output = tch::no_grad(&function);
-    let (no_input, backward) = (output.detach(), move |gradient: &Tensor| {
-        backward_within(&tch::with_grad(&function), gradient);
-        Tensor::new()
-    });
-    with_backward(output, &no_input, Box::new(backward))
-}
-
 #[derive(Clone, Copy, PartialEq)]
 pub enum Operand {
     Input,
