@@ -34,6 +34,12 @@ CASES = [
         16,
         "frozen_weights = 'nf4'\n[samples]\nprompts = ['a dog']\nsteps = 1\nat_start = false",
     ),
+    ("sd15", "lora", 8, 16, "[lora]\nkind = 'lokr'\nfactor = 8\nfull_matrix = true\nconv_rank = 8"),
+    ("sd15", "lora", 8, 16, "[lora]\nkind = 'loha'\nconv_rank = 8\nmax_norm = 1"),
+    ("sd15", "lora", 8, 16, "[lora]\ndora = true\nconv_rank = 8"),
+    ("klein-9b", "lora", 8, 32, "[lora]\nkind = 'lokr'\nfactor = 16\nfull_matrix = true"),
+    ("klein-9b", "lora", 8, 32, "[lora]\nkind = 'loha'"),
+    ("klein-9b", "lora", 8, 32, "[lora]\ndora = true"),
 ]
 
 

@@ -38,14 +38,16 @@ impl Lora {
             }
             // The backward pass computes the gradient of the whole weight, and builds the change again.
             AdapterKind::Loha => {
-                (cost.macs, cost.weight_values, cost.operations) = (layer.weights(), 7 * layer.weights(), 8.0)
+                (cost.macs, cost.weight_values, cost.operations) = (layer.weights(), 6 * layer.weights(), 8.0)
             }
         }
         if self.structure.dora {
             cost.saved += outputs;
             cost.transient += outputs;
-            cost.weight_values = cost.weight_values.max(2 * layer.weights());
-            cost.operations += 16.0;
+            if self.structure.kind == AdapterKind::Lokr {
+                cost.weight_values = 2 * layer.weights();
+            }
+            cost.operations += 13.0;
         }
         cost
     }

@@ -138,6 +138,8 @@ impl FlowCosts {
         let last_weight = u64::from(block.width) * u64::from(block.width + block.mlp_width);
         let product =
             2 * width + decoded.saturating_sub(mlp_saved / 2 * mlp).max(decoding(last_weight) + mlp);
+        // The same holds for an adapter's temporary tensors. Those of the last product are under half of the largest.
+        let product = product + adapter_transient.saturating_sub(mlp_saved / 2 * mlp).max(adapter_transient / 2);
         Footprint {
             saved: u64::from(block.saved_widths + more_widths) * width
                 + mlp_saved * mlp
@@ -147,7 +149,6 @@ impl FlowCosts {
                 + weights.sum::<u64>() * cast,
             output: width,
             transient: (4 * width + mlp_transient * mlp).max(8 * width + transient_scores).max(product)
-                + adapter_transient
                 + largest * self.workload.gradient_bytes(setup),
             inference: 12 * width
                 + mlp_saved * mlp
