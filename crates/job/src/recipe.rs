@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::settings::Settings;
+use crate::settings::{Settings, Size};
 use crate::{Augmentation, ImageRecord, Manifest};
 
 /// The metadata key of the recipe, which is JSON with job.toml's tables and keys.
@@ -31,6 +31,10 @@ fn shared_caption(images: &[ImageRecord]) -> Option<&str> {
         .filter(|first| images.iter().all(|image| image.caption == *first))
 }
 
+fn shared_size(images: &[ImageRecord]) -> Option<Size> {
+    images.first().map(|first| first.size).filter(|&first| images.iter().all(|image| image.size == first))
+}
+
 impl Manifest {
     /// It has no path, no sample prompt and nothing about the cluster, since files are shared.
     pub fn recipe(&self) -> Value {
@@ -42,19 +46,21 @@ impl Manifest {
             table["caption_variants"] = table["variants"].take();
             (table["images"], table["repeats"]) = (folder_of(&images[0]).into(), json!(images[0].repeats));
             (table["subfolders"], table["prompt"]) = (false.into(), shared_caption(images).into());
+            table["resolution"] = json!(shared_size(images).filter(|&size| size != self.resolution()));
             table
         };
         let is_same_table = |a: &ImageRecord, b: &ImageRecord| {
             (folder_of(a), a.repeats, a.augmentation) == (folder_of(b), b.repeats, b.augmentation)
         };
-        recipe["data"] = self.images.chunk_by(is_same_table).map(table).collect();
+        let tables = || self.images.chunk_by(is_same_table);
+        recipe["data"] = tables().map(table).collect();
         (recipe["name"], recipe["model"]) =
             (json!(self.name), json!({"base": self.model.name, "revision": self.model.revision}));
         if let Some(first) = self.class_images.first() {
             let (images, prompt) = (first.file.map(|_| folder_of(first)), shared_caption(&self.class_images));
             recipe["prior"] = json!({"images": images, "prompt": prompt, "count": self.class_images.len(), "weight": self.prior_weight});
         }
-        if self.buckets().keys().ne([&self.resolution()]) {
+        if tables().any(|images| shared_size(images).is_none()) {
             recipe["buckets"] = json!({});
         }
         changed(&recipe, &Value::Null)

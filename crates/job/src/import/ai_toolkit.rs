@@ -221,10 +221,11 @@ impl Importer<'_> {
         if has_ema {
             self.put("train.ema", parse_value(&decay.unwrap_or("0.999".into())), "ema_decay");
         }
-        if self.options.peek("train.train_unet").is_some_and(|value| is_off(&value)) {
-            self.append("lora.exclude", "unet".into(), "train.train_unet");
+        match self.options.take("train.train_unet") {
+            Some(value) if is_off(&value) => self.append("lora.exclude", "unet".into(), "train.train_unet"),
+            Some(_) => self.unused.push(("that is the default", "train.train_unet".into())),
+            None => {}
         }
-        self.ignore(&["train.train_unet"]);
         self.weight_types(method);
         self.ai_toolkit_optimizer(method);
 

@@ -1,9 +1,12 @@
 //! Imports kohya's folders and dataset TOML as `[[data]]`, `[prior]` and `[buckets]`.
 
+use std::path::{Path, PathBuf};
+
 use toml::Value;
 
 use super::Importer;
 use super::options::{KohyaOptions, parse_value};
+use crate::file::resolve_local;
 use crate::settings::Method;
 
 /// The top-level options that every subset inherits unless it sets them itself.
@@ -43,6 +46,16 @@ const BUCKETS: [&str; 5] =
 pub(super) struct DatasetInfo {
     pub batch: Option<String>,
     pub has_class_images: bool,
+}
+
+/// A folder within one of those that `train_data_dir` holds.
+fn nested_folder(written: &str) -> Option<PathBuf> {
+    let folders = |parent: PathBuf| {
+        let entries = parent.read_dir().into_iter().flatten().flatten();
+        let visible = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+        visible.map(|entry| entry.path()).filter(|path| path.is_dir())
+    };
+    folders(resolve_local(Path::new(""), Path::new(written))).flat_map(folders).min()
 }
 
 impl Importer<'_> {
@@ -120,6 +133,13 @@ impl Importer<'_> {
     fn images(&mut self, method: Option<Method>) {
         self.builder.open("data");
         self.put("data.images", "images", "");
+        let nested = self.options.peek("image_dir").and_then(|folder| nested_folder(&folder));
+        if let Some(nested) = nested.filter(|_| !self.options.is_subset) {
+            self.note(format!(
+                "kohya skips {}, and coord reads it; move it away unless you want it",
+                nested.display()
+            ));
+        }
         match self.take_path("image_dir") {
             Some(folder) => self.put("data.images", folder, "image_dir"),
             None => self.note("no images were named; set `images` to their folder"),
@@ -182,7 +202,9 @@ impl Importer<'_> {
         for (kind, set) in [("object", "subject"), ("style", "style")] {
             let is_chosen =
                 is_embedding && self.options.peek("template").is_some_and(|own| own.starts_with(kind));
-            if self.take_set_if(is_embedding, &format!("use_{kind}_template")).is_some() || is_chosen {
+            if self.take_set_if(is_embedding && !is_chosen, &format!("use_{kind}_template")).is_some()
+                || is_chosen
+            {
                 self.put("data.templates", set, "");
                 self.options.take("template");
             }

@@ -8,10 +8,14 @@ use super::options::{KohyaOptions, is_off, parse_value};
 pub(super) const NO_EFFECT_REASON: &str = "no effect in this recipe";
 
 /// Options that coord does not need, grouped by the reason. A trailing `*` matches any ending.
-const UNNEEDED: [(&str, &str); 10] = [
+const UNNEEDED: [(&str, &str); 11] = [
     (
         "attention is fused wherever the card can do it",
         "xformers sdpa mem_eff_attn flash_attn flash3 sage_attn split_attn attn_mode diffusers_xformers train.xformers train.sdp",
+    ),
+    (
+        "Prodigy's estimate comes from all weights up to a million, and above that from every eleventh",
+        "optimizer_args.slice_p",
     ),
     ("the VAE always runs in fp32", "no_half_vae sdxl_no_half_vae vae_dtype"),
     (
@@ -67,7 +71,6 @@ const NO_EFFECT: &[(&str, &str)] = &[
     ("huber_scale", "1"),
     ("network_args.wd_on_output", "true"),
     ("network_args.verbose", "*"),
-    ("optimizer_args.slice_p", "*"),
     ("optimizer_args.log_every", "*"),
     ("optimizer_args.clip_threshold", "1"),
     ("optimizer_args.decay_rate", "-0.8"),
@@ -112,7 +115,10 @@ impl Importer<'_> {
             } else if name.starts_with("save_last_n") || name == "save.max_step_saves_to_keep" {
                 self.report_dropped(&format!("{name} = {value}"), "every saved model is kept");
             } else {
-                self.report_dropped(&format!("{name} = {value}"), "coord has no such setting");
+                self.report_dropped(
+                    &format!("{name} = {value}"),
+                    "coord has no such setting, or it is mistyped",
+                );
             }
         }
     }

@@ -161,13 +161,15 @@ impl Importer<'_> {
                 keys.iter().for_each(|(key, value)| self.put_json(&format!("{name}.{key}"), value));
             }
         }
-        match self.import_options.base {
-            Some(base) => {
-                self.builder.remove("model.revision");
-                self.name_model("model.base", base, "--base");
-            }
-            None => self.note("a file has only the names of the model and the folders; correct `base` and `images`, and any other key under [model]"),
+        if let Some(base) = self.import_options.base {
+            self.builder.remove("model.revision");
+            self.name_model("model.base", base, "--base");
         }
+        self.note("a file has only the names of the model and the folders; correct `base` and `images`");
+        self.note(
+            "a file does not record `start`, `caption_prefix`, `caption_suffix`, which caption files were read, masks, \
+             [validation] or [samples]; set any that you used",
+        );
         if self.builder.has_table("buckets") {
             self.note("the images had several sizes; the keys under [buckets] were not recorded");
         }

@@ -47,7 +47,14 @@ impl Importer<'_> {
         let method = if script.contains("textual_inversion") || has_any(&["token_string"]) {
             Some(Method::Embedding)
         } else if script.contains("network")
-            || has_any(&["network_module", "network_dim", "LoRA_type", "unet_lr"])
+            || has_any(&[
+                "network_module",
+                "network_dim",
+                "network_alpha",
+                "network_args",
+                "LoRA_type",
+                "unet_lr",
+            ])
         {
             Some(Method::Lora)
         } else if !script.is_empty()
@@ -156,6 +163,9 @@ impl Importer<'_> {
             && !is_fine_tune
             && ["learning_rate_te1", "learning_rate_te2"].into_iter().any(has_own_rate);
         let asked = self.options.take("train_text_encoder").map(|value| !is_off(&value));
+        if asked == Some(true) && (by_gui || is_dreambooth && is_told) {
+            self.ignored("train_text_encoder");
+        }
         let stop = self.stop_text_encoder(is_dreambooth);
         let is_trained = asked.unwrap_or(is_dreambooth || by_gui) && stop.is_none_or(|stop| stop > 0.0);
         if !is_told && asked.is_none() {

@@ -9,6 +9,8 @@ use super::options::{is_off, parse_list, parse_value};
 /// People ask for a LoKr of whole matrices by a rank that no layer reaches.
 const FULL_MATRIX_RANK: f64 = 10_000.0;
 const MAX_RANK: i64 = 1024;
+const WHOLE_MATRICES: &str = "whole matrices have no rank, and `conv_rank` then only adds the ResNet blocks";
+const BLOCK_LISTS: &str = "down_lr_weight mid_lr_weight up_lr_weight block_lr_zero_threshold block_dims block_alphas conv_block_dims conv_block_alphas";
 
 /// The GUI's fields that become `network_args`, with words from the network types that use them.
 const GUI_ARGUMENTS: [(&str, &[&str]); 9] = [
@@ -17,10 +19,7 @@ const GUI_ARGUMENTS: [(&str, &[&str]); 9] = [
         &[""],
     ),
     ("conv_dim conv_alpha", &["LoCon", "LoHa", "LoKr", "LyCORIS", "DyLoRA"]),
-    (
-        "down_lr_weight mid_lr_weight up_lr_weight block_lr_zero_threshold block_dims block_alphas conv_block_dims conv_block_alphas",
-        &["Standard", "Kohya LoCon"],
-    ),
+    (BLOCK_LISTS, &["Standard", "Kohya LoCon"]),
     ("LyCORIS_preset train_norm rank_dropout_scale dora_wd use_scalar bypass_mode", &["LyCORIS"]),
     ("use_tucker", &["LyCORIS", "LoHa", "LoKr"]),
     ("factor", &["LoKr"]),
@@ -43,8 +42,16 @@ impl Importer<'_> {
             .take("LoRA_type")
             .map(|own| if own == "LoCon" { "LyCORIS/LoCon".into() } else { own });
         self.gui_arguments(gui_type.as_deref());
-        let names = [self.options.take("network_args.algo"), gui_type, self.options.take("network_module")];
-        let is_lycoris = names.iter().flatten().any(|name| name.to_lowercase().contains("lycoris"));
+        let mut names =
+            [self.options.take("network_args.algo"), gui_type, self.options.take("network_module")];
+        let is_algo_alone = names[0].is_some() && names[1..].iter().all(Option::is_none);
+        let is_lycoris =
+            is_algo_alone || names.iter().flatten().any(|name| name.to_lowercase().contains("lycoris"));
+        if let Some(algo) = names[0].take_if(|_| !is_lycoris) {
+            self.note(format!(
+                "algo = {algo}: only network_module = lycoris.kohya reads it, so kohya ignored it; to use it, set `kind` under [lora]"
+            ));
+        }
         let kind = self.adapter_kind(&names);
         self.start_from("network_weights");
         let is_from_weights =
@@ -63,6 +70,12 @@ impl Importer<'_> {
         self.variants(kind, is_lycoris);
         self.dropouts(kind, is_lycoris);
         let trains_text = if is_lycoris { self.lycoris_preset(is_from_weights) } else { self.blocks() };
+        for name in BLOCK_LISTS.split_whitespace().map(|name| format!("network_args.{name}")) {
+            if is_lycoris && self.options.take(&name).is_some() {
+                self.unused
+                    .push(("LyCORIS ignores these; [[lora.layers]] sets rates and ranks by block", name));
+            }
+        }
         self.layer_patterns();
         self.network_rates(kind, trains_text);
         self.copy_options(&[("scale_weight_norms", "lora.max_norm")]);
@@ -138,7 +151,9 @@ impl Importer<'_> {
             || is_full(&rank) && conv_rank.iter().all(is_full);
         if is_all_full {
             self.put("lora.full_matrix", true, "");
-            ["network_dim", "network_alpha", "conv_alpha"].into_iter().for_each(|name| self.ignored(name));
+            self.unused.extend(
+                ["network_dim", "network_alpha", "conv_alpha"].map(|name| (WHOLE_MATRICES, name.into())),
+            );
         } else {
             self.put("lora.rank", 4, "");
             self.put(
@@ -152,7 +167,7 @@ impl Importer<'_> {
         match conv_rank {
             Some(rank) if is_all_full || is_full(&rank) => {
                 self.put("lora.conv_rank", MAX_RANK, "");
-                ["conv_dim", "conv_alpha"].into_iter().for_each(|name| self.ignored(name));
+                self.unused.extend(["conv_dim", "conv_alpha"].map(|name| (WHOLE_MATRICES, name.into())));
             }
             Some(rank) => {
                 self.put("lora.conv_rank", parse_value(&rank), "conv_dim");

@@ -131,8 +131,11 @@ impl Importer<'_> {
                 self.put(&path, 1, "");
             }
         }
-        ["learning_rate", "learning_rate_te", "unet_lr", "text_encoder_lr"]
-            .into_iter()
-            .for_each(|name| self.ignored(name));
+        let reason =
+            "with Adafactor's relative_step, which is on by default, kohya ignores every learning rate";
+        self.unused.extend(
+            ["learning_rate", "learning_rate_te", "unet_lr", "text_encoder_lr"]
+                .map(|name| (reason, name.into())),
+        );
     }
 }

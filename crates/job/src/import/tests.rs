@@ -61,7 +61,10 @@ fn the_innermost_value_of_a_dataset_wins() {
     assert_eq!((&job["data"], &job["prior"]), (&data, &json!({"images": "reg", "prompt": "dog"})));
     assert_eq!([&job["train"]["batch"], &job["train"]["steps"], &job["train"]["resolution"]], [8, 500, 512]);
     let of_classes = "shuffle_caption for class images: they and their captions are trained as they are";
-    assert_eq!(imported.report.dropped, [of_classes, "color_aug = true: coord has no such setting"]);
+    assert_eq!(
+        imported.report.dropped,
+        [of_classes, "color_aug = true: coord has no such setting, or it is mistyped"]
+    );
 }
 
 #[test]

@@ -248,3 +248,22 @@ fn of_an_option_in_two_tables_the_later_is_used() {
     assert!(job.job_toml.contains("rank = 32"), "{}", job.job_toml);
     assert!(job.report.notes[0].starts_with("network_dim has different values in two tables"));
 }
+
+#[test]
+fn only_lycoris_reads_algo() {
+    let line =
+        |module| format!("train_network.py --network_module {module} --network_args algo=lokr dora_wd=True");
+    assert_imports(&line("lycoris.kohya"), json!({"/lora/kind": "lokr", "/lora/dora": true}));
+    assert_imports(&line("networks.lora"), json!({"/lora/kind": null, "/lora/dora": null}));
+    assert!(imported(&[&line("networks.lora")]).unwrap().job_toml.contains("algo = lokr: only"));
+}
+
+#[test]
+fn a_folder_that_only_coord_would_read_is_named() {
+    let images = tempfile::tempdir().unwrap();
+    let line = format!("train_network.py --train_data_dir {}", images.path().display());
+    for (folder, is_named) in [("2_dog/.cache", false), ("2_dog/old", true)] {
+        std::fs::create_dir_all(images.path().join(folder)).unwrap();
+        assert_eq!(imported(&[&line]).unwrap().job_toml.contains("and coord reads it"), is_named);
+    }
+}
