@@ -115,6 +115,16 @@ pub fn list(job: &JobFile, manifest: &Manifest, model: &Model) -> Vec<String> {
     {
         lints.push("`text_encoder_learning_rate` does nothing, since the patterns under [lora] leave out the text encoder".into());
     }
+    if !manifest.only_samples {
+        lints.extend(super::rate_lints::list(&manifest.settings, steps));
+        if let Some(pattern) = trainable.lora().and_then(|lora| lora.idle_pattern(&*model.spec)) {
+            lints.push(format!(
+                "the pattern {:?} matches only layers that are not adapted; check `targets`, `exclude` and \
+                 `text_encoder_learning_rate`",
+                pattern.as_str()
+            ));
+        }
+    }
     if hypernetwork.layer_norm && hypernetwork.activation != Nonlinearity::Linear {
         lints.push("with `layer_norm` and an `activation`, ComfyUI computes a hypernetwork otherwise than A1111 and coord do".into());
     }

@@ -6,6 +6,7 @@
 mod digests;
 mod images;
 mod lints;
+mod rate_lints;
 #[cfg(test)]
 mod tests;
 

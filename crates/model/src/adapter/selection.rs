@@ -1,5 +1,7 @@
 //! Chooses the layers to adapt, and each one's rank and learning rate.
 
+use std::collections::HashSet;
+
 use super::{LayerAdapter, Pattern, Structure};
 use crate::Component;
 use crate::layer::{Layer, Role, join};
@@ -113,6 +115,24 @@ impl Lora {
             })
         };
         self.text.with_denoiser(spec).flat_map(of_component).collect()
+    }
+
+    /// A pattern that is meant to choose adapted layers, and matches none of them.
+    pub fn idle_pattern(&self, spec: &dyn ModelSpec) -> Option<&Pattern> {
+        let adapted = HashSet::<_>::from_iter(
+            self.adapters(spec).into_iter().map(|own| (own.component, own.layer.path)),
+        );
+        let mut names = Vec::new();
+        for (component, _) in self.text.with_denoiser(spec) {
+            let layers = named_layers(spec, component)
+                .filter(|(layer, _)| adapted.contains(&(component, layer.path.clone())));
+            names.extend(layers.flat_map(|(_, names)| names));
+        }
+        let overrides = self.overrides.iter().filter(|(_, settings)| settings.rate != Some(0.0));
+        self.include
+            .iter()
+            .chain(overrides.flat_map(|(patterns, _)| patterns))
+            .find(|pattern| !pattern.matches(&names))
     }
 
     /// A pattern that matches no layer of the model, and so is most likely mistyped.
