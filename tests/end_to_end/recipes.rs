@@ -145,7 +145,7 @@ fn a_job_in_which_nothing_can_learn_is_refused() {
         ("", "steps = 1\nwarmup = 5", "0 in every step"),
         ("include = 'text_encoder'", "", "no layer is left"),
         ("layers = [{match = '*', rate = 0}]", "", "no layer is left"),
-        ("include = 'to-q'", "", "\"to-q\" under [lora] matches no layer"),
+        ("include = 'to-q'", "", "\"to-q\" matches no layer"),
     ];
     for (lora, train, expected) in cases {
         write_job(&dir, "job", lora, train);
@@ -159,7 +159,7 @@ fn a_recipe_comes_back_from_the_file_that_it_trained() {
     let lora = "kind = 'loha'\nrank = 3\nexclude = ['mid_block']\nlayers = [{match = 'attn2', rate = 2}]";
     let settings = "steps = 3\noptimizer = 'came'\nschedule = 'rex'\nema = 0.5\n[optimizer]\nbetas = [0.8, 0.9, 0.99]\n[loss]\nip_noise_gamma = 0.1";
     write_job(&dir, "job", lora, settings);
-    dir.edit("job.toml", "[lora]", "flip = true\nrepeats = 2\n[lora]");
+    dir.edit("job.toml", "[lora]", "flip = true\nrepeats = 2\nresolution = 32\n[lora]");
     dir.coord(&format!("run job.toml {ALONE}")).succeeded();
     dir.coord("import out/job/job.safetensors --out again.toml").succeeded();
     let [original, mut again] = ["job.toml", "again.toml"]
@@ -171,4 +171,23 @@ fn a_recipe_comes_back_from_the_file_that_it_trained() {
     dir.write("again.toml", toml::to_string(&again).unwrap());
     dir.coord(&format!("run again.toml {ALONE}")).succeeded();
     assert_eq!(dir.lora("again"), dir.lora("job"));
+}
+
+#[test]
+fn a_pattern_for_layers_that_are_not_adapted_gets_a_warning() {
+    let dir = TestDir::new();
+    for (targets, warns) in [("transformer", true), ("all", false)] {
+        write_job(
+            &dir,
+            "job",
+            &format!("targets = '{targets}'\ninclude = ['attn2', 'resnets']"),
+            "steps = 1",
+        );
+        let stderr = dir.coord(&format!("run job.toml {ALONE} --out {targets}")).succeeded().stderr;
+        assert_eq!(
+            stderr.contains("\"resnets\" matches only layers that are not adapted"),
+            warns,
+            "{stderr}"
+        );
+    }
 }

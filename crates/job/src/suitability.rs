@@ -92,7 +92,7 @@ impl Manifest {
             let example =
                 layers.iter().find(|layer| layer.role == Role::Attention).map_or("", |layer| &layer.path);
             Some(format!(
-                "the pattern {:?} under [lora] matches no layer of {name}; write whole parts of a name such as {}.{example}",
+                "the pattern {:?} matches no layer of this {name} model; write whole parts of a name such as {}.{example}",
                 pattern.as_str(),
                 spec.denoiser().folder()
             ))

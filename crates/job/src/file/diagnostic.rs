@@ -29,6 +29,15 @@ const KOHYA_NAMES: [(&str, &str); 5] = [
     ("optimizer_args", "the table [optimizer]"),
 ];
 
+/// How lines begin that are right in another trainer, without their spaces and quotes, and what to write here.
+const HABITS: [(&str, &str); 5] = [
+    ("[lora.layers]", "write [[lora.layers]] with double brackets, once for each group of layers"),
+    ("kind=dora", "DoRA works with every kind; write dora = true"),
+    ("factor=-1", "leave `factor` out for the default"),
+    ("rank=1000", "use a rank up to 1024; for a LoKr of whole matrices, write full_matrix = true"),
+    ("ema=", "use a decay below 1, such as 0.999"),
+];
+
 /// The line of an error, and what to tell the user.
 pub(crate) fn explain(text: &str, error: &toml::de::Error) -> (Option<usize>, String) {
     let before = error.span().and_then(|span| text.get(..span.start));
@@ -48,6 +57,12 @@ pub(super) fn line_of(text: &str, key: &str) -> Option<usize> {
 
 pub(super) fn reword(message: &str, source: &str) -> String {
     let quoted: Vec<_> = message.split('`').skip(1).step_by(2).collect();
+    let bare = source.to_lowercase().replace([' ', '\t', '"', '\''], "");
+    let is_bad_value =
+        ["use ", "invalid type", "unknown variant"].iter().any(|start| message.starts_with(start));
+    if let Some((_, remedy)) = HABITS.iter().find(|(start, _)| is_bad_value && bare.starts_with(start)) {
+        return (*remedy).into();
+    }
     if let Some((_, remedy)) =
         TYPES.iter().find(|(ending, _)| message.ends_with(ending)).filter(|_| source != "[data]")
     {
@@ -100,7 +115,11 @@ fn place_of(key: &str, known: &[&str]) -> Option<String> {
     keys.sort_by_key(|path| path.matches('.').count());
     let tables: Vec<_> =
         keys.iter().filter_map(|path| path.strip_suffix(key)?.strip_suffix('.')).map(header).collect();
-    if !tables.is_empty() {
+    if key == "learning_rate" && known.contains(&"match") {
+        Some("`rate` multiplies the learning rate of these layers".into())
+    } else if ["name", "type", "kind"].contains(&key) && known.contains(&"betas") {
+        Some("name the optimizer as `optimizer` under [train]".into())
+    } else if !tables.is_empty() {
         Some(format!("it belongs under {}", tables.join(" or ")))
     } else if let Some((_, own)) = KOHYA_NAMES.iter().find(|(theirs, _)| *theirs == key) {
         Some(format!("in coord it is {own}"))

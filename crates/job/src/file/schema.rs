@@ -44,7 +44,7 @@ schemas! {
     for NonNegative => {"type": ["number", "string"], "minimum": 0, "pattern": NUMBER};
     for Shift => {"type": ["number", "string"], "minimum": 0.01, "maximum": 100, "examples": ["resolution", 3]};
     for Signed => {"type": ["number", "string"], "minimum": -10, "maximum": 10};
-    for Span => {"type": ["number", "string"], "minimum": 0, "pattern": NUMBER};
+    for Span => {"type": ["number", "string"], "minimum": 0, "pattern": r"^\s*[0-9.]+([eE][-+]?[0-9]+)?\s*%?\s*$"};
     for Probability => {"type": ["number", "string"], "minimum": 0, "exclusiveMaximum": 1, "pattern": NUMBER};
     for LearningRate => {"type": ["number", "string"], "minimum": 0};
     for Floor => {"type": ["number", "string"], "minimum": 0, "examples": [1e-6, "10%"]};

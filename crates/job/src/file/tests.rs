@@ -43,6 +43,15 @@ fn epochs_round_up_to_whole_steps_and_a_list_of_rates_ends_the_job() {
 }
 
 #[test]
+fn a_part_of_the_job_may_be_a_percentage() {
+    let warmup = |value: &str| {
+        parse(&format!("[train]\nwarmup = {value}")).map(|job| job.settings.train.warmup.steps(200))
+    };
+    assert_eq!([warmup("'10%'"), warmup("0.1"), warmup("20")], [Ok(20), Ok(20), Ok(20)]);
+    assert!(warmup("'100%'").is_err());
+}
+
+#[test]
 fn workers_is_auto_or_a_number() {
     assert_eq!(parse("[cluster]\nworkers = \"auto\"").unwrap().settings.cluster.workers, Workers::Auto);
     assert_eq!(
@@ -93,6 +102,14 @@ fn every_mistake_gets_its_line_and_a_remedy() {
         ("scale_weight_norms = 1", "in coord it is `max_norm` under [lora]"),
         ("name = \"x\"", "it belongs at the top"),
         ("network_dim = 4", "`coord import`"),
+        ("[lora.layers]\nmatch = 'attn2'", "rex.toml:5: write [[lora.layers]]"),
+        ("[[lora.layers]]\nmatch = 'attn2'\nlearning_rate = 1e-4", "`rate` multiplies"),
+        ("[lora]\nkind = 'DoRA'", "write dora = true"),
+        ("[lora]\nfactor = -1", "leave `factor` out"),
+        ("[lora]\nrank = 100000", "write full_matrix = true"),
+        ("[train]\nema = true", "such as 0.999"),
+        ("[train]\nema = 1", "such as 0.999"),
+        ("[optimizer]\nname = 'lion'", "`optimizer` under [train]"),
         ("encoding = \"ansi\"", "rex.toml:5: use a code page"),
         ("templates = \"none.txt\"", "rex.toml:5: cannot read jobs/none.txt"),
         ("[samples]\nprompts = \"a dog\"", "rex.toml:6: use a list"),

@@ -19,7 +19,7 @@ pub enum ValueError {
     Interval,
     #[error(r#"use a rate such as 1e-4, or a list with rising steps such as "0.01:100, 0.005:1000""#)]
     LearningRate,
-    #[error("use a number of steps, or a fraction of the job such as 0.05")]
+    #[error(r#"use a number of steps, or a fraction of the job such as 0.05 or "5%""#)]
     Span,
     #[error(r#"use a number from 0.01 to 100, such as 3, or "resolution""#)]
     Shift,

@@ -244,11 +244,14 @@ impl Lora {
             "dora",
             "norms",
         ];
-        let is_taken =
-            |key: &&str| !after[key].is_null() && (before[key] != after[key] || key.ends_with("rank"));
+        let is_taken = |key: &&str| {
+            !after[key].is_null()
+                && if key.ends_with("rank") { !self.full_matrix } else { before[key] != after[key] }
+        };
         let taken =
             Vec::from_iter(keys.into_iter().filter(is_taken).map(|key| format!("{key} = {}", after[key])));
-        Ok((before != after).then(|| format!("the job takes {} from `start`", taken.join(" and "))))
+        Ok((before != after && !taken.is_empty())
+            .then(|| format!("the job takes {} from `start`", taken.join(" and "))))
     }
 
     pub(super) fn conflicts(&self) -> Vec<Conflict> {

@@ -24,6 +24,12 @@ pub enum Schedule {
     Rex,
 }
 
+/// The number in a text such as `10%`.
+fn percentage(value: &RawValue) -> Option<f64> {
+    let RawValue::Text(text) = value else { return None };
+    text.trim().strip_suffix('%')?.trim().parse().ok().filter(|percent| (0.0..=100.0).contains(percent))
+}
+
 /// A number of steps or, below 1, a fraction of the job.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "RawValue")]
@@ -42,7 +48,8 @@ impl TryFrom<RawValue> for Span {
         let is_valid = |&number: &f64| {
             (0.0..=MAX_STEPS.into()).contains(&number) && (number < 1.0 || number.fract() == 0.0)
         };
-        value.number().filter(is_valid).map(Self).ok_or(ValueError::Span)
+        let fraction = percentage(&value).filter(|&percent| percent < 100.0).map(|percent| percent / 100.0);
+        fraction.or(value.number()).filter(is_valid).map(Self).ok_or(ValueError::Span)
     }
 }
 
@@ -58,14 +65,10 @@ impl TryFrom<RawValue> for Floor {
     type Error = ValueError;
 
     fn try_from(value: RawValue) -> Result<Self, Self::Error> {
-        let floor = match &value {
-            RawValue::Text(text) if text.trim().ends_with('%') => {
-                let percent = text.trim().trim_end_matches('%').trim().parse().ok();
-                percent.filter(|percent| (0.0..=100.0).contains(percent)).map(Self::Percent)
-            }
-            _ => NonNegative::try_from(value).ok().map(|rate| Self::Rate(rate.get())),
-        };
-        floor.ok_or(ValueError::Floor)
+        let percent = percentage(&value).map(Self::Percent);
+        percent
+            .or(NonNegative::try_from(value).ok().map(|rate| Self::Rate(rate.get())))
+            .ok_or(ValueError::Floor)
     }
 }
 

@@ -55,7 +55,7 @@ pub struct Train {
     pub power: NonNegative,
     /// The steps in which the rate falls to its floor. `"cosine"` then rises again, as CosineAnnealingLR does after `T_max`,
     /// and `"restarts"` and `"rex"` start over.
-    /// Default: the job after its warm-up, divided by `cycles`.
+    /// Default: the job after its warm-up; with `cycles`, one cycle.
     #[serde(skip_serializing_if = "is_default")]
     pub period: Option<Count<1, MAX_STEPS>>,
     /// The floor of the schedule: a rate, or a percentage of each learning rate such as `"10%"`.

@@ -80,7 +80,10 @@ pub(super) fn read(modules: &[Module], adapters: &[LayerAdapter]) -> Result<Valu
     for module in modules {
         let layer = layer_of(module)?;
         let adapter = adapters.iter().find(|own| own.component == module.component && own.layer == *layer);
-        let adapter = adapter.ok_or_else(|| StartError::Untrained(module.name.clone()))?;
+        let adapter = adapter.ok_or_else(|| StartError::Untrained {
+            module: module.name.clone(),
+            component: module.component,
+        })?;
         if let Some(saved) = module.kind().filter(|&saved| saved != adapter.kind) {
             return Err(StartError::Kind { saved: saved.name(), wanted: adapter.kind.name() });
         }

@@ -138,7 +138,9 @@ fn plain_lora(factors: Vec<SavedFactors>, adapters: &[LayerAdapter]) -> Result<V
     for mut saved in factors {
         let adapter =
             adapters.iter().find(|own| own.component == saved.component && own.layer == saved.layer);
-        let Some(adapter) = adapter else { return Err(StartError::Untrained(saved.module)) };
+        let Some(adapter) = adapter else {
+            return Err(StartError::Untrained { module: saved.module, component: saved.component });
+        };
         if saved.rank() > adapter.rank {
             let key = if saved.layer.is_3x3() { "conv_rank" } else { "rank" };
             return Err(StartError::Rank { rank: saved.rank(), name: saved.module, key });

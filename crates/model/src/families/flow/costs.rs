@@ -139,7 +139,8 @@ impl FlowCosts {
         let product =
             2 * width + decoded.saturating_sub(mlp_saved / 2 * mlp).max(decoding(last_weight) + mlp);
         // The same holds for an adapter's temporary tensors. Those of the last product are under half of the largest.
-        let product = product + adapter_transient.saturating_sub(mlp_saved / 2 * mlp).max(adapter_transient / 2);
+        let product =
+            product + adapter_transient.saturating_sub(mlp_saved / 2 * mlp).max(adapter_transient / 2);
         Footprint {
             saved: u64::from(block.saved_widths + more_widths) * width
                 + mlp_saved * mlp
