@@ -17,8 +17,7 @@ pub use failure::{Bug, catch_panic, raise, silence_panics};
 pub use host_bytes::{host_floats, with_host_bytes, with_host_floats};
 pub use operators::{
     AdamWSettings, InputGradient, LoraFactors, Operand, backward_within, chunked_attention,
-    convolution_gradient, decay_and_subtract, fused_adamw, lora_linear, with_backward,
-    with_input_gradient,
+    convolution_gradient, decay_and_subtract, fused_adamw, lora_linear, with_backward, with_input_gradient,
 };
 pub use reduce_buffers::ReduceBuffers;
 pub use shim::{backward_from, identity, is_only_handle, set_gradient};

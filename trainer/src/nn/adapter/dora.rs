@@ -85,7 +85,8 @@ impl Adapter for Dora {
     /// The rescaling is one node of the backward pass.
     fn forward(&self, frozen: Frozen, x: &Tensor) -> Tensor {
         let (unscaled, product) = (self.inner.forward(Frozen { bias: None, ..frozen }, x), frozen.product);
-        let (saved, magnitudes) = (unscaled.detach(), self.factors.tensors[self.magnitude].stored.shallow_clone());
+        let (saved, magnitudes) =
+            (unscaled.detach(), self.factors.tensors[self.magnitude].stored.shallow_clone());
         let (output, scales, norms, norm_backward) = tch::no_grad(|| {
             let base_squares = self.base_squares.get_or_init(|| row_squares(&frozen.weight.matrix()));
             let (added, norm_backward) = self.added_squares(frozen.weight.clone());
