@@ -25,10 +25,9 @@ pub(crate) use diagnostic::explain;
 pub(crate) use paths::resolve_local;
 pub use paths::{LocalPaths, PathResolver};
 pub use schema::schema;
-pub(crate) use tables::OneOrMore;
 use tables::{ModelTable, Tables};
 
-use crate::settings::{JobName, Method, Settings};
+use crate::settings::{JobName, Method, OneOrMore, Settings};
 use crate::{BucketSelector, Buckets, ReadError, SampleNumbering, text};
 
 const MAX_BYTES: u64 = 1 << 20;

@@ -9,8 +9,8 @@ use serde::Deserialize;
 use super::{DataSource, PriorSource, ValidationSource};
 use crate::Buckets;
 use crate::settings::{
-    Checkpoint, Cluster, Embedding, Hypernetwork, JobName, Lora, Loss, Method, OptimizerOptions, Output,
-    Samples, Train, any_case,
+    Checkpoint, Cluster, Embedding, Hypernetwork, JobName, Lora, Loss, Method, OneOrMore, OptimizerOptions,
+    Output, Samples, Train, any_case,
 };
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -92,20 +92,4 @@ pub(super) struct ModelTable {
     /// A frozen LoRA that is in place while a distilled model trains, and not in samples or the result: a file, here
     /// or on the hub.
     pub assistant: Option<String>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "use a path or a hub id in quotes, or a list of them")]
-pub(crate) enum OneOrMore {
-    One(String),
-    More(Vec<String>),
-}
-
-impl OneOrMore {
-    pub fn into_list(self) -> Vec<String> {
-        match self {
-            Self::One(one) => vec![one],
-            Self::More(list) => list,
-        }
-    }
 }

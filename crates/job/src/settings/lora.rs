@@ -103,7 +103,7 @@ pub struct LayerOverride {
 }
 
 fn one_or_more<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<Pattern>, D::Error> {
-    let written = crate::file::OneOrMore::deserialize(deserializer)
+    let written = super::OneOrMore::deserialize(deserializer)
         .map_err(|_| serde::de::Error::custom("use a pattern in quotes, or a list of them"))?;
     written.into_list().into_iter().map(|one| one.try_into().map_err(serde::de::Error::custom)).collect()
 }
