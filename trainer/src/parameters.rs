@@ -14,7 +14,6 @@ use coord_model::trainable::TrainableSpec;
 use coord_model::{Component, Model};
 use tch::{Device, Kind, Tensor};
 
-use crate::initial_values::initialize;
 use crate::torch::set_gradient;
 use crate::weight_files::dims;
 
@@ -51,8 +50,8 @@ pub struct Parameters {
 }
 
 impl Parameters {
-    /// The result has no gradient buffer yet.
-    pub fn new(model: &Model, trainable: TrainableSpec, settings: &Settings, device: Device) -> Result<Self> {
+    /// The values are all zero, and there is no gradient buffer yet.
+    pub fn new(model: &Model, trainable: TrainableSpec, settings: &Settings, device: Device) -> Self {
         let (list, spec) = (trainable.parameters(&*model.spec), &*model.spec);
         let adapters = trainable.lora().map(|lora| lora.adapters(spec)).unwrap_or_default().into_iter();
         let adapters =
@@ -60,7 +59,6 @@ impl Parameters {
         let kind =
             if settings.train.trained_weights == TrainedWeights::Bf16 { Kind::BFloat16 } else { Kind::Float };
         let parameters = Self::zeros(trainable, Rc::new(adapters.collect()), list, (kind, device));
-        initialize(&parameters, model, settings)?;
         // When only the text encoders are fine-tuned, the denoiser's gradient must not count towards clipping.
         for (parameter, leaf) in parameters.list.iter().zip(&parameters.leaves) {
             if parameter.kind == ParameterKind::Weight
@@ -70,7 +68,7 @@ impl Parameters {
                 let _ = leaf.set_requires_grad(false);
             }
         }
-        Ok(parameters)
+        parameters
     }
 
     /// The same parameters in another order and type, all zero.

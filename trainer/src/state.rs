@@ -8,6 +8,7 @@ use coord_model::trainable::TrainableSpec;
 use coord_proto::worker::MemoryPlan;
 use tch::{Device, Kind, Tensor};
 
+use crate::initial_values::initialize;
 use crate::job::JobError;
 use crate::max_norm::MaxNorm;
 use crate::optimizer::{self, Ema, Flat, Optimizer, ParamSlice, StochasticRounding, Update, clip_factor};
@@ -38,7 +39,8 @@ impl State {
         device: Device,
         plan: MemoryPlan,
     ) -> Result<Self> {
-        let mut parameters = Parameters::new(model, trainable, &manifest.settings, device)?;
+        let mut parameters = Parameters::new(model, trainable, &manifest.settings, device);
+        initialize(&parameters, model, &manifest.settings)?;
         if !plan.blockwise_update {
             parameters.allocate_gradient(Kind::Float)?;
         }
