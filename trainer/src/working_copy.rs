@@ -2,8 +2,8 @@
 //! buffer, takes a third of an adapted layer's kernels. With the copy, a whole pass needs five kernels for that.
 
 use anyhow::Result;
-use coord_model::adapter::{AdapterKind, Factor, Part};
-use coord_model::parameters::{Parameter, ParameterKind};
+use coord_model::adapter::AdapterKind;
+use coord_model::parameters::{Factor, Parameter, ParameterKind, Part};
 use tch::{Kind, Tensor};
 
 use crate::parameters::Parameters;

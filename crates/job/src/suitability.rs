@@ -1,10 +1,9 @@
 //! Fits a job's settings to its model: the family's defaults, and the settings that the model cannot honour.
 
 use coord_model::ModelSpec;
-use coord_model::adapter::Init;
 use coord_model::files::START;
 use coord_model::layer::Role;
-use coord_model::parameters::ParameterKind;
+use coord_model::parameters::{Init, ParameterKind};
 
 use crate::settings::{
     Count, Loss, Method, NonNegative, OutputFormat, Sampler, Settings, Shift, TimestepSampling, Train,

@@ -2,9 +2,9 @@
 
 use coord_model::files::{ASSISTANT, START};
 use coord_model::layer::total_weights;
-use coord_model::parameters::RateSource;
+use coord_model::parameters::{RateSource, TextRates};
 use coord_model::resources::{OptimizerSize, Workload};
-use coord_model::trainable::{self, TextRates, TrainableSpec};
+use coord_model::trainable::{self, TrainableSpec};
 use coord_model::{Component, ModelSpec, TokenizeOptions, WeightBits, adapter};
 
 use crate::Manifest;

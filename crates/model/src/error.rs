@@ -103,12 +103,12 @@ pub enum StartError {
     Tensor(#[from] TensorError),
     #[error("it is not a LoRA, LoKr or LoHa for this {model} model: {cause}")]
     OtherFamily { model: &'static str, cause: TensorError },
-    #[error("it has {module}, which the job does not train; set {}", if .component.is_text_encoder() {
+    #[error("it has {module}, which the job does not train; set {}", if *.is_text_encoder {
         "`text_encoder_learning_rate` under [train], and check `include` and `exclude`"
     } else {
         "`targets`, `conv_rank`, `include` or `exclude` to the values that it was trained with"
     })]
-    Untrained { module: String, component: crate::Component },
+    Untrained { module: String, is_text_encoder: bool },
     #[error("it is a {saved}, and the job trains a {wanted}; remove `kind`, so that it comes from the file")]
     Kind { saved: &'static str, wanted: &'static str },
     #[error("{0}; set the keys under [lora] to the values that it was trained with")]

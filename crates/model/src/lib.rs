@@ -12,6 +12,7 @@ mod frozen;
 mod frozen_size;
 mod hub;
 pub mod layer;
+mod layout;
 mod model;
 pub mod parameters;
 pub mod resources;
@@ -24,6 +25,7 @@ pub mod trainable;
 mod weights;
 mod workload;
 
+pub use adapter::LoraFormat;
 pub use error::{ModelError, StartError};
 pub use families::read_spec;
 pub use files::{Component, ModelFiles};
@@ -31,7 +33,7 @@ pub use frozen::{FrozenWeights, WeightBits};
 pub use hub::{HubAccess, Published, cached_hub_file, download_from_hub, place_on_hub};
 pub use model::Model;
 pub use source::{Download, FlowIdentity, ModelLocation, ModelRequest, Source, identify_flow, locate};
-pub use spec::{Costs, ExportNames, FlowDefaults, LoraFormat, ModelSpec, Shift};
+pub use spec::{Costs, ExportNames, FlowDefaults, ModelSpec, Shift};
 pub use start::{
     DORA_METADATA, SavedFactors, SavedLayout, StartingValue, assistant_factors, saved_layout, starting_values,
 };

@@ -1,10 +1,6 @@
-//! The tensors that a job trains, in the order of the trainer's flat buffer. That order is part of the
-//! checkpoint format.
+//! A tensor that a job trains: its role, its names and its learning rate.
 
 use crate::Component;
-use crate::adapter::Factor;
-use crate::spec::ModelSpec;
-use crate::trainable::{Hypernetwork, Nonlinearity, TrainableSpec};
 
 /// A parameter's role, which decides its initial value.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,6 +21,35 @@ pub enum ParameterKind {
     HyperBias,
 }
 
+/// One tensor of a layer's change. The change is made of one matrix for a LoRA, and of two for a LoKr or a LoHa.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Factor {
+    /// The index of the matrix that it belongs to.
+    pub matrix: usize,
+    pub part: Part,
+    pub init: Init,
+}
+
+/// A matrix is stored whole, or as `up` times `down`, or as a Tucker decomposition with a core between those.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Part {
+    Whole,
+    Down,
+    Core,
+    Up,
+    /// LoKr and LoHa store the `up` of a Tucker decomposition with its rank first.
+    TransposedUp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Init {
+    Zero,
+    /// PyTorch's default for a linear layer: uniform, up to the reciprocal root of the number of inputs.
+    Kaiming,
+    /// With this standard deviation.
+    Normal(f64),
+}
+
 /// One of a job's learning rates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RateSource {
@@ -33,6 +58,10 @@ pub enum RateSource {
     /// The second text encoder's, if it has its own.
     SecondText,
 }
+
+/// For the first and the second text encoder, the learning rate that it trains at, or `None` if it is frozen.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct TextRates(pub [Option<RateSource>; 2]);
 
 /// A parameter's learning rate. The parameters that share one are a group, which is contiguous in the flat buffer.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,91 +86,12 @@ pub struct Parameter {
 }
 
 impl Parameter {
-    fn new(component: Component, name: String, shape: Vec<u32>, kind: ParameterKind) -> Self {
+    pub(crate) fn new(component: Component, name: String, shape: Vec<u32>, kind: ParameterKind) -> Self {
         let rate = Rate { source: RateSource::Main, factor: 1.0, plus_ratio: 1.0 };
         Self { component, path: name.clone(), name, shape, kind, rate }
     }
 
     pub fn count(&self) -> u64 {
         self.shape.iter().map(|&dim| u64::from(dim)).product()
-    }
-}
-
-impl TrainableSpec {
-    pub fn parameters(&self, spec: &dyn ModelSpec) -> Vec<Parameter> {
-        let mut parameters: Vec<_> = match self {
-            Self::Nothing => Vec::new(),
-            Self::Lora(lora) => {
-                lora.adapters(spec).into_iter().flat_map(|adapter| adapter.parameters).collect()
-            }
-            Self::Full { text } => {
-                let weights = |(component, source)| {
-                    let tensors = spec.layers(component).into_iter().flat_map(|layer| layer.tensors());
-                    tensors.map(move |(name, shape)| {
-                        let weight = Parameter::new(component, name, shape, ParameterKind::Weight);
-                        Parameter { rate: Rate { source, ..weight.rate }, ..weight }
-                    })
-                };
-                text.with_denoiser(spec).flat_map(weights).collect()
-            }
-            &Self::Embedding { vectors } => {
-                let rows = |(&component, (name, width)): (_, (&str, _))| Parameter {
-                    path: Self::VECTORS.into(),
-                    ..Parameter::new(component, name.into(), vec![vectors, width], ParameterKind::Vectors)
-                };
-                spec.text_encoders().iter().zip(spec.embedding_tensors()).map(rows).collect()
-            }
-            Self::Hypernetwork(config) => spec
-                .context_widths()
-                .into_iter()
-                .flat_map(|width| config.key_value_mlps(spec.denoiser(), width))
-                .collect(),
-        };
-        parameters.sort_by_key(|Parameter { rate, .. }| {
-            (rate.source, rate.factor.to_bits(), rate.plus_ratio != 1.0, rate.plus_ratio.to_bits())
-        });
-        parameters
-    }
-
-    /// Whether this is a bias that shifts all keys equally, which softmax ignores. Its gradient is only rounding error,
-    /// which differs between devices and which Adam would amplify to full-size updates.
-    pub fn is_redundant(&self, parameter: &Parameter) -> bool {
-        match (self, &Vec::from_iter(parameter.path.split('.'))[..]) {
-            (Self::Full { .. }, [.., "k_proj", "bias"]) => true,
-            (Self::Hypernetwork(config), [_, "0", _, module, "bias"]) => {
-                let last = config.stages().last().map(|stage| stage.norm.unwrap_or(stage.linear));
-                module.parse().ok() == last || config.activation == Nonlinearity::Linear && !config.layer_norm
-            }
-            _ => false,
-        }
-    }
-}
-
-impl Hypernetwork {
-    /// The parameters of the keys' MLP, then those of the values' MLP.
-    fn key_value_mlps(&self, component: Component, width: u32) -> Vec<Parameter> {
-        let mut parameters = Vec::new();
-        for mlp in 0..2 {
-            let mut add = |module, shape: Vec<u32>, kind| {
-                let name = |tensor| format!("{width}.{mlp}.linear.{module}.{tensor}");
-                parameters.push(Parameter::new(
-                    component,
-                    name("bias"),
-                    shape[..1].into(),
-                    ParameterKind::HyperBias,
-                ));
-                parameters.push(Parameter::new(component, name("weight"), shape, kind));
-            };
-            for (stage, multiples) in self.stages().into_iter().zip(self.layers.windows(2)) {
-                let [inputs, outputs] = [multiples[0], multiples[1]]
-                    .map(|multiple| ((f64::from(width) * multiple) as u32).max(1));
-                add(stage.linear, vec![outputs, inputs], ParameterKind::HyperWeight);
-                stage
-                    .norm
-                    .into_iter()
-                    .for_each(|norm| add(norm, vec![outputs], ParameterKind::HyperNormWeight));
-            }
-        }
-        parameters
     }
 }

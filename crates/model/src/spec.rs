@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fmt::Debug;
 use std::ops::Range;
 
+use crate::adapter::LoraFormat;
 use crate::layer::Layer;
 use crate::stored::{Index, TensorError};
 use crate::tokens::Tokenizer;
@@ -150,21 +151,6 @@ pub enum Shift {
     Fixed(f64),
     /// More for larger images, as the model's scheduler config says.
     ByResolution,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum LoraFormat {
-    /// `lora_down`, `lora_up` and `alpha`.
-    Kohya,
-    /// `lora_A` and `lora_B`, with `alpha / rank` folded into the latter.
-    Peft,
-}
-
-impl LoraFormat {
-    pub(crate) fn factor_name(self, is_up: bool) -> &'static str {
-        let names = if self == Self::Kohya { ["lora_down", "lora_up"] } else { ["lora_A", "lora_B"] };
-        names[usize::from(is_up)]
-    }
 }
 
 /// Some rows of a module in a LoRA file, and the rows of a layer that they adapt.

@@ -3,11 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Component;
-use crate::adapter::{ExtraCost, Lora};
+use crate::adapter::{AdapterKind, ExtraCost, Lora};
 use crate::layer::Layer;
-use crate::parameters::RateSource;
-use crate::spec::ModelSpec;
+use crate::parameters::TextRates;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum TrainableSpec {
@@ -21,19 +19,6 @@ pub enum TrainableSpec {
         vectors: u32,
     },
     Hypernetwork(Hypernetwork),
-}
-
-/// For the first and the second text encoder, the learning rate that it trains at, or `None` if it is frozen.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct TextRates(pub [Option<RateSource>; 2]);
-
-impl TextRates {
-    /// The components that train.
-    pub(crate) fn with_denoiser(self, spec: &dyn ModelSpec) -> impl Iterator<Item = (Component, RateSource)> {
-        let encoders = spec.text_encoders().iter().zip(self.0);
-        let trained = encoders.filter_map(|(&component, source)| Some((component, source?)));
-        [(spec.denoiser(), RateSource::Main)].into_iter().chain(trained)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,11 +62,6 @@ impl TrainableSpec {
         if let Self::Lora(lora) = self { Some(lora) } else { None }
     }
 
-    /// Whether all of a component's weights are parameters.
-    pub(crate) fn trains_whole(&self, spec: &dyn ModelSpec, component: Component) -> bool {
-        matches!(self, Self::Full { text } if text.with_denoiser(spec).any(|(own, _)| own == component))
-    }
-
     /// Whether the layer has an adapter, if no pattern leaves it out.
     pub(crate) fn adapts(&self, layer: &Layer) -> bool {
         self.lora().is_some_and(|lora| lora.may_adapt(layer))
@@ -90,7 +70,7 @@ impl TrainableSpec {
     /// The highest rank of a linear layer's adapter, or zero.
     pub(crate) fn largest_rank(&self) -> u64 {
         // A LoKr's rank does not decide its activations in the same way, so `extra_cost` has all of those.
-        let lora = self.lora().filter(|lora| lora.structure.kind == crate::adapter::AdapterKind::Lora);
+        let lora = self.lora().filter(|lora| lora.structure.kind == AdapterKind::Lora);
         lora.and_then(|lora| lora.largest().rank).map_or(0, u64::from)
     }
 

@@ -2,9 +2,8 @@
 
 use anyhow::Result;
 use coord_job::settings::DoraReader;
-use coord_model::adapter::Part;
 use coord_model::layer::join;
-use coord_model::parameters::ParameterKind;
+use coord_model::parameters::{ParameterKind, Part};
 use coord_model::starting_values;
 use tch::{Device, Kind, Tensor};
 

@@ -15,7 +15,7 @@ pub(crate) use tensors::factorize;
 
 use crate::Component;
 use crate::layer::Layer;
-use crate::parameters::{Parameter, ParameterKind};
+use crate::parameters::{Factor, Init, Parameter, ParameterKind};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -57,33 +57,19 @@ impl Structure {
     }
 }
 
-/// One tensor of a layer's change. The change is made of one matrix for a LoRA, and of two for a LoKr or a LoHa.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Factor {
-    /// The index of the matrix that it belongs to.
-    pub matrix: usize,
-    pub part: Part,
-    pub init: Init,
+pub enum LoraFormat {
+    /// `lora_down`, `lora_up` and `alpha`.
+    Kohya,
+    /// `lora_A` and `lora_B`, with `alpha / rank` folded into the latter.
+    Peft,
 }
 
-/// A matrix is stored whole, or as `up` times `down`, or as a Tucker decomposition with a core between those.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Part {
-    Whole,
-    Down,
-    Core,
-    Up,
-    /// LoKr and LoHa store the `up` of a Tucker decomposition with its rank first.
-    TransposedUp,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Init {
-    Zero,
-    /// PyTorch's default for a linear layer: uniform, up to the reciprocal root of the number of inputs.
-    Kaiming,
-    /// With this standard deviation.
-    Normal(f64),
+impl LoraFormat {
+    pub(crate) fn factor_name(self, is_up: bool) -> &'static str {
+        let names = if self == Self::Kohya { ["lora_down", "lora_up"] } else { ["lora_A", "lora_B"] };
+        names[usize::from(is_up)]
+    }
 }
 
 /// The adapter of one layer.

@@ -24,7 +24,7 @@ impl Pattern {
         &self.written
     }
 
-    pub(super) fn matches(&self, names: &[String]) -> bool {
+    pub(crate) fn matches(&self, names: &[String]) -> bool {
         names.iter().any(|name| self.regex.is_match(name))
     }
 }

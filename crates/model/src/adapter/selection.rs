@@ -1,13 +1,8 @@
-//! Chooses the layers to adapt, and each one's rank and learning rate.
+//! The settings that choose the layers to adapt, and each one's rank and learning rate.
 
-use std::collections::HashSet;
-
-use super::{LayerAdapter, Pattern, Structure};
-use crate::Component;
-use crate::layer::{Layer, Role, join};
-use crate::parameters::{Rate, RateSource};
-use crate::spec::{LoraFormat, ModelSpec};
-use crate::trainable::TextRates;
+use super::{Pattern, Structure};
+use crate::layer::{Layer, Role};
+use crate::parameters::TextRates;
 
 /// A job's adapters, of any kind.
 #[derive(Clone, Debug, PartialEq)]
@@ -42,7 +37,7 @@ pub struct LayerSettings {
 }
 
 impl LayerSettings {
-    fn or(self, other: Self) -> Self {
+    pub(crate) fn or(self, other: Self) -> Self {
         Self {
             rank: self.rank.or(other.rank),
             alpha: self.alpha.or(other.alpha),
@@ -63,17 +58,8 @@ impl LayerSettings {
     }
 }
 
-/// Each layer with the names that patterns are matched against: with and without its component's.
-fn named_layers(spec: &dyn ModelSpec, component: Component) -> impl Iterator<Item = (Layer, Vec<String>)> {
-    let mut others = spec.other_layer_names(component);
-    spec.layers(component).into_iter().map(move |layer| {
-        let paths = [layer.path.clone()].into_iter().chain(others.remove(&layer.path).unwrap_or_default());
-        (layer, paths.flat_map(|path| [join(component.folder(), &path), path]).collect())
-    })
-}
-
 impl Lora {
-    fn targets(&self, role: Role, settings: LayerSettings) -> bool {
+    pub(crate) fn targets(&self, role: Role, settings: LayerSettings) -> bool {
         let adapts_resnets = self.adapts_all || settings.conv_rank.is_some();
         match role {
             Role::Fixed => false,
@@ -95,56 +81,5 @@ impl Lora {
 
     pub(crate) fn may_adapt(&self, layer: &Layer) -> bool {
         layer.shape.len() > 1 && self.targets(layer.role, self.largest())
-    }
-
-    pub fn adapters(&self, spec: &dyn ModelSpec) -> Vec<LayerAdapter> {
-        let format = if self.structure.is_plain_lora() { spec.lora_format() } else { LoraFormat::Kohya };
-        let of_component = |(component, source): (Component, RateSource)| {
-            let modules = spec.lora_modules(component);
-            named_layers(spec, component).filter_map(move |(layer, names)| {
-                let matches = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(&names));
-                let overrides = self.overrides.iter().filter(|(patterns, _)| matches(patterns));
-                let settings = overrides.fold(self.defaults, |earlier, (_, later)| later.or(earlier));
-                let rate = Rate { source, factor: settings.rate.unwrap_or(1.0), plus_ratio: 1.0 };
-                let is_chosen = self.targets(layer.role, settings)
-                    && (self.include.is_empty() || matches(&self.include))
-                    && !matches(&self.exclude)
-                    && rate.factor > 0.0;
-                let module = modules[&layer.path][0].clone();
-                is_chosen.then(|| self.adapter(component, layer, module, format, settings, rate))
-            })
-        };
-        self.text.with_denoiser(spec).flat_map(of_component).collect()
-    }
-
-    /// A pattern that is meant to choose adapted layers, and matches none of them.
-    pub fn idle_pattern(&self, spec: &dyn ModelSpec) -> Option<&Pattern> {
-        let adapted = HashSet::<_>::from_iter(
-            self.adapters(spec).into_iter().map(|own| (own.component, own.layer.path)),
-        );
-        let mut names = Vec::new();
-        for (component, _) in self.text.with_denoiser(spec) {
-            let layers = named_layers(spec, component)
-                .filter(|(layer, _)| adapted.contains(&(component, layer.path.clone())));
-            names.extend(layers.flat_map(|(_, names)| names));
-        }
-        let overrides = self.overrides.iter().filter(|(_, settings)| settings.rate != Some(0.0));
-        self.include
-            .iter()
-            .chain(overrides.flat_map(|(patterns, _)| patterns))
-            .find(|pattern| !pattern.matches(&names))
-    }
-
-    /// A pattern that matches no layer of the model, and so is most likely mistyped.
-    pub fn unmatched_pattern(&self, spec: &dyn ModelSpec) -> Option<&Pattern> {
-        let components = [&[spec.denoiser()], spec.text_encoders()].concat();
-        let names = Vec::from_iter(
-            components
-                .into_iter()
-                .flat_map(|component| named_layers(spec, component))
-                .flat_map(|(_, names)| names),
-        );
-        let overridden = self.overrides.iter().flat_map(|(patterns, _)| patterns);
-        self.include.iter().chain(&self.exclude).chain(overridden).find(|pattern| !pattern.matches(&names))
     }
 }

@@ -1,10 +1,9 @@
 //! The names, shapes and initial values of one layer's adapter.
 
-use super::{AdapterKind, Factor, Init, LayerAdapter, LayerSettings, Lora, Part, Structure};
+use super::{AdapterKind, LayerAdapter, LayerSettings, Lora, LoraFormat, Structure};
 use crate::Component;
 use crate::layer::{Layer, join};
-use crate::parameters::{Parameter, ParameterKind, Rate};
-use crate::spec::LoraFormat;
+use crate::parameters::{Factor, Init, Parameter, ParameterKind, Part, Rate};
 
 /// A tensor's name within its module, its shape and its role.
 type TensorSpec = (String, Vec<u32>, ParameterKind);
@@ -118,7 +117,7 @@ impl Lora {
         tensors
     }
 
-    pub(super) fn adapter(
+    pub(crate) fn adapter(
         &self,
         component: Component,
         layer: Layer,

@@ -2,10 +2,10 @@
 
 use super::modules::{ALPHA, Module};
 use super::{Piece, SavedLayout, StartingValue, Values};
-use crate::adapter::{AdapterKind, LayerAdapter, Part, Structure, factorize};
+use crate::adapter::{AdapterKind, LayerAdapter, Structure, factorize};
 use crate::error::StartError;
 use crate::layer::Layer;
-use crate::parameters::ParameterKind;
+use crate::parameters::{ParameterKind, Part};
 use crate::stored::TensorError;
 
 /// The largest `factor` that a job may set.
@@ -82,7 +82,7 @@ pub(super) fn read(modules: &[Module], adapters: &[LayerAdapter]) -> Result<Valu
         let adapter = adapters.iter().find(|own| own.component == module.component && own.layer == *layer);
         let adapter = adapter.ok_or_else(|| StartError::Untrained {
             module: module.name.clone(),
-            component: module.component,
+            is_text_encoder: module.component.is_text_encoder(),
         })?;
         if let Some(saved) = module.kind().filter(|&saved| saved != adapter.kind) {
             return Err(StartError::Kind { saved: saved.name(), wanted: adapter.kind.name() });

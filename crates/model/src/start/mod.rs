@@ -139,7 +139,10 @@ fn plain_lora(factors: Vec<SavedFactors>, adapters: &[LayerAdapter]) -> Result<V
         let adapter =
             adapters.iter().find(|own| own.component == saved.component && own.layer == saved.layer);
         let Some(adapter) = adapter else {
-            return Err(StartError::Untrained { module: saved.module, component: saved.component });
+            return Err(StartError::Untrained {
+                module: saved.module,
+                is_text_encoder: saved.component.is_text_encoder(),
+            });
         };
         if saved.rank() > adapter.rank {
             let key = if saved.layer.is_3x3() { "conv_rank" } else { "rank" };

@@ -1,7 +1,7 @@
 //! The change that an adapter makes to its layer's weight, as a function of its factors.
 
-use coord_model::adapter::{AdapterKind, LayerAdapter, Part};
-use coord_model::parameters::ParameterKind;
+use coord_model::adapter::{AdapterKind, LayerAdapter};
+use coord_model::parameters::{ParameterKind, Part};
 use tch::{Kind, Tensor};
 
 use crate::nn::weight::BaseWeight;

@@ -23,10 +23,11 @@ use transformer::TransformerConfig;
 use vae::FlowVae;
 
 use super::Family;
+use crate::adapter::LoraFormat;
 use crate::config::read;
 use crate::files::{PIPELINE, SCHEDULER};
 use crate::layer::Layer;
-use crate::spec::{Costs, ExportNames, FlowDefaults, LoraFormat, LoraTarget, ModelSpec};
+use crate::spec::{Costs, ExportNames, FlowDefaults, LoraTarget, ModelSpec};
 use crate::stored::{Index, TensorError};
 use crate::tokens::Tokenizer;
 use crate::weights::Weights;
