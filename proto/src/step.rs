@@ -2,7 +2,7 @@
 //! one, which both state machines drop.
 
 use coord_step as step;
-use coord_step::{MemberId, Slot, Step, ToLeader, ToMember};
+use coord_step::{MemberId, Slot, Step, Term, ToLeader, ToMember};
 
 use crate::worker::{self, command, report, to_leader, to_member};
 
@@ -34,7 +34,7 @@ impl From<step::Stamp> for worker::Stamp {
 
 impl From<worker::Stamp> for step::Stamp {
     fn from(stamp: worker::Stamp) -> Self {
-        Self { term: step::Term(stamp.term), epoch: step::Epoch(stamp.epoch), step: Step(stamp.step) }
+        Self { term: Term(stamp.term), epoch: step::Epoch(stamp.epoch), step: Step(stamp.step) }
     }
 }
 
@@ -57,6 +57,18 @@ impl From<worker::Plan> for step::Plan {
             slots: slots.into_iter().map(Slot).collect(),
             wants_sketch,
         }
+    }
+}
+
+impl From<step::Pending> for worker::Pending {
+    fn from(step::Pending { plan, loss, holds_total }: step::Pending) -> Self {
+        Self { plan: to_wire(plan), loss, holds_total }
+    }
+}
+
+impl From<worker::Pending> for step::Pending {
+    fn from(worker::Pending { plan, loss, holds_total }: worker::Pending) -> Self {
+        Self { plan: from_wire(plan), loss, holds_total }
     }
 }
 
@@ -101,8 +113,8 @@ impl From<ToMember> for command::Body {
         use to_member::Body;
         let body = match message {
             ToMember::Plan(plan) => Body::Plan(plan.into()),
-            ToMember::Commit(stamp, committed) => {
-                Body::Commit(worker::Commit { stamp: to_wire(stamp), committed: to_wire(committed) })
+            ToMember::Commit(Term(term), stamp, committed) => {
+                Body::Commit(worker::Commit { term, stamp: to_wire(stamp), committed: to_wire(committed) })
             }
             ToMember::Halt(stamp) => Body::Halt(stamp.into()),
             ToMember::Transfer(transfer) => Body::Transfer(transfer.into()),
@@ -119,7 +131,9 @@ impl From<worker::ToMember> for ToMember {
         use to_member::Body;
         match message.body.unwrap_or(Body::Plan(Default::default())) {
             Body::Plan(plan) => Self::Plan(plan.into()),
-            Body::Commit(commit) => Self::Commit(from_wire(commit.stamp), from_wire(commit.committed)),
+            Body::Commit(commit) => {
+                Self::Commit(Term(commit.term), from_wire(commit.stamp), from_wire(commit.committed))
+            }
             Body::Halt(stamp) => Self::Halt(stamp.into()),
             Body::Transfer(transfer) => Self::Transfer(transfer.into()),
             Body::EndTransfer(transfer) => Self::EndTransfer(transfer.into()),
@@ -140,16 +154,13 @@ impl From<ToLeader> for report::Body {
             ToLeader::ReduceFailed { stamp, reason } => {
                 Body::ReduceFailed(worker::Failure { stamp: to_wire(stamp), reason })
             }
-            ToLeader::MemberStatus(status) => {
-                Body::MemberStatus(worker::MemberStatus {
-                    halt: to_wire(status.halt),
-                    state: status.state.map(Into::into),
-                    pending: status.pending.map(|step::Pending { plan, loss, holds_total }| {
-                        worker::Pending { plan: to_wire(plan), loss, holds_total }
-                    }),
-                    journal: status.journal.into_iter().map(Into::into).collect(),
-                })
-            }
+            ToLeader::MemberStatus(status) => Body::MemberStatus(worker::MemberStatus {
+                halt: to_wire(status.halt),
+                state: status.state.map(Into::into),
+                unconfirmed: status.unconfirmed.map(Into::into),
+                pending: status.pending.map(Into::into),
+                journal: status.journal.into_iter().map(Into::into).collect(),
+            }),
             ToLeader::Following { link, state } => {
                 Body::Following(worker::Following { link: to_wire(link), state: to_wire(state) })
             }
@@ -178,16 +189,13 @@ impl From<worker::ToLeader> for ToLeader {
             Body::ReduceFailed(failed) => {
                 Self::ReduceFailed { stamp: from_wire(failed.stamp), reason: failed.reason }
             }
-            Body::MemberStatus(status) => {
-                Self::MemberStatus(step::MemberStatus {
-                    halt: from_wire(status.halt),
-                    state: status.state.map(Into::into),
-                    pending: status.pending.map(|worker::Pending { plan, loss, holds_total }| {
-                        step::Pending { plan: from_wire(plan), loss, holds_total }
-                    }),
-                    journal: status.journal.into_iter().map(Into::into).collect(),
-                })
-            }
+            Body::MemberStatus(status) => Self::MemberStatus(step::MemberStatus {
+                halt: from_wire(status.halt),
+                state: status.state.map(Into::into),
+                unconfirmed: status.unconfirmed.map(Into::into),
+                pending: status.pending.map(Into::into),
+                journal: status.journal.into_iter().map(Into::into).collect(),
+            }),
             Body::Following(following) => {
                 Self::Following { link: from_wire(following.link), state: from_wire(following.state) }
             }

@@ -48,8 +48,8 @@ pub fn at_current_step(run: &JobRun) -> Vec<task::Kind> {
     missing.into_iter().map(|(_, output)| task_for(output)).collect()
 }
 
-/// Passes a lost member's outputs of the last commit to the others. They cannot take the next step without a
-/// new plan, so they still have its weights. `ranks` are the members of that commit.
+/// Passes a lost member's outputs of the last commit to the others. The leader plans no step ahead near
+/// outputs, so they still have its weights. `ranks` are the members of that commit.
 pub fn hand_over(run: &JobRun, ranks: &mut [MemberId], lost: MemberId, survivors: &[MemberId]) {
     let Some(&heir) = survivors.iter().find(|&&member| member != lost) else { return };
     let step = run.job.step();

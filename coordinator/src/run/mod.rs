@@ -11,6 +11,8 @@ mod stats;
 mod train;
 mod worker_group;
 
+use std::sync::Arc;
+
 use anyhow::anyhow;
 use coord_job::Manifest;
 use coord_proto::v1::JobState;
@@ -47,11 +49,14 @@ pub async fn run(
         group.kill_all();
     }
     let mut run = JobRun::new(group, manifest, demand).await;
+    let schedules = [manifest.model_schedule(), manifest.sample_schedule()];
     let config = |run: &JobRun| LeaderConfig {
         term: run.term,
         batch: run.cadence.slots(),
         last: Step(run.cadence.last_round()),
         sharing: demand.sharing(),
+        has_outputs: Arc::new(move |Step(step)| schedules.iter().any(|schedule| schedule.is_due(step))),
+        is_local: run.cadence.is_local(),
     };
     let paces = |run: &JobRun| {
         Vec::from_iter(

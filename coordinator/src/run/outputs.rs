@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use coord_proto::v1::{JobState, ResultFile};
-use coord_proto::worker::Checkpoint;
 use coord_proto::worker::report::Body;
+use coord_proto::worker::{Checkpoint, Updated};
 use coord_step::{Committed, Step};
 
 use super::checkpoints;
@@ -18,9 +18,11 @@ const MAX_FILES: usize = 100_000;
 pub struct Outputs {
     /// How many checkpoints the job keeps; unknown until a leader has read its manifest.
     pub keep: Option<usize>,
-    /// Checkpoints of steps that a lone worker took without a leader. They are accepted once a leader has
+    /// Checkpoints of steps that a worker applied before their commit. They are accepted once a leader has
     /// committed those steps.
     provisional: Vec<Checkpoint>,
+    /// The figures of such a step's update.
+    provisional_update: Option<Updated>,
     stats: RunStats,
 }
 
@@ -40,6 +42,7 @@ impl Outputs {
                 job.update(|job| job.untrained_validation_loss = Some(loss));
                 job.note(format!("the held-out loss is {loss:.5} before training"));
             }
+            Body::Updated(update) if update.step > job.step() => self.provisional_update = Some(update),
             Body::Updated(update) => job.record_update(update),
             Body::File(file) => add_file(job, file)?,
             Body::Checkpoint(checkpoint) => {
@@ -65,6 +68,10 @@ impl Outputs {
 
     pub fn commit(&mut self, job: &Job, step: Committed, seconds: Option<f64>) {
         job.set_step(step.step.0, Some(step.loss), |record| self.stats.commit(record, step, seconds));
+        self.provisional_update
+            .take_if(|update| update.step <= job.step())
+            .inspect(|&update| job.record_update(update));
+        self.accept_checkpoints(job);
     }
 
     /// Moves the job to the step at which a new leader has found its members.

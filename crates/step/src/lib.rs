@@ -5,6 +5,9 @@
 //! leader commits the step and the members apply it. A worker that lacks the training *state* (weights and
 //! optimizer) is a *follower*, until a member, its *donor*, has brought it up to date.
 //!
+//! While steps are short and the membership is steady, the leader plans one step *ahead*. A member that has the
+//! next plan applies its total without waiting for the commit, and its state is *unconfirmed* until that arrives.
+//!
 //! [`Leader`] and [`Member`] are state machines that do no I/O and read no clock. Their drivers must deliver
 //! each side's messages in order, and tell the leader when a member is gone.
 //!

@@ -57,8 +57,9 @@ pub struct Member {
     state: Option<Stamp>,
     last: Step,
     current: Option<(Plan, Phase)>,
-    /// A plan that arrived while a committed step was still to be applied.
-    upcoming: Option<Plan>,
+    /// The plans for the steps after the current one, in order.
+    upcoming: VecDeque<Plan>,
+    unconfirmed: Option<Pending>,
     /// The stamp of the last plan, halt or `Follow` that was accepted. Older ones are dropped.
     newest: Stamp,
     unanswered_halt: Option<Stamp>,
@@ -85,7 +86,8 @@ impl Member {
             ToMember::Halt(stamp) if stamp > self.newest => self.halt(stamp),
             ToMember::Follow(transfer) if transfer.link > self.newest => {
                 (self.newest, self.following) = (transfer.link, Some(transfer));
-                (self.upcoming, self.unanswered_halt) = (None, None);
+                self.upcoming.clear();
+                self.unanswered_halt = None;
                 self.current.take_if(|(_, phase)| !matches!(phase, Phase::Committed(_)));
                 self.transfers.clear();
             }
@@ -97,12 +99,15 @@ impl Member {
             }
             ToMember::Plan(_) | ToMember::Halt(_) | ToMember::Follow(_) | ToMember::Transfer(_) => {}
             ToMember::EndTransfer(transfer) => self.transfers.retain(|(own, _)| *own != transfer),
-            // A commit from any leader is accepted, since a later leader can only commit the same total.
-            ToMember::Commit(stamp, committed) => {
+            // A later leader decides from the member's status, which must stay true.
+            ToMember::Commit(term, ..) if term < self.newest.term => {}
+            ToMember::Commit(_, stamp, committed) => {
                 if let Some((plan, phase @ Phase::Waiting { holds_total: true })) = &mut self.current
                     && plan.stamp == stamp
                 {
                     *phase = Phase::Committed(committed);
+                } else if self.unconfirmed.take_if(|applied| applied.plan.stamp == stamp).is_some() {
+                    self.journal.push_back(committed);
                 }
             }
             ToMember::Stored(step) => self.journal.retain(|committed| committed.step > step),
@@ -113,23 +118,31 @@ impl Member {
         matches!(self.current, Some((_, Phase::Committed(_))))
     }
 
+    fn may_apply(&self) -> bool {
+        let holds_total = matches!(self.current, Some((_, Phase::Waiting { holds_total: true })));
+        self.is_committed() || holds_total && !self.upcoming.is_empty()
+    }
+
     fn accept_plan(&mut self, plan: Plan) {
         let Some(Stamp { step: applied, .. }) = self.state else { return };
-        let settled = if self.is_committed() { applied.next() } else { applied };
-        if plan.stamp.step != settled.next() {
+        let latest = self.upcoming.back().or(self.current.as_ref().map(|(plan, _)| plan));
+        let stamp = plan.stamp;
+        if latest.is_some_and(|latest| stamp == Stamp { step: latest.stamp.step.next(), ..latest.stamp }) {
+            self.upcoming.push_back(plan);
+        } else if self.is_committed() && stamp.step == applied.next().next() {
+            self.upcoming = [plan].into();
+        } else if !self.is_committed() && stamp.step == applied.next() {
+            self.upcoming.clear();
+            self.current = Some((plan, Phase::Summing));
+        } else {
             return;
         }
-        (self.newest, self.following) = (plan.stamp, None);
-        if self.is_committed() {
-            self.upcoming = Some(plan);
-        } else {
-            self.current = Some((plan, Phase::Summing));
-        }
+        (self.newest, self.following) = (stamp, None);
     }
 
     fn halt(&mut self, stamp: Stamp) {
         (self.newest, self.unanswered_halt, self.following) = (stamp, Some(stamp), None);
-        self.upcoming = None;
+        self.upcoming.clear();
         self.transfers.retain(|(transfer, _)| transfer.link.term == stamp.term);
         if let Some((_, phase @ Phase::Summing)) = &mut self.current {
             *phase = Phase::Waiting { holds_total: false };
@@ -139,7 +152,7 @@ impl Member {
     pub fn work(&self) -> Work {
         let unstarted = self.transfers.iter().find(|(_, is_started)| !is_started);
         match (&self.current, self.following, unstarted.zip(self.state)) {
-            (Some((plan, Phase::Committed(_))), ..) => {
+            (Some((plan, _)), ..) if self.may_apply() => {
                 Work::Apply { stamp: plan.stamp, members: plan.members() }
             }
             _ if self.unanswered_halt.is_some() => Work::Answer,
@@ -160,6 +173,11 @@ impl Member {
             }
             _ => Work::Wait,
         }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn confirmed_state(&self) -> Option<Stamp> {
+        self.state.filter(|_| self.unconfirmed.is_none())
     }
 
     /// Whether this transfer has started and the leader still wants it.
@@ -206,17 +224,19 @@ impl Member {
     }
 
     pub fn applied(&mut self) {
-        let is_committed = self.is_committed();
-        let Some((mut plan, Phase::Committed(committed))) = self.current.take_if(|_| is_committed) else {
-            return;
-        };
+        let may_apply = self.may_apply();
+        let Some((mut plan, phase)) = self.current.take_if(|_| may_apply) else { return };
         self.state = Some(plan.stamp);
-        self.journal.push_back(committed);
+        self.unconfirmed = None;
+        match phase {
+            Phase::Committed(committed) => self.journal.push_back(committed),
+            phase => self.unconfirmed = Some(self.pending(&plan, &phase)),
+        }
         self.cleared();
         let is_current_epoch = (plan.stamp.term, plan.stamp.epoch) == (self.newest.term, self.newest.epoch);
         let continues_alone = plan.shares.len() == 1 && is_current_epoch && plan.stamp.step < self.last;
         plan.stamp.step = plan.stamp.step.next();
-        let next = self.upcoming.take().or(continues_alone.then_some(plan));
+        let next = self.upcoming.pop_front().or(continues_alone.then_some(plan));
         self.current = next.map(|plan| (plan, Phase::Summing));
     }
 
@@ -226,7 +246,7 @@ impl Member {
 
     pub fn followed(&mut self, state: Stamp) -> Option<ToLeader> {
         let link = self.following?.link;
-        self.state = Some(state);
+        (self.state, self.unconfirmed) = (Some(state), None);
         self.journal.clear();
         Some(ToLeader::Following { link, state })
     }
@@ -235,16 +255,20 @@ impl Member {
         Some(ToLeader::TransferBroken { link: self.following.take()?.link, reason })
     }
 
-    pub fn member_status(&mut self) -> Option<ToLeader> {
-        let pending = |(plan, phase): &(Plan, Phase)| Pending {
+    fn pending(&self, plan: &Plan, phase: &Phase) -> Pending {
+        Pending {
             plan: Plan { slots: self.summed.iter().copied().collect(), ..plan.clone() },
             loss: self.loss,
             holds_total: *phase == Phase::Waiting { holds_total: true },
-        };
+        }
+    }
+
+    pub fn member_status(&mut self) -> Option<ToLeader> {
         Some(ToLeader::MemberStatus(MemberStatus {
-            pending: self.current.as_ref().map(pending),
+            pending: self.current.as_ref().map(|(plan, phase)| self.pending(plan, phase)),
             halt: self.unanswered_halt.take()?,
             state: self.state,
+            unconfirmed: self.unconfirmed.clone(),
             journal: self.journal.iter().cloned().collect(),
         }))
     }

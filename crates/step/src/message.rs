@@ -1,10 +1,11 @@
-use crate::{MemberId, Sketch, Slot, Stamp, Step};
+use crate::{MemberId, Sketch, Slot, Stamp, Step, Term};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum ToMember {
+    /// A plan for the step after the one in progress also allows the member to apply that one before its commit.
     Plan(Plan),
-    /// Every member holds the total that was reduced under this stamp: apply it.
-    Commit(Stamp, Committed),
+    /// Every member holds the total that was reduced under this stamp: apply it. The term is the sender's.
+    Commit(Term, Stamp, Committed),
     /// Stop stepping, ignore older plans, and reply with a [`MemberStatus`].
     Halt(Stamp),
     /// Send `peer` the state, and after it the total of every step.
@@ -92,12 +93,14 @@ pub struct MemberStatus {
     pub halt: Stamp,
     /// The stamp under which the member applied its last step. Equal stamps mean equal histories.
     pub state: Option<Stamp>,
+    /// The step that led to `state`, if the member has not heard of its commit.
+    pub unconfirmed: Option<Pending>,
     pub pending: Option<Pending>,
     /// The applied steps that the coordinator may not have stored yet.
     pub journal: Vec<Committed>,
 }
 
-/// The step that a halted member was in.
+/// A member's part in a step that it does not know to be committed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pending {
     /// The plan, with only the slots that are already in the sum.

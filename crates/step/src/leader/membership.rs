@@ -24,7 +24,7 @@ impl Leader {
         self.advance();
     }
 
-    /// Ends after the step in progress.
+    /// Ends after the steps that are planned.
     pub fn stop(&mut self) {
         self.is_stopping = true;
         self.advance();
@@ -141,12 +141,13 @@ impl Leader {
             || self.followers.values().any(Follower::is_nearly_caught_up);
         // A follower that copied drifted weights would make them the majority's.
         let members_agree = std::mem::take(&mut self.has_compared);
-        if self.open.is_none() {
+        if self.open.is_empty() {
             self.between_steps(state);
         } else if self.members.len() == 1 && has_pending_change {
             // A lone member does not wait between steps, so it must be halted.
             self.halt();
         }
+        self.plan_ahead();
         if self.members.len() > 1 && !members_agree {
             return;
         }
@@ -162,19 +163,29 @@ impl Leader {
         }
     }
 
-    fn apply_recovery(&mut self, RecoveryPlan { state, journal, positions }: RecoveryPlan) {
-        let last = journal.last().filter(|last| last.step == state.step).cloned();
-        let last = last.unwrap_or(Committed { step: state.step, loss: f64::NAN, ..Default::default() });
-        (self.open, self.ring_epoch) = (None, None);
-        if self.state.replace(state).is_none() {
-            self.actions.push_back(Action::Adopted { applied: state.step, journal });
+    fn apply_recovery(&mut self, RecoveryPlan { state, journal, unconfirmed, positions }: RecoveryPlan) {
+        let term = self.config.term;
+        let commit = |stamp: Stamp| {
+            let known = journal.iter().find(|committed| committed.step == stamp.step).cloned();
+            let unknown = Committed { step: stamp.step, loss: f64::NAN, ..Default::default() };
+            ToMember::Commit(term, stamp, known.unwrap_or(unknown))
+        };
+        self.open.clear();
+        self.ring_epoch = None;
+        match self.state.replace(state) {
+            None => self.actions.push_back(Action::Adopted { applied: state.step, journal: journal.clone() }),
+            Some(known) => {
+                let later = journal.iter().filter(|committed| committed.step > known.step);
+                self.actions.extend(later.cloned().map(Action::Committed));
+            }
         }
+        unconfirmed.into_iter().for_each(|(member, stamp)| self.send(member, commit(stamp)));
         for (member, position) in positions {
             match position {
                 Position::UpToDate(slots) => {
-                    self.members.entry(member).and_modify(|active| active.slots = slots);
+                    self.members.entry(member).and_modify(|active| active.kept = slots);
                 }
-                Position::NeedsCommit => self.send(member, ToMember::Commit(state, last.clone())),
+                Position::NeedsCommit => self.send(member, commit(state)),
                 Position::NeedsState => {
                     let active = self.deactivate(member);
                     self.followers.extend(active.map(|active| (member, Follower::new(active.meter))));

@@ -1,44 +1,52 @@
-//! The leader's state, and how it plans and commits a step. `membership` has what happens between steps.
+//! The leader's state, and how it commits a step. `planning` assigns the slots, and `membership` has what happens
+//! between steps.
 
 mod action;
 mod follower;
 mod membership;
+mod open_step;
+mod planning;
 mod recovery;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
 pub use action::{Action, Ending};
 use follower::Follower;
+use open_step::OpenStep;
 
 use crate::pace::PaceMeter;
-use crate::shares::top_up;
 use crate::sketch::find_drifted;
 use crate::{
-    Committed, Epoch, MemberId, MemberStatus, Pace, Plan, Sharing, Sketch, Slot, Stamp, Step, StepReady,
-    Term, ToLeader, ToMember,
+    Committed, Epoch, MemberId, MemberStatus, Pace, Sharing, Slot, Stamp, Step, StepReady, Term, ToLeader,
+    ToMember,
 };
 
 /// A worker is evicted after this many failed transfers to it, or this many failed all-reduces in a row with
 /// no member lost.
 const MAX_TRIES: u32 = 3;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone)]
 pub struct LeaderConfig {
     pub term: Term,
     pub batch: u32,
     pub last: Step,
     pub sharing: Sharing,
+    /// Whether the members write models or samples after a step.
+    pub has_outputs: Arc<dyn Fn(Step) -> bool + Send + Sync>,
+    /// Whether each slot is a whole optimizer step, as in local SGD, where members overlap the exchange themselves.
+    pub is_local: bool,
 }
 
 struct ActiveMember {
     meter: PaceMeter,
-    slots: Vec<Slot>,
-    ready: Option<StepReady>,
+    /// The slots that the member keeps when the next step is planned, since it may have summed them.
+    kept: Vec<Slot>,
 }
 
 impl ActiveMember {
     fn new(meter: PaceMeter) -> Self {
-        Self { meter, slots: Vec::new(), ready: None }
+        Self { meter, kept: Vec::new() }
     }
 }
 
@@ -47,8 +55,8 @@ pub struct Leader {
     config: LeaderConfig,
     /// The stamp of the last commit. A new leader has none until every member has reported its status.
     state: Option<Stamp>,
-    /// The step in progress.
-    open: Option<Stamp>,
+    /// The step in progress, and then the one that is planned ahead, if any.
+    open: VecDeque<OpenStep>,
     /// The epoch of the members' links; `None` when the next plan must begin a new epoch.
     ring_epoch: Option<Epoch>,
     epochs: u64,
@@ -73,7 +81,7 @@ impl Leader {
         members: impl IntoIterator<Item = (MemberId, Pace)>,
     ) -> Self {
         let mut leader = Self::with_members(config, members);
-        leader.state = Some(Stamp::start(config.term, applied));
+        leader.state = Some(Stamp::start(leader.config.term, applied));
         leader.advance();
         leader
     }
@@ -90,7 +98,7 @@ impl Leader {
         Self {
             config,
             state: None,
-            open: None,
+            open: VecDeque::new(),
             ring_epoch: None,
             epochs: 0,
             recovery: None,
@@ -124,7 +132,8 @@ impl Leader {
     }
 
     pub fn handle(&mut self, from: MemberId, message: ToLeader) {
-        let is_current = |stamp| self.open == Some(stamp) && self.members.contains_key(&from);
+        let is_current =
+            |stamp| self.open.iter().any(|open| open.stamp == stamp && open.parts.contains_key(&from));
         match message {
             _ if self.has_ended => {}
             ToLeader::StepReady(ready) if is_current(ready.stamp) => self.on_step_ready(from, ready),
@@ -155,34 +164,32 @@ impl Leader {
     }
 
     fn on_step_ready(&mut self, from: MemberId, ready: StepReady) {
-        let stamp = ready.stamp;
-        match self.members.get_mut(&from) {
-            Some(active) if active.slots == ready.slots => active.ready = Some(ready),
+        let step = self.open.iter_mut().find(|open| open.stamp == ready.stamp);
+        match step.and_then(|step| step.parts.get_mut(&from)) {
+            Some(part) if part.slots == ready.slots => part.ready = Some(ready),
             _ => return self.end(Ending::WrongSlots(from)),
         }
-        if self.members.values().all(|active| active.ready.is_some()) {
-            self.commit(stamp);
+        while let Some(step) = self.open.pop_front_if(|step| step.is_ready()) {
+            self.commit(step);
         }
     }
 
-    fn commit(&mut self, stamp: Stamp) {
+    fn commit(&mut self, OpenStep { stamp, parts, .. }: OpenStep) {
         let mut committed = Committed { step: stamp.step, ..Default::default() };
         let mut sketches = Vec::new();
-        for (&id, active) in &mut self.members {
-            let Some(ready) = active.ready.take() else { continue };
+        for (id, ready) in parts.into_iter().filter_map(|(id, part)| Some((id, part.ready?))) {
             let share = ready.slots.len() as u32;
-            active.meter.record(share, ready.busy_seconds);
-            active.slots.clear();
+            self.members.entry(id).and_modify(|active| active.meter.record(share, ready.busy_seconds));
             committed.loss += ready.loss / f64::from(self.config.batch);
             committed.busy_seconds = committed.busy_seconds.max(ready.busy_seconds);
             committed.shares.push((id, share));
             sketches.extend(ready.sketch.map(|sketch| (id, sketch)));
         }
-        (self.state, self.open, self.failed_reduces) = (Some(stamp), None, 0);
+        (self.state, self.failed_reduces) = (Some(stamp), 0);
         self.has_compared = sketches.len() == self.members.len();
         let is_shared = self.members.len() > 1;
         if is_shared {
-            let commit = |&id| Action::Send(id, ToMember::Commit(stamp, committed.clone()));
+            let commit = |&id| Action::Send(id, ToMember::Commit(stamp.term, stamp, committed.clone()));
             self.actions.extend(self.members.keys().map(commit));
         }
         self.actions.push_back(Action::Committed(committed));
@@ -197,47 +204,6 @@ impl Leader {
     fn new_stamp(&mut self) -> Stamp {
         self.epochs += 1;
         Stamp { term: self.config.term, epoch: Epoch(self.epochs), step: Step(0) }
-    }
-
-    /// Assigns the slots that no member has, under the current epoch or a new one.
-    fn open_step(&mut self, step: Step) {
-        let epoch = self.ring_epoch.unwrap_or_else(|| self.new_stamp().epoch);
-        (self.ring_epoch, self.open) = (Some(epoch), Some(Stamp { term: self.config.term, epoch, step }));
-
-        let assigned: BTreeSet<_> = self.members.values().flat_map(|active| &active.slots).copied().collect();
-        let slots: Vec<_> =
-            (0..self.config.batch).map(Slot).filter(|slot| !assigned.contains(slot)).collect();
-        let paces: Vec<_> = self.paces().map(|(_, pace)| pace).collect();
-        let held = self.members.values().map(|active| active.slots.len() as u32).collect();
-        let shares = top_up(&paces, held, slots.len() as u32, self.config.sharing);
-        let mut slots = slots.into_iter();
-        for (active, share) in self.members.values_mut().zip(shares) {
-            let missing = share as usize - active.slots.len();
-            active.slots.extend(slots.by_ref().take(missing));
-            active.slots.sort_unstable();
-            active.ready = None;
-        }
-    }
-
-    /// Restarts the open step's all-reduce in a new epoch. The members keep their sums.
-    fn begin_epoch(&mut self) {
-        self.ring_epoch = None;
-        if let Some(open) = self.open {
-            self.plan(open.step);
-        }
-    }
-
-    fn plan(&mut self, step: Step) {
-        self.open_step(step);
-        let Some(stamp) = self.open else { return };
-        let shares: Vec<_> =
-            self.members.iter().map(|(&id, active)| (id, active.slots.len() as u32)).collect();
-        let needs_donor = self.followers.values().any(|follower| follower.transfer.is_none());
-        let wants_sketch = shares.len() > 1 && (needs_donor || Sketch::is_due(step));
-        for (&id, active) in &self.members {
-            let plan = Plan { stamp, shares: shares.clone(), slots: active.slots.clone(), wants_sketch };
-            self.actions.push_back(Action::Send(id, ToMember::Plan(plan)));
-        }
     }
 
     fn send(&mut self, to: MemberId, message: ToMember) {

@@ -9,6 +9,8 @@ pub(super) struct RecoveryPlan {
     pub state: Stamp,
     /// What is known of the steps that lead to `state`, in order.
     pub journal: Vec<Committed>,
+    /// The members that applied one of those steps before its commit, and that step.
+    pub unconfirmed: Vec<(MemberId, Stamp)>,
     pub positions: BTreeMap<MemberId, Position>,
 }
 
@@ -24,17 +26,38 @@ pub(super) enum Position {
 }
 
 pub(super) fn resolve(statuses: &BTreeMap<MemberId, MemberStatus>) -> Option<RecoveryPlan> {
-    let best = statuses.values().filter_map(|status| status.state).max()?;
-    let most_advanced = || statuses.values().filter(|status| status.state == Some(best));
+    let pending = || statuses.values().flat_map(|status| &status.pending);
+    // A step that was applied before its commit is void if one of its members lacks the total, or if a leader has planned
+    // it again since.
+    let is_void = |applied: Stamp| {
+        pending().any(|Pending { plan, holds_total, .. }| {
+            plan.stamp == applied && !holds_total || plan.stamp > applied && plan.stamp.step <= applied.step
+        })
+    };
+    let state_of =
+        |status: &MemberStatus| status.state.filter(|&state| status.unconfirmed.is_none() || !is_void(state));
+    let best = statuses.values().filter_map(state_of).max()?;
+    let most_advanced = || statuses.iter().filter(|(_, status)| status.state == Some(best));
+    let parts_in = |stamp: Stamp| {
+        let parts = statuses.iter().flat_map(|(&member, status)| {
+            status.pending.iter().chain(&status.unconfirmed).map(move |part| (member, part))
+        });
+        Vec::from_iter(parts.filter(|(_, part)| part.plan.stamp == stamp))
+    };
 
-    let mut journal = BTreeMap::new();
-    journal.extend(most_advanced().flat_map(|status| &status.journal).map(|step| (step.step, step.clone())));
+    let mut journal = BTreeMap::from_iter(reconstruct(&parts_in(best)).map(|step| (step.step, step)));
+    journal.extend(
+        most_advanced().flat_map(|(_, status)| &status.journal).map(|step| (step.step, step.clone())),
+    );
     let mut state = best;
-    if let Some((stamp, committed)) =
-        possibly_committed(most_advanced().flat_map(|status| &status.pending).collect())
+    // If every surviving member of the newest plan holds its total, the previous leader may have sent the commit to a
+    // member that is now missing. Committing again keeps that step from having two results.
+    if let Some(next) =
+        most_advanced().flat_map(|(_, status)| &status.pending).map(|part| part.plan.stamp).max()
+        && parts_in(next).iter().all(|(_, part)| part.holds_total)
     {
-        state = stamp;
-        journal.insert(stamp.step, committed);
+        state = next;
+        journal.extend(reconstruct(&parts_in(next)).map(|step| (step.step, step)));
     }
 
     let mut taken = BTreeSet::new();
@@ -48,18 +71,18 @@ pub(super) fn resolve(statuses: &BTreeMap<MemberId, MemberStatus>) -> Option<Rec
         _ => Position::UpToDate(Vec::new()),
     };
     let positions = statuses.iter().map(|(&member, status)| (member, position(status))).collect();
-    Some(RecoveryPlan { state, journal: journal.into_values().collect(), positions })
+    let unconfirmed = most_advanced().filter(|(_, status)| status.unconfirmed.is_some());
+    let unconfirmed = unconfirmed.map(|(&member, _)| (member, best)).collect();
+    Some(RecoveryPlan { state, journal: journal.into_values().collect(), unconfirmed, positions })
 }
 
-/// If every surviving member of the newest plan holds its total, the previous leader may have sent the commit
-/// to a member that is now missing. Committing again keeps that step from having two results.
-fn possibly_committed(mut pending: Vec<&Pending>) -> Option<(Stamp, Committed)> {
-    let newest = pending.iter().map(|member| &member.plan).max_by_key(|plan| plan.stamp)?;
-    pending.retain(|member| member.plan.stamp == newest.stamp);
-    // The mean leaves out the slots of missing members, whose losses are unknown.
-    let slots: usize = pending.iter().map(|member| member.plan.slots.len()).sum();
-    let loss = pending.iter().map(|member| member.loss).sum::<f64>() / slots as f64;
-    let committed =
-        Committed { step: newest.stamp.step, loss, shares: newest.shares.clone(), busy_seconds: 0.0 };
-    pending.iter().all(|member| member.holds_total).then_some((newest.stamp, committed))
+/// The record of a step, from the members' parts in it. The mean leaves out the slots of missing members, whose losses
+/// are unknown.
+fn reconstruct(parts: &[(MemberId, &Pending)]) -> Option<Committed> {
+    let plan = &parts.first()?.1.plan;
+    let summed = Vec::from_iter(parts.iter().map(|&(member, part)| (member, part.plan.slots.len() as u32)));
+    let slots: u32 = summed.iter().map(|&(_, slots)| slots).sum();
+    let loss = parts.iter().map(|(_, part)| part.loss).sum::<f64>() / f64::from(slots);
+    let shares = if summed.len() == plan.shares.len() { summed } else { plan.shares.clone() };
+    Some(Committed { step: plan.stamp.step, loss, shares, busy_seconds: 0.0 })
 }

@@ -1,6 +1,9 @@
+mod ahead;
 mod schedules;
 mod simulator;
 mod worker;
+
+use std::sync::Arc;
 
 use crate::*;
 
@@ -22,7 +25,13 @@ fn plan(stamp: Stamp, members: &[MemberId], slots: &[u32]) -> ToMember {
 
 fn step_ready(stamp: Stamp, slots: &[u32]) -> ToLeader {
     let slots: Vec<_> = slots.iter().copied().map(Slot).collect();
-    ToLeader::StepReady(StepReady { stamp, loss: slots.len() as f64, busy_seconds: 1.0, slots, sketch: None })
+    ToLeader::StepReady(StepReady {
+        stamp,
+        loss: slots.len() as f64,
+        busy_seconds: 20.0,
+        slots,
+        sketch: None,
+    })
 }
 
 /// A report with the sketch of a model that has one weight.
@@ -32,16 +41,21 @@ fn step_ready_with(stamp: Stamp, slots: &[u32], weight: f32) -> ToLeader {
 }
 
 fn commit(stamp: Stamp) -> ToMember {
-    ToMember::Commit(stamp, Committed::default())
+    ToMember::Commit(stamp.term, stamp, Committed::default())
 }
 
 fn member(last: u32) -> Member {
     Member::new(Some(stamp(0, 0)), Step(last))
 }
 
+fn config(batch: u32, last: u32) -> LeaderConfig {
+    let (sharing, has_outputs) = (Sharing::Fastest, Arc::new(|_| false));
+    LeaderConfig { term: Term(1), batch, last: Step(last), sharing, has_outputs, is_local: false }
+}
+
+/// Its steps are too long to be planned ahead.
 fn leader_of_two() -> Leader {
-    let config = LeaderConfig { term: Term(1), batch: 4, last: Step(9), sharing: Sharing::Fastest };
-    let mut leader = Leader::start(config, Step(0), [A, B].map(|id| (id, Pace::per_slot(1.0))));
+    let mut leader = Leader::start(config(4, 9), Step(0), [A, B].map(|id| (id, Pace::per_slot(10.0))));
     assert_eq!(drain(&mut leader).len(), 2);
     leader
 }
@@ -59,7 +73,7 @@ fn nothing_is_committed_until_every_member_holds_the_total() {
 
     leader.handle(B, step_ready(stamp(1, 1), &[2, 3]));
     let actions = drain(&mut leader);
-    assert!(matches!(actions[0], Action::Send(A, ToMember::Commit(at, _)) if at == stamp(1, 1)));
+    assert!(matches!(actions[0], Action::Send(A, ToMember::Commit(_, at, _)) if at == stamp(1, 1)));
     assert!(matches!(&actions[2], Action::Committed(done) if done.loss == 1.0));
 }
 
@@ -135,12 +149,23 @@ fn a_member_applies_on_commit_only_and_once() {
 }
 
 #[test]
+fn an_earlier_leaders_commit_is_ignored_after_a_halt() {
+    let mut member = member(9);
+    member.handle(plan(stamp(1, 1), &[A, B], &[]));
+    member.reduced(None);
+    member.handle(ToMember::Halt(Stamp { term: Term(2), ..stamp(1, 0) }));
+    member.member_status();
+    member.handle(commit(stamp(1, 1)));
+    assert_eq!(member.work(), Work::Wait);
+}
+
+#[test]
 fn a_lone_member_runs_to_the_end_without_hearing_from_the_leader() {
     let mut member = member(3);
     member.handle(plan(stamp(1, 1), &[A], &[0]));
     for step in 1..=3 {
         assert_eq!(member.work(), Work::Compute { step: Step(step), slots: vec![Slot(0)] });
-        member.computed(&[Slot(0)], 1.0, 1.0);
+        member.computed(&[Slot(0)], 1.0, 20.0);
         assert_eq!(member.reduced(None), Some(step_ready(stamp(1, step), &[0])));
         member.applied();
     }
@@ -161,7 +186,7 @@ fn a_member_leaves_after_the_step_and_the_last_one_stops_the_job() {
     assert_eq!(drain(&mut leader), [Action::Send(A, ToMember::Halt(stamp(3, 0)))]);
     leader.handle(A, step_ready(stamp(2, 2), &[0, 1, 2, 3]));
     let (halt, state) = (stamp(3, 0), Some(stamp(2, 2)));
-    let status = MemberStatus { halt, state, pending: None, journal: vec![] };
+    let status = MemberStatus { halt, state, unconfirmed: None, pending: None, journal: vec![] };
     leader.handle(A, ToLeader::MemberStatus(status));
     assert!(matches!(drain(&mut leader)[..], [Action::Committed(_), Action::Ended(Ending::Stopped)]));
 }
@@ -191,8 +216,8 @@ fn the_others_go_on_while_a_joiner_is_far_behind() {
 #[test]
 fn a_joiner_gets_no_state_from_a_member_that_disagrees_with_the_others() {
     let [drifted, joiner] = [2, 3].map(MemberId);
-    let config = LeaderConfig { term: Term(1), batch: 3, last: Step(9), sharing: Sharing::Everyone };
-    let mut leader = Leader::start(config, Step(0), [A, B, drifted].map(|id| (id, Pace::per_slot(1.0))));
+    let config = LeaderConfig { sharing: Sharing::Everyone, ..config(3, 9) };
+    let mut leader = Leader::start(config, Step(0), [A, B, drifted].map(|id| (id, Pace::per_slot(10.0))));
     leader.join(joiner, Pace::per_slot(1.0));
     let donor = |actions: &[Action]| {
         actions.iter().find_map(|action| match action {

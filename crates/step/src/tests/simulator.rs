@@ -4,6 +4,7 @@
 //! silent worker is eventually removed, and a new term begins with whichever workers reconnect.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -14,6 +15,7 @@ use crate::*;
 /// Faults are injected during these ticks. After them, the job must end within `RECOVERY_TICKS`.
 const FAULT_TICKS: u32 = 1500;
 const RECOVERY_TICKS: u32 = 30_000;
+const PACE: Pace = Pace { seconds_per_slot: 0.1, seconds_per_pass: 0.0, slots_per_pass: 1 };
 
 /// Falsifies messages to imitate a state machine that lacks one of its rules, which the checks must catch.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,6 +25,7 @@ pub enum Mutation {
     ObeyOldLeaders,
     HideHeldTotals,
     EnterBeforeCatchingUp,
+    HideUnconfirmed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,6 +46,8 @@ struct Node {
     outbox: VecDeque<ToLeader>,
     /// Messages from earlier leaders that are still in flight.
     stale: VecDeque<ToMember>,
+    /// The worker's last shared step and its result, until that step's commit has arrived too.
+    applied: Option<(Stamp, Weights)>,
 }
 
 pub struct Simulator {
@@ -64,14 +69,15 @@ pub struct Simulator {
 
 impl Simulator {
     pub fn new(seed: u64, seconds_per_slot: &[f64], batch: u32, last: Step) -> Self {
-        let config = LeaderConfig { term: Term(1), batch, last, sharing: Sharing::Fastest };
+        let has_outputs = Arc::new(move |step: Step| step.0 == 6 && seed.is_multiple_of(3));
+        let config = LeaderConfig { has_outputs, ..super::config(batch, last.0) };
         let mut simulator = Self {
             mutation: None,
             committed: Vec::new(),
             event_counts: BTreeMap::new(),
             rng: ChaCha8Rng::seed_from_u64(seed),
+            leader: Leader::adopt(config.clone(), []),
             config,
-            leader: Leader::adopt(config, []),
             nodes: Vec::new(),
             links: Links::default(),
             results: BTreeMap::new(),
@@ -119,14 +125,22 @@ impl Simulator {
     }
 
     fn paces(&self) -> Vec<(MemberId, Pace)> {
-        self.attached().map(|(id, _)| (id, Pace::per_slot(1.0))).collect()
+        self.attached().map(|(id, _)| (id, PACE)).collect()
     }
 
     fn add_node(&mut self, state: Option<Stamp>, seconds_per_slot: f64) -> MemberId {
         let id = MemberId(self.nodes.len() as u32);
         let worker = Worker::new(id, Member::new(state, self.config.last), self.checkpoint, seconds_per_slot);
-        let (inbox, outbox, stale) = Default::default();
-        self.nodes.push(Node { worker, health: Health::Healthy, is_attached: true, inbox, outbox, stale });
+        let (inbox, outbox, stale, applied) = Default::default();
+        self.nodes.push(Node {
+            worker,
+            health: Health::Healthy,
+            is_attached: true,
+            inbox,
+            outbox,
+            stale,
+            applied,
+        });
         id
     }
 
@@ -137,7 +151,7 @@ impl Simulator {
         for &seconds in seconds_per_slot {
             self.add_node(Some(Stamp::start(self.config.term, self.checkpoint.step)), seconds);
         }
-        self.leader = Leader::start(self.config, self.checkpoint.step, self.paces());
+        self.leader = Leader::start(self.config.clone(), self.checkpoint.step, self.paces());
     }
 
     fn roll_back_to(&mut self, step: Step) {
@@ -157,7 +171,7 @@ impl Simulator {
                 node.health = Health::Healthy;
             }
         }
-        self.leader = Leader::adopt(self.config, self.paces());
+        self.leader = Leader::adopt(self.config.clone(), self.paces());
     }
 
     fn inject_fault(&mut self, at: usize) {
@@ -185,8 +199,8 @@ impl Simulator {
                 "drain"
             }
             6..=8 if !self.is_finished => {
-                let joiner = self.add_node(None, 1.0);
-                self.leader.join(joiner, Pace::per_slot(1.0));
+                let joiner = self.add_node(None, 0.1);
+                self.leader.join(joiner, PACE);
                 "join"
             }
             _ => {
@@ -228,21 +242,33 @@ impl Simulator {
                     .for_each(|message| self.tell_leader(id, message));
             }
             (Health::Healthy | Health::Partitioned, 9..) => {
-                let is_shared =
-                    matches!(node.worker.member.work(), Work::Apply { members, .. } if members.len() > 1);
+                let work = node.worker.member.work();
                 node.outbox.extend(node.worker.work(&mut self.links, self.config.batch, fails)?);
                 // A lone member's steps are provisional, so they are checked when others share them.
-                if is_shared && node.is_attached {
-                    let weights = node.worker.weights;
-                    if *self.results.entry(weights.step).or_insert(weights) != weights {
-                        return Err(format!("step {} has two results", weights.step));
-                    }
-                    if weights.step.0.is_multiple_of(4) && weights.step <= self.acknowledged {
-                        self.checkpoint = weights;
+                if let Work::Apply { stamp, members } = work {
+                    node.applied = (members.len() > 1).then_some((stamp, node.worker.weights));
+                    if node.worker.member.confirmed_state().is_none() {
+                        self.count_event("applied early");
                     }
                 }
             }
             _ => {}
+        }
+        self.check_result(at)
+    }
+
+    fn check_result(&mut self, at: usize) -> Result<(), String> {
+        let node = &mut self.nodes[at];
+        if let Some((_, weights)) =
+            node.applied.take_if(|(stamp, _)| node.worker.member.confirmed_state() == Some(*stamp))
+            && node.is_attached
+        {
+            if *self.results.entry(weights.step).or_insert(weights) != weights {
+                return Err(format!("step {} has two results", weights.step));
+            }
+            if weights.step.0.is_multiple_of(4) && weights.step <= self.acknowledged {
+                self.checkpoint = weights;
+            }
         }
         Ok(())
     }
@@ -268,6 +294,7 @@ impl Simulator {
             ) => {
                 pending.holds_total = false;
             }
+            (Some(Mutation::HideUnconfirmed), ToLeader::MemberStatus(status)) => status.unconfirmed = None,
             (Some(Mutation::EnterBeforeCatchingUp), ToLeader::Following { state, .. }) => {
                 state.step = self.acknowledged;
             }
@@ -293,7 +320,11 @@ impl Simulator {
                         return Err(format!("step {} follows step {}", committed.step, self.acknowledged));
                     }
                     self.acknowledged = committed.step;
-                    self.nodes.iter_mut().for_each(|node| node.worker.note_commit(&committed));
+                    // A step that is committed from the members' statuses is not timed. Like an adopted one, it is
+                    // redone if a later leader finds a member of it that lacks the total.
+                    if committed.busy_seconds > 0.0 {
+                        self.nodes.iter_mut().for_each(|node| node.worker.note_commit(&committed));
+                    }
                     self.committed.push(committed);
                 }
                 Action::Adopted { applied, .. } => self.adopt(applied),
@@ -306,7 +337,7 @@ impl Simulator {
                 Action::Ended(Ending::Finished) => self.is_finished = true,
                 Action::Ended(Ending::Stopped | Ending::Deserted) => {
                     self.count_event("restart");
-                    self.start_from_checkpoint(&[1.0, 2.0, 1.0]);
+                    self.start_from_checkpoint(&[0.1, 0.2, 0.1]);
                 }
                 Action::Ended(Ending::WrongSlots(_)) => return Err("a member summed other slots".into()),
             }
@@ -323,7 +354,7 @@ impl Simulator {
         }
         self.count_event(if applied > self.acknowledged { "steps adopted" } else { "adoption" });
         if applied < self.checkpoint.step {
-            self.start_from_checkpoint(&[1.0, 1.0]);
+            self.start_from_checkpoint(&[0.1, 0.1]);
         } else if !has_survivor {
             self.results.clear();
         }
