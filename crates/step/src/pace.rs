@@ -33,33 +33,68 @@ impl Pace {
 pub(crate) struct PaceMeter {
     predicted: Pace,
     slowdowns: VecDeque<f64>,
+    jitter: f64,
 }
 
 impl PaceMeter {
     const WINDOW: usize = 5;
     /// The first step includes warm-up, so one measurement is not enough.
     const MIN_SAMPLES: usize = 2;
+    /// Two steps in a row that are this many times slower or faster than the median show a real change.
+    const JUMP: f64 = 1.5;
+    /// The jitter averages over about this many steps, and no step adds more than `MAX_DEVIATION` to it.
+    const JITTER_STEPS: f64 = 8.0;
+    const MAX_DEVIATION: f64 = 0.25;
 
     pub fn new(predicted: Pace) -> Self {
-        Self { predicted, slowdowns: VecDeque::new() }
+        Self { predicted, slowdowns: VecDeque::new(), jitter: 0.0 }
     }
 
     pub fn record(&mut self, slots: u32, seconds: f64) {
         let slowdown = seconds / self.predicted.seconds(slots);
-        if slowdown.is_finite() && slowdown > 0.0 {
-            if self.slowdowns.len() == Self::WINDOW {
-                self.slowdowns.pop_front();
-            }
-            self.slowdowns.push_back(slowdown);
+        if !slowdown.is_finite() || slowdown <= 0.0 {
+            return;
         }
+        if let Some((median, &previous)) = self.median().zip(self.slowdowns.back()) {
+            let deviation = (slowdown / median - 1.0).abs().min(Self::MAX_DEVIATION);
+            self.jitter += (deviation - self.jitter) / Self::JITTER_STEPS;
+            if slowdown.min(previous) > median * Self::JUMP || slowdown.max(previous) < median / Self::JUMP {
+                self.slowdowns = [previous].into();
+            }
+        }
+        if self.slowdowns.len() == Self::WINDOW {
+            self.slowdowns.pop_front();
+        }
+        self.slowdowns.push_back(slowdown);
+    }
+
+    fn median(&self) -> Option<f64> {
+        let mut sorted = Vec::from(self.slowdowns.clone());
+        sorted.sort_by(f64::total_cmp);
+        (sorted.len() >= Self::MIN_SAMPLES).then(|| sorted[(sorted.len() - 1) / 2])
     }
 
     pub fn pace(&self) -> Pace {
-        if self.slowdowns.len() < Self::MIN_SAMPLES {
-            return self.predicted;
-        }
-        let mut sorted = Vec::from(self.slowdowns.clone());
-        sorted.sort_by(f64::total_cmp);
-        self.predicted.slowed(sorted[(sorted.len() - 1) / 2])
+        self.predicted.slowed(self.median().unwrap_or(1.0))
+    }
+
+    /// The mean fraction by which a step's time differs from the pace.
+    pub fn jitter(&self) -> f64 {
+        self.jitter
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_slow_step_changes_nothing_and_two_in_a_row_are_believed() {
+        let mut meter = PaceMeter::new(Pace::per_slot(1.0));
+        let after = [2.0, 2.0, 2.0, 2.0, 6.0, 2.0, 2.0, 2.0, 2.0, 6.0, 6.0, 6.0, 2.0, 2.0].map(|seconds| {
+            meter.record(1, seconds);
+            meter.pace().seconds(1)
+        });
+        assert_eq!(after, [1.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0, 6.0, 6.0, 6.0, 2.0]);
     }
 }

@@ -13,6 +13,13 @@ pub fn shares(paces: &[Pace], batch: u32, sharing: Sharing) -> Vec<u32> {
     top_up(paces, vec![0; paces.len()], batch, sharing)
 }
 
+/// `previous` if it is predicted to take at most `1 + tolerance` times as long as `best`. A share that follows every
+/// fluctuation gains nothing, and each new size of micro-batch costs a device new kernel plans and memory blocks.
+pub(crate) fn steady(paces: &[Pace], previous: Vec<u32>, best: Vec<u32>, tolerance: f64) -> Vec<u32> {
+    let limit = (1.0 + tolerance) * compute_seconds(paces, &best);
+    if compute_seconds(paces, &previous) <= limit { previous } else { best }
+}
+
 /// Greedily assigns `more` slots to devices that already have `counts`.
 pub(crate) fn top_up(paces: &[Pace], mut counts: Vec<u32>, more: u32, sharing: Sharing) -> Vec<u32> {
     for _ in 0..more {
@@ -49,6 +56,15 @@ mod tests {
         assert_eq!(shares(&paces, 4, Sharing::Fastest), [0, 4]);
         assert_eq!(shares(&paces, 4, Sharing::Everyone), [1, 3]);
         assert_eq!(shares(&paces, 1, Sharing::Everyone), [0, 1]);
+    }
+
+    #[test]
+    fn shares_move_only_for_more_than_the_tolerance() {
+        let after = |slowdown| {
+            let paces = [1.0, slowdown].map(Pace::per_slot);
+            steady(&paces, vec![32, 32], shares(&paces, 64, Sharing::Fastest), 0.03)
+        };
+        assert_eq!([after(1.05), after(1.2)], [[32, 32], [35, 29]]);
     }
 
     proptest! {

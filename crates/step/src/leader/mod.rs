@@ -42,11 +42,13 @@ struct ActiveMember {
     meter: PaceMeter,
     /// The slots that the member keeps when the next step is planned, since it may have summed them.
     kept: Vec<Slot>,
+    /// The number of slots in its latest plan.
+    share: u32,
 }
 
 impl ActiveMember {
     fn new(meter: PaceMeter) -> Self {
-        Self { meter, kept: Vec::new() }
+        Self { meter, kept: Vec::new(), share: 0 }
     }
 }
 

@@ -4,16 +4,20 @@ use std::collections::BTreeSet;
 
 use super::open_step::{OpenStep, Part};
 use super::{Action, Leader};
-use crate::shares::top_up;
+use crate::shares::{steady, top_up};
 use crate::{Sketch, Slot, Stamp, Step, ToMember};
 
 /// Longer steps are not planned ahead. The commit's round trip costs them little, and a pause or a member that must
 /// leave would wait for a second step.
 const MAX_SECONDS_AHEAD: f64 = 3.0;
+/// Shares move only for a gain that exceeds the members' jitter, within these bounds.
+const MIN_TOLERANCE: f64 = 0.01;
+const MAX_TOLERANCE: f64 = 0.04;
 
 impl Leader {
     /// Assigns the slots that no member keeps, under the current epoch or a new one.
     pub(super) fn open_step(&mut self, step: Step) {
+        let has_same_members = self.ring_epoch.is_some();
         let epoch = self.ring_epoch.unwrap_or_else(|| self.new_stamp().epoch);
         self.ring_epoch = Some(epoch);
 
@@ -21,9 +25,15 @@ impl Leader {
         let free = Vec::from_iter((0..self.config.batch).map(Slot).filter(|slot| !kept.contains(slot)));
         let paces = Vec::from_iter(self.paces().map(|(_, pace)| pace));
         let held = self.members.values().map(|active| active.kept.len() as u32).collect();
-        let shares = top_up(&paces, held, free.len() as u32, self.config.sharing);
+        let mut shares = top_up(&paces, held, free.len() as u32, self.config.sharing);
+        let jitter = self.members.values().map(|active| active.meter.jitter()).fold(0.0, f64::max);
+        if has_same_members {
+            let previous = self.members.values().map(|active| active.share).collect();
+            shares = steady(&paces, previous, shares, jitter.clamp(MIN_TOLERANCE, MAX_TOLERANCE));
+        }
         let mut free = free.into_iter();
         let parts = self.members.iter_mut().zip(shares).map(|((&id, active), share)| {
+            active.share = share;
             let mut slots = std::mem::take(&mut active.kept);
             slots.extend(free.by_ref().take(share as usize - slots.len()));
             slots.sort_unstable();
