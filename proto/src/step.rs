@@ -26,6 +26,14 @@ fn slots_to_wire(slots: Vec<Slot>) -> Vec<u32> {
     slots.into_iter().map(|slot| slot.0).collect()
 }
 
+fn slots_from_wire(slots: Vec<u32>) -> Vec<Slot> {
+    slots.into_iter().map(Slot).collect()
+}
+
+fn pass(stamp: step::Stamp, slots: Vec<Slot>) -> worker::Pass {
+    worker::Pass { stamp: to_wire(stamp), slots: slots_to_wire(slots), ..Default::default() }
+}
+
 impl From<step::Stamp> for worker::Stamp {
     fn from(stamp: step::Stamp) -> Self {
         Self { term: stamp.term.0, epoch: stamp.epoch.0, step: stamp.step.0 }
@@ -39,22 +47,27 @@ impl From<worker::Stamp> for step::Stamp {
 }
 
 impl From<step::Plan> for worker::Plan {
-    fn from(step::Plan { stamp, shares, slots, wants_sketch }: step::Plan) -> Self {
+    fn from(step::Plan { stamp, shares, slots, passes, wants_sketch }: step::Plan) -> Self {
         Self {
             stamp: to_wire(stamp),
             shares: shares_to_wire(shares),
             slots: slots_to_wire(slots),
+            allows_claims: passes.is_some(),
+            passes: passes.unwrap_or_default(),
             wants_sketch,
         }
     }
 }
 
 impl From<worker::Plan> for step::Plan {
-    fn from(worker::Plan { stamp, shares, slots, wants_sketch }: worker::Plan) -> Self {
+    fn from(
+        worker::Plan { stamp, shares, slots, allows_claims, passes, wants_sketch }: worker::Plan,
+    ) -> Self {
         Self {
             stamp: from_wire(stamp),
             shares: shares_from_wire(shares),
-            slots: slots.into_iter().map(Slot).collect(),
+            slots: slots_from_wire(slots),
+            passes: allows_claims.then_some(passes),
             wants_sketch,
         }
     }
@@ -116,6 +129,11 @@ impl From<ToMember> for command::Body {
             ToMember::Commit(Term(term), stamp, committed) => {
                 Body::Commit(worker::Commit { term, stamp: to_wire(stamp), committed: to_wire(committed) })
             }
+            ToMember::Yield { stamp, slots, min_unbegun } => {
+                Body::YieldSlots(worker::Pass { min_unbegun, ..pass(stamp, slots) })
+            }
+            ToMember::Grant(stamp, slots) => Body::Grant(pass(stamp, slots)),
+            ToMember::NoneLeft(stamp) => Body::NoneLeft(stamp.into()),
             ToMember::Halt(stamp) => Body::Halt(stamp.into()),
             ToMember::Transfer(transfer) => Body::Transfer(transfer.into()),
             ToMember::EndTransfer(transfer) => Body::EndTransfer(transfer.into()),
@@ -134,6 +152,11 @@ impl From<worker::ToMember> for ToMember {
             Body::Commit(commit) => {
                 Self::Commit(Term(commit.term), from_wire(commit.stamp), from_wire(commit.committed))
             }
+            Body::YieldSlots(worker::Pass { stamp, slots, min_unbegun, .. }) => {
+                Self::Yield { stamp: from_wire(stamp), slots: slots_from_wire(slots), min_unbegun }
+            }
+            Body::Grant(pass) => Self::Grant(from_wire(pass.stamp), slots_from_wire(pass.slots)),
+            Body::NoneLeft(stamp) => Self::NoneLeft(stamp.into()),
             Body::Halt(stamp) => Self::Halt(stamp.into()),
             Body::Transfer(transfer) => Self::Transfer(transfer.into()),
             Body::EndTransfer(transfer) => Self::EndTransfer(transfer.into()),
@@ -151,6 +174,11 @@ impl From<ToLeader> for report::Body {
                 let (stamp, slots, sketch) = (to_wire(stamp), slots_to_wire(slots), sketch.map(Into::into));
                 Body::StepReady(worker::StepReady { stamp, slots, loss, busy_seconds, sketch })
             }
+            ToLeader::Claim(stamp) => Body::Claim(stamp.into()),
+            ToLeader::Yielded { stamp, slots, has_more } => {
+                Body::Yielded(worker::Pass { has_more, ..pass(stamp, slots) })
+            }
+            ToLeader::Keeping(stamp) => Body::Keeping(stamp.into()),
             ToLeader::ReduceFailed { stamp, reason } => {
                 Body::ReduceFailed(worker::Failure { stamp: to_wire(stamp), reason })
             }
@@ -177,7 +205,7 @@ impl From<worker::ToLeader> for ToLeader {
         use to_leader::Body;
         match message.body.unwrap_or(Body::StepReady(Default::default())) {
             Body::StepReady(worker::StepReady { stamp, slots, loss, busy_seconds, sketch }) => {
-                let (slots, sketch) = (slots.into_iter().map(Slot).collect(), sketch.map(Into::into));
+                let (slots, sketch) = (slots_from_wire(slots), sketch.map(Into::into));
                 Self::StepReady(step::StepReady {
                     stamp: from_wire(stamp),
                     slots,
@@ -186,6 +214,11 @@ impl From<worker::ToLeader> for ToLeader {
                     sketch,
                 })
             }
+            Body::Claim(stamp) => Self::Claim(stamp.into()),
+            Body::Yielded(worker::Pass { stamp, slots, has_more, .. }) => {
+                Self::Yielded { stamp: from_wire(stamp), slots: slots_from_wire(slots), has_more }
+            }
+            Body::Keeping(stamp) => Self::Keeping(stamp.into()),
             Body::ReduceFailed(failed) => {
                 Self::ReduceFailed { stamp: from_wire(failed.stamp), reason: failed.reason }
             }

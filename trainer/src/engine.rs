@@ -234,13 +234,14 @@ impl TrainEngine {
         self.backend.release_cache()
     }
 
-    /// Accumulates the gradients of a prefix of `slots`. A CPU takes one micro-batch. A GPU takes all of them unless
-    /// `is_interrupted`, because the host then synchronizes with it only once.
+    /// Accumulates the gradients of a prefix of `slots`. A CPU takes one micro-batch. A GPU takes all of them, because
+    /// the host then synchronizes with it only once. `begin` is given each micro-batch, and says how many of its slots to
+    /// take; zero ends the prefix.
     pub fn compute(
         &mut self,
         step: Step,
         slots: &[Slot],
-        mut is_interrupted: impl FnMut() -> bool,
+        mut begin: impl FnMut(&[Slot]) -> usize,
     ) -> Result<ComputeOutcome> {
         let scale = if self.compute == Kind::Half { self.loss_scale.get() } else { 1.0 };
         let train = &self.job.manifest.settings.train;
@@ -249,8 +250,13 @@ impl TrainEngine {
         let (mut queued, mut taken) = (Vec::new(), 0);
         let results = catch_panic(|| {
             self.rescale_grad(scale);
-            while taken == 0 || taken < slots.len() && self.backend.is_gpu() && !is_interrupted() {
-                let (count, examples) = self.micro_batch(step, &slots[taken..]);
+            while taken == 0 || taken < slots.len() && self.backend.is_gpu() {
+                let (largest, _) = self.micro_batch(step, &slots[taken..]);
+                let allowed = begin(&slots[taken..][..largest]);
+                let (count, examples) = self.micro_batch(step, &slots[taken..][..allowed]);
+                if count == 0 {
+                    break;
+                }
                 taken += count;
                 // The next step will most likely assign the same slots to this worker.
                 let (next_step, next_slots) =
@@ -259,13 +265,16 @@ impl TrainEngine {
                 self.inputs.expect(&[&examples[..], &upcoming].concat());
                 queued.push(self.enqueue(examples, scale)?);
             }
+            if queued.is_empty() {
+                return Ok(Vec::new());
+            }
             self.read_results(&queued, taken == self.job.manifest.settings.train.batch.get() as usize)
         });
         let warning = match results {
             Ok(results) => {
                 match results.iter().position(|pair| !pair.iter().all(|value| value.is_finite())) {
                     None => {
-                        self.grad_norm = results.last().map(|[_, norm]| norm / scale);
+                        self.grad_norm = results.last().map(|[_, norm]| norm / scale).or(self.grad_norm);
                         return Ok(ComputeOutcome::Done {
                             slots: taken,
                             loss: results.iter().map(|[loss, _]| loss).sum(),
@@ -284,7 +293,7 @@ impl TrainEngine {
     pub fn compute_all(&mut self, step: Step, slots: &[Slot]) -> Result<f64> {
         let (mut done, mut total_loss) = (0, 0.0);
         while done < slots.len() {
-            (done, total_loss) = match self.compute(step, &slots[done..], || false)? {
+            (done, total_loss) = match self.compute(step, &slots[done..], <[Slot]>::len)? {
                 ComputeOutcome::Done { slots, loss } => (done + slots, total_loss + loss),
                 ComputeOutcome::Discarded(warning) => {
                     (self.warn)(warning);

@@ -20,11 +20,11 @@ pub struct Router {
 }
 
 impl Router {
-    /// Call this before sending a plan. It sends new routes if the plan begins an epoch.
-    pub fn prepare(&mut self, run: &JobRun, plan: &Plan) {
+    /// Call this before sending a plan. It sends new routes if the plan begins an epoch, and returns whether it does.
+    pub fn prepare(&mut self, run: &JobRun, plan: &Plan) -> bool {
         let epoch = Some((plan.stamp.term, plan.stamp.epoch));
         if std::mem::replace(&mut self.epoch, epoch) == epoch {
-            return;
+            return false;
         }
         self.members = plan.members();
         self.topology = self.plan_routes(run);
@@ -42,6 +42,7 @@ impl Router {
         let lines = self.describe(run);
         lines.iter().filter(|line| !self.logged.contains(line)).for_each(|line| run.job.note(line));
         self.logged = lines;
+        true
     }
 
     /// Records that two members need the relay, and returns whether another topology would now be better.

@@ -75,8 +75,12 @@ impl Training<'_, '_> {
             self.leader.stop();
         }
         while let Some(action) = self.leader.poll() {
-            if let Action::Send(_, ToMember::Plan(plan)) = &action {
-                self.router.prepare(self.run, plan);
+            if let Action::Send(_, ToMember::Plan(plan)) = &action
+                && self.router.prepare(self.run, plan)
+            {
+                let round_trips =
+                    peers::locate(self.run).into_iter().map(|peer| peer.device.link.round_trip_seconds);
+                self.leader.set_round_trip(round_trips.fold(0.0, f64::max));
             }
             let JobRun { group, job, cadence, .. } = self.run;
             match action {

@@ -8,16 +8,21 @@
 //! While steps are short and the membership is steady, the leader plans one step *ahead*. A member that has the
 //! next plan applies its total without waiting for the commit, and its state is *unconfirmed* until that arrives.
 //!
+//! A member that has summed its slots may *claim* more. The leader asks another member to *yield* its last pass, and
+//! grants those slots only once that member has confirmed that it has not begun them.
+//!
 //! [`Leader`] and [`Member`] are state machines that do no I/O and read no clock. Their drivers must deliver
 //! each side's messages in order, and tell the leader when a member is gone.
 //!
 //! May import: nothing.
 
+mod assignment;
 mod ids;
 mod leader;
 mod member;
 mod message;
 mod pace;
+mod passes;
 mod shares;
 mod sketch;
 #[cfg(test)]

@@ -1,5 +1,6 @@
 use std::collections::{BTreeSet, VecDeque};
 
+use crate::assignment::{Assignment, Claiming};
 use crate::{
     Committed, MemberId, MemberStatus, Pending, Plan, Sketch, Slot, Stamp, Step, StepReady, ToLeader,
     ToMember, Transfer,
@@ -8,11 +9,14 @@ use crate::{
 /// What a member must do next. Its driver asks again after every message and every piece of work.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Work {
-    /// Add any of these slots' gradients to the sum, then call [`Member::computed`].
+    /// Add the gradients of the first of these slots to the sum, as many as [`Member::begin`] allows; then call
+    /// [`Member::computed`].
     Compute {
         step: Step,
         slots: Vec<Slot>,
     },
+    /// Send the leader [`Member::claim`].
+    Claim,
     /// Zero the sum, then call [`Member::cleared`].
     Clear,
     /// All-reduce the sum into the total, leaving the sum unchanged; then call [`Member::reduced`] or
@@ -56,14 +60,16 @@ pub struct Member {
     /// The stamp of the last applied step; `None` until the worker has the state.
     state: Option<Stamp>,
     last: Step,
-    current: Option<(Plan, Phase)>,
+    current: Option<(Assignment, Phase)>,
     /// The plans for the steps after the current one, in order.
-    upcoming: VecDeque<Plan>,
+    upcoming: VecDeque<Assignment>,
     unconfirmed: Option<Pending>,
     /// The stamp of the last plan, halt or `Follow` that was accepted. Older ones are dropped.
     newest: Stamp,
     unanswered_halt: Option<Stamp>,
     summed: BTreeSet<Slot>,
+    /// The slots that are in the sum, or being computed.
+    begun: BTreeSet<Slot>,
     loss: f64,
     busy_seconds: f64,
     following: Option<Transfer>,
@@ -80,9 +86,17 @@ impl Member {
         Self { state, last, ..Self::default() }
     }
 
-    pub fn handle(&mut self, message: ToMember) {
+    /// Returns the reply to send at once, if there is one.
+    pub fn handle(&mut self, message: ToMember) -> Option<ToLeader> {
         match message {
-            ToMember::Plan(plan) if plan.stamp > self.newest => self.accept_plan(plan),
+            ToMember::Yield { stamp, slots, min_unbegun } => {
+                let is_current = self.current.as_ref().is_some_and(|(own, _)| own.plan.stamp == stamp);
+                let begun = if is_current { self.begun.clone() } else { BTreeSet::new() };
+                return self.assignment(stamp)?.yield_slots(slots, min_unbegun, &begun);
+            }
+            ToMember::Grant(stamp, slots) => self.assignment(stamp)?.grant(slots),
+            ToMember::NoneLeft(stamp) => self.assignment(stamp)?.claiming = Claiming::Over,
+            ToMember::Plan(plan) if plan.stamp > self.newest => return self.accept_plan(plan),
             ToMember::Halt(stamp) if stamp > self.newest => self.halt(stamp),
             ToMember::Follow(transfer) if transfer.link > self.newest => {
                 (self.newest, self.following) = (transfer.link, Some(transfer));
@@ -102,7 +116,8 @@ impl Member {
             // A later leader decides from the member's status, which must stay true.
             ToMember::Commit(term, ..) if term < self.newest.term => {}
             ToMember::Commit(_, stamp, committed) => {
-                if let Some((plan, phase @ Phase::Waiting { holds_total: true })) = &mut self.current
+                if let Some((Assignment { plan, .. }, phase @ Phase::Waiting { holds_total: true })) =
+                    &mut self.current
                     && plan.stamp == stamp
                 {
                     *phase = Phase::Committed(committed);
@@ -112,6 +127,12 @@ impl Member {
             }
             ToMember::Stored(step) => self.journal.retain(|committed| committed.step > step),
         }
+        None
+    }
+
+    fn assignment(&mut self, stamp: Stamp) -> Option<&mut Assignment> {
+        let current = self.current.iter_mut().map(|(own, _)| own);
+        current.chain(&mut self.upcoming).find(|own| own.plan.stamp == stamp)
     }
 
     fn is_committed(&self) -> bool {
@@ -123,11 +144,11 @@ impl Member {
         self.is_committed() || holds_total && !self.upcoming.is_empty()
     }
 
-    fn accept_plan(&mut self, plan: Plan) {
-        let Some(Stamp { step: applied, .. }) = self.state else { return };
-        let latest = self.upcoming.back().or(self.current.as_ref().map(|(plan, _)| plan));
-        let stamp = plan.stamp;
-        if latest.is_some_and(|latest| stamp == Stamp { step: latest.stamp.step.next(), ..latest.stamp }) {
+    fn accept_plan(&mut self, plan: Plan) -> Option<ToLeader> {
+        let applied = self.state?.step;
+        let latest = self.upcoming.back().or(self.current.as_ref().map(|(own, _)| own));
+        let (latest, stamp, plan) = (latest.map(|own| own.plan.stamp), plan.stamp, Assignment::new(plan));
+        if latest.is_some_and(|latest| stamp == Stamp { step: latest.step.next(), ..latest }) {
             self.upcoming.push_back(plan);
         } else if self.is_committed() && stamp.step == applied.next().next() {
             self.upcoming = [plan].into();
@@ -135,9 +156,12 @@ impl Member {
             self.upcoming.clear();
             self.current = Some((plan, Phase::Summing));
         } else {
-            return;
+            return None;
         }
         (self.newest, self.following) = (stamp, None);
+        // After a loss the member may have summed its last pass under an earlier plan.
+        let (own, _) = self.current.as_mut().filter(|(own, _)| own.plan.stamp == stamp)?;
+        own.note_begun(&self.begun)
     }
 
     fn halt(&mut self, stamp: Stamp) {
@@ -152,7 +176,7 @@ impl Member {
     pub fn work(&self) -> Work {
         let unstarted = self.transfers.iter().find(|(_, is_started)| !is_started);
         match (&self.current, self.following, unstarted.zip(self.state)) {
-            (Some((plan, _)), ..) if self.may_apply() => {
+            (Some((Assignment { plan, .. }, _)), ..) if self.may_apply() => {
                 Work::Apply { stamp: plan.stamp, members: plan.members() }
             }
             _ if self.unanswered_halt.is_some() => Work::Answer,
@@ -161,12 +185,16 @@ impl Member {
             (.., Some((&(transfer, _), state))) if self.summed.is_empty() => {
                 Work::Transfer { transfer, state }
             }
-            (Some((plan, Phase::Summing)), ..) => {
+            (Some((Assignment { plan, claiming, .. }, Phase::Summing)), ..) => {
                 let slots: Vec<_> = plan.slots.iter().copied().filter(|s| !self.summed.contains(s)).collect();
                 if self.summed.len() + slots.len() > plan.slots.len() {
                     Work::Clear
                 } else if slots.is_empty() {
-                    Work::Reduce { stamp: plan.stamp, members: plan.members() }
+                    match claiming {
+                        Claiming::Due => Work::Claim,
+                        Claiming::Asked => Work::Wait,
+                        Claiming::Over => Work::Reduce { stamp: plan.stamp, members: plan.members() },
+                    }
                 } else {
                     Work::Compute { step: plan.stamp.step, slots }
                 }
@@ -185,6 +213,26 @@ impl Member {
         self.transfers.contains(&(transfer, true))
     }
 
+    /// Whether the leader may ask for slots during a pass, which the driver should then answer without delay.
+    pub fn may_yield(&self) -> bool {
+        self.current.as_ref().is_some_and(|(own, _)| own.may_yield)
+    }
+
+    /// Call this before each pass, with the slots that it could hold. Returns how many of them, from the first, it may
+    /// compute, and any message for the leader.
+    pub fn begin(&mut self, slots: &[Slot]) -> (usize, Option<ToLeader>) {
+        let Some((own, Phase::Summing)) = &mut self.current else { return (0, None) };
+        let count = own.in_one_pass(slots);
+        self.begun.extend(&slots[..count]);
+        (count, own.note_begun(&self.begun))
+    }
+
+    pub fn claim(&mut self) -> Option<ToLeader> {
+        let (own, _) = self.current.as_mut()?;
+        (own.claiming, own.may_yield) = (Claiming::Asked, false);
+        Some(ToLeader::Claim(own.plan.stamp))
+    }
+
     pub fn computed(&mut self, slots: &[Slot], loss: f64, busy_seconds: f64) {
         self.summed.extend(slots);
         self.loss += loss;
@@ -194,17 +242,18 @@ impl Member {
     /// Records that the sum was zeroed, on request or because a failed pass had corrupted it.
     pub fn cleared(&mut self) {
         self.summed.clear();
+        self.begun.clear();
         self.loss = 0.0;
         self.busy_seconds = 0.0;
     }
 
     /// Whether [`Self::reduced`] needs a sketch.
     pub fn wants_sketch(&self) -> bool {
-        self.current.as_ref().is_some_and(|(plan, _)| plan.wants_sketch)
+        self.current.as_ref().is_some_and(|(own, _)| own.plan.wants_sketch)
     }
 
     pub fn reduced(&mut self, sketch: Option<Sketch>) -> Option<ToLeader> {
-        let (plan, phase) = self.current.as_mut()?;
+        let (Assignment { plan, .. }, phase) = self.current.as_mut()?;
         let Self { loss, busy_seconds, .. } = *self;
         *phase = match plan.shares[..] {
             [(_, batch)] => {
@@ -218,14 +267,14 @@ impl Member {
     }
 
     pub fn reduce_failed(&mut self, reason: String) -> Option<ToLeader> {
-        let (plan, phase) = self.current.as_mut()?;
+        let (Assignment { plan, .. }, phase) = self.current.as_mut()?;
         *phase = Phase::Waiting { holds_total: false };
         Some(ToLeader::ReduceFailed { stamp: plan.stamp, reason })
     }
 
     pub fn applied(&mut self) {
         let may_apply = self.may_apply();
-        let Some((mut plan, phase)) = self.current.take_if(|_| may_apply) else { return };
+        let Some((Assignment { mut plan, .. }, phase)) = self.current.take_if(|_| may_apply) else { return };
         self.state = Some(plan.stamp);
         self.unconfirmed = None;
         match phase {
@@ -236,7 +285,7 @@ impl Member {
         let is_current_epoch = (plan.stamp.term, plan.stamp.epoch) == (self.newest.term, self.newest.epoch);
         let continues_alone = plan.shares.len() == 1 && is_current_epoch && plan.stamp.step < self.last;
         plan.stamp.step = plan.stamp.step.next();
-        let next = self.upcoming.pop_front().or(continues_alone.then_some(plan));
+        let next = self.upcoming.pop_front().or(continues_alone.then(|| Assignment::new(plan)));
         self.current = next.map(|plan| (plan, Phase::Summing));
     }
 
@@ -265,7 +314,7 @@ impl Member {
 
     pub fn member_status(&mut self) -> Option<ToLeader> {
         Some(ToLeader::MemberStatus(MemberStatus {
-            pending: self.current.as_ref().map(|(plan, phase)| self.pending(plan, phase)),
+            pending: self.current.as_ref().map(|(own, phase)| self.pending(&own.plan, phase)),
             halt: self.unanswered_halt.take()?,
             state: self.state,
             unconfirmed: self.unconfirmed.clone(),

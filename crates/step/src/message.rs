@@ -6,6 +6,17 @@ pub enum ToMember {
     Plan(Plan),
     /// Every member holds the total that was reduced under this stamp: apply it. The term is the sender's.
     Commit(Term, Stamp, Committed),
+    /// Give up these slots, the plan's last pass, unless fewer than `min_unbegun` slots are still to be begun. The reply is
+    /// [`ToLeader::Yielded`] or [`ToLeader::Keeping`].
+    Yield {
+        stamp: Stamp,
+        slots: Vec<Slot>,
+        min_unbegun: u32,
+    },
+    /// Sum these slots too, which another member has yielded.
+    Grant(Stamp, Vec<Slot>),
+    /// No more slots will be granted, so the all-reduce may begin.
+    NoneLeft(Stamp),
     /// Stop stepping, ignore older plans, and reply with a [`MemberStatus`].
     Halt(Stamp),
     /// Send `peer` the state, and after it the total of every step.
@@ -26,6 +37,9 @@ pub struct Plan {
     pub shares: Vec<(MemberId, u32)>,
     /// Every slot that the member's sum must contain, including those that it has already computed.
     pub slots: Vec<Slot>,
+    /// If slots may be claimed in this step, the sizes of the passes into which `slots` is divided. Only whole passes are
+    /// yielded, and never the first.
+    pub passes: Option<Vec<u32>>,
     /// Whether the member must report a sketch of its weights with this step.
     pub wants_sketch: bool,
 }
@@ -57,6 +71,16 @@ pub struct Committed {
 #[derive(Clone, Debug, PartialEq)]
 pub enum ToLeader {
     StepReady(StepReady),
+    /// The member has summed all its slots, and waits for [`ToMember::Grant`] or [`ToMember::NoneLeft`].
+    Claim(Stamp),
+    /// The member has given up these slots. `has_more` says whether it might give up another pass.
+    Yielded {
+        stamp: Stamp,
+        slots: Vec<Slot>,
+        has_more: bool,
+    },
+    /// The member will yield nothing more in this step.
+    Keeping(Stamp),
     ReduceFailed {
         stamp: Stamp,
         reason: String,

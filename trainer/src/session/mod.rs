@@ -25,7 +25,6 @@ use coord_proto::worker::command::Body as Command;
 use coord_proto::worker::report::Body as Report;
 use coord_proto::worker::{Empty, Fault, Load, Open, Opened, Task, TaskDone, fault, task};
 use coord_step::{Member, MemberId, Slot, Stamp, Step, Term, Work};
-use futures::FutureExt;
 use outbox::IfFull;
 use pipes::Reporter;
 use reducer::Reducer;
@@ -44,7 +43,7 @@ use crate::watchdog::waiting;
 /// Works on one job until it is told to close. `duty` is the fraction of the time that it may compute.
 pub fn serve(backend: Backend, blobs: BlobFolder, duty: f64, output: File) -> Result<()> {
     let reporter = Reporter::new(output, backend);
-    let mut commands = CommandQueue::new(pipes::commands());
+    let mut commands = CommandQueue::new(pipes::commands(), reporter.clone());
     let Some(Command::Open(open)) = commands.wait() else { bail!("no job was opened") };
     let span = tracing::info_span!("trainer", member = open.member);
     coord_telemetry::continue_trace(&span, &open.trace);
@@ -160,7 +159,7 @@ impl Session {
 
     fn handle_command(&mut self, command: Command) -> Result<ControlFlow<()>> {
         match command {
-            Command::ToMember(message) => self.member.handle(message.into()),
+            Command::ToMember(_) => self.commands.deliver(command, &mut self.member),
             Command::Task(task) => self.do_task(task)?,
             Command::Load(load) => self.load(load)?,
             Command::Peers(peers) => {
@@ -181,6 +180,7 @@ impl Session {
         match work {
             Work::Compute { step, slots } if self.local.is_some() => self.compute_locally(step, &slots)?,
             Work::Compute { step, slots } => self.compute(step, &slots)?,
+            Work::Claim => self.reporter.send_to_leader(self.member.claim()),
             Work::Clear => {
                 loaded(&mut self.engine)?.clear();
                 self.local.iter_mut().for_each(LocalSgd::reset_to_shared);
@@ -291,14 +291,12 @@ impl Session {
 
     fn compute(&mut self, step: Step, slots: &[Slot]) -> Result<()> {
         self.reducer.iter_mut().for_each(Reducer::release_output);
-        let (started, work) = (Instant::now(), self.member.work());
-        let is_interrupted = || {
-            self.commands
-                .until_superseded(&mut self.member, |member| member.work() == work)
-                .now_or_never()
-                .is_some()
-        };
-        match loaded(&mut self.engine)?.compute(step, slots, is_interrupted)? {
+        let (started, engine) = (Instant::now(), loaded(&mut self.engine)?);
+        let runtime = self.reducer.as_ref().map(|reducer| &reducer.runtime);
+        match self
+            .commands
+            .during_passes(&mut self.member, runtime, |begin| engine.compute(step, slots, begin))?
+        {
             ComputeOutcome::Done { slots: count, loss } => {
                 self.throttle(started);
                 self.member.computed(&slots[..count], loss, started.elapsed().as_secs_f64());

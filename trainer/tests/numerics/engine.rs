@@ -87,7 +87,7 @@ impl TestEngine {
             match self.engine.compute(
                 Step(self.engine.state.step + 1),
                 &[Slot(0), Slot(1)][done..],
-                || false,
+                <[Slot]>::len,
             )? {
                 ComputeOutcome::Done { slots, .. } => done += slots,
                 ComputeOutcome::Discarded(remedy) => {

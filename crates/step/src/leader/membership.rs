@@ -1,6 +1,7 @@
 //! Changes of membership. A member can be lost at any time; every other change happens between two steps.
 
 use super::follower::Follower;
+use super::open_step::OpenStep;
 use super::recovery::{Position, RecoveryPlan, resolve};
 use super::{Action, ActiveMember, Ending, Leader, MAX_TRIES};
 use crate::pace::PaceMeter;
@@ -148,6 +149,8 @@ impl Leader {
             self.halt();
         }
         self.plan_ahead();
+        let replies = self.open.iter_mut().flat_map(OpenStep::serve_claims);
+        self.actions.extend(replies.map(|(to, message)| Action::Send(to, message)));
         if self.members.len() > 1 && !members_agree {
             return;
         }

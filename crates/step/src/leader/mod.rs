@@ -62,6 +62,7 @@ pub struct Leader {
     /// The epoch of the members' links; `None` when the next plan must begin a new epoch.
     ring_epoch: Option<Epoch>,
     epochs: u64,
+    round_trip_seconds: f64,
     /// The halt in progress, and the replies to it so far.
     recovery: Option<(Stamp, BTreeMap<MemberId, MemberStatus>)>,
     members: BTreeMap<MemberId, ActiveMember>,
@@ -103,6 +104,7 @@ impl Leader {
             open: VecDeque::new(),
             ring_epoch: None,
             epochs: 0,
+            round_trip_seconds: 0.0,
             recovery: None,
             members: members
                 .into_iter()
@@ -128,6 +130,11 @@ impl Leader {
         self.members.iter().map(|(&id, active)| (id, active.meter.pace()))
     }
 
+    /// Records the longest round trip to a member, which bounds how short a pass may be and still be claimed.
+    pub fn set_round_trip(&mut self, seconds: f64) {
+        self.round_trip_seconds = seconds;
+    }
+
     /// Makes the next step begin a new epoch, so that the members can connect by another route.
     pub fn reroute(&mut self) {
         self.ring_epoch.take_if(|_| self.members.len() > 1);
@@ -151,6 +158,14 @@ impl Leader {
                 }
             }
             ToLeader::StepReady(_) | ToLeader::ReduceFailed { .. } => {}
+            ToLeader::Claim(stamp) => self.open_at(stamp).into_iter().for_each(|open| open.on_claim(from)),
+            ToLeader::Keeping(stamp) => {
+                self.open_at(stamp).into_iter().for_each(|open| open.on_keeping(from))
+            }
+            ToLeader::Yielded { stamp, slots, has_more } => {
+                let grant = self.open_at(stamp).and_then(|open| open.on_yielded(from, slots, has_more));
+                grant.into_iter().for_each(|(to, grant)| self.send(to, grant));
+            }
             ToLeader::MemberStatus(status) => {
                 if let Some((halt, statuses)) = &mut self.recovery
                     && status.halt == *halt
@@ -165,10 +180,13 @@ impl Leader {
         self.advance();
     }
 
+    fn open_at(&mut self, stamp: Stamp) -> Option<&mut OpenStep> {
+        self.open.iter_mut().find(|open| open.stamp == stamp)
+    }
+
     fn on_step_ready(&mut self, from: MemberId, ready: StepReady) {
-        let step = self.open.iter_mut().find(|open| open.stamp == ready.stamp);
-        match step.and_then(|step| step.parts.get_mut(&from)) {
-            Some(part) if part.slots == ready.slots => part.ready = Some(ready),
+        match self.open_at(ready.stamp).and_then(|step| step.parts.get_mut(&from)) {
+            Some(part) if part.sorted_slots() == ready.slots => part.ready = Some(ready),
             _ => return self.end(Ending::WrongSlots(from)),
         }
         while let Some(step) = self.open.pop_front_if(|step| step.is_ready()) {

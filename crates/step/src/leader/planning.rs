@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use super::open_step::{OpenStep, Part};
 use super::{Action, Leader};
+use crate::passes::passes;
 use crate::shares::{steady, top_up};
-use crate::{Sketch, Slot, Stamp, Step, ToMember};
+use crate::{Sketch, Slot, Stamp, Step};
 
 /// Longer steps are not planned ahead. The commit's round trip costs them little, and a pause or a member that must
 /// leave would wait for a second step.
@@ -13,6 +14,12 @@ const MAX_SECONDS_AHEAD: f64 = 3.0;
 /// Shares move only for a gain that exceeds the members' jitter, within these bounds.
 const MIN_TOLERANCE: f64 = 0.01;
 const MAX_TOLERANCE: f64 = 0.04;
+/// Above this jitter, shares are divided into more passes than memory requires, which may cost this fraction of a step.
+const MIN_JITTER: f64 = 0.015;
+const MAX_PASS_OVERHEAD: f64 = 0.02;
+/// The time that a claim and its reply spend in agents and the coordinator. All members must have heard that no slots are
+/// left before they finish their last pass, or every step would wait for that.
+const RELAY_SECONDS: f64 = 0.005;
 
 impl Leader {
     /// Assigns the slots that no member keeps, under the current epoch or a new one.
@@ -31,28 +38,32 @@ impl Leader {
             let previous = self.members.values().map(|active| active.share).collect();
             shares = steady(&paces, previous, shares, jitter.clamp(MIN_TOLERANCE, MAX_TOLERANCE));
         }
-        let mut free = free.into_iter();
+        let overhead = if jitter > MIN_JITTER { MAX_PASS_OVERHEAD } else { 0.0 };
+        let min_seconds = 2.0 * self.round_trip_seconds + RELAY_SECONDS;
+        let (mut free, is_divided) = (free.into_iter(), self.members.len() > 1 && !self.config.is_local);
         let parts = self.members.iter_mut().zip(shares).map(|((&id, active), share)| {
             active.share = share;
             let mut slots = std::mem::take(&mut active.kept);
             slots.extend(free.by_ref().take(share as usize - slots.len()));
             slots.sort_unstable();
-            (id, Part { slots, ready: None })
+            let pace = active.meter.pace();
+            let passes = if is_divided { passes(pace, share, overhead, min_seconds) } else { Vec::new() };
+            (id, Part::new(slots, pace, passes))
         });
         let parts = parts.collect();
         let needs_donor = self.followers.values().any(|follower| follower.transfer.is_none());
         let wants_sketch = self.members.len() > 1 && (needs_donor || Sketch::is_due(step));
-        self.open.push_back(OpenStep {
-            stamp: Stamp { term: self.config.term, epoch, step },
+        self.open.push_back(OpenStep::new(
+            Stamp { term: self.config.term, epoch, step },
             parts,
             wants_sketch,
-        });
+        ));
     }
 
     pub(super) fn plan(&mut self, step: Step) {
         self.open_step(step);
         let plans = self.open.back().into_iter().flat_map(OpenStep::plans);
-        self.actions.extend(plans.map(|(id, plan)| Action::Send(id, ToMember::Plan(plan))));
+        self.actions.extend(plans.map(|(id, plan)| Action::Send(id, plan)));
     }
 
     /// Restarts the open step's all-reduce in a new epoch. The members keep their sums.
@@ -80,10 +91,7 @@ impl Leader {
             && self.leaving.is_empty()
             && !self.is_stopping
             && !open.wants_sketch;
-        let is_short = self
-            .paces()
-            .zip(open.parts.values())
-            .all(|((_, pace), part)| pace.seconds(part.slots.len() as u32) <= MAX_SECONDS_AHEAD);
+        let is_short = open.parts.values().all(|part| part.seconds() <= MAX_SECONDS_AHEAD);
         // If a member is lost with outputs that it has not delivered, the others must still have that step's weights.
         let is_near_outputs = (step.0 - 1..=step.next().0).any(|near| (self.config.has_outputs)(Step(near)));
         if is_steady && is_short && !is_near_outputs && !self.config.is_local && step < self.config.last {

@@ -5,7 +5,7 @@ use super::*;
 const C: MemberId = MemberId(2);
 
 fn start(config: LeaderConfig, members: &[MemberId]) -> Leader {
-    Leader::start(config, Step(0), members.iter().map(|&id| (id, Pace::per_slot(0.1))))
+    Leader::start(config, Step(0), members.iter().map(|&id| (id, undivided(0.1))))
 }
 
 fn planned_for_a(leader: &mut Leader) -> Vec<u32> {
@@ -29,7 +29,9 @@ fn take_step(leader: &mut Leader, step: u32) -> Vec<u32> {
 /// A member of three that has summed its slot of step 1, and has the plan for step 2.
 fn summed_member(id: MemberId, loss: f64) -> Member {
     let mut member = member(9);
-    (1..=2).for_each(|step| member.handle(plan(stamp(1, step), &[A, B, C], &[id.0])));
+    for step in 1..=2 {
+        member.handle(plan(stamp(1, step), &[A, B, C], &[id.0]));
+    }
     member.computed(&[Slot(id.0)], loss, 0.1);
     member
 }
@@ -107,7 +109,7 @@ fn an_unconfirmed_step_gives_way_to_a_later_plan_for_it() {
     stayed.handle(plan(stamp(3, 1), &[B, C], &[1]));
     stayed.reduced(None);
 
-    let paces = [A, B].map(|id| (id, Pace::per_slot(0.1)));
+    let paces = [A, B].map(|id| (id, undivided(0.1)));
     let mut leader = Leader::adopt(LeaderConfig { term: Term(2), ..config(3, 9) }, paces);
     let halt = Stamp { term: Term(2), ..stamp(1, 0) };
     leader.handle(A, status(&mut returned, halt));

@@ -1,4 +1,5 @@
 mod ahead;
+mod claims;
 mod schedules;
 mod simulator;
 mod worker;
@@ -19,6 +20,7 @@ fn plan(stamp: Stamp, members: &[MemberId], slots: &[u32]) -> ToMember {
         stamp,
         shares: members.iter().map(|&member| (member, slots.len() as u32)).collect(),
         slots: slots.iter().copied().map(Slot).collect(),
+        passes: None,
         wants_sketch: false,
     })
 }
@@ -48,6 +50,11 @@ fn member(last: u32) -> Member {
     Member::new(Some(stamp(0, 0)), Step(last))
 }
 
+/// A share is one pass, so none of it can be claimed.
+fn undivided(seconds_per_slot: f64) -> Pace {
+    Pace { seconds_per_slot, seconds_per_pass: seconds_per_slot / 10.0, slots_per_pass: 8 }
+}
+
 fn config(batch: u32, last: u32) -> LeaderConfig {
     let (sharing, has_outputs) = (Sharing::Fastest, Arc::new(|_| false));
     LeaderConfig { term: Term(1), batch, last: Step(last), sharing, has_outputs, is_local: false }
@@ -55,7 +62,7 @@ fn config(batch: u32, last: u32) -> LeaderConfig {
 
 /// Its steps are too long to be planned ahead.
 fn leader_of_two() -> Leader {
-    let mut leader = Leader::start(config(4, 9), Step(0), [A, B].map(|id| (id, Pace::per_slot(10.0))));
+    let mut leader = Leader::start(config(4, 9), Step(0), [A, B].map(|id| (id, undivided(10.0))));
     assert_eq!(drain(&mut leader).len(), 2);
     leader
 }
@@ -195,7 +202,7 @@ fn a_member_leaves_after_the_step_and_the_last_one_stops_the_job() {
 fn the_others_go_on_while_a_joiner_is_far_behind() {
     let mut leader = leader_of_two();
     let joiner = MemberId(2);
-    leader.join(joiner, Pace::per_slot(1.0));
+    leader.join(joiner, undivided(10.0));
     let take_step = |leader: &mut Leader, step| {
         leader.handle(A, step_ready_with(stamp(1, step), &[0, 1], 1.0));
         leader.handle(B, step_ready_with(stamp(1, step), &[2, 3], 1.0));
@@ -217,8 +224,8 @@ fn the_others_go_on_while_a_joiner_is_far_behind() {
 fn a_joiner_gets_no_state_from_a_member_that_disagrees_with_the_others() {
     let [drifted, joiner] = [2, 3].map(MemberId);
     let config = LeaderConfig { sharing: Sharing::Everyone, ..config(3, 9) };
-    let mut leader = Leader::start(config, Step(0), [A, B, drifted].map(|id| (id, Pace::per_slot(10.0))));
-    leader.join(joiner, Pace::per_slot(1.0));
+    let mut leader = Leader::start(config, Step(0), [A, B, drifted].map(|id| (id, undivided(10.0))));
+    leader.join(joiner, undivided(10.0));
     let donor = |actions: &[Action]| {
         actions.iter().find_map(|action| match action {
             Action::Send(to, ToMember::Follow(transfer)) if *to == joiner => Some(transfer.peer),

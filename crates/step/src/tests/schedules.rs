@@ -29,7 +29,9 @@ fn every_schedule_counts_each_slot_once_has_one_result_for_each_step_and_ends() 
     }
     println!("{event_counts:?}");
     let faults = ["crash", "freeze", "partition", "leader change", "drain", "join", "drift"];
-    for what in faults.into_iter().chain(["entry", "healing", "steps adopted", "restart", "applied early"]) {
+    for what in
+        faults.into_iter().chain(["entry", "healing", "steps adopted", "restart", "applied early", "grant"])
+    {
         assert!(
             event_counts.get(what).is_some_and(|&times| times > 1000),
             "too little of {what}: {event_counts:?}"
@@ -46,6 +48,8 @@ fn each_broken_rule_is_caught() {
         (Mutation::HideHeldTotals, "two results"),
         (Mutation::EnterBeforeCatchingUp, "no progress"),
         (Mutation::HideUnconfirmed, "follows step"),
+        (Mutation::GrantWithoutAsking, "a total counts the slots"),
+        (Mutation::LoseGrants, "a total counts the slots"),
     ];
     for (mutation, expected_failure) in rules {
         let mut failures = (0..SCHEDULES).flat_map(|seed| schedule(seed, Some(mutation)).1);
@@ -57,6 +61,6 @@ fn each_broken_rule_is_caught() {
 fn shares_follow_measured_speed() {
     let mut simulator = Simulator::new(0, &[0.1, 0.3], 8, Step(6));
     assert!(simulator.run(0.0).is_empty());
-    assert_eq!(simulator.committed[0].shares, [(A, 4), (B, 4)]);
-    assert_eq!(simulator.committed[5].shares, [(A, 6), (B, 2)]);
+    assert_eq!(simulator.planned[&Step(1)], [(A, 4), (B, 4)]);
+    assert_eq!(simulator.planned[&Step(6)], [(A, 6), (B, 2)]);
 }

@@ -13,9 +13,9 @@ use super::worker::{Links, Weights, Worker};
 use crate::*;
 
 /// Faults are injected during these ticks. After them, the job must end within `RECOVERY_TICKS`.
-const FAULT_TICKS: u32 = 1500;
-const RECOVERY_TICKS: u32 = 30_000;
-const PACE: Pace = Pace { seconds_per_slot: 0.1, seconds_per_pass: 0.0, slots_per_pass: 1 };
+const FAULT_TICKS: u32 = 2500;
+const RECOVERY_TICKS: u32 = 100_000;
+const PACE: Pace = Pace { seconds_per_slot: 0.1, seconds_per_pass: 0.0, slots_per_pass: 2 };
 
 /// Falsifies messages to imitate a state machine that lacks one of its rules, which the checks must catch.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,6 +26,8 @@ pub enum Mutation {
     HideHeldTotals,
     EnterBeforeCatchingUp,
     HideUnconfirmed,
+    GrantWithoutAsking,
+    LoseGrants,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,7 +54,8 @@ struct Node {
 
 pub struct Simulator {
     pub mutation: Option<Mutation>,
-    pub committed: Vec<Committed>,
+    /// The shares in each step's latest plan.
+    pub planned: BTreeMap<Step, Vec<(MemberId, u32)>>,
     pub event_counts: BTreeMap<&'static str, u32>,
     rng: ChaCha8Rng,
     config: LeaderConfig,
@@ -73,7 +76,7 @@ impl Simulator {
         let config = LeaderConfig { has_outputs, ..super::config(batch, last.0) };
         let mut simulator = Self {
             mutation: None,
-            committed: Vec::new(),
+            planned: BTreeMap::new(),
             event_counts: BTreeMap::new(),
             rng: ChaCha8Rng::seed_from_u64(seed),
             leader: Leader::adopt(config.clone(), []),
@@ -228,13 +231,12 @@ impl Simulator {
                     {
                         plan.stamp = Stamp { term: self.config.term, epoch: Epoch(999), ..plan.stamp };
                     }
-                    node.worker.member.handle(message);
+                    node.outbox.extend(node.worker.member.handle(message));
                 }
             }
             (Health::Healthy, 3..=5) => {
-                take(&mut node.inbox, duplicates)
-                    .into_iter()
-                    .for_each(|message| node.worker.member.handle(message));
+                let message = take(&mut node.inbox, duplicates);
+                node.outbox.extend(message.and_then(|message| node.worker.member.handle(message)));
             }
             (Health::Healthy | Health::Frozen | Health::Dead, 6..=8) => {
                 take(&mut node.outbox, duplicates)
@@ -242,10 +244,10 @@ impl Simulator {
                     .for_each(|message| self.tell_leader(id, message));
             }
             (Health::Healthy | Health::Partitioned, 9..) => {
-                let work = node.worker.member.work();
+                let work = (!node.worker.is_in_pass()).then(|| node.worker.member.work());
                 node.outbox.extend(node.worker.work(&mut self.links, self.config.batch, fails)?);
                 // A lone member's steps are provisional, so they are checked when others share them.
-                if let Work::Apply { stamp, members } = work {
+                if let Some(Work::Apply { stamp, members }) = work {
                     node.applied = (members.len() > 1).then_some((stamp, node.worker.weights));
                     if node.worker.member.confirmed_state().is_none() {
                         self.count_event("applied early");
@@ -313,7 +315,22 @@ impl Simulator {
                     {
                         plan.slots.truncate(1);
                     }
-                    self.nodes[to.0 as usize].inbox.push_back(message);
+                    match (self.mutation, message) {
+                        (Some(Mutation::GrantWithoutAsking), ToMember::Yield { stamp, slots, .. }) => {
+                            self.leader.handle(to, ToLeader::Yielded { stamp, slots, has_more: false });
+                        }
+                        (Some(Mutation::LoseGrants), ToMember::Grant(..)) => {}
+                        (_, message) => {
+                            match &message {
+                                ToMember::Grant(..) => self.count_event("grant"),
+                                ToMember::Plan(plan) => {
+                                    drop(self.planned.insert(plan.stamp.step, plan.shares.clone()))
+                                }
+                                _ => {}
+                            }
+                            self.nodes[to.0 as usize].inbox.push_back(message);
+                        }
+                    }
                 }
                 Action::Committed(committed) => {
                     if committed.step != self.acknowledged.next() {
@@ -325,7 +342,6 @@ impl Simulator {
                     if committed.busy_seconds > 0.0 {
                         self.nodes.iter_mut().for_each(|node| node.worker.note_commit(&committed));
                     }
-                    self.committed.push(committed);
                 }
                 Action::Adopted { applied, .. } => self.adopt(applied),
                 Action::Entered(..) => self.count_event("entry"),
@@ -356,7 +372,9 @@ impl Simulator {
         if applied < self.checkpoint.step {
             self.start_from_checkpoint(&[0.1, 0.1]);
         } else if !has_survivor {
+            // The job may now follow another history, so members that return later cannot vouch for a step.
             self.results.clear();
+            self.nodes.iter_mut().for_each(|node| node.worker.took_part_in = None);
         }
         self.acknowledged = applied.max(self.checkpoint.step);
     }

@@ -38,13 +38,15 @@ pub struct Worker {
     /// The last commit that the leader announced, if this worker was in it.
     pub took_part_in: Option<Step>,
     sum: Gradients,
+    /// The slots of the pass in progress, during which messages may arrive.
+    pass: Vec<Slot>,
     total: Gradients,
     transfers: Vec<Transfer>,
 }
 
 impl Worker {
     pub fn new(id: MemberId, member: Member, weights: Weights, seconds_per_slot: f64) -> Self {
-        let (sum, total, transfers) = Default::default();
+        let (sum, pass, total, transfers) = Default::default();
         Self {
             id,
             member,
@@ -53,6 +55,7 @@ impl Worker {
             seconds_per_slot,
             took_part_in: None,
             sum,
+            pass,
             total,
             transfers,
         }
@@ -62,12 +65,22 @@ impl Worker {
         self.took_part_in = committed.shares.iter().find(|(id, _)| *id == self.id).map(|_| committed.step);
     }
 
+    pub fn is_in_pass(&self) -> bool {
+        !self.pass.is_empty()
+    }
+
     pub fn slots(&self) -> Vec<Slot> {
         self.sum.iter().map(|&(.., slot)| slot).collect()
     }
 
     /// Does one piece of work, or fails at it, and returns what it has to tell the leader.
     pub fn work(&mut self, links: &mut Links, batch: u32, fails: bool) -> Result<Option<ToLeader>, String> {
+        if !self.pass.is_empty() {
+            let pass = std::mem::take(&mut self.pass);
+            self.sum.extend(pass.iter().map(|&slot| (self.id, self.weights, slot)));
+            self.member.computed(&pass, pass.len() as f64, pass.len() as f64 * self.seconds_per_slot);
+            return Ok(None);
+        }
         match self.member.work() {
             Work::Compute { step, slots } if !fails => {
                 if step != self.weights.step.next() {
@@ -76,9 +89,11 @@ impl Worker {
                         self.weights.step
                     ));
                 }
-                self.sum.push((self.id, self.weights, slots[0]));
-                self.member.computed(&slots[..1], 1.0, self.seconds_per_slot);
+                let (count, message) = self.member.begin(&slots[..slots.len().min(2)]);
+                self.pass = slots[..count].into();
+                return Ok(message);
             }
+            Work::Claim => return Ok(self.member.claim()),
             Work::Compute { .. } | Work::Clear => {
                 self.sum.clear();
                 self.member.cleared();
