@@ -2,12 +2,13 @@
 
 use coord_libtorch::{Hardware, Runtimes};
 use coord_proto::v1::{Device, Vendor};
+use coord_proto::worker::SelfTest;
 
 use crate::discovery::{Discovery, Machine, host_memory, processor_name};
 use crate::launch::LaunchConfig;
 use crate::selection::{Candidate, select};
 use crate::self_test::{DeviceError, SELF_TEST_TIMEOUT, self_test, test_with_workarounds};
-use crate::{DeviceOptions, ResourceLimits, SelectionError, Trainer};
+use crate::{DeviceOptions, ResourceLimits, SelectionError, SelfTestCache, Trainer};
 
 /// Bounds on the measured memory of a GPU's driver context, since another program can disturb the
 /// measurement.
@@ -94,13 +95,14 @@ pub async fn check_devices(
     trainer: &Trainer,
     found: &Discovery,
     options: &DeviceOptions,
+    cache: Option<&SelfTestCache>,
 ) -> Result<Vec<Checked>, SelectionError> {
     let mut results: Vec<(Candidate, Checked)> = Vec::new();
     for candidate in select(found, options)? {
         let model = candidate.card.as_ref().map_or_else(processor_name, |card| card.model.clone());
         let outcome = match results.iter().find(|(identical, _)| *identical == candidate) {
             Some((_, identical)) => identical.outcome.clone(),
-            None => check(trainer, candidate.clone(), model.clone()).await,
+            None => check(trainer, candidate.clone(), model.clone(), cache).await,
         };
         let id = candidate.id();
         results.push((candidate, Checked { id, model, outcome }));
@@ -108,21 +110,38 @@ pub async fn check_devices(
     Ok(results.into_iter().map(|(_, checked)| checked).collect())
 }
 
-async fn check(trainer: &Trainer, candidate: Candidate, model: String) -> Result<ReadyDevice, DeviceError> {
+/// Runs the self-test, and adds the driver's memory to its result.
+async fn measure(launch: &mut LaunchConfig) -> Result<SelfTest, DeviceError> {
+    let mut test = test_with_workarounds(launch, SELF_TEST_TIMEOUT).await?;
+    if let Some(card) = &launch.candidate.card {
+        test.capability.get_or_insert_default().runtime_bytes =
+            card.free_bytes.saturating_sub(test.free_bytes).clamp(DRIVER_BYTES.0, DRIVER_BYTES.1);
+    }
+    Ok(test)
+}
+
+async fn check(
+    trainer: &Trainer,
+    candidate: Candidate,
+    model: String,
+    cache: Option<&SelfTestCache>,
+) -> Result<ReadyDevice, DeviceError> {
     if let Some(obstacle) = candidate.card.as_ref().and_then(|card| card.obstacle.clone()) {
         return Err(DeviceError::Unavailable(obstacle));
     }
     let mut launch = launch(trainer, candidate)?;
-    let test = test_with_workarounds(&mut launch, SELF_TEST_TIMEOUT).await?;
+    // Where the driver does not report a card's free memory, only a new self-test does.
+    let cache = cache.filter(|_| launch.candidate.card.as_ref().is_none_or(|card| card.total_bytes > 0));
+    let test = match cache.and_then(|cache| cache.get(&mut launch)) {
+        Some(test) => test,
+        None => measure(&mut launch)
+            .await
+            .inspect(|test| cache.iter().for_each(|cache| cache.put(&launch, test)))?,
+    };
     let mut capability = test.capability.unwrap_or_default();
     capability.runtime = launch.runtime.name.clone();
-    if let Some(card) = &mut launch.candidate.card {
-        capability.runtime_bytes =
-            card.free_bytes.saturating_sub(test.free_bytes).clamp(DRIVER_BYTES.0, DRIVER_BYTES.1);
-        if card.total_bytes == 0 {
-            (card.total_bytes, card.free_bytes) =
-                (test.total_bytes, test.free_bytes + capability.runtime_bytes);
-        }
+    if let Some(card) = launch.candidate.card.as_mut().filter(|card| card.total_bytes == 0) {
+        (card.total_bytes, card.free_bytes) = (test.total_bytes, test.free_bytes + capability.runtime_bytes);
     }
     let Candidate { card, limits, .. } = &launch.candidate;
     let description = Device {
@@ -146,12 +165,13 @@ async fn check(trainer: &Trainer, candidate: Candidate, model: String) -> Result
 pub async fn usable_devices(
     trainer: &Trainer,
     options: &DeviceOptions,
+    cache: Option<&SelfTestCache>,
 ) -> Result<Vec<ReadyDevice>, SelectionError> {
     let only_cpus =
         !options.requests.is_empty() && options.requests.iter().all(|request| request.vendor == Vendor::Cpu);
     let found = if only_cpus { Discovery::default() } else { survey(trainer).await };
     let (mut usable, mut reasons) = (Vec::new(), Vec::new());
-    for Checked { id, model, outcome } in check_devices(trainer, &found, options).await? {
+    for Checked { id, model, outcome } in check_devices(trainer, &found, options, cache).await? {
         match outcome {
             Ok(device) => usable.push(device),
             Err(reason) if options.requests.is_empty() => reasons.push(format!("{id} ({model}): {reason}")),

@@ -16,6 +16,7 @@ mod probe;
 mod request;
 mod selection;
 mod self_test;
+mod self_test_cache;
 mod uploader;
 mod verified;
 mod worker;
@@ -28,6 +29,7 @@ pub use launch::{SpawnError, Trainer};
 pub use request::{DeviceOptions, DeviceRequest, OptionError, ResourceLimits, parse_duty, parse_memory};
 pub use selection::SelectionError;
 pub use self_test::DeviceError;
+pub use self_test_cache::SelfTestCache;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -65,7 +65,7 @@ pub(crate) async fn test_with_workarounds(launch: &mut LaunchConfig, deadline: D
     outcome
 }
 
-fn workarounds(launch: &LaunchConfig) -> Vec<Workaround> {
+pub(crate) fn workarounds(launch: &LaunchConfig) -> Vec<Workaround> {
     let Some(card) = &launch.candidate.card else { return Vec::new() };
     let mut workarounds: Vec<Workaround> = Vec::new();
     if card.vendor == Vendor::Amd {

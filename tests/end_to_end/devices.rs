@@ -107,3 +107,22 @@ fn a_device_that_turns_out_too_slow_is_released() {
     let (start, alone) = (dir.untrained(false), dir.train_alone("alone", train));
     assert!(disagreement(&start, &alone, &dir.lora("pair")) < AGREEMENT);
 }
+
+#[test]
+fn a_self_test_is_remembered_until_its_conditions_change_or_the_doctor_is_called() {
+    let dir = TestDir::new();
+    dir.job("job", "steps = 1");
+    let trainer = dir.wrapped_trainer(&format!("[[ $* == *self-test* ]] && echo >> {:?}", dir.path("tests")));
+    let tests_after = |line: &str, threads: &str| {
+        let mut command = dir.command(&format!("{line} --device cpu"));
+        Daemon::start(command.env("COORD_TRAINER", &trainer).env("MKL_NUM_THREADS", threads))
+            .finish()
+            .succeeded();
+        std::fs::read(dir.path("tests")).unwrap().len()
+    };
+    assert_eq!([tests_after("plan job.toml", "1"), tests_after("run job.toml", "1")], [1, 1]);
+    assert_eq!([tests_after("plan job.toml", "2"), tests_after("plan job.toml", "2")], [2, 2]);
+    assert_eq!([tests_after("doctor", "2"), tests_after("plan job.toml", "2")], [3, 4]);
+    dir.write("data/coord/self-tests/cpu", "damaged");
+    assert_eq!(tests_after("plan job.toml", "2"), 5);
+}

@@ -103,7 +103,7 @@ pub async fn agent(arguments: arguments::Agent) -> Outcome {
                 .transpose()?;
         }
         let (trainer, options) = (Trainer::find(), arguments.devices.into());
-        let Some(devices) = stop.run_until_cancelled(usable_devices(&trainer, &options)).await else {
+        let Some(devices) = stop.run_until_cancelled(usable_devices(&trainer, &options, None)).await else {
             return Ok(());
         };
         let mut devices = devices.map_err(Failure::bad_input)?;

@@ -3,7 +3,8 @@
 use anyhow::anyhow;
 use coord_agent::discovery::Machine;
 use coord_agent::{
-    Checked, DeviceOptions, DeviceRequest, ReadyDevice, ResourceLimits, Trainer, check_devices, survey,
+    Checked, DeviceOptions, DeviceRequest, ReadyDevice, ResourceLimits, SelfTestCache, Trainer,
+    check_devices, survey,
 };
 use coord_coordinator::json;
 use coord_libtorch::{Build, Hardware, LIBTORCH_VERSION, Runtimes, install};
@@ -78,7 +79,8 @@ pub async fn doctor(arguments: Doctor) -> Outcome {
             .map(|(vendor, which)| DeviceRequest { vendor, which, limits: ResourceLimits::default() })
             .collect();
     }
-    let checked = check_devices(&trainer, &found, &options).await.map_err(Failure::bad_input)?;
+    SelfTestCache::of_this_user().clear();
+    let checked = check_devices(&trainer, &found, &options, None).await.map_err(Failure::bad_input)?;
     found.cards.retain(|card| card.integrated);
     let integrated =
         found.cards.iter().map(|card| format!("{0} is integrated; test it with `--device {0}`", card.id()));

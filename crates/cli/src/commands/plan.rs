@@ -1,7 +1,9 @@
 //! `coord plan`.
 
 use coord_agent::discovery::host_memory;
-use coord_agent::{DeviceOptions, ReadyDevice, SelectionError, Trainer, host_name, usable_devices};
+use coord_agent::{
+    DeviceOptions, ReadyDevice, SelectionError, SelfTestCache, Trainer, host_name, usable_devices,
+};
 use coord_coordinator::json;
 use coord_coordinator::scheduler::{self, Demand, DeviceKey, Offer};
 use coord_job::bundle::Bundle;
@@ -76,7 +78,7 @@ impl Fleet {
         if access.has_token() && devices.requests.is_empty() {
             return Ok(Self::Cluster(access.connect().await?));
         }
-        match usable_devices(&Trainer::find(), &devices).await {
+        match usable_devices(&Trainer::find(), &devices, Some(&SelfTestCache::of_this_user())).await {
             Ok(devices) => Ok(Self::ThisMachine(devices)),
             Err(error @ SelectionError::NoGpu(_)) => Ok(Self::Nothing(error.to_string())),
             Err(error) => Err(Failure::bad_input(error)),

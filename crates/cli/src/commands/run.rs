@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use coord_agent::{Agent, DeviceOptions, Trainer, host_name, usable_devices};
+use coord_agent::{Agent, DeviceOptions, SelfTestCache, Trainer, host_name, usable_devices};
 use coord_blobs::BlobFolder;
 use coord_coordinator::{Config, Coordinator, Role};
 use coord_job::bundle::{Bundle, ScannedJobs};
@@ -31,7 +31,9 @@ pub async fn run(arguments: Run) -> Outcome {
 
 #[tracing::instrument(name = "run", skip_all)]
 pub async fn run_here(scanned: ScannedJobs, out: &Path, devices: DeviceOptions, fresh: bool) -> Outcome {
-    let devices = usable_devices(&Trainer::find(), &devices).await.map_err(Failure::bad_input)?;
+    let devices = usable_devices(&Trainer::find(), &devices, Some(&SelfTestCache::of_this_user()))
+        .await
+        .map_err(Failure::bad_input)?;
     let bundles = prepare::build(scanned, Download::Everything).await?;
 
     Results::open(out)?;
@@ -117,7 +119,8 @@ async fn train(admin: &Token, bundles: &[Bundle], out: &Path) -> Outcome {
     }
     let ids: Vec<_> = jobs.iter().map(|job| job.id.clone()).collect();
     tokio::select! {
-        outcome = follow_all(&connection, jobs, out) => return outcome,
+        // The device may have caused a failure, so it is tested again before the next job.
+        outcome = follow_all(&connection, jobs, out) => return outcome.inspect_err(|_| SelfTestCache::of_this_user().clear()),
         () = interruptions.next() => print_status("saving a checkpoint; a second Ctrl-C stops without one"),
     }
     tokio::select! {
