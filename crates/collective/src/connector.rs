@@ -13,7 +13,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::listener::{HANDSHAKE_TIMEOUT, LinkId, PeerListener, accept_link, configure_socket, send_link_id};
+use crate::handshake::{LinkId, LocalPorts, accept_link, open_link};
+use crate::listener::{HANDSHAKE_TIMEOUT, PeerListener, configure_socket};
 use crate::ticket::Tls;
 use crate::{CollectiveError, Stream, TransferReceiver, TransferSender, relay};
 
@@ -113,13 +114,16 @@ impl Mesh {
         let attempt = |&address| {
             Box::pin(async move {
                 let socket = timeout(DIAL_TIMEOUT, TcpStream::connect::<SocketAddr>(address)).await??;
-                timeout(HANDSHAKE_TIMEOUT, self.tls.connect(configure_socket(socket)?, peer)).await?
+                let ports = LocalPorts::of_dialled(&socket)?;
+                timeout(HANDSHAKE_TIMEOUT, self.tls.connect(configure_socket(socket)?, peer))
+                    .await?
+                    .map(|stream| (stream, ports))
             })
         };
         // Only the first stream to finish its handshake gets the id, since a peer keeps one stream for each
         // link.
-        let (stream, _) = select_ok(addresses.iter().map(attempt)).await.ok()?;
-        timeout(HANDSHAKE_TIMEOUT, send_link_id(stream, id)).await.ok()?.ok()
+        let ((stream, ports), _) = select_ok(addresses.iter().map(attempt)).await.ok()?;
+        timeout(HANDSHAKE_TIMEOUT, open_link(stream, id, ports)).await.ok()?.ok()
     }
 
     async fn connect_via_relay(
@@ -131,9 +135,9 @@ impl Mesh {
         let Some(token) = &self.relay else { return std::future::pending().await };
         let pipe = relay::pipe(token, id.name()).await?;
         let (received_id, stream) = if is_controlling {
-            (id, send_link_id(self.tls.connect(pipe, peer).await?, id).await?)
+            (id, open_link(self.tls.connect(pipe, peer).await?, id, LocalPorts::NONE).await?)
         } else {
-            accept_link(self.me, &self.tls, pipe).await?
+            accept_link(self.me, &self.tls, pipe, LocalPorts::NONE).await?
         };
         (received_id == id)
             .then_some(Link { stream, is_relayed: true })

@@ -11,6 +11,7 @@ mod codec;
 mod collective;
 mod connector;
 mod error;
+mod handshake;
 mod links;
 mod listener;
 mod relay;

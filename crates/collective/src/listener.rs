@@ -6,15 +6,15 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use coord_step::{MemberId, Stamp};
+use coord_step::MemberId;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Stream;
+use crate::handshake::{LinkId, LocalPorts, accept_link};
 use crate::ticket::Tls;
 
 pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -22,26 +22,6 @@ const DEAD_LINK_TIMEOUT: Duration = Duration::from_secs(9);
 /// Both ends dial, so some streams are never claimed. Beyond this number from one peer, those of the oldest
 /// epochs are closed.
 const MAX_UNCLAIMED_STREAMS: usize = 16;
-
-/// Identifies a stream: its term, its epoch, the member that controls it, and the other member.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct LinkId(pub [u64; 4]);
-
-impl LinkId {
-    pub fn new(stamp: Stamp, from: MemberId, to: MemberId) -> Self {
-        Self([stamp.term.0, stamp.epoch.0, from.0.into(), to.0.into()])
-    }
-
-    /// The member at the other end, if `me` is at one of them.
-    pub fn peer_of(self, me: MemberId) -> Option<MemberId> {
-        let [from, to] = [self.0[2], self.0[3]].map(|member| member.try_into().ok().map(MemberId));
-        if from? == me { to } else { from.filter(|_| to == Some(me)) }
-    }
-
-    pub fn name(self) -> String {
-        self.0.map(|part| part.to_string()).join("-")
-    }
-}
 
 type AcceptedStreams = watch::Sender<std::sync::Mutex<BTreeMap<LinkId, Stream>>>;
 
@@ -95,12 +75,11 @@ async fn accept_loop(listener: TcpListener, me: MemberId, tls: Tls, accepted: Ar
         };
         let (tls, accepted) = (tls.clone(), accepted.clone());
         tokio::spawn(async move {
-            let Ok(Ok((link, stream))) =
-                timeout(HANDSHAKE_TIMEOUT, async { accept_link(me, &tls, configure_socket(socket)?).await })
-                    .await
-            else {
-                return;
+            let handshake = async {
+                let ports = LocalPorts::of_accepted(&socket)?;
+                accept_link(me, &tls, configure_socket(socket)?, ports).await
             };
+            let Ok(Ok((link, stream))) = timeout(HANDSHAKE_TIMEOUT, handshake).await else { return };
             accepted.send_modify(|streams| {
                 if let Ok(streams) = streams.get_mut() {
                     streams.insert(link, stream);
@@ -112,26 +91,6 @@ async fn accept_loop(listener: TcpListener, me: MemberId, tls: Tls, accepted: Ar
             });
         });
     }
-}
-
-pub(crate) async fn send_link_id(mut stream: Stream, link: LinkId) -> io::Result<Stream> {
-    stream.write_all(&link.0.map(u64::to_le_bytes).concat()).await?;
-    stream.flush().await?;
-    // In TLS 1.3 a client learns that it was refused only when it reads.
-    stream.read_u8().await?;
-    Ok(stream)
-}
-
-pub(crate) async fn accept_link(me: MemberId, tls: &Tls, stream: Stream) -> io::Result<(LinkId, Stream)> {
-    let (mut stream, certificate) = tls.accept(stream).await?;
-    let mut link = LinkId([0; 4]);
-    for part in &mut link.0 {
-        *part = stream.read_u64_le().await?;
-    }
-    certificate.check(link.peer_of(me).ok_or(io::ErrorKind::PermissionDenied)?)?;
-    stream.write_u8(0).await?;
-    stream.flush().await?;
-    Ok((link, stream))
 }
 
 pub(crate) fn configure_socket(socket: TcpStream) -> io::Result<Stream> {

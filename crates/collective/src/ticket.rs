@@ -11,7 +11,7 @@ use rustls::client::verify_server_name;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName};
 use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
-use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 
 use crate::{CollectiveError, Stream};
 
@@ -142,14 +142,14 @@ impl Tls {
         Ok(Self { connector: Arc::new(client).into(), acceptor: Arc::new(server).into() })
     }
 
-    pub async fn connect(&self, stream: Stream, peer: MemberId) -> io::Result<Stream> {
-        Ok(Box::new(self.connector.connect(server_name(peer)?, stream).await?))
+    pub async fn connect(&self, stream: Stream, peer: MemberId) -> io::Result<client::TlsStream<Stream>> {
+        self.connector.connect(server_name(peer)?, stream).await
     }
 
-    pub async fn accept(&self, stream: Stream) -> io::Result<(Stream, PeerCertificate)> {
+    pub async fn accept(&self, stream: Stream) -> io::Result<(server::TlsStream<Stream>, PeerCertificate)> {
         let stream = self.acceptor.accept(stream).await?;
         let own = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
         let certificate = PeerCertificate(own.ok_or(io::ErrorKind::PermissionDenied)?.clone());
-        Ok((Box::new(stream), certificate))
+        Ok((stream, certificate))
     }
 }
