@@ -9,9 +9,10 @@
 use std::io;
 
 use futures::future::try_join_all;
+use prost::bytes::Buf;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{RwLock, watch};
 
 use crate::{CollectiveError, Stream, codec};
 
@@ -92,7 +93,7 @@ impl Chunk<'_> {
 struct Reduction<'a> {
     /// The round, buffer length, chunk length and compression, on which both ends of a stream must agree.
     header: Vec<u8>,
-    chunks: Vec<Mutex<Chunk<'a>>>,
+    chunks: Vec<RwLock<Chunk<'a>>>,
     lengths: Vec<usize>,
     is_compressed: bool,
     /// How many chunks each child has delivered.
@@ -123,7 +124,7 @@ impl Links {
         let lengths = values.chunks(*chunk_values).map(<[f32]>::len).collect();
         let chunks = values
             .chunks_mut(*chunk_values)
-            .map(|values| Mutex::new(Chunk { values, residual: residuals.next(), packed: Vec::new() }));
+            .map(|values| RwLock::new(Chunk { values, residual: residuals.next(), packed: Vec::new() }));
         let (child_queues, queues): (Vec<_>, Vec<_>) = children.iter().map(|_| unbounded_channel()).unzip();
         let delivered = watch::Sender::new(vec![0; children.len()]);
         let reduction =
@@ -179,29 +180,17 @@ impl Reduction<'_> {
         }
     }
 
-    async fn send(
-        &self,
-        stream: &mut (impl AsyncWrite + Unpin),
-        chunk: usize,
-        frame: &mut Vec<u8>,
-    ) -> io::Result<()> {
-        // The chunk is copied so that a slow stream does not hold its lock.
-        frame.clear();
-        frame.extend((chunk as u32).to_le_bytes());
-        frame.extend_from_slice(self.chunks[chunk].lock().await.wire());
-        stream.write_all(frame).await?;
+    async fn send(&self, stream: &mut (impl AsyncWrite + Unpin), chunk: usize) -> io::Result<()> {
+        // The lock delays nobody, since the chunk changes only after its receiver has read it.
+        let (number, chunk) = ((chunk as u32).to_le_bytes(), self.chunks[chunk].read().await);
+        stream.write_all_buf(&mut Buf::chain(&number[..], chunk.wire())).await?;
         stream.flush().await
     }
 
-    async fn send_part(
-        &self,
-        stream: &mut (impl AsyncWrite + Unpin),
-        chunk: usize,
-        frame: &mut Vec<u8>,
-    ) -> io::Result<()> {
+    async fn send_part(&self, stream: &mut (impl AsyncWrite + Unpin), chunk: usize) -> io::Result<()> {
         self.wait_for_children(chunk).await;
-        self.chunks[chunk].lock().await.compress();
-        self.send(stream, chunk, frame).await
+        self.chunks[chunk].write().await.compress();
+        self.send(stream, chunk).await
     }
 
     async fn receive_and_add(
@@ -214,7 +203,7 @@ impl Reduction<'_> {
         let bytes = if self.is_compressed { codec::encoded_len(count) } else { 4 * count };
         scratch.resize(bytes.div_ceil(4), 0.0);
         stream.read_exact(&mut bytemuck::cast_slice_mut(scratch)[..bytes]).await?;
-        let values = &mut self.chunks[chunk].lock().await.values;
+        let values = &mut self.chunks[chunk].write().await.values;
         if self.is_compressed {
             codec::decode(&bytemuck::cast_slice(scratch)[..bytes], values, |value, sent| *value += sent);
         } else {
@@ -243,9 +232,8 @@ impl Reduction<'_> {
             Ok(())
         };
         let broadcast = async {
-            let mut frame = Vec::new();
             for _ in 0..self.chunks.len() {
-                self.send(&mut writer, finished.recv().await.ok_or(UNEXPECTED_CHUNK)?, &mut frame).await?;
+                self.send(&mut writer, finished.recv().await.ok_or(UNEXPECTED_CHUNK)?).await?;
             }
             Ok(())
         };
@@ -255,7 +243,7 @@ impl Reduction<'_> {
     async fn finish_as_root(&self) -> Outcome {
         for (number, chunk) in self.chunks.iter().enumerate() {
             self.wait_for_children(number).await;
-            chunk.lock().await.compress();
+            chunk.write().await.compress();
             self.queue_for_children(number);
         }
         Ok(())
@@ -265,9 +253,8 @@ impl Reduction<'_> {
         self.wait_until_ready(stream).await?;
         let (mut reader, mut writer) = split(stream);
         let send = async {
-            let mut frame = Vec::new();
             for chunk in 0..self.chunks.len() {
-                self.send_part(&mut writer, chunk, &mut frame).await?;
+                self.send_part(&mut writer, chunk).await?;
             }
             Ok(())
         };
@@ -280,7 +267,7 @@ impl Reduction<'_> {
                     .map(std::mem::take)
                     .filter(|&was_due| was_due)
                     .ok_or(UNEXPECTED_CHUNK)?;
-                self.chunks[chunk].lock().await.overwrite_from(&mut reader).await?;
+                self.chunks[chunk].write().await.overwrite_from(&mut reader).await?;
                 self.queue_for_children(chunk);
             }
             Ok(())
@@ -295,16 +282,15 @@ impl Reduction<'_> {
         mut onward: UnboundedReceiver<usize>,
     ) -> Outcome {
         self.wait_until_ready(stream).await?;
-        let (mut starting_here, mut frame) =
-            ((position.rank..self.chunks.len()).step_by(position.size), Vec::new());
+        let mut starting_here = (position.rank..self.chunks.len()).step_by(position.size);
         loop {
             // Chunks in flight go first, so that the next ranks do not wait for them.
             if let Ok(chunk) = onward.try_recv() {
-                self.send(stream, chunk, &mut frame).await?;
+                self.send(stream, chunk).await?;
             } else if let Some(chunk) = starting_here.next() {
-                self.send_part(stream, chunk, &mut frame).await?;
+                self.send_part(stream, chunk).await?;
             } else if let Some(chunk) = onward.recv().await {
-                self.send(stream, chunk, &mut frame).await?;
+                self.send(stream, chunk).await?;
             } else {
                 return Ok(());
             }
@@ -332,9 +318,9 @@ impl Reduction<'_> {
             if hop < position.size - 1 {
                 self.wait_for_children(chunk).await;
                 self.receive_and_add(stream, chunk, &mut scratch).await?;
-                self.chunks[chunk].lock().await.compress();
+                self.chunks[chunk].write().await.compress();
             } else {
-                self.chunks[chunk].lock().await.overwrite_from(stream).await?;
+                self.chunks[chunk].write().await.overwrite_from(stream).await?;
             }
             if hop + 2 >= position.size {
                 self.queue_for_children(chunk);
