@@ -1,7 +1,7 @@
 //! A caching allocator for large host tensors.
 //!
-//! malloc retains freed memory unpredictably, and has no limit. This pool maps each tensor separately and reuses blocks
-//! of equal size, but never holds more than its peak use. So a trainer's peak host memory is that of its tensors, and
+//! malloc retains freed memory unpredictably, and has no limit. This pool maps each tensor separately and reuses
+//! its blocks, but never holds more than its peak use. So a trainer's peak host memory is that of its tensors, and
 //! a CPU's limit is enforced as a GPU's is.
 
 use std::collections::{HashMap, VecDeque};
@@ -42,6 +42,7 @@ pub(super) fn install() -> Result<(), TchError> {
     extern "C" fn deallocate(data: *mut c_void) -> bool {
         data.addr().is_multiple_of(PAGE_BYTES) && pool().deallocate(data.addr())
     }
+    process::keep_free_heap(SLACK_BYTES as i32);
     // SAFETY: a block is page-aligned, and stays mapped in `used` until it is deallocated.
     unsafe { shim::use_host_pool(THRESHOLD_BYTES, allocate, deallocate) }
 }
@@ -70,12 +71,30 @@ impl Pool {
             let outside = process::resident_bytes().saturating_sub(self.used_bytes + self.idle_bytes);
             may_idle = may_idle.min(limit.checked_sub(outside.checked_add(needed)?)?);
         }
+        let resized = if self.idle_bytes > may_idle { self.take_resized(length) } else { None };
         self.shrink_idle_to(may_idle);
-        let block = MmapMut::map_anon(length).ok()?;
+        let block = resized.or_else(|| MmapMut::map_anon(length).ok())?;
         // Huge pages make page faults much cheaper. A kernel without them returns an error, which is harmless.
         #[cfg(target_os = "linux")]
         let _ = block.advise(memmap2::Advice::HugePage);
         Some(block)
+    }
+
+    /// Resizes the idle block that is nearest in size. It keeps its pages, whereas the kernel must clear all of a new
+    /// block's, which took a seventh of a step whenever the micro-batch changed.
+    #[cfg(target_os = "linux")]
+    fn take_resized(&mut self, length: usize) -> Option<MmapMut> {
+        let nearest =
+            (0..self.idle.len()).min_by_key(|&position| self.idle[position].len().abs_diff(length))?;
+        let mut block = self.idle.remove(nearest)?;
+        self.idle_bytes -= block.len() as u64;
+        // SAFETY: an anonymous mapping has no file whose end it could pass, and no tensor uses an idle block.
+        unsafe { block.remap(length, memmap2::RemapOptions::new().may_move(true)) }.ok().map(|()| block)
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn take_resized(&mut self, _: usize) -> Option<MmapMut> {
+        None
     }
 
     fn deallocate(&mut self, address: usize) -> bool {
@@ -111,6 +130,17 @@ mod tests {
 
         pool.allocate(90 * MIB).unwrap();
         assert_eq!((pool.idle_bytes, pool.peak_used_bytes), (0, 100 * MIB as u64));
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_block_that_would_be_unmapped_gives_its_pages_to_the_next() {
+        let mut pool = Pool::default();
+        let first = pool.allocate(100 * MIB).unwrap().addr();
+        pool.used.get_mut(&first).unwrap()[0] = 7;
+        pool.deallocate(first);
+        let second = pool.allocate(110 * MIB).unwrap().addr();
+        assert_eq!((pool.used[&second][0], pool.used[&second].len(), pool.idle_bytes), (7, 110 * MIB, 0));
     }
 
     #[test]

@@ -19,6 +19,17 @@ fn status_bytes(key: &str) -> u64 {
     kib.unwrap_or(0u64) << 10
 }
 
+/// Lets glibc's malloc keep this much free memory at the top of its heap, and serve blocks up to an eighth of it from there.
+/// By default it returns a pass's small tensors to the kernel, which must clear those pages again in the next pass.
+pub fn keep_free_heap(bytes: i32) {
+    // SAFETY: `mallopt` takes malloc's own lock, and only sets these limits.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_TRIM_THRESHOLD, bytes);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, bytes / 8);
+    }
+}
+
 /// Takes standard output for messages to the agent. Whatever a driver prints then goes to standard error.
 pub fn claim_stdout() -> io::Result<File> {
     let claimed = io::stdout().as_fd().try_clone_to_owned()?;
