@@ -86,14 +86,18 @@ impl From<worker::Pending> for step::Pending {
 }
 
 impl From<step::Committed> for worker::Committed {
-    fn from(step::Committed { step, loss, shares, busy_seconds }: step::Committed) -> Self {
-        Self { step: step.0, loss, shares: shares_to_wire(shares), busy_seconds }
+    fn from(
+        step::Committed { step, loss, shares, busy_seconds, mean_busy_seconds }: step::Committed,
+    ) -> Self {
+        Self { step: step.0, loss, shares: shares_to_wire(shares), busy_seconds, mean_busy_seconds }
     }
 }
 
 impl From<worker::Committed> for step::Committed {
-    fn from(worker::Committed { step, loss, shares, busy_seconds }: worker::Committed) -> Self {
-        Self { step: Step(step), loss, shares: shares_from_wire(shares), busy_seconds }
+    fn from(
+        worker::Committed { step, loss, shares, busy_seconds, mean_busy_seconds }: worker::Committed,
+    ) -> Self {
+        Self { step: Step(step), loss, shares: shares_from_wire(shares), busy_seconds, mean_busy_seconds }
     }
 }
 

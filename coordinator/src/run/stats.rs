@@ -48,7 +48,7 @@ pub fn steps_of(round: &Committed, cadence: &Cadence, batch: u32) -> Vec<Committ
     let owners = round.shares.iter().flat_map(|&(member, slots)| std::iter::repeat_n(member, slots as usize));
     let step = |(slot, member)| {
         let step = Step(cadence.step_at(round.step.0, slot)?);
-        Some(Committed { step, loss: round.loss, shares: vec![(member, batch)], busy_seconds: 0.0 })
+        Some(Committed { step, loss: round.loss, shares: vec![(member, batch)], ..Default::default() })
     };
     (0..cadence.slots()).zip(owners).filter_map(step).collect()
 }

@@ -187,8 +187,9 @@ impl Training<'_, '_> {
         job.set_reason("");
         self.ranks = committed.shares.iter().map(|&(member, _)| member).collect();
         let step = cadence.last_step(committed.step.0);
-        let (workers, busy_seconds) = (committed.shares.len(), committed.busy_seconds);
-        tracing::debug!(job = job.id, step, workers, busy_seconds, "committed");
+        let (workers, Committed { busy_seconds, mean_busy_seconds, .. }) =
+            (committed.shares.len(), &committed);
+        tracing::debug!(job = job.id, step, workers, busy_seconds, mean_busy_seconds, "committed");
         let devices =
             committed.shares.iter().filter_map(|(member, _)| Some(&group.members.get(member)?.lease.device));
         for (device, failure) in group.failures.record_commit(step, devices) {

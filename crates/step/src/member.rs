@@ -258,7 +258,8 @@ impl Member {
         *phase = match plan.shares[..] {
             [(_, batch)] => {
                 let (step, shares) = (plan.stamp.step, plan.shares.clone());
-                Phase::Committed(Committed { step, loss: loss / f64::from(batch), shares, busy_seconds })
+                let (loss, mean_busy_seconds) = (loss / f64::from(batch), busy_seconds);
+                Phase::Committed(Committed { step, loss, shares, busy_seconds, mean_busy_seconds })
             }
             _ => Phase::Waiting { holds_total: true },
         };

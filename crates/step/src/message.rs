@@ -66,6 +66,8 @@ pub struct Committed {
     pub shares: Vec<(MemberId, u32)>,
     /// The longest time that any member spent computing.
     pub busy_seconds: f64,
+    /// The mean of those times.
+    pub mean_busy_seconds: f64,
 }
 
 #[derive(Clone, Debug, PartialEq)]

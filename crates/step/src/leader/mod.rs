@@ -196,12 +196,13 @@ impl Leader {
 
     fn commit(&mut self, OpenStep { stamp, parts, .. }: OpenStep) {
         let mut committed = Committed { step: stamp.step, ..Default::default() };
-        let mut sketches = Vec::new();
+        let (mut sketches, members) = (Vec::new(), parts.len() as f64);
         for (id, ready) in parts.into_iter().filter_map(|(id, part)| Some((id, part.ready?))) {
             let share = ready.slots.len() as u32;
             self.members.entry(id).and_modify(|active| active.meter.record(share, ready.busy_seconds));
             committed.loss += ready.loss / f64::from(self.config.batch);
             committed.busy_seconds = committed.busy_seconds.max(ready.busy_seconds);
+            committed.mean_busy_seconds += ready.busy_seconds / members;
             committed.shares.push((id, share));
             sketches.extend(ready.sketch.map(|sketch| (id, sketch)));
         }

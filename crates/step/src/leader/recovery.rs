@@ -84,5 +84,5 @@ fn reconstruct(parts: &[(MemberId, &Pending)]) -> Option<Committed> {
     let slots: u32 = summed.iter().map(|&(_, slots)| slots).sum();
     let loss = parts.iter().map(|(_, part)| part.loss).sum::<f64>() / f64::from(slots);
     let shares = if summed.len() == plan.shares.len() { summed } else { plan.shares.clone() };
-    Some(Committed { step: plan.stamp.step, loss, shares, busy_seconds: 0.0 })
+    Some(Committed { step: plan.stamp.step, loss, shares, ..Default::default() })
 }
