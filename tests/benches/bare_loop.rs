@@ -56,7 +56,7 @@ fn main() -> Result<()> {
 
     let started = Instant::now();
     let step = |step| {
-        engine.local_step(Step(step as u32))?;
+        engine.local_step(Step(step as u32), 1.0)?;
         Ok(started.elapsed().as_secs_f64())
     };
     println!("{:?}", (1..=number("steps")?).map(step).collect::<Result<Vec<_>>>()?);

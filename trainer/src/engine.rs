@@ -489,7 +489,8 @@ impl TrainEngine {
     }
 
     /// Takes a whole optimizer step on this worker's weights, and returns the mean loss. The gradient must be zero.
-    pub fn local_step(&mut self, step: Step) -> Result<f64> {
+    pub fn local_step(&mut self, step: Step, rate_scale: f64) -> Result<f64> {
+        self.state.rate_scale = rate_scale;
         let slots: Vec<_> = (0..self.job.manifest.settings.train.batch.get()).map(Slot).collect();
         let (loss, reduced) = (self.compute_all(step, &slots)?, self.grad_as_reduced());
         self.update(step.0, reduced).map(|()| loss / slots.len() as f64)

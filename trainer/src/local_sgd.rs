@@ -2,6 +2,7 @@
 //! to the shared weights. During that all-reduce, a member speculatively starts the next round.
 
 use coord_job::Cadence;
+use coord_step::local_scaling::delta_weight;
 use coord_step::{Slot, Step};
 use tch::{Device, Tensor};
 
@@ -24,6 +25,8 @@ pub struct LocalSgd {
     pub shared: Tensor,
     /// The slots of this round whose steps have been applied to the copy.
     pub applied_slots: Vec<Slot>,
+    /// The factor on the learning rate of this member's steps.
+    pub rate_scale: f64,
     /// During a round's all-reduce: that round, and the copy's values at its end.
     round_end: Option<(Step, Tensor)>,
     pub speculative: Progress,
@@ -43,6 +46,7 @@ impl LocalSgd {
             shared: on_host(values),
             values: values.shallow_clone(),
             applied_slots,
+            rate_scale: 1.0,
             round_end,
             speculative,
             speculative_delta,
@@ -70,10 +74,6 @@ impl LocalSgd {
     }
 
     /// Writes this member's weighted delta for the round.
-    ///
-    /// Averaging the deltas, as DiLoCo (Douillard et al., 2023) does, would waste steps, since no two members take the
-    /// same one. A plain sum counts what all of them learned several times, and diverges beyond a factor of two. So the
-    /// coefficients add up to at most two, and a single member's delta is unchanged.
     pub fn write_delta(&mut self, round: Step, to: &mut Tensor) {
         if self.speculative_delta.take().is_some() {
             self.speculative = Progress::default();
@@ -81,7 +81,7 @@ impl LocalSgd {
         let fraction = self.applied_slots.len() as f64 / f64::from(self.cadence.slots());
         to.copy_(&self.round_end.get_or_insert_with(|| (round, on_host(&self.values))).1);
         *to -= &self.shared;
-        *to *= (2.0 * fraction).min(1.0);
+        *to *= delta_weight(fraction, self.rate_scale);
     }
 
     /// A slot that will most likely be assigned to this member in the next round.

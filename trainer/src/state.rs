@@ -25,6 +25,8 @@ pub struct State {
     /// Each group of parameters, and its learning rate in the update in progress.
     groups: Vec<Rate>,
     rates: Vec<f64>,
+    /// A factor on every rate, for `sync = "local"`.
+    pub(crate) rate_scale: f64,
     pub(crate) optimizer: Box<dyn Optimizer>,
     max_norm: Option<MaxNorm>,
     ema: Option<Ema>,
@@ -62,6 +64,7 @@ impl State {
             updates: 0,
             parameters,
             rates: Vec::new(),
+            rate_scale: 1.0,
             groups,
             optimizer,
             max_norm,
@@ -170,7 +173,8 @@ impl State {
             JobError(format!("the gradient of step {step} overflowed; lower `learning_rate`"))
         );
         let steps = manifest.steps();
-        self.rates = self.groups.iter().map(|&group| settings.rate_of(group, step, steps)).collect();
+        self.rates =
+            self.groups.iter().map(|&group| self.rate_scale * settings.rate_of(group, step, steps)).collect();
         let update = Update {
             step: self.updates + 1,
             rates: &self.rates,

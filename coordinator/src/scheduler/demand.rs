@@ -6,13 +6,11 @@ use coord_blobs::{Blob, Digest};
 use coord_job::Manifest;
 use coord_job::settings::{Cluster, Count, Precision, SyncMode, Workers};
 use coord_model::ModelSpec;
+use coord_step::local_scaling::{MAX_RATE_SCALE, MAX_TOTAL_WEIGHT};
 use coord_step::{Pace, Sharing};
 
 use super::sampling::Sampling;
 use super::{DeviceKey, PlanCache};
-
-/// With more workers, `local` finishes its steps sooner but learns too little from each.
-pub(super) const MAX_LOCAL_WORKERS: usize = 2;
 
 /// A job's requirements and progress.
 #[derive(Clone, Debug)]
@@ -31,6 +29,8 @@ pub struct Demand {
     pub images_per_slot: u32,
     pub precision: Precision,
     pub cluster: Cluster,
+    /// With more workers, `local` finishes its steps sooner but learns too little from each.
+    pub(super) max_local_workers: usize,
     pub(super) history: History,
     /// Whether a second worker may join later, although the job is planned for one.
     pub(super) may_grow: bool,
@@ -74,6 +74,11 @@ impl Demand {
             images_per_slot: if manifest.class_images.is_empty() { 1 } else { 2 },
             precision: settings.train.precision,
             cluster: settings.cluster.clone(),
+            max_local_workers: if settings.train.optimizer.estimates_rate() {
+                MAX_TOTAL_WEIGHT
+            } else {
+                MAX_RATE_SCALE
+            },
             history: History::default(),
             may_grow: false,
         };
@@ -87,7 +92,7 @@ impl Demand {
         let job = (speed_key, &plan_cache.estimator.workload, batch, images_per_slot, precision, cluster);
         let class = Digest::of(format!(
             "{job:?} {budget:?} {:?}",
-            (history.has_started, &history.excluded, &history.owner)
+            (self.max_local_workers, history.has_started, &history.excluded, &history.owner)
         ));
         Self { class, history, ..self.clone() }
     }
@@ -112,7 +117,7 @@ impl Demand {
 
     /// The most workers that `workers = "auto"` uses.
     pub(super) fn max_workers(&self) -> usize {
-        if self.cluster.sync == SyncMode::Local { MAX_LOCAL_WORKERS } else { self.batch as usize }
+        if self.cluster.sync == SyncMode::Local { self.max_local_workers } else { self.batch as usize }
     }
 
     /// Converts a device's pace for images to its pace for the protocol's slots, which under `local` are

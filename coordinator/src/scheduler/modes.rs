@@ -3,7 +3,6 @@
 use coord_job::settings::SyncMode;
 use coord_proto::v1::SyncPlan;
 
-use super::demand::MAX_LOCAL_WORKERS;
 use super::{Demand, Offer, place};
 
 /// A lossier mode is recommended only if it takes at most this fraction of a more exact mode's time.
@@ -28,7 +27,7 @@ pub(super) fn compare(demand: &Demand, devices: &[&Offer]) -> Vec<SyncPlan> {
     let mut plans: Vec<_> =
         [SyncMode::Exact, SyncMode::Compressed, SyncMode::Local].into_iter().filter_map(plan).collect();
     let is_clearly_faster = |best: &SyncPlan, other: &SyncPlan| {
-        let is_faithful = other.sync_every == 0 || other.workers as usize <= MAX_LOCAL_WORKERS;
+        let is_faithful = other.sync_every == 0 || other.workers as usize <= demand.max_local_workers;
         let limit = (MAX_TIME_RATIO * best.total_seconds).min(best.total_seconds - MIN_SAVED_SECONDS);
         is_faithful && other.total_seconds <= limit
     };

@@ -19,6 +19,7 @@
 mod assignment;
 mod ids;
 mod leader;
+pub mod local_scaling;
 mod member;
 mod message;
 mod pace;

@@ -208,6 +208,11 @@ impl Member {
         self.state.filter(|_| self.unconfirmed.is_none())
     }
 
+    /// The plan of the step in progress.
+    pub fn plan(&self) -> Option<&Plan> {
+        self.current.as_ref().map(|(own, _)| &own.plan)
+    }
+
     /// Whether this transfer has started and the leader still wants it.
     pub fn is_feeding(&self, transfer: Transfer) -> bool {
         self.transfers.contains(&(transfer, true))

@@ -4,6 +4,7 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use coord_step::local_scaling::rate_scale;
 use coord_step::{Slot, Stamp, Step};
 use futures::FutureExt;
 use tokio_util::sync::CancellationToken;
@@ -19,6 +20,13 @@ impl Session {
     }
 
     pub(super) fn compute_locally(&mut self, round: Step, slots: &[Slot]) -> Result<()> {
+        // An optimizer that estimates its own rate would undo any factor on it.
+        if !self.job.manifest.settings.train.optimizer.estimates_rate() {
+            let plan = self.member.plan().context("there is no round to compute")?;
+            let (share, members) = (plan.slots.len() as f64, plan.shares.len());
+            let local = self.local()?;
+            local.rate_scale = rate_scale(share / f64::from(local.cadence.slots()), members);
+        }
         let done = match self.local()?.resume(round, slots) {
             Some(early) => early,
             None => {
@@ -38,7 +46,8 @@ impl Session {
         let Some(step) = cadence.step_at(round.0, slot.0) else {
             return Ok(Progress { slots, ..Default::default() });
         };
-        let loss = loaded(&mut self.engine)?.local_step(Step(step))?;
+        let rate_scale = self.local()?.rate_scale;
+        let loss = loaded(&mut self.engine)?.local_step(Step(step), rate_scale)?;
         self.throttle(started);
         Ok(Progress { slots, loss: weight * loss, seconds: weight * started.elapsed().as_secs_f64() })
     }
