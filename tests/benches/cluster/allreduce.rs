@@ -10,7 +10,8 @@ use coord_step::MemberId;
 use coord_test_servers::cached;
 use prost::Message;
 
-use crate::support::{Daemon, Network, repository, shell, wait_for};
+use crate::distant;
+use crate::support::{Daemon, Network, repository, wait_for};
 
 const ROUNDS: usize = 3;
 
@@ -139,25 +140,7 @@ pub fn run() {
     loopback.compare("loopback");
     println!("3.4 GB between two ranks: {:.0} MiB beyond the buffer", loopback.ours(3400)[1]);
 
-    let (bridge, ends) = (&network.bridge, [1, 2].map(|machine| format!("{}d{machine}", network.bridge)));
-    let mut line = Daemon::start(
-        Command::new(cached("peers/bin/python"))
-            .arg(repository("tests/benches/delay_line.py"))
-            .args(&ends)
-            .arg("0.05"),
-    );
-    line.wait_for_stderr("ready");
-    for (end, machine) in ends.iter().zip(1..) {
-        shell(&format!(
-            "ip link set {end} netns {bridge}-{machine} name far; ip netns exec {bridge}-{machine} sh -ec '
-             ip link set far mtu 16000 up; ip addr add 192.0.2.{machine}/24 dev far
-             tc qdisc add dev far root tbf rate 250mbit burst 256kb latency 100ms'"
-        ));
-    }
-    Link {
-        network,
-        interface: "far",
-        ranks: (1..=2).map(|machine| (machine, format!("192.0.2.{machine}"))).collect(),
-    }
-    .compare("250mbit and 100 ms");
+    let _line = distant::connect(network, 2, "rate 250mbit burst 256kb");
+    let ranks = (1..=2).map(|machine| (machine, distant::address(network, machine))).collect();
+    Link { network, interface: distant::INTERFACE, ranks }.compare("250mbit and 100 ms");
 }

@@ -1,12 +1,16 @@
 //! Measures the speed-up of the lossy sync modes on a slow link, and their cost in held-out loss.
 
 use std::fs;
+use std::time::SystemTime;
 
 use serde_json::Value;
 
+use crate::distant;
 use crate::support::{Cluster, Network, TestDir, repository};
 
 const STEPS: u32 = 600;
+/// A harder case: far from convergence, with few steps for each worker.
+const SHORT_STEPS: u32 = 160;
 /// The time to send one gradient, as a multiple of one worker's step time.
 const SLOWNESS: f64 = 3.0;
 
@@ -25,6 +29,15 @@ fn write_job(dir: &TestDir, name: &str, seed: u32, steps: u32, cluster: &str) {
     dir.write(&format!("{name}.toml"), job);
 }
 
+fn commits<const N: usize>(
+    cluster: &mut Cluster,
+    name: &str,
+    fields: [&str; N],
+) -> Vec<(SystemTime, [f64; N])> {
+    let words = format!(" committed job={}", cluster.status(name)["id"]);
+    crate::events(&cluster.coordinators[0].process().stderr(), &words, fields)
+}
+
 /// Prints each mode's speed, and returns the sync interval that the scheduler chose, in steps.
 fn speed() -> u64 {
     let network = Network::new(2);
@@ -38,12 +51,7 @@ fn speed() -> u64 {
         let interval = output.iter().find_map(|line| {
             line["text"].as_str()?.split(" every ").nth(1)?.split(' ').next()?.parse::<u64>().ok()
         });
-        let job = cluster.status(name)["id"].as_str().unwrap().to_owned();
-        let commits = crate::events(
-            &cluster.coordinators[0].process().stderr(),
-            &format!(" committed job=\"{job}\""),
-            ["step"],
-        );
+        let commits = commits(&mut cluster, name, ["step"]);
         let ((from, [first]), (to, [last])) = (commits[0], commits[commits.len() - 1]);
         let bytes = fs::metadata(cluster.dir.path(&format!("out/{name}/{name}.safetensors"))).unwrap().len();
         (to.duration_since(from).unwrap().as_secs_f64() / (last - first), interval, bytes)
@@ -63,30 +71,65 @@ fn speed() -> u64 {
     chosen
 }
 
-fn quality(interval: u64, workers: u32, steps: u32) {
+/// The fall in held-out loss.
+fn learning(dir: &TestDir, name: &str) -> f64 {
+    let losses = &dir.report(name)["validation"];
+    losses[0]["loss"].as_f64().unwrap() - losses[1]["loss"].as_f64().unwrap()
+}
+
+fn learning_here(seed: u32, steps: u32, workers: u32, keys: &str) -> f64 {
     let dir = TestDir::new();
-    let reduction = |seed: u32, keys: &str| {
-        write_job(&dir, "job", seed, steps, &format!("workers = {workers}\n{keys}"));
-        dir.coord(&format!("run job.toml --fresh --threads 1 {}", "--device cpu ".repeat(workers as usize)))
-            .succeeded();
-        let losses = &dir.report("job")["validation"];
-        losses[0]["loss"].as_f64().unwrap() - losses[1]["loss"].as_f64().unwrap()
+    write_job(&dir, "job", seed, steps, &format!("workers = {workers}\n{keys}"));
+    dir.coord(&format!("run job.toml --threads 1 {}", "--device cpu ".repeat(workers as usize))).succeeded();
+    learning(&dir, "job")
+}
+
+fn percentages(fractions: impl IntoIterator<Item = f64>) -> String {
+    Vec::from_iter(fractions.into_iter().map(|fraction| format!("{:.1}%", 100.0 * fraction))).join(", ")
+}
+
+/// `exact` is each seed's learning with exact sync, which does not depend on the workers.
+fn quality(workers: u32, steps: u32, keys: &str, exact: [f64; 3]) {
+    let kept = (1..).zip(exact).map(|(seed, exact)| learning_here(seed, steps, workers, keys) / exact);
+    println!(
+        "{workers} workers, {steps} steps, {}: {} of exact's learning",
+        keys.replace('\n', ", "),
+        percentages(kept)
+    );
+}
+
+/// Trains with `sync = "local"` and the planner's rounds, on 20 Mbit/s links with round trips of 100 ms.
+fn across_the_internet(workers: u32, steps: u32, exact: [f64; 3]) {
+    let network = Network::new(workers);
+    let _line = distant::connect(&network, workers, "rate 20mbit burst 32kb");
+    let mut cluster = Cluster::at(TestDir::new(), &distant::address(&network, distant::HERE), "");
+    // Together the workers use one core, so that each runs as if it had its own slower device.
+    let options = format!("--duty {}%", 100 / workers);
+    let _agents =
+        Vec::from_iter((1..=workers).map(|machine| distant::agent(&network, &cluster, machine, &options)));
+    let train = |(seed, exact): (u32, f64)| {
+        let name = format!("seed{seed}");
+        write_job(&cluster.dir, &name, seed, steps, &format!("workers = {workers}\nsync = 'local'"));
+        cluster.coord(&format!("submit {name}.toml")).succeeded();
+        let commits = commits(&mut cluster, &name, ["mean_busy_seconds"]);
+        let seconds = commits[commits.len() - 1].0.duration_since(commits[0].0).unwrap().as_secs_f64();
+        let computing = commits[1..].iter().map(|(_, [busy])| busy).sum::<f64>() / seconds;
+        ((learning(&cluster.dir, &name) / exact, computing), commits.len())
     };
-    let exact = [1, 2, 3].map(|seed| reduction(seed, ""));
-    for keys in ["sync = 'compressed'".into(), format!("sync = 'local'\nsync_every = {interval}")] {
-        let kept = Vec::from_iter(
-            (1..).zip(exact).map(|(seed, exact)| format!("{:.1}%", 100.0 * reduction(seed, &keys) / exact)),
-        );
-        println!(
-            "{workers} workers, {steps} steps, {}: {} of exact's reduction in held-out loss",
-            keys.replace('\n', ", "),
-            kept.join(", ")
-        );
-    }
+    let ((kept, computing), rounds): ((Vec<_>, Vec<_>), Vec<_>) = (1..).zip(exact).map(train).unzip();
+    println!(
+        "{workers} distant workers, {steps} steps in {rounds:?} rounds: {} of exact's learning, computing for {}",
+        percentages(kept),
+        percentages(computing)
+    );
 }
 
 pub fn run() {
-    quality(speed(), 2, STEPS);
-    // A harder case: far from convergence, with more workers and few sync rounds.
-    quality(16, 4, 160);
+    let exact = |steps| [1, 2, 3].map(|seed| learning_here(seed, steps, 1, ""));
+    let (long, short) = (exact(STEPS), exact(SHORT_STEPS));
+    [4, 8].into_iter().for_each(|workers| across_the_internet(workers, STEPS, long));
+    for (workers, steps, interval, exact) in [(2, STEPS, speed(), long), (4, SHORT_STEPS, 16, short)] {
+        quality(workers, steps, "sync = 'compressed'", exact);
+        quality(workers, steps, &format!("sync = 'local'\nsync_every = {interval}"), exact);
+    }
 }

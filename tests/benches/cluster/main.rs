@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod allreduce;
+mod distant;
 mod lossy;
 mod recovery;
 mod scale;
