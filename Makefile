@@ -137,7 +137,7 @@ test-gpu-kit: gpu-kit
 	rm -rf $(KIT) && tar xf $(KIT).tar.xz -C $(dir $(KIT))
 	tests/stand-in/run $(PYTHON) $(KIT)/run 1 --patience 3 || { cat $(KIT)/summary.txt; exit 1; }
 
-## Beside diffusers and DDP: make bench [ONLY="small full start equal unequal ceiling preparing z-image klein ..."] [DEVICE=nvidia:0]
+## Beside diffusers and DDP: make bench [ONLY="small full start equal unequal preparing z-image klein ..."] [DEVICE=nvidia:0]
 bench: compile $(SD15)/model_index.json $(patsubst %,$(WIDE)/%/model_index.json,$(filter $(or $(ONLY),%),$(FLOW_FAMILIES)))
 	$(CARGO) build $(WHOLE) --example bare-loop
 	$(PYTHON) tests/benches/compare.py $(BIN)/coord $(SD15) $(PHOTOS) --wide $(WIDE) --device $(DEVICE) --only $(ONLY)

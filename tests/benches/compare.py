@@ -8,14 +8,13 @@ import subprocess
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from cluster import GIB, LOGGING, job_head, on_core, running, submit, times_of
+from cluster import GIB, LOGGING, job_head, running, submit, times_of
+from pairs import speeds
 from PIL import Image
 from workload import Workload, timing_of, with_bare_loop, with_coord, with_diffusers
 
@@ -28,24 +27,15 @@ def show(**figures: float) -> None:
     print("  " + ", ".join(f"{name} {figure:.4g}" for name, figure in figures.items()), flush=True)
 
 
-@contextmanager
-def throttled(core: int) -> Iterator[None]:
-    """Two busy loops leave a third of the core to whatever else is pinned there."""
-    spinners = [subprocess.Popen([*on_core(core), "sh", "-c", "while :; do :; done"]) for _ in range(2)]
-    try:
-        yield
-    finally:
-        for spinner in spinners:
-            spinner.kill()
-            spinner.wait()
-
-
 class Bench:
     def __init__(self, coord: Path, model: Path, photos: Path, device: str, batch: int, targets: str) -> None:
         self.coord, on_cpu = coord.resolve(), device == "cpu"
         self.full_size = Workload(model, photos, device, 512, 16, batch, 5 if on_cpu else 120, targets)
         self.tiny = Workload(SHAPES_SD, photos, device, 64, 8, 1, 450, targets)
-        self.shared = replace(self.tiny, resolution=128, batch=80, steps=9)
+        self.shared = {
+            "short": replace(self.tiny, batch=48, steps=36),
+            "long": replace(self.tiny, resolution=128, batch=80, steps=10),
+        }
         self.one_thread = 0 if on_cpu else None
 
     def small(self) -> Ratios:
@@ -89,43 +79,21 @@ class Bench:
         return times_of(done.stderr.decode(), "the steps begin")[0] - launched
 
     def pair(self, slowness: int) -> Ratios:
-        """Compares samples a second. Each solo run uses the share of the batch that it has in the pair."""
-        whole = self.shared
-        shares = [whole.batch * slowness // (slowness + 1), whole.batch // (slowness + 1)]
-        alone = [(replace(whole, batch=share, steps=5), [core]) for core, share in enumerate(shares)]
-        solo = sum(work.batch / with_coord(self.coord, work, core).step() for work, core in alone)
-        ours = with_coord(self.coord, whole, [0, 1])
-        speeds = {"coord_alone": solo, "coord": whole.batch / ours.step()}
-        if slowness > 1:
-            speeds["ddp_by_hand"] = whole.batch / with_diffusers(whole, [0, 1], shares).step()
-        speeds["ddp"] = whole.batch / with_diffusers(whole, [0, 1]).step()
-        speeds["ddp_alone"] = sum(work.batch / with_diffusers(work, core).step() for work, core in alone)
-        show(**speeds)
-        pairs = [("coord", "coord_alone"), ("ddp", "ddp_alone"), ("coord", "ddp"), ("coord", "ddp_by_hand")]
-        ratios = {f"{slowness} to 1, {a} / {b}": speeds[a] / speeds[b] for a, b in pairs if b in speeds}
-        return ratios | {f"{slowness} to 1, the slower worker's computing / the step": ours.computing()}
+        ratios = {}
+        for length, work in self.shared.items():
+            own = speeds(self.coord, work, slowness)
+            show(step_s=work.batch / own["coord"], **own)
+            compared = [(name, "separate") for name in ("coord", "swapped", "ddp")]
+            for a, b in [*compared, ("coord", "ddp"), ("coord", "ddp_by_hand")]:
+                if a in own and b in own:
+                    ratios[f"{slowness} to 1, {length} steps, {a} / {b}"] = own[a] / own[b]
+        return ratios
 
     def equal(self) -> Ratios:
         return self.pair(1)
 
     def unequal(self) -> Ratios:
-        with throttled(1):
-            return self.pair(3)
-
-    def ceiling(self) -> Ratios:
-        """The upper bound for two workers on this machine: two bare loops that do not communicate."""
-        half = replace(self.shared, batch=self.shared.batch // 2)
-        loop_on = partial(with_bare_loop, self.coord, half)
-        alone = sum(1 / loop_on(core).step() for core in (0, 1))
-        with ThreadPoolExecutor() as threads:
-            first, second = threads.map(loop_on, (0, 1))
-        at_once = 1 / first.step() + 1 / second.step()
-        in_step = 2 / statistics.mean(map(max, zip(first.durations(), second.durations(), strict=True)))
-        show(alone=alone, at_once=at_once, in_step=in_step)
-        return {
-            "two bare loops, at once / alone": at_once / alone,
-            "two bare loops, had each step waited for the slower / alone": in_step / alone,
-        }
+        return self.pair(3)
 
     def preparing(self) -> Ratios:
         with tempfile.TemporaryDirectory() as folder:
@@ -178,7 +146,7 @@ def repeat(title: str, comparison: Callable[[], Ratios], rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    anywhere, on_cores = ["small", "full", "start"], ["equal", "unequal", "ceiling", "preparing"]
+    anywhere, on_cores = ["small", "full", "start"], ["equal", "unequal", "preparing"]
     parser = argparse.ArgumentParser(description=__doc__)
     for path in ("coord", "model", "photos"):
         parser.add_argument(path, type=Path)
@@ -186,7 +154,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--wide", type=Path, help="the folder of flow-matching models at their published widths"
     )
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--targets", choices=["attention", "transformer"], default="attention")
     parser.add_argument("--device", default="cpu", help="cpu, or the machine's first card")
     parser.add_argument("--batch", type=int, default=1, help="at full size")
