@@ -9,7 +9,7 @@ use coord_model::{Component, Model};
 use tch::{Kind, Tensor};
 
 use crate::latents::{Latent, SizeConditioning, VaeDecoder, VaeEncoder};
-use crate::nn::{BlockRunner, Loader};
+use crate::nn::{BlockRunner, Loader, Plain};
 use crate::parameters::Parameters;
 use crate::tensor_file::{Content, FileMetadata};
 
@@ -48,19 +48,34 @@ pub trait Family: Sync {
     ) -> Result<Vec<(String, Content<'a>)>>;
 }
 
-/// Text embeddings, under names that the family chooses. Each tensor holds its prompts one after another along
-/// dimension 0, so that single prompts can be cached and then concatenated.
-pub type Conditioning = BTreeMap<String, Tensor>;
+/// Tensors on the device, under names that the family chooses.
+pub type Named = BTreeMap<String, Tensor>;
 
-/// All of a model's text encoders together.
+pub fn named<'a>(tensors: impl IntoIterator<Item = (&'a str, Tensor)>) -> Named {
+    tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect()
+}
+
+/// Text embeddings. Each tensor holds its prompts one after another along dimension 0, so that single prompts can be
+/// cached and then concatenated.
+pub type Conditioning = Named;
+
+pub fn shallow_clones(tensors: &Named) -> Named {
+    named(tensors.iter().map(|(name, tensor)| (name.as_str(), tensor.shallow_clone())))
+}
+
+/// All of a model's text encoders together. As with a [`Denoiser`], only `inputs` may use the host's values.
 pub trait TextEncoder {
-    /// `prompts` are token ids. With `may_share`, a prompt that is repeated may be encoded once.
-    fn encode<'a>(
-        &'a self,
-        runner: &mut dyn BlockRunner<'a>,
-        prompts: &[&[u32]],
-        may_share: bool,
-    ) -> Result<Conditioning>;
+    /// `prompts` are token ids. With `may_share`, a prompt that is repeated may be encoded once. An encoder that never
+    /// trains may do all its work here.
+    fn inputs(&self, prompts: &[&[u32]], may_share: bool) -> Result<Named>;
+
+    fn forward<'a>(&'a self, _runner: &mut dyn BlockRunner<'a>, inputs: &Named) -> Conditioning {
+        shallow_clones(inputs)
+    }
+
+    fn encode(&self, prompt: &[u32]) -> Result<Conditioning> {
+        Ok(self.forward(&mut Plain, &self.inputs(&[prompt], true)?))
+    }
 }
 
 /// A batch of noisy latents of one size. They may be on the host.
@@ -72,14 +87,15 @@ pub struct NoisyBatch<'a> {
     pub guidance: f32,
 }
 
+/// A GPU may record `forward` as a graph, and replay it on other inputs of the same shapes. So only `inputs` may copy
+/// from the host, and `forward` may not read a tensor's values there.
 pub trait Denoiser {
+    /// `text` is what [`TextEncoder::inputs`] or the cache gives.
+    fn inputs(&self, batch: NoisyBatch, text: &Named) -> Named;
+
     /// The prediction for each image, in fp32.
-    fn forward<'a>(
-        &'a self,
-        runner: &mut dyn BlockRunner<'a>,
-        batch: NoisyBatch,
-        text: &Conditioning,
-    ) -> Tensor;
+    fn forward<'a>(&'a self, runner: &mut dyn BlockRunner<'a>, inputs: &Named, text: &Conditioning)
+    -> Tensor;
 }
 
 /// How a model is steered towards its prompt.

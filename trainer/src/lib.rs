@@ -15,6 +15,7 @@ mod inputs;
 pub mod job;
 pub mod latents;
 mod local_sgd;
+mod loss;
 mod loss_scale;
 mod max_norm;
 mod memory_plans;

@@ -7,11 +7,14 @@ use anyhow::Result;
 use coord_job::settings::{GenerationConfig, LossKind, NonNegative, Settings};
 use coord_model::Model;
 use coord_model::trainable::TrainableSpec;
-use tch::{Device, Kind, Reduction, Tensor};
+use tch::{Device, Tensor};
 
 use crate::families;
-use crate::family::{Conditioning, Denoiser, Guidance, NoisyBatch, Objective, TextEncoder, TrainingSample};
+use crate::family::{
+    Conditioning, Denoiser, Guidance, Named, NoisyBatch, Objective, TextEncoder, TrainingSample,
+};
 use crate::latents::SizeConditioning;
+use crate::loss::{self, loss};
 use crate::nn::assistant::Assistant;
 use crate::nn::{BlockRunner, Checkpointed, Dropout, Loader, Placement, Plain};
 use crate::parameters::Parameters;
@@ -20,13 +23,18 @@ use crate::text_cache::TextCache;
 use crate::torch::{catch_panic, upload};
 use crate::working_copy::WorkingCopy;
 
-enum Text {
-    Encoder(Box<dyn TextEncoder>),
-    Cache(TextCache),
+/// All that a training pass reads of its samples, on the device.
+pub struct PassInputs {
+    text: Named,
+    denoiser: Named,
+    loss: Named,
+    dropout: Option<[Tensor; 2]>,
+    /// The factor on the gradients, unless it is 1.
+    scale: Option<Tensor>,
 }
 
 pub struct Networks {
-    text: Text,
+    text: Box<dyn TextEncoder>,
     denoiser: Box<dyn Denoiser>,
     objective: Box<dyn Objective>,
     working_copy: Option<WorkingCopy>,
@@ -78,9 +86,9 @@ impl Networks {
                 .assisted(&assistant)
                 .streamed(stream.as_ref())
         };
-        let text = match cache {
-            Some(cache) => Text::Cache(cache),
-            None => Text::Encoder(family.text_encoder(model, &loaders, &settings.train)?),
+        let text: Box<dyn TextEncoder> = match cache {
+            Some(cache) => Box::new(cache),
+            None => family.text_encoder(model, &loaders, &settings.train)?,
         };
         let (denoiser, objective) =
             (family.denoiser(model, &loaders)?, family.objective(model, &settings.loss)?);
@@ -99,33 +107,44 @@ impl Networks {
         })
     }
 
-    fn encode<'a>(&'a self, runner: &mut dyn BlockRunner<'a>, prompts: &[&[u32]]) -> Result<Conditioning> {
-        match &self.text {
-            Text::Encoder(encoder) => {
-                // Under dropout, each image has its own masks in the text encoder too.
-                let mut text = encoder.encode(runner, prompts, !self.dropout.is_active())?;
-                if self.is_text_frozen.get() {
-                    text.values_mut().for_each(|tensor| *tensor = tensor.detach());
-                }
-                Ok(text)
-            }
-            Text::Cache(cache) => cache.get(prompts),
-        }
+    /// The samples must have one size, and their prompts one context length.
+    fn inputs(&self, samples: &[TrainingSample], dropout: Option<[Tensor; 2]>) -> Result<PassInputs> {
+        // Under dropout, each image has its own masks in the text encoder too.
+        let text = self
+            .text
+            .inputs(&Vec::from_iter(samples.iter().map(|sample| &sample.prompt[..])), dropout.is_none())?;
+        let latents = &Tensor::cat(&Vec::from_iter(samples.iter().map(|sample| &sample.input)), 0);
+        let (timesteps, sizes): (Vec<_>, Vec<_>) =
+            samples.iter().map(|sample| (sample.timestep, sample.size_conditioning)).unzip();
+        let batch = NoisyBatch { latents, timesteps: &timesteps, sizes: &sizes, guidance: self.guidance };
+        let (denoiser, loss) =
+            (self.denoiser.inputs(batch, &text), loss::inputs(self.loss, samples, self.device));
+        Ok(PassInputs { text, denoiser, loss, dropout, scale: None })
     }
 
-    /// The denoiser's predictions, in fp32, for samples of one size whose prompts have one context length.
+    /// The inputs of a pass that accumulates `scale` times the samples' gradients.
+    pub fn training_inputs(&self, samples: &[TrainingSample], scale: f64) -> Result<PassInputs> {
+        let dropout = self.dropout.inputs(&Vec::from_iter(samples.iter().map(|sample| sample.randomness)));
+        let scale = (scale != 1.0).then(|| upload(&Tensor::from(scale as f32), self.device));
+        Ok(PassInputs { scale, ..self.inputs(samples, dropout)? })
+    }
+
+    fn forward<'a>(&'a self, runner: &mut dyn BlockRunner<'a>, inputs: &PassInputs) -> Tensor {
+        let mut text = self.text.forward(runner, &inputs.text);
+        if self.is_text_frozen.get() {
+            text.values_mut().for_each(|tensor| *tensor = tensor.detach());
+        }
+        self.assistant.set_enabled(true);
+        self.denoiser.forward(runner, &inputs.denoiser, &text)
+    }
+
+    /// The denoiser's predictions, in fp32.
     pub fn predict<'a>(
         &'a self,
         runner: &mut dyn BlockRunner<'a>,
         samples: &[TrainingSample],
     ) -> Result<Tensor> {
-        let text = self.encode(runner, &Vec::from_iter(samples.iter().map(|sample| &sample.prompt[..])))?;
-        let latents = &Tensor::cat(&Vec::from_iter(samples.iter().map(|sample| &sample.input)), 0);
-        let (timesteps, sizes): (Vec<_>, Vec<_>) =
-            samples.iter().map(|sample| (sample.timestep, sample.size_conditioning)).unzip();
-        let batch = NoisyBatch { latents, timesteps: &timesteps, sizes: &sizes, guidance: self.guidance };
-        self.assistant.set_enabled(true);
-        Ok(self.denoiser.forward(runner, batch, &text))
+        Ok(self.forward(runner, &self.inputs(samples, None)?))
     }
 
     /// The samples' weighted loss.
@@ -134,7 +153,8 @@ impl Networks {
         runner: &mut dyn BlockRunner<'a>,
         samples: &[TrainingSample],
     ) -> Result<Tensor> {
-        Ok(loss(self.loss, &self.predict(runner, samples)?, samples))
+        let inputs = self.inputs(samples, None)?;
+        Ok(loss(self.loss, &self.forward(runner, &inputs), &inputs.loss))
     }
 
     pub fn checkpointed<'a>(&self) -> Checkpointed<'a> {
@@ -152,14 +172,20 @@ impl Networks {
         gradient_checkpointing: bool,
         scale: f64,
     ) -> Result<Tensor> {
+        catch_panic(|| self.run_pass(&self.training_inputs(samples, scale)?, gradient_checkpointing))
+    }
+
+    /// The device's part of [`Self::forward_backward`].
+    pub fn run_pass(&self, inputs: &PassInputs, gradient_checkpointing: bool) -> Result<Tensor> {
         let runner: &mut dyn BlockRunner =
             if gradient_checkpointing { &mut self.checkpointed() } else { &mut Plain };
         let value = catch_panic(|| {
             self.working_copy.iter().for_each(WorkingCopy::refresh);
-            self.dropout.begin_pass(&Vec::from_iter(samples.iter().map(|sample| sample.randomness)));
-            let loss = self.loss(runner, samples)?;
+            self.dropout
+                .begin_pass(inputs.dropout.as_ref().map(|both| both.each_ref().map(Tensor::shallow_clone)));
+            let loss = loss(self.loss, &self.forward(runner, inputs), &inputs.loss);
             let value = loss.detach();
-            runner.backward(if scale == 1.0 { loss } else { loss * scale })?;
+            runner.backward(inputs.scale.iter().fold(loss, |loss, scale| loss * scale))?;
             self.working_copy.iter().for_each(WorkingCopy::add_gradients_to_master);
             Ok(value)
         });
@@ -171,7 +197,8 @@ impl Networks {
     pub fn evaluate(&self, samples: &[TrainingSample]) -> Result<f64> {
         let _no_grad = tch::no_grad_guard();
         self.working_copy.iter().for_each(WorkingCopy::refresh);
-        Ok(loss(LossKind::L2, &self.predict(&mut Plain, samples)?, samples).double_value(&[]))
+        let inputs = self.inputs(samples, None)?;
+        Ok(loss(LossKind::L2, &self.forward(&mut Plain, &inputs), &inputs.loss).double_value(&[]))
     }
 
     /// The latents of a new image.
@@ -184,8 +211,7 @@ impl Networks {
         self.assistant.set_enabled(false);
         let (kind, scale) = (self.objective.guidance(), generation.guidance);
         let prompts = &prompts[usize::from(kind == Guidance::Input || scale == 1.0)..];
-        let texts =
-            prompts.iter().map(|&prompt| self.encode(&mut Plain, &[prompt])).collect::<Result<Vec<_>>>()?;
+        let texts = prompts.iter().map(|&prompt| self.text.encode(prompt)).collect::<Result<Vec<_>>>()?;
         let (passes, guidance) = (batched(texts), generation.guidance_input.unwrap_or(scale) as f32);
         let images = prompts.len() / passes.len();
         let sizes = &vec![SizeConditioning::whole(generation.size); images];
@@ -195,7 +221,7 @@ impl Networks {
                 &blank.map_or_else(|| latents.shallow_clone(), with_blank).repeat([images as i64, 1, 1, 1]);
             let pass = |text| {
                 let batch = NoisyBatch { latents, timesteps: &vec![timestep; images], sizes, guidance };
-                self.denoiser.forward(&mut Plain, batch, text).split(1, 0)
+                self.denoiser.forward(&mut Plain, &self.denoiser.inputs(batch, text), text).split(1, 0)
             };
             guided(kind, scale, passes.iter().flat_map(pass).collect())
         };
@@ -229,31 +255,4 @@ fn guided(kind: Guidance, scale: f64, mut predictions: Vec<Tensor>) -> Tensor {
     let [guided, prompted] = [guided, prompted].map(|latents| latents.pixel_unshuffle(2));
     let norms = |patches: &Tensor| patches.norm_scalaropt_dim(2, [1], true);
     (&guided * (norms(&prompted) / norms(&guided).clamp_min(1e-30))).pixel_shuffle(2)
-}
-
-/// The weighted sum of each sample's mean loss. The Huber and smooth L1 losses follow kohya's trainer.
-fn loss(kind: LossKind, predicted: &Tensor, samples: &[TrainingSample]) -> Tensor {
-    let device = predicted.device();
-    let concatenated = |part: &dyn Fn(&TrainingSample) -> Tensor| {
-        upload(&Tensor::cat(&Vec::from_iter(samples.iter().map(part)), 0), device)
-    };
-    let scalars = |number: fn(&TrainingSample) -> f64| {
-        upload(
-            &Tensor::from_slice(&Vec::from_iter(samples.iter().map(|sample| number(sample) as f32))),
-            device,
-        )
-    };
-    let mut errors =
-        predicted.mse_loss(&concatenated(&|sample| sample.target.shallow_clone()), Reduction::None);
-    if kind != LossKind::L2 {
-        let huber_c = scalars(|sample| sample.huber_c).view([-1, 1, 1, 1]);
-        errors = ((errors + huber_c.square()).sqrt() - &huber_c) * 2.0;
-        errors = if kind == LossKind::Huber { errors * huber_c } else { errors };
-    }
-    if samples.iter().any(|sample| sample.mask.is_some()) {
-        let whole = |sample: &TrainingSample| sample.target.narrow(1, 0, 1).ones_like();
-        errors *=
-            concatenated(&|sample| sample.mask.as_ref().map_or_else(|| whole(sample), Tensor::shallow_clone));
-    }
-    errors.mean_dim(&[1, 2, 3][..], false, Kind::Float).dot(&scalars(|sample| sample.weight))
 }

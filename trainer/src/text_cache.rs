@@ -11,9 +11,9 @@ use coord_model::trainable::TrainableSpec;
 use tch::{Device, Kind, Tensor};
 
 use crate::families;
-use crate::family::{Conditioning, TextEncoder};
+use crate::family::{Conditioning, Named, TextEncoder, shallow_clones};
 use crate::job::Job;
-use crate::nn::{Loader, Placement, Plain};
+use crate::nn::{Loader, Placement};
 use crate::tensor_file::{Entry, TensorFile, serialize};
 use crate::watchdog;
 
@@ -36,7 +36,7 @@ impl PromptEncoder {
 
     /// The bytes of a prompt's blob. Prompts are encoded singly, since a batch would change their rounding.
     pub fn encode(&self, job: &Job, prompt: &str) -> Result<Vec<u8>> {
-        let embeddings = self.0.encode(&mut Plain, &[&job.tokens(prompt, &TrainableSpec::Nothing)?], true)?;
+        let embeddings = self.0.encode(&job.tokens(prompt, &TrainableSpec::Nothing)?)?;
         watchdog::mark_progress();
         let is_rounded = job.manifest.settings.train.caches_text_in_bf16(&*job.model.spec);
         let kind = if is_rounded { Kind::BFloat16 } else { Kind::Float };
@@ -96,15 +96,14 @@ impl TextCache {
 
     fn on_host(&self, ids: &[u32]) -> Result<Conditioning> {
         match self.embeddings.get(ids).context("a prompt is missing from the text cache")? {
-            Cached::Kept(tensors) => {
-                Ok(tensors.iter().map(|(name, tensor)| (name.clone(), tensor.shallow_clone())).collect())
-            }
+            Cached::Kept(tensors) => Ok(shallow_clones(tensors)),
             Cached::OnDisk(blob) => parse(self.blobs.read(blob)?, self.placement.compute),
         }
     }
+}
 
-    /// The embeddings of a batch, on the device.
-    pub fn get(&self, prompts: &[&[u32]]) -> Result<Conditioning> {
+impl TextEncoder for TextCache {
+    fn inputs(&self, prompts: &[&[u32]], _: bool) -> Result<Named> {
         let found = prompts.iter().map(|ids| self.on_host(ids)).collect::<Result<Vec<_>>>()?;
         let batch = |name: &String| {
             let parts = Vec::from_iter(found.iter().map(|tensors| &tensors[name]));

@@ -81,10 +81,11 @@ impl Dropout {
         columns
     }
 
-    pub fn begin_pass(&self, images: &[Randomness]) {
+    /// The images' random values for [`Self::begin_pass`], unless nothing is ever dropped.
+    pub fn inputs(&self, images: &[Randomness]) -> Option<[Tensor; 2]> {
         let (layers, [element_p, rank_p, module_p]) = (self.layers.borrow(), self.probabilities);
         if self.probabilities == [0.0; 3] && self.channel_probability == 0.0 || layers.is_empty() {
-            return;
+            return None;
         }
         let (mut scales, mut keys) = (Vec::new(), Vec::new());
         for image in images {
@@ -100,10 +101,12 @@ impl Dropout {
             }
         }
         let rows = [images.len() as i64, -1];
-        self.mask_inputs.replace(Some(MaskInputs {
-            scales: self.placement.put(&Tensor::from_slice(&scales).view(rows)),
-            keys: upload(&Tensor::from_slice(&keys).view(rows), self.placement.device),
-        }));
+        let keys = upload(&Tensor::from_slice(&keys).view(rows), self.placement.device);
+        Some([self.placement.put(&Tensor::from_slice(&scales).view(rows)), keys])
+    }
+
+    pub fn begin_pass(&self, inputs: Option<[Tensor; 2]>) {
+        self.mask_inputs.replace(inputs.map(|[scales, keys]| MaskInputs { scales, keys }));
     }
 
     pub fn end_pass(&self) {
@@ -177,7 +180,7 @@ mod tests {
     fn in_pass(probabilities: [f32; 3], turns: std::ops::Range<u64>) -> (Dropout, [Columns; 2]) {
         let dropout = Dropout::with(probabilities, Placement::plain(Device::Cpu));
         let layers = ["first", "second"].map(|name| dropout.add_layer(name, 4));
-        dropout.begin_pass(&Vec::from_iter(turns.map(|turn| Randomness::new(1, "", turn))));
+        dropout.begin_pass(dropout.inputs(&Vec::from_iter(turns.map(|turn| Randomness::new(1, "", turn)))));
         (dropout, layers)
     }
 
@@ -208,7 +211,8 @@ mod tests {
             serde_json::from_str(r#"{"kind": "lokr", "rank_dropout": 0.25, "module_dropout": 0.5}"#).unwrap();
         let dropout = Dropout::new(&lora, Placement::plain(Device::Cpu));
         let layer = dropout.add_layer("only", 1);
-        dropout.begin_pass(&Vec::from_iter((0..2000).map(|turn| Randomness::new(1, "", turn))));
+        dropout
+            .begin_pass(dropout.inputs(&Vec::from_iter((0..2000).map(|turn| Randomness::new(1, "", turn)))));
         let mask = dropout.channel_mask(layer, 64).unwrap();
         assert!((mean(&mask.amax(1, false)) - 0.5).abs() < 0.03 && mean(&mask.max()) == 1.0);
         assert!((mean(&mask) / mean(&mask.amax(1, false)) - 0.75).abs() < 0.01);

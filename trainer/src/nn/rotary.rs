@@ -64,6 +64,14 @@ impl Rotary {
         Self { turns: upload(&turns, device), pairing }
     }
 
+    pub fn from_turns(turns: &Tensor, pairing: Pairing) -> Self {
+        Self { turns: turns.shallow_clone(), pairing }
+    }
+
+    pub fn into_turns(self) -> Tensor {
+        self.turns
+    }
+
     /// For a text of `tokens` tokens.
     pub fn sequence(head_dim: u32, theta: f64, tokens: i64, device: Device) -> Self {
         let positions = Vec::from_iter((0..tokens).map(|at| [at]));

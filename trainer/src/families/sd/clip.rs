@@ -105,19 +105,29 @@ impl Clip {
         (tokens.unflatten(0, [-1, positions.size()[0]]) + positions).flatten(0, 1)
     }
 
+    pub fn is_pooled(&self) -> bool {
+        self.text_projection.is_some()
+    }
+
+    /// Token ids or row numbers, on the encoder's device.
+    pub fn indices(&self, indices: impl IntoIterator<Item = usize>) -> Tensor {
+        upload(
+            &Tensor::from_slice(&Vec::from_iter(indices.into_iter().map(|index| index as i64))),
+            self.device,
+        )
+    }
+
     /// Encodes whole chunks of `ids`. Returns the hidden states at the rows `kept` and, if the encoder has a
     /// projection, the pooled output at `eos_positions`.
     pub fn forward<'a>(
         &'a self,
         runner: &mut dyn BlockRunner<'a>,
-        ids: &[u32],
-        kept: Tensor,
-        eos_positions: impl FnOnce() -> Tensor,
+        ids: &Tensor,
+        kept: &Tensor,
+        eos_positions: Option<&Tensor>,
     ) -> (Tensor, Option<Tensor>) {
-        let batch = ids.len() as i64 / self.position_embedding.size()[0];
-        let ids =
-            upload(&Tensor::from_slice(&Vec::from_iter(ids.iter().map(|&id| i64::from(id)))), self.device);
-        let rows = runner.block(self.embeddings_train, [&ids], |[ids]| self.embed(ids));
+        let batch = ids.size()[0] / self.position_embedding.size()[0];
+        let rows = runner.block(self.embeddings_train, [ids], |[ids]| self.embed(ids));
         let run_layers = |runner: &mut dyn BlockRunner<'a>, layers: &'a [EncoderLayer], rows: Tensor| {
             layers.iter().fold(rows, |rows, layer| {
                 runner.block(layer.self_attn.trains, [&rows], move |[rows]| layer.forward(rows, batch))
@@ -126,13 +136,13 @@ impl Clip {
         let (before, after) =
             self.layers.split_at(self.layers.len().saturating_sub(self.output_layer.skipped_layers));
         let rows = run_layers(runner, before, rows);
-        let states = runner.block(false, [&rows, &kept], |[rows, kept]| {
+        let states = runner.block(false, [&rows, kept], |[rows, kept]| {
             let rows = rows.index_select(0, kept);
             if self.output_layer.applies_final_norm { self.final_layer_norm.forward(&rows) } else { rows }
         });
-        let pooled = self.text_projection.as_ref().map(|projection| {
+        let pooled = self.text_projection.as_ref().zip(eos_positions).map(|(projection, eos_positions)| {
             let rows = run_layers(runner, after, rows);
-            runner.block(false, [&rows, &eos_positions()], |[rows, eos_positions]| {
+            runner.block(false, [&rows, eos_positions], |[rows, eos_positions]| {
                 projection.forward(&self.final_layer_norm.forward(&rows.index_select(0, eos_positions)))
             })
         });

@@ -6,10 +6,14 @@ use tch::{Kind, Tensor};
 
 use super::stage::{Padding, Stages, UnetConditioning};
 use super::text::{CONTEXT, POOLED};
-use crate::family::{Conditioning, Denoiser, NoisyBatch};
+use crate::family::{Conditioning, Denoiser, Named, NoisyBatch, named};
 use crate::nn::layers::{GroupNormConfig, Linear, sinusoidal_embedding};
 use crate::nn::loader::{Loader, Placement};
 use crate::nn::runner::BlockRunner;
+
+const LATENTS: &str = "latents";
+const TIME: &str = "time";
+const SIZES: &str = "sizes";
 
 pub struct Unet {
     placement: Placement,
@@ -56,27 +60,34 @@ impl Unet {
 }
 
 impl Denoiser for Unet {
+    fn inputs(&self, NoisyBatch { latents, timesteps, sizes, .. }: NoisyBatch, _: &Named) -> Named {
+        let sizes = Vec::from_iter(sizes.iter().flat_map(|size| size.0));
+        let sizes = self.add_embedding.iter().map(|added| (SIZES, added.features(&sizes, timesteps.len())));
+        let time = self.time_embedding.features(timesteps, timesteps.len());
+        let all = sizes.chain([(TIME, time), (LATENTS, latents.shallow_clone())]);
+        named(all.map(|(name, tensor)| (name, self.placement.put(&tensor))))
+    }
+
     fn forward<'a>(
         &'a self,
         runner: &mut dyn BlockRunner<'a>,
-        NoisyBatch { latents, timesteps, sizes, .. }: NoisyBatch,
+        inputs: &Named,
         text: &Conditioning,
     ) -> Tensor {
-        let embedding = &self.time_embedding;
-        let features = self.placement.put(&embedding.features(timesteps, timesteps.len()));
+        let (embedding, features) = (&self.time_embedding, &inputs[TIME]);
         let time = match self.add_embedding.as_ref().zip(text.get(POOLED)) {
             None => {
-                runner.block(embedding.trains, [&features], |[features]| embedding.forward(features).silu())
+                runner.block(embedding.trains, [features], |[features]| embedding.forward(features).silu())
             }
-            Some((added, pooled)) => {
-                let sizes: Vec<_> = sizes.iter().flat_map(|size| size.0).collect();
-                let sizes = self.placement.put(&added.features(&sizes, timesteps.len()));
-                runner.block(embedding.trains, [&features, pooled, &sizes], |[features, pooled, sizes]| {
+            Some((added, pooled)) => runner.block(
+                embedding.trains,
+                [features, pooled, &inputs[SIZES]],
+                |[features, pooled, sizes]| {
                     (embedding.forward(features) + added.forward(&Tensor::cat(&[pooled, sizes], 1))).silu()
-                })
-            }
+                },
+            ),
         };
         let conditioning = UnetConditioning { time: &time, context: &text[CONTEXT] };
-        self.stages.forward(runner, self.placement.put(latents), Some(conditioning)).to_kind(Kind::Float)
+        self.stages.forward(runner, inputs[LATENTS].shallow_clone(), Some(conditioning)).to_kind(Kind::Float)
     }
 }

@@ -12,7 +12,7 @@ use coord_model::{Component, ModelSpec};
 use coord_test_servers::cached;
 use coord_trainer::families;
 use coord_trainer::families::flow::{T5, architecture};
-use coord_trainer::nn::{AttentionKernel, Loader, Placement, Plain};
+use coord_trainer::nn::{AttentionKernel, Loader, Placement};
 use coord_trainer::tensor_file::TensorFile;
 use tch::Tensor;
 
@@ -36,7 +36,7 @@ fn check_encoders(case: &FlowCase) {
     let loaders = |component| Loader::new(model, component, on_cpu());
     let encoder = family.text_encoder(model, &loaders, &case.job.manifest.settings.train).unwrap();
     for (number, caption) in case.captions().enumerate() {
-        let mut text = encoder.encode(&mut Plain, &[&case.tokens(caption)], true).unwrap();
+        let mut text = encoder.encode(&case.tokens(caption)).unwrap();
         if let Some(padding) = text.remove("padding") {
             let unpadded = padding.eq(0).sum(None).int64_value(&[]);
             text.insert("states".into(), text["states"].narrow(1, 0, unpadded));

@@ -13,12 +13,11 @@ use coord_model::families::flow::{FlowModel, Kind};
 use coord_model::{Component, Model};
 use qwen::Qwen;
 pub use t5::T5;
-use tch::{Device, Tensor};
+use tch::Tensor;
 
 use crate::families::sd::clip::{Clip, OutputLayer};
-use crate::family::{Conditioning, Loaders, TextEncoder};
-use crate::nn::{BlockRunner, Placement, Plain};
-use crate::torch::upload;
+use crate::family::{Loaders, Named, TextEncoder};
+use crate::nn::Plain;
 
 /// The hidden states: `[prompts, tokens, width]`.
 pub(super) const STATES: &str = "states";
@@ -37,7 +36,6 @@ struct FlowText {
     encoders: Encoders,
     /// Qwen's padding token, or CLIP's end token.
     end_token: u32,
-    device: Device,
 }
 
 pub(super) fn load(model: &Model, flow: &FlowModel, loaders: Loaders) -> Result<Box<dyn TextEncoder>> {
@@ -46,8 +44,7 @@ pub(super) fn load(model: &Model, flow: &FlowModel, loaders: Loaders) -> Result<
         loader.placement.rounding = model.spec.rounding(component, loader.placement.rounding);
         loader
     };
-    let Placement { device, resident_text_bytes: resident_bytes, .. } =
-        loaders(Component::TextEncoder).placement;
+    let resident_bytes = loaders(Component::TextEncoder).placement.resident_text_bytes;
     let encoders = match &flow.text {
         TextConfig::Qwen { model, states, conditioner } => Encoders::Qwen {
             conditioner: conditioner
@@ -65,7 +62,7 @@ pub(super) fn load(model: &Model, flow: &FlowModel, loaders: Loaders) -> Result<
             }
         }
     };
-    Ok(Box::new(FlowText { kind: flow.kind, encoders, end_token: model.tokenizer.end_token(), device }))
+    Ok(Box::new(FlowText { kind: flow.kind, encoders, end_token: model.tokenizer.end_token() }))
 }
 
 /// Appends rows of `value` until there are `length`.
@@ -79,13 +76,9 @@ impl FlowText {
         let qwen = match &self.encoders {
             Encoders::ClipAndT5 { clip, clip_tokens, t5 } => {
                 let (clip_ids, t5_ids) = ids.split_at(*clip_tokens);
-                let end = clip_ids.iter().position(|&id| id == self.end_token).unwrap_or(0) as i64;
-                let (pooled, _) = clip.forward(
-                    &mut Plain,
-                    clip_ids,
-                    upload(&Tensor::from_slice(&[end]), self.device),
-                    Tensor::new,
-                );
+                let end = clip_ids.iter().position(|&id| id == self.end_token).unwrap_or(0);
+                let clip_ids = clip.indices(clip_ids.iter().map(|&id| id as usize));
+                let (pooled, _) = clip.forward(&mut Plain, &clip_ids, &clip.indices([end]), None);
                 return Ok(vec![(STATES, t5.encode(t5_ids)?), (POOLED, pooled.squeeze_dim(0))]);
             }
             Encoders::Qwen { qwen, conditioner: Some(conditioner) } => {
@@ -118,12 +111,7 @@ impl FlowText {
 }
 
 impl TextEncoder for FlowText {
-    fn encode<'a>(
-        &'a self,
-        _: &mut dyn BlockRunner<'a>,
-        prompts: &[&[u32]],
-        _: bool,
-    ) -> Result<Conditioning> {
+    fn inputs(&self, prompts: &[&[u32]], _: bool) -> Result<Named> {
         let encoded = prompts.iter().map(|ids| self.encode_one(ids)).collect::<Result<Vec<_>>>()?;
         let stacked = |(position, (name, _)): (usize, &(&str, _))| {
             (

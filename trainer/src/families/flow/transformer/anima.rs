@@ -5,9 +5,11 @@ use anyhow::Result;
 use coord_model::families::flow::transformer::AnimaConfig;
 use tch::Tensor;
 
-use super::parts::{Activation, Grid, HeadNorms, Mlp, PatchOrder, attention, fused, load_list};
+use super::parts::{
+    Activation, Grid, HeadNorms, Mlp, PATCHES, PatchOrder, TIME, TURNS, attention, fused, load_list,
+};
 use crate::families::flow::text::STATES;
-use crate::family::{Conditioning, Denoiser, NoisyBatch};
+use crate::family::{Conditioning, Denoiser, Named, NoisyBatch, named};
 use crate::nn::layers::{Linear, sinusoidal_embedding};
 use crate::nn::norms::{RmsNorm, modulated_layer_norm, modulations};
 use crate::nn::rotary::{Axis, Pairing, Rotary};
@@ -140,23 +142,31 @@ impl Anima {
 
 impl Denoiser for Anima {
     /// Anima embeds the noise level itself, where the other families embed 1000 times it.
+    fn inputs(&self, batch: NoisyBatch, _: &Named) -> Named {
+        let grid = Grid::of(batch.latents);
+        let sigmas = Vec::from_iter(batch.timesteps.iter().map(|timestep| timestep / 1000.0));
+        // The last channel is a padding mask, which is zero for a whole image.
+        let patches = grid.to_patches(batch.latents, PatchOrder::ChannelsFirst).constant_pad_nd([0, 4]);
+        named([
+            (TIME, self.placement.put(&sinusoidal_embedding(&sigmas, self.config.width()))),
+            (PATCHES, self.placement.put(&patches)),
+            (TURNS, self.rotary(grid).into_turns()),
+        ])
+    }
+
     fn forward<'a>(
         &'a self,
         runner: &mut dyn BlockRunner<'a>,
-        batch: NoisyBatch,
+        inputs: &Named,
         text: &Conditioning,
     ) -> Tensor {
-        let (grid, trains) = (Grid::of(batch.latents), self.embedders_train);
-        let sigmas = Vec::from_iter(batch.timesteps.iter().map(|timestep| timestep / 1000.0));
-        let features = self.placement.put(&sinusoidal_embedding(&sigmas, self.config.width()));
-        let time = runner.block(trains, [&features], |[features]| self.time_norm.forward(features).silu());
-        let shared = runner.block(trains, [&features], |[features]| self.t_embedder.forward(features));
-        // The last channel is a padding mask, which is zero for a whole image.
-        let patches = grid.to_tokens(batch.latents, PatchOrder::ChannelsFirst).constant_pad_nd([0, 4]);
-        let mut x = runner
-            .block(trains, [&self.placement.put(&patches)], |[patches]| self.patch_embed.forward(patches));
+        let ((grid, patches), trains) = (Grid::with_tokens(&inputs[PATCHES]), self.embedders_train);
+        let time =
+            runner.block(trains, [&inputs[TIME]], |[features]| self.time_norm.forward(features).silu());
+        let shared = runner.block(trains, [&inputs[TIME]], |[features]| self.t_embedder.forward(features));
+        let mut x = runner.block(trains, [&patches], |[patches]| self.patch_embed.forward(patches));
 
-        let rotary = self.rotary(grid);
+        let rotary = Rotary::from_turns(&inputs[TURNS], Pairing::Halves);
         for (block, trains) in &self.transformer_blocks {
             let rotary = rotary.clone();
             x = runner.block(*trains, [&x, &text[STATES], &time, &shared], move |[x, text, time, shared]| {

@@ -7,15 +7,18 @@ use coord_model::families::flow::Kind;
 use coord_model::families::flow::transformer::{JointConfig, TIME_FEATURES};
 use tch::Tensor;
 
-use super::parts::{Activation, Grid, HeadNorms, Mlp, PatchOrder, attention, fused, load_list};
+use super::parts::{
+    Activation, Grid, HeadNorms, Mlp, PATCHES, PatchOrder, TIME, TURNS, attention, fused, load_list,
+};
 use crate::families::flow::text::{POOLED, STATES};
-use crate::family::{Conditioning, Denoiser, NoisyBatch};
+use crate::family::{Conditioning, Denoiser, Named, NoisyBatch, named};
 use crate::nn::layers::{Linear, sinusoidal_embedding};
 use crate::nn::norms::{RmsNorm, modulated_layer_norm, modulations};
 use crate::nn::rotary::{Axis, Pairing, Rotary};
 use crate::nn::{AttentionKernel, BlockRunner, Loader, Placement};
 use crate::watchdog;
 
+const GUIDANCE: &str = "guidance";
 const EPS: f64 = 1e-6;
 
 fn activation(config: &JointConfig) -> Activation {
@@ -199,16 +202,15 @@ impl Joint {
     fn embed_vectors<'a>(
         &'a self,
         runner: &mut dyn BlockRunner<'a>,
-        batch: &NoisyBatch,
+        inputs: &Named,
         text: &Conditioning,
     ) -> Tensor {
-        let features = |values: &[f32]| self.placement.put(&sinusoidal_embedding(values, TIME_FEATURES));
-        let guidance = || features(&vec![1000.0 * batch.guidance; batch.timesteps.len()]);
         let embedders = [
-            Some((&self.time_in, features(batch.timesteps))),
-            self.guidance_in.as_ref().map(|embedder| (embedder, guidance())),
-            self.vector_in.as_ref().zip(text.get(POOLED).map(Tensor::shallow_clone)),
+            (Some(&self.time_in), inputs.get(TIME)),
+            (self.guidance_in.as_ref(), inputs.get(GUIDANCE)),
+            (self.vector_in.as_ref(), text.get(POOLED)),
         ];
+        let embedders = embedders.map(|(embedder, input)| embedder.zip(input.map(Tensor::shallow_clone)));
         runner.block(self.embedders_train, [], move |[]| {
             let embeddings = embedders.iter().flatten().map(|(embedder, input)| embedder.forward(input));
             embeddings.reduce(|sum, embedding| sum + embedding).unwrap_or_default().silu()
@@ -217,19 +219,30 @@ impl Joint {
 }
 
 impl Denoiser for Joint {
+    fn inputs(&self, batch: NoisyBatch, text: &Named) -> Named {
+        let grid = Grid::of(batch.latents);
+        let features = |values: &[f32]| self.placement.put(&sinusoidal_embedding(values, TIME_FEATURES));
+        let guidance = || (GUIDANCE, features(&vec![1000.0 * batch.guidance; batch.timesteps.len()]));
+        let always = [
+            (TIME, features(batch.timesteps)),
+            (PATCHES, self.placement.put(&grid.to_patches(batch.latents, PatchOrder::ChannelsFirst))),
+            (TURNS, self.rotary(grid, text[STATES].size()[1]).into_turns()),
+        ];
+        named(always.into_iter().chain(self.guidance_in.is_some().then(guidance)))
+    }
+
     fn forward<'a>(
         &'a self,
         runner: &mut dyn BlockRunner<'a>,
-        batch: NoisyBatch,
+        inputs: &Named,
         text: &Conditioning,
     ) -> Tensor {
-        let (grid, trains, states) = (Grid::of(batch.latents), self.embedders_train, &text[STATES]);
-        let vector = self.embed_vectors(runner, &batch, text);
+        let ((grid, patches), trains) = (Grid::with_tokens(&inputs[PATCHES]), self.embedders_train);
+        let (states, vector) = (&text[STATES], self.embed_vectors(runner, inputs, text));
         let [for_text, for_image, for_both] = self.shared_modulations.each_ref().map(|layer| match layer {
             Some(layer) => runner.block(trains, [&vector], |[vector]| layer.forward(vector)),
             None => vector.shallow_clone(),
         });
-        let patches = self.placement.put(&grid.to_tokens(batch.latents, PatchOrder::ChannelsFirst));
         let mut x = runner.block(trains, [states, &patches], |[states, patches]| {
             let states =
                 self.txt_norm.as_ref().map_or_else(|| states.shallow_clone(), |norm| norm.forward(states));
@@ -237,8 +250,11 @@ impl Denoiser for Joint {
         });
 
         let lengths = [states.size()[1], grid.tokens()];
-        let sequence =
-            Sequence { lengths, rotary: self.rotary(grid, lengths[0]), kernel: self.placement.attention };
+        let sequence = Sequence {
+            lengths,
+            rotary: Rotary::from_turns(&inputs[TURNS], Pairing::Adjacent),
+            kernel: self.placement.attention,
+        };
         for (streams, trains) in &self.double_blocks {
             let sequence = sequence.clone();
             x = runner.block(*trains, [&x, &for_text, &for_image], move |[x, for_text, for_image]| {

@@ -5,9 +5,11 @@ use anyhow::Result;
 use coord_model::families::flow::transformer::{Krea2Config, TIME_FEATURES};
 use tch::Tensor;
 
-use super::parts::{Activation, Grid, HeadNorms, Mlp, PatchOrder, attention, fused, load_list};
+use super::parts::{
+    Activation, Grid, HeadNorms, Mlp, PATCHES, PatchOrder, TIME, TURNS, attention, fused, load_list,
+};
 use crate::families::flow::text::STATES;
-use crate::family::{Conditioning, Denoiser, NoisyBatch};
+use crate::family::{Conditioning, Denoiser, Named, NoisyBatch, named};
 use crate::nn::layers::{Linear, sinusoidal_embedding};
 use crate::nn::norms::{RmsNorm, modulations};
 use crate::nn::rotary::{Axis, Pairing, Rotary};
@@ -152,18 +154,30 @@ impl Krea2 {
 }
 
 impl Denoiser for Krea2 {
+    fn inputs(&self, batch: NoisyBatch, text: &Named) -> Named {
+        let (grid, axes) =
+            (Grid::of(batch.latents), Axis::all(&self.config.axes_dims_rope, self.config.rope_theta));
+        let positions = (0..text[STATES].size()[1])
+            .map(|_| [0; 3])
+            .chain(grid.cells().map(|(row, column)| [0, row, column]));
+        let rotary = Rotary::new(&axes, &Vec::from_iter(positions), Pairing::Adjacent, self.placement.device);
+        named([
+            (TIME, self.placement.put(&sinusoidal_embedding(batch.timesteps, TIME_FEATURES))),
+            (PATCHES, self.placement.put(&grid.to_patches(batch.latents, PatchOrder::ChannelsFirst))),
+            (TURNS, rotary.into_turns()),
+        ])
+    }
+
     fn forward<'a>(
         &'a self,
         runner: &mut dyn BlockRunner<'a>,
-        batch: NoisyBatch,
+        inputs: &Named,
         text: &Conditioning,
     ) -> Tensor {
-        let (grid, trains) = (Grid::of(batch.latents), self.embedders_train);
-        let features = self.placement.put(&sinusoidal_embedding(batch.timesteps, TIME_FEATURES));
-        let time = runner.block(trains, [&features], |[features]| self.time_embed.forward(features));
+        let ((grid, patches), trains) = (Grid::with_tokens(&inputs[PATCHES]), self.embedders_train);
+        let time = runner.block(trains, [&inputs[TIME]], |[features]| self.time_embed.forward(features));
         let shared = runner.block(trains, [&time], |[time]| self.time_mod_proj.forward(&time.gelu("tanh")));
         let fused_text = self.fuse_text(runner, &text[STATES]);
-        let patches = self.placement.put(&grid.to_tokens(batch.latents, PatchOrder::ChannelsFirst));
         let mut x = runner.block(trains, [&fused_text, &patches], |[fused_text, patches]| {
             Tensor::cat(
                 &[self.txt_in.1.forward(&self.txt_in.0.forward(fused_text)), self.img_in.forward(patches)],
@@ -171,11 +185,8 @@ impl Denoiser for Krea2 {
             )
         });
 
-        let text_tokens = fused_text.size()[1];
-        let positions =
-            (0..text_tokens).map(|_| [0; 3]).chain(grid.cells().map(|(row, column)| [0, row, column]));
-        let axes = Axis::all(&self.config.axes_dims_rope, self.config.rope_theta);
-        let rotary = Rotary::new(&axes, &Vec::from_iter(positions), Pairing::Adjacent, self.placement.device);
+        let (text_tokens, rotary) =
+            (fused_text.size()[1], Rotary::from_turns(&inputs[TURNS], Pairing::Adjacent));
         for (block, trains) in &self.transformer_blocks {
             let rotary = rotary.clone();
             x = runner.block(*trains, [&x, &shared], move |[x, shared]| block.forward(x, shared, &rotary));

@@ -9,6 +9,11 @@ use crate::nn::rotary::Rotary;
 use crate::nn::{AttentionKernel, Loader, attend};
 use crate::watchdog;
 
+/// The names of every transformer's inputs: [`Grid::to_patches`], the timesteps' features, and the rotary embedding.
+pub const PATCHES: &str = "patches";
+pub const TIME: &str = "time";
+pub const TURNS: &str = "turns";
+
 /// The order of the values in a token, which covers 2x2 latents.
 #[derive(Clone, Copy)]
 pub enum PatchOrder {
@@ -39,14 +44,22 @@ impl Grid {
         (0..self.tokens()).map(move |token| (token / self.columns, token % self.columns))
     }
 
-    pub fn to_tokens(self, latents: &Tensor, order: PatchOrder) -> Tensor {
+    /// The grid of the result of [`Self::to_patches`], and those patches as `[batch, tokens, values]`.
+    pub fn with_tokens(patches: &Tensor) -> (Self, Tensor) {
+        let size = patches.size();
+        (Self { batch: size[0], rows: size[1], columns: size[2] }, patches.flatten(1, 2))
+    }
+
+    /// Returns `[batch, rows, columns, values]`.
+    pub fn to_patches(self, latents: &Tensor, order: PatchOrder) -> Tensor {
         let dims = match order {
             PatchOrder::ChannelsFirst => [0, 2, 4, 1, 3, 5],
             PatchOrder::ChannelsLast => [0, 2, 4, 3, 5, 1],
         };
         latents.reshape([self.batch, -1, self.rows, 2, self.columns, 2]).permute(dims).reshape([
             self.batch,
-            self.tokens(),
+            self.rows,
+            self.columns,
             -1,
         ])
     }

@@ -5,9 +5,11 @@ use anyhow::Result;
 use coord_model::families::flow::transformer::{TIME_FEATURES, ZImageConfig};
 use tch::Tensor;
 
-use super::parts::{Activation, Grid, HeadNorms, Mlp, PatchOrder, attention, fused, load_list};
+use super::parts::{
+    Activation, Grid, HeadNorms, Mlp, PATCHES, PatchOrder, TIME, TURNS, attention, fused, load_list,
+};
 use crate::families::flow::text::{PADDING, STATES};
-use crate::family::{Conditioning, Denoiser, NoisyBatch};
+use crate::family::{Conditioning, Denoiser, Named, NoisyBatch, named};
 use crate::nn::layers::{Linear, sinusoidal_embedding};
 use crate::nn::norms::{RmsNorm, modulated_layer_norm, modulations};
 use crate::nn::rotary::{Axis, Pairing, Rotary};
@@ -63,6 +65,10 @@ impl Block {
     }
 }
 
+fn padded_tokens(grid: Grid) -> i64 {
+    (grid.tokens() as usize).next_multiple_of(ZImageConfig::TOKEN_MULTIPLE) as i64
+}
+
 pub struct ZImage {
     t_embedder: Mlp,
     x_embedder: Linear,
@@ -104,9 +110,9 @@ impl ZImage {
     }
 
     /// The text counts from 1 along the first axis, and the image follows it there. The image's padding is at zero.
-    fn rotary(&self, grid: Grid, image_tokens: i64, text_tokens: i64) -> Rotary {
+    fn rotary(&self, grid: Grid, text_tokens: i64) -> Rotary {
         let mut positions = Vec::from_iter(grid.cells().map(|(row, column)| [text_tokens + 1, row, column]));
-        positions.resize(image_tokens as usize, [0; 3]);
+        positions.resize(padded_tokens(grid) as usize, [0; 3]);
         positions.extend((1..=text_tokens).map(|position| [position, 0, 0]));
         let axes = Axis::all(&self.config.axes_dims, self.config.rope_theta);
         Rotary::new(&axes, &positions, Pairing::Adjacent, self.placement.device)
@@ -115,22 +121,26 @@ impl ZImage {
 
 impl Denoiser for ZImage {
     /// Z-Image's time runs from noise to the image, so it gets `1 - sigma` and its output is negated.
+    fn inputs(&self, batch: NoisyBatch, text: &Named) -> Named {
+        let (grid, scale) = (Grid::of(batch.latents), (self.config.t_scale / 1000.0) as f32);
+        let times = Vec::from_iter(batch.timesteps.iter().map(|timestep| (1000.0 - timestep) * scale));
+        named([
+            (TIME, self.placement.put(&sinusoidal_embedding(&times, TIME_FEATURES))),
+            (PATCHES, self.placement.put(&grid.to_patches(batch.latents, PatchOrder::ChannelsLast))),
+            (TURNS, self.rotary(grid, text[STATES].size()[1]).into_turns()),
+        ])
+    }
+
     fn forward<'a>(
         &'a self,
         runner: &mut dyn BlockRunner<'a>,
-        batch: NoisyBatch,
+        inputs: &Named,
         text: &Conditioning,
     ) -> Tensor {
-        let (grid, trains) = (Grid::of(batch.latents), self.embedders_train);
-        let times = batch
-            .timesteps
-            .iter()
-            .map(|timestep| (1000.0 - timestep) * (self.config.t_scale / 1000.0) as f32);
-        let features = self.placement.put(&sinusoidal_embedding(&Vec::from_iter(times), TIME_FEATURES));
-        let time = runner.block(trains, [&features], |[features]| self.t_embedder.forward(features));
+        let ((grid, patches), trains) = (Grid::with_tokens(&inputs[PATCHES]), self.embedders_train);
+        let time = runner.block(trains, [&inputs[TIME]], |[features]| self.t_embedder.forward(features));
 
-        let image_tokens = (grid.tokens() as usize).next_multiple_of(ZImageConfig::TOKEN_MULTIPLE) as i64;
-        let patches = self.placement.put(&grid.to_tokens(batch.latents, PatchOrder::ChannelsLast));
+        let image_tokens = padded_tokens(grid);
         let image = runner.block(trains, [&patches], move |[patches]| {
             let padding =
                 self.x_pad_token.dequantize().expand([grid.batch, image_tokens - grid.tokens(), -1], false);
@@ -142,7 +152,7 @@ impl Denoiser for ZImage {
         });
 
         let text_tokens = caption.size()[1];
-        let rotary = self.rotary(grid, image_tokens, text_tokens);
+        let rotary = Rotary::from_turns(&inputs[TURNS], Pairing::Adjacent);
         let run =
             |runner: &mut dyn BlockRunner<'a>, blocks: &'a [(Block, bool)], x: Tensor, rotary: Rotary| {
                 blocks.iter().fold(x, |x, (block, trains)| {
