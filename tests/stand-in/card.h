@@ -6,6 +6,7 @@
 #include <c10/core/Stream.h>
 
 #include <array>
+#include <functional>
 #include <string_view>
 
 namespace stand_in {
@@ -34,6 +35,25 @@ c10::Allocator *pinned_allocator();
 bool is_pinned(const void *address);
 // Maps a card address to one that the host can access. Reading the card address itself crashes.
 void *host_address(const void *address);
+// A graph's pool keeps its addresses and its reserved memory from the first capture until its last graph is gone.
+void hold_pool(uint64_t pool);
+void release_pool(uint64_t pool);
+// This thread's allocations come from the pool. Zero stands for none.
+void allocate_from(uint64_t pool);
+bool is_in_pool(const void *block);
+void poison_pool(uint64_t pool);
+
+// graph.cpp
+
+bool is_capturing();
+bool is_replaying();
+// During a capture, this fails and spoils the graph, as a driver does.
+void refuse_in_capture(std::string_view what);
+// Adds to the graph that is being captured.
+void record(std::function<void()> operation);
+// A capture must leave memory as it was, and a graph is wrong once a block that it uses has been freed.
+void note_captured_use(const void *block, size_t bytes, bool is_write);
+void note_freed(const void *block);
 
 // ordering.cpp
 
@@ -58,6 +78,8 @@ void note_allocation(const void *block, int64_t bytes);
 
 // Called before each kernel and copy.
 void launch(std::string_view operation);
+// A simulated clock, by which a launch takes 10 microseconds and a graph's kernel one.
+double milliseconds();
 // Fails this and every later call, as a driver does after a kernel has faulted.
 [[noreturn]] void fail_for_good(const std::string &message);
 // The same from the next call on, for a caller that may not throw.

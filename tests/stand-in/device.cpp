@@ -8,6 +8,11 @@
 namespace stand_in {
 namespace {
 
+struct Event {
+  Clock point;
+  std::optional<double> milliseconds;
+};
+
 struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   c10::Device getDevice() const override { return device; }
   c10::Device exchangeDevice(c10::Device wanted) const override { return setDevice(wanted), device; }
@@ -20,21 +25,32 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   c10::Stream getDefaultStream(c10::Device) const override { return stream(0); }
   c10::Stream getStreamFromGlobalPool(c10::Device, bool) const override { return stream(next_pooled_stream()); }
   c10::Stream exchangeStream(c10::Stream next) const noexcept override { return stream(std::exchange(current_stream(), next.id())); }
-  bool queryStream(const c10::Stream &) const override { return is_idle(); }
+  bool queryStream(const c10::Stream &) const override { return refuse_in_capture("a query"), is_idle(); }
   void synchronizeStream(const c10::Stream &) const override { synchronize("stream"); }
   void synchronizeDevice(c10::DeviceIndex) const override { synchronize("device"); }
 
-  void record(void **event, const c10::Stream &stream, c10::DeviceIndex, c10::EventFlag) const override {
-    delete static_cast<Clock *>(std::exchange(*event, new Clock(now(stream.id()))));
+  void record(void **event, const c10::Stream &stream, c10::DeviceIndex, c10::EventFlag flag) const override {
+    const auto time = flag == c10::EventFlag::BACKEND_DEFAULT ? std::optional(milliseconds()) : std::nullopt;
+    delete static_cast<Event *>(std::exchange(*event, new Event{now(stream.id()), time}));
   }
   void block(void *event, const c10::Stream &stream) const override {
-    if (event) wait_in_stream(stream.id(), *static_cast<Clock *>(event));
+    if (event) wait_in_stream(stream.id(), static_cast<Event *>(event)->point);
   }
   void synchronizeEvent(void *event) const override {
     trace("event-wait", "host");
-    if (event) synchronize_until(*static_cast<Clock *>(event));
+    if (event) synchronize_until(static_cast<Event *>(event)->point);
   }
-  void destroyEvent(void *event, c10::DeviceIndex) const noexcept override { delete static_cast<Clock *>(event); }
+  // An event has happened only once the host has waited for it, which puts it before all later work in every stream.
+  bool queryEvent(void *event) const override {
+    const auto &point = static_cast<Event *>(event)->point;
+    for (size_t stream = 0; stream < point.size(); stream++)
+      if (!std::equal(point.begin(), point.end(), now(stream).begin(), std::less_equal())) return false;
+    return true;
+  }
+  double elapsedTime(void *start, void *end, c10::DeviceIndex) const override {
+    return static_cast<Event *>(end)->milliseconds.value() - static_cast<Event *>(start)->milliseconds.value();
+  }
+  void destroyEvent(void *event, c10::DeviceIndex) const noexcept override { delete static_cast<Event *>(event); }
 };
 
 C10_REGISTER_GUARD_IMPL(CUDA, Guard);

@@ -44,19 +44,34 @@ const Names WRITTEN_HERE{"empty", "empty_strided", "resize_", "set_", "copy_"};
 
 const c10::DispatchKeySet CUDA_KEY(c10::DispatchKey::CUDA), CPU_KEY(c10::DispatchKey::CPU);
 
-Tensor host_view(const Tensor &tensor) {
-  if (!tensor.is_cuda()) return tensor;
-  const auto &storage = tensor.storage();
-  c10::Storage shared({}, storage.nbytes(), c10::DataPtr(host_address(storage.data()), c10::kCPU));
-  auto view = at::detail::make_tensor<c10::TensorImpl>(std::move(shared), CPU_KEY, tensor.dtype());
+// A tensor of the same layout at `address`, which does not keep that memory alive.
+Tensor alias(const Tensor &tensor, c10::DataPtr address, c10::DispatchKeySet keys) {
+  c10::Storage shared({}, tensor.storage().nbytes(), std::move(address));
+  auto view = at::detail::make_tensor<c10::TensorImpl>(std::move(shared), keys, tensor.dtype());
   view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
   // The gradient of a complex product conjugates lazily, with this flag.
   view._set_conj(tensor.is_conj());
   return view;
 }
 
+Tensor host_view(const Tensor &tensor) {
+  return tensor.is_cuda() ? alias(tensor, {host_address(tensor.storage().data()), c10::kCPU}, CPU_KEY) : tensor;
+}
+
+// What a graph keeps of an argument: only the addresses of the card's tensors, and the values of the host's.
+c10::IValue as_recorded(const c10::IValue &value) {
+  if (value.isList()) {
+    auto list = value.toList().copy();
+    for (size_t at = 0; at < list.size(); at++) list.set(at, as_recorded(list.get(at)));
+    return list;
+  }
+  if (!value.isTensor() || !value.toTensor().defined() || !value.toTensor().is_cuda()) return value;
+  return alias(value.toTensor(), {const_cast<void *>(value.toTensor().storage().data()), device}, CUDA_KEY);
+}
+
 void note_use(const Tensor &tensor, bool is_write) {
   if (!tensor.is_cuda() || tensor.numel() == 0) return;
+  if (is_capturing()) return note_captured_use(tensor.storage().data(), tensor.storage().nbytes(), is_write);
   const auto bytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.element_size());
   note_access(tensor.storage().data(), tensor.storage_offset() * tensor.element_size(), bytes, is_write);
 }
@@ -99,17 +114,21 @@ Tensor &copy(Tensor &to, const Tensor &from, bool non_blocking) {
   launch("copy_");
   check_supported(to);
   const bool crosses = to.is_cuda() != from.is_cuda();
+  if (crosses) refuse_in_capture("a copy to or from the host");
+  if (is_capturing())
+    record([to = as_recorded(to).toTensor(), from = as_recorded(from).toTensor()]() mutable { copy(to, from, true); });
+  const bool is_overlapped = current_stream() != 0 && !is_capturing();
   const auto &on_host = to.is_cuda() ? from : to;
   const bool is_pinned_block = crosses && on_host.is_contiguous() && is_pinned(on_host.const_data_ptr());
   if (crosses) trace(to.is_cuda() ? "bytes-to-card" : "bytes-to-host", std::to_string(on_host.nbytes()));
   if (crosses && !is_pinned_block) trace("bytes-pageable", std::to_string(on_host.nbytes()));
   // Only a copy through pinned memory is sure to let the host run ahead.
   const bool is_asynchronous = non_blocking && is_pinned_block;
-  if (current_stream() != 0) trace("bytes-overlapped", std::to_string(to.nbytes()));
+  if (is_overlapped) trace("bytes-overlapped", std::to_string(to.nbytes()));
   note_use(from, false), note_use(to, true);
   if (crosses && !is_asynchronous) synchronize("copy");
   if (skips_arithmetic() && !to.is_cuda()) to.zero_();
-  if (skips_arithmetic() || (current_stream() != 0 && lacks("stream-order"))) return to;
+  if (skips_arithmetic() || (is_overlapped && lacks("stream-order"))) return to;
   if (is_asynchronous && to.is_cuda()) deliver_for_copy(from.const_data_ptr(), from.nbytes());
   host_view(to).copy_(host_view(from));
   if (is_asynchronous && to.is_cuda()) expect_unchanged(from.const_data_ptr(), from.nbytes());
@@ -149,12 +168,13 @@ class Call {
     }
   }
 
-  Tensor to_card(const Tensor &result, const c10::Argument &declared) const {
+  Tensor to_card(const Tensor &result, const c10::Argument &declared, const c10::IValue *recorded) const {
     if (!result.defined()) return result;
     for (const auto &[on_card, on_host] : written)
       if (on_host.is_same(result)) return on_card;
     const auto type = widens && declared.name() != "logsumexp" ? *float_type : result.scalar_type();
-    const Tensor on_card = at::detail::empty_strided_generic(result.sizes(), result.strides(), card_allocator(), CUDA_KEY, type);
+    Tensor on_card = recorded ? recorded->toTensor() : Tensor();
+    if (!recorded) on_card = at::detail::empty_strided_generic(result.sizes(), result.strides(), card_allocator(), CUDA_KEY, type);
     note_use(on_card, true);
     host_view(on_card).copy_(result);
     return on_card;
@@ -186,11 +206,13 @@ class Call {
   }
 };
 
-void run_on_cpu(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+// In a replay, the results go to the addresses that were `recorded`.
+void compute(const c10::OperatorHandle &op, torch::jit::Stack *stack, const c10::IValue *recorded) {
   const at::AutoDispatchBelowADInplaceOrView no_graph;
   const auto &arguments = op.schema().arguments(), &results = op.schema().returns();
   Call call(op);
   launch(call.name);
+  if (call.name == "convolution" && lacks("capturable-kernels")) refuse_in_capture("this kernel");
   if (WAITING.count(call.name)) synchronize(call.name);
   if (call.name == "_local_scalar_dense") trace("bytes-to-host", std::to_string(stack->back().toTensor().element_size()));
   for (size_t at = 0; at < arguments.size(); at++) call.to_host(torch::jit::peek(*stack, at, arguments.size()), arguments[at]);
@@ -200,8 +222,21 @@ void run_on_cpu(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
   for (size_t at = 0; at < results.size(); at++) {
     auto &result = torch::jit::peek(*stack, at, results.size());
     TORCH_CHECK(!result.isTensorList(), "the stand-in card has no ", call.name);
-    if (result.isTensor()) result = call.to_card(result.toTensor(), results[at]);
+    if (result.isTensor()) result = call.to_card(result.toTensor(), results[at], recorded ? recorded + at : nullptr);
   }
+}
+
+// A capture runs the kernel too, since that gives the results' shapes. It undoes the effects when it ends.
+void run_on_cpu(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+  if (!is_capturing()) return compute(op, stack, nullptr);
+  auto arguments = torch::jit::last(*stack, op.schema().arguments().size()).vec();
+  compute(op, stack, nullptr);
+  auto results = torch::jit::last(*stack, op.schema().returns().size()).vec();
+  for (auto *values : {&arguments, &results}) std::transform(values->begin(), values->end(), values->begin(), as_recorded);
+  record([op, arguments, results] {
+    auto stack = arguments;
+    compute(op, &stack, results.data());
+  });
 }
 
 // Chooses as libtorch does: a fused kernel where the card has one, and otherwise, silently, one that holds every score.

@@ -15,7 +15,7 @@
 namespace stand_in {
 namespace {
 
-constexpr int64_t ADDRESS_SPACE = int64_t(256) << 30;
+constexpr int64_t ADDRESS_SPACE = int64_t(512) << 30, POOL_SPACE = int64_t(32) << 30;
 // libtorch's allocator rounds a tensor up to BLOCK bytes, and reserves at least SEGMENT from the driver.
 constexpr int64_t BLOCK = 512, SEGMENT = 2 << 20;
 // The bytes that a driver takes for each process's context.
@@ -23,21 +23,21 @@ constexpr int64_t CONTEXT = 300 << 20;
 
 int64_t round_up(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
 
-// First-fit placement within the two mappings.
+// First-fit placement within a range of the card's addresses.
 class Arena {
  public:
-  Arena() {
-    const int file = memfd_create("card", MFD_CLOEXEC);
-    TORCH_CHECK(file >= 0 && !ftruncate(file, ADDRESS_SPACE), "cannot make the stand-in's memory");
-    const auto map = [&](int access) { return static_cast<char *>(mmap(nullptr, ADDRESS_SPACE, access, MAP_SHARED, file, 0)); };
-    on_card = map(PROT_NONE), on_host = map(PROT_READ | PROT_WRITE);
-  }
+  char *const on_card;
+
+  Arena(void *start, int64_t bytes) : on_card(static_cast<char *>(start)), length(bytes), gaps{{0, bytes}} {}
+
+  bool contains(const void *address) const { return address >= on_card && address < on_card + length; }
 
   void *take(int64_t bytes) {
     const auto gap = std::find_if(gaps.begin(), gaps.end(), [&](auto &gap) { return gap.second >= bytes; });
-    const auto [start, length] = *gap;
+    const auto [start, room] = *gap;
     gaps.erase(gap);
-    if (length > bytes) gaps[start + bytes] = length - bytes;
+    if (room > bytes) gaps[start + bytes] = room - bytes;
+    extent = std::max(extent, start + bytes);
     taken[start] = bytes;
     return on_card + start;
   }
@@ -51,32 +51,57 @@ class Arena {
     return block.mapped();
   }
 
-  void *host_address(const void *address) const {
-    const auto offset = static_cast<const char *>(address) - on_card;
-    return offset >= 0 && offset < ADDRESS_SPACE ? on_host + offset : nullptr;
-  }
+  // How far into the range blocks have ever reached.
+  int64_t extent = 0;
 
  private:
+  const int64_t length;
   // Both map an offset to a length.
-  std::map<int64_t, int64_t> gaps{{0, ADDRESS_SPACE}}, taken;
-  char *on_card, *on_host;
+  std::map<int64_t, int64_t> gaps, taken;
 
   void join_next(std::map<int64_t, int64_t>::iterator gap) { gap->second += gaps.extract(std::next(gap)).mapped(); }
 };
 
+struct Mappings {
+  char *on_card, *on_host;
+
+  Mappings() {
+    const int file = memfd_create("card", MFD_CLOEXEC);
+    TORCH_CHECK(file >= 0 && !ftruncate(file, ADDRESS_SPACE), "cannot make the stand-in's memory");
+    const auto map = [&](int access) { return static_cast<char *>(mmap(nullptr, ADDRESS_SPACE, access, MAP_SHARED, file, 0)); };
+    on_card = map(PROT_NONE), on_host = map(PROT_READ | PROT_WRITE);
+  }
+};
+
+// Memory that is reserved for one pool cannot serve another.
+struct Pool {
+  Arena arena;
+  int64_t allocated = 0, reserved = 0, graphs = 0;
+};
+
+thread_local uint64_t current_pool = 0;
+
 // Like libtorch's caching allocator, this keeps reserved memory until emptyCache is called.
 class CardAllocator final : public c10::DeviceAllocator {
  public:
-  Arena arena;
+  const Mappings mappings;
+  std::mutex mutex;
+  // Pool 0 is for all that no graph captures. It holds the others' addresses too.
+  std::map<uint64_t, Pool> pools{{0, Pool{{mappings.on_card, ADDRESS_SPACE}}}};
+
+  Pool &pool_of(const void *block) {
+    return std::find_if(pools.rbegin(), pools.rend(), [&](auto &pool) { return pool.second.arena.contains(block); })->second;
+  }
 
   c10::DataPtr allocate(size_t wanted) override {
     if (wanted == 0) return {nullptr, device};
     const std::lock_guard lock(mutex);
     const int64_t bytes = round_up(wanted, BLOCK);
     trace("allocation", std::to_string(bytes));
-    if (is_chosen_to_fail(++allocations) || !reserve(allocated.current + bytes)) refuse(bytes);
-    allocated.increase(bytes);
-    void *address = arena.take(bytes);
+    auto &pool = pools.at(current_pool);
+    if (is_chosen_to_fail(++allocations) || !reserve(pool, pool.allocated + bytes)) refuse(bytes);
+    allocated.increase(bytes), pool.allocated += bytes;
+    void *address = pool.arena.take(bytes);
     note_allocation(address, bytes);
     return {address, address, release, device};
   }
@@ -88,7 +113,13 @@ class CardAllocator final : public c10::DeviceAllocator {
   void emptyCache(c10::MempoolId_t) override {
     synchronize("empty-cache");
     const std::lock_guard lock(mutex);
-    set_reserved(round_up(allocated.current, SEGMENT));
+    for (auto entry = pools.begin(); entry != pools.end();) {
+      auto &[id, pool] = *entry;
+      if (pool.graphs == 0) set_reserved(pool, round_up(pool.allocated, SEGMENT));
+      const bool is_unused = id != 0 && pool.graphs == 0 && pool.allocated == 0;
+      if (is_unused) pools.at(0).arena.give_back(pool.arena.on_card);
+      entry = is_unused ? pools.erase(entry) : std::next(entry);
+    }
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
@@ -110,16 +141,18 @@ class CardAllocator final : public c10::DeviceAllocator {
   void resetPeakStats(c10::DeviceIndex) override { allocated.reset_peak(), reserved.reset_peak(); }
 
  private:
-  std::mutex mutex;
   c10::CachingAllocator::Stat allocated, reserved;
   int64_t allocations = 0, refusals = 0;
   Usage *table = nullptr, *own = nullptr;
 
   static void release(void *address) {
     auto &self = *static_cast<CardAllocator *>(card_allocator());
+    note_freed(address);
     const std::lock_guard lock(self.mutex);
     note_release(address);
-    self.allocated.decrease(self.arena.give_back(address));
+    auto &pool = self.pool_of(address);
+    const auto bytes = pool.arena.give_back(address);
+    self.allocated.decrease(bytes), pool.allocated -= bytes;
   }
 
   // STAND_IN_FAIL_ALLOCATION is `N`, or `N+` for that one and all after it.
@@ -143,20 +176,21 @@ class CardAllocator final : public c10::DeviceAllocator {
     own->bytes = CONTEXT;
   }
 
-  bool reserve(int64_t bytes) {
-    if (bytes <= reserved.current) return true;
+  bool reserve(Pool &pool, int64_t bytes) {
+    if (bytes <= pool.reserved) return true;
     TORCH_CHECK(!lacks("expandable-segments") || allocator_setting("expandable_segments") != "True",
                 "CUDA driver error: operation not supported");
     static const auto fraction = allocator_setting("per_process_memory_fraction");
-    bytes = round_up(bytes, SEGMENT);
-    if (!fraction.empty() && bytes > std::stod(fraction) * card_total_bytes()) return false;
+    const auto more = round_up(bytes, SEGMENT) - pool.reserved;
+    if (!fraction.empty() && reserved.current + more > std::stod(fraction) * card_total_bytes()) return false;
     // Windows' driver moves what does not fit into host memory, and reports no error.
-    if (bytes - reserved.current > free_bytes() && !lacks("hard-limit")) return false;
-    set_reserved(bytes);
+    if (more > free_bytes() && !lacks("hard-limit")) return false;
+    set_reserved(pool, pool.reserved + more);
     return true;
   }
 
-  void set_reserved(int64_t bytes) {
+  void set_reserved(Pool &pool, int64_t for_pool) {
+    const auto bytes = reserved.current + for_pool - std::exchange(pool.reserved, for_pool);
     if (bytes != reserved.current) trace("usage", std::to_string(CONTEXT + bytes));
     if (bytes > reserved.current) reserved.increase(bytes - reserved.current);
     if (bytes < reserved.current) reserved.decrease(reserved.current - bytes);
@@ -216,7 +250,38 @@ bool is_pinned(const void *address) {
   return after != pinned.blocks.begin() && address < std::prev(after)->first + std::prev(after)->second;
 }
 
-void *host_address(const void *address) { return static_cast<CardAllocator *>(card_allocator())->arena.host_address(address); }
+static CardAllocator &card() { return *static_cast<CardAllocator *>(card_allocator()); }
+
+void *host_address(const void *address) {
+  const auto offset = static_cast<const char *>(address) - card().mappings.on_card;
+  return offset >= 0 && offset < ADDRESS_SPACE ? card().mappings.on_host + offset : nullptr;
+}
+
+void hold_pool(uint64_t id) {
+  const std::lock_guard lock(card().mutex);
+  auto &pools = card().pools;
+  TORCH_CHECK(!pools.count(id) || pools.at(id).graphs > 0, "a pool cannot be used again after its last graph");
+  if (!pools.count(id)) pools.emplace(id, Pool{{pools.at(0).arena.take(POOL_SPACE), POOL_SPACE}});
+  pools.at(id).graphs++;
+}
+
+void release_pool(uint64_t id) {
+  const std::lock_guard lock(card().mutex);
+  card().pools.at(id).graphs--;
+}
+
+void allocate_from(uint64_t id) { current_pool = id; }
+
+bool is_in_pool(const void *block) {
+  const std::lock_guard lock(card().mutex);
+  return &card().pool_of(block) != &card().pools.at(0);
+}
+
+void poison_pool(uint64_t id) {
+  const std::lock_guard lock(card().mutex);
+  const auto &arena = card().pools.at(id).arena;
+  if (!skips_arithmetic()) memset(host_address(arena.on_card), 0xff, arena.extent);
+}
 
 }  // namespace stand_in
 

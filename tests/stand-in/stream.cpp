@@ -23,6 +23,7 @@ std::mutex mutex;
 std::vector<Copy> copies;
 std::string sticky_error;
 bool has_work = false;
+std::atomic<int64_t> microseconds;
 // The collective at the head of the stream: a function that says whether it has finished.
 std::atomic<int (*)(void *)> poll_collective;
 void *communicator;
@@ -41,10 +42,14 @@ void wait_for_collective() {
 }  // namespace
 
 void launch(std::string_view operation) {
+  if (is_capturing()) return;
   wait_for_collective();
-  trace("operation", operation);
+  if (!is_replaying()) trace("operation", operation);
+  microseconds += is_replaying() && !lacks("fast-graphs") ? 1 : 10;
   has_work = true;
 }
+
+double milliseconds() { return microseconds / 1000.0; }
 
 void fail_later(const std::string &message) { sticky_error = c10::str(is_amd() ? "HIP" : "CUDA", " error: ", message); }
 
@@ -63,6 +68,7 @@ void synchronize(std::string_view reason) {
 }
 
 void synchronize_until(const Clock &point) {
+  refuse_in_capture("a synchronisation");
   wait_for_collective();
   note_finished(point);
   const std::lock_guard lock(mutex);
