@@ -82,8 +82,15 @@ impl MemoryPlan {
         options.into_iter().filter(|(on, _)| *on).map(|(_, name)| name.into()).collect()
     }
 
+    /// Whether a pass neither copies from the host nor updates weights, and the networks stay loaded.
+    pub fn suits_graphs(&self) -> bool {
+        let copies = self.narrow_weights || self.streamed_percent > 0 || self.offloaded_activations;
+        !(copies || self.blockwise_update || self.unload_to_decode)
+    }
+
     pub fn describe(&self) -> String {
-        [vec![format!("micro-batch {}", self.micro_batch)], self.names()].concat().join(", ")
+        let graphs = Vec::from_iter(self.graphs.then(|| "room for graphs".into()));
+        [vec![format!("micro-batch {}", self.micro_batch)], self.names(), graphs].concat().join(", ")
     }
 }
 

@@ -50,8 +50,8 @@ fn main() -> Result<()> {
     let compute = kind_of(precision);
     let memory_plans = vec![MemoryPlan { micro_batch: number("batch")? as u32, ..Default::default() }];
     let mut engine =
-        TrainEngine::new(job, backend, compute, memory_plans, trainable, vec![latent], |warning| {
-            eprintln!("{warning}")
+        TrainEngine::new(job, backend, compute, memory_plans, trainable, vec![latent], |report| {
+            eprintln!("{report:?}")
         })?;
 
     let started = Instant::now();

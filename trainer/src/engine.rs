@@ -9,6 +9,7 @@ use coord_blobs::{Blob, Digest};
 use coord_job::{Example, Slots, settings, validation_examples};
 use coord_model::resources::{Setup, has_working_copy};
 use coord_model::trainable::TrainableSpec;
+use coord_proto::worker::report::Body as Report;
 use coord_proto::worker::{MemoryPlan, Updated, fault};
 use coord_step::{Slot, Step};
 use tch::{Device, Kind, Tensor};
@@ -21,6 +22,7 @@ use crate::loss_scale::LossScale;
 use crate::memory_plans::MemoryPlans;
 use crate::networks::Networks;
 use crate::nn::{AttentionKernel, Placement};
+use crate::pass_graphs::PassGraphs;
 use crate::state::{ReducedGrad, State, norm};
 use crate::streaming::{ConvertedWeights, WeightStream};
 use crate::text_cache::TextCache;
@@ -49,7 +51,8 @@ pub struct TrainEngine {
     backend: Backend,
     compute: Kind,
     memory_plans: MemoryPlans,
-    warn: Box<dyn Fn(String)>,
+    report: Box<dyn Fn(Report)>,
+    graphs: Option<PassGraphs>,
     networks: Option<Networks>,
     /// It outlives the networks, so that loading them again converts nothing.
     converted: Rc<ConvertedWeights>,
@@ -79,7 +82,7 @@ impl TrainEngine {
         plans: Vec<MemoryPlan>,
         trainable: TrainableSpec,
         mut encodings: Vec<Blob>,
-        warn: impl Fn(String) + 'static,
+        report: impl Fn(Report) + 'static,
     ) -> Result<Self> {
         let mut memory_plans = MemoryPlans::new(plans)?;
         let state = loop {
@@ -92,7 +95,7 @@ impl TrainEngine {
                         backend.is_gpu() && next.host_optimizer && !plan.host_optimizer
                             || next.blockwise_update && !plan.blockwise_update
                     };
-                    warn(memory_plans.fall_back(error, helps)?);
+                    report(Report::Warning(memory_plans.fall_back(error, helps)?));
                     backend.release_cache()?;
                 }
                 outcome => break outcome?,
@@ -115,7 +118,8 @@ impl TrainEngine {
             backend,
             compute,
             memory_plans,
-            warn: Box::new(warn),
+            report: Box::new(report),
+            graphs: None,
             networks: None,
             loss_scale: LossScale::new(),
             grad_scale: 1.0,
@@ -230,7 +234,7 @@ impl TrainEngine {
     }
 
     pub fn unload(&mut self) -> Result<()> {
-        self.networks = None;
+        (self.graphs, self.networks) = (None, None);
         self.backend.release_cache()
     }
 
@@ -296,7 +300,7 @@ impl TrainEngine {
             (done, total_loss) = match self.compute(step, &slots[done..], <[Slot]>::len)? {
                 ComputeOutcome::Done { slots, loss } => (done + slots, total_loss + loss),
                 ComputeOutcome::Discarded(warning) => {
-                    (self.warn)(warning);
+                    (self.report)(Report::Warning(warning));
                     (0, 0.0)
                 }
             };
@@ -331,17 +335,29 @@ impl TrainEngine {
             let passes = self.passes(&examples)?;
             let (losses, norm) = match self.memory_plan() {
                 MemoryPlan { blockwise_update: true, .. } => self.measure_blockwise(passes, scale)?,
-                MemoryPlan { gradient_checkpointing, .. } => {
-                    let networks = self.networks()?;
-                    let losses = passes
-                        .iter()
-                        .map(|pass| networks.forward_backward(pass, gradient_checkpointing, scale));
+                _ => {
+                    let losses = passes.iter().map(|pass| self.run_pass(pass, scale));
                     (losses.collect::<Result<_>>()?, norm(&self.state.parameters.grad)?)
                 }
             };
             let loss = losses.into_iter().reduce(|sum, loss| sum + loss).context("a slot has no image")?;
             Ok(QueuedBatch { loss, norm, examples })
         })
+    }
+
+    fn run_pass(&mut self, samples: &[TrainingSample], scale: f64) -> Result<Tensor> {
+        let plan = self.memory_plan();
+        let inputs = self.networks()?.training_inputs(samples, scale)?;
+        let networks = self.networks.as_ref().context("the networks are not loaded")?;
+        if !(plan.graphs && plan.suits_graphs()) {
+            return networks.run_pass(&inputs, plan.gradient_checkpointing);
+        }
+        let graphs = self
+            .graphs
+            .get_or_insert_with(|| PassGraphs::new(self.backend, self.compute, plan.gradient_checkpointing));
+        let loss = graphs.run(networks, inputs, &self.state.parameters.grad);
+        graphs.reports.drain(..).for_each(&self.report);
+        loss
     }
 
     /// Adds `passes` to the step. Returns their losses, and the norm of the whole step's gradient.
@@ -382,7 +398,9 @@ impl TrainEngine {
         }
         let size = |example: &Example| self.job.manifest.image(example.image).map(|one| one.size);
         let sizes = BTreeSet::from_iter(queued.iter().flat_map(|one| &one.examples).map(size));
-        let mut fetched = timed(("wait", sizes, queued.len(), self.memory_plan()), || download(&tensors));
+        let activity = self.graphs.as_mut().map(|graphs| std::mem::take(&mut graphs.activity));
+        let mut fetched =
+            timed(("wait", sizes, queued.len(), activity, self.memory_plan()), || download(&tensors));
         self.grad_sample = fetched.drain(1..).next();
         Ok(Vec::<f64>::try_from(&fetched[0])?.as_chunks().0.into())
     }
@@ -433,7 +451,7 @@ impl TrainEngine {
             return Err(error);
         }
         let warning = self.memory_plans.fall_back(error, |_| true)?;
-        self.networks = None;
+        (self.graphs, self.networks) = (None, None);
         self.state.shrink_to(self.memory_plan())?;
         self.unload().map(|()| warning)
     }
@@ -445,7 +463,7 @@ impl TrainEngine {
                 Ok(done) => return Ok(done),
                 Err(error) => {
                     let warning = self.recover_from_oom(error)?;
-                    (self.warn)(warning);
+                    (self.report)(Report::Warning(warning));
                 }
             }
         }

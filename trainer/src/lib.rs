@@ -24,6 +24,7 @@ pub mod nn;
 mod noise;
 pub mod optimizer;
 pub mod parameters;
+mod pass_graphs;
 mod prefetch;
 pub mod quantized;
 mod sampler;
@@ -48,4 +49,9 @@ pub fn kind_of(precision: Precision) -> Kind {
         Precision::Fp16 => Kind::Half,
         Precision::Fp32 | Precision::Unspecified => Kind::Float,
     }
+}
+
+/// The relative error that a correct kernel may have. Those that add with atomics do not even round the same way twice.
+fn tolerance(kind: Kind) -> f64 {
+    if kind == Kind::Float { 1e-4 } else { 5e-2 }
 }

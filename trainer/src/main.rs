@@ -32,6 +32,11 @@ enum Mode {
         #[arg(long, value_parser = precision, default_values = ["fp32", "bf16", "fp16"])]
         precision: Vec<Precision>,
     },
+    /// Fail unless the device can replay graphs in these precisions.
+    TestGraphs {
+        #[arg(long, value_parser = precision)]
+        precision: Vec<Precision>,
+    },
     /// Work on the job that arrives on standard input.
     Serve {
         #[arg(long)]
@@ -78,6 +83,7 @@ fn run(arguments: Arguments) -> Result<()> {
         Mode::SelfTest { precision } => {
             Ok(output.write_all(&self_test::run(backend, &precision)?.encode_to_vec())?)
         }
+        Mode::TestGraphs { precision } => self_test::check_graphs(backend, &precision),
         Mode::Serve { blobs, duty, memory } => {
             backend.limit_memory(memory);
             session::serve(backend, BlobFolder::open(blobs)?, duty, output)

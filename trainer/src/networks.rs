@@ -33,12 +33,26 @@ pub struct PassInputs {
     scale: Option<Tensor>,
 }
 
+impl PassInputs {
+    /// Each tensor with its name, in an order that depends only on the names.
+    pub fn tensors(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        let named = [&self.text, &self.denoiser, &self.loss].into_iter().flatten();
+        let others = self
+            .dropout
+            .iter()
+            .flatten()
+            .map(|one| ("dropout", one))
+            .chain(self.scale.iter().map(|one| ("scale", one)));
+        named.map(|(name, tensor)| (name.as_str(), tensor)).chain(others)
+    }
+}
+
 pub struct Networks {
     text: Box<dyn TextEncoder>,
     denoiser: Box<dyn Denoiser>,
     objective: Box<dyn Objective>,
     working_copy: Option<WorkingCopy>,
-    dropout: Rc<Dropout>,
+    pub(crate) dropout: Rc<Dropout>,
     /// Set once the job has passed `stop_text_encoder`.
     pub is_text_frozen: Cell<bool>,
     assistant: Assistant,

@@ -124,5 +124,6 @@ fn as_plan(setup: &Setup, memory: &Memory) -> MemoryPlan {
         blockwise_update: setup.blockwise_update,
         stream_buffer_bytes: memory.stream_buffer,
         resident_text_bytes: memory.resident_text,
+        graphs: false,
     }
 }

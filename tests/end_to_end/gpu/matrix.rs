@@ -158,6 +158,7 @@ const ALL_SAVERS: MemoryPlan = MemoryPlan {
     blockwise_update: false,
     stream_buffer_bytes: 0,
     resident_text_bytes: 0,
+    graphs: false,
 };
 const TEXT: &str = "train.text_encoder_learning_rate = 1e-5";
 const LOCON: &str =

@@ -150,6 +150,11 @@ impl Dropout {
         })
     }
 
+    /// A longer table may replace this one, so whatever records its address must keep it.
+    pub fn current_table(&self) -> Tensor {
+        self.table.borrow().shallow_clone()
+    }
+
     fn table(&self, length: i64) -> Tensor {
         let mut table = self.table.borrow_mut();
         if table.size()[0] < length {

@@ -1,5 +1,6 @@
 //! Tests and benchmarks a device in each precision.
 
+mod graphs;
 mod operations;
 mod speed;
 
@@ -12,7 +13,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::streaming::copies_overlap;
 use crate::torch::{Backend, catch_panic, process};
-use crate::{kind_of, vendor_library};
+use crate::{kind_of, tolerance, vendor_library};
 
 /// After a failure a GPU may refuse all further work, so the agent gives each precision a process of its own.
 /// What does not depend on the precision is measured with fp32.
@@ -54,8 +55,13 @@ pub fn run(backend: Backend, precisions: &[Precision]) -> Result<SelfTest> {
     })
 }
 
+/// Fails unless graphs work in each precision. A failed capture may leave the GPU unusable for this process.
+pub fn check_graphs(backend: Backend, precisions: &[Precision]) -> Result<()> {
+    precisions.iter().map(|&precision| kind_of(precision)).try_for_each(|kind| graphs::check(backend, kind))
+}
+
 fn check(backend: Backend, kind: Kind, expected: &[(Operation, Vec<Tensor>)]) -> Result<PrecisionCheck> {
-    let tolerance = if kind == Kind::Float { 1e-4 } else { 5e-2 };
+    let tolerance = tolerance(kind);
     let target = Target { device: backend.device, kind, is_full_size: backend.is_gpu() };
     for (operation, expected) in expected {
         let name = operation.name();

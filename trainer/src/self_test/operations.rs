@@ -96,12 +96,12 @@ impl Target {
         if self.is_full_size { 320 } else { 32 }
     }
 
-    fn constant(self, name: &str, shape: &[i64]) -> Tensor {
+    pub fn constant(self, name: &str, shape: &[i64]) -> Tensor {
         upload(&seeded(name, shape).to_kind(self.kind), self.device)
     }
 
     /// A random weight, scaled by its fan-in `inputs` to preserve the variance.
-    fn weight(self, name: &str, shape: &[i64], inputs: i64) -> Tensor {
+    pub fn weight(self, name: &str, shape: &[i64], inputs: i64) -> Tensor {
         self.constant(name, shape) / (inputs as f64).sqrt()
     }
 

@@ -235,8 +235,8 @@ impl Session {
     ) -> Result<TrainEngine> {
         let (compute, memory_plans) = (kind_of(self.open.precision()), self.open.memory_plans.clone());
         let reporter = self.reporter.clone();
-        let warn = move |text| reporter.send(Report::Warning(text));
-        TrainEngine::new(job, self.backend, compute, memory_plans, trainable, encodings, warn)
+        let report = move |report| reporter.send(report);
+        TrainEngine::new(job, self.backend, compute, memory_plans, trainable, encodings, report)
     }
 
     /// `position` counts the manifest's images, and then its cached prompts.

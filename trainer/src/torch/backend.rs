@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use coord_proto::v1::Vendor;
+use libloading::Library;
 use tch::{Device, Kind, Tensor};
 
 use super::{catch_panic, failure, host_pool, process, shim};
@@ -16,22 +17,32 @@ pub struct Backend {
     pub device: Device,
 }
 
+fn library_name(vendor: Vendor) -> Result<&'static str> {
+    match vendor {
+        Vendor::Nvidia => Ok("libtorch_cuda.so"),
+        Vendor::Amd => Ok("libtorch_hip.so"),
+        Vendor::Cpu | Vendor::Unspecified => bail!("no kind of GPU was named"),
+    }
+}
+
+/// The binary links only libtorch's CPU core. Loading a back end registers its kernels there.
+pub(super) fn load_library(vendor: Vendor) -> Result<&'static Library> {
+    // SAFETY: it is libtorch's own library, and is never unloaded.
+    let loaded = unsafe { Library::new(library_name(vendor)?) }.with_context(|| {
+        format!("this libtorch has no working back end for {} cards; run `coord setup`", vendor.name())
+    })?;
+    Ok(Box::leak(Box::new(loaded)))
+}
+
 impl Backend {
     /// Opens the vendor's device, and never falls back to another. Call it before any tensor is made.
     pub fn open(vendor: Vendor) -> Result<Self> {
         host_pool::install()?;
-        let library = match vendor {
-            Vendor::Cpu => return Ok(Self { vendor, device: Device::Cpu }),
-            Vendor::Nvidia => "libtorch_cuda.so",
-            Vendor::Amd => "libtorch_hip.so",
-            Vendor::Unspecified => bail!("no kind of device was named"),
-        };
-        // The binary links only libtorch's CPU core. Loading a back end registers its kernels there.
-        // SAFETY: it is libtorch's own library, and is never unloaded.
-        let loaded = unsafe { libloading::Library::new(library) };
-        std::mem::forget(loaded.with_context(|| {
-            format!("this libtorch has no working back end for {} cards; run `coord setup`", vendor.name())
-        })?);
+        if vendor == Vendor::Cpu {
+            return Ok(Self { vendor, device: Device::Cpu });
+        }
+        load_library(vendor)?;
+        let library = library_name(vendor)?;
         ensure!(tch::utils::has_cudart() || vendor == Vendor::Amd, "{library} did not register itself");
         // ROCm's devices are called CUDA too.
         let count = catch_panic(|| Ok(tch::Cuda::device_count()))?;

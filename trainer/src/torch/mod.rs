@@ -3,6 +3,7 @@
 
 mod backend;
 mod failure;
+mod graph;
 mod host_bytes;
 mod host_pool;
 mod operators;
@@ -14,6 +15,7 @@ mod transfer;
 
 pub use backend::{AttentionKernels, Backend};
 pub use failure::{Bug, catch_panic, raise, silence_panics};
+pub use graph::{Graph, GraphMethods, GraphPool};
 pub use host_bytes::{host_floats, with_host_bytes, with_host_floats};
 pub use operators::{
     AdamWSettings, InputGradient, LoraFactors, Operand, backward_within, chunked_attention,

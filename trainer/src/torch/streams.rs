@@ -13,9 +13,11 @@ unsafe extern "C" {
     safe fn coord_stream_new(stream: &mut *mut c_void) -> *mut c_char;
     fn coord_stream_free(stream: *mut c_void);
     fn coord_stream_copy(stream: *mut c_void, to: *const C_tensor, from: *const C_tensor) -> *mut c_char;
-    fn coord_stream_record(stream: *mut c_void, event: &mut *mut c_void) -> *mut c_char;
+    fn coord_stream_exchange(stream: *mut c_void) -> *mut c_char;
+    fn coord_stream_record(stream: *mut c_void, is_timed: bool, event: &mut *mut c_void) -> *mut c_char;
     fn coord_stream_wait(stream: *mut c_void, event: *mut c_void) -> *mut c_char;
     fn coord_event_synchronize(event: *mut c_void) -> *mut c_char;
+    fn coord_event_milliseconds(start: *mut c_void, end: *mut c_void, milliseconds: &mut f64) -> *mut c_char;
     fn coord_event_free(event: *mut c_void);
 }
 
@@ -46,10 +48,32 @@ impl Stream {
 
     /// The end of the work that has been queued so far.
     pub fn record(&self) -> Event {
+        self.record_event(false)
+    }
+
+    fn record_event(&self, is_timed: bool) -> Event {
         let mut event = ptr::null_mut();
         // SAFETY: the stream is live for the call.
-        check(unsafe { coord_stream_record(self.0, &mut event) });
+        check(unsafe { coord_stream_record(self.0, is_timed, &mut event) });
         Event(event)
+    }
+
+    /// Runs `work`, and waits for what it has queued here. Returns the seconds that this took by the GPU's clock.
+    pub fn time<T>(&self, work: impl FnOnce() -> T) -> (T, f64) {
+        self.record().synchronize();
+        let (start, outcome, mut milliseconds) = (self.record_event(true), work(), 0.0);
+        let end = self.record_event(true);
+        end.synchronize();
+        // SAFETY: both events are live for the call.
+        check(unsafe { coord_event_milliseconds(start.0, end.0, &mut milliseconds) });
+        (outcome, milliseconds / 1000.0)
+    }
+
+    /// Swaps a separate stream with the one on which this thread's kernels run.
+    pub(super) fn exchange(&mut self) {
+        assert!(!self.0.is_null());
+        // SAFETY: the stream is live, and not null.
+        check(unsafe { coord_stream_exchange(self.0) });
     }
 
     /// Makes later work in this stream wait for the event. The host does not wait.
@@ -65,7 +89,7 @@ impl Drop for Stream {
         let mut event = Event(ptr::null_mut());
         // SAFETY: the stream is live until it is freed here, and the event is used only if it was recorded.
         unsafe {
-            if !self.0.is_null() && outcome(coord_stream_record(self.0, &mut event.0)).is_ok() {
+            if !self.0.is_null() && outcome(coord_stream_record(self.0, false, &mut event.0)).is_ok() {
                 let _ = outcome(coord_stream_wait(ptr::null_mut(), event.0));
             }
             coord_stream_free(self.0);

@@ -4,6 +4,7 @@
 use tch::{Device, Kind, Tensor};
 
 use super::catch_panic;
+use super::graph::is_capturing;
 use super::operators::{pinned_empty, upload_pinned};
 
 /// libtorch rounds a pinned buffer up to a power of two, and the system cannot swap it out.
@@ -11,7 +12,11 @@ const MAX_PINNED_BYTES: i64 = 1 << 30;
 
 /// Queues a copy of a host tensor. A pinned tensor must not change until the next synchronization.
 pub fn upload(tensor: &Tensor, device: Device) -> Tensor {
-    if tensor.device() == device { tensor.shallow_clone() } else { upload_pinned(tensor) }
+    if tensor.device() == device {
+        return tensor.shallow_clone();
+    }
+    assert!(!is_capturing(), "a graph would upload the same values in every replay");
+    upload_pinned(tensor)
 }
 
 /// Copies tensors to the host, with one synchronization for all of them.

@@ -1,7 +1,9 @@
 //! Checks that the stand-in card rejects what a real one would. Every test that runs on it relies on that.
 
 use coord_proto::v1::Vendor;
-use coord_trainer::torch::{Backend, Stream, catch_panic, download, host_buffer, upload};
+use coord_trainer::torch::{
+    Backend, GraphMethods, GraphPool, Stream, catch_panic, download, host_buffer, upload,
+};
 use tch::kind::{FLOAT_CPU, FLOAT_CUDA};
 use tch::{Device, Kind, Tensor};
 
@@ -72,6 +74,8 @@ fn the_stand_in_card_is_as_strict_as_a_real_one() {
     assert!(error(&|| ones.mm(&ones.to_kind(Kind::Half))).contains("expected scalar type"));
     assert!(error(&|| Tensor::empty([1 << 32], FLOAT_CUDA)).contains("CUDA out of memory"));
 
+    assert_a_capture_runs_nothing_and_refuses_to_synchronise(backend);
+
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     let access = maps.lines().find_map(|line| {
         let [start, end] =
@@ -91,4 +95,36 @@ fn the_stand_in_card_is_as_strict_as_a_real_one() {
     let on_card = upload(&pinned, backend.device);
     pinned += 1;
     assert!(error(&|| on_card.to_device(Device::Cpu)).contains("changed pinned memory"));
+}
+
+/// The real back end needs no card to load. It gets a process of its own, where it cannot affect other tests.
+#[test]
+fn the_real_back_end_has_the_graph_methods_that_the_stand_in_has() {
+    if std::env::var_os("IS_ALONE").is_some() {
+        GraphMethods::of(Vendor::Nvidia).unwrap();
+        return;
+    }
+    let mut itself = std::process::Command::new(std::env::current_exe().unwrap());
+    let printed = itself.arg("has_the_graph_methods").env("IS_ALONE", "1").output().unwrap().stdout;
+    assert!(String::from_utf8_lossy(&printed).contains(" 1 passed"), "{}", String::from_utf8_lossy(&printed));
+}
+
+fn assert_a_capture_runs_nothing_and_refuses_to_synchronise(backend: Backend) {
+    let (mut sum, mut step) = (Tensor::zeros([], FLOAT_CUDA), Tensor::ones([], FLOAT_CUDA));
+    let capture = |work: &mut dyn FnMut()| {
+        GraphPool::new(backend.vendor).unwrap().capture(|| {
+            work();
+            Ok(())
+        })
+    };
+    let graph = capture(&mut || sum += &step * 2.0).unwrap();
+    assert_eq!(sum.double_value(&[]), 0.0);
+    let _ = step.fill_(5);
+    (0..2).for_each(|_| graph.replay().unwrap());
+    assert_eq!(sum.double_value(&[]), 20.0);
+
+    let error = capture(&mut || assert_eq!(sum.double_value(&[]), 20.0)).err().unwrap();
+    assert!(error.to_string().contains("not permitted when stream is capturing"), "{error}");
+    let error = capture(&mut || drop(upload(&Tensor::ones([], FLOAT_CPU), backend.device))).err().unwrap();
+    assert!(error.to_string().contains("would upload the same values"), "{error}");
 }
