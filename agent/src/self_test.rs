@@ -1,9 +1,9 @@
 //! Runs a device's self-test in a child process, where a driver may crash or hang without harm.
 
-use std::io;
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{env, io};
 
 use coord_libtorch::RuntimeError;
 use coord_proto::v1::{Capability, Precision, PrecisionCheck, Vendor};
@@ -16,6 +16,7 @@ use crate::launch::{LaunchConfig, SpawnError, describe_exit, stderr_tail};
 const GFX_OVERRIDE: &str = "HSA_OVERRIDE_GFX_VERSION";
 const ATTENTION_FLAG: &str = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL";
 const ATTENTION_KERNELS: &str = "COORD_ATTENTION";
+const FAST_PATHS: &str = "COORD_FAST_PATHS";
 
 /// ROCm compiles its kernels on first use, which takes minutes on a slow machine.
 pub(crate) const SELF_TEST_TIMEOUT: Duration = Duration::from_secs(300);
@@ -62,7 +63,25 @@ pub(crate) async fn test_with_workarounds(launch: &mut LaunchConfig, deadline: D
             }
         }
     }
-    outcome
+    let mut test = outcome?;
+    if let Some(capability) = test.capability.as_mut().filter(|_| launch.candidate.card.is_some()) {
+        capability.graphs_failure = test_graphs(launch, capability, deadline).await.err().unwrap_or_default();
+        capability.graphs = capability.graphs_failure.is_empty();
+    }
+    Ok(test)
+}
+
+/// Graphs get a process of their own, so that a crash in them costs nothing else.
+async fn test_graphs(
+    launch: &LaunchConfig,
+    capability: &Capability,
+    deadline: Duration,
+) -> Result<(), String> {
+    if let Some(value) = env::var_os(FAST_PATHS).filter(|value| value != "on") {
+        return Err(format!("{FAST_PATHS} is {}, not on", value.display()));
+    }
+    let precisions = Vec::from_iter(capability.working().map(PrecisionCheck::precision));
+    run_child(launch, "test-graphs", &precisions, deadline).await.map(drop).map_err(|error| error.to_string())
 }
 
 pub(crate) fn workarounds(launch: &LaunchConfig) -> Vec<Workaround> {
@@ -126,15 +145,16 @@ fn fuses_attention(test: &SelfTest) -> bool {
 /// in one.
 pub(crate) async fn self_test(launch: &LaunchConfig, deadline: Duration) -> Outcome {
     let (first, separate) = Precision::ALL.split_at(if launch.candidate.card.is_some() { 1 } else { 3 });
-    let mut test = run_child(launch, first, deadline).await?;
+    let mut test = run_child(launch, "self-test", first, deadline).await?;
     // The VAE, the loss and the optimizer need fp32 whatever else works.
     let failure = find_check(&test, Precision::Fp32)?.failure;
     if !failure.is_empty() {
         return Err(DeviceError::WrongInFp32(failure));
     }
     for &precision in separate {
-        let check =
-            run_child(launch, &[precision], deadline).await.and_then(|result| find_check(&result, precision));
+        let check = run_child(launch, "self-test", &[precision], deadline)
+            .await
+            .and_then(|result| find_check(&result, precision));
         let failed = |error: DeviceError| PrecisionCheck {
             precision: precision.into(),
             failure: error.to_string(),
@@ -150,9 +170,14 @@ fn find_check(test: &SelfTest, precision: Precision) -> Result<PrecisionCheck, D
     checks.find(|check| check.precision() == precision).cloned().ok_or(DeviceError::BadAnswer)
 }
 
-async fn run_child(launch: &LaunchConfig, precisions: &[Precision], deadline: Duration) -> Outcome {
+async fn run_child(
+    launch: &LaunchConfig,
+    mode: &str,
+    precisions: &[Precision],
+    deadline: Duration,
+) -> Outcome {
     let options = precisions.iter().map(|precision| format!("--precision={}", precision.name()));
-    let child = launch.spawn(launch.command(1, None).arg("self-test").args(options))?;
+    let child = launch.spawn(launch.command(1, None).arg(mode).args(options))?;
     let finished = tokio::time::timeout(deadline, child.wait_with_output()).await;
     let output = finished
         .map_err(|_| DeviceError::Hung(deadline))?

@@ -106,6 +106,8 @@ fn capability(capability: &Capability) -> Value {
         "collective": some(&capability.collective),
         "upload_bytes_per_second": capability.upload_bytes_per_second,
         "copies_overlap": capability.copies_overlap,
+        "graphs": capability.graphs,
+        "graphs_failure": some(&capability.graphs_failure),
         "precisions": capability.precisions.iter().map(precision).collect::<Value>(),
     })
 }

@@ -96,9 +96,8 @@ pub fn fit(demand: &Demand, info: &Offer) -> Result<Fit, FitError> {
     let (check, costs) = check_fit(demand, info)?;
     let slowdown = info.slowdowns.get(&demand.speed_key).copied().unwrap_or(1.0) / info.device.duty;
     let unknown = Capability::default();
-    let pace_of = |cost| {
-        pace(demand, info, info.device.capability.as_ref().unwrap_or(&unknown), check, cost).slowed(slowdown)
-    };
+    let capability = info.device.capability.as_ref().unwrap_or(&unknown);
+    let pace_of = |cost| pace(demand, info, capability, check, cost).slowed(slowdown);
     let bytes_of = |cost: &PlanCost| info.runtime_bytes().saturating_add(cost.memory.device);
     let suits_host = |cost: &&PlanCost| cost.host_bytes <= info.usable_host_bytes();
     let fitting =
@@ -125,10 +124,17 @@ pub fn fit(demand: &Demand, info: &Offer) -> Result<Fit, FitError> {
             memory_plans.push(plan);
         }
     }
+    // Graphs get only memory that is left over, and are the first thing to go if memory runs out.
+    let with_graphs = bytes_of(first).saturating_add(first.memory.graphs);
+    let has_graphs =
+        capability.graphs && first.plan.suits_graphs() && with_graphs <= info.device.usable_bytes;
+    if has_graphs {
+        memory_plans.insert(0, MemoryPlan { graphs: true, ..first.plan });
+    }
     Ok(Fit {
         precision: check.precision(),
         memory_plans,
-        bytes: bytes_of(first),
+        bytes: if has_graphs { with_graphs } else { bytes_of(first) },
         memory: first.memory,
         pace: pace_of(first),
     })

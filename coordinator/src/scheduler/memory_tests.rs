@@ -147,3 +147,21 @@ fn only_a_job_that_can_have_no_second_worker_updates_blockwise() {
     let alone_for_now = place(&dreambooth(json!({})), &[&rig("rig", 23.0, 28)], 1).unwrap();
     assert!(alone_for_now.assignments[0].fit.memory_plans.iter().all(|plan| !plan.blockwise_update));
 }
+
+#[test]
+fn graphs_take_only_memory_that_is_left_over_and_are_given_up_first() {
+    let (demand, plain) = (job(json!({"train": {"batch": 1}})), rig("plain", 24.0, 60));
+    let without = fit(&demand, &plain).unwrap();
+    let fit_in = |bytes| {
+        let offer = with(plain.clone(), |device| {
+            device.usable_bytes = bytes;
+            device.capability.get_or_insert_default().graphs = true;
+        });
+        fit(&demand, &offer).unwrap()
+    };
+    let ample = fit_in(plain.device.usable_bytes);
+    assert!(ample.memory_plans[0].graphs && ample.memory_plans[1..] == without.memory_plans);
+    assert!(ample.bytes > without.bytes + (1 << 29), "they need their own activations");
+    let tight = fit_in(ample.bytes - 1);
+    assert_eq!((tight.bytes, tight.memory_plans), (without.bytes, without.memory_plans));
+}

@@ -12,6 +12,8 @@ pub use crate::workload::*;
 const CPU_ALLOWANCE_BYTES: u64 = 200 << 20;
 /// Covers cuBLAS's workspaces, and kernels that the self-test did not load.
 const GPU_ALLOWANCE_BYTES: u64 = 128 << 20;
+/// Covers the driver's memory for graphs, their inputs, and cuBLAS's workspace for the stream that captures them.
+const GRAPH_ALLOWANCE_BYTES: u64 = 128 << 20;
 /// A GPU trainer's own host memory: its vendor's libraries, decoded images, and files that it has not written yet.
 const HOST_ALLOWANCE_BYTES: u64 = 3 << 29;
 
@@ -58,6 +60,9 @@ pub struct Memory {
     pub streamed: u64,
     /// The activations that it offloads in one pass.
     pub offloaded: u64,
+    /// What replaying passes as graphs adds to `device`: a pool of activations that nothing else can use, and the two
+    /// copies of the gradient with which a graph is checked.
+    pub graphs: u64,
     pub stream_buffer: u64,
     pub resident_text: u64,
 }
@@ -191,6 +196,7 @@ impl ResourceEstimator {
                 * (self.exchange_bytes(true) - self.exchange_bytes(false) + self.checkpoint_bytes()),
             streamed: self.frozen.streamed_bytes(setup),
             offloaded: activations.offloaded,
+            graphs: activations.training / 10 * 11 + 2 * self.gradient_bytes() + GRAPH_ALLOWANCE_BYTES,
             stream_buffer: self.stream_buffer_bytes(setup),
             resident_text: text_blocks.min(peak - text_encoding),
         }

@@ -7,8 +7,12 @@ use serde_json::Value;
 use super::{Trace, stand_in};
 use crate::support::{AGREEMENT, Cluster, Daemon, ProxyEvent, TrainerProxy, disagreement};
 
-/// The agent's trainers use micro-batches of one image.
+/// The agent's trainers use micro-batches of one image, and launch each kernel themselves.
 fn traced_agent(cluster: &Cluster, devices: &str) -> Daemon {
+    traced_agent_with(cluster, devices, "off")
+}
+
+fn traced_agent_with(cluster: &Cluster, devices: &str, fast_paths: &str) -> Daemon {
     let (proxy, traces) = (TrainerProxy::default(), cluster.dir.path("traces"));
     proxy.set_hook(|_, event| {
         if let ProxyEvent::Command(command::Body::Open(open)) = event {
@@ -16,7 +20,12 @@ fn traced_agent(cluster: &Cluster, devices: &str) -> Daemon {
         }
     });
     std::fs::create_dir(&traces).unwrap();
-    Daemon::agent(proxy.agent_command(cluster, "rig", devices).env("STAND_IN_TRACE", traces))
+    Daemon::agent(
+        proxy
+            .agent_command(cluster, "rig", devices)
+            .env("STAND_IN_TRACE", traces)
+            .env("COORD_FAST_PATHS", fast_paths),
+    )
 }
 
 /// Trains for two steps and for four. Half of the difference is each card's events in one steady-state step.
@@ -97,6 +106,28 @@ fn each_adapter_synchronises_once_and_takes_fewer_operations_than_lycoris() {
         );
         assert_eq!((step("synchronisation"), step("bytes-pageable")), (vec![1.0], vec![0.0]), "{name}");
         assert!(ours < theirs && step("operation")[0] < 1.25 * ours, "{name}");
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in card"]
+fn with_graphs_a_step_takes_under_fifty_launches_and_synchronises_once() {
+    let (_card, cluster) = (stand_in(), Cluster::start());
+    let _agent = traced_agent_with(&cluster, "--device nvidia:0", "on");
+    let cases = [
+        ("precision = 'bf16'", ""),
+        ("precision = 'fp16'\ntext_encoder_learning_rate = 1e-4", "conv_rank = 4\ndropout = 0.1"),
+        ("precision = 'bf16'", "kind = 'lokr'\ndora = true"),
+    ];
+    for (train, lora) in cases {
+        let step = steady_step(&cluster, &format!("batch = 1\n{train}"), lora);
+        println!("{train} {lora}: {} launches", step("operation")[0]);
+        assert!(step("operation")[0] < 50.0, "{train} {lora}");
+        assert_eq!(
+            (step("synchronisation"), step("bytes-pageable")),
+            (vec![1.0], vec![0.0]),
+            "{train} {lora}"
+        );
     }
 }
 

@@ -51,6 +51,18 @@ fn a_fast_path_that_fails_its_self_test_is_turned_off() {
 
 #[test]
 #[ignore = "needs the stand-in card"]
+fn a_card_whose_graphs_fail_the_self_test_works_without_them() {
+    let _card = stand_in();
+    for (lacks, words) in [("graphs", "not supported"), ("correct-graphs", "a replay is wrong")] {
+        let device = doctor("nvidia:0", lacks);
+        let Value::String(failure) = &device["capability"]["graphs_failure"] else { panic!("{device:#}") };
+        assert!(failure.contains(words) && device["capability"]["graphs"] == false, "{device:#}");
+        assert!(each_precision(&device, "failure").iter().all(Value::is_null), "{device:#}");
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in card"]
 fn a_card_whose_second_stream_fails_its_check_streams_weights_in_the_first() {
     let (_card, cluster) = (stand_in(), Cluster::start());
     let (dir, proxy) = (&cluster.dir, TrainerProxy::default());

@@ -4,6 +4,7 @@
 mod allocations;
 mod budgets;
 mod faults;
+mod graphs;
 
 use std::fs;
 

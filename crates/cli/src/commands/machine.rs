@@ -138,6 +138,10 @@ fn describe(ready: &ReadyDevice) -> Vec<String> {
         let (usable, rate) =
             (size(device.usable_host_bytes), size(capability.upload_bytes_per_second as u64));
         lines.push(format!("host memory {usable} usable; the card copies {rate}/s from there, {overlap}"));
+        lines.push(match capability.graphs {
+            true => "graphs      passed; a job uses them where they are faster".into(),
+            false => format!("graphs      off: {}", capability.graphs_failure),
+        });
     }
     for check in &capability.precisions {
         let attention = if check.fused_attention {
