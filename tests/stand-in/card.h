@@ -35,6 +35,8 @@ c10::Allocator *pinned_allocator();
 bool is_pinned(const void *address);
 // Maps a card address to one that the host can access. Reading the card address itself crashes.
 void *host_address(const void *address);
+// The start and the size of the allocation that holds a card address. Fails if there is none.
+std::pair<const void *, int64_t> block_of(const void *address);
 // A graph's pool keeps its addresses and its reserved memory from the first capture until its last graph is gone.
 void hold_pool(uint64_t pool);
 void release_pool(uint64_t pool);
@@ -77,8 +79,8 @@ void note_allocation(const void *block, int64_t bytes);
 // stream.cpp
 
 // Called before each kernel and copy.
-void launch(std::string_view operation);
-// A simulated clock, by which a launch takes 10 microseconds and a graph's kernel one.
+void launch(std::string_view operation, int64_t microseconds = 10);
+// A simulated clock, which only launches advance. Within a graph, each takes one microsecond.
 double milliseconds();
 // Fails this and every later call, as a driver does after a kernel has faulted.
 [[noreturn]] void fail_for_good(const std::string &message);

@@ -25,6 +25,7 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   c10::Stream getDefaultStream(c10::Device) const override { return stream(0); }
   c10::Stream getStreamFromGlobalPool(c10::Device, bool) const override { return stream(next_pooled_stream()); }
   c10::Stream exchangeStream(c10::Stream next) const noexcept override { return stream(std::exchange(current_stream(), next.id())); }
+  void *getStreamNativeHandle(const c10::Stream stream) const override { return reinterpret_cast<void *>(stream.id()); }
   bool queryStream(const c10::Stream &) const override { return refuse_in_capture("a query"), is_idle(); }
   void synchronizeStream(const c10::Stream &) const override { synchronize("stream"); }
   void synchronizeDevice(c10::DeviceIndex) const override { synchronize("device"); }

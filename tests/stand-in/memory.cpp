@@ -51,6 +51,13 @@ class Arena {
     return block.mapped();
   }
 
+  std::pair<const void *, int64_t> block_of(const void *address) const {
+    const auto offset = static_cast<const char *>(address) - on_card;
+    auto block = taken.upper_bound(offset);
+    TORCH_CHECK(block != taken.begin() && (--block, offset < block->first + block->second), "an illegal memory access was encountered");
+    return {on_card + block->first, block->second};
+  }
+
   // How far into the range blocks have ever reached.
   int64_t extent = 0;
 
@@ -255,6 +262,12 @@ static CardAllocator &card() { return *static_cast<CardAllocator *>(card_allocat
 void *host_address(const void *address) {
   const auto offset = static_cast<const char *>(address) - card().mappings.on_card;
   return offset >= 0 && offset < ADDRESS_SPACE ? card().mappings.on_host + offset : nullptr;
+}
+
+std::pair<const void *, int64_t> block_of(const void *address) {
+  TORCH_CHECK(host_address(address), "a kernel was given a host address");
+  const std::lock_guard lock(card().mutex);
+  return card().pool_of(address).arena.block_of(address);
 }
 
 void hold_pool(uint64_t id) {

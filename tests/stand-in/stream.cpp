@@ -41,11 +41,11 @@ void wait_for_collective() {
 
 }  // namespace
 
-void launch(std::string_view operation) {
+void launch(std::string_view operation, int64_t duration) {
   if (is_capturing()) return;
   wait_for_collective();
   if (!is_replaying()) trace("operation", operation);
-  microseconds += is_replaying() && !lacks("fast-graphs") ? 1 : 10;
+  microseconds += is_replaying() && !lacks("fast-graphs") ? 1 : duration;
   has_work = true;
 }
 
