@@ -16,6 +16,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::blockwise::BlockwiseStep;
 use crate::family::TrainingSample;
+use crate::fused::{self, Fusion};
 use crate::inputs::{Inputs, inputs};
 use crate::job::{DeviceError, Job};
 use crate::loss_scale::LossScale;
@@ -152,6 +153,7 @@ impl TrainEngine {
             },
             offloaded_activations: self.memory_plan().offloaded_activations,
             resident_text_bytes: self.memory_plan().resident_text_bytes,
+            channels_last: self.suits_channels_last(),
             working_copy: has_working_copy(
                 &self.state.parameters.trainable,
                 self.state.parameters.values.numel() as u64,
@@ -189,6 +191,18 @@ impl TrainEngine {
         };
         networks.is_text_frozen.set(self.is_text_frozen);
         Ok(self.networks.insert(networks))
+    }
+
+    /// CUDA's own group norm would copy each image to channels-first, so the fused one must serve every norm. Convolutions'
+    /// weights are rearranged as they are loaded, so they must be frozen and stay on the device as they are.
+    fn suits_channels_last(&self) -> bool {
+        let MemoryPlan { narrow_weights, streamed_percent, .. } = self.memory_plan();
+        let trains_norms = match &self.state.parameters.trainable {
+            TrainableSpec::Lora(lora) => lora.structure.norms,
+            other => other.is_full(),
+        };
+        fused::is_enabled(Fusion::GroupNorm, self.compute)
+            && !(trains_norms || narrow_weights || streamed_percent > 0)
     }
 
     pub fn tokens(&self, prompt: &str) -> Result<Vec<u32>> {

@@ -9,6 +9,7 @@ pub mod engine;
 pub mod export;
 pub mod families;
 pub mod family;
+pub mod fused;
 mod gradient_check;
 mod initial_values;
 mod inputs;

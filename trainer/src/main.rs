@@ -5,6 +5,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use coord_blobs::BlobFolder;
 use coord_proto::v1::{Precision, Vendor};
+use coord_trainer::fused::Fusion;
 use coord_trainer::torch::{AttentionKernels, Backend, catch_panic, process, silence_panics};
 use coord_trainer::{self_test, session};
 use prost::Message;
@@ -37,6 +38,11 @@ enum Mode {
         #[arg(long, value_parser = precision)]
         precision: Vec<Precision>,
     },
+    /// Compare the fused kernels with libtorch's, and write the results to standard output.
+    TestKernels {
+        #[arg(long, value_parser = precision)]
+        precision: Vec<Precision>,
+    },
     /// Work on the job that arrives on standard input.
     Serve {
         #[arg(long)]
@@ -46,6 +52,9 @@ enum Mode {
         /// The memory limit of a CPU worker, in bytes.
         #[arg(long, default_value_t = 0)]
         memory: u64,
+        /// A fused kernel that has passed its test, as PRECISION:NAME.
+        #[arg(long = "kernel", value_parser = kernel)]
+        kernels: Vec<(Precision, Fusion)>,
     },
 }
 
@@ -55,6 +64,13 @@ fn vendor(name: &str) -> Result<Vendor, &'static str> {
 
 fn precision(name: &str) -> Result<Precision, &'static str> {
     Precision::named(name).ok_or("use fp32, bf16 or fp16")
+}
+
+fn kernel(text: &str) -> Result<(Precision, Fusion), &'static str> {
+    let (kind, name) = text.split_once(':').ok_or("use PRECISION:NAME")?;
+    let fusion =
+        Fusion::ALL.into_iter().find(|fusion| fusion.name() == name).ok_or("no kernel has that name")?;
+    Ok((precision(kind)?, fusion))
 }
 
 fn main() {
@@ -84,9 +100,12 @@ fn run(arguments: Arguments) -> Result<()> {
             Ok(output.write_all(&self_test::run(backend, &precision)?.encode_to_vec())?)
         }
         Mode::TestGraphs { precision } => self_test::check_graphs(backend, &precision),
-        Mode::Serve { blobs, duty, memory } => {
+        Mode::TestKernels { precision } => {
+            Ok(output.write_all(&self_test::check_kernels(backend, &precision)?.encode_to_vec())?)
+        }
+        Mode::Serve { blobs, duty, memory, kernels } => {
             backend.limit_memory(memory);
-            session::serve(backend, BlobFolder::open(blobs)?, duty, output)
+            session::serve(backend, BlobFolder::open(blobs)?, duty, &kernels, output)
         }
     }
 }

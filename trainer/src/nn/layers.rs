@@ -9,6 +9,7 @@ use super::adapter::{self, Adapter, ConvParams, Frozen, Product};
 use super::assistant::FrozenLora;
 use super::loader::Loader;
 use super::weight::{BaseWeight, Dense};
+use crate::fused::{self, Gate};
 use crate::weight_files::concatenate;
 
 /// PyTorch's default.
@@ -90,7 +91,11 @@ pub struct Conv {
 impl Conv {
     /// Loads a convolution with stride 1 and "same" padding.
     pub fn load(loader: Loader) -> Result<Self> {
-        let weight = Loader::base_weight(std::slice::from_ref(&loader), "weight")?;
+        let mut weight = Loader::base_weight(std::slice::from_ref(&loader), "weight")?;
+        // A convolution's output takes its weight's layout, and every other layer keeps that of its input.
+        if loader.placement.channels_last {
+            weight = Box::new(Dense::new(channels_last(&weight.dequantize()), loader.placement.compute));
+        }
         let kernel = weight.size()[2];
         let params = ConvParams { kernel, stride: 1, padding: kernel / 2 };
         let adapter = adapter::load(std::slice::from_ref(&loader), Product::Conv(params))?;
@@ -120,14 +125,14 @@ impl Affine {
         Ok(Self { base: [loader.dense("weight")?, loader.dense("bias")?], changes })
     }
 
-    fn weight_and_bias(&self) -> [Option<Tensor>; 2] {
+    fn weight_and_bias(&self) -> [Tensor; 2] {
         let changed = |at: usize| {
             self.changes
                 .get(at)
                 .into_iter()
                 .fold(self.base[at].dequantize(), |base, change| base + change.dequantize())
         };
-        [0, 1].map(changed).map(Some)
+        [0, 1].map(changed)
     }
 }
 
@@ -148,9 +153,42 @@ impl GroupNorm {
     }
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        let [weight, bias] = self.affine.weight_and_bias();
-        x.group_norm(self.norm_config.groups.into(), weight, bias, self.norm_config.eps, true)
+        self.apply(x, false)
     }
+
+    fn apply(&self, x: &Tensor, silu: bool) -> Tensor {
+        group_norm(x, self.affine.weight_and_bias().each_ref(), self.norm_config, silu)
+    }
+}
+
+/// `affine` is the weight and the bias.
+pub fn group_norm(x: &Tensor, affine: [&Tensor; 2], config: GroupNormConfig, silu: bool) -> Tensor {
+    let groups = config.groups.into();
+    fused::group_norm(x, affine, groups, config.eps, silu).unwrap_or_else(|| {
+        let normed = x.group_norm(groups, Some(affine[0]), Some(affine[1]), config.eps, true);
+        if silu { into_silu(normed) } else { normed }
+    })
+}
+
+/// Works in place if no gradient is needed.
+fn into_silu(mut x: Tensor) -> Tensor {
+    if x.requires_grad() { x.silu() } else { x.silu_() }
+}
+
+/// Halves the last dimension.
+pub fn gated(x: &Tensor, gate: Gate) -> Tensor {
+    fused::gated(x, gate).unwrap_or_else(|| {
+        let halves = x.chunk(2, -1);
+        match gate {
+            Gate::SwiGlu => halves[0].silu() * &halves[1],
+            Gate::GeGlu => &halves[0] * halves[1].gelu("none"),
+        }
+    })
+}
+
+/// The same images or convolution kernels, with each pixel's channels side by side in memory.
+pub fn channels_last(x: &Tensor) -> Tensor {
+    x.permute([0, 2, 3, 1]).contiguous().permute([0, 3, 1, 2])
 }
 
 /// The norm in a ResNet block or a VAE.
@@ -178,10 +216,9 @@ impl ImageNorm {
         }
     }
 
-    /// Applies the norm and then SiLU, in place if no gradient is needed.
+    /// Applies the norm and then SiLU.
     pub fn forward_silu(&self, x: &Tensor) -> Tensor {
-        let mut normed = self.forward(x);
-        if normed.requires_grad() { normed.silu() } else { normed.silu_() }
+        if let Self::Group(norm) = self { norm.apply(x, true) } else { into_silu(self.forward(x)) }
     }
 }
 
@@ -199,7 +236,7 @@ impl LayerNorm {
 
     pub fn forward(&self, rows: &Tensor) -> Tensor {
         let [weight, bias] = self.affine.weight_and_bias();
-        rows.layer_norm([self.width], weight, bias, self.eps, true)
+        rows.layer_norm([self.width], Some(weight), Some(bias), self.eps, true)
     }
 }
 

@@ -36,6 +36,8 @@ pub struct Placement {
     pub working_copy: bool,
     /// The bytes of a large text encoder's blocks that stay on the device between prompts.
     pub resident_text_bytes: u64,
+    /// Keep convolutions' weights, and so their images, channels-last.
+    pub channels_last: bool,
 }
 
 impl Placement {
@@ -49,6 +51,7 @@ impl Placement {
             offloaded_activations: false,
             working_copy: false,
             resident_text_bytes: u64::MAX,
+            channels_last: false,
         }
     }
 

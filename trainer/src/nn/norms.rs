@@ -9,6 +9,7 @@ use tch::{Kind, Tensor};
 
 use super::Loader;
 use super::weight::{BaseWeight, Dense};
+use crate::fused;
 
 /// The epsilon of every layer norm without weights in these models.
 const LAYER_NORM_EPS: f64 = 1e-6;
@@ -51,6 +52,9 @@ impl RmsNorm {
 
 /// Layer norm without weights, times `1 + scale`, plus any `shift`.
 pub fn modulated_layer_norm(x: &Tensor, scale: &Tensor, shift: Option<&Tensor>) -> Tensor {
+    if let Some(normed) = fused::modulated_layer_norm(x, scale, shift, LAYER_NORM_EPS) {
+        return normed;
+    }
     let (gain, (batch, _, width)) = (scale + 1.0, scale.size3().unwrap_or_default());
     if batch == 1 {
         return x.layer_norm(

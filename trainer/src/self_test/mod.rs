@@ -1,11 +1,12 @@
 //! Tests and benchmarks a device in each precision.
 
+mod fusions;
 mod graphs;
 mod operations;
 mod speed;
 
 use anyhow::{Context, Result, ensure};
-use coord_proto::v1::{Capability, Precision, PrecisionCheck};
+use coord_proto::v1::{Capability, KernelCheck, Precision, PrecisionCheck};
 use coord_proto::worker::SelfTest;
 use operations::{Operation, Target};
 use speed::{flops, is_attention_fused, seconds_per_operation, upload_bytes_per_second};
@@ -58,6 +59,16 @@ pub fn run(backend: Backend, precisions: &[Precision]) -> Result<SelfTest> {
 /// Fails unless graphs work in each precision. A failed capture may leave the GPU unusable for this process.
 pub fn check_graphs(backend: Backend, precisions: &[Precision]) -> Result<()> {
     precisions.iter().map(|&precision| kind_of(precision)).try_for_each(|kind| graphs::check(backend, kind))
+}
+
+/// Only the capability's `kernels` are filled in. A wrong kernel may leave the GPU unusable for this process.
+pub fn check_kernels(backend: Backend, precisions: &[Precision]) -> Result<SelfTest> {
+    let mut kernels = Vec::new();
+    for &precision in precisions {
+        let checks = fusions::check(backend, kind_of(precision))?;
+        kernels.extend(checks.map(|check| KernelCheck { precision: precision.into(), ..check }));
+    }
+    Ok(SelfTest { capability: Some(Capability { kernels, ..Default::default() }), ..Default::default() })
 }
 
 fn check(backend: Backend, kind: Kind, expected: &[(Operation, Vec<Tensor>)]) -> Result<PrecisionCheck> {

@@ -21,6 +21,7 @@ use coord_blobs::{Blob, BlobFolder};
 use coord_job::Cadence;
 use coord_job::settings::SyncMode;
 use coord_model::trainable::TrainableSpec;
+use coord_proto::v1::Precision;
 use coord_proto::worker::command::Body as Command;
 use coord_proto::worker::report::Body as Report;
 use coord_proto::worker::{Empty, Fault, Load, Open, Opened, Task, TaskDone, fault, task};
@@ -32,6 +33,7 @@ use state_transfer::Transfers;
 use tasks::TaskRunner;
 
 use crate::engine::{ComputeOutcome, TrainEngine};
+use crate::fused::{Fusion, Kernels};
 use crate::gradient_check::sketch;
 use crate::job::{DeviceError, Job, JobError};
 use crate::kind_of;
@@ -41,13 +43,24 @@ use crate::torch::{Backend, Bug, catch_panic};
 use crate::watchdog::waiting;
 
 /// Works on one job until it is told to close. `duty` is the fraction of the time that it may compute.
-pub fn serve(backend: Backend, blobs: BlobFolder, duty: f64, output: File) -> Result<()> {
+pub fn serve(
+    backend: Backend,
+    blobs: BlobFolder,
+    duty: f64,
+    kernels: &[(Precision, Fusion)],
+    output: File,
+) -> Result<()> {
     let reporter = Reporter::new(output, backend);
     let mut commands = CommandQueue::new(pipes::commands(), reporter.clone());
     let Some(Command::Open(open)) = commands.wait() else { bail!("no job was opened") };
     let span = tracing::info_span!("trainer", member = open.member);
     coord_telemetry::continue_trace(&span, &open.trace);
     let _within = span.enter();
+    let passed = kernels.iter().filter(|(precision, _)| *precision == open.precision());
+    let fusions = Vec::from_iter(passed.map(|&(_, fusion)| fusion));
+    if !fusions.is_empty() {
+        reporter.send(enable_kernels(backend, open.precision(), &fusions));
+    }
     let outcome =
         catch_panic(|| Session::open(backend, blobs, duty, open, commands, reporter.clone())?.run());
     let error = outcome.as_ref().err();
@@ -62,6 +75,18 @@ pub fn serve(backend: Backend, blobs: BlobFolder, duty: f64, output: File) -> Re
             .send(Report::Fault(Fault { kind: fault::Kind::Unsuited.into(), cause: format!("{error:#}") }));
     }
     outcome
+}
+
+/// Returns what the job's log should say of it.
+fn enable_kernels(backend: Backend, precision: Precision, fusions: &[Fusion]) -> Report {
+    match Kernels::compile(backend.vendor, kind_of(precision)) {
+        Ok(kernels) => {
+            kernels.enable(fusions);
+            let names = Vec::from_iter(fusions.iter().map(|fusion| fusion.name()));
+            Report::Note(format!("fused kernels are on: {}", names.join(", ")))
+        }
+        Err(error) => Report::Warning(format!("fused kernels are off, so steps may be slower: {error:#}")),
+    }
 }
 
 struct Session {

@@ -6,6 +6,7 @@ mod failure;
 mod graph;
 mod host_bytes;
 mod host_pool;
+mod module;
 mod operators;
 pub mod process;
 mod reduce_buffers;
@@ -17,6 +18,7 @@ pub use backend::{AttentionKernels, Backend};
 pub use failure::{Bug, catch_panic, raise, silence_panics};
 pub use graph::{Graph, GraphMethods, GraphPool};
 pub use host_bytes::{host_floats, with_host_bytes, with_host_floats};
+pub use module::Module;
 pub use operators::{
     AdamWSettings, InputGradient, LoraFactors, Operand, backward_within, chunked_attention,
     convolution_gradient, decay_and_subtract, fused_adamw, lora_linear, with_backward, with_input_gradient,

@@ -31,6 +31,10 @@ char *coord_stream_exchange(c10::Stream *stream) {
   return guarded([&] { *stream = c10::impl::VirtualGuardImpl(gpu.type()).exchangeStream(*stream); });
 }
 
+char *coord_stream_native_handle(const c10::Stream *stream, void **handle) {
+  return guarded([&] { *handle = or_current(stream).native_handle(); });
+}
+
 char *coord_stream_copy(const c10::Stream *stream, const at::Tensor *to, const at::Tensor *from) {
   return guarded([&] {
     const c10::StreamGuard guard(or_current(stream));

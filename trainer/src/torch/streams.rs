@@ -13,6 +13,7 @@ unsafe extern "C" {
     safe fn coord_stream_new(stream: &mut *mut c_void) -> *mut c_char;
     fn coord_stream_free(stream: *mut c_void);
     fn coord_stream_copy(stream: *mut c_void, to: *const C_tensor, from: *const C_tensor) -> *mut c_char;
+    fn coord_stream_native_handle(stream: *mut c_void, handle: &mut *mut c_void) -> *mut c_char;
     fn coord_stream_exchange(stream: *mut c_void) -> *mut c_char;
     fn coord_stream_record(stream: *mut c_void, is_timed: bool, event: &mut *mut c_void) -> *mut c_char;
     fn coord_stream_wait(stream: *mut c_void, event: *mut c_void) -> *mut c_char;
@@ -67,6 +68,14 @@ impl Stream {
         // SAFETY: both events are live for the call.
         check(unsafe { coord_event_milliseconds(start.0, end.0, &mut milliseconds) });
         (outcome, milliseconds / 1000.0)
+    }
+
+    /// The `cudaStream_t` or `hipStream_t`.
+    pub(super) fn native_handle(&self) -> *mut c_void {
+        let mut handle = ptr::null_mut();
+        // SAFETY: the stream is live for the call.
+        check(unsafe { coord_stream_native_handle(self.0, &mut handle) });
+        handle
     }
 
     /// Swaps a separate stream with the one on which this thread's kernels run.

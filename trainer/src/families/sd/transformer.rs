@@ -1,8 +1,11 @@
 use anyhow::Result;
 use tch::Tensor;
 
+use crate::fused::Gate;
 use crate::nn::attention::{Attention, AttentionKind};
-use crate::nn::layers::{GroupNorm, GroupNormConfig, LAYER_NORM_EPS, LayerNorm, Linear, add_rows, to_rows};
+use crate::nn::layers::{
+    GroupNorm, GroupNormConfig, LAYER_NORM_EPS, LayerNorm, Linear, add_rows, gated, to_rows,
+};
 use crate::nn::loader::Loader;
 use crate::nn::runner::BlockRunner;
 use crate::watchdog;
@@ -45,10 +48,10 @@ impl TransformerBlock {
     }
 
     fn feed_forward(&self, rows: &Tensor) -> Tensor {
-        let halves = self.ff_in.forward(&self.norm3.forward(rows)).chunk(2, 1);
-        let gated = &halves[0] * halves[1].gelu("none");
-        drop(halves);
-        self.ff_out.forward(&gated) + rows
+        let projected = self.ff_in.forward(&self.norm3.forward(rows));
+        let hidden = gated(&projected, Gate::GeGlu);
+        drop(projected);
+        self.ff_out.forward(&hidden) + rows
     }
 }
 

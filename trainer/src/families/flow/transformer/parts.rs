@@ -3,7 +3,8 @@
 use anyhow::Result;
 use tch::{Kind, Tensor};
 
-use crate::nn::layers::Linear;
+use crate::fused::Gate;
+use crate::nn::layers::{Linear, gated};
 use crate::nn::norms::RmsNorm;
 use crate::nn::rotary::Rotary;
 use crate::nn::{AttentionKernel, Loader, attend};
@@ -139,7 +140,6 @@ pub enum Activation {
     Silu,
     Gelu,
     TanhGelu,
-    /// SiLU of the first half times the second (Shazeer, "GLU Variants Improve Transformer", 2020).
     SwiGlu,
 }
 
@@ -149,10 +149,7 @@ impl Activation {
             Self::Silu => x.silu(),
             Self::Gelu => x.gelu("none"),
             Self::TanhGelu => x.gelu("tanh"),
-            Self::SwiGlu => {
-                let halves = x.chunk(2, -1);
-                halves[0].silu() * &halves[1]
-            }
+            Self::SwiGlu => gated(x, Gate::SwiGlu),
         }
     }
 }
