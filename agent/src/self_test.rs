@@ -65,23 +65,30 @@ pub(crate) async fn test_with_workarounds(launch: &mut LaunchConfig, deadline: D
     }
     let mut test = outcome?;
     if let Some(capability) = test.capability.as_mut().filter(|_| launch.candidate.card.is_some()) {
-        capability.graphs_failure = test_graphs(launch, capability, deadline).await.err().unwrap_or_default();
-        capability.graphs = capability.graphs_failure.is_empty();
+        let precisions = Vec::from_iter(capability.working().map(PrecisionCheck::precision));
+        match test_fast_path(launch, "test-graphs", &precisions, deadline).await {
+            Ok(_) => capability.graphs = true,
+            Err(failure) => capability.graphs_failure = failure,
+        }
+        match test_fast_path(launch, "test-kernels", &precisions, deadline).await {
+            Ok(result) => capability.kernels = result.capability.unwrap_or_default().kernels,
+            Err(failure) => capability.kernels_failure = failure,
+        }
     }
     Ok(test)
 }
 
-/// Graphs get a process of their own, so that a crash in them costs nothing else.
-async fn test_graphs(
+/// Each fast path gets a process of its own, so that a crash in it costs nothing else.
+async fn test_fast_path(
     launch: &LaunchConfig,
-    capability: &Capability,
+    mode: &str,
+    precisions: &[Precision],
     deadline: Duration,
-) -> Result<(), String> {
+) -> Result<SelfTest, String> {
     if let Some(value) = env::var_os(FAST_PATHS).filter(|value| value != "on") {
         return Err(format!("{FAST_PATHS} is {}, not on", value.display()));
     }
-    let precisions = Vec::from_iter(capability.working().map(PrecisionCheck::precision));
-    run_child(launch, "test-graphs", &precisions, deadline).await.map(drop).map_err(|error| error.to_string())
+    run_child(launch, mode, precisions, deadline).await.map_err(|error| error.to_string())
 }
 
 pub(crate) fn workarounds(launch: &LaunchConfig) -> Vec<Workaround> {

@@ -103,6 +103,10 @@ fn spawn(device: &ReadyDevice, neighbours: u32, context: &AgentContext) -> Resul
         .arg("--blobs")
         .arg(context.folder().root())
         .arg(format!("--duty={}", description.duty));
+    let kernels = description.capability.iter().flat_map(|capability| &capability.kernels);
+    for check in kernels.filter(|check| check.failure.is_empty()) {
+        command.arg(format!("--kernel={}:{}", check.precision().name(), check.name));
+    }
     // NCCL and RCCL listen without encryption or a password.
     if context.site.is_empty() && std::env::var_os("NCCL_SOCKET_IFNAME").is_none() {
         command.env("NCCL_SOCKET_IFNAME", "lo");

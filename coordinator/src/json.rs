@@ -1,8 +1,8 @@
 //! The shapes of `--json` and report.json. Keys may be added; none is ever renamed or removed.
 
 use coord_proto::v1::{
-    Agent, Capability, Device, DevicePlan, Job, JobPlan, LogLine, LossHistory, PrecisionCheck, ResultFile,
-    SyncPlan, TokenInfo, Worker,
+    Agent, Capability, Device, DevicePlan, Job, JobPlan, KernelCheck, LogLine, LossHistory, PrecisionCheck,
+    ResultFile, SyncPlan, TokenInfo, Worker,
 };
 use serde_json::{Value, json};
 
@@ -100,6 +100,14 @@ fn capability(capability: &Capability) -> Value {
             "fused_attention": check.fused_attention,
         })
     };
+    let kernel = |check: &KernelCheck| {
+        json!({
+            "name": check.name,
+            "precision": check.precision().name(),
+            "failure": some(&check.failure),
+            "speedup": check.speedup,
+        })
+    };
     json!({
         "runtime": capability.runtime,
         "runtime_bytes": capability.runtime_bytes,
@@ -108,6 +116,8 @@ fn capability(capability: &Capability) -> Value {
         "copies_overlap": capability.copies_overlap,
         "graphs": capability.graphs,
         "graphs_failure": some(&capability.graphs_failure),
+        "kernels": capability.kernels.iter().map(kernel).collect::<Value>(),
+        "kernels_failure": some(&capability.kernels_failure),
         "precisions": capability.precisions.iter().map(precision).collect::<Value>(),
     })
 }

@@ -5,6 +5,7 @@ mod allocations;
 mod budgets;
 mod faults;
 mod graphs;
+mod kernels;
 
 use std::fs;
 

@@ -142,6 +142,9 @@ fn describe(ready: &ReadyDevice) -> Vec<String> {
             true => "graphs      passed; a job uses them where they are faster".into(),
             false => format!("graphs      off: {}", capability.graphs_failure),
         });
+        if capability.kernels.is_empty() {
+            lines.push(format!("kernels     coord's own are off: {}", capability.kernels_failure));
+        }
     }
     for check in &capability.precisions {
         let attention = if check.fused_attention {
@@ -154,6 +157,12 @@ fn describe(ready: &ReadyDevice) -> Vec<String> {
             failure => format!("failed: {failure}; jobs use another precision here"),
         };
         lines.push(format!("{:<12}{verdict}", check.precision().name()));
+        for kernel in capability.kernels.iter().filter(|kernel| kernel.precision == check.precision) {
+            lines.push(match kernel.failure.as_str() {
+                "" => format!("{:12}{}: on, {:.2} times as fast", "", kernel.name, kernel.speedup),
+                failure => format!("{:12}{}: off, since {failure}", "", kernel.name),
+            });
+        }
     }
     lines.extend(
         (!capability.collective.is_empty()).then(|| format!("collective  {}", capability.collective)),
