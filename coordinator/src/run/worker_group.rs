@@ -52,6 +52,7 @@ pub struct TrainerHandle {
     relay: Option<TemporarySecret>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every event is a report")]
 pub enum MemberEvent {
     Report(MemberId, Body),
     Lost(MemberId),
