@@ -20,7 +20,7 @@ TURNS = 2
 
 @contextmanager
 def throttled(core: int, slowness: int) -> Iterator[Callable[[int], None]]:
-    """Busy loops leave that fraction of the core to whatever else is pinned there. Yields a function that moves them."""
+    """Busy loops leave that fraction of the core to other programs. Yields a function that moves them."""
     loop = [*on_core(core), "sh", "-c", "while :; do :; done"]
     spinners = [subprocess.Popen(loop) for _ in range(slowness - 1)]
 
@@ -59,7 +59,7 @@ def after_commits(cluster: Cluster, commits: int, action: Callable[[], None]) ->
 
 
 def speeds(coord: Path, whole: Workload, slowness: int) -> dict[str, float]:
-    """Samples a second. On separate jobs, which run at once, each worker has the share of the batch that it has in the pair."""
+    """Samples a second. Separate jobs run at once, each with the share that its worker has in the pair."""
     shares = [whole.batch * slowness // (slowness + 1), whole.batch // (slowness + 1)]
     halves, seeds = [replace(whole, batch=share) for share in shares], count(1)
     turns: dict[str, list[float]] = {"separate": [], "coord": [], "swapped": []}
