@@ -96,6 +96,8 @@ void deliver_later(void *pinned, size_t bytes);
 void deliver_for_copy(const void *pinned, size_t bytes);
 // A copy to the card that the host did not wait for may read its source until the next synchronisation.
 void expect_unchanged(const void *pinned, size_t bytes);
+// A later copy from the card in the same stream may overwrite that source, since it runs afterwards.
+void allow_overwriting(const void *pinned, size_t bytes);
 // libtorch keeps a pinned block from being reused until its copies are done.
 void forget_copies(const void *block, size_t bytes);
 

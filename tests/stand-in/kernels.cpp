@@ -130,6 +130,7 @@ Tensor &copy(Tensor &to, const Tensor &from, bool non_blocking) {
   if (skips_arithmetic() && !to.is_cuda()) to.zero_();
   if (skips_arithmetic() || (is_overlapped && lacks("stream-order"))) return to;
   if (is_asynchronous && to.is_cuda()) deliver_for_copy(from.const_data_ptr(), from.nbytes());
+  if (is_asynchronous && !to.is_cuda()) allow_overwriting(to.const_data_ptr(), to.nbytes());
   host_view(to).copy_(host_view(from));
   if (is_asynchronous && to.is_cuda()) expect_unchanged(from.const_data_ptr(), from.nbytes());
   if (is_asynchronous && from.is_cuda()) deliver_later(to.data_ptr(), to.nbytes());

@@ -111,6 +111,16 @@ void expect_unchanged(const void *pinned, size_t bytes) {
   copies.push_back({start, std::string(start, bytes), false});
 }
 
+void allow_overwriting(const void *pinned, size_t bytes) {
+  const std::lock_guard lock(mutex);
+  const auto start = static_cast<const char *>(pinned);
+  const auto has_read = [&](const Copy &copy) {
+    const bool overlaps = copy.pinned < start + bytes && start < copy.pinned + copy.bytes.size();
+    return overlaps && !copy.is_to_host && copy.stream == current_stream() && !memcmp(copy.pinned, copy.bytes.data(), copy.bytes.size());
+  };
+  copies.erase(std::remove_if(copies.begin(), copies.end(), has_read), copies.end());
+}
+
 void forget_copies(const void *block, size_t bytes) {
   const std::lock_guard lock(mutex);
   const auto start = static_cast<const char *>(block);
