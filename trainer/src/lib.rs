@@ -4,6 +4,7 @@
 //! May import: blobs, collective, job, model, proto, step, telemetry.
 
 mod blockwise;
+pub mod buckets;
 mod checkpoint;
 pub mod engine;
 pub mod export;

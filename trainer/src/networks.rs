@@ -9,6 +9,7 @@ use coord_model::Model;
 use coord_model::trainable::TrainableSpec;
 use tch::{Device, Tensor};
 
+use crate::buckets::{Bucket, Reporting, Uses};
 use crate::families;
 use crate::family::{
     Conditioning, Denoiser, Guidance, Named, NoisyBatch, Objective, TextEncoder, TrainingSample,
@@ -51,7 +52,8 @@ pub struct Networks {
     text: Box<dyn TextEncoder>,
     denoiser: Box<dyn Denoiser>,
     objective: Box<dyn Objective>,
-    working_copy: Option<WorkingCopy>,
+    working_copy: Option<Rc<WorkingCopy>>,
+    uses: Rc<Uses>,
     pub(crate) dropout: Rc<Dropout>,
     /// Set once the job has passed `stop_text_encoder`.
     pub is_text_frozen: Cell<bool>,
@@ -85,10 +87,14 @@ impl Networks {
         stream: Option<Rc<WeightStream>>,
     ) -> Result<Self> {
         let (family, dropout) = (families::of(model)?, Rc::new(Dropout::new(&settings.lora, placement)));
-        let working_copy =
-            placement.working_copy.then(|| WorkingCopy::new(parameters, placement.compute)).transpose()?;
-        working_copy.iter().for_each(WorkingCopy::refresh);
-        let parameters = working_copy.as_ref().map_or(parameters, |copy| &copy.parameters);
+        let working_copy = placement
+            .working_copy
+            .then(|| WorkingCopy::new(parameters, placement.compute).map(Rc::new))
+            .transpose()?;
+        working_copy.iter().for_each(|copy| copy.refresh());
+        let (master, parameters) =
+            (parameters, working_copy.as_ref().map_or(parameters, |copy| &copy.parameters));
+        let uses = Rc::new(Uses::new(master, parameters));
         let assistant = if parameters.trainable == TrainableSpec::Nothing {
             Assistant::default()
         } else {
@@ -111,6 +117,7 @@ impl Networks {
             denoiser,
             objective,
             working_copy,
+            uses,
             dropout,
             is_text_frozen: Cell::new(false),
             assistant,
@@ -193,24 +200,64 @@ impl Networks {
     pub fn run_pass(&self, inputs: &PassInputs, gradient_checkpointing: bool) -> Result<Tensor> {
         let runner: &mut dyn BlockRunner =
             if gradient_checkpointing { &mut self.checkpointed() } else { &mut Plain };
+        catch_panic(|| {
+            let loss = self.run_with(runner, inputs)?;
+            if let Some(copy) = &self.working_copy {
+                copy.add_gradients_to_master(0..copy.parameters.grad.size()[0]);
+            }
+            Ok(loss)
+        })
+    }
+
+    /// [`Self::run_pass`], which reports some of the first `buckets`, in order, as soon as their gradients are complete.
+    pub fn run_pass_in_buckets(
+        &self,
+        inputs: &PassInputs,
+        gradient_checkpointing: bool,
+        buckets: &[Bucket],
+        report: impl Fn(&Bucket) + 'static,
+    ) -> Result<Tensor> {
+        let runner: &mut dyn BlockRunner =
+            if gradient_checkpointing { &mut self.checkpointed() } else { &mut Plain };
+        let copy = self.working_copy.clone();
+        let complete = move |bucket: &Bucket| {
+            copy.iter().for_each(|copy| copy.add_gradients_to_master(bucket.values.clone()))
+        };
+        let complete_rest = complete.clone();
+        let mut runner = Reporting::new(runner, self.uses.clone(), buckets, move |bucket| {
+            complete(bucket);
+            report(bucket);
+        });
+        catch_panic(|| {
+            let loss = self.run_with(&mut runner, inputs)?;
+            runner.unreported().iter().for_each(complete_rest);
+            Ok(loss)
+        })
+    }
+
+    /// Leaves the gradients in the working copy, if there is one.
+    fn run_with<'a>(&'a self, runner: &mut dyn BlockRunner<'a>, inputs: &PassInputs) -> Result<Tensor> {
         let value = catch_panic(|| {
-            self.working_copy.iter().for_each(WorkingCopy::refresh);
+            self.refresh_working_copy();
             self.dropout
                 .begin_pass(inputs.dropout.as_ref().map(|both| both.each_ref().map(Tensor::shallow_clone)));
             let loss = loss(self.loss, &self.forward(runner, inputs), &inputs.loss);
             let value = loss.detach();
             runner.backward(inputs.scale.iter().fold(loss, |loss, scale| loss * scale))?;
-            self.working_copy.iter().for_each(WorkingCopy::add_gradients_to_master);
             Ok(value)
         });
         self.dropout.end_pass();
         value
     }
 
+    fn refresh_working_copy(&self) {
+        self.working_copy.iter().for_each(|copy| copy.refresh());
+    }
+
     /// The sum of the samples' mean squared errors.
     pub fn evaluate(&self, samples: &[TrainingSample]) -> Result<f64> {
         let _no_grad = tch::no_grad_guard();
-        self.working_copy.iter().for_each(WorkingCopy::refresh);
+        self.refresh_working_copy();
         let inputs = self.inputs(samples, None)?;
         Ok(loss(LossKind::L2, &self.forward(&mut Plain, &inputs), &inputs.loss).double_value(&[]))
     }
@@ -220,7 +267,7 @@ impl Networks {
         &self,
         GenerationInputs { generation, prompts, blank, noise }: &GenerationInputs,
     ) -> Result<Tensor> {
-        self.working_copy.iter().for_each(WorkingCopy::refresh);
+        self.refresh_working_copy();
         let _no_grad = tch::no_grad_guard();
         self.assistant.set_enabled(false);
         let (kind, scale) = (self.objective.guidance(), generation.guidance);

@@ -1,6 +1,8 @@
 //! A 16-bit copy of the adapters' factors and gradients. Casting each factor on use, and adding each gradient to the fp32
 //! buffer, takes a third of an adapted layer's kernels. With the copy, a whole pass needs five kernels for that.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use coord_model::adapter::AdapterKind;
 use coord_model::parameters::{Factor, Parameter, ParameterKind, Part};
@@ -52,12 +54,15 @@ impl WorkingCopy {
         let _ = self.parameters.grad.shallow_clone().zero_();
     }
 
-    pub fn add_gradients_to_master(&self) {
-        let mut grad = self.master[1].shallow_clone();
+    /// `values` must begin and end with a parameter of the master.
+    pub fn add_gradients_to_master(&self, values: Range<i64>) {
+        let (master, width) = (&self.master[1], self.master[1].size()[1]);
+        let part = |rows: &Tensor| rows.slice(0, values.start / width, values.end / width, 1);
+        let (own, mut grad) = (self.parameters.grad.view_as(master), part(master));
         grad += self
             .rows
-            .iter()
-            .fold(self.parameters.grad.view_as(&grad), |own, [_, copy_rows]| own.index_select(0, copy_rows));
+            .as_ref()
+            .map_or_else(|| part(&own), |[_, copy_rows]| own.index_select(0, &part(copy_rows)));
     }
 }
 

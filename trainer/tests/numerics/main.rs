@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod adapters;
+mod buckets;
 mod case;
 mod engine;
 mod flow;

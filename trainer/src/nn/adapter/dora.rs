@@ -84,6 +84,7 @@ fn added_by_lora(
 impl Adapter for Dora {
     /// The rescaling is one node of the backward pass.
     fn forward(&self, frozen: Frozen, x: &Tensor) -> Tensor {
+        self.factors.note_use();
         let (unscaled, product) = (self.inner.forward(Frozen { bias: None, ..frozen }, x), frozen.product);
         let (saved, magnitudes) =
             (unscaled.detach(), self.factors.tensors[self.magnitude].stored.shallow_clone());

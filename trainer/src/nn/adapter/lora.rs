@@ -42,15 +42,13 @@ pub fn can_fuse(layers: &[Loader]) -> bool {
 /// layer they form one autograd node.
 pub(super) struct FusedLora {
     factors: LoraFactors,
-    count: i64,
-    /// The others' columns were added to the dropout right after this one's.
-    first: Rc<Factors>,
+    /// Their columns were added to the dropout in this order.
+    layers: Vec<Rc<Factors>>,
 }
 
 impl FusedLora {
     pub fn new(layers: &[Rc<Factors>]) -> Option<Self> {
-        let (first, tensors) =
-            (layers.first()?.clone(), Vec::from_iter(layers.iter().map(|own| &own.tensors[..])));
+        let (first, tensors) = (layers.first()?, Vec::from_iter(layers.iter().map(|own| &own.tensors[..])));
         let factors = LoraFactors {
             down: as_batch(&tensors, 0, Tensor::detach)?,
             up: as_batch(&tensors, 1, Tensor::detach)?,
@@ -58,14 +56,19 @@ impl FusedLora {
             up_grad: as_batch(&tensors, 1, Tensor::grad)?,
             scale: first.adapter.scale(),
         };
-        Some(Self { factors, count: layers.len() as i64, first })
+        Some(Self { factors, layers: layers.into() })
     }
 }
 
 impl Adapter for FusedLora {
     fn forward(&self, Frozen { weight, bias, .. }: Frozen, rows: &Tensor) -> Tensor {
-        let ranks = self.count * i64::from(self.first.adapter.rank);
-        let mask = self.first.dropout.mask(self.first.columns, self.count, &[rows.size()[0], ranks]);
+        self.layers.iter().for_each(|layer| layer.note_use());
+        let (first, count) = (&self.layers[0], self.layers.len() as i64);
+        let mask = first.dropout.mask(
+            first.columns,
+            count,
+            &[rows.size()[0], count * i64::from(first.adapter.rank)],
+        );
         lora_linear(rows, (&weight.matrix(), bias), weight.linear_backward(), &self.factors, mask.as_ref())
     }
 }

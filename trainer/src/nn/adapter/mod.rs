@@ -60,6 +60,10 @@ impl Factors {
         Some(Rc::new(Self { adapter: adapter.clone(), tensors, dropout, columns }))
     }
 
+    fn note_use(&self) {
+        self.tensors.iter().for_each(Dense::note_use);
+    }
+
     fn change(&self) -> Change {
         Change::new(&self.adapter, &[], |index| self.tensors[index].dequantize())
     }

@@ -58,8 +58,13 @@ impl Dense {
         Self { log: Some((log, position)), ..self }
     }
 
-    fn convert(&self, values: Tensor) -> Tensor {
+    /// Whatever computes with `stored` itself must call this.
+    pub fn note_use(&self) {
         self.log.iter().for_each(|(log, position)| log.note(*position));
+    }
+
+    fn convert(&self, values: Tensor) -> Tensor {
+        self.note_use();
         if values.kind() == self.compute { values } else { values.to_kind(self.compute) }
     }
 }

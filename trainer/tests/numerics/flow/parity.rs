@@ -136,3 +136,18 @@ fn everything_matches_at_the_published_width() {
         check_lora(&case.with_lora());
     }
 }
+
+#[test]
+fn reported_buckets_are_complete_in_every_family() {
+    for case in small_cases().map(FlowCase::with_lora) {
+        for checkpointing in [false, true] {
+            let fraction = crate::buckets::check_reports(
+                &case.name,
+                case.start_on_cpu(),
+                &case.flow_samples()[..1],
+                checkpointing,
+            );
+            assert!(fraction > 0.3, "{}: {fraction}", case.name);
+        }
+    }
+}
