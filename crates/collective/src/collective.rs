@@ -1,5 +1,6 @@
 //! One member's part in the all-reduces of one epoch.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use coord_step::{MemberId, Stamp};
@@ -15,6 +16,8 @@ use crate::{CollectiveError, Device, Library, Mesh, Route};
 pub struct Collective {
     pub(crate) links: Links,
     group: Option<Group>,
+    /// Under compression, each bucket's rounding errors.
+    residuals: BTreeMap<usize, Vec<f32>>,
 }
 
 impl Collective {
@@ -77,7 +80,7 @@ impl Collective {
         };
         let links =
             Links { children, upstream, chunk_values: CHUNK_VALUES, residual: is_compressed.then(Vec::new) };
-        Ok((Self { links, group }, relayed))
+        Ok((Self { links, group, residuals: BTreeMap::new() }, relayed))
     }
 
     /// Sets `total` to the sum of all members' sums. `own`'s sum is left unchanged.
@@ -128,6 +131,25 @@ impl Collective {
         match self.group {
             Some(_) => Err(CollectiveError::Protocol("a route with a group needs device buffers")),
             None => self.links.all_reduce(round, values).await,
+        }
+    }
+
+    /// [`Self::all_reduce_on_host`] for one part of a buffer. All members must give the parts in the same order.
+    pub async fn all_reduce_bucket(
+        &mut self,
+        round: u64,
+        bucket: usize,
+        values: &mut [f32],
+    ) -> Result<(), CollectiveError> {
+        self.swap_residual(bucket);
+        self.all_reduce_on_host(round, values).await?;
+        self.swap_residual(bucket);
+        Ok(())
+    }
+
+    fn swap_residual(&mut self, bucket: usize) {
+        if let Some(residual) = &mut self.links.residual {
+            std::mem::swap(residual, self.residuals.entry(bucket).or_default());
         }
     }
 }

@@ -45,6 +45,8 @@ pub struct Topology {
     pub ring: Vec<usize>,
     /// The estimated time of one all-reduce.
     pub seconds: f64,
+    /// The part of that which does not depend on the bytes.
+    pub latency_seconds: f64,
 }
 
 fn partition<K: PartialEq>(
@@ -80,7 +82,12 @@ pub fn plan_routes(ranks: &[RankInfo], bytes: f64, is_relayed: impl Fn(usize, us
         let rate = if is_one_host { HOST_BYTES_PER_SECOND } else { measured.max(SITE_BYTES_PER_SECOND) };
         local_seconds = local_seconds.max(hops * (bytes / members.len() as f64 / rate + HOP_SECONDS));
         if localities.len() == 1 {
-            return Topology { ring: heads, seconds: local_seconds, ..topology };
+            return Topology {
+                ring: heads,
+                seconds: local_seconds,
+                latency_seconds: hops * HOP_SECONDS,
+                ..topology
+            };
         }
         // In a chain, no link within the locality carries more than one copy each way.
         topology.parents.extend(heads.windows(2).map(|pair| (pair[1], pair[0])));
@@ -106,9 +113,19 @@ pub fn plan_routes(ranks: &[RankInfo], bytes: f64, is_relayed: impl Fn(usize, us
     match hub.filter(|&(_, seconds)| roots.len() > 2 && seconds < ring_seconds) {
         Some((hub, seconds)) => {
             topology.parents.extend(roots.iter().filter(|&&other| other != hub).map(|&spoke| (spoke, hub)));
-            Topology { ring: vec![hub], seconds: seconds.max(local_seconds), ..topology }
+            Topology {
+                ring: vec![hub],
+                seconds: seconds.max(local_seconds),
+                latency_seconds: 2.0 * hop,
+                ..topology
+            }
         }
-        None => Topology { ring, seconds: ring_seconds.max(local_seconds), ..topology },
+        None => Topology {
+            ring,
+            seconds: ring_seconds.max(local_seconds),
+            latency_seconds: hops * hop,
+            ..topology
+        },
     }
 }
 
@@ -131,6 +148,7 @@ impl Topology {
         let to_ids = |members: &[usize]| members.iter().map(|&member| ids[member]).collect();
         Route {
             stamp: None,
+            buckets: 0,
             group: self
                 .groups
                 .iter()

@@ -1,6 +1,7 @@
 //! Accumulates the gradients of slots, in micro-batches, and redoes them after an fp16 overflow.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
 use coord_job::{Example, settings, validation_examples};
@@ -10,6 +11,7 @@ use coord_step::{Slot, Step};
 use tch::{Kind, Tensor};
 
 use super::TrainEngine;
+use crate::buckets::Bucket;
 use crate::family::TrainingSample;
 use crate::job::DeviceError;
 use crate::pass_graphs::PassGraphs;
@@ -25,6 +27,15 @@ pub enum ComputeOutcome {
     Discarded(String),
 }
 
+/// The buckets of a gradient that is reduced while it is computed.
+pub struct Overlap {
+    pub buckets: Vec<Bucket>,
+    /// Takes a complete bucket, and the loss scale that is on it.
+    pub send: Rc<SendBucket>,
+}
+
+type SendBucket = dyn Fn(&Bucket, f64);
+
 /// A micro-batch whose kernels have been queued, with two scalars that are still on the device.
 struct QueuedBatch {
     examples: Vec<Example>,
@@ -36,11 +47,12 @@ struct QueuedBatch {
 impl TrainEngine {
     /// Accumulates the gradients of a prefix of `slots`. A CPU takes one micro-batch. A GPU takes all of them, because
     /// the host then synchronizes with it only once. `begin` is given each micro-batch, and says how many of its slots to
-    /// take; zero ends the prefix.
+    /// take; zero ends the prefix. `overlap` applies to the pass that completes `slots`.
     pub fn compute(
         &mut self,
         step: Step,
         slots: &[Slot],
+        overlap: Option<&Overlap>,
         mut begin: impl FnMut(&[Slot]) -> usize,
     ) -> Result<ComputeOutcome> {
         let scale = if self.compute == Kind::Half { self.loss_scale.get() } else { 1.0 };
@@ -63,7 +75,7 @@ impl TrainEngine {
                     if taken < slots.len() { (step, &slots[taken..]) } else { (step.next(), slots) };
                 let (_, upcoming) = self.micro_batch(next_step, next_slots);
                 self.inputs.expect(&[&examples[..], &upcoming].concat());
-                queued.push(self.enqueue(examples, scale)?);
+                queued.push(self.enqueue(examples, scale, overlap.filter(|_| taken == slots.len()))?);
             }
             if queued.is_empty() {
                 return Ok(Vec::new());
@@ -89,11 +101,16 @@ impl TrainEngine {
         Ok(ComputeOutcome::Discarded(warning))
     }
 
+    /// Whether one call of [`Self::compute`] can take all of `slots`.
+    pub fn takes_at_once(&mut self, step: Step, slots: &[Slot]) -> bool {
+        self.backend.is_gpu() || self.micro_batch(step, slots).0 == slots.len()
+    }
+
     /// Accumulates all of `slots`, and returns their summed loss. The gradient must start at zero.
     pub fn compute_all(&mut self, step: Step, slots: &[Slot]) -> Result<f64> {
         let (mut done, mut total_loss) = (0, 0.0);
         while done < slots.len() {
-            (done, total_loss) = match self.compute(step, &slots[done..], <[Slot]>::len)? {
+            (done, total_loss) = match self.compute(step, &slots[done..], None, <[Slot]>::len)? {
                 ComputeOutcome::Done { slots, loss } => (done + slots, total_loss + loss),
                 ComputeOutcome::Discarded(warning) => {
                     (self.report)(Report::Warning(warning));
@@ -119,20 +136,28 @@ impl TrainEngine {
         (taken, examples)
     }
 
-    fn enqueue(&mut self, examples: Vec<Example>, scale: f64) -> Result<QueuedBatch> {
+    fn enqueue(
+        &mut self,
+        examples: Vec<Example>,
+        scale: f64,
+        overlap: Option<&Overlap>,
+    ) -> Result<QueuedBatch> {
         let size = |example: &Example| self.job.manifest.image(example.image).map(|one| one.size);
         let key = (
             Vec::from_iter(examples.iter().map(size)),
             self.memory_plan(),
             self.compute,
             self.networks.is_some(),
+            overlap.is_some(),
         );
         timed(key, || {
             let passes = self.passes(&examples)?;
             let (losses, norm) = match self.memory_plan() {
                 MemoryPlan { blockwise_update: true, .. } => self.measure_blockwise(passes, scale)?,
                 _ => {
-                    let losses = passes.iter().map(|pass| self.run_pass(pass, scale));
+                    let losses = (1..).zip(&passes).map(|(number, pass)| {
+                        self.run_pass(pass, scale, overlap.filter(|_| number == passes.len()))
+                    });
                     (losses.collect::<Result<_>>()?, norm(&self.state.parameters.grad)?)
                 }
             };
@@ -141,10 +166,24 @@ impl TrainEngine {
         })
     }
 
-    fn run_pass(&mut self, samples: &[TrainingSample], scale: f64) -> Result<Tensor> {
+    fn run_pass(
+        &mut self,
+        samples: &[TrainingSample],
+        scale: f64,
+        overlap: Option<&Overlap>,
+    ) -> Result<Tensor> {
         let plan = self.memory_plan();
         let inputs = self.networks()?.training_inputs(samples, scale)?;
         let networks = self.networks.as_ref().context("the networks are not loaded")?;
+        if let Some(Overlap { buckets, send }) = overlap {
+            let send = send.clone();
+            return networks.run_pass_in_buckets(
+                &inputs,
+                plan.gradient_checkpointing,
+                buckets,
+                move |bucket| send(bucket, scale),
+            );
+        }
         if !(plan.graphs && plan.suits_graphs()) {
             return networks.run_pass(&inputs, plan.gradient_checkpointing);
         }

@@ -13,7 +13,7 @@ use coord_model::resources::{Setup, has_working_copy};
 use coord_model::trainable::TrainableSpec;
 use coord_proto::worker::report::Body as Report;
 use coord_proto::worker::{MemoryPlan, Updated};
-pub use gradients::ComputeOutcome;
+pub use gradients::{ComputeOutcome, Overlap};
 use tch::{Device, Kind, Tensor};
 
 use crate::blockwise::BlockwiseStep;

@@ -2,6 +2,7 @@
 
 mod codec;
 mod commands;
+mod early_reduce;
 mod images;
 mod local_steps;
 mod outbox;
@@ -202,6 +203,12 @@ impl Session {
 
     fn perform(&mut self, work: Work) -> Result<()> {
         let _within = span_of(&work).entered();
+        // Any other work may change the gradient, of which a part has been sent.
+        if let Some(reducer) = &mut self.reducer {
+            reducer
+                .early
+                .take_if(|early| !matches!(work, Work::Reduce { stamp, .. } if stamp == early.stamp));
+        }
         match work {
             Work::Compute { step, slots } if self.local.is_some() => self.compute_locally(step, &slots)?,
             Work::Compute { step, slots } => self.compute(step, &slots)?,
@@ -317,10 +324,18 @@ impl Session {
     fn compute(&mut self, step: Step, slots: &[Slot]) -> Result<()> {
         self.reducer.iter_mut().for_each(Reducer::release_output);
         let (started, engine) = (Instant::now(), loaded(&mut self.engine)?);
+        // A member that may claim or yield slots does not know which pass will be its last.
+        if let Some((reducer, plan)) = self.reducer.as_mut().zip(self.member.plan())
+            && plan.passes.is_none()
+            && engine.takes_at_once(step, slots)
+        {
+            reducer.start_early(plan.stamp, &engine.state.parameters);
+        }
         let runtime = self.reducer.as_ref().map(|reducer| &reducer.runtime);
+        let overlap = self.reducer.as_ref().and_then(|reducer| Some(&reducer.early.as_ref()?.overlap));
         match self
             .commands
-            .during_passes(&mut self.member, runtime, |begin| engine.compute(step, slots, begin))?
+            .during_passes(&mut self.member, runtime, |begin| engine.compute(step, slots, overlap, begin))?
         {
             ComputeOutcome::Done { slots: count, loss } => {
                 self.throttle(started);
@@ -356,6 +371,7 @@ impl Session {
             let work = self.member.work();
             reducer.reduce(
                 stamp,
+                &loaded(&mut self.engine)?.state.parameters,
                 self.commands.until_superseded(&mut self.member, |member| member.work() == work),
             )
         };

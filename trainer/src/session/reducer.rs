@@ -11,7 +11,10 @@ use coord_step::{Epoch, MemberId, Stamp, Term};
 use tch::{Kind, Tensor};
 use tokio::runtime::Runtime;
 
+use super::early_reduce::EarlyReduce;
 use super::pipes::Reporter;
+use crate::buckets::{Bucket, buckets};
+use crate::parameters::Parameters;
 use crate::state::{ReducedGrad, norm};
 use crate::torch::{ReduceBuffers, host_buffer, host_floats};
 use crate::vendor_library;
@@ -21,6 +24,8 @@ use crate::watchdog::waiting;
 pub type ReduceOutcome = Option<Result<(), CollectiveError>>;
 
 pub struct Reducer {
+    /// While there is one, it has the group's collective and the use of `output`.
+    pub early: Option<EarlyReduce>,
     pub group: ProcessGroup,
     /// Declared after `group`, so that NCCL or RCCL has stopped using the buffers when they are dropped.
     buffers: Option<ReduceBuffers>,
@@ -74,15 +79,35 @@ impl Reducer {
             failed: None,
             reporter,
         };
-        Ok(Some(Self { group, buffers: None, output: Tensor::new(), norm: None, runtime }))
+        Ok(Some(Self { early: None, group, buffers: None, output: Tensor::new(), norm: None, runtime }))
     }
 
     pub fn prepare_output(&mut self, like: &Tensor) {
         prepare(&mut self.output, like);
     }
 
+    /// Begins the step's all-reduce before its last pass, if the route has buckets and the members are connected.
+    pub fn start_early(&mut self, stamp: Stamp, parameters: &Parameters) {
+        let count = self.group.bucket_count(stamp);
+        if let Some((_, collective)) =
+            self.group.formed.take_if(|(formed, _)| *formed == epoch(stamp) && count > 1)
+        {
+            let tensors = [&parameters.grad, &self.output].map(Tensor::shallow_clone);
+            self.early = Some(EarlyReduce::start(
+                &self.runtime,
+                collective,
+                stamp,
+                buckets(parameters, count),
+                tensors,
+            ));
+        }
+    }
+
     /// Allocates the buffers that [`Self::reduce`] needs.
     pub fn prepare(&mut self, stamp: Stamp, grad: Tensor) {
+        if self.early.is_some() {
+            return;
+        }
         let Self { group, buffers, .. } = self;
         if group.formed.take_if(|(formed, _)| *formed != epoch(stamp)).is_some() || group.formed.is_none() {
             *buffers = None;
@@ -93,8 +118,21 @@ impl Reducer {
 
     /// Runs the all-reduce, unless `superseded` completes first. The output stays on the GPU if one NCCL or RCCL group
     /// is the whole job and the GPU has room for it.
-    pub fn reduce(&mut self, stamp: Stamp, superseded: impl Future<Output = ()>) -> Result<ReduceOutcome> {
-        let Self { group, buffers, output, norm: agreed_norm, runtime } = self;
+    pub fn reduce(
+        &mut self,
+        stamp: Stamp,
+        parameters: &Parameters,
+        superseded: impl Future<Output = ()>,
+    ) -> Result<ReduceOutcome> {
+        let Self { early, group, buffers, output, norm: agreed_norm, runtime } = self;
+        if let Some(mut early) = early.take() {
+            let has_ended = block_on_unless(runtime, early.send_rest(), superseded).is_some();
+            let outcome = early.outcome().filter(|_| has_ended);
+            return Ok(
+                outcome.map(|ended| ended.map(|collective| group.formed = Some((epoch(stamp), collective))))
+            );
+        }
+        let count = group.bucket_count(stamp);
         let buffers = buffers.as_mut().context("the all-reduce was not prepared")?;
         let reduce = group.with_collective(stamp, async |collective| {
             if collective.is_one_group() && buffers.reserve_output() {
@@ -103,7 +141,17 @@ impl Reducer {
                 prepare(output, buffers.values());
                 let values = host_floats(output)
                     .map_err(|_| CollectiveError::Protocol("its output is not an fp32 buffer"))?;
-                collective.all_reduce(stamp.step.0.into(), buffers, values).await?;
+                if count > 1 {
+                    buffers.copy_sum(values);
+                    for (number, Bucket { values: range, .. }) in
+                        buckets(parameters, count).into_iter().enumerate()
+                    {
+                        let part = &mut values[range.start as usize..range.end as usize];
+                        collective.all_reduce_bucket(stamp.step.0.into(), number, part).await?;
+                    }
+                } else {
+                    collective.all_reduce(stamp.step.0.into(), buffers, values).await?;
+                }
             }
             let output_norm = || {
                 norm(buffers.device_output().unwrap_or(output))
@@ -158,6 +206,10 @@ impl ProcessGroup {
 
     pub fn add_route(&mut self, route: Route) {
         self.routes.push(route);
+    }
+
+    fn bucket_count(&mut self, stamp: Stamp) -> u32 {
+        self.route(stamp).map_or(1, |route| route.buckets)
     }
 
     fn route(&mut self, stamp: Stamp) -> Result<Route, CollectiveError> {

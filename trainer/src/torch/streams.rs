@@ -106,6 +106,9 @@ impl Drop for Stream {
     }
 }
 
+// SAFETY: an event is a handle that any thread may wait for or destroy.
+unsafe impl Send for Event {}
+
 impl Event {
     /// Makes the host wait.
     pub fn synchronize(&self) {

@@ -87,6 +87,7 @@ impl TestEngine {
             match self.engine.compute(
                 Step(self.engine.state.step + 1),
                 &[Slot(0), Slot(1)][done..],
+                None,
                 <[Slot]>::len,
             )? {
                 ComputeOutcome::Done { slots, .. } => done += slots,
