@@ -1,10 +1,10 @@
 //! Sends each epoch's members their all-reduce routes, and tracks the pairs that cannot reach each other.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use coord_collective::Topology;
 use coord_proto::worker::{Route, command};
-use coord_step::{Epoch, MemberId, Plan, Term};
+use coord_step::{Epoch, MemberId, Pace, Plan, Term};
 
 use super::job_run::JobRun;
 use super::peers;
@@ -15,25 +15,29 @@ pub struct Router {
     epoch: Option<(Term, Epoch)>,
     members: Vec<MemberId>,
     topology: Topology,
+    buckets: u32,
     relayed: HashSet<(MemberId, MemberId)>,
     logged: Vec<String>,
 }
 
 impl Router {
     /// Call this before sending a plan. It sends new routes if the plan begins an epoch, and returns whether it does.
-    pub fn prepare(&mut self, run: &JobRun, plan: &Plan) -> bool {
+    pub fn prepare(&mut self, run: &JobRun, plan: &Plan, paces: &BTreeMap<MemberId, Pace>) -> bool {
         let epoch = Some((plan.stamp.term, plan.stamp.epoch));
         if std::mem::replace(&mut self.epoch, epoch) == epoch {
             return false;
         }
         self.members = plan.members();
         self.topology = self.plan_routes(run);
+        let members = plan.shares.iter().filter_map(|(member, share)| Some((*paces.get(member)?, *share)));
+        self.buckets = if run.cadence.is_local() { 1 } else { scheduler::overlap(&self.topology, members).0 };
         let ids: Vec<_> = self.members.iter().map(|member| member.0).collect();
         for (at, &member) in self.members.iter().enumerate().filter(|_| ids.len() > 1) {
             run.send(
                 member,
                 command::Body::Route(Route {
                     stamp: Some(plan.stamp.into()),
+                    buckets: self.buckets,
                     ..self.topology.route(at, &ids)
                 }),
                 [],
@@ -43,6 +47,10 @@ impl Router {
         lines.iter().filter(|line| !self.logged.contains(line)).for_each(|line| run.job.note(line));
         self.logged = lines;
         true
+    }
+
+    pub fn overlaps_exchange(&self) -> bool {
+        self.buckets > 1
     }
 
     /// Records that two members need the relay, and returns whether another topology would now be better.
@@ -92,6 +100,8 @@ impl Router {
             (!children.is_empty())
                 .then(|| format!("{} sums and relays the gradients of {}", names(&[at]), names(&children)))
         });
-        groups.chain(sums).collect()
+        let overlap =
+            self.overlaps_exchange().then(|| "gradients are exchanged during the backward pass".into());
+        groups.chain(sums).chain(overlap).collect()
     }
 }

@@ -76,11 +76,12 @@ impl Training<'_, '_> {
         }
         while let Some(action) = self.leader.poll() {
             if let Action::Send(_, ToMember::Plan(plan)) = &action
-                && self.router.prepare(self.run, plan)
+                && self.router.prepare(self.run, plan, &self.leader.paces().collect())
             {
                 let round_trips =
                     peers::locate(self.run).into_iter().map(|peer| peer.device.link.round_trip_seconds);
                 self.leader.set_round_trip(round_trips.fold(0.0, f64::max));
+                self.leader.set_overlap(self.router.overlaps_exchange());
             }
             let JobRun { group, job, cadence, .. } = self.run;
             match action {

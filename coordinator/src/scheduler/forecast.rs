@@ -2,9 +2,9 @@
 
 use coord_collective::{COMPRESSED_BYTES_EACH, RankInfo, Topology, plan_routes};
 use coord_job::settings::{Count, SyncMode};
-use coord_step::{Pace, compute_seconds, shares};
+use coord_step::{MAX_SECONDS_AHEAD, Pace, compute_seconds, shares};
 
-use super::{Demand, Offer};
+use super::{Demand, Offer, overlap};
 
 /// The fraction that each further member adds to a step's compute time, since the step waits for the slowest.
 const STRAGGLER_OVERHEAD: f64 = 0.03;
@@ -53,10 +53,10 @@ pub fn topology(demand: &Demand, team: &[&Offer], is_relayed: impl Fn(usize, usi
     plan_routes(&Vec::from_iter(team.iter().map(|info| rank(info, sync))), bytes, is_relayed)
 }
 
-/// The time for the all-reduce and the commit, which takes a round trip.
-fn exchange_seconds(demand: &Demand, team: &[&Offer]) -> f64 {
+/// The time for the all-reduce, and that for the commit, which takes a round trip.
+fn exchange_seconds(demand: &Demand, team: &[&Offer], topology: &Topology) -> [f64; 2] {
     if team.len() < 2 {
-        return 0.0;
+        return [0.0; 2];
     }
     let coded = if demand.cluster.sync == SyncMode::Compressed {
         demand.plan_cache.estimator.gradient_bytes()
@@ -64,7 +64,7 @@ fn exchange_seconds(demand: &Demand, team: &[&Offer]) -> f64 {
         0
     };
     let round_trip = team.iter().map(|info| info.link.round_trip_seconds).fold(0.0, f64::max);
-    topology(demand, team, |_, _| false).seconds + coded as f64 / CODEC_BYTES_PER_SECOND + round_trip
+    [topology.seconds + coded as f64 / CODEC_BYTES_PER_SECOND, round_trip]
 }
 
 fn interval(demand: &Demand, paces: &[Pace], exchange: f64) -> u32 {
@@ -86,7 +86,9 @@ pub fn forecast(demand: &Demand, team: &[(&Offer, Pace)]) -> Estimate {
     let sampling = sampling_seconds(demand, team);
     let (team, paces): (Vec<_>, Vec<_>) =
         team.iter().map(|&(info, pace)| (info, demand.slot_pace(pace))).unzip();
-    let (exchange, is_local) = (exchange_seconds(demand, &team), demand.cluster.sync == SyncMode::Local);
+    let topology = topology(demand, &team, |_, _| false);
+    let [reducing, committing] = exchange_seconds(demand, &team, &topology);
+    let (exchange, is_local) = (reducing + committing, demand.cluster.sync == SyncMode::Local);
     let interval = match &team[..] {
         _ if !is_local => 0,
         // A run keeps its interval, so a lone member allows for a second like itself.
@@ -100,7 +102,13 @@ pub fn forecast(demand: &Demand, team: &[(&Offer, Pace)]) -> Estimate {
     let shares = shares(&paces, if is_local { interval } else { demand.batch }, demand.sharing());
     let computing =
         compute_seconds(&paces, &shares) * (1.0 + STRAGGLER_OVERHEAD * team.len().saturating_sub(1) as f64);
-    let waiting = if is_local { (exchange - OVERLAP_FRACTION * computing).max(0.0) } else { exchange };
+    let waiting = if is_local {
+        (exchange - OVERLAP_FRACTION * computing).max(0.0)
+    } else {
+        // A step that is planned ahead waits for the commit only if that takes longer than the next step.
+        let ahead = if computing <= MAX_SECONDS_AHEAD { committing.min(computing + reducing) } else { 0.0 };
+        exchange - ahead - overlap(&topology, paces.iter().copied().zip(shares.iter().copied())).1
+    };
     let [sync_seconds, seconds_per_step] =
         [waiting, computing + waiting].map(|seconds| seconds / f64::from(interval.max(1)));
 

@@ -10,6 +10,7 @@ mod host_memory;
 #[cfg(test)]
 mod memory_tests;
 mod modes;
+mod overlap;
 mod pace;
 mod pass;
 mod place;
@@ -27,6 +28,7 @@ pub use demand::{Demand, History};
 pub use device::{DeviceKey, Occupancy, Offer};
 pub use fit::Fit;
 pub use forecast::{forecast, topology};
+pub use overlap::overlap;
 pub use pass::{Decision, Schedule, schedule};
 use place::place;
 pub use place::{Assignment, Placement};

@@ -118,8 +118,8 @@ fn a_lossy_sync_is_recommended_only_where_it_is_clearly_faster() {
         (best.sync, best.workers)
     };
     assert_eq!(
-        [10_000.0, 200.0, 10.0].map(|megabits| recommended(8000, megabits)),
-        ["exact", "compressed", "local"].map(|sync| (sync.to_owned(), 2))
+        [10_000.0, 200.0, 100.0, 10.0].map(|megabits| recommended(8000, megabits)),
+        ["exact", "exact", "compressed", "local"].map(|sync| (sync.to_owned(), 2))
     );
     assert_eq!([200.0, 20.0].map(|megabits| recommended(100, megabits).0), ["exact"; 2]);
 }

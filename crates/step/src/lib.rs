@@ -30,7 +30,7 @@ mod sketch;
 mod tests;
 
 pub use ids::{Epoch, MemberId, Slot, Stamp, Step, Term};
-pub use leader::{Action, Ending, Leader, LeaderConfig};
+pub use leader::{Action, Ending, Leader, LeaderConfig, MAX_SECONDS_AHEAD};
 pub use member::{Member, Work};
 pub use message::{Committed, MemberStatus, Pending, Plan, StepReady, ToLeader, ToMember, Transfer};
 pub use pace::Pace;

@@ -6,6 +6,8 @@ mod follower;
 mod membership;
 mod open_step;
 mod planning;
+
+pub use planning::MAX_SECONDS_AHEAD;
 mod recovery;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -63,6 +65,7 @@ pub struct Leader {
     ring_epoch: Option<Epoch>,
     epochs: u64,
     round_trip_seconds: f64,
+    overlaps_exchange: bool,
     /// The halt in progress, and the replies to it so far.
     recovery: Option<(Stamp, BTreeMap<MemberId, MemberStatus>)>,
     members: BTreeMap<MemberId, ActiveMember>,
@@ -105,6 +108,7 @@ impl Leader {
             ring_epoch: None,
             epochs: 0,
             round_trip_seconds: 0.0,
+            overlaps_exchange: false,
             recovery: None,
             members: members
                 .into_iter()
@@ -133,6 +137,11 @@ impl Leader {
     /// Records the longest round trip to a member, which bounds how short a pass may be and still be claimed.
     pub fn set_round_trip(&mut self, seconds: f64) {
         self.round_trip_seconds = seconds;
+    }
+
+    /// A member can reduce during its last pass only if it knows which that is, so later plans then allow no claims.
+    pub fn set_overlap(&mut self, overlaps_exchange: bool) {
+        self.overlaps_exchange = overlaps_exchange;
     }
 
     /// Makes the next step begin a new epoch, so that the members can connect by another route.

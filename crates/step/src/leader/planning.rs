@@ -10,7 +10,7 @@ use crate::{Sketch, Slot, Stamp, Step};
 
 /// Longer steps are not planned ahead. The commit's round trip costs them little, and a pause or a member that must
 /// leave would wait for a second step.
-const MAX_SECONDS_AHEAD: f64 = 3.0;
+pub const MAX_SECONDS_AHEAD: f64 = 3.0;
 /// Shares move only for a gain that exceeds the members' jitter, within these bounds.
 const MIN_TOLERANCE: f64 = 0.01;
 const MAX_TOLERANCE: f64 = 0.04;
@@ -40,7 +40,8 @@ impl Leader {
         }
         let overhead = if jitter > MIN_JITTER { MAX_PASS_OVERHEAD } else { 0.0 };
         let min_seconds = 2.0 * self.round_trip_seconds + RELAY_SECONDS;
-        let (mut free, is_divided) = (free.into_iter(), self.members.len() > 1 && !self.config.is_local);
+        let (mut free, is_divided) =
+            (free.into_iter(), self.members.len() > 1 && !self.config.is_local && !self.overlaps_exchange);
         let parts = self.members.iter_mut().zip(shares).map(|((&id, active), share)| {
             active.share = share;
             let mut slots = std::mem::take(&mut active.kept);
