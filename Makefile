@@ -169,6 +169,7 @@ bench-scale: compile
 ## These two need root, iproute2 and iperf3.
 bench-allreduce: compile peers
 	$(CARGO) test $(WHOLE) --bench cluster -- allreduce
+	$(CARGO) test $(WHOLE) --bench cluster -- overlap
 
 bench-lossy: compile
 	$(CARGO) test $(WHOLE) --bench cluster -- lossy

@@ -20,6 +20,7 @@ mod membership;
 mod messages;
 mod methods;
 mod networks;
+mod overlap;
 mod phases;
 mod quarantine;
 mod recipes;

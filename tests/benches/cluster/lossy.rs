@@ -71,6 +71,34 @@ fn speed() -> u64 {
     chosen
 }
 
+/// Prints how much of an exchange is hidden behind the backward pass, when sending takes half as long as a member computes.
+pub fn overlap() {
+    let network = Network::new(2);
+    let mut cluster = Cluster::at(TestDir::new(), &format!("{}.254", network.subnet), "");
+    let mut train = |name: &str| {
+        let _agents = [1, 2].map(|machine| network.agent(&cluster, machine, ""));
+        cluster.dir.job(name, "steps = 16\nbatch = 24\nresolution = 192\n[cluster]\nworkers = 2");
+        cluster.coord(&format!("submit {name}.toml")).succeeded();
+        let commits = &commits(&mut cluster, name, ["busy_seconds"])[3..];
+        let steps = commits.len() as f64 - 1.0;
+        let seconds = commits[commits.len() - 1].0.duration_since(commits[0].0).unwrap().as_secs_f64();
+        let bytes = fs::metadata(cluster.dir.path(&format!("out/{name}/{name}.safetensors"))).unwrap().len();
+        (seconds / steps, commits[1..].iter().map(|(_, [busy])| busy).sum::<f64>() / steps, bytes as f64)
+    };
+    let (_, computing, bytes) = train("unlimited");
+    let (sending, kilobits) = (computing / 2.0, bytes / 125.0 / (computing / 2.0));
+    (1..=2).for_each(|machine| {
+        network.limit_uplink(machine, &format!("rate {kilobits:.0}kbit burst 4kb latency 200ms"))
+    });
+    for round in 0..3 {
+        let (step, computing, _) = train(&format!("limited{round}"));
+        println!(
+            "a step of {step:.3} s computes for {computing:.3} s and sends for {sending:.3} s: {:.0}% of that is hidden",
+            100.0 * (computing + sending - step) / sending
+        );
+    }
+}
+
 /// The fall in held-out loss.
 fn learning(dir: &TestDir, name: &str) -> f64 {
     let losses = &dir.report(name)["validation"];

@@ -27,8 +27,9 @@ fn main() {
             &Vec::from_iter(hosts.split(',')),
             megabytes.parse().unwrap(),
         ),
+        ["overlap"] => lossy::overlap(),
         ["lossy"] => lossy::run(),
-        _ => panic!("say `recovery`, `soak MINUTES SEED`, `scale`, `allreduce` or `lossy`"),
+        _ => panic!("say `recovery`, `soak MINUTES SEED`, `scale`, `allreduce`, `overlap` or `lossy`"),
     }
 }
 

@@ -6,6 +6,7 @@ mod budgets;
 mod faults;
 mod graphs;
 mod kernels;
+mod overlap;
 
 use std::fs;
 

@@ -29,11 +29,12 @@ impl TrainerProxy {
         Daemon::agent(&mut self.agent_command(cluster, name, options))
     }
 
+    /// `WHILE_SERVING` may hold `NAME=VALUE` for a variable that the self-test must not see.
     pub fn agent_command(&self, cluster: &Cluster, name: &str, options: &str) -> std::process::Command {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         // The agent's pipes stay open as descriptors 5 and 6, where the proxy opens them through /proc.
         let script = format!(
-            "[[ $* == *serve* ]] && exec 5<&0 6>&1 0<>/dev/tcp/127.0.0.1/{} 1>&0 && printf %10d $$",
+            "[[ $* == *serve* ]] && export PATH ${{WHILE_SERVING-}} && exec 5<&0 6>&1 0<>/dev/tcp/127.0.0.1/{} 1>&0 && printf %10d $$",
             listener.local_addr().unwrap().port()
         );
         let proxy = self.clone();
