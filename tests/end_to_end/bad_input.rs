@@ -86,7 +86,7 @@ fn an_unusable_base_or_start_file_is_refused_before_any_agent_starts() {
     let start = "start = 'out/lora/lora.safetensors'";
     refuse(
         &format!("base = {:?}\n{start}", cached("references/sdxl")),
-        &["not a standard LoRA for this SDXL model"],
+        &["not a LoRA, LoKr or LoHa for this SDXL model"],
     );
 }
 

@@ -40,13 +40,14 @@ fn learns_alike_on_one_worker_and_two(method: &str, rate: f64, rest: &str) {
     let dir = dir();
     let train = |name: &str, steps: u32, rate: f64, workers: usize| {
         let rest = format!(
-            "train.steps = {steps}\ntrain.learning_rate = {rate}\ncluster.workers = {workers}\n{rest}"
+            "train.steps = {steps}\ntrain.learning_rate = {rate:e}\ncluster.workers = {workers}\n{rest}"
         );
         write_job(&dir, name, "shapes", method, &rest);
         dir.coord(&format!("run {name}.toml --threads 1 {}", "--device cpu ".repeat(workers))).succeeded();
         Lora::read(&dir.path(&format!("out/{name}/{}", dir.report(name)["best"].as_str().unwrap())))
     };
-    let (start, one, two) = (train("start", 1, 0.0, 1), train("one", 40, rate, 1), train("two", 40, rate, 2));
+    let (start, one, two) =
+        (train("start", 1, 1e-30, 1), train("one", 40, rate, 1), train("two", 40, rate, 2));
     assert!(disagreement(&start, &one, &two) < AGREEMENT);
     assert!(dir.samples("two").iter().all(|&samples| samples > 0));
     let losses = held_out_losses(&dir.report("one"));

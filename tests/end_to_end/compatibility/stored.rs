@@ -28,7 +28,11 @@ fn assert_finished_as_the_release_did(dir: &TestDir, job: &str) {
     println!("{job}: {error:.1e}");
     assert!(error < 2e-5, "{job}: {error:.1e}");
     if job != "hypernetwork" {
-        assert_eq!(metadata(&ours), metadata(&released));
+        let (mut ours, mut released) = (metadata(&ours), metadata(&released));
+        // Keys may be added. The first release misspelled kohya's name for AdamW.
+        ours.retain(|key, _| released.contains_key(key));
+        released.entry("ss_optimizer".into()).and_modify(|name| *name = name.replace("Adamw", "AdamW"));
+        assert_eq!(ours, released);
     }
     let losses = |report: Value| serde_json::from_value::<Vec<f64>>(report["loss"].clone()).unwrap();
     let [ours, released] = [dir.report(job), released_report(dir, job)].map(losses);
