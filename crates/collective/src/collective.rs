@@ -78,9 +78,20 @@ impl Collective {
             (Some(parent), None) => Upstream::Parent(parent),
             (None, _) => Upstream::None,
         };
-        let links =
-            Links { children, upstream, chunk_values: CHUNK_VALUES, residual: is_compressed.then(Vec::new) };
+        let links = Links {
+            children,
+            upstream,
+            chunk_values: CHUNK_VALUES,
+            residual: is_compressed.then(Vec::new),
+            loss: 0.0,
+        };
         Ok((Self { links, group, residuals: BTreeMap::new() }, relayed))
+    }
+
+    /// Set this to the member's loss, and the next all-reduce leaves the sum of all members' losses in it. So whoever holds
+    /// a step's gradient knows its loss too, even if another member is lost before it has reported its own.
+    pub fn loss(&mut self) -> &mut f64 {
+        &mut self.links.loss
     }
 
     /// Sets `total` to the sum of all members' sums. `own`'s sum is left unchanged.
@@ -91,7 +102,12 @@ impl Collective {
         total: &mut [f32],
     ) -> Result<(), CollectiveError> {
         match &mut self.group {
-            Some(group) => group.all_reduce(round, own, &mut self.links, total).await,
+            Some(group) => {
+                group.gather_loss(&mut self.links.loss).await?;
+                group.all_reduce(round, own, &mut self.links, total).await?;
+                self.links.loss = group.share(|| self.links.loss).await?;
+                Ok(())
+            }
             None => {
                 own.copy_sum(total);
                 self.links.all_reduce(round, total).await
@@ -107,7 +123,11 @@ impl Collective {
     /// Sets the device's total to the sum of all members' sums, without a copy to the host.
     pub async fn all_reduce_on_device(&mut self, own: &dyn Device) -> Result<(), CollectiveError> {
         own.total().ok_or(CollectiveError::Protocol("the device has no room for the total"))?;
-        self.only_group()?.all_reduce_on_device(own).await
+        let (mut loss, group) = (self.links.loss, self.only_group()?);
+        group.gather_loss(&mut loss).await?;
+        group.all_reduce_on_device(own).await?;
+        self.links.loss = group.share(|| loss).await?;
+        Ok(())
     }
 
     /// Calls `compute` on the group's first rank, and returns its result on every rank.
@@ -135,12 +155,15 @@ impl Collective {
     }
 
     /// [`Self::all_reduce_on_host`] for one part of a buffer. All members must give the parts in the same order.
+    /// [`Self::loss`] then has the sum of the losses that they gave with the last.
     pub async fn all_reduce_bucket(
         &mut self,
         round: u64,
         bucket: usize,
         values: &mut [f32],
+        loss: f64,
     ) -> Result<(), CollectiveError> {
+        self.links.loss = loss;
         self.swap_residual(bucket);
         self.all_reduce_on_host(round, values).await?;
         self.swap_residual(bucket);

@@ -32,6 +32,8 @@ pub(crate) struct Links {
     pub chunk_values: usize,
     /// Under compression, this member's rounding errors, which are added to its next parts.
     pub residual: Option<Vec<f32>>,
+    /// This member's loss before an all-reduce, and the sum of all members' after it. It travels with the first chunk.
+    pub loss: f64,
 }
 
 pub(crate) enum Upstream {
@@ -62,6 +64,7 @@ struct Chunk<'a> {
     residual: Option<&'a mut [f32]>,
     /// Under compression, the encoded values.
     packed: Vec<u8>,
+    loss: f64,
 }
 
 impl Chunk<'_> {
@@ -79,6 +82,7 @@ impl Chunk<'_> {
     }
 
     async fn overwrite_from(&mut self, from: &mut (impl AsyncRead + Unpin)) -> io::Result<()> {
+        self.loss = from.read_f64_le().await?;
         if self.residual.is_none() {
             return from.read_exact(bytemuck::cast_slice_mut(self.values)).await.map(drop);
         }
@@ -113,7 +117,7 @@ impl Links {
         if self.is_empty() {
             return Ok(());
         }
-        let Self { children, upstream, chunk_values, residual } = self;
+        let Self { children, upstream, chunk_values, residual, loss } = self;
         let is_compressed = residual.is_some();
         let chunk_values = &(*chunk_values).min((values.len() / MIN_CHUNKS).next_multiple_of(1024).max(1024));
         let header = [round, values.len() as u64, *chunk_values as u64, is_compressed.into()]
@@ -122,9 +126,14 @@ impl Links {
         residual.iter_mut().for_each(|residual| residual.resize(values.len(), 0.0));
         let mut residuals = residual.iter_mut().flat_map(|residual| residual.chunks_mut(*chunk_values));
         let lengths = values.chunks(*chunk_values).map(<[f32]>::len).collect();
-        let chunks = values
-            .chunks_mut(*chunk_values)
-            .map(|values| RwLock::new(Chunk { values, residual: residuals.next(), packed: Vec::new() }));
+        let chunks = values.chunks_mut(*chunk_values).map(|values| {
+            RwLock::new(Chunk {
+                values,
+                residual: residuals.next(),
+                packed: Vec::new(),
+                loss: std::mem::take(loss),
+            })
+        });
         let (child_queues, queues): (Vec<_>, Vec<_>) = children.iter().map(|_| unbounded_channel()).unzip();
         let delivered = watch::Sender::new(vec![0; children.len()]);
         let reduction =
@@ -149,7 +158,11 @@ impl Links {
                 }
             }
         };
-        tokio::try_join!(try_join_all(below), above).map(drop)
+        tokio::try_join!(try_join_all(below), above)?;
+        if let Some(first) = reduction.chunks.first() {
+            *loss = first.read().await.loss;
+        }
+        Ok(())
     }
 }
 
@@ -183,7 +196,8 @@ impl Reduction<'_> {
     async fn send(&self, stream: &mut (impl AsyncWrite + Unpin), chunk: usize) -> io::Result<()> {
         // The lock delays nobody, since the chunk changes only after its receiver has read it.
         let (number, chunk) = ((chunk as u32).to_le_bytes(), self.chunks[chunk].read().await);
-        stream.write_all_buf(&mut Buf::chain(&number[..], chunk.wire())).await?;
+        let head = [&number[..], &chunk.loss.to_le_bytes()].concat();
+        stream.write_all_buf(&mut Buf::chain(&head[..], chunk.wire())).await?;
         stream.flush().await
     }
 
@@ -199,11 +213,12 @@ impl Reduction<'_> {
         chunk: usize,
         scratch: &mut Vec<f32>,
     ) -> io::Result<()> {
-        let count = self.lengths[chunk];
+        let (count, sent_loss) = (self.lengths[chunk], stream.read_f64_le().await?);
         let bytes = if self.is_compressed { codec::encoded_len(count) } else { 4 * count };
         scratch.resize(bytes.div_ceil(4), 0.0);
         stream.read_exact(&mut bytemuck::cast_slice_mut(scratch)[..bytes]).await?;
-        let values = &mut self.chunks[chunk].write().await.values;
+        let Chunk { values, loss, .. } = &mut *self.chunks[chunk].write().await;
+        *loss += sent_loss;
         if self.is_compressed {
             codec::decode(&bytemuck::cast_slice(scratch)[..bytes], values, |value, sent| *value += sent);
         } else {

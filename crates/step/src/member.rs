@@ -71,6 +71,8 @@ pub struct Member {
     /// The slots that are in the sum, or being computed.
     begun: BTreeSet<Slot>,
     loss: f64,
+    /// The sum of all members' losses, which comes with the total.
+    total_loss: f64,
     busy_seconds: f64,
     following: Option<Transfer>,
     /// The outgoing transfers, each with whether it has started.
@@ -257,7 +259,14 @@ impl Member {
         self.current.as_ref().is_some_and(|(own, _)| own.plan.wants_sketch)
     }
 
-    pub fn reduced(&mut self, sketch: Option<Sketch>) -> Option<ToLeader> {
+    /// The summed loss of the slots in the sum.
+    pub fn loss(&self) -> f64 {
+        self.loss
+    }
+
+    /// `total_loss` is the sum of every member's [`Self::loss`].
+    pub fn reduced(&mut self, total_loss: f64, sketch: Option<Sketch>) -> Option<ToLeader> {
+        self.total_loss = total_loss;
         let (Assignment { plan, .. }, phase) = self.current.as_mut()?;
         let Self { loss, busy_seconds, .. } = *self;
         *phase = match plan.shares[..] {
@@ -313,7 +322,7 @@ impl Member {
     fn pending(&self, plan: &Plan, phase: &Phase) -> Pending {
         Pending {
             plan: Plan { slots: self.summed.iter().copied().collect(), ..plan.clone() },
-            loss: self.loss,
+            loss: self.total_loss,
             holds_total: *phase == Phase::Waiting { holds_total: true },
         }
     }

@@ -131,6 +131,7 @@ pub struct MemberStatus {
 pub struct Pending {
     /// The plan, with only the slots that are already in the sum.
     pub plan: Plan,
+    /// The summed loss of the whole batch, if the member holds the total.
     pub loss: f64,
     pub holds_total: bool,
 }

@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 
 use coord_collective::{Collective, CollectiveError};
@@ -25,6 +26,8 @@ pub struct EarlyReduce {
     pub stamp: Stamp,
     pub overlap: Overlap,
     sent: Rc<Cell<usize>>,
+    /// The member's loss, which is known by the time of the last bucket.
+    loss: Arc<OnceLock<f64>>,
     /// Cancelled by the thread when it ends, and by the session to end it.
     ended: CancellationToken,
     thread: Option<JoinHandle<Option<Result<Collective, CollectiveError>>>>,
@@ -35,6 +38,7 @@ async fn reduce_bucket(
     stamp: Stamp,
     number: usize,
     (mut values, copied, scale): Copied,
+    loss: f64,
 ) -> Result<(), CollectiveError> {
     let arrived = catch_panic(|| {
         copied.iter().for_each(Event::synchronize);
@@ -46,7 +50,7 @@ async fn reduce_bucket(
     if scale != 1.0 {
         values.iter_mut().for_each(|value| *value *= scale.recip() as f32);
     }
-    collective.all_reduce_bucket(stamp.step.0.into(), number, values).await
+    collective.all_reduce_bucket(stamp.step.0.into(), number, values, loss).await
 }
 
 impl EarlyReduce {
@@ -60,13 +64,22 @@ impl EarlyReduce {
     ) -> Self {
         let ((sender, mut copies), ended) = (unbounded_channel(), CancellationToken::new());
         let (runtime, count, token) = (runtime.handle().clone(), buckets.len(), ended.clone());
+        let loss = Arc::new(OnceLock::new());
+        let known = loss.clone();
         let thread = thread::spawn(move || {
             let _end = token.clone().drop_guard();
             runtime.block_on(token.run_until_cancelled(async {
                 for number in 0..count {
                     let copied =
                         copies.recv().await.ok_or(CollectiveError::Protocol("a bucket is missing"))?;
-                    reduce_bucket(&mut collective, stamp, number, copied).await?;
+                    reduce_bucket(
+                        &mut collective,
+                        stamp,
+                        number,
+                        copied,
+                        known.get().copied().unwrap_or(0.0),
+                    )
+                    .await?;
                 }
                 Ok(collective)
             }))
@@ -86,11 +99,19 @@ impl EarlyReduce {
             // If the thread has failed, `outcome` says why.
             let _ = sender.send((to, copied, scale));
         };
-        Self { stamp, overlap: Overlap { buckets, send: Rc::new(send) }, sent, ended, thread: Some(thread) }
+        Self {
+            stamp,
+            overlap: Overlap { buckets, send: Rc::new(send) },
+            sent,
+            loss,
+            ended,
+            thread: Some(thread),
+        }
     }
 
     /// Sends the buckets that are left, which must have no loss scale on them, and waits for the thread's end.
-    pub fn send_rest(&self) -> impl Future<Output = ()> {
+    pub fn send_rest(&self, loss: f64) -> impl Future<Output = ()> {
+        self.loss.get_or_init(|| loss);
         self.overlap.buckets[self.sent.get()..].iter().for_each(|bucket| (self.overlap.send)(bucket, 1.0));
         self.ended.cancelled()
     }

@@ -71,11 +71,12 @@ impl Session {
         let Reducer { group, output, runtime, .. } = reducer;
         self.local()?.write_delta(stamp.step, output);
         let (work, ended, runtime) = (self.member.work(), &CancellationToken::new(), &*runtime);
+        let loss = self.member.loss();
         with_host_floats(output, |values| {
             thread::scope(|scope| {
                 let reducing = scope.spawn(move || {
                     let _end = ended.clone().drop_guard();
-                    let reduce = group.with_collective(stamp, async |collective| {
+                    let reduce = group.with_collective(stamp, loss, async |collective| {
                         collective.all_reduce_on_host(stamp.step.0.into(), values).await
                     });
                     runtime.block_on(ended.run_until_cancelled(reduce))

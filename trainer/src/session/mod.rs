@@ -358,7 +358,7 @@ impl Session {
 
     fn reduce(&mut self, stamp: Stamp, members: Vec<MemberId>) -> Result<()> {
         let Some(mut reducer) = self.reducer.take_if(|_| members.len() > 1) else {
-            self.reporter.send_to_leader(self.member.reduced(None));
+            self.reporter.send_to_leader(self.member.reduced(self.member.loss(), None));
             return Ok(());
         };
         let reduced = if self.local.is_some() {
@@ -371,16 +371,17 @@ impl Session {
             let work = self.member.work();
             reducer.reduce(
                 stamp,
+                self.member.loss(),
                 &loaded(&mut self.engine)?.state.parameters,
                 self.commands.until_superseded(&mut self.member, |member| member.work() == work),
             )
         };
         self.reducer = Some(reducer);
         let answer = match reduced? {
-            Some(Ok(())) => {
+            Some(Ok(loss)) => {
                 let weights = &loaded(&mut self.engine)?.state.parameters.values;
                 let shared = self.local.as_ref().map_or(weights, |local| &local.shared);
-                self.member.reduced(self.member.wants_sketch().then(|| sketch(shared)).transpose()?)
+                self.member.reduced(loss, self.member.wants_sketch().then(|| sketch(shared)).transpose()?)
             }
             Some(Err(error)) => self.member.reduce_failed(error.to_string()),
             None => None,

@@ -20,8 +20,8 @@ use crate::torch::{ReduceBuffers, host_buffer, host_floats};
 use crate::vendor_library;
 use crate::watchdog::waiting;
 
-/// `None` if the all-reduce was cancelled.
-pub type ReduceOutcome = Option<Result<(), CollectiveError>>;
+/// The sum of all members' losses. `None` if the all-reduce was cancelled.
+pub type ReduceOutcome = Option<Result<f64, CollectiveError>>;
 
 pub struct Reducer {
     /// While there is one, it has the group's collective and the use of `output`.
@@ -121,20 +121,20 @@ impl Reducer {
     pub fn reduce(
         &mut self,
         stamp: Stamp,
+        loss: f64,
         parameters: &Parameters,
         superseded: impl Future<Output = ()>,
     ) -> Result<ReduceOutcome> {
         let Self { early, group, buffers, output, norm: agreed_norm, runtime } = self;
         if let Some(mut early) = early.take() {
-            let has_ended = block_on_unless(runtime, early.send_rest(), superseded).is_some();
+            let has_ended = block_on_unless(runtime, early.send_rest(loss), superseded).is_some();
             let outcome = early.outcome().filter(|_| has_ended);
-            return Ok(
-                outcome.map(|ended| ended.map(|collective| group.formed = Some((epoch(stamp), collective))))
-            );
+            let keep = |collective| *group.formed.insert((epoch(stamp), collective)).1.loss();
+            return Ok(outcome.map(|ended| ended.map(keep)));
         }
         let count = group.bucket_count(stamp);
         let buffers = buffers.as_mut().context("the all-reduce was not prepared")?;
-        let reduce = group.with_collective(stamp, async |collective| {
+        let reduce = group.with_collective(stamp, loss, async |collective| {
             if collective.is_one_group() && buffers.reserve_output() {
                 collective.all_reduce_on_device(buffers).await?;
             } else {
@@ -147,7 +147,7 @@ impl Reducer {
                         buckets(parameters, count).into_iter().enumerate()
                     {
                         let part = &mut values[range.start as usize..range.end as usize];
-                        collective.all_reduce_bucket(stamp.step.0.into(), number, part).await?;
+                        collective.all_reduce_bucket(stamp.step.0.into(), number, part, loss).await?;
                     }
                 } else {
                     collective.all_reduce(stamp.step.0.into(), buffers, values).await?;
@@ -169,7 +169,7 @@ impl Reducer {
             "{} could not abort a reduction, which now blocks the GPU; set {LIBRARY_VARIABLE}=off if this recurs",
             group.library_name()
         );
-        if !matches!(reduced, Some(Ok(()))) {
+        if !matches!(reduced, Some(Ok(_))) {
             self.release_output();
         }
         Ok(reduced)
@@ -222,12 +222,13 @@ impl ProcessGroup {
             .ok_or(CollectiveError::Protocol("no route was given"))
     }
 
-    /// Runs `reduce` with the collective of the stamp's epoch, which is formed if need be.
+    /// Runs `reduce` with the collective of the stamp's epoch, which is formed if need be. Returns the summed loss.
     pub async fn with_collective(
         &mut self,
         stamp: Stamp,
+        loss: f64,
         reduce: impl AsyncFnOnce(&mut Collective) -> Result<(), CollectiveError>,
-    ) -> Result<(), CollectiveError> {
+    ) -> Result<f64, CollectiveError> {
         let route = self.route(stamp)?;
         let run = async {
             // Take the collective out, so that it is closed if it fails or is cancelled half-way.
@@ -235,14 +236,14 @@ impl ProcessGroup {
                 Some((_, collective)) => collective,
                 None => self.form(&route).await?,
             };
+            *collective.loss() = loss;
             reduce(&mut collective).await.map(|()| collective)
         };
         let outcome = run.await;
         if let Err(CollectiveError::Library(cause)) = &outcome {
             self.failed = Some((route.group, Some(cause.to_string())));
         }
-        self.formed = Some((epoch(stamp), outcome?));
-        Ok(())
+        Ok(*self.formed.insert((epoch(stamp), outcome?)).1.loss())
     }
 
     async fn form(&mut self, route: &Route) -> Result<Collective, CollectiveError> {

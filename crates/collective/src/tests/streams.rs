@@ -13,6 +13,7 @@ fn wire(topology: &Topology, members: usize, chunk_values: usize, is_compressed:
         upstream: Upstream::None,
         chunk_values,
         residual: is_compressed.then(Vec::new),
+        loss: 0.0,
     };
     let mut all: Vec<_> = (0..members).map(alone).collect();
     for (&child, &parent) in &topology.parents {
@@ -72,7 +73,9 @@ proptest! {
         let mut all = wire(&topology, parts.len(), chunk_values, is_compressed);
         let mut over_rounds = vec![0f64; parts[0].len()];
         for round in 1..=ROUNDS {
+            all.iter_mut().zip(0..).for_each(|(links, member)| links.loss = 2f64.powi(member));
             let totals = reduce(&mut all, round.into(), parts.clone());
+            prop_assert!(parts[0].is_empty() || all.iter().all(|links| links.loss == 2f64.powi(parts.len() as i32) - 1.0));
             prop_assert!(totals.iter().all(|total| bits(total) == bits(&totals[0])));
             for (at, sum) in over_rounds.iter_mut().enumerate() {
                 *sum += f64::from(totals[0][at]);

@@ -83,6 +83,7 @@ async fn form(members: &[(Option<&str>, Option<&Arc<Library>>)]) -> Vec<Collecti
 async fn reduce((member, collective): (usize, &mut Collective)) -> Result<Vec<f32>, CollectiveError> {
     let sum = Vec::from_iter((1..=7).map(|value| (value * 10_usize.pow(member as u32)) as f32));
     let mut total = vec![f32::NAN; sum.len()];
+    *collective.loss() = sum[0].into();
     collective
         .all_reduce(1, &HostMemory { sum, staging: vec![Cell::new(0.0); 3], total: None }, &mut total)
         .await
@@ -94,6 +95,7 @@ async fn assert_sums(mut all: Vec<Collective>) {
     for total in join_all(all.iter_mut().enumerate().map(reduce)).await {
         assert_eq!(total.unwrap(), Vec::from_iter((1..=7).map(|value| value as f32 * ones)));
     }
+    assert!(all.iter_mut().all(|collective| *collective.loss() == f64::from(ones)));
 }
 
 fn stand_in() -> (StandInNccl, Arc<Library>) {

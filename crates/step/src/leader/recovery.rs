@@ -76,13 +76,11 @@ pub(super) fn resolve(statuses: &BTreeMap<MemberId, MemberStatus>) -> Option<Rec
     Some(RecoveryPlan { state, journal: journal.into_values().collect(), unconfirmed, positions })
 }
 
-/// The record of a step, from the members' parts in it. The mean leaves out the slots of missing members, whose losses
-/// are unknown.
+/// The record of a step, from the members' parts in it.
 fn reconstruct(parts: &[(MemberId, &Pending)]) -> Option<Committed> {
-    let plan = &parts.first()?.1.plan;
+    let Pending { plan, loss, .. } = parts.iter().find(|(_, part)| part.holds_total)?.1;
     let summed = Vec::from_iter(parts.iter().map(|&(member, part)| (member, part.plan.slots.len() as u32)));
-    let slots: u32 = summed.iter().map(|&(_, slots)| slots).sum();
-    let loss = parts.iter().map(|(_, part)| part.loss).sum::<f64>() / f64::from(slots);
+    let loss = loss / f64::from(plan.shares.iter().map(|&(_, slots)| slots).sum::<u32>());
     let shares = if summed.len() == plan.shares.len() { summed } else { plan.shares.clone() };
     Some(Committed { step: plan.stamp.step, loss, shares, ..Default::default() })
 }

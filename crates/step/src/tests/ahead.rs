@@ -44,13 +44,13 @@ fn status(member: &mut Member, halt: Stamp) -> ToLeader {
 #[test]
 fn a_member_with_the_next_plan_does_not_wait_for_the_commit() {
     let mut member = summed_member(A, 1.0);
-    member.reduced(None);
+    member.reduced(0.0, None);
     assert!(matches!(member.work(), Work::Apply { .. }));
     member.applied();
     assert_eq!(member.work(), Work::Compute { step: Step(2), slots: vec![Slot(0)] });
 
     member.computed(&[Slot(0)], 1.0, 0.1);
-    member.reduced(None);
+    member.reduced(0.0, None);
     assert_eq!(member.work(), Work::Wait, "it is never more than one step ahead of the commits");
 }
 
@@ -77,9 +77,9 @@ fn a_stop_waits_for_the_steps_that_are_planned() {
 fn after_losing_c(b_holds_total: bool) -> Vec<Action> {
     let mut leader = start(config(3, 9), &[A, B, C]);
     let (mut a, mut b) = (summed_member(A, 1.0), summed_member(B, 3.0));
-    a.reduced(None);
+    a.reduced(9.0, None);
     a.applied();
-    b_holds_total.then(|| b.reduced(None));
+    b_holds_total.then(|| b.reduced(9.0, None));
     drain(&mut leader);
     leader.remove(C);
     assert_eq!(drain(&mut leader), [A, B].map(|id| Action::Send(id, ToMember::Halt(stamp(2, 0)))));
@@ -89,9 +89,9 @@ fn after_losing_c(b_holds_total: bool) -> Vec<Action> {
 }
 
 #[test]
-fn a_step_whose_total_every_survivor_has_is_committed() {
+fn a_step_whose_total_every_survivor_has_is_committed_with_the_lost_members_loss() {
     let actions = after_losing_c(true);
-    assert!(matches!(&actions[0], Action::Committed(done) if (done.step, done.loss) == (Step(1), 2.0)));
+    assert!(matches!(&actions[0], Action::Committed(done) if (done.step, done.loss) == (Step(1), 3.0)));
 }
 
 #[test]
@@ -104,10 +104,10 @@ fn a_member_that_alone_applied_a_step_gets_the_state_again() {
 #[test]
 fn an_unconfirmed_step_gives_way_to_a_later_plan_for_it() {
     let (mut returned, mut stayed) = (summed_member(A, 1.0), summed_member(B, 1.0));
-    returned.reduced(None);
+    returned.reduced(0.0, None);
     returned.applied();
     stayed.handle(plan(stamp(3, 1), &[B, C], &[1]));
-    stayed.reduced(None);
+    stayed.reduced(0.0, None);
 
     let paces = [A, B].map(|id| (id, undivided(0.1)));
     let mut leader = Leader::adopt(LeaderConfig { term: Term(2), ..config(3, 9) }, paces);

@@ -65,7 +65,7 @@ fn an_idle_member_takes_all_that_the_other_has_not_begun() {
     assert!(pair.members.iter().all(|member| matches!(member.work(), Work::Reduce { .. })));
 
     for id in [A, B] {
-        pair.leader.handle(id, pair.members[id.0 as usize].reduced(None).unwrap());
+        pair.leader.handle(id, pair.members[id.0 as usize].reduced(0.0, None).unwrap());
     }
     assert!(
         matches!(&drain(&mut pair.leader)[2], Action::Committed(done) if done.shares == [(A, 6), (B, 2)])

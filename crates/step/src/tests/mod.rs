@@ -143,7 +143,7 @@ fn a_member_applies_on_commit_only_and_once() {
     member.handle(plan(stamp(2, 1), &[A, B], &[]));
     member.handle(commit(stamp(2, 1)));
     assert!(matches!(member.work(), Work::Reduce { .. }), "it holds no total yet");
-    member.reduced(None);
+    member.reduced(0.0, None);
     member.handle(commit(stamp(1, 1)));
     assert_eq!(member.work(), Work::Wait);
 
@@ -159,7 +159,7 @@ fn a_member_applies_on_commit_only_and_once() {
 fn an_earlier_leaders_commit_is_ignored_after_a_halt() {
     let mut member = member(9);
     member.handle(plan(stamp(1, 1), &[A, B], &[]));
-    member.reduced(None);
+    member.reduced(0.0, None);
     member.handle(ToMember::Halt(Stamp { term: Term(2), ..stamp(1, 0) }));
     member.member_status();
     member.handle(commit(stamp(1, 1)));
@@ -173,7 +173,7 @@ fn a_lone_member_runs_to_the_end_without_hearing_from_the_leader() {
     for step in 1..=3 {
         assert_eq!(member.work(), Work::Compute { step: Step(step), slots: vec![Slot(0)] });
         member.computed(&[Slot(0)], 1.0, 20.0);
-        assert_eq!(member.reduced(None), Some(step_ready(stamp(1, step), &[0])));
+        assert_eq!(member.reduced(0.0, None), Some(step_ready(stamp(1, step), &[0])));
         member.applied();
     }
     assert_eq!(member.work(), Work::Wait);

@@ -336,6 +336,10 @@ impl Simulator {
                     if committed.step != self.acknowledged.next() {
                         return Err(format!("step {} follows step {}", committed.step, self.acknowledged));
                     }
+                    // Every slot's loss is 1.
+                    if (committed.loss - 1.0).abs() > 1e-9 {
+                        return Err(format!("step {} has the loss {}", committed.step, committed.loss));
+                    }
                     self.acknowledged = committed.step;
                     // A step that is committed from the members' statuses is not timed. Like an adopted one, it is
                     // redone if a later leader finds a member of it that lacks the total.

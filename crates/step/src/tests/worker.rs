@@ -107,7 +107,7 @@ impl Worker {
                 if let Some(parts) = parts {
                     self.total = parts.into_iter().flatten().copied().collect();
                     let sketch = Sketch::of(&[1.0, self.has_drifted.into()]);
-                    return Ok(self.member.reduced(Some(sketch)));
+                    return Ok(self.member.reduced(self.total.len() as f64, Some(sketch)));
                 }
             }
             Work::Apply { stamp, .. } => {
