@@ -173,6 +173,7 @@ bench-allreduce: compile peers
 
 bench-lossy: compile
 	$(CARGO) test $(WHOLE) --bench cluster -- lossy
+	for job in "4 600" "8 600" "8 1200"; do $(CARGO) test $(WHOLE) --bench cluster -- distant $$job || exit; done
 
 ## Small random models of every family, and the peers' values for them.
 references: peers

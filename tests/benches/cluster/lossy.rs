@@ -152,10 +152,16 @@ fn across_the_internet(workers: u32, steps: u32, exact: [f64; 3]) {
     );
 }
 
+fn exact(steps: u32) -> [f64; 3] {
+    [1, 2, 3].map(|seed| learning_here(seed, steps, 1, ""))
+}
+
+pub fn distant(workers: u32, steps: u32) {
+    across_the_internet(workers, steps, exact(steps));
+}
+
 pub fn run() {
-    let exact = |steps| [1, 2, 3].map(|seed| learning_here(seed, steps, 1, ""));
     let (long, short) = (exact(STEPS), exact(SHORT_STEPS));
-    [4, 8].into_iter().for_each(|workers| across_the_internet(workers, STEPS, long));
     for (workers, steps, interval, exact) in [(2, STEPS, speed(), long), (4, SHORT_STEPS, 16, short)] {
         quality(workers, steps, "sync = 'compressed'", exact);
         quality(workers, steps, &format!("sync = 'local'\nsync_every = {interval}"), exact);

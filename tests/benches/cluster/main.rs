@@ -28,8 +28,11 @@ fn main() {
             megabytes.parse().unwrap(),
         ),
         ["overlap"] => lossy::overlap(),
+        ["distant", workers, steps] => lossy::distant(workers.parse().unwrap(), steps.parse().unwrap()),
         ["lossy"] => lossy::run(),
-        _ => panic!("say `recovery`, `soak MINUTES SEED`, `scale`, `allreduce`, `overlap` or `lossy`"),
+        _ => panic!(
+            "say `recovery`, `soak MINUTES SEED`, `scale`, `allreduce`, `overlap`, `distant WORKERS STEPS` or `lossy`"
+        ),
     }
 }
 
