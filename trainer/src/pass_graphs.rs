@@ -131,8 +131,9 @@ impl PassGraphs {
             Ok(stage) => drop(self.shapes.insert(shape, stage)),
             Err(error) if self.backend.is_out_of_memory(&error) => return Err(error),
             Err(error) => {
+                // After a capture that the driver has refused, libtorch no longer returns its cache to the driver.
                 self.reports.push(Report::Warning(format!(
-                    "{} are off, so steps may be slower: {error:#}",
+                    "{} are off, so steps may be slower: {error:#}. If memory now runs out, set COORD_FAST_PATHS=off",
                     self.name()
                 )));
                 self.shapes.clear();

@@ -1,7 +1,7 @@
 //! CUDA and HIP graphs, through libtorch's `at::cuda::CUDAGraph`. That class is in the GPU back end, which the trainer does
 //! not link, so its methods are found by their mangled names.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{c_char, c_void};
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -20,7 +20,12 @@ unsafe extern "C" {
     fn coord_graph_call(method: Method, graph: *mut c_void) -> *mut c_char;
 }
 
-thread_local!(static IS_CAPTURING: Cell<bool> = const { Cell::new(false) });
+thread_local! {
+    static IS_CAPTURING: Cell<bool> = const { Cell::new(false) };
+    /// The default stream cannot capture. All captures use this one, since libtorch reuses memory only within a stream,
+    /// and keeps a BLAS workspace for each stream until the process ends.
+    static STREAM: RefCell<ManuallyDrop<Stream>> = RefCell::new(ManuallyDrop::new(Stream::separate()));
+}
 
 pub(super) fn is_capturing() -> bool {
     IS_CAPTURING.get()
@@ -63,8 +68,6 @@ struct Object {
 /// a capture may outlive it.
 pub struct GraphPool {
     methods: GraphMethods,
-    /// The default stream cannot capture. libtorch reuses memory only within one stream, so all captures use this one.
-    stream: Stream,
     id: u64,
 }
 
@@ -79,7 +82,7 @@ impl GraphPool {
         // An id cannot be used again once its last graph is gone. libtorch numbers its own pools from 1.
         static NEXT_ID: AtomicU64 = AtomicU64::new(1 << 32);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { methods: GraphMethods::of(vendor)?, stream: catch_panic(|| Ok(Stream::separate()))?, id })
+        Ok(Self { methods: GraphMethods::of(vendor)?, id })
     }
 
     /// Records the kernels that `work` launches, and runs none of them. After an error the pool must not be used again.
@@ -87,7 +90,10 @@ impl GraphPool {
         let (methods, object) = (self.methods, Box::into_raw(Box::new(Object { _bytes: [0; _] })).cast());
         // libtorch cannot clean up after a capture that the driver has refused, so such a graph is never destroyed.
         let graph = ManuallyDrop::new(Graph { methods, object });
-        self.stream.exchange();
+        catch_panic(|| {
+            STREAM.with_borrow_mut(|stream| stream.exchange());
+            Ok(())
+        })?;
         // SAFETY: each method has the signature that its shim declares, and the object is constructed first.
         let captured = unsafe {
             let begun = outcome(coord_graph_construct(methods.construct, object))
@@ -99,7 +105,7 @@ impl GraphPool {
                 (worked, outcome(coord_graph_call(methods.end, object)))
             })
         };
-        self.stream.exchange();
+        STREAM.with_borrow_mut(|stream| stream.exchange());
         catch_panic(|| {
             let (worked, ended) = captured?;
             let graph = ended.map(|()| ManuallyDrop::into_inner(graph));
