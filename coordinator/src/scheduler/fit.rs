@@ -14,6 +14,9 @@ use super::pace::pace;
 use super::plan_cache::{BaseSetup, PlanCost, PlanCosts};
 use super::{Demand, Offer};
 
+/// How much larger rocBLAS's and hipBLASLt's workspaces are than cuBLAS's, for the stream that captures graphs.
+const AMD_CAPTURE_BYTES: u64 = 192 << 20;
+
 /// Latent pixels in a pass beyond which a device gets no faster: one 512-pixel image (CPU) or eight (GPU).
 const SATURATION: (u64, u64) = (4096, 8 * 4096);
 /// Each fallback reloads the model, so one that streams must need at most this fraction of the memory of the one before.
@@ -125,7 +128,8 @@ pub fn fit(demand: &Demand, info: &Offer) -> Result<Fit, FitError> {
         }
     }
     // Graphs get only memory that is left over, and are the first thing to go if memory runs out.
-    let with_graphs = bytes_of(first).saturating_add(first.memory.graphs);
+    let workspaces = if info.device.vendor() == Vendor::Amd { AMD_CAPTURE_BYTES } else { 0 };
+    let with_graphs = bytes_of(first).saturating_add(first.memory.graphs + workspaces);
     let has_graphs =
         capability.graphs && first.plan.suits_graphs() && with_graphs <= info.device.usable_bytes;
     if has_graphs {
