@@ -22,13 +22,19 @@ pub struct Router {
 
 impl Router {
     /// Call this before sending a plan. It sends new routes if the plan begins an epoch, and returns whether it does.
-    pub fn prepare(&mut self, run: &JobRun, plan: &Plan, paces: &BTreeMap<MemberId, Pace>) -> bool {
+    pub fn prepare(
+        &mut self,
+        run: &JobRun,
+        plan: &Plan,
+        paces: impl Iterator<Item = (MemberId, Pace)>,
+    ) -> bool {
         let epoch = Some((plan.stamp.term, plan.stamp.epoch));
         if std::mem::replace(&mut self.epoch, epoch) == epoch {
             return false;
         }
         self.members = plan.members();
         self.topology = self.plan_routes(run);
+        let paces = BTreeMap::from_iter(paces);
         let members = plan.shares.iter().filter_map(|(member, share)| Some((*paces.get(member)?, *share)));
         self.buckets = if run.cadence.is_local() { 1 } else { scheduler::overlap(&self.topology, members).0 };
         let ids: Vec<_> = self.members.iter().map(|member| member.0).collect();

@@ -76,7 +76,7 @@ impl Training<'_, '_> {
         }
         while let Some(action) = self.leader.poll() {
             if let Action::Send(_, ToMember::Plan(plan)) = &action
-                && self.router.prepare(self.run, plan, &self.leader.paces().collect())
+                && self.router.prepare(self.run, plan, self.leader.paces())
             {
                 let round_trips =
                     peers::locate(self.run).into_iter().map(|peer| peer.device.link.round_trip_seconds);
