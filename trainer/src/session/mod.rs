@@ -327,6 +327,7 @@ impl Session {
         // A member that may claim or yield slots does not know which pass will be its last.
         if let Some((reducer, plan)) = self.reducer.as_mut().zip(self.member.plan())
             && plan.passes.is_none()
+            && reducer.has_buckets(plan.stamp)
             && engine.takes_at_once(step, slots)
         {
             reducer.start_early(plan.stamp, &engine.state.parameters);

@@ -86,12 +86,14 @@ impl Reducer {
         prepare(&mut self.output, like);
     }
 
-    /// Begins the step's all-reduce before its last pass, if the route has buckets and the members are connected.
+    pub fn has_buckets(&mut self, stamp: Stamp) -> bool {
+        self.group.bucket_count(stamp) > 1
+    }
+
+    /// Begins the step's all-reduce before its last pass, if the members are connected. The route must have buckets.
     pub fn start_early(&mut self, stamp: Stamp, parameters: &Parameters) {
         let count = self.group.bucket_count(stamp);
-        if let Some((_, collective)) =
-            self.group.formed.take_if(|(formed, _)| *formed == epoch(stamp) && count > 1)
-        {
+        if let Some((_, collective)) = self.group.formed.take_if(|(formed, _)| *formed == epoch(stamp)) {
             let tensors = [&parameters.grad, &self.output].map(Tensor::shallow_clone);
             self.early = Some(EarlyReduce::start(
                 &self.runtime,
