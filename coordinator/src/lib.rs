@@ -8,6 +8,7 @@
 
 mod access;
 mod cluster;
+mod continuing;
 mod dispatch;
 mod failover;
 mod failures;
@@ -21,7 +22,6 @@ mod lifecycle;
 mod metrics;
 mod migrate;
 mod queue;
-mod rerun;
 mod rpc;
 mod run;
 pub mod scheduler;

@@ -11,8 +11,8 @@ use tonic::Status;
 
 use crate::access::{Caller, MAX_UNFINISHED_JOBS, Role};
 use crate::cluster::{Cluster, Uploaded};
+use crate::continuing::{self, EarlierRun};
 use crate::jobs::{DesiredState, Job, JobLock};
-use crate::rerun::{self, EarlierRun};
 use crate::run::checkpoints;
 use crate::status::{internal, invalid};
 use crate::{gc, supervise};
@@ -28,7 +28,7 @@ pub async fn submit(
     if caller.role != Role::Admin {
         check_user_limits(&cluster, &manifest, &caller)?;
     }
-    let earlier = rerun::find(&cluster, &manifest).await;
+    let earlier = continuing::find(&cluster, &manifest).await;
     let (job, job_lock) = match &earlier {
         EarlierRun::Continues(job, _) => (job.clone(), job.acquire().await),
         _ => cluster.jobs.create(&manifest, blob, &caller.name, trace).await.map_err(internal)?,
