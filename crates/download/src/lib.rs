@@ -1,7 +1,9 @@
-//! HTTP downloads that resume where they broke and are verified before they get their final name.
+//! HTTP downloads that resume where they broke and are verified before they get their final name, and calls to
+//! JSON APIs.
 //!
 //! May import: nothing.
 
+mod post;
 mod retry;
 #[cfg(test)]
 mod tests;
@@ -13,12 +15,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use post::{PostError, Poster};
 use retry::{requested_wait, with_backoff};
 use sha2::{Digest, Sha256};
 use ureq::RequestBuilder;
-use ureq::config::RedirectAuthHeaders;
+use ureq::config::{ConfigBuilder, RedirectAuthHeaders};
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
+use ureq::typestate::AgentScope;
 
 /// The HTTP client has no idle timeout, so a stalled transfer is noticed by reconnecting this often.
 const RECONNECT_INTERVAL: Duration = Duration::from_secs(120);
@@ -56,17 +60,9 @@ pub struct Http {
 impl Http {
     /// The bearer token follows a redirect only within one host, as for a renamed model, so it never reaches a CDN.
     pub fn new(bearer_token: Option<String>) -> Self {
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
-            .build();
-        let config = ureq::Agent::config_builder()
-            .tls_config(tls)
-            .user_agent(concat!("coord/", env!("CARGO_PKG_VERSION")))
-            .timeout_connect(Some(Duration::from_secs(20)))
+        let config = agent_config()
             .timeout_recv_response(Some(Duration::from_secs(180)))
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .http_status_as_error(false);
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost);
         Self {
             agent: config.build().into(),
             bearer_token,
@@ -225,6 +221,18 @@ impl Http {
             (status, _) => Err(DownloadError::Status { url: url.into(), status }),
         }
     }
+}
+
+fn agent_config() -> ConfigBuilder<AgentScope> {
+    let tls = TlsConfig::builder()
+        .root_certs(RootCerts::PlatformVerifier)
+        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
+        .build();
+    ureq::Agent::config_builder()
+        .tls_config(tls)
+        .user_agent(concat!("coord/", env!("CARGO_PKG_VERSION")))
+        .timeout_connect(Some(Duration::from_secs(20)))
+        .http_status_as_error(false)
 }
 
 fn open_locked(path: &Path) -> io::Result<File> {

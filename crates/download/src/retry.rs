@@ -10,7 +10,7 @@ use crate::DownloadError;
 const BACKOFF: ExponentialBuilder =
     ExponentialBuilder::new().with_min_delay(Duration::from_millis(400)).with_max_times(4).with_jitter();
 /// The hub counts requests in windows of five minutes. A longer wait is left to the user.
-const MAX_REQUESTED_WAIT: Duration = Duration::from_secs(330);
+pub(crate) const MAX_REQUESTED_WAIT: Duration = Duration::from_secs(330);
 
 /// Retries after network errors and HTTP 429 or 5xx. `announce` is told of a wait that the server asks for.
 pub(crate) fn with_backoff<T>(
