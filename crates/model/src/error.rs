@@ -70,6 +70,10 @@ pub enum ModelError {
     Offline(String),
     #[error("the hub's response for `{0}` is not a list of a model's files; check HF_ENDPOINT")]
     HubAnswer(String),
+    #[error(
+        "{0} would have to be downloaded whole to be checked; choose a model in safetensors or GGUF, or use `coord submit`"
+    )]
+    NoHeader(String),
     #[error("the job names a path on the hub that is not of the form OWNER/MODEL/resolve/COMMIT/FILE")]
     BadHubPath,
     #[error(transparent)]

@@ -110,7 +110,7 @@ pub fn is_config_file(name: &str) -> bool {
 }
 
 /// The local path of each file, by its standard name.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ModelFiles(pub BTreeMap<String, PathBuf>);
 
 /// The weight variant to prefer when a model has both.

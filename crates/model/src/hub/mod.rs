@@ -73,6 +73,8 @@ pub(crate) struct Hub {
     cache: PathBuf,
     offline: bool,
     token: Option<String>,
+    /// The largest file that is downloaded whole, in bytes.
+    pub size_limit: u64,
 }
 
 /// An empty variable counts as unset.
@@ -97,7 +99,12 @@ impl Hub {
                 .map_or_else(|| home.join("hub"), PathBuf::from),
             offline: env_var("HF_HUB_OFFLINE").is_some_and(is_on),
             token: token.map(|token| token.trim().to_owned()),
+            size_limit: u64::MAX,
         }
+    }
+
+    pub fn with_access(self, access: HubAccess) -> Self {
+        Self { token: self.token.filter(|_| access == HubAccess::OwnToken), ..self }
     }
 
     /// Downloads the files that `choose` picks from `revision`. If the hub does not list them, it returns the last
@@ -113,11 +120,14 @@ impl Hub {
     ) -> Result<Fetched, ModelError> {
         if revision
             .split('/')
-            .any(|part| part.is_empty() || part == ".." || part.contains(['?', '#', '\\', ' ']))
+            .any(|part| part.is_empty() || part == ".." || part.contains(['?', '#', '%', '\\', ' ']))
         {
             return Err(ModelError::file("revision", "write a branch, a tag or a commit"));
         }
-        let (repository, http) = (Repository::new(&self.cache, id), Http::new(self.token.clone()));
+        let (repository, http) = (
+            Repository::new(&self.cache, id),
+            Http::new(self.token.clone()).with_size_limit(self.size_limit),
+        );
         let commit = repository.commit_of(revision);
         let snapshot = repository.snapshot(&commit);
         let cached = choose(&list(&snapshot)).ok().map(|chosen| Fetched {
@@ -183,6 +193,9 @@ impl Hub {
                 write_header(&http, &url, &sparse, size).map_err(explain_refusal)?;
                 fetched.files.0.insert(standard_name.clone(), sparse);
             } else if !is_cached {
+                if size.is_some_and(|size| size > self.size_limit) {
+                    return Err(ModelError::NoHeader(file.clone()));
+                }
                 http.file(&url, &repository.blob(sha256), Some(sha256), progress).map_err(explain_refusal)?;
                 repository.link(sha256, &path)?;
             }
@@ -255,8 +268,9 @@ pub fn cached_hub_file(hub_path: &str) -> Option<PathBuf> {
 }
 
 /// Whether a download may use this machine's `HF_TOKEN`.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum HubAccess {
+    #[default]
     OwnToken,
     Anonymous,
 }
@@ -270,11 +284,11 @@ pub fn download_from_hub(
     access: HubAccess,
     progress: Progress<'_>,
 ) -> Result<(), ModelError> {
-    let hub = Hub::from_environment();
+    let hub = Hub::from_environment().with_access(access);
     parse_file_path(hub_path).ok_or(ModelError::BadHubPath)?;
     if hub.offline {
         return Err(ModelError::Offline(hub_path.to_owned()));
     }
-    let http = Http::new(hub.token.filter(|_| access == HubAccess::OwnToken)).with_size_limit(size);
+    let http = Http::new(hub.token).with_size_limit(size);
     Ok(http.file(&format!("{}/{}", hub.endpoint, encode(hub_path)), destination, Some(sha256), progress)?)
 }

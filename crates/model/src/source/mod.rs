@@ -17,7 +17,7 @@ use crate::files::{
     ASSISTANT, PIPELINE, SCHEDULER, SINGLE_FILE, START, SelectedFiles, Variant, is_config_file, list,
     select_weights,
 };
-use crate::hub::{Fetched, Hub, HubAddress, Published, has_header};
+use crate::hub::{Fetched, Hub, HubAccess, HubAddress, Published, has_header};
 use crate::spec::FlowDefaults;
 use crate::stored::Index;
 use crate::{Component, Model, ModelError, ModelFiles};
@@ -32,7 +32,12 @@ pub enum Download {
     /// Enough to check and plan a job. Weights that are not safetensors or GGUF are still downloaded, since they have no
     /// header, and so is a file whose config must be guessed from its values.
     Headers,
+    /// The same without those exceptions, for a server, whose disk has a limit.
+    HeadersOnly,
 }
+
+/// No config or tokenizer is larger.
+const MAX_CONFIG_BYTES: u64 = 64 << 20;
 
 /// A path, a hub id or a URL on the hub.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -55,6 +60,9 @@ pub struct ModelRequest {
     pub start: Option<PathBuf>,
     pub prediction: Option<Prediction>,
     pub zero_terminal_snr: Option<bool>,
+    /// Files that take the place of `base`, with every config that the model needs.
+    pub stored: Option<ModelFiles>,
+    pub access: HubAccess,
 }
 
 impl ModelRequest {
@@ -94,7 +102,7 @@ pub fn locate(
     progress: Progress<'_>,
 ) -> Result<Source, ModelError> {
     let mut source = Source::empty(&request.base)?;
-    let headers = (download == Download::Headers).then(|| source.temp_dir.path().to_owned());
+    let headers = (download != Download::Everything).then(|| source.temp_dir.path().to_owned());
     // A flow-matching model's text encoder is gigabytes, so it is not downloaded if the job names its own.
     let choose = |listed: &[String], prefer| {
         let mut selected = select_files(listed, prefer)?;
@@ -106,20 +114,33 @@ pub fn locate(
         }
         Ok(selected)
     };
-    let base =
-        find(&request.base, request.revision.as_deref(), SINGLE_FILE, choose, headers.as_deref(), progress)?;
+    let mut hub = Hub::from_environment().with_access(request.access);
+    if download == Download::HeadersOnly {
+        hub.size_limit = MAX_CONFIG_BYTES;
+    }
+    let (hub, revision) = (&hub, request.revision.as_deref());
+    let base = match request.stored.clone() {
+        Some(files) => Fetched { files, commit: request.revision.clone(), ..Default::default() },
+        None => find(hub, &request.base, revision, SINGLE_FILE, choose, headers.as_deref(), progress)?,
+    };
     source.revision = base.commit.clone();
     source.add(base);
     source.published.remove(YAML);
     let yaml = source.files.0.remove(YAML);
 
-    if let Some(path) = source.files.0.get(SINGLE_FILE).cloned() {
+    if let Some(path) = source.files.0.get(SINGLE_FILE).cloned().filter(|_| request.stored.is_none()) {
         let index = source.read_index(&path)?;
         // A header that was fetched alone lies under its hash, and a flow-matching model's name tells if it is distilled.
         let named =
             if is_flow_transformer(&index) { source.name.clone().into() } else { yaml.unwrap_or(path) };
         let InferredConfigs { texts, warning } = infer_configs(&index, &named, request.vae.is_some())?;
         if warning.is_some() && source.published.values().any(|file| file.is_header_only) {
+            if download == Download::HeadersOnly {
+                return Err(ModelError::file(
+                    &format!("file {}", source.name),
+                    "its header does not tell what it predicts; use `coord submit`, or its diffusers folder",
+                ));
+            }
             return locate(request, Download::Everything, progress);
         }
         source.warnings.extend(warning.filter(|_| request.prediction.is_none()));
@@ -140,10 +161,10 @@ pub fn locate(
     }
     if let Some(assistant) = &request.assistant {
         let no_folder = |_: &[String], _| Err(ModelError::Missing(ASSISTANT.into()));
-        source.add(find(assistant, None, ASSISTANT, no_folder, None, progress)?);
+        source.add(find(hub, assistant, None, ASSISTANT, no_folder, None, progress)?);
     }
     if is_flow {
-        parts::Assembly { source: &mut source, header_folder: headers.as_deref(), progress }
+        parts::Assembly { source: &mut source, hub, header_folder: headers.as_deref(), progress }
             .complete(request)?;
     } else if let Some(vae) = &request.vae {
         let choose = |listed: &[String], prefer| {
@@ -152,7 +173,7 @@ pub fn locate(
         };
         source.files.0.retain(|name, _| !name.starts_with("vae/") || is_config_file(name));
         source.published.retain(|name, _| !name.starts_with("vae/"));
-        source.add(find(vae, None, Component::Vae.weights(), choose, headers.as_deref(), progress)?);
+        source.add(find(hub, vae, None, Component::Vae.weights(), choose, headers.as_deref(), progress)?);
     }
     if request.prediction.is_some() || request.zero_terminal_snr.is_some() {
         let mut config: Map<String, Value> = source.files.json(SCHEDULER)?;
@@ -183,17 +204,32 @@ pub fn identify_flow(base: &ModelLocation) -> Result<Option<FlowIdentity>, Model
         if selected.is_empty() { Err(ModelError::Missing(PIPELINE.into())) } else { Ok(selected) }
     };
     let header_folder = source.temp_dir.path().to_owned();
-    source.add(find(base, None, SINGLE_FILE, choose, Some(&header_folder), &mut |_, _, _| ())?);
+    source.add(find(
+        &Hub::from_environment(),
+        base,
+        None,
+        SINGLE_FILE,
+        choose,
+        Some(&header_folder),
+        &mut |_, _, _| (),
+    )?);
     let index = source.files.0.get(SINGLE_FILE).map(|path| source.read_index(path)).transpose()?;
     if let Some(index) = index.as_ref().filter(|index| is_flow_transformer(index)) {
         let inferred = infer_configs(index, Path::new(&source.name), true)?;
         inferred.texts.into_iter().try_for_each(|(name, text)| source.write(&name, text))?;
     }
-    let identity = |(kind, _, defaults)| FlowIdentity { kind, defaults, is_single_file: index.is_some() };
-    source.files.0.contains_key(wanted[0]).then(|| flow::identify(&source.files).map(identity)).transpose()
+    source.flow_identity()
 }
 
 impl Source {
+    /// `None` if it is not a flow-matching model.
+    pub fn flow_identity(&self) -> Result<Option<FlowIdentity>, ModelError> {
+        let is_single_file = self.files.0.contains_key(SINGLE_FILE);
+        let identity = |(kind, _, defaults)| FlowIdentity { kind, defaults, is_single_file };
+        let is_flow = self.files.0.contains_key(Component::Transformer.config());
+        is_flow.then(|| flow::identify(&self.files).map(identity)).transpose()
+    }
+
     /// Opens the model. An error in a file that the job names by itself gives that file's path.
     pub fn open(&self) -> Result<Model, ModelError> {
         let is_own =
@@ -238,6 +274,7 @@ impl Source {
 
 /// A single file is listed as `single_file_name`. In a folder or a hub repository, `choose` picks the files.
 fn find(
+    hub: &Hub,
     location: &ModelLocation,
     revision: Option<&str>,
     single_file_name: &str,
@@ -297,5 +334,5 @@ fn find(
         }
     };
     let revision = revision.or(in_url.as_deref()).unwrap_or("main");
-    Hub::from_environment().fetch((&id, revision), choose, validate, header_folder, progress)
+    hub.fetch((&id, revision), choose, validate, header_folder, progress)
 }

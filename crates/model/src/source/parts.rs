@@ -15,7 +15,7 @@ use crate::files::{
     ADDED_TOKENS, MERGES, PIPELINE, SCHEDULER, SINGLE_FILE, SelectedFiles, TOKENIZER, VOCABULARY, Variant,
     is_config_file, select_weights,
 };
-use crate::hub::Fetched;
+use crate::hub::{Fetched, Hub};
 use crate::stored::{Index, TensorError};
 use crate::{Component, ModelError, ModelFiles};
 
@@ -32,6 +32,7 @@ struct Part {
 
 pub(super) struct Assembly<'a> {
     pub source: &'a mut Source,
+    pub hub: &'a Hub,
     pub header_folder: Option<&'a Path>,
     pub progress: Progress<'a>,
 }
@@ -107,8 +108,15 @@ impl Assembly<'_> {
                 model,
                 needed,
             };
-            let found = match find(location, None, first.weights(), choose, self.header_folder, self.progress)
-            {
+            let found = match find(
+                self.hub,
+                location,
+                None,
+                first.weights(),
+                choose,
+                self.header_folder,
+                self.progress,
+            ) {
                 Err(ModelError::NoSuchPath(_)) => return Err(not_the_part("does not exist")),
                 found => found?,
             };
@@ -167,8 +175,15 @@ impl Assembly<'_> {
 
     /// `t5_file` is the name of the T5 tokenizer's file, for a family that has one.
     fn add_tokenizer(&mut self, location: &ModelLocation, t5_file: Option<&str>) -> Result<(), ModelError> {
-        let found =
-            find(location, None, TOKENIZER, |listed, _| select_tokenizer(listed), None, self.progress)?;
+        let found = find(
+            self.hub,
+            location,
+            None,
+            TOKENIZER,
+            |listed, _| select_tokenizer(listed),
+            None,
+            self.progress,
+        )?;
         self.source.warnings.extend(found.warning.clone());
         match t5_file {
             Some(file) if found.files.0.len() == 1 && is_unigram(&found.files) => {
