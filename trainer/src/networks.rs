@@ -16,6 +16,7 @@ use crate::family::{
 };
 use crate::latents::SizeConditioning;
 use crate::loss::{self, loss};
+use crate::nn::adapter::Strength;
 use crate::nn::assistant::Assistant;
 use crate::nn::{BlockRunner, Checkpointed, Dropout, Loader, Placement, Plain};
 use crate::parameters::Parameters;
@@ -58,6 +59,7 @@ pub struct Networks {
     /// Set once the job has passed `stop_text_encoder`.
     pub is_text_frozen: Cell<bool>,
     assistant: Assistant,
+    strength: Strength,
     loss: LossKind,
     /// The guidance input during training, for a model that has one.
     guidance: f32,
@@ -100,10 +102,12 @@ impl Networks {
         } else {
             Assistant::read(model)?
         };
+        let strength = Strength::default();
         let loaders = |component| {
             Loader::new(model, component, placement)
                 .training(parameters, &dropout)
                 .assisted(&assistant)
+                .scaled(&strength)
                 .streamed(stream.as_ref())
         };
         let text: Box<dyn TextEncoder> = match cache {
@@ -121,6 +125,7 @@ impl Networks {
             dropout,
             is_text_frozen: Cell::new(false),
             assistant,
+            strength,
             loss: settings.loss.kind,
             guidance: settings.loss.guidance.map_or(1.0, NonNegative::get) as f32,
             device: placement.device,
@@ -270,6 +275,7 @@ impl Networks {
         self.refresh_working_copy();
         let _no_grad = tch::no_grad_guard();
         self.assistant.set_enabled(false);
+        let _strength = self.strength.hold(generation.strength);
         let (kind, scale) = (self.objective.guidance(), generation.guidance);
         let prompts = &prompts[usize::from(kind == Guidance::Input || scale == 1.0)..];
         let texts = prompts.iter().map(|&prompt| self.text.encode(prompt)).collect::<Result<Vec<_>>>()?;

@@ -77,6 +77,7 @@ impl Manifest {
             guidance,
             guidance_input: _,
             shift: _,
+            strength: _,
             sampler,
         } = config;
         let train = &self.settings.train;

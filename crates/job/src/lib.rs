@@ -9,15 +9,21 @@ mod augmentation;
 mod buckets;
 pub mod bundle;
 mod cache_keys;
+pub mod captioning;
 mod changes;
 pub mod dataset;
+pub mod draft;
 mod file;
+mod full_settings;
+pub mod grid;
 pub mod images;
 pub mod import;
 mod manifest;
+pub mod parameters;
 pub mod preview;
 mod randomness;
 mod recipe;
+pub mod rerun;
 mod results;
 mod rounds;
 pub mod settings;
@@ -30,14 +36,16 @@ mod workload;
 pub use augmentation::{Augmentation, Crop};
 pub use buckets::{BucketError, BucketSelector, Buckets};
 pub use file::{
-    DataSource, JobFile, JobFileError, LocalPaths, Mask, PathResolver, PriorSource, ValidationSource, schema,
+    ConfinedPaths, DataSource, JobFile, JobFileError, LocalPaths, Mask, Override, OverrideError,
+    PathResolver, PriorSource, ValidationSource, schema,
 };
+pub use full_settings::flatten;
 pub use manifest::{
     ClassGeneration, ImageRecord, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef, SampleNumbering,
 };
 pub use randomness::{Purpose, Randomness};
 pub use recipe::RECIPE_METADATA;
-pub use results::{FOLDER_INDEX, Output, OutputSchedule, is_result_of, is_result_path};
+pub use results::{FOLDER_INDEX, Output, OutputSchedule, is_result_of, is_result_path, sample_path};
 pub use rounds::Cadence;
 pub use slots::{Example, Slots, validation_examples};
 pub use text::ReadError;

@@ -240,11 +240,11 @@ impl Manifest {
     }
 
     pub fn samples(&self) -> impl Iterator<Item = GenerationConfig> {
-        self.settings
-            .samples
-            .prompts
-            .iter()
-            .map(|prompt| self.settings.samples.generation(prompt, self.resolution()))
+        let Settings { samples, train, .. } = &self.settings;
+        samples.prompts.iter().zip(0..).map(|(prompt, number)| {
+            let generation = samples.generation(prompt, self.resolution());
+            GenerationConfig { seed: generation.seed.or(Some(train.seed.wrapping_add(number))), ..generation }
+        })
     }
 
     /// How to generate the image at `position`, if it has no file. Its seed is its index among the class
@@ -260,6 +260,7 @@ impl Manifest {
             guidance: self.class_generation.guidance.get(),
             guidance_input: None,
             shift: None,
+            strength: 1.0,
             sampler: self.class_generation.sampler.unwrap_or(Sampler::Dpmpp2m),
         })
     }

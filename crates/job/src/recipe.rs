@@ -9,7 +9,7 @@ use crate::{Augmentation, ImageRecord, Manifest};
 pub const RECIPE_METADATA: &str = "coord.recipe";
 
 /// The keys of `value` that differ from those of `default`, without nulls, which TOML lacks.
-fn changed(value: &Value, default: &Value) -> Value {
+pub(crate) fn changed(value: &Value, default: &Value) -> Value {
     match value {
         Value::Object(keys) => {
             let keys = keys.iter().filter(|(key, value)| !value.is_null() && **value != default[key]);

@@ -152,9 +152,12 @@ impl Manifest {
     /// Where the image for a sample prompt, counted from 0, goes in the results folder.
     pub fn sample_path(&self, step: u32, prompt: u32) -> String {
         let offset = self.sample_numbering.unwrap_or_default();
-        let (step, prompt) = (step.saturating_add(offset.step), prompt.saturating_add(offset.first));
-        format!("samples/{}-step{step:08}-{prompt:02}.png", self.name)
+        sample_path(self.name.as_str(), step.saturating_add(offset.step), prompt.saturating_add(offset.first))
     }
+}
+
+pub fn sample_path(job_name: &str, step: u32, number: u32) -> String {
+    format!("samples/{job_name}-step{step:08}-{number:02}.png")
 }
 
 /// Whether a path from another machine is one that a job makes, and so safe to write under the results folder.

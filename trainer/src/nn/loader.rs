@@ -12,6 +12,7 @@ use coord_model::{Component, Model, TensorInfo, Weights};
 use tch::{Device, Kind, Tensor};
 
 use super::AttentionKernel;
+use super::adapter::Strength;
 use super::assistant::{Assistant, FrozenLora};
 use super::dropout::Dropout;
 use super::hypernetwork::Mlp;
@@ -68,6 +69,7 @@ pub struct Loader<'a> {
     training: Option<(&'a Parameters, &'a Rc<Dropout>)>,
     assistant: Option<&'a Assistant>,
     stream: Option<&'a Rc<WeightStream>>,
+    pub strength: Strength,
     pub placement: Placement,
     path: String,
 }
@@ -84,6 +86,7 @@ impl<'a> Loader<'a> {
             training: None,
             assistant: None,
             stream: None,
+            strength: Strength::default(),
             placement,
             path: String::new(),
         }
@@ -99,6 +102,10 @@ impl<'a> Loader<'a> {
 
     pub fn assisted(self, assistant: &'a Assistant) -> Self {
         Self { assistant: Some(assistant), ..self }
+    }
+
+    pub fn scaled(self, strength: &Strength) -> Self {
+        Self { strength: strength.clone(), ..self }
     }
 
     pub fn streamed(self, stream: Option<&'a Rc<WeightStream>>) -> Self {

@@ -100,17 +100,11 @@ impl ImageCodec {
         Ok(self.blanks.get(&size).map(Tensor::shallow_clone))
     }
 
-    /// The noise comes from `randomness` unless `generation` has its own seed.
-    pub fn generate(
-        &mut self,
-        engine: &mut TrainEngine,
-        generation: &GenerationConfig,
-        randomness: Randomness,
-    ) -> Result<RgbImage> {
+    pub fn generate(&mut self, engine: &mut TrainEngine, generation: &GenerationConfig) -> Result<RgbImage> {
         let (job, size) = (self.job.clone(), generation.size);
         let [channels, height, width] = job.model.spec.latent_shape((size.width, size.height));
         let shape = [1, channels, height, width].map(i64::from);
-        let randomness = generation.seed.map_or(randomness, |seed| Randomness::new(seed, "sample", 0));
+        let randomness = Randomness::new(generation.seed.unwrap_or_default(), "sample", 0);
         let noise = |number: u32| {
             normal(
                 if number == 0 { randomness } else { randomness.within(&number.to_string()) },

@@ -1,6 +1,5 @@
 //! Tasks other than gradients: encoding, validation, sample images, exports and checkpoints.
 
-use std::io::Cursor;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Instant, SystemTime};
@@ -8,11 +7,10 @@ use std::time::{Instant, SystemTime};
 use anyhow::{Context, Result};
 use coord_blobs::Blob;
 use coord_job::settings::GenerationConfig;
-use coord_job::{Output, Randomness};
+use coord_job::{Output, parameters};
 use coord_model::resources::COPIED_STATE_BYTES;
 use coord_proto::v1::ResultFile;
 use coord_proto::worker::{Checkpoint, report};
-use image::ImageFormat;
 
 use super::codec::ImageCodec;
 use super::outbox::{IfFull, Outbox};
@@ -109,7 +107,7 @@ impl TaskRunner {
     ) -> Result<Blob> {
         self.prompt_encoder = None;
         let latent = engine.retry_on_oom(|engine| {
-            let image = self.codec.generate(engine, generation, Randomness::new(0, "class", 0))?;
+            let image = self.codec.generate(engine, generation)?;
             self.codec.encode(&image, SizeConditioning::whole(generation.size))
         });
         Ok(self.job.blobs.put(&Latent::write_all(&[latent.context("cannot generate a class image")?])?)?)
@@ -237,12 +235,12 @@ impl TaskRunner {
         let generated = engine.with_exported_weights(|engine| {
             let generation =
                 job.manifest.samples().nth(prompt as usize).context("the job has no such prompt")?;
-            let randomness = Randomness::new(job.manifest.settings.train.seed, "sample", prompt.into());
             let kind = ("sample", generation.size, engine.memory_plan());
-            let mut png = Cursor::new(Vec::new());
-            timed(kind, || self.codec.generate(engine, &generation, randomness))?
-                .write_to(&mut png, ImageFormat::Png)?;
-            Ok(Content::Bytes(png.into_inner()))
+            let image = timed(kind, || self.codec.generate(engine, &generation))?;
+            Ok(Content::Bytes(parameters::png(
+                &image,
+                Some(job.manifest.sample_parameters(&generation, step)),
+            )?))
         });
         let path = job.manifest.sample_path(step, prompt);
         let file = ResultFile { path: path.clone(), step, ..Default::default() };

@@ -25,6 +25,10 @@ impl<'a> DigestCache<'a> {
         Self { folder, in_memory: HashMap::new() }
     }
 
+    pub fn with_known(self, in_memory: HashMap<PathBuf, Blob>) -> Self {
+        Self { in_memory, ..self }
+    }
+
     pub fn blob(&mut self, path: &Path) -> io::Result<Blob> {
         if let Some(&known) = self.in_memory.get(path) {
             return Ok(known);

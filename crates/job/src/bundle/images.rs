@@ -1,9 +1,10 @@
 //! Turns the folders that a job names into the image records of its manifest.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use super::Files;
-use crate::dataset::{self, CaptionOrigin, DatasetError, Scan, ScannedImage};
+use crate::dataset::{CaptionOrigin, DatasetError, Scan, ScannedImage};
 use crate::images::Frame;
 use crate::settings::{Count, Size};
 use crate::{Augmentation, BucketError, BucketSelector, DataSource, ImageRecord, JobFile};
@@ -11,7 +12,7 @@ use crate::{Augmentation, BucketError, BucketSelector, DataSource, ImageRecord, 
 const DEFAULT_CLASS_IMAGES: u32 = 200;
 
 /// The scanned folders. Each is read once, however many jobs of a sweep name it.
-pub struct Scans(Vec<(DataSource, Scan)>);
+pub struct Scans(pub Vec<(DataSource, Scan)>);
 
 #[derive(Default)]
 pub struct JobImages {
@@ -42,7 +43,7 @@ pub struct ScanErrors(pub Vec<DatasetError>);
 impl Scans {
     pub fn of(
         jobs: &[JobFile],
-        progress: dataset::Progress,
+        read: impl Fn(&DataSource, &[PathBuf]) -> Result<Scan, DatasetError>,
         warnings: &mut Vec<String>,
     ) -> Result<Self, ScanErrors> {
         let (mut seen, mut scans, mut problems) = (Vec::new(), Vec::new(), Vec::new());
@@ -50,7 +51,7 @@ impl Scans {
             for source in job.data.iter().cloned().chain(job.class_source()).chain(job.validation_source()) {
                 if !seen.contains(&source) {
                     seen.push(source.clone());
-                    match dataset::scan(&source, &job.auxiliary_folders(), progress) {
+                    match read(&source, &job.auxiliary_folders()) {
                         Ok(mut scan) => {
                             warnings.append(&mut scan.warnings);
                             scans.push((source, scan));

@@ -18,13 +18,14 @@ use std::sync::Arc;
 use coord_blobs::Blob;
 use coord_model::files::is_config_file;
 use coord_model::{Download, Model, ModelError, ModelSpec, Source};
-use digests::DigestCache;
+pub(crate) use digests::DigestCache;
 pub use images::{FolderSummary, ScanErrors};
 use images::{JobImages, Scans};
 
-use crate::settings::{Count, NonNegative, Size};
+use crate::settings::{Count, JobName, NonNegative, Size};
 use crate::{
-    BucketError, ClassGeneration, JobFile, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef, dataset,
+    BucketError, ClassGeneration, DataSource, JobFile, MANIFEST_FORMAT, Manifest, ManifestError, ModelRef,
+    dataset,
 };
 
 /// The local path of each blob.
@@ -41,12 +42,15 @@ pub struct ScannedJobs {
 /// One job's manifest and files, ready to upload.
 pub struct Bundle {
     pub manifest: Manifest,
+    /// The text of [`JobFile::inputs`].
+    pub inputs: String,
+    pub sweep: Option<JobName>,
     pub spec: Arc<dyn ModelSpec>,
     /// With [`Download::Headers`], it lacks the weights that are only on the hub.
     pub files: Files,
     pub folders: Vec<FolderSummary>,
     /// Keeps alive the temporary folders that hold generated configs and unpacked zips.
-    _temporary_files: (Source, Arc<Scans>),
+    _temporary_files: (Arc<Source>, Arc<Scans>),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -89,7 +93,22 @@ impl ScannedJobs {
         progress: dataset::Progress,
         warnings: &mut Vec<String>,
     ) -> Result<Self, ScanErrors> {
-        Ok(Self { scans: Scans::of(&jobs, progress, warnings)?.into(), jobs })
+        let read = |source: &_, others: &_| dataset::scan(source, others, progress);
+        Ok(Self { scans: Scans::of(&jobs, read, warnings)?.into(), jobs })
+    }
+
+    /// Like [`Self::scan`], but it goes on without the files that cannot be used, which [`Self::scans`] lists.
+    pub(crate) fn survey(
+        jobs: Vec<JobFile>,
+        overlay: &dataset::Overlay,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, ScanErrors> {
+        let read = |source: &_, others: &_| dataset::survey(source, others, overlay, &|_, _| ());
+        Ok(Self { scans: Scans::of(&jobs, read, warnings)?.into(), jobs })
+    }
+
+    pub(crate) fn scans(&self) -> &[(DataSource, dataset::Scan)] {
+        &self.scans.0
     }
 
     pub fn jobs(&self) -> &[JobFile] {
@@ -106,43 +125,25 @@ impl ScannedJobs {
         warnings: &mut Vec<String>,
     ) -> Result<Vec<Bundle>, BuildError> {
         let mut digests = DigestCache::new(digest_cache);
-        self.jobs.iter().map(|job| self.bundle(job, &mut digests, download, progress, warnings)).collect()
+        let bundle = |job: &JobFile| {
+            let source = coord_model::locate(&job.model, download, progress)?;
+            self.bundle(job, source.into(), &mut digests, warnings)
+        };
+        self.jobs.iter().map(bundle).collect()
     }
 
-    fn bundle(
+    pub(crate) fn bundle(
         &self,
         job: &JobFile,
+        source: Arc<Source>,
         digests: &mut DigestCache,
-        download: Download,
-        progress: coord_download::Progress,
         warnings: &mut Vec<String>,
     ) -> Result<Bundle, BuildError> {
-        let source = coord_model::locate(&job.model, download, progress)?;
         let model = source.open()?;
-        let mut settings = job.settings.clone();
-        if let Some(lora) = settings.trainable().lora()
-            && let Some(saved) = coord_model::saved_layout(&model, lora)?
-        {
-            let taken = settings.lora.take_layout(saved).map_err(BuildError::Incompatible)?;
-            warnings.extend(taken.filter(|_| !job.data.is_empty()));
-        }
-        if !job.data.is_empty() || job.model.start.is_some() {
-            coord_model::starting_values(&model, &settings.trainable())?;
-        }
-        let (mut files, side) = (Files::new(), model.spec.native_resolution());
-        let size = settings.train.resolution.unwrap_or(Size { width: side, height: side });
-        settings.train.resolution = Some(size);
+        let (mut files, mut settings) = (Files::new(), job.settings.clone());
+        let size = *settings.train.resolution.get_or_insert(native_size(&model));
         let JobImages { trained, classes, validation, augmentations, folders } =
             self.scans.images(job, size, &mut files)?;
-        coord_model::assistant_factors(&model)?;
-        let (prior, multiple) = (job.prior.as_ref(), model.spec.size_multiple());
-        let rounded = BTreeSet::from_iter(settings.samples.round_sizes(multiple));
-        if !rounded.is_empty() {
-            warnings.push(format!(
-                "a sample's sides are multiples of {multiple}, so {}",
-                Vec::from_iter(rounded).join(", ")
-            ));
-        }
         let mut manifest = Manifest {
             format: MANIFEST_FORMAT,
             name: job.name.clone(),
@@ -154,29 +155,68 @@ impl ScannedJobs {
             augmentations,
             only_samples: job.data.is_empty(),
             sample_numbering: job.sample_numbering,
-            prior_weight: prior.and_then(|prior| prior.weight).unwrap_or(NonNegative::ONE),
+            prior_weight: NonNegative::ONE,
             prompt_tokens: None,
             settings,
         };
-        manifest.fill_defaults(&*model.spec, prior);
-        manifest.prompt_tokens = longest_prompt(&manifest, &model)?;
-        manifest.check()?;
-        let why_nothing_learns = || manifest.why_nothing_learns(&*model.spec);
-        if let Some(problem) = manifest.mismatch(&*model.spec).or_else(why_nothing_learns) {
-            return Err(BuildError::Incompatible(problem));
-        }
-        if lints::is_token_unused(&manifest, &model) {
-            return Err(BuildError::UnusedToken(manifest.token().into()));
-        }
-        warnings.extend(source.warnings.iter().cloned().chain(lints::list(job, &manifest, &model)));
+        warnings.extend(source.warnings.iter().cloned());
+        complete(&mut manifest, job, &model, warnings)?;
         Ok(Bundle {
             manifest,
+            inputs: job.inputs.to_string(),
+            sweep: job.sweep.clone(),
             spec: model.spec,
             files,
             folders,
             _temporary_files: (source, self.scans.clone()),
         })
     }
+}
+
+pub(crate) fn native_size(model: &Model) -> Size {
+    let side = model.spec.native_resolution();
+    Size { width: side, height: side }
+}
+
+/// Fills in what depends on the model, and checks the job against it.
+pub(crate) fn complete(
+    manifest: &mut Manifest,
+    job: &JobFile,
+    model: &Model,
+    warnings: &mut Vec<String>,
+) -> Result<(), BuildError> {
+    let settings = &mut manifest.settings;
+    if let Some(lora) = settings.trainable().lora()
+        && let Some(saved) = coord_model::saved_layout(model, lora)?
+    {
+        let taken = settings.lora.take_layout(saved).map_err(BuildError::Incompatible)?;
+        warnings.extend(taken.filter(|_| !job.data.is_empty()));
+    }
+    if !job.data.is_empty() || job.model.start.is_some() {
+        coord_model::starting_values(model, &settings.trainable())?;
+    }
+    coord_model::assistant_factors(model)?;
+    let (prior, multiple) = (job.prior.as_ref(), model.spec.size_multiple());
+    let rounded = BTreeSet::from_iter(settings.samples.round_sizes(multiple));
+    if !rounded.is_empty() {
+        warnings.push(format!(
+            "a sample's sides are multiples of {multiple}, so {}",
+            Vec::from_iter(rounded).join(", ")
+        ));
+    }
+    manifest.prior_weight = prior.and_then(|prior| prior.weight).unwrap_or(NonNegative::ONE);
+    manifest.fill_defaults(&*model.spec, prior);
+    manifest.prompt_tokens = longest_prompt(manifest, model)?;
+    manifest.check()?;
+    let why_nothing_learns = || manifest.why_nothing_learns(&*model.spec);
+    if let Some(problem) = manifest.mismatch(&*model.spec).or_else(why_nothing_learns) {
+        return Err(BuildError::Incompatible(problem));
+    }
+    if lints::is_token_unused(manifest, model) {
+        return Err(BuildError::UnusedToken(manifest.token().into()));
+    }
+    warnings.extend(lints::list(job, manifest, model));
+    Ok(())
 }
 
 /// The tokens that the transformer gets for the longest prompt of a flow-matching job. Stable Diffusion pads every prompt alike.

@@ -1,34 +1,13 @@
 use std::fs;
-use std::path::Component;
 
 use image::RgbImage;
 use tempfile::TempDir;
 
 use super::*;
-use crate::{JobFileError, LocalPaths, PathResolver};
+use crate::{ConfinedPaths, JobFileError, LocalPaths, PathResolver};
 
 const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/shapes-sd");
 const JOB: &str = "[model]\nbase = 'model'\n[[data]]\nimages = 'dog'\nprompt = 'sks dog'\n";
-
-/// Confines a job to the folder of its job.toml, as a server that takes uploads would.
-struct Confined;
-
-fn holds_a_link(path: &Path) -> bool {
-    path.is_symlink()
-        || fs::read_dir(path).into_iter().flatten().any(|child| holds_a_link(&child.unwrap().path()))
-}
-
-impl PathResolver for Confined {
-    fn resolve(&self, folder: &Path, written: &Path) -> io::Result<PathBuf> {
-        let stays_inside =
-            written.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-        if stays_inside && !holds_a_link(folder) {
-            Ok(folder.join(written))
-        } else {
-            Err(io::Error::other("it leaves the upload"))
-        }
-    }
-}
 
 fn copy(from: &Path, to: &Path) {
     if from.is_dir() {
@@ -66,7 +45,8 @@ impl Server {
     }
 
     fn build(&self, text: &str, warnings: &mut Vec<String>) -> Result<Vec<Bundle>, BuildError> {
-        let scanned = ScannedJobs::scan(self.parse(text, &Confined).unwrap(), &|_, _| (), warnings).unwrap();
+        let scanned =
+            ScannedJobs::scan(self.parse(text, &ConfinedPaths).unwrap(), &|_, _| (), warnings).unwrap();
         scanned.build(&self.path("digests"), Download::Everything, &mut |_, _, _| (), warnings)
     }
 }
@@ -104,25 +84,20 @@ fn every_key_that_names_a_path_is_confined() {
         for job in &jobs {
             let text = job.replace("PATH", &format!("'{}'", path.display()));
             server.parse(&text, &LocalPaths).unwrap();
-            let error = server.parse(&text, &Confined).unwrap_err().to_string();
-            assert!(error.ends_with("lines.txt\": it leaves the upload"), "{text}: {error}");
+            let error = server.parse(&text, &ConfinedPaths).unwrap_err().to_string();
+            assert!(
+                error.ends_with("lines.txt\": only uploaded files and folders can be named here"),
+                "{text}: {error}"
+            );
         }
     }
-}
-
-#[cfg(unix)]
-#[test]
-fn a_link_out_of_the_upload_can_be_refused() {
-    let server = Server::new();
-    std::os::unix::fs::symlink(server.path("private"), server.path("upload/dog/more")).unwrap();
-    assert!(server.parse(JOB, &Confined).is_err());
 }
 
 #[test]
 fn warnings_outlast_an_error() {
     let (server, mut warnings) = (Server::new(), Vec::new());
     let text = format!("{JOB}[[data]]\nimages = 'cat'\n[[data]]\nimages = 'cow'");
-    let scanned = ScannedJobs::scan(server.parse(&text, &Confined).unwrap(), &|_, _| (), &mut warnings);
+    let scanned = ScannedJobs::scan(server.parse(&text, &ConfinedPaths).unwrap(), &|_, _| (), &mut warnings);
     assert_eq!((scanned.err().unwrap().0.len(), warnings.len()), (2, 1));
 
     let error = server.build(&JOB.replace("'model'", "'missing'"), &mut warnings).err().unwrap();

@@ -48,18 +48,32 @@ pub(super) fn unpack(
     code_page: Option<CodePage>,
     undecoded: &mut HashSet<String>,
 ) -> Result<TempDir, ArchiveError> {
-    let file = File::open(path)?;
-    let packed = file.metadata()?.len();
-    let mut zip = ZipArchive::new(BufReader::new(file)).map_err(ArchiveError::NotAZip)?;
-    if zip.len() > MAX_FILES {
-        return Err(ArchiveError::TooManyFiles);
-    }
-    let unpacked =
-        (0..zip.len()).filter_map(|at| Some(zip.by_index_raw(at).ok()?.size())).fold(0, u64::saturating_add);
-    if unpacked > packed.saturating_mul(MAX_EXPANSION).max(ALWAYS_ALLOWED_BYTES) {
-        return Err(ArchiveError::TooLarge(ByteSize(unpacked)));
-    }
     let folder = tempfile::tempdir().map_err(ArchiveError::NoTempDir)?;
+    let extract = |name: &str, _, content: &mut dyn Read| {
+        let target = folder.path().join(name);
+        fs::create_dir_all(target.parent().unwrap_or(folder.path()))
+            .and_then(|()| io::copy(content, &mut File::create_new(&target)?))
+            .map_err(|cause| ArchiveError::Extract { name: name.into(), folder: folder.path().into(), cause })
+    };
+    read_members(path, code_page, undecoded, extract)?;
+    Ok(folder)
+}
+
+/// Calls `extract` with the [`safe_path`], size and content of each file in a zip. It returns the bytes that it read.
+pub fn for_each_member<E: From<ArchiveError>>(
+    path: &Path,
+    extract: impl FnMut(&str, u64, &mut dyn Read) -> Result<u64, E>,
+) -> Result<(), E> {
+    read_members(path, None, &mut HashSet::new(), extract)
+}
+
+fn read_members<E: From<ArchiveError>>(
+    path: &Path,
+    code_page: Option<CodePage>,
+    undecoded: &mut HashSet<String>,
+    mut extract: impl FnMut(&str, u64, &mut dyn Read) -> Result<u64, E>,
+) -> Result<(), E> {
+    let mut zip = open(path)?;
     for at in 0..zip.len() {
         let member = zip.by_index(at).map_err(ArchiveError::Unsupported)?;
         // Archivers write unmarked UTF-8, or their own code page. A name that cannot be decoded is read as
@@ -73,26 +87,35 @@ pub(super) fn unpack(
             name
         });
         let (size, is_folder) = (member.size(), name.ends_with(['/', '\\']));
-        let Some(relative_path) = target_path(&name)?.filter(|_| !is_folder) else { continue };
-        let target = folder.path().join(relative_path);
-        let written = fs::create_dir_all(target.parent().unwrap_or(folder.path())).and_then(|()| {
-            io::copy(&mut member.take(size.saturating_add(1)), &mut File::create_new(&target)?)
-        });
-        match written {
-            Ok(written) if written == size => {}
-            Ok(_) => return Err(ArchiveError::WrongSize(name)),
-            Err(cause) => return Err(ArchiveError::Extract { name, folder: folder.path().into(), cause }),
+        let Some(relative_path) = safe_path(&name)?.filter(|_| !is_folder) else { continue };
+        if extract(&relative_path, size, &mut member.take(size.saturating_add(1)))? != size {
+            return Err(ArchiveError::WrongSize(name).into());
         }
     }
-    Ok(folder)
+    Ok(())
 }
 
-/// The relative path to unpack a member to, or `None` for a junk file.
-fn target_path(name: &str) -> Result<Option<PathBuf>, ArchiveError> {
+fn open(path: &Path) -> Result<ZipArchive<BufReader<File>>, ArchiveError> {
+    let file = File::open(path)?;
+    let packed = file.metadata()?.len();
+    let mut zip = ZipArchive::new(BufReader::new(file)).map_err(ArchiveError::NotAZip)?;
+    if zip.len() > MAX_FILES {
+        return Err(ArchiveError::TooManyFiles);
+    }
+    let unpacked =
+        (0..zip.len()).filter_map(|at| Some(zip.by_index_raw(at).ok()?.size())).fold(0, u64::saturating_add);
+    if unpacked > packed.saturating_mul(MAX_EXPANSION).max(ALWAYS_ALLOWED_BYTES) {
+        return Err(ArchiveError::TooLarge(ByteSize(unpacked)));
+    }
+    Ok(zip)
+}
+
+/// A relative path, joined by `/`, that stays within its folder, or `None` for a junk file.
+pub fn safe_path(name: &str) -> Result<Option<String>, ArchiveError> {
     let parts: Vec<_> = name.split(['/', '\\']).filter(|part| !["", "."].contains(part)).collect();
     if parts.iter().any(|part| *part == ".." || part.ends_with(':')) {
         return Err(ArchiveError::PathTraversal(name.into()));
     }
     let is_wanted = !parts.is_empty() && !parts.iter().copied().any(naming::is_junk);
-    Ok(is_wanted.then(|| parts.into_iter().map(|part| part.replace(':', "_")).collect()))
+    Ok(is_wanted.then(|| parts.join("/").replace(':', "_")))
 }

@@ -1,6 +1,7 @@
 //! Finds each image's caption.
 
 use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
 
 use super::findings::{Findings, Warning};
 use super::listing::{Entry, Listing};
@@ -16,6 +17,8 @@ pub enum CaptionOrigin {
     Own,
     /// The table's `prompt`, the folder's name or, with templates, the image's file name.
     Fallback,
+    /// The image has no caption that can be read, which only a survey allows.
+    Missing,
 }
 
 /// Each variant names the caption file as the user knows it.
@@ -85,29 +88,38 @@ impl<'a> Captions<'a> {
         }
     }
 
+    /// The key of an image's caption files.
+    fn stem_of(&self, image: &Entry) -> Option<String> {
+        // Some downloaders append the extension to the whole name, as in a.png.txt.
+        let stems = [image.relative_path.as_str(), naming::split(&image.relative_path).0];
+        stems.into_iter().map(naming::key).find(|stem| self.files.contains_key(stem))
+    }
+
+    pub fn files_of(&self, image: &Entry) -> Option<Vec<PathBuf>> {
+        let files = self.stem_of(image).into_iter().flat_map(|stem| &self.files[&stem]);
+        self.row_of(image).is_none().then(|| files.map(|file| file.path.clone()).collect())
+    }
+
+    /// `edited` takes the place of the image's own caption.
     pub fn of(
         &mut self,
         image: &Entry,
+        edited: Option<&str>,
         listing: &Listing,
         findings: &mut Findings,
     ) -> Result<Option<(String, CaptionOrigin)>, CaptionError> {
         let source = self.source;
-        // Some downloaders append the extension to the whole name, as in a.png.txt.
-        let mut stems = [image.relative_path.as_str(), naming::split(&image.relative_path).0]
-            .into_iter()
-            .map(naming::key);
-        let stem = stems.find(|stem| self.files.contains_key(stem));
+        let stem = self.stem_of(image);
         let files = stem.as_ref().map_or(&[][..], |stem| &self.files[stem]);
         self.used.extend(stem);
-        let own = match self.rows.get(image.relative_path.as_str()) {
-            Some(row) => {
-                files.iter().for_each(|file| findings.warn(Warning::OverriddenCaption, file));
-                Some(if source.wildcards {
-                    normalized_lines(&row.text).join("\n")
-                } else {
-                    normalize(&row.text)
-                })
-                .filter(|caption| !caption.is_empty())
+        let row = self.rows.get(image.relative_path.as_str()).filter(|_| edited.is_none());
+        if row.is_some() {
+            files.iter().for_each(|file| findings.warn(Warning::OverriddenCaption, file));
+        }
+        let own = match edited.or(row.map(|row| row.text.as_str())) {
+            Some(text) => {
+                Some(if source.wildcards { normalized_lines(text).join("\n") } else { normalize(text) })
+                    .filter(|caption| !caption.is_empty())
             }
             None => from_files(files, source, findings)?,
         };
@@ -187,7 +199,7 @@ fn normalized_lines(text: &str) -> Vec<String> {
 }
 
 /// Collapses whitespace, and removes the invisible characters that joining files or pasting leaves.
-pub(super) fn normalize(caption: &str) -> String {
+pub(crate) fn normalize(caption: &str) -> String {
     let visible = caption.replace(['\u{feff}', '\u{200b}', '\u{1a}'], "");
     visible.split_whitespace().collect::<Vec<_>>().join(" ")
 }

@@ -2,6 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::path::PathBuf;
+
+use super::listing::Entry;
 
 const MAX_EXAMPLES: usize = 5;
 
@@ -48,15 +51,26 @@ impl Warning {
     }
 }
 
+#[derive(Debug)]
+pub struct Problem {
+    /// The image that it concerns, if there is one.
+    pub file: Option<PathBuf>,
+    pub text: String,
+}
+
 #[derive(Default)]
 pub(super) struct Findings {
-    pub problems: Vec<String>,
+    pub problems: Vec<Problem>,
     warnings: BTreeMap<Warning, (usize, Vec<String>)>,
 }
 
 impl Findings {
     pub fn reject(&mut self, file: impl Display, problem: impl Display) {
-        self.problems.push(format!("{file}: {problem}"));
+        self.problems.push(Problem { file: None, text: format!("{file}: {problem}") });
+    }
+
+    pub fn reject_file(&mut self, entry: &Entry, problem: impl Display) {
+        self.problems.push(Problem { file: Some(entry.path.clone()), text: format!("{entry}: {problem}") });
     }
 
     pub fn warn(&mut self, warning: Warning, file: impl Display) {

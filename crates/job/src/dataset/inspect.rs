@@ -10,7 +10,7 @@ use rayon::prelude::*;
 
 use super::findings::{Findings, Warning};
 use super::listing::Entry;
-use super::naming;
+use super::{Overlay, naming};
 use crate::images::{self, DecodeError, Format};
 use crate::{ReadError, text};
 
@@ -25,6 +25,14 @@ pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 pub(super) struct InspectedImage<'a> {
     pub entry: &'a Entry,
+    pub facts: ImageFacts,
+}
+
+/// `None` for a file that has neither the content nor the extension of an image.
+pub(super) type Inspection = Result<Option<ImageFacts>, String>;
+
+#[derive(Clone, Copy)]
+pub(super) struct ImageFacts {
     pub file: Blob,
     pub dimensions: (u32, u32),
     pub is_opaque: bool,
@@ -49,12 +57,13 @@ enum InspectError {
 /// Returns the files that are valid images, and reports the others to `findings`.
 pub(super) fn all<'a>(
     files: &[&'a Entry],
+    overlay: &Overlay,
     progress: Progress,
     findings: &mut Findings,
 ) -> Vec<InspectedImage<'a>> {
     let done = AtomicUsize::new(0);
     let counted = |entry: &&'a Entry| {
-        let outcome = one(entry);
+        let outcome = overlay.inspection(entry, || one(entry).map_err(|error| error.to_string()));
         progress(done.fetch_add(1, Ordering::Relaxed) + 1, files.len());
         outcome
     };
@@ -66,19 +75,19 @@ pub(super) fn all<'a>(
     let mut inspected_images = Vec::new();
     for (entry, outcome) in files.iter().zip(outcomes) {
         match outcome {
-            Err(problem) => findings.reject(entry, problem),
+            Err(problem) => findings.reject_file(entry, problem),
             Ok(None) => findings.warn(Warning::NotAnImage, entry),
             Ok(Some(_)) if entry.relative_path.ends_with("-masklabel.png") => {
                 findings.warn(Warning::OtherToolsMask, entry)
             }
-            Ok(Some(inspected)) => {
-                if inspected.has_bad_profile {
+            Ok(Some(facts)) => {
+                if facts.has_bad_profile {
                     findings.warn(Warning::BadProfile, entry);
                 }
-                if inspected.lacks_end_marker {
+                if facts.lacks_end_marker {
                     findings.warn(Warning::NoEndMarker, entry);
                 }
-                inspected_images.push(inspected);
+                inspected_images.push(InspectedImage { entry, facts });
             }
         }
     }
@@ -92,16 +101,22 @@ pub(super) fn without_copies<'a>(
     findings: &mut Findings,
 ) -> Vec<InspectedImage<'a>> {
     let stem = |image: &InspectedImage| naming::key(naming::split(&image.entry.relative_path).0);
-    let of_format = |format| images.iter().filter(move |image| image.format == Some(format));
+    let of_format = |format| images.iter().filter(move |image| image.facts.format == Some(format));
     let originals: HashMap<_, _> = of_format(Format::Heif).map(|image| (stem(image), image)).collect();
     let mut left_out = HashSet::new();
     for jpeg in of_format(Format::Jpeg) {
         let Some(&original) = originals.get(&stem(jpeg)) else { continue };
-        let difference: u32 =
-            original.fingerprint.iter().zip(jpeg.fingerprint).map(|(a, b)| u32::from(a.abs_diff(b))).sum();
-        if difference <= MAX_COPY_DIFFERENCE * jpeg.fingerprint.len() as u32 {
-            let pixels =
-                |image: &InspectedImage| u64::from(image.dimensions.0) * u64::from(image.dimensions.1);
+        let difference: u32 = original
+            .facts
+            .fingerprint
+            .iter()
+            .zip(jpeg.facts.fingerprint)
+            .map(|(a, b)| u32::from(a.abs_diff(b)))
+            .sum();
+        if difference <= MAX_COPY_DIFFERENCE * jpeg.facts.fingerprint.len() as u32 {
+            let pixels = |image: &InspectedImage| {
+                u64::from(image.facts.dimensions.0) * u64::from(image.facts.dimensions.1)
+            };
             let copy = if pixels(jpeg) > pixels(original) { original } else { jpeg };
             findings.warn(Warning::Copy, copy.entry);
             left_out.insert(&copy.entry.path);
@@ -111,8 +126,7 @@ pub(super) fn without_copies<'a>(
     images
 }
 
-/// Returns `None` for a file that has neither the content nor the extension of an image.
-fn one(entry: &Entry) -> Result<Option<InspectedImage<'_>>, InspectError> {
+fn one(entry: &Entry) -> Result<Option<ImageFacts>, InspectError> {
     let mut head = Vec::new();
     // Opening a named pipe would block for ever.
     if entry.path.is_file() {
@@ -131,8 +145,7 @@ fn one(entry: &Entry) -> Result<Option<InspectedImage<'_>>, InspectError> {
     }
     let decoded = images::decode(&bytes)?;
     let (dimensions, is_opaque) = (decoded.dimensions(), decoded.is_opaque());
-    Ok(Some(InspectedImage {
-        entry,
+    Ok(Some(ImageFacts {
         file: Blob::of(&bytes),
         dimensions,
         is_opaque,

@@ -2,6 +2,8 @@
 
 mod data;
 mod diagnostic;
+mod inputs;
+mod overrides;
 mod paths;
 mod prompts;
 #[cfg(test)]
@@ -22,8 +24,9 @@ use coord_model::{ModelLocation, ModelRequest};
 use data::Templates;
 pub use data::{DataSource, Mask, PriorSource, ValidationSource};
 pub(crate) use diagnostic::explain;
+pub use overrides::{Override, OverrideError};
 pub(crate) use paths::resolve_local;
-pub use paths::{LocalPaths, PathResolver};
+pub use paths::{ConfinedPaths, LocalPaths, PathResolver};
 pub use schema::schema;
 use tables::{ModelTable, Tables};
 
@@ -36,8 +39,8 @@ const MAX_BYTES: u64 = 1 << 20;
 #[error("{}{}: {problem}", path.display(), line.map(|line| format!(":{line}")).unwrap_or_default())]
 pub struct JobFileError {
     path: PathBuf,
-    line: Option<usize>,
-    problem: String,
+    pub line: Option<usize>,
+    pub problem: String,
 }
 
 /// One job from a job.toml, with its paths resolved.
@@ -52,13 +55,15 @@ pub struct JobFile {
     pub validation: Option<ValidationSource>,
     pub buckets: Option<Buckets>,
     pub settings: Settings,
+    /// The tables that name the model and the images, as they were written. The manifest has only what came of them.
+    pub inputs: toml::Table,
     /// No key sets this. It is for a caller that makes the job one of only samples.
     pub sample_numbering: Option<SampleNumbering>,
 }
 
 impl JobFile {
     /// Returns one job, or one for each combination of a `[sweep]`'s values.
-    pub fn read(path: &Path, resolver: &dyn PathResolver) -> Result<Vec<Self>, JobFileError> {
+    pub fn read(path: &Path, overrides: &[Override]) -> Result<Vec<Self>, JobFileError> {
         let fail = |problem: String| JobFileError { path: path.to_owned(), line: None, problem };
         let mut bytes = Vec::new();
         File::open(path)
@@ -71,11 +76,20 @@ impl JobFile {
             let line = if let ReadError::NotUtf8(line) = error { Some(line) } else { None };
             JobFileError { line, ..fail(error.to_string()) }
         })?;
-        Self::parse(&text, path, resolver)
+        Self::parse_with(&text, path, &LocalPaths, overrides)
     }
 
     /// `path` is where the text came from: it gives the default name and the base of relative paths.
     pub fn parse(text: &str, path: &Path, resolver: &dyn PathResolver) -> Result<Vec<Self>, JobFileError> {
+        Self::parse_with(text, path, resolver, &[])
+    }
+
+    pub fn parse_with(
+        text: &str,
+        path: &Path,
+        resolver: &dyn PathResolver,
+        overrides: &[Override],
+    ) -> Result<Vec<Self>, JobFileError> {
         let fail = |line, problem: String| JobFileError { path: path.to_owned(), line, problem };
         let at_its_line = |error| {
             let (line, problem) = diagnostic::explain(text, &error);
@@ -85,8 +99,21 @@ impl JobFile {
             return Err(fail(Some(line), diagnostic::BACKSLASH.into()));
         }
         let mut tables: Tables = toml::from_str(text).map_err(at_its_line)?;
+        // A plain table cannot hold a seed above `i64::MAX`, which only overrides and sweeps must mind.
+        let needs_table = !overrides.is_empty() || !tables.sweep.is_empty();
+        let mut whole: toml::Table = match toml::from_str(text) {
+            Err(error) if needs_table => return Err(at_its_line(error)),
+            read => read.unwrap_or_default(),
+        };
+        if !overrides.is_empty() {
+            overrides.iter().for_each(|change| change.apply(&mut whole));
+            tables = whole
+                .clone()
+                .try_into()
+                .map_err(|error: toml::de::Error| fail(None, diagnostic::reword(error.message(), "")))?;
+        }
         let swept = std::mem::take(&mut tables.sweep);
-        let job = Self::from_tables(tables, text, path, resolver)?;
+        let job = Self::from_tables(tables, &whole, text, path, resolver)?;
         if swept.is_empty() {
             return Ok(vec![job]);
         }
@@ -96,22 +123,22 @@ impl JobFile {
         let variant = |sweep::Variant { label, table }| {
             let name =
                 JobName::try_from(format!("{}-{label}", job.name)).map_err(|error| in_sweep(&error))?;
-            let tables = table.try_into().map_err(|error: toml::de::Error| {
+            let tables = table.clone().try_into().map_err(|error: toml::de::Error| {
                 in_sweep(&format!("{label}: {}", diagnostic::reword(error.message(), "")))
             })?;
-            let mut variant = Self::from_tables(tables, text, path, resolver)?;
+            let mut variant = Self::from_tables(tables, &table, text, path, resolver)?;
             if variant.settings.method == Method::Embedding {
                 // The captions use the sweep's name as the token, not the name of each of its jobs.
                 variant.settings.embedding.token.get_or_insert(job.name.clone());
             }
             Ok(Self { name, sweep: Some(job.name.clone()), ..variant })
         };
-        let whole = toml::from_str(text).map_err(at_its_line)?;
         sweep::expand(whole, &swept).map_err(|error| in_sweep(&error))?.into_iter().map(variant).collect()
     }
 
     fn from_tables(
         tables: Tables,
+        written: &toml::Table,
         text: &str,
         path: &Path,
         resolver: &dyn PathResolver,
@@ -258,10 +285,12 @@ impl JobFile {
             start: start.as_deref().map(resolve).transpose()?,
             prediction,
             zero_terminal_snr,
+            ..Default::default()
         };
         Ok(Self {
             name,
             sweep: None,
+            inputs: inputs::recorded(written, &data, |path| resolver.recorded(folder, path)),
             model,
             data,
             prior,
@@ -321,13 +350,22 @@ pub(crate) enum KeyError {
     ControlCharacter,
     #[error("{}", diagnostic::reword(.0.message(), ""))]
     Invalid(toml::de::Error),
+    #[error("use a list of values, such as [1, 2]")]
+    NotAList,
+}
+
+impl KeyError {
+    fn is_unknown_key(&self) -> bool {
+        matches!(self, Self::Invalid(error) if error.message().starts_with("unknown field"))
+    }
 }
 
 /// Checks the value of one key in isolation from the other keys.
 pub(crate) fn check(table: &str, key: &str, value: &toml::Value) -> Result<(), KeyError> {
     let mut keys = toml::Table::from_iter([(key.to_owned(), value.clone())]);
-    if let Some((_, needed)) =
-        [("data", "images"), ("model", "base")].into_iter().find(|(own, _)| *own == table)
+    if let Some((_, needed)) = [("data", "images"), ("validation", "images"), ("model", "base")]
+        .into_iter()
+        .find(|(own, _)| *own == table)
     {
         keys.entry(needed).or_insert("".into());
     }

@@ -1,9 +1,9 @@
 //! Resolves the paths that a job.toml names.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
-const KEYS: [&str; 11] = [
+pub(super) const KEYS: [&str; 11] = [
     "base",
     "text_encoder",
     "tokenizer",
@@ -27,6 +27,11 @@ pub trait PathResolver {
     /// The result grants access to everything under it, including the targets of symbolic links. It need not
     /// exist: a hub id also arrives here, and counts as one only if no such path exists.
     fn resolve(&self, folder: &Path, written: &Path) -> io::Result<PathBuf>;
+
+    /// The path that the job's stored settings have in place of `written`, if any.
+    fn recorded(&self, _folder: &Path, _written: &Path) -> Option<PathBuf> {
+        None
+    }
 }
 
 /// Allows any path, for a user's own job.toml. It expands `~` and translates Windows paths.
@@ -35,6 +40,24 @@ pub struct LocalPaths;
 impl PathResolver for LocalPaths {
     fn resolve(&self, folder: &Path, written: &Path) -> io::Result<PathBuf> {
         Ok(resolve_local(folder, written))
+    }
+
+    /// An absolute path is still right in the results folder.
+    fn recorded(&self, folder: &Path, written: &Path) -> Option<PathBuf> {
+        std::path::absolute(resolve_local(folder, written)).ok().filter(|path| path.exists())
+    }
+}
+
+/// Allows only paths within the job.toml's folder, which must hold no symbolic link.
+pub struct ConfinedPaths;
+
+impl PathResolver for ConfinedPaths {
+    fn resolve(&self, folder: &Path, written: &Path) -> io::Result<PathBuf> {
+        if written.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+            Ok(folder.join(written))
+        } else {
+            Err(io::Error::other("only uploaded files and folders can be named here"))
+        }
     }
 }
 

@@ -152,6 +152,7 @@ mod tests {
             guidance: 6.0,
             guidance_input: Some(3.5),
             shift: Some(2.0),
+            strength: 1.0,
             sampler: Sampler::EulerA,
         };
         for (extension, text) in files {

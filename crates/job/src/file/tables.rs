@@ -48,13 +48,13 @@ pub(super) struct Tables {
     /// Sample images, generated at `resolution`. A prompt starts from the same noise every time. A sample
     /// that fails is only a warning.
     pub samples: Samples,
-    /// The trained model's files. See [Results](#results).
+    /// The trained model's files. See [Results](results.md#the-results-folder).
     pub output: Output,
     /// State for resuming. A job that succeeds keeps only its last checkpoint.
     pub checkpoint: Checkpoint,
     /// Which devices train the job. See [Scheduling](cluster.md#scheduling).
     pub cluster: Cluster,
-    /// Lists of values to try. See [Sweeps](#sweeps).
+    /// Lists of values to try. See [Sweeps](results.md#sweeps).
     #[schemars(with = "serde_json::Map<String, serde_json::Value>")]
     pub sweep: toml::Table,
 }

@@ -149,7 +149,7 @@ fn notepads_encodings_read_alike() {
     let text = format!("\u{feff}{MINIMAL}prompt = \"é\"\n").replace('\n', "\r\n");
     for bytes in [text.clone().into_bytes(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
         std::fs::write(&path, bytes).unwrap();
-        assert_eq!(JobFile::read(&path, &LocalPaths).unwrap()[0].data[0].prompt.as_deref(), Some("é"));
+        assert_eq!(JobFile::read(&path, &[]).unwrap()[0].data[0].prompt.as_deref(), Some("é"));
     }
 }
 
@@ -205,6 +205,6 @@ fn a_file_in_a_code_page_is_refused_with_the_line() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("job.toml");
     std::fs::write(&path, b"model.base = 'b'\r\n[[data]]\r\nimages = 'caf\xe9'\r\n").unwrap();
-    let error = JobFile::read(&path, &LocalPaths).unwrap_err().to_string();
+    let error = JobFile::read(&path, &[]).unwrap_err().to_string();
     assert!(error.contains("job.toml:3: it is not UTF-8"), "{error}");
 }

@@ -16,10 +16,14 @@ use std::io::Cursor;
 use colour::{ColourModel, RawPixels};
 pub use format::Format;
 pub use frame::{Frame, View};
-use image::codecs::{bmp::BmpDecoder, gif::GifDecoder, png::PngDecoder, webp::WebPDecoder};
+use image::codecs::{
+    bmp::BmpDecoder, gif::GifDecoder, jpeg::JpegEncoder, png::PngDecoder, webp::WebPDecoder,
+};
 use image::{
     AnimationDecoder, DynamicImage, GrayImage, ImageDecoder, ImageError, Limits, Luma, Rgb, RgbImage,
 };
+
+use crate::settings::Size;
 
 /// This is well above the size of a 200-megapixel phone's photos.
 const MAX_PIXELS: u64 = 300_000_000;
@@ -122,6 +126,26 @@ fn read_still(is_animated: bool, mut decoder: impl ImageDecoder) -> Result<RawPi
         (false, false) => (ColourModel::Grey, image.into_luma8().into_raw()),
     };
     Ok(RawPixels { width, height, colour_model, has_alpha: kind.has_alpha(), values, profile, orientation })
+}
+
+/// Scales an image down until no side is longer than `side`.
+pub fn shrink(image: RgbImage, side: u32) -> Result<RgbImage, DecodeError> {
+    let (width, height) = image.dimensions();
+    if width.max(height) <= side {
+        return Ok(image);
+    }
+    let scale = |own: u32| (u64::from(own) * u64::from(side) / u64::from(width.max(height))).max(1) as u32;
+    let size = Size { width: scale(width), height: scale(height) };
+    let frame = Frame { scaled: (size.width, size.height), size };
+    frame.cut(&image, frame.centre())
+}
+
+/// A JPEG of an image file, upright and at most `side` pixels long. It has none of the file's metadata.
+pub fn small_jpeg(bytes: &[u8], side: u32) -> Result<Vec<u8>, DecodeError> {
+    let mut jpeg = Vec::new();
+    shrink(decode(bytes)?.over_white(), side)?
+        .write_with_encoder(JpegEncoder::new_with_quality(&mut jpeg, 88))?;
+    Ok(jpeg)
 }
 
 impl Decoded {

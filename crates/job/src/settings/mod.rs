@@ -33,7 +33,7 @@ pub use name::JobName;
 pub use numbers::{Bytes, Count, NonNegative, Probability, Signed};
 pub(crate) use one_or_more::OneOrMore;
 pub use optimizer::{Optimizer, OptimizerOptions};
-pub use samples::{GenerationConfig, SamplePrompt, Sampler, Samples};
+pub use samples::{GenerationConfig, SamplePrompt, Sampler, Samples, parse_strength};
 pub use schedule::{Floor, Schedule, Span};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -10,7 +10,8 @@ use super::{Count, MAX_STEPS, NonNegative, Size, ValueError};
 #[serde(default, deny_unknown_fields)]
 pub struct Samples {
     /// Up to 100 prompts, sampled at the end of the job. kohya's options may follow each: `--n`, `--w`,
-    /// `--h`, `--d`, `--s`, `--l`, `--ss`, FLUX.1 dev's guidance `--g`, and flow matching's shift `--fs`. Sizes are rounded
+    /// `--h`, `--d`, `--s`, `--l`, `--ss`, a LoRA's strength `--am`, FLUX.1 dev's guidance `--g`, and flow matching's shift `--fs`.
+    /// Without `--d`, the first prompt's seed is `seed`, the second's is one more, and so on. Sizes are rounded
     /// down to a multiple of 8, or 16 for flow matching, and the nearest sampler is taken, with a warning.
     pub prompts: Vec<SamplePrompt>,
     /// More prompts, in kohya's `.txt`, `.toml` or `.json`.
@@ -93,6 +94,8 @@ pub struct GenerationConfig {
     pub guidance_input: Option<f64>,
     /// musubi-tuner's `--fs`, which replaces the shift of a flow-matching model's scheduler.
     pub shift: Option<f64>,
+    /// The factor on a LoRA's change to the weights: kohya's `--am`.
+    pub strength: f64,
     pub sampler: Sampler,
 }
 
@@ -110,7 +113,18 @@ impl TryFrom<String> for SamplePrompt {
     }
 }
 
+pub fn parse_strength(text: &str) -> Option<f64> {
+    text.trim().parse().ok().filter(|strength| (-10.0..=10.0).contains(strength))
+}
+
 impl SamplePrompt {
+    /// The same prompt at this strength, and with this seed unless it has its own.
+    pub fn with_strength(&self, strength: f64, seed: u64) -> Self {
+        let has_seed = Samples::default().generation(self, Size { width: 512, height: 512 }).seed.is_some();
+        let seed = if has_seed { String::new() } else { format!(" --d {seed}") };
+        Self(format!("{}{seed} --am {strength}", self.0))
+    }
+
     /// The options that are replaced by the nearest that coord has, in words for a warning.
     pub fn substitutions(&self) -> Vec<String> {
         Samples::default().defaults(Size { width: 512, height: 512 }).apply_line(&self.0).unwrap_or_default()
@@ -174,6 +188,7 @@ impl Samples {
             guidance,
             guidance_input: None,
             shift: None,
+            strength: 1.0,
             sampler: self.sampler,
         }
     }
@@ -213,12 +228,17 @@ impl GenerationConfig {
                 *side = asked / 8 * 8;
                 return Ok((*side != asked).then(|| side.to_string()));
             }
-            "d" => self.seed = Some(value.parse::<i64>().map_err(|_| ValueError::Integer)? as u64),
+            "d" => {
+                let seed = value.parse().or_else(|_| value.parse::<i64>().map(i64::cast_unsigned));
+                self.seed = Some(seed.map_err(|_| ValueError::Integer)?);
+            }
             "s" => self.steps = Count::<1, 1000>::try_from(raw)?.get(),
             "l" => self.guidance = NonNegative::try_from(raw)?.get(),
             // Stable Diffusion ignores these two options, so a value that is no number is no error.
             "g" => self.guidance_input = NonNegative::try_from(raw).ok().map(NonNegative::get),
             "fs" => self.shift = value.parse().ok().filter(|shift| (0.01..=100.0).contains(shift)),
+            // kohya takes a list, with a factor for each of several networks.
+            "am" => self.strength = value.split(',').next().and_then(parse_strength).unwrap_or(1.0),
             "ss" => match value.to_owned().try_into() {
                 Ok(sampler) => self.sampler = sampler,
                 Err(unknown) => {

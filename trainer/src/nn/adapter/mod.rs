@@ -6,6 +6,7 @@ mod loha;
 mod lokr;
 mod lora;
 mod product;
+mod strength;
 
 use std::rc::Rc;
 
@@ -16,6 +17,7 @@ use coord_model::parameters::ParameterKind;
 pub use dora::merged_norms;
 pub use lora::can_fuse;
 pub use product::{ConvParams, Product};
+pub use strength::Strength;
 use tch::Tensor;
 
 use super::Loader;
@@ -92,8 +94,9 @@ pub(super) fn load(layers: &[Loader], product: Product) -> Result<Option<Box<dyn
         (AdapterKind::Lokr, _) => Box::new(lokr::Lokr(factors.clone())),
         (AdapterKind::Loha, _) => Box::new(loha::Loha(factors.clone())),
     };
-    Ok(Some(match factors.adapter.index_of(ParameterKind::Magnitude) {
+    let whole = match factors.adapter.index_of(ParameterKind::Magnitude) {
         Some(magnitude) => Box::new(dora::Dora::new(inner, factors, magnitude)),
         None => inner,
-    }))
+    };
+    Ok(Some(Box::new(strength::Scaled(whole, layers[0].strength.clone()))))
 }
