@@ -1,74 +1,69 @@
+// Chooses the page by the address's fragment, and keeps it up to date. A page has `load`, `render` and `title`.
+
+import { comparePage } from "./compare.js";
+import { draftPage } from "./draft.js";
 import { jobPage } from "./job.js";
-import { badge, bar, card, el, empty, figure, size, table, timeLeft, update } from "./parts.js";
+import { jobsPage } from "./jobs.js";
+import { machinesPage } from "./machines.js";
+import { el, empty, update } from "./parts.js";
+import { say, sleep, user } from "./server.js";
 
 const REFRESH_MILLISECONDS = 1000;
-const jobLink = (id, text) => el("a", { href: `#${encodeURIComponent(id)}` }, text);
+const LINKS = [["", "Jobs"], ["new", "New job"], ["machines", "Machines"]];
+const [main, notice] = [document.querySelector("main"), document.querySelector("#notice")];
+let page;
 
-function deviceCard(agent, device, jobs) {
-  const job = jobs.find(({ id }) => id === device.job);
-  const worker = job?.workers.find(({ name, device: own }) => name === agent.name && own === device.device);
-  const used = worker ? worker.peak_bytes || worker.predicted_bytes : 0;
-  const state = device.set_aside ? "quarantined" : agent.draining ? "draining" : device.job ? "busy" : "idle";
-  const link = `${Math.round(agent.bytes_per_second / 125e3).toLocaleString("en")} Mbit/s`;
-  return el("div.device", {},
-    el("div.spread", {}, el("b", {}, agent.name, el("span.quiet", {}, ` ${device.device}`)), badge(state)),
-    el("div.quiet", {}, device.model),
-    bar(["work", used / device.total_bytes], ["room", Math.max(0, device.usable_bytes - used) / device.total_bytes]),
-    el("div.spread.quiet", {},
-      el("span", {}, used ? `${size(used)} of ${size(device.usable_bytes)}` : `${size(device.usable_bytes)} usable`),
-      el("span", {}, [agent.site, link].filter(Boolean).join(" · "))),
-    device.set_aside ? el("div.problem", {}, device.set_aside) : device.job && jobLink(device.job, job?.name ?? device.job));
+function open() {
+  const [name, ...rest] = location.hash.slice(1).split("/");
+  const id = (text) => text.replace(/[^0-9a-f]/g, "");
+  const pages = { "": jobsPage, new: draftPage, machines: machinesPage, compare: () => comparePage(rest.map(id).filter(Boolean)) };
+  page = Object.hasOwn(pages, name) ? pages[name]() : jobPage(id(name) || "0");
+  update(document.querySelector("nav"), LINKS.map(([to, text]) => el("a", { href: `#${to}`, "aria-current": to === name && "page" }, text)));
+  main.replaceChildren(empty("Loading…"));
 }
 
-function jobRow(job) {
-  const left = timeLeft(job);
-  return [
-    jobLink(job.id, job.name),
-    job.owner,
-    badge(job.state),
-    el("div.progress", {}, bar(["work", job.step / Math.max(job.steps, 1)]), el("span.quiet", {}, `${job.step} / ${job.steps}`)),
-    el("span.quiet", {}, job.reason ?? (left && `${left} left`)),
-  ];
-}
-
-function overviewPage({ agents, jobs, more_jobs }) {
-  const devices = agents.flatMap((agent) => agent.devices.map((device) => [agent, device]));
-  const count = (...states) => jobs.filter(({ state }) => states.includes(state)).length;
-  return [
-    el("section.figures", {},
-      figure(`${devices.filter(([, device]) => device.job).length} / ${devices.length}`, "devices in use"),
-      figure(size(devices.reduce((sum, [, device]) => sum + device.usable_bytes, 0)), "usable memory"),
-      figure(count("running", "preparing"), "running"),
-      figure(count("queued"), "queued")),
-    card("Devices", devices.length
-      ? el("div.devices", {}, devices.map(([agent, device]) => deviceCard(agent, device, jobs)))
-      : empty("No agent is connected. Run `coord agent` on a machine with a GPU.")),
-    card("Jobs",
-      jobs.length ? table(["Name", "Owner", "State", "Steps", ""], jobs.map(jobRow)) : empty("There are no jobs yet. Run `coord submit job.toml`."),
-      more_jobs > 0 && empty(`${more_jobs} more jobs are not shown. Run \`coord jobs\` to list them all.`)),
-  ];
+function draw() {
+  if (!page.isLoaded) return;
+  const { id, selectionStart, selectionEnd } = document.activeElement;
+  update(main, page.render());
+  document.title = [page.title(), "coord"].filter(Boolean).join(" · ");
+  // An element that has moved within a list is a new one.
+  const moved = id && document.activeElement.id !== id && document.getElementById(id);
+  if (moved) moved.focus({ preventScroll: true });
+  if (moved && typeof selectionStart === "number") moved.setSelectionRange(selectionStart, selectionEnd);
 }
 
 async function refresh() {
-  const [hash, notice] = [location.hash, document.querySelector("#notice")];
-  const id = hash.slice(1).replace(/[^0-9a-f]/g, "");
+  const loading = page;
   try {
-    const response = await fetch(id ? `api/jobs/${id}` : "api/overview");
-    if (response.status === 401) return location.reload();
-    if (!response.ok) throw new Error(await response.text());
-    const answer = await response.json();
-    if (hash !== location.hash) return;
-    update(document.querySelector("main"), id ? jobPage(answer) : overviewPage(answer));
-    document.title = id ? `${answer.name} · coord` : "coord";
-    if (!id) document.querySelector("#user").textContent = answer.user;
+    await loading.load();
+    loading.isLoaded = true;
     notice.textContent = "";
+    draw();
   } catch (error) {
-    notice.textContent = error instanceof TypeError ? "The coordinator is not responding; retrying." : error.message;
+    if (loading !== page) return;
+    if (notice.textContent !== error.message) notice.textContent = error.message;
+    if (!page.isLoaded) update(main, [empty(error.message)]);
   }
 }
 
-addEventListener("hashchange", refresh);
+addEventListener("redraw", draw);
+addEventListener("refresh", refresh);
+addEventListener("unhandledrejection", (event) => {
+  event.preventDefault();
+  say(event.reason.message, true);
+});
+addEventListener("hashchange", () => {
+  open();
+  main.focus({ preventScroll: true });
+  refresh();
+});
+// The browser would leave the page to show a file that is dropped beside the drop zone.
+for (const name of ["dragover", "drop"]) addEventListener(name, (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+
+document.querySelector("#user").textContent = user;
+open();
 for (;;) {
   if (!document.hidden) await refresh();
-  await new Promise((resume) => setTimeout(resume, REFRESH_MILLISECONDS));
+  await sleep(REFRESH_MILLISECONDS);
 }

@@ -1,45 +1,28 @@
-import { badge, bar, card, el, empty, figure, size, span, table, timeLeft } from "./parts.js";
+// One job's page.
 
-const [WIDTH, HEIGHT, LEFT, BELOW] = [640, 250, 46, 24];
+import { lossChart } from "./chart.js";
+import { badge, bar, button, card, date, dialog, el, empty, figure, labelled, legend, size, span, table, timeLeft } from "./parts.js";
+import { act, call, encodePath, mayChange, say } from "./server.js";
+
 const MAX_SAMPLE_STEPS = 12;
 
-const address = (job, file) => `api/jobs/${job.id}/files/${file.path.split("/").map(encodeURIComponent).join("/")}?${file.sha256.slice(0, 12)}`;
+const address = (job, file) => `api/jobs/${job.id}/files/${encodePath(file.path)}?${file.sha256.slice(0, 12)}`;
+export const isAtRest = ({ state }) => !["queued", "preparing", "running"].includes(state);
+export const sampleImage = (job, file, prompt) => el("a", { href: address(job, file), target: "_blank" }, el("img", { src: address(job, file), alt: prompt, loading: "lazy" }));
 
-// Returns round axis values from zero to at least `most`.
-function ticks(most) {
-  const unit = 10 ** Math.floor(Math.log10(most / 4));
-  const stride = unit * [1, 2, 2.5, 5, 10].find((factor) => 4 * factor * unit >= most);
-  return Array.from({ length: Math.ceil(most / stride) + 1 }, (_, at) => Number((at * stride).toPrecision(3)));
+// Each prompt with its samples, from the earliest step. The numbers in their names count the prompts.
+export function samplesByPrompt({ files, settings }) {
+  const groups = Map.groupBy(files.filter(({ path }) => path.startsWith("samples/")), ({ path }) => Number(path.match(/(\d+)\.png$/)?.[1]));
+  return [...groups].sort(([a], [b]) => a - b).map(([, own], at) => ({ prompt: settings.prompts[at] ?? "", files: own.sort((a, b) => a.step - b.step) }));
 }
 
-function lossChart({ curve, steps, validation }) {
-  if (curve.length < 2) return empty("The curve appears after the first steps.");
-  const reach = Math.ceil(curve.length / 30);
-  const smooth = curve.map(([step], at) => {
-    const near = curve.slice(Math.max(0, at - reach), at + reach + 1);
-    return [step, near.reduce((sum, [, loss]) => sum + loss, 0) / near.length];
-  });
-  const held = validation.filter(({ loss }) => loss !== null);
-  const levels = ticks(Math.max(1e-9, ...smooth.map(([, loss]) => 1.25 * loss), ...held.map(({ loss }) => loss)));
-  const last = Math.min(steps, 4 * curve.at(-1)[0]);
-  const x = (step) => (LEFT + ((WIDTH - LEFT - 16) * step) / last).toFixed(1);
-  const y = (loss) => (8 + (HEIGHT - BELOW - 8) * Math.max(0, 1 - loss / levels.at(-1))).toFixed(1);
-  const line = (points) => ({ d: `M${points.map(([step, loss]) => `${x(step)},${y(loss)}`).join("L")}` });
-  return [
-    el("svg.chart", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": "The loss by step" },
-      levels.map((loss) => [
-        el("line", { x1: LEFT, x2: WIDTH, y1: y(loss), y2: y(loss) }),
-        el("text", { x: LEFT - 8, y: y(loss), dy: 4, "text-anchor": "end" }, loss),
-      ]),
-      ticks(last).filter((step) => step <= last && step % 1 === 0).map((step) => el("text", { x: x(step), y: HEIGHT - 4, "text-anchor": "middle" }, step)),
-      el("path.raw", line(curve)),
-      el("path.smooth", line(smooth)),
-      held.map(({ step, loss }) => el("circle", { cx: x(step), cy: y(loss), r: 4 }, el("title", {}, `${loss.toPrecision(3)} at step ${step}`)))),
-    legend(["work", "training"], held.length && ["exchange", "held out"]),
-  ];
+// The job with its settings, which are fetched again only when the job is resumed, since that alone changes them.
+export async function loadJob(id, earlier) {
+  const job = await call(`jobs/${id}`);
+  const isSame = earlier?.steps === job.steps && isAtRest(earlier) === isAtRest(job);
+  const settings = isSame ? earlier.settings : await call(`jobs/${id}/settings`).catch((error) => ({ values: {}, prompts: [], toml: error.message }));
+  return { ...job, settings };
 }
-
-const legend = (...entries) => el("div.legend.quiet", {}, entries.filter(Boolean).map(([kind, text]) => el("span", {}, el(`i.${kind}`, {}), text)));
 
 function workers({ workers, seconds_per_step }) {
   if (!workers.length) return empty("No device has been chosen yet.");
@@ -60,42 +43,95 @@ function workers({ workers, seconds_per_step }) {
 }
 
 function samples(job) {
-  const images = job.files.filter(({ path }) => path.startsWith("samples/"));
-  if (!images.length) return empty("Sample images appear here if job.toml has prompts under [samples].");
-  const all = [...new Set(images.map(({ step }) => step))].sort((a, b) => a - b);
+  const prompts = samplesByPrompt(job);
+  if (!prompts.length) return empty("Sample images appear here if the job has sample prompts.");
+  const all = [...new Set(prompts.flatMap(({ files }) => files.map(({ step }) => step)))].sort((a, b) => a - b);
   const steps = all.filter((_, at) => at === 0 || (all.length - 1 - at) % Math.ceil(all.length / MAX_SAMPLE_STEPS) === 0);
-  const prompt = ({ path }) => path.slice(path.lastIndexOf("-"));
-  const cell = (step, wanted) => {
-    const file = images.find((file) => file.step === step && prompt(file) === wanted);
-    return file && el("a", { href: address(job, file) }, el("img", { src: address(job, file), alt: file.path, loading: "lazy" }));
+  const row = ({ prompt, files }) => {
+    const shown = steps.map((step) => files.find((file) => file.step === step));
+    return [el("h3", {}, prompt), table(steps.map((step) => `step ${step}`), [shown.map((file) => file && sampleImage(job, file, prompt))])];
   };
-  const rows = [...new Set(images.map(prompt))].sort().map((wanted) => steps.map((step) => cell(step, wanted)));
-  return el("div.samples", {}, table(steps.map((step) => `step ${step}`), rows));
+  return el("div.samples", {}, prompts.map(row));
 }
 
 function downloads(job) {
   const row = (file) => [
     [el("a", { href: address(job, file), download: file.path.split("/").at(-1) }, file.path), file.path === job.best && badge("best")],
-    size(file.size),
+    el("span.whole", {}, size(file.size)),
     file.validation_loss?.toPrecision(3),
   ];
   const models = job.files.filter(({ path }) => !path.startsWith("samples/"));
-  return models.length ? table(["File", "Size", "Held-out loss"], models.map(row).reverse()) : empty("Nothing has been saved yet.");
+  return models.length ? table(["File", "Size", job.best && "Held-out loss"], models.map(row).reverse()) : empty("Nothing has been saved yet.");
 }
 
-export function jobPage(job) {
+function actions(job) {
+  const target = { job: job.id };
+  async function pause() {
+    say("Saving a checkpoint…");
+    const { state, step } = await act("pause", target);
+    say(`${job.name} is ${state} at step ${step}.`);
+  }
+  const extend = () =>
+    dialog(`Extend ${job.name}`, [
+      labelled("Total steps", el("input", { name: "steps", type: "number", min: 1, required: true, value: Math.ceil(1.5 * job.steps) }), `It has taken ${job.step}.`),
+      job.cost > 0 && labelled("New limit for its whole cost", el("input", { name: "cost", type: "number", min: 0, step: "any" }), "Leave it empty to keep the limit."),
+    ], "Extend", async ({ steps, cost }) => {
+      if (!isAtRest(job)) await act("pause", target);
+      await act("resume", { ...target, steps: Number(steps), max_cost: cost ? Number(cost) : null });
+    });
+  const rerun = () =>
+    dialog(`Rerun ${job.name}`, [
+      labelled("Name", el("input", { name: "name", required: true, value: job.name })),
+      labelled("Changes, one KEY=VALUE on each line", el("textarea", { name: "set", rows: 4, placeholder: "train.learning_rate=2e-4\nsweep.lora.rank=8,16,32" }),
+        "The new job has the same model, images and captions."),
+    ], "Rerun", async ({ name, set }) => {
+      const changes = [...(name === job.name ? [] : [`name=${JSON.stringify(name)}`]), ...set.split("\n").filter((line) => line.trim())];
+      const { jobs, warnings } = await act("rerun", { ...target, set: changes });
+      say(warnings.join("\n"));
+      location.hash = jobs.length > 1 ? "" : jobs[0];
+    });
+  const cancel = () => dialog(`Cancel ${job.name}?`, empty("What it has saved stays, and it can be resumed from its last checkpoint."), "Cancel the job", () => act("cancel", target));
+  const remove = () =>
+    dialog(`Delete ${job.name}?`, empty("Its models, samples and checkpoints are deleted for good."), "Delete", async () => {
+      const { freed_bytes } = await call("actions", "POST", { action: "remove", ...target });
+      say(`Deleted ${job.name}, which freed ${size(freed_bytes)}.`);
+      location.hash = "";
+    });
+  const [isOwn, atRest, trains] = [mayChange(job), isAtRest(job), job.steps > 0];
+  const toggle = atRest ? button("Resume", () => act("resume", target), { id: "pause" }) : button("Pause", pause, { id: "pause" });
+  return el("div.row.actions", {},
+    isOwn && trains && job.state !== "succeeded" && toggle,
+    isOwn && trains && button("Extend", extend),
+    trains && button("Rerun", rerun),
+    isOwn && (!atRest || job.state === "paused") && button("Cancel", cancel),
+    isOwn && atRest && button("Delete", remove));
+}
+
+function render(job) {
   const line = ({ time, text, warning }) =>
     el(warning ? "div.problem" : "div", {}, el("span.quiet", {}, `${new Date(1000 * time).toLocaleTimeString("en-GB")} `), text);
   return [
-    el("section.title", {}, el("h1", {}, job.name), badge(job.state), el("span.quiet", {}, [job.id, job.owner, job.reason].filter(Boolean).join(" · "))),
+    el("section.title", {},
+      el("h1", {}, job.name), badge(job.state), el("span.quiet", {}, [job.id, job.owner, date(job.submitted_at)].join(" · ")), actions(job)),
+    job.reason && el(job.state === "failed" ? "p.problem" : "p.quiet", {}, job.reason),
     el("section.figures", {},
       figure(`${job.step} / ${job.steps}`, "steps"),
       figure(job.recent_loss?.toPrecision(3) ?? "–", "recent loss"),
       figure(job.seconds_per_step ? span(job.seconds_per_step) : "–", "a step"),
       figure(timeLeft(job) ?? "–", "left"),
+      figure(size(job.stored_bytes), "on disk"),
       job.cost > 0 && figure(job.cost.toFixed(2), "cost")),
-    el("div.columns", {}, card("Loss", lossChart(job)), card("Step time by worker", workers(job))),
+    el("div.columns", {},
+      card("Loss", lossChart([job], 640), job.best && legend(["series-0", "training"], ["series-1", "held out"])),
+      el("div.stack", {}, card("Downloads", downloads(job)), card("Step time by worker", workers(job)))),
     card("Samples", samples(job)),
-    el("div.columns", {}, card("Log", el("div.log", {}, job.log.map(line).reverse())), card("Downloads", downloads(job))),
+    el("div.columns", {},
+      card("Log", el("div.log", { tabindex: 0 }, job.log.map(line).reverse())),
+      card("Settings", el("pre.log", { tabindex: 0 }, job.settings.toml))),
   ];
+}
+
+export function jobPage(id) {
+  let job;
+  return { load: async () => (job = await loadJob(id, job)), render: () => render(job), title: () => job.name };
 }
