@@ -11,7 +11,7 @@ use coord_model::resources::Workload;
 use coord_model::{Model, ModelSpec, read_spec, starting_values};
 use tokio::sync::{Semaphore, watch};
 
-use crate::access::{AgentNames, Secrets};
+use crate::access::{AgentNames, Secrets, SignInCodes};
 use crate::fleet::Fleet;
 use crate::jobs::Jobs;
 use crate::lock;
@@ -27,6 +27,7 @@ pub struct Cluster {
     pub store: Store,
     pub blobs: Arc<BlobStore>,
     pub secrets: Secrets,
+    pub sign_in_codes: SignInCodes,
     pub agent_names: AgentNames,
     pub jobs: Jobs,
     pub fleet: Arc<Fleet>,
@@ -61,6 +62,7 @@ impl Cluster {
         let blobs = Arc::new(blobs);
         Ok(Arc::new(Self {
             secrets: Secrets::load(&store).await?,
+            sign_in_codes: SignInCodes::default(),
             agent_names: AgentNames::load(&store).await?,
             jobs: Jobs::load(&store, &blobs).await?,
             store,

@@ -1,5 +1,5 @@
-//! Garbage collection of blobs. A job pins its inputs and outputs until it is removed; all other blobs are a
-//! cache.
+//! Garbage collection of blobs. A job pins its inputs and outputs until it is removed, and a draft pins its
+//! uploads; all other blobs are a cache.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -14,7 +14,7 @@ use tonic::Status;
 
 use crate::cluster::Cluster;
 use crate::jobs::Job;
-use crate::store::{Batch, BlobList, key};
+use crate::store::{Batch, BlobList, DraftFile, key};
 
 const INTERVAL: Duration = Duration::from_secs(3600);
 
@@ -60,6 +60,8 @@ async fn collect(cluster: &Cluster, room_for: u64) -> Result<()> {
         }
     }
     pinned.extend(read);
+    let uploads = cluster.store.scan::<DraftFile>(key::DRAFT_FILES, key::DRAFT_FILES).await?;
+    pinned.extend(uploads.iter().filter_map(|(_, file)| file.blob.sha256.parse::<Digest>().ok()));
 
     let mut stale = Batch::default();
     for (cache_key, latent) in cluster.store.scan::<v1::Blob>(key::LATENTS, key::LATENTS).await? {
@@ -93,18 +95,19 @@ fn inputs(manifest: &Manifest) -> impl Iterator<Item = Digest> {
         .map(|blob| blob.sha256)
 }
 
-fn outputs(job: &Job) -> Vec<Blob> {
-    let record = job.record.borrow();
-    let files = record.job.files.iter().map(|file| &file.blob);
-    let states = record.checkpoints.iter().map(|checkpoint| &checkpoint.state);
-    files.chain(states).filter_map(|blob| Blob::from_wire(blob.as_ref()).ok()).collect()
+fn outputs(job: &Job) -> HashSet<Blob> {
+    job.record.borrow().outputs().filter_map(|blob| Blob::try_from(blob).ok()).collect()
 }
 
-/// Deletes a removed job's outputs, except those that another job shares.
-pub async fn delete_outputs(cluster: &Cluster, removed: &Job) -> Result<()> {
-    let kept: HashSet<_> = cluster.jobs.all().iter().flat_map(|job| outputs(job)).collect();
-    for blob in outputs(removed).iter().filter(|blob| !kept.contains(blob)) {
-        cluster.blobs.remove(blob).await?;
+/// Deletes a removed job's outputs, except those that another job shares. Returns their size.
+pub async fn delete_outputs(cluster: &Cluster, removed: &Job) -> Result<u64> {
+    let (mut unshared, mut bytes) = (outputs(removed), 0);
+    for kept in cluster.jobs.all().iter().flat_map(|job| outputs(job)) {
+        unshared.remove(&kept);
     }
-    Ok(())
+    for blob in unshared {
+        cluster.blobs.remove(&blob).await?;
+        bytes += blob.size;
+    }
+    Ok(bytes)
 }

@@ -1,4 +1,4 @@
-//! Downloads a job's public model from the Hugging Face Hub into the blob store.
+//! Downloads a job's model from the Hugging Face Hub into the blob store.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -15,7 +15,12 @@ use crate::status::internal;
 
 type Updates = Sender<Result<FetchProgress, Status>>;
 
-pub async fn fetch(cluster: Arc<Cluster>, model: ModelRef, updates: Updates) -> Result<(), Status> {
+pub async fn fetch(
+    cluster: Arc<Cluster>,
+    model: ModelRef,
+    access: HubAccess,
+    updates: Updates,
+) -> Result<(), Status> {
     for (name, hub_path) in model.hub {
         let is_missing = |blob: &Blob| !cluster.blobs.contains(blob);
         let Some(blob) = model.files.get(&name).copied().filter(is_missing) else { continue };
@@ -34,7 +39,7 @@ pub async fn fetch(cluster: Arc<Cluster>, model: ModelRef, updates: Updates) -> 
             }));
         };
         let downloaded =
-            tokio::task::spawn_blocking(move || download(&folder, &blob, &hub_path, report)).await;
+            tokio::task::spawn_blocking(move || download(&folder, &blob, &hub_path, access, report)).await;
         downloaded.map_err(|error| internal(error.into()))?.map_err(|error| {
             Status::failed_precondition(format!("the coordinator cannot download it by itself: {error}"))
         })?;
@@ -47,6 +52,7 @@ fn download(
     folder: &BlobFolder,
     blob: &Blob,
     hub_path: &str,
+    access: HubAccess,
     report: impl Fn(u64),
 ) -> Result<(), ModelError> {
     // The coordinator often runs on a desktop that has the model from `coord run`.
@@ -60,7 +66,7 @@ fn download(
         hub_path,
         &folder.path(blob),
         (&blob.sha256.to_string(), blob.size),
-        HubAccess::Anonymous,
+        access,
         &mut |_, done, _| report(done),
     )
 }

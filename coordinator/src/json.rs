@@ -29,6 +29,8 @@ pub fn job(job: &Job) -> Value {
         "seconds_per_step": Some(job.seconds_per_step).filter(|&seconds| seconds > 0.0),
         "submitted_at": job.submitted_at,
         "cost": job.cost,
+        "sweep": some(&job.sweep),
+        "stored_bytes": job.stored_bytes,
         "workers": job.workers.iter().map(worker).collect::<Value>(),
     })
 }

@@ -2,7 +2,8 @@
 //!
 //! `server` starts it. `rpc` and `web` take requests, and `lifecycle` applies them to `jobs`, which `store`
 //! persists. `supervise` has one task for each job, which asks `queue` for devices and trains with `run`.
-//! `dispatch` answers the queue by calling `scheduler`, a pure function, on the agents in `fleet`.
+//! `dispatch` answers the queue by calling `scheduler`, a pure function, on the agents in `fleet`. `drafts` holds
+//! the jobs that users are putting together in a browser.
 //!
 //! May import: blobs, collective, job, model, platform, proto, step, telemetry.
 
@@ -10,11 +11,13 @@ mod access;
 mod cluster;
 mod continuing;
 mod dispatch;
+mod drafts;
 mod failover;
 mod failures;
 mod fleet;
 mod gc;
 mod hub_models;
+mod job_filter;
 mod jobs;
 pub mod json;
 mod kubernetes;
@@ -22,6 +25,7 @@ mod lifecycle;
 mod metrics;
 mod migrate;
 mod queue;
+mod rerun;
 mod rpc;
 mod run;
 pub mod scheduler;
@@ -33,11 +37,13 @@ mod tokens;
 mod web;
 
 pub use access::Role;
+pub use drafts::DraftOptions;
 pub use failover::serve_with_etcd;
+pub use job_filter::JobFilter;
 pub use migrate::migrate_to_etcd;
 pub use server::{Config, Coordinator};
 pub use store::EtcdConfig;
-pub use tokens::TokenFiles;
+pub use tokens::{TokenFiles, write_private};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};

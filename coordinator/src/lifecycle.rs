@@ -3,27 +3,38 @@
 use std::sync::Arc;
 
 use anyhow::anyhow;
-use coord_blobs::Blob;
+use coord_blobs::{Blob, Keeper};
 use coord_job::Manifest;
-use coord_job::settings::{Count, MAX_STEPS, NonNegative};
+use coord_job::settings::{Count, JobName, MAX_STEPS, NonNegative};
 use coord_proto::v1::{self, JobState};
 use tonic::Status;
 
 use crate::access::{Caller, MAX_UNFINISHED_JOBS, Role};
 use crate::cluster::{Cluster, Uploaded};
 use crate::continuing::{self, EarlierRun};
-use crate::jobs::{DesiredState, Job, JobLock};
+use crate::jobs::{DesiredState, Job, JobLock, Origin};
 use crate::run::checkpoints;
 use crate::status::{internal, invalid};
 use crate::{gc, supervise};
+
+/// They are part of the job's record, which must fit one of etcd's values.
+const MAX_INPUTS_BYTES: usize = 256 << 10;
 
 /// In the returned status, `log_lines` is the number of this attempt's first line.
 pub async fn submit(
     cluster: Arc<Cluster>,
     blob: Blob,
     caller: Caller,
-    trace: String,
+    origin: Origin,
 ) -> Result<v1::Job, Status> {
+    if origin.inputs.len() > MAX_INPUTS_BYTES {
+        return Err(Status::invalid_argument(
+            "the job's [model] and [[data]] tables are over 256 KiB; use fewer or shorter ones",
+        ));
+    } else if !origin.sweep.is_empty() {
+        JobName::try_from(origin.sweep.clone())
+            .map_err(|error| Status::invalid_argument(format!("the sweep's name cannot be used: {error}")))?;
+    }
     let (manifest, _) = cluster.read_job(blob, Uploaded::Everything).await.map_err(invalid)?;
     if caller.role != Role::Admin {
         check_user_limits(&cluster, &manifest, &caller)?;
@@ -31,10 +42,11 @@ pub async fn submit(
     let earlier = continuing::find(&cluster, &manifest).await;
     let (job, job_lock) = match &earlier {
         EarlierRun::Continues(job, _) => (job.clone(), job.acquire().await),
-        _ => cluster.jobs.create(&manifest, blob, &caller.name, trace).await.map_err(internal)?,
+        _ => cluster.jobs.create(&manifest, blob, &caller.name, origin.clone()).await.map_err(internal)?,
     };
     let v1::Job { log_lines, steps, .. } = job.status();
     let Some(job_lock) = job_lock else { return Ok(job.status()) };
+    job.record.send_modify(|record| (record.inputs, record.job.sweep) = (origin.inputs, origin.sweep));
     let has_other_outputs = match earlier {
         EarlierRun::Continues(_, old) => note_output_changes(&job, &old, &manifest),
         EarlierRun::Differs(reason) => {
@@ -48,6 +60,18 @@ pub async fn submit(
         supervise::spawn(&cluster, job.clone(), job_lock);
     }
     Ok(v1::Job { log_lines, ..job.status() })
+}
+
+/// Submits a manifest that the coordinator has made itself.
+pub async fn submit_manifest(
+    cluster: &Arc<Cluster>,
+    manifest: &Manifest,
+    caller: &Caller,
+    origin: Origin,
+) -> Result<v1::Job, Status> {
+    let json = serde_json::to_vec(manifest).map_err(|error| internal(error.into()))?;
+    cluster.reserve(json.len() as u64).await?;
+    submit(cluster.clone(), cluster.blobs.put(json).await?, caller.clone(), origin).await
 }
 
 fn check_user_limits(cluster: &Cluster, manifest: &Manifest, user: &Caller) -> Result<(), Status> {
@@ -204,6 +228,6 @@ pub async fn remove(cluster: Arc<Cluster>, job: Arc<Job>) -> Result<v1::Job, Sta
         // This ends the streams of the clients that watch the job.
         job.set_state(JobState::Cancelled, "it was removed");
     }
-    gc::delete_outputs(&cluster, &job).await.map_err(internal)?;
-    Ok(job.status())
+    let freed_bytes = gc::delete_outputs(&cluster, &job).await.map_err(internal)?;
+    Ok(v1::Job { freed_bytes, ..job.status() })
 }

@@ -9,11 +9,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use coord_blobs::{ArchiveLocation, BlobFolder, BlobStore, Limit};
 use coord_proto::{Token, WINDOW_BYTES};
+use futures::future::OptionFuture;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Server, ServerTlsConfig};
 
 use crate::access::{Identity, Role, TemporarySecret};
 use crate::cluster::Cluster;
+use crate::drafts::{DraftOptions, Drafts};
 use crate::fleet::Fleet;
 use crate::store::{Batch, Store, key};
 use crate::tokens::TokenFiles;
@@ -46,6 +48,7 @@ pub struct Config {
     pub http: Option<SocketAddr>,
     /// The tokens are also kept in the Kubernetes Secrets PREFIX-admin and PREFIX-agent.
     pub secret_prefix: Option<String>,
+    pub drafts: DraftOptions,
 }
 
 /// A coordinator's listening socket, and the addresses that it advertises.
@@ -93,7 +96,9 @@ pub struct Coordinator {
     identity: Identity,
     data_dir: PathBuf,
     secret_prefix: Option<String>,
-    http: Option<SocketAddr>,
+    http: Option<tokio::net::TcpListener>,
+    dashboard: String,
+    drafts: DraftOptions,
     temporary_secrets: Vec<TemporarySecret>,
 }
 
@@ -114,7 +119,9 @@ impl Coordinator {
     }
 
     pub(crate) async fn with_store(store: Store, config: Config, listener: Listener) -> Result<Self> {
-        let Config { data_dir, blobs, archive, max_store_bytes, embedded, http, secret_prefix, .. } = config;
+        let Config {
+            data_dir, blobs, archive, max_store_bytes, embedded, http, secret_prefix, drafts, ..
+        } = config;
         ensure!(
             store.get::<bool>(key::MIGRATING).await?.is_none(),
             "`coord migrate` has not finished; run it again"
@@ -125,6 +132,11 @@ impl Coordinator {
             BlobStore::open(blobs, archive, Limit { bytes: max_store_bytes, grace: UPLOAD_GRACE, remedy })
                 .await?;
         let identity = Identity::load_or_make(&store).await?;
+        let http = OptionFuture::from(http.map(listen_for_http)).await.transpose()?;
+        let dashboard = match http.as_ref().map(|http| http.local_addr()).transpose()? {
+            Some(address) => format!("http://{}", own_addresses(address).swap_remove(0)),
+            None => format!("https://{}", listener.addresses.first().map_or("", String::as_str)),
+        };
         let cluster = Cluster::open(store, blobs, listener.addresses, embedded).await?;
         check_blob_location(&cluster, url).await?;
         Ok(Self {
@@ -134,6 +146,8 @@ impl Coordinator {
             data_dir,
             secret_prefix,
             http,
+            dashboard,
+            drafts,
             temporary_secrets: Vec::new(),
         })
     }
@@ -142,11 +156,16 @@ impl Coordinator {
         self.listener.local_addr()
     }
 
+    pub fn address_on_this_machine(&self) -> std::io::Result<String> {
+        Ok(own_addresses(self.local_address()?).swap_remove(0))
+    }
+
     pub fn token_files(&self) -> TokenFiles {
         TokenFiles {
             cluster: self.cluster.clone(),
             authority: self.identity.fingerprint(),
             data_dir: self.data_dir.clone(),
+            dashboard: self.dashboard.clone(),
             secret_prefix: self.secret_prefix.clone(),
         }
     }
@@ -162,7 +181,8 @@ impl Coordinator {
     /// Dropping the future leaves the trainers running.
     pub async fn serve(self) -> Result<Infallible> {
         let tokens = self.token_files();
-        let Self { cluster, listener, identity, http, temporary_secrets: _temporary_secrets, .. } = self;
+        let Self { cluster, listener, identity, http, drafts, temporary_secrets: _temporary_secrets, .. } =
+            self;
         let _close_fleet = CloseFleetOnDrop(cluster.fleet.clone());
         for job in cluster.jobs.all().into_iter().filter(|job| !cluster.embedded && !job.state().is_at_rest())
         {
@@ -170,7 +190,9 @@ impl Coordinator {
                 supervise::spawn(&cluster, job, job_lock);
             }
         }
-        let routes = web::router(cluster.clone(), true).fallback_service(rpc::router(tokens)?);
+        let drafts = Arc::new(Drafts::new(cluster.clone(), drafts));
+        let plain_routes = web::router(tokens.clone(), drafts.clone(), false);
+        let routes = web::router(tokens.clone(), drafts, true).fallback_service(rpc::router(tokens)?);
         let serving = Server::builder()
             .tls_config(ServerTlsConfig::new().identity(identity.for_tls()).timeout(Duration::from_secs(20)))?
             .initial_stream_window_size(WINDOW_BYTES)
@@ -186,19 +208,21 @@ impl Coordinator {
         tokio::select! {
             outcome = serving => Err(outcome.map_or_else(Into::into, |()| anyhow!("the listener has closed"))),
             never = dispatch::run(cluster.clone()) => Ok(never),
-            Err(error) = serve_plain_http(&cluster, http) => Err(error),
+            Err(error) = serve_plain_http(http, plain_routes) => Err(error),
             never = gc::run_periodically(&cluster) => Ok(never),
         }
     }
 }
 
-async fn serve_plain_http(cluster: &Arc<Cluster>, address: Option<SocketAddr>) -> Result<()> {
-    let Some(address) = address else { return Ok(()) };
-    let listener = tokio::net::TcpListener::bind(address)
-        .await
-        .with_context(|| format!("cannot listen on {address}; choose another with --http"))?;
+async fn listen_for_http(address: SocketAddr) -> Result<tokio::net::TcpListener> {
+    let bound = tokio::net::TcpListener::bind(address).await;
+    bound.with_context(|| format!("cannot listen on {address}; choose another with --http"))
+}
+
+async fn serve_plain_http(listener: Option<tokio::net::TcpListener>, routes: axum::Router) -> Result<()> {
+    let Some(listener) = listener else { return Ok(()) };
     tracing::info!("the dashboard is also at http://{}", listener.local_addr()?);
-    Ok(axum::serve(listener, web::router(cluster.clone(), false)).await?)
+    Ok(axum::serve(listener, routes).await?)
 }
 
 /// Refuses a changed `--blobs` unless the blobs have been copied there.

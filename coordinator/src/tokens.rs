@@ -14,10 +14,13 @@ use crate::cluster::Cluster;
 use crate::kubernetes::Secret;
 
 /// `admin.token` and `agent.token` in a coordinator's data folder.
+#[derive(Clone)]
 pub struct TokenFiles {
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) authority: Fingerprint,
     pub(crate) data_dir: PathBuf,
+    /// The URL that sign-in links start with.
+    pub(crate) dashboard: String,
     /// The name prefix of two Kubernetes Secrets that hold the tokens too.
     pub(crate) secret_prefix: Option<String>,
 }
@@ -57,7 +60,7 @@ impl TokenFiles {
 }
 
 /// A temporary file is made readable by its owner alone, and stays so when renamed.
-fn write_private(path: &Path, line: &str) -> std::io::Result<()> {
+pub fn write_private(path: &Path, line: &str) -> std::io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
     writeln!(file, "{line}")?;
     file.as_file().sync_all()?;

@@ -33,6 +33,7 @@ async fn server() -> Server {
         embedded: false,
         http: None,
         secret_prefix: None,
+        drafts: Default::default(),
     };
     let mut coordinator = Coordinator::open(config).await.unwrap();
     let [admin, trainer] = [Role::Admin, Role::Trainer].map(|role| coordinator.temporary_token(role));
@@ -88,7 +89,8 @@ async fn nonsense_from_a_client_or_an_agent_is_refused_in_words() {
     let server = server().await;
     let connection = connect(&server.admin).await.unwrap();
     let manifest = Some(server.blobs.put(br#"{"format": 1, "name": "../x"}"#).unwrap().into());
-    let status = connection.jobs().submit(SubmitRequest { manifest }).await.unwrap_err();
+    let status =
+        connection.jobs().submit(SubmitRequest { manifest, ..Default::default() }).await.unwrap_err();
     assert!(
         status.code() == Code::InvalidArgument && status.message().contains("a name becomes"),
         "{status}"

@@ -28,7 +28,7 @@ pub use token::{Token, TokenError};
 pub const PUBLIC_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));
 
 /// Incremented whenever agents and coordinators of different builds would misunderstand each other.
-pub const PROTOCOL_VERSION: u32 = 9;
+pub const PROTOCOL_VERSION: u32 = 10;
 
 pub fn protocol_mismatch(agent: u32, coordinator: u32) -> String {
     format!(

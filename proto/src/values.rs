@@ -4,6 +4,16 @@ use crate::v1::{Capability, Job, JobState, Precision, PrecisionCheck, Vendor};
 use crate::worker::MemoryPlan;
 
 impl JobState {
+    pub const ALL: [Self; 7] = [
+        Self::Queued,
+        Self::Preparing,
+        Self::Running,
+        Self::Paused,
+        Self::Succeeded,
+        Self::Failed,
+        Self::Cancelled,
+    ];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Unspecified => "unknown",

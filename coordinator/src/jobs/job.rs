@@ -66,7 +66,7 @@ impl Job {
     }
 
     pub fn status(&self) -> v1::Job {
-        self.record.borrow().job.clone()
+        self.record.borrow().status()
     }
 
     pub fn state(&self) -> JobState {

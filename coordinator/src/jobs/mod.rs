@@ -10,11 +10,26 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use coord_blobs::{Blob, BlobStore};
 use coord_job::Manifest;
+use coord_job::settings::JobName;
 use coord_proto::v1::{self, JobState, ResultFile};
 pub use job::{DesiredState, Job, JobLock};
 
 use crate::store::{Batch, JobRecord, Store, key};
 use crate::{lock, unix_time};
+
+/// What a submission says about its job beside the manifest. The fields are those of [`JobRecord`].
+#[derive(Clone, Default)]
+pub struct Origin {
+    pub trace: String,
+    pub inputs: String,
+    pub sweep: String,
+}
+
+impl Origin {
+    pub fn new(inputs: String, sweep: Option<JobName>) -> Self {
+        Self { inputs, sweep: sweep.map(|name| name.to_string()).unwrap_or_default(), ..Default::default() }
+    }
+}
 
 pub struct Jobs {
     index: Mutex<Index>,
@@ -52,20 +67,21 @@ impl Jobs {
         manifest: &Manifest,
         blob: Blob,
         owner: &str,
-        trace: String,
+        Origin { trace, inputs, sweep }: Origin,
     ) -> Result<(Arc<Job>, Option<JobLock>)> {
         let (id, sequence) = lock(&self.index).reserve();
         let status = v1::Job {
             id,
             name: manifest.name.to_string(),
             owner: owner.into(),
+            sweep,
             state: JobState::Queued.into(),
             steps: manifest.steps(),
             manifest: Some(blob.into()),
             submitted_at: unix_time().as_secs(),
             ..Default::default()
         };
-        let record = JobRecord { job: status, sequence, trace, ..Default::default() };
+        let record = JobRecord { job: status, sequence, trace, inputs, ..Default::default() };
         let job = Job::new(record, self.store.clone(), self.blobs.clone());
         let job_lock = job.acquire().await;
         job.save().await?;

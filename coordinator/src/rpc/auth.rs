@@ -20,18 +20,32 @@ fn revoked() -> Status {
     Status::unauthenticated("this token has been revoked; ask the cluster's admin for another")
 }
 
+fn check_role(caller: &Caller, service: &str, method: &str) -> Result<(), Status> {
+    let roles = allowed_roles(service, method);
+    let (own, usual) = (caller.role.name(), roles[0].name());
+    roles.contains(&caller.role).then_some(()).ok_or_else(|| {
+        Status::permission_denied(format!(
+            "this token's role is {own}, and this call needs the role {usual}; use {usual}.token"
+        ))
+    })
+}
+
+/// The request with which the dashboard makes `call`, such as `Jobs/Pause`, if the caller's role allows that.
+pub fn local_request<T>(caller: Caller, call: &str, message: T) -> Result<tonic::Request<T>, Status> {
+    let (service, method) = call.split_once('/').unwrap_or_default();
+    check_role(&caller, &format!("coord.v1.{service}"), method)?;
+    let mut request = tonic::Request::new(message);
+    request.extensions_mut().insert(caller);
+    Ok(request)
+}
+
 fn check_access(secrets: &Secrets, request: &Request) -> Result<Caller, Status> {
     let (service, method) = request.uri().path().trim_start_matches('/').split_once('/').unwrap_or_default();
     let caller = secrets.caller(coord_proto::bearer(&MetadataMap::from_headers(request.headers().clone()))).ok_or_else(|| {
         Status::unauthenticated("the coordinator does not know this token, or has revoked it; copy admin.token or agent.token from its data folder")
     })?;
-    let roles = allowed_roles(service, method);
-    if !roles.contains(&caller.role) {
-        let (own, usual) = (caller.role.name(), roles[0].name());
-        Err(Status::permission_denied(format!(
-            "this token's role is {own}, and this call needs the role {usual}; use {usual}.token"
-        )))
-    } else if service != "coord.v1.Blobs" && !caller.is_within_rate() {
+    check_role(&caller, service, method)?;
+    if service != "coord.v1.Blobs" && !caller.is_within_rate() {
         Err(Status::resource_exhausted("this token has made too many calls; wait a few seconds"))
     } else {
         Ok(caller)

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coord_blobs::Blob;
+use coord_model::HubAccess;
 use coord_proto::printable;
 use coord_proto::v1::jobs_server::Jobs;
 use coord_proto::v1::{
-    self, FetchProgress, JobPlan, JobRequest, ListJobsRequest, ListJobsResponse, LogLine, LogsRequest,
-    LossHistory, ResumeRequest, SubmitRequest,
+    self, FetchProgress, JobPlan, JobRequest, JobSettings, ListJobsRequest, ListJobsResponse, LogLine,
+    LogsRequest, LossHistory, RerunRequest, RerunResponse, ResumeRequest, SubmitRequest,
 };
 use coord_telemetry::continue_trace;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -19,9 +20,9 @@ use tracing::Instrument;
 use super::{RpcResult, Service, Stream};
 use crate::access::{Caller, Role};
 use crate::cluster::Uploaded;
-use crate::jobs::Job;
+use crate::jobs::{Job, Origin};
 use crate::status::{internal, invalid};
-use crate::{hub_models, lifecycle, scheduler};
+use crate::{hub_models, lifecycle, rerun, scheduler};
 
 /// The least time between two updates to a watcher. A fast job changes a hundred times a second.
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
@@ -56,8 +57,21 @@ impl Jobs for Service {
         let blob = Blob::from_wire(request.get_ref().manifest.as_ref())?;
         let (span, parent) = (tracing::info_span!("accept"), request.metadata().get("traceparent"));
         let trace = continue_trace(&span, parent.and_then(|parent| parent.to_str().ok()).unwrap_or_default());
-        run_detached(lifecycle::submit(self.0.clone(), blob, Caller::of(&request)?, trace).instrument(span))
-            .await
+        let (caller, SubmitRequest { inputs, sweep, .. }) = (Caller::of(&request)?, request.into_inner());
+        run_detached(
+            lifecycle::submit(self.0.clone(), blob, caller, Origin { trace, inputs, sweep }).instrument(span),
+        )
+        .await
+    }
+
+    async fn rerun(&self, request: Request<RerunRequest>) -> RpcResult<RerunResponse> {
+        let (job, caller) = (self.job(&request, &request.get_ref().job)?, Caller::of(&request)?);
+        run_detached(rerun::rerun(self.0.clone(), job, request.into_inner().set, caller)).await
+    }
+
+    async fn get_settings(&self, request: Request<JobRequest>) -> RpcResult<JobSettings> {
+        let job = self.job(&request, &request.get_ref().job)?;
+        rerun::settings(&self.0, &job).await.map(Response::new)
     }
 
     async fn plan(&self, request: Request<SubmitRequest>) -> RpcResult<JobPlan> {
@@ -73,15 +87,19 @@ impl Jobs for Service {
         let (model, cluster) = (self.0.read_manifest(blob).await.map_err(invalid)?.model, self.0.clone());
         let (updates, receiver) = tokio::sync::mpsc::channel(1);
         tokio::spawn(async move {
-            if let Err(status) = hub_models::fetch(cluster, model, updates.clone()).await {
+            if let Err(status) =
+                hub_models::fetch(cluster, model, HubAccess::Anonymous, updates.clone()).await
+            {
                 let _ = updates.send(Err(status)).await;
             }
         });
         Ok(Response::new(ReceiverStream::new(receiver).boxed()))
     }
 
-    async fn list_jobs(&self, _: Request<ListJobsRequest>) -> RpcResult<ListJobsResponse> {
-        Ok(Response::new(ListJobsResponse { jobs: self.0.jobs.statuses() }))
+    async fn list_jobs(&self, request: Request<ListJobsRequest>) -> RpcResult<ListJobsResponse> {
+        let caller = Caller::of(&request)?;
+        let (caller_name, caller_role) = (caller.name.to_string(), caller.role.name().into());
+        Ok(Response::new(ListJobsResponse { jobs: self.0.jobs.statuses(), caller_name, caller_role }))
     }
 
     async fn get_job(&self, request: Request<JobRequest>) -> RpcResult<v1::Job> {
@@ -96,7 +114,7 @@ impl Jobs for Service {
                 tokio::time::sleep(WATCH_INTERVAL).await;
                 record.changed().await.ok()?;
             }
-            let status = record.borrow_and_update().job.clone();
+            let status = record.borrow_and_update().status();
             let next = (!status.state().has_ended()).then_some((record, false));
             Some((Ok(status), next))
         });
@@ -139,9 +157,9 @@ impl Jobs for Service {
 }
 
 /// Runs `change` in its own task, so that a client that disconnects cannot leave a job half changed.
-async fn run_detached(
-    change: impl Future<Output = Result<v1::Job, Status>> + Send + 'static,
-) -> RpcResult<v1::Job> {
+async fn run_detached<T: Send + 'static>(
+    change: impl Future<Output = Result<T, Status>> + Send + 'static,
+) -> RpcResult<T> {
     let outcome =
         tokio::spawn(change).await.map_err(|_| Status::unavailable("the coordinator has stopped"))?;
     outcome.map(Response::new)

@@ -9,6 +9,7 @@ mod tokens;
 
 use std::sync::Arc;
 
+pub use auth::local_request;
 use coord_proto::v1::{
     blobs_server::BlobsServer, fleet_server::FleetServer, jobs_server::JobsServer,
     tokens_server::TokensServer,
@@ -21,7 +22,7 @@ use crate::cluster::Cluster;
 use crate::tokens::TokenFiles;
 
 #[derive(Clone)]
-struct Service(Arc<Cluster>);
+pub struct Service(pub Arc<Cluster>);
 
 pub fn router(tokens: TokenFiles) -> anyhow::Result<axum::Router> {
     let (cluster, service) = (tokens.cluster.clone(), Service(tokens.cluster.clone()));

@@ -3,12 +3,13 @@
 use coord_proto::printable;
 use coord_proto::v1::tokens_server::Tokens;
 use coord_proto::v1::{
-    CreateTokenRequest, CreatedToken, ListTokensRequest, ListTokensResponse, RevokeTokenRequest, TokenInfo,
+    CreateSignInLinkRequest, CreateTokenRequest, CreatedToken, ListTokensRequest, ListTokensResponse,
+    RevokeTokenRequest, SignInLink, TokenInfo,
 };
 use tonic::{Request, Response, Status};
 
 use super::RpcResult;
-use crate::access::Role;
+use crate::access::{Caller, Role};
 use crate::status::internal;
 use crate::tokens::TokenFiles;
 
@@ -33,6 +34,11 @@ impl Tokens for TokenFiles {
             self.cluster.secrets.create(&self.cluster.store, role, &name).await.map_err(internal)?;
         tracing::info!("made a token for the {} {name}", role.name());
         Ok(Response::new(CreatedToken { info, token: self.token(secret).reveal() }))
+    }
+
+    async fn create_sign_in_link(&self, request: Request<CreateSignInLinkRequest>) -> RpcResult<SignInLink> {
+        let code = self.cluster.sign_in_codes.create(Caller::of(&request)?);
+        Ok(Response::new(SignInLink { url: format!("{}/login/{code}", self.dashboard) }))
     }
 
     async fn list_tokens(&self, _: Request<ListTokensRequest>) -> RpcResult<ListTokensResponse> {

@@ -1,6 +1,8 @@
 //! The keys, and the records that the wire protocol does not define. They are protobufs, so fields
 //! can be added within a format.
 
+use std::collections::HashMap;
+
 use coord_collective::TicketIssuer;
 use coord_proto::v1;
 use prost::Message;
@@ -20,6 +22,17 @@ pub mod key {
     pub const LATENTS: &str = "latents/";
     pub const TOKENS: &str = "tokens/";
     pub const AGENTS: &str = "agents/";
+    pub const DRAFT_FILES: &str = "draft-files/";
+
+    /// A file's path follows this.
+    pub fn draft_files(draft: &Digest) -> String {
+        format!("{DRAFT_FILES}{draft}/")
+    }
+
+    /// The record is the JSON of [`coord_job::draft::DraftSettings`].
+    pub fn draft_settings(draft: &Digest) -> String {
+        format!("draft-settings/{draft}")
+    }
 
     pub fn agent(name: &str) -> String {
         format!("{AGENTS}{name}")
@@ -84,6 +97,32 @@ pub struct JobRecord {
     /// The same for the settings of the exported models.
     #[prost(uint32, optional, tag = "8")]
     pub models_changed_at: Option<u32>,
+    /// See [`v1::SubmitRequest::inputs`].
+    #[prost(string, tag = "9")]
+    pub inputs: String,
+}
+
+impl JobRecord {
+    /// The result files and the checkpoints.
+    pub fn outputs(&self) -> impl Iterator<Item = &v1::Blob> {
+        let files = self.job.files.iter().map(|file| &file.blob);
+        files.chain(self.checkpoints.iter().map(|checkpoint| &checkpoint.state)).flatten()
+    }
+
+    pub fn status(&self) -> v1::Job {
+        let sizes: HashMap<_, _> = self.outputs().map(|blob| (&blob.sha256, blob.size)).collect();
+        v1::Job { stored_bytes: sizes.into_values().fold(0, u64::saturating_add), ..self.job.clone() }
+    }
+}
+
+/// A file that a user has uploaded for a new job.
+#[derive(Clone, PartialEq, Message)]
+pub struct DraftFile {
+    #[prost(message, required, tag = "1")]
+    pub blob: v1::Blob,
+    /// An image's caption, if it was edited or generated after the upload.
+    #[prost(string, optional, tag = "2")]
+    pub caption: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -1,49 +1,86 @@
-//! The dashboard's JSON API. It is internal; programs use gRPC or `--json`.
+//! What the dashboard reads about jobs, agents and tokens.
 
 use axum::body::Body;
 use axum::extract::{Path, State};
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
+use axum::{Extension, Form, Json};
 use coord_blobs::{Blob, read_out};
-use coord_proto::v1;
+use coord_proto::v1::tokens_server::Tokens;
+use coord_proto::v1::{self, JobState, ListTokensRequest};
 use futures::{StreamExt, TryStreamExt};
+use serde::Deserialize;
 use serde_json::{Value, json};
+use tonic::Status;
 
 use super::WebState;
+use super::error::Outcome;
 use crate::access::Caller;
-use crate::json;
+use crate::job_filter::JobFilter;
+use crate::rpc::local_request;
+use crate::status::internal;
+use crate::{json, rerun};
 
-const MAX_JOBS: usize = 200;
+const JOBS_ON_A_PAGE: usize = 50;
 const MAX_POINTS: usize = 600;
 const LOG_LINES: u64 = 40;
 
-type Outcome<T> = Result<T, (StatusCode, String)>;
-
-fn failed(error: impl std::fmt::Display) -> (StatusCode, String) {
-    (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))
+fn missing() -> Status {
+    Status::not_found("There is no such job or file.")
 }
 
-fn missing() -> (StatusCode, String) {
-    (StatusCode::NOT_FOUND, "There is no such job or file.".into())
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct JobQuery {
+    name: Option<String>,
+    state: String,
+    owner: Option<String>,
+    /// Counted from 0.
+    page: usize,
 }
 
 pub(super) async fn overview(
+    State(WebState { cluster, .. }): State<WebState>,
+    Extension(caller): Extension<Caller>,
+    Form(JobQuery { name, state, owner, page }): Form<JobQuery>,
+) -> Json<Value> {
+    let mut jobs = cluster.jobs.statuses();
+    let count = |state: JobState| (state.name(), jobs.iter().filter(|job| job.state() == state).count());
+    let is_on_devices = |job: &&v1::Job| matches!(job.state(), JobState::Running | JobState::Preparing);
+    let mut overview = json!({
+        "user": *caller.name,
+        "role": caller.role.name(),
+        "agents": Value::from_iter(cluster.fleet.agents().iter().map(json::agent)),
+        "counts": Value::from_iter(JobState::ALL.map(count)),
+        "stored_bytes": jobs.iter().map(|job| job.stored_bytes).fold(0, u64::saturating_add),
+        "active": Value::from_iter(jobs.iter().filter(is_on_devices).map(json::job)),
+    });
+    let states = JobState::ALL.into_iter().filter(|own| own.name() == state).collect();
+    JobFilter { states, name, owner, ..Default::default() }.apply(&mut jobs);
+    // Running jobs come first, then the queue in its order, then paused and ended jobs from the newest.
+    let (at_rest, mut jobs): (Vec<_>, Vec<_>) = jobs.into_iter().partition(|job| job.state().is_at_rest());
+    jobs.sort_by_key(|job| job.state() == JobState::Queued);
+    jobs.extend(at_rest.into_iter().rev());
+    let pages = jobs.len().div_ceil(JOBS_ON_A_PAGE);
+    let page = page.min(pages.saturating_sub(1));
+    overview["jobs"] = jobs.iter().skip(page * JOBS_ON_A_PAGE).take(JOBS_ON_A_PAGE).map(json::job).collect();
+    (overview["page"], overview["pages"]) = (page.into(), pages.into());
+    Json(overview)
+}
+
+pub(super) async fn tokens(
     State(state): State<WebState>,
     Extension(caller): Extension<Caller>,
-) -> Json<Value> {
-    let mut jobs = state.cluster.jobs.statuses();
-    let rank = |job: &v1::Job| (job.state().is_at_rest(), job.state() == v1::JobState::Queued);
-    // Running jobs come first, then the queue in its order, then paused and ended jobs from the newest.
-    jobs.sort_by_key(|job| {
-        (rank(job), if job.state().is_at_rest() { u64::MAX - job.submitted_at } else { 0 })
-    });
-    Json(json!({
-        "user": *caller.name,
-        "agents": Value::from_iter(state.cluster.fleet.agents().iter().map(json::agent)),
-        "jobs": Value::from_iter(jobs.iter().take(MAX_JOBS).map(json::job)),
-        "more_jobs": jobs.len().saturating_sub(MAX_JOBS),
-    }))
+) -> Outcome<Json<Value>> {
+    let listed =
+        state.tokens.list_tokens(local_request(caller, "Tokens/ListTokens", ListTokensRequest {})?).await?;
+    Ok(Json(listed.get_ref().tokens.iter().map(json::token).collect()))
+}
+
+pub(super) async fn settings(State(state): State<WebState>, Path(id): Path<String>) -> Outcome<Json<Value>> {
+    let job = state.cluster.jobs.find(&id, "").ok_or_else(missing)?;
+    let v1::JobSettings { toml, prompts } = rerun::settings(&state.cluster, &job).await?;
+    Ok(Json(json!({"values": coord_job::flatten(&toml), "toml": toml, "prompts": prompts})))
 }
 
 /// Downsamples the losses to each window's last step and mean.
@@ -66,11 +103,11 @@ pub(super) async fn job(State(state): State<WebState>, Path(id): Path<String>) -
     };
     let mut value = json::job_with_files(&status);
     value["files"] = status.files.iter().map(file).collect();
-    value["curve"] = json!(curve(&job.loss_history().await.map_err(failed)?.loss));
+    value["curve"] = json!(curve(&job.loss_history().await.map_err(internal)?.loss));
     value["log"] = job
         .log_from(status.log_lines.saturating_sub(LOG_LINES))
         .await
-        .map_err(failed)?
+        .map_err(internal)?
         .iter()
         .map(json::log_line)
         .collect();
@@ -88,8 +125,8 @@ pub(super) async fn file(
         .find(|file| file.path == path)
         .and_then(|file| Blob::from_wire(file.blob.as_ref()).ok())
         .ok_or_else(missing)?;
-    state.cluster.blobs.fetch(&blob).await.map_err(failed)?;
-    let pieces = read_out(state.cluster.blobs.folder().clone(), blob, 0).await.map_err(failed)?;
+    state.cluster.blobs.fetch(&blob).await?;
+    let pieces = read_out(state.cluster.blobs.folder().clone(), blob, 0).await?;
     // The file comes from an agent and is untrusted, so only a PNG is shown inline.
     let (kind, disposition) = if path.ends_with(".png") {
         ("image/png", "inline")
@@ -107,6 +144,9 @@ pub(super) async fn file(
 }
 
 pub(super) async fn metrics(State(WebState { cluster, .. }): State<WebState>) -> Outcome<Response> {
-    let text = cluster.metrics.render(&cluster.jobs.statuses(), &cluster.fleet.agents()).map_err(failed)?;
+    let text = cluster
+        .metrics
+        .render(&cluster.jobs.statuses(), &cluster.fleet.agents())
+        .map_err(|error| Status::internal(error.to_string()))?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
 }

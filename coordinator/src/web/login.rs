@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 
 use axum::Form;
-use axum::extract::{Request, State};
+use axum::extract::{Path, Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{Html, IntoResponse, Redirect, Response};
@@ -16,6 +16,8 @@ use crate::access::{Caller, Role, new_secret};
 use crate::lock;
 
 const COOKIE: &str = "coord_session";
+/// A page of another origin cannot add a header to a request unless the server allows it, which this one never does.
+const OWN_PAGE_HEADER: &str = "x-coord-page";
 const MAX_SESSIONS: usize = 1024;
 
 /// Each cookie's hash and its caller, the newest first.
@@ -53,6 +55,19 @@ fn refusal_for(caller: Option<&Caller>, if_unknown: &'static str) -> Option<Resp
     }
 }
 
+fn forged() -> Response {
+    (StatusCode::FORBIDDEN, "That request did not come from the dashboard's own page.").into_response()
+}
+
+/// The forms for signing in and out cannot add a header, so this relies on the browser's word.
+pub(super) async fn refuse_other_sites(request: Request, next: Next) -> Response {
+    let site = request.headers().get("sec-fetch-site");
+    if !request.method().is_safe() && site.is_some_and(|site| site != "same-origin" && site != "none") {
+        return forged();
+    }
+    next.run(request).await
+}
+
 pub(super) async fn require(State(state): State<WebState>, mut request: Request, next: Next) -> Response {
     let bearer = request
         .headers()
@@ -60,13 +75,22 @@ pub(super) async fn require(State(state): State<WebState>, mut request: Request,
         .and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
     let by_cookie =
         |hash| lock(&state.sessions.0).iter().find(|(own, _)| *own == hash).map(|(_, caller)| caller.clone());
+    // A browser sends the cookie with a request from another port of this host, too.
+    if bearer.is_none() && !request.method().is_safe() && !request.headers().contains_key(OWN_PAGE_HEADER) {
+        return forged();
+    }
+    // As with gRPC's blobs, the store's size limits uploads.
+    let is_upload = request.uri().path().starts_with("/api/draft/uploads/");
     let caller = bearer.map_or_else(|| by_cookie(session(request.headers())?), |text| state.caller(text));
     match (refusal_for(caller.as_ref(), ""), caller) {
-        (None, Some(caller)) if caller.is_within_rate() => {
+        (None, Some(caller)) if is_upload || caller.is_within_rate() => {
             request.extensions_mut().insert(caller);
             next.run(request).await
         }
-        (refusal, _) => refusal.unwrap_or_else(|| StatusCode::TOO_MANY_REQUESTS.into_response()),
+        (refusal, _) => refusal.unwrap_or_else(|| {
+            (StatusCode::TOO_MANY_REQUESTS, "This token has made too many calls; wait a few seconds.")
+                .into_response()
+        }),
     }
 }
 
@@ -75,7 +99,19 @@ pub(super) async fn sign_in(
     Form(fields): Form<Vec<(String, String)>>,
 ) -> Response {
     let caller = fields.first().and_then(|(_, token)| state.caller(token));
-    if let Some(refusal) = refusal_for(caller.as_ref(), "The coordinator does not know that token.") {
+    start_session(&state, caller, "The coordinator does not know that token.", "./")
+}
+
+pub(super) async fn follow_link(State(state): State<WebState>, Path(code): Path<String>) -> Response {
+    match state.cluster.sign_in_codes.redeem(&code) {
+        // The browser may be signed in from the link's first use.
+        None => Redirect::to("../").into_response(),
+        caller => start_session(&state, caller, "That link's token has been revoked.", "../"),
+    }
+}
+
+fn start_session(state: &WebState, caller: Option<Caller>, if_unknown: &'static str, home: &str) -> Response {
+    if let Some(refusal) = refusal_for(caller.as_ref(), if_unknown) {
         return refusal;
     }
     let (secret, mut sessions) = (new_secret(), lock(&state.sessions.0));
@@ -85,7 +121,7 @@ pub(super) async fn sign_in(
         "{COOKIE}={secret}; Path=/; HttpOnly; SameSite=Strict{}",
         if state.is_encrypted { "; Secure" } else { "" }
     );
-    ([(header::SET_COOKIE, cookie)], Redirect::to("./")).into_response()
+    ([(header::SET_COOKIE, cookie)], Redirect::to(home)).into_response()
 }
 
 pub(super) async fn sign_out(State(state): State<WebState>, headers: HeaderMap) -> Redirect {

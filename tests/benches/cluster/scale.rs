@@ -82,7 +82,11 @@ async fn submit(connection: &Connection, cluster: &Cluster, mut manifest: Value,
     cluster.dir.write(&file, &text);
     let blob = Blob::of(text.as_bytes());
     Remote(connection.clone()).upload(vec![(blob, cluster.dir.path(&file))], &|_, _| ()).await.unwrap();
-    connection.jobs().submit(SubmitRequest { manifest: Some(blob.into()) }).await.unwrap();
+    connection
+        .jobs()
+        .submit(SubmitRequest { manifest: Some(blob.into()), ..Default::default() })
+        .await
+        .unwrap();
 }
 
 pub fn run() {
