@@ -2,11 +2,15 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use clap::builder::PossibleValuesParser;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use coord_agent::{DeviceOptions, DeviceRequest, ResourceLimits, parse_duty, parse_memory};
-use coord_job::settings::SamplePrompt;
+use coord_job::Override;
+use coord_job::captioning::EndpointUrl;
+use coord_job::settings::{SamplePrompt, parse_strength};
+use coord_proto::v1::JobState;
 
 /// Trains LoRAs and fine-tunes of Stable Diffusion, FLUX and other image models on whatever GPUs you can reach.
 #[derive(Parser)]
@@ -24,6 +28,8 @@ pub struct Arguments {
 pub enum Command {
     /// Train on this machine, with no server; resumes a job whose training is unchanged
     Run(Run),
+    /// Train from a web page: start a coordinator and an agent on this machine, and open the browser
+    Ui(Ui),
     /// Run the coordinator of a cluster
     Serve(Serve),
     /// Move a stopped coordinator's cluster into etcd, with its jobs and tokens
@@ -32,10 +38,14 @@ pub enum Command {
     Agent(Agent),
     /// Send a job to a cluster, follow it, and fetch its results; Ctrl-C detaches
     Submit(Submit),
+    /// Submit a job on a cluster again, from the stored model and images, perhaps with other settings
+    Rerun(Rerun),
     /// Show a job's images, and its memory, shares, time and cost, without running it
     Plan(Plan),
-    /// Generate images with what a job has trained
+    /// Generate images with what a job has trained, and compare checkpoints and strengths in a grid
     Sample(Sample),
+    /// Write a caption beside each image of a folder, with a vision model
+    Caption(Caption),
     /// Write a job.toml for a folder of images
     Init(Init),
     /// Write a job.toml from the settings of kohya's trainers (TOML, GUI JSON or command line) or of ai-toolkit (YAML)
@@ -43,7 +53,12 @@ pub enum Command {
     /// Print job.toml's JSON Schema, for editors
     Schema,
     /// List the jobs
-    Jobs(Listing),
+    Jobs {
+        #[command(flatten)]
+        filter: Filter,
+        #[command(flatten)]
+        listing: Listing,
+    },
     /// List the connected agents and their devices
     Agents(Listing),
     /// Show one job
@@ -88,8 +103,8 @@ pub enum Command {
         #[arg(long, value_name = "N", value_parser = price)]
         max_cost: Option<f64>,
     },
-    /// Delete a job that is paused or has ended, with its files and checkpoints
-    Rm(Target),
+    /// Delete jobs that are paused or have ended, with their files and checkpoints
+    Rm(Remove),
     /// Make an agent leave its jobs between two steps, and take no others
     Drain {
         /// The agent's name
@@ -100,6 +115,10 @@ pub enum Command {
         #[command(flatten)]
         access: Access,
     },
+    /// Remember a token, so that other commands need none; without one it asks for it
+    Login(Access),
+    /// Forget that token
+    Logout,
     /// Create, list and revoke tokens
     #[command(subcommand)]
     Token(TokenCommand),
@@ -143,6 +162,57 @@ pub struct Target {
 }
 
 #[derive(Args)]
+#[command(next_help_heading = "Filters")]
+pub struct Filter {
+    /// Only jobs in one of these states
+    #[arg(long, value_delimiter = ',', value_parser = job_state())]
+    pub state: Vec<JobState>,
+    /// Only jobs whose name has this text
+    #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub name: Option<String>,
+    /// Only the jobs of this user
+    #[arg(long, value_name = "NAME")]
+    pub owner: Option<String>,
+    /// Only the jobs of this sweep
+    #[arg(long, value_name = "NAME")]
+    pub sweep: Option<String>,
+    /// Only jobs that were submitted at least this long ago, such as 30d
+    #[arg(long, value_name = "TIME", value_parser = age)]
+    pub older_than: Option<Duration>,
+    /// Only jobs that were submitted within this time, such as 12h
+    #[arg(long, value_name = "TIME", value_parser = age)]
+    pub newer_than: Option<Duration>,
+}
+
+#[derive(Args)]
+#[command(
+    override_usage = "coord rm [OPTIONS] <JOB>...\n       coord rm [OPTIONS] --sweep <NAME>\n       coord rm [OPTIONS] --older-than <TIME>",
+    after_help = "Filters select among your own jobs, or everyone's for an admin. They leave out paused jobs unless --state names them."
+)]
+pub struct Remove {
+    /// Each job's id or name
+    #[arg(value_name = "JOB", required_unless_present = "Filter", conflicts_with = "Filter")]
+    pub jobs: Vec<String>,
+    /// Only list the jobs that would be removed
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Do not ask before removing what filters have selected
+    #[arg(long, short)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub filter: Filter,
+    #[command(flatten)]
+    pub access: Access,
+}
+
+#[derive(Args)]
+pub struct Changes {
+    /// Change one key of the job, such as train.steps=1200; an empty value removes the key
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<Override>,
+}
+
+#[derive(Args)]
 pub struct Run {
     #[arg(value_name = "JOB.toml")]
     pub job: PathBuf,
@@ -152,6 +222,8 @@ pub struct Run {
     /// Start from step 0, discarding the checkpoints; earlier results are kept
     #[arg(long)]
     pub fresh: bool,
+    #[command(flatten)]
+    pub changes: Changes,
     #[command(flatten)]
     pub devices: Devices,
 }
@@ -183,7 +255,46 @@ pub struct Serve {
     #[arg(long, value_name = "PREFIX")]
     pub kubernetes_secrets: Option<String>,
     #[command(flatten)]
+    pub captions: CaptionServer,
+    #[command(flatten)]
     pub etcd: Etcd,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Captions in the browser")]
+pub struct CaptionServer {
+    /// An OpenAI-compatible server with a vision model; its key, if any, is in COORD_CAPTION_KEY
+    #[arg(long, value_name = "URL")]
+    pub caption_url: Option<EndpointUrl>,
+    /// The model's name on that server
+    #[arg(long, value_name = "NAME", requires = "caption_url")]
+    pub caption_model: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Ui {
+    /// Where the page is served, without TLS
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7461", value_parser = socket_address)]
+    pub http: SocketAddr,
+    /// Where other machines' agents connect
+    #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:7460", value_parser = socket_address)]
+    pub listen: SocketAddr,
+    /// The HOST:PORT that their tokens carry [default: this machine's addresses]
+    #[arg(long, value_name = "ADDR", value_delimiter = ',', value_parser = host_and_port)]
+    pub advertise: Vec<String>,
+    /// Where jobs, models and results are kept [default: ~/.local/share/coord/ui]
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+    /// The size limit for those
+    #[arg(long, value_name = "SIZE", default_value = "200GiB", value_parser = parse_memory)]
+    pub max_store: u64,
+    /// Only print the link that signs in
+    #[arg(long)]
+    pub no_browser: bool,
+    #[command(flatten)]
+    pub captions: CaptionServer,
+    #[command(flatten)]
+    pub devices: Devices,
 }
 
 #[derive(Args)]
@@ -241,7 +352,7 @@ pub struct Agent {
     pub site: Option<String>,
     /// Exit after this long without a job, such as 10m
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
-    pub exit_when_idle: Option<std::time::Duration>,
+    pub exit_when_idle: Option<Duration>,
     /// First install the libtorch that this machine's cards need, as `coord setup` does
     #[arg(long)]
     pub setup: bool,
@@ -258,6 +369,24 @@ pub struct Agent {
 pub struct Submit {
     #[arg(value_name = "JOB.toml")]
     pub job: PathBuf,
+    #[command(flatten)]
+    pub changes: Changes,
+    #[command(flatten)]
+    pub delivery: Delivery,
+}
+
+#[derive(Args)]
+pub struct Rerun {
+    /// The job's id or name
+    pub job: String,
+    #[command(flatten)]
+    pub changes: Changes,
+    #[command(flatten)]
+    pub delivery: Delivery,
+}
+
+#[derive(Args)]
+pub struct Delivery {
     /// The results folder [default: out/NAME]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
@@ -282,6 +411,8 @@ pub struct Plan {
     #[arg(long, value_name = "SIZE", value_parser = parse_memory, conflicts_with_all = ["requests", "memory"])]
     pub card: Option<u64>,
     #[command(flatten)]
+    pub changes: Changes,
+    #[command(flatten)]
     pub listing: Listing,
     #[command(flatten)]
     pub devices: Devices,
@@ -294,9 +425,15 @@ pub struct Plan {
 pub struct Sample {
     #[arg(value_name = "JOB.toml")]
     pub job: PathBuf,
-    /// One of the job's models [default: the last one in out/NAME]
+    /// The models to compare, such as out/NAME/*.safetensors [default: the last one in out/NAME, or each of a sweep]
+    #[arg(value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// The same as FILE
     #[arg(long, value_name = "FILE")]
-    pub from: Option<PathBuf>,
+    pub from: Vec<PathBuf>,
+    /// The strengths of a LoRA to compare, such as 0.6,0.8,1
+    #[arg(long, value_name = "N", value_delimiter = ',', allow_hyphen_values = true, value_parser = strength)]
+    pub strength: Vec<f64>,
     /// What to generate, perhaps with kohya's options: "a dog --n blurry --d 7" [default: the job's samples]
     #[arg(long = "prompt", value_name = "TEXT", value_parser = |text: &str| SamplePrompt::try_from(text.to_owned()))]
     pub prompts: Vec<SamplePrompt>,
@@ -307,6 +444,31 @@ pub struct Sample {
     pub devices: Devices,
     #[command(flatten)]
     pub access: Access,
+}
+
+#[derive(Args)]
+#[command(after_help = "The server's API key, if it needs one, is read from COORD_CAPTION_KEY.")]
+pub struct Caption {
+    /// The folder of images
+    pub folder: PathBuf,
+    /// An OpenAI-compatible server with a vision model, such as http://localhost:8080; the images are sent to it
+    #[arg(long)]
+    pub url: Option<EndpointUrl>,
+    /// The model's name on that server
+    #[arg(long, value_name = "NAME")]
+    pub model: Option<String>,
+    /// Write tags between commas, instead of sentences
+    #[arg(long)]
+    pub tags: bool,
+    /// Start every caption with this
+    #[arg(long, value_name = "WORD")]
+    pub trigger: Option<String>,
+    /// What to ask the model, instead of coord's own instruction
+    #[arg(long, value_name = "TEXT")]
+    pub instruction: Option<String>,
+    /// Also replace the captions that exist, and keep each as NAME.txt.bak
+    #[arg(long)]
+    pub overwrite: bool,
 }
 
 pub const DEFAULT_BASE: &str = "stable-diffusion-v1-5/stable-diffusion-v1-5";
@@ -371,7 +533,7 @@ pub struct Listing {
 #[derive(Args)]
 #[command(next_help_heading = "Coordinator")]
 pub struct Access {
-    /// A file that holds a token [default: the token in COORD_TOKEN]
+    /// A file that holds a token [default: the token in COORD_TOKEN, or that of `coord login`]
     #[arg(long, value_name = "FILE")]
     pub token_file: Option<PathBuf>,
     /// HOST:PORT, instead of the address in the token
@@ -426,4 +588,18 @@ fn etcd_url(text: &str) -> Result<String, &'static str> {
 
 fn price(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|price| (0.0..1e9).contains(price)).ok_or("give a plain number, such as 0.35")
+}
+
+fn strength(text: &str) -> Result<f64, &'static str> {
+    parse_strength(text).ok_or("give numbers from -10 to 10, such as 0.6,0.8,1")
+}
+
+fn age(text: &str) -> Result<Duration, &'static str> {
+    humantime::parse_duration(text).map_err(|_| "give a number with a unit, such as 12h, 30d or 2months")
+}
+
+fn job_state() -> impl TypedValueParser<Value = JobState> {
+    let named =
+        |name: String| JobState::ALL.into_iter().find(|state| state.name() == name).unwrap_or_default();
+    PossibleValuesParser::new(JobState::ALL.map(JobState::name)).map(named)
 }

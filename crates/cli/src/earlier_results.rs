@@ -11,6 +11,7 @@ use coord_blobs::Blob;
 use coord_proto::v1::Job;
 use serde_json::Value;
 
+use crate::settings_file::SETTINGS_FILE;
 use crate::tensorboard;
 
 pub const REPORT: &str = "report.json";
@@ -59,7 +60,7 @@ pub fn find(job: &Job, folder: &Path) -> Vec<String> {
         files = named;
     }
     if !files.is_empty() || report["loss"].as_array().is_some_and(|loss| !loss.is_empty()) {
-        let records = [REPORT, tensorboard::EVENT_FILE].map(String::from);
+        let records = [REPORT, SETTINGS_FILE, tensorboard::EVENT_FILE].map(String::from);
         files.extend(records.into_iter().filter(|path| folder.join(path).exists()));
     }
     files

@@ -11,6 +11,7 @@ use tonic::Status;
 
 use crate::failure::Outcome;
 use crate::progress::JobBar;
+use crate::ranking;
 use crate::results::{Results, folder_within, model_at};
 use crate::retry::RetryPolicy;
 use crate::terminal::{print_status, warning};
@@ -18,7 +19,7 @@ use crate::terminal::{print_status, warning};
 /// Follows the jobs in turn, and fails if any did not succeed.
 pub async fn follow_all(connection: &Connection, jobs: Vec<Job>, out: &Path) -> Outcome {
     let count = jobs.len();
-    let (mut failures, mut measured) = (Vec::new(), Vec::new());
+    let (mut failures, mut measured, mut ended) = (Vec::new(), Vec::new(), Vec::new());
     for job in jobs {
         let mut results = Results::open(&folder_within(out, &job, count))?;
         let job = follow(connection, job, &mut results).await?;
@@ -40,6 +41,10 @@ pub async fn follow_all(connection: &Connection, jobs: Vec<Job>, out: &Path) -> 
                 printable(&job.reason)
             )),
         }
+        ended.push((job, results.folder));
+    }
+    if count > 1 && ended.iter().all(|(job, _)| !job.sweep.is_empty()) {
+        ranking::show(connection, ended, out).await?;
     }
     if let Some((path, loss)) = measured.iter().min_by(|a, b| a.1.total_cmp(&b.1)) {
         let among = if count > 1 { format!(" of the {} jobs", measured.len()) } else { String::new() };

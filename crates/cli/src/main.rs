@@ -9,10 +9,13 @@ mod commands;
 mod earlier_results;
 mod failure;
 mod follow;
+mod grid_file;
 mod prepare;
 mod progress;
+mod ranking;
 mod results;
 mod retry;
+mod settings_file;
 mod tensorboard;
 mod terminal;
 mod upload;
@@ -21,7 +24,10 @@ use std::process::ExitCode;
 
 use arguments::{Arguments, Command};
 use clap::{CommandFactory, Parser};
-use commands::{control, daemons, import, init, inspect, machine, plan, run, sample, submit, token};
+use commands::{
+    caption, control, daemons, import, init, inspect, login, machine, plan, remove, run, sample, submit,
+    token, ui,
+};
 use failure::Outcome;
 
 const DAEMON_LOG: &str = "warn,coord=info";
@@ -31,6 +37,7 @@ fn main() -> ExitCode {
     let _traces = match arguments.command {
         Command::Serve(_) | Command::Migrate(_) => coord_telemetry::start("coord-coordinator", DAEMON_LOG),
         Command::Agent(_) => coord_telemetry::start("coord-agent", DAEMON_LOG),
+        Command::Ui(_) => coord_telemetry::start("coord", "warn"),
         // The coordinator and the agent within `coord run` report everything else through the job's log.
         _ => coord_telemetry::start("coord", "error,coord_agent::devices=warn"),
     };
@@ -46,19 +53,22 @@ fn main() -> ExitCode {
 async fn dispatch(command: Command) -> Outcome {
     match command {
         Command::Run(arguments) => run::run(arguments).await,
+        Command::Ui(arguments) => ui::ui(arguments).await,
         Command::Serve(arguments) => daemons::serve(arguments).await,
         Command::Migrate(arguments) => daemons::migrate(arguments).await,
         Command::Agent(arguments) => daemons::agent(arguments).await,
         Command::Submit(arguments) => submit::submit(arguments).await,
+        Command::Rerun(arguments) => submit::rerun(arguments).await,
         Command::Plan(arguments) => plan::plan(arguments).await,
         Command::Sample(arguments) => sample::sample(arguments).await,
+        Command::Caption(arguments) => tokio::task::spawn_blocking(|| caption::caption(arguments)).await?,
         Command::Init(arguments) => init::init(arguments),
         Command::Import(arguments) => import::import(arguments),
         Command::Schema => {
             terminal::print_json(&coord_job::schema());
             Ok(())
         }
-        Command::Jobs(listing) => inspect::jobs(listing).await,
+        Command::Jobs { filter, listing } => inspect::jobs(filter, listing).await,
         Command::Agents(listing) => inspect::agents(listing).await,
         Command::Status { job, listing } => inspect::status(job, listing).await,
         Command::Logs { job, follow, listing } => inspect::logs(job, follow, listing).await,
@@ -66,8 +76,10 @@ async fn dispatch(command: Command) -> Outcome {
         Command::Cancel(target) => control::cancel(target).await,
         Command::Pause(target) => control::pause(target).await,
         Command::Resume { target, steps, max_cost } => control::resume(target, steps, max_cost).await,
-        Command::Rm(target) => control::remove(target).await,
+        Command::Rm(arguments) => remove::remove(arguments).await,
         Command::Drain { agent, undo, access } => control::drain(agent, undo, access).await,
+        Command::Login(access) => login::login(access).await,
+        Command::Logout => login::logout(),
         Command::Token(command) => token::token(command).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -3,15 +3,15 @@
 use std::path::Path;
 
 use coord_job::bundle::{Bundle, ScannedJobs};
-use coord_job::{JobFile, LocalPaths};
+use coord_job::{JobFile, Override};
 use coord_model::Download;
 
 use crate::failure::{Failure, Outcome};
 use crate::terminal::{print_status, print_warnings};
 use crate::{earlier_results, progress};
 
-pub fn read(path: &Path) -> Outcome<Vec<JobFile>> {
-    let mut jobs = JobFile::read(path, &LocalPaths).map_err(Failure::bad_input)?;
+pub fn read(path: &Path, overrides: &[Override]) -> Outcome<Vec<JobFile>> {
+    let mut jobs = JobFile::read(path, overrides).map_err(Failure::bad_input)?;
     // A job that starts from its own earlier result moves that file, and must find it again to resume.
     for start in jobs.iter_mut().filter_map(|job| job.model.start.as_mut()) {
         if let Some(moved) = earlier_results::moved_to(start) {

@@ -51,6 +51,24 @@ pub fn counts(title: &'static str) -> impl Fn(usize, usize) + Sync {
     }
 }
 
+/// A bar with a line above it for each item that is done.
+pub struct ItemBar(ProgressBar);
+
+impl ItemBar {
+    pub fn new(total: usize) -> Self {
+        Self(bar("{wide_bar:.cyan} {pos}/{len}, {eta} left", total as u64))
+    }
+
+    pub fn print(&self, line: String) {
+        self.0.suspend(|| print_status(line));
+    }
+
+    pub fn advance(&self, result: &str) {
+        self.0.inc(1);
+        self.print(format!("{}/{} {}", self.0.position(), self.0.length().unwrap_or(0), printable(result)));
+    }
+}
+
 /// What a job is doing, in a few words.
 pub fn summary(job: &Job) -> String {
     match job

@@ -8,18 +8,24 @@ use anyhow::{Context, anyhow};
 use coord_blobs::{Blob, Remote, write_atomically};
 use coord_job::JobFile;
 use coord_proto::Connection;
-use coord_proto::v1::{Job, JobRequest};
+use coord_proto::v1::{Job, JobRequest, JobSettings};
 
 use crate::earlier_results::{self, REPORT, is_made_by};
 use crate::failure::{Failure, Outcome};
-use crate::retry::RetryPolicy;
+use crate::retry::with_retry;
+use crate::settings_file::{self, SETTINGS_FILE};
 use crate::tensorboard;
 use crate::terminal::print_status;
 use coord_coordinator::json;
 
 /// The results folder of a job when `--out` is not given.
 pub fn default_out(name: &str) -> PathBuf {
-    Path::new("out").join(name.replace(['/', '\\'], "_").trim_start_matches('.'))
+    Path::new("out").join(folder_name(name))
+}
+
+/// A name from another machine must not lead out of its parent folder.
+fn folder_name(name: &str) -> String {
+    name.replace(['/', '\\'], "_").trim_start_matches('.').into()
 }
 
 /// The same for the job.toml at `path`.
@@ -38,13 +44,18 @@ pub fn default_out_for_file(path: &Path, jobs: &[JobFile]) -> PathBuf {
 
 /// If a command has several jobs, each gets its own folder within `out`.
 pub fn folder_within(out: &Path, job: &Job, jobs: usize) -> PathBuf {
-    if jobs > 1 { out.join(&job.name) } else { out.to_owned() }
+    if jobs > 1 { out.join(folder_name(&job.name)) } else { out.to_owned() }
 }
 
 /// The name of the file or folder that holds the model of `step`.
 pub fn model_at(job: &Job, step: u32) -> Option<&str> {
     let files = job.files.iter().filter(|file| file.step == step && !file.path.ends_with(".png"));
     files.filter_map(|file| file.path.split('/').next()).next_back()
+}
+
+pub async fn get_settings(connection: &Connection, job: &Job) -> Outcome<JobSettings> {
+    with_retry(&job.id, async || connection.jobs().get_settings(JobRequest { job: job.id.clone() }).await)
+        .await
 }
 
 /// The results folder of one job. Its files are written atomically, and never over another result.
@@ -70,11 +81,21 @@ impl Results {
 
     /// Clears the folder only when the job first has something to write, so that the earlier result stays in
     /// place while the job waits.
-    fn prepare_to_write(&mut self, job: &Job) -> Outcome {
+    async fn prepare_to_write(&mut self, connection: &Connection, job: &Job) -> Outcome {
         if std::mem::replace(&mut self.has_written, true) {
             return Ok(());
         }
-        self.move_away(&earlier_results::find(job, &self.folder))
+        let settings = settings_file::with_checksum(&get_settings(connection, job).await?.toml);
+        self.move_away(&earlier_results::find(job, &self.folder))?;
+        // The images of `coord sample` carry their own settings.
+        if job.steps == 0 {
+            return Ok(());
+        }
+        let path = self.folder.join(SETTINGS_FILE);
+        if path.exists() && !settings_file::is_unedited(&self.folder) {
+            self.move_away(&[SETTINGS_FILE.into()])?;
+        }
+        Ok(write_atomically(&path, settings.as_bytes())?)
     }
 
     fn move_away(&mut self, files: &[String]) -> Outcome {
@@ -98,7 +119,7 @@ impl Results {
                     anyhow!("the coordinator offers a file with a forbidden name: {:?}", file.path).into()
                 );
             }
-            self.prepare_to_write(job)?;
+            self.prepare_to_write(connection, job).await?;
             let path = self.folder.join(&file.path);
             if self.fetched.insert((file.path.clone(), blob))
                 && !Blob::of_file(&path).is_ok_and(|here| here == blob)
@@ -115,17 +136,12 @@ impl Results {
     }
 
     pub async fn write_report(&mut self, connection: &Connection, job: &Job) -> Outcome {
-        let retry = RetryPolicy::default();
-        let mut history = loop {
-            match connection.jobs().get_loss(JobRequest { job: job.id.clone() }).await {
-                Ok(history) => break history.into_inner(),
-                Err(status) => retry.wait_to_retry(status, &job.id, print_status).await?,
-            }
-        };
+        let get_loss = async || connection.jobs().get_loss(JobRequest { job: job.id.clone() }).await;
+        let mut history = with_retry(&job.id, get_loss).await?;
         for steps in [&mut history.loss, &mut history.learning_rate, &mut history.gradient_norm] {
             steps.truncate(job.last_step() as usize);
         }
-        self.prepare_to_write(job)?;
+        self.prepare_to_write(connection, job).await?;
         tensorboard::write(&self.folder, job, &history).context("cannot write the TensorBoard events")?;
         let report = format!("{:#}\n", json::report(job, &history));
         Ok(write_atomically(&self.folder.join(REPORT), report.as_bytes())?)

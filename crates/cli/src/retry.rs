@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use anyhow::anyhow;
 use coord_proto::{RETRY_PATIENCE, RETRY_PAUSE, explain, is_transient};
-use tonic::Status;
+use tonic::{Response, Status};
 
 use crate::failure::Outcome;
-use crate::terminal::warning;
+use crate::terminal::{print_status, warning};
 
 /// Retries transient errors for as long as a restart or an election may take. The limit applies to each
 /// outage, since a stream can fail many times in one job.
@@ -39,5 +39,16 @@ impl RetryPolicy {
         }
         tokio::time::sleep(RETRY_PAUSE).await;
         Ok(())
+    }
+}
+
+/// Makes one call about `job` under that policy.
+pub async fn with_retry<T>(job: &str, call: impl AsyncFn() -> Result<Response<T>, Status>) -> Outcome<T> {
+    let retry = RetryPolicy::default();
+    loop {
+        match call().await {
+            Ok(answer) => return Ok(answer.into_inner()),
+            Err(status) => retry.wait_to_retry(status, job, print_status).await?,
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use console::{Alignment, measure_text_width, pad_str, style};
 use coord_proto::printable;
@@ -50,6 +50,12 @@ pub fn print_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<It
 
 pub fn size(bytes: u64) -> String {
     if bytes == 0 { "-".into() } else { bytesize::ByteSize(bytes).to_string() }
+}
+
+/// RFC 3339, which cannot represent times after the year 9999.
+pub fn timestamp(unix_seconds: u64) -> String {
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(unix_seconds.min(253_402_300_799)))
+        .to_string()
 }
 
 /// A duration in its two largest units, such as `1h 20m`.

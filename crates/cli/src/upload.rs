@@ -36,7 +36,11 @@ pub async fn fetch_on_coordinator(bundles: &[Bundle], connection: &Connection) -
     for bundle in bundles.iter().filter(|bundle| !bundle.manifest.model.hub.is_empty()) {
         let manifest = Some(upload(bundle, connection, |_| false).await?.into());
         let fetch = async {
-            let mut updates = connection.jobs().fetch_model(SubmitRequest { manifest }).await?.into_inner();
+            let mut updates = connection
+                .jobs()
+                .fetch_model(SubmitRequest { manifest, ..Default::default() })
+                .await?
+                .into_inner();
             while let Some(update) = updates.message().await? {
                 show(
                     &format!("{} on the coordinator", update.file),

@@ -1,4 +1,4 @@
-//! `coord cancel`, `pause`, `resume`, `rm` and `drain`.
+//! `coord cancel`, `pause`, `resume` and `drain`.
 
 use anyhow::anyhow;
 use coord_proto::printable;
@@ -42,12 +42,6 @@ pub async fn resume(Target { job, access }: Target, steps: Option<u32>, max_cost
         "resumed {name} from step {}, to train until step {}; `coord logs -f {id}` follows it",
         job.step, job.steps
     ));
-    Ok(())
-}
-
-pub async fn remove(Target { job, access }: Target) -> Outcome {
-    let job = access.connect().await?.jobs().remove(JobRequest { job }).await?.into_inner();
-    print_status(format_args!("removed {} ({})", printable(&job.name), printable(&job.id)));
     Ok(())
 }
 

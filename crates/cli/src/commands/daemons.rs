@@ -3,7 +3,7 @@
 use anyhow::Context;
 use coord_agent::{Agent, AttachError, Trainer, usable_devices};
 use coord_blobs::{ArchiveLocation, BlobFolder};
-use coord_coordinator::{Config, Coordinator, EtcdConfig, migrate_to_etcd, serve_with_etcd};
+use coord_coordinator::{Config, Coordinator, DraftOptions, EtcdConfig, migrate_to_etcd, serve_with_etcd};
 use coord_platform::{Interruptions, allow_many_files, data_dir};
 use tokio_util::sync::CancellationToken;
 
@@ -26,6 +26,7 @@ pub async fn serve(arguments: arguments::Serve) -> Outcome {
         http,
         health,
         kubernetes_secrets: secret_prefix,
+        captions,
     } = arguments;
     answer_probes(health)?;
     let etcd = etcd_config(etcd).map_err(Failure::bad_input)?;
@@ -42,6 +43,7 @@ pub async fn serve(arguments: arguments::Serve) -> Outcome {
         embedded: false,
         http,
         secret_prefix,
+        drafts: DraftOptions { caption_endpoint: captions.endpoint(), uses_hub_token: false },
     };
     if let Some(etcd) = etcd {
         return Ok(serve_with_etcd(config, etcd, interruptions.next()).await?);
@@ -91,7 +93,7 @@ fn etcd_config(arguments: Etcd) -> anyhow::Result<Option<EtcdConfig>> {
 
 pub async fn agent(arguments: arguments::Agent) -> Outcome {
     let (mut interruptions, stop) = (Interruptions::listen()?, CancellationToken::new());
-    let token = arguments.access.token("agent.token")?;
+    let token = arguments.access.agent_token()?;
     answer_probes(arguments.health)?;
     let folder = arguments.data_dir.unwrap_or_else(|| data_dir("agent"));
     let cache = BlobFolder::open(folder.join("blobs")).map_err(Failure::bad_input)?;

@@ -1,29 +1,40 @@
 //! `coord jobs`, `agents`, `status` and `logs`.
 
-use std::time::{Duration, UNIX_EPOCH};
-
-use coord_coordinator::json;
+use coord_coordinator::{JobFilter, json};
 use coord_proto::v1::{
     Agent, Device, Job, JobRequest, JobState, ListAgentsRequest, ListJobsRequest, LogLine, LogsRequest,
 };
 
-use crate::arguments::Listing;
+use crate::arguments::{Filter, Listing};
 use crate::failure::Outcome;
 use crate::progress::summary;
 use crate::retry::RetryPolicy;
-use crate::terminal::{print, print_json, print_status, print_table, size};
+use crate::terminal::{print, print_json, print_status, print_table, size, timestamp};
 
 /// A running job's progress, or the reason for any other state.
 fn details(job: &Job) -> String {
     if job.state() == JobState::Running { summary(job) } else { job.reason.clone() }
 }
 
-pub async fn jobs(listing: Listing) -> Outcome {
-    let jobs = listing.access.connect().await?.jobs().list_jobs(ListJobsRequest {}).await?.into_inner().jobs;
+impl From<Filter> for JobFilter {
+    fn from(Filter { state: states, name, owner, sweep, older_than, newer_than }: Filter) -> Self {
+        Self { states, owner, name, sweep, older_than, newer_than }
+    }
+}
+
+pub async fn jobs(filter: Filter, listing: Listing) -> Outcome {
+    let mut jobs =
+        listing.access.connect().await?.jobs().list_jobs(ListJobsRequest {}).await?.into_inner().jobs;
+    JobFilter::from(filter).apply(&mut jobs);
     if listing.json {
         print_json(&jobs.iter().map(json::job).collect());
-        return Ok(());
+    } else {
+        print_jobs(&jobs);
     }
+    Ok(())
+}
+
+pub fn print_jobs(jobs: &[Job]) {
     let row = |job: &Job| {
         [
             job.id.clone(),
@@ -31,11 +42,21 @@ pub async fn jobs(listing: Listing) -> Outcome {
             job.owner.clone(),
             job.state().name().into(),
             format!("{}/{}", job.step, job.steps),
+            format!("{:.16}", timestamp(job.submitted_at)).replace('T', " "),
+            job.loss.map_or("-".into(), |loss| format!("{loss:.4}")),
+            if job.cost > 0.0 { format!("{:.2}", job.cost) } else { "-".into() },
+            size(job.stored_bytes),
             details(job),
         ]
     };
-    print_table(["ID", "NAME", "OWNER", "STATE", "STEP", ""], jobs.iter().map(row));
-    Ok(())
+    print_table(
+        ["ID", "NAME", "OWNER", "STATE", "STEP", "SUBMITTED (UTC)", "LOSS", "COST", "DISK", ""],
+        jobs.iter().map(row),
+    );
+    let stored = jobs.iter().map(|job| job.stored_bytes).fold(0, u64::saturating_add);
+    if jobs.len() > 1 && stored > 0 {
+        print_status(format_args!("{} jobs, with {} of results and checkpoints", jobs.len(), size(stored)));
+    }
 }
 
 pub async fn agents(listing: Listing) -> Outcome {
@@ -132,8 +153,6 @@ pub async fn logs(job: String, follow: bool, listing: Listing) -> Outcome {
 }
 
 fn log_text(line: &LogLine) -> String {
-    // RFC 3339 cannot represent times after the year 9999.
-    let time = UNIX_EPOCH + Duration::from_millis(line.unix_millis.min(253_402_300_799_000));
     let kind = if line.warning && !line.is_last { "warning: " } else { "" };
-    format!("{} {kind}{}", humantime::format_rfc3339_seconds(time), line.text)
+    format!("{} {kind}{}", timestamp(line.unix_millis / 1000), line.text)
 }

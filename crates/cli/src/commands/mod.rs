@@ -1,12 +1,16 @@
+pub mod caption;
 pub mod control;
 pub mod daemons;
 pub mod import;
 pub mod init;
 pub mod inspect;
+pub mod login;
 pub mod machine;
 pub mod plan;
 mod plan_data;
+pub mod remove;
 pub mod run;
 pub mod sample;
 pub mod submit;
 pub mod token;
+pub mod ui;

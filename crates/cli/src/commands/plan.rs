@@ -34,7 +34,7 @@ enum Fleet {
 }
 
 pub async fn plan(arguments: Plan) -> Outcome {
-    let scanned = prepare::scan(prepare::read(&arguments.job)?)?;
+    let scanned = prepare::scan(prepare::read(&arguments.job, &arguments.changes.set)?)?;
     let preview = arguments.preview.map(|named| {
         named.unwrap_or_else(|| default_out_for_file(&arguments.job, scanned.jobs()).join("preview.html"))
     });
@@ -92,7 +92,11 @@ impl Fleet {
                 let is_config =
                     |blob: &_| model.iter().any(|(name, file)| file == blob && is_config_file(name));
                 let manifest = Some(upload(bundle, connection, is_config).await?.into());
-                Ok(connection.jobs().plan(SubmitRequest { manifest }).await?.into_inner())
+                Ok(connection
+                    .jobs()
+                    .plan(SubmitRequest { manifest, ..Default::default() })
+                    .await?
+                    .into_inner())
             }
             Self::ThisMachine(devices) => {
                 let offer = |(index, device): (usize, &ReadyDevice)| Offer {

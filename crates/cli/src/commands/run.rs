@@ -24,7 +24,7 @@ use crate::terminal::print_status;
 use coord_platform::Interruptions;
 
 pub async fn run(arguments: Run) -> Outcome {
-    let scanned = prepare::scan(prepare::read(&arguments.job)?)?;
+    let scanned = prepare::scan(prepare::read(&arguments.job, &arguments.changes.set)?)?;
     let out = arguments.out.unwrap_or_else(|| default_out_for_file(&arguments.job, scanned.jobs()));
     run_here(scanned, &out, arguments.devices.into(), arguments.fresh).await
 }
@@ -63,6 +63,7 @@ pub async fn run_here(scanned: ScannedJobs, out: &Path, devices: DeviceOptions, 
         embedded: true,
         http: None,
         secret_prefix: None,
+        drafts: Default::default(),
     };
     let mut coordinator = Coordinator::open(config).await?;
     let [token, admin] = [Role::Agent, Role::Admin].map(|role| coordinator.temporary_token(role));

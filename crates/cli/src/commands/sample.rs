@@ -1,11 +1,12 @@
-//! `coord sample`: a job of no steps, which starts from what another has trained.
+//! `coord sample`: for each trained model, a job of no steps that starts from it.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{anyhow, ensure};
+use anyhow::ensure;
 use coord_agent::DeviceOptions;
-use coord_job::settings::{Method, OutputFormat, SamplePrompt};
-use coord_job::{JobFile, SampleNumbering};
+use coord_job::grid::{ColumnGroup, Row};
+use coord_job::settings::{JobName, Method, OutputFormat, SamplePrompt, Size};
+use coord_job::{JobFile, SampleNumbering, sample_path};
 use coord_model::stored::Index;
 use coord_model::{ModelLocation, ModelRequest};
 
@@ -13,56 +14,164 @@ use super::run::run_here;
 use super::submit::run_on_cluster;
 use crate::arguments::Sample;
 use crate::failure::{Failure, Outcome};
-use crate::results::default_out;
-use crate::{earlier_results, prepare};
+use crate::results::{default_out, default_out_for_file};
+use crate::{earlier_results, grid_file, prepare};
 
-pub async fn sample(arguments: Sample) -> Outcome {
-    let jobs = prepare::read(&arguments.job)?;
-    let [job] = jobs.try_into().map_err(|_| {
-        Failure::bad_input(anyhow!("a sweep has several results; remove [sweep] from a copy of the file, and name one model with --from"))
-    })?;
-    let out = arguments.out.unwrap_or_else(|| default_out(job.name.as_str()).join("drawn"));
-    let scanned = prepare::scan(vec![
-        generation_job(job, arguments.from, arguments.prompts, &out).map_err(Failure::bad_input)?,
-    ])?;
-    let devices = DeviceOptions::from(arguments.devices);
-    if arguments.access.has_token() && devices.requests.is_empty() {
-        run_on_cluster(scanned, &out, arguments.access, false).await
-    } else {
-        run_here(scanned, &out, devices, true).await
-    }
+/// One trained model, with the job that samples it.
+struct Column {
+    job: JobFile,
+    heading: String,
+    /// Where that job's results go.
+    folder: PathBuf,
 }
 
-fn generation_job(
-    mut job: JobFile,
-    from: Option<PathBuf>,
-    prompts: Vec<SamplePrompt>,
-    out: &Path,
-) -> anyhow::Result<JobFile> {
-    let settings = &mut job.settings;
-    let (name, folder) = (job.name.as_str(), default_out(job.name.as_str()));
-    let final_model = folder.join(format!("{name}{}", settings.model_extension()));
-    let last_step = || {
-        let models =
-            earlier_results::files_of(name, &folder).into_iter().filter(|path| !path.ends_with(".png"));
-        Some(folder.join(models.max()?.split('/').next()?)).filter(|_| !final_model.exists())
+pub async fn sample(arguments: Sample) -> Outcome {
+    let mut jobs = prepare::read(&arguments.job, &[])?;
+    let results = match &jobs[..] {
+        [only] => default_out(only.name.as_str()),
+        sweep => default_out_for_file(&arguments.job, sweep),
     };
-    let path = from.or_else(last_step).unwrap_or(final_model.clone());
-    ensure!(
-        path.exists(),
-        "{} does not exist; train the job first, or name its result with --from",
-        path.display()
-    );
-    if !prompts.is_empty() {
-        settings.samples.prompts = prompts;
+    let (out, strengths) = (arguments.out.unwrap_or_else(|| results.join("drawn")), &arguments.strength);
+    let prompts = choose_prompts(&mut jobs, arguments.prompts, strengths).map_err(Failure::bad_input)?;
+    let files = [arguments.from, arguments.files].concat();
+    let columns = columns(&jobs, files, &results, &out).map_err(Failure::bad_input)?;
+    let scanned = prepare::scan(columns.iter().map(|column| column.job.clone()).collect())?;
+    let devices = DeviceOptions::from(arguments.devices);
+    if arguments.access.has_token() && devices.requests.is_empty() {
+        run_on_cluster(scanned, &out, arguments.access, false).await?;
+    } else {
+        run_here(scanned, &out, devices, true).await?;
     }
-    ensure!(!settings.samples.prompts.is_empty(), "the job has no sample prompts; give one with --prompt");
+
+    let mut labels = Vec::from_iter(strengths.iter().map(|strength| format!("strength {strength}")));
+    labels.resize(labels.len().max(1), String::new());
+    let row = |(at, label): (usize, String)| {
+        let cells = columns.iter().flat_map(|Column { job, folder, .. }| {
+            let SampleNumbering { step, first } = job.sample_numbering.unwrap_or_default();
+            let numbers = (at * labels.len()..(at + 1) * labels.len())
+                .map(move |number| first.saturating_add(number as u32));
+            numbers.map(move |number| folder.join(sample_path(job.name.as_str(), step, number)))
+        });
+        Row { label, cells: cells.collect() }
+    };
+    let rows = Vec::from_iter(prompts.into_iter().enumerate().map(row));
+    let groups =
+        columns.iter().map(|column| ColumnGroup { heading: column.heading.clone(), columns: labels.clone() });
+    if rows.len() * columns.len() * labels.len() > 1 {
+        grid_file::write(&out, &Vec::from_iter(groups), &rows)?;
+    }
+    Ok(())
+}
+
+/// Gives every job each prompt at each strength, from the same noise. Returns the prompts without their options.
+fn choose_prompts(
+    jobs: &mut [JobFile],
+    given: Vec<SamplePrompt>,
+    strengths: &[f64],
+) -> anyhow::Result<Vec<String>> {
+    let first = jobs.first().map(|job| job.settings.clone()).unwrap_or_default();
+    let prompts = if given.is_empty() { first.samples.prompts.clone() } else { given };
+    ensure!(!prompts.is_empty(), "the job has no sample prompts; give one with --prompt");
+    ensure!(
+        strengths.is_empty() || first.method == Method::Lora,
+        "only a LoRA has a strength; leave --strength out"
+    );
+    let at_strengths = |(prompt, number): (&SamplePrompt, u64)| {
+        Vec::from_iter(
+            strengths
+                .iter()
+                .map(|&strength| prompt.with_strength(strength, first.train.seed.wrapping_add(number))),
+        )
+    };
+    for settings in jobs.iter_mut().map(|job| &mut job.settings) {
+        settings.train.seed = first.train.seed;
+        settings.samples.prompts = if strengths.is_empty() {
+            prompts.clone()
+        } else {
+            prompts.iter().zip(0..).flat_map(at_strengths).collect()
+        };
+    }
+    Ok(prompts
+        .iter()
+        .map(|prompt| first.samples.generation(prompt, Size { width: 0, height: 0 }).prompt)
+        .collect())
+}
+
+/// `jobs` has several for a sweep, whose `results` folder has one of its own for each.
+fn columns(
+    jobs: &[JobFile],
+    mut files: Vec<PathBuf>,
+    results: &Path,
+    out: &Path,
+) -> anyhow::Result<Vec<Column>> {
+    let stem_of = |file: &Path| {
+        file.file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .trim_end_matches(".safetensors")
+            .trim_end_matches(".pt")
+            .to_owned()
+    };
+    if files.is_empty() {
+        let folder_of =
+            |job: &JobFile| if jobs.len() > 1 { results.join(job.name.as_str()) } else { results.into() };
+        files = jobs.iter().map(|job| last_model(job, &folder_of(job))).collect();
+    }
+    let mut columns: Vec<Column> = Vec::new();
+    for file in &files {
+        ensure!(
+            file.exists(),
+            "{} does not exist; train the job first, or name its result with --from",
+            file.display()
+        );
+        let stem = stem_of(file);
+        let own = jobs
+            .iter()
+            .filter(|job| stem.starts_with(job.name.as_str()))
+            .max_by_key(|job| job.name.as_str().len());
+        let Some(mut job) = own.or(jobs.first()).cloned() else { break };
+        let (mut folder, step) = (out.to_owned(), saved_step(file).unwrap_or(0));
+        if files.len() > 1 {
+            // The prompts have the trained job's name as an embedding's word.
+            if job.settings.method == Method::Embedding {
+                job.settings.embedding.token.get_or_insert(job.name.clone());
+            }
+            let names = [stem.clone()]
+                .into_iter()
+                .chain((columns.len() + 1..).map(|number| format!("model-{number}")));
+            let is_unused = |name: &JobName| {
+                columns.iter().all(|other| !other.job.name.as_str().eq_ignore_ascii_case(name.as_str()))
+            };
+            job.name = names.flat_map(JobName::try_from).find(is_unused).unwrap_or(job.name);
+            folder.push(job.name.as_str());
+        }
+        job.sample_numbering =
+            Some(SampleNumbering { step, first: next_number(job.name.as_str(), step, &folder) });
+        let has_twin = files.iter().filter(|other| stem_of(other) == stem).count() > 1;
+        let mut heading = if has_twin { file.display().to_string() } else { stem };
+        if step > 0 && !heading.contains("-step") {
+            heading += &format!("\nstep {step}");
+        }
+        columns.push(Column { job: generation_job(job, file.clone()), heading, folder });
+    }
+    Ok(columns)
+}
+
+fn last_model(job: &JobFile, folder: &Path) -> PathBuf {
+    let final_model = folder.join(format!("{}{}", job.name, job.settings.model_extension()));
+    let models = earlier_results::files_of(job.name.as_str(), folder)
+        .into_iter()
+        .filter(|path| !path.ends_with(".png"));
+    let last_step = models.max().and_then(|path| Some(folder.join(path.split('/').next()?)));
+    last_step.filter(|_| !final_model.exists()).unwrap_or(final_model)
+}
+
+fn generation_job(mut job: JobFile, path: PathBuf) -> JobFile {
+    let settings = &mut job.settings;
     (settings.samples.at_start, settings.output.format) = (false, OutputFormat::File);
     // The kind and the ranks come from the file, whatever job.toml says by now.
     settings.lora = settings.lora.for_sampling();
     settings.cluster.workers = Default::default();
-    let step = saved_step(&path).unwrap_or(0);
-    job.sample_numbering = Some(SampleNumbering { step, first: next_number(job.name.as_str(), step, out) });
     job.model = if settings.method == Method::Full {
         let base = ModelLocation { name_or_path: path.display().to_string(), path };
         let is_flow_file =
@@ -75,7 +184,14 @@ fn generation_job(
     } else {
         ModelRequest { start: Some(path), assistant: None, ..job.model }
     };
-    Ok(JobFile { data: Vec::new(), prior: None, validation: None, ..job })
+    JobFile {
+        data: Vec::new(),
+        prior: None,
+        validation: None,
+        sweep: None,
+        inputs: Default::default(),
+        ..job
+    }
 }
 
 /// The step that a model was saved at: from its metadata, its name, or the report beside it.

@@ -1,25 +1,37 @@
-//! `coord submit` and `fetch`.
+//! `coord submit`, `rerun` and `fetch`.
 
 use std::path::{Path, PathBuf};
 
 use coord_job::bundle::{Bundle, ScannedJobs};
 use coord_model::Download;
-use coord_proto::v1::{Job, JobRequest, ListAgentsRequest, SubmitRequest};
+use coord_proto::v1::{Job, JobRequest, ListAgentsRequest, RerunRequest, RerunResponse, SubmitRequest};
 use coord_proto::{Connection, printable};
 
-use crate::arguments::{Access, Submit};
+use crate::arguments::{Access, Delivery, Rerun, Submit};
 use crate::failure::Outcome;
 use crate::follow::follow_all;
 use crate::prepare;
 use crate::results::{Results, default_out, default_out_for_file};
-use crate::terminal::{print, print_status};
+use crate::terminal::{print, print_status, print_warnings};
 use crate::upload::{fetch_on_coordinator, upload};
 use coord_platform::Interruptions;
 
-pub async fn submit(arguments: Submit) -> Outcome {
-    let scanned = prepare::scan(prepare::read(&arguments.job)?)?;
-    let out = arguments.out.unwrap_or_else(|| default_out_for_file(&arguments.job, scanned.jobs()));
-    run_on_cluster(scanned, &out, arguments.access, arguments.detach).await
+pub async fn submit(Submit { job, changes, delivery: Delivery { out, detach, access } }: Submit) -> Outcome {
+    let scanned = prepare::scan(prepare::read(&job, &changes.set)?)?;
+    let out = out.unwrap_or_else(|| default_out_for_file(&job, scanned.jobs()));
+    run_on_cluster(scanned, &out, access, detach).await
+}
+
+pub async fn rerun(Rerun { job, changes, delivery: Delivery { out, detach, access } }: Rerun) -> Outcome {
+    let connection = access.connect().await?;
+    out.iter().filter(|_| !detach).try_for_each(|out| Results::open(out).map(drop))?;
+    let set = changes.set.iter().map(ToString::to_string).collect();
+    let RerunResponse { jobs, warnings } =
+        connection.jobs().rerun(RerunRequest { job, set }).await?.into_inner();
+    print_warnings(&warnings);
+    let name = jobs.first().map_or("", |job| if jobs.len() > 1 { &job.sweep } else { &job.name });
+    let out = out.unwrap_or_else(|| default_out(name));
+    deliver(&connection, jobs, &out, detach).await
 }
 
 #[tracing::instrument(name = "submit", skip_all)]
@@ -34,7 +46,10 @@ pub async fn run_on_cluster(scanned: ScannedJobs, out: &Path, access: Access, de
     if !fetch_on_coordinator(&bundles, &connection).await? && !bundles.iter().all(Bundle::has_whole_model) {
         bundles = prepare::download_model(scanned).await?;
     }
-    let jobs = send(&connection, &bundles).await?;
+    deliver(&connection, send(&connection, &bundles).await?, out, detach).await
+}
+
+async fn deliver(connection: &Connection, jobs: Vec<Job>, out: &Path, detach: bool) -> Outcome {
     if detach {
         jobs.iter().for_each(|job| print(&job.id));
         return Ok(());
@@ -44,7 +59,7 @@ pub async fn run_on_cluster(scanned: ScannedJobs, out: &Path, access: Access, de
         print_status(format_args!("submitted {} as job {}", printable(&job.name), printable(&job.id)))
     });
     tokio::select! {
-        outcome = follow_all(&connection, jobs, out) => outcome,
+        outcome = follow_all(connection, jobs, out) => outcome,
         () = interruptions.next() => {
             print_status("detached, which does not stop the job. See `coord jobs`, and later `coord fetch JOB`");
             Ok(())
@@ -58,10 +73,10 @@ pub async fn send(connection: &Connection, bundles: &[Bundle]) -> Outcome<Vec<Jo
         manifests.push(upload(bundle, connection, |_| true).await?);
     }
     let mut jobs = Vec::new();
-    for manifest in manifests {
-        jobs.push(
-            connection.jobs().submit(SubmitRequest { manifest: Some(manifest.into()) }).await?.into_inner(),
-        );
+    for (manifest, bundle) in manifests.into_iter().zip(bundles) {
+        let (inputs, sweep) = (bundle.inputs.clone(), bundle.sweep.iter().map(ToString::to_string).collect());
+        let request = SubmitRequest { manifest: Some(manifest.into()), inputs, sweep };
+        jobs.push(connection.jobs().submit(request).await?.into_inner());
     }
     Ok(jobs)
 }

@@ -1,14 +1,12 @@
 //! `coord token`.
 
-use std::time::{Duration, UNIX_EPOCH};
-
 use coord_coordinator::json;
 use coord_proto::printable;
 use coord_proto::v1::{CreateTokenRequest, ListTokensRequest, RevokeTokenRequest, TokenInfo};
 
 use crate::arguments::TokenCommand;
 use crate::failure::Outcome;
-use crate::terminal::{print, print_json, print_status, print_table};
+use crate::terminal::{print, print_json, print_status, print_table, timestamp};
 
 pub async fn token(command: TokenCommand) -> Outcome {
     match command {
@@ -39,11 +37,7 @@ pub async fn token(command: TokenCommand) -> Outcome {
                 print_json(&tokens.iter().map(json::token).collect());
                 return Ok(());
             }
-            let row = |TokenInfo { id, name, role, created_at }| {
-                // RFC 3339 cannot represent times after the year 9999.
-                let created = UNIX_EPOCH + Duration::from_secs(created_at.min(253_402_300_799));
-                [id, name, role, humantime::format_rfc3339_seconds(created).to_string()]
-            };
+            let row = |TokenInfo { id, name, role, created_at }| [id, name, role, timestamp(created_at)];
             print_table(["ID", "NAME", "ROLE", "CREATED"], tokens.into_iter().map(row));
         }
         TokenCommand::Revoke { token, access } => {
