@@ -87,7 +87,12 @@ async fn every_call_and_page_is_open_to_exactly_its_roles() {
         ("app.js", 200),
         ("metrics", 200),
         ("api/overview", 200),
+        ("api/schema", 200),
+        ("api/draft", 200),
+        ("api/draft/activity", 200),
+        ("api/draft/thumbnails/a.png", 404),
         ("api/jobs/0", 404),
+        ("api/jobs/0/settings", 404),
         ("api/jobs/0/files/a.png", 404),
     ] {
         for (token, expected) in tokens.iter().zip([found, found, 403, 401, 401]) {

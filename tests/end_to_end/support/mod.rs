@@ -7,6 +7,7 @@ mod process;
 mod small_disk;
 mod test_dir;
 mod trainer_proxy;
+mod vision;
 mod web;
 
 use std::path::{Path, PathBuf};
@@ -19,6 +20,7 @@ pub use process::{Daemon, Finished, assert_no_internals};
 pub use small_disk::SmallDisk;
 pub use test_dir::TestDir;
 pub use trainer_proxy::{ProxyEvent, TrainerProxy};
+pub use vision::MockVisionServer;
 pub use web::MockHttpServer;
 
 /// The largest [`disagreement`] allowed between runs of one job on different fleets.

@@ -26,6 +26,10 @@ impl TestDir {
         fs::write(self.path(name), content).unwrap();
     }
 
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
     /// Writes a job with the demo's model and images. `train` goes under `[train]`, and may add more tables.
     pub fn job(&self, name: &str, train: &str) {
         let [model, images] = ["tests/fixtures/shapes-sd", "docs/examples/demo/images"].map(repository);
@@ -37,7 +41,7 @@ impl TestDir {
     }
 
     pub fn edit(&self, name: &str, from: &str, to: &str) {
-        let text = fs::read_to_string(self.path(name)).unwrap();
+        let text = self.read(name);
         assert!(text.contains(from));
         self.write(name, text.replace(from, to));
     }
@@ -45,7 +49,9 @@ impl TestDir {
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(program("coord"));
         command.args(line.split_whitespace()).current_dir(self.0.path());
-        for variable in ["COORD_TOKEN", "COORD_LOG", "HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"] {
+        for variable in
+            ["COORD_TOKEN", "COORD_CAPTION_KEY", "COORD_LOG", "HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"]
+        {
             command.env_remove(variable);
         }
         // cargo puts its own folders on the library path. A container's driver may need to be there.
