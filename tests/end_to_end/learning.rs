@@ -60,13 +60,12 @@ fn the_demo_learns_its_subject_and_as_well_with_eight_bit_adamw() {
     assert!((eight_bit / full - 1.0).abs() < 0.03);
 }
 
-/// Trains the demo with these keys under `[lora]`, on one worker and on two.
-fn learn_with_adapter(lora: &str, rate: &str) {
+/// Trains the demo with these keys under `[lora]` and `[train]`, on one worker and on two.
+fn learn_with_adapter(lora: &str, train: &str) {
     let [one, two] = [1, 2].map(|workers| {
         let dir = TestDir::new();
-        write_the_demo(&dir, "");
+        write_the_demo(&dir, train);
         dir.edit("demo.toml", "rank = 8", lora);
-        dir.edit("demo.toml", "3e-3", rate);
         dir.edit("demo.toml", "[cluster]", &format!("[cluster]\nworkers = {workers}"));
         let loss = run_the_demo(&dir, &format!("{}--threads 1", "--device cpu ".repeat(workers)));
         assert_eq!(dir.samples("sks-circle").iter().filter(|&&samples| samples > 0).count(), workers);
@@ -78,17 +77,18 @@ fn learn_with_adapter(lora: &str, rate: &str) {
 
 #[test]
 fn a_lokr_learns_the_subject_on_one_worker_and_two() {
-    learn_with_adapter("kind = 'lokr'\nfactor = 4\nfull_matrix = true\nconv_rank = 8", "3e-3");
+    learn_with_adapter("kind = 'lokr'\nfactor = 4\nfull_matrix = true\nconv_rank = 8", "");
 }
 
 #[test]
 fn a_loha_learns_the_subject_on_one_worker_and_two() {
-    learn_with_adapter("kind = 'loha'\nrank = 16\nconv_rank = 8", "5e-3");
+    // A LoHa's training amplifies rounding errors, so at a constant rate two runs end far apart.
+    learn_with_adapter("kind = 'loha'\nrank = 16\nconv_rank = 8", "schedule = 'cosine'");
 }
 
 #[test]
 fn a_dora_learns_the_subject_on_one_worker_and_two() {
-    learn_with_adapter("dora = true\nrank = 8", "3e-3");
+    learn_with_adapter("dora = true\nrank = 8", "");
 }
 
 #[test]
