@@ -107,7 +107,7 @@ function prediction({ plan, job, images }) {
   return el("div.stack", { id: "prediction" },
     el("div", {},
       fact("Images", images.length.toLocaleString("en")),
-      fact("Steps", job.steps),
+      fact("Steps", job.steps.toLocaleString("en")),
       !plan.obstacle && fact("Training time", `about ${span(plan.total_seconds)}`),
       !plan.obstacle && fact("Cost", plan.cost > 0 ? plan.cost.toFixed(2) : "none")),
     job.count > 1 && empty(`These figures are for the first of the sweep's ${job.count} jobs.`),
@@ -117,7 +117,7 @@ function prediction({ plan, job, images }) {
 
 function planCard() {
   const { view, activity: { starting, captioning } } = draft;
-  const waitsFor = uploads.files > 0 ? "the uploads" : captioning?.is_running && "the captions";
+  const waitsFor = uploads.listing + uploads.files > 0 ? "the uploads" : captioning?.is_running && "the captions";
   // An edit that is on its way may mend the problems.
   const isBlocked = Boolean(waitsFor) || (view.problems.length > 0 && !hasUnsent());
   const start = el("button.primary", { id: "start", "aria-disabled": `${isBlocked}`, onclick: () => isBlocked || draft.begin("start") },

@@ -2,7 +2,7 @@
 
 import { bar, button, counted, dialog, el, empty, labelled, options, pager, percent, redraw, size, withCode } from "./parts.js";
 import { encodePath, say } from "./server.js";
-import { chosenFiles, droppedFiles, stopUploads, upload, uploads } from "./uploads.js";
+import { chosenFiles, dismissFailures, droppedFiles, stopUploads, upload, uploads } from "./uploads.js";
 
 const ON_A_PAGE = 24;
 const MAX_FAILURES_SHOWN = 10;
@@ -20,7 +20,7 @@ function add(draft, entries) {
   let prefix = "";
   for (let number = 2; collides(prefix); number += 1) prefix = `added ${number}/`;
   if (prefix) say(`Other images have these names, so the new ones go into the folder “${prefix.slice(0, -1)}”.`);
-  upload(entries.map(({ path, file }) => ({ path: prefix + path, file })).sort((a, b) => a.path.localeCompare(b.path)));
+  upload(entries.map(({ path, file }) => ({ path: prefix + path, file })).sort((a, b) => a.path.localeCompare(b.path))).then(redraw);
   redraw();
 }
 
@@ -42,12 +42,13 @@ export const progress = (text, part, stop) =>
   el("div.task", {}, el("div.spread", {}, el("span", {}, text), button("Stop", stop)), bar(["work", part]));
 
 function uploadStatus() {
-  const { files, done, bytes, sent, failures, isStalled } = uploads;
+  const { listing, files, done, bytes, sent, failures, isStalled } = uploads;
   const text = isStalled ? "Waiting for the coordinator…" : `Uploading: ${done} of ${counted(files, "file")}, ${size(sent)} of ${size(bytes)}`;
   return el("div", {},
+    listing > 0 && empty(`Preparing ${counted(listing, "file")}…`),
     files > 0 && progress(text, sent / Math.max(bytes, 1), stopUploads),
     [...failures].slice(0, MAX_FAILURES_SHOWN).map(([path, problem]) => el("p.problem", {}, `${path} was not uploaded: `, withCode(problem))),
-    failures.size > 0 && button(`Dismiss ${counted(failures.size, "error")}`, () => (failures.clear(), redraw())));
+    failures.size > 0 && button(`Dismiss ${counted(failures.size, "error")}`, () => (dismissFailures(), redraw())));
 }
 
 function generateCaptions(draft) {

@@ -11,7 +11,7 @@ const waiting = [];
 let senders = 0;
 let generation = 0;
 // `finished` only ever grows, so that a page can tell that files have arrived.
-export const uploads = { files: 0, done: 0, bytes: 0, sent: 0, finished: 0, failures: new Map(), isStalled: false };
+export const uploads = { listing: 0, files: 0, done: 0, bytes: 0, sent: 0, finished: 0, failures: new Map(), isStalled: false };
 
 // In a private window there may be no database, and then a reload ends the uploads.
 const database = new Promise((resolve) => {
@@ -43,8 +43,8 @@ async function sendWaiting() {
   senders += 1;
   for (let entry; (entry = waiting.shift()); ) {
     const { path } = entry;
-    await send(entry).catch((error) => uploads.failures.set(path, error.message));
-    withStore((store) => store.delete(path));
+    // A file that fails stays in the database until its error is dismissed, since a reload may be the cause.
+    await send(entry).then(() => withStore((store) => store.delete(path)), (error) => uploads.failures.set(path, error.message));
     uploads.done += 1;
     uploads.finished += 1;
   }
@@ -63,10 +63,24 @@ function enqueue(entries) {
   while (senders < AT_ONCE && waiting.length) sendWaiting();
 }
 
-// Each entry has a `path` and a `file`.
-export function upload(entries) {
-  withStore((store) => entries.forEach((entry) => store.put(entry)));
+// Each entry has a `path` and a `file`. Until they are in the database, the browser asks before it leaves the page.
+export async function upload(entries) {
+  const warn = (event) => event.preventDefault();
+  addEventListener("beforeunload", warn);
+  uploads.listing += entries.length;
+  await withStore(async (store) => {
+    entries.forEach((entry) => store.put(entry));
+    await new Promise((resolve) => (store.transaction.oncomplete = store.transaction.onabort = resolve));
+  });
+  uploads.listing -= entries.length;
+  removeEventListener("beforeunload", warn);
   enqueue(entries);
+}
+
+export function dismissFailures() {
+  const paths = [...uploads.failures.keys()];
+  withStore((store) => paths.forEach((path) => store.delete(path)));
+  uploads.failures.clear();
 }
 
 export function stopUploads() {
