@@ -56,7 +56,7 @@ function samples(job) {
 
 function downloads(job) {
   const row = (file) => [
-    [el("a", { href: address(job, file), download: file.path.split("/").at(-1) }, file.path), file.path === job.best && badge("best")],
+    [el("a", { href: address(job, file), download: file.path.split("/").at(-1) }, file.path), " ", file.path === job.best && badge("best")],
     el("span.whole", {}, size(file.size)),
     file.validation_loss?.toPrecision(3),
   ];
@@ -122,8 +122,10 @@ function render(job) {
       figure(size(job.stored_bytes), "on disk"),
       job.cost > 0 && figure(job.cost.toFixed(2), "cost")),
     el("div.columns", {},
-      card("Loss", lossChart([job], 640), job.best && legend(["series-0", "training"], ["series-1", "held out"])),
-      el("div.stack", {}, card("Downloads", downloads(job)), card("Step time by worker", workers(job)))),
+      el("div.stack", {},
+        card("Loss", lossChart([job], 640), job.best && legend(["series-0", "training"], ["series-1", "held out"])),
+        card("Step time by worker", workers(job))),
+      card("Downloads", downloads(job))),
     card("Samples", samples(job)),
     el("div.columns", {},
       card("Log", el("div.log", { tabindex: 0 }, job.log.map(line).reverse())),
