@@ -1,8 +1,11 @@
 import os
 import signal
 import subprocess
+from types import SimpleNamespace
 
 import pytest
+from page import Page
+from support import COORD, run, wait_for_message
 
 
 @pytest.fixture
@@ -21,3 +24,41 @@ def start(tmp_path):
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+@pytest.fixture
+def cluster(start, tmp_path):
+    def cluster(agents, **variables):
+        variables |= {"COORD_LOG_FORMAT": "json"}
+        ports = [f"--{option}=127.0.0.1:0" for option in ("listen", "http", "health")]
+        start("server", COORD, "serve", "--data-dir=server", *ports, **variables)
+        log = tmp_path / "server.log"
+        site, token = (
+            wait_for_message(log, "is also at "),
+            (tmp_path / "server/admin.token").read_text().strip(),
+        )
+        for number, (name, *options) in enumerate(agents):
+            line = [f"--name={name}", f"--data-dir={number}", "--token-file=server/agent.token", *options]
+            start(str(number), COORD, "agent", "--device=cpu", "--threads=1", *line, **variables)
+            wait_for_message(tmp_path / f"{number}.log", "connected to ")
+
+        def coord(*line, token=token):
+            return run(COORD, *line, cwd=tmp_path, COORD_TOKEN=token, **variables)
+
+        return SimpleNamespace(
+            coord=coord,
+            site=site,
+            token=token,
+            address=wait_for_message(log, "listening on "),
+            probes=wait_for_message(log, "probes on "),
+        )
+
+    return cluster
+
+
+@pytest.fixture
+def page(tmp_path):
+    page = Page(tmp_path)
+    yield page
+    print(page.text())
+    page.browser.quit()

@@ -7,14 +7,15 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
 COORD = f"{os.environ['COORD_TEST_BIN']}/coord"
+MARKUP = "<img src=x onerror=document.title='run'>"
 
 
-def wait_for(what, attempt):
+def wait_for(what, attempt, pause=0.1):
     """The deadline only turns a hang into a failure."""
     deadline = time.monotonic() + 180
     while not (outcome := attempt()):
         assert time.monotonic() < deadline, f"waited in vain for {what}"
-        time.sleep(0.1)
+        time.sleep(pause)
     return outcome
 
 

@@ -3,55 +3,19 @@
 import base64
 import hashlib
 import json
-import os
 import re
-import shutil
 import sys
 import urllib.request
-from pathlib import Path
-from types import SimpleNamespace
 
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
-from selenium import webdriver
-from support import COORD, REPOSITORY, demo_job, free_port, run, wait_for, wait_for_message
+from support import MARKUP, REPOSITORY, demo_job, free_port, run, wait_for
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 # A job's name cannot have angle brackets, since it names files. An agent's and a user's can.
-MARKUP = "<img src=x onerror=document.title='run'>"
 JOB_MARKUP = "&lt;b&gt; ' onload='a"
-
-
-@pytest.fixture
-def cluster(start, tmp_path):
-    def cluster(agents, **variables):
-        variables |= {"COORD_LOG_FORMAT": "json"}
-        ports = [f"--{option}=127.0.0.1:0" for option in ("listen", "http", "health")]
-        start("server", COORD, "serve", "--data-dir=server", *ports, **variables)
-        log = tmp_path / "server.log"
-        site, token = (
-            wait_for_message(log, "is also at "),
-            (tmp_path / "server/admin.token").read_text().strip(),
-        )
-        for number, (name, *options) in enumerate(agents):
-            line = [f"--name={name}", f"--data-dir={number}", "--token-file=server/agent.token", *options]
-            start(str(number), COORD, "agent", "--device=cpu", "--threads=1", *line, **variables)
-            wait_for_message(tmp_path / f"{number}.log", "connected to ")
-
-        def coord(*line, token=token):
-            return run(COORD, *line, cwd=tmp_path, COORD_TOKEN=token, **variables)
-
-        return SimpleNamespace(
-            coord=coord,
-            site=site,
-            token=token,
-            address=wait_for_message(log, "listening on "),
-            probes=wait_for_message(log, "probes on "),
-        )
-
-    return cluster
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
@@ -156,23 +120,7 @@ def test_a_generated_client_submits_and_follows_a_job(cluster, tmp_path):
         )
 
 
-@pytest.fixture
-def browser():
-    options = webdriver.ChromeOptions()
-    for option in (
-        "headless=new",
-        "no-sandbox",
-        "ignore-certificate-errors",
-        "window-size=1280,1150",
-        "force-dark-mode",
-    ):
-        options.add_argument(f"--{option}")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
-        yield browser
-
-
-def test_the_dashboard_the_metrics_and_tensorboard_show_a_job(cluster, browser, tmp_path):
+def test_the_dashboard_the_metrics_and_tensorboard_show_a_job(cluster, page, tmp_path):
     live = cluster([["studio", "--memory=4GiB", "--duty=80%"], ["laptop", "--memory=2GiB", "--duty=40%"]])
     user = live.coord("token", "create", "studio").strip()
     job = (
@@ -191,28 +139,12 @@ def test_the_dashboard_the_metrics_and_tensorboard_show_a_job(cluster, browser, 
     live.coord("submit", "job.toml", "--detach", token=user)
     live.coord("submit", "odd.toml", "--detach", token=live.coord("token", "create", MARKUP).strip())
 
-    def text():
-        return browser.execute_script("return document.body.innerText")
-
-    def screenshot(name):
-        browser.save_screenshot(Path(os.environ.get("COORD_TEST_SCREENSHOTS", tmp_path)) / f"{name}.png")
-
-    def count(selector, condition="true"):
-        return browser.execute_script(
-            f"return [...document.querySelectorAll('{selector}')].filter((it) => {condition}).length"
-        )
-
-    browser.get(f"https://{live.address}/")
-    assert "studio" not in text()
-    browser.find_element("id", "token").send_keys(user + "\n")
-    wait_for(
-        "the overview",
-        lambda: all(
-            words in text() for words in ("running", " left", JOB_MARKUP, MARKUP, "it asks for 3 workers")
-        ),
-    )
-    assert count("img") == 0 and browser.title == "coord"
-    screenshot("overview")
+    page.browser.get(f"https://{live.address}/")
+    assert "studio" not in page.text()
+    page.screenshot("sign-in")
+    page.find("#token").send_keys(user + "\n")
+    page.shows("running", " left", JOB_MARKUP, MARKUP, "it asks for 3 workers")
+    assert page.count("img") == 0 and page.browser.title == "coord"
 
     scrape = urllib.request.Request(f"{live.site}/metrics", headers={"Authorization": f"Bearer {live.token}"})
     metrics = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(scrape).read().decode()
@@ -221,24 +153,17 @@ def test_the_dashboard_the_metrics_and_tensorboard_show_a_job(cluster, browser, 
         r'coord_job_planned_steps\{.*"sks-circle".*\} 320', metrics
     )
 
-    browser.find_element("link text", "sks-circle").click()
-    wait_for("samples of seven steps", lambda: count(".samples img", "it.naturalWidth == 64") >= 14)
-    assert count("path.smooth") == 1 and count(".worker") == 2 and count("a[download]") >= 2
-    screenshot("job")
-    wait_for("the end", lambda: "succeeded" in text())
-    fetch = """return fetch(document.querySelector('a[download]').href)
-        .then((got) => got.arrayBuffer()).then((all) => all.byteLength)"""
+    page.press("sks-circle")
+    wait_for("samples of seven steps", lambda: page.count(".samples img", "it.naturalWidth == 64") >= 14)
+    assert page.count("path.smooth") == 1 and page.count(".worker") == 2 and page.count("a[download]") >= 2
+    page.screenshot("job")
+    page.shows("succeeded")
+    page.assert_is_sound(401)
+    live.coord("token", "revoke", "studio")
+    page.shows("Paste your token")
+
     live.coord("fetch", "sks-circle")
     results = tmp_path / "out/sks-circle"
-    assert browser.execute_script(fetch) == (results / "sks-circle.safetensors").stat().st_size
-    assert (
-        count("[src], link[href]", "!(it.src || it.href).startsWith(location.origin) && it.href != `data:,`")
-        == 0
-    )
-    assert [entry for entry in browser.get_log("browser") if "401" not in entry["message"]] == []
-    live.coord("token", "revoke", "studio")
-    wait_for("the form", lambda: "Paste your token" in text())
-
     events = EventAccumulator(str(results / "tensorboard"), {"images": 0}).Reload()
     report = json.loads((results / "report.json").read_text())
     assert [event.value for event in events.Scalars("loss/training")] == pytest.approx(report["loss"])
