@@ -32,7 +32,7 @@ export COORD_TEST_BIN := $(BIN)
 # etcd-client's build runs protoc. Where there is none, protox stands in, which cargo can install.
 export PROTOC ?= $(or $(shell command -v protoc),$(CACHE)/tools/bin/protox)
 
-.PHONY: job-reference build dist install images operations test-operations test-deploy demo test lint test-root test-peers test-full test-flow-learning test-flow-wide test-kohya test-presets test-gpu test-allocations test-two-vendors gpu-kit test-gpu-kit bench bench-memory bench-large bench-flow-memory bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
+.PHONY: job-reference build dist install images operations test-operations test-deploy demo test lint test-root test-peers test-captions test-full test-flow-learning test-flow-wide test-kohya test-presets test-gpu test-allocations test-two-vendors gpu-kit test-gpu-kit bench bench-memory bench-large bench-flow-memory bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
 
 ## Builds coord and its trainer, and installs the libtorch that this machine's cards need.
 build: compile
@@ -89,9 +89,14 @@ test-peers: compile peers
 	$(PYTHON) tests/peers/check_loading.py $(BIN)/coord
 	$(PYTHON) tests/peers/check_schema.py $(BIN)/coord
 
+## `coord caption` with a real vision model behind llama.cpp's server. It downloads both.
+test-captions: compile peers
+	@test -d $(CACHE)/captions/programs || micromamba create -q -y -p $(CACHE)/captions/programs -c conda-forge 'llama.cpp=*=cpu*'
+	$(PYTHON) tests/captions/check_real_model.py $(BIN)/coord $(CACHE)/captions
+
 ## A collector, promtool, TensorBoard, a generated client and Chromium, on a live cluster.
 test-operations: compile operations
-	$(OPERATIONS)/python/bin/pytest -q -p no:cacheprovider tests/operations/test_observing.py
+	$(OPERATIONS)/python/bin/pytest -q -p no:cacheprovider tests/operations/test_observing.py tests/operations/test_browser.py
 
 ## The tarball, the images, Compose and the chart. It needs root, Docker and debootstrap.
 test-deploy: dist servers operations
