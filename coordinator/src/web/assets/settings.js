@@ -50,7 +50,7 @@ function field(draft, key, { label = key, hint, choices } = {}) {
   const [property, text, id] = [keys.get(key) ?? {}, draft.value(key), `key-${key}`];
   const problems = view.problems.filter((problem) => problem.key === key);
   const [hasPreset, isUnset] = [key in view.preset_values, text === ""];
-  const usual = text === null ? view.values?.[key] ?? view.preset_values[key] ?? property.default : isUnset ? property.default : undefined;
+  const usual = text === null ? (key !== "data.images" ? view.values?.[key] : null) ?? view.preset_values[key] ?? property.default : isUnset ? property.default : undefined;
   choices ??= [...new Set(choicesOf(property).map(String))].map((choice) => [choice, ""]);
   const isList = key === SAMPLES || key === "lora.layers";
   const control = el(isList ? "textarea" : "input", {

@@ -64,6 +64,12 @@ fn a_preset_gives_a_job_and_a_key_overrides_it() {
 }
 
 #[test]
+fn the_stored_settings_do_not_name_the_results_folder_as_the_images() {
+    let inputs = flatten(&reviewed(Preset::Subject, &[], &[]).bundles[0].inputs);
+    assert_eq!([&inputs["data.images"], &inputs[BASE_KEY]], ["uploaded", "shapes"]);
+}
+
+#[test]
 fn an_image_has_its_crop_and_the_caption_that_can_be_edited() {
     let review = reviewed(Preset::None, &[("data.caption_prefix", "zwx,")], &[]);
     let [wide, square] = &review.images[..] else { panic!("{:?}", review.images) };

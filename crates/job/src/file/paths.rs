@@ -59,6 +59,11 @@ impl PathResolver for ConfinedPaths {
             Err(io::Error::other("only uploaded files and folders can be named here"))
         }
     }
+
+    /// As it is written, `.` would mean the results folder, and a job from there would train on the samples.
+    fn recorded(&self, folder: &Path, written: &Path) -> Option<PathBuf> {
+        folder.join(written).exists().then(|| Path::new("uploaded").join(written).components().collect())
+    }
 }
 
 pub(crate) fn resolve_local(folder: &Path, path: &Path) -> PathBuf {
