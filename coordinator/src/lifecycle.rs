@@ -193,6 +193,9 @@ async fn changed_manifest(
     let as_limit =
         |cost: f64| NonNegative::new(cost).ok_or(Status::invalid_argument("--max-cost is zero or more"));
     let (max_cost, status) = (max_cost.map(as_limit).transpose()?, job.status());
+    if status.steps == 0 {
+        return Err(Status::invalid_argument("the job only generated images; run `coord sample` again"));
+    }
     let least = status.step.max(1) + u32::from(status.state() == JobState::Succeeded);
     let total = steps.unwrap_or(status.steps);
     let Some(count) = Count::new(total).filter(|_| total >= least) else {

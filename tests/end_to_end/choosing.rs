@@ -86,6 +86,17 @@ fn a_grid_has_each_checkpoint_at_each_strength_here_and_on_a_cluster() {
 }
 
 #[test]
+fn a_name_means_the_job_that_trained_and_not_the_one_that_sampled_it() {
+    let cluster = Cluster::start();
+    let _agent = cluster.agent("rig", "");
+    cluster.dir.job("job", &format!("steps = 1\n{SAMPLES}"));
+    cluster.coord("submit job.toml").succeeded();
+    cluster.coord("sample job.toml").succeeded();
+    assert_eq!(cluster.status("job")["steps"], 1);
+    assert!(cluster.coord("jobs").succeeded().stdout.contains(" samples "));
+}
+
+#[test]
 fn a_samples_png_has_the_prompt_and_the_seed_that_make_it_again() {
     let dir = TestDir::new();
     dir.train_alone("job", &format!("steps = 1\nseed = 40\n{SAMPLES}\nguidance = 2.5"));

@@ -116,7 +116,9 @@ impl Jobs {
         let Index { in_order, sequences, .. } = &*lock(&self.index);
         let by_id = sequences.get(wanted).and_then(|sequence| in_order.get(sequence));
         let named = in_order.values().filter(|job| job.record.borrow().job.name == wanted);
-        by_id.or_else(|| named.max_by_key(|job| job.record.borrow().job.owner == owner)).cloned()
+        // A job of `coord sample` has no steps, and the name of the job that it samples.
+        let preference = |job: &v1::Job| (job.steps > 0, job.owner == owner);
+        by_id.or_else(|| named.max_by_key(|job| preference(&job.record.borrow().job))).cloned()
     }
 }
 

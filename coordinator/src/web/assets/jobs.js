@@ -28,7 +28,7 @@ function row(job) {
     checkbox([job.id], `Select ${job.name}`, `select-${job.id}`),
     el("div.name", {}, jobLink(job.id, job.name), el("small.quiet", {}, `${job.id} · ${job.owner}`)),
     [badge(job.state), el("small.quiet.reason", {}, job.reason ?? (left && `${left} left`))],
-    el("div.progress", {}, bar(["work", job.step / Math.max(job.steps, 1)]), el("span.quiet", {}, `${job.step} / ${job.steps}`)),
+    job.steps === 0 ? empty("only samples") : el("div.progress", {}, bar(["work", job.step / job.steps]), el("span.quiet", {}, `${job.step} / ${job.steps}`)),
     ...[date(job.submitted_at), job.recent_loss?.toPrecision(3) ?? "–", job.cost ? job.cost.toFixed(2) : "–", size(job.stored_bytes)].map((text) => el("span.whole", {}, text)),
   ];
 }

@@ -41,7 +41,7 @@ pub fn print_jobs(jobs: &[Job]) {
             job.name.clone(),
             job.owner.clone(),
             job.state().name().into(),
-            format!("{}/{}", job.step, job.steps),
+            if job.steps > 0 { format!("{}/{}", job.step, job.steps) } else { "samples".into() },
             format!("{:.16}", timestamp(job.submitted_at)).replace('T', " "),
             job.loss.map_or("-".into(), |loss| format!("{loss:.4}")),
             if job.cost > 0.0 { format!("{:.2}", job.cost) } else { "-".into() },
