@@ -211,11 +211,13 @@ fn captions_are_generated_only_for_images_without_one() {
     let page = Page::open(&mut cluster, "ann");
     page.upload("a.png", &photo(0));
     page.upload("b.png", &photo(1));
+    page.upload("c.png", &photo(2));
+    page.upload("c.txt", b"caf\xe9");
     page.edit(json!({"captions": {"a.png": "typed"}}));
     assert_eq!(page.finish("draft/captions", json!({"trigger": "sks"}), "captioning")["done"], 1);
     assert_eq!(
-        captions(&page.edit(json!({}))),
-        json!([["a.png", "typed"], ["b.png", "sks, A <b>ball</b>."]])
+        captions(&page.edit(json!({"keys": {"data.encoding": "windows-1252"}}))),
+        json!([["a.png", "typed"], ["b.png", "sks, A <b>ball</b>."], ["c.png", "café"]])
     );
     assert_eq!(server.take_requests()[0].1["model"], "seer");
 }

@@ -1,8 +1,10 @@
 //! Generates a draft's captions through the endpoint that the coordinator was started with.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use coord_job::captioning::{Endpoint, Instructions};
+use coord_job::draft::Review;
 use serde::Deserialize;
 use tonic::Status;
 
@@ -35,8 +37,10 @@ impl Draft {
 
     async fn caption_all(self: Arc<Self>, endpoint: Endpoint, request: CaptionRequest) -> Result<(), Status> {
         let before = self.content.lock().await.files.clone();
-        let mut images = self.review().await?.images;
-        images.retain(|image| request.overwrite || image.caption.is_none());
+        let Review { mut images, problems, .. } = self.review().await?;
+        // An image with a problem has a caption file that cannot be read yet.
+        let unread = HashSet::<_>::from_iter(problems.into_iter().filter_map(|problem| problem.file));
+        images.retain(|image| request.overwrite || image.caption.is_none() && !unread.contains(&image.path));
         self.report(SLOT, |task| task.total = images.len() as u64);
         for path in images.into_iter().map(|image| image.path) {
             // The user may have removed the image since.
