@@ -119,6 +119,32 @@ fn an_upload_and_the_edits_outlast_a_restart_and_are_one_users_own() {
 }
 
 #[test]
+fn an_uploaded_model_is_offered_is_not_trained_on_and_is_removed_whole() {
+    let mut cluster = start("");
+    let page = Page::open(&mut cluster, "ann");
+    for (name, path) in coord_model::ModelFiles::in_folder(&repository("tests/fixtures/shapes-sd")).unwrap().0
+    {
+        for (chunk, at) in fs::read(&path).unwrap().chunks(1 << 20).zip(0..) {
+            let size = fs::metadata(&path).unwrap().len();
+            page.json(Method::PUT, &format!("draft/uploads/1/{size}/{}/mine/{name}", at << 20), chunk);
+        }
+    }
+    page.upload(
+        "mine/model_index.json",
+        &fs::read(repository("tests/fixtures/shapes-sd/model_index.json")).unwrap(),
+    );
+    page.upload("mine/example.png", &photo(1));
+    page.upload("a.png", &photo(0));
+    let view = page.edit(json!({"keys": {"model.base": "mine", "data.prompt": "a"}}));
+    let shown = json!([view["uploaded_models"], view["problems"], view["warnings"], captions(&view)]);
+    assert_eq!(shown, json!([["mine"], [], [], [["a.png", null]]]));
+    assert_eq!(page.finish("draft/start", json!({}), "starting")["error"], Value::Null);
+
+    let view = page.edit(json!({"remove": ["mine"]}));
+    assert_eq!(json!([view["files"], view["problems"]]), json!([1, []]), "the cluster has that model now");
+}
+
+#[test]
 fn no_request_names_a_path_on_the_server_or_a_url() {
     let (mut cluster, elsewhere) = (start(""), MockHttpServer::start(HashMap::new()));
     let page = Page::open(&mut cluster, "ann");

@@ -174,7 +174,7 @@ impl Draft {
         let removed = if edits.remove_all {
             content.files.keys().cloned().collect()
         } else {
-            uploads::with_caption_files(edits.remove, &content.files)
+            uploads::with_own_files(edits.remove, &content.files)
         };
         let changes = captioned.chain(removed.into_iter().map(|path| (path, None))).collect();
         self.save(&mut content, changes, Batch::default().put(key::draft_settings(&self.id), &json)).await?;

@@ -14,7 +14,8 @@ use coord_model::{Download, HubAccess, ModelError, ModelRequest, Source};
 use serde_json::{Value, json};
 use tonic::Status;
 
-use super::{Content, Draft, blocking};
+use super::models::StoredModel;
+use super::{Content, Draft, blocking, uploads};
 use crate::scheduler::{self, Demand};
 use crate::store::DraftFile;
 
@@ -164,13 +165,14 @@ impl Draft {
         let (cluster, mut folder) = (self.cluster(), self.folder.clone().lock_owned().await);
         let content = self.content.lock().await.clone();
         let base = content.settings.keys.get(BASE_KEY).map(|base| base.trim());
-        let stored = self
-            .drafts
-            .stored_models()
-            .await
-            .into_iter()
-            .find(|stored| Some(&stored.id[..]) == base)
-            .map(|stored| stored.model);
+        let mut named = self.drafts.stored_models().await;
+        // A name that is no hub id and no upload needs its hash only if two models have it.
+        let is_bare =
+            |name: &str| !name.contains('/') && !uploads::uploaded_models(&content.files).contains(&name);
+        named.retain(|StoredModel { id, model, .. }| {
+            base == Some(id) || base == Some(&model.name) && is_bare(&model.name)
+        });
+        let stored = named.pop().filter(|_| named.is_empty()).map(|stored| stored.model);
         for blob in
             stored.iter().flat_map(|model| model.files.values()).chain(&folder.unlinked(&content.files))
         {
@@ -200,7 +202,9 @@ impl Draft {
         let mut view = blocking(describe).await?;
         view["settings"] = json!(settings);
         view["models"] = json!(self.drafts.stored_models().await);
-        view["files"] = self.content.lock().await.files.len().into();
+        let files = &self.content.lock().await.files;
+        (view["files"], view["uploaded_models"]) =
+            (files.len().into(), uploads::uploaded_models(files).into());
         view["caption_server"] =
             json!(self.drafts.options.caption_endpoint.as_ref().map(|endpoint| endpoint.server()));
         Ok(view)

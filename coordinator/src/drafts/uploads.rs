@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use coord_blobs::{Blob, Digest, Keeper};
+use coord_job::FOLDER_INDEX;
 use coord_job::dataset::{self, ArchiveError};
 use coord_proto::printable;
 use serde::Deserialize;
@@ -52,8 +53,8 @@ fn checked_path(name: &str) -> Result<Option<String>, Status> {
     }
 }
 
-/// The paths, and the caption files that belong to no other image.
-pub(super) fn with_caption_files(paths: Vec<String>, files: &BTreeMap<String, DraftFile>) -> Vec<String> {
+/// The paths, the files within those that are folders, and the caption files that belong to no other image.
+pub(super) fn with_own_files(paths: Vec<String>, files: &BTreeMap<String, DraftFile>) -> Vec<String> {
     let is_caption =
         |path: &&String| [".txt", ".caption"].iter().any(|end| path.to_lowercase().ends_with(end));
     let with_captions = |path: String| {
@@ -62,9 +63,25 @@ pub(super) fn with_caption_files(paths: Vec<String>, files: &BTreeMap<String, Dr
             files.range(stem.clone()..).map(|(other, _)| other).take_while(|other| other.starts_with(&stem));
         let (captions, others): (Vec<_>, Vec<_>) = alike.partition(is_caption);
         let captions = captions.into_iter().filter(|_| others == [&path]).cloned();
-        Vec::from_iter(captions.chain([path.clone()]))
+        let folder = format!("{path}/");
+        let within = files
+            .range(folder.clone()..)
+            .map(|(other, _)| other.clone())
+            .take_while(|other| other.starts_with(&folder));
+        Vec::from_iter(captions.chain(within).chain([path.clone()]))
     };
     paths.into_iter().flat_map(with_captions).collect()
+}
+
+/// The uploaded diffusers folders, and the weight files outside them.
+pub(super) fn uploaded_models(files: &BTreeMap<String, DraftFile>) -> Vec<&str> {
+    let folders =
+        Vec::from_iter(files.keys().filter_map(|path| path.strip_suffix(FOLDER_INDEX)?.strip_suffix('/')));
+    let is_single_file = |path: &&str| {
+        [".safetensors", ".ckpt", ".gguf"].iter().any(|end| path.ends_with(end))
+            && !folders.iter().any(|folder| Path::new(path).starts_with(folder))
+    };
+    files.keys().map(String::as_str).filter(is_single_file).chain(folders.iter().copied()).collect()
 }
 
 struct UnpackError(Status);

@@ -116,14 +116,17 @@ export const promptField = (draft) =>
 
 export function settingsCards(draft) {
   const stored = draft.view.models.map(({ id, job }) => [id, `on this cluster, from ${job}`]);
-  const hint = draft.view.job ? `This is ${draft.view.job.family}.` : "One that the cluster has, or any that coord can train from the Hugging Face Hub.";
+  const uploaded = draft.view.uploaded_models;
+  const remove = (path) => el("div.row", {}, el("span.quiet", {}, `Uploaded: ${path}`), button("Remove", () => draft.remove(path), { "aria-label": `Remove ${path}` }));
+  const hint = draft.view.job ? `This is ${draft.view.job.family}.` : "One that the cluster has, one from the Hugging Face Hub, or a file or folder that you have dropped above.";
   return [
     el("section.card.stack", {},
       el("h2", {}, "Model and preset"),
       el("div.fields.wide", {},
-        field(draft, BASE, { label: "Model", hint, choices: [...stored, ...HUB_MODELS] }),
+        field(draft, BASE, { label: "Model", hint, choices: [...uploaded.map((path) => [path, "uploaded"]), ...stored, ...HUB_MODELS] }),
         labelled("Preset", el("select", { id: "preset", value: draft.view.settings.preset, onchange: ({ target }) => draft.setPreset(target.value) }, options(PRESETS)),
           "Empty fields show its values in grey.")),
+      el("div.stack", {}, uploaded.map(remove)),
       el("div.fields", {}, Object.entries(MAIN_KEYS).map(([key, label]) => field(draft, key, { label, hint: "" }))),
       field(draft, SAMPLES, { label: "Sample prompts", hint: "One on each line. Their images show how the training goes." })),
     allKeys(draft),

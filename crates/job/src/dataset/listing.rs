@@ -10,6 +10,7 @@ use tempfile::TempDir;
 
 use super::naming::{self, Concept};
 use super::{DatasetError, archive};
+use crate::FOLDER_INDEX;
 use crate::{DataSource, text};
 
 pub(super) const MAX_FILES: usize = 1_000_000;
@@ -86,7 +87,7 @@ impl Listing {
                 let (path, relative_path) = (folder.join(&name), format!("{prefix}{}", decode(&name)));
                 if !path.is_dir() {
                     entries.push(Entry { path, relative_path, source: source.clone() });
-                } else if options.subfolders && !holds_results(&path) {
+                } else if options.subfolders && !holds_results(&path) && !path.join(FOLDER_INDEX).is_file() {
                     folders.push((path, relative_path + "/"));
                 }
             }
