@@ -19,14 +19,18 @@ pub struct StarterJob<'a> {
     pub images: &'a [ScannedImage],
     /// `None` for Stable Diffusion.
     pub flow: Option<&'a FlowIdentity>,
+    /// `None` leaves them to the number of images.
+    pub steps: Option<usize>,
 }
 
-pub fn job_toml(&StarterJob { name, base, folder, prompt, images, flow }: &StarterJob) -> String {
+pub fn job_toml(&StarterJob { name, base, folder, prompt, images, flow, steps }: &StarterJob) -> String {
     let name = JobName::try_from(name.to_owned()).map_or("lora".into(), |name| name.to_string());
     // A flow-matching transformer fills a card with one image, and its steps take seconds.
     let (batch, least_steps) = if flow.is_some() { (2, 750) } else { (4, 400) };
-    let steps = (images.len() * TARGET_EPOCHS / 4).clamp(least_steps, 4000).next_multiple_of(100);
-    let (every, first) = (steps / 4, images.first().map_or("", |image| &image.caption).replace(" --", " "));
+    let steps =
+        steps.unwrap_or((images.len() * TARGET_EPOCHS / 4).clamp(least_steps, 4000).next_multiple_of(100));
+    let (every, first) =
+        (steps.div_ceil(4), images.first().map_or("", |image| &image.caption).replace(" --", " "));
     let [name, base, folder, first] = [&name, base, folder, &first].map(Value::from);
     let prompt = prompt
         .map(|prompt| format!("prompt = {} # for images without a caption file\n", Value::from(prompt)))

@@ -28,6 +28,7 @@ pub fn init(Init { folder, base, prompt, out }: Init) -> Outcome {
     let flow = identify(&base);
     let base = if Path::new(&base).exists() { path_for_job_file(&out, Path::new(&base)) } else { base };
     let subject = StarterJob {
+        steps: None,
         name: &name,
         base: &base,
         folder: &path_for_job_file(&out, &folder),

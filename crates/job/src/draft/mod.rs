@@ -19,7 +19,7 @@ use toml::Table;
 use crate::bundle::{BuildError, Bundle, DigestCache, ScannedJobs, native_size};
 use crate::dataset::{self, CaptionOrigin, Overlay, Scan, ScannedImage};
 use crate::full_settings::to_text;
-use crate::settings::Size;
+use crate::settings::{Count, MAX_STEPS, Size};
 use crate::{BucketSelector, ConfinedPaths, DataSource, JobFile, JobFileError, Override, flatten};
 
 pub const BASE_KEY: &str = "model.base";
@@ -102,8 +102,10 @@ pub fn review(settings: &DraftSettings, mut workspace: Workspace) -> Review {
 
     // A preset depends on the model's family and on the images, so these are read first.
     let of_inputs = Vec::from_iter(overrides.iter().filter(|change| change.is_for_model_or_data()).cloned());
-    let first =
-        parse(&Preset::None.job_toml(&[], None), &of_inputs).0.ok().and_then(|jobs| jobs.into_iter().next());
+    let first = parse(&Preset::None.job_toml(&[], None, None), &of_inputs)
+        .0
+        .ok()
+        .and_then(|jobs| jobs.into_iter().next());
     let located = first.as_ref().filter(|_| has_base).map(|job| (workspace.locate)(&job.model));
     let source =
         located.and_then(|located| located.map_err(|error| review.refuse(Some(BASE_KEY), error)).ok());
@@ -111,7 +113,12 @@ pub fn review(settings: &DraftSettings, mut workspace: Workspace) -> Review {
     let plain =
         DataSource::plain(folder.join("."), first.and_then(|job| job.data.into_iter().next()?.prompt));
     let all = dataset::survey(&plain, &[], workspace.overlay, &|_, _| ()).ok();
-    let preset = settings.preset.job_toml(all.as_ref().map_or(&[], |scan| &scan.images), flow.as_ref());
+    let steps = settings
+        .keys
+        .get("train.steps")
+        .and_then(|text| Count::<1, MAX_STEPS>::new(text.trim().parse().ok()?));
+    let images = all.as_ref().map_or(&[][..], |scan| &scan.images);
+    let preset = settings.preset.job_toml(images, flow.as_ref(), steps.map(|steps| steps.get() as usize));
     review.preset_values = flatten(&preset);
     review.preset_values.remove(BASE_KEY);
     if !has_base {

@@ -26,18 +26,22 @@ pub enum Preset {
 }
 
 impl Preset {
-    pub(super) fn job_toml(self, images: &[ScannedImage], flow: Option<&FlowIdentity>) -> String {
+    pub(super) fn job_toml(
+        self,
+        images: &[ScannedImage],
+        flow: Option<&FlowIdentity>,
+        steps: Option<usize>,
+    ) -> String {
         let changes: &[_] = match self {
             Self::Subject => &[],
             Self::Style => &["lora.rank=32", "data.flip=true"],
-            Self::Quick => {
-                &["train.steps=200", "train.learning_rate=2e-4", "samples.every=100", "output.every="]
-            }
+            Self::Quick => &["train.learning_rate=2e-4", "output.every="],
             Self::None => {
                 return format!("name = '{NAME}'\n[model]\nbase = '{NO_BASE}'\n[[data]]\nimages = '.'");
             }
         };
-        let job = StarterJob { name: NAME, base: NO_BASE, folder: ".", prompt: None, images, flow };
+        let steps = steps.or(matches!(self, Self::Quick).then_some(200));
+        let job = StarterJob { name: NAME, base: NO_BASE, folder: ".", prompt: None, images, flow, steps };
         let mut whole: Table = starter::job_toml(&job).parse().unwrap_or_default();
         changes
             .iter()

@@ -60,6 +60,7 @@ fn a_preset_gives_a_job_and_a_key_overrides_it() {
         [Preset::Subject, Preset::Style, Preset::Quick].map(|preset| trained(preset, &[])),
         [(400, false, true), (400, true, true), (200, false, false)]
     );
+    assert_eq!(trained(Preset::Subject, &[("train.steps", "4000")]), (4000, false, false));
     assert_eq!(trained(Preset::Subject, &[("train.epochs", "6"), ("output.every", "")]), (3, false, false));
 }
 
