@@ -86,6 +86,19 @@ fn a_grid_has_each_checkpoint_at_each_strength_here_and_on_a_cluster() {
 }
 
 #[test]
+fn a_sweep_that_was_detached_is_fetched_and_ranked_later() {
+    let cluster = Cluster::start();
+    let _agent = cluster.agent("rig", "");
+    let ids =
+        cluster.detach("try", &format!("steps = 8\n{SAMPLES}\n[sweep]\ntrain.learning_rate = [1e-5, 3e-3]"));
+    ids.lines().for_each(|id| drop(cluster.wait_for_state(id, "succeeded")));
+    let table = cluster.coord("fetch --sweep try").succeeded().stdout;
+    assert!(table.lines().nth(1).unwrap().contains("out/try/try-learning_rate-0.003/"), "{table}");
+    assert!(cluster.dir.path("out/try/grid.png").exists());
+    cluster.coord("fetch --sweep typo").failed(2, &["no sweep `typo`"]);
+}
+
+#[test]
 fn a_name_means_the_job_that_trained_and_not_the_one_that_sampled_it() {
     let cluster = Cluster::start();
     let _agent = cluster.agent("rig", "");

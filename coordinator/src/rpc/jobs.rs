@@ -29,8 +29,12 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(50);
 
 impl Service {
     fn job<T>(&self, request: &Request<T>, wanted: &str) -> Result<Arc<Job>, Status> {
-        let unknown =
-            || Status::not_found(format!("there is no job `{}`; `coord jobs` lists them", printable(wanted)));
+        let unknown = || {
+            Status::not_found(format!(
+                "there is no job `{}`; `coord jobs` lists them, and a whole sweep takes --sweep",
+                printable(wanted)
+            ))
+        };
         self.0.jobs.find(wanted, &Caller::of(request)?.name).ok_or_else(unknown)
     }
 

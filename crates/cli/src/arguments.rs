@@ -82,6 +82,9 @@ pub enum Command {
     Fetch {
         /// The job's id or name
         job: String,
+        /// JOB is a sweep's name: fetch all its jobs, rank them and write their grid
+        #[arg(long)]
+        sweep: bool,
         /// The results folder [default: out/NAME]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,

@@ -24,7 +24,7 @@ pub fn default_out(name: &str) -> PathBuf {
 }
 
 /// A name from another machine must not lead out of its parent folder.
-fn folder_name(name: &str) -> String {
+pub fn folder_name(name: &str) -> String {
     name.replace(['/', '\\'], "_").trim_start_matches('.').into()
 }
 

@@ -2,10 +2,7 @@
 
 import { lossChart } from "./chart.js";
 import { loadJob, sampleImage, samplesByPrompt } from "./job.js";
-import { badge, card, el, empty, jobLink, legend, size, table, valueText } from "./parts.js";
-
-// The stylesheet has this many colours.
-export const MAX_COMPARED = 8;
+import { MAX_COMPARED, badge, card, el, empty, jobLink, legend, size, table, valueText } from "./parts.js";
 
 function differences(jobs, headings) {
   const keys = [...new Set(jobs.flatMap(({ settings }) => Object.keys(settings.values)))].filter((key) => key !== "name").sort();

@@ -1,6 +1,7 @@
 // The page for a new job. The coordinator keeps the draft; edits wait in localStorage until it has them.
 
 import { imagesCard, progress, showImageProblems } from "./images.js";
+import { pageOf } from "./job.js";
 import { counted, el, empty, redraw, size, span, withCode } from "./parts.js";
 import { Unreachable, call, say, user } from "./server.js";
 import { keysOf, promptField, settingsCards } from "./settings.js";
@@ -80,7 +81,7 @@ async function load() {
   if (starting && !starting.is_running && starting.jobs.length) {
     await draft.stop();
     if (starting.error) say(starting.error, true);
-    if (location.hash === "#new") location.hash = starting.jobs.length > 1 ? "" : starting.jobs[0];
+    if (location.hash === "#new") location.hash = pageOf(starting.jobs);
   }
   if (needsSending || loaded.mark !== progressMark() || Date.now() - loaded.at > STALE_MILLISECONDS) await inTurn(() => exchange({}, true));
 }

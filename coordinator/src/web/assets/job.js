@@ -1,10 +1,13 @@
 // One job's page.
 
 import { lossChart } from "./chart.js";
-import { badge, bar, button, card, date, dialog, el, empty, figure, labelled, legend, size, span, table, timeLeft } from "./parts.js";
+import { MAX_COMPARED, badge, bar, button, card, date, dialog, el, empty, figure, labelled, legend, size, span, table, timeLeft } from "./parts.js";
 import { act, call, encodePath, mayChange, say } from "./server.js";
 
 const MAX_SAMPLE_STEPS = 12;
+
+// The address that shows these new jobs.
+export const pageOf = (ids) => (ids.length > MAX_COMPARED ? "" : ids.length > 1 ? ["compare", ...ids].join("/") : ids[0]);
 
 const address = (job, file) => `api/jobs/${job.id}/files/${encodePath(file.path)}?${file.sha256.slice(0, 12)}`;
 export const isAtRest = ({ state }) => !["queued", "preparing", "running"].includes(state);
@@ -88,7 +91,7 @@ function actions(job) {
       const changes = [...(name === job.name ? [] : [`name=${JSON.stringify(name)}`]), ...set.split("\n").filter((line) => line.trim())];
       const { jobs, warnings } = await act("rerun", { ...target, set: changes });
       say(warnings.join("\n"));
-      location.hash = jobs.length > 1 ? "" : jobs[0];
+      location.hash = pageOf(jobs);
     });
   const cancel = () => dialog(`Cancel ${job.name}?`, empty("What it has saved stays, and it can be resumed from its last checkpoint."), "Cancel the job", () => act("cancel", target));
   const remove = () =>

@@ -1,7 +1,6 @@
 // The list of jobs, under the cluster's main figures.
 
-import { MAX_COMPARED } from "./compare.js";
-import { badge, bar, button, card, counted, date, dialog, el, empty, figure, jobLink, options, pager, redraw, size, table, timeLeft } from "./parts.js";
+import { MAX_COMPARED, badge, bar, button, card, counted, date, dialog, el, empty, figure, jobLink, options, pager, redraw, size, table, timeLeft } from "./parts.js";
 import { act, call, say, user } from "./server.js";
 
 const STATES = ["queued", "preparing", "running", "paused", "succeeded", "failed", "cancelled"];

@@ -1,6 +1,8 @@
 // The elements that pages are made of. Names, captions and reasons come from other people, and only ever become text
 // nodes and attribute values.
 
+// The stylesheet has colours for this many jobs.
+export const MAX_COMPARED = 8;
 const SVG = new Set(["svg", "path", "line", "text", "circle", "title"]);
 const HANDLERS = ["onclick", "oninput", "onchange", "onsubmit", "ontoggle", "ondragover", "ondrop"];
 const isAbsent = (value) => value === null || value === undefined || value === false;

@@ -6,7 +6,7 @@ use coord_proto::v1::{
 };
 
 use crate::arguments::{Filter, Listing};
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 use crate::progress::summary;
 use crate::retry::RetryPolicy;
 use crate::terminal::{print, print_json, print_status, print_table, size, timestamp};
@@ -32,6 +32,12 @@ pub async fn jobs(filter: Filter, listing: Listing) -> Outcome {
         print_jobs(&jobs);
     }
     Ok(())
+}
+
+pub fn no_such_sweep(name: &str) -> Failure {
+    Failure::bad_input(anyhow::anyhow!(
+        "there is no sweep `{name}`; its name is the start of its jobs' names in `coord jobs`"
+    ))
 }
 
 pub fn print_jobs(jobs: &[Job]) {

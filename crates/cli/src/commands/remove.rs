@@ -2,7 +2,6 @@
 
 use std::io::{self, IsTerminal};
 
-use anyhow::anyhow;
 use bytesize::ByteSize;
 use console::Term;
 use coord_coordinator::{JobFilter, Role};
@@ -10,9 +9,9 @@ use coord_proto::v1::{Job, JobRequest, ListJobsRequest, ListJobsResponse};
 use coord_proto::{Connection, RETRY_PAUSE, counted, explain, printable};
 use tonic::Code;
 
-use super::inspect::print_jobs;
+use super::inspect::{no_such_sweep, print_jobs};
 use crate::arguments::Remove;
-use crate::failure::{Failure, Outcome};
+use crate::failure::Outcome;
 use crate::terminal::{print_status, print_warnings};
 
 pub async fn remove(Remove { jobs: named, dry_run, yes, filter, access }: Remove) -> Outcome {
@@ -79,9 +78,7 @@ async fn select(connection: &Connection, mut filter: JobFilter) -> Outcome<Vec<J
     let ListJobsResponse { mut jobs, caller_name, caller_role } =
         connection.jobs().list_jobs(ListJobsRequest {}).await?.into_inner();
     if let Some(sweep) = filter.sweep.as_ref().filter(|&sweep| jobs.iter().all(|job| job.sweep != *sweep)) {
-        return Err(Failure::bad_input(anyhow!(
-            "there is no sweep `{sweep}`; its name is the start of its jobs' names in `coord jobs`"
-        )));
+        return Err(no_such_sweep(sweep));
     }
     filter.owner = filter.owner.or((caller_role != Role::Admin.name()).then_some(caller_name));
     filter.apply(&mut jobs);

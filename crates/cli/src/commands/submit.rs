@@ -1,19 +1,23 @@
 //! `coord submit`, `rerun` and `fetch`.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use coord_job::bundle::{Bundle, ScannedJobs};
 use coord_model::Download;
-use coord_proto::v1::{Job, JobRequest, ListAgentsRequest, RerunRequest, RerunResponse, SubmitRequest};
+use coord_proto::v1::{
+    Job, JobRequest, ListAgentsRequest, ListJobsRequest, RerunRequest, RerunResponse, SubmitRequest,
+};
 use coord_proto::{Connection, printable};
 
+use super::inspect::no_such_sweep;
 use crate::arguments::{Access, Delivery, Rerun, Submit};
 use crate::failure::Outcome;
 use crate::follow::follow_all;
-use crate::prepare;
-use crate::results::{Results, default_out, default_out_for_file};
+use crate::results::{Results, default_out, default_out_for_file, folder_name};
 use crate::terminal::{print, print_status, print_warnings};
 use crate::upload::{fetch_on_coordinator, upload};
+use crate::{prepare, ranking};
 use coord_platform::Interruptions;
 
 pub async fn submit(Submit { job, changes, delivery: Delivery { out, detach, access } }: Submit) -> Outcome {
@@ -84,9 +88,36 @@ pub async fn send(connection: &Connection, bundles: &[Bundle]) -> Outcome<Vec<Jo
 pub async fn fetch(job: String, out: Option<PathBuf>, access: Access) -> Outcome {
     let connection = access.connect().await?;
     let job = connection.jobs().get_job(JobRequest { job }).await?.into_inner();
-    let mut results = Results::open(&out.unwrap_or_else(|| default_out(&job.name)))?;
-    results.fetch_files(&connection, &job).await?;
-    results.write_report(&connection, &job).await?;
+    fetch_into(&out.unwrap_or_else(|| default_out(&job.name)), &connection, &job).await
+}
+
+/// Fetches the newest job of each name in a sweep, and ranks them.
+pub async fn fetch_sweep(sweep: String, out: Option<PathBuf>, access: Access) -> Outcome {
+    let (connection, out) = (access.connect().await?, out.unwrap_or_else(|| default_out(&sweep)));
+    let listed = connection.jobs().list_jobs(ListJobsRequest {}).await?.into_inner();
+    let mut members =
+        Vec::from_iter(listed.jobs.into_iter().filter(|job| !sweep.is_empty() && job.sweep == sweep));
+    let has_own = members.iter().any(|job| job.owner == listed.caller_name);
+    members.retain(|job| !has_own || job.owner == listed.caller_name);
+    members.sort_by_key(|job| job.submitted_at);
+    let ids = BTreeMap::from_iter(members.into_iter().map(|job| (job.name, job.id)));
+    if ids.is_empty() {
+        return Err(no_such_sweep(&sweep));
+    }
+    let mut fetched = Vec::new();
+    for job in ids.into_values() {
+        let job = connection.jobs().get_job(JobRequest { job }).await?.into_inner();
+        let folder = out.join(folder_name(&job.name));
+        fetch_into(&folder, &connection, &job).await?;
+        fetched.push((job, folder));
+    }
+    ranking::show(&connection, fetched, &out).await
+}
+
+async fn fetch_into(folder: &Path, connection: &Connection, job: &Job) -> Outcome {
+    let mut results = Results::open(folder)?;
+    results.fetch_files(connection, job).await?;
+    results.write_report(connection, job).await?;
     let (files, folder, state) = (job.files.len(), results.folder.display(), job.state().name());
     print_status(format_args!(
         "fetched report.json and {files} more into {folder} ({state}, step {}/{})",
