@@ -118,7 +118,9 @@ fn a_samples_png_has_the_prompt_and_the_seed_that_make_it_again() {
     let bytes = fs::read(dir.path(path)).unwrap();
     assert!(String::from_utf8_lossy(&bytes).contains(text), "{:.400}", String::from_utf8_lossy(&bytes));
 
-    let mut command = dir.command(&format!("sample job.toml {ALONE} --prompt"));
+    dir.coord("sample out/job/job.safetensors job.toml").failed(2, &["is a model", "job.toml first"]);
+    dir.coord("sample job.toml --strength 0.6 0.8").failed(2, &["commas"]);
+    let mut command = dir.command(&format!("sample out/job/job-settings.toml {ALONE} --prompt"));
     crate::support::Daemon::start(command.arg("a square --n red --d 41")).finish().succeeded();
     assert!(picture(&dir, "out/job/drawn/samples/job-step00000001-00.png") == picture(&dir, path));
 }

@@ -444,6 +444,8 @@ pub struct Sample {
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     #[command(flatten)]
+    pub changes: Changes,
+    #[command(flatten)]
     pub devices: Devices,
     #[command(flatten)]
     pub access: Access,

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::ensure;
 use coord_agent::DeviceOptions;
 use coord_job::grid::{ColumnGroup, Row};
-use coord_job::settings::{JobName, Method, OutputFormat, SamplePrompt, Size};
+use coord_job::settings::{JobName, Method, OutputFormat, SamplePrompt, Size, parse_strength};
 use coord_job::{JobFile, SampleNumbering, sample_path};
 use coord_model::stored::Index;
 use coord_model::{ModelLocation, ModelRequest};
@@ -15,6 +15,7 @@ use super::submit::run_on_cluster;
 use crate::arguments::Sample;
 use crate::failure::{Failure, Outcome};
 use crate::results::{default_out, default_out_for_file};
+use crate::settings_file::SETTINGS_FILE;
 use crate::{earlier_results, grid_file, prepare};
 
 /// One trained model, with the job that samples it.
@@ -26,8 +27,9 @@ struct Column {
 }
 
 pub async fn sample(arguments: Sample) -> Outcome {
-    let mut jobs = prepare::read(&arguments.job, &[])?;
+    let mut jobs = prepare::read(&arguments.job, &arguments.changes.set)?;
     let results = match &jobs[..] {
+        [_] if arguments.job.ends_with(SETTINGS_FILE) => arguments.job.with_file_name(""),
         [only] => default_out(only.name.as_str()),
         sweep => default_out_for_file(&arguments.job, sweep),
     };
@@ -119,6 +121,8 @@ fn columns(
     }
     let mut columns: Vec<Column> = Vec::new();
     for file in &files {
+        let is_strength = !file.exists() && file.to_str().and_then(parse_strength).is_some();
+        ensure!(!is_strength, "put commas between strengths, as in --strength 0.6,0.8,1");
         ensure!(
             file.exists(),
             "{} does not exist; train the job first, or name its result with --from",

@@ -65,6 +65,9 @@ impl JobFile {
     /// Returns one job, or one for each combination of a `[sweep]`'s values.
     pub fn read(path: &Path, overrides: &[Override]) -> Result<Vec<Self>, JobFileError> {
         let fail = |problem: String| JobFileError { path: path.to_owned(), line: None, problem };
+        if path.extension().is_some_and(|extension| extension == "safetensors") {
+            return Err(fail("it is a model. Give the path of a job.toml first".into()));
+        }
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
