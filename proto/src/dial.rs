@@ -29,7 +29,7 @@ pub enum ConnectError {
     #[error("`{0}` is not an address; write it as HOST:PORT")]
     BadAddress(String),
     #[error(
-        "cannot reach a coordinator at {addresses}: {cause}. Check that `coord serve` is running, or give \
+        "cannot reach a coordinator at {addresses}: {cause}. Check that `coord serve` or `coord ui` is running, or give \
          its address with --server"
     )]
     Unreachable { addresses: String, cause: String },

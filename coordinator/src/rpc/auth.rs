@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::metadata::MetadataMap;
 
-use crate::access::{Caller, Secrets, allowed_roles};
+use crate::access::{Caller, Role, Secrets, allowed_roles};
 use crate::cluster::Cluster;
 
 fn revoked() -> Status {
@@ -23,9 +23,10 @@ fn revoked() -> Status {
 fn check_role(caller: &Caller, service: &str, method: &str) -> Result<(), Status> {
     let roles = allowed_roles(service, method);
     let (own, usual) = (caller.role.name(), roles[0].name());
+    let or_user = if roles.contains(&Role::User) { " or user" } else { "" };
     roles.contains(&caller.role).then_some(()).ok_or_else(|| {
         Status::permission_denied(format!(
-            "this token's role is {own}, and this call needs the role {usual}; use {usual}.token"
+            "this token's role is {own}, and this call needs the role {usual}{or_user}; use {usual}.token"
         ))
     })
 }

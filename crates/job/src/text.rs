@@ -60,7 +60,7 @@ pub enum ReadError {
     #[error("it is not UTF-8 text, from line {0} on; save it again as UTF-8")]
     NotUtf8(usize),
     #[error(
-        "it is not UTF-8 text, from line {0} on; save it again as UTF-8, or name its code page beside `images`, \
+        "it is not UTF-8 text, from line {0} on; save it again as UTF-8, or name its code page in [[data]], \
          such as encoding = \"windows-1252\""
     )]
     NeedsCodePage(usize),

@@ -89,7 +89,7 @@ function tile(draft, image, problem) {
   return el("figure.image", { id: `image-${id}` },
     el("div.square", {}, image.file ? crop(image) : el("span.quiet", {}, "Cannot be shown")),
     el("figcaption.spread", {},
-      el("small.quiet", { title: path }, name, image.size && ` · ${image.size.join("×")}`),
+      el("small.quiet", { title: image.size ? `${path}, trained at ${image.size.join("×")}` : path }, name, image.size && ` · ${image.size.join("×")}`),
       el("button.plain", { type: "button", "aria-label": `Remove ${path}`, onclick: () => draft.remove(path) }, "Remove")),
     image.file && el("textarea", { ...caption, value: draft.caption(image), oninput: ({ target }) => draft.setCaption(path, target.value) }),
     problem && el("small.problem", {}, withCode(problem)));

@@ -84,7 +84,7 @@ function actions(job) {
     });
   const rerun = () =>
     dialog(`Rerun ${job.name}`, [
-      labelled("Name", el("input", { name: "name", required: true, value: job.name })),
+      labelled("Name", el("input", { name: "name", required: true, value: job.name.replace(/(?:-(\d+))?$/, (_, number) => `-${Number(number ?? 1) + 1}`) })),
       labelled("Changes, one KEY=VALUE on each line", el("textarea", { name: "set", rows: 4, placeholder: "train.learning_rate=2e-4\nsweep.lora.rank=8,16,32" }),
         "The new job has the same model, images and captions."),
     ], "Rerun", async ({ name, set }) => {

@@ -24,7 +24,7 @@ pub async fn ui(
     let blobs = BlobFolder::open(data_dir.join("blobs")).map_err(Failure::bad_input)?;
     let (lock, address_file) = (File::create(data_dir.join("ui.lock"))?, data_dir.join("ui.address"));
     if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-        print_status("`coord ui` is running already, so its page is opened");
+        print_status("`coord ui` is running already");
         return open_page(&data_dir, fs::read_to_string(address_file).ok(), no_browser).await;
     }
     let (mut interruptions, stop) = (Interruptions::listen()?, CancellationToken::new());

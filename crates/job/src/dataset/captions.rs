@@ -31,7 +31,7 @@ pub(super) enum CaptionError {
     #[error("{0}: {1} has another caption for the same image; remove one, or set `caption_extension`")]
     Conflict(String, String),
     #[error(
-        "{0}: its caption would come from a name that is not UTF-8; name that code page beside `images`, such as \
+        "{0}: its caption would come from a name that is not UTF-8; name that code page in [[data]], such as \
          encoding = \"gbk\" or \"shift_jis\""
     )]
     GarbledName(String),

@@ -188,7 +188,7 @@ impl Review {
         if scan.images.is_empty() && scan.problems.is_empty() {
             self.refuse(Some("data.images"), "there are no images yet; add some");
         } else if lacking > 0 && job.is_some() {
-            self.refuse(Some("data.prompt"), format!("{lacking} of the images have no caption; write one here for them all, or give each its own"));
+            self.refuse(Some("data.prompt"), format!("a caption is missing for {lacking} of the images; write one here for them all, or give each its own"));
         }
         let size = source.resolution.or(job.and_then(|job| job.settings.train.resolution)).unwrap_or(native);
         let selector = BucketSelector::new(size, job.and_then(|job| job.buckets))

@@ -90,7 +90,7 @@ fn a_problem_names_its_key_and_the_images_are_still_shown() {
         (BASE_KEY, "http://127.0.0.1:1/a.safetensors", BASE_KEY, "does not exist"),
         ("samples.file", "../secret.txt", "samples.file", "only uploaded files"),
         ("data.images", "other", "data.images", "cannot read the image folder other"),
-        ("data.prompt", "", "data.prompt", "1 of the images have no caption"),
+        ("data.prompt", "", "data.prompt", "missing for 1 of the images"),
         ("prior.count", "3", "prior", "needs a `prompt`"),
     ];
     for (key, text, shown_at, words) in cases {

@@ -69,8 +69,12 @@ pub(super) fn reword(message: &str, source: &str) -> String {
         return (*remedy).into();
     }
     let unknown = quoted.split_first().filter(|_| message.starts_with("unknown field"));
-    if let Some((key, place)) = unknown.and_then(|(key, known)| Some((key, place_of(key, known)?))) {
-        return format!("unknown key `{key}`; {place}");
+    if let Some((key, known)) = unknown
+        && let Some(place) = place_of(key, known)
+    {
+        let plural = known.iter().find(|own| own.strip_suffix('s') == Some(key));
+        let guess = plural.map(|own| format!("did you mean `{own}`? Otherwise ")).unwrap_or_default();
+        return format!("unknown key `{key}`; {guess}{place}");
     }
     match quoted.split_first() {
         Some((key, known)) if message.starts_with("unknown field") => match nearest(key, known) {

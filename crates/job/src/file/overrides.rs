@@ -99,7 +99,12 @@ impl Override {
                 None => {
                     let mut errors = readings.iter().filter_map(|value| target.check(value).err());
                     let error = errors.find(|error| !matches!(error, KeyError::NotAList));
-                    return Err(OverrideError(error.unwrap_or(KeyError::NotAList).to_string()));
+                    let is_sweep = |swept: Target| readings.iter().any(|value| swept.check(value).is_ok());
+                    let hint = match Target::of(&format!("sweep.{key}")).is_some_and(is_sweep) {
+                        true => format!("; to try several values, set sweep.{key}"),
+                        false => String::new(),
+                    };
+                    return Err(OverrideError(format!("{}{hint}", error.unwrap_or(KeyError::NotAList))));
                 }
             }
         };
@@ -236,6 +241,8 @@ mod tests {
             ("train.steps", "KEY=VALUE"),
             ("train.stepz=3", "did you mean `steps`"),
             ("train.stepz=", "did you mean `steps`"),
+            ("train.step=3", "did you mean `steps`"),
+            ("lora.rank=8,16", "sweep.lora.rank"),
             ("rank=3", "belongs under [lora]"),
             ("lora.rank=0", "1024"),
             ("data.0.flip=true", "data.2.repeats"),
