@@ -73,7 +73,10 @@ fn a_login_is_remembered_privately_until_the_logout_and_never_serves_an_agent() 
     let dir = &cluster.dir;
     dir.coord("jobs").failed(2, &["no token was given", "coord login"]);
     dir.coord("login --token-file server/agent.token").failed(1, &["agent"]);
-    dir.write("ann.token", cluster.coord("token create ann").succeeded().stdout);
+    // This is how Windows PowerShell's `>` saves a token.
+    let token =
+        format!("\u{feff}{}", cluster.coord("token create ann").succeeded().stdout.replace('\n', "\r\n"));
+    dir.write("ann.token", Vec::from_iter(token.encode_utf16().flat_map(u16::to_le_bytes)));
     assert!(dir.coord("login --token-file ann.token").succeeded().stderr.contains("ann (user)"));
     assert_eq!(fs::metadata(dir.path("data/coord/login.token")).unwrap().permissions().mode() & 0o777, 0o600);
 

@@ -50,7 +50,7 @@ impl Access {
             (Some(path), _) => {
                 let bytes = fs::read(path)
                     .with_context(|| format!("cannot read the token file {}", path.display()))?;
-                (path.display().to_string(), String::from_utf8_lossy(&bytes).into_owned())
+                (path.display().to_string(), coord_job::decode_text(&bytes).unwrap_or_default())
             }
             (None, Ok(text)) => (VARIABLE.to_owned(), text),
             (None, Err(_)) => {

@@ -48,7 +48,7 @@ pub use recipe::RECIPE_METADATA;
 pub use results::{FOLDER_INDEX, Output, OutputSchedule, is_result_of, is_result_path, sample_path};
 pub use rounds::Cadence;
 pub use slots::{Example, Slots, validation_examples};
-pub use text::ReadError;
+pub use text::{ReadError, decode as decode_text};
 
 /// A proptest config that runs the same cases every time, unless `PROPTEST_RNG_SEED` is set.
 #[cfg(test)]

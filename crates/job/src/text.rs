@@ -68,7 +68,7 @@ pub enum ReadError {
     WrongCodePage(&'static str),
 }
 
-pub(crate) fn decode(bytes: &[u8]) -> Result<String, ReadError> {
+pub fn decode(bytes: &[u8]) -> Result<String, ReadError> {
     decode_as(bytes, None).ok_or_else(|| ReadError::NotUtf8(first_undecodable_line(bytes)))
 }
 
