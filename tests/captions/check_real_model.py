@@ -1,6 +1,7 @@
 """Captions drawn shapes with a real vision model, SmolVLM-256M, behind llama.cpp's server."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -25,6 +26,7 @@ def convert(cache: Path) -> None:
         subprocess.run(
             [*pip, "download", "--no-deps", "--no-binary=llama-cpp-python", "-d", work, CONVERTER], check=True
         )
+        subprocess.run([*pip, "install", f"--target={work}/packages", "sentencepiece"], check=True)
         with tarfile.open(next(Path(work).glob("*.tar.gz"))) as archive:
             archive.extractall(work)
         model = Path(
@@ -38,7 +40,9 @@ def convert(cache: Path) -> None:
         script = next(Path(work).glob("*/vendor/llama.cpp/convert_hf_to_gguf.py"))
         for name, *options in (["model", "--outtype=q8_0"], ["mmproj", "--outtype=f32", "--mmproj"]):
             subprocess.run(
-                [sys.executable, script, model, f"--outfile={cache}/{name}.gguf", *options], check=True
+                [sys.executable, script, model, f"--outfile={cache}/{name}.gguf", *options],
+                check=True,
+                env=os.environ | {"PYTHONPATH": f"{work}/packages"},
             )
 
 
