@@ -6,7 +6,7 @@ mod preset;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -86,13 +86,13 @@ pub struct Review {
 pub fn review(settings: &DraftSettings, mut workspace: Workspace) -> Review {
     let (mut review, folder) = (Review::default(), workspace.folder);
     let mut overrides = Vec::new();
-    for (key, text) in &settings.keys {
+    let has_base = settings.keys.get(BASE_KEY).is_some_and(|base| !base.trim().is_empty());
+    for (key, text) in settings.keys.iter().filter(|(key, _)| has_base || *key != BASE_KEY) {
         match Override::new(key, text) {
             Ok(change) => overrides.push(change),
             Err(error) => review.refuse(Some(key), error),
         }
     }
-    let has_base = settings.keys.get(BASE_KEY).is_some_and(|base| !base.trim().is_empty());
     let parse = |text: &str, overrides: &[Override]| {
         let mut whole: Table = text.parse().unwrap_or_default();
         overrides.iter().for_each(|change| change.apply(&mut whole));
@@ -184,7 +184,11 @@ impl Review {
                 text: problem.text.clone(),
             });
         }
-        let lacking = scan.images.iter().filter(|image| image.origin == CaptionOrigin::Missing).count();
+        let refused =
+            HashSet::<_>::from_iter(scan.problems.iter().filter_map(|problem| problem.file.as_ref()));
+        let is_lacking =
+            |image: &&ScannedImage| image.origin == CaptionOrigin::Missing && !refused.contains(&image.path);
+        let lacking = scan.images.iter().filter(is_lacking).count();
         if scan.images.is_empty() && scan.problems.is_empty() {
             self.refuse(Some("data.images"), "there are no images yet; add some");
         } else if lacking > 0 && job.is_some() {
@@ -249,7 +253,7 @@ impl Review {
         self.warnings.sort();
         self.warnings.dedup();
         self.problems.dedup();
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         self.images.retain(|image| seen.insert(image.path.clone()));
     }
 }

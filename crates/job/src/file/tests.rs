@@ -192,7 +192,11 @@ fn letter_case_does_not_matter_in_any_choice() {
     }
     assert!(tried > 50, "{tried}");
     let job = |text: &str| {
-        JobFile::parse(&format!("model.base = 'b'\n{text}"), Path::new("j.toml"), &LocalPaths).unwrap()
+        let job = JobFile::parse(&format!("model.base = 'b'\n{text}"), Path::new("j.toml"), &LocalPaths)
+            .unwrap()
+            .remove(0);
+        // The inputs keep the user's spelling.
+        JobFile { inputs: Default::default(), ..job }
     };
     assert_eq!(
         job("cluster.workers = 'Auto'\ndata = [{images = 'd', mask = 'ALPHA', templates = 'Style'}]"),
