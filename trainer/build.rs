@@ -4,10 +4,11 @@ use std::env;
 use std::path::Path;
 
 fn main() -> Result<(), env::VarError> {
-    let sources = ["src/torch/shim.cpp", "src/torch/operators.cpp", "src/torch/streams.cpp"];
+    let sources =
+        ["src/torch/shim.cpp", "src/torch/operators.cpp", "src/torch/onednn.cpp", "src/torch/streams.cpp"];
     sources
         .iter()
-        .chain(&["src/torch/guarded.h"])
+        .chain(&["src/torch/guarded.h", "src/torch/onednn.h"])
         .for_each(|path| println!("cargo::rerun-if-changed={path}"));
     let libraries = env::var("DEP_TCH_LIBTORCH_LIB")?;
     let include = Path::new(&libraries).with_file_name("include");

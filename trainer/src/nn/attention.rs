@@ -7,7 +7,7 @@ use tch::Tensor;
 use super::hypernetwork::Mlp;
 use super::layers::Linear;
 use super::loader::Loader;
-use crate::torch::chunked_attention;
+use crate::torch::{chunked_attention, onednn};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum AttentionKernel {
@@ -19,22 +19,18 @@ pub enum AttentionKernel {
 
 /// Computes attention over `[batch, heads, tokens, head_dim]` queries, keys and values.
 pub fn attend(kernel: AttentionKernel, inputs: &[Tensor; 3], causal: bool) -> Tensor {
-    let [query, key, value] = inputs;
     // Only the text encoder is causal, and its 77 tokens need no chunking.
-    if kernel == AttentionKernel::Fused || causal {
-        return Tensor::scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            None::<&Tensor>,
-            0.0,
-            causal,
-            None,
-            false,
-        );
+    if causal {
+        return fused_attention(inputs, true);
+    } else if kernel == AttentionKernel::Fused {
+        return onednn::attention(inputs).unwrap_or_else(|| fused_attention(inputs, false));
     }
-    let scores_per_query: i64 = key.size()[..3].iter().product();
+    let scores_per_query: i64 = inputs[1].size()[..3].iter().product();
     chunked_attention(inputs, ATTENTION_CHUNK as i64 / scores_per_query)
+}
+
+pub fn fused_attention([query, key, value]: &[Tensor; 3], causal: bool) -> Tensor {
+    Tensor::scaled_dot_product_attention(query, key, value, None::<&Tensor>, 0.0, causal, None, false)
 }
 
 /// The query, key and value projections. Frozen ones that share an input are fused.

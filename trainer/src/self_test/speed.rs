@@ -5,8 +5,8 @@ use std::time::Instant;
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
-use crate::nn::{AttentionKernel, attend};
-use crate::torch::{Backend, Stream, host_buffer};
+use crate::nn::attention::fused_attention;
+use crate::torch::{Backend, Stream, host_buffer, onednn};
 
 /// A timing that is shorter than this is repeated on more work.
 const MIN_SECONDS: f64 = 0.02;
@@ -32,7 +32,7 @@ pub fn flops(backend: Backend, kind: Kind) -> f64 {
         let (rows, matrix) = (random(&[batch * 1024, width]), random(&[width, 8 * width]));
         let seconds = seconds(backend, || {
             drop(image.conv2d(&kernel, None::<&Tensor>, [1, 1], [1, 1], [1, 1], 1));
-            drop(rows.mm(&matrix));
+            drop(onednn::input_gradient(&rows, &matrix));
         });
         if seconds > MIN_SECONDS || batch == largest_batch {
             return (2 * batch * 1024 * width * width * (9 + 8)) as f64 / seconds;
@@ -64,7 +64,7 @@ pub fn is_attention_fused(backend: Backend, kind: Kind) -> Result<bool> {
     // The CPU kernel has a buffer per thread, which on a large machine would look like an attention matrix.
     tch::set_num_threads(1);
     let needed = backend.measure(|| {
-        attend(AttentionKernel::Fused, &inputs, false).sum(Kind::Float).backward();
+        fused_attention(&inputs, false).sum(Kind::Float).backward();
         Ok(())
     });
     tch::set_num_threads(threads);

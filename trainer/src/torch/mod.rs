@@ -7,6 +7,7 @@ mod graph;
 mod host_bytes;
 mod host_pool;
 mod module;
+pub mod onednn;
 mod operators;
 pub mod process;
 mod reduce_buffers;

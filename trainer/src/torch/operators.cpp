@@ -14,6 +14,7 @@
 #include <cmath>
 
 #include "guarded.h"
+#include "onednn.h"
 
 namespace {
 
@@ -121,7 +122,9 @@ struct LoraLinear final : torch::autograd::Node {
     down = down.to(rows.scalar_type()).flatten(0, -2);
     hidden = rows.mm(down.t());
     if (mask.defined()) hidden.mul_(mask);
-    auto output = bias ? bias->addmm(rows, weight.t()) : rows.mm(weight.t());
+    auto output = onednn::is_faster(rows, weight) ? onednn::linear(rows, weight, bias)
+                  : bias                          ? bias->addmm(rows, weight.t())
+                                                  : rows.mm(weight.t());
     multiply_into(by_adapter(output), 1, scale, by_adapter(hidden), up.transpose(-1, -2));
     return output;
   }
@@ -168,7 +171,11 @@ char *coord_lora_linear(const LoraLinearArgs *args, const Callback *frozen_gradi
   return guarded([&] {
     const std::shared_ptr<LoraLinear> node(new LoraLinear(), torch::autograd::deleteNode);
     node->frozen_gradient = adopt(frozen_gradient);
-    if (!frozen_gradient) node->frozen_gradient = [weight = *args->weight](const at::Tensor &gradient) { return gradient.mm(weight); };
+    if (!frozen_gradient) {
+      node->frozen_gradient = [weight = *args->weight](const at::Tensor &gradient) {
+        return onednn::is_faster(gradient, weight) ? onednn::linear(gradient, weight.t()) : gradient.mm(weight);
+      };
+    }
     node->down = *args->down;
     node->up = *args->up;
     // Adjacent `down` factors are one matrix, so their gradients take one matmul.

@@ -10,7 +10,7 @@ use torch_sys::C_tensor;
 use super::failure::catch_for_libtorch;
 use super::shim::{backward_from, outcome};
 
-type TensorPtr = *const C_tensor;
+pub(super) type TensorPtr = *const C_tensor;
 
 unsafe extern "C" {
     fn coord_chunked_attention(
@@ -48,7 +48,7 @@ pub(super) fn check(error: *mut c_char) {
     outcome(error).unwrap_or_else(|error| panic!("{error:?}"))
 }
 
-fn owned_tensor(call: impl FnOnce(&mut *mut C_tensor) -> *mut c_char) -> Tensor {
+pub(super) fn owned_tensor(call: impl FnOnce(&mut *mut C_tensor) -> *mut c_char) -> Tensor {
     let mut output = ptr::null_mut();
     check(call(&mut output));
     // SAFETY: each function above that succeeds leaves a new `at::Tensor`, which we own.

@@ -9,7 +9,7 @@ use tch::{Kind, Tensor};
 
 use super::adapter::ConvParams;
 use crate::parameters::UseLog;
-use crate::torch::InputGradient;
+use crate::torch::{InputGradient, onednn};
 
 /// A base model's weight, with its outputs along dimension 0. Every result is in the compute dtype.
 pub trait BaseWeight {
@@ -33,7 +33,7 @@ pub trait BaseWeight {
     }
 
     fn linear(&self, rows: &Tensor, bias: Option<&Tensor>) -> Tensor {
-        rows.linear(&self.matrix(), bias)
+        onednn::linear(rows, self.matrix(), bias)
     }
 
     fn convolve(&self, x: &Tensor, bias: Option<&Tensor>, params: ConvParams) -> Tensor {

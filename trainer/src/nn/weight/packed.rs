@@ -7,7 +7,7 @@ use tch::{Device, Kind, Tensor};
 use super::BaseWeight;
 use crate::nn::adapter::ConvParams;
 use crate::quantized::{Format, Packed};
-use crate::torch::{InputGradient, Operand, with_input_gradient};
+use crate::torch::{InputGradient, Operand, onednn, with_input_gradient};
 
 /// Consecutive rows of one format. The layers that are fused into a weight may differ in theirs.
 pub(super) struct Part {
@@ -36,7 +36,7 @@ pub(super) struct PackedWeight {
 impl PackedWeight {
     fn input_gradient(&self) -> InputGradient {
         let weight = self.clone();
-        Box::new(move |gradient| gradient.mm(&weight.matrix()))
+        Box::new(move |gradient| onednn::input_gradient(gradient, &weight.matrix()))
     }
 }
 
@@ -71,7 +71,7 @@ impl BaseWeight for PackedWeight {
     }
 
     fn linear(&self, rows: &Tensor, bias: Option<&Tensor>) -> Tensor {
-        let output = rows.detach().linear(&self.matrix(), bias);
+        let output = onednn::linear(&rows.detach(), self.matrix(), bias);
         with_input_gradient(output, rows, self.input_gradient())
     }
 
