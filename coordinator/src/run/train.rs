@@ -190,7 +190,7 @@ impl Training<'_, '_> {
         let step = cadence.last_step(committed.step.0);
         let (workers, Committed { busy_seconds, mean_busy_seconds, .. }) =
             (committed.shares.len(), &committed);
-        tracing::debug!(job = job.id, step, workers, busy_seconds, mean_busy_seconds, "committed");
+        tracing::debug!(job = job.id, step, workers, busy_seconds, mean_busy_seconds, shares = ?Vec::from_iter(committed.shares.iter().map(|share| share.1)), "committed");
         let devices =
             committed.shares.iter().filter_map(|(member, _)| Some(&group.members.get(member)?.lease.device));
         for (device, failure) in group.failures.record_commit(step, devices) {

@@ -3,8 +3,8 @@
 use crate::Pace;
 
 /// The sizes of the passes, in order. Each takes about half of what is left, as in guided self-scheduling
-/// (Polychronopoulos and Kuck, 1987), so that the last ones are short. The sizes are powers of two, which gives a device
-/// few shapes whatever its share.
+/// (Polychronopoulos and Kuck, 1987), so that the last ones are short. All sizes but one are powers of two, which gives a
+/// device few shapes whatever its share.
 ///
 /// The passes beyond those that the device needs anyway may add the fraction `overhead` to its time. The last pass lasts at
 /// least `min_seconds`, or else the whole share is one.
@@ -17,6 +17,7 @@ pub(crate) fn passes(pace: Pace, share: u32, overhead: f64, min_seconds: f64) ->
             sizes.push(half.min(largest));
             left -= half.min(largest);
         }
+        sizes.sort_unstable_by(|a, b| b.cmp(a));
         sizes
     };
     let is_suitable = |sizes: &Vec<u32>| {
@@ -45,6 +46,11 @@ mod tests {
     fn the_cheaper_a_pass_the_finer_the_division() {
         let sizes = [0.1, 0.25, 2.0].map(|per_pass| passes(pace(per_pass, 64), 40, 0.02, 0.0));
         assert_eq!(sizes, [&[16, 8, 8, 4, 2, 2][..], &[16, 8, 8, 8], &[40]]);
+    }
+
+    #[test]
+    fn the_pass_that_can_be_yielded_is_the_shortest() {
+        assert_eq!(passes(pace(0.5, 64), 40, 0.02, 0.0), [24, 16]);
     }
 
     #[test]

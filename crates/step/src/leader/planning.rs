@@ -14,9 +14,10 @@ pub const MAX_SECONDS_AHEAD: f64 = 3.0;
 /// Shares move only for a gain that exceeds the members' jitter, within these bounds.
 const MIN_TOLERANCE: f64 = 0.01;
 const MAX_TOLERANCE: f64 = 0.04;
-/// Above this jitter, shares are divided into more passes than memory requires, which may cost this fraction of a step.
+/// Above this jitter, shares are divided into more passes than memory requires. A step loses about the jitter by waiting, so
+/// those passes may cost half of it, within these bounds.
 const MIN_JITTER: f64 = 0.015;
-const MAX_PASS_OVERHEAD: f64 = 0.02;
+const PASS_OVERHEAD: (f64, f64) = (0.02, 0.05);
 /// The time that a claim and its reply spend in agents and the coordinator. All members must have heard that no slots are
 /// left before they finish their last pass, or every step would wait for that.
 const RELAY_SECONDS: f64 = 0.005;
@@ -38,7 +39,8 @@ impl Leader {
             let previous = self.members.values().map(|active| active.share).collect();
             shares = steady(&paces, previous, shares, jitter.clamp(MIN_TOLERANCE, MAX_TOLERANCE));
         }
-        let overhead = if jitter > MIN_JITTER { MAX_PASS_OVERHEAD } else { 0.0 };
+        let overhead =
+            if jitter > MIN_JITTER { (jitter / 2.0).clamp(PASS_OVERHEAD.0, PASS_OVERHEAD.1) } else { 0.0 };
         let min_seconds = 2.0 * self.round_trip_seconds + RELAY_SECONDS;
         let (mut free, is_divided) =
             (free.into_iter(), self.members.len() > 1 && !self.config.is_local && !self.overlaps_exchange);
