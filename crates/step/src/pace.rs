@@ -40,7 +40,8 @@ impl PaceMeter {
     const WINDOW: usize = 5;
     /// The first step includes warm-up, so one measurement is not enough.
     const MIN_SAMPLES: usize = 2;
-    /// Two steps in a row that are this many times slower or faster than the median show a real change.
+    /// A step that is this many times faster than the median shows a real change, since disturbances only add time. It
+    /// takes two in a row to show a slowdown.
     const JUMP: f64 = 1.5;
     /// The jitter averages over about this many steps, and no step adds more than `MAX_DEVIATION` to it.
     const JITTER_STEPS: f64 = 8.0;
@@ -58,7 +59,9 @@ impl PaceMeter {
         if let Some((median, &previous)) = self.median().zip(self.slowdowns.back()) {
             let deviation = (slowdown / median - 1.0).abs().min(Self::MAX_DEVIATION);
             self.jitter += (deviation - self.jitter) / Self::JITTER_STEPS;
-            if slowdown.min(previous) > median * Self::JUMP || slowdown.max(previous) < median / Self::JUMP {
+            if slowdown < median / Self::JUMP {
+                self.slowdowns = [slowdown].into();
+            } else if slowdown.min(previous) > median * Self::JUMP {
                 self.slowdowns = [previous].into();
             }
         }
@@ -89,12 +92,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_slow_step_changes_nothing_and_two_in_a_row_are_believed() {
+    fn it_takes_two_slow_steps_in_a_row_to_be_believed_and_one_fast_step() {
         let mut meter = PaceMeter::new(Pace::per_slot(1.0));
         let after = [2.0, 2.0, 2.0, 2.0, 6.0, 2.0, 2.0, 2.0, 2.0, 6.0, 6.0, 6.0, 2.0, 2.0].map(|seconds| {
             meter.record(1, seconds);
             meter.pace().seconds(1)
         });
-        assert_eq!(after, [1.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0, 6.0, 6.0, 6.0, 2.0]);
+        assert_eq!(after, [1.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0, 6.0, 6.0, 2.0, 2.0]);
     }
 }
