@@ -33,8 +33,8 @@ class Bench:
         self.full_size = Workload(model, photos, device, 512, 16, batch, 5 if on_cpu else 120, targets)
         self.tiny = Workload(SHAPES_SD, photos, device, 64, 8, 1, 450, targets)
         self.shared = {
-            "short": replace(self.tiny, batch=48, steps=36),
-            "long": replace(self.tiny, resolution=128, batch=80, steps=10),
+            "short": replace(self.tiny, batch=48, steps=72),
+            "long": replace(self.tiny, resolution=128, batch=80, steps=16),
         }
         self.one_thread = 0 if on_cpu else None
 
@@ -87,6 +87,8 @@ class Bench:
             for a, b in [*compared, ("coord", "ddp"), ("coord", "ddp_by_hand")]:
                 if a in own and b in own:
                     ratios[f"{slowness} to 1, {length} steps, {a} / {b}"] = own[a] / own[b]
+            if "steps_lost" in own:
+                ratios[f"{slowness} to 1, {length} steps, steps that a swap costs"] = own["steps_lost"]
         return ratios
 
     def equal(self) -> Ratios:

@@ -16,6 +16,8 @@ from workload import Timing, Workload, timing_of, with_diffusers
 
 # A shared machine's speed drifts within seconds, so a round alternates between the runs that it compares.
 TURNS = 2
+# The job in which the workers swap speeds has this many times the steps.
+SWAP_LENGTH = 3
 
 
 @contextmanager
@@ -62,6 +64,8 @@ def speeds(coord: Path, whole: Workload, slowness: int) -> dict[str, float]:
     """Samples a second. Separate jobs run at once, each with the share that its worker has in the pair."""
     shares = [whole.batch * slowness // (slowness + 1), whole.batch // (slowness + 1)]
     halves, seeds = [replace(whole, batch=share) for share in shares], count(1)
+    # DDP has no shares to settle, so it needs fewer steps.
+    shorter = replace(whole, steps=whole.steps // 2)
     turns: dict[str, list[float]] = {"separate": [], "coord": [], "swapped": []}
 
     def train(cluster: Cluster, work: Workload, workers: int = 1) -> Timing:
@@ -79,9 +83,13 @@ def speeds(coord: Path, whole: Workload, slowness: int) -> dict[str, float]:
             turns["coord"].append(whole.batch / train(pair, whole, 2).step())
         if slowness > 1:
             # That is halfway through the steps that are timed.
-            with after_commits(pair, whole.steps * 2 // 3, lambda: move(0)):
-                turns["swapped"].append(whole.batch / train(pair, whole, 2).step())
+            longer = replace(whole, steps=SWAP_LENGTH * whole.steps)
+            with after_commits(pair, longer.steps * 2 // 3, lambda: move(0)):
+                times = train(pair, longer, 2).durations()
+            turns["swapped"].append(whole.batch / statistics.mean(times))
+            around = times[len(times) // 2 - 2 :][:8]
+            turns["steps_lost"] = [sum(around) / statistics.median(times) - len(around)]
             move(1)
-            turns["ddp_by_hand"] = [whole.batch / with_diffusers(whole, [0, 1], shares).step()]
-        turns["ddp"] = [whole.batch / with_diffusers(whole, [0, 1]).step()]
+            turns["ddp_by_hand"] = [whole.batch / with_diffusers(shorter, [0, 1], shares).step()]
+        turns["ddp"] = [whole.batch / with_diffusers(shorter, [0, 1]).step()]
     return {name: statistics.mean(own) for name, own in turns.items() if own}
