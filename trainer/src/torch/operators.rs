@@ -197,13 +197,26 @@ mod tests {
     #[test]
     fn lora_linear_matches_its_formula_in_values_and_gradients() {
         tch::manual_seed(1);
-        let cases = [(Kind::Float, 1e-5), (Kind::Half, 3e-3), (Kind::BFloat16, 2e-2)];
-        for ((kind, bound), adapters) in cases.into_iter().flat_map(|case| [(case, 1), (case, 3)]) {
+        // The wide layer goes through oneDNN on a CPU that it suits.
+        let cases = [
+            (Kind::Float, 1e-5, 256, 272),
+            (Kind::Float, 1e-5, 24, 40),
+            (Kind::Half, 3e-3, 24, 40),
+            (Kind::BFloat16, 2e-2, 24, 40),
+        ];
+        for ((kind, bound, inputs, outputs), adapters) in
+            cases.into_iter().flat_map(|case| [(case, 1), (case, 3)])
+        {
             let leaf = |size: &[i64]| Tensor::randn(size, FLOAT_CPU).set_requires_grad(true);
-            let (rows, down, up) = (leaf(&[70, 24]), leaf(&[adapters, 4, 24]), leaf(&[adapters, 40, 4]));
-            let [weight, bias, mask, probe] =
-                [&[adapters * 40, 24][..], &[adapters * 40], &[70, adapters * 4], &[70, adapters * 40]]
-                    .map(|size| Tensor::randn(size, FLOAT_CPU));
+            let (rows, down, up) =
+                (leaf(&[70, inputs]), leaf(&[adapters, 4, inputs]), leaf(&[adapters, outputs, 4]));
+            let [weight, bias, mask, probe] = [
+                &[adapters * outputs, inputs][..],
+                &[adapters * outputs],
+                &[70, adapters * 4],
+                &[70, adapters * outputs],
+            ]
+            .map(|size| Tensor::randn(size, FLOAT_CPU));
             let change = |at| (rows.mm(&down.get(at).tr()) * mask.narrow(1, 4 * at, 4)).mm(&up.get(at).tr());
             let expected = rows.linear(&weight, Some(&bias))
                 + Tensor::cat(&Vec::from_iter((0..adapters).map(change)), 1) * 0.5;
