@@ -19,11 +19,18 @@ MINUTES ?= 30
 SEED ?= 1
 PREFIX ?= /usr/local
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-DIST := out/dist/coord-$(VERSION)-linux-$(shell uname -m)
+ARCH := $(shell uname -m)
+DIST := out/dist/coord-$(VERSION)-linux-$(ARCH)
+RELEASE := out/release
+# PyTorch's wheels need this glibc too.
+GLIBC := 2.28
+COMPILERS := $(CACHE)/release/compilers
+RELEASE_GCC := $(COMPILERS)/bin/$(ARCH)-conda-linux-gnu
 KIT := out/coord-gpu-kit
 IMAGES ?= coordinator agent-cpu agent-cuda agent-rocm
 REPOSITORY ?= coord
 BASE ?= debian:bookworm-slim
+LINTERS := $(CACHE)/linters
 OPERATIONS := $(CACHE)/operations
 STAND_IN_TESTS ?= gpu:: stand_in::
 ON_STAND_IN := COORD_TEST_DEVICE=nvidia:0 tests/stand-in/run
@@ -32,7 +39,7 @@ export COORD_TEST_BIN := $(BIN)
 # etcd-client's build runs protoc. Where there is none, protox stands in, which cargo can install.
 export PROTOC ?= $(or $(shell command -v protoc),$(CACHE)/tools/bin/protox)
 
-.PHONY: job-reference build dist install images operations test-operations test-deploy demo test lint test-root test-peers test-captions test-full test-flow-learning test-flow-wide test-kohya test-presets test-gpu test-allocations test-two-vendors gpu-kit test-gpu-kit bench bench-memory bench-large bench-flow-memory bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
+.PHONY: job-reference build dist install images build-images release-tarball release-files release-images push-images check-tag publish-files linters operations test-operations test-deploy demo test lint test-root test-peers test-captions test-full test-flow-learning test-flow-wide test-kohya test-presets test-gpu test-allocations test-two-vendors gpu-kit test-gpu-kit bench bench-memory bench-large bench-flow-memory bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
 
 ## Builds coord and its trainer, and installs the libtorch that this machine's cards need.
 build: compile
@@ -52,8 +59,43 @@ install: dist
 	mkdir -p $(DESTDIR)$(PREFIX) && cp -r --remove-destination $(DIST)/bin $(DIST)/share $(DESTDIR)$(PREFIX)
 
 images: dist
+	$(MAKE) build-images CONTEXT=$(DIST)
+
+build-images:
 	for image in $(IMAGES); do docker build $(DOCKER_OPTIONS) --build-arg BASE=$(BASE) -f deploy/docker/$$image.Dockerfile \
-		-t $(REPOSITORY)/$$image:$(VERSION) -t $(REPOSITORY)/$$image:latest $(DIST) || exit; done
+		-t $(REPOSITORY)/$$image:$(VERSION) -t $(REPOSITORY)/$$image:latest $(CONTEXT) || exit; done
+
+## The tarball for a release, compiled against an old glibc and libstdc++ so that it runs on older systems than this one.
+release-tarball:
+	@test -d $(COMPILERS) || micromamba create -q -y -p $(COMPILERS) -c conda-forge \
+		$(foreach name,gxx_linux-%=10 sysroot_linux-%=$(GLIBC),$(subst %,$(ARCH:x86_%=%),$(name)))
+	CC=$(RELEASE_GCC)-gcc CXX=$(RELEASE_GCC)-g++ RUSTFLAGS=-Clinker=$(RELEASE_GCC)-gcc \
+		$(MAKE) dist CARGO_TARGET_DIR=$(CACHE)/release/target
+	deploy/release/check-glibc.sh $(GLIBC) $(DIST)/bin/*
+	mkdir -p $(RELEASE) && cp $(DIST).tar.gz $(RELEASE)
+
+## Adds the chart, the install script and the checksums to the tarballs: make release-files RELEASE_URL=URL REPOSITORY=REGISTRY/coord
+release-files:
+	@test -n "$(RELEASE_URL)" || { echo "Say where the files will be: make release-files RELEASE_URL=URL" >&2; exit 2; }
+	@command -v helm > /dev/null || micromamba create -q -y -p $(CACHE)/release/helm -c conda-forge kubernetes-helm
+	PATH="$$PATH:$(CACHE)/release/helm/bin" deploy/release/pack.sh $(RELEASE) $(VERSION) '$(RELEASE_URL)' '$(REPOSITORY)'
+
+## The images, from the release's tarball.
+release-images:
+	rm -rf out/image && mkdir -p out/image
+	tar xf $(RELEASE)/$(notdir $(DIST)).tar.gz -C out/image --strip-components=1
+	$(MAKE) build-images CONTEXT=out/image
+
+push-images:
+	for image in $(IMAGES); do for tag in $(VERSION) latest; do docker push $(REPOSITORY)/$$image:$$tag || exit; done; done
+
+## Fails unless TAG names this version.
+check-tag:
+	@test "$(TAG)" = v$(VERSION) || { echo "The tag is $(TAG), and Cargo.toml's version needs v$(VERSION)." >&2; exit 2; }
+
+## Makes a release on GitHub with its files. It needs `gh`, signed in.
+publish-files:
+	gh release create v$(VERSION) --verify-tag --generate-notes $(RELEASE)/*
 
 demo: compile
 	crates/demo/run.sh $(BIN) out/demo
@@ -76,13 +118,15 @@ test-root: compile
 job-reference: libtorch
 	COORD_WRITE_REFERENCE=1 $(CARGO) test $(WHOLE) --lib the_reference_page
 
-lint: libtorch peers
+lint: libtorch peers linters
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy $(WHOLE) --all-targets -- -D warnings
 	$(PYTHON) tests/layout/check_imports.py
 	$(PEERS)/bin/ruff check
 	$(PEERS)/bin/ruff format --check
 	$(PEERS)/bin/mypy --cache-dir $(CACHE)/mypy
+	$(LINTERS)/bin/actionlint -shellcheck $(LINTERS)/bin/shellcheck .github/workflows/*.yml
+	$(LINTERS)/bin/shellcheck deploy/release/*.sh
 
 ## diffusers itself loads what coord trains, and a real validator reads the schema.
 test-peers: compile peers
@@ -219,6 +263,9 @@ peers:
 	@cmp -s tests/peers/requirements.txt $(PEERS)/requirements.txt || { \
 		python3 -m venv --clear $(PEERS) && $(PEERS)/bin/pip install -q -r tests/peers/requirements.txt && \
 		$(PEERS)/bin/pip install -q --no-deps dashscope==2.0.2 && cp tests/peers/requirements.txt $(PEERS); }
+
+linters:
+	@test -d $(LINTERS) || micromamba create -q -y -p $(LINTERS) -c conda-forge actionlint shellcheck
 
 operations:
 	@test -d $(OPERATIONS)/programs || \

@@ -109,6 +109,19 @@ mod tests {
     }
 
     #[test]
+    fn the_cuda_image_has_a_build_for_every_card_and_driver_that_any_build_serves() {
+        let dockerfile = include_str!("../../../deploy/docker/agent-cuda.Dockerfile");
+        let in_image = dockerfile.lines().find_map(|line| line.strip_prefix("ARG BUILD=")).unwrap();
+        for driver_cuda in [(12, 0), (12, 4), (12, 8), (13, 0), (13, 2)] {
+            for capability in [(5, 2), (6, 1), (7, 0), (7, 5), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)] {
+                let hardware = Hardware::Nvidia { driver_cuda, capability };
+                let Ok(builds) = Build::all_for(hardware) else { continue };
+                assert!(builds.iter().any(|build| in_image.contains(build.name)), "{hardware:?}");
+            }
+        }
+    }
+
+    #[test]
     fn what_no_build_serves_is_named() {
         assert_eq!(nvidia((11, 4), (8, 6)), Err(Unsupported::Driver(11, 4, 525)));
         assert_eq!(nvidia((12, 4), (12, 0)), Err(Unsupported::Driver(12, 4, 570)));
