@@ -12,6 +12,7 @@ use crate::dial::Dialer;
 use crate::v1::blobs_client::BlobsClient;
 use crate::v1::fleet_client::FleetClient;
 use crate::v1::jobs_client::JobsClient;
+use crate::v1::rentals_client::RentalsClient;
 use crate::v1::tokens_client::TokensClient;
 use crate::worker::agents_client::AgentsClient;
 use crate::worker::relay_client::RelayClient;
@@ -110,6 +111,10 @@ impl Connection {
 
     pub fn tokens(&self) -> TokensClient<AuthorizedChannel> {
         TokensClient::new(self.channel.clone())
+    }
+
+    pub fn rentals(&self) -> RentalsClient<AuthorizedChannel> {
+        RentalsClient::new(self.channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
     pub fn blobs(&self) -> BlobsClient<AuthorizedChannel> {

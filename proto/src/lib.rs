@@ -21,14 +21,14 @@ pub use generated::v1;
 pub use generated::worker::v1 as worker;
 pub use heartbeat::{HEARTBEAT, Silence};
 pub use pinning::{COORDINATOR_NAME, Fingerprint};
-pub use text::{counted, printable, root_cause};
+pub use text::{counted, duration, printable, root_cause};
 pub use token::{Token, TokenError};
 
 /// The descriptors of `coord.v1`, for reflection.
 pub const PUBLIC_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));
 
 /// Incremented whenever agents and coordinators of different builds would misunderstand each other.
-pub const PROTOCOL_VERSION: u32 = 10;
+pub const PROTOCOL_VERSION: u32 = 11;
 
 pub fn protocol_mismatch(agent: u32, coordinator: u32) -> String {
     format!(

@@ -31,3 +31,9 @@ pub fn root_cause(mut error: &(dyn Error + 'static)) -> String {
         _ => error.to_string(),
     }
 }
+
+/// A duration in its two largest units, such as `1h 20m`.
+pub fn duration(seconds: f64) -> String {
+    let whole = std::time::Duration::from_secs(seconds.ceil().min(1e10) as u64);
+    humantime::format_duration(whole).to_string().split(' ').take(2).collect::<Vec<_>>().join(" ")
+}

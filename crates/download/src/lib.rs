@@ -16,7 +16,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use post::{PostError, Poster};
-use retry::{requested_wait, with_backoff};
+pub use retry::requested_wait;
+use retry::with_backoff;
 use sha2::{Digest, Sha256};
 use ureq::RequestBuilder;
 use ureq::config::{ConfigBuilder, RedirectAuthHeaders};

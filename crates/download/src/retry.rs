@@ -32,7 +32,7 @@ pub(crate) fn with_backoff<T>(
 }
 
 /// Reads `Retry-After` (RFC 9110), or the `t` of the hub's `RateLimit` header.
-pub(crate) fn requested_wait(headers: &HeaderMap) -> Option<Duration> {
+pub fn requested_wait(headers: &HeaderMap) -> Option<Duration> {
     let text = |name: &str| headers.get(name)?.to_str().ok();
     let seconds = |text: &str| text.trim().parse().ok().map(Duration::from_secs);
     let until = |date| httpdate::parse_http_date(date).ok()?.duration_since(SystemTime::now()).ok();
