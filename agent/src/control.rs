@@ -71,6 +71,16 @@ pub struct Agent {
     pub site: String,
     /// The agent stops when it has had no trainer for this long, connected or not.
     pub idle_limit: Option<Duration>,
+    pub rental: RentalLink,
+}
+
+/// What passes between a rented machine and its coordinator. Any other agent has the default.
+#[derive(Default)]
+pub struct RentalLink {
+    /// Why the machine has no devices.
+    pub failure: String,
+    /// Each message of the coordinator's on how many more seconds the machine is paid for.
+    pub paid_seconds: watch::Sender<f64>,
 }
 
 impl Agent {
@@ -85,7 +95,7 @@ impl Agent {
     }
 
     async fn serve(self, stop: CancellationToken, busy: watch::Sender<bool>) -> Result<(), AttachError> {
-        let Self { name, token, cache, max_cache_bytes, devices, site, .. } = self;
+        let Self { name, token, cache, max_cache_bytes, devices, site, rental, .. } = self;
         let mut reconnect = Reconnect::default();
         // Blobs get a connection of their own, so that no step's messages wait behind a model's download.
         let (bulk, link) = loop {
@@ -116,6 +126,7 @@ impl Agent {
             context,
             pool,
             peer_server,
+            rental,
             is_draining: false,
             stop,
         };
@@ -178,6 +189,7 @@ struct ControlLoop {
     context: Arc<AgentContext>,
     pool: WorkerPool,
     peer_server: Option<PeerBlobServer>,
+    rental: RentalLink,
     is_draining: bool,
     stop: CancellationToken,
 }
@@ -231,6 +243,7 @@ impl ControlLoop {
             site: self.context.site.clone(),
             addresses: local_addresses(),
             peer_server: self.peer_server.as_ref().map(|server| server.description.clone()),
+            failure: self.rental.failure.clone(),
         };
         let (outbox, outgoing) = mpsc::unbounded_channel();
         self.context.set_outbox(Some(outbox));
@@ -271,6 +284,7 @@ impl ControlLoop {
                         Some(to_agent::Body::Welcome(welcome)) => self.context.remote.0.learn(welcome.addresses),
                         Some(to_agent::Body::Quarantine(quarantine)) => self.pool.quarantine(quarantine),
                         Some(to_agent::Body::BlobGrant(grant)) => self.peer_server.iter().for_each(|server| server.add_grant(grant.clone())),
+                        Some(to_agent::Body::PaidSeconds(seconds)) => drop(self.rental.paid_seconds.send_replace(seconds)),
                         Some(to_agent::Body::Drain(true)) => self.is_draining = true,
                         Some(to_agent::Body::Drain(false)) => {
                             (self.is_draining, has_reported_stopping) = (false, false);

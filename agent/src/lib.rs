@@ -23,7 +23,7 @@ mod worker;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use control::{Agent, AttachError};
+pub use control::{Agent, AttachError, RentalLink};
 pub use devices::{Checked, ReadyDevice, check_devices, survey, usable_devices};
 pub use launch::{SpawnError, Trainer};
 pub use request::{DeviceOptions, DeviceRequest, OptionError, ResourceLimits, parse_duty, parse_memory};

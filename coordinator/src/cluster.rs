@@ -16,7 +16,9 @@ use crate::fleet::Fleet;
 use crate::jobs::Jobs;
 use crate::lock;
 use crate::metrics::Metrics;
+use crate::pools::Pool;
 use crate::queue::Queue;
+use crate::rentals::Rentals;
 use crate::scheduler::{Demand, PlanCache};
 use crate::store::Store;
 
@@ -32,6 +34,8 @@ pub struct Cluster {
     pub jobs: Jobs,
     pub fleet: Arc<Fleet>,
     pub queue: Queue,
+    pub rentals: Rentals,
+    pub pools: Vec<Pool>,
     pub metrics: Metrics,
     pub embedded: bool,
     /// The addresses of every coordinator that may lead.
@@ -58,10 +62,13 @@ impl Cluster {
         blobs: BlobStore,
         addresses: Vec<String>,
         embedded: bool,
+        rentals: Rentals,
+        pools: Vec<Pool>,
     ) -> Result<Arc<Self>> {
-        let blobs = Arc::new(blobs);
+        let (blobs, secrets) = (Arc::new(blobs), Secrets::load(&store).await?);
+        rentals.restore_tokens(&secrets)?;
         Ok(Arc::new(Self {
-            secrets: Secrets::load(&store).await?,
+            secrets,
             sign_in_codes: SignInCodes::default(),
             agent_names: AgentNames::load(&store).await?,
             jobs: Jobs::load(&store, &blobs).await?,
@@ -69,6 +76,8 @@ impl Cluster {
             blobs,
             fleet: Arc::default(),
             queue: Queue::default(),
+            rentals,
+            pools,
             metrics: Metrics::new()?,
             embedded,
             addresses: watch::Sender::new(addresses),

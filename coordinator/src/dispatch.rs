@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::cluster::Cluster;
+use crate::lock;
 use crate::queue::{Allocation, DeviceRequest};
 use crate::scheduler::{Assignment, Decision, schedule};
 
@@ -45,6 +46,8 @@ fn pass(cluster: &Cluster) {
 }
 
 fn apply_decision(cluster: &Cluster, request: &Arc<DeviceRequest>, decision: Decision) {
+    let show_waiting =
+        |reason| request.job.set_reason(&lock(&request.job.rent_status).clone().unwrap_or(reason));
     match decision {
         Decision::Start(placement) => allocate(cluster, request, placement.assignments, placement.left_out),
         Decision::Preempt(devices) => {
@@ -56,8 +59,8 @@ fn apply_decision(cluster: &Cluster, request: &Arc<DeviceRequest>, decision: Dec
         Decision::Unschedulable(reason) if !request.waits_for_new_devices => {
             cluster.queue.answer(request, || Some(Err(reason)));
         }
-        Decision::Unschedulable(reason) => request.job.set_reason(&reason.to_string()),
-        Decision::Wait(reason) => request.job.set_reason(&reason),
+        Decision::Unschedulable(reason) => show_waiting(reason.to_string()),
+        Decision::Wait(reason) => show_waiting(reason.to_string()),
     }
 }
 

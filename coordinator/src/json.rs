@@ -1,8 +1,9 @@
 //! The shapes of `--json` and report.json. Keys may be added; none is ever renamed or removed.
 
 use coord_proto::v1::{
-    Agent, Capability, Device, DevicePlan, Job, JobPlan, KernelCheck, LogLine, LossHistory, PrecisionCheck,
-    ResultFile, SyncPlan, TokenInfo, Worker,
+    Agent, Capability, Device, DevicePlan, Job, JobPlan, KernelCheck, ListRentalsResponse, LogLine,
+    LossHistory, PrecisionCheck, RentChoice, RentOffer, RentPlan, Rental, ResultFile, SyncPlan, TokenInfo,
+    Worker,
 };
 use serde_json::{Value, json};
 
@@ -29,6 +30,8 @@ pub fn job(job: &Job) -> Value {
         "seconds_per_step": Some(job.seconds_per_step).filter(|&seconds| seconds > 0.0),
         "submitted_at": job.submitted_at,
         "cost": job.cost,
+        "rent_cost": job.rent_cost,
+        "rent": job.rent.map(|rent| json!({"deadline_seconds": rent.deadline_seconds, "no_spot": rent.no_spot})),
         "sweep": some(&job.sweep),
         "stored_bytes": job.stored_bytes,
         "workers": job.workers.iter().map(worker).collect::<Value>(),
@@ -75,7 +78,8 @@ fn worker(worker: &Worker) -> Value {
 pub fn agent(agent: &Agent) -> Value {
     let devices: Value = agent.devices.iter().map(device).collect();
     json!({"name": agent.name, "address": agent.address, "draining": agent.draining, "devices": devices,
-        "site": some(&agent.site), "bytes_per_second": agent.bytes_per_second, "round_trip_seconds": agent.round_trip_seconds})
+        "site": some(&agent.site), "rented_for": some(&agent.rented_for),
+         "bytes_per_second": agent.bytes_per_second, "round_trip_seconds": agent.round_trip_seconds})
 }
 
 pub fn device(device: &Device) -> Value {
@@ -166,7 +170,62 @@ pub fn plan(plan: &JobPlan) -> Value {
         "sync_seconds": if_it_runs(plan.sync_seconds),
         "total_seconds": if_it_runs(plan.total_seconds),
         "cost": if_it_runs(plan.cost),
+        "rent": plan.rent.as_ref().map(rent_plan),
         "modes": plan.modes.iter().map(mode).collect::<Value>(),
         "devices": plan.devices.iter().map(device).collect::<Value>(),
+    })
+}
+
+fn rent_offer(offer: &RentOffer) -> Value {
+    json!({
+        "provider": offer.provider,
+        "description": offer.description,
+        "gpu": offer.gpu,
+        "gpus": offer.gpus,
+        "memory_bytes": offer.memory_bytes,
+        "price_per_hour": offer.price_per_hour,
+        "spot": offer.spot,
+    })
+}
+
+pub fn rent_plan(plan: &RentPlan) -> Value {
+    let choice = |choice: &RentChoice| {
+        json!({
+            "offer": choice.offer.as_ref().map(rent_offer),
+            "own_devices": choice.own_devices,
+            "start_seconds": choice.start_seconds,
+            "seconds_per_step": choice.seconds_per_step,
+            "total_seconds": choice.total_seconds,
+            "cost": choice.cost,
+            "left_out": some(&choice.left_out),
+            "chosen": choice.chosen,
+        })
+    };
+    let choices: Value = plan.choices.iter().map(choice).collect();
+    json!({"choices": choices, "reason": plan.reason, "refused": plan.refused, "warnings": plan.warnings})
+}
+
+pub fn rental(rental: &Rental) -> Value {
+    json!({
+        "name": rental.name,
+        "job": rental.job,
+        "owner": rental.owner,
+        "offer": rental.offer.as_ref().map(rent_offer),
+        "machine": some(&rental.machine),
+        "state": rental.state,
+        "reason": some(&rental.reason),
+        "requested_at": rental.requested_at,
+        "seconds": rental.seconds,
+        "cost": rental.cost,
+    })
+}
+
+pub fn rentals(list: &ListRentalsResponse) -> Value {
+    json!({
+        "rentals": list.rentals.iter().map(rental).collect::<Value>(),
+        "price_per_hour": list.price_per_hour,
+        "limit_per_hour": list.limit_per_hour,
+        "obstacle": some(&list.obstacle),
+        "warnings": list.warnings,
     })
 }

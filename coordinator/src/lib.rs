@@ -3,9 +3,9 @@
 //! `server` starts it. `rpc` and `web` take requests, and `lifecycle` applies them to `jobs`, which `store`
 //! persists. `supervise` has one task for each job, which asks `queue` for devices and trains with `run`.
 //! `dispatch` answers the queue by calling `scheduler`, a pure function, on the agents in `fleet`. `drafts` holds
-//! the jobs that users are putting together in a browser.
+//! the jobs that users are putting together in a browser. `renting` rents machines for jobs, and keeps them in `rentals`.
 //!
-//! May import: blobs, collective, job, model, platform, proto, step, telemetry.
+//! May import: blobs, collective, job, model, platform, proto, rent, step, telemetry.
 
 mod access;
 mod cluster;
@@ -24,7 +24,10 @@ mod kubernetes;
 mod lifecycle;
 mod metrics;
 mod migrate;
+mod pools;
 mod queue;
+mod rentals;
+mod renting;
 mod rerun;
 mod rpc;
 mod run;
@@ -41,6 +44,9 @@ pub use drafts::DraftOptions;
 pub use failover::serve_with_etcd;
 pub use job_filter::JobFilter;
 pub use migrate::migrate_to_etcd;
+pub use pools::Pool;
+pub use rentals::RentOptions;
+pub use renting::NEEDS_MAX_COST;
 pub use server::{Config, Coordinator};
 pub use store::EtcdConfig;
 pub use tokens::{TokenFiles, write_private};

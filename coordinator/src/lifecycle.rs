@@ -12,10 +12,10 @@ use tonic::Status;
 use crate::access::{Caller, MAX_UNFINISHED_JOBS, Role};
 use crate::cluster::{Cluster, Uploaded};
 use crate::continuing::{self, EarlierRun};
-use crate::jobs::{DesiredState, Job, JobLock, Origin};
+use crate::jobs::{DesiredState, Job, JobLock, Origin, begin_renting};
 use crate::run::checkpoints;
 use crate::status::{internal, invalid};
-use crate::{gc, supervise};
+use crate::{gc, renting, supervise};
 
 /// They are part of the job's record, which must fit one of etcd's values.
 const MAX_INPUTS_BYTES: usize = 256 << 10;
@@ -35,9 +35,12 @@ pub async fn submit(
         JobName::try_from(origin.sweep.clone())
             .map_err(|error| Status::invalid_argument(format!("the sweep's name cannot be used: {error}")))?;
     }
-    let (manifest, _) = cluster.read_job(blob, Uploaded::Everything).await.map_err(invalid)?;
+    let (manifest, demand) = cluster.read_job(blob, Uploaded::Everything).await.map_err(invalid)?;
     if caller.role != Role::Admin {
         check_user_limits(&cluster, &manifest, &caller)?;
+    }
+    if let Some(rent) = origin.rent {
+        renting::check(&cluster, &manifest, &demand, rent, &caller).await?;
     }
     let earlier = continuing::find(&cluster, &manifest).await;
     let (job, job_lock) = match &earlier {
@@ -173,23 +176,25 @@ pub async fn resume(
     }
     let job_lock =
         lock_if_stopped(&cluster, &job, "only a job that is paused or has ended can be resumed").await?;
-    if let Some(manifest) = changed_manifest(&cluster, &job, steps, max_cost).await? {
+    let (manifest, is_changed) = changed_manifest(&cluster, &job, steps, max_cost).await?;
+    if is_changed {
         let json = serde_json::to_vec(&manifest).map_err(|error| internal(error.into()))?;
         replace_manifest(&job, &manifest, cluster.blobs.put(json).await?);
     }
+    job.record.send_modify(|record| begin_renting(record, &manifest));
     job.note(format!("resumed, to train until step {}", job.status().steps));
     supervise::spawn(&cluster, job.clone(), job_lock);
     job.save().await.map_err(internal)?;
     Ok(job.status())
 }
 
-/// Checks that the job can go on with these settings. Returns `None` if they are those that it has.
+/// Checks that the job can go on with these settings. Also returns whether they differ from those that it has.
 async fn changed_manifest(
     cluster: &Cluster,
     job: &Job,
     steps: Option<u32>,
     max_cost: Option<f64>,
-) -> Result<Option<Manifest>, Status> {
+) -> Result<(Manifest, bool), Status> {
     let as_limit =
         |cost: f64| NonNegative::new(cost).ok_or(Status::invalid_argument("--max-cost is zero or more"));
     let (max_cost, status) = (max_cost.map(as_limit).transpose()?, job.status());
@@ -221,7 +226,8 @@ async fn changed_manifest(
             status.cost
         )));
     }
-    Ok(Some(manifest).filter(|manifest| *manifest != old))
+    let is_changed = manifest != old;
+    Ok((manifest, is_changed))
 }
 
 pub async fn remove(cluster: Arc<Cluster>, job: Arc<Job>) -> Result<v1::Job, Status> {

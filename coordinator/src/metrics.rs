@@ -40,7 +40,14 @@ impl Metrics {
         self.events.with_label_values(&[event]).inc_by(times as u64);
     }
 
-    pub fn render(&self, jobs: &[v1::Job], agents: &[v1::Agent]) -> prometheus::Result<String> {
+    /// `pools` has each pool's name with the devices that it should have.
+    pub fn render(
+        &self,
+        jobs: &[v1::Job],
+        agents: &[v1::Agent],
+        rentals: &v1::ListRentalsResponse,
+        pools: &[(&str, usize)],
+    ) -> prometheus::Result<String> {
         let registry = Registry::new();
         [&self.calls, &self.events]
             .into_iter()
@@ -55,9 +62,16 @@ impl Metrics {
                 .with_label_values(&[state.name()])
                 .set(jobs.iter().filter(|job| job.state() == state).count() as f64);
         }
-        gauge("agents", "Agents that are connected.", &[])?
-            .with_label_values::<&str>(&[])
-            .set(agents.len() as f64);
+        for (name, help, value) in [
+            ("agents", "Agents that are connected.", agents.len() as f64),
+            ("rentals", "Rented machines that have not been deleted.", rentals.rentals.len() as f64),
+            ("rent_per_hour", "What those machines cost together.", rentals.price_per_hour),
+        ] {
+            gauge(name, help, &[])?.with_label_values::<&str>(&[]).set(value);
+        }
+        let wanted =
+            gauge("devices_wanted", "A pool's busy devices, and those that jobs wait for.", &["pool"])?;
+        pools.iter().for_each(|&(pool, devices)| wanted.with_label_values(&[pool]).set(devices as f64));
 
         type Reading<T> = (&'static str, &'static str, fn(&T) -> f64);
         let of_jobs: [Reading<v1::Job>; 5] = [

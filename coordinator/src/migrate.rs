@@ -69,7 +69,7 @@ async fn copy(old: &Store, new: &Store, data_dir: &Path, archive: ArchiveLocatio
         }
     }
     // No coordinator starts while the mark is there. What an earlier attempt wrote may be outdated.
-    let start = [key::JOBS, key::FILES, key::TOKENS].into_iter().map(String::from);
+    let start = [key::JOBS, key::FILES, key::TOKENS, key::RENTALS].into_iter().map(String::from);
     let mut batch = start.fold(Batch::default().put(key::MIGRATING, &true), Batch::delete_under);
     for (key, record) in old.raw("").await? {
         batch = batch.put_raw(key, record);

@@ -7,7 +7,7 @@ use coord_job::Override;
 use coord_job::rerun::reruns;
 use coord_model::Model;
 use coord_proto::printable;
-use coord_proto::v1::{JobSettings, RerunResponse};
+use coord_proto::v1::{JobSettings, RerunRequest, RerunResponse};
 use tonic::Status;
 
 use crate::access::Caller;
@@ -26,7 +26,7 @@ pub async fn settings(cluster: &Cluster, job: &Job) -> Result<JobSettings, Statu
 pub async fn rerun(
     cluster: Arc<Cluster>,
     job: Arc<Job>,
-    set: Vec<String>,
+    RerunRequest { set, rent, .. }: RerunRequest,
     caller: Caller,
 ) -> Result<RerunResponse, Status> {
     let parse = |text: &String| {
@@ -54,8 +54,13 @@ pub async fn rerun(
     let mut jobs = Vec::new();
     for one in changed {
         jobs.push(
-            lifecycle::submit_manifest(&cluster, &one.manifest, &caller, Origin::new(one.inputs, one.sweep))
-                .await?,
+            lifecycle::submit_manifest(
+                &cluster,
+                &one.manifest,
+                &caller,
+                Origin::new(one.inputs, one.sweep, rent),
+            )
+            .await?,
         );
     }
     Ok(RerunResponse { jobs, warnings })

@@ -17,9 +17,11 @@ use crate::access::{Identity, Role, TemporarySecret};
 use crate::cluster::Cluster;
 use crate::drafts::{DraftOptions, Drafts};
 use crate::fleet::Fleet;
+use crate::pools::Pool;
+use crate::rentals::{RentOptions, Rentals};
 use crate::store::{Batch, Store, key};
 use crate::tokens::TokenFiles;
-use crate::{dispatch, gc, rpc, supervise, web};
+use crate::{dispatch, gc, renting, rpc, supervise, web};
 
 pub(crate) const STORE_FILE: &str = "coord.redb";
 /// What `coord migrate` renames that file to.
@@ -49,6 +51,8 @@ pub struct Config {
     /// The tokens are also kept in the Kubernetes Secrets PREFIX-admin and PREFIX-agent.
     pub secret_prefix: Option<String>,
     pub drafts: DraftOptions,
+    pub renting: RentOptions,
+    pub pools: Vec<Pool>,
 }
 
 /// A coordinator's listening socket, and the addresses that it advertises.
@@ -120,7 +124,17 @@ impl Coordinator {
 
     pub(crate) async fn with_store(store: Store, config: Config, listener: Listener) -> Result<Self> {
         let Config {
-            data_dir, blobs, archive, max_store_bytes, embedded, http, secret_prefix, drafts, ..
+            data_dir,
+            blobs,
+            archive,
+            max_store_bytes,
+            embedded,
+            http,
+            secret_prefix,
+            drafts,
+            renting,
+            pools,
+            ..
         } = config;
         ensure!(
             store.get::<bool>(key::MIGRATING).await?.is_none(),
@@ -137,7 +151,8 @@ impl Coordinator {
             Some(address) => format!("http://{}", own_addresses(address).swap_remove(0)),
             None => format!("https://{}", listener.addresses.first().map_or("", String::as_str)),
         };
-        let cluster = Cluster::open(store, blobs, listener.addresses, embedded).await?;
+        let rentals = Rentals::load(renting, &store, identity.fingerprint()).await?;
+        let cluster = Cluster::open(store, blobs, listener.addresses, embedded, rentals, pools).await?;
         check_blob_location(&cluster, url).await?;
         Ok(Self {
             cluster,
@@ -209,6 +224,7 @@ impl Coordinator {
             outcome = serving => Err(outcome.map_or_else(Into::into, |()| anyhow!("the listener has closed"))),
             never = dispatch::run(cluster.clone()) => Ok(never),
             Err(error) = serve_plain_http(http, plain_routes) => Err(error),
+            never = renting::run(cluster.clone()) => Ok(never),
             never = gc::run_periodically(&cluster) => Ok(never),
         }
     }

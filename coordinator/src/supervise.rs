@@ -22,7 +22,7 @@ const GRACE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_sec
 /// Starts a job's supervisor. The job's trainers are claimed before this returns, so that none is killed as
 /// unclaimed.
 pub fn spawn(cluster: &Arc<Cluster>, job: Arc<Job>, job_lock: JobLock) {
-    job.desired_state.send_replace(DesiredState::Run);
+    job.request_run();
     let mut group = WorkerGroup::restore(cluster.clone(), job.clone());
     if group.members.is_empty() {
         job.set_state(JobState::Queued, "");
@@ -34,7 +34,7 @@ pub fn spawn(cluster: &Arc<Cluster>, job: Arc<Job>, job_lock: JobLock) {
     let supervise = async move {
         let (state, reason) = tokio::select! {
             outcome = drive(&mut group) => match outcome {
-                Ok(JobState::Paused) => (JobState::Paused, group.pause_reason.take().unwrap_or_default()),
+                Ok(JobState::Paused) => (JobState::Paused, job.pause_reason().unwrap_or_default()),
                 Ok(state) => (state, String::new()),
                 Err(error) => (JobState::Failed, format!("{error:#}")),
             },

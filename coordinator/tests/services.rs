@@ -34,6 +34,8 @@ async fn server() -> Server {
         http: None,
         secret_prefix: None,
         drafts: Default::default(),
+        renting: Default::default(),
+        pools: Vec::new(),
     };
     let mut coordinator = Coordinator::open(config).await.unwrap();
     let [admin, trainer] = [Role::Admin, Role::Trainer].map(|role| coordinator.temporary_token(role));

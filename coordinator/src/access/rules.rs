@@ -49,7 +49,7 @@ impl Role {
 pub fn allowed_roles(service: &str, method: &str) -> &'static [Role] {
     use Role::{Admin, Agent, Trainer, User};
     match (service, method) {
-        ("coord.v1.Jobs", _) | ("coord.v1.Fleet", "ListAgents") => &[Admin, User],
+        ("coord.v1.Jobs" | "coord.v1.Rentals", _) | ("coord.v1.Fleet", "ListAgents") => &[Admin, User],
         (
             "coord.v1.Blobs"
             | "grpc.health.v1.Health"

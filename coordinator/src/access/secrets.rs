@@ -34,7 +34,7 @@ pub struct Caller {
     pub hash: Digest,
     pub role: Role,
     pub name: Arc<str>,
-    /// Unix time in seconds; `None` for a temporary secret.
+    /// Unix time in seconds; `None` for a temporary secret, and for a rental's.
     created_at: Option<u64>,
     pub revoked: CancellationToken,
     limiter: Option<Arc<DefaultDirectRateLimiter>>,
@@ -157,6 +157,15 @@ impl Secrets {
         lock(&self.callers).remove(&caller.hash);
         caller.revoked.cancel();
         Ok(info.clone())
+    }
+
+    /// Admits a rented machine's agent. The rental's own record has the hash, so the token is not listed.
+    pub fn admit_rental(&self, hash: Digest, name: &str) {
+        self.insert(Caller::new(hash, Role::Agent, name, None));
+    }
+
+    pub fn revoke_rental(&self, hash: &Digest) {
+        lock(&self.callers).remove(hash).inspect(|caller| caller.revoked.cancel());
     }
 
     /// Creates a secret that is not stored, and is valid until it is dropped.

@@ -5,27 +5,43 @@ use std::sync::Arc;
 
 use coord_blobs::Keeper;
 use coord_job::bundle::Bundle;
+use coord_job::draft::Review;
+use coord_proto::v1::{RentPlan, RentRequest};
 use tonic::Status;
 
 use super::{Draft, TaskSlot, blocking};
 use crate::access::Caller;
 use crate::jobs::Origin;
+use crate::scheduler::Demand;
 use crate::status::internal;
-use crate::{hub_models, lifecycle};
+use crate::{hub_models, lifecycle, renting};
 
 const SLOT: TaskSlot = |activity| &mut activity.starting;
 
 impl Draft {
     /// The draft stays as it is, so that the next job can differ from it in a few keys.
-    pub fn start(self: &Arc<Self>, caller: Caller) {
-        self.spawn(SLOT, &caller.revoked.clone(), self.clone().submit(caller));
+    pub fn start(self: &Arc<Self>, caller: Caller, rent: Option<RentRequest>) {
+        self.spawn(SLOT, &caller.revoked.clone(), self.clone().submit(caller, rent));
     }
 
-    async fn submit(self: Arc<Self>, caller: Caller) -> Result<(), Status> {
+    async fn review_without_problems(&self) -> Result<Review, Status> {
         let review = self.review().await?;
-        if let Some(problem) = review.problems.first() {
-            return Err(Status::invalid_argument(&problem.text));
+        match review.problems.first() {
+            Some(problem) => Err(Status::invalid_argument(&problem.text)),
+            None => Ok(review),
         }
+    }
+
+    /// The machines that could be rented for the draft's first job.
+    pub async fn offers(&self, rent: RentRequest, caller: &Caller) -> Result<RentPlan, Status> {
+        let review = self.review_without_problems().await?;
+        let Bundle { manifest, spec, .. } =
+            review.bundles.first().ok_or_else(|| Status::invalid_argument("the draft has no job"))?;
+        renting::preview(self.cluster(), manifest, &Demand::new(manifest, spec.clone()), rent, caller).await
+    }
+
+    async fn submit(self: Arc<Self>, caller: Caller, rent: Option<RentRequest>) -> Result<(), Status> {
+        let review = self.review_without_problems().await?;
         for bundle in &review.bundles {
             self.store_files(bundle).await?;
         }
@@ -36,7 +52,7 @@ impl Draft {
                     self.cluster(),
                     manifest,
                     &caller,
-                    Origin::new(inputs.clone(), sweep.clone()),
+                    Origin::new(inputs.clone(), sweep.clone(), rent),
                 )
                 .await?;
                 self.report(SLOT, |task| task.jobs.push(job.id));

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use coord_blobs::Digest;
 use coord_proto::v1;
 use coord_proto::worker::{Command, Empty, FreeMemory, Hello, Quarantine, Report, command, report, to_agent};
+use coord_rent::AgentView;
 pub use endpoints::Endpoints;
 use lease::Claim;
 pub use lease::{Event, Lease, LeaseHolder, WorkerId};
@@ -96,6 +97,7 @@ impl Fleet {
         hello: Hello,
         endpoints: Endpoints,
         token: Digest,
+        rented_for: Option<String>,
         outbox: UnboundedSender<to_agent::Body>,
     ) -> Result<SessionId, Status> {
         let (mut state, agent) = (lock(&self.state), hello.name.clone());
@@ -106,7 +108,7 @@ impl Fleet {
         }
         state.end_session(&agent);
         state.sessions_begun += 1;
-        let session = Session::new(state.sessions_begun, hello, endpoints, token, outbox);
+        let session = Session::new(state.sessions_begun, hello, endpoints, (token, rented_for), outbox);
         let claimed: Vec<_> = state
             .claims
             .iter()
@@ -288,6 +290,18 @@ impl Fleet {
 
     pub fn agents(&self) -> Vec<v1::Agent> {
         lock(&self.state).sessions.values().map(Session::describe).collect()
+    }
+
+    /// The connected agents of rented machines, by name.
+    pub fn rented_agents(&self) -> BTreeMap<String, AgentView> {
+        let sessions = &lock(&self.state).sessions;
+        let rented = sessions.iter().filter(|(_, session)| session.rented_for.is_some());
+        rented.map(|(name, session)| (name.clone(), session.rental_view())).collect()
+    }
+
+    /// Keeps a rented machine's agent from deleting it for this long.
+    pub fn renew(&self, agent: &str, paid_seconds: f64) {
+        self.with(agent, |session| session.outbox.send(to_agent::Body::PaidSeconds(paid_seconds)).ok());
     }
 
     /// An agent's description, and whether it is idle.

@@ -4,12 +4,15 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use coord_blobs::Digest;
-use coord_proto::v1;
 use coord_proto::worker::{Hello, to_agent};
+use coord_proto::{printable, v1};
+use coord_rent::AgentView;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::{Endpoints, WorkerId};
 use crate::scheduler::{DeviceKey, Occupancy, Offer};
+
+const MAX_FAILURE_CHARS: usize = 600;
 
 pub(super) struct Session {
     pub id: u64,
@@ -17,6 +20,7 @@ pub(super) struct Session {
     pub endpoints: Endpoints,
     /// The hash of the secret that the agent authenticated with.
     pub token: Digest,
+    pub rented_for: Option<String>,
     pub outbox: UnboundedSender<to_agent::Body>,
     pub cached: Arc<HashSet<Digest>>,
     pub slowdowns: Vec<Arc<HashMap<Digest, f64>>>,
@@ -29,7 +33,7 @@ impl Session {
         id: u64,
         mut hello: Hello,
         endpoints: Endpoints,
-        token: Digest,
+        (token, rented_for): (Digest, Option<String>),
         outbox: UnboundedSender<to_agent::Body>,
     ) -> Self {
         hello.devices.iter_mut().for_each(|device| device.job.clear());
@@ -45,6 +49,7 @@ impl Session {
             hello,
             endpoints,
             token,
+            rented_for,
             outbox,
         }
     }
@@ -65,6 +70,7 @@ impl Session {
             device: self.hello.devices.get(index)?.clone(),
             occupancy,
             owner: String::new(),
+            rented_for: self.rented_for.clone(),
             link: self.hello.link.unwrap_or_default(),
             cached: self.cached.clone(),
             slowdowns: self.slowdowns[index].clone(),
@@ -80,6 +86,24 @@ impl Session {
             site: self.hello.site.clone(),
             bytes_per_second: self.hello.link.unwrap_or_default().bytes_per_second,
             round_trip_seconds: self.hello.link.unwrap_or_default().round_trip_seconds,
+            rented_for: self.rented_for.clone().unwrap_or_default(),
+        }
+    }
+
+    pub fn rental_view(&self) -> AgentView {
+        let fastest = |device: &v1::Device| {
+            device
+                .capability
+                .iter()
+                .flat_map(|own| own.working())
+                .map(|check| check.flops)
+                .fold(0.0, f64::max)
+        };
+        let failure: String = printable(&self.hello.failure).chars().take(MAX_FAILURE_CHARS).collect();
+        AgentView {
+            failure: Some(failure).filter(|failure| !failure.is_empty()),
+            flops: self.hello.devices.iter().map(fastest).collect(),
+            is_busy: !self.workers.is_empty(),
         }
     }
 }

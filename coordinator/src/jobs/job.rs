@@ -38,6 +38,10 @@ pub struct Job {
     pub id: String,
     pub record: watch::Sender<JobRecord>,
     pub desired_state: watch::Sender<DesiredState>,
+    /// Set if the job pauses by itself.
+    pause_reason: Mutex<Option<String>>,
+    /// What a queued job shows instead of the scheduler's reason, while it waits for a rented machine.
+    pub rent_status: Mutex<Option<String>>,
     job_lock: Arc<tokio::sync::Mutex<()>>,
     unsaved: Mutex<Unsaved>,
     saving: tokio::sync::Mutex<()>,
@@ -56,6 +60,8 @@ impl Job {
             id: record.job.id.clone(),
             record: watch::Sender::new(record),
             desired_state: watch::Sender::new(DesiredState::Run),
+            pause_reason: Mutex::default(),
+            rent_status: Mutex::default(),
             job_lock: Arc::default(),
             unsaved: Mutex::default(),
             saving: Default::default(),
@@ -96,6 +102,22 @@ impl Job {
 
     pub fn request(&self, wanted: DesiredState) {
         self.desired_state.send_modify(|old| *old = wanted.max(*old));
+    }
+
+    /// Forgets any earlier request to pause or cancel.
+    pub fn request_run(&self) {
+        *lock(&self.pause_reason) = None;
+        self.desired_state.send_replace(DesiredState::Run);
+    }
+
+    /// Pauses the job although no user has asked for it. The first reason is kept.
+    pub fn request_pause(&self, reason: String) {
+        lock(&self.pause_reason).get_or_insert(reason);
+        self.request(DesiredState::Pause);
+    }
+
+    pub fn pause_reason(&self) -> Option<String> {
+        lock(&self.pause_reason).clone()
     }
 
     pub fn update(&self, change: impl FnOnce(&mut v1::Job)) {

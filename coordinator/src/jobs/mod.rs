@@ -23,11 +23,24 @@ pub struct Origin {
     pub trace: String,
     pub inputs: String,
     pub sweep: String,
+    pub rent: Option<v1::RentRequest>,
 }
 
 impl Origin {
-    pub fn new(inputs: String, sweep: Option<JobName>) -> Self {
-        Self { inputs, sweep: sweep.map(|name| name.to_string()).unwrap_or_default(), ..Default::default() }
+    pub fn new(inputs: String, sweep: Option<JobName>, rent: Option<v1::RentRequest>) -> Self {
+        Self {
+            inputs,
+            sweep: sweep.map(|name| name.to_string()).unwrap_or_default(),
+            rent,
+            ..Default::default()
+        }
+    }
+}
+
+/// Starts the deadline of a job that may rent, and its count of failed machines.
+pub fn begin_renting(record: &mut JobRecord, manifest: &Manifest) {
+    if let Some(max_cost) = manifest.settings.cluster.max_cost.filter(|_| record.job.rent.is_some()) {
+        (record.renting_since, record.rent_budget) = (unix_time().as_secs_f64(), max_cost.get());
     }
 }
 
@@ -67,7 +80,7 @@ impl Jobs {
         manifest: &Manifest,
         blob: Blob,
         owner: &str,
-        Origin { trace, inputs, sweep }: Origin,
+        Origin { trace, inputs, sweep, rent }: Origin,
     ) -> Result<(Arc<Job>, Option<JobLock>)> {
         let (id, sequence) = lock(&self.index).reserve();
         let status = v1::Job {
@@ -75,13 +88,15 @@ impl Jobs {
             name: manifest.name.to_string(),
             owner: owner.into(),
             sweep,
+            rent,
             state: JobState::Queued.into(),
             steps: manifest.steps(),
             manifest: Some(blob.into()),
             submitted_at: unix_time().as_secs(),
             ..Default::default()
         };
-        let record = JobRecord { job: status, sequence, trace, inputs, ..Default::default() };
+        let mut record = JobRecord { job: status, sequence, trace, inputs, ..Default::default() };
+        begin_renting(&mut record, manifest);
         let job = Job::new(record, self.store.clone(), self.blobs.clone());
         let job_lock = job.acquire().await;
         job.save().await?;

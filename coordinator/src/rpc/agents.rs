@@ -58,11 +58,14 @@ impl Agents for Service {
         let ends = [request.remote_addr(), request.local_addr()].map(ip);
         let caller = Caller::of(&request)?;
         let mut incoming = request.into_inner();
-        let Some(FromAgent { body: Some(Body::Hello(hello)) }) = incoming.message().await? else {
+        let Some(FromAgent { body: Some(Body::Hello(mut hello)) }) = incoming.message().await? else {
             return Err(Status::invalid_argument("an agent must begin with Hello"));
         };
         validate(&hello)?;
-        self.0.agent_names.claim(&hello.name, &caller, &self.0.secrets.list(), &self.0.store)?;
+        let rented_for = self.0.rentals.admit(&mut hello, &caller)?;
+        if rented_for.is_none() {
+            self.0.agent_names.claim(&hello.name, &caller, &self.0.secrets.list(), &self.0.store)?;
+        }
         let endpoints = Endpoints::new(ends, &hello);
 
         let (cluster, name) = (self.0.clone(), hello.name.clone());
@@ -70,7 +73,7 @@ impl Agents for Service {
         let (outbox, outgoing) = mpsc::unbounded_channel();
         let mut addresses = cluster.addresses.subscribe();
         let _ = outbox.send(welcome(&mut addresses));
-        let session = cluster.fleet.attach(hello, endpoints, caller.hash, outbox.clone())?;
+        let session = cluster.fleet.attach(hello, endpoints, caller.hash, rented_for, outbox.clone())?;
         tracing::info!("agent {name} connected from {} with {devices}", ends[0]);
         cluster.queue.wake();
         tokio::spawn(async move {

@@ -12,6 +12,7 @@ use coord_proto::v1::{
     LogsRequest, LossHistory, RerunRequest, RerunResponse, ResumeRequest, SubmitRequest,
 };
 use coord_telemetry::continue_trace;
+use futures::future::OptionFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
@@ -22,7 +23,7 @@ use crate::access::{Caller, Role};
 use crate::cluster::Uploaded;
 use crate::jobs::{Job, Origin};
 use crate::status::{internal, invalid};
-use crate::{hub_models, lifecycle, rerun, scheduler};
+use crate::{hub_models, lifecycle, renting, rerun, scheduler};
 
 /// The least time between two updates to a watcher. A fast job changes a hundred times a second.
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
@@ -61,16 +62,18 @@ impl Jobs for Service {
         let blob = Blob::from_wire(request.get_ref().manifest.as_ref())?;
         let (span, parent) = (tracing::info_span!("accept"), request.metadata().get("traceparent"));
         let trace = continue_trace(&span, parent.and_then(|parent| parent.to_str().ok()).unwrap_or_default());
-        let (caller, SubmitRequest { inputs, sweep, .. }) = (Caller::of(&request)?, request.into_inner());
+        let (caller, SubmitRequest { inputs, sweep, rent, .. }) =
+            (Caller::of(&request)?, request.into_inner());
         run_detached(
-            lifecycle::submit(self.0.clone(), blob, caller, Origin { trace, inputs, sweep }).instrument(span),
+            lifecycle::submit(self.0.clone(), blob, caller, Origin { trace, inputs, sweep, rent })
+                .instrument(span),
         )
         .await
     }
 
     async fn rerun(&self, request: Request<RerunRequest>) -> RpcResult<RerunResponse> {
         let (job, caller) = (self.job(&request, &request.get_ref().job)?, Caller::of(&request)?);
-        run_detached(rerun::rerun(self.0.clone(), job, request.into_inner().set, caller)).await
+        run_detached(rerun::rerun(self.0.clone(), job, request.into_inner(), caller)).await
     }
 
     async fn get_settings(&self, request: Request<JobRequest>) -> RpcResult<JobSettings> {
@@ -80,9 +83,14 @@ impl Jobs for Service {
 
     async fn plan(&self, request: Request<SubmitRequest>) -> RpcResult<JobPlan> {
         let blob = Blob::from_wire(request.get_ref().manifest.as_ref())?;
-        let (_, demand) = self.0.read_job(blob, Uploaded::Configs).await.map_err(invalid)?;
-        let devices = self.0.fleet.devices();
-        let plan = tokio::task::spawn_blocking(move || scheduler::preview(&demand, &devices)).await;
+        let (manifest, demand) = self.0.read_job(blob, Uploaded::Configs).await.map_err(invalid)?;
+        let (caller, devices) = (Caller::of(&request)?, self.0.fleet.devices());
+        let rent =
+            request.get_ref().rent.map(|rent| renting::preview(&self.0, &manifest, &demand, rent, &caller));
+        let rent = OptionFuture::from(rent).await.transpose()?;
+        let plan =
+            tokio::task::spawn_blocking(move || JobPlan { rent, ..scheduler::preview(&demand, &devices) })
+                .await;
         plan.map(Response::new).map_err(|error| internal(error.into()))
     }
 

@@ -5,6 +5,7 @@ mod auth;
 mod blobs;
 mod jobs;
 mod relay;
+mod rentals;
 mod tokens;
 
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use std::sync::Arc;
 pub use auth::local_request;
 use coord_proto::v1::{
     blobs_server::BlobsServer, fleet_server::FleetServer, jobs_server::JobsServer,
-    tokens_server::TokensServer,
+    rentals_server::RentalsServer, tokens_server::TokensServer,
 };
 use coord_proto::worker::{agents_server::AgentsServer, relay_server::RelayServer};
 use coord_proto::{MAX_MESSAGE_BYTES, PUBLIC_DESCRIPTORS};
@@ -34,6 +35,7 @@ pub fn router(tokens: TokenFiles) -> anyhow::Result<axum::Router> {
     let routes = Routes::new(JobsServer::new(service.clone()))
         .add_service(FleetServer::new(service.clone()))
         .add_service(BlobsServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .add_service(RentalsServer::new(service.clone()))
         .add_service(TokensServer::new(tokens))
         .add_service(AgentsServer::new(service))
         .add_service(RelayServer::new(relay::RelayService::default()))

@@ -137,7 +137,7 @@ impl<'a> JobRun<'a> {
         loop {
             let is_saved =
                 || checkpoints::newest_step(&self.job) == self.job.step() && self.has_model_of_step();
-            if is_preparing && self.is_pausing() || self.group.pause_reason.is_some() && is_saved() {
+            if is_preparing && self.is_pausing() || self.job.pause_reason().is_some() && is_saved() {
                 return Err(Stop::Yielded);
             }
             let (event, if_last) = match self.poll_event().await? {
@@ -162,11 +162,9 @@ impl<'a> JobRun<'a> {
         }
         if let Some(limit) = self.manifest.settings.cluster.max_cost.map(|limit| limit.get())
             && self.job.record.borrow().job.cost > limit
-            && self.group.pause_reason.is_none()
         {
             let remedy = format!("`coord resume {} --max-cost N` raises it", self.job.id);
-            self.group.pause_reason = Some(format!("it has used up its `max_cost` of {limit}; {remedy}"));
-            self.job.request(DesiredState::Pause);
+            self.job.request_pause(format!("it has used up its `max_cost` of {limit}; {remedy}"));
         }
     }
 

@@ -67,8 +67,6 @@ pub struct WorkerGroup {
     pub outputs: Outputs,
     /// Devices that slowed the job down, and are not asked to join it again.
     pub stragglers: Vec<DeviceKey>,
-    /// Set if the job pauses by itself.
-    pub pause_reason: Option<String>,
     holder: LeaseHolder,
     events: UnboundedReceiver<(WorkerId, Event)>,
 }
@@ -101,7 +99,7 @@ impl WorkerGroup {
             );
         }
         let (failures, outputs, stragglers) = Default::default();
-        Self { cluster, job, members, failures, outputs, stragglers, pause_reason: None, holder, events }
+        Self { cluster, job, members, failures, outputs, stragglers, holder, events }
     }
 
     pub fn request(&mut self, demand: &Demand, team: Team) -> DeviceRequest {
@@ -122,6 +120,7 @@ impl WorkerGroup {
             excluded,
             interval,
             owner: record.job.owner.clone(),
+            renting_job: record.job.rent.map(|_| record.job.id.clone()),
         };
         DeviceRequest {
             job: self.job.clone(),
@@ -340,7 +339,8 @@ impl TrainerHandle {
 
     fn refresh_device_info(&mut self, cluster: &Cluster) {
         if let Some((info, _)) = cluster.fleet.locate(&self.lease.device) {
-            self.price_per_hour = info.device.price_per_hour;
+            // A rented machine is charged for its whole life, and not only while it has a trainer.
+            self.price_per_hour = if info.rented_for.is_some() { 0.0 } else { info.device.price_per_hour };
             self.driver_bytes = if info.is_cpu() { 0 } else { info.runtime_bytes() };
         }
     }

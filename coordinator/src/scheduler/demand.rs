@@ -48,6 +48,8 @@ pub struct History {
     /// Under `local`, the steps in a round of the current run, which joiners cannot change.
     pub interval: Option<u32>,
     pub owner: String,
+    /// The job's id, if machines may be rented for it.
+    pub renting_job: Option<String>,
 }
 
 impl Demand {
@@ -92,7 +94,13 @@ impl Demand {
         let job = (speed_key, &plan_cache.estimator.workload, batch, images_per_slot, precision, cluster);
         let class = Digest::of(format!(
             "{job:?} {budget:?} {:?}",
-            (self.max_local_workers, history.has_started, &history.excluded, &history.owner)
+            (
+                self.max_local_workers,
+                history.has_started,
+                &history.excluded,
+                &history.owner,
+                &history.renting_job
+            )
         ));
         Self { class, history, ..self.clone() }
     }
@@ -130,7 +138,7 @@ impl Demand {
         Self { cluster: Cluster { sync, ..self.cluster.clone() }, ..self.clone() }
     }
 
-    pub(super) fn requested_workers(&self) -> usize {
+    pub fn requested_workers(&self) -> usize {
         match self.cluster.workers {
             Workers::Auto => 1,
             Workers::Exactly(count) => count.get() as usize,

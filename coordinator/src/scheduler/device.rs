@@ -37,6 +37,8 @@ pub struct Offer {
     pub occupancy: Occupancy,
     /// The user whose job holds the device.
     pub owner: String,
+    /// The id of the only job that may use a rented machine's device.
+    pub rented_for: Option<String>,
     pub link: Link,
     /// The blobs that its agent need not fetch.
     pub cached: Arc<HashSet<Digest>>,

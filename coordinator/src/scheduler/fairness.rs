@@ -5,10 +5,11 @@ use std::collections::HashMap;
 use super::fit::check_fit;
 use super::{Demand, Occupancy, Offer};
 
-/// How many devices each user's jobs have.
+/// How many of the shared devices each user's jobs have. Rented ones are not shared.
 pub(super) fn devices_by_owner<'a>(devices: impl IntoIterator<Item = &'a Offer>) -> HashMap<&'a str, usize> {
     let mut held = HashMap::new();
-    for info in devices.into_iter().filter(|info| matches!(info.occupancy, Occupancy::Held(_))) {
+    let is_held = |info: &&Offer| matches!(info.occupancy, Occupancy::Held(_)) && info.rented_for.is_none();
+    for info in devices.into_iter().filter(is_held) {
         *held.entry(info.owner.as_str()).or_default() += 1;
     }
     held

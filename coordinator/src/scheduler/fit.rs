@@ -38,6 +38,8 @@ pub struct Fit {
 pub enum FitError {
     #[error("the job's `{0}` leaves it out")]
     Excluded(&'static str),
+    #[error("it is rented for another job")]
+    RentedForAnother,
     #[error("it has failed this job before")]
     FailedBefore,
     #[error("it is quarantined; `coord agents` says why")]
@@ -153,6 +155,8 @@ fn check_constraints(demand: &Demand, info: &Offer) -> Result<(), FitError> {
     };
     if !info.device.set_aside.is_empty() {
         Err(FitError::Quarantined)
+    } else if info.rented_for.is_some() && info.rented_for != demand.history.renting_job {
+        Err(FitError::RentedForAnother)
     } else if demand.history.excluded.contains(&info.key) {
         Err(FitError::FailedBefore)
     } else if !wanted.vendors.is_empty() && !wanted.vendors.iter().any(is_its_vendor) {

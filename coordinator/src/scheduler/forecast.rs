@@ -11,7 +11,7 @@ const STRAGGLER_OVERHEAD: f64 = 0.03;
 /// The rate at which one core quantizes fp32 values to bytes and back.
 const CODEC_BYTES_PER_SECOND: f64 = 1e9;
 /// An agent's assumed download rate from the hub, unless its measured link is faster.
-const HUB_BYTES_PER_SECOND: f64 = 12e6;
+pub(super) const HUB_BYTES_PER_SECOND: f64 = 12e6;
 /// A round lasts this many times as long as its exchange, which then overlaps the steps that are begun early.
 const ROUND_PER_EXCHANGE: f64 = 1.4;
 /// The fraction of a round that can be begun early.

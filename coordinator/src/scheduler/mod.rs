@@ -16,6 +16,7 @@ mod pass;
 mod place;
 mod plan_cache;
 mod proposal;
+pub mod renting;
 mod sampling;
 mod scale_up;
 mod step_times;
@@ -80,6 +81,7 @@ pub fn preview(demand: &Demand, devices: &[Offer]) -> JobPlan {
             total_seconds: estimate.total_seconds,
             cost: estimate.cost,
             modes: modes::compare(demand, &devices),
+            rent: None,
         },
         Err(error) => JobPlan {
             devices: plans,

@@ -64,6 +64,7 @@ pub(super) fn card(name: &str, vendor: Vendor, gib: f64, teraflops: [f64; 3]) ->
     Offer {
         site: String::new(),
         owner: String::new(),
+        rented_for: None,
         key: DeviceKey { agent: name.into(), index: 0 },
         host: name.into(),
         device: Device {

@@ -22,6 +22,8 @@ pub mod key {
     pub const LATENTS: &str = "latents/";
     pub const TOKENS: &str = "tokens/";
     pub const AGENTS: &str = "agents/";
+    /// The records are [`coord_rent::Rental`]s.
+    pub const RENTALS: &str = "rentals/";
     pub const DRAFT_FILES: &str = "draft-files/";
 
     /// A file's path follows this.
@@ -36,6 +38,10 @@ pub mod key {
 
     pub fn agent(name: &str) -> String {
         format!("{AGENTS}{name}")
+    }
+
+    pub fn rental(name: &str) -> String {
+        format!("{RENTALS}{name}")
     }
 
     pub fn job(id: &str) -> String {
@@ -100,6 +106,12 @@ pub struct JobRecord {
     /// See [`v1::SubmitRequest::inputs`].
     #[prost(string, tag = "9")]
     pub inputs: String,
+    /// When a job that may rent was submitted or last resumed, in Unix seconds.
+    #[prost(double, tag = "10")]
+    pub renting_since: f64,
+    /// A copy of that job's `max_cost`, so that it holds even while the manifest cannot be read.
+    #[prost(double, tag = "11")]
+    pub rent_budget: f64,
 }
 
 impl JobRecord {

@@ -4,9 +4,11 @@ use axum::extract::State;
 use axum::{Extension, Json};
 use coord_proto::v1::fleet_server::Fleet;
 use coord_proto::v1::jobs_server::Jobs;
+use coord_proto::v1::rentals_server::Rentals;
 use coord_proto::v1::tokens_server::Tokens;
 use coord_proto::v1::{
-    CreateTokenRequest, DrainRequest, JobRequest, RerunRequest, ResumeRequest, RevokeTokenRequest,
+    CreateTokenRequest, DrainRequest, EndRentalRequest, JobRequest, RerunRequest, ResumeRequest,
+    RevokeTokenRequest,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -26,6 +28,7 @@ pub(super) enum Action {
     Resume { job: String, steps: Option<u32>, max_cost: Option<f64> },
     Rerun { job: String, set: Vec<String> },
     Drain { agent: String, undo: bool },
+    EndRental { rental: String },
     AddMachine { name: String },
     Revoke { token: String },
 }
@@ -55,7 +58,7 @@ pub(super) async fn perform(
         ),
         Action::Rerun { job, set } => {
             let answer = service
-                .rerun(local_request(caller, "Jobs/Rerun", RerunRequest { job, set })?)
+                .rerun(local_request(caller, "Jobs/Rerun", RerunRequest { job, set, rent: None })?)
                 .await?
                 .into_inner();
             json!({"jobs": Vec::from_iter(answer.jobs.into_iter().map(|job| job.id)), "warnings": answer.warnings})
@@ -63,6 +66,16 @@ pub(super) async fn perform(
         Action::Drain { agent, undo } => json::agent(
             service
                 .drain(local_request(caller, "Fleet/Drain", DrainRequest { agent, undo })?)
+                .await?
+                .get_ref(),
+        ),
+        Action::EndRental { rental } => json::rental(
+            service
+                .end_rental(local_request(
+                    caller,
+                    "Rentals/EndRental",
+                    EndRentalRequest { rental, now: false },
+                )?)
                 .await?
                 .get_ref(),
         ),

@@ -51,6 +51,7 @@ pub(super) async fn overview(
         "user": *caller.name,
         "role": caller.role.name(),
         "agents": Value::from_iter(cluster.fleet.agents().iter().map(json::agent)),
+        "renting": json::rentals(&cluster.rentals.list(&caller, false)),
         "counts": Value::from_iter(JobState::ALL.map(count)),
         "stored_bytes": jobs.iter().map(|job| job.stored_bytes).fold(0, u64::saturating_add),
         "active": Value::from_iter(jobs.iter().filter(is_on_devices).map(json::job)),
@@ -94,7 +95,11 @@ fn curve(loss: &[f32]) -> Vec<(usize, f32)> {
     loss.chunks(width).enumerate().filter_map(point).collect()
 }
 
-pub(super) async fn job(State(state): State<WebState>, Path(id): Path<String>) -> Outcome<Json<Value>> {
+pub(super) async fn job(
+    State(state): State<WebState>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<String>,
+) -> Outcome<Json<Value>> {
     let job = state.cluster.jobs.find(&id, "").ok_or_else(missing)?;
     let status = job.status();
     let file = |file: &v1::ResultFile| {
@@ -103,6 +108,8 @@ pub(super) async fn job(State(state): State<WebState>, Path(id): Path<String>) -
     };
     let mut value = json::job_with_files(&status);
     value["files"] = status.files.iter().map(file).collect();
+    let rentals = state.cluster.rentals.list(&caller, true).rentals;
+    value["rentals"] = rentals.iter().filter(|rental| rental.job == job.id).map(json::rental).collect();
     value["curve"] = json!(curve(&job.loss_history().await.map_err(internal)?.loss));
     value["log"] = job
         .log_from(status.log_lines.saturating_sub(LOG_LINES))
@@ -143,10 +150,19 @@ pub(super) async fn file(
     Ok((headers, [(header::CONTENT_LENGTH, blob.size)], body).into_response())
 }
 
-pub(super) async fn metrics(State(WebState { cluster, .. }): State<WebState>) -> Outcome<Response> {
+pub(super) async fn metrics(
+    State(WebState { cluster, .. }): State<WebState>,
+    Extension(caller): Extension<Caller>,
+) -> Outcome<Response> {
+    let (agents, requests) = (cluster.fleet.agents(), cluster.queue.open_requests());
+    let requests =
+        Vec::from_iter(requests.iter().map(|request| (&request.demand.cluster, request.team.len())));
+    let pools = Vec::from_iter(
+        cluster.pools.iter().map(|pool| (&*pool.name, pool.wanted_devices(&agents, &requests))),
+    );
     let text = cluster
         .metrics
-        .render(&cluster.jobs.statuses(), &cluster.fleet.agents())
+        .render(&cluster.jobs.statuses(), &agents, &cluster.rentals.list(&caller, false), &pools)
         .map_err(|error| Status::internal(error.to_string()))?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
 }

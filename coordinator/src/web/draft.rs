@@ -8,6 +8,8 @@ use axum::http::header;
 use axum::http::request::Parts;
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
+use coord_proto::v1::RentRequest;
+use serde::Deserialize;
 use serde_json::Value;
 use tonic::Status;
 
@@ -80,6 +82,36 @@ pub(super) async fn generate_captions(
 }
 
 pub(super) async fn start(OwnDraft(draft): OwnDraft, Extension(caller): Extension<Caller>) -> Json<Activity> {
-    draft.start(caller);
+    draft.start(caller, None);
+    Json(draft.activity())
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Renting {
+    deadline_seconds: Option<f64>,
+    no_spot: bool,
+}
+
+impl From<Renting> for RentRequest {
+    fn from(Renting { deadline_seconds, no_spot }: Renting) -> Self {
+        Self { deadline_seconds, no_spot }
+    }
+}
+
+pub(super) async fn offers(
+    OwnDraft(draft): OwnDraft,
+    Extension(caller): Extension<Caller>,
+    Json(rent): Json<Renting>,
+) -> Outcome<Json<Value>> {
+    Ok(Json(crate::json::rent_plan(&draft.offers(rent.into(), &caller).await?)))
+}
+
+pub(super) async fn start_renting(
+    OwnDraft(draft): OwnDraft,
+    Extension(caller): Extension<Caller>,
+    Json(rent): Json<Renting>,
+) -> Json<Activity> {
+    draft.start(caller, Some(rent.into()));
     Json(draft.activity())
 }

@@ -30,7 +30,7 @@ const SECURITY_HEADERS: [(&str, &str); 4] = [
     ("cross-origin-resource-policy", "same-origin"),
     ("referrer-policy", "same-origin"),
 ];
-const SCRIPTS: [(&str, &str); 12] = [
+const SCRIPTS: [(&str, &str); 13] = [
     ("/app.js", include_str!("assets/app.js")),
     ("/chart.js", include_str!("assets/chart.js")),
     ("/compare.js", include_str!("assets/compare.js")),
@@ -40,6 +40,7 @@ const SCRIPTS: [(&str, &str); 12] = [
     ("/jobs.js", include_str!("assets/jobs.js")),
     ("/machines.js", include_str!("assets/machines.js")),
     ("/parts.js", include_str!("assets/parts.js")),
+    ("/renting.js", include_str!("assets/renting.js")),
     ("/server.js", include_str!("assets/server.js")),
     ("/settings.js", include_str!("assets/settings.js")),
     ("/uploads.js", include_str!("assets/uploads.js")),
@@ -75,6 +76,8 @@ pub fn router(tokens: TokenFiles, drafts: Arc<Drafts>, is_encrypted: bool) -> Ro
         .route("/api/draft/activity", get(draft::activity).delete(draft::stop))
         .route("/api/draft/captions", post(draft::generate_captions))
         .route("/api/draft/start", post(draft::start))
+        .route("/api/draft/rent", post(draft::start_renting))
+        .route("/api/draft/offers", post(draft::offers))
         .route("/api/draft/thumbnails/{*path}", get(draft::thumbnail))
         .route("/api/draft/uploads/{version}/{size}/{offset}/{*path}", put(draft::upload))
         .route("/metrics", get(api::metrics))

@@ -1,7 +1,7 @@
 //! `coord`, the command line: it parses arguments, calls the other crates and prints. It links no libtorch,
 //! so it runs on any laptop.
 //!
-//! May import: agent, blobs, coordinator, job, libtorch, model, platform, proto, telemetry.
+//! May import: agent, blobs, coordinator, job, libtorch, model, platform, proto, rent, telemetry.
 
 mod arguments;
 mod client;
@@ -13,6 +13,7 @@ mod grid_file;
 mod prepare;
 mod progress;
 mod ranking;
+mod rented_machine;
 mod results;
 mod retry;
 mod settings_file;
@@ -25,8 +26,8 @@ use std::process::ExitCode;
 use arguments::{Arguments, Command};
 use clap::{CommandFactory, Parser};
 use commands::{
-    caption, control, daemons, import, init, inspect, login, machine, plan, remove, run, sample, submit,
-    token, ui,
+    caption, control, daemons, import, init, inspect, login, machine, plan, remove, rentals, run, sample,
+    submit, token, ui,
 };
 use failure::Outcome;
 
@@ -79,6 +80,7 @@ async fn dispatch(command: Command) -> Outcome {
         Command::Resume { target, steps, max_cost } => control::resume(target, steps, max_cost).await,
         Command::Rm(arguments) => remove::remove(arguments).await,
         Command::Drain { agent, undo, access } => control::drain(agent, undo, access).await,
+        Command::Rentals(arguments) => rentals::rentals(arguments).await,
         Command::Login(access) => login::login(access).await,
         Command::Logout => login::logout(),
         Command::Token(command) => token::token(command).await,

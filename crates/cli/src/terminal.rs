@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::time::{Duration, UNIX_EPOCH};
 
 use console::{Alignment, measure_text_width, pad_str, style};
+pub use coord_proto::duration;
 use coord_proto::printable;
 
 // Write errors are ignored, since a closed pipe, as after `| head`, is no failure.
@@ -56,12 +57,6 @@ pub fn size(bytes: u64) -> String {
 pub fn timestamp(unix_seconds: u64) -> String {
     humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(unix_seconds.min(253_402_300_799)))
         .to_string()
-}
-
-/// A duration in its two largest units, such as `1h 20m`.
-pub fn duration(seconds: f64) -> String {
-    let whole = Duration::from_secs(seconds.ceil().min(1e10) as u64);
-    humantime::format_duration(whole).to_string().split(' ').take(2).collect::<Vec<_>>().join(" ")
 }
 
 pub fn speed(seconds_per_step: f64) -> String {

@@ -3,6 +3,7 @@
 import { imagesCard, progress, showImageProblems } from "./images.js";
 import { pageOf } from "./job.js";
 import { counted, el, empty, redraw, size, span, withCode } from "./parts.js";
+import { MAX_COST, forgetWish, loadOffers, rentRequest, rentSection } from "./renting.js";
 import { Unreachable, call, say, user } from "./server.js";
 import { keysOf, promptField, settingsCards } from "./settings.js";
 import { uploads } from "./uploads.js";
@@ -54,6 +55,7 @@ function edit(part, name, value) {
 const draft = {
   view: null,
   keys: null,
+  renting: null,
   activity: {},
   value: (key) => (Object.hasOwn(unsent.keys, key) ? unsent.keys[key] : draft.view.settings.keys[key] ?? null),
   caption: ({ path, caption }) => (Object.hasOwn(unsent.captions, path) ? unsent.captions[path] : caption ?? ""),
@@ -80,10 +82,13 @@ async function load() {
   const { starting } = draft.activity;
   if (starting && !starting.is_running && starting.jobs.length) {
     await draft.stop();
+    forgetWish();
     if (starting.error) say(starting.error, true);
     if (location.hash === "#new") location.hash = pageOf(starting.jobs);
   }
   if (needsSending || loaded.mark !== progressMark() || Date.now() - loaded.at > STALE_MILLISECONDS) await inTurn(() => exchange({}, true));
+  draft.renting ??= (await call("overview")).renting;
+  loadOffers(draft).then(redraw);
 }
 
 function problemList() {
@@ -118,15 +123,17 @@ function prediction({ plan, job, images }) {
 
 function planCard() {
   const { view, activity: { starting, captioning } } = draft;
-  const waitsFor = uploads.listing + uploads.files > 0 ? "the uploads" : captioning?.is_running && "the captions";
+  const rent = rentRequest();
+  const waitsFor = uploads.listing + uploads.files > 0 ? "the uploads" : captioning?.is_running ? "the captions" : rent && !draft.value(MAX_COST) && "a spending limit";
   // An edit that is on its way may mend the problems.
   const isBlocked = Boolean(waitsFor) || (view.problems.length > 0 && !hasUnsent());
-  const start = el("button.primary", { id: "start", "aria-disabled": `${isBlocked}`, onclick: () => isBlocked || draft.begin("start") },
-    waitsFor ? `Waiting for ${waitsFor}` : view.job?.count > 1 ? `Start ${view.job.count} jobs` : "Start");
+  const start = el("button.primary", { id: "start", "aria-disabled": `${isBlocked}`, onclick: () => isBlocked || (rent ? draft.begin("rent", rent) : draft.begin("start")) },
+    waitsFor ? `Waiting for ${waitsFor}` : `${rent ? "Rent and start" : "Start"}${view.job?.count > 1 ? ` ${view.job.count} jobs` : ""}`);
   return el("aside.card.stack.plan", {},
     el("h2", {}, "Plan"),
     problemList(),
-    view.plan && prediction(view),
+    view.plan && !rent && prediction(view),
+    rentSection(draft, draft.renting),
     view.warnings.length > 0 && el("ul.list.warning", {}, view.warnings.map((text) => el("li", {}, withCode(text)))),
     starting?.is_running ? progress(starting.text || "Starting…", starting.done / Math.max(starting.total, 1), draft.stop) : start,
     starting?.error && el("p.problem", { role: "alert" }, "It did not start: ", withCode(starting.error)),

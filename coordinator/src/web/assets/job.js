@@ -2,6 +2,7 @@
 
 import { lossChart } from "./chart.js";
 import { MAX_COMPARED, badge, bar, button, card, date, dialog, el, empty, figure, labelled, legend, size, span, table, timeLeft } from "./parts.js";
+import { rentalsCard } from "./renting.js";
 import { act, call, encodePath, mayChange, say } from "./server.js";
 
 const MAX_SAMPLE_STEPS = 12;
@@ -129,6 +130,7 @@ function render(job) {
         card("Loss", lossChart([job], 640), job.best && legend(["series-0", "training"], ["series-1", "held out"])),
         card("Step time by worker", workers(job))),
       card("Downloads", downloads(job))),
+    job.rentals.length > 0 && rentalsCard(job.rentals),
     card("Samples", samples(job)),
     el("div.columns", {},
       card("Log", el("div.log", { tabindex: 0 }, job.log.map(line).reverse())),

@@ -1,6 +1,7 @@
 // The list of jobs, under the cluster's main figures.
 
 import { MAX_COMPARED, badge, bar, button, card, counted, date, dialog, el, empty, figure, jobLink, options, pager, redraw, size, table, timeLeft } from "./parts.js";
+import { spending } from "./renting.js";
 import { act, call, say, user } from "./server.js";
 
 const STATES = ["queued", "preparing", "running", "paused", "succeeded", "failed", "cancelled"];
@@ -60,7 +61,7 @@ function toolbar() {
       button("Delete", removeSelected, { disabled: !selected.size })));
 }
 
-function render({ agents, jobs, counts, stored_bytes, page, pages }) {
+function render({ agents, renting, jobs, counts, stored_bytes, page, pages }) {
   const devices = agents.flatMap((agent) => agent.devices);
   const headings = [checkbox(jobs.map(({ id }) => id), "Select all on this page"), "Name", "State", "Steps", "Submitted", "Loss", "Cost", "Disk"];
   const list = [toolbar(), jobs.length ? table(headings, jobs.map(row)) : empty("No job matches."), pager(page, pages, (page) => filter({ page }))];
@@ -70,7 +71,8 @@ function render({ agents, jobs, counts, stored_bytes, page, pages }) {
       figure(el("a", { href: "#machines" }, `${devices.filter(({ job }) => job).length} / ${devices.length}`), "devices in use"),
       figure(counts.running + counts.preparing, "running"),
       figure(counts.queued, "queued"),
-      figure(size(stored_bytes), "of results and checkpoints")),
+      figure(size(stored_bytes), "of results and checkpoints"),
+      spending(renting)),
     Object.values(counts).some(Boolean) ? el("section.card", {}, list) : card("There are no jobs yet", empty("Choose “New job”, and drop in some photos.")),
   ];
 }

@@ -1,6 +1,7 @@
 // The agents and their devices, and the tokens with which they join.
 
 import { badge, bar, button, card, date, dialog, el, empty, jobLink, labelled, size, table } from "./parts.js";
+import { spendingCard } from "./renting.js";
 import { act, call, role, say } from "./server.js";
 
 function deviceCard(agent, device, jobs) {
@@ -14,7 +15,7 @@ function deviceCard(agent, device, jobs) {
     bar(["work", used / device.total_bytes], ["room", Math.max(0, device.usable_bytes - used) / device.total_bytes]),
     el("div.spread.quiet", {},
       el("span", {}, used ? `${size(used)} of ${size(device.usable_bytes)}` : `${size(device.usable_bytes)} usable`),
-      el("span", {}, device.price_per_hour > 0 && `${device.price_per_hour} an hour`)),
+      el("span", {}, device.price_per_hour > 0 && `${Number(device.price_per_hour.toPrecision(3))} an hour`)),
     device.set_aside ? el("div.problem", {}, device.set_aside) : device.job && jobLink(device.job, job?.name ?? device.job));
 }
 
@@ -28,7 +29,7 @@ function agentCard(agent, jobs) {
   return el("section.card.stack", {},
     el("div.title", {},
       el("h2", {}, agent.name),
-      el("span.quiet", {}, [agent.address, agent.site, link].filter(Boolean).join(" · ")),
+      el("span.quiet", {}, [agent.address, agent.site, agent.rented_for && "rented", link].filter(Boolean).join(" · ")),
       role === "admin" && el("div.actions", {}, button(undo ? "Take work again" : "Drain", drain))),
     el("div.devices", {}, agent.devices.map((device) => deviceCard(agent, device, jobs))));
 }
@@ -69,6 +70,7 @@ export function machinesPage() {
       el("section.title", {}, el("h1", {}, "Machines"),
         el("div.actions", {}, tokens ? el("button.primary", { onclick: addMachine }, "Add a machine") : empty("An admin can add and drain machines."))),
       el("div.stack", {}, overview.agents.length ? overview.agents.map((agent) => agentCard(agent, overview.active)) : card("No machine is connected", empty("Jobs wait until one is."))),
+      spendingCard(overview.renting),
       tokens && card("Machines' tokens", table(["Name", "Made", ""], tokens.filter(({ role }) => role === "agent").map(tokenRow))),
     ],
     title: () => "Machines",

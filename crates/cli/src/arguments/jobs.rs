@@ -9,6 +9,7 @@ use coord_job::captioning::EndpointUrl;
 use coord_job::settings::SamplePrompt;
 use coord_proto::v1::JobState;
 
+use super::renting::Renting;
 use super::shared::{Access, Changes, Devices, Listing};
 use super::values::{age, job_state, strength};
 
@@ -92,6 +93,8 @@ pub struct Submit {
     pub changes: Changes,
     #[command(flatten)]
     pub delivery: Delivery,
+    #[command(flatten)]
+    pub renting: Renting,
 }
 
 #[derive(Args)]
@@ -102,6 +105,8 @@ pub struct Rerun {
     pub changes: Changes,
     #[command(flatten)]
     pub delivery: Delivery,
+    #[command(flatten)]
+    pub renting: Renting,
 }
 
 #[derive(Args)]
@@ -118,7 +123,10 @@ pub struct Delivery {
 
 #[derive(Args)]
 #[command(
-    after_help = "With a token and no --device or --card it plans for the cluster; otherwise for this machine."
+    after_help = "With a token and no --device or --card it plans for the cluster; otherwise for this machine.",
+    mut_arg("rent", |flag| {
+        flag.help("List the machines that could be rented for the job, and rent none").conflicts_with_all(["requests", "card"])
+    })
 )]
 pub struct Plan {
     #[arg(value_name = "JOB.toml")]
@@ -135,6 +143,8 @@ pub struct Plan {
     pub listing: Listing,
     #[command(flatten)]
     pub devices: Devices,
+    #[command(flatten)]
+    pub renting: Renting,
 }
 
 #[derive(Args)]

@@ -7,8 +7,10 @@ use std::time::Duration;
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 use coord_agent::parse_memory;
+use coord_coordinator::Pool;
 use coord_job::captioning::EndpointUrl;
 
+use super::renting::{RentOptions, Rented};
 use super::shared::{Access, Devices};
 use super::values::{etcd_url, host_and_port, price, socket_address};
 
@@ -38,8 +40,13 @@ pub struct Serve {
     /// In a pod: also keep the tokens in the Secrets PREFIX-admin and PREFIX-agent
     #[arg(long, value_name = "PREFIX")]
     pub kubernetes_secrets: Option<String>,
+    /// For an autoscaler: export how many devices are wanted of the agents that are named NAME-...
+    #[arg(long = "pool", value_name = "VENDOR=NAME")]
+    pub pools: Vec<Pool>,
     #[command(flatten)]
     pub captions: CaptionServer,
+    #[command(flatten)]
+    pub renting: RentOptions,
     #[command(flatten)]
     pub etcd: Etcd,
 }
@@ -77,6 +84,8 @@ pub struct Ui {
     pub no_browser: bool,
     #[command(flatten)]
     pub captions: CaptionServer,
+    #[command(flatten)]
+    pub renting: RentOptions,
     #[command(flatten)]
     pub devices: Devices,
 }
@@ -147,6 +156,8 @@ pub struct Agent {
     pub devices: Devices,
     #[command(flatten)]
     pub access: Access,
+    #[command(flatten)]
+    pub rented: Rented,
 }
 
 #[derive(Args)]

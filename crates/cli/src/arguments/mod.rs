@@ -2,6 +2,7 @@
 
 mod jobs;
 mod machines;
+mod renting;
 mod shared;
 mod values;
 
@@ -10,6 +11,7 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 pub use jobs::*;
 pub use machines::*;
+pub use renting::*;
 pub use shared::*;
 use values::price;
 
@@ -119,6 +121,8 @@ pub enum Command {
         #[command(flatten)]
         access: Access,
     },
+    /// List the rented machines and what they cost, or end them
+    Rentals(Rentals),
     /// Remember a token, so that other commands need none; without one it asks for it
     Login(Access),
     /// Forget that token

@@ -4,8 +4,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use coord_job::Override;
 use coord_job::settings::parse_strength;
 use coord_proto::v1::JobState;
+use coord_rent::Provider;
 
 const ADDRESS_FORM: &str = "write it as HOST:PORT, such as 192.168.1.20:7460";
 
@@ -41,4 +43,30 @@ pub(super) fn job_state() -> impl TypedValueParser<Value = JobState> {
     let named =
         |name: String| JobState::ALL.into_iter().find(|state| state.name() == name).unwrap_or_default();
     PossibleValuesParser::new(JobState::ALL.map(JobState::name)).map(named)
+}
+
+pub(super) fn max_cost(text: &str) -> Result<Override, String> {
+    format!("cluster.max_cost={:?}", price(text)?).parse::<Override>().map_err(|error| error.to_string())
+}
+
+pub(super) fn positive_time(text: &str) -> Result<Duration, &'static str> {
+    let time = humantime::parse_duration(text).ok().filter(|time| !time.is_zero());
+    time.ok_or("give a number above zero with a unit, such as 90m, 2h or 1h30m")
+}
+
+pub(super) fn megabits(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|rate| (0.1..1e6).contains(rate))
+        .ok_or("give a plain number of Mbit/s, such as 40")
+}
+
+pub(super) fn image_name(text: &str) -> Result<String, &'static str> {
+    let is_valid =
+        !text.is_empty() && !text.contains("://") && text.bytes().all(|byte| byte.is_ascii_graphic());
+    is_valid.then(|| text.to_owned()).ok_or("write it as REGISTRY/NAME:TAG, without https://")
+}
+
+pub(super) fn provider(text: &str) -> Result<Provider, &'static str> {
+    Provider::ALL.into_iter().find(|provider| provider.name() == text).ok_or("a provider is vast or runpod")
 }

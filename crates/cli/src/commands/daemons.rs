@@ -1,14 +1,16 @@
 //! `coord serve`, `coord migrate` and `coord agent`.
 
 use anyhow::Context;
-use coord_agent::{Agent, AttachError, Trainer, usable_devices};
+use coord_agent::{Agent, AttachError, RentalLink, Trainer, usable_devices};
 use coord_blobs::{ArchiveLocation, BlobFolder};
 use coord_coordinator::{Config, Coordinator, DraftOptions, EtcdConfig, migrate_to_etcd, serve_with_etcd};
 use coord_platform::{Interruptions, allow_many_files, data_dir};
+use coord_rent::OwnMachine;
 use tokio_util::sync::CancellationToken;
 
 use crate::arguments::{self, Etcd};
 use crate::failure::{Failure, Outcome};
+use crate::rented_machine;
 use crate::terminal::{print_status, size};
 
 const PASSWORD: &str = "COORD_ETCD_PASSWORD";
@@ -27,6 +29,8 @@ pub async fn serve(arguments: arguments::Serve) -> Outcome {
         health,
         kubernetes_secrets: secret_prefix,
         captions,
+        renting,
+        pools,
     } = arguments;
     answer_probes(health)?;
     let etcd = etcd_config(etcd).map_err(Failure::bad_input)?;
@@ -44,6 +48,8 @@ pub async fn serve(arguments: arguments::Serve) -> Outcome {
         http,
         secret_prefix,
         drafts: DraftOptions { caption_endpoint: captions.endpoint(), uses_hub_token: false },
+        renting: renting.with_accounts()?,
+        pools,
     };
     if let Some(etcd) = etcd {
         return Ok(serve_with_etcd(config, etcd, interruptions.next()).await?);
@@ -93,40 +99,17 @@ fn etcd_config(arguments: Etcd) -> anyhow::Result<Option<EtcdConfig>> {
 
 pub async fn agent(arguments: arguments::Agent) -> Outcome {
     let (mut interruptions, stop) = (Interruptions::listen()?, CancellationToken::new());
-    let token = arguments.access.agent_token()?;
-    answer_probes(arguments.health)?;
-    let folder = arguments.data_dir.unwrap_or_else(|| data_dir("agent"));
-    let cache = BlobFolder::open(folder.join("blobs")).map_err(Failure::bad_input)?;
+    let machine =
+        arguments.rented.rented.map(OwnMachine::from_environment).transpose().map_err(Failure::bad_input)?;
     let serve = async {
-        if arguments.setup {
-            let index = std::env::var("COORD_WHEEL_INDEX").ok();
-            stop.run_until_cancelled(super::machine::setup(arguments::Setup { build: Vec::new(), index }))
-                .await
-                .transpose()?;
-        }
-        let (trainer, options) = (Trainer::find(), arguments.devices.into());
-        let Some(devices) = stop.run_until_cancelled(usable_devices(&trainer, &options, None)).await else {
+        let outcome = serve_devices(arguments, stop.clone()).await;
+        // A signal comes from the provider or the machine's owner, who may want the machine again.
+        if let Some(machine) = machine.filter(|_| !stop.is_cancelled()) {
+            outcome.as_ref().err().map(Failure::report);
+            rented_machine::delete(&machine).await;
             return Ok(());
-        };
-        let mut devices = devices.map_err(Failure::bad_input)?;
-        for device in devices.iter_mut().map(|device| &mut device.description) {
-            device.price_per_hour = arguments.price.unwrap_or(0.0);
-            tracing::info!("offering {}: {}, {} usable", device.id, device.model, size(device.usable_bytes));
         }
-        let name = arguments.name.unwrap_or_else(coord_agent::host_name);
-        let agent = Agent {
-            name,
-            token,
-            cache,
-            max_cache_bytes: Some(arguments.max_cache),
-            devices,
-            site: arguments.site.unwrap_or_default(),
-            idle_limit: arguments.exit_when_idle,
-        };
-        agent.run(stop.clone()).await.map_err(|error| match error {
-            AttachError::Call(status) => status.into(),
-            error => error.into(),
-        })
+        outcome
     };
     let handle_signals = async {
         interruptions.next().await;
@@ -137,5 +120,52 @@ pub async fn agent(arguments: arguments::Agent) -> Outcome {
     tokio::select! {
         outcome = serve => outcome,
         () = handle_signals => Ok(()),
+    }
+}
+
+async fn serve_devices(arguments: arguments::Agent, stop: CancellationToken) -> Outcome {
+    let token = arguments.access.agent_token()?;
+    answer_probes(arguments.health)?;
+    let folder = arguments.data_dir.unwrap_or_else(|| data_dir("agent"));
+    let cache = BlobFolder::open(folder.join("blobs")).map_err(Failure::bad_input)?;
+    if arguments.setup {
+        let index = std::env::var("COORD_WHEEL_INDEX").ok();
+        stop.run_until_cancelled(super::machine::setup(arguments::Setup { build: Vec::new(), index }))
+            .await
+            .transpose()?;
+    }
+    let (trainer, options) = (Trainer::find(), arguments.devices.into());
+    let (is_rented, mut rental) = (arguments.rented.rented.is_some(), RentalLink::default());
+    let mut devices = match stop.run_until_cancelled(usable_devices(&trainer, &options, None)).await {
+        None => return Ok(()),
+        Some(Err(error)) if is_rented => {
+            rental.failure = error.to_string();
+            Vec::new()
+        }
+        Some(devices) => devices.map_err(Failure::bad_input)?,
+    };
+    for device in devices.iter_mut().map(|device| &mut device.description) {
+        device.price_per_hour = arguments.price.unwrap_or(0.0);
+        tracing::info!("offering {}: {}, {} usable", device.id, device.model, size(device.usable_bytes));
+    }
+    let unattended =
+        rented_machine::wait_until_unattended(rental.paid_seconds.subscribe(), arguments.rented.delete_after);
+    let agent = Agent {
+        name: arguments.name.unwrap_or_else(coord_agent::host_name),
+        token,
+        cache,
+        max_cache_bytes: Some(arguments.max_cache),
+        devices,
+        site: arguments.site.unwrap_or_default(),
+        idle_limit: arguments.exit_when_idle,
+        rental,
+    };
+    tokio::select! {
+        biased;
+        outcome = agent.run(stop.child_token()) => outcome.map_err(|error| match error {
+            AttachError::Call(status) => status.into(),
+            error => error.into(),
+        }),
+        () = unattended, if is_rented => Err(anyhow::anyhow!("no coordinator answers for this machine any more").into()),
     }
 }

@@ -9,6 +9,7 @@ pub mod machine;
 pub mod plan;
 mod plan_data;
 pub mod remove;
+pub mod rentals;
 pub mod run;
 pub mod sample;
 pub mod submit;

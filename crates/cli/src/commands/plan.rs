@@ -10,10 +10,10 @@ use coord_job::bundle::Bundle;
 use coord_model::Download;
 use coord_model::files::is_config_file;
 use coord_proto::Connection;
-use coord_proto::v1::{DevicePlan, JobPlan, SubmitRequest, SyncPlan};
+use coord_proto::v1::{DevicePlan, JobPlan, RentRequest, SubmitRequest, SyncPlan};
 use serde_json::Value;
 
-use super::plan_data;
+use super::{plan_data, rentals};
 use crate::arguments::{Access, Listing, Plan};
 use crate::failure::{Failure, Outcome};
 use crate::prepare;
@@ -22,7 +22,7 @@ use crate::terminal::{duration, print, print_json, print_table, size, speed};
 use crate::upload::upload;
 
 enum Fleet {
-    Cluster(Connection),
+    Cluster(Connection, Option<RentRequest>),
     ThisMachine(Vec<ReadyDevice>),
     /// A GPU that is not here, in a machine with this much host memory.
     Card {
@@ -33,14 +33,16 @@ enum Fleet {
     Nothing(String),
 }
 
-pub async fn plan(arguments: Plan) -> Outcome {
+pub async fn plan(mut arguments: Plan) -> Outcome {
+    let rent = arguments.renting.request();
+    arguments.changes.set.extend(arguments.renting.max_cost);
     let scanned = prepare::scan(prepare::read(&arguments.job, &arguments.changes.set)?)?;
     let preview = arguments.preview.map(|named| {
         named.unwrap_or_else(|| default_out_for_file(&arguments.job, scanned.jobs()).join("preview.html"))
     });
     let Listing { json: wants_json, access } = arguments.listing;
     // The data is shown even if there is no fleet to ask.
-    let (fleet, outcome) = match Fleet::find(access, arguments.devices.into(), arguments.card).await {
+    let (fleet, outcome) = match Fleet::find(access, arguments.devices.into(), arguments.card, rent).await {
         Ok(fleet) => (fleet, Ok(())),
         Err(failure) => (Fleet::Nothing("its devices could not be asked".into()), Err(failure)),
     };
@@ -68,15 +70,20 @@ pub async fn plan(arguments: Plan) -> Outcome {
 }
 
 impl Fleet {
-    async fn find(access: Access, devices: DeviceOptions, card: Option<u64>) -> Outcome<Self> {
+    async fn find(
+        access: Access,
+        devices: DeviceOptions,
+        card: Option<u64>,
+        rent: Option<RentRequest>,
+    ) -> Outcome<Self> {
         if let Some(bytes) = card {
             return Ok(Self::Card {
                 bytes,
                 host_bytes: devices.limits.ram.unwrap_or_else(|| host_memory().0),
             });
         }
-        if access.has_token() && devices.requests.is_empty() {
-            return Ok(Self::Cluster(access.connect().await?));
+        if rent.is_some() || access.has_token() && devices.requests.is_empty() {
+            return Ok(Self::Cluster(access.connect().await?, rent));
         }
         match usable_devices(&Trainer::find(), &devices, Some(&SelfTestCache::of_this_user())).await {
             Ok(devices) => Ok(Self::ThisMachine(devices)),
@@ -88,16 +95,7 @@ impl Fleet {
     async fn plan(&self, bundle: &Bundle) -> Outcome<JobPlan> {
         let model = &bundle.manifest.model.files;
         match self {
-            Self::Cluster(connection) => {
-                let is_config =
-                    |blob: &_| model.iter().any(|(name, file)| file == blob && is_config_file(name));
-                let manifest = Some(upload(bundle, connection, is_config).await?.into());
-                Ok(connection
-                    .jobs()
-                    .plan(SubmitRequest { manifest, ..Default::default() })
-                    .await?
-                    .into_inner())
-            }
+            Self::Cluster(connection, rent) => plan_on_cluster(connection, bundle, *rent).await,
             Self::ThisMachine(devices) => {
                 let offer = |(index, device): (usize, &ReadyDevice)| Offer {
                     key: DeviceKey { agent: host_name(), index },
@@ -120,7 +118,26 @@ impl Fleet {
     }
 }
 
+pub async fn plan_on_cluster(
+    connection: &Connection,
+    bundle: &Bundle,
+    rent: Option<RentRequest>,
+) -> Outcome<JobPlan> {
+    let model = &bundle.manifest.model.files;
+    let is_config = |blob: &_| model.iter().any(|(name, file)| file == blob && is_config_file(name));
+    let manifest = Some(upload(bundle, connection, is_config).await?.into());
+    let plan =
+        connection.jobs().plan(SubmitRequest { manifest, rent, ..Default::default() }).await?.into_inner();
+    if rent.is_some() && plan.rent.is_none() {
+        return Err(anyhow::anyhow!("the coordinator is too old to rent machines; upgrade it").into());
+    }
+    Ok(plan)
+}
+
 fn show(plan: JobPlan) {
+    if let Some(rent) = plan.rent {
+        return rentals::show_offers(rent);
+    }
     let row = |device: DevicePlan| {
         let mut memory = format!("{} of {}", size(device.predicted_bytes), size(device.usable_bytes));
         if device.predicted_host_bytes > 0 {

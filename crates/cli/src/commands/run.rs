@@ -64,6 +64,8 @@ pub async fn run_here(scanned: ScannedJobs, out: &Path, devices: DeviceOptions, 
         http: None,
         secret_prefix: None,
         drafts: Default::default(),
+        renting: Default::default(),
+        pools: Vec::new(),
     };
     let mut coordinator = Coordinator::open(config).await?;
     let [token, admin] = [Role::Agent, Role::Admin].map(|role| coordinator.temporary_token(role));
@@ -75,6 +77,7 @@ pub async fn run_here(scanned: ScannedJobs, out: &Path, devices: DeviceOptions, 
         devices,
         site: String::new(),
         idle_limit: None,
+        rental: Default::default(),
     };
     tokio::select! {
         outcome = train(&admin, &bundles, out) => outcome,
@@ -111,7 +114,7 @@ async fn train(admin: &Token, bundles: &[Bundle], out: &Path) -> Outcome {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
     let mut interruptions = Interruptions::listen()?;
-    let jobs = send(&connection, bundles).await?;
+    let jobs = send(&connection, bundles, None).await?;
     for done in jobs.iter().filter(|job| job.state() == JobState::Succeeded) {
         print_status(format_args!(
             "{} has been trained already, and is unchanged; --fresh trains it again",

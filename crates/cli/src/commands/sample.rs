@@ -40,7 +40,7 @@ pub async fn sample(arguments: Sample) -> Outcome {
     let scanned = prepare::scan(columns.iter().map(|column| column.job.clone()).collect())?;
     let devices = DeviceOptions::from(arguments.devices);
     if arguments.access.has_token() && devices.requests.is_empty() {
-        run_on_cluster(scanned, &out, arguments.access, false).await?;
+        run_on_cluster(scanned, &out, arguments.access, false, None).await?;
     } else {
         run_here(scanned, &out, devices, true).await?;
     }

@@ -3,16 +3,20 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use anyhow::anyhow;
+use coord_coordinator::NEEDS_MAX_COST;
 use coord_job::bundle::{Bundle, ScannedJobs};
 use coord_model::Download;
 use coord_proto::v1::{
-    Job, JobRequest, ListAgentsRequest, ListJobsRequest, RerunRequest, RerunResponse, SubmitRequest,
+    Job, JobRequest, ListAgentsRequest, ListJobsRequest, RentRequest, RerunRequest, RerunResponse,
+    SubmitRequest,
 };
 use coord_proto::{Connection, printable};
 
 use super::inspect::no_such_sweep;
+use super::plan::plan_on_cluster;
 use crate::arguments::{Access, Delivery, Rerun, Submit};
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 use crate::follow::follow_all;
 use crate::results::{Results, default_out, default_out_for_file, folder_name};
 use crate::terminal::{print, print_status, print_warnings};
@@ -20,18 +24,23 @@ use crate::upload::{fetch_on_coordinator, upload};
 use crate::{prepare, ranking};
 use coord_platform::Interruptions;
 
-pub async fn submit(Submit { job, changes, delivery: Delivery { out, detach, access } }: Submit) -> Outcome {
+pub async fn submit(
+    Submit { job, mut changes, delivery: Delivery { out, detach, access }, renting }: Submit,
+) -> Outcome {
+    changes.set.extend(renting.max_cost.clone());
     let scanned = prepare::scan(prepare::read(&job, &changes.set)?)?;
     let out = out.unwrap_or_else(|| default_out_for_file(&job, scanned.jobs()));
-    run_on_cluster(scanned, &out, access, detach).await
+    run_on_cluster(scanned, &out, access, detach, renting.request()).await
 }
 
-pub async fn rerun(Rerun { job, changes, delivery: Delivery { out, detach, access } }: Rerun) -> Outcome {
+pub async fn rerun(
+    Rerun { job, changes, delivery: Delivery { out, detach, access }, renting }: Rerun,
+) -> Outcome {
     let connection = access.connect().await?;
     out.iter().filter(|_| !detach).try_for_each(|out| Results::open(out).map(drop))?;
-    let set = changes.set.iter().map(ToString::to_string).collect();
+    let set = changes.set.iter().chain(&renting.max_cost).map(ToString::to_string).collect();
     let RerunResponse { jobs, warnings } =
-        connection.jobs().rerun(RerunRequest { job, set }).await?.into_inner();
+        connection.jobs().rerun(RerunRequest { job, set, rent: renting.request() }).await?.into_inner();
     print_warnings(&warnings);
     let name = jobs.first().map_or("", |job| if jobs.len() > 1 { &job.sweep } else { &job.name });
     let out = out.unwrap_or_else(|| default_out(name));
@@ -39,7 +48,13 @@ pub async fn rerun(Rerun { job, changes, delivery: Delivery { out, detach, acces
 }
 
 #[tracing::instrument(name = "submit", skip_all)]
-pub async fn run_on_cluster(scanned: ScannedJobs, out: &Path, access: Access, detach: bool) -> Outcome {
+pub async fn run_on_cluster(
+    scanned: ScannedJobs,
+    out: &Path,
+    access: Access,
+    detach: bool,
+    rent: Option<RentRequest>,
+) -> Outcome {
     let connection = access.connect().await?;
     // This call reports a wrong token before a model is downloaded.
     connection.fleet().list_agents(ListAgentsRequest {}).await?;
@@ -47,10 +62,37 @@ pub async fn run_on_cluster(scanned: ScannedJobs, out: &Path, access: Access, de
     if !detach {
         Results::open(out)?;
     }
+    if rent.is_some() {
+        check_renting(&connection, &bundles, rent).await?;
+    }
     if !fetch_on_coordinator(&bundles, &connection).await? && !bundles.iter().all(Bundle::has_whole_model) {
         bundles = prepare::download_model(scanned).await?;
     }
-    deliver(&connection, send(&connection, &bundles).await?, out, detach).await
+    deliver(&connection, send(&connection, &bundles, rent).await?, out, detach).await
+}
+
+/// The coordinator checks each job too, but only after its upload, and when the sweep's earlier jobs are already spending.
+async fn check_renting(connection: &Connection, bundles: &[Bundle], rent: Option<RentRequest>) -> Outcome {
+    let mut total = 0.0;
+    for bundle in bundles {
+        let max_cost =
+            bundle.manifest.settings.cluster.max_cost.ok_or(Failure::bad_input(anyhow!(NEEDS_MAX_COST)))?;
+        let plan = plan_on_cluster(connection, bundle, rent).await?.rent.unwrap_or_default();
+        print_warnings(&plan.warnings);
+        if plan.refused {
+            return Err(Failure::bad_input(anyhow!(
+                "{} was not submitted: {}",
+                bundle.manifest.name,
+                plan.reason
+            )));
+        }
+        print_status(format_args!("{}: {}", bundle.manifest.name, printable(&plan.reason)));
+        total += max_cost.get();
+    }
+    if bundles.len() > 1 {
+        print_status(format_args!("`max_cost` is for each job, so the sweep may cost up to ${total:.2}"));
+    }
+    Ok(())
 }
 
 async fn deliver(connection: &Connection, jobs: Vec<Job>, out: &Path, detach: bool) -> Outcome {
@@ -71,7 +113,11 @@ async fn deliver(connection: &Connection, jobs: Vec<Job>, out: &Path, detach: bo
     }
 }
 
-pub async fn send(connection: &Connection, bundles: &[Bundle]) -> Outcome<Vec<Job>> {
+pub async fn send(
+    connection: &Connection,
+    bundles: &[Bundle],
+    rent: Option<RentRequest>,
+) -> Outcome<Vec<Job>> {
     let mut manifests = Vec::new();
     for bundle in bundles {
         manifests.push(upload(bundle, connection, |_| true).await?);
@@ -79,7 +125,7 @@ pub async fn send(connection: &Connection, bundles: &[Bundle]) -> Outcome<Vec<Jo
     let mut jobs = Vec::new();
     for (manifest, bundle) in manifests.into_iter().zip(bundles) {
         let (inputs, sweep) = (bundle.inputs.clone(), bundle.sweep.iter().map(ToString::to_string).collect());
-        let request = SubmitRequest { manifest: Some(manifest.into()), inputs, sweep };
+        let request = SubmitRequest { manifest: Some(manifest.into()), inputs, sweep, rent };
         jobs.push(connection.jobs().submit(request).await?.into_inner());
     }
     Ok(jobs)

@@ -17,7 +17,7 @@ use crate::failure::{Failure, Outcome};
 use crate::terminal::{print, print_status, print_warnings};
 
 pub async fn ui(
-    Ui { http, listen, advertise, data_dir, max_store, no_browser, captions, devices }: Ui,
+    Ui { http, listen, advertise, data_dir, max_store, no_browser, captions, renting, devices }: Ui,
 ) -> Outcome {
     allow_many_files();
     let data_dir = data_dir.unwrap_or_else(|| coord_platform::data_dir("ui"));
@@ -39,6 +39,8 @@ pub async fn ui(
         http: Some(http),
         secret_prefix: None,
         drafts: DraftOptions { caption_endpoint: captions.endpoint(), uses_hub_token: true },
+        renting: renting.with_accounts()?,
+        pools: Vec::new(),
     };
     let mut coordinator = Coordinator::open(config).await?;
     coordinator.token_files().write().await?;
@@ -101,6 +103,7 @@ async fn run_agent(
         devices,
         site: String::new(),
         idle_limit: None,
+        rental: Default::default(),
     };
     Ok(agent.run(stop.clone()).await?)
 }

@@ -29,7 +29,7 @@ pub struct Cluster {
     pub agents: Vec<String>,
     /// Use only devices with this much usable memory, such as `"12GiB"`.
     pub min_memory: Option<Bytes>,
-    /// The most that the job may cost, in the currency of the agents' `--price`.
+    /// The most that the job may cost, in the currency of the agents' `--price`, or in US dollars if it [rents](renting.md).
     pub max_cost: Option<NonNegative>,
 }
 
