@@ -69,7 +69,7 @@ async fn every_call_and_page_is_open_to_exactly_its_roles() {
     assert!(calls.len() >= 25);
     for call in calls {
         let expected = match call.split_once('/').unwrap() {
-            ("coord.v1.Jobs", _) | (_, "ListAgents") => ["in", "in", "denied"],
+            ("coord.v1.Jobs" | "coord.v1.Rentals", _) | (_, "ListAgents") => ["in", "in", "denied"],
             ("coord.v1.Tokens", _) | (_, "Drain") => ["in", "denied", "denied"],
             ("coord.worker.v1.Agents", _) => ["in", "denied", "in"],
             ("coord.worker.v1.Relay", _) => ["denied"; 3],

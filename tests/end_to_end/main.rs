@@ -28,6 +28,7 @@ mod overlap;
 mod phases;
 mod quarantine;
 mod recipes;
+mod renting;
 mod repeating;
 mod results;
 mod resuming;

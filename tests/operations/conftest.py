@@ -1,6 +1,8 @@
 import os
 import signal
 import subprocess
+import threading
+from http.server import ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
@@ -28,10 +30,10 @@ def start(tmp_path):
 
 @pytest.fixture
 def cluster(start, tmp_path):
-    def cluster(agents, **variables):
+    def cluster(agents, *serve_options, **variables):
         variables |= {"COORD_LOG_FORMAT": "json"}
         ports = [f"--{option}=127.0.0.1:0" for option in ("listen", "http", "health")]
-        start("server", COORD, "serve", "--data-dir=server", *ports, **variables)
+        start("server", COORD, "serve", "--data-dir=server", *ports, *serve_options, **variables)
         log = tmp_path / "server.log"
         site, token = (
             wait_for_message(log, "is also at "),
@@ -54,6 +56,22 @@ def cluster(start, tmp_path):
         )
 
     return cluster
+
+
+@pytest.fixture
+def serve():
+    """Serves HTTP with a handler until the test ends, and returns the URL."""
+    servers = []
+
+    def serve(handler):
+        servers.append(ThreadingHTTPServer(("127.0.0.1", 0), handler))
+        threading.Thread(target=servers[-1].serve_forever).start()
+        return f"http://127.0.0.1:{servers[-1].server_port}"
+
+    yield serve
+    for server in servers:
+        server.shutdown()
+        server.server_close()
 
 
 @pytest.fixture

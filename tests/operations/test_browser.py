@@ -2,12 +2,10 @@
 
 import json
 import shutil
-import threading
 import time
-from http.server import ThreadingHTTPServer
 
 import pytest
-from mocks import HubAndVisionModel
+from mocks import HubAndVisionModel, RunPod
 from PIL import Image
 from selenium.webdriver import Keys
 from support import COORD, MARKUP, REPOSITORY, demo_job, run, wait_for
@@ -17,11 +15,8 @@ ON_CPU = ["--device=cpu", "--threads=1"]
 
 
 @pytest.fixture
-def mock_url():
-    with ThreadingHTTPServer(("127.0.0.1", 0), HubAndVisionModel) as server:
-        threading.Thread(target=server.serve_forever).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+def mock_url(serve):
+    return serve(HubAndVisionModel)
 
 
 def tensors(path):
@@ -232,3 +227,42 @@ def test_a_page_stays_small_with_2000_images_and_1000_jobs(cluster, page, tmp_pa
     )
     page.screenshot("many-images")
     page.assert_is_sound(401)
+
+
+def test_a_gpu_is_rented_from_the_page_which_shows_the_spending_and_ends_it(cluster, page, mock_url, serve):
+    variables = {"HF_ENDPOINT": mock_url, "HF_HUB_OFFLINE": "", "NO_PROXY": "*"}
+    provider = {"RUNPOD_API_KEY": "key", "RUNPOD_URL": serve(RunPod)}
+    running = cluster([], "--rent-limit=1", "--rent-image=agent", **variables, **provider)
+    page.sign_in(running.site, running.token)
+    page.press("New job")
+    page.drop(IMAGES / "00.png")
+    page.fill("[id='key-data.prompt']", "a sks circle")
+    page.fill("[id='key-model.base']", "acme/shapes" + Keys.TAB)
+    page.shows("It would wait in the queue")
+    page.find("#rent").send_keys(Keys.SPACE)
+    page.shows("The choice: RTX 3090 on RunPod", MARKUP)
+    assert page.find("#start").text == "Waiting for a spending limit"
+    page.fill("#rent-hours", "0,01")
+    page.shows("It cannot rent", "give it a deadline of")
+    page.fill("#rent-hours", "2")
+    page.fill("#rent-max-cost", "1.5" + Keys.TAB)
+    page.shows("the cheapest choice that meets the deadline")
+    page.screenshot("renting")
+    assert RunPod.pods == []
+
+    page.press("Rent and start")
+    page.shows("Rented machines", "is starting")
+    (job,) = json.loads(running.coord("jobs", "--json"))
+    assert job["rent"] == {"deadline_seconds": 7200, "no_spot": False}
+    page.press("Jobs")
+    page.shows("an hour for rented machines")
+    page.press("Machines")
+    page.shows("$0.25 an hour is being spent, of at most $1.00")
+    page.screenshot("rentals")
+    (pod,) = wait_for("the pod", lambda: RunPod.pods)
+    page.press(f"End {pod['name'].split('-', 2)[2]}")
+    page.press("End the rental")
+    page.shows("$0.00 an hour is being spent")
+    assert RunPod.pods == []
+    # A deadline is zero while "0,01" is being typed.
+    page.assert_is_sound(400)

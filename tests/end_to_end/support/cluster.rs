@@ -12,7 +12,7 @@ pub struct Cluster {
     /// Never empty.
     pub coordinators: Vec<Coordinator>,
     pub etcd: Option<(Etcd, S3)>,
-    /// Extra options for `coord serve`.
+    /// Extra options for `coord serve`. As in a shell, words such as `NAME=value` before them are variables.
     pub options: String,
     /// The coordinator's `HF_ENDPOINT`. Without one it is offline.
     pub hub: Option<String>,
@@ -93,9 +93,11 @@ impl Cluster {
 
     pub fn serve_command(&self, at: usize) -> Command {
         let folder = if at == 0 { "server".into() } else { format!("server{at}") };
-        let line =
-            format!("serve --listen {} --data-dir {folder} {}", self.coordinators[at].address, self.options);
+        let (variables, options) =
+            self.options.split_at(self.options.find("--").unwrap_or(self.options.len()));
+        let line = format!("serve --listen {} --data-dir {folder} {options}", self.coordinators[at].address);
         let mut command = self.dir.command(&line);
+        command.envs(variables.split_whitespace().map(|word| word.split_once('=').unwrap()));
         if let Some((etcd, s3)) = &self.etcd {
             command.args(["--etcd", &etcd.urls.join(","), "--blobs", S3::URL]).envs(s3.variables());
             command.env("COORD_ETCD_PASSWORD", "hush");

@@ -49,9 +49,16 @@ impl TestDir {
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(program("coord"));
         command.args(line.split_whitespace()).current_dir(self.0.path());
-        for variable in
-            ["COORD_TOKEN", "COORD_CAPTION_KEY", "COORD_LOG", "HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"]
-        {
+        for variable in [
+            "COORD_TOKEN",
+            "COORD_CAPTION_KEY",
+            "COORD_LOG",
+            "HF_TOKEN",
+            "HF_HUB_CACHE",
+            "HF_HUB_OFFLINE",
+            "VAST_API_KEY",
+            "RUNPOD_API_KEY",
+        ] {
             command.env_remove(variable);
         }
         // cargo puts its own folders on the library path. A container's driver may need to be there.
