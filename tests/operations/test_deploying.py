@@ -157,8 +157,13 @@ def test_the_chart_installs_in_each_mode_and_its_coordinator_fills_the_secrets(k
         "blobs.secret=s3",
     ]
     helm("several", *several, "external.type=LoadBalancer", "env.COORD_LOG_FORMAT=json")
+    renting = ["renting.limit=1.5", "renting.secret=keys", "renting.users={ann,bob}", "blobs.secret=s3"]
+    helm("scaled", "autoscaling.mode=hpa", "agents.nvidia.maxReplicas=8", *renting)
+    scaler = json.loads(kubectl("get", "hpa", "scaled-agent-nvidia", "-o", "json"))["spec"]
+    assert (scaler["minReplicas"], scaler["maxReplicas"]) == (1, 8)
+    kubectl("get", "deployment", scaler["scaleTargetRef"]["name"])
     workloads = json.loads(kubectl("get", "statefulsets,deployments", "-o", "json"))["items"]
-    assert len(workloads) == 8
+    assert len(workloads) == 10
     for workload in workloads:
         spec = workload["spec"]["template"]["spec"]
         requests = spec["containers"][0]["resources"]["requests"]

@@ -45,13 +45,34 @@ external:
   address: ""
   annotations: {}
 
+# Renting GPUs from Vast.ai or RunPod. It needs `external.address`.
+renting:
+  # US dollars an hour, for all rentals together. Empty turns renting off.
+  limit: ""
+  # A Secret with VAST_API_KEY, RUNPOD_API_KEY or both.
+  secret: ""
+  # A public image. The default is agent-cuda from `image`.
+  image: ""
+  # The user tokens that may spend, beside admins.
+  users: []
+
 # Lets agents share files and use NCCL and RCCL (unencrypted) across pods. Leave empty on an untrusted pod network.
 site: kubernetes
 
-# One Deployment for each kind whose `replicas` is above 0.
+# How the agents of a kind with `maxReplicas` are scaled, on the metric coord_devices_wanted.
+autoscaling:
+  # `keda` needs KEDA 2.14 or newer, which reads the metric from the coordinator.
+  # `hpa` needs an adapter that serves it as an external metric, and the feature gate HPAScaleToZero for `replicas: 0`.
+  mode: keda
+  # How long agents stay after the queue has stopped needing them. A new pod downloads its models again.
+  idleSeconds: 300
+
+# One Deployment for each kind whose `replicas` or `maxReplicas` is above 0. With `maxReplicas`, the number of pods follows the
+# queue, from `replicas` up to that. A kind that you add needs a `vendor`, of nvidia, amd or cpu, to be scaled.
 agents:
   nvidia:
     replicas: 1
+    maxReplicas: 0
     image: agent-cuda
     resources:
       requests: {cpu: "1", memory: 8Gi}
@@ -62,6 +83,7 @@ agents:
     args: []
   amd:
     replicas: 0
+    maxReplicas: 0
     image: agent-rocm
     resources:
       requests: {cpu: "1", memory: 8Gi}
@@ -73,6 +95,7 @@ agents:
     args: []
   cpu:
     replicas: 0
+    maxReplicas: 0
     image: agent-cpu
     resources:
       requests: {cpu: "1", memory: 4Gi}

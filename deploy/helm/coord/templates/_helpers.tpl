@@ -12,10 +12,16 @@ fsGroupChangePolicy: OnRootMismatch
 seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
+{{/* It takes the chart's context and the image's name. */}}
+{{- define "coord.image" -}}
+{{- $chart := index . 0 -}}
+{{ $chart.Values.image.repository }}/{{ index . 1 }}:{{ $chart.Values.image.tag | default $chart.Chart.AppVersion }}
+{{- end }}
+
 {{/* Settings shared by every container. It takes the chart's context and the image's name. */}}
 {{- define "coord.container" -}}
 {{- $chart := index . 0 -}}
-image: {{ $chart.Values.image.repository }}/{{ index . 1 }}:{{ $chart.Values.image.tag | default $chart.Chart.AppVersion }}
+image: {{ include "coord.image" . }}
 imagePullPolicy: {{ $chart.Values.image.pullPolicy }}
 securityContext:
   allowPrivilegeEscalation: false

@@ -1,5 +1,5 @@
 {{- range $kind, $agent := .Values.agents }}
-{{- if gt (int $agent.replicas) 0 }}
+{{- if or (int $agent.replicas) (int $agent.maxReplicas) }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -7,7 +7,9 @@ metadata:
   name: {{ $.Release.Name }}-agent-{{ $kind }}
   labels: {{- include "coord.labels" $ | nindent 4 }}
 spec:
+  {{- if not (int $agent.maxReplicas) }}
   replicas: {{ $agent.replicas }}
+  {{- end }}
   # No surge, since a new pod needs the GPU that an old one holds.
   strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   selector:

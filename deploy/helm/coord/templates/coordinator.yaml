@@ -2,6 +2,8 @@
 {{- $etcd := .Values.etcd.urls }}
 {{- if and (gt (int .Values.coordinator.replicas) 1) (not $etcd) }}{{ fail "several coordinators need etcd.urls" }}{{ end }}
 {{- if and $etcd (not .Values.blobs.url) }}{{ fail "etcd.urls needs blobs.url" }}{{ end }}
+{{- $rents := and (not (kindIs "invalid" .Values.renting.limit)) (ne (toString .Values.renting.limit) "") }}
+{{- if and $rents (not .Values.renting.secret) }}{{ fail "renting.limit needs renting.secret" }}{{ end }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -44,6 +46,18 @@ spec:
             - --kubernetes-secrets={{ $name }}
             - --max-store={{ .Values.coordinator.maxStore }}
             - --advertise={{ $name }}.{{ .Release.Namespace }}.svc:7460{{ with .Values.external.address }},{{ . }}{{ end }}
+            {{- range $kind, $agent := .Values.agents }}
+            {{- if int $agent.maxReplicas }}
+            - --pool={{ $agent.vendor | default $kind }}={{ $name }}-agent-{{ $kind }}
+            {{- end }}
+            {{- end }}
+            {{- if $rents }}
+            - --rent-limit={{ .Values.renting.limit }}
+            - --rent-image={{ .Values.renting.image | default (include "coord.image" (list . "agent-cuda")) }}
+            {{- with .Values.renting.users }}
+            - {{ printf "--rent-users=%s" (join "," .) | quote }}
+            {{- end }}
+            {{- end }}
             {{- with .Values.blobs.url }}
             - --blobs={{ . }}
             {{- end }}
@@ -56,8 +70,11 @@ spec:
             - --etcd-cert=/etc/coord/etcd/tls.crt
             - --etcd-key=/etc/coord/etcd/tls.key
             {{- end }}
-          {{- with .Values.blobs.secret }}
-          envFrom: [{secretRef: {name: {{ . }}}}]
+          {{- with compact (list .Values.blobs.secret .Values.renting.secret) }}
+          envFrom:
+            {{- range . }}
+            - secretRef: {name: {{ . }}}
+            {{- end }}
           {{- end }}
           ports:
             - {name: grpc, containerPort: 7460}
