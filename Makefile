@@ -49,6 +49,7 @@ build: compile
 dist: compile
 	rm -rf $(DIST) && mkdir -p $(DIST)/bin $(DIST)/share/bash-completion/completions $(DIST)/share/zsh/site-functions $(DIST)/share/fish/vendor_completions.d
 	for program in coord coord-trainer; do strip -o $(DIST)/bin/$$program $(BIN)/$$program; done
+	$(if $(PATCHELF),$(PATCHELF) --remove-rpath $(DIST)/bin/*)
 	$(BIN)/coord completions bash > $(DIST)/share/bash-completion/completions/coord
 	$(BIN)/coord completions zsh > $(DIST)/share/zsh/site-functions/_coord
 	$(BIN)/coord completions fish > $(DIST)/share/fish/vendor_completions.d/coord.fish
@@ -66,11 +67,12 @@ build-images:
 		-t $(REPOSITORY)/$$image:$(VERSION) -t $(REPOSITORY)/$$image:latest $(CONTEXT) || exit; done
 
 ## The tarball for a release, compiled against an old glibc and libstdc++ so that it runs on older systems than this one.
+## patchelf removes this machine's folders from the programs' library path.
 release-tarball:
-	@test -d $(COMPILERS) || micromamba create -q -y -p $(COMPILERS) -c conda-forge \
+	@test -d $(COMPILERS) || micromamba create -q -y -p $(COMPILERS) -c conda-forge patchelf \
 		$(foreach name,gxx_linux-%=10 sysroot_linux-%=$(GLIBC),$(subst %,$(ARCH:x86_%=%),$(name)))
 	CC=$(RELEASE_GCC)-gcc CXX=$(RELEASE_GCC)-g++ RUSTFLAGS=-Clinker=$(RELEASE_GCC)-gcc \
-		$(MAKE) dist CARGO_TARGET_DIR=$(CACHE)/release/target
+		$(MAKE) dist CARGO_TARGET_DIR=$(CACHE)/release/target PATCHELF=$(COMPILERS)/bin/patchelf
 	deploy/release/check-glibc.sh $(GLIBC) $(DIST)/bin/*
 	mkdir -p $(RELEASE) && cp $(DIST).tar.gz $(RELEASE)
 
@@ -138,9 +140,9 @@ test-captions: compile peers
 	@test -d $(CACHE)/captions/programs || micromamba create -q -y -p $(CACHE)/captions/programs -c conda-forge 'llama.cpp=*=cpu*'
 	$(PYTHON) tests/captions/check_real_model.py $(BIN)/coord $(CACHE)/captions
 
-## A collector, promtool, TensorBoard, a generated client and Chromium, on a live cluster.
+## A collector, promtool, TensorBoard, a generated client and Chromium, on a live cluster; the install script; autoscaling.
 test-operations: compile operations
-	$(OPERATIONS)/python/bin/pytest -q -p no:cacheprovider tests/operations/test_observing.py tests/operations/test_browser.py
+	$(OPERATIONS)/python/bin/pytest -q -p no:cacheprovider tests/operations --ignore tests/operations/test_deploying.py
 
 ## The tarball, the images, Compose and the chart. It needs root, Docker and debootstrap.
 test-deploy: dist servers operations
