@@ -15,7 +15,7 @@ use crate::continuing::{self, EarlierRun};
 use crate::jobs::{DesiredState, Job, JobLock, Origin, begin_renting};
 use crate::run::checkpoints;
 use crate::status::{internal, invalid};
-use crate::{gc, renting, supervise};
+use crate::{gc, lock, renting, supervise};
 
 /// They are part of the job's record, which must fit one of etcd's values.
 const MAX_INPUTS_BYTES: usize = 256 << 10;
@@ -50,6 +50,7 @@ pub async fn submit(
     let v1::Job { log_lines, steps, .. } = job.status();
     let Some(job_lock) = job_lock else { return Ok(job.status()) };
     job.record.send_modify(|record| (record.inputs, record.job.sweep) = (origin.inputs, origin.sweep));
+    *lock(&job.rent_status) = origin.rent.map(|_| renting::CHOOSING.into());
     let has_other_outputs = match earlier {
         EarlierRun::Continues(_, old) => note_output_changes(&job, &old, &manifest),
         EarlierRun::Differs(reason) => {

@@ -76,12 +76,12 @@ impl Rentals {
 
     /// Why someone may not rent.
     pub fn obstacle(&self, name: &str, role: Role) -> Option<String> {
-        if !self.is_on() {
+        if !self.is_on() && !self.options.accounts.is_empty() {
+            Some("this coordinator's --rent-limit is 0; start it with a higher one".into())
+        } else if !self.is_on() {
             Some("this coordinator does not rent; start it with --rent-limit, --rent-image, and VAST_API_KEY or RUNPOD_API_KEY".into())
         } else if role != Role::Admin && !self.options.users.iter().any(|user| user == name) {
-            Some(format!(
-                "{name} may not rent; an admin can allow it by starting the coordinator with --rent-users {name}"
-            ))
+            Some(format!("{name} may not rent; an admin can add that name to the coordinator's --rent-users"))
         } else {
             None
         }

@@ -25,6 +25,8 @@ const RETRY_SECONDS: f64 = 1.0;
 /// A coordinator that has just started does not know the cluster's own devices until their agents have reconnected.
 const RECONNECT_SECONDS: f64 = 10.0;
 
+pub const CHOOSING: &str = "choosing a machine to rent";
+
 #[derive(Default)]
 struct JobState {
     /// The `since` of the job's view. A resumed job starts afresh.
@@ -38,12 +40,13 @@ struct JobState {
 
 pub(super) struct Chooser {
     started_at: f64,
+    price_per_hour: f64,
     jobs: HashMap<String, JobState>,
 }
 
 impl Chooser {
     pub fn new(now: f64) -> Self {
-        Self { started_at: now, jobs: HashMap::new() }
+        Self { started_at: now, price_per_hour: 0.0, jobs: HashMap::new() }
     }
 
     pub fn poll(
@@ -57,6 +60,14 @@ impl Chooser {
             world.jobs.get(id).is_some_and(|view| view.activity.wants_devices() && view.since == since)
         };
         self.jobs.retain(|id, state| is_current(id, state.since));
+        // A rental that has ended leaves room under the limit, which a job may be waiting for.
+        let price = cluster.rentals.ledger().price_per_hour();
+        if price < std::mem::replace(&mut self.price_per_hour, price) {
+            self.jobs
+                .values_mut()
+                .filter(|state| state.reason.is_some())
+                .for_each(|state| state.next_plan_at = 0.0);
+        }
         for (job, view) in jobs.iter().filter_map(|job| Some((job, world.jobs.get(&job.id)?))) {
             let status = view.activity.wants_devices().then(|| {
                 let next_plan_at =
@@ -106,9 +117,9 @@ impl JobState {
                 if self.planning.is_none() && world.now >= self.next_plan_at {
                     self.planning = Some(tokio::spawn(plan_for_job(cluster.clone(), job.clone())));
                 }
-                self.reason.as_ref().map_or("choosing a machine to rent".into(), |reason| {
-                    format!("renting nothing for now: {reason}")
-                })
+                self.reason
+                    .as_ref()
+                    .map_or(CHOOSING.into(), |reason| format!("renting nothing for now: {reason}"))
             }
             Outlook::HasRental => {
                 let ledger = cluster.rentals.ledger();

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use calls::Launches;
+pub use choosing::CHOOSING;
 use choosing::Chooser;
 use coord_proto::v1::JobState;
 use coord_rent::{Account, Action, Activity, JobView, MAX_UNATTENDED_SECONDS, Rental, World};
@@ -46,6 +47,7 @@ pub async fn run(cluster: Arc<Cluster>) -> Infallible {
         charge(&cluster, &renting_jobs(&cluster), unix_time().as_secs_f64());
         return std::future::pending().await;
     }
+    announce(&cluster);
     let _warning = WarnOnDrop(cluster.clone());
     let (mut chooser, mut launches) = (Chooser::new(unix_time().as_secs_f64()), Launches::default());
     loop {
@@ -59,6 +61,23 @@ pub async fn run(cluster: Arc<Cluster>) -> Infallible {
         // What is left belongs to rentals that could not be stored.
         launches.clear();
         tokio::time::sleep(TICK).await;
+    }
+}
+
+fn announce(cluster: &Cluster) {
+    let rentals = &cluster.rentals;
+    for account in &rentals.options.accounts {
+        let (provider, limit) = (account.provider().title(), rentals.options.max_price_per_hour);
+        tracing::info!("renting from {provider}, within a limit of ${limit:.2} an hour for all rentals");
+    }
+    for rental in
+        rentals.ledger().open_rentals().filter(|rental| rentals.account(rental.offer.provider()).is_none())
+    {
+        let key = rental.offer.provider().key_variable();
+        tracing::warn!(
+            "{} is still rented, and cannot be deleted from here; start with --rent-limit 0 and {key}",
+            rental.name
+        );
     }
 }
 

@@ -88,9 +88,16 @@ async fn plan(
     };
     let (id, since) = job.map(|job| (job.id.as_str(), job.record.borrow().renting_since)).unzip();
     cluster.rentals.ledger().retain_promising(&mut offers, id.unwrap_or_default(), since.unwrap_or_default());
+    // A new job may wait for other rentals to end.
+    let (limit, used) =
+        (options.max_price_per_hour, job.map_or(0.0, |_| cluster.rentals.ledger().price_per_hour()));
+    let cheapest = offers.iter().map(|offer| offer.price_per_hour).reduce(f64::min);
+    offers.retain(|offer| used + offer.price_per_hour <= limit);
+    let too_dear = cheapest.filter(|_| offers.is_empty()).map(|price| match price <= limit {
+        true => format!("other rentals use ${used:.2} of the coordinator's --rent-limit of {limit}"),
+        false => format!("the cheapest machine costs ${price:.3} an hour with its disk; raise the coordinator's --rent-limit of {limit}"),
+    });
     if let Some((status, since)) = job.map(Job::status).zip(since) {
-        let room = options.max_price_per_hour - cluster.rentals.ledger().price_per_hour();
-        offers.retain(|offer| offer.price_per_hour <= room);
         conditions.deadline =
             rent.deadline_seconds.map(|seconds| since + seconds - unix_time().as_secs_f64());
         let is_timed = status.state() == JobState::Running
@@ -102,7 +109,9 @@ async fn plan(
     own.retain(|info| info.rented_for.is_none());
     let mut selection =
         tokio::task::spawn_blocking(move || choose(&demand, &own, &offers, &conditions)).await?;
-    if addresses.is_empty() && (job.is_none() || selection.chosen.is_none()) {
+    if let Some(reason) = too_dear.filter(|_| selection.chosen.is_none()) {
+        selection.reason = reason;
+    } else if addresses.is_empty() && (job.is_none() || selection.chosen.is_none()) {
         (selection.chosen, selection.reason) = (None, std::mem::take(&mut warnings).join("; "));
     }
     Ok(Plan { selection, addresses, disk_gigabytes, warnings })

@@ -80,7 +80,7 @@ impl Account {
             Provider::Vast => vast::offers(&self.0, search).await,
             Provider::RunPod => runpod::offers(&self.0, search).await,
         }?;
-        offers.retain(|offer| offer.is_plausible() && offer.price_per_hour <= search.max_price_per_hour);
+        offers.retain(MachineOffer::is_plausible);
         offers.iter_mut().for_each(|offer| offer.gpu = printable(&offer.gpu).chars().take(60).collect());
         Ok(offers)
     }

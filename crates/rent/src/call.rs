@@ -8,6 +8,7 @@ use crate::MachineOffer;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Search {
     pub disk_gigabytes: u32,
+    /// A provider may return dearer offers too.
     pub max_price_per_hour: f64,
 }
 

@@ -48,6 +48,9 @@ pub struct Rental {
     /// Present once the machine is known to be gone.
     #[prost(double, optional, tag = "15")]
     pub ended_at: Option<f64>,
+    /// Whether a list has had the machine, so that its absence from a later one is no delay.
+    #[prost(bool, tag = "16")]
+    pub was_listed: bool,
 }
 
 /// The decision to delete a machine, which is final.

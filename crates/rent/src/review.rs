@@ -65,6 +65,10 @@ pub(crate) fn review(
         after_saving(&format!("the coordinator no longer rents from {}", provider.title()))
     } else if !job.may_spend {
         after_saving("its job's owner may no longer rent")
+    } else if is_over_limit && rental.priced_at > rental.requested_at {
+        // This counts as a failure, or the job would rent the same machine for ever.
+        let reason = "it costs more than was offered, and more than --rent-limit allows";
+        Some(Ending::new(Cause::Failed, reason, now, rental.save_seconds))
     } else if is_over_limit {
         after_saving("the rentals together cost more than --rent-limit")
     } else if let Some(agent) = world.agents.get(&rental.name) {

@@ -155,7 +155,7 @@ fn a_machine_serves_only_its_job_which_moves_to_it_and_back_when_its_owner_ends_
     let by = |user: &str, line: &str| cluster.dir.coord(&format!("{line} --token-file {user}.token"));
     let _home = cluster.agent("home", "--duty 2%");
     cluster.dir.job("job", LONG);
-    by("bob", "submit job.toml --rent").failed(2, &["bob may not rent", "--rent-users bob"]);
+    by("bob", "submit job.toml --rent").failed(2, &["bob may not rent", "--rent-users"]);
     let job = by("ann", "submit job.toml --rent --detach").succeeded().stdout.trim().to_owned();
     let name = stand_in.wait_for_machine(0);
     cluster.wait_for_workers(&job, &[&name]);
@@ -209,7 +209,7 @@ fn an_agent_deletes_its_machine_when_its_coordinator_is_lost_or_no_longer_rents(
 }
 
 #[test]
-fn the_plan_lists_the_offers_and_nothing_is_spent_on_a_job_that_is_refused() {
+fn the_plan_lists_the_offers_a_refused_job_spends_nothing_and_a_sweep_keeps_to_the_limit() {
     let stand_in = StandIn::start(Provider::Vast, &[]);
     let mut cluster = start(&stand_in.options());
     cluster.dir.job("job", "steps = 2000");
@@ -238,6 +238,10 @@ fn the_plan_lists_the_offers_and_nothing_is_spent_on_a_job_that_is_refused() {
             format!("RUNPOD_API_KEY=k RUNPOD_URL=https://runpod.invalid --rent-limit 1 --rent-image {IMAGE}"),
             ["only private", "home router"],
         ),
+        (
+            stand_in.options().replace("--rent-limit 200", "--rent-limit 0.01"),
+            ["costs $0.033 an hour", "--rent-limit of 0.01"],
+        ),
         (String::new(), ["does not rent", "--rent-limit"]),
     ] {
         cluster.options = options;
@@ -248,5 +252,17 @@ fn the_plan_lists_the_offers_and_nothing_is_spent_on_a_job_that_is_refused() {
         (cluster.coord("jobs --json").json(), stand_in.account().machines.len()),
         (Value::Array(vec![]), 0)
     );
+    cluster.options = stand_in.options().replace("--rent-limit 200", "--rent-limit 0.04");
+    cluster.restart(0);
+    let sweep = cluster
+        .coord("submit job.toml --rent --max-cost 1 --detach --set train.steps=2 --set sweep.lora.rank=2,4")
+        .succeeded();
+    assert!(
+        sweep.stderr.contains("1 job must wait") && sweep.stderr.contains("up to $2.00"),
+        "{}",
+        sweep.stderr
+    );
+    sweep.stdout.lines().for_each(|job| drop(cluster.wait_for_state(job, "succeeded")));
+    stand_in.wait_until_nothing_is_rented();
     cluster.dir.coord("serve --rent-limit 1 --rent-image a").failed(2, &["VAST_API_KEY or RUNPOD_API_KEY"]);
 }

@@ -72,7 +72,7 @@ pub fn choose(demand: &Demand, own: &[Offer], offers: &[MachineOffer], condition
             && (is_slower || own.seconds_left.is_some_and(|left| left <= choice.start_seconds))
     };
     let left_out = |choice: &Choice| match conditions.deadline {
-        _ if is_useless(choice) => Some("your own devices are about as fast"),
+        _ if is_useless(choice) => Some("not clearly faster than your own devices"),
         _ if !can_afford(choice) => Some("over `max_cost`"),
         Some(deadline) if choice.total_seconds > deadline => Some("misses the deadline"),
         _ if is_late(choice) => Some("misses the deadline if it is outbid"),
@@ -128,7 +128,7 @@ pub fn choose(demand: &Demand, own: &[Offer], offers: &[MachineOffer], condition
                     format!("no choice is within its `max_cost`; raise that to {:.2}", needed(choice))
                 }
                 (None, Some((_, cause))) => format!("no offer can run it: {cause}"),
-                (None, None) => "no machine is on offer within the coordinator's --rent-limit".into(),
+                (None, None) => "no machine is on offer within the coordinator's --rent-limit; raise that, or try again later".into(),
             },
         ),
     };

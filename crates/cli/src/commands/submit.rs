@@ -8,10 +8,10 @@ use coord_coordinator::NEEDS_MAX_COST;
 use coord_job::bundle::{Bundle, ScannedJobs};
 use coord_model::Download;
 use coord_proto::v1::{
-    Job, JobRequest, ListAgentsRequest, ListJobsRequest, RentRequest, RerunRequest, RerunResponse,
-    SubmitRequest,
+    Job, JobRequest, ListAgentsRequest, ListJobsRequest, ListRentalsRequest, RentRequest, RerunRequest,
+    RerunResponse, SubmitRequest,
 };
-use coord_proto::{Connection, printable};
+use coord_proto::{Connection, counted, printable};
 
 use super::inspect::no_such_sweep;
 use super::plan::plan_on_cluster;
@@ -73,7 +73,8 @@ pub async fn run_on_cluster(
 
 /// The coordinator checks each job too, but only after its upload, and when the sweep's earlier jobs are already spending.
 async fn check_renting(connection: &Connection, bundles: &[Bundle], rent: Option<RentRequest>) -> Outcome {
-    let mut total = 0.0;
+    let spending = connection.rentals().list_rentals(ListRentalsRequest { all: false }).await?.into_inner();
+    let (mut total, mut price, mut waiting) = (0.0, spending.price_per_hour, 0);
     for bundle in bundles {
         let max_cost =
             bundle.manifest.settings.cluster.max_cost.ok_or(Failure::bad_input(anyhow!(NEEDS_MAX_COST)))?;
@@ -88,6 +89,17 @@ async fn check_renting(connection: &Connection, bundles: &[Bundle], rent: Option
         }
         print_status(format_args!("{}: {}", bundle.manifest.name, printable(&plan.reason)));
         total += max_cost.get();
+        for offer in plan.choices.into_iter().filter(|choice| choice.chosen).filter_map(|choice| choice.offer)
+        {
+            price += offer.price_per_hour;
+            waiting += usize::from(price > spending.limit_per_hour);
+        }
+    }
+    if waiting > 0 {
+        let (jobs, limit) = (counted(waiting, "job"), spending.limit_per_hour);
+        print_warnings(&[format!(
+            "{jobs} must wait or take a cheaper machine, and may miss a deadline: all rentals may cost only ${limit:.2} an hour"
+        )]);
     }
     if bundles.len() > 1 {
         print_status(format_args!("`max_cost` is for each job, so the sweep may cost up to ${total:.2}"));

@@ -11,6 +11,8 @@ const DELETE_RETRY_SECONDS: f64 = 4.0;
 const GONE_SECONDS: f64 = 300.0;
 const REFUSED_SECONDS: f64 = 120.0;
 const BUSY_SECONDS: f64 = 20.0;
+/// An offer whose machine turns out dearer than this is not taken again for a while.
+const PRICE_TOLERANCE: f64 = 1.02;
 /// A rental's `seen_at` is saved no more often than this.
 const SEEN_SECONDS: f64 = 60.0;
 
@@ -106,6 +108,7 @@ impl Ledger {
         let before = rental.clone();
         (rental.machine, observed.stopped_as, observed.is_missing, *not_found_at) =
             (machine.id, machine.stopped_as, false, None);
+        rental.was_listed = true;
         if now - rental.seen_at >= SEEN_SECONDS {
             rental.seen_at = now;
         }
@@ -114,8 +117,18 @@ impl Ledger {
             (rental.earlier_cost, rental.priced_at) = (rental.cost(now), now);
             rental.offer.price_per_hour = price;
         }
-        if *rental != before {
+        let (is_changed, price, offered) =
+            (*rental != before, rental.offer.price_per_hour, before.offer.price_per_hour);
+        if is_changed {
             self.unsaved.insert(name.into());
+        }
+        if price > PRICE_TOLERANCE * offered {
+            self.log(
+                &before,
+                format!("{name} costs ${price:.3} an hour, and was offered for ${offered:.3}"),
+                true,
+            );
+            self.gone_offers.push((before.offer, now + GONE_SECONDS));
         }
     }
 
@@ -127,7 +140,7 @@ impl Ledger {
                 rental.ending.get_or_insert(Ending::new(Cause::Failed, "it was never created", now, 0.0));
                 self.close(name, now);
             }
-        } else if is_settled || rental.has_joined {
+        } else if is_settled || rental.has_joined || rental.was_listed {
             observed.is_missing = true;
             if not_found_at.is_some_and(|at| at <= began_at) {
                 // Its agent has probably deleted it, perhaps long ago if no coordinator was running.

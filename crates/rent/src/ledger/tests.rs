@@ -248,3 +248,34 @@ fn not_found_ends_a_rental_only_when_a_later_list_agrees() {
     case.list(7.0, vec![]);
     assert!(matches!(case.ledger.outlook("job", 0.0), Outlook::Stopped(why) if why.contains("on request")));
 }
+
+#[test]
+fn machines_that_bill_more_than_their_offer_and_the_limit_are_not_rented_for_ever() {
+    let mut case = Case::new();
+    for round in 0..4 {
+        let name = format!("vast-{round}");
+        case.rent(&name, None, Ok("7".into()));
+        case.list(case.world.now + 1.0, vec![Machine { price_per_hour: Some(5.1), ..machine("7", "") }]);
+        assert!(case.at(case.world.now).contains(&delete("7")));
+        case.ledger.deleted(Provider::Vast, "7", Ok(()), case.world.now);
+    }
+    assert!(
+        matches!(case.ledger.outlook("job", 0.0), Outlook::Stopped(why) if why.contains("more than was offered"))
+    );
+    let mut offers = vec![rental("another host", None).offer];
+    case.ledger.retain_promising(&mut offers, "another job", 0.0);
+    assert_eq!(offers, []);
+}
+
+#[test]
+fn a_new_machine_whose_deletion_a_crash_has_hidden_is_closed_by_the_first_lists() {
+    let mut case = Case::new();
+    case.rent(NAME, None, Ok("7".into()));
+    case.list(1.0, vec![machine("7", "")]);
+    case.ledger = Ledger::new("ours", case.ledger.rentals().cloned());
+    case.list(2.0, vec![]);
+    assert!(case.at(2.0).contains(&delete("7")));
+    case.ledger.deleted(Provider::Vast, "7", Err(CallError::Gone(String::new())), 3.0);
+    case.list(5.0, vec![]);
+    assert_eq!(case.ledger.get(NAME).unwrap().ended_at, Some(5.0));
+}
