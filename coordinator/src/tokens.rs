@@ -59,11 +59,11 @@ impl TokenFiles {
     }
 }
 
-/// A temporary file is made readable by its owner alone, and stays so when renamed.
+/// Replaces a file with one that only its owner may read.
 pub fn write_private(path: &Path, line: &str) -> std::io::Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
+    let folder = path.parent().unwrap_or(Path::new("."));
+    let mut file = tempfile::Builder::new().make_in(folder, coord_platform::create_private)?;
     writeln!(file, "{line}")?;
     file.as_file().sync_all()?;
-    file.persist(path)?;
-    Ok(())
+    coord_platform::replace(file.into_temp_path(), path)
 }

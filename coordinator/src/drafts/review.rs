@@ -1,7 +1,7 @@
 //! Lays a draft's files out in a folder, has `coord_job::draft` check it there, and plans it for the fleet.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io};
@@ -34,6 +34,10 @@ pub(super) struct Folder {
     located: Vec<(ModelRequest, Located, Option<Instant>)>,
 }
 
+fn file_in(folder: &Path, name: &str) -> PathBuf {
+    folder.join(coord_platform::System::THIS.encode_path(name))
+}
+
 impl Folder {
     /// It lies within the blob folder, since a hard link cannot leave its file system.
     pub fn new(blobs: &BlobFolder, draft: &Digest) -> Self {
@@ -46,7 +50,7 @@ impl Folder {
         let unlinked = |(name, file): (&String, &DraftFile)| {
             Blob::try_from(&file.blob)
                 .ok()
-                .filter(|blob| self.overlay.blobs.get(&self.path.join(name)) != Some(blob))
+                .filter(|blob| self.overlay.blobs.get(&file_in(&self.path, name)) != Some(blob))
         };
         files.iter().filter_map(unlinked).collect()
     }
@@ -54,7 +58,7 @@ impl Folder {
     /// Returns the problems of the files that could not be linked.
     fn link(&mut self, files: &BTreeMap<String, DraftFile>) -> io::Result<Vec<Problem>> {
         let wanted = files.iter().filter_map(|(name, file)| {
-            Some((self.path.join(name), (name, Blob::try_from(&file.blob).ok()?)))
+            Some((file_in(&self.path, name), (name, Blob::try_from(&file.blob).ok()?)))
         });
         let (wanted, linked) = (HashMap::<_, _>::from_iter(wanted), &mut self.overlay.blobs);
         for (path, _) in linked.extract_if(|path, blob| wanted.get(path).is_none_or(|(_, own)| own != blob)) {
@@ -85,7 +89,7 @@ impl Folder {
             }
         }
         let captions =
-            files.iter().filter_map(|(name, file)| Some((self.path.join(name), file.caption.clone()?)));
+            files.iter().filter_map(|(name, file)| Some((file_in(&self.path, name), file.caption.clone()?)));
         self.overlay.captions = captions.collect();
         Ok(problems)
     }

@@ -155,7 +155,7 @@ impl Draft {
         let write = move || {
             File::options().append(true).create(true).open(&partial)?.write_all(&bytes)?;
             let stored = (received >= size).then(|| store(&cluster, &partial, path, size));
-            stored.iter().try_for_each(|_| fs::remove_file(&partial))?;
+            stored.iter().try_for_each(|_| coord_platform::remove_file(&partial))?;
             stored.transpose()
         };
         if let Some(stored) = blocking(write).await?? {

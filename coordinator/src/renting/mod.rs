@@ -13,6 +13,7 @@ use std::time::Duration;
 use calls::Launches;
 pub use choosing::CHOOSING;
 use choosing::Chooser;
+use coord_platform::StayAwake;
 use coord_proto::v1::JobState;
 use coord_rent::{Account, Action, Activity, JobView, MAX_UNATTENDED_SECONDS, Rental, World};
 pub use planning::{NEEDS_MAX_COST, check, preview};
@@ -50,7 +51,10 @@ pub async fn run(cluster: Arc<Cluster>) -> Infallible {
     announce(&cluster);
     let _warning = WarnOnDrop(cluster.clone());
     let (mut chooser, mut launches) = (Chooser::new(unix_time().as_secs_f64()), Launches::default());
+    let mut awake = None;
     loop {
+        let is_renting = cluster.rentals.ledger().open_rentals().next().is_some();
+        awake = is_renting.then(|| awake.unwrap_or_else(|| StayAwake::begin("coord has rented a machine")));
         let jobs = renting_jobs(&cluster);
         let world = world(&cluster, &jobs);
         chooser.poll(&cluster, &jobs, &world, &mut launches);

@@ -45,6 +45,7 @@ pub async fn run(
     demand: &Demand,
     allocation: Option<Allocation>,
 ) -> Result<(), Stop> {
+    let _awake = coord_platform::StayAwake::begin("coord is coordinating a job");
     if allocation.is_some() {
         group.kill_all();
     }

@@ -85,9 +85,12 @@ impl FileStore {
 
 fn open(path: &Path) -> Result<Database> {
     // The file holds the cluster's private keys.
-    let mut options = coord_platform::private_file();
     let cannot_open = || format!("cannot open {}", path.display());
-    options.create(true).append(true).open(path).with_context(cannot_open)?;
+    if let Err(error) = coord_platform::create_private(path)
+        && error.kind() != std::io::ErrorKind::AlreadyExists
+    {
+        return Err(error).with_context(cannot_open);
+    }
     match Database::builder().set_cache_size(32 << 20).create(path) {
         Err(DatabaseError::DatabaseAlreadyOpen) => {
             bail!("another coord is using {}; stop it, or choose another folder", path.display())

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use bytesize::ByteSize;
 use sha2::{Digest as _, Sha256};
 use tempfile::NamedTempFile;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncSeekExt, AsyncWriteExt};
 
 use crate::blob::hash_to_end;
 use crate::error::io_error;
@@ -55,10 +55,10 @@ impl BlobFolder {
 
     /// Whether the blob is here. If so, it is marked as recently used.
     pub fn touch(&self, blob: &Blob) -> bool {
-        let (is_here, path) = (self.contains(blob), self.path(blob));
-        // A symlink points at a user's own file, whose modification time must not change.
-        if is_here && !path.is_symlink() {
-            let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
+        let is_here = self.contains(blob);
+        // A link leads to a user's own file, whose modification time must not change.
+        if is_here {
+            let _ = coord_platform::touch_unless_link(&self.path(blob));
         }
         is_here
     }
@@ -122,7 +122,10 @@ impl BlobFolder {
             let mut hashing = Hashing::new(temporary_in(&self.root)?);
             write(&mut hashing)?;
             let (file, blob) = hashing.finish();
-            persist(file, &self.path(&blob)).map(|()| blob)
+            // Windows cannot replace a blob that a trainer has mapped, and need not.
+            persist(file, &self.path(&blob))
+                .or_else(|error| self.contains(&blob).then_some(()).ok_or(error))
+                .map(|()| blob)
         };
         store().map_err(io_error(&self.root))
     }
@@ -136,12 +139,12 @@ impl BlobFolder {
         File::open(&path).map_err(io_error(&path))
     }
 
-    /// Adds a user's file as a symlink instead of a copy. That is sound only while the file does not change,
+    /// Adds a user's file as a link instead of a copy. That is sound only while the file does not change,
     /// so it suits a folder that one command fills and uses.
     pub fn link(&self, blob: &Blob, file: &Path) -> Result<(), FolderError> {
-        let target = fs::canonicalize(file).map_err(io_error(file))?;
+        let target = coord_platform::resolve(file).map_err(io_error(file))?;
         self.remove(blob)?;
-        coord_platform::symlink(&target, &self.path(blob)).map_err(io_error(&self.root))
+        coord_platform::link(&target, &self.path(blob)).map_err(io_error(&self.root))
     }
 
     /// Reads a blob that is small enough for memory, and verifies it. A damaged one is removed, so
@@ -158,7 +161,7 @@ impl BlobFolder {
 
     pub fn remove(&self, blob: &Blob) -> Result<(), FolderError> {
         let path = self.path(blob);
-        match fs::remove_file(&path) {
+        match coord_platform::remove_file(&path) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(io_error(&path)(error)),
             _ => Ok(()),
         }
@@ -192,7 +195,9 @@ fn temporary_in(folder: &Path) -> io::Result<NamedTempFile> {
 
 fn persist(file: NamedTempFile, path: &Path) -> io::Result<()> {
     file.as_file().sync_all()?;
-    file.persist(path).map(drop).map_err(|failed| failed.error)
+    // tempfile's own `persist` takes no long path on Windows, and fails while a reader has the old file open.
+    let mut temporary = file.into_temp_path();
+    coord_platform::replace(&temporary, path).inspect(|()| temporary.disable_cleanup(true))
 }
 
 /// A blob that is being received. If this is dropped, what has arrived stays in `partial` to be resumed.
@@ -213,7 +218,8 @@ impl Incoming {
         destination: PathBuf,
     ) -> Result<Option<Self>, FolderError> {
         let mut file = loop {
-            let options = OpenOptions::new().read(true).append(true).create(true).clone();
+            // Windows cannot truncate a file that is open for appending. Hashing moves the position to the end.
+            let options = OpenOptions::new().read(true).write(true).create(true).truncate(false).clone();
             let file = options.open(&partial).map_err(io_error(&partial))?;
             let waited = lock(&file).await.map_err(io_error(&partial))?;
             if !waited {
@@ -243,7 +249,8 @@ impl Incoming {
     /// Discards what has arrived.
     pub async fn restart(&mut self) -> Result<(), FolderError> {
         (self.hasher, self.received) = (Sha256::new(), 0);
-        self.file.set_len(0).await.map_err(io_error(&self.partial))
+        self.file.set_len(0).await.map_err(io_error(&self.partial))?;
+        self.file.rewind().await.map(drop).map_err(io_error(&self.partial))
     }
 
     /// Takes bytes that belong at `offset`, skipping any that are here already.
@@ -268,11 +275,11 @@ impl Incoming {
             return Err(FolderError::Gap { digest, expected, offset: self.blob.size });
         }
         if Digest(self.hasher.finalize().into()) != self.blob.sha256 {
-            fs::remove_file(&self.partial).map_err(io_error(&self.partial))?;
+            coord_platform::remove_file(&self.partial).map_err(io_error(&self.partial))?;
             return Err(FolderError::Mismatch(self.blob.sha256));
         }
         self.file.sync_all().await.map_err(io_error(&self.partial))?;
-        fs::rename(&self.partial, &self.destination).map_err(io_error(&self.destination))
+        coord_platform::replace(&self.partial, &self.destination).map_err(io_error(&self.destination))
     }
 }
 
@@ -280,7 +287,7 @@ impl Incoming {
 async fn lock(file: &File) -> io::Result<bool> {
     let mut waited = false;
     loop {
-        match file.try_lock() {
+        match coord_platform::try_lock_advisory(file) {
             Ok(()) => return Ok(waited),
             Err(TryLockError::Error(error)) => return Err(error),
             Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(20)).await,

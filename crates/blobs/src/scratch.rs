@@ -65,7 +65,7 @@ impl Scratch {
             let mut file = File::create(&partial).map_err(io_error(&partial))?;
             write(&mut |bytes| file.write_all(bytes).map_err(io_error(&self.folder)))?;
             drop(file);
-            fs::rename(&partial, &path).map_err(io_error(&path))?;
+            coord_platform::replace(&partial, &path).map_err(io_error(&path))?;
         }
         Ok(path)
     }

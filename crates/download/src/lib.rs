@@ -1,7 +1,7 @@
 //! HTTP downloads that resume where they broke and are verified before they get their final name, and calls to
 //! JSON APIs.
 //!
-//! May import: nothing.
+//! May import: platform.
 
 mod post;
 mod retry;
@@ -155,10 +155,10 @@ impl Http {
         if let Some(expected) = sha256
             && !expected.eq_ignore_ascii_case(&sha256_of(&mut file).map_err(disk_error(&partial))?)
         {
-            fs::remove_file(&partial).map_err(disk_error(&partial))?;
+            coord_platform::remove_file(&partial).map_err(disk_error(&partial))?;
             return Err(DownloadError::Corrupt { url: url.to_owned() });
         }
-        file.sync_all().and_then(|()| fs::rename(&partial, path)).map_err(disk_error(path))
+        file.sync_all().and_then(|()| coord_platform::replace(&partial, path)).map_err(disk_error(path))
     }
 
     /// Requests the bytes that `file` lacks, or starts over if the server ignores the range.
@@ -181,7 +181,7 @@ impl Http {
             response => response?,
         };
         if response.status() != 206 {
-            file.set_len(0).map_err(disk_error(path))?;
+            file.set_len(0).and_then(|()| file.rewind()).map_err(disk_error(path))?;
             done = 0;
         }
         let total = response.body().content_length().map(|rest| done.saturating_add(rest));
@@ -238,8 +238,10 @@ fn agent_config() -> ConfigBuilder<AgentScope> {
 
 fn open_locked(path: &Path) -> io::Result<File> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let file = OpenOptions::new().read(true).append(true).create(true).open(path)?;
-    file.lock()?;
+    // Windows cannot truncate a file that is open for appending.
+    let mut file = OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)?;
+    coord_platform::lock_advisory(&file)?;
+    file.seek(io::SeekFrom::End(0))?;
     Ok(file)
 }
 

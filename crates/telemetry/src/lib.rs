@@ -1,11 +1,11 @@
 //! Logs, OpenTelemetry traces and health probes, the same for every program.
 //!
-//! May import: nothing.
+//! May import: platform.
 
 mod health;
 mod traces;
 
-use std::io::{self, IsTerminal};
+use std::io;
 
 pub use health::serve_health;
 pub use traces::{Traces, continue_trace, current_trace};
@@ -21,7 +21,7 @@ pub fn start(service: &'static str, filter: &str) -> Option<Traces> {
     let lines = fmt::layer().with_target(false).with_writer(io::stderr);
     let lines = match std::env::var("COORD_LOG_FORMAT").as_deref() {
         Ok("json") => lines.json().flatten_event(true).with_current_span(false).with_span_list(false).boxed(),
-        _ => lines.with_ansi(io::stderr().is_terminal()).boxed(),
+        _ => lines.with_ansi(coord_platform::enable_colours()).boxed(),
     };
     let (traces, problem) = Traces::from_environment(service)
         .map_or_else(|problem| (None, Some(problem)), |traces| (traces, None));

@@ -43,7 +43,8 @@ fn blob_of(path: &Path, cache: &Path, now: SystemTime) -> io::Result<Blob> {
     let metadata = fs::metadata(path)?;
     let changed = coord_platform::last_change(&metadata)?;
     let version = format!("{} {:?} {changed:?}", metadata.len(), metadata.modified()?);
-    let entry = cache.join(Digest::of(fs::canonicalize(path)?.as_os_str().as_encoded_bytes()).to_string());
+    let entry =
+        cache.join(Digest::of(coord_platform::resolve(path)?.as_os_str().as_encoded_bytes()).to_string());
     let cached = fs::read(&entry).ok().and_then(|text| serde_json::from_slice::<(String, Blob)>(&text).ok());
     if let Some((_, blob)) = cached.filter(|(of, _)| *of == version) {
         return Ok(blob);

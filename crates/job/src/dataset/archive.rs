@@ -50,7 +50,7 @@ pub(super) fn unpack(
 ) -> Result<TempDir, ArchiveError> {
     let folder = tempfile::tempdir().map_err(ArchiveError::NoTempDir)?;
     let extract = |name: &str, _, content: &mut dyn Read| {
-        let target = folder.path().join(name);
+        let target = folder.path().join(coord_platform::System::THIS.encode_path(name));
         fs::create_dir_all(target.parent().unwrap_or(folder.path()))
             .and_then(|()| io::copy(content, &mut File::create_new(&target)?))
             .map_err(|cause| ArchiveError::Extract { name: name.into(), folder: folder.path().into(), cause })

@@ -43,7 +43,7 @@ pub(super) struct Listing {
 impl Listing {
     pub fn of(path: &Path, options: &DataSource, others: &[PathBuf]) -> Result<Self, DatasetError> {
         let unreadable = |path: &Path, cause| DatasetError::Folder { path: path.to_owned(), cause };
-        let whole = fs::canonicalize(path).map_err(|cause| unreadable(path, cause))?;
+        let whole = coord_platform::resolve(path).map_err(|cause| unreadable(path, cause))?;
         let bad_zip = |cause| DatasetError::Archive { path: path.to_owned(), cause };
         let mut undecoded = HashSet::new();
         let unpacked = whole
@@ -57,7 +57,7 @@ impl Listing {
         let mut decode = |name: &OsStr| {
             let decoded = name
                 .to_str()
-                .map(String::from)
+                .map(|name| coord_platform::System::THIS.decode_name(name))
                 .or_else(|| text::decode_as(name.as_encoded_bytes(), options.encoding));
             decoded.unwrap_or_else(|| {
                 undecoded.insert(name.to_string_lossy().into());
@@ -70,12 +70,13 @@ impl Listing {
         // Folders are visited once, since a link may lead back to a parent. `others` count as visited.
         let mut visited: HashSet<_> = others
             .iter()
-            .filter_map(|other| fs::canonicalize(other).ok())
+            .filter_map(|other| coord_platform::resolve(other).ok())
             .filter(|other| *other != whole)
             .collect();
         let mut folders = vec![(unpacked.as_ref().map_or(path, TempDir::path).to_owned(), String::new())];
         while let Some((folder, prefix)) = folders.pop() {
-            if !visited.insert(fs::canonicalize(&folder).map_err(|cause| unreadable(&folder, cause))?) {
+            if !visited.insert(coord_platform::resolve(&folder).map_err(|cause| unreadable(&folder, cause))?)
+            {
                 continue;
             }
             let children = fs::read_dir(&folder).and_then(|children| {

@@ -174,7 +174,11 @@ impl Review {
 
     fn add(&mut self, folder: &Path, source: &DataSource, scan: &Scan, job: Option<&JobFile>, native: Size) {
         let relative = |path: &Path| {
-            let parts = path.strip_prefix(folder).ok()?.iter().map(|part| part.to_string_lossy());
+            let parts = path
+                .strip_prefix(folder)
+                .ok()?
+                .iter()
+                .map(|part| coord_platform::System::THIS.decode_name(&part.to_string_lossy()));
             Some(Vec::from_iter(parts.filter(|part| part != ".")).join("/"))
         };
         for problem in &scan.problems {

@@ -64,7 +64,7 @@ impl Repository {
         if !path.exists() {
             let _ = fs::remove_file(path);
         }
-        create(path, || match coord_platform::symlink(&target, path) {
+        create(path, || match coord_platform::link(&target, path) {
             // Another process has made the link.
             Err(_) if path.exists() => Ok(()),
             linked => linked.or_else(|_| fs::rename(self.blob(sha256), path)),

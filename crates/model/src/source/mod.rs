@@ -251,7 +251,7 @@ impl Source {
 
     fn empty(base: &ModelLocation) -> Result<Self, ModelError> {
         let temp_dir = tempfile::tempdir().map_err(|error| ModelError::file("temporary folder", error))?;
-        let canonical = base.path.canonicalize().unwrap_or_default();
+        let canonical = coord_platform::resolve(&base.path).unwrap_or_default();
         let name =
             canonical.file_name().map_or(base.name_or_path.clone(), |name| name.to_string_lossy().into());
         let (revision, files, published, warnings) = Default::default();
