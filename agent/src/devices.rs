@@ -1,13 +1,14 @@
 //! Turns the `--device` options into devices that have passed their self-test.
 
 use coord_libtorch::{Hardware, Runtimes};
+use coord_platform::System;
 use coord_proto::v1::{Device, Vendor};
 use coord_proto::worker::SelfTest;
 
 use crate::discovery::{Discovery, Machine, host_memory, processor_name};
 use crate::launch::LaunchConfig;
 use crate::selection::{Candidate, select};
-use crate::self_test::{DeviceError, SELF_TEST_TIMEOUT, self_test, test_with_workarounds};
+use crate::self_test::{DeviceError, SELF_TEST_TIMEOUT, list_cards, self_test, test_with_workarounds};
 use crate::{DeviceOptions, ResourceLimits, SelectionError, SelfTestCache, Trainer};
 
 /// Bounds on the measured memory of a GPU's driver context, since another program can disturb the
@@ -59,7 +60,8 @@ impl ReadyDevice {
     }
 }
 
-/// Discovers the machine's cards, including AMD cards under WSL2, which only a trainer can count.
+/// Discovers the machine's cards, with what only a trainer can find out about AMD's: their number under WSL2, and their order
+/// on Windows.
 pub async fn survey(trainer: &Trainer) -> Discovery {
     let machine = Machine::this();
     let mut found = machine.discover();
@@ -69,6 +71,18 @@ pub async fn survey(trainer: &Trainer) -> Discovery {
             Ok(count) => found.cards.extend(machine.wsl_cards(count)),
             Err(reason) => {
                 found.absent.push((Vendor::Amd, format!("no AMD card answers under WSL2: {reason}")))
+            }
+        }
+    } else if System::THIS == System::Windows {
+        let all = Vec::from_iter(found.cards.iter().filter(|card| card.vendor == Vendor::Amd).cloned());
+        for card in
+            found.cards.iter_mut().filter(|card| card.vendor == Vendor::Amd && card.obstacle.is_none())
+        {
+            let candidate =
+                Candidate { card: Some(card.clone()), limits: ResourceLimits::default(), devices_sharing: 1 };
+            match async { list_cards(&launch(trainer, candidate)?).await }.await {
+                Ok(names) => machine.number_for_hip(card, &all, &names),
+                Err(reason) => card.obstacle = Some(reason.to_string()),
             }
         }
     }
@@ -84,6 +98,9 @@ async fn count_wsl_cards(machine: &Machine, trainer: &Trainer) -> Result<u32, De
 }
 
 fn launch(trainer: &Trainer, candidate: Candidate) -> Result<LaunchConfig, DeviceError> {
+    if let Some(library) = coord_platform::missing_cpp_library() {
+        return Err(DeviceError::NoCppRuntime(library));
+    }
     let hardware = candidate.card.as_ref().map_or(Hardware::Cpu, |card| card.hardware);
     let runtime = Runtimes::from_environment().find(hardware)?;
     Ok(LaunchConfig { trainer: trainer.clone(), runtime, candidate, tweaks: Vec::new() })

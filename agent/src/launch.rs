@@ -8,6 +8,7 @@ use std::{env, io};
 
 use coord_libtorch::Runtime;
 use coord_model::resources::GPU_WORKSPACE_BYTES;
+use coord_platform::{IS_UNIX, LIBRARY_PATH};
 use coord_proto::printable;
 use coord_proto::v1::Vendor;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
@@ -27,7 +28,11 @@ pub struct Trainer(pub PathBuf);
 impl Trainer {
     /// The program that `COORD_TRAINER` names, or else the one beside this program.
     pub fn find() -> Self {
-        let beside = || env::current_exe().unwrap_or_default().with_file_name("coord-trainer");
+        let beside = || {
+            env::current_exe()
+                .unwrap_or_default()
+                .with_file_name(format!("coord-trainer{}", env::consts::EXE_SUFFIX))
+        };
         Self(env::var_os("COORD_TRAINER").map_or_else(beside, PathBuf::from))
     }
 }
@@ -50,10 +55,13 @@ impl LaunchConfig {
         // OpenMP's idle threads spin, so having more threads than cores is many times slower.
         let even_share = (cores() / self.candidate.devices_sharing.max(neighbours.into())).max(1);
         command.arg(format!("--threads={}", self.candidate.limits.threads.map_or(even_share, u64::from)));
-        let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        let inherited = env::var_os(LIBRARY_PATH).unwrap_or_default();
         let others = env::split_paths(&inherited).filter(|path| !path.as_os_str().is_empty());
         let libraries = self.runtime.libraries().into_iter().chain(others);
-        command.env("LD_LIBRARY_PATH", env::join_paths(libraries).unwrap_or_default());
+        command.env(LIBRARY_PATH, env::join_paths(libraries).unwrap_or_default());
+        for library in self.runtime.preloads() {
+            command.arg("--preload").arg(library);
+        }
         for name in FILTER_VARIABLES.into_iter().chain(["COORD_TOKEN", "HF_TOKEN"]) {
             command.env_remove(name);
         }
@@ -63,16 +71,14 @@ impl LaunchConfig {
         if let Some(card) = &self.candidate.card {
             self.configure_memory(&mut command, card, gpu_bytes);
         }
-        // The agent handles Ctrl-C, and stops its trainers itself.
-        coord_platform::shield_from_ctrl_c(&mut command);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         command
     }
 
     fn configure_memory(&self, command: &mut Command, card: &Card, bytes: Option<u64>) {
-        // WSL2's drivers have had faults in the calls that expandable segments need.
-        let default =
-            (card.vendor == Vendor::Nvidia && !Machine::this().is_wsl()).then_some(allocator::EXPANDABLE);
+        // WSL2's drivers have had faults in the calls that expandable segments need, and libtorch for Windows has none.
+        let default = (card.vendor == Vendor::Nvidia && IS_UNIX && !Machine::this().is_wsl())
+            .then_some(allocator::EXPANDABLE);
         let inherited = allocator::VARIABLES.into_iter().find_map(|name| env::var(name).ok());
         let tweaks = self.tweaks.iter().filter(|(name, _)| *name == allocator::VARIABLE);
         let lists =
@@ -89,12 +95,14 @@ impl LaunchConfig {
     }
 
     pub fn spawn(&self, command: &mut Command) -> Result<Child, SpawnError> {
-        command.spawn().map_err(|cause| SpawnError { program: self.trainer.0.clone(), cause: cause.into() })
+        // The agent handles Ctrl-C, and stops its trainers itself.
+        coord_platform::spawn_supervised(command)
+            .map_err(|cause| SpawnError { program: self.trainer.0.clone(), cause: cause.into() })
     }
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{} does not start: {cause}; `make build` puts it beside `coord`", program.display())]
+#[error("{} does not start: {cause}; it belongs beside `coord`, where a release and `make build` put it", program.display())]
 pub struct SpawnError {
     program: PathBuf,
     cause: Arc<io::Error>,
@@ -127,14 +135,11 @@ pub(crate) async fn stderr_tail(stderr: impl AsyncRead + Unpin) -> String {
 
 /// Explains a trainer's exit to a user who cannot see that machine.
 pub(crate) fn describe_exit(status: ExitStatus, stderr_tail: &str) -> String {
-    let status_text = status.to_string();
-    match (status.code(), stderr_tail) {
-        (Some(_), "") => format!("the trainer ended with {status_text}"),
-        (Some(_), _) => stderr_tail.to_owned(),
-        (None, _) if status_text.contains("SIGKILL") => {
-            "the trainer was killed (SIGKILL), by someone or by the kernel for lack of memory".into()
-        }
-        (None, "") => format!("the trainer crashed ({status_text}); `coord doctor` checks its device"),
-        (None, _) => format!("the trainer crashed ({status_text}): {stderr_tail}"),
+    match (coord_platform::explain_crash(status), stderr_tail) {
+        (None, "") => format!("the trainer ended with {status}"),
+        (None, _) => stderr_tail.to_owned(),
+        (Some(fate), _) if !fate.starts_with("crashed") => format!("the trainer {fate}"),
+        (Some(fate), "") => format!("the trainer {fate}; `coord doctor` checks its device"),
+        (Some(fate), _) => format!("the trainer {fate}: {stderr_tail}"),
     }
 }

@@ -29,6 +29,10 @@ pub enum DeviceError {
     Unavailable(String),
     #[error(transparent)]
     Runtime(#[from] RuntimeError),
+    #[error(
+        "Microsoft's Visual C++ runtime is missing (no {0}); install https://aka.ms/vs/17/release/vc_redist.x64.exe"
+    )]
+    NoCppRuntime(&'static str),
     #[error(transparent)]
     Spawn(#[from] SpawnError),
     #[error("its self-test hung for {} s; reboot, or update the card's driver", .0.as_secs())]
@@ -95,7 +99,10 @@ pub(crate) fn workarounds(launch: &LaunchConfig) -> Vec<Workaround> {
     let Some(card) = &launch.candidate.card else { return Vec::new() };
     let mut workarounds: Vec<Workaround> = Vec::new();
     if card.vendor == Vendor::Amd {
-        if let Some(compatible) = card.amd_target.as_deref().and_then(compatible_target) {
+        // ROCm for Windows does not use the HSA runtime, which reads that variable.
+        if let Some(compatible) =
+            card.amd_target.as_deref().and_then(compatible_target).filter(|_| coord_platform::IS_UNIX)
+        {
             workarounds.push((GFX_OVERRIDE, compatible, Result::is_err));
         }
         workarounds
@@ -170,6 +177,11 @@ pub(crate) async fn self_test(launch: &LaunchConfig, deadline: Duration) -> Outc
         test.capability.get_or_insert_default().precisions.push(check.unwrap_or_else(failed));
     }
     Ok(test)
+}
+
+/// The names of the AMD cards that the runtime finds, in its order.
+pub(crate) async fn list_cards(launch: &LaunchConfig) -> Result<Vec<String>, DeviceError> {
+    Ok(run_child(launch, "list-cards", &[], SELF_TEST_TIMEOUT).await?.card_names)
 }
 
 fn find_check(test: &SelfTest, precision: Precision) -> Result<PrecisionCheck, DeviceError> {

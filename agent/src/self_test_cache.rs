@@ -49,7 +49,12 @@ fn conditions(launch: &LaunchConfig) -> Option<String> {
         VARIABLE_PREFIXES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
     }));
     variables.sort();
-    Some(Digest::of(format!("{:?}", (programs, device, variables, sysinfo::System::boot_time()))).to_string())
+    Some(Digest::of(format!("{:?}", (programs, device, variables, boot_time()))).to_string())
+}
+
+/// On Windows it is computed from the uptime, and varies by a second, so only the minute counts.
+fn boot_time() -> u64 {
+    sysinfo::System::boot_time() / 60
 }
 
 impl SelfTestCache {

@@ -54,6 +54,7 @@ impl Worker {
             tracing::info_span!(parent: None, "worker", job = open.job, device = device.description.id);
         let trace = coord_telemetry::continue_trace(&span, &open.trace);
         let task = async move {
+            let _awake = coord_platform::StayAwake::begin("coord is training");
             let supervisor =
                 Supervisor { id, device: device.description.id.clone(), context, uploader, trace };
             match spawn(&device, neighbours, &supervisor.context) {

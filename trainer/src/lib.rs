@@ -1,7 +1,7 @@
 //! All tensor work: the networks, the optimizers and the step loop. It is the only crate that uses libtorch, and
 //! only `coord-trainer` and its tests use it.
 //!
-//! May import: blobs, collective, job, model, proto, step, telemetry.
+//! May import: blobs, collective, job, model, platform, proto, step, telemetry.
 
 mod blockwise;
 pub mod buckets;

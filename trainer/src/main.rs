@@ -5,8 +5,9 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use coord_blobs::BlobFolder;
 use coord_proto::v1::{Precision, Vendor};
+use coord_proto::worker::SelfTest;
 use coord_trainer::fused::Fusion;
-use coord_trainer::torch::{AttentionKernels, Backend, catch_panic, process, silence_panics};
+use coord_trainer::torch::{AttentionKernels, Backend, catch_panic, hip, process, silence_panics};
 use coord_trainer::{self_test, session};
 use prost::Message;
 
@@ -22,12 +23,17 @@ struct Arguments {
     /// Which of libtorch's attention kernels may be used.
     #[arg(long, env = "COORD_ATTENTION", value_enum, default_value_t)]
     attention: AttentionKernels,
+    /// A library to load before the back end.
+    #[arg(long)]
+    preload: Vec<PathBuf>,
     #[command(subcommand)]
     mode: Mode,
 }
 
 #[derive(Subcommand)]
 enum Mode {
+    /// Write the names of the AMD cards that the preloaded runtime finds to standard output.
+    ListCards,
     /// Test the device, and write its capabilities to standard output.
     SelfTest {
         #[arg(long, value_parser = precision, default_values = ["fp32", "bf16", "fp16"])]
@@ -89,21 +95,29 @@ fn main() {
 
 fn run(arguments: Arguments) -> Result<()> {
     let mut output = process::claim_stdout()?;
-    let backend = Backend::open(arguments.vendor)?;
-    arguments.attention.allow()?;
-    if let Some(threads) = arguments.threads {
-        tch::set_num_threads(threads.into());
-        rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global()?;
-    }
-    match arguments.mode {
-        Mode::SelfTest { precision } => {
-            Ok(output.write_all(&self_test::run(backend, &precision)?.encode_to_vec())?)
+    let preloaded = hip::preload(&arguments.preload)?;
+    let open = || {
+        let backend = Backend::open(arguments.vendor)?;
+        arguments.attention.allow()?;
+        if let Some(threads) = arguments.threads {
+            tch::set_num_threads(threads.into());
+            rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global()?;
         }
-        Mode::TestGraphs { precision } => self_test::check_graphs(backend, &precision),
+        anyhow::Ok(backend)
+    };
+    match arguments.mode {
+        Mode::ListCards => Ok(output.write_all(
+            &SelfTest { card_names: hip::card_names(preloaded)?, ..Default::default() }.encode_to_vec(),
+        )?),
+        Mode::SelfTest { precision } => {
+            Ok(output.write_all(&self_test::run(open()?, &precision)?.encode_to_vec())?)
+        }
+        Mode::TestGraphs { precision } => self_test::check_graphs(open()?, &precision),
         Mode::TestKernels { precision } => {
-            Ok(output.write_all(&self_test::check_kernels(backend, &precision)?.encode_to_vec())?)
+            Ok(output.write_all(&self_test::check_kernels(open()?, &precision)?.encode_to_vec())?)
         }
         Mode::Serve { blobs, duty, memory, kernels } => {
+            let backend = open()?;
             backend.limit_memory(memory);
             session::serve(backend, BlobFolder::open(blobs)?, duty, &kernels, output)
         }

@@ -5,10 +5,11 @@ use std::env;
 use coord_collective::{LIBRARY_VARIABLE, Library, LibraryError};
 use coord_proto::v1::Vendor;
 
-/// Returns the library's name and the result of loading it, or `None` if there is none to try.
+/// Returns the library's name and the result of loading it, or `None` if there is none to try, as on Windows.
 pub fn open(vendor: Vendor) -> Option<(&'static str, Result<Library, LibraryError>)> {
     // The ROCm wheel ships `librccl.so`. Asking for the versioned name first could load another ROCm's copy.
     let (kind, defaults) = match vendor {
+        _ if !coord_platform::IS_UNIX => ("nccl", &[][..]),
         Vendor::Amd => ("rccl", &["librccl.so", "librccl.so.1"][..]),
         Vendor::Nvidia => ("nccl", &["libnccl.so.2"][..]),
         _ => ("nccl", &[][..]),

@@ -9,7 +9,7 @@ use coord_proto::v1::Vendor;
 
 use super::{Card, DriverError, Machine};
 
-const INTEGRATED_TARGETS: [&str; 9] =
+pub(super) const INTEGRATED_TARGETS: [&str; 9] =
     ["gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"];
 const GIB: u64 = 1 << 30;
 
@@ -91,7 +91,7 @@ pub(super) fn wsl_card(index: u32) -> Card {
         uuid: None,
         parent: None,
         model: "AMD GPU".into(),
-        hardware: Hardware::Amd,
+        hardware: Hardware::Amd { target: None },
         amd_target: None,
         integrated: false,
         total_bytes: 0,

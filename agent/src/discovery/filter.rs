@@ -14,11 +14,16 @@ pub(super) const ORDER: &str = "CUDA_DEVICE_ORDER";
 
 pub const FILTER_VARIABLES: [&str; 4] = [CUDA, ROCR, HIP, ORDINAL];
 
+/// The variable that HIP obeys, with its value.
+pub(super) fn hip_list(environment: &HashMap<String, String>) -> Option<(&'static str, &String)> {
+    [HIP, CUDA, ORDINAL].into_iter().find_map(|name| Some((name, environment.get(name)?)))
+}
+
 pub(super) fn apply(vendor: Vendor, environment: &HashMap<String, String>, cards: &mut [Card]) {
     let set = |name: &'static str| Some((name, environment.get(name)?));
     // ROCR filters first, and HIP, which also obeys CUDA's variable, counts among what is left.
     let (stages, counts_unusable) = match vendor {
-        Vendor::Amd => ([set(ROCR), set(HIP).or(set(CUDA)).or(set(ORDINAL))], false),
+        Vendor::Amd => ([set(ROCR), hip_list(environment)], false),
         _ => ([set(CUDA), None], true),
     };
     let mut visible: Vec<_> =

@@ -1,6 +1,7 @@
 //! Lists a machine's GPUs by asking their drivers.
 
 mod amd;
+mod amd_windows;
 mod filter;
 mod nvidia;
 #[cfg(test)]
@@ -10,6 +11,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use coord_libtorch::Hardware;
+use coord_platform::System;
 use coord_proto::v1::Vendor;
 use nvml_wrapper::error::NvmlError;
 
@@ -24,7 +26,8 @@ pub struct Machine {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Card {
     pub vendor: Vendor,
-    /// The index in nvidia-smi, or in AMD's KFD topology. MIG slices come after the cards. Hiding cards does
+    /// The index in nvidia-smi, in AMD's KFD topology, or among Windows' AMD adapters with the integrated ones last.
+    /// MIG slices come after the cards. Hiding cards does
     /// not change it.
     pub index: u32,
     pub uuid: Option<String>,
@@ -66,6 +69,10 @@ enum DriverError {
     Nvml(#[from] NvmlError),
     #[error("AMD's amdgpu driver is not loaded here (no /sys/class/kfd)")]
     NoAmdgpu,
+    #[error("Windows lists no AMD GPU; if there is one, install AMD's Adrenalin driver")]
+    NoAmdAdapter,
+    #[error("Windows cannot list its GPUs: {0}")]
+    Adapters(#[from] std::io::Error),
 }
 
 impl Machine {
@@ -73,15 +80,23 @@ impl Machine {
         let variable = |name: &str| Some((name.to_owned(), std::env::var(name).ok()?));
         Self {
             root: "/".into(),
-            nvml_library: "libnvidia-ml.so.1".into(),
+            nvml_library: coord_platform::NVML_LIBRARY.into(),
             environment: FILTER_VARIABLES.into_iter().chain([filter::ORDER]).filter_map(variable).collect(),
         }
     }
 
     pub fn discover(&self) -> Discovery {
         let mut discovery = Discovery::default();
-        for (vendor, found) in [(Vendor::Nvidia, nvidia::cards(self)), (Vendor::Amd, amd::cards(self))] {
+        let amd = match System::THIS {
+            System::Linux => amd::cards(self),
+            System::Windows => coord_platform::adapters().map_err(Into::into).and_then(amd_windows::cards),
+        };
+        for (vendor, found) in [(Vendor::Nvidia, nvidia::cards(self)), (Vendor::Amd, amd)] {
             match found {
+                // HIP's filter counts in an order that only a trainer knows on Windows; see `number_for_hip`.
+                Ok(cards) if (vendor, System::THIS) == (Vendor::Amd, System::Windows) => {
+                    discovery.cards.extend(cards)
+                }
                 Ok(mut cards) => {
                     filter::apply(vendor, &self.environment, &mut cards);
                     amd::expose_peers(&mut cards);
@@ -95,7 +110,12 @@ impl Machine {
 
     /// WSL2 reaches cards through Windows' driver, and has no AMD topology to read.
     pub fn is_wsl(&self) -> bool {
-        self.root.join("dev/dxg").exists()
+        System::THIS == System::Linux && self.root.join("dev/dxg").exists()
+    }
+
+    /// Gives an AMD card under Windows its place among `names`, which are HIP's devices in their order.
+    pub fn number_for_hip(&self, card: &mut Card, all: &[Card], names: &[String]) {
+        amd_windows::number(card, all, names, filter::hip_list(&self.environment));
     }
 
     /// The AMD cards that a trainer has counted under WSL2.

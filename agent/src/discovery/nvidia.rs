@@ -82,8 +82,8 @@ fn identify(device: &Device, card: &mut Card) -> Result<(), NvmlError> {
 pub(super) fn explain(error: &NvmlError) -> String {
     match error {
         NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound => {
-            "NVIDIA's driver is not installed here (no libnvidia-ml.so.1); in a container, pass `--gpus all`"
-                .into()
+            let remedy = if coord_platform::IS_UNIX { "; in a container, pass `--gpus all`" } else { "" };
+            format!("NVIDIA's driver is not installed here (no {}){remedy}", coord_platform::NVML_LIBRARY)
         }
         NvmlError::DriverNotLoaded => "NVIDIA's kernel module is not loaded; see what nvidia-smi says".into(),
         NvmlError::LibRmVersionMismatch => "NVIDIA's driver was updated while in use; reboot".into(),

@@ -1,44 +1,89 @@
 //! PyTorch's builds, and the hardware that each one runs on.
 
+use coord_platform::System;
+
 /// The one libtorch that coord is built against and runs on. tch refuses to compile with another.
 pub const LIBTORCH_VERSION: &str = "2.11.0";
 
 const PYPI: &str = "https://pypi.org/simple";
+/// The ROCm that AMD's Windows wheels of that libtorch were built with.
+pub(crate) const WINDOWS_ROCM_VERSION: &str = "7.13.0";
 
-/// One of PyTorch's builds for Linux.
+/// One build of PyTorch.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Build {
     pub name: &'static str,
+    pub(crate) system: System,
     /// Builds that come from the same wheel share a folder.
     pub(crate) folder: &'static str,
     pub(crate) index: &'static str,
+    /// What may follow the `+` in the wheel's version. PyPI's wheels have nothing there.
+    labels: &'static [&'static str],
     /// Which of the wheel's vendor libraries are needed, if not all.
     pub(crate) only: Option<&'static [&'static str]>,
+    /// For AMD on Windows, the family of GPUs. A last `X` stands for any digit.
+    pub(crate) family: Option<&'static str>,
 }
 
-/// The default wheel with just the two small libraries that its CPU core links to. The trainer is
-/// compiled against it, and an NVIDIA machine then only adds the rest of `cu130`.
-const CPU: Build = Build { name: "cpu", only: Some(&["nvidia-cuda-runtime", "nvidia-cuda-cupti"]), ..CU130 };
-const CU130: Build = Build { name: "cu130", folder: "cu130", index: PYPI, only: None };
-const CU128: Build =
-    Build { name: "cu128", folder: "cu128", index: "https://download.pytorch.org/whl/cu128", only: None };
-const CU126: Build =
-    Build { name: "cu126", folder: "cu126", index: "https://download.pytorch.org/whl/cu126", only: None };
-const ROCM: Build = Build {
-    name: "rocm7.2",
-    folder: "rocm7.2",
-    index: "https://download.pytorch.org/whl/rocm7.2",
-    only: None,
-};
+macro_rules! pytorch {
+    ($system:ident, $name:literal) => {
+        Build {
+            name: $name,
+            system: System::$system,
+            folder: $name,
+            index: concat!("https://download.pytorch.org/whl/", $name),
+            labels: &[$name],
+            only: None,
+            family: None,
+        }
+    };
+}
 
-pub const BUILDS: [&Build; 5] = [&CPU, &CU130, &CU128, &CU126, &ROCM];
+macro_rules! amd {
+    ($name:literal, $family:literal) => {
+        Build {
+            index: concat!("https://repo.amd.com/rocm/whl/", $family),
+            labels: &["rocm7.13.0"],
+            family: Some($family),
+            ..pytorch!(Windows, $name)
+        }
+    };
+}
+
+/// On Linux, PyPI's wheel is the CUDA 13 build.
+const CU130: Build = Build { index: PYPI, labels: &["", "cu130"], ..pytorch!(Linux, "cu130") };
+
+/// Each system's CPU build comes first, and the trainer is compiled against it.
+static BUILDS: [Build; 14] = [
+    // This has just the two small libraries that the CPU core links to. An NVIDIA machine then only adds the rest.
+    Build { name: "cpu", only: Some(&["nvidia-cuda-runtime", "nvidia-cuda-cupti"]), ..CU130 },
+    CU130,
+    pytorch!(Linux, "cu128"),
+    pytorch!(Linux, "cu126"),
+    pytorch!(Linux, "rocm7.2"),
+    Build { index: PYPI, labels: &["", "cpu"], ..pytorch!(Windows, "cpu") },
+    pytorch!(Windows, "cu130"),
+    pytorch!(Windows, "cu128"),
+    pytorch!(Windows, "cu126"),
+    amd!("rocm-gfx103x", "gfx103X-all"),
+    amd!("rocm-gfx110x", "gfx110X-all"),
+    amd!("rocm-gfx120x", "gfx120X-all"),
+    amd!("rocm-gfx1150", "gfx1150"),
+    amd!("rocm-gfx1151", "gfx1151"),
+];
 
 /// The hardware that a build is chosen for. Versions are (major, minor).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hardware {
     Cpu,
-    Nvidia { driver_cuda: (u32, u32), capability: (u32, u32) },
-    Amd,
+    Nvidia {
+        driver_cuda: (u32, u32),
+        capability: (u32, u32),
+    },
+    /// Only on Windows does the build depend on the LLVM target, such as `gfx1030`.
+    Amd {
+        target: Option<&'static str>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -49,45 +94,62 @@ pub enum Unsupported {
     Card(u32, u32),
     #[error("its driver offers CUDA {0}.{1}, too old for this card; install NVIDIA driver {2} or newer")]
     Driver(u32, u32, u32),
+    #[error(
+        "AMD has no libtorch {LIBTORCH_VERSION} for it on Windows, where that takes a Radeon RX 6000, 7000 or 9000; try Linux"
+    )]
+    AmdOnWindows,
 }
 
 impl Build {
-    pub fn named(name: &str) -> Option<&'static Self> {
-        BUILDS.into_iter().find(|build| build.name == name)
+    pub fn all(system: System) -> impl Iterator<Item = &'static Self> {
+        BUILDS.iter().filter(move |build| build.system == system)
     }
 
-    /// Whether a torch wheel of this version, such as `2.11.0+cu126`, holds this build. PyPI's wheel has no
-    /// label, and is the CUDA 13 build.
+    pub fn named(name: &str, system: System) -> Option<&'static Self> {
+        Self::all(system).find(|build| build.name == name)
+    }
+
+    /// Whether a torch wheel of this version, such as `2.11.0+cu126`, holds this build.
     pub(crate) fn is_in(&self, version: &str) -> bool {
-        version.split_once('+').map_or(CU130.folder, |(_, label)| label) == self.folder
+        self.labels.contains(&version.split_once('+').map_or("", |(_, label)| label))
     }
 
-    /// The build to install.
+    /// The build to install on this machine.
     pub fn for_hardware(hardware: Hardware) -> Result<&'static Self, Unsupported> {
-        Self::all_for(hardware).map(|builds| builds[0])
+        Self::all_for(hardware, System::THIS).map(|builds| builds[0])
     }
 
     /// Every build that runs on the hardware, the preferred one first. Never empty.
-    pub fn all_for(hardware: Hardware) -> Result<Vec<&'static Self>, Unsupported> {
+    pub fn all_for(hardware: Hardware, system: System) -> Result<Vec<&'static Self>, Unsupported> {
         let (driver, card) = match hardware {
             // Every build contains the CPU core.
-            Hardware::Cpu => return Ok(BUILDS.into()),
-            Hardware::Amd => return Ok(vec![&ROCM]),
+            Hardware::Cpu => return Ok(Self::all(system).collect()),
+            Hardware::Amd { target } => {
+                let covers = |family: &str| {
+                    target.is_some_and(|own| own.starts_with(family.trim_end_matches("X-all")))
+                };
+                let found = Self::all(system)
+                    .find(|build| build.name.starts_with("rocm") && build.family.is_none_or(covers));
+                return found.map(|build| vec![build]).ok_or(Unsupported::AmdOnWindows);
+            }
             Hardware::Nvidia { driver_cuda, capability } => (driver_cuda, capability),
         };
         // A driver runs the builds for its own CUDA version and older ones. CUDA 12.8 and 13 builds have no
         // kernels for cards before Turing (7.5), and the 12.6 build has none from Blackwell (10.0) on.
         let candidates = [
-            (&CU130, card >= (7, 5) && driver >= (13, 0)),
-            (&CU126, ((5, 0)..(10, 0)).contains(&card) && driver >= (12, 0)),
-            (&CU128, card >= (7, 5) && driver >= (12, 8)),
+            ("cu130", card >= (7, 5) && driver >= (13, 0)),
+            ("cu126", ((5, 0)..(10, 0)).contains(&card) && driver >= (12, 0)),
+            ("cu128", card >= (7, 5) && driver >= (12, 8)),
         ];
-        let builds: Vec<_> =
-            candidates.into_iter().filter_map(|(build, runs)| runs.then_some(build)).collect();
-        match () {
-            () if !builds.is_empty() => Ok(builds),
-            () if card < (5, 0) => Err(Unsupported::Card(card.0, card.1)),
-            () => Err(Unsupported::Driver(driver.0, driver.1, if card >= (10, 0) { 570 } else { 525 })),
+        let builds = Vec::from_iter(
+            candidates.into_iter().filter_map(|(name, runs)| Self::named(name, system).filter(|_| runs)),
+        );
+        match system {
+            _ if !builds.is_empty() => Ok(builds),
+            _ if card < (5, 0) => Err(Unsupported::Card(card.0, card.1)),
+            _ if card >= (10, 0) => Err(Unsupported::Driver(driver.0, driver.1, 570)),
+            System::Linux => Err(Unsupported::Driver(driver.0, driver.1, 525)),
+            System::Windows => Err(Unsupported::Driver(driver.0, driver.1, 528)),
         }
     }
 }
@@ -115,10 +177,27 @@ mod tests {
         for driver_cuda in [(12, 0), (12, 4), (12, 8), (13, 0), (13, 2)] {
             for capability in [(5, 2), (6, 1), (7, 0), (7, 5), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)] {
                 let hardware = Hardware::Nvidia { driver_cuda, capability };
-                let Ok(builds) = Build::all_for(hardware) else { continue };
+                let Ok(builds) = Build::all_for(hardware, System::Linux) else { continue };
                 assert!(builds.iter().any(|build| in_image.contains(build.name)), "{hardware:?}");
             }
         }
+    }
+
+    #[test]
+    fn on_windows_an_amd_card_gets_its_familys_build() {
+        let index =
+            |target, system| Build::all_for(Hardware::Amd { target }, system).map(|builds| builds[0].index);
+        assert_eq!(index(Some("gfx1030"), System::Windows), Ok("https://repo.amd.com/rocm/whl/gfx103X-all"));
+        assert_eq!(index(Some("gfx1201"), System::Windows), Ok("https://repo.amd.com/rocm/whl/gfx120X-all"));
+        assert_eq!(index(Some("gfx1151"), System::Windows), Ok("https://repo.amd.com/rocm/whl/gfx1151"));
+        assert_eq!([Some("gfx1010"), None].map(|target| index(target, System::Windows).is_err()), [true; 2]);
+        assert_eq!(index(None, System::Linux), Ok("https://download.pytorch.org/whl/rocm7.2"));
+        assert!(
+            BUILDS
+                .iter()
+                .filter(|build| build.family.is_some())
+                .all(|build| build.is_in(&format!("2+rocm{WINDOWS_ROCM_VERSION}")))
+        );
     }
 
     #[test]

@@ -3,10 +3,11 @@ use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use coord_download::{DownloadError, Http, Progress};
+use coord_platform::System;
 use url::Url;
 use zip::ZipArchive;
 
-use crate::wheels::{Pin, choose, is_needed, vendor_pins};
+use crate::wheels::{Pin, choose, first_pins, is_needed, vendor_pins};
 use crate::{Build, LIBTORCH_VERSION, Runtime, Runtimes};
 
 #[derive(Debug, thiserror::Error)]
@@ -16,8 +17,9 @@ pub enum InstallError {
     #[error("`{0}` is not the URL of a package index")]
     BadIndex(String),
     #[error(
-        "{index} has no {project} {version} of the {build} build for Linux on {}; give --index a mirror of \
+        "{index} has no {project} {version} of the {build} build for {:?} on {}; give --index a mirror of \
          {usual_index}, or point COORD_LIBTORCH at a libtorch {LIBTORCH_VERSION} of your own",
+        System::THIS,
         std::env::consts::ARCH
     )]
     NoWheel {
@@ -53,21 +55,25 @@ pub fn install(
     lock.lock().map_err(disk)?;
 
     let http = Http::new(None);
-    let mut wanted = vec![Pin { project: "torch".into(), version: LIBTORCH_VERSION.into(), extras: vec![] }];
+    let mut wanted = first_pins(build);
     let mut seen = Vec::new();
     while let Some(pin) = wanted.pop() {
         let record = records.join(format!("{}.metadata", pin.project));
         if !record.exists() {
             let wheel = download(&http, index.unwrap_or(build.index), build, &pin, &records, progress)?;
-            let metadata = unpack(&wheel, &folder).map_err(disk)?;
+            let metadata = unpack(&wheel, build, &folder).map_err(disk)?;
             let draft = record.with_extension("draft");
-            fs::write(&draft, metadata).and_then(|()| fs::rename(&draft, &record)).map_err(disk)?;
-            fs::remove_file(wheel).map_err(disk)?;
+            fs::write(&draft, metadata)
+                .and_then(|()| coord_platform::replace(&draft, &record))
+                .map_err(disk)?;
+            coord_platform::remove_file(wheel).map_err(disk)?;
         }
         let pins = vendor_pins(&fs::read_to_string(&record).map_err(disk)?, &pin.extras);
         seen.push(pin.project);
         let is_used = |pin: &Pin| {
-            !pin.extras.is_empty() || build.only.is_none_or(|only| only.contains(&pin.project.as_str()))
+            let is_wanted =
+                !pin.extras.is_empty() || build.only.is_none_or(|only| only.contains(&pin.project.as_str()));
+            is_wanted && build.system == System::Linux
         };
         wanted.extend(pins.into_iter().filter(|pin| is_used(pin) && !seen.contains(&pin.project)));
     }
@@ -101,16 +107,16 @@ fn download(
 }
 
 /// Unpacks the libraries and headers, and returns the wheel's METADATA.
-fn unpack(wheel: &Path, folder: &Path) -> io::Result<String> {
+fn unpack(wheel: &Path, build: &Build, folder: &Path) -> io::Result<String> {
     let mut archive = ZipArchive::new(BufReader::new(File::open(wheel)?))?;
     let mut metadata = String::new();
     for position in 0..archive.len() {
         let mut member = archive.by_index(position)?;
         let Some(path) = member.enclosed_name().filter(|_| member.is_file()) else { continue };
-        let name = path.to_string_lossy();
+        let name = path.to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/");
         if name.ends_with(".dist-info/METADATA") && path.components().count() == 2 {
             member.read_to_string(&mut metadata)?;
-        } else if is_needed(&name) {
+        } else if is_needed(&name, build) {
             let target = folder.join(path);
             target.parent().map_or(Ok(()), fs::create_dir_all)?;
             io::copy(&mut member, &mut File::create(target)?)?;

@@ -1,6 +1,8 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
+use coord_platform::{System, library_file};
+
 use crate::{Build, Hardware, LIBTORCH_VERSION, Unsupported};
 
 /// A folder with libtorch's `lib` and `include`.
@@ -11,16 +13,36 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// The folders for `LD_LIBRARY_PATH`: libtorch's own, then those of the NVIDIA wheels beside it. libtorch
-    /// finds these by itself, but they open each other by bare name: NVRTC cannot compile without its
-    /// `builtins` on the path.
+    /// The folders for the library path: libtorch's own, then those of the vendor's wheels beside it. On Linux libtorch
+    /// finds these by itself, but they open each other by bare name: NVRTC cannot compile without its `builtins` on the path.
     pub fn libraries(&self) -> Vec<PathBuf> {
-        let wheels = std::fs::read_dir(self.root.join("../nvidia")).into_iter().flatten().flatten();
-        let mut folders: Vec<_> =
-            wheels.map(|wheel| wheel.path().join("lib")).filter(|path| path.is_dir()).collect();
-        folders.sort();
-        [vec![self.root.join("lib")], folders].concat()
+        let nvidia = children(&self.root.join("../nvidia"), "").into_iter().map(|wheel| wheel.join("lib"));
+        let vendors = nvidia.chain(self.rocm_folders("_rocm_sdk_")).filter(|path| path.is_dir());
+        [self.root.join("lib")].into_iter().chain(vendors).collect()
     }
+
+    /// The libraries that a trainer must load by their whole paths, in this order. AMD's driver has older ones of the same
+    /// names in Windows' own folder, which is searched before the library path.
+    pub fn preloads(&self) -> Vec<PathBuf> {
+        let folders = self.rocm_folders("_rocm_sdk_core");
+        let named = |start| folders.iter().flat_map(move |folder| children(folder, start));
+        let files = ["amd_comgr", "amdhip64", "hiprtc"].into_iter().flat_map(named);
+        files.filter(|file| file.extension().is_some_and(|extension| extension == "dll")).collect()
+    }
+
+    fn rocm_folders(&self, start: &str) -> Vec<PathBuf> {
+        children(&self.root.join(".."), start).into_iter().map(|wheel| wheel.join("bin")).collect()
+    }
+}
+
+/// The entries of a folder whose names have this start, sorted.
+fn children(folder: &Path, start: &str) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let has_start =
+        |entry: &std::fs::DirEntry| entry.file_name().as_encoded_bytes().starts_with(start.as_bytes());
+    let mut paths = Vec::from_iter(entries.filter(has_start).map(|entry| entry.path()));
+    paths.sort();
+    paths
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -30,8 +52,9 @@ pub enum RuntimeError {
     #[error("libtorch {LIBTORCH_VERSION} ({0}) is not installed; run `coord setup`")]
     NotInstalled(&'static str),
     #[error(
-        "{variable} names {}, which has no lib/libtorch_cpu.so; point it at a libtorch folder",
-        path.display()
+        "{variable} names {}, which has no lib/{}; point it at a libtorch folder",
+        path.display(),
+        library_file("torch_cpu")
     )]
     NotLibtorch { variable: &'static str, path: PathBuf },
 }
@@ -44,7 +67,7 @@ pub struct Runtimes {
 
 impl Runtimes {
     pub fn from_environment() -> Self {
-        let default = || dirs::cache_dir().unwrap_or_else(env::temp_dir).join("coord/runtimes");
+        let default = || dirs::cache_dir().unwrap_or_else(env::temp_dir).join("coord").join("runtimes");
         Self { root: env::var_os("COORD_RUNTIMES").map_or_else(default, PathBuf::from) }
     }
 
@@ -53,13 +76,13 @@ impl Runtimes {
         let specific = match hardware {
             Hardware::Cpu => "COORD_LIBTORCH_CPU",
             Hardware::Nvidia { .. } => "COORD_LIBTORCH_NVIDIA",
-            Hardware::Amd => "COORD_LIBTORCH_AMD",
+            Hardware::Amd { .. } => "COORD_LIBTORCH_AMD",
         };
         let named =
             [specific, "COORD_LIBTORCH"].into_iter().find_map(|name| Some((name, env::var_os(name)?)));
         let Some((variable, path)) = named else { return Ok(None) };
         let root = Path::new(&path).to_owned();
-        if !root.join("lib/libtorch_cpu.so").exists() {
+        if !root.join("lib").join(library_file("torch_cpu")).exists() {
             return Err(RuntimeError::NotLibtorch { variable, path: root });
         }
         Ok(Some(Runtime { name: variable.to_owned(), root }))
@@ -73,7 +96,7 @@ impl Runtimes {
     }
 
     fn first_installed(&self, hardware: Hardware) -> Result<Runtime, RuntimeError> {
-        let builds = Build::all_for(hardware)?;
+        let builds = Build::all_for(hardware, System::THIS)?;
         builds
             .iter()
             .find_map(|build| self.installed(build))
@@ -117,7 +140,7 @@ mod tests {
         let found = |installed: &[&str], driver_cuda, capability| {
             let folder = tempfile::tempdir().unwrap();
             let runtimes = Runtimes { root: folder.path().into() };
-            for build in installed.iter().map(|name| Build::named(name).unwrap()) {
+            for build in installed.iter().map(|name| Build::named(name, System::THIS).unwrap()) {
                 fs::create_dir_all(runtimes.folder(build)).unwrap();
                 fs::write(runtimes.ready_marker(build), "").unwrap();
             }

@@ -1,8 +1,10 @@
 //! Just enough of Python's packaging to find torch's wheel and the vendor libraries that it pins.
 
+use coord_platform::System;
 use url::Url;
 
-use crate::Build;
+use crate::catalog::WINDOWS_ROCM_VERSION;
+use crate::{Build, LIBTORCH_VERSION};
 
 /// `name[extras]==version`.
 #[derive(Clone, Debug, PartialEq)]
@@ -20,7 +22,19 @@ pub(crate) struct Wheel {
     pub sha256: Option<String>,
 }
 
-/// The pinned vendor libraries in a wheel's METADATA, given the extras that were asked of it.
+/// The wheels that a build starts from. PyTorch's Windows wheels hold CUDA themselves. AMD's ask for ROCm through a source
+/// package, which would need Python to read.
+pub(crate) fn first_pins(build: &Build) -> Vec<Pin> {
+    let pin = |project: String, version: &str| Pin { project, version: version.into(), extras: Vec::new() };
+    let rocm = build
+        .family
+        .iter()
+        .flat_map(|family| ["core".into(), format!("libraries-{}", family.to_lowercase())]);
+    let rocm = rocm.map(|part| pin(format!("rocm-sdk-{part}"), WINDOWS_ROCM_VERSION));
+    rocm.chain([pin("torch".into(), LIBTORCH_VERSION)]).collect()
+}
+
+/// The pinned vendor libraries in a Linux wheel's METADATA, given the extras that were asked of it.
 pub(crate) fn vendor_pins(metadata: &str, extras: &[String]) -> Vec<Pin> {
     let pin = |line: &str| {
         let requirement = line.strip_prefix("Requires-Dist:")?;
@@ -59,7 +73,11 @@ pub(crate) fn choose(
         let same_build = pin.project != "torch" || build.is_in(tags[1]);
         let same_version =
             version.strip_prefix(&pin.version).is_some_and(|r| r.is_empty() || r.starts_with('.'));
-        let runs_here = platform == "any" || platform.contains("linux") && platform.ends_with(architecture);
+        let runs_here = match build.system {
+            _ if platform == "any" => true,
+            System::Linux => platform.contains("linux") && platform.ends_with(architecture),
+            System::Windows => platform == "win_amd64",
+        };
         (same_version && same_build && runs_here).then(|| Wheel {
             file_name: file_name.clone(),
             url: url.into(),
@@ -72,9 +90,13 @@ pub(crate) fn choose(
 }
 
 /// Whether a wheel's member is needed to compile against libtorch or to run it.
-pub(crate) fn is_needed(member: &str) -> bool {
+pub(crate) fn is_needed(member: &str, build: &Build) -> bool {
     let torch = ["torch/lib/", "torch/include/", "torch/share/"].iter().any(|dir| member.starts_with(dir));
-    torch && !member.contains("libtorch_python") || member.starts_with("nvidia/") && member.contains("/lib/")
+    // Windows' import and static libraries are large, and only the compiler reads them.
+    let is_unused = member.contains("torch_python") || member.ends_with(".lib") && build.name != "cpu";
+    let is_vendors =
+        member.starts_with("nvidia/") && member.contains("/lib/") || member.starts_with("_rocm_sdk_");
+    (torch || is_vendors) && !is_unused
 }
 
 #[cfg(test)]
@@ -90,7 +112,7 @@ mod tests {
     }
 
     fn build(name: &str) -> &'static Build {
-        Build::named(name).unwrap()
+        Build::named(name, System::Linux).unwrap()
     }
 
     #[test]
@@ -102,6 +124,29 @@ mod tests {
         let chosen = |name| choose(&page, &base, &pin("torch", "2.1.1", &[]), build(name), "x86_64")?.sha256;
         let labels = ["cpu", "cu130", "cu126", "rocm7.2"].map(|name| chosen(name).unwrap());
         assert_eq!((labels, chosen("cu128")), (["", "", "%2Bcu126", "+rocm7.2"].map(String::from), None));
+    }
+
+    #[test]
+    fn on_windows_pypis_wheel_is_only_the_cpu_build() {
+        let base = Url::parse("https://index.example/simple/torch/").unwrap();
+        let link = |(label, platform)| {
+            format!("<a href=\"torch-2.1.1{label}-cp312-cp312-{platform}.whl#sha256={label}\">")
+        };
+        let page = [
+            ("", "win_amd64"),
+            ("+cu130", "linux_x86_64"),
+            ("+cu126", "win_amd64"),
+            ("%2Brocm7.13.0", "win_amd64"),
+        ]
+        .map(link)
+        .concat();
+        let chosen = |name| {
+            choose(&page, &base, &pin("torch", "2.1.1", &[]), Build::named(name, System::Windows)?, "x86_64")?
+                .sha256
+        };
+        let expected =
+            [Some(""), None, Some("+cu126"), Some("%2Brocm7.13.0")].map(|label| label.map(String::from));
+        assert_eq!(["cpu", "cu130", "cu126", "rocm-gfx103x"].map(chosen), expected);
     }
 
     #[test]

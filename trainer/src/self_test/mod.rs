@@ -49,6 +49,7 @@ pub fn run(backend: Backend, precisions: &[Precision]) -> Result<SelfTest> {
     }
     let (free_bytes, total_bytes) = backend.gpu_memory()?;
     Ok(SelfTest {
+        card_names: Vec::new(),
         capability: Some(capability),
         free_bytes,
         total_bytes,

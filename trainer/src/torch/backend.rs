@@ -1,6 +1,7 @@
 //! Opens the process's device, and reports and limits its memory.
 
 use anyhow::{Context, Result, bail, ensure};
+use coord_platform::library_file;
 use coord_proto::v1::Vendor;
 use libloading::Library;
 use tch::{Device, Kind, Tensor};
@@ -17,10 +18,10 @@ pub struct Backend {
     pub device: Device,
 }
 
-fn library_name(vendor: Vendor) -> Result<&'static str> {
+fn library_name(vendor: Vendor) -> Result<String> {
     match vendor {
-        Vendor::Nvidia => Ok("libtorch_cuda.so"),
-        Vendor::Amd => Ok("libtorch_hip.so"),
+        Vendor::Nvidia => Ok(library_file("torch_cuda")),
+        Vendor::Amd => Ok(library_file("torch_hip")),
         Vendor::Cpu | Vendor::Unspecified => bail!("no kind of GPU was named"),
     }
 }

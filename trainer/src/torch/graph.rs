@@ -6,7 +6,7 @@ use std::ffi::{c_char, c_void};
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use coord_proto::v1::Vendor;
 
 use super::shim::outcome;
@@ -42,6 +42,8 @@ pub struct GraphMethods {
 
 impl GraphMethods {
     pub fn of(vendor: Vendor) -> Result<Self> {
+        // Microsoft's compiler mangles names, and passes these arguments, in another way.
+        ensure!(coord_platform::IS_UNIX, "coord has no graphs on Windows");
         let library = backend::load_library(vendor)?;
         let mode = if vendor == Vendor::Amd { "20hipStreamCaptureMode" } else { "21cudaStreamCaptureMode" };
         // SAFETY: only the address is read here.

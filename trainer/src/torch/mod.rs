@@ -4,18 +4,19 @@
 mod backend;
 mod failure;
 mod graph;
+pub mod hip;
 mod host_bytes;
 mod host_pool;
 mod module;
 pub mod onednn;
 mod operators;
-pub mod process;
 mod reduce_buffers;
 mod shim;
 mod streams;
 mod transfer;
 
 pub use backend::{AttentionKernels, Backend};
+pub use coord_platform::own_process as process;
 pub use failure::{Bug, catch_panic, raise, silence_panics};
 pub use graph::{Graph, GraphMethods, GraphPool};
 pub use host_bytes::{host_floats, with_host_bytes, with_host_floats};

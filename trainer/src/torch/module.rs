@@ -123,6 +123,8 @@ impl Api {
 
 impl Module {
     pub fn compile(vendor: Vendor, source: &str) -> Result<Self> {
+        // Windows does not look for a function in the libraries that another one links to.
+        ensure!(coord_platform::IS_UNIX, "coord has no kernels of its own on Windows");
         // The driver's functions need a context on this thread, which libtorch's first kernel there sets.
         drop(Tensor::f_ones([1], tch::kind::FLOAT_CUDA)?);
         // SAFETY: it is libtorch's own library, and is never unloaded.
