@@ -88,7 +88,7 @@ pub fn move_away(folder: &Path, files: &[String], last_used: Option<PathBuf>) ->
     for path in files {
         let (from, to) = (folder.join(path), target.join(path));
         fs::create_dir_all(to.parent().unwrap_or(&target))
-            .and_then(|()| fs::rename(&from, &to))
+            .and_then(|()| coord_platform::replace(&from, &to))
             .with_context(|| {
                 format!(
                     "cannot move {} out of the way; close any program that uses it, or choose another --out",

@@ -33,8 +33,27 @@ use failure::Outcome;
 
 const DAEMON_LOG: &str = "warn,coord=info";
 
+/// Windows gives a program's main thread 1 MiB, which is too little for the largest commands' futures.
+const STACK_BYTES: usize = 8 << 20;
+
 fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+    let is_double_clicked = std::env::args_os().len() == 1 && coord_platform::was_double_clicked();
+    let thread =
+        std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || execute(is_double_clicked));
+    let status = thread.ok().and_then(|thread| thread.join().ok()).unwrap_or(ExitCode::FAILURE);
+    if is_double_clicked && status != ExitCode::SUCCESS {
+        terminal::print_status("Press Enter to close this window.");
+        let _ = std::io::stdin().read_line(&mut String::new());
+    }
+    status
+}
+
+fn execute(is_double_clicked: bool) -> ExitCode {
+    let arguments = if is_double_clicked {
+        Arguments::parse_from(["coord", "ui", "--setup"])
+    } else {
+        Arguments::parse()
+    };
     let _traces = match arguments.command {
         Command::Serve(_) | Command::Migrate(_) => coord_telemetry::start("coord-coordinator", DAEMON_LOG),
         Command::Agent(_) => coord_telemetry::start("coord-agent", DAEMON_LOG),

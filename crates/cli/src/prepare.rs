@@ -8,10 +8,11 @@ use coord_model::Download;
 
 use crate::failure::{Failure, Outcome};
 use crate::terminal::{print_status, print_warnings};
-use crate::{earlier_results, progress};
+use crate::{earlier_results, progress, results};
 
 pub fn read(path: &Path, overrides: &[Override]) -> Outcome<Vec<JobFile>> {
     let mut jobs = JobFile::read(path, overrides).map_err(Failure::bad_input)?;
+    jobs.iter().try_for_each(|job| results::check_name(job.name.as_str()))?;
     // A job that starts from its own earlier result moves that file, and must find it again to resume.
     for start in jobs.iter_mut().filter_map(|job| job.model.start.as_mut()) {
         if let Some(moved) = earlier_results::moved_to(start) {

@@ -25,10 +25,19 @@ pub fn default_out(name: &str) -> PathBuf {
 
 /// A name from another machine must not lead out of its parent folder.
 pub fn folder_name(name: &str) -> String {
-    name.replace(['/', '\\'], "_").trim_start_matches('.').into()
+    name.replace(['/', '\\', ':'], "_").trim_start_matches('.').into()
 }
 
-/// The same for the job.toml at `path`.
+/// Refuses a job's name, or a path that is made of it, if this system has no such files. Writing to `nul` would lose the model.
+pub fn check_name(name: &str) -> Outcome {
+    coord_platform::System::THIS.allows_path(name).then_some(()).ok_or_else(|| {
+        Failure::bad_input(anyhow!(
+            "Windows allows no file named `{name}`; give the job another `name`, or download a finished job's files in the browser"
+        ))
+    })
+}
+
+/// The same as [`default_out`], for the job.toml at `path`.
 pub fn default_out_for_file(path: &Path, jobs: &[JobFile]) -> PathBuf {
     let by_file_name = Path::new("out").join(path.file_stem().unwrap_or_default());
     let by_sweep_name = jobs.first().and_then(|job| Some(default_out(job.sweep.as_ref()?.as_str())));
@@ -119,6 +128,7 @@ impl Results {
                     anyhow!("the coordinator offers a file with a forbidden name: {:?}", file.path).into()
                 );
             }
+            check_name(&file.path)?;
             self.prepare_to_write(connection, job).await?;
             let path = self.folder.join(&file.path);
             if self.fetched.insert((file.path.clone(), blob))

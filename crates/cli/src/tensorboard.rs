@@ -106,5 +106,5 @@ pub fn write(results: &Path, job: &Job, history: &LossHistory) -> io::Result<()>
         }
     }
     out.flush()?;
-    fs::rename(partial, results.join(EVENT_FILE))
+    coord_platform::replace(partial, results.join(EVENT_FILE))
 }

@@ -82,6 +82,9 @@ pub struct Ui {
     /// Only print the link that signs in
     #[arg(long)]
     pub no_browser: bool,
+    /// First install the libtorch that this machine's cards need, as `coord setup` does
+    #[arg(long)]
+    pub setup: bool,
     #[command(flatten)]
     pub captions: CaptionServer,
     #[command(flatten)]
@@ -172,7 +175,7 @@ pub struct Doctor {
 #[derive(Args)]
 pub struct Setup {
     /// Install this build instead of those that suit the cards found
-    #[arg(long, value_parser = PossibleValuesParser::new(coord_libtorch::BUILDS.map(|build| build.name)))]
+    #[arg(long, value_parser = PossibleValuesParser::new(coord_libtorch::Build::all(coord_platform::System::THIS).map(|build| build.name)))]
     pub build: Vec<String>,
     /// A mirror of PyTorch's wheels: a package index's URL
     #[arg(long, value_name = "URL", env = "COORD_WHEEL_INDEX")]

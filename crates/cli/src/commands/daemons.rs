@@ -129,10 +129,7 @@ async fn serve_devices(arguments: arguments::Agent, stop: CancellationToken) -> 
     let folder = arguments.data_dir.unwrap_or_else(|| data_dir("agent"));
     let cache = BlobFolder::open(folder.join("blobs")).map_err(Failure::bad_input)?;
     if arguments.setup {
-        let index = std::env::var("COORD_WHEEL_INDEX").ok();
-        stop.run_until_cancelled(super::machine::setup(arguments::Setup { build: Vec::new(), index }))
-            .await
-            .transpose()?;
+        stop.run_until_cancelled(super::machine::setup_for_this_machine()).await.transpose()?;
     }
     let (trainer, options) = (Trainer::find(), arguments.devices.into());
     let (is_rented, mut rental) = (arguments.rented.rented.is_some(), RentalLink::default());

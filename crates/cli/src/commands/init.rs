@@ -16,7 +16,7 @@ use crate::progress;
 use crate::terminal::{print_status, print_warnings};
 
 pub fn init(Init { folder, base, prompt, out }: Init) -> Outcome {
-    let whole = folder.canonicalize().unwrap_or_else(|_| folder.clone());
+    let whole = coord_platform::resolve(&folder).unwrap_or_else(|_| folder.clone());
     let name = whole.file_stem().unwrap_or_default().to_string_lossy();
     let is_given = prompt.is_some();
     let prompt = prompt.unwrap_or_else(|| format!("a photo of sks {name}"));

@@ -18,7 +18,8 @@ use crate::terminal::{print, print_json, print_status, size, warning};
 
 /// Prints each libtorch's folder, which is what a build needs as `LIBTORCH`.
 pub async fn setup(arguments: Setup) -> Outcome {
-    let named: Vec<_> = arguments.build.iter().filter_map(|name| Build::named(name)).collect();
+    let named: Vec<_> =
+        arguments.build.iter().filter_map(|name| Build::named(name, coord_platform::System::THIS)).collect();
     let builds = if named.is_empty() { suitable_builds()? } else { named };
     for build in builds {
         let (runtimes, index) = (Runtimes::from_environment(), arguments.index.clone());
@@ -31,6 +32,11 @@ pub async fn setup(arguments: Setup) -> Outcome {
         print_status("`coord doctor` now tests each device with it");
     }
     Ok(())
+}
+
+/// What `--setup` does for another command.
+pub async fn setup_for_this_machine() -> Outcome {
+    setup(Setup { build: Vec::new(), index: std::env::var("COORD_WHEEL_INDEX").ok() }).await
 }
 
 fn suitable_builds() -> Outcome<Vec<&'static Build>> {

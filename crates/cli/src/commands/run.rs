@@ -88,7 +88,7 @@ pub async fn run_here(scanned: ScannedJobs, out: &Path, devices: DeviceOptions, 
 
 /// Whether an input, such as `start`, is an earlier result that will be moved while the job runs.
 fn is_among_results(file: &Path, out: &Path, bundles: &[Bundle]) -> bool {
-    let [Ok(file), Ok(out)] = [file, out].map(fs::canonicalize) else { return false };
+    let [Ok(file), Ok(out)] = [file, out].map(coord_platform::resolve) else { return false };
     let Some(path) = file.strip_prefix(out).ok().and_then(Path::to_str) else { return false };
     let path = path.replace(std::path::MAIN_SEPARATOR, "/");
     bundles.iter().map(|bundle| bundle.manifest.name.as_str()).any(|name| {

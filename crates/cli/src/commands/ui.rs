@@ -17,7 +17,7 @@ use crate::failure::{Failure, Outcome};
 use crate::terminal::{print, print_status, print_warnings};
 
 pub async fn ui(
-    Ui { http, listen, advertise, data_dir, max_store, no_browser, captions, renting, devices }: Ui,
+    Ui { http, listen, advertise, data_dir, max_store, no_browser, setup, captions, renting, devices }: Ui,
 ) -> Outcome {
     allow_many_files();
     let data_dir = data_dir.unwrap_or_else(|| coord_platform::data_dir("ui"));
@@ -26,6 +26,9 @@ pub async fn ui(
     if let Err(TryLockError::WouldBlock) = lock.try_lock() {
         print_status("`coord ui` is running already");
         return open_page(&data_dir, fs::read_to_string(address_file).ok(), no_browser).await;
+    }
+    if setup {
+        super::machine::setup_for_this_machine().await?;
     }
     let (mut interruptions, stop) = (Interruptions::listen()?, CancellationToken::new());
     let config = Config {
