@@ -35,8 +35,27 @@ jobs:
           name: package-${{ matrix.runner }}
           path: out/release/*
 
+  windows:
+    runs-on: windows-2025
+    steps:
+      # The fixtures must keep their line ends.
+      - run: git config --global core.autocrlf false
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: deploy/release/build.ps1
+      - run: python -m pip install pytest
+      - run: python -m pytest tests/windows/test_training.py
+        env:
+          COORD_TEST_BIN: ${{ github.workspace }}/out/windows
+      - uses: actions/upload-artifact@v4
+        with:
+          name: package-windows
+          path: out/release/*
+
   images:
-    needs: tarball
+    needs: [tarball, windows]
     strategy:
       matrix:
         image: [coordinator, agent-cpu, agent-cuda, agent-rocm]
@@ -65,7 +84,7 @@ jobs:
           make push-images REPOSITORY="${REPOSITORY,,}"
 
   files:
-    needs: [tarball, images]
+    needs: images
     runs-on: ubuntu-24.04
     permissions:
       contents: write
