@@ -31,6 +31,8 @@ IMAGES ?= coordinator agent-cpu agent-cuda agent-rocm
 REPOSITORY ?= coord
 BASE ?= debian:bookworm-slim
 LINTERS := $(CACHE)/linters
+WINDOWS := $(CACHE)/windows
+APT_INSTALL := apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends
 OPERATIONS := $(CACHE)/operations
 STAND_IN_TESTS ?= gpu:: stand_in::
 ON_STAND_IN := COORD_TEST_DEVICE=nvidia:0 tests/stand-in/run
@@ -39,7 +41,7 @@ export COORD_TEST_BIN := $(BIN)
 # etcd-client's build runs protoc. Where there is none, protox stands in, which cargo can install.
 export PROTOC ?= $(or $(shell command -v protoc),$(CACHE)/tools/bin/protox)
 
-.PHONY: job-reference build dist install images build-images release-tarball release-files release-images push-images check-tag publish-files linters operations test-operations test-deploy demo test lint test-root test-peers test-captions test-full test-flow-learning test-flow-wide test-kohya test-presets test-gpu test-allocations test-two-vendors gpu-kit test-gpu-kit bench bench-memory bench-large bench-flow-memory bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
+.PHONY: job-reference build dist install images build-images release-tarball release-files release-images push-images check-tag publish-files linters check-windows test-windows mingw operations test-operations test-deploy demo test lint test-root test-peers test-captions test-full test-flow-learning test-flow-wide test-kohya test-presets test-gpu test-allocations test-two-vendors gpu-kit test-gpu-kit bench bench-memory bench-large bench-flow-memory bench-datasets bench-recovery bench-soak bench-scale bench-allreduce bench-lossy references libtorch compile peers servers
 
 ## Builds coord and its trainer, and installs the libtorch that this machine's cards need.
 build: compile
@@ -143,6 +145,22 @@ test-captions: compile peers
 ## A collector, promtool, TensorBoard, a generated client and Chromium, on a live cluster; the install script; autoscaling.
 test-operations: compile operations
 	$(OPERATIONS)/python/bin/pytest -q -p no:cacheprovider tests/operations --ignore tests/operations/test_deploying.py
+
+## Clippy on every crate as it is compiled for Windows, without the trainer's C++.
+check-windows: libtorch mingw
+	tests/windows/cargo.sh $(WINDOWS) clippy --locked --workspace --features coord-trainer/type-check -- -D warnings
+
+## coord.exe under Wine, beside the programs for Linux; the installer for Windows under PowerShell for Linux.
+test-windows: compile operations mingw
+	@command -v wine > /dev/null || { $(APT_INSTALL) wine wine64; }
+	@test -d $(WINDOWS)/powershell || micromamba create -q -y -p $(WINDOWS)/powershell -c conda-forge powershell
+	@test -d $(WINDOWS)/wheels || $(OPERATIONS)/python/bin/pip download -q --no-deps --only-binary :all: \
+		--platform win_amd64 --python-version 3.12 --dest $(WINDOWS)/wheels torch==2.11.0
+	tests/windows/cargo.sh $(WINDOWS) build --locked --package coord
+	COORD_TEST_WINDOWS=$(WINDOWS) $(OPERATIONS)/python/bin/pytest -q -p no:cacheprovider tests/windows
+
+mingw:
+	@command -v x86_64-w64-mingw32-gcc > /dev/null || { $(APT_INSTALL) gcc-mingw-w64-x86-64-posix; }
 
 ## The tarball, the images, Compose and the chart. It needs root, Docker and debootstrap.
 test-deploy: dist servers operations
