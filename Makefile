@@ -146,9 +146,10 @@ test-captions: compile peers
 test-operations: compile operations
 	$(OPERATIONS)/python/bin/pytest -q -p no:cacheprovider tests/operations --ignore tests/operations/test_deploying.py
 
-## Clippy on every crate as it is compiled for Windows, without the trainer's C++.
+## Clippy on every crate as it is compiled for Windows, without the trainer's C++. For mingw, that one lint misreads std's own macro.
 check-windows: libtorch mingw
-	tests/windows/cargo.sh $(WINDOWS) clippy --locked --workspace --features coord-trainer/type-check -- -D warnings
+	tests/windows/cargo.sh $(WINDOWS) clippy --locked --workspace --features coord-trainer/type-check -- -D warnings \
+		-A clippy::missing_const_for_thread_local
 
 ## coord.exe under Wine, beside the programs for Linux; the installer for Windows under PowerShell for Linux.
 test-windows: compile operations mingw

@@ -26,7 +26,7 @@ def test_the_installer_unpacks_its_own_release_and_refuses_a_damaged_one(tmp_pat
             archive.writestr(name, "new")
     subprocess.run([REPOSITORY / "deploy/release/pack.sh", release, "9.9.9", release, "coord"], check=True)
     folder, whole = tmp_path / "Zoë [1]" / "Programs/coord", package.read_bytes()
-    piped = f"$env:LOCALAPPDATA = '{tmp_path}/Zoë [1]'; Get-Content -Raw {release}/install.ps1 | Invoke-Expression"
+    piped = f"$env:LOCALAPPDATA = '{tmp_path}/Zoë [1]'; Get-Content -Raw {release}/install.ps1 | iex"
 
     package.write_bytes(whole + b"!")
     status, said = powershell(piped)

@@ -1,4 +1,4 @@
-"""The end-to-end tests that the release workflow runs on Windows, with the real trainer. They also run on Linux."""
+"""The release workflow runs these on Windows, with the real trainer. They pass on Linux too."""
 
 import json
 

@@ -75,7 +75,9 @@ def test_init_import_and_plan_take_drives_shares_and_long_non_ascii_paths(window
     deep = "/".join(["a folder with a long name, été"] * 10)
     shutil.copytree(tmp_path / PHOTOS, tmp_path / deep / "dog")
     wine.on_drive(tmp_path, "unc/nas")
-    for number, folder in enumerate([f"T:\\{PHOTOS}", f"T:/{deep}/dog", f"\\\\nas\\{PHOTOS}\\"]):
+    for number, folder in enumerate(
+        [f"T:\\{PHOTOS}", f'.\\{PHOTOS}"', f"T:/{deep}/dog", f"\\\\nas\\{PHOTOS}\\"]
+    ):
         windows("init", folder, "--base=T:\\model", f"--out={number}.toml")
         plan = json.loads(windows("plan", f"T:\\{number}.toml", "--card=8GiB", "--json"))
         assert (plan["pictures"], plan["obstacle"]) == (len(os.listdir(tmp_path / PHOTOS)), None)
@@ -126,6 +128,9 @@ def test_a_windows_coordinator_and_client_finish_a_job_with_a_linux_agent(window
     native("run", "job.toml", *ON_CPU)
     assert disagreement(tmp_path / out / "job.safetensors", tmp_path / "out/job/job.safetensors") < 1e-3
 
+    windows("sample", "job.toml", "out\\job\\*.safetensors", "--out=again", admin)
+    assert list((tmp_path / "again").rglob("*.png"))
+
     windows("login", admin)
     for line in (
         ["fetch", "job", f"--out=T:/{out}"],
@@ -141,7 +146,7 @@ def test_a_windows_coordinator_and_client_finish_a_job_with_a_linux_agent(window
     server.send_signal(signal.SIGINT)
     assert server.wait(timeout=60) == 0
     windows.serve()
-    assert json.loads(windows("jobs", "--json", admin)) == []
+    assert [job["steps"] for job in json.loads(windows("jobs", "--json", admin))] == [0]
 
 
 def test_the_pages_keep_an_upload_whose_name_windows_forbids(windows, tmp_path):
@@ -226,12 +231,12 @@ def test_a_windows_agent_shares_a_job_with_linux_and_its_trainer_never_outlives_
     agent = start_agent()
     agent.kill()
     wait_for("the job object to end the trainer", lambda: not trainers.running)
-    for count, stop in enumerate(
-        [lambda: agent.send_signal(signal.SIGINT), lambda: wine.wine("wineboot", "--end-session")], 1
-    ):
-        agent = start_agent()
-        stop()
-        assert agent.wait(timeout=60) == 0 and logs().count("its agent is being drained") == count
+    agent = start_agent()
+    agent.send_signal(signal.SIGINT)
+    assert agent.wait(timeout=60) == 0 and logs().count("its agent is being drained") == 1
+    agent = start_agent()
+    wine.wine("wineboot", "--end-session")
+    assert agent.wait(timeout=60) == 0 and logs().count("its agent is being drained") == 2
 
     native("pause", "job", admin)
     steps = native.status("job")["step"] + 1

@@ -107,7 +107,7 @@ def wheel_index():
 
 
 class Trainers(socketserver.ThreadingTCPServer):
-    """Runs the real trainer on the CPU for each stand-in that connects. `calls` has their arguments and variables."""
+    """Runs the real trainer on the CPU for each stand-in that connects. `calls` has what they sent."""
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), None)

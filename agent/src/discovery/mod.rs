@@ -71,7 +71,7 @@ enum DriverError {
     NoAmdgpu,
     #[error("Windows lists no AMD GPU; if there is one, install AMD's Adrenalin driver")]
     NoAmdAdapter,
-    #[error("Windows cannot list its GPUs: {0}")]
+    #[error("Windows cannot list its GPUs ({0}); install the card's driver again")]
     Adapters(#[from] std::io::Error),
 }
 

@@ -144,7 +144,7 @@ impl BlobFolder {
     pub fn link(&self, blob: &Blob, file: &Path) -> Result<(), FolderError> {
         let target = coord_platform::resolve(file).map_err(io_error(file))?;
         self.remove(blob)?;
-        coord_platform::link(&target, &self.path(blob)).map_err(io_error(&self.root))
+        coord_platform::link(target, self.path(blob)).map_err(io_error(&self.root))
     }
 
     /// Reads a blob that is small enough for memory, and verifies it. A damaged one is removed, so

@@ -52,7 +52,7 @@ fn execute(is_double_clicked: bool) -> ExitCode {
     let arguments = if is_double_clicked {
         Arguments::parse_from(["coord", "ui", "--setup"])
     } else {
-        Arguments::parse()
+        Arguments::parse_from(coord_platform::arguments())
     };
     let _traces = match arguments.command {
         Command::Serve(_) | Command::Migrate(_) => coord_telemetry::start("coord-coordinator", DAEMON_LOG),

@@ -8,8 +8,8 @@ use libloading::Library;
 
 /// Loads libraries for the life of the process, so that libtorch gets these and no others of the same names.
 pub fn preload(paths: &[PathBuf]) -> Result<&'static [Library]> {
-    // SAFETY: they are the libraries that this libtorch was built with, and are never unloaded.
     let load = |path: &PathBuf| {
+        // SAFETY: they are the libraries that this libtorch was built with, and are never unloaded.
         unsafe { Library::new(path) }.with_context(|| format!("cannot load {}", path.display()))
     };
     Ok(paths.iter().map(load).collect::<Result<Vec<_>>>()?.leak())

@@ -37,7 +37,7 @@ pub(super) fn pool() -> MutexGuard<'static, Pool> {
 
 pub(super) fn install() -> Result<(), TchError> {
     extern "C" fn allocate(bytes: usize) -> *mut c_void {
-        pool().allocate(bytes).unwrap_or(std::ptr::null_mut())
+        pool().allocate(bytes).unwrap_or_default()
     }
     extern "C" fn deallocate(data: *mut c_void) -> bool {
         data.addr().is_multiple_of(PAGE_BYTES) && pool().deallocate(data.addr())

@@ -14,6 +14,10 @@ use super::renting::{RentOptions, Rented};
 use super::shared::{Access, Devices};
 use super::values::{etcd_url, host_and_port, price, socket_address};
 
+fn data_dir_help(text: &str, role: &str) -> String {
+    format!("{text} [default: {}{role}]", coord_platform::DATA_DIR_PREFIX)
+}
+
 #[derive(Args)]
 pub struct Serve {
     /// Where to listen
@@ -22,8 +26,7 @@ pub struct Serve {
     /// The HOST:PORT that tokens carry [default: this machine's addresses]
     #[arg(long, value_name = "ADDR", value_delimiter = ',', value_parser = host_and_port)]
     pub advertise: Vec<String>,
-    /// Where jobs, blobs and tokens are kept [default: ~/.local/share/coord/coordinator]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", help = data_dir_help("Where jobs, blobs and tokens are kept", "coordinator"))]
     pub data_dir: Option<PathBuf>,
     /// Keep blobs in s3://BUCKET/PREFIX, with the AWS_* variables, or in a shared folder
     #[arg(long, value_name = "URL")]
@@ -73,8 +76,7 @@ pub struct Ui {
     /// The HOST:PORT that their tokens carry [default: this machine's addresses]
     #[arg(long, value_name = "ADDR", value_delimiter = ',', value_parser = host_and_port)]
     pub advertise: Vec<String>,
-    /// Where jobs, models and results are kept [default: ~/.local/share/coord/ui]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", help = data_dir_help("Where jobs, models and results are kept", "ui"))]
     pub data_dir: Option<PathBuf>,
     /// The size limit for those
     #[arg(long, value_name = "SIZE", default_value = "200GiB", value_parser = parse_memory)]
@@ -95,8 +97,7 @@ pub struct Ui {
 
 #[derive(Args)]
 pub struct Migrate {
-    /// The coordinator's data folder [default: ~/.local/share/coord/coordinator]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", help = data_dir_help("The coordinator's data folder", "coordinator"))]
     pub data_dir: Option<PathBuf>,
     /// Where the blobs go: s3://BUCKET/PREFIX, with the AWS_* variables, or a shared folder
     #[arg(long, value_name = "URL", requires = "urls")]
@@ -133,8 +134,7 @@ pub struct Agent {
     /// What the cluster calls this machine [default: its host name]
     #[arg(long)]
     pub name: Option<String>,
-    /// Where models and images are cached [default: ~/.local/share/coord/agent]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", help = data_dir_help("Where models and images are cached", "agent"))]
     pub data_dir: Option<PathBuf>,
     /// The size limit of that cache
     #[arg(long, value_name = "SIZE", default_value = "50GiB", value_parser = parse_memory)]

@@ -30,7 +30,10 @@ pub fn import(Import { mut words, base, out }: Import) -> Outcome {
         print_status(format_args!("{title}:"));
         lines.iter().for_each(|line| print_status(format_args!("  {}", printable(line))));
     }
-    print_status(format_args!("wrote {0}; `coord plan {0}` shows what it will do", out.display()));
+    print_status(format_args!(
+        "wrote {0}; `coord plan {0}` shows what it will do",
+        super::init::as_argument(&out)
+    ));
     Ok(())
 }
 

@@ -38,9 +38,10 @@ pub fn init(Init { folder, base, prompt, out }: Init) -> Outcome {
     };
     write_new(&out, &starter::job_toml(&subject))?;
     print_status(format_args!(
-        "wrote {0} for {1}; read it, then `coord run {0}`",
+        "wrote {} for {}; read it, then `coord run {}`",
         out.display(),
-        counted(scan.images.len(), "image")
+        counted(scan.images.len(), "image"),
+        as_argument(&out)
     ));
     Ok(())
 }
@@ -54,10 +55,18 @@ fn identify(base: &str) -> Option<FlowIdentity> {
     identity.map_err(warn).ok().flatten()
 }
 
+/// A path as it is typed in a command that is suggested.
+pub fn as_argument(path: &Path) -> String {
+    let text = path.display().to_string();
+    if text.contains(' ') { format!("\"{text}\"") } else { text }
+}
+
 /// Rewrites a path that is relative to the working folder, so that it is correct in the job file `job`.
 pub fn path_for_job_file(job: &Path, path: &Path) -> String {
     let is_here = job.parent().is_none_or(|folder| folder.as_os_str().is_empty() || folder == Path::new("."));
-    let whole = std::path::absolute(path).ok().filter(|_| !is_here);
+    // `D:photos` starts at that drive's working folder, which a later command need not have.
+    let has_drive = matches!(path.components().next(), Some(std::path::Component::Prefix(_)));
+    let whole = std::path::absolute(path).ok().filter(|_| !is_here || has_drive);
     whole.as_deref().unwrap_or(path).display().to_string()
 }
 

@@ -6,6 +6,7 @@ use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
+use coord_platform::TEMPORARY_FOLDER;
 use tempfile::TempDir;
 use zip::ZipArchive;
 use zip::result::ZipError;
@@ -30,7 +31,7 @@ pub enum ArchiveError {
     TooManyFiles,
     #[error("it would grow over {MAX_EXPANSION} times, to {0}; if that is right, unpack it yourself")]
     TooLarge(ByteSize),
-    #[error("there is nowhere to unpack it ({0}); set TMPDIR")]
+    #[error("there is nowhere to unpack it ({0}); set {TEMPORARY_FOLDER}")]
     NoTempDir(io::Error),
     #[error("it cannot be unpacked here ({0}); unpack it yourself")]
     Unsupported(ZipError),
@@ -38,7 +39,7 @@ pub enum ArchiveError {
     PathTraversal(String),
     #[error("{0:?} in it is not of the size that it claims; make the zip again")]
     WrongSize(String),
-    #[error("{name:?} cannot be unpacked into {} ({cause}); make the zip again, or set TMPDIR", folder.display())]
+    #[error("{name:?} cannot be unpacked into {} ({cause}); make the zip again, or set {TEMPORARY_FOLDER}", folder.display())]
     Extract { name: String, folder: PathBuf, cause: io::Error },
 }
 

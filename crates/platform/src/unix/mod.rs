@@ -1,6 +1,8 @@
 mod files;
 pub mod own_process;
 
+/// The command line, with wildcards and `~` expanded.
+pub use std::env::args_os as arguments;
 use std::io;
 use std::process::ExitStatus;
 
@@ -12,6 +14,10 @@ use crate::Adapter;
 
 /// The variable with the folders in which a program's libraries are looked for.
 pub const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
+/// The variable that names the folder for temporary files.
+pub const TEMPORARY_FOLDER: &str = "TMPDIR";
+/// How users know the start of [`data_dir`](crate::data_dir).
+pub const DATA_DIR_PREFIX: &str = "~/.local/share/coord/";
 pub const NVML_LIBRARY: &str = "libnvidia-ml.so.1";
 
 /// Listens for requests to stop: SIGINT and SIGTERM. None is missed once this exists.

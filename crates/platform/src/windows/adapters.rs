@@ -8,12 +8,12 @@ use windows::Win32::Graphics::Dxgi::{
 };
 use windows::core::Interface;
 
-use super::io_error;
 use crate::Adapter;
 
 pub fn adapters() -> io::Result<Vec<Adapter>> {
     // SAFETY: DXGI needs no initialisation, and the `windows` crate counts the references.
-    let factory: IDXGIFactory1 = unsafe { CreateDXGIFactory1() }.map_err(io_error)?;
+    let factory: IDXGIFactory1 = unsafe { CreateDXGIFactory1() }
+        .map_err(|error| io::Error::other(format!("error {}", error.code())))?;
     // SAFETY: the call fails for the first index past the end.
     let all = (0..).map_while(|index| unsafe { factory.EnumAdapters1(index) }.ok());
     Ok(all.filter_map(|adapter| describe(&adapter)).collect())

@@ -32,8 +32,8 @@ impl StayAwake {
         let request =
             unsafe { PowerCreateRequest(&context).map(|request| OwnedHandle::from_raw_handle(request.0)) }
                 .ok();
-        // SAFETY: the handle is a power request's.
         let is_set = |request: &OwnedHandle| {
+            // SAFETY: the handle is a power request's.
             unsafe { PowerSetRequest(handle(request), PowerRequestSystemRequired) }.is_ok()
         };
         Self { _request: request.filter(is_set) }

@@ -1,6 +1,7 @@
 #![allow(unsafe_code)]
 
 mod adapters;
+mod arguments;
 mod children;
 mod desktop;
 mod files;
@@ -11,6 +12,7 @@ mod private;
 use std::os::windows::io::AsRawHandle;
 
 pub use adapters::adapters;
+pub use arguments::arguments;
 pub use children::{explain_crash, missing_cpp_library, spawn_supervised};
 pub use desktop::{StayAwake, enable_colours, was_double_clicked};
 pub use files::*;
@@ -19,6 +21,8 @@ pub use private::create_private;
 use windows::Win32::Foundation::{HANDLE, WIN32_ERROR};
 
 pub const LIBRARY_PATH: &str = "PATH";
+pub const TEMPORARY_FOLDER: &str = "TMP";
+pub const DATA_DIR_PREFIX: &str = r"%LOCALAPPDATA%\coord\";
 pub const NVML_LIBRARY: &str = "nvml.dll";
 
 fn handle(owner: &impl AsRawHandle) -> HANDLE {

@@ -53,10 +53,13 @@ struct Coordinator {
     stops_at: f64,
 }
 
+type Answer = Box<dyn FnOnce(&mut Ledger, f64)>;
+
+#[expect(clippy::large_enum_variant, reason = "few events wait at a time")]
 enum Event {
     /// The call reaches the provider, even if its coordinator has died since.
     Call(Action, Option<(Rental, String)>),
-    Answer(Box<dyn FnOnce(&mut Ledger, f64)>),
+    Answer(Answer),
 }
 
 struct Simulation<'a> {
