@@ -84,7 +84,14 @@ fn env_var(name: &str) -> Option<String> {
 
 impl Hub {
     pub fn from_environment() -> Self {
-        let default_home = || dirs::cache_dir().unwrap_or_else(env::temp_dir).join("huggingface");
+        // `huggingface_hub` uses this folder on Windows too, and other programs' downloads are found there.
+        let cache = || {
+            env::var_os("XDG_CACHE_HOME")
+                .map(PathBuf::from)
+                .filter(|path| path.is_absolute())
+                .or(dirs::home_dir().map(|home| home.join(".cache")))
+        };
+        let default_home = || cache().unwrap_or_else(env::temp_dir).join("huggingface");
         let home = env_var("HF_HOME").map_or_else(default_home, PathBuf::from);
         let token = env_var("HF_TOKEN").or_else(|| env_var("HUGGING_FACE_HUB_TOKEN")).or_else(|| {
             fs::read_to_string(env_var("HF_TOKEN_PATH").map_or_else(|| home.join("token"), PathBuf::from))
