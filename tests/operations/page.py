@@ -26,6 +26,9 @@ class Page:
         self.browser.get(site)
         self.find("#token").send_keys(token + "\n")
         self.find("nav a")
+        # The sign-in page itself has the status 401, which Chromium logs as an error.
+        (entry,) = self.browser.get_log("browser")
+        assert "status of 401" in entry["message"], entry
 
     def text(self):
         return self.run("return document.body.innerText")
@@ -100,4 +103,5 @@ class Page:
         assert set(self.run(origins)) == {self.run("return location.origin")}
         assert self.count("input:not([hidden]), select, textarea", "!it.ariaLabel && !it.labels.length") == 0
         errors = [entry["message"] for entry in self.browser.get_log("browser")]
-        assert [text for text in errors if not any(f"of {code}" in text for code in expected_statuses)] == []
+        unexpected = [text for text in errors if not any(f"of {code}" in text for code in expected_statuses)]
+        assert not unexpected, unexpected

@@ -177,7 +177,7 @@ def test_jobs_are_controlled_and_compared_on_a_machine_that_was_added(cluster, s
     page.press("Revoke attic")
     page.press("Revoke")
     page.shows("No machine is connected")
-    page.assert_is_sound(400, 401, 404)
+    page.assert_is_sound(400, 404)
 
 
 def timed(what, action, condition):
@@ -226,7 +226,7 @@ def test_a_page_stays_small_with_2000_images_and_1000_jobs(cluster, page, tmp_pa
         and page.run("return performance.getEntriesByType('resource').length") < 150
     )
     page.screenshot("many-images")
-    page.assert_is_sound(401)
+    page.assert_is_sound()
 
 
 def test_a_gpu_is_rented_from_the_page_which_shows_the_spending_and_ends_it(cluster, page, mock_url, serve):
