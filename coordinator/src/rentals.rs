@@ -74,13 +74,17 @@ impl Rentals {
         !self.options.accounts.is_empty() && self.options.max_price_per_hour > 0.0
     }
 
+    pub fn may_spend(&self, name: &str, role: Role) -> bool {
+        role == Role::Admin || self.options.users.iter().any(|user| user == name)
+    }
+
     /// Why someone may not rent.
     pub fn obstacle(&self, name: &str, role: Role) -> Option<String> {
         if !self.is_on() && !self.options.accounts.is_empty() {
             Some("this coordinator's --rent-limit is 0; start it with a higher one".into())
         } else if !self.is_on() {
             Some("this coordinator does not rent; start it with --rent-limit, --rent-image, and VAST_API_KEY or RUNPOD_API_KEY".into())
-        } else if role != Role::Admin && !self.options.users.iter().any(|user| user == name) {
+        } else if !self.may_spend(name, role) {
             Some(format!("{name} may not rent; an admin can add that name to the coordinator's --rent-users"))
         } else {
             None

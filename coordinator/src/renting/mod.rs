@@ -111,7 +111,7 @@ fn world(cluster: &Cluster, jobs: &[Arc<Job>]) -> World {
             .filter_map(|token| Role::from_name(&token.role));
         let view = JobView {
             activity,
-            may_spend: roles.any(|role| role == Role::Admin || options.users.contains(&record.job.owner)),
+            may_spend: roles.any(|role| cluster.rentals.may_spend(&record.job.owner, role)),
             since: record.renting_since,
             max_cost: record.rent_budget,
             own_cost: record.job.cost - record.job.rent_cost,
