@@ -61,7 +61,7 @@ impl Account {
                 return Err(AccountError::Key(key_variable));
             }
             let url = base_url(provider, variable(provider.url_variable()).as_deref())?;
-            Ok(Self(Client::new(provider, url.clone(), key, is_local(&url))?))
+            Ok(Self(Client::new(provider, url, key)?))
         };
         variable(key_variable).map(open)
     }

@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use url::Url;
 
+use crate::address::is_local;
 use crate::{CallError, Provider};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
@@ -30,12 +31,13 @@ pub(crate) struct Client {
 
 impl Client {
     /// It follows no redirect, so the key reaches only this URL.
-    pub fn new(provider: Provider, url: Url, key: String, is_local: bool) -> reqwest::Result<Self> {
+    pub fn new(provider: Provider, url: Url, key: String) -> reqwest::Result<Self> {
         let builder = reqwest::Client::builder()
             .timeout(REQUEST_TIMEOUT)
             .redirect(redirect::Policy::none())
             .user_agent(concat!("coord/", env!("CARGO_PKG_VERSION")));
-        Ok(Self { provider, url, key, http: if is_local { builder.no_proxy() } else { builder }.build()? })
+        let http = if is_local(&url) { builder.no_proxy() } else { builder }.build()?;
+        Ok(Self { provider, url, key, http })
     }
 
     /// `path` is percent-encoded, since ids come from the provider.
@@ -59,7 +61,7 @@ impl Client {
     ) -> Result<T, CallError> {
         let wait = |error: &CallError, usual: Option<Duration>| match error {
             CallError::Busy(_, asked) => {
-                Some(asked.unwrap_or(usual?)).filter(|wait| usual.is_some() && *wait <= MAX_WAIT)
+                usual.map(|usual| asked.unwrap_or(usual)).filter(|wait| *wait <= MAX_WAIT)
             }
             _ => None,
         };
