@@ -18,8 +18,9 @@ export const rentRequest = () => (wish.isOn ? { deadline_seconds: wish.hours ===
 export const forgetWish = () => (wish.isOn = false);
 
 export async function loadOffers({ view }) {
+  if (!wish.isOn || !view.plan) return;
   const question = JSON.stringify([rentRequest(), view.job_toml, view.files]);
-  if (!wish.isOn || !view.plan || (offers.question === question && Date.now() - offers.at < STALE_MILLISECONDS)) return;
+  if (offers.question === question && Date.now() - offers.at < STALE_MILLISECONDS) return;
   offers = { ...offers, question, at: Date.now() };
   const plan = await call("draft/offers", "POST", rentRequest()).catch(({ message }) => ({ choices: [], warnings: [], reason: message, refused: true }));
   if (offers.question === question) offers.plan = plan;
