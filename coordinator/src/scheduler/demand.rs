@@ -138,7 +138,7 @@ impl Demand {
         Self { cluster: Cluster { sync, ..self.cluster.clone() }, ..self.clone() }
     }
 
-    pub fn requested_workers(&self) -> usize {
+    pub(super) fn requested_workers(&self) -> usize {
         match self.cluster.workers {
             Workers::Auto => 1,
             Workers::Exactly(count) => count.get() as usize,
