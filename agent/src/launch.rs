@@ -8,7 +8,7 @@ use std::{env, io};
 
 use coord_libtorch::Runtime;
 use coord_model::resources::GPU_WORKSPACE_BYTES;
-use coord_platform::{IS_UNIX, LIBRARY_PATH};
+use coord_platform::{Crash, IS_UNIX, LIBRARY_PATH};
 use coord_proto::printable;
 use coord_proto::v1::Vendor;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
@@ -138,8 +138,10 @@ pub(crate) fn describe_exit(status: ExitStatus, stderr_tail: &str) -> String {
     match (coord_platform::explain_crash(status), stderr_tail) {
         (None, "") => format!("the trainer ended with {status}"),
         (None, _) => stderr_tail.to_owned(),
-        (Some(fate), _) if !fate.starts_with("crashed") => format!("the trainer {fate}"),
-        (Some(fate), "") => format!("the trainer {fate}; `coord doctor` checks its device"),
-        (Some(fate), _) => format!("the trainer {fate}: {stderr_tail}"),
+        (Some(Crash::Explained(text)), _) => format!("the trainer {text}"),
+        (Some(Crash::Unexplained(code)), "") => {
+            format!("the trainer crashed ({code}); `coord doctor` checks its device")
+        }
+        (Some(Crash::Unexplained(code)), _) => format!("the trainer crashed ({code}): {stderr_tail}"),
     }
 }

@@ -41,6 +41,14 @@ pub struct Adapter {
     pub driver_version: Option<[u16; 4]>,
 }
 
+/// How the system has ended a child.
+pub enum Crash {
+    /// What happened and why, as it follows the program's name in a sentence.
+    Explained(&'static str),
+    /// Only the signal or the exception.
+    Unexplained(String),
+}
+
 pub fn data_dir(role: &str) -> PathBuf {
     dirs::data_local_dir().unwrap_or_default().join("coord").join(role)
 }

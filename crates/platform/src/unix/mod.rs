@@ -10,7 +10,7 @@ pub use files::*;
 use tokio::process::{Child, Command};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::Adapter;
+use crate::{Adapter, Crash};
 
 /// The variable with the folders in which a program's libraries are looked for.
 pub const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
@@ -40,11 +40,13 @@ pub fn spawn_supervised(command: &mut Command) -> io::Result<Child> {
 }
 
 /// Why the system has ended a child, if it did not exit by itself.
-pub fn explain_crash(status: ExitStatus) -> Option<String> {
+pub fn explain_crash(status: ExitStatus) -> Option<Crash> {
     use std::os::unix::process::ExitStatusExt;
     status.signal().map(|signal| match signal {
-        libc::SIGKILL => "was killed (SIGKILL), by someone or by the kernel for lack of memory".into(),
-        _ => format!("crashed ({status})"),
+        libc::SIGKILL => {
+            Crash::Explained("was killed (SIGKILL), by someone or by the kernel for lack of memory")
+        }
+        _ => Crash::Unexplained(status.to_string()),
     })
 }
 

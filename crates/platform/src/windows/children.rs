@@ -21,6 +21,7 @@ use windows::Win32::System::JobObjects::{
 use windows::Win32::System::Threading::{CREATE_NEW_PROCESS_GROUP, CREATE_NO_WINDOW};
 
 use super::{handle, io_error};
+use crate::Crash;
 
 /// Windows closes this handle however the process ends, and then kills all that are in the job.
 static JOB: LazyLock<windows::core::Result<OwnedHandle>> = LazyLock::new(|| {
@@ -57,15 +58,19 @@ pub fn spawn_supervised(command: &mut Command) -> io::Result<Child> {
     }
 }
 
-pub fn explain_crash(status: ExitStatus) -> Option<String> {
+pub fn explain_crash(status: ExitStatus) -> Option<Crash> {
     // An exception's code has its two highest bits set.
     let code = NTSTATUS(status.code().filter(|&code| code as u32 >> 30 == 3)?);
     Some(match code {
-        STATUS_DLL_NOT_FOUND => "cannot start, since a DLL is missing; run `coord setup`, and see whether a virus scanner has removed one".into(),
+        STATUS_DLL_NOT_FOUND => Crash::Explained(
+            "cannot start, since a DLL is missing; run `coord setup`, and see whether a virus scanner has removed one",
+        ),
         STATUS_ENTRYPOINT_NOT_FOUND | STATUS_ORDINAL_NOT_FOUND | STATUS_INVALID_IMAGE_FORMAT => {
-            "cannot start, since a DLL is of another version; update Microsoft's Visual C++ runtime and the card's driver".into()
+            Crash::Explained(
+                "cannot start, since a DLL is of another version; update Microsoft's Visual C++ runtime and the card's driver",
+            )
         }
-        _ => format!("crashed (exception {:#010x})", code.0),
+        _ => Crash::Unexplained(format!("exception {:#010x}", code.0)),
     })
 }
 
